@@ -1,0 +1,10 @@
+"""Runs TF1 Estimator jobs on today's TensorFlow.
+
+The programs and the names in `__all__` are public (docs/api.md). Every submodule is private.
+"""
+
+from harness.api import run
+from harness.errors import HarnessError, InputError, Stopped
+from harness.version import __version__
+
+__all__ = ["HarnessError", "InputError", "Stopped", "__version__", "run"]

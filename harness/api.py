@@ -1,0 +1,37 @@
+"""Runs a training program from Python."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from harness.errors import InputError
+from harness.programs import PROGRAMS
+
+
+def run(
+    program: str,
+    arguments: Sequence[str],
+    *,
+    hooks: Sequence[Any] = (),
+    log_backends: Sequence[Any] = (),
+) -> dict[str, float]:
+    """Does what `python -m harness.<program> <arguments>` does, but raises where that exits.
+
+    Args:
+        program: The name of a training program, such as "bert_pretrain".
+        arguments: Its command line, without the program's name.
+        hooks: `SessionRunHook`s for `Estimator.train`. They see every micro-batch.
+        log_backends: DLLogger backends. On rank 0 they receive every record.
+
+    Returns:
+        The results of the final evaluation, or an empty dictionary if none ran.
+    """
+    from harness.cli import program as cli
+    from harness.training import entry
+
+    module = importlib.import_module(f"harness.{program}") if program in PROGRAMS else None
+    if module is None or not hasattr(module, "MODEL"):
+        raise InputError(f"{program!r} is not a training program. 'python -m harness' lists them.")
+    cli.start_logging()
+    flags = cli.parse(module.define_flags, arguments)
+    return entry.run(module.MODEL, flags, hooks, log_backends)

@@ -1,0 +1,1 @@
+"""Checkpoints: finding, verifying, restoring and saving plain TF1 bundles."""

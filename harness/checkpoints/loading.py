@@ -1,0 +1,130 @@
+"""Finds a checkpoint, and proves that all of it can be read before anything relies on it."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.checkpoints.manifest import Manifest, State, Unreadable
+from harness.checkpoints.store import Store
+from harness.compat import tf
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_READ_ERRORS = (tf.errors.OpError, RuntimeError, IndexError, ValueError)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    prefix: Path
+    step: int | None
+    shapes: dict[str, list[int]]
+    dtypes: dict[str, Any]
+    # None if another program wrote the checkpoint.
+    state: State | None
+
+    def manifest(self) -> Manifest | None:
+        return self.state.manifest if self.state else read_manifest(self.prefix.parent)
+
+
+def read_manifest(directory: Path) -> Manifest | None:
+    try:
+        return Manifest.read(directory)
+    except Unreadable as error:
+        log.warning("%s, so it is ignored.", error)
+        return None
+
+
+def refuse_unusable_path(path: Path, flag: str) -> None:
+    if re.search(r"[\[\\]", str(path)):
+        raise InputError(
+            f"{flag}: TensorFlow cannot read checkpoints under {path}, because it takes '[' and "
+            "'\\' for a pattern. Rename it, or give a symbolic link to it."
+        )
+
+
+def verify(prefix: Path) -> Checkpoint:
+    """Reads every tensor, which tests its checksum. Raises `Unreadable`."""
+    if not Path(f"{prefix}.index").exists():
+        raise Unreadable("its .index file is missing")
+    try:
+        reader = tf.train.NewCheckpointReader(str(prefix))
+        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+        for name, dtype in dtypes.items():
+            value = reader.get_tensor(name)
+            # The originals' accumulators rightly hold infinities after a float16 overflow.
+            if dtype.is_floating and not name.endswith("/accum") and not np.isfinite(value).all():
+                raise Unreadable(f"{name} is not finite")
+    except _READ_ERRORS as error:
+        if "Permission denied" in str(error):
+            raise InputError(f"cannot read {prefix}: permission denied. Grant access.") from None
+        raise Unreadable(str(error).splitlines()[0][:200].rstrip(". ")) from None
+    step = int(reader.get_tensor("global_step")) if shapes.get("global_step") == [] else None
+    return Checkpoint(prefix, step, shapes, dtypes, State.read(prefix))
+
+
+def newest_intact(store: Store, flag: str) -> tuple[Checkpoint | None, list[int]]:
+    """The newest good checkpoint, if there are any files, and the damaged steps after it."""
+    refuse_unusable_path(store.directory, flag)
+    damaged = []
+    for step in reversed(store.steps()):
+        try:
+            return verify(store.prefix(step)), damaged
+        except Unreadable as error:
+            log.warning("%s is damaged and is passed over: %s.", store.prefix(step), error)
+            damaged.append(step)
+    if damaged:
+        raise InputError(
+            f"{flag}: every checkpoint in {store.directory} is damaged. Restore one from a copy, "
+            "or move them away to start again."
+        )
+    return None, []
+
+
+def locate(name: str, flag: str) -> Checkpoint:
+    """Opens a prefix, one of its files, or the newest good checkpoint of a directory."""
+    path = Path(name).expanduser()
+    refuse_unusable_path(path, flag)
+    if path.is_dir():
+        if checkpoint := newest_intact(Store(path), flag)[0]:
+            return checkpoint
+        indexes = sorted(path.glob("*.index"))
+        if len(indexes) != 1:
+            found = f"{len(indexes)} checkpoints" if indexes else "no checkpoint"
+            raise InputError(f"{flag}: {path} holds {found}. Give a prefix, such as model.ckpt-100.")
+        path = indexes[0]
+    prefix = _prefix_of(path)
+    if not Path(f"{prefix}.index").exists():
+        raise InputError(
+            f"{flag}: there is no checkpoint at {name} ({prefix}.index is missing). "
+            "Give a checkpoint's prefix or its directory."
+        )
+    try:
+        return verify(prefix)
+    except Unreadable as error:
+        raise InputError(
+            f"{flag}: {prefix} is damaged: {error}. Give another checkpoint, or give its "
+            "directory to use the newest good one."
+        ) from None
+
+
+def describe_step(name: str) -> str:
+    """The step of a checkpoint that will not be used, and so need not be verified or exist."""
+    store = Store(Path(name).expanduser())
+    try:
+        if steps := store.steps():
+            return f"step {steps[-1]}"
+        indexes = sorted(store.directory.glob("*.index"))
+        reader = tf.train.NewCheckpointReader(str(_prefix_of((indexes or [store.directory])[0])))
+        has_step = reader.has_tensor("global_step")
+        return f"step {reader.get_tensor('global_step')}" if has_step else "weights only, step 0"
+    except (OSError, *_READ_ERRORS):
+        return "step unknown: it cannot be read"
+
+
+def _prefix_of(path: Path) -> Path:
+    return Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))

@@ -1,0 +1,105 @@
+"""Matches a graph's variables to a checkpoint, and makes the Scaffold that loads them."""
+
+import logging
+from collections.abc import Collection, Sequence
+
+from harness.checkpoints.loading import Checkpoint
+from harness.compat import Session, Variable, tf
+from harness.errors import HarnessError, InputError
+
+log = logging.getLogger(__name__)
+
+_NAMES_SHOWN = 8
+
+
+def for_resume(checkpoint: Checkpoint) -> list[Variable]:
+    """All weights must match. Training state that is absent starts afresh."""
+    weights = {variable.op.name for variable in tf.trainable_variables()}
+    _check_shapes(checkpoint, "--output_dir")
+    scopes = {name.partition("/")[0] for name in weights}
+    surplus = [name for name in _unused(checkpoint, weights) if name.partition("/")[0] in scopes]
+    if mismatched := sorted(weights - checkpoint.shapes.keys()) or surplus:
+        raise InputError(
+            f"--output_dir: {checkpoint.prefix} is of another model; only one of the two has "
+            f"{_some(mismatched)}. Use its config, or give it as --init_checkpoint with a new "
+            "--output_dir."
+        )
+    variables = tf.global_variables()
+    loaded = [v for v in variables if checkpoint.dtypes.get(v.op.name) == v.dtype.base_dtype]
+    if fresh := {v.op.name for v in variables} - {v.op.name for v in loaded}:
+        log.warning("%s lacks %s, which start afresh.", checkpoint.prefix, _some(fresh))
+    return loaded
+
+
+def for_warm_start(checkpoint: Checkpoint) -> list[Variable]:
+    """Only weights are loaded, by name."""
+    _check_shapes(checkpoint, "--init_checkpoint")
+    weights = {variable.op.name: variable for variable in tf.trainable_variables()}
+    loaded = [variable for name, variable in weights.items() if name in checkpoint.shapes]
+    if not loaded:
+        raise InputError(
+            f"--init_checkpoint: no variable of {checkpoint.prefix} matches the model. It has "
+            f"{_some(checkpoint.shapes)}, and the model has {_some(weights)}. "
+            "Give a checkpoint of this model."
+        )
+    new, unused = weights.keys() - checkpoint.shapes.keys(), _unused(checkpoint, weights)
+    counts = (len(loaded), len(new), len(unused))
+    log.info("--init_checkpoint %s: %d loaded, %d new, %d unused.", checkpoint.prefix, *counts)
+    if new:
+        log.warning("new, so with random or initial values: %s.", _some(new))
+    if unused:
+        log.info("Unused: %s.", _some(unused))
+    return loaded
+
+
+def scaffold(checkpoint: Checkpoint | None, loaded: Sequence[Variable]) -> tf.train.Scaffold:
+    """Loads `loaded` from the checkpoint, and initialises the other variables."""
+    names = [variable.op.name for variable in loaded]
+    rest = [variable for variable in tf.global_variables() if variable.op.name not in set(names)]
+    assignments = []
+    if checkpoint:
+        with tf.device("/cpu:0"):
+            values = tf.raw_ops.RestoreV2(
+                prefix=str(checkpoint.prefix),
+                tensor_names=names,
+                shape_and_slices=[""] * len(names),
+                dtypes=[checkpoint.dtypes[name] for name in names],
+            )
+        assignments = [
+            variable.assign(tf.cast(value, variable.dtype.base_dtype), read_value=False)
+            for variable, value in zip(loaded, values, strict=True)
+        ]
+
+    def load(_: object, session: Session) -> None:
+        try:
+            session.run(assignments)
+        except tf.errors.OpError as error:
+            raise HarnessError(
+                f"the checkpoint changed while it was being loaded ({error.message}). Run again."
+            ) from None
+
+    return tf.train.Scaffold(init_op=tf.variables_initializer(rest), init_fn=load)
+
+
+def _check_shapes(checkpoint: Checkpoint, flag: str) -> None:
+    for variable in tf.trainable_variables():
+        name, shape = variable.op.name, variable.shape.as_list()
+        if checkpoint.shapes.get(name, shape) != shape:
+            raise InputError(
+                f"{flag}: {name} has shape {checkpoint.shapes[name]} in {checkpoint.prefix}, but "
+                f"{shape} in the model. Use the config that the checkpoint was trained with."
+            )
+
+
+def _unused(checkpoint: Checkpoint, weights: Collection[str]) -> list[str]:
+    """The checkpoint's other weights, leaving out counters and the optimiser's slots."""
+    return [
+        name
+        for name, shape in checkpoint.shapes.items()
+        if shape and name not in weights and name.rpartition("/")[0] not in checkpoint.shapes
+    ]
+
+
+def _some(names: Collection[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,120 @@
+"""Writes checkpoints in the background, while training goes on."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from harness.checkpoints.manifest import State
+from harness.checkpoints.store import Store
+from harness.compat import Session, Tensor, tf
+from harness.errors import HarnessError, InputError
+
+log = logging.getLogger(__name__)
+
+# The session's own threads are busy with the training step.
+_ON_THIS_THREAD = tf.RunOptions(inter_op_thread_pool=-1)
+
+
+class BackgroundSaver:
+    """Saves the global variables of the default graph, and the constants in `extras`.
+
+    A snapshot assigns each variable to a twin. On a CPU the two share a buffer until the next
+    update, so taking it copies nothing.
+    """
+
+    def __init__(self, store: Store, scaffold: tf.train.Scaffold, extras: Mapping[str, Tensor]) -> None:
+        self._store, self._scaffold = store, scaffold
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._meta_graph: bytes | None = None
+
+        variables = {variable.op.name: variable for variable in tf.global_variables()}
+        with tf.name_scope("snapshot"), tf.device("/cpu:0"):
+            copies, releases, values = [], [], {}
+            for name, variable in variables.items():
+                dtype = variable.dtype.base_dtype
+                twin = tf.raw_ops.VarHandleOp(
+                    dtype=dtype, shape=variable.shape, shared_name=f"snapshot/{name}"
+                )
+                copies.append(tf.raw_ops.AssignVariableOp(resource=twin, value=variable.value()))
+                releases.append(tf.raw_ops.DestroyResourceOp(resource=twin))
+                values[name] = tf.raw_ops.ReadVariableOp(resource=twin, dtype=dtype)
+            self._take, self._release = tf.group(copies), tf.group(releases)
+            self._sums = {k: tf.reduce_sum(v) for k, v in values.items() if v.dtype.is_floating}
+            values.update(extras)
+            self._prefix = tf.placeholder(tf.string, [])
+            self._save = tf.raw_ops.SaveV2(
+                prefix=self._prefix,
+                tensor_names=list(values),
+                shape_and_slices=[""] * len(values),
+                tensors=list(values.values()),
+            )
+
+    def start(self, session: Session, step: int, state: State) -> None:
+        """Returns once the variables may change again."""
+        self.wait()
+        session.run(self._take)
+        self._pending = self._writer.submit(self._write, session, step, state)
+
+    def check(self) -> None:
+        """Raises the failure of a finished write."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write(self, session: Session, step: int, state: State) -> None:
+        try:
+            self._refuse_non_finite(session, step)
+            prefix = self._store.stage(step)
+            session.run(self._save, {self._prefix: str(prefix)}, _ON_THIS_THREAD)
+            session.run(self._release, options=_ON_THIS_THREAD)
+            Path(f"{prefix}.meta").write_bytes(self._export_meta_graph(session))
+            state.write(prefix)
+            self._store.commit(step)
+        except (OSError, tf.errors.OpError) as error:
+            cause = error.strerror if isinstance(error, OSError) else _cause(error.message)
+            raise HarnessError(
+                f"cannot save step {step} in {self._store.directory}: {cause}. Earlier "
+                "checkpoints are unharmed. Free some space, or lower --keep_checkpoint_max, "
+                "and run again."
+            ) from None
+        finally:
+            self._store.discard_staged()
+        log.info("Saved %s", self._store.prefix(step))
+
+    def _refuse_non_finite(self, session: Session, step: int) -> None:
+        for name, total in session.run(self._sums, options=_ON_THIS_THREAD).items():
+            if not math.isfinite(total):
+                raise InputError(
+                    f"{name} is not finite at step {step}, so it was not saved. "
+                    "Lower the learning rate, and resume from the last checkpoint."
+                )
+
+    def _export_meta_graph(self, session: Session) -> bytes:
+        if self._meta_graph is None:
+            with session.graph.as_default():
+                meta_graph = self._scaffold.saver.export_meta_graph()
+            self._meta_graph = meta_graph.SerializeToString()
+        return self._meta_graph
+
+
+def _cause(message: str) -> str:
+    """TensorFlow puts the system's words after the file name, among notes on the graph."""
+    found = re.search(r"; ([^;\n]+)", message)
+    return found[1] if found else message.strip().splitlines()[0]
+
+
+def weights_digest() -> Tensor:
+    """The wrapping sum of each weight's bits: one pass over memory, and exact."""
+    sums = [tf.reduce_sum(tf.bitcast(v.value(), tf.int32)) for v in tf.trainable_variables()]
+    return tf.stack(sums)

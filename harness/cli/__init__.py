@@ -1,0 +1,1 @@
+"""Command lines: flagfiles, old spellings, shared flags, errors and exit codes."""

@@ -1,0 +1,142 @@
+"""Turns old command lines into absl flag values."""
+
+import difflib
+import logging
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from absl import flags as absl_flags
+
+from harness.cli import flagfile
+from harness.cli.flagfile import Given
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_NESTING = 16
+MAX_FLAGFILES = 256
+
+_FLAG = re.compile(r"--?([A-Za-z_][\w.-]*)(?:=(.*))?", re.DOTALL)
+_BOOLEANS = {
+    **dict.fromkeys(("true", "t", "1", "yes", "y", "on"), "true"),
+    **dict.fromkeys(("false", "f", "0", "no", "n", "off"), "false"),
+}
+# absl's own flags, which old launch scripts pass out of habit.
+_HARMLESS = {"logtostderr", "alsologtostderr", "stderrthreshold", "verbosity", "v", "undefok"}
+
+
+class InputFileParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
+    """Marks a flag whose file may also lie beside the flagfile that names it."""
+
+
+class IgnoredParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
+    """Marks an old flag that is accepted, with any value or none, and has no effect."""
+
+
+def apply(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Sets `flags` from a command line. The last value of a repeated flag wins."""
+    latest: dict[str, Given] = {}
+    for given in _expand(_split_command_line(arguments), (), []):
+        if known := _canonical(flags, given):
+            latest[known.name] = known
+    for given in latest.values():
+        _assign(flags[given.name], given)
+    flags.mark_as_parsed()
+
+
+def _split_command_line(arguments: Sequence[str]) -> list[Given]:
+    found: list[Given] = []
+    for argument in arguments:
+        if flag := _FLAG.fullmatch(argument):
+            found.append(Given(flag[1], flag[2]))
+        elif found and found[-1].value is None and argument != "--":
+            found[-1] = replace(found[-1], value=argument)
+        elif argument.strip() not in ("", "--"):
+            raise InputError(
+                f"{argument!r} is not a flag. Write --name=value, and quote a pattern such as "
+                "'data/*' so that the shell does not expand it."
+            )
+    return found
+
+
+def _expand(flags: Iterable[Given], parents: tuple[Path, ...], seen: list[Path]) -> Iterator[Given]:
+    for given in flags:
+        if given.name != "flagfile":
+            yield given
+            continue
+        what = f"{given.where}--flagfile"
+        if not given.value:
+            raise InputError(f"{what} needs a path.")
+        path = Path(_locate(given))
+        seen.append(path)
+        if path.resolve() in parents:
+            raise InputError(f"{what}: {path} includes itself. Remove that line.")
+        if len(parents) >= MAX_NESTING or len(seen) > MAX_FLAGFILES:
+            raise InputError(
+                f"{what}: the limit is {MAX_FLAGFILES} flagfiles, nested {MAX_NESTING} deep. "
+                "Merge some."
+            )
+        yield from _expand(flagfile.read(path, what), (*parents, path.resolve()), seen)
+
+
+def _locate(given: Given) -> str:
+    """The working directory comes first, as in absl, and then the flagfile's own."""
+    path = given.value or ""
+    if given.file and path and not Path(path).exists() and (given.file.parent / path).exists():
+        return str(given.file.parent / path)
+    return path
+
+
+def _canonical(flags: absl_flags.FlagValues, given: Given) -> Given | None:
+    """Resolves hyphens, aliases and --no prefixes. Warns of an unknown flag."""
+    name, value = given.name.replace("-", "_"), given.value
+    positive = re.sub("^no_?", "", name)
+    if name not in flags and positive in flags and _is_switch(flags[positive]):
+        name, value = positive, "false" if _boolean(given) == "true" else "true"
+    if name in flags:
+        return replace(given, name=flags[name].name, value=value)
+    if name not in _HARMLESS and positive not in _HARMLESS:
+        nearest = difflib.get_close_matches(name.lower(), list(flags), n=1)
+        hint = f" Did you mean --{nearest[0]}?" if nearest else ""
+        log.warning("%sunknown flag --%s is ignored.%s", given.where, given.name, hint)
+    return None
+
+
+def _is_switch(flag: absl_flags.Flag) -> bool:  # type: ignore[type-arg]
+    return flag.boolean or isinstance(flag.parser, IgnoredParser)
+
+
+def _boolean(given: Given) -> str:
+    word = (given.value or "true").lower()
+    if word not in _BOOLEANS:
+        raise InputError(f"{given.where}--{given.name} is true or false, not {given.value!r}.")
+    return _BOOLEANS[word]
+
+
+def _assign(flag: absl_flags.Flag, given: Given) -> None:  # type: ignore[type-arg]
+    if isinstance(flag.parser, IgnoredParser):
+        log.warning("%s--%s is ignored: %s", given.where, given.name, flag.help)
+        return
+    value = given.value
+    if flag.boolean:
+        value = _boolean(given)
+    elif value is None:
+        raise InputError(f"{given.where}--{given.name} needs a value: --{given.name}=VALUE.")
+    elif "\0" in value:
+        raise InputError(f"{given.where}--{given.name} holds a null character. Remove it.")
+    elif isinstance(flag.parser, InputFileParser):
+        value = _locate(given)
+    try:
+        flag.parse(value)
+        valid = not isinstance(flag.value, float) or math.isfinite(flag.value)
+    except absl_flags.IllegalFlagValueError:
+        valid = False
+    if not valid:
+        choices = getattr(flag.parser, "enum_values", None)
+        expected = f"one of {', '.join(choices)}" if choices else flag.parser.syntactic_help
+        raise InputError(f"{given.where}--{given.name}={value} is not valid. Give {expected}.")
+    if isinstance(flag.parser, absl_flags.EnumParser) and flag.value != value:
+        log.info("--%s=%s is read as %s.", given.name, value, flag.value)

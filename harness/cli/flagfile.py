@@ -1,0 +1,74 @@
+"""Splits a flagfile into flags, whether written for absl or pasted from a shell script."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness import files
+from harness.errors import InputError
+
+MAX_BYTES = 1 << 20
+
+_NAME = re.compile(r"--?([A-Za-z_][\w.-]*)(?=$|[\s=])")
+_NEXT_FLAG_OR_COMMENT = re.compile(r"\s+(?=--[A-Za-z_]|#)")
+_CLOSING_QUOTE = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+
+
+@dataclass(frozen=True)
+class Given:
+    """One flag as the user wrote it. `value` is None when there was none."""
+
+    name: str
+    value: str | None
+    file: Path | None = None
+    line: int = 0
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, line {self.line}: " if self.file else ""
+
+
+def read(path: Path, what: str) -> list[Given]:
+    found: list[Given] = []
+    continued = False
+    for number, line in enumerate(files.read_lines(path, what, MAX_BYTES), 1):
+        line = line.strip()
+        if not line or line.startswith(("#", "//")):
+            continue
+        if continued and found and found[-1].value is None and not _NAME.match(line):
+            line = f"--{found.pop().name} {line}"
+        continued = line.endswith("\\")
+        found.extend(_split(line.removesuffix("\\").rstrip(), Given("", None, path, number)))
+    return found
+
+
+def _split(text: str, place: Given) -> Iterator[Given]:
+    while text and not text.startswith("#"):
+        name = _NAME.match(text)
+        if name is None:
+            raise InputError(
+                f"{place.where}{text[:60]!r} is not a flag. Write --name=value with two plain "
+                "hyphens, or start the line with # to make it a comment."
+            )
+        value, text = _take_value(text[name.end() :], place)
+        yield replace(place, name=name[1], value=value)
+
+
+def _take_value(text: str, place: Given) -> tuple[str | None, str]:
+    """Splits what follows a flag's name into its value and the rest of the line."""
+    has_equals = text.lstrip().startswith("=")
+    if has_equals:
+        text = text.lstrip()[1:]
+    bare = text.lstrip()
+    if closing := _CLOSING_QUOTE.get(bare[:1]):
+        value, closed, rest = bare[1:].partition(closing)
+        if not closed:
+            raise InputError(f"{place.where}the quote is never closed. Add a {closing}.")
+        return value, re.sub(r"^\\\s+", "", rest.strip())
+    # As in absl, an unquoted value may hold spaces.
+    value, *remainder = _NEXT_FLAG_OR_COMMENT.split(text, maxsplit=1)
+    value = value.strip()
+    if remainder:
+        value = value.removesuffix("\\").rstrip()
+    return (value if value or has_equals else None), "".join(remainder)

@@ -1,0 +1,94 @@
+"""A program's own absl flags, apart from the global ones that a user's script may define."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags as absl_flags
+
+from harness.cli.arguments import IgnoredParser, InputFileParser
+from harness.errors import InputError
+
+Flags = absl_flags.FlagValues
+
+MAX_INTEGER = 2**31 - 1
+
+
+class FlagSet:
+    """Defines flags in titled groups, which --help shows in order."""
+
+    def __init__(self) -> None:
+        self.values = Flags()
+        self._title = "Flags"
+
+    def group(self, title: str) -> None:
+        self._title = title
+
+    @property
+    def _place(self) -> dict[str, Any]:
+        return {"flag_values": self.values, "module_name": self._title}
+
+    def text(self, name: str, default: str | None, meaning: str) -> None:
+        absl_flags.DEFINE_string(name, default, meaning, **self._place)
+
+    def switch(self, name: str, default: bool | None, meaning: str) -> None:
+        absl_flags.DEFINE_boolean(name, default, meaning, **self._place)
+
+    def integer(
+        self,
+        name: str,
+        default: int | None,
+        meaning: str,
+        low: int | None = 1,
+        high: int | None = MAX_INTEGER,
+    ) -> None:
+        self._parsed(absl_flags.IntegerParser(low, high), name, default, meaning)
+
+    def number(
+        self, name: str, default: float | None, meaning: str, high: float | None = None
+    ) -> None:
+        self._parsed(absl_flags.FloatParser(0, high), name, default, meaning)
+
+    def choice(self, name: str, default: str | None, choices: Sequence[str], meaning: str) -> None:
+        parser = absl_flags.EnumParser(choices, case_sensitive=False)
+        self._parsed(parser, name, default, f"{' | '.join(choices)}. {meaning}")
+
+    def input_file(self, name: str, meaning: str) -> None:
+        self._parsed(InputFileParser(), name, None, meaning)
+
+    def ignored(self, names: Sequence[str], reason: str) -> None:
+        for name in names:
+            self._parsed(IgnoredParser(), name, None, reason)
+
+    def alias(self, old_name: str, name: str) -> None:
+        self.values[old_name] = self.values[name]
+
+    def _parsed(self, parser: Any, name: str, default: Any, meaning: str) -> None:
+        serializer = absl_flags.ArgumentSerializer[Any]()
+        absl_flags.DEFINE(parser, name, default, meaning, serializer=serializer, **self._place)
+
+    def help_text(self) -> str:
+        lines = []
+        for title, members in self.values.flags_by_module_dict().items():
+            lines.append(f"\n{title}:")
+            for flag in members:
+                names = ", ".join(f"--{name}" for name in self.values if self.values[name] is flag)
+                default = "" if flag.default is None else f" (default: {flag.default})"
+                lines.append(f"  {names}{default}")
+                lines.append(textwrap.indent(textwrap.fill(flag.help or "", 90), " " * 6))
+        return "\n".join(lines)
+
+
+def require(flags: Flags, *names: str) -> None:
+    for name in names:
+        if not flags[name].value:
+            raise InputError(f"--{name} is required. {flags[name].help}")
+
+
+def resolved(flags: Flags) -> dict[str, Any]:
+    """The value of every flag that has an effect, under its main name."""
+    return {
+        name: flags[name].value
+        for name in flags
+        if flags[name].name == name and not isinstance(flags[name].parser, IgnoredParser)
+    }

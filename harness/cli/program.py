@@ -1,0 +1,84 @@
+"""What every program does around its `main`: flags, --help, messages and the exit code."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from harness.cli import arguments as argument_parser
+from harness.cli.flagset import Flags, FlagSet
+from harness.cluster import launchers
+from harness.errors import HarnessError, InputError, Stopped, explain_os_error
+
+log = logging.getLogger(__name__)
+
+# `harness.launch` names a file here, which a rank creates when a restart cannot help.
+GIVE_UP_VARIABLE = "HARNESS_GIVE_UP_FILE"
+
+_HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
+
+
+def run(
+    main: Callable[[Flags], None],
+    define_flags: Callable[[FlagSet], None],
+    arguments: Sequence[str] | None = None,
+) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    start_logging()
+    try:
+        if _HELP.intersection(arguments):
+            print(sys.modules[main.__module__].__doc__, _define(define_flags).help_text(), sep="")
+        else:
+            main(parse(define_flags, arguments))
+        sys.stdout.flush()
+    except HarnessError as error:
+        _exit(error)
+    except KeyboardInterrupt:
+        _exit(Stopped("interrupted.", signal.SIGINT))
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        _exit(explain_os_error(error))
+    sys.exit(0)
+
+
+def parse(define_flags: Callable[[FlagSet], None], arguments: Sequence[str]) -> Flags:
+    flags = _define(define_flags).values
+    argument_parser.apply(flags, arguments)
+    return flags
+
+
+def _define(define_flags: Callable[[FlagSet], None]) -> FlagSet:
+    flag_set = FlagSet()
+    define_flags(flag_set)
+    return flag_set
+
+
+def _exit(error: HarnessError) -> NoReturn:
+    if isinstance(error, InputError) and (marker := os.environ.get(GIVE_UP_VARIABLE)):
+        with contextlib.suppress(OSError):
+            open(marker, "w").close()
+    log.log(logging.WARNING if isinstance(error, Stopped) else logging.ERROR, "%s", error)
+    sys.exit(error.exit_code)
+
+
+class _Handler(logging.Handler):
+    """Looks up stderr each time, because a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        # A launcher that died has closed the pipe, and the last checkpoint is still to be saved.
+        with contextlib.suppress(OSError):
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def start_logging() -> None:
+    """Rank 0 speaks for the job. The others report only errors."""
+    logger = logging.getLogger("harness")
+    if not logger.handlers:
+        logger.addHandler(_Handler())
+        logger.propagate = False
+        logger.setLevel(logging.INFO if launchers.detect().rank == 0 else logging.ERROR)

@@ -1,0 +1,124 @@
+"""The flags that every training program shares, and their checked values."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from harness.cli.flagset import Flags, FlagSet, require
+from harness.errors import InputError
+
+
+def define(flags: FlagSet) -> None:
+    flags.group("Run")
+    flags.text("output_dir", None, "Directory for checkpoints and logs. A run there is resumed.")
+    flags.text("init_checkpoint", None, "Checkpoint prefix, or directory, to take weights from.")
+    flags.switch("do_train", False, "Train.")
+    flags.switch("do_eval", False, "Evaluate the last checkpoint, or else --init_checkpoint.")
+    flags.integer("num_train_steps", 100000, "The update at which training ends.")
+    flags.integer("seed", None, "Seed of weights, dropout and data order. Drawn if absent.", low=0)
+    flags.switch("deterministic", False, "Repeat bit for bit on more than 2 ranks, and on GPUs.")
+    flags.integer("max_corrupt_records", 0, "Damaged records to skip before stopping.", low=0)
+
+    flags.group("Gradients")
+    flags.integer("num_accumulation_steps", 1, "Micro-batches in one update.")
+    flags.switch(
+        "allreduce_post_accumulation", False, "All-reduce once an update, not each micro-batch."
+    )
+    flags.switch(
+        "clip_after_accumulation",
+        False,
+        "Clip the averaged gradient once, not each micro-batch. Results then do not depend on "
+        "how a batch is split, but differ from the originals'.",
+    )
+
+    flags.group("Speed")
+    flags.switch("amp", False, "Mixed precision where it helps: GPUs, and CPUs with bfloat16.")
+    flags.switch("manual_fp16", False, "Compute in float16 with loss scaling, on any device.")
+    flags.choice(
+        "amp_dtype", None, ("float16", "bfloat16"), "With --amp, use this type on any device."
+    )
+    flags.integer("init_loss_scale", 2**32, "First loss scale for float16.", high=2**64)
+    flags.switch("use_xla", True, "Compile with XLA where that makes the run faster.")
+    flags.switch("force_xla", False, "Compile with XLA even if the run is too short to gain.")
+    flags.integer("intra_op_threads", None, "Threads of each rank. Default: its share of cores.")
+
+    flags.group("Checkpoints and evaluation")
+    flags.integer("save_checkpoints_steps", 1000, "Save at multiples of this step.", low=0)
+    flags.number("save_checkpoints_secs", 0, "Also save this long after the last save.")
+    flags.integer("keep_checkpoint_max", 5, "Checkpoints to keep; 0 keeps all.", low=0)
+    flags.integer("max_eval_steps", 100, "Most batches to evaluate; 0 means all.", low=0)
+    flags.integer("eval_every_steps", 0, "Evaluate at multiples of this step.", low=0)
+    flags.text(
+        "keep_best",
+        None,
+        "Metric of --eval_every_steps whose best checkpoint is kept in OUTPUT_DIR/best. Lower is "
+        "better if the name holds 'loss' or 'error', and higher otherwise.",
+    )
+
+    flags.group("Ranks")
+    flags.switch("horovod", False, "The original's switch. Several ranks always train as one job.")
+    flags.integer("rank_timeout_secs", 600, "End a job whose ranks make no progress this long.")
+
+    flags.group("Logs")
+    flags.text("dllog_path", None, "DLLogger JSON file. Default: OUTPUT_DIR/dllog.json.")
+    flags.integer("display_loss_steps", 1, "Log the first update and multiples of this one.")
+    flags.switch("verbose_logging", False, "List every trainable variable.")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Each field is the flag of that name."""
+
+    output_dir: Path
+    init_checkpoint: str | None
+    do_train: bool
+    do_eval: bool
+    num_train_steps: int
+    seed: int | None
+    deterministic: bool
+    max_corrupt_records: int
+    num_accumulation_steps: int
+    allreduce_post_accumulation: bool
+    clip_after_accumulation: bool
+    amp: bool
+    manual_fp16: bool
+    amp_dtype: str | None
+    init_loss_scale: int
+    use_xla: bool
+    force_xla: bool
+    intra_op_threads: int | None
+    save_checkpoints_steps: int
+    save_checkpoints_secs: float
+    keep_checkpoint_max: int
+    max_eval_steps: int
+    eval_every_steps: int
+    keep_best: str | None
+    rank_timeout_secs: int
+    dllog_path: Path
+    display_loss_steps: int
+    verbose_logging: bool
+
+
+def read(flags: Flags) -> RunOptions:
+    require(flags, "output_dir")
+    if not (flags.do_train or flags.do_eval):
+        raise InputError("there is nothing to do. Add --do_train, --do_eval or both.")
+    if flags.amp and flags.manual_fp16:
+        raise InputError(
+            "AMP and Manual Mixed Precision Training are both activated. "
+            "Drop --amp or --manual_fp16."
+        )
+    if flags.amp_dtype and not flags.amp:
+        raise InputError("--amp_dtype has no effect alone. Add --amp.")
+    if flags.keep_best and not flags.eval_every_steps:
+        raise InputError("--keep_best compares evaluations. Add --eval_every_steps.")
+    for name in ("output_dir", "init_checkpoint", "dllog_path"):
+        if "://" in (flags[name].value or ""):
+            raise InputError(f"--{name}={flags[name].value} is a URL. Give a local path.")
+    values = {field.name: flags[field.name].value for field in fields(RunOptions)}
+    values["output_dir"] = Path(flags.output_dir).expanduser()
+    values["dllog_path"] = Path(flags.dllog_path or values["output_dir"] / "dllog.json")
+    return RunOptions(**values)
+
+
+def needs_eval_data(flags: Flags) -> bool:
+    return bool(flags.do_eval or (flags.do_train and flags.eval_every_steps))

@@ -1,0 +1,1 @@
+"""Ranks: who launched them, how they communicate, and what happens when one is lost."""

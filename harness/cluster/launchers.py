@@ -1,0 +1,60 @@
+"""Reads this process's place in a job from its launcher's environment."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from harness.errors import InputError
+
+# launcher: variables for (rank, size, local rank, local size)
+_VARIABLES = {
+    "horovodrun": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
+    "Open MPI": (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    "MPI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    # A batch script has SLURM_NTASKS too, but only srun sets the step's count.
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: str | None = None
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def detect(environ: Mapping[str, str] = os.environ) -> Launch:
+    for launcher, names in _VARIABLES.items():
+        rank, size, local_rank, local_size = (environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            return Launch(
+                launcher,
+                int(rank),
+                max(1, int(size)),
+                int(local_rank) if local_rank.isdecimal() else 0,
+                int(local_size) if local_size.isdecimal() else 1,
+            )
+    return Launch()
+
+
+def refuse_tf_config_cluster(launch: Launch, environ: Mapping[str, str] = os.environ) -> None:
+    """The tasks of a TF_CONFIG cluster would each train alone, and overwrite one another."""
+    try:
+        jobs = json.loads(environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        tasks = sum(map(len, jobs.values()))
+    except (ValueError, AttributeError, TypeError):
+        raise InputError("the TF_CONFIG variable is not a valid JSON object. Unset it.") from None
+    if tasks > 1 and launch.size == 1:
+        raise InputError(
+            f"TF_CONFIG describes {tasks} tasks, which cannot be joined into one job. "
+            "Unset it, and start the ranks with horovodrun."
+        )

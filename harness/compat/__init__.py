@@ -1,0 +1,26 @@
+"""The only package that knows TensorFlow versions or touches `tensorflow.python`.
+
+Importing it imports TensorFlow, so programs do that only after their flags are checked.
+`tf` is the TF1 API, and `estimator` is the real Estimator.
+"""
+
+import os
+from typing import Any
+
+from harness.compat._estimator import load_estimator
+from harness.compat._ops import timestamp
+from harness.compat._startup import collector_paused, quiet_import, silence_deprecations
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+with quiet_import(), collector_paused():
+    import tensorflow
+
+    silence_deprecations()
+    estimator: Any = load_estimator()
+
+tf: Any = tensorflow.compat.v1
+Tensor = Any
+Variable = Any
+Session = Any
+
+__all__ = ["Session", "Tensor", "Variable", "estimator", "tf", "timestamp"]

@@ -1,0 +1,1 @@
+"""Records: finding files, framing, checks, and an order that can be resumed."""

@@ -1,0 +1,31 @@
+"""Decides whether damage to a record file stops the run."""
+
+import logging
+
+from harness.data.tfrecord import Damage
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_MAX_WARNINGS = 20
+
+
+class DamageBudget:
+    """Called with each piece of damage. The same damage met on a later pass counts once."""
+
+    def __init__(self, allowed: int) -> None:
+        self.allowed = allowed
+        self.skipped: set[tuple[str, int]] = set()
+
+    def __call__(self, damage: Damage) -> None:
+        place = (damage.path, damage.offset)
+        if place in self.skipped:
+            return
+        if len(self.skipped) >= self.allowed:
+            raise InputError(
+                f"{damage}. Replace or remove the file, or skip damaged records by raising "
+                f"--max_corrupt_records (now {self.allowed})."
+            )
+        self.skipped.add(place)
+        if len(self.skipped) <= _MAX_WARNINGS:
+            log.warning("%s; skipped (%d of at most %d).", damage, len(self.skipped), self.allowed)

@@ -1,0 +1,39 @@
+"""Seeded orders built from one integer hash.
+
+Saved data positions refer to these orders, so they must never change. That rules out NumPy's
+generators, whose streams may differ between its releases.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_FEISTEL_ROUNDS = 8
+
+
+def hash_of(*parts: Any) -> NDArray[np.uint64]:
+    """Folds non-negative integers, or arrays of them, with the SplitMix64 finaliser."""
+    state = np.zeros(1, np.uint64)
+    for part in parts:
+        state = (state ^ np.asarray(part, np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
+        state ^= state >> np.uint64(31)
+    return state
+
+
+def permutation_slice(size: int, key: int, start: int, stop: int) -> NDArray[np.int64]:
+    """Entries [start, stop) of a permutation of range(size), without making the rest."""
+    bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << bits) - np.uint64(1)
+    values = np.arange(start, stop, dtype=np.uint64)
+    pending = np.ones(len(values), bool)
+    # A Feistel network permutes a power of four. Repeating it brings each value back in range.
+    while pending.any():
+        left, right = values[pending] >> bits, values[pending] & mask
+        for round_number in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (hash_of(key, round_number, right) & mask)
+        values[pending] = (left << bits) | right
+        pending = values >= size
+    return values.astype(np.int64)

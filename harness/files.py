@@ -1,0 +1,143 @@
+"""Reads text as people save it, and writes files that appear whole or not at all."""
+
+import codecs
+import contextlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError
+
+MAX_JSON_BYTES = 1 << 20
+MAX_JSON_DEPTH = 32
+MAX_LINE_CHARACTERS = 1 << 24
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SNIFF_BYTES = 1 << 16
+
+
+def read_lines(path: str | Path, what: str, max_bytes: int | None = None) -> Iterator[str]:
+    """Yields the lines of a text file without their endings. `what` names it in errors."""
+    try:
+        yield from _decoded_lines(path, what, max_bytes)
+    except OSError as error:
+        raise InputError(
+            f"{what}: cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
+
+
+def _decoded_lines(path: str | Path, what: str, max_bytes: int | None) -> Iterator[str]:
+    with open(path, "rb", buffering=_SNIFF_BYTES) as raw:
+        head = raw.peek(_SNIFF_BYTES)
+        encoding = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
+        if encoding is None and head[:64].count(0) > len(head[:64]) // 4:
+            raise InputError(
+                f"{what}: {path} is binary, or UTF-16 with no byte-order mark. Give UTF-8 text."
+            )
+        # A lone carriage return ends a line only in files that have no line feeds.
+        newline = "\r" if b"\r" in head and b"\n" not in head else "\n"
+        errors = "strict" if encoding else "surrogateescape"
+        text = io.TextIOWrapper(raw, encoding or "utf-8", errors, newline)
+        number = size = 0
+        try:
+            while line := text.readline(MAX_LINE_CHARACTERS + 1):
+                number += 1
+                size += len(line) if line.isascii() else len(line.encode())
+                if max_bytes is not None and size > max_bytes:
+                    raise InputError(
+                        f"{what}: {path} is over the limit of {max_bytes:,} bytes. "
+                        "Check that it is the right file."
+                    )
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise InputError(
+                        f"{what}: {path}, line {number} is over the limit of "
+                        f"{MAX_LINE_CHARACTERS:,} characters. Split it."
+                    )
+                # Joined files carry byte-order marks at the start of later lines too.
+                yield line.rstrip("\r\n").removeprefix("\ufeff")
+        except UnicodeError:
+            raise InputError(
+                f"{what}: {path}, line {max(number, 1)} is not valid {encoding or 'UTF-8'} text. "
+                "Save the file as UTF-8, for example with iconv."
+            ) from None
+
+
+def read_json_object(path: str | Path, what: str) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        merged = dict(pairs)
+        for key, value in pairs:
+            if value is not merged[key] and value != merged[key]:
+                raise InputError(f"{what}: {path} gives {key!r} two values. Keep one.")
+        return merged
+
+    too_deep = InputError(f"{what}: {path} nests deeper than {MAX_JSON_DEPTH} levels. Flatten it.")
+    text = "\n".join(read_lines(path, what, MAX_JSON_BYTES))
+    try:
+        content = json.loads(text, object_pairs_hook=unique)
+    except ValueError as error:
+        raise InputError(f"{what}: {path} is not valid JSON ({error}). Correct it.") from None
+    except RecursionError:
+        raise too_deep from None
+    if _nests_deeper(content, MAX_JSON_DEPTH):
+        raise too_deep
+    if not isinstance(content, dict):
+        raise InputError(f"{what}: {path} must hold one JSON object, in braces.")
+    return content
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, which takes the place of `path` if the block succeeds."""
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(scratch)):
+            error.filename = str(path)
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def sync(path: Path) -> None:
+    """Forces a file, or the entries of a directory, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot sync a directory.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_directory(path: Path, what: str) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"{what}: cannot create the directory {path}: {error.strerror}. Choose another path."
+        ) from None

@@ -1,0 +1,1 @@
+"""Building blocks that any model may use: fused kernels, dropout, packing and metrics."""

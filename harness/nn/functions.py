@@ -1,0 +1,47 @@
+"""Element-wise maths in plain ops, for use inside fused kernels and in exported graphs."""
+
+import math
+from collections.abc import Callable
+
+from harness.compat import Tensor, tf
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The tanh approximation."""
+    return 0.5 * x * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": gelu,
+    "relu": tf.nn.relu,
+    "tanh": tf.tanh,
+    "linear": tf.identity,
+}
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+    centred = x - tf.reduce_mean(x, -1, keepdims=True)
+    variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
+    return centred * tf.rsqrt(variance + epsilon) * gamma + beta
+
+
+def dropout(x: Tensor, key: Tensor, rate: float, on_gpu: bool) -> Tensor:
+    """The mask is a function of `key`, so a backward pass can make it again."""
+    if not rate:
+        return x
+    if on_gpu:
+        keep = tf.random.stateless_uniform(tf.shape(x), key) >= rate
+    else:
+        keep = _hashed_bits(x, key) >= tf.constant(int(rate * 2**32), tf.uint32)
+    return tf.where_v2(keep, x * (1 / (1 - rate)), tf.zeros([], x.dtype))
+
+
+def _hashed_bits(x: Tensor, key: Tensor) -> Tensor:
+    """Hashes each element's index. On a CPU, XLA's own generator costs more than the layer."""
+    bits = tf.bitcast(tf.reshape(tf.range(tf.size(x)), tf.shape(x)), tf.uint32)
+    first, second = tf.unstack(tf.bitcast(key, tf.uint32), 2)
+    xor = tf.bitwise.bitwise_xor
+    for salt, multiplier in ((first, 0x9E3779B1), (second, 0x7FEB352D)):
+        bits = xor(bits, salt) * tf.constant(multiplier, tf.uint32)
+        bits = xor(bits, tf.bitwise.right_shift(bits, tf.constant(15, tf.uint32)))
+    return bits * tf.constant(0x846CA68B, tf.uint32)

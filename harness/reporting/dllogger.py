@@ -1,0 +1,134 @@
+"""Writes NVIDIA DLLogger's two formats, through its backend interface."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+from harness import files
+
+DEFAULT = 0
+VERBOSE = 1
+
+Step = int | str | tuple[()]
+Data = Mapping[str, Any]
+
+_PREFIX = "DLLL "
+_TAIL_BYTES = 1 << 20
+
+
+class Backend(Protocol):
+    """It receives the records whose verbosity is at most its own."""
+
+    @property
+    def verbosity(self) -> int: ...
+
+    def metadata(self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data) -> None: ...
+
+    def log(self, timestamp: datetime, elapsedtime: float, step: Step, data: Data) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class Logger:
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        self._backends = backends
+        self._started = datetime.now()
+
+    def metadata(self, metric: str, metadata: Data) -> None:
+        for backend in self._backends:
+            backend.metadata(*self._time(), metric, metadata)
+
+    def log(self, step: Step, data: Data, verbosity: int = DEFAULT) -> None:
+        time = self._time()
+        for backend in self._backends:
+            if backend.verbosity >= verbosity:
+                backend.log(*time, step, data)
+
+    def flush(self) -> None:
+        for backend in self._backends:
+            backend.flush()
+
+    def _time(self) -> tuple[datetime, float]:
+        now = datetime.now()
+        return now, (now - self._started).total_seconds()
+
+
+class JsonBackend:
+    """Appends to a file, one unbuffered line a record."""
+
+    verbosity = VERBOSE
+
+    def __init__(self, path: Path) -> None:
+        files.make_directory(path.parent, "--dllog_path")
+        _mend_last_line(path)
+        self._file = path.open("ab", buffering=0)
+
+    def metadata(self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data) -> None:
+        times = {"elapsedtime": str(elapsedtime), "datetime": str(timestamp.astimezone())}
+        self._write(timestamp, **times, type="METADATA", metric=metric, metadata=metadata)
+
+    def log(self, timestamp: datetime, elapsedtime: float, step: Step, data: Data) -> None:
+        times = {"datetime": str(timestamp.astimezone()), "elapsedtime": str(elapsedtime)}
+        self._write(timestamp, **times, type="LOG", step=step, data=data)
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, timestamp: datetime, **fields: Any) -> None:
+        record = json.dumps({"timestamp": str(timestamp.timestamp()), **fields})
+        try:
+            self._file.write(f"{_PREFIX}{record}\n".encode())
+        except OSError as error:
+            error.filename = self._file.name
+            raise
+
+
+def _mend_last_line(path: Path) -> None:
+    """Drops a record that a crash cut short, so that every line of the log parses."""
+    if not path.is_file():
+        return
+    with path.open("rb+") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _TAIL_BYTES))
+        last = file.read().rpartition(b"\n")[2]
+        if not last:
+            return
+        try:
+            json.loads(last[len(_PREFIX) :])
+        except ValueError:
+            if _PREFIX.encode().startswith(last[: len(_PREFIX)]):
+                file.truncate(size - len(last))
+                return
+        file.write(b"\n")
+
+
+class StdoutBackend:
+    verbosity = DEFAULT
+
+    def __init__(self) -> None:
+        self._metadata: dict[str, Data] = {}
+
+    def metadata(self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data) -> None:
+        self._metadata[metric] = metadata
+
+    def log(self, timestamp: datetime, elapsedtime: float, step: Step, data: Data) -> None:
+        label = f"Iteration: {step} " if isinstance(step, int) else ""
+        items = " ".join(self._item(key, value) for key, value in data.items())
+        # Losing the reader of stdout is no reason to lose the run.
+        with contextlib.suppress(BrokenPipeError):
+            print(f"DLL {timestamp} - {label} {items}", flush=True)
+
+    def flush(self) -> None:
+        pass
+
+    def _item(self, key: str, value: Any) -> str:
+        metadata = self._metadata.get(key, {})
+        text = format(value, metadata.get("format", "").lstrip(":"))
+        return f"{key} : {text} {metadata.get('unit', '')}"

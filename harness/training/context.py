@@ -1,0 +1,13 @@
+"""What a `model_fn` finds in `params["context"]`."""
+
+from dataclasses import dataclass
+
+from harness.nn.compute import Compute
+from harness.training.train_op import TrainOp
+
+
+@dataclass(frozen=True)
+class StepContext:
+    compute: Compute
+    # In training, the model's `train_op` is what `train_op.minimize` returns.
+    train_op: TrainOp | None = None

@@ -1,0 +1,157 @@
+"""Decides, with all ranks together, when to evaluate, save and stop."""
+
+import signal
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from harness.cli.run_flags import RunOptions
+from harness.cluster.base import Cluster, describe_failure, first_failure
+from harness.compat import Session, tf
+from harness.data.pipeline import Feed, Reader
+from harness.errors import HarnessError, InputError, Stopped
+from harness.reporting.clock import Clock
+from harness.training.checkpointing import Checkpointer
+from harness.training.stopping import StopRequests
+from harness.training.train_op import Outcome
+
+# Ranks vote about this often, but after at most this many micro-batches.
+SECONDS_BETWEEN_VOTES = 0.25
+MAX_STEPS_BETWEEN_VOTES = 8
+# Overflows in a row at the smallest loss scale, after which scaling cannot be the cause.
+MAX_HOPELESS_OVERFLOWS = 10
+
+
+class _Vote(NamedTuple):
+    signal: int | None
+    hook_asks_to_stop: bool
+    failure: list[Any] | None
+    timer_is_due: bool
+    steps_to_next_vote: int
+
+
+class Source(NamedTuple):
+    """The training data, as far as control needs it."""
+
+    feed: Feed
+    reader: Reader
+    fingerprint: str
+
+
+class ControlHook(tf.train.SessionRunHook):
+    """`ending` is set if training ended early, for the runner to raise after the last save."""
+
+    def __init__(
+        self,
+        outcome: Outcome,
+        source: Source,
+        checkpointer: Checkpointer,
+        evaluate: Callable[[Session, int], dict[str, float]],
+        *,
+        options: RunOptions,
+        cluster: Cluster,
+        requests: StopRequests,
+        clock: Clock,
+        loss_scaling: bool,
+        vote_every_step: bool,
+    ) -> None:
+        self._fetches = tf.train.SessionRunArgs((outcome, source.feed.position))
+        self._source, self._checkpointer, self._evaluate = source, checkpointer, evaluate
+        self._options, self._cluster, self._requests = options, cluster, requests
+        self._clock, self._loss_scaling = clock, loss_scaling
+        self._max_gap = 1 if vote_every_step else MAX_STEPS_BETWEEN_VOTES
+        self._steps_to_vote = 1
+        self._hopeless_overflows = 0
+        self._positions: dict[str, list[int]] = {}
+        self._has_session = False
+        self.step = checkpointer.saved_step
+        self.ending: HarnessError | None = None
+
+    def after_create_session(self, session: Session, coord: Any) -> None:
+        if self._has_session:
+            # Estimator's own recovery would restart this rank alone, from stale weights.
+            raise HarnessError("TensorFlow aborted the session. Run the same command again.")
+        self._has_session = True
+        session.run(self._source.feed.initializer)
+        self._checkpointer.restart_timer()
+
+    def before_run(self, run_context: Any) -> Any:
+        self._cluster.note_progress(f"computing step {self.step + 1}")
+        self._began = time.monotonic()
+        return self._fetches
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        outcome, position = run_values.results
+        options = self._options
+        self.step = step = int(outcome.step)
+        self._watch_overflows(outcome)
+        if outcome.applied or (outcome.skipped and not self.ending):
+            # A stop in the middle of an update drops it, and the next start makes it again.
+            self._positions = {self._source.fingerprint: position.tolist()}
+
+        def due(every: int) -> bool:
+            return bool(outcome.applied and every and (step % every == 0 or finished))
+
+        finished = step >= options.num_train_steps
+        stop, save = finished or self.ending is not None, due(options.save_checkpoints_steps)
+        self._steps_to_vote -= 1
+        if self._steps_to_vote == 0 and not stop:
+            stop, timer_is_due = self._vote()
+            save |= timer_is_due
+        with self._clock.paused():
+            if due(options.eval_every_steps) and not self.ending:
+                save |= self._evaluate_for_best(run_context.session)
+            if save:
+                self._checkpointer.save(run_context.session, step, self._positions)
+        if stop or self.ending:
+            run_context.request_stop()
+
+    def end(self, session: Session) -> None:
+        self._checkpointer.save(session, self.step, self._positions)
+        self._checkpointer.wait()
+
+    def _evaluate_for_best(self, session: Session) -> bool:
+        try:
+            return self._checkpointer.offer(self._evaluate(session, self.step))
+        except HarnessError as error:  # Every rank gets it, and the weights are worth saving.
+            self.ending = error
+            return False
+
+    def _watch_overflows(self, outcome: Outcome) -> None:
+        if outcome.applied:
+            self._hopeless_overflows = 0
+        elif outcome.skipped and outcome.loss_scale <= 1:
+            self._hopeless_overflows += 1
+            if not self._loss_scaling or self._hopeless_overflows >= MAX_HOPELESS_OVERFLOWS:
+                self.ending = InputError(
+                    f"the gradient of step {self.step + 1} is not finite (the loss is "
+                    f"{outcome.loss}), so training stopped before applying it. Lower the learning "
+                    "rate, lengthen the warm-up or train in float32."
+                )
+
+    def _vote(self) -> tuple[bool, bool]:
+        """Whether to stop, and whether the chief's timer asks for a checkpoint."""
+        fitting = int(SECONDS_BETWEEN_VOTES / max(time.monotonic() - self._began, 1e-6))
+        own = _Vote(
+            self._requests.signal,
+            self._requests.by_hook,
+            describe_failure(self._source.reader.failure or self._checkpointer.failure()),
+            self._checkpointer.timer_is_due(),
+            min(max(fitting, 1), self._max_gap),
+        )
+        votes = [_Vote(*vote) for vote in self._cluster.gather(own)]
+        self._steps_to_vote = min(vote.steps_to_next_vote for vote in votes)
+        self.ending = first_failure([vote.failure for vote in votes]) or self._stopped(votes)
+        stop = self.ending is not None or any(vote.hook_asks_to_stop for vote in votes)
+        return stop, votes[0].timer_is_due
+
+    def _stopped(self, votes: list[_Vote]) -> Stopped | None:
+        for rank, vote in enumerate(votes):
+            if vote.signal:
+                saved = "which is saved" if self.step else "before the first update"
+                return Stopped(
+                    f"{signal.Signals(vote.signal).name} to rank {rank} stopped training at step "
+                    f"{self.step}, {saved}. Run the same command again to continue.",
+                    vote.signal,
+                )
+        return None

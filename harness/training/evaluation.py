@@ -1,0 +1,83 @@
+"""Evaluation split over the ranks, whether it stands alone or interrupts training."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from harness.cluster.base import Cluster, describe_failure, first_failure
+from harness.compat import Session, tf
+from harness.data.pipeline import Feed, Reader
+from harness.errors import InputError
+from harness.nn import metrics
+from harness.reporting.clock import Clock, Timing
+
+
+class Evaluation(tf.train.SessionRunHook):
+    """Adds up the ranks' metric variables, which must hold sums, and then reads the metrics.
+
+    It is a hook for `Estimator.evaluate`. During training, `run` drives it in that session.
+    """
+
+    def __init__(self, spec: Any, feed: Feed, reader: Reader, cluster: Cluster) -> None:
+        self._feed, self._reader, self._cluster = feed, reader, cluster
+        pairs = {**spec.eval_metric_ops, "loss": metrics.mean(spec.loss)}
+        self.names = sorted(pairs)
+        self._values = {name: value for name, (value, _) in pairs.items()}
+        self.update = tf.group([update for _, update in pairs.values()])
+        self._sums = tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)
+        self._reset = tf.group(tf.variables_initializer(self._sums), feed.initializer)
+        self._totals = [tf.placeholder(v.dtype.base_dtype, v.shape) for v in self._sums]
+        self._assign_totals = tf.group(list(map(tf.assign, self._sums, self._totals)))
+        self._clock = Clock(warm_up_laps=1)
+        self.results: dict[str, float] = {}
+        self.timing = Timing()
+
+    def after_create_session(self, session: Session, coord: Any = None) -> None:
+        self._reader.rewind()
+        session.run(self._reset)
+        self._clock.start()
+
+    def before_run(self, run_context: Any) -> Any:
+        return tf.train.SessionRunArgs(self._feed.examples)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._count(run_values.results)
+
+    def end(self, session: Session) -> None:
+        self._combine(session, complete=True)
+
+    def run(self, session: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
+        """Returns the metrics, or none if any rank was interrupted."""
+        self.after_create_session(session)
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            while not interrupted():
+                self._count(session.run([self.update, self._feed.examples])[1])
+        self._combine(session, complete=not interrupted())
+        return self.results
+
+    def _count(self, examples: int) -> None:
+        self._clock.lap(int(examples))
+        self._cluster.note_progress("evaluating")
+
+    def _combine(self, session: Session, complete: bool) -> None:
+        sums = [value.tolist() for value in session.run(self._sums)]
+        timing = dataclasses.astuple(self._clock.timing)
+        part = [describe_failure(self._reader.failure), complete, sums, timing]
+        failures, completes, all_sums, timings = zip(*self._cluster.gather(part), strict=True)
+        if failure := first_failure(failures):
+            raise failure
+        self.results = {}
+        if not all(completes):
+            return
+        totals = [np.sum(parts, axis=0) for parts in zip(*all_sums, strict=True)]
+        session.run(self._assign_totals, dict(zip(self._totals, totals, strict=True)))
+        self.results = {name: float(x) for name, x in session.run(self._values).items()}
+        if not np.isfinite(list(self.results.values())).all():
+            raise InputError(
+                f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."
+            )
+        examples, seconds, all_examples, all_seconds = zip(*timings, strict=True)
+        self.timing = Timing(sum(examples), max(seconds), sum(all_examples), max(all_seconds))

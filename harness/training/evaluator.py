@@ -1,0 +1,50 @@
+"""Wires a model and its data into `Estimator.evaluate`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from harness.compat import Tensor, estimator, tf
+from harness.data import pipeline
+from harness.training.entry import Records
+from harness.training.rank import Rank
+
+
+class Evaluator:
+    def __init__(self, rank: Rank, records: Records) -> None:
+        self._rank, self._records = rank, records
+        self._reader = rank.evaluation_reader(records)
+
+    def evaluate(self) -> dict[str, float]:
+        rank = self._rank
+        with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
+            evaluator = rank.estimator(self._model_fn, Path(scratch))
+            returned = evaluator.evaluate(self._input_fn, hooks=rank.cluster.broadcast_hooks())
+            tf.summary.FileWriterCache.get(evaluator.eval_dir()).close()
+        step, results = int(returned["global_step"]), self._evaluation.results
+
+        def report() -> None:
+            timing = self._evaluation.timing
+            rank.reporter.throughput("throughput_val", "Inference", timing, "its first batch is")
+            rank.reporter.final_evaluation(step, results)
+
+        rank.cluster.from_chief(report)
+        return {"global_step": step, **results}
+
+    def _input_fn(self) -> dict[str, Tensor]:
+        self._feed = pipeline.feed(self._reader, self._records.corpus.schema)
+        return self._feed.features
+
+    def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
+        rank = self._rank
+        spec, self._evaluation = rank.build_evaluation(self._reader, self._feed)
+        scaffold = rank.cluster.together(rank.origin.scaffold)
+        rank.cluster.from_chief(rank.open_log)
+        return estimator.EstimatorSpec(
+            mode,
+            loss=spec.loss,
+            # The hook reads the metrics, once the ranks' parts are added up.
+            eval_metric_ops={"metrics": (tf.constant(0.0), self._evaluation.update)},
+            scaffold=scaffold,
+            evaluation_hooks=[*spec.evaluation_hooks, self._evaluation],
+        )

@@ -1,0 +1,90 @@
+"""One rank of a running job: what training and evaluation both stand on."""
+
+import functools
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoints.manifest import Manifest
+from harness.cluster.base import Cluster
+from harness.compat import estimator, tf
+from harness.data import pipeline, streams
+from harness.data.pipeline import Reader
+from harness.data.streams import Position, Share
+from harness.reporting.reporter import Reporter
+from harness.training import run_config
+from harness.training.context import StepContext
+from harness.training.entry import Records, Request
+from harness.training.evaluation import Evaluation
+from harness.training.start import Origin, Start
+from harness.training.tuning import Tuning
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rank:
+    request: Request
+    cluster: Cluster
+    tuning: Tuning
+    session_config: tf.ConfigProto
+    origin: Origin
+    start: Start
+    manifest: Manifest
+    reporter: Reporter
+
+    def estimator(self, model_fn: Any, scratch_dir: Path) -> Any:
+        seed, rank = self.start.seed, self.cluster.rank
+        config = run_config.run_config(self.session_config, seed, rank, scratch_dir)
+        return estimator.Estimator(model_fn, config=config)
+
+    def call_model(self, features: Any, mode: str, context: StepContext) -> Any:
+        with tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, use_resource=True):
+            return self.request.job.model_fn_builder()(features, None, mode, {"context": context})
+
+    def open_log(self) -> None:
+        manifest = self.manifest
+        run = {"attempt": manifest.attempt, "start_step": self.start.step, "seed": manifest.seed}
+        self.reporter.open({**manifest.flags, **manifest.settings, **manifest.versions, **run})
+
+    def training_reader(self, records: Records, lookahead: int) -> Reader:
+        corpus, start = records.corpus, self.start
+        share = self._share(records)
+        if saved := start.positions.get(corpus.fingerprint):
+            position = Position(*saved)
+        else:
+            # Counting epochs from the step avoids an order that the run has already seen.
+            position = Position(start.seed, epoch=start.step)
+            if start.step:
+                cause = "the files have changed" if start.positions else "none was saved"
+                log.warning("no data position to resume (%s), so a new epoch begins.", cause)
+        batches = (corpus, position, records.batch_size, share)
+        return self._filled(Reader(functools.partial(streams.training_batches, *batches), lookahead))
+
+    def evaluation_reader(self, records: Records) -> Reader:
+        limit = self.request.options.max_eval_steps
+        batches = (records.corpus, records.batch_size, limit, self._share(records))
+        return self._filled(Reader(functools.partial(streams.evaluation_batches, *batches)))
+
+    def build_evaluation(self, reader: Reader, feed: pipeline.Feed) -> tuple[Any, Evaluation]:
+        context = StepContext(run_config.compute(self.tuning, training=False))
+        spec = self.call_model(feed.features, estimator.ModeKeys.EVAL, context)
+        return spec, Evaluation(spec, feed, reader, self.cluster)
+
+    def _share(self, records: Records) -> Share:
+        """Ranks with other files than this one's, as on another host's disk, read apart."""
+        own = records.corpus.fingerprint
+        fingerprints = self.cluster.gather(own)
+        if (sets := len(set(fingerprints))) > 1:
+            log.info("The ranks see %d different sets of files for %s.", sets, records.corpus.flag)
+        return Share(fingerprints[: self.cluster.rank].count(own), fingerprints.count(own))
+
+    def _filled(self, reader: Reader) -> Reader:
+        def fill() -> None:
+            reader.fill()
+            if reader.failure:
+                raise reader.failure
+
+        self.cluster.together(fill)
+        return reader

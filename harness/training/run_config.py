@@ -1,0 +1,65 @@
+"""Builds Estimator's RunConfig for one rank."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from harness.compat import estimator, tf
+from harness.nn.compute import Compute
+from harness.nn.fusion import Fuser
+from harness.training.tuning import Tuning
+
+
+def session_config(tuning: Tuning, local_rank: int, gpus: int) -> tf.ConfigProto:
+    config = tf.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=tuning.threads)
+    rewrites = config.graph_options.rewrite_options
+    if tuning.device == "cpu":
+        # Each op already fills the cores, and one at a time keeps memory low.
+        config.inter_op_parallelism_threads = 1
+        # Grappler finds nothing to gain in a tuned graph, and regroups sums in varying order.
+        rewrites.disable_meta_optimizer = True
+        return config
+
+    config.inter_op_parallelism_threads = max(2, tuning.threads)
+    # Slurm may show each rank only its own GPU.
+    config.gpu_options.visible_device_list = str(local_rank % gpus)
+    config.gpu_options.allow_growth = True
+    if tuning.xla:
+        config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.ON_1
+        rewrites.memory_optimization = rewrites.NO_MEM_OPT
+    if tuning.amp_rewrite:
+        rewrites.auto_mixed_precision = rewrites.ON
+    return config
+
+
+def run_config(config: tf.ConfigProto, seed: int, rank: int, scratch_dir: Path) -> Any:
+    """Our hooks save and log, so Estimator's own are off and it gets a directory of its own.
+
+    Given the real one, it would resume from whatever the `checkpoint` file names, unverified.
+    """
+    # RunConfig would take SageMaker's TF_CONFIG for a parameter-server cluster.
+    tf_config = os.environ.pop("TF_CONFIG", None)
+    try:
+        return estimator.RunConfig(
+            model_dir=str(scratch_dir),
+            tf_random_seed=seed + rank,
+            session_config=config,
+            save_checkpoints_steps=None,
+            save_checkpoints_secs=None,
+            save_summary_steps=None,
+            log_step_count_steps=None,
+        )
+    finally:
+        if tf_config is not None:
+            os.environ["TF_CONFIG"] = tf_config
+
+
+def compute(tuning: Tuning, training: bool) -> Compute:
+    on_gpu = tuning.device == "gpu"
+    return Compute(
+        dtype=tf.float32 if tuning.amp_rewrite else tf.as_dtype(tuning.precision),
+        # Evaluation is too short to repay compiling.
+        fuser=Fuser(enabled=tuning.xla and training and not on_gpu),
+        on_gpu=on_gpu,
+        whole_graph_compiled=tuning.xla and on_gpu,
+    )

@@ -1,0 +1,172 @@
+"""The one runner: join the ranks, find the start, train, evaluate."""
+
+import contextlib
+import dataclasses
+import logging
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+from harness.checkpoints.loading import read_manifest
+from harness.checkpoints.manifest import Manifest
+from harness.cluster.base import Cluster
+from harness.compat import tf
+from harness.errors import InputError
+from harness.reporting.reporter import RESULTS_NAME, Reporter
+from harness.training import host, run_config, tuning
+from harness.training.entry import Records, Request
+from harness.training.evaluator import Evaluator
+from harness.training.rank import Rank
+from harness.training.start import Origin, Start, describe_changes
+from harness.training.trainer import Trainer
+from harness.version import __version__
+
+log = logging.getLogger(__name__)
+
+# Flags that hold no path and may still differ between ranks.
+_PER_RANK_FLAGS = {"seed", "intra_op_threads", "verbose_logging"}
+
+
+def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> dict[str, float]:
+    options, job = request.options, request.job
+    cluster = _join(request)
+    hardware = _prepare_hardware(request, cluster)
+    flops = job.train_flops_per_example * (request.train.batch_size if request.train else 0)
+    chosen = tuning.choose(options, hardware, flops)
+    config = run_config.session_config(chosen, cluster.launch.local_rank, hardware.gpus)
+    reporter = Reporter(job, options, log_backends)
+
+    with cluster.connected(config), contextlib.closing(reporter):
+        settings = _settings(request, cluster, chosen)
+        _require_same_job(request, cluster, chosen)
+        origin = Origin(options)
+        survey = cluster.from_chief(lambda: vars(origin.survey(request.model.name, job.config)))
+        start = Start(**survey)
+        manifest = _manifest(request, start, settings)
+        rank = Rank(request, cluster, chosen, config, origin, start, manifest, reporter)
+
+        step = _train(rank, request.train, hooks) if request.train else start.step
+        results = _evaluate(rank, request.eval, step) if request.eval and options.do_eval else {}
+        _report_damage(rank)
+        return results
+
+
+def _join(request: Request) -> Cluster:
+    if request.launch.size == 1:
+        return Cluster(request.launch)
+    from harness.cluster.horovod_backend import HorovodCluster
+
+    options = request.options
+    return HorovodCluster(request.launch, options.rank_timeout_secs, options.deterministic)
+
+
+def _prepare_hardware(request: Request, cluster: Cluster) -> tuning.Hardware:
+    gpus = len(tf.config.experimental.list_physical_devices("GPU"))
+    if not gpus:
+        host.keep_freed_memory()
+    if request.options.deterministic:
+        tf.config.experimental.enable_op_determinism()
+    threads = host.threads_per_rank(cluster.launch)
+    return tuning.Hardware(gpus, host.has_bfloat16(), host.uses_onednn(), threads)
+
+
+def _settings(request: Request, cluster: Cluster, chosen: tuning.Tuning) -> dict[str, Any]:
+    settings = {"ranks": cluster.size, **request.job.facts}
+    if request.train:
+        micro_batches = request.options.num_accumulation_steps * cluster.size
+        settings["global_batch"] = request.train.batch_size * micro_batches
+    log.info("%s.", ", ".join(f"{key.replace('_', ' ')} {v}" for key, v in settings.items()))
+    log.info("%s", tuning.explain(chosen, request.options))
+    return {**settings, **vars(chosen)}
+
+
+def _require_same_job(request: Request, cluster: Cluster, chosen: tuning.Tuning) -> None:
+    """Ranks that build different graphs, or stop at different steps, would hang."""
+    own = {
+        **request.job.config,
+        **request.job.facts,
+        "keep_best": request.options.keep_best or "unset",
+        "precision": chosen.precision,
+        **{
+            f"--{name}": value
+            for name, value in request.flags.items()
+            if isinstance(value, int | float) and name not in _PER_RANK_FLAGS
+        },
+    }
+    everyone = cluster.gather(own)
+    for rank, theirs in enumerate(everyone):
+        if changed := describe_changes(everyone[0], theirs):
+            raise InputError(
+                f"ranks 0 and {rank} were given different jobs: {changed}. "
+                "Give every rank the same flags and config."
+            )
+
+
+def _manifest(request: Request, start: Start, settings: dict[str, Any]) -> Manifest:
+    return Manifest(
+        model=request.model.name,
+        config=dict(request.job.config),
+        serving=dict(request.job.serving),
+        seed=start.seed,
+        attempt=start.attempt,
+        settings=settings,
+        flags=request.flags,
+        versions={
+            "harness": __version__,
+            "tensorflow": tf.__version__,
+            "python": platform.python_version(),
+        },
+    )
+
+
+def _train(rank: Rank, records: Records, hooks: Sequence[Any]) -> int:
+    options, start, now = rank.request.options, rank.start, rank.manifest
+    if start.step >= options.num_train_steps:
+        log.info("Training is complete: --num_train_steps is %d.", options.num_train_steps)
+        return start.step
+    log.info("Seed %d%s.", start.seed, " (drawn)" if options.seed is None else "")
+    if earlier := rank.origin.earlier:
+        before, after = (
+            {**m.flags, **m.settings, **m.versions, "seed": m.seed} for m in (earlier, now)
+        )
+        if changed := describe_changes(before, after):
+            log.warning("changed since the checkpoint: %s.", changed)
+    step = Trainer(rank, records, hooks).train()
+    if options.do_eval:
+        rank.cluster.from_chief(rank.origin.follow_training)
+    return step
+
+
+def _evaluate(rank: Rank, records: Records, step: int) -> dict[str, float]:
+    options = rank.request.options
+    subject = {
+        "step": step,
+        "data": records.corpus.fingerprint,
+        "batches": [records.batch_size, options.max_eval_steps],
+        "precision": rank.tuning.precision,
+    }
+    trained = step > rank.start.step
+    results_path = options.output_dir / RESULTS_NAME
+
+    def is_repeat() -> bool:
+        same = options.do_train and not trained and subject == rank.start.evaluated
+        return same and results_path.exists()
+
+    def record() -> None:
+        # Evaluation alone leaves the description of the training as it is.
+        if manifest := rank.manifest if trained else read_manifest(options.output_dir):
+            dataclasses.replace(manifest, evaluated=subject).write(options.output_dir)
+
+    if rank.cluster.from_chief(is_repeat):
+        log.info("Its evaluation is in %s.", results_path)
+        return {}
+    results = Evaluator(rank, records).evaluate()
+    rank.cluster.from_chief(record)
+    return results
+
+
+def _report_damage(rank: Rank) -> None:
+    own = sorted(rank.request.damage.skipped.copy())
+    if skipped := {tuple(place) for places in rank.cluster.gather(own) for place in places}:
+        log.warning("%d damaged record(s) were skipped.", len(skipped))
+        rank.reporter.summary("corrupt_records", len(skipped))

@@ -1,0 +1,141 @@
+"""Where a job starts from. The chief looks at the disk, and tells the other ranks."""
+
+import logging
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from harness.checkpoints import loading, restoring
+from harness.checkpoints.loading import Checkpoint
+from harness.checkpoints.manifest import Manifest
+from harness.checkpoints.store import BEST_NAME, Store
+from harness.cli.flagset import MAX_INTEGER
+from harness.cli.run_flags import RunOptions
+from harness.compat import Variable, tf
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What every rank needs to know."""
+
+    step: int
+    seed: int
+    attempt: int
+    positions: dict[str, list[int]]
+    best: float | None
+    evaluated: dict[str, Any]
+
+
+class Origin:
+    """The chief's view: the checkpoint to load, if any. On other ranks it stays empty."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+        self.store = Store(options.output_dir, options.keep_checkpoint_max)
+        self.checkpoint: Checkpoint | None = None
+        self.resuming = False
+        self.earlier: Manifest | None = None
+
+    def survey(self, model: str, config: Mapping[str, Any]) -> Start:
+        options = self._options
+        self.store.recover()
+        checkpoint, damaged = loading.newest_intact(self.store, "--output_dir")
+        latest = loading.read_manifest(options.output_dir)
+        if checkpoint:
+            self._resume(checkpoint, model, config)
+        else:
+            self._begin(latest, config)
+        for step in damaged if options.do_train else ():
+            log.warning("moved the damaged step %d to %s.", step, self.store.set_aside(step))
+
+        known = self.earlier or latest
+        drawn = known.seed if known else secrets.randbelow(MAX_INTEGER)
+        return Start(
+            step=(checkpoint.step or 0) if checkpoint else 0,
+            seed=drawn if options.seed is None else options.seed,
+            attempt=1 + max((m.attempt for m in (self.earlier, latest) if m), default=0),
+            positions=checkpoint.state.positions if checkpoint and checkpoint.state else {},
+            best=self._best_so_far(),
+            evaluated=latest.evaluated if latest else {},
+        )
+
+    def follow_training(self) -> None:
+        """Moves on to the checkpoint that training has just saved."""
+        if checkpoint := loading.newest_intact(self.store, "--output_dir")[0]:
+            self.checkpoint, self.resuming = checkpoint, True
+
+    def scaffold(self) -> tf.train.Scaffold:
+        """Loads the variables of the default graph."""
+        loaded: list[Variable] = []
+        if self.checkpoint:
+            match = restoring.for_resume if self.resuming else restoring.for_warm_start
+            loaded = match(self.checkpoint)
+        if self._options.verbose_logging:
+            names = {variable.op.name for variable in loaded}
+            for variable in tf.trainable_variables():
+                suffix = ", *INIT_FROM_CKPT*" if variable.op.name in names else ""
+                log.info("  name = %s, shape = %s%s", variable.name, variable.shape, suffix)
+        return restoring.scaffold(self.checkpoint, loaded)
+
+    def _resume(self, checkpoint: Checkpoint, model: str, config: Mapping[str, Any]) -> None:
+        self.checkpoint, self.resuming, self.earlier = checkpoint, True, checkpoint.manifest()
+        remedy = "or give it as --init_checkpoint with a new --output_dir."
+        if checkpoint.step is None:
+            raise InputError(f"--output_dir: {checkpoint.prefix} has no step. Remove it, {remedy}")
+        if self.earlier:
+            before = {"model": self.earlier.model, **self.earlier.config}
+            if changed := describe_changes(before, {"model": model, **config}):
+                raise InputError(
+                    f"--output_dir: the model config has changed since {checkpoint.prefix} was "
+                    f"saved: {changed}. Restore the config, {remedy}"
+                )
+        verb = "Resuming from" if self._options.do_train else "Evaluating"
+        log.info("%s %s (step %d).", verb, checkpoint.prefix, checkpoint.step)
+        if name := self._options.init_checkpoint:
+            log.warning(
+                "--output_dir's checkpoint (step %d) overrides --init_checkpoint=%s (%s).",
+                checkpoint.step,
+                name,
+                loading.describe_step(name),
+            )
+
+    def _begin(self, latest: Manifest | None, config: Mapping[str, Any]) -> None:
+        options = self._options
+        if latest or (options.output_dir / "checkpoint").exists():
+            log.warning(
+                "%s holds an earlier run but no checkpoint, so this one starts at step 0.",
+                options.output_dir,
+            )
+        if options.init_checkpoint:
+            self.checkpoint = loading.locate(options.init_checkpoint, "--init_checkpoint")
+            source = self.checkpoint.manifest()
+            if source and (changed := describe_changes(source.config, config)):
+                log.warning("the config differs from that of --init_checkpoint: %s.", changed)
+        elif options.do_train:
+            log.info("Training from random weights.")
+        else:
+            raise InputError(
+                f"--do_eval: {options.output_dir} holds no checkpoint, so it would score random "
+                "weights. Add --do_train or --init_checkpoint, or correct --output_dir."
+            )
+
+    def _best_so_far(self) -> float | None:
+        name = self._options.keep_best
+        if not name:
+            return None
+        try:
+            best, _ = loading.newest_intact(Store(self.store.directory / BEST_NAME), "--keep_best")
+        except InputError:
+            log.warning("the best checkpoint is damaged; the next evaluation will replace it.")
+            return None
+        return best.state.best.get(name) if best and best.state else None
+
+
+def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """Keys that only one side has are passed over, since releases add them."""
+    changed = [key for key in after if key in before and before[key] != after[key]]
+    return ", ".join(f"{key} {before[key]} -> {after[key]}" for key in changed)

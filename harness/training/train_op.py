@@ -1,0 +1,173 @@
+"""The one train op: scale the loss, accumulate, all-reduce, clip, apply, then count the step."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from harness.cli.run_flags import RunOptions
+from harness.cluster.base import Cluster
+from harness.compat import Tensor, Variable, tf
+from harness.nn.fusion import Fuser
+from harness.training.loss_scale import LossScale
+from harness.training.optimizers import Optimizer, zeros_like_variable
+from harness.training.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Recipe:
+    optimizer: Optimizer
+    learning_rate: Callable[[Tensor], Tensor]
+    clip_norm: float | None
+
+
+class Outcome(NamedTuple):
+    """What one run of the train op did. The first three are the same on every rank."""
+
+    # Updates applied so far, this one included.
+    step: Tensor
+    # This was the last micro-batch of an update, and that update was applied or skipped.
+    applied: Tensor
+    skipped: Tensor
+    loss: Tensor
+    learning_rate: Tensor
+    loss_scale: Tensor
+    # Real tokens in the whole update, over all ranks, or 0.
+    tokens: Tensor
+    logged: dict[str, Tensor]
+
+
+class TrainOp:
+    """Create it before the model's graph, which needs `micro_step` for its randomness."""
+
+    def __init__(self, options: RunOptions, tuning: Tuning, cluster: Cluster, fuser: Fuser) -> None:
+        self._options, self._cluster, self._fuser = options, cluster, fuser
+        self._parts = options.num_accumulation_steps
+        self._step = tf.train.get_global_step().read_value()
+        # A checkpoint holds no half-made update, so this and the sums are local variables.
+        self._part_counter = _local("local_step", tf.constant(0, tf.int64))
+        self._part = self._part_counter.read_value()
+        self.micro_step = self._step * self._parts + self._part
+        kind = tuning.loss_scaling
+        self._scale = LossScale(kind, options.init_loss_scale) if kind else None
+        # Saved in place of those, since the originals need their names to resume.
+        self.at_rest: dict[str, Tensor] = {}
+        self.outcome: Outcome | None = None
+
+    def minimize(
+        self,
+        loss: Tensor,
+        recipe: Recipe,
+        logged: Mapping[str, Tensor] | None = None,
+        tokens: Tensor = 0,
+    ) -> Tensor:
+        """`logged` names scalars for the log, and `tokens` counts this micro-batch's."""
+        self._recipe = recipe
+        self._rate = recipe.learning_rate(self._step)
+        scale = self._scale.value if self._scale else tf.constant(1.0)
+        gradients = self._differentiate(loss * scale)
+        recipe.optimizer.create_slots(self._variables)
+        factor = 1 / (scale * self._parts)
+        tokens = tf.cast(tokens, tf.float64)
+
+        if self._parts == 1:
+            ended = tf.constant(True)
+            applied, tokens = self._update(gradients, factor, tokens, reduce=True, clip=True)
+        else:
+            ended = tf.equal(self._part, self._parts - 1)
+            applied, tokens = self._accumulate(gradients, factor, tokens, ended)
+        step = self._step + tf.cast(applied, tf.int64)
+        skipped = ended & ~applied
+        self.outcome = Outcome(
+            step, applied, skipped, loss, self._rate, scale, tokens, dict(logged or {})
+        )
+        return tf.group(
+            tf.train.get_global_step().assign(step),
+            tokens,
+            name="train_op",
+        )
+
+    def _differentiate(self, loss: Tensor) -> list[Tensor]:
+        variables = tf.trainable_variables()
+        # Pairs, because the order in which AddN sums more terms depends on timing.
+        pairwise = tf.AggregationMethod.EXPERIMENTAL_TREE
+        found = tf.gradients(loss, variables, aggregation_method=pairwise)
+        self._variables = [v for v, g in zip(variables, found, strict=True) if g is not None]
+        gradients = [tf.convert_to_tensor(gradient) for gradient in found if gradient is not None]
+        for variable, gradient in zip(self._variables, gradients, strict=True):
+            gradient.set_shape(variable.shape)
+        return gradients
+
+    def _accumulate(
+        self, gradients: list[Tensor], factor: Tensor, tokens: Tensor, ended: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        options = self._options
+        # Unclipped gradients are linear, so one all-reduce gives the same sum as many.
+        clip_each = self._recipe.clip_norm is not None and not options.clip_after_accumulation
+        reduce_each = clip_each and not options.allreduce_post_accumulation
+        if reduce_each:
+            gradients = self._cluster.average(gradients, "micro_gradient")
+        if clip_each:
+            factor = self._checked_factor(gradients, factor, clip=True)
+
+        self.at_rest = {"local_step": tf.constant(0), "batch_finite": tf.constant(True)}
+        first = tf.equal(self._part, 0)
+        sums = []
+        for variable, gradient in zip(self._variables, gradients, strict=True):
+            total = zeros_like_variable(variable, "accum", tf.GraphKeys.LOCAL_VARIABLES)
+            self.at_rest[total.op.name] = total.initial_value
+            with tf.control_dependencies([self._fuser.call(_add, total, gradient, factor, first)]):
+                sums.append(total.read_value())
+        token_sum = _local("token_sum", tf.constant(0, tf.float64))
+        tokens = token_sum.assign(tf.where_v2(first, tokens, token_sum + tokens))
+
+        one = tf.constant(1.0)
+        result = tf.cond(
+            ended,
+            lambda: self._update(sums, one, tokens, reduce=not reduce_each, clip=not clip_each),
+            lambda: (tf.constant(False), tf.constant(0, tf.float64)),
+        )
+        advance = self._part_counter.assign((self._part + 1) % self._parts)
+        with tf.control_dependencies([advance, *sums]):
+            return tf.identity(result[0]), tf.identity(result[1])
+
+    def _update(
+        self, gradients: list[Tensor], factor: Tensor, tokens: Tensor, reduce: bool, clip: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Returns whether the update was applied, and the tokens of all ranks."""
+        if reduce:
+            gradients = self._cluster.average(gradients, "gradient")
+        tokens = self._cluster.average([tokens], "tokens")[0] * self._cluster.size
+        # An overflow on one rank is in everyone's average by now, so all decide alike.
+        factor = self._checked_factor(gradients, factor, clip)
+        finite = tf.is_finite(factor)
+        scalars = tf.stack([factor, self._rate, tf.cast(self._step + 1, tf.float32)])
+
+        def apply() -> Tensor:
+            updates = [
+                self._recipe.optimizer.apply(self._fuser, variable, gradient, scalars)
+                for variable, gradient in zip(self._variables, gradients, strict=True)
+            ]
+            with tf.control_dependencies(updates):
+                return tf.constant(True)
+
+        applied = tf.cond(finite, apply, lambda: tf.constant(False))
+        with tf.control_dependencies([self._scale.update(finite)] if self._scale else []):
+            return tf.identity(applied), tokens
+
+    def _checked_factor(self, gradients: Sequence[Tensor], factor: Tensor, clip: bool) -> Tensor:
+        """Folds clipping into `factor`, to spare a pass. NaN if any gradient is not finite."""
+        norm = tf.sqrt(2 * tf.reduce_sum([tf.nn.l2_loss(g) for g in gradients])) * factor
+        if clip and self._recipe.clip_norm is not None:
+            factor /= tf.maximum(1.0, norm / self._recipe.clip_norm)
+        return tf.where_v2(tf.is_finite(norm), factor, math.nan)
+
+
+def _local(name: str, value: Tensor) -> Variable:
+    return tf.get_local_variable(name, initializer=value)
+
+
+def _add(total: Variable, gradient: Tensor, factor: Tensor, first: Tensor) -> Tensor:
+    write = total.assign(tf.where_v2(first, 0.0, total) + gradient * factor, read_value=False)
+    with tf.control_dependencies([] if write is None else [write]):
+        return tf.identity(factor)

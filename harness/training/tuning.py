@@ -1,0 +1,71 @@
+"""Chooses precision, XLA and threads from the flags, the model and the hardware.
+
+Nothing here depends on timing, so the same command on the same machine makes the same choice.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.cli.run_flags import RunOptions
+
+# Compiling takes some seconds, which a CPU wins back over about this much work.
+_MIN_FLOPS_FOR_XLA = 5e12
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpus: int
+    bfloat16: bool
+    onednn: bool
+    threads: int
+
+
+@dataclass(frozen=True)
+class Tuning:
+    device: Literal["cpu", "gpu"]
+    precision: str
+    # Whether TensorFlow's graph rewrite inserts the casts, rather than the model.
+    amp_rewrite: bool
+    loss_scaling: Literal["amp", "manual"] | None
+    # Fused kernels on a CPU; the whole graph on a GPU.
+    xla: bool
+    onednn: bool
+    threads: int
+
+
+def choose(options: RunOptions, hardware: Hardware, flops_per_micro_batch: float) -> Tuning:
+    on_gpu = hardware.gpus > 0
+    precision = "float32"
+    if options.manual_fp16:
+        precision = "float16"
+    elif options.amp and options.amp_dtype:
+        precision = options.amp_dtype
+    elif options.amp and on_gpu:
+        precision = "float16"
+    elif options.amp and hardware.bfloat16 and hardware.onednn:
+        precision = "bfloat16"
+    scaled = precision == "float16"
+
+    flops = flops_per_micro_batch * options.num_accumulation_steps * options.num_train_steps
+    xla_helps = on_gpu or flops >= _MIN_FLOPS_FOR_XLA
+    return Tuning(
+        device="gpu" if on_gpu else "cpu",
+        precision=precision,
+        amp_rewrite=on_gpu and scaled and options.amp,
+        loss_scaling=("manual" if options.manual_fp16 else "amp") if scaled else None,
+        xla=options.force_xla or (options.use_xla and xla_helps),
+        onednn=hardware.onednn,
+        threads=options.intra_op_threads or hardware.threads,
+    )
+
+
+def explain(tuning: Tuning, options: RunOptions) -> str:
+    precision = tuning.precision + (" with loss scaling" if tuning.loss_scaling else "")
+    if options.amp and tuning.precision == "float32":
+        precision += " (--amp would not help on this processor)"
+    xla = "on" if tuning.xla else "off (too little work to repay it)" if options.use_xla else "off"
+    onednn = "on" if tuning.onednn else "off"
+    return (
+        f"Computing on {tuning.device.upper()} in {precision}; XLA {xla}; oneDNN {onednn}; "
+        f"{tuning.threads} thread(s) a rank."
+    )

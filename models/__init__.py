@@ -1,0 +1,1 @@
+"""One folder a model. This package is imported as `harness.models`."""

@@ -1,0 +1,1 @@
+"""BERT: its network, pretraining job, tokenizer and records."""

@@ -1,0 +1,66 @@
+"""BERT's embeddings, Transformer layers and pooler."""
+
+from collections.abc import Mapping
+
+from harness.compat import Tensor, tf
+from harness.models.bert.layers import NORM_EPSILON, Layers
+from harness.models.bert.layout import Dense
+
+
+class Encoder:
+    def __init__(self, layers: Layers, layout: Dense, norm_epsilon: float = NORM_EPSILON) -> None:
+        self._layers, self._layout, self._epsilon = layers, layout, norm_epsilon
+        self._config = config = layers.config
+        self.word_table = layers.matrix(
+            "bert/embeddings/word_embeddings", config.vocab_size, config.hidden_size
+        )
+
+    def encode(self, features: Mapping[str, Tensor], wanted: Tensor | None = None) -> Tensor:
+        """The last layer's float32 rows: the layout's, or only those at `wanted` [batch, count]."""
+        x = tf.cast(self._embed(features), self._layers.compute.dtype)
+        count = self._config.num_hidden_layers
+        for number in range(count):
+            is_last = number == count - 1
+            x = self._layer(x, f"bert/encoder/layer_{number}", wanted if is_last else None)
+        return tf.cast(x, tf.float32)
+
+    def pool(self, first_tokens: Tensor) -> Tensor:
+        size = self._config.hidden_size
+        return tf.tanh(self._layers.dense(first_tokens, "bert/pooler/dense", units=size))
+
+    def _embed(self, features: Mapping[str, Tensor]) -> Tensor:
+        config, layers, layout = self._config, self._layers, self._layout
+        scope, size, ids = "bert/embeddings", config.hidden_size, features["input_ids"]
+        types = layers.matrix(f"{scope}/token_type_embeddings", config.type_vocab_size, size)
+        places = layers.matrix(f"{scope}/position_embeddings", config.max_position_embeddings, size)
+        x = layout.lookup(self.word_table, layout.rows_of(ids))
+        x += layout.lookup(types, layout.rows_of(features["segment_ids"]))
+        x += layout.lookup(places, layout.rows_of(tf.zeros_like(ids) + tf.range(ids.shape[1])))
+        return layers.norm(x, scope, config.hidden_dropout_prob)
+
+    def _layer(self, x: Tensor, scope: str, wanted: Tensor | None) -> Tensor:
+        layers, layout, size = self._layers, self._layout, self._config.hidden_size
+        names = [f"{scope}/attention/self/{part}" for part in ("query", "key", "value")]
+        if wanted is None:
+            grid = layout.to_grid(layers.dense(x, *names, units=size))
+            query, key, value = self._split_heads(grid, layout.length, parts=3)
+        else:
+            grid = layout.to_grid(layers.dense(x, *names[1:], units=size))
+            key, value = self._split_heads(grid, layout.length, parts=2)
+            x = layout.at(x, wanted)
+            grid = layers.dense(x, names[0], units=size)
+            (query,) = self._split_heads(grid, wanted.shape[1], parts=1)
+        heads = layers.attend(query, key, value, layout.mask)
+        context = tf.reshape(tf.transpose(heads, [0, 2, 1, 3]), [-1, size])
+        if wanted is None:
+            context = layout.from_grid(context)
+
+        x = layers.residual(context, x, f"{scope}/attention/output", self._epsilon)
+        inner = layers.activated(x, f"{scope}/intermediate/dense", self._config.intermediate_size)
+        return layers.residual(inner, x, f"{scope}/output", self._epsilon)
+
+    def _split_heads(self, grid: Tensor, length: Tensor, parts: int) -> list[Tensor]:
+        """[batch * length, parts * hidden] to `parts` of [batch, heads, length, head size]."""
+        heads = self._config.num_attention_heads
+        split = tf.reshape(grid, [-1, length, parts, heads, self._config.hidden_size // heads])
+        return list(tf.unstack(tf.transpose(split, [2, 0, 3, 1, 4]), parts))

@@ -1,0 +1,118 @@
+"""BERT's layers. Matrix products stay apart, and the work between them is in fusable kernels.
+
+Kernels compute in float32, whatever the type of their input, and return that type.
+"""
+
+import zlib
+
+from harness.compat import Tensor, tf
+from harness.models.bert.config import BertConfig
+from harness.nn import functions
+from harness.nn.compute import Compute
+
+NORM_EPSILON = 1e-12
+_MASKED_SCORE = -10000.0
+
+
+class Layers:
+    """Makes variables under the originals' names, and applies them to [rows, width] tensors."""
+
+    def __init__(self, config: BertConfig, compute: Compute) -> None:
+        self.config, self.compute = config, compute
+
+    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
+        # Seeded by name, so that initial values do not depend on the rest of the graph.
+        seed = zlib.crc32(name.encode())
+        normal = tf.truncated_normal_initializer(stddev=self.config.initializer_range, seed=seed)
+        return tf.convert_to_tensor(tf.get_variable(name, [rows, columns], initializer=normal))
+
+    def vector(self, name: str, size: int, fill: float = 0.0) -> Tensor:
+        constant = tf.constant_initializer(fill)
+        return tf.convert_to_tensor(tf.get_variable(name, [size], initializer=constant))
+
+    def dense(self, x: Tensor, *names: str, units: int) -> Tensor:
+        """Several layers on one input, side by side, in one product."""
+        product, bias = self._product(x, names, units)
+        return tf.nn.bias_add(product, tf.cast(bias, x.dtype))
+
+    def activated(self, x: Tensor, name: str, units: int) -> Tensor:
+        inputs = self._product(x, (name,), units)
+        return self.compute.fuser.differentiable(_activate, *inputs, name=self.config.hidden_act)
+
+    def residual(self, x: Tensor, skip: Tensor, scope: str, epsilon: float) -> Tensor:
+        """norm(skip + dropout(dense(x)))"""
+        size = self.config.hidden_size
+        return self.compute.fuser.differentiable(
+            _residual,
+            *self._product(x, (f"{scope}/dense",), size),
+            skip,
+            *self._norm_weights(scope),
+            self.compute.random_key(),
+            epsilon=epsilon,
+            **self._dropout(self.config.hidden_dropout_prob),
+        )
+
+    def norm(self, x: Tensor, scope: str, dropout_rate: float = 0.0) -> Tensor:
+        inputs = (x, *self._norm_weights(scope), self.compute.random_key())
+        return self.compute.fuser.differentiable(_norm, *inputs, **self._dropout(dropout_rate))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """All are [batch, heads, length, head size], but `mask`, which is [batch, key length]."""
+        probabilities = self.compute.fuser.differentiable(
+            _attention_probabilities,
+            tf.matmul(query, key, transpose_b=True),
+            mask,
+            self.compute.random_key(),
+            scale=(self.config.hidden_size / self.config.num_attention_heads) ** -0.5,
+            **self._dropout(self.config.attention_probs_dropout_prob),
+        )
+        return tf.matmul(probabilities, value)
+
+    def _product(self, x: Tensor, names: tuple[str, ...], units: int) -> tuple[Tensor, Tensor]:
+        kernels = [self.matrix(f"{name}/kernel", x.shape[-1], units) for name in names]
+        biases = [self.vector(f"{name}/bias", units) for name in names]
+        return tf.matmul(x, tf.cast(tf.concat(kernels, 1), x.dtype)), tf.concat(biases, 0)
+
+    def _norm_weights(self, scope: str) -> tuple[Tensor, Tensor]:
+        size = self.config.hidden_size
+        gamma = self.vector(f"{scope}/LayerNorm/gamma", size, fill=1.0)
+        return gamma, self.vector(f"{scope}/LayerNorm/beta", size)
+
+    def _dropout(self, rate: float) -> dict[str, float | bool]:
+        return {"rate": rate if self.compute.training else 0.0, "on_gpu": self.compute.on_gpu}
+
+
+def _wide(x: Tensor) -> Tensor:
+    return tf.cast(x, tf.float32)
+
+
+def _activate(x: Tensor, bias: Tensor, *, name: str) -> Tensor:
+    return tf.cast(functions.ACTIVATIONS[name](_wide(x) + bias), x.dtype)
+
+
+def _residual(
+    x: Tensor,
+    bias: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    key: Tensor,
+    *,
+    epsilon: float,
+    rate: float,
+    on_gpu: bool,
+) -> Tensor:
+    summed = functions.dropout(_wide(x) + bias, key, rate, on_gpu) + _wide(skip)
+    return tf.cast(functions.layer_norm(summed, gamma, beta, epsilon), x.dtype)
+
+
+def _norm(x: Tensor, gamma: Tensor, beta: Tensor, key: Tensor, *, rate: float, on_gpu: bool) -> Tensor:
+    return functions.dropout(functions.layer_norm(x, gamma, beta, NORM_EPSILON), key, rate, on_gpu)
+
+
+def _attention_probabilities(
+    scores: Tensor, mask: Tensor, key: Tensor, *, scale: float, rate: float, on_gpu: bool
+) -> Tensor:
+    penalty = (1.0 - _wide(mask))[:, None, None, :] * _MASKED_SCORE
+    probabilities = tf.nn.softmax(_wide(scores) * scale + penalty)
+    return tf.cast(functions.dropout(probabilities, key, rate, on_gpu), scores.dtype)

@@ -1,0 +1,31 @@
+"""The parts of NVIDIA's BERT logs that dashboards and scrapers rely on."""
+
+from typing import Any
+
+from harness.reporting.clock import Timing
+
+_LOSS = {"format": ":.4f", "GOAL": "MINIMIZE", "STAGE": "TRAIN"}
+_SCORE = {"format": ":.4f", "GOAL": "MAXIMIZE", "STAGE": "VAL"}
+_RATE = {"unit": "sequences/s", "format": ":.3f", "GOAL": "MAXIMIZE"}
+
+# NVIDIA's twelve come first, in their order.
+METADATA: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("mlm_loss", "nsp_loss", "avg_loss_step", "total_loss", "loss"), _LOSS),
+    "f1": {"unit": None, **_SCORE},
+    **dict.fromkeys(("precision", "recall", "mcc"), _SCORE),
+    "exact_match": {"unit": None, **_SCORE},
+    "throughput_train": {**_RATE, "STAGE": "TRAIN"},
+    "throughput_inf": {**_RATE, "STAGE": "VAL"},
+    **dict.fromkeys(("masked_lm_accuracy", "next_sentence_accuracy"), _SCORE),
+    **dict.fromkeys(("masked_lm_loss", "next_sentence_loss"), {**_LOSS, "STAGE": "VAL"}),
+}
+
+
+def timing_lines(stage: str, timing: Timing) -> list[str]:
+    overall = timing.all_examples / timing.all_seconds
+    return [
+        f"Total {stage} Time = {timing.all_seconds:.2f} for Sentences = {timing.all_examples}",
+        f"Total {stage} Time W/O Overhead = {timing.seconds:.2f} for Sentences = {timing.examples}",
+        f"Throughput Average (sentences/sec) with overhead = {overall:.2f}",
+        f"Throughput Average (sentences/sec) = {timing.throughput:.2f}",
+    ]

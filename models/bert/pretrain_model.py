@@ -1,0 +1,141 @@
+"""The masked-LM and next-sentence heads: their `model_fn` and their inference graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from harness.bundle import ModelFn, Serving
+from harness.compat import Tensor, estimator, tf
+from harness.models.bert.config import BertConfig
+from harness.models.bert.encoder import Encoder
+from harness.models.bert.layers import NORM_EPSILON, Layers
+from harness.models.bert.layout import Dense, Packed
+from harness.models.bert.pretrain import Optimization
+from harness.nn import metrics
+from harness.nn.compute import Compute
+from harness.nn.packing import Packing
+from harness.training.optimizers import AdamWeightDecay, Lamb
+from harness.training.schedules import WarmUpThenPolynomial
+from harness.training.train_op import Recipe
+
+_MANUAL_FP16_NORM_EPSILON = 1e-4
+_PREDICTION_COUNTS = 8
+
+
+def model_fn_builder(config: BertConfig, optimization: Optimization, manual_fp16: bool) -> ModelFn:
+    epsilon = _MANUAL_FP16_NORM_EPSILON if manual_fp16 else NORM_EPSILON
+
+    def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
+        context = params["context"]
+        words, sentences = _predict(features, Layers(config, context.compute), epsilon)
+        mlm_loss = tf.reduce_sum(words.losses * words.weights) / (tf.reduce_sum(words.weights) + 1e-5)
+        nsp_loss = tf.reduce_mean(sentences.losses)
+        loss = mlm_loss + nsp_loss
+
+        if mode == estimator.ModeKeys.TRAIN:
+            train_op = context.train_op.minimize(
+                loss,
+                _recipe(optimization),
+                logged={"mlm_loss": mlm_loss, "nsp_loss": nsp_loss},
+                tokens=tf.reduce_sum(features["input_mask"]),
+            )
+            return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+        scores = {**words.metrics("masked_lm"), **sentences.metrics("next_sentence")}
+        return estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=scores)
+
+    return model_fn
+
+
+class _Classification:
+    def __init__(self, logits: Tensor, labels: Tensor, weights: Tensor = 1.0) -> None:
+        self._logits, self._labels, self.weights = logits, labels, weights
+        self.losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+
+    def metrics(self, name: str) -> dict[str, Any]:
+        right = tf.equal(tf.argmax(self._logits, -1, output_type=tf.int32), self._labels)
+        return {
+            f"{name}_accuracy": metrics.mean(right, self.weights),
+            f"{name}_loss": metrics.mean(self.losses, self.weights),
+        }
+
+
+def _predict(
+    features: Mapping[str, Tensor], layers: Layers, epsilon: float
+) -> tuple[_Classification, _Classification]:
+    compute, size = layers.compute, layers.config.hidden_size
+    used = tf.not_equal(features["masked_lm_weights"], 0.0)
+    # The heads read [CLS] and the masked positions, so the last layer computes no others.
+    wanted = tf.pad(tf.where_v2(used, features["masked_lm_positions"], 0), [[0, 0], [1, 0]])
+    encoder = Encoder(layers, Packed(features["input_mask"], wanted, compute), epsilon)
+    outputs = tf.reshape(encoder.encode(features, wanted), [-1, wanted.shape[1], size])
+
+    sizes = 1 if compute.whole_graph_compiled else _PREDICTION_COUNTS
+    slots = Packing(tf.reshape(used, [-1]), tf.size(used), sizes)
+    masked = slots.pack(tf.reshape(outputs[:, 1:], [-1, size]))
+    ids, weights = (
+        tf.gather(tf.reshape(features[name], [-1]), slots.rows)
+        for name in ("masked_lm_ids", "masked_lm_weights")
+    )
+    sentence_logits = _sentence_logits(encoder.pool(outputs[:, 0]), layers)
+    return (
+        _Classification(_word_logits(masked, encoder, layers), ids, weights),
+        _Classification(sentence_logits, features["next_sentence_labels"][:, 0]),
+    )
+
+
+def _word_logits(x: Tensor, encoder: Encoder, layers: Layers) -> Tensor:
+    scope, config = "cls/predictions", layers.config
+    x = layers.activated(x, f"{scope}/transform/dense", config.hidden_size)
+    x = layers.norm(x, f"{scope}/transform")
+    logits = tf.matmul(x, encoder.word_table, transpose_b=True)
+    return tf.nn.bias_add(logits, layers.vector(f"{scope}/output_bias", config.vocab_size))
+
+
+def _sentence_logits(pooled: Tensor, layers: Layers) -> Tensor:
+    scope = "cls/seq_relationship"
+    weights = layers.matrix(f"{scope}/output_weights", 2, layers.config.hidden_size)
+    logits = tf.matmul(pooled, weights, transpose_b=True)
+    return tf.nn.bias_add(logits, layers.vector(f"{scope}/output_bias", 2))
+
+
+def _recipe(settings: Optimization) -> Recipe:
+    def weight_decay(name: str) -> float:
+        return 0.0 if "LayerNorm" in name or "bias" in name else 0.01
+
+    optimizer = Lamb if settings.optimizer == "lamb" else AdamWeightDecay
+    schedule = WarmUpThenPolynomial(
+        settings.peak_rate,
+        settings.warmup_steps,
+        settings.total_steps,
+        settings.decay_from,
+        settings.power,
+    )
+    return Recipe(optimizer(weight_decay), schedule, clip_norm=1.0)
+
+
+def serving(config: BertConfig, length: int) -> Serving:
+    def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
+        mask = np.arange(length) < random.integers(1, length + 1, (batch, 1))
+        values = {
+            "input_ids": random.integers(0, config.vocab_size, mask.shape) * mask,
+            "input_mask": mask,
+            "segment_ids": random.integers(0, config.type_vocab_size, mask.shape) * mask,
+        }
+        return {name: value.astype(np.int32) for name, value in values.items()}
+
+    def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        layers = Layers(config, Compute())
+        encoder = Encoder(layers, Dense(inputs["input_mask"]))
+        rows = encoder.encode(inputs)
+        sequence = tf.reshape(rows, [-1, length, config.hidden_size])
+        pooled = encoder.pool(sequence[:, 0])
+        word_logits = _word_logits(rows, encoder, layers)
+        return {
+            "sequence_output": sequence,
+            "pooled_output": pooled,
+            "masked_lm_logits": tf.reshape(word_logits, [-1, length, config.vocab_size]),
+            "next_sentence_logits": _sentence_logits(pooled, layers),
+        }
+
+    return Serving(sample, build)

@@ -1,0 +1,81 @@
+#!/usr/bin/env bash
+# ./run.sh                    set up, then run the main job (python -m harness.demo)
+# ./run.sh setup              make the environment and build Horovod
+# ./run.sh test [ARGS]        set up, then run pytest
+# ./run.sh lint               set up, then run ruff and mypy
+#
+# PYTHON picks the interpreter, VENV the environment's directory (.venv), and TENSORFLOW a
+# requirement such as 'tensorflow==2.15.*'.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")"
+venv=${VENV:-.venv}
+
+fail() {
+  echo "error: $*" >&2
+  exit 2
+}
+
+find_python() {
+  local candidate candidates=(python3 python3.13 python3.12 python3.11 python3.10)
+  [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
+  for candidate in "${candidates[@]}"; do
+    if "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 14))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  fail "Python 3.10 to 3.13 is needed (tried ${candidates[*]}). Install it, for example with" \
+    "'apt-get install python3 python3-venv', or name it in the PYTHON variable."
+}
+
+require_compiler() {
+  local compiler=${CXX:-c++}
+  command -v "${compiler%% *}" >/dev/null || command -v g++ >/dev/null || command -v clang++ >/dev/null ||
+    fail "Horovod needs a C++ compiler. Install one: 'apt-get install g++' or 'dnf install gcc-c++'."
+}
+
+setup() {
+  local wanted python
+  wanted="$PWD ${TENSORFLOW:-} $(cat pyproject.toml harness/cluster/horovod_build.py | cksum)"
+  [[ ! -x $venv/bin/python || $(cat "$venv/.ready" 2>/dev/null) != "$wanted" ]] || return 0
+  python=$(find_python)
+  require_compiler
+  if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+    echo "Making $venv"
+    "$python" -m venv "$venv" ||
+      fail "cannot make $venv. On Debian and Ubuntu, run 'apt-get install python3-venv'."
+  fi
+  echo "Installing harness and TensorFlow"
+  "$venv/bin/python" -m pip install --disable-pip-version-check --editable '.[dev]' ${TENSORFLOW:+"$TENSORFLOW"} |
+    { grep --line-buffered -E '^ *(Downloading .* MB|Installing collected)' || true; } | cut -c 1-100
+  "$venv/bin/python" -m harness.install_horovod
+  echo "$wanted" >"$venv/.ready"
+}
+
+prepare() {
+  setup
+  PATH="$(cd "$venv" && pwd)/bin:$PATH"
+}
+
+case ${1:-} in
+  setup)
+    setup
+    echo "Ready. Run 'source $venv/bin/activate', then 'python -m harness'."
+    ;;
+  test)
+    prepare
+    exec python -m pytest --numprocesses=2 "${@:2}"
+    ;;
+  lint)
+    prepare
+    ruff check .
+    ruff format --check .
+    mypy
+    ;;
+  -h | --help | help) sed -n '2,8s/^# \?//p' run.sh ;;
+  '' | --*)
+    prepare
+    exec python -m harness.demo "$@"
+    ;;
+  *) fail "unknown command '$1'. Use setup, test, lint or none." ;;
+esac
