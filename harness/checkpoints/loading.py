@@ -95,7 +95,9 @@ def locate(name: str, flag: str) -> Checkpoint:
         indexes = sorted(path.glob("*.index"))
         if len(indexes) != 1:
             found = f"{len(indexes)} checkpoints" if indexes else "no checkpoint"
-            raise InputError(f"{flag}: {path} holds {found}. Give a prefix, such as model.ckpt-100.")
+            raise InputError(
+                f"{flag}: {path} holds {found}. Give a prefix, such as model.ckpt-100."
+            )
         path = indexes[0]
     prefix = _prefix_of(path)
     if not Path(f"{prefix}.index").exists():

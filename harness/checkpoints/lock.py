@@ -41,5 +41,7 @@ def _acquire(descriptor: int, directory: Path) -> None:
                 ) from None
             time.sleep(0.1)
         except OSError as error:
-            log.warning("cannot lock %s (%s); start no second job there.", directory, error.strerror)
+            log.warning(
+                "cannot lock %s (%s); start no second job there.", directory, error.strerror
+            )
             return None

@@ -12,18 +12,22 @@ log = logging.getLogger(__name__)
 _NAMES_SHOWN = 8
 
 
-def for_resume(checkpoint: Checkpoint) -> list[Variable]:
-    """All weights must match. Training state that is absent starts afresh."""
+def require_weights(checkpoint: Checkpoint, flag: str) -> None:
+    """The checkpoint must hold the default graph's model: no weight fewer, and none more."""
     weights = {variable.op.name for variable in tf.trainable_variables()}
-    _check_shapes(checkpoint, "--output_dir")
+    _check_shapes(checkpoint, flag)
     scopes = {name.partition("/")[0] for name in weights}
     surplus = [name for name in _unused(checkpoint, weights) if name.partition("/")[0] in scopes]
     if mismatched := sorted(weights - checkpoint.shapes.keys()) or surplus:
         raise InputError(
-            f"--output_dir: {checkpoint.prefix} is of another model; only one of the two has "
-            f"{_some(mismatched)}. Use its config, or give it as --init_checkpoint with a new "
-            "--output_dir."
+            f"{flag}: {checkpoint.prefix} is not of the model in the config; only one of the two "
+            f"has {_some(mismatched)}. Use the config that the checkpoint was trained with."
         )
+
+
+def for_resume(checkpoint: Checkpoint) -> list[Variable]:
+    """All weights must match. Training state that is absent starts afresh."""
+    require_weights(checkpoint, "--output_dir")
     variables = tf.global_variables()
     loaded = [v for v in variables if checkpoint.dtypes.get(v.op.name) == v.dtype.base_dtype]
     if fresh := {v.op.name for v in variables} - {v.op.name for v in loaded}:
@@ -55,7 +59,8 @@ def for_warm_start(checkpoint: Checkpoint) -> list[Variable]:
 def scaffold(checkpoint: Checkpoint | None, loaded: Sequence[Variable]) -> tf.train.Scaffold:
     """Loads `loaded` from the checkpoint, and initialises the other variables."""
     names = [variable.op.name for variable in loaded]
-    rest = [variable for variable in tf.global_variables() if variable.op.name not in set(names)]
+    taken = set(names)
+    rest = [variable for variable in tf.global_variables() if variable.op.name not in taken]
     assignments = []
     if checkpoint:
         with tf.device("/cpu:0"):

@@ -25,7 +25,9 @@ class BackgroundSaver:
     update, so taking it copies nothing.
     """
 
-    def __init__(self, store: Store, scaffold: tf.train.Scaffold, extras: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, store: Store, scaffold: tf.train.Scaffold, extras: Mapping[str, Tensor]
+    ) -> None:
         self._store, self._scaffold = store, scaffold
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None

@@ -51,6 +51,23 @@ def parse(define_flags: Callable[[FlagSet], None], arguments: Sequence[str]) -> 
     return flags
 
 
+def split_arguments(
+    arguments: Sequence[str], define_flags: Callable[[FlagSet], None]
+) -> tuple[list[str], list[str]]:
+    """Parts a program's own flags, which all take a value, from what it passes on."""
+    names = _define(define_flags).values
+    own: list[str] = []
+    others: list[str] = []
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, has_value, _ = argument.partition("=")
+        if name.startswith("--") and name[2:].replace("-", "_") in names:
+            own += [argument] if has_value else [argument, next(remaining, "")]
+        else:
+            (own if argument in _HELP and len(others) < 2 else others).append(argument)
+    return own, others
+
+
 def _define(define_flags: Callable[[FlagSet], None]) -> FlagSet:
     flag_set = FlagSet()
     define_flags(flag_set)

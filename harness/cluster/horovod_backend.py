@@ -68,7 +68,9 @@ class HorovodCluster(Cluster):
                 raise
             reason = re.sub(r"\{\{.*?\}\}", "", error.message).strip().splitlines()[0][:200]
             cause = self._watchdog.lost_peers() or f"a rank has ended or is cut off ({reason})"
-            raise HarnessError(f"rank {self.rank} lost the job: {cause}. {watchdog.REMEDY}") from None
+            raise HarnessError(
+                f"rank {self.rank} lost the job: {cause}. {watchdog.REMEDY}"
+            ) from None
         finally:
             self._session.close()
 

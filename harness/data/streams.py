@@ -96,7 +96,9 @@ class _Cursor:
             seed, epoch, window, _ = self.position
             if epoch > first_epoch + 1:
                 raise InputError(f"{corpus.flag}: the files hold no intact record. Replace them.")
-            self.position = Position(seed, *divmod(epoch * corpus.windows + window + 1, corpus.windows))
+            self.position = Position(
+                seed, *divmod(epoch * corpus.windows + window + 1, corpus.windows)
+            )
             if corpus.windows > 1:
                 self.window.close()
                 self.window = _Window(corpus, self.position)

@@ -1,0 +1,1 @@
+"""Checkpoints as graphs for serving."""

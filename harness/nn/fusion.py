@@ -44,5 +44,7 @@ class Fuser:
 
     def _compile(self, role: str, kernel: Kernel, function: Kernel) -> Kernel:
         if (role, kernel) not in self._compiled:
-            self._compiled[role, kernel] = tf.function(function, jit_compile=self.enabled or None, autograph=False)
+            self._compiled[role, kernel] = tf.function(
+                function, jit_compile=self.enabled or None, autograph=False
+            )
         return self._compiled[role, kernel]

@@ -14,6 +14,8 @@ def mean(values: Tensor, weights: Tensor = 1.0) -> tuple[Tensor, Tensor]:
         name="mean",
         use_resource=True,
     )
-    update = sums.assign_add([tf.reduce_sum(values * weights), tf.reduce_sum(weights)], read_value=False)
+    update = sums.assign_add(
+        [tf.reduce_sum(values * weights), tf.reduce_sum(weights)], read_value=False
+    )
     total, weight = tf.unstack(sums.value())
     return tf.math.divide_no_nan(total, weight), update

@@ -26,7 +26,9 @@ class Backend(Protocol):
     @property
     def verbosity(self) -> int: ...
 
-    def metadata(self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data) -> None: ...
+    def metadata(
+        self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data
+    ) -> None: ...
 
     def log(self, timestamp: datetime, elapsedtime: float, step: Step, data: Data) -> None: ...
 
@@ -67,7 +69,9 @@ class JsonBackend:
         _mend_last_line(path)
         self._file = path.open("ab", buffering=0)
 
-    def metadata(self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data) -> None:
+    def metadata(
+        self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data
+    ) -> None:
         times = {"elapsedtime": str(elapsedtime), "datetime": str(timestamp.astimezone())}
         self._write(timestamp, **times, type="METADATA", metric=metric, metadata=metadata)
 
@@ -115,7 +119,9 @@ class StdoutBackend:
     def __init__(self) -> None:
         self._metadata: dict[str, Data] = {}
 
-    def metadata(self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data) -> None:
+    def metadata(
+        self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data
+    ) -> None:
         self._metadata[metric] = metadata
 
     def log(self, timestamp: datetime, elapsedtime: float, step: Step, data: Data) -> None:

@@ -50,7 +50,9 @@ class Reporter:
         if self._json:
             return
         self._json = dllogger.JsonBackend(self._options.dllog_path)
-        self._logger = dllogger.Logger([self._json, dllogger.StdoutBackend(), *self._extra_backends])
+        self._logger = dllogger.Logger(
+            [self._json, dllogger.StdoutBackend(), *self._extra_backends]
+        )
         self._attempt = {"attempt": parameters["attempt"]}
         metadata = {**self._job.log_metadata}
         for key, shared in _shared_metadata(self._job.unit).items():
@@ -82,7 +84,9 @@ class Reporter:
 
     def throughput(self, key: str, stage: str, timing: Timing, warm_up: str) -> None:
         if timing.throughput is None:
-            log.info("%s was too short to time: %s warm-up, so %s is left out.", stage, warm_up, key)
+            log.info(
+                "%s was too short to time: %s warm-up, so %s is left out.", stage, warm_up, key
+            )
             return
         self.summary(key, timing.throughput)
         for line in self._job.timing_lines(stage, timing):

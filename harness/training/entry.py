@@ -71,4 +71,6 @@ def _check(model: Model, flags: Flags) -> Request:
         return Records(Corpus(source.patterns, source.schema, damage), source.batch_size)
 
     resolved = flagset.resolved(flags)
-    return Request(model, job, options, resolved, launch, sample(job.train), sample(job.eval), damage)
+    return Request(
+        model, job, options, resolved, launch, sample(job.train), sample(job.eval), damage
+    )

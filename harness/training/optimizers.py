@@ -12,9 +12,7 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-6
 class Optimizer(Protocol):
     def create_slots(self, variables: Sequence[Variable]) -> None: ...
 
-    def apply(
-        self, fuser: Fuser, variable: Variable, gradient: Tensor, scalars: Tensor
-    ) -> Tensor:
+    def apply(self, fuser: Fuser, variable: Variable, gradient: Tensor, scalars: Tensor) -> Tensor:
         """`scalars` is [factor on the gradient, learning rate, number of this update from 1]."""
 
 

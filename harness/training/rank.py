@@ -60,7 +60,9 @@ class Rank:
                 cause = "the files have changed" if start.positions else "none was saved"
                 log.warning("no data position to resume (%s), so a new epoch begins.", cause)
         batches = (corpus, position, records.batch_size, share)
-        return self._filled(Reader(functools.partial(streams.training_batches, *batches), lookahead))
+        return self._filled(
+            Reader(functools.partial(streams.training_batches, *batches), lookahead)
+        )
 
     def evaluation_reader(self, records: Records) -> Reader:
         limit = self.request.options.max_eval_steps

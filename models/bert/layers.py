@@ -106,7 +106,9 @@ def _residual(
     return tf.cast(functions.layer_norm(summed, gamma, beta, epsilon), x.dtype)
 
 
-def _norm(x: Tensor, gamma: Tensor, beta: Tensor, key: Tensor, *, rate: float, on_gpu: bool) -> Tensor:
+def _norm(
+    x: Tensor, gamma: Tensor, beta: Tensor, key: Tensor, *, rate: float, on_gpu: bool
+) -> Tensor:
     return functions.dropout(functions.layer_norm(x, gamma, beta, NORM_EPSILON), key, rate, on_gpu)
 
 

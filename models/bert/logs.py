@@ -5,6 +5,7 @@ from typing import Any
 from harness.reporting.clock import Timing
 
 _LOSS = {"format": ":.4f", "GOAL": "MINIMIZE", "STAGE": "TRAIN"}
+_EVAL_LOSS = {**_LOSS, "STAGE": "VAL"}
 _SCORE = {"format": ":.4f", "GOAL": "MAXIMIZE", "STAGE": "VAL"}
 _RATE = {"unit": "sequences/s", "format": ":.3f", "GOAL": "MAXIMIZE"}
 
@@ -17,7 +18,7 @@ METADATA: dict[str, dict[str, Any]] = {
     "throughput_train": {**_RATE, "STAGE": "TRAIN"},
     "throughput_inf": {**_RATE, "STAGE": "VAL"},
     **dict.fromkeys(("masked_lm_accuracy", "next_sentence_accuracy"), _SCORE),
-    **dict.fromkeys(("masked_lm_loss", "next_sentence_loss"), {**_LOSS, "STAGE": "VAL"}),
+    **dict.fromkeys(("masked_lm_loss", "next_sentence_loss"), _EVAL_LOSS),
 }
 
 

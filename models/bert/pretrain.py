@@ -42,7 +42,9 @@ def plan(flags: Flags, ranks: int) -> Job:
     if flags.do_train:
         patterns = _patterns(flags, "--do_train", "input_files_dir", "input_file")
         train = Input(patterns, schema, _batch_per_rank(flags, dialect, ranks))
-        facts.update(optimizer=optimization.optimizer, effective_learning_rate=optimization.peak_rate)
+        facts.update(
+            optimizer=optimization.optimizer, effective_learning_rate=optimization.peak_rate
+        )
     if needs_eval_data(flags):
         patterns = _patterns(flags, "evaluation", "eval_files_dir", "input_file")
         evaluation = Input(patterns, schema, flags.eval_batch_size)

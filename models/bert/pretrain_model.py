@@ -29,7 +29,9 @@ def model_fn_builder(config: BertConfig, optimization: Optimization, manual_fp16
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context = params["context"]
         words, sentences = _predict(features, Layers(config, context.compute), epsilon)
-        mlm_loss = tf.reduce_sum(words.losses * words.weights) / (tf.reduce_sum(words.weights) + 1e-5)
+        mlm_loss = tf.reduce_sum(words.losses * words.weights) / (
+            tf.reduce_sum(words.weights) + 1e-5
+        )
         nsp_loss = tf.reduce_mean(sentences.losses)
         loss = mlm_loss + nsp_loss
 

@@ -1,0 +1,17 @@
+"""Turns text into BERT pretraining TFRecords. At the same seed they are Google's records.
+
+    python -m harness.bert_data --input_file='text/*.txt' --vocab_file=vocab.txt \\
+        --output_file=records/train/part --num_shards=64
+"""
+
+from harness.cli import program
+from harness.cli.flagset import Flags
+from harness.models.bert.pretrain_data import create, define_flags
+
+
+def main(flags: Flags) -> None:
+    create(flags)
+
+
+if __name__ == "__main__":
+    program.run(main, define_flags)

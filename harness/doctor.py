@@ -1,0 +1,90 @@
+"""Reports versions, devices and Horovod's build, with a remedy for each fault."""
+
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.cli import program
+from harness.cli.flagset import Flags
+from harness.cluster import toolchain
+from harness.errors import HarnessError
+from harness.training import host
+from harness.version import __version__
+
+_BUILD = "Run 'python -m harness.install_horovod'."
+
+
+class Finding(NamedTuple):
+    subject: str
+    state: str
+    remedy: str | None = None
+
+
+def main(flags: Flags) -> None:
+    host.prepare_process()
+    faults = 0
+    for subject, state, remedy in _findings():
+        print(f"{'FAULT' if remedy else 'ok':<7}{subject:<12}{state}", flush=True)
+        if remedy:
+            print(f"{'':<19}{remedy}")
+            faults += 1
+    if faults:
+        raise HarnessError(f"{faults} fault(s) found.")
+
+
+def _findings() -> Iterator[Finding]:
+    yield Finding("harness", __version__)
+    yield Finding("Python", f"{platform.python_version()} ({sys.executable})")
+    bfloat16 = "with" if host.has_bfloat16() else "without"
+    onednn = "on" if host.uses_onednn() else "off"
+    yield Finding("CPU", f"{host.usable_cores()} cores, {bfloat16} bfloat16, oneDNN {onednn}")
+    try:
+        from harness.compat import tf
+    except Exception as error:  # A broken installation fails in every way there is.
+        remedy = "Run 'pip install --force-reinstall tensorflow tensorflow-estimator==2.15.0'."
+        yield Finding("TensorFlow", f"does not load with Estimator: {error}", remedy)
+        return
+    yield Finding("TensorFlow", tf.__version__)
+    yield Finding("Estimator", metadata.version("tensorflow-estimator"))
+    gpus = len(tf.config.experimental.list_physical_devices("GPU"))
+    if not gpus and Path("/dev/nvidia0").exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        remedy = "Run \"pip install 'tensorflow[and-cuda]'\"."
+        yield Finding("GPUs", "the machine has one, but TensorFlow cannot use it", remedy)
+    else:
+        yield Finding("GPUs", str(gpus or "none"))
+    yield from _horovod_findings(gpus)
+
+
+def _horovod_findings(gpus: int) -> Iterator[Finding]:
+    from harness.cluster.horovod_backend import import_horovod
+
+    try:
+        version = metadata.version("horovod")
+        hvd = import_horovod()
+    except (metadata.PackageNotFoundError, HarnessError) as error:
+        broken = isinstance(error, HarnessError)
+        state = str(error) if broken else "not installed, so only one process can train"
+        yield Finding("Horovod", state, _BUILD)
+        if toolchain.find_compiler() is None:
+            yield Finding("Compiler", "no C++ compiler for that build", toolchain.COMPILER_REMEDY)
+        return
+    built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
+    parts = ", ".join(f"{name} {'yes' if has else 'no'}" for name, has in built.items())
+    yield Finding("Horovod", f"{version}; {parts}", None if built["Gloo"] else _BUILD)
+    if (mpi := toolchain.find_mpi()) and not built["MPI"]:
+        yield Finding("MPI", f"{mpi} is installed, but Horovod was built without it", _BUILD)
+    if gpus > 1 and not built["NCCL"]:
+        remedy = f"Install NCCL and the CUDA toolkit. {_BUILD}"
+        yield Finding("NCCL", "GPUs will communicate through the CPU", remedy)
+    launcher, folder = shutil.which("horovodrun"), Path(sys.executable).parent
+    remedy = f"Activate this environment, or put {folder} on PATH."
+    yield Finding("horovodrun", launcher or "not on PATH", None if launcher else remedy)
+
+
+if __name__ == "__main__":
+    program.run(main, lambda flags: None)

@@ -1,0 +1,140 @@
+"""Documents to masked sentence pairs.
+
+Google's records depend on the order of every draw from the generator, so that order is fixed.
+"""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from harness.data import example
+
+Sentence = list[int]
+Document = list[Sentence]
+
+_SPECIAL_TOKENS = 3
+_DRAWS_FOR_ANOTHER_DOCUMENT = 10
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Each field is the flag of that name."""
+
+    max_seq_length: int
+    max_predictions_per_seq: int
+    masked_lm_prob: float
+    short_seq_prob: float
+    dupe_factor: int
+    do_whole_word_mask: bool
+
+
+class InstanceMaker:
+    def __init__(self, vocabulary: dict[str, int], sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._room = sampling.max_seq_length - _SPECIAL_TOKENS
+        self._cls, self._sep, self._mask = (vocabulary[t] for t in ("[CLS]", "[SEP]", "[MASK]"))
+        self._all_ids = list(vocabulary.values())
+        self._continuations = {
+            number
+            for token, number in vocabulary.items()
+            if sampling.do_whole_word_mask and token.startswith("##")
+        }
+
+    def make(self, documents: list[Document], rng: random.Random) -> Iterator[list[bytes]]:
+        """Shuffles `documents`, then yields the serialised examples of each, once a pass."""
+        rng.shuffle(documents)
+        for _ in range(self._sampling.dupe_factor):
+            for number in range(len(documents)):
+                yield [self._example(*pair, rng) for pair in self._pairs(documents, number, rng)]
+
+    def _pairs(
+        self, documents: list[Document], number: int, rng: random.Random
+    ) -> Iterator[tuple[Sentence, Sentence, bool]]:
+        document = documents[number]
+        is_short = rng.random() < self._sampling.short_seq_prob
+        target = rng.randint(2, self._room) if is_short else self._room
+        start = 0
+        while start < len(document):
+            run = _run_of(document, start, target)
+            split = rng.randint(1, len(run) - 1) if len(run) > 1 else 1
+            first = _joined(run[:split])
+            is_random = len(run) == 1 or rng.random() < 0.5
+            if is_random:
+                other = documents[_another(number, len(documents), rng)]
+                rest = _run_of(other, rng.randint(0, len(other) - 1), target - len(first))
+                start += split  # The sentences that were not used go into the next pair.
+            else:
+                rest = run[split:]
+                start += len(run)
+            yield *self._trimmed(first, _joined(rest), rng), is_random
+
+    def _trimmed(
+        self, first: Sentence, second: Sentence, rng: random.Random
+    ) -> tuple[Sentence, Sentence]:
+        starts, lengths = [0, 0], [len(first), len(second)]
+        for _ in range(sum(lengths) - self._room):
+            longer = 0 if lengths[0] > lengths[1] else 1
+            lengths[longer] -= 1
+            starts[longer] += rng.random() < 0.5
+        return first[starts[0] :][: lengths[0]], second[starts[1] :][: lengths[1]]
+
+    def _example(
+        self, first: Sentence, second: Sentence, is_random: bool, rng: random.Random
+    ) -> bytes:
+        ids = [self._cls, *first, self._sep, *second, self._sep]
+        answers = self._hide(ids, len(first) + 1, rng)
+        positions = sorted(answers)
+        padding = [0] * (self._sampling.max_seq_length - len(ids))
+        unused = [0] * (self._sampling.max_predictions_per_seq - len(positions))
+        integers = {
+            "input_ids": ids + padding,
+            "input_mask": [1] * len(ids) + padding,
+            "segment_ids": [0] * (len(first) + 2) + [1] * (len(second) + 1) + padding,
+            "masked_lm_positions": positions + unused,
+            "masked_lm_ids": [answers[position] for position in positions] + unused,
+            "next_sentence_labels": [int(is_random)],
+        }
+        return example.encode(integers, {"masked_lm_weights": [1] * len(positions) + unused})
+
+    def _hide(self, ids: list[int], separator: int, rng: random.Random) -> dict[int, int]:
+        """Masks `ids` in place, and returns the original id at each chosen position."""
+        words: list[list[int]] = []
+        for position in itertools.chain(range(1, separator), range(separator + 1, len(ids) - 1)):
+            if words and ids[position] in self._continuations:
+                words[-1].append(position)
+            else:
+                words.append([position])
+        rng.shuffle(words)
+
+        wanted = max(1, round(len(ids) * self._sampling.masked_lm_prob))
+        wanted = min(wanted, self._sampling.max_predictions_per_seq)
+        answers: dict[int, int] = {}
+        for word in words:
+            if len(answers) == wanted:
+                break
+            for position in word if len(answers) + len(word) <= wanted else ():
+                answers[position] = ids[position]
+                if rng.random() < 0.8:
+                    ids[position] = self._mask
+                elif rng.random() >= 0.5:
+                    ids[position] = self._all_ids[rng.randint(0, len(self._all_ids) - 1)]
+        return answers
+
+
+def _run_of(document: Document, start: int, tokens: int) -> list[Sentence]:
+    """At least one sentence from `start`, and then more until they hold `tokens`."""
+    stop = start
+    while stop < len(document) and (stop == start or tokens > 0):
+        tokens -= len(document[stop])
+        stop += 1
+    return document[start:stop]
+
+
+def _joined(sentences: list[Sentence]) -> Sentence:
+    return list(itertools.chain.from_iterable(sentences))
+
+
+def _another(number: int, count: int, rng: random.Random) -> int:
+    draws = (rng.randint(0, count - 1) for _ in range(_DRAWS_FOR_ANOTHER_DOCUMENT))
+    return next((drawn for drawn in draws if drawn != number), number)

@@ -1,0 +1,100 @@
+"""Text to WordPiece ids, exactly as the original BERT tokenizers give them.
+
+The `tokenizers` library finds the pieces. Its own normaliser treats rare characters otherwise
+than the originals do, so words are prepared here, with translation tables.
+"""
+
+import string
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from harness import files
+from harness.errors import InputError
+
+MAX_VOCABULARY_BYTES = 64 << 20
+
+_REQUIRED_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_IDEOGRAPHS = (
+    (0x3400, 0x4DBF),
+    (0x4E00, 0x9FFF),
+    (0xF900, 0xFAFF),
+    (0x20000, 0x2A6DF),
+    (0x2A700, 0x2CEAF),
+    (0x2F800, 0x2FA1F),
+)
+
+
+def read_vocabulary(path: str) -> dict[str, int]:
+    """A token's id is its line, counted from 0."""
+    lines = list(files.read_lines(path, "--vocab_file", MAX_VOCABULARY_BYTES))
+    while lines and not lines[-1].strip(" \t"):
+        lines.pop()
+    for number, line in enumerate(lines, 1):
+        if not line.strip(" \t"):
+            raise InputError(
+                f"--vocab_file: {path}, line {number} is blank, and would shift the ids after it. "
+                "Remove it, or write [unused] there to keep those ids."
+            )
+    vocabulary = {line.strip(): number for number, line in enumerate(lines)}
+    if missing := [token for token in _REQUIRED_TOKENS if token not in vocabulary]:
+        raise InputError(
+            f"--vocab_file: {path} lacks {', '.join(missing)}. "
+            "Give a WordPiece vocab.txt, with one token a line."
+        )
+    return vocabulary
+
+
+class _Table(dict[int, str]):
+    """A table for `str.translate` that asks `rule` about each character once."""
+
+    def __init__(self, rule: Callable[[str], str]) -> None:
+        self._rule = rule
+
+    def __missing__(self, code: int) -> str:
+        self[code] = self._rule(chr(code))
+        return self[code]
+
+
+class Tokenizer:
+    """NVIDIA's variant drops more kinds of control character, and allows shorter words."""
+
+    def __init__(self, vocabulary: dict[str, int], lower_case: bool, nvidia: bool = False) -> None:
+        from tokenizers import Tokenizer as Library
+        from tokenizers import models, pre_tokenizers
+
+        self._lower_case = lower_case
+        self._dropped = ("C",) if nvidia else ("Cc", "Cf")
+        self._cleaning, self._splitting = _Table(self._clean), _Table(self._split)
+        longest = 100 if nvidia else 200
+        pieces = models.WordPiece(vocabulary, unk_token="[UNK]", max_input_chars_per_word=longest)
+        library: Any = Library(pieces)
+        library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        # From its release 1.0, the library encodes only after compiling.
+        self._library = library.compile() if hasattr(library, "compile") else library
+
+    def words(self, text: str) -> list[str]:
+        text = text.translate(self._cleaning)
+        if self._lower_case:
+            text = unicodedata.normalize("NFD", text.lower())
+        return text.translate(self._splitting).split()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        prepared = [" ".join(self.words(text)) for text in texts]
+        return [list(encoding.ids) for encoding in self._library.encode_batch(prepared)]
+
+    def _clean(self, character: str) -> str:
+        category = unicodedata.category(character)
+        if character in "\t\n\r" or category == "Zs":
+            return " "
+        if character == "\ufffd" or category.startswith(self._dropped):
+            return ""
+        is_ideograph = any(low <= ord(character) <= high for low, high in _IDEOGRAPHS)
+        return f" {character} " if is_ideograph else character
+
+    def _split(self, character: str) -> str:
+        category = unicodedata.category(character)
+        if self._lower_case and category == "Mn":
+            return ""
+        is_punctuation = character in string.punctuation or category.startswith("P")
+        return f" {character} " if is_punctuation else character
