@@ -35,7 +35,7 @@ def read_lines(path: str | Path, what: str, max_bytes: int | None = None) -> Ite
 
 
 def _decoded_lines(path: str | Path, what: str, max_bytes: int | None) -> Iterator[str]:
-    with open(path, "rb", buffering=_SNIFF_BYTES) as raw:
+    with io.BufferedReader(io.FileIO(path), _SNIFF_BYTES) as raw:
         head = raw.peek(_SNIFF_BYTES)
         encoding = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
         if encoding is None and head[:64].count(0) > len(head[:64]) // 4:

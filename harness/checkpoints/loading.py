@@ -70,7 +70,7 @@ def verify(prefix: Path) -> Checkpoint:
 def newest_intact(store: Store, flag: str) -> tuple[Checkpoint | None, list[int]]:
     """The newest good checkpoint, if there are any files, and the damaged steps after it."""
     refuse_unusable_path(store.directory, flag)
-    damaged = []
+    damaged: list[int] = []
     for step in reversed(store.steps()):
         try:
             return verify(store.prefix(step)), damaged

@@ -114,7 +114,7 @@ def read(flags: Flags) -> RunOptions:
     for name in ("output_dir", "init_checkpoint", "dllog_path"):
         if "://" in (flags[name].value or ""):
             raise InputError(f"--{name}={flags[name].value} is a URL. Give a local path.")
-    values = {field.name: flags[field.name].value for field in fields(RunOptions)}
+    values = {field.name: getattr(flags, field.name) for field in fields(RunOptions)}
     values["output_dir"] = Path(flags.output_dir).expanduser()
     values["dllog_path"] = Path(flags.dllog_path or values["output_dir"] / "dllog.json")
     return RunOptions(**values)

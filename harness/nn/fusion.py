@@ -27,7 +27,7 @@ class Fuser:
         if not self.enabled:
             return kernel(*inputs, **settings)
 
-        def backward(upstream: Tensor, *inputs: Tensor, **settings: Any) -> list[Tensor]:
+        def backward(upstream: Tensor, *inputs: Tensor, **settings: Any) -> Any:
             floats = [x for x in inputs if x.dtype.is_floating]
             return tf.gradients(kernel(*inputs, **settings), floats, upstream)
 

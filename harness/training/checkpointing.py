@@ -58,8 +58,8 @@ class Checkpointer:
         name = self._options.keep_best
         best = {name: self._best} if self._improved and name and self._best is not None else {}
         merged = {key: place for ranks in all_positions for key, place in ranks.items()}
-        state = State(self._manifest, merged, best)
-        self._cluster.together(lambda: self._saver and self._saver.start(session, step, state))
+        state, saver = State(self._manifest, merged, best), self._saver
+        self._cluster.together(lambda: saver.start(session, step, state) if saver else None)
         self.saved_step, self._improved = step, False
         self.restart_timer()
 
@@ -74,7 +74,7 @@ class Checkpointer:
 
     def wait(self) -> None:
         """No rank may exit sooner: its launcher would then kill the one that is writing."""
-        self._cluster.together(lambda: self._saver and self._saver.wait())
+        self._cluster.together(lambda: self._saver.wait() if self._saver else None)
 
     def _require_agreement(self, digests: tuple[list[int], ...], step: int) -> None:
         for rank, digest in enumerate(digests):

@@ -88,8 +88,8 @@ def training_flops(config: BertConfig, length: int, predictions: int) -> float:
 
 def _patterns(flags: Flags, purpose: str, *names: str) -> FilePatterns:
     for name in names:
-        if flags[name].value:
-            return FilePatterns(f"--{name}", flags[name].value)
+        if value := flags[name].value:
+            return FilePatterns(f"--{name}", value)
     raise InputError(f"{purpose} needs records. Give --{names[0]} or --{names[1]}.")
 
 

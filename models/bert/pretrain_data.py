@@ -96,7 +96,7 @@ def create(flags: Flags) -> None:
     require(flags, "input_file", "output_file", "vocab_file")
     inputs = FilePatterns("--input_file", flags.input_file, in_directory="*.txt").expand()
     outputs = shards.shard_paths(flags.output_file, flags.num_shards, [*inputs, flags.vocab_file])
-    sampling = Sampling(**{f.name: flags[f.name].value for f in dataclasses.fields(Sampling)})
+    sampling = Sampling(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Sampling)})
     vocabulary, nvidia = read_vocabulary(flags.vocab_file), flags.dialect == "nvidia"
     maker = _Maker(vocabulary, sampling, flags.do_lower_case, nvidia, flags.random_seed)
     size = sum(map(os.path.getsize, inputs))

@@ -1,0 +1,108 @@
+"""BERT-Base pretraining (batch 8, length 128, float32), in alternation with Google's original.
+
+python -m benchmarks.bert_speed [--rounds=3] [--original_python=PYTHON]
+"""
+
+import argparse
+import collections
+import json
+import random
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import common
+from harness.models.bert.config import BertConfig
+from harness.models.bert.pretrain import training_flops
+
+BATCH, LENGTH, PREDICTIONS = 8, 128, 20
+WARM_UP_STEPS, TIMED_STEPS = 2, 5
+# name: (range of real tokens in a sequence, target ratio)
+CASES = {"full-length": ((128, 128), 1.5), "half-padded": ((32, 96), 2.5)}
+
+_ORIGINAL_PACKAGES = ("tensorflow==1.15.5", "bert-tensorflow==1.0.1", "protobuf<3.21")
+
+
+def original_environment() -> Path:
+    """Installs the original once, on a Python 3.7 from conda-forge."""
+    prefix = Path.home() / ".cache/harness/original-bert"
+    python = prefix / "bin/python"
+    if not python.exists():
+        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if conda is None:
+            packages = " ".join(_ORIGINAL_PACKAGES)
+            sys.exit(f"Install micromamba, or give --original_python: Python 3.7 with {packages}")
+        create = [conda, "create", "-y", "-q", "-p", str(prefix), "-c", "conda-forge"]
+        subprocess.run([*create, "python=3.7", "pip"], check=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", *_ORIGINAL_PACKAGES], check=True)
+    return python
+
+
+def measure(data: Path, original_python: Path | None) -> tuple[float, float]:
+    """Sequences a second in the median timed step, and peak memory in MB."""
+    with tempfile.TemporaryDirectory() as output_dir:
+        flags = [
+            f"--bert_config_file={common.BASE_CONFIG}",
+            f"--input_file={data}",
+            f"--output_dir={output_dir}",
+            "--do_train",
+            f"--train_batch_size={BATCH}",
+            f"--num_train_steps={WARM_UP_STEPS + TIMED_STEPS}",
+            "--num_warmup_steps=2",
+        ]
+        if original_python:
+            script = Path(__file__).with_name("original_bert.py")
+            output, memory = common.run([original_python, script, *flags])
+            seconds = json.loads(re.findall("STEP_SECONDS (.*)", output)[0])
+            rates = [BATCH / step for step in seconds]
+        else:
+            # A run of real length turns XLA on by itself.
+            _, memory = common.run([*common.PRETRAIN, *flags, "--force_xla", "--seed=1"])
+            rates = [r["data"]["throughput_train"] for r in common.logged_steps(Path(output_dir))]
+    return statistics.median(rates[WARM_UP_STEPS:]), memory
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--original_python", type=Path)
+    arguments = parser.parse_args()
+    original_python = arguments.original_python or original_environment()
+    config = BertConfig.read(str(common.BASE_CONFIG))
+    gigaflops = training_flops(config, LENGTH, PREDICTIONS) / 1e9
+    print(common.machine(), flush=True)
+
+    figures = collections.defaultdict(list)
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in range(arguments.rounds):
+            peak = float(common.run([sys.executable, "-m", "benchmarks.matmul_peak"])[0])
+            found = {"matrix-multiply peak, GFLOP/s": peak}
+            for case, ((fewest, most), target) in CASES.items():
+                data = Path(scratch) / case
+                lengths = random.Random(0).choices(range(fewest, most + 1), k=512)
+                data.write_bytes(common.records(lengths, LENGTH, PREDICTIONS, config.vocab_size))
+                order = (None, original_python) if number % 2 else (original_python, None)
+                results = {python: measure(data, python) for python in order}
+                (rate, memory), (their_rate, their_memory) = results[None], results[original_python]
+                found[f"{case}: original, sequences/s"] = their_rate
+                found[f"{case}: harness, sequences/s"] = rate
+                found[f"{case}: speed ratio (target {target})"] = rate / their_rate
+                found[f"{case}: original, peak GB"] = their_memory / 1000
+                found[f"{case}: harness, peak GB"] = memory / 1000
+                found[f"{case}: memory ratio (target at most 1)"] = memory / their_memory
+                if fewest == LENGTH:
+                    share = rate * gigaflops / peak
+                    found[f"{case}: share of peak, at {gigaflops:.0f} GFLOP a sequence"] = share
+            print(f"round {number + 1}:", *(f"{x:.2f}" for x in found.values()), flush=True)
+            for name, value in found.items():
+                figures[name].append(value)
+    for name, values in figures.items():
+        print(f"{name:<60}{common.spread(values)}")
+
+
+if __name__ == "__main__":
+    main()

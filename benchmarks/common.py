@@ -1,0 +1,98 @@
+"""Synthetic records, child processes and summaries for the benchmarks."""
+
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from harness.data import example, tfrecord
+from harness.training import host
+
+BASE_CONFIG = Path(__file__).parents[1] / "flags/bert_base.json"
+PRETRAIN = [sys.executable, "-m", "harness.bert_pretrain"]
+
+SMALL_LENGTH, SMALL_PREDICTIONS, SMALL_VOCABULARY = 32, 5, 200
+
+
+def records(lengths: Sequence[int], length: int, predictions: int, vocabulary: int) -> bytes:
+    """Framed pretraining records with the given numbers of real tokens, 15% of them masked."""
+    rng, framed = random.Random(0), []
+    for real in lengths:
+        masked = min(predictions, max(1, round(0.15 * real)))
+        padding, unused = [0] * (length - real), [0] * (predictions - masked)
+        integers = {
+            "input_ids": rng.choices(range(vocabulary), k=real) + padding,
+            "input_mask": [1] * real + padding,
+            "segment_ids": [int(2 * place >= real) for place in range(real)] + padding,
+            "masked_lm_positions": sorted(rng.sample(range(1, real), masked)) + unused,
+            "masked_lm_ids": rng.choices(range(vocabulary), k=masked) + unused,
+            "next_sentence_labels": [rng.randrange(2)],
+        }
+        weights = {"masked_lm_weights": [1] * masked + unused}
+        framed.append(tfrecord.frame(example.encode(integers, weights)))
+    return b"".join(framed)
+
+
+def small_records(count: int) -> bytes:
+    lengths = random.Random(0).choices(range(8, SMALL_LENGTH + 1), k=count)
+    return records(lengths, SMALL_LENGTH, SMALL_PREDICTIONS, SMALL_VOCABULARY)
+
+
+def small_job(directory: Path) -> list[str]:
+    """Flags for a one-layer model, with dropout, that reads `small_records`."""
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "max_position_embeddings": SMALL_LENGTH}
+    counts = {"vocab_size": SMALL_VOCABULARY, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = directory / "small.json"
+    config.write_text(json.dumps({**sizes, **counts}))
+    return [
+        f"--bert_config_file={config}",
+        f"--max_seq_length={SMALL_LENGTH}",
+        f"--max_predictions_per_seq={SMALL_PREDICTIONS}",
+        "--do_train",
+        "--train_batch_size=4",
+        "--learning_rate=1e-3",
+        "--num_warmup_steps=5",
+        "--seed=1",
+    ]
+
+
+def run(command: Sequence[str | Path]) -> tuple[str, float]:
+    """Returns the command's output and its peak resident memory in MB."""
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{text[-3000:]}")
+    return text, usage.ru_maxrss * 1024 / 1e6
+
+
+def logged_steps(directory: Path) -> list[dict[str, Any]]:
+    """The complete training records so far in a run's DLLogger file."""
+    path = directory / "dllog.json"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    found = [json.loads(line.removeprefix("DLLL ")) for line in lines]
+    return [record for record in found if isinstance(record.get("step"), int)]
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def machine() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = names[0] if names else "an unknown processor"
+    return (
+        f"{host.usable_cores()} cores of {processor}; TensorFlow {metadata.version('tensorflow')}"
+    )

@@ -1,0 +1,128 @@
+"""Mixed precision, loss scaling, and the configuration chosen for each kind of hardware."""
+
+import numpy as np
+import pytest
+
+from harness.bert_pretrain import define_flags
+from harness.cli import program, run_flags
+from harness.cluster.launchers import Launch
+from harness.compat import estimator, tf
+from harness.training import host, run_config, tuning
+from harness.training.loss_scale import LossScale
+from tests.support.jobs import make_examples, write_examples
+
+PLAIN_CPU = tuning.Hardware(gpus=0, bfloat16=False, onednn=True, threads=3)
+BFLOAT16_CPU = tuning.Hardware(gpus=0, bfloat16=True, onednn=True, threads=3)
+GPUS = tuning.Hardware(gpus=8, bfloat16=True, onednn=True, threads=3)
+
+
+def choose(line, hardware, flops=1e12):
+    flags = program.parse(define_flags, ["--do_train", "--output_dir=x", *line.split()])
+    return tuning.choose(run_flags.read(flags), hardware, flops)
+
+
+@pytest.mark.parametrize(
+    ("line", "hardware", "precision", "scaling"),
+    [
+        ("", GPUS, "float32", None),
+        ("", BFLOAT16_CPU, "float32", None),
+        ("--amp", PLAIN_CPU, "float32", None),
+        ("--amp", BFLOAT16_CPU, "bfloat16", None),
+        ("--amp", GPUS, "float16", "amp"),
+        ("--manual_fp16", PLAIN_CPU, "float16", "manual"),
+    ],
+)
+def test_precision_is_reduced_only_when_asked_and_useful(line, hardware, precision, scaling):
+    chosen = choose(line, hardware)
+    assert (chosen.precision, chosen.loss_scaling) == (precision, scaling)
+
+
+def test_xla_is_the_default_where_it_repays_compiling():
+    assert choose("", PLAIN_CPU).xla
+    assert not choose("--nouse_xla", PLAIN_CPU).xla
+    assert not choose("--use_xla --num_train_steps=100", PLAIN_CPU, flops=1e9).xla
+
+
+def test_the_run_config_of_a_gpu_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", '{"cluster": {"worker": ["a:1", "b:1"]}}')
+    chosen = choose("--amp --use_xla", GPUS)
+    session = run_config.session_config(chosen, local_rank=5, gpus=8)
+    config = run_config.run_config(session, seed=100, rank=13, scratch_dir=tmp_path)
+    assert type(config) is estimator.RunConfig
+    assert type(config).__module__.startswith("tensorflow_estimator.")
+    assert config.tf_random_seed == 113
+    gpu, graph = config.session_config.gpu_options, config.session_config.graph_options
+    assert (gpu.visible_device_list, gpu.allow_growth) == ("5", True)
+    assert graph.optimizer_options.global_jit_level == tf.OptimizerOptions.ON_1
+    assert graph.rewrite_options.auto_mixed_precision == graph.rewrite_options.ON
+    assert run_config.compute(chosen, training=True).dtype == tf.float32
+
+    plain = run_config.session_config(choose("--nouse_xla", GPUS), local_rank=5, gpus=1)
+    assert plain.gpu_options.visible_device_list == "0"
+    assert not plain.graph_options.optimizer_options.global_jit_level
+    assert not plain.graph_options.rewrite_options.auto_mixed_precision
+
+
+def test_threads_are_shared_between_local_ranks(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr(host, "usable_cores", lambda: 16)
+    shares = [host.threads_per_rank(Launch("horovodrun", 0, 64, 0, n)) for n in (1, 4, 32)]
+    assert shares == [16, 4, 1]
+    monkeypatch.setattr(host, "usable_cores", lambda: 4)
+    assert host.threads_per_rank(Launch("Open MPI", 0, 4, 0, 4)) == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "finite", "expected"),
+    [
+        ("amp", [False, True, False], 2),
+        ("amp", [False] * 9, 1),
+        ("amp", [True] * 1000, 16),
+        ("amp", [True] * 999 + [False] + [True] * 999, 4),
+        ("manual", [False, True], 8),
+        ("manual", [False, True, False, False], 4),
+        ("manual", [False] + [True] * 1000 + [False], 16),
+    ],
+)
+def test_loss_scale(kind, finite, expected):
+    with tf.Graph().as_default(), tf.Session() as session:
+        scale, flag = LossScale(kind, 8), tf.placeholder(tf.bool, [])
+        update = scale.update(flag)
+        session.run(tf.global_variables_initializer())
+        for value in finite:
+            session.run(update, {flag: value})
+        assert session.run(scale.value) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "state", "bound"),
+    [
+        (["--manual_fp16"], {"loss_scale", "good_steps", "bad_steps"}, 0.02),
+        (["--amp", "--amp_dtype=float16"], {"current_loss_scale", "good_steps"}, 0.02),
+        (["--amp", "--amp_dtype=bfloat16"], set(), 0.1),
+    ],
+)
+def test_half_precision_follows_the_float32_curve(trained, flags, state, bound):
+    trained.run(*flags, "--init_loss_scale=256", "--do_eval", out="half")
+    half, full = trained.output("half"), trained.out
+    assert (
+        0 < np.abs(np.subtract(half.column("total_loss"), full.column("total_loss"))).max() < bound
+    )
+    assert half.results()["loss"] == pytest.approx(full.results()["loss"], abs=bound)
+    assert half.tensors().keys() - full.tensors().keys() == state
+    assert all(x.dtype == np.float32 for name, x in half.tensors().items() if "/" in name)
+
+
+def test_overflows_lower_the_scale_and_do_not_count_as_steps(job):
+    flags = job.flags("--amp", "--amp_dtype=float16", "--num_accumulation_steps=2")
+    ((report,),) = job.observe({"flags": flags})
+    scale = job.out.column("loss_scaler")[-1]
+    assert job.out.column("step") == list(range(1, 13))
+    assert isinstance(scale, int) and scale < 2**24
+    assert len(report["batches"]) == 2 * (12 + 32 - np.log2(scale))
+
+
+def test_overflows_that_no_scale_cures_end_the_run(job):
+    hopeless = [{**x, "masked_lm_weights": [3e38, -3e38, 0.0]} for x in make_examples(4)]
+    write_examples(job.root / "bad/part-0", hopeless)
+    job.attempt("--manual_fp16", f"--input_files_dir={job.root / 'bad'}").fails("is not finite")
