@@ -151,7 +151,7 @@ def test_trouble_on_one_rank_ends_all_with_its_cause(job):
         {"flags": job.flags(*bad_data, out="data")},
         ranks=2,
     )
-    assert all("disagree about cls/seq_relationship" in report["error"] for report in drift)
+    assert all("disagree about cls/predictions/output_bias" in report["error"] for report in drift)
     assert job.out.steps() == [3]
     assert all("--num_train_steps 10 -> 11" in report["error"] for report in flags)
     assert all("on rank 1" in report["error"] and "holds 99" in report["error"] for report in data)

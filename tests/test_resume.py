@@ -12,7 +12,7 @@ from tests.support.jobs import make_examples, only_weights, write_checkpoint, wr
     ("extra", "stops"),
     [
         (["--num_accumulation_steps=3"], [1, 7, 3, 17]),
-        (["--num_accumulation_steps=2", "--manual_fp16", "--init_loss_scale=4194304"], [9, 14]),
+        (["--num_accumulation_steps=2", "--manual_fp16", "--init_loss_scale=4194304"], [9, 27]),
         (["--force_xla", "--deterministic", "--save_checkpoints_steps=1"], [5]),
     ],
     ids=["in the middle of updates", "among overflows", "compiled"],

@@ -126,3 +126,8 @@ def test_evaluation_has_the_same_batches_on_any_number_of_ranks(tmp_path, ranks,
     shares = [evaluation_batches(corpus, size, limit, Share(r, ranks)) for r in range(ranks)]
     expected = [list(range(start, min(start + size, 23))) for start in range(0, 23, size)]
     assert sorted(map(numbers_in, itertools.chain(*shares))) == expected[: limit or None]
+
+
+def test_the_order_that_saved_positions_refer_to_never_changes(large):
+    assert large.fingerprint == "21ac57c60f18dd83"
+    assert take(large, Position(9, epoch=2, window=1, record=50), 6, 1)[0] == [6210, 10496, 2567, 5650, 6799, 7954]

@@ -7,8 +7,8 @@ Importing it imports TensorFlow, so programs do that only after their flags are 
 import os
 from typing import Any
 
+from harness.compat._determinism import enable_op_determinism, timestamp
 from harness.compat._estimator import load_estimator
-from harness.compat._ops import timestamp
 from harness.compat._startup import collector_paused, quiet_import, silence_deprecations
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -23,4 +23,4 @@ Tensor = Any
 Variable = Any
 Session = Any
 
-__all__ = ["Session", "Tensor", "Variable", "estimator", "tf", "timestamp"]
+__all__ = ["Session", "Tensor", "Variable", "enable_op_determinism", "estimator", "tf", "timestamp"]

@@ -80,6 +80,7 @@ class Checkpointer:
         for rank, digest in enumerate(digests):
             for name, own, chiefs in zip(self._names, digest, digests[0], strict=False):
                 if own != chiefs:
+                    self.wait()
                     raise HarnessError(
                         f"ranks 0 and {rank} disagree about {name} at step {step}, so nothing "
                         "was saved. Look for a hook that changes weights, for unlike processors "

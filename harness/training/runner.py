@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import logging
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.checkpoints.loading import read_manifest
 from harness.checkpoints.manifest import Manifest
 from harness.cluster.base import Cluster
-from harness.compat import tf
+from harness.compat import enable_op_determinism, tf
 from harness.errors import InputError
 from harness.reporting.reporter import RESULTS_NAME, Reporter
 from harness.training import host, run_config, tuning
@@ -36,7 +36,7 @@ def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> 
     config = run_config.session_config(chosen, cluster.launch.local_rank, hardware.gpus)
     reporter = Reporter(job, options, log_backends)
 
-    with cluster.connected(config), contextlib.closing(reporter):
+    with cluster.connected(config), contextlib.closing(reporter), _explaining_memory():
         settings = _settings(request, cluster, chosen)
         _require_same_job(request, cluster, chosen)
         origin = Origin(options)
@@ -49,6 +49,17 @@ def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> 
         results = _evaluate(rank, request.eval, step) if request.eval and options.do_eval else {}
         _report_damage(rank)
         return results
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.ResourceExhaustedError, MemoryError):
+        raise InputError(
+            "the job ran out of memory. Lower the batch size, and raise "
+            "--num_accumulation_steps to keep the global batch."
+        ) from None
 
 
 def _join(request: Request) -> Cluster:
@@ -65,7 +76,7 @@ def _prepare_hardware(request: Request, cluster: Cluster) -> tuning.Hardware:
     if not gpus:
         host.keep_freed_memory()
     if request.options.deterministic:
-        tf.config.experimental.enable_op_determinism()
+        enable_op_determinism()
     threads = host.threads_per_rank(cluster.launch)
     return tuning.Hardware(gpus, host.has_bfloat16(), host.uses_onednn(), threads)
 

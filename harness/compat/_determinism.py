@@ -1,7 +1,13 @@
-"""Ops that need TensorFlow's private state."""
+"""Op determinism, which the TF1 API lacks."""
 
 import time
 from typing import Any
+
+
+def enable_op_determinism() -> None:
+    import tensorflow as tf
+
+    tf.config.experimental.enable_op_determinism()
 
 
 def timestamp() -> Any:
