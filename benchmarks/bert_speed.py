@@ -5,12 +5,8 @@ python -m benchmarks.bert_speed [--rounds=3] [--original_python=PYTHON]
 
 import argparse
 import collections
-import json
 import random
-import re
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -23,23 +19,6 @@ BATCH, LENGTH, PREDICTIONS = 8, 128, 20
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
 # name: (range of real tokens in a sequence, target ratio)
 CASES = {"full-length": ((128, 128), 1.5), "half-padded": ((32, 96), 2.5)}
-
-_ORIGINAL_PACKAGES = ("tensorflow==1.15.5", "bert-tensorflow==1.0.1", "protobuf<3.21")
-
-
-def original_environment() -> Path:
-    """Installs the original once, on a Python 3.7 from conda-forge."""
-    prefix = Path.home() / ".cache/harness/original-bert"
-    python = prefix / "bin/python"
-    if not python.exists():
-        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        if conda is None:
-            packages = " ".join(_ORIGINAL_PACKAGES)
-            sys.exit(f"Install micromamba, or give --original_python: Python 3.7 with {packages}")
-        create = [conda, "create", "-y", "-q", "-p", str(prefix), "-c", "conda-forge"]
-        subprocess.run([*create, "python=3.7", "pip"], check=True)
-    subprocess.run([python, "-m", "pip", "install", "-q", *_ORIGINAL_PACKAGES], check=True)
-    return python
 
 
 def measure(data: Path, original_python: Path | None) -> tuple[float, float]:
@@ -57,8 +36,7 @@ def measure(data: Path, original_python: Path | None) -> tuple[float, float]:
         if original_python:
             script = Path(__file__).with_name("original_bert.py")
             output, memory = common.run([original_python, script, *flags])
-            seconds = json.loads(re.findall("STEP_SECONDS (.*)", output)[0])
-            rates = [BATCH / step for step in seconds]
+            rates = [BATCH / step for step in common.step_seconds(output)]
         else:
             # A run of real length turns XLA on by itself.
             _, memory = common.run([*common.PRETRAIN, *flags, "--force_xla", "--seed=1"])
@@ -71,7 +49,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--original_python", type=Path)
     arguments = parser.parse_args()
-    original_python = arguments.original_python or original_environment()
+    original_python = arguments.original_python or common.original_environment()
     config = BertConfig.read(str(common.BASE_CONFIG))
     gigaflops = training_flops(config, LENGTH, PREDICTIONS) / 1e9
     print(common.machine(), flush=True)

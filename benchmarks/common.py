@@ -1,9 +1,11 @@
 """Synthetic records, child processes and summaries for the benchmarks."""
 
+import io
 import json
 import os
 import random
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -13,13 +15,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from harness.data import example, tfrecord
 from harness.training import host
 
 BASE_CONFIG = Path(__file__).parents[1] / "flags/bert_base.json"
 PRETRAIN = [sys.executable, "-m", "harness.bert_pretrain"]
+RESNET = [sys.executable, "-m", "harness.resnet"]
 
 SMALL_LENGTH, SMALL_PREDICTIONS, SMALL_VOCABULARY = 32, 5, 200
+
+CACHE = Path.home() / ".cache/harness"
+_ORIGINAL_PACKAGES = ("tensorflow==1.15.5", "bert-tensorflow==1.0.1", "protobuf<3.21")
+_TORCH_PACKAGES = ("torch==2.13.0", "transformers")
 
 
 def records(lengths: Sequence[int], length: int, predictions: int, vocabulary: int) -> bytes:
@@ -44,6 +53,18 @@ def records(lengths: Sequence[int], length: int, predictions: int, vocabulary: i
 def small_records(count: int) -> bytes:
     lengths = random.Random(0).choices(range(8, SMALL_LENGTH + 1), k=count)
     return records(lengths, SMALL_LENGTH, SMALL_PREDICTIONS, SMALL_VOCABULARY)
+
+
+def image_records(count: int, width: int, height: int) -> bytes:
+    """Framed ImageNet-layout records: JPEGs of noise, in ten classes."""
+    rng, framed = random.Random(count), []
+    for _ in range(count):
+        image = Image.frombytes("RGB", (width, height), rng.randbytes(3 * width * height))
+        image.save(encoded := io.BytesIO(), "JPEG")
+        label = {"image/class/label": [rng.randint(1, 10)]}
+        payload = example.encode(label, {}, {"image/encoded": encoded.getvalue()})
+        framed.append(tfrecord.frame(payload))
+    return b"".join(framed)
 
 
 def small_job(directory: Path) -> list[str]:
@@ -82,7 +103,36 @@ def logged_steps(directory: Path) -> list[dict[str, Any]]:
     path = directory / "dllog.json"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     found = [json.loads(line.removeprefix("DLLL ")) for line in lines]
-    return [record for record in found if isinstance(record.get("step"), int)]
+    return [record for record in found if record.get("step") and "total_loss" in record["data"]]
+
+
+def original_environment() -> Path:
+    """Installs TensorFlow 1.15 and Google's BERT once, on a Python 3.7 from conda-forge."""
+    prefix = CACHE / "tensorflow-1.15"
+    python = prefix / "bin/python"
+    if not python.exists():
+        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if conda is None:
+            packages = " ".join(_ORIGINAL_PACKAGES)
+            sys.exit(f"Install micromamba, or give --original_python: Python 3.7 with {packages}")
+        create = [conda, "create", "-y", "-q", "-p", str(prefix), "-c", "conda-forge"]
+        subprocess.run([*create, "python=3.7", "pip"], check=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", *_ORIGINAL_PACKAGES], check=True)
+    return python
+
+
+def torch_environment() -> Path:
+    """Installs PyTorch and `transformers` once, apart from TensorFlow."""
+    python = CACHE / "pytorch/bin/python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", *_TORCH_PACKAGES], check=True)
+    return python
+
+
+def step_seconds(output: str) -> list[float]:
+    """What a peer's script printed."""
+    return [float(x) for x in json.loads(re.findall("STEP_SECONDS (.*)", output)[0])]
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

@@ -1,6 +1,6 @@
 """Kills a 2-rank job at seeded random moments. Each chain of restarts must end bit-equal.
 
-python -m benchmarks.fault_drill [--kills=100] [--seed=0]
+python -m benchmarks.fault_drill [--kills=100] [--seed=0] [--model=bert|resnet]
 """
 
 import argparse
@@ -25,6 +25,26 @@ _PATIENCE_SECONDS = 180
 _HOROVODRUN = Path(sys.executable).with_name("horovodrun")
 
 
+def _bert(directory: Path) -> list[str]:
+    for shard, count in enumerate((150, 40, 7)):
+        (directory / f"data/part-{shard}").write_bytes(common.small_records(count))
+    job = common.small_job(directory)
+    return [*common.PRETRAIN, *job, f"--input_files_dir={directory / 'data'}"]
+
+
+def _resnet(directory: Path) -> list[str]:
+    for shard, count in enumerate((50, 40, 7)):
+        (directory / f"data/train-{shard}").write_bytes(common.image_records(count, 20, 16))
+    return [
+        *(*common.RESNET, "--mode=train", f"--data_dir={directory / 'data'}", "--seed=1"),
+        *("--arch=resnet20", "--image_size=8", "--batch_size=4", "--mixup=0.2"),
+        *("--display_every=1", "--log_filename=dllog.json"),
+    ]
+
+
+_JOBS = {"bert": _bert, "resnet": _resnet}
+
+
 class Fault(NamedTuple):
     moment: str
     victim: str
@@ -32,16 +52,13 @@ class Fault(NamedTuple):
 
 
 class Drill:
-    def __init__(self, directory: Path, seed: int) -> None:
+    def __init__(self, directory: Path, seed: int, model: str) -> None:
         self._directory, self._rng = directory, random.Random(seed)
         self.faults: collections.Counter[Fault] = collections.Counter()
         self.torn_saves = 0
         (directory / "data").mkdir()
-        for shard, count in enumerate((150, 40, 7)):
-            (directory / f"data/part-{shard}").write_bytes(common.small_records(count))
         self._command = [
-            *(str(_HOROVODRUN), "-np", "2", *common.PRETRAIN, *common.small_job(directory)),
-            f"--input_files_dir={directory / 'data'}",
+            *(str(_HOROVODRUN), "-np", "2", *_JOBS[model](directory)),
             f"--num_train_steps={STEPS}",
             "--num_accumulation_steps=2",
             "--save_checkpoints_steps=4",
@@ -127,7 +144,10 @@ def _ranks(family: list[psutil.Process]) -> dict[str, psutil.Process]:
     found = {}
     for process in family:
         with contextlib.suppress(psutil.Error):
-            if process.cmdline()[:3] == common.PRETRAIN and "HOROVOD_RANK" in process.environ():
+            if (
+                process.cmdline()[:2] == [sys.executable, "-m"]
+                and "HOROVOD_RANK" in process.environ()
+            ):
                 found[f"rank {process.environ()['HOROVOD_RANK']}"] = process
     return found
 
@@ -150,9 +170,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--model", choices=_JOBS, default="bert")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        drill = Drill(Path(scratch), arguments.seed)
+        drill = Drill(Path(scratch), arguments.seed, arguments.model)
         expected = drill.chain("undisturbed", total_kills=0)
         equal: list[bool] = []
         while drill.faults.total() < arguments.kills:

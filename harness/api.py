@@ -1,7 +1,7 @@
 """Runs a training program from Python."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from harness.errors import InputError
@@ -14,6 +14,8 @@ def run(
     *,
     hooks: Sequence[Any] = (),
     log_backends: Sequence[Any] = (),
+    pre_allreduce_callbacks: Sequence[Callable[..., Any]] = (),
+    post_allreduce_callbacks: Sequence[Callable[..., Any]] = (),
 ) -> dict[str, float]:
     """Does what `python -m harness.<program> <arguments>` does, but raises where that exits.
 
@@ -22,16 +24,21 @@ def run(
         arguments: Its command line, without the program's name.
         hooks: `SessionRunHook`s for `Estimator.train`. They see every micro-batch.
         log_backends: DLLogger backends. On rank 0 they receive every record.
+        pre_allreduce_callbacks: Each maps (gradient, variable) pairs to such pairs. They see this
+            rank's gradients, still multiplied by the loss scale.
+        post_allreduce_callbacks: The same for the averaged and unscaled gradients.
 
     Returns:
         The results of the final evaluation, or an empty dictionary if none ran.
     """
     from harness.cli import program as cli
     from harness.training import entry
+    from harness.training.callbacks import Callbacks
 
     module = importlib.import_module(f"harness.{program}") if program in PROGRAMS else None
     if module is None or not hasattr(module, "MODEL"):
         raise InputError(f"{program!r} is not a training program. 'python -m harness' lists them.")
     cli.start_logging()
     flags = cli.parse(module.define_flags, arguments)
-    return entry.run(module.MODEL, flags, hooks, log_backends)
+    callbacks = Callbacks(tuple(pre_allreduce_callbacks), tuple(post_allreduce_callbacks))
+    return entry.run(module.MODEL, flags, hooks, log_backends, callbacks)

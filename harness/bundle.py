@@ -4,25 +4,65 @@ import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from harness.cli.flagset import Flags
+from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Schema
 from harness.errors import InputError
-from harness.reporting.clock import Timing
+from harness.reporting.style import LogStyle
 
 # (features, labels, mode, params) -> EstimatorSpec, with a StepContext in params["context"].
 ModelFn = Callable[..., Any]
+# (one record's features, a seed for stateless random ops) -> features of fixed shapes.
+Decoder = Callable[[Mapping[str, Any], Any], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Input:
     """Records to train or evaluate on. `batch_size` is that of one rank's micro-batch."""
 
-    patterns: FilePatterns
+    data: FilePatterns | Arrays
     schema: Schema
     batch_size: int
+    # It runs on several threads. A record on which it fails counts as damaged.
+    decode: Decoder | None = None
+
+
+@dataclass(frozen=True)
+class Serving:
+    """An inference graph. The first dimension of every input and output is the batch."""
+
+    # Valid inputs for (batch size, NumPy generator). They also give names, types and shapes.
+    sample: Callable[[int, Any], Mapping[str, Any]]
+    # Named outputs for named input tensors. Weights come from `tf.get_variable`.
+    build: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+    # A SavedModel's key for each of those names that is not its own key.
+    signature_keys: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Export:
+    """A SavedModel to write when the job ends, in a numbered subdirectory."""
+
+    flag: str
+    directory: Path
+    serving: Callable[[], Serving]
+    # The subdirectory. None means the time, as in Estimator.
+    version: int | None = None
+
+
+@dataclass(frozen=True)
+class Found:
+    """The checkpoint that a job starts from. The last three are empty if it has no manifest."""
+
+    prefix: str
+    shapes: Mapping[str, list[int]]
+    model: str
+    config: Mapping[str, Any]
+    serving: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,23 +77,36 @@ class Job:
     train: Input | None
     eval: Input | None
     train_flops_per_example: float
+    # What --eval_every_steps reads, if not `eval`.
+    validation: Input | None = None
     # Choices made from the flags, for the log and the manifest.
     facts: Mapping[str, Any] = field(default_factory=dict)
-    # What the logs call examples, and DLLogger metadata for the model's own keys.
-    unit: str = "examples"
-    log_metadata: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    # Closing lines in the original's wording, given "Training" or "Inference".
-    timing_lines: Callable[[str, Timing], Sequence[str]] = lambda stage, timing: ()
+    log_style: LogStyle = field(default_factory=LogStyle)
+    export: Export | None = None
+    # Weights that start afresh if --init_checkpoint has them in another shape.
+    replaceable: Sequence[str] = ()
+    # The job once its checkpoint, or the lack of one, has settled what the flags left open.
+    adapt: Callable[[Found | None], "Job"] | None = None
 
 
 @dataclass(frozen=True)
-class Serving:
-    """An inference graph. The first dimension of every input and output is the batch."""
+class Published:
+    """A model as the Hugging Face hub keeps it."""
 
-    # Valid inputs for (batch size, NumPy generator). They also give names, types and shapes.
-    sample: Callable[[int, Any], Mapping[str, Any]]
-    # Named outputs for named input tensors. Weights come from `tf.get_variable`.
-    build: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+    name: str
+    # The content of config.json, and that of preprocessor_config.json if there is one.
+    config: Mapping[str, Any]
+    preprocessor: Mapping[str, Any]
+    tensors: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Weights under our names, with what `Job.config` and `Job.serving` would hold."""
+
+    config: Mapping[str, Any]
+    serving: Mapping[str, Any]
+    tensors: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -65,6 +118,8 @@ class Model:
     plan: Callable[[Flags, int], Job]
     # Takes `Job.config` and `Job.serving`, as the manifest stored them.
     serving: Callable[[Mapping[str, Any], Mapping[str, Any]], Serving]
+    # Converts published weights, or returns None if they are not of this model.
+    convert: Callable[[Published], Imported | None] | None = None
 
 
 def find_model(name: str) -> Model:

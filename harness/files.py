@@ -70,7 +70,9 @@ def _decoded_lines(path: str | Path, what: str, max_bytes: int | None) -> Iterat
             ) from None
 
 
-def read_json_object(path: str | Path, what: str) -> dict[str, Any]:
+def read_json_object(
+    path: str | Path, what: str, max_bytes: int = MAX_JSON_BYTES
+) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged = dict(pairs)
         for key, value in pairs:
@@ -79,7 +81,7 @@ def read_json_object(path: str | Path, what: str) -> dict[str, Any]:
         return merged
 
     too_deep = InputError(f"{what}: {path} nests deeper than {MAX_JSON_DEPTH} levels. Flatten it.")
-    text = "\n".join(read_lines(path, what, MAX_JSON_BYTES))
+    text = "\n".join(read_lines(path, what, max_bytes))
     try:
         content = json.loads(text, object_pairs_hook=unique)
     except ValueError as error:
@@ -132,6 +134,15 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def require_local_directory(path: Path, what: str) -> None:
+    """Checks early, and without creating it, that a directory can be made at `path`."""
+    if path.parts and path.parts[0].endswith(":"):
+        raise InputError(f"{what}: {path} is a URL. Give a local path.")
+    nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{what}: {nearest} is not a writable directory. Choose another path.")
 
 
 def make_directory(path: Path, what: str) -> None:

@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 
 from harness.training import host
+from tests.support.image_jobs import ConvnetJob, ResNetJob
 from tests.support.jobs import Job
 
 host.prepare_process()
@@ -24,10 +25,43 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 
 @pytest.fixture(scope="session")
-def golden():
+def shared():
     if not SHARED.is_dir():
-        pytest.skip(f"the outputs of the original programs are in {SHARED}, which is absent")
-    return SHARED / "golden/bert"
+        pytest.skip(f"real data and the originals' outputs are in {SHARED}, which is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def golden(shared):
+    return shared / "golden/bert"
+
+
+@pytest.fixture
+def resnet(tmp_path):
+    return ResNetJob(tmp_path)
+
+
+@pytest.fixture
+def convnet(tmp_path):
+    return ConvnetJob(tmp_path)
+
+
+@pytest.fixture(params=[Job, ResNetJob], ids=["bert", "resnet"])
+def any_job(request, tmp_path):
+    """For what the runner promises to every model."""
+    return request.param(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _trained_resnet(tmp_path_factory):
+    job = ResNetJob(tmp_path_factory.mktemp("resnet"))
+    job.run("--mode=train_and_evaluate", "--save_checkpoints_steps=4")
+    return job
+
+
+@pytest.fixture
+def trained_resnet(_trained_resnet, tmp_path):
+    return _trained_resnet.copy_to(tmp_path)
 
 
 @pytest.fixture

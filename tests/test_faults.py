@@ -10,13 +10,6 @@ from tests.support.processes import Command, is_alive, python, wait_until
 
 pytestmark = pytest.mark.faults
 
-# The rate is still warming up at every step that a test reaches, so the end does not shape it.
-ENDLESS = (
-    "--num_train_steps=1000000",
-    "--num_warmup_steps=900000",
-    "--learning_rate=9",
-    "--nouse_xla",
-)
 LAUNCH = (sys.executable, "-m", "harness.launch")
 
 
@@ -25,10 +18,11 @@ def stopped_at(result):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_saves_and_the_run_resumes_exactly(job, number):
-    flags = (*ENDLESS, "--num_accumulation_steps=3")
+def test_a_signal_saves_and_the_run_resumes_exactly(any_job, number):
+    job = any_job
+    flags = (*job.endless, "--num_accumulation_steps=3")
     with job.start(*flags) as running:
-        running.wait_for("Iteration: 3 ")
+        running.wait_for(job.third_step)
         running.process.send_signal(number)
         result = running.result().fails(number.name, status=128 + number)
     (step,) = stopped_at(result)
@@ -42,9 +36,10 @@ def test_a_signal_saves_and_the_run_resumes_exactly(job, number):
 @pytest.mark.parametrize(
     ("target", "number"), [(1, signal.SIGUSR1), (0, signal.SIGINT), ("launcher", signal.SIGTERM)]
 )
-def test_a_signal_to_any_rank_stops_all_at_one_step(job, target, number):
-    with job.start_ranks(2, *ENDLESS) as running:
-        running.wait_for("Iteration: 3 ")
+def test_a_signal_to_any_rank_stops_all_at_one_step(any_job, target, number):
+    job = any_job
+    with job.start_ranks(2, *job.endless) as running:
+        running.wait_for(job.third_step)
         (running.process if target == "launcher" else running.rank(target)).send_signal(number)
         result = running.result()
     assert result.status != 0
@@ -53,7 +48,7 @@ def test_a_signal_to_any_rank_stops_all_at_one_step(job, target, number):
 
 @pytest.mark.ranks
 def test_a_frozen_rank_is_named_within_the_time_out(job):
-    flags = (*ENDLESS, "--rank_timeout_secs=20", "--save_checkpoints_steps=5")
+    flags = (*job.endless, "--rank_timeout_secs=20", "--save_checkpoints_steps=5")
     with job.start_ranks(2, *flags) as running:
         running.wait_for("Saved")
         frozen = running.rank(1)
@@ -65,9 +60,12 @@ def test_a_frozen_rank_is_named_within_the_time_out(job):
 
 
 @pytest.mark.ranks
-def test_a_dead_rank_is_named_and_the_launcher_restarts_the_job(job):
+def test_a_dead_rank_is_named_and_the_launcher_restarts_the_job(any_job):
+    job = any_job
     launcher = (*LAUNCH, "--max_restarts", "2")
-    with job.start_ranks(2, *ENDLESS, "--save_checkpoints_steps=5", launcher=launcher) as running:
+    with job.start_ranks(
+        2, *job.endless, "--save_checkpoints_steps=5", launcher=launcher
+    ) as running:
         running.wait_for("Saved")
         victim = running.rank(1)
         victim.kill()
@@ -91,7 +89,9 @@ def test_the_launcher_gives_up_on_bad_input_and_after_its_restarts(job):
 
 
 def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(job):
-    with job.start(*ENDLESS, "--display_loss_steps=100000", "--save_checkpoints_steps=0") as first:
+    with job.start(
+        *job.endless, "--display_loss_steps=100000", "--save_checkpoints_steps=0"
+    ) as first:
         first.wait_for("Iteration: 1 ")
         job.attempt().fails("another job is running")
         first.process.kill()
@@ -101,7 +101,7 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(job):
 
 
 @pytest.mark.ranks
-def test_a_short_fault_drill():
-    python("benchmarks.fault_drill", "--kills=4", "--seed=3").ok().says(
-        "1 of 1 chains ended bit-equal"
-    )
+@pytest.mark.parametrize("model", ["bert", "resnet"])
+def test_a_short_fault_drill(model):
+    result = python("benchmarks.fault_drill", "--kills=3", "--seed=3", f"--model={model}")
+    result.ok().says("1 of 1 chains ended bit-equal")

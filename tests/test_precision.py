@@ -46,7 +46,7 @@ def test_xla_is_the_default_where_it_repays_compiling():
 def test_the_run_config_of_a_gpu_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("TF_CONFIG", '{"cluster": {"worker": ["a:1", "b:1"]}}')
     chosen = choose("--amp --use_xla", GPUS)
-    session = run_config.session_config(chosen, local_rank=5, gpus=8)
+    session = run_config.session_config(chosen, gpu_id=5, gpus=8)
     config = run_config.run_config(session, seed=100, rank=13, scratch_dir=tmp_path)
     assert type(config) is estimator.RunConfig
     assert type(config).__module__.startswith("tensorflow_estimator.")
@@ -57,7 +57,7 @@ def test_the_run_config_of_a_gpu_rank(tmp_path, monkeypatch):
     assert graph.rewrite_options.auto_mixed_precision == graph.rewrite_options.ON
     assert run_config.compute(chosen, training=True).dtype == tf.float32
 
-    plain = run_config.session_config(choose("--nouse_xla", GPUS), local_rank=5, gpus=1)
+    plain = run_config.session_config(choose("--nouse_xla", GPUS), gpu_id=5, gpus=1)
     assert plain.gpu_options.visible_device_list == "0"
     assert not plain.graph_options.optimizer_options.global_jit_level
     assert not plain.graph_options.rewrite_options.auto_mixed_precision
@@ -86,7 +86,7 @@ def test_threads_are_shared_between_local_ranks(monkeypatch):
 )
 def test_loss_scale(kind, finite, expected):
     with tf.Graph().as_default(), tf.Session() as session:
-        scale, flag = LossScale(kind, 8), tf.placeholder(tf.bool, [])
+        scale, flag = LossScale(kind, 8, window=1000), tf.placeholder(tf.bool, [])
         update = scale.update(flag)
         session.run(tf.global_variables_initializer())
         for value in finite:

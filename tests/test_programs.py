@@ -40,7 +40,9 @@ def test_flags_and_records_are_checked_without_tensorflow(job):
 def test_the_spine_knows_no_model():
     spine = [p for p in ROOT.glob("harness/*/*.py") if p.parent.name != "models"]
     assert len(spine) > 30
-    assert not [p for p in spine if re.search("(?i)bert|masked_lm", p.read_text())]
+    assert not [
+        p for p in spine if re.search("(?i)bert|masked_lm|resnet|convnet|mnist", p.read_text())
+    ]
     private = [
         p for p in [*spine, *ROOT.glob("models/**/*.py")] if "tensorflow.python" in p.read_text()
     ]

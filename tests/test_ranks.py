@@ -49,7 +49,8 @@ def test_two_ranks_match_one_at_twice_the_batch(job):
         assert tokens[0] == pytest.approx(tokens[1])
 
 
-def test_resume_is_exact_and_survives_another_number_of_ranks(job):
+def test_resume_is_exact_and_survives_another_number_of_ranks(any_job):
+    job = any_job
     flags = ("--num_accumulation_steps=2", "--save_checkpoints_steps=3", "--keep_checkpoint_max=0")
     straight, first, _ = job.observe(
         {"flags": job.flags(*flags, out="straight")},

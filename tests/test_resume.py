@@ -17,7 +17,8 @@ from tests.support.jobs import make_examples, only_weights, write_checkpoint, wr
     ],
     ids=["in the middle of updates", "among overflows", "compiled"],
 )
-def test_a_run_stopped_anywhere_ends_bit_equal(job, extra, stops):
+def test_a_run_stopped_anywhere_ends_bit_equal(any_job, extra, stops):
+    job = any_job
     pieces = [{"flags": job.flags(*extra), "stop_after": count} for count in [*stops, None]]
     (straight,), *parts = job.observe({"flags": job.flags(*extra, out="straight")}, *pieces)
     assert job.out.bits() == job.output("straight").bits()

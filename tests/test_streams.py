@@ -32,7 +32,7 @@ def corpus_of(directory, sizes, padding=0, pack=bytes):
 
 
 def numbers_in(batch):
-    return [example.decode(record)["n"][1][0] for record in batch.records]
+    return [example.decode(record.payload)["n"][1][0] for record in batch.records]
 
 
 def take(corpus, position, batch_size, steps, ranks=1):
@@ -130,4 +130,11 @@ def test_evaluation_has_the_same_batches_on_any_number_of_ranks(tmp_path, ranks,
 
 def test_the_order_that_saved_positions_refer_to_never_changes(large):
     assert large.fingerprint == "21ac57c60f18dd83"
-    assert take(large, Position(9, epoch=2, window=1, record=50), 6, 1)[0] == [6210, 10496, 2567, 5650, 6799, 7954]
+    assert take(large, Position(9, epoch=2, window=1, record=50), 6, 1)[0] == [
+        6210,
+        10496,
+        2567,
+        5650,
+        6799,
+        7954,
+    ]

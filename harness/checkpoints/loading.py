@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.bundle import Found
 from harness.checkpoints.manifest import Manifest, State, Unreadable
 from harness.checkpoints.store import Store
 from harness.compat import tf
@@ -15,7 +16,7 @@ from harness.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_READ_ERRORS = (tf.errors.OpError, RuntimeError, IndexError, ValueError)
+READ_ERRORS = (tf.errors.OpError, RuntimeError, IndexError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Checkpoint:
 
     def manifest(self) -> Manifest | None:
         return self.state.manifest if self.state else read_manifest(self.prefix.parent)
+
+    def describe(self) -> Found:
+        manifest = self.manifest()
+        stated = (manifest.model, manifest.config, manifest.serving) if manifest else ("", {}, {})
+        return Found(str(self.prefix), self.shapes, *stated)
 
 
 def read_manifest(directory: Path) -> Manifest | None:
@@ -59,7 +65,7 @@ def verify(prefix: Path) -> Checkpoint:
             # The originals' accumulators rightly hold infinities after a float16 overflow.
             if dtype.is_floating and not name.endswith("/accum") and not np.isfinite(value).all():
                 raise Unreadable(f"{name} is not finite")
-    except _READ_ERRORS as error:
+    except READ_ERRORS as error:
         if "Permission denied" in str(error):
             raise InputError(f"cannot read {prefix}: permission denied. Grant access.") from None
         raise Unreadable(str(error).splitlines()[0][:200].rstrip(". ")) from None
@@ -124,7 +130,7 @@ def describe_step(name: str) -> str:
         reader = tf.train.NewCheckpointReader(str(_prefix_of((indexes or [store.directory])[0])))
         has_step = reader.has_tensor("global_step")
         return f"step {reader.get_tensor('global_step')}" if has_step else "weights only, step 0"
-    except (OSError, *_READ_ERRORS):
+    except (OSError, *READ_ERRORS):
         return "step unknown: it cannot be read"
 
 

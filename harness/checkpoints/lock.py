@@ -18,17 +18,17 @@ _PATIENCE_SECONDS = 6.0
 
 
 @contextlib.contextmanager
-def exclusive(directory: Path) -> Iterator[None]:
-    files.make_directory(directory, "--output_dir")
+def exclusive(directory: Path, flag: str) -> Iterator[None]:
+    files.make_directory(directory, flag)
     descriptor = os.open(directory / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        _acquire(descriptor, directory)
+        _acquire(descriptor, directory, flag)
         yield
     finally:
         os.close(descriptor)
 
 
-def _acquire(descriptor: int, directory: Path) -> None:
+def _acquire(descriptor: int, directory: Path, flag: str) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
@@ -36,7 +36,7 @@ def _acquire(descriptor: int, directory: Path) -> None:
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise InputError(
-                    f"--output_dir: another job is running in {directory}. Stop it or choose "
+                    f"{flag}: another job is running in {directory}. Stop it or choose "
                     "another directory; --init_checkpoint can read this one meanwhile."
                 ) from None
             time.sleep(0.1)

@@ -1,5 +1,6 @@
 """Matches a graph's variables to a checkpoint, and makes the Scaffold that loads them."""
 
+import itertools
 import logging
 from collections.abc import Collection, Sequence
 
@@ -12,9 +13,15 @@ log = logging.getLogger(__name__)
 _NAMES_SHOWN = 8
 
 
+def model_weights() -> dict[str, Variable]:
+    """What the default graph's model computes with, as opposed to the state of its training."""
+    variables = (*tf.trainable_variables(), *tf.moving_average_variables())
+    return {variable.op.name: variable for variable in variables}
+
+
 def require_weights(checkpoint: Checkpoint, flag: str) -> None:
     """The checkpoint must hold the default graph's model: no weight fewer, and none more."""
-    weights = {variable.op.name for variable in tf.trainable_variables()}
+    weights = set(model_weights())
     _check_shapes(checkpoint, flag)
     scopes = {name.partition("/")[0] for name in weights}
     surplus = [name for name in _unused(checkpoint, weights) if name.partition("/")[0] in scopes]
@@ -25,9 +32,9 @@ def require_weights(checkpoint: Checkpoint, flag: str) -> None:
         )
 
 
-def for_resume(checkpoint: Checkpoint) -> list[Variable]:
+def for_resume(checkpoint: Checkpoint, flag: str) -> list[Variable]:
     """All weights must match. Training state that is absent starts afresh."""
-    require_weights(checkpoint, "--output_dir")
+    require_weights(checkpoint, flag)
     variables = tf.global_variables()
     loaded = [v for v in variables if checkpoint.dtypes.get(v.op.name) == v.dtype.base_dtype]
     if fresh := {v.op.name for v in variables} - {v.op.name for v in loaded}:
@@ -35,20 +42,23 @@ def for_resume(checkpoint: Checkpoint) -> list[Variable]:
     return loaded
 
 
-def for_warm_start(checkpoint: Checkpoint) -> list[Variable]:
-    """Only weights are loaded, by name."""
-    _check_shapes(checkpoint, "--init_checkpoint")
-    weights = {variable.op.name: variable for variable in tf.trainable_variables()}
-    loaded = [variable for name, variable in weights.items() if name in checkpoint.shapes]
+def for_warm_start(
+    checkpoint: Checkpoint, flag: str, replaceable: Collection[str] = ()
+) -> list[Variable]:
+    """Only weights are loaded, by name. `replaceable` ones may have another shape."""
+    _check_shapes(checkpoint, flag, replaceable)
+    weights = model_weights()
+    loaded = [variable for variable in weights.values() if _fits(checkpoint, variable)]
     if not loaded:
         raise InputError(
-            f"--init_checkpoint: no variable of {checkpoint.prefix} matches the model. It has "
+            f"{flag}: no variable of {checkpoint.prefix} matches the model. It has "
             f"{_some(checkpoint.shapes)}, and the model has {_some(weights)}. "
             "Give a checkpoint of this model."
         )
-    new, unused = weights.keys() - checkpoint.shapes.keys(), _unused(checkpoint, weights)
+    new = weights.keys() - {variable.op.name for variable in loaded}
+    unused = _unused(checkpoint, weights)
     counts = (len(loaded), len(new), len(unused))
-    log.info("--init_checkpoint %s: %d loaded, %d new, %d unused.", checkpoint.prefix, *counts)
+    log.info("%s %s: %d loaded, %d new, %d unused.", flag, checkpoint.prefix, *counts)
     if new:
         log.warning("new, so with random or initial values: %s.", _some(new))
     if unused:
@@ -71,7 +81,10 @@ def scaffold(checkpoint: Checkpoint | None, loaded: Sequence[Variable]) -> tf.tr
                 dtypes=[checkpoint.dtypes[name] for name in names],
             )
         assignments = [
-            variable.assign(tf.cast(value, variable.dtype.base_dtype), read_value=False)
+            variable.assign(
+                tf.reshape(tf.cast(value, variable.dtype.base_dtype), variable.shape),
+                read_value=False,
+            )
             for variable, value in zip(loaded, values, strict=True)
         ]
 
@@ -86,13 +99,23 @@ def scaffold(checkpoint: Checkpoint | None, loaded: Sequence[Variable]) -> tf.tr
     return tf.train.Scaffold(init_op=tf.variables_initializer(rest), init_fn=load)
 
 
-def _check_shapes(checkpoint: Checkpoint, flag: str) -> None:
-    for variable in tf.trainable_variables():
-        name, shape = variable.op.name, variable.shape.as_list()
-        if checkpoint.shapes.get(name, shape) != shape:
+def _fits(checkpoint: Checkpoint, variable: Variable) -> bool:
+    """Leading ones do not count: a dense kernel and a 1x1 convolution's are the same weights."""
+
+    def core(shape: Sequence[int]) -> list[int]:
+        return list(itertools.dropwhile(lambda size: size == 1, shape))
+
+    stored = checkpoint.shapes.get(variable.op.name)
+    return stored is not None and core(stored) == core(variable.shape.as_list())
+
+
+def _check_shapes(checkpoint: Checkpoint, flag: str, exempt: Collection[str] = ()) -> None:
+    for name, variable in model_weights().items():
+        if name in checkpoint.shapes and name not in exempt and not _fits(checkpoint, variable):
             raise InputError(
                 f"{flag}: {name} has shape {checkpoint.shapes[name]} in {checkpoint.prefix}, but "
-                f"{shape} in the model. Use the config that the checkpoint was trained with."
+                f"{variable.shape.as_list()} in the model. Use the config that the checkpoint was "
+                "trained with."
             )
 
 

@@ -36,11 +36,13 @@ class IgnoredParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
     """Marks an old flag that is accepted, with any value or none, and has no effect."""
 
 
-def apply(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
+def apply(
+    flags: absl_flags.FlagValues, arguments: Sequence[str], abbreviable: Sequence[str] = ()
+) -> None:
     """Sets `flags` from a command line. The last value of a repeated flag wins."""
     latest: dict[str, Given] = {}
     for given in _expand(_split_command_line(arguments), (), []):
-        if known := _canonical(flags, given):
+        if known := _canonical(flags, given, abbreviable):
             latest[known.name] = known
     for given in latest.values():
         _assign(flags[given.name], given)
@@ -90,18 +92,28 @@ def _locate(given: Given) -> str:
     return path
 
 
-def _canonical(flags: absl_flags.FlagValues, given: Given) -> Given | None:
-    """Resolves hyphens, aliases and --no prefixes. Warns of an unknown flag."""
+def _canonical(
+    flags: absl_flags.FlagValues, given: Given, abbreviable: Sequence[str]
+) -> Given | None:
+    """Resolves hyphens, aliases, abbreviations and --no prefixes. Warns of an unknown flag."""
     name, value = given.name.replace("-", "_"), given.value
     positive = re.sub("^no_?", "", name)
     if name not in flags and positive in flags and _is_switch(flags[positive]):
         name, value = positive, "false" if _boolean(given) == "true" else "true"
     if name in flags:
         return replace(given, name=flags[name].name, value=value)
-    if name not in _HARMLESS and positive not in _HARMLESS:
-        nearest = difflib.get_close_matches(name.lower(), list(flags), n=1)
-        hint = f" Did you mean --{nearest[0]}?" if nearest else ""
-        log.warning("%sunknown flag --%s is ignored.%s", given.where, given.name, hint)
+    if name in _HARMLESS or positive in _HARMLESS:
+        return None
+    meant = sorted({flags[whole].name for whole in abbreviable if whole.startswith(name)})
+    if len(meant) > 1:
+        raise InputError(
+            f"{given.where}--{given.name} could mean --{' or --'.join(meant)}. Write it in full."
+        )
+    if meant:
+        return replace(given, name=meant[0])
+    nearest = difflib.get_close_matches(name.lower(), list(flags), n=1)
+    hint = f" Did you mean --{nearest[0]}?" if nearest else ""
+    log.warning("%sunknown flag --%s is ignored.%s", given.where, given.name, hint)
     return None
 
 

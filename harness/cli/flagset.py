@@ -20,6 +20,7 @@ class FlagSet:
     def __init__(self) -> None:
         self.values = Flags()
         self._title = "Flags"
+        self.abbreviable: list[str] = []
 
     def group(self, title: str) -> None:
         self._title = title
@@ -45,9 +46,14 @@ class FlagSet:
         self._parsed(absl_flags.IntegerParser(low, high), name, default, meaning)
 
     def number(
-        self, name: str, default: float | None, meaning: str, high: float | None = None
+        self,
+        name: str,
+        default: float | None,
+        meaning: str,
+        low: float = 0,
+        high: float | None = None,
     ) -> None:
-        self._parsed(absl_flags.FloatParser(0, high), name, default, meaning)
+        self._parsed(absl_flags.FloatParser(low, high), name, default, meaning)
 
     def choice(self, name: str, default: str | None, choices: Sequence[str], meaning: str) -> None:
         parser = absl_flags.EnumParser(choices, case_sensitive=False)
@@ -62,6 +68,15 @@ class FlagSet:
 
     def alias(self, old_name: str, name: str) -> None:
         self.values[old_name] = self.values[name]
+
+    def default(self, **values: Any) -> None:
+        """Changes the defaults of flags that are already defined."""
+        for name, value in values.items():
+            self.values.set_default(name, value)
+
+    def allow_prefixes(self) -> None:
+        """The flags defined so far came from argparse, which takes any unambiguous prefix."""
+        self.abbreviable = list(self.values)
 
     def _parsed(self, parser: Any, name: str, default: Any, meaning: str) -> None:
         serializer = absl_flags.ArgumentSerializer[Any]()
@@ -83,6 +98,24 @@ def require(flags: Flags, *names: str) -> None:
     for name in names:
         if not flags[name].value:
             raise InputError(f"--{name} is required. {flags[name].help}")
+
+
+def suggest(flags: Flags, **values: Any) -> None:
+    """Sets each of these flags that the user did not give."""
+    for name, value in values.items():
+        if not flags[name].present:
+            flags[name].value = value
+
+
+def forward(flags: Flags, own: str, shared: str) -> None:
+    """Passes a model's flag, if it has a value, to a shared one. Messages then name the former."""
+    if flags[own].value:
+        flags[shared].value = flags[own].value
+        vars(flags[shared])["given_as"] = own
+
+
+def spelling(flags: Flags, name: str) -> str:
+    return "--" + getattr(flags[name], "given_as", name)
 
 
 def resolved(flags: Flags) -> dict[str, Any]:

@@ -46,23 +46,24 @@ def run(
 
 
 def parse(define_flags: Callable[[FlagSet], None], arguments: Sequence[str]) -> Flags:
-    flags = _define(define_flags).values
-    argument_parser.apply(flags, arguments)
-    return flags
+    flag_set = _define(define_flags)
+    argument_parser.apply(flag_set.values, arguments, flag_set.abbreviable)
+    return flag_set.values
 
 
 def split_arguments(
     arguments: Sequence[str], define_flags: Callable[[FlagSet], None]
 ) -> tuple[list[str], list[str]]:
-    """Parts a program's own flags, which all take a value, from what it passes on."""
+    """Parts a program's own flags from the other words. A switch takes no separate value."""
     names = _define(define_flags).values
     own: list[str] = []
     others: list[str] = []
     remaining = iter(arguments)
     for argument in remaining:
         name, has_value, _ = argument.partition("=")
-        if name.startswith("--") and name[2:].replace("-", "_") in names:
-            own += [argument] if has_value else [argument, next(remaining, "")]
+        if name.startswith("--") and (flag := name[2:].replace("-", "_")) in names:
+            whole = has_value or names[flag].boolean
+            own += [argument] if whole else [argument, next(remaining, "")]
         else:
             (own if argument in _HELP and len(others) < 2 else others).append(argument)
     return own, others

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from harness.cli.flagset import Flags, FlagSet, require
+from harness.cli.flagset import Flags, FlagSet, require, spelling
 from harness.errors import InputError
 
 
@@ -14,6 +14,10 @@ def define(flags: FlagSet) -> None:
     flags.switch("do_train", False, "Train.")
     flags.switch("do_eval", False, "Evaluate the last checkpoint, or else --init_checkpoint.")
     flags.integer("num_train_steps", 100000, "The update at which training ends.")
+    flags.integer("run_steps", None, "Most updates to make in this start. The schedule stays.", 0)
+    flags.switch(
+        "benchmark", False, "Only time it: save and resume nothing, and allow random weights."
+    )
     flags.integer("seed", None, "Seed of weights, dropout and data order. Drawn if absent.", low=0)
     flags.switch("deterministic", False, "Repeat bit for bit on more than 2 ranks, and on GPUs.")
     flags.integer("max_corrupt_records", 0, "Damaged records to skip before stopping.", low=0)
@@ -29,14 +33,26 @@ def define(flags: FlagSet) -> None:
         "Clip the averaged gradient once, not each micro-batch. Results then do not depend on "
         "how a batch is split, but differ from the originals'.",
     )
+    flags.switch("fp16_allreduce", False, "Send gradients between the ranks as float16.")
+    for name, moment in (("pre", "before"), ("post", "after")):
+        flags.text(
+            f"{name}_allreduce_callbacks",
+            None,
+            f"Comma list of MODULE:FUNCTION. Each maps the (gradient, variable) pairs {moment} "
+            "the all-reduce to such pairs.",
+        )
 
     flags.group("Speed")
+    flags.switch("cpu", False, "Use no GPU.")
+    flags.integer("gpu_id", 0, "The GPU of a one-process run. Ranks use their local rank's.", low=0)
     flags.switch("amp", False, "Mixed precision where it helps: GPUs, and CPUs with bfloat16.")
     flags.switch("manual_fp16", False, "Compute in float16 with loss scaling, on any device.")
     flags.choice(
         "amp_dtype", None, ("float16", "bfloat16"), "With --amp, use this type on any device."
     )
     flags.integer("init_loss_scale", 2**32, "First loss scale for float16.", high=2**64)
+    flags.integer("loss_scale_window", 1000, "Good updates after which the loss scale doubles.")
+    flags.number("static_loss_scale", -1, "A fixed loss scale for float16; -1 is dynamic.", low=-1)
     flags.switch("use_xla", True, "Compile with XLA where that makes the run faster.")
     flags.switch("force_xla", False, "Compile with XLA even if the run is too short to gain.")
     flags.integer("intra_op_threads", None, "Threads of each rank. Default: its share of cores.")
@@ -61,28 +77,38 @@ def define(flags: FlagSet) -> None:
     flags.group("Logs")
     flags.text("dllog_path", None, "DLLogger JSON file. Default: OUTPUT_DIR/dllog.json.")
     flags.integer("display_loss_steps", 1, "Log the first update and multiples of this one.")
+    flags.text("tensorboard_dir", None, "Directory for TensorBoard events. Default: OUTPUT_DIR.")
     flags.switch("verbose_logging", False, "List every trainable variable.")
+    flags.switch("dump_graph", False, "Write graph.pbtxt and checkpoint_model.meta in OUTPUT_DIR.")
+    flags.alias("modeling", "dump_graph")
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Each field is the flag of that name."""
+    """Each field but the last two is the flag of that name."""
 
     output_dir: Path
     init_checkpoint: str | None
     do_train: bool
     do_eval: bool
     num_train_steps: int
+    run_steps: int | None
+    benchmark: bool
     seed: int | None
     deterministic: bool
     max_corrupt_records: int
     num_accumulation_steps: int
     allreduce_post_accumulation: bool
     clip_after_accumulation: bool
+    fp16_allreduce: bool
+    cpu: bool
+    gpu_id: int
     amp: bool
     manual_fp16: bool
     amp_dtype: str | None
     init_loss_scale: int
+    loss_scale_window: int
+    static_loss_scale: float
     use_xla: bool
     force_xla: bool
     intra_op_threads: int | None
@@ -95,7 +121,12 @@ class RunOptions:
     rank_timeout_secs: int
     dllog_path: Path
     display_loss_steps: int
+    tensorboard_dir: Path
     verbose_logging: bool
+    dump_graph: bool
+    # How messages name those two, since a model may have its own words for them.
+    output_flag: str
+    init_flag: str
 
 
 def read(flags: Flags) -> RunOptions:
@@ -111,13 +142,22 @@ def read(flags: Flags) -> RunOptions:
         raise InputError("--amp_dtype has no effect alone. Add --amp.")
     if flags.keep_best and not flags.eval_every_steps:
         raise InputError("--keep_best compares evaluations. Add --eval_every_steps.")
-    for name in ("output_dir", "init_checkpoint", "dllog_path"):
-        if "://" in (flags[name].value or ""):
-            raise InputError(f"--{name}={flags[name].value} is a URL. Give a local path.")
-    values = {field.name: getattr(flags, field.name) for field in fields(RunOptions)}
-    values["output_dir"] = Path(flags.output_dir).expanduser()
-    values["dllog_path"] = Path(flags.dllog_path or values["output_dir"] / "dllog.json")
-    return RunOptions(**values)
+    if flags.benchmark and flags.do_train and flags.do_eval:
+        raise InputError("--benchmark saves nothing to evaluate. Drop --do_train or --do_eval.")
+    if flags.static_loss_scale <= 0 and flags.static_loss_scale != -1:
+        raise InputError("--static_loss_scale must be positive, or -1 for dynamic scaling.")
+    for name in ("output_dir", "init_checkpoint", "dllog_path", "tensorboard_dir"):
+        if "://" in (value := flags[name].value or ""):
+            raise InputError(f"{spelling(flags, name)}={value} is a URL. Give a local path.")
+    values = {field.name: flags[field.name].value for field in fields(RunOptions)[:-2]}
+    output_dir = values["output_dir"] = Path(flags.output_dir).expanduser()
+    values["dllog_path"] = Path(flags.dllog_path or output_dir / "dllog.json").expanduser()
+    values["tensorboard_dir"] = Path(flags.tensorboard_dir or output_dir).expanduser()
+    return RunOptions(
+        **values,
+        output_flag=spelling(flags, "output_dir"),
+        init_flag=spelling(flags, "init_checkpoint"),
+    )
 
 
 def needs_eval_data(flags: Flags) -> bool:

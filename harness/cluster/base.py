@@ -27,9 +27,13 @@ class Cluster:
         """Every rank's value, by rank. It must be a JSON value."""
         return [value]
 
-    def average(self, tensors: Sequence[Any], name: str) -> list[Any]:
-        """Graph ops for the mean of each tensor over the ranks."""
+    def average(self, tensors: Sequence[Any], name: str, float16: bool = False) -> list[Any]:
+        """Graph ops for the mean of each tensor over the ranks. `float16` is how they travel."""
         return list(tensors)
+
+    def copy_from_chief(self, variables: Sequence[Any]) -> list[Any]:
+        """Graph ops that give these variables the chief's values."""
+        return []
 
     def broadcast_hooks(self) -> list[Any]:
         """Hooks that give every rank the chief's variables when a session starts."""

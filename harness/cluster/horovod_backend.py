@@ -12,7 +12,7 @@ import numpy as np
 from harness.cluster import watchdog
 from harness.cluster.base import Cluster
 from harness.cluster.launchers import Launch
-from harness.compat import Tensor, tf
+from harness.compat import Tensor, Variable, tf
 from harness.errors import HarnessError, InputError
 
 _REBUILD = "Run 'python -m harness.install_horovod'"
@@ -81,10 +81,21 @@ class HorovodCluster(Cluster):
         self._watchdog.note("working between two exchanges with the other ranks")
         return [json.loads(message) for message in lines.splitlines()]
 
-    def average(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
+    def average(self, tensors: Sequence[Tensor], name: str, float16: bool = False) -> list[Tensor]:
+        compression = self._hvd.Compression.fp16 if float16 else self._hvd.Compression.none
         return [
-            self._hvd.allreduce(tensor, name=f"{name}_{number}", ignore_name_scope=True)
+            self._hvd.allreduce(
+                tensor, compression=compression, name=f"{name}_{number}", ignore_name_scope=True
+            )
             for number, tensor in enumerate(tensors)
+        ]
+
+    def copy_from_chief(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return [
+            variable.assign(
+                self._hvd.broadcast(variable, 0, name=f"copy_{number}", ignore_name_scope=True)
+            )
+            for number, variable in enumerate(variables)
         ]
 
     def broadcast_hooks(self) -> list[Any]:

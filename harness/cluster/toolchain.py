@@ -87,7 +87,9 @@ def find_nccl() -> Nccl | None:
         return None
     if not (cuda_home / "bin/nvcc").exists():
         return None
-    for home in filter(None, (environ.get("HOROVOD_NCCL_HOME"), str(cuda_home), "/usr", "/usr/local")):
+    for home in filter(
+        None, (environ.get("HOROVOD_NCCL_HOME"), str(cuda_home), "/usr", "/usr/local")
+    ):
         header = Path(home) / "include/nccl.h"
         if header.is_file():
             parts = re.findall(r"#define NCCL_(?:MAJOR|MINOR|PATCH) +(\d+)", header.read_text())

@@ -33,13 +33,19 @@ _pool.Add(text_format.Parse(_DESCRIPTOR, descriptor_pb2.FileDescriptorProto()))
 Example: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Example"))
 
 
-def encode(integers: Mapping[str, Sequence[int]], floats: Mapping[str, Sequence[float]]) -> bytes:
+def encode(
+    integers: Mapping[str, Sequence[int]],
+    floats: Mapping[str, Sequence[float]],
+    strings: Mapping[str, bytes] | None = None,
+) -> bytes:
     example = Example()
     features = example.features.feature
     for name, values in integers.items():
         features[name].int64_list.value.extend(values)
     for name, numbers in floats.items():
         features[name].float_list.value.extend(numbers)
+    for name, string in (strings or {}).items():
+        features[name].bytes_list.value.append(string)
     payload: bytes = example.SerializeToString(deterministic=True)
     return payload
 

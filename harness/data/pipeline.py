@@ -1,51 +1,25 @@
 """Feeds checked batches into the graph through tf.data."""
 
-import collections
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from harness.bundle import Decoder
 from harness.compat import Tensor, tf, timestamp
+from harness.data import shuffle
+from harness.data.damage import DamageBudget
+from harness.data.reader import Reader
 from harness.data.schema import Schema
-from harness.data.streams import Batch, Batches, Position
-from harness.errors import HarnessError, explain_os_error
+from harness.data.streams import Position
+from harness.data.tfrecord import Damage
+from harness.errors import HarnessError
 
 _PREFETCHED_BATCHES = 4
+_TYPES = {"int64": tf.int64, "float": tf.float32, "bytes": tf.string}
 
-
-class Reader:
-    """Reads `lookahead` batches ahead, and notes a failure where a generator would raise.
-
-    The batches in hand let the ranks agree to stop, and save, before this one runs dry.
-    """
-
-    def __init__(self, open_batches: Callable[[], Batches], lookahead: int = 0) -> None:
-        self._open_batches, self._lookahead = open_batches, lookahead
-        self._ahead: collections.deque[Batch] = collections.deque()
-        self._batches: Batches | None = None
-        self.failure: HarnessError | None = None
-
-    def fill(self) -> None:
-        self._batches = self._batches or self._open_batches()
-        try:
-            wanted = self._lookahead + 1 - len(self._ahead)
-            self._ahead.extend(itertools.islice(self._batches, wanted))
-        except HarnessError as error:
-            self.failure = error
-        except OSError as error:
-            self.failure = explain_os_error(error)
-
-    def rewind(self) -> None:
-        self._ahead.clear()
-        self._batches = None
-
-    def __iter__(self) -> Iterator[Batch]:
-        self.fill()
-        while self._ahead:
-            yield self._ahead.popleft()
-            self.fill()
+_plain = tf.autograph.experimental.do_not_convert
 
 
 @dataclass(frozen=True)
@@ -54,48 +28,136 @@ class Feed:
 
     features: dict[str, Tensor]
     examples: Tensor
+    # False if the batch lost a record that may not be skipped. The reader then has the failure.
+    usable: Tensor
     position: Tensor
     wait_seconds: Tensor
     initializer: Tensor
 
 
-def feed(reader: Reader, schema: Schema) -> Feed:
-    layout = {
-        feature.name: tf.io.FixedLenFeature(
-            [feature.length.value], tf.int64 if feature.kind == "int64" else tf.float32
-        )
-        for feature in schema.features
-    }
+@dataclass(frozen=True)
+class Decoding:
+    decode: Decoder
+    budget: DamageBudget
+    threads: int
+    rank: int
 
-    def parse(records: Tensor, position: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        features = {
-            name: tf.cast(value, tf.int32) if value.dtype == tf.int64 else value
-            for name, value in tf.io.parse_example(records, layout).items()
-        }
-        return features, tf.size(records), position
 
-    def generate() -> Iterator[tuple[np.ndarray, list[int]]]:
-        for records, position in reader:
-            # NumPy's own string type would drop trailing zero bytes.
-            yield np.array(records, dtype=object), list(position)
+class _Parsed(NamedTuple):
+    features: dict[str, Tensor]
+    examples: Tensor
+    usable: Tensor
+    position: Tensor
 
+
+def feed(reader: Reader, schema: Schema, decoding: Decoding | None, training: bool) -> Feed:
     options = tf.data.Options()
     # Otherwise reading would queue behind the step's ops.
-    options.threading.private_threadpool_size = 1
+    options.threading.private_threadpool_size = decoding.threads if decoding else 1
+    options.threading.max_intra_op_parallelism = 1
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
     with tf.device("/cpu:0"):
-        shapes = ([None], [len(Position._fields)])
-        dataset = tf.data.Dataset.from_generator(generate, (tf.string, tf.int64), shapes)
-        dataset = dataset.map(tf.autograph.experimental.do_not_convert(parse))
+        dataset = _decoded(reader, schema, decoding) if decoding else _parsed(reader, schema)
+        if not training:  # There, each rank must take a step for each batch.
+            dataset = dataset.filter(_plain(lambda batch: batch.examples > 0))
         dataset = dataset.prefetch(_PREFETCHED_BATCHES).with_options(options)
         iterator = tf.data.make_initializable_iterator(dataset)
         asked = timestamp()
         with tf.control_dependencies([asked]):
-            features, examples, position = iterator.get_next()
+            features, examples, usable, position = iterator.get_next()
         with tf.control_dependencies([examples]):
             waited = timestamp() - asked
         # Holding the step back keeps its own ops out of the measured wait.
         with tf.control_dependencies([waited]):
             features = {name: tf.identity(value, name) for name, value in features.items()}
-    return Feed(features, examples, position, waited, iterator.initializer)
+    return Feed(features, examples, usable, position, waited, iterator.initializer)
+
+
+def _strings(values: list[Any]) -> np.ndarray:
+    return np.array(values, dtype=object)  # NumPy's own type would drop trailing zero bytes.
+
+
+def _parse(records: Tensor, schema: Schema, batched: bool) -> dict[str, Tensor]:
+    layout = {
+        feature.name: tf.io.FixedLenFeature([feature.length.value], _TYPES[feature.kind])
+        if feature.length
+        else tf.io.FixedLenSequenceFeature([], _TYPES[feature.kind], allow_missing=True)
+        for feature in schema.features
+    }
+    parsed = (tf.io.parse_example if batched else tf.io.parse_single_example)(records, layout)
+    for feature in schema.features:
+        value = parsed[feature.name]
+        if feature.raw:
+            value = tf.io.decode_raw(value[..., 0], feature.raw.dtype)
+            parsed[feature.name] = tf.reshape(value, [-1] * batched + [feature.raw.count])
+        elif feature.kind == "int64":
+            parsed[feature.name] = tf.cast(value, tf.int32)
+    return dict(parsed)
+
+
+def _parsed(reader: Reader, schema: Schema) -> Any:
+    def generate() -> Iterator[tuple[np.ndarray, list[int]]]:
+        for records, position in reader:
+            yield _strings([record.payload for record in records]), list(position)
+
+    def parse(records: Tensor, position: Tensor) -> _Parsed:
+        features = _parse(records, schema, batched=True)
+        return _Parsed(features, tf.size(records), tf.constant(True), position)
+
+    shapes = ([None], [len(Position._fields)])
+    dataset = tf.data.Dataset.from_generator(generate, (tf.string, tf.int64), shapes)
+    return dataset.map(_plain(parse))
+
+
+def _decoded(reader: Reader, schema: Schema, decoding: Decoding) -> Any:
+    """Decodes record by record. A batch goes on without those that fail, or with one of zeros."""
+
+    def generate() -> Iterator[tuple[Any, ...]]:
+        for records, position in reader:
+            payloads, paths, offsets = zip(*records, strict=True)
+            # Each record's randomness follows from where the stream stands.
+            seeds = shuffle.hash_of(*position, decoding.rank, np.arange(len(records)))
+            names = _strings([path.encode(errors="backslashreplace") for path in paths])
+            keys = seeds.view(np.int32).reshape(-1, 2)
+            yield _strings(list(payloads)), keys, names, list(offsets), list(position)
+
+    def report(payloads: Any, paths: Any, offsets: Any, survivors: Any) -> bool:
+        try:
+            for lost in sorted(set(range(len(payloads))) - set(survivors - 1)):
+                cause = f"{schema.describe(payloads[lost])} cannot be decoded"
+                decoding.budget(Damage(paths[lost].decode(), int(offsets[lost]), cause))
+        except HarnessError as error:
+            reader.failure = reader.failure or error
+            return False
+        return True
+
+    def decode_one(number: Tensor, record: Tensor, key: Tensor) -> tuple[Tensor, Any]:
+        return number, dict(decoding.decode(_parse(record, schema, batched=False), key))
+
+    def decode_batch(
+        records: Tensor, keys: Tensor, paths: Tensor, offsets: Tensor, position: Tensor
+    ) -> Any:
+        def finish(survivors: Tensor, features: dict[str, Tensor]) -> _Parsed:
+            examples = tf.math.count_nonzero(survivors, dtype=tf.int32)
+            usable = tf.cond(
+                tf.equal(examples, count),
+                lambda: tf.constant(True),
+                lambda: tf.py_func(report, [records, paths, offsets, survivors], tf.bool),
+            )
+            return _Parsed(features, examples, tf.reshape(usable, []), position)
+
+        count = tf.size(records)
+        each = tf.data.Dataset.from_tensor_slices((tf.range(count) + 1, records, keys))
+        each = each.map(_plain(decode_one), decoding.threads, deterministic=True).ignore_errors()
+        zeros = tf.nest.map_structure(
+            lambda spec: tf.zeros(spec.shape, spec.dtype), each.element_spec
+        )
+        # Padding comes last, so `take` reaches it only if no record survives.
+        batches = each.batch(tf.cast(count, tf.int64))
+        batches = batches.concatenate(tf.data.Dataset.from_tensors(zeros).batch(1))
+        return batches.take(1).map(_plain(finish))
+
+    types = (tf.string, tf.int32, tf.string, tf.int64, tf.int64)
+    shapes = ([None], [None, 2], [None], [None], [len(Position._fields)])
+    return tf.data.Dataset.from_generator(generate, types, shapes).flat_map(_plain(decode_batch))

@@ -19,18 +19,33 @@ class Bound:
 
 
 @dataclass(frozen=True)
+class RawArray:
+    """What a byte string holds: `count` little-endian values."""
+
+    dtype: Literal["uint8", "float32"]
+    count: int
+
+    @property
+    def size(self) -> int:
+        return self.count * (1 if self.dtype == "uint8" else 4)
+
+
+@dataclass(frozen=True)
 class Feature:
-    """A list of fixed length. With `below`, its values lie in [0, below)."""
+    """A list of values. With `below`, there are that many valid ones, counted from `first`."""
 
     name: str
-    kind: Literal["int64", "float"]
-    length: Bound
+    kind: Literal["int64", "float", "bytes"]
+    # None allows any length, and no feature at all.
+    length: Bound | None
     below: Bound | None = None
+    first: int = 0
+    raw: RawArray | None = None
 
     def problem(self, kind: str, values: list[Any]) -> str | None:
         if kind != self.kind:
             return f"holds {kind} values, not {self.kind}. Make the records again"
-        if len(values) != self.length.value:
+        if self.length and len(values) != self.length.value:
             found, source = f"has length {len(values)}, but", self.length.source
             if source is None:
                 return f"{found} must have length {self.length.value}. Make the records again"
@@ -40,21 +55,35 @@ class Feature:
             )
         if kind == "float" and not math.isfinite(sum(values)):
             return "holds a value that is not finite. Make the records again"
-        if self.below and not 0 <= min(values) <= max(values) < self.below.value:
-            value = min(values) if min(values) < 0 else max(values)
-            found = f"holds {value}, outside 0 to {self.below.value - 1}"
-            if self.below.source is None:
-                return f"{found}. Make the records again"
-            return (
-                f"{found}: {self.below.source} is {self.below.value}. "
-                "Use the settings that the records were made for"
-            )
-        return None
+        if self.raw and len(values[0]) != self.raw.size:
+            return f"holds {len(values[0])} bytes, not {self.raw.size}. Give records of one size"
+        return self._range_problem(values, self.below) if self.below and values else None
+
+    def _range_problem(self, values: list[int], below: Bound) -> str | None:
+        last = self.first + below.value - 1
+        if self.first <= min(values) <= max(values) <= last:
+            return None
+        value = min(values) if min(values) < self.first else max(values)
+        found = f"holds {value}, outside {self.first} to {last}"
+        if below.source is None or value < self.first:
+            return f"{found}. Make the records again"
+        return (
+            f"{found}: {below.source} is {below.value}. "
+            "Use the settings that the records were made for"
+        )
 
 
 @dataclass(frozen=True)
 class Schema:
     features: tuple[Feature, ...]
+    # A feature by which users know a record, such as a file name. It may be absent.
+    title: str | None = None
+
+    def describe(self, payload: bytes) -> str:
+        kind, values = example.decode(payload).get(self.title or "", ("", []))
+        if kind != "bytes" or not values:
+            return "the record"
+        return f"the record of {values[0][:200].decode(errors='replace')!r}"
 
     def check(self, payload: bytes, path: str, offset: int) -> None:
         if problem := self._problem(payload):
@@ -67,6 +96,8 @@ class Schema:
             return "it is not a tf.train.Example. Check that these are the right files"
         for feature in self.features:
             if feature.name not in found:
+                if feature.length is None:
+                    continue
                 return (
                     f"the feature '{feature.name}' is missing; the record has "
                     f"{sorted(found)[:20]}. Check that these records were made for this program"

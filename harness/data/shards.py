@@ -41,11 +41,11 @@ def shard_paths(output_file: str, num_shards: int | None, inputs: Sequence[str])
 
 
 @contextlib.contextmanager
-def writing(paths: Sequence[Path]) -> Iterator[ShardWriter]:
+def writing(paths: Sequence[Path], flag: str = "--output_file") -> Iterator[ShardWriter]:
     with contextlib.ExitStack() as stack:
         scratch = []
         for path in paths:
-            files.make_directory(path.parent, "--output_file")
+            files.make_directory(path.parent, flag)
             scratch.append(stack.enter_context(files.replacing(path)))
             scratch[-1].write_bytes(b"")
         yield ShardWriter(scratch)

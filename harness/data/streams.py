@@ -7,12 +7,13 @@ So the position is the same on all of them, and means the same on any number of 
 import contextlib
 import itertools
 from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from harness.data import shuffle
 from harness.data.corpus import Corpus
+from harness.data.schema import Schema
 from harness.data.tfrecord import RecordFile
 from harness.errors import InputError
 
@@ -33,13 +34,44 @@ class Position(NamedTuple):
     record: int = 0
 
 
+class Record(NamedTuple):
+    payload: bytes
+    path: str
+    offset: int
+
+
 class Batch(NamedTuple):
-    records: list[bytes]
+    records: list[Record]
     # Where the stream stands after the global batch that these records are part of.
     position: Position = Position(0)
 
 
 Batches = Generator[Batch, None, None]
+
+
+class Source(Protocol):
+    """Serialised `tf.train.Example`s, in an order that a `Position` can resume."""
+
+    flag: str
+    schema: Schema
+    # Equal for equal data, wherever it lies.
+    fingerprint: str
+
+    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches: ...
+
+    def evaluation_batches(self, batch_size: int, max_batches: int, share: Share) -> Batches: ...
+
+
+class FileSource:
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+        self.flag, self.schema, self.fingerprint = corpus.flag, corpus.schema, corpus.fingerprint
+
+    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        return training_batches(self._corpus, position, batch_size, share)
+
+    def evaluation_batches(self, batch_size: int, max_batches: int, share: Share) -> Batches:
+        return evaluation_batches(self._corpus, batch_size, max_batches, share)
 
 
 class _Window:
@@ -67,9 +99,10 @@ class _Window:
         keys = shuffle.hash_of(at.seed, at.epoch, self._places[:, 0], self._places[:, 1])
         self._places = self._places[np.argsort(keys, kind="stable")]
 
-    def read(self, start: int, stop: int) -> Iterator[bytes]:
+    def read(self, start: int, stop: int) -> Iterator[Record]:
         for number, offset, length in self._places[start:stop].tolist():
-            yield self._corpus.read(self._files[number], offset, length)
+            file = self._files[number]
+            yield Record(self._corpus.read(file, offset, length), file.path, offset)
 
 
 class _Cursor:
@@ -78,8 +111,8 @@ class _Cursor:
         self.window = _Window(corpus, position)
         self.window.shuffle(position)
 
-    def advance(self, count: int, keep: bool) -> list[bytes]:
-        records: list[bytes] = []
+    def advance(self, count: int, keep: bool) -> list[Record]:
+        records: list[Record] = []
         while count:
             self._leave_spent_windows()
             start = self.position.record
@@ -120,13 +153,13 @@ def training_batches(corpus: Corpus, position: Position, batch_size: int, share:
 
 def evaluation_batches(corpus: Corpus, batch_size: int, max_batches: int, share: Share) -> Batches:
     """At most one pass in file order. Ranks take whole batches in turn, so each is the same."""
-    records: list[bytes] = []
+    records: list[Record] = []
     seen = 0
     for path in corpus.paths:
         with RecordFile(path) as file:
             for offset, length in corpus.records_in(file):
                 if seen // batch_size % share.among == share.number:
-                    records.append(corpus.read(file, offset, length))
+                    records.append(Record(corpus.read(file, offset, length), path, offset))
                 seen += 1
                 if len(records) == batch_size:
                     yield Batch(records)

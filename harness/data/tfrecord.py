@@ -60,6 +60,12 @@ class Damage:
 OnDamage = Callable[[Damage], None]
 
 
+def count_records(path: str) -> int:
+    """Reads only the framing. Damage is left for whoever reads the records to report."""
+    with RecordFile(path) as file:
+        return sum(1 for _ in file.walk(lambda damage: None))
+
+
 class RecordFile:
     """One file. If it is compressed, offsets are those of its inflated content.
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -13,6 +13,23 @@ class Timing:
     # The same with warm-up, saving and evaluation included.
     all_examples: int = 0
     all_seconds: float = 0.0
+    # The part of `seconds` spent waiting for data.
+    input_wait: float = 0.0
+    # The seconds of each timed batch. Training keeps none, so that its memory stays flat.
+    latencies: list[float] = field(default_factory=list)
+
+    @classmethod
+    def side_by_side(cls, ranks: Sequence["Timing"]) -> "Timing":
+        """The examples of all, in the time of the slowest."""
+        slowest = max(ranks, key=lambda rank: rank.seconds)
+        return cls(
+            sum(rank.examples for rank in ranks),
+            slowest.seconds,
+            sum(rank.all_examples for rank in ranks),
+            max(rank.all_seconds for rank in ranks),
+            slowest.input_wait,
+            [latency for rank in ranks for latency in rank.latencies],
+        )
 
     @property
     def throughput(self) -> float | None:
@@ -29,19 +46,25 @@ class Clock:
 
     def start(self) -> None:
         self.timing = Timing()
-        self._laps = 0
+        self.laps = 0
         self._started = self._lap_started = self._now()
 
-    def lap(self, examples: int) -> float:
+    @property
+    def is_warm(self) -> bool:
+        """Whether the last lap was timed."""
+        return self.laps > self.warm_up_laps
+
+    def lap(self, examples: int, input_wait: float = 0.0) -> float:
         """Ends a lap, and returns its seconds."""
         now = self._now()
         seconds, self._lap_started = now - self._lap_started, now
-        self._laps += 1
+        self.laps += 1
         self.timing.all_examples += examples
         self.timing.all_seconds = now - self._started
-        if self._laps > self.warm_up_laps:
+        if self.is_warm:
             self.timing.examples += examples
             self.timing.seconds += seconds
+            self.timing.input_wait += input_wait
         return seconds
 
     @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from harness import files
 DEFAULT = 0
 VERBOSE = 1
 
-Step = int | str | tuple[()]
+Step = int | str | tuple[int, ...]
 Data = Mapping[str, Any]
 
 _PREFIX = "DLLL "
@@ -113,10 +113,17 @@ def _mend_last_line(path: Path) -> None:
         file.write(b"\n")
 
 
+def print_line(text: str) -> None:
+    # Losing the reader of stdout is no reason to lose the run.
+    with contextlib.suppress(BrokenPipeError):
+        print(text, flush=True)
+
+
 class StdoutBackend:
     verbosity = DEFAULT
 
-    def __init__(self) -> None:
+    def __init__(self, step_label: Callable[[Step], str]) -> None:
+        self._step_label = step_label
         self._metadata: dict[str, Data] = {}
 
     def metadata(
@@ -125,11 +132,8 @@ class StdoutBackend:
         self._metadata[metric] = metadata
 
     def log(self, timestamp: datetime, elapsedtime: float, step: Step, data: Data) -> None:
-        label = f"Iteration: {step} " if isinstance(step, int) else ""
         items = " ".join(self._item(key, value) for key, value in data.items())
-        # Losing the reader of stdout is no reason to lose the run.
-        with contextlib.suppress(BrokenPipeError):
-            print(f"DLL {timestamp} - {label} {items}", flush=True)
+        print_line(f"DLL {timestamp} - {self._step_label(step)} {items}")
 
     def flush(self) -> None:
         pass

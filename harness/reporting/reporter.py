@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from harness import files
-from harness.bundle import Job
 from harness.cli.run_flags import RunOptions
 from harness.compat import tf
 from harness.errors import HarnessError
 from harness.reporting import dllogger
 from harness.reporting.clock import Timing
+from harness.reporting.style import Lap, LogStyle, Metrics, Update
 
 log = logging.getLogger(__name__)
 
@@ -22,100 +22,56 @@ LOG_VERSION = 1
 RESULTS_NAME = "eval_results.txt"
 
 
-def _shared_metadata(unit: str) -> dict[str, dict[str, Any]]:
-    loss = {"format": ":.4f", "GOAL": "MINIMIZE", "STAGE": "TRAIN"}
-    rate = {"unit": f"{unit}/s", "format": ":.3f", "GOAL": "MAXIMIZE", "STAGE": "TRAIN"}
-    return {
-        "avg_loss_step": loss,
-        "total_loss": loss,
-        "throughput_train": rate,
-        "throughput_val": {**rate, "STAGE": "VAL"},
-        "tokens_per_second": {**rate, "unit": "tokens/s", "format": ":.1f"},
-        "input_wait": {"unit": "s", **loss},
-        "learning_rate": {"format": ":.8g", "STAGE": "TRAIN"},
-    }
+class Outputs:
+    """The open log and event files. A benchmark leaves no events among those of a real run."""
 
-
-class Reporter:
-    """Writes nothing until `open`, which only the chief calls."""
-
-    def __init__(self, job: Job, options: RunOptions, backends: Sequence[dllogger.Backend]) -> None:
-        self._job, self._options, self._extra_backends = job, options, backends
-        self._json: dllogger.JsonBackend | None = None
-        self._logger = dllogger.Logger([])
+    def __init__(
+        self,
+        options: RunOptions,
+        style: LogStyle,
+        backends: Sequence[dllogger.Backend],
+        attempt: int,
+    ) -> None:
+        self._options = options
+        self._json = dllogger.JsonBackend(options.dllog_path)
+        stdout = dllogger.StdoutBackend(style.step_label)
+        self._logger = dllogger.Logger([self._json, stdout, *backends])
         self._event_writers: dict[Path, Any] = {}
-        self._attempt: dict[str, int] = {}
+        self.attempt: Mapping[str, int] = {"attempt": attempt}
 
-    def open(self, parameters: Mapping[str, Any]) -> None:
-        if self._json:
-            return
-        self._json = dllogger.JsonBackend(self._options.dllog_path)
-        self._logger = dllogger.Logger(
-            [self._json, dllogger.StdoutBackend(), *self._extra_backends]
-        )
-        self._attempt = {"attempt": parameters["attempt"]}
-        metadata = {**self._job.log_metadata}
-        for key, shared in _shared_metadata(self._job.unit).items():
-            metadata.setdefault(key, shared)
-        for key, value in metadata.items():
-            self._logger.metadata(key, value)
-        self._logger.log("PARAMETER", {"log_version": LOG_VERSION, **parameters}, dllogger.VERBOSE)
+    def describe(self, key: str, metadata: Mapping[str, Any]) -> None:
+        self._logger.metadata(key, metadata)
+
+    def record(
+        self, step: dllogger.Step, data: Mapping[str, Any], verbosity: int = dllogger.DEFAULT
+    ) -> None:
+        self._logger.log(step, data, verbosity)
+
+    def line(self, text: str) -> None:
+        dllogger.print_line(text)
+
+    def scalars(self, step: int, values: Metrics, subdirectory: str = "") -> None:
+        if not self._options.benchmark:
+            points = [tf.Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()]
+            with self._events(subdirectory) as writer:
+                writer.add_summary(tf.Summary(value=points), step)
+
+    def forget_after(self, step: int) -> None:
+        """TensorBoard drops the points that an earlier start wrote after this step."""
+        if not self._options.benchmark:
+            with self._events("") as writer:
+                writer.add_session_log(tf.SessionLog(status=tf.SessionLog.START), step + 1)
 
     def close(self) -> None:
         self._logger.flush()
-        if self._json:
-            self._json.close()
+        self._json.close()
         for writer in self._event_writers.values():
             with contextlib.suppress(tf.errors.OpError):
                 writer.close()
 
-    def training_started(self, step: int) -> None:
-        if self._json:
-            # TensorBoard drops the points that an earlier start wrote after this step.
-            with self._events(self._options.output_dir) as writer:
-                writer.add_session_log(tf.SessionLog(status=tf.SessionLog.START), step + 1)
-
-    def update(self, step: int, data: Mapping[str, float]) -> None:
-        self._logger.log(step, {**data, **self._attempt})
-        self._scalars(self._options.output_dir, step, {"loss": data["total_loss"], **data})
-
-    def summary(self, key: str, value: float) -> None:
-        self._logger.log((), {key: value})
-
-    def throughput(self, key: str, stage: str, timing: Timing, warm_up: str) -> None:
-        if timing.throughput is None:
-            log.info(
-                "%s was too short to time: %s warm-up, so %s is left out.", stage, warm_up, key
-            )
-            return
-        self.summary(key, timing.throughput)
-        for line in self._job.timing_lines(stage, timing):
-            log.info("%s", line)
-
-    def periodic_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        data = {f"eval_{name}": value for name, value in sorted(metrics.items())}
-        self._logger.log(step, {**data, **self._attempt})
-        self._scalars(self._options.output_dir / "eval", step, metrics)
-
-    def final_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        if not self._json:
-            return
-        results = {"global_step": step, **metrics}
-        lines = []
-        for name, value in sorted(results.items()):
-            self.summary(name, value)
-            lines.append(f"{name} = {value if isinstance(value, int) else np.float32(value)!s}\n")
-        files.write_text(self._options.output_dir / RESULTS_NAME, "".join(lines))
-        self._scalars(self._options.output_dir / "eval", step, metrics)
-
-    def _scalars(self, directory: Path, step: int, values: Mapping[str, float]) -> None:
-        if self._json:
-            points = [tf.Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()]
-            with self._events(directory) as writer:
-                writer.add_summary(tf.Summary(value=points), step)
-
     @contextlib.contextmanager
-    def _events(self, directory: Path) -> Iterator[Any]:
+    def _events(self, subdirectory: str) -> Iterator[Any]:
+        directory = self._options.tensorboard_dir / subdirectory
         try:
             if directory not in self._event_writers:
                 with tf.Graph().as_default():
@@ -125,5 +81,79 @@ class Reporter:
         except tf.errors.OpError as error:
             raise HarnessError(
                 f"cannot write TensorBoard events in {directory}: {error.message}. "
-                "Free some space and run again."
+                "Check the path, or free some space, and run again."
             ) from None
+
+
+class Reporter:
+    """Passes events to the model's style, but none until `open`, which only the chief calls."""
+
+    def __init__(
+        self, style: LogStyle, options: RunOptions, backends: Sequence[dllogger.Backend]
+    ) -> None:
+        self._style, self._options, self._backends = style, options, backends
+        self._out: Outputs | None = None
+
+    def open(self, parameters: Mapping[str, Any]) -> None:
+        if not self._out:
+            self._out = Outputs(self._options, self._style, self._backends, parameters["attempt"])
+            self._style.opened(self._out, {"log_version": LOG_VERSION, **parameters})
+
+    def close(self) -> None:
+        if self._out:
+            self._out.close()
+
+    def training_started(self, step: int) -> None:
+        if self._out:
+            self._out.forget_after(step)
+
+    def updated(self, update: Update) -> None:
+        if self._out:
+            self._style.updated(self._out, update)
+            if data := update.interval:
+                self._out.scalars(update.step, {"loss": data["total_loss"], **data})
+
+    def trained(self, timing: Timing, last_average_loss: float | None) -> None:
+        if self._out:
+            _explain("Training", timing, f"{self._style.warm_up_updates} update(s)")
+            self._style.trained(self._out, timing, last_average_loss)
+
+    def validated(self, step: int, metrics: Metrics) -> None:
+        if self._out:
+            self._style.validated(self._out, step, metrics)
+            self._out.scalars(step, metrics, "eval")
+
+    def evaluated_batch(self, lap: Lap) -> None:
+        if self._out:
+            self._style.evaluated_batch(self._out, lap)
+
+    def evaluated(self, step: int, metrics: Metrics, timing: Timing) -> None:
+        if not self._out:
+            return
+        _explain("Inference", timing, f"{self._style.warm_up_batches} batch(es)")
+        self._style.evaluated(self._out, step, metrics, timing)
+        self._out.scalars(step, metrics, "eval")
+        if not self._options.benchmark:
+            results = {"global_step": step, **{key: np.float32(x) for key, x in metrics.items()}}
+            lines = [f"{name} = {value!s}\n" for name, value in sorted(results.items())]
+            files.write_text(self._options.output_dir / RESULTS_NAME, "".join(lines))
+
+    def exported(self, directory: Path) -> None:
+        if self._out:
+            self._style.exported(self._out, directory)
+
+    def skipped_records(self, count: int) -> None:
+        if self._out:
+            self._out.record((), {"corrupt_records": count})
+
+
+def _explain(stage: str, timing: Timing, warm_up: str) -> None:
+    if timing.throughput is None:
+        log.info(
+            "%s was too short to time: the warm-up is %s, so its throughput is left out.",
+            stage,
+            warm_up,
+        )
+    else:
+        share = 100 * timing.input_wait / timing.seconds
+        log.info("%s waited for data %.2f%% of the time.", stage, share)

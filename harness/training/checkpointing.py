@@ -50,7 +50,7 @@ class Checkpointer:
 
     def save(self, session: Session, step: int, positions: dict[str, list[int]]) -> None:
         """`positions` is this rank's place in its own data."""
-        if step == self.saved_step:
+        if step == self.saved_step or self._options.benchmark:
             return
         mine = [session.run(self._digest).tolist(), positions]
         digests, all_positions = zip(*self._cluster.gather(mine), strict=True)

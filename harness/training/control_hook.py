@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from harness.cli.run_flags import RunOptions
 from harness.cluster.base import Cluster, describe_failure, first_failure
 from harness.compat import Session, tf
-from harness.data.pipeline import Feed, Reader
+from harness.data.pipeline import Feed
+from harness.data.reader import Reader
 from harness.errors import HarnessError, InputError, Stopped
 from harness.reporting.clock import Clock
 from harness.training.checkpointing import Checkpointer
@@ -18,7 +19,7 @@ from harness.training.train_op import Outcome
 # Ranks vote about this often, but after at most this many micro-batches.
 SECONDS_BETWEEN_VOTES = 0.25
 MAX_STEPS_BETWEEN_VOTES = 8
-# Overflows in a row at the smallest loss scale, after which scaling cannot be the cause.
+# Overflows in a row at a loss scale that cannot fall, after which waiting will not help.
 MAX_HOPELESS_OVERFLOWS = 10
 
 
@@ -49,10 +50,11 @@ class ControlHook(tf.train.SessionRunHook):
         evaluate: Callable[[Session, int], dict[str, float]],
         *,
         options: RunOptions,
+        last_step: int,
         cluster: Cluster,
         requests: StopRequests,
         clock: Clock,
-        loss_scaling: bool,
+        loss_scaling: str | None,
         vote_every_step: bool,
     ) -> None:
         self._fetches = tf.train.SessionRunArgs((outcome, source.feed.position))
@@ -60,6 +62,7 @@ class ControlHook(tf.train.SessionRunHook):
         self._options, self._cluster, self._requests = options, cluster, requests
         self._clock, self._loss_scaling = clock, loss_scaling
         self._max_gap = 1 if vote_every_step else MAX_STEPS_BETWEEN_VOTES
+        self._last_step = last_step
         self._steps_to_vote = 1
         self._hopeless_overflows = 0
         self._positions: dict[str, list[int]] = {}
@@ -84,7 +87,7 @@ class ControlHook(tf.train.SessionRunHook):
         outcome, position = run_values.results
         options = self._options
         self.step = step = int(outcome.step)
-        self._watch_overflows(outcome)
+        self._watch_skips(outcome)
         if outcome.applied or (outcome.skipped and not self.ending):
             # A stop in the middle of an update drops it, and the next start makes it again.
             self._positions = {self._source.fingerprint: position.tolist()}
@@ -93,7 +96,8 @@ class ControlHook(tf.train.SessionRunHook):
             return bool(outcome.applied and every and (step % every == 0 or finished))
 
         finished = step >= options.num_train_steps
-        stop, save = finished or self.ending is not None, due(options.save_checkpoints_steps)
+        stop = step >= self._last_step or self.ending is not None
+        save = due(options.save_checkpoints_steps)
         self._steps_to_vote -= 1
         if self._steps_to_vote == 0 and not stop:
             stop, timer_is_due = self._vote()
@@ -119,16 +123,23 @@ class ControlHook(tf.train.SessionRunHook):
             self.ending = error
             return False
 
-    def _watch_overflows(self, outcome: Outcome) -> None:
+    def _watch_skips(self, outcome: Outcome) -> None:
         if outcome.applied:
             self._hopeless_overflows = 0
-        elif outcome.skipped and outcome.loss_scale <= 1:
+        elif outcome.skipped:
+            self.ending = first_failure(
+                self._cluster.gather(describe_failure(self._source.reader.failure))
+            )
+            is_static = self._loss_scaling == "static"
+            if self.ending or (outcome.loss_scale > 1 and not is_static):
+                return
             self._hopeless_overflows += 1
             if not self._loss_scaling or self._hopeless_overflows >= MAX_HOPELESS_OVERFLOWS:
                 self.ending = InputError(
                     f"the gradient of step {self.step + 1} is not finite (the loss is "
                     f"{outcome.loss}), so training stopped before applying it. Lower the learning "
-                    "rate, lengthen the warm-up or train in float32."
+                    f"rate{' or --static_loss_scale' * is_static}, lengthen the warm-up or train "
+                    "in float32."
                 )
 
     def _vote(self) -> tuple[bool, bool]:
@@ -151,6 +162,7 @@ class ControlHook(tf.train.SessionRunHook):
         for rank, vote in enumerate(votes):
             if vote.signal:
                 saved = "which is saved" if self.step else "before the first update"
+                saved = "of a benchmark" if self._options.benchmark else saved
                 return Stopped(
                     f"{signal.Signals(vote.signal).name} to rank {rank} stopped training at step "
                     f"{self.step}, {saved}. Run the same command again to continue.",

@@ -1,28 +1,34 @@
 """Everything that can be checked before TensorFlow is imported, and then the runner."""
 
 import contextlib
+import dataclasses
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.bundle import Input, Job, Model
+from harness import files
+from harness.bundle import Decoder, Found, Input, Job, Model
 from harness.checkpoints import lock
 from harness.cli import flagset, run_flags
 from harness.cli.flagset import Flags
 from harness.cli.run_flags import RunOptions
 from harness.cluster import launchers
 from harness.cluster.launchers import Launch
+from harness.data.arrays import Arrays, ArraySource
 from harness.data.corpus import Corpus
 from harness.data.damage import DamageBudget
+from harness.data.streams import FileSource, Source
 from harness.errors import InputError
 from harness.training import host
+from harness.training.callbacks import Callbacks
 
 
 @dataclass(frozen=True)
 class Records:
-    corpus: Corpus
+    source: Source
     batch_size: int
+    decode: Decoder | None
 
 
 @dataclass(frozen=True)
@@ -34,25 +40,56 @@ class Request:
     options: RunOptions
     flags: dict[str, Any]
     launch: Launch
-    train: Records | None
-    eval: Records | None
     damage: DamageBudget
+    callbacks: Callbacks
+    train: Records | None = None
+    validation: Records | None = None
+    eval: Records | None = None
+
+    def adapted(self, found: Found | None) -> "Request":
+        return self.sampled(self.job.adapt(found)) if self.job.adapt else self
+
+    def sampled(self, job: Job) -> "Request":
+        """The request for `job`, with a sample of its records checked."""
+
+        def sample(wanted: Input | None) -> Records | None:
+            if wanted is None:
+                return None
+            data, schema = wanted.data, wanted.schema
+            source: Source = (
+                ArraySource(data, schema)
+                if isinstance(data, Arrays)
+                else FileSource(Corpus(data, schema, self.damage))
+            )
+            return Records(source, wanted.batch_size, wanted.decode)
+
+        train, evaluation = sample(job.train), sample(job.eval)
+        validation = sample(job.validation) or evaluation
+        return dataclasses.replace(
+            self, job=job, train=train, validation=validation, eval=evaluation
+        )
 
 
 def run(
-    model: Model, flags: Flags, hooks: Sequence[Any] = (), log_backends: Sequence[Any] = ()
+    model: Model,
+    flags: Flags,
+    hooks: Sequence[Any] = (),
+    log_backends: Sequence[Any] = (),
+    callbacks: Callbacks | None = None,
 ) -> dict[str, float]:
     """Trains and evaluates as the flags say, and returns the final evaluation's results."""
-    request = _check(model, flags)
-    is_chief = request.launch.rank == 0
-    with lock.exclusive(request.options.output_dir) if is_chief else contextlib.nullcontext():
-        host.prepare_process()
+    host.prepare_process()
+    request = _check(model, flags, callbacks or Callbacks())
+    options = request.options
+    with contextlib.ExitStack() as stack:
+        if request.launch.rank == 0 and not options.benchmark:
+            stack.enter_context(lock.exclusive(options.output_dir, options.output_flag))
         from harness.training import runner
 
         return runner.run(request, hooks, log_backends)
 
 
-def _check(model: Model, flags: Flags) -> Request:
+def _check(model: Model, flags: Flags, callbacks: Callbacks) -> Request:
     launch = launchers.detect()
     launchers.refuse_tf_config_cluster(launch)
     if launch.size > 1 and importlib.util.find_spec("horovod") is None:
@@ -63,14 +100,8 @@ def _check(model: Model, flags: Flags) -> Request:
         )
     job = model.plan(flags, launch.size)
     options = run_flags.read(flags)
-    damage = DamageBudget(options.max_corrupt_records)
-
-    def sample(source: Input | None) -> Records | None:
-        if source is None:
-            return None
-        return Records(Corpus(source.patterns, source.schema, damage), source.batch_size)
-
-    resolved = flagset.resolved(flags)
-    return Request(
-        model, job, options, resolved, launch, sample(job.train), sample(job.eval), damage
-    )
+    if job.export:
+        files.require_local_directory(job.export.directory, job.export.flag)
+    damage, resolved = DamageBudget(options.max_corrupt_records), flagset.resolved(flags)
+    callbacks = callbacks.after_those_of(flags)
+    return Request(model, job, options, resolved, launch, damage, callbacks).sampled(job)

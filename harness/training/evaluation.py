@@ -9,10 +9,12 @@ import numpy as np
 
 from harness.cluster.base import Cluster, describe_failure, first_failure
 from harness.compat import Session, tf
-from harness.data.pipeline import Feed, Reader
+from harness.data.pipeline import Feed
+from harness.data.reader import Reader
 from harness.errors import InputError
 from harness.nn import metrics
 from harness.reporting.clock import Clock, Timing
+from harness.reporting.style import Lap
 
 
 class Evaluation(tf.train.SessionRunHook):
@@ -21,9 +23,20 @@ class Evaluation(tf.train.SessionRunHook):
     It is a hook for `Estimator.evaluate`. During training, `run` drives it in that session.
     """
 
-    def __init__(self, spec: Any, feed: Feed, reader: Reader, cluster: Cluster) -> None:
-        self._feed, self._reader, self._cluster = feed, reader, cluster
-        pairs = {**spec.eval_metric_ops, "loss": metrics.mean(spec.loss)}
+    def __init__(
+        self,
+        spec: Any,
+        feed: Feed,
+        reader: Reader,
+        cluster: Cluster,
+        warm_up_batches: int = 0,
+        on_batch: Callable[[Lap], None] = lambda lap: None,
+    ) -> None:
+        self._feed, self._reader, self._cluster, self._on_batch = feed, reader, cluster, on_batch
+        pairs = {"loss": metrics.mean(spec.loss), **spec.eval_metric_ops}
+        self._figures = (feed.examples, feed.wait_seconds)
+        # Each rank keeps moving statistics of its own, and the chief's are the ones saved.
+        self._share_statistics = cluster.copy_from_chief(tf.moving_average_variables())
         self.names = sorted(pairs)
         self._values = {name: value for name, (value, _) in pairs.items()}
         self.update = tf.group([update for _, update in pairs.values()])
@@ -31,7 +44,7 @@ class Evaluation(tf.train.SessionRunHook):
         self._reset = tf.group(tf.variables_initializer(self._sums), feed.initializer)
         self._totals = [tf.placeholder(v.dtype.base_dtype, v.shape) for v in self._sums]
         self._assign_totals = tf.group(list(map(tf.assign, self._sums, self._totals)))
-        self._clock = Clock(warm_up_laps=1)
+        self._clock = Clock(warm_up_batches)
         self.results: dict[str, float] = {}
         self.timing = Timing()
 
@@ -41,25 +54,30 @@ class Evaluation(tf.train.SessionRunHook):
         self._clock.start()
 
     def before_run(self, run_context: Any) -> Any:
-        return tf.train.SessionRunArgs(self._feed.examples)
+        return tf.train.SessionRunArgs(self._figures)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._count(run_values.results)
+        self._count(*run_values.results)
 
     def end(self, session: Session) -> None:
         self._combine(session, complete=True)
 
     def run(self, session: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
         """Returns the metrics, or none if any rank was interrupted."""
+        session.run(self._share_statistics)
         self.after_create_session(session)
         with contextlib.suppress(tf.errors.OutOfRangeError):
             while not interrupted():
-                self._count(session.run([self.update, self._feed.examples])[1])
+                self._count(*session.run([self.update, self._figures])[1])
         self._combine(session, complete=not interrupted())
         return self.results
 
-    def _count(self, examples: int) -> None:
-        self._clock.lap(int(examples))
+    def _count(self, examples: int, waited: float) -> None:
+        clock, number = self._clock, self._clock.laps
+        seconds = clock.lap(int(examples), float(waited))
+        if clock.is_warm:
+            clock.timing.latencies.append(seconds)
+        self._on_batch(Lap(number, int(examples) * self._cluster.size, seconds, clock.is_warm))
         self._cluster.note_progress("evaluating")
 
     def _combine(self, session: Session, complete: bool) -> None:
@@ -79,5 +97,4 @@ class Evaluation(tf.train.SessionRunHook):
             raise InputError(
                 f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."
             )
-        examples, seconds, all_examples, all_seconds = zip(*timings, strict=True)
-        self.timing = Timing(sum(examples), max(seconds), sum(all_examples), max(all_seconds))
+        self.timing = Timing.side_by_side([Timing(*timing) for timing in timings])

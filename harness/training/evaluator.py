@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.compat import Tensor, estimator, tf
-from harness.data import pipeline
 from harness.training.entry import Records
+from harness.training.evaluation import Evaluation
 from harness.training.rank import Rank
 
 
@@ -22,22 +22,24 @@ class Evaluator:
             returned = evaluator.evaluate(self._input_fn, hooks=rank.cluster.broadcast_hooks())
             tf.summary.FileWriterCache.get(evaluator.eval_dir()).close()
         step, results = int(returned["global_step"]), self._evaluation.results
-
-        def report() -> None:
-            timing = self._evaluation.timing
-            rank.reporter.throughput("throughput_val", "Inference", timing, "its first batch is")
-            rank.reporter.final_evaluation(step, results)
-
-        rank.cluster.from_chief(report)
+        timing = self._evaluation.timing
+        rank.cluster.from_chief(lambda: rank.reporter.evaluated(step, results, timing))
         return {"global_step": step, **results}
 
     def _input_fn(self) -> dict[str, Tensor]:
-        self._feed = pipeline.feed(self._reader, self._records.corpus.schema)
+        self._feed = self._rank.feed(self._reader, self._records, training=False)
         return self._feed.features
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
         rank = self._rank
-        spec, self._evaluation = rank.build_evaluation(self._reader, self._feed)
+        spec = rank.evaluation_spec(self._feed, "eval")
+        warm_up, on_batch = (
+            rank.request.job.log_style.warm_up_batches,
+            rank.reporter.evaluated_batch,
+        )
+        self._evaluation = Evaluation(
+            spec, self._feed, self._reader, rank.cluster, warm_up, on_batch
+        )
         scaffold = rank.cluster.together(rank.origin.scaffold)
         rank.cluster.from_chief(rank.open_log)
         return estimator.EstimatorSpec(

@@ -8,6 +8,7 @@ from harness.data.pipeline import Feed
 from harness.reporting.clock import Clock
 from harness.reporting.progress import Progress
 from harness.reporting.reporter import Reporter
+from harness.reporting.style import Lap, Update
 from harness.training.train_op import Outcome
 
 
@@ -45,6 +46,7 @@ class LoggingHook(tf.train.SessionRunHook):
         self._reporter, self._progress = reporter, progress
         self._interval = _Interval()
         self._losses: list[float] = []
+        self._waited = 0.0
         self._last_average: float | None = None
 
     def after_create_session(self, session: Session, coord: Any) -> None:
@@ -55,43 +57,49 @@ class LoggingHook(tf.train.SessionRunHook):
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         outcome, waited = run_values.results
-        interval = self._interval
-        interval.input_wait += float(waited)
+        self._waited += float(waited)
         self._losses.append(float(outcome.loss))
         if not (outcome.applied or outcome.skipped):
             return
+        interval, clock, examples = self._interval, self._clock, self._settings.global_batch
         # An overflow costs a whole update's work, so it counts for speed but not for loss.
-        interval.seconds += self._clock.lap(self._settings.global_batch)
+        lap = Lap(clock.laps, examples, clock.lap(examples, self._waited), clock.is_warm)
+        interval.seconds += lap.seconds
+        interval.input_wait += self._waited
         interval.updates += 1
-        interval.tokens += float(outcome.tokens)
-        losses, self._losses = self._losses, []
+        interval.tokens += float(outcome.totals.get("tokens", 0))
+        losses, self._losses, self._waited = self._losses, [], 0.0
         if outcome.applied:
             interval.loss += sum(losses)
             interval.micro_batches += len(losses)
-            step = int(outcome.step)
-            self._progress.update(step)
-            if step == 1 or step % self._settings.every == 0:
-                self._log(step, outcome)
+            self._last_average = interval.loss / interval.micro_batches
+            self._report(outcome, lap)
 
     def end(self, session: Session) -> None:
-        warm_up = f"its first {self._clock.warm_up_laps} updates are"
-        self._reporter.throughput("throughput_train", "Training", self._clock.timing, warm_up)
-        if self._last_average is not None:
-            self._reporter.summary("total_loss", self._last_average)
+        self._reporter.trained(self._clock.timing, self._last_average)
 
-    def _log(self, step: int, outcome: Outcome) -> None:
+    def _report(self, outcome: Outcome, lap: Lap) -> None:
+        step = int(outcome.step)
+        self._progress.update(step)
+        values = {name: float(value) for name, value in outcome.logged.items()}
+        values["total_loss"] = float(outcome.loss)
+        values["learning_rate"] = float(str(outcome.learning_rate))  # float32's shortest digits
+        totals = {name: float(value) for name, value in outcome.totals.items()}
+        is_due = step == 1 or step % self._settings.every == 0
+        interval = self._end_interval(values, outcome) if is_due else None
+        self._reporter.updated(Update(step, lap, values, totals, interval))
+
+    def _end_interval(self, values: dict[str, float], outcome: Outcome) -> dict[str, float]:
         interval, self._interval = self._interval, _Interval()
-        self._last_average = interval.loss / interval.micro_batches
         data = {
             "throughput_train": interval.updates * self._settings.global_batch / interval.seconds,
-            **{name: float(value) for name, value in outcome.logged.items()},
-            "total_loss": float(outcome.loss),
-            "avg_loss_step": self._last_average,
-            "learning_rate": float(str(outcome.learning_rate)),  # float32's shortest digits
+            **values,
+            "avg_loss_step": interval.loss / interval.micro_batches,
         }
+        data["learning_rate"] = data.pop("learning_rate")  # NVIDIA's lines have it here.
         if self._settings.loss_scaling:
             data["loss_scaler"] = int(outcome.loss_scale)
         if interval.tokens:
             data["tokens_per_second"] = interval.tokens / interval.seconds
         data["input_wait"] = interval.input_wait / interval.updates
-        self._reporter.update(step, data)
+        return data

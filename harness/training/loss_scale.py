@@ -1,10 +1,9 @@
-"""Dynamic loss scaling for float16, under the originals' variable names."""
+"""Loss scaling for float16, under the originals' variable names."""
 
 from typing import Literal
 
 from harness.compat import Tensor, Variable, tf
 
-STEPS_BEFORE_DOUBLING = 1000
 _MAX_SCALE = 2.0**64
 
 
@@ -12,10 +11,19 @@ def _state(name: str, value: float, dtype: tf.DType) -> Variable:
     return tf.get_variable(name, initializer=tf.constant(value, dtype), trainable=False)
 
 
+class StaticLossScale:
+    def __init__(self, value: float) -> None:
+        self.value = tf.constant(value, tf.float32)
+
+    def update(self, finite: Tensor) -> Tensor:
+        return tf.no_op()
+
+
 class LossScale:
     """Halves on each overflow ("amp") or on every second one ("manual"), and never below 1."""
 
-    def __init__(self, kind: Literal["amp", "manual"], initial: float) -> None:
+    def __init__(self, kind: Literal["amp", "manual"], initial: float, window: int) -> None:
+        self._window = window
         manual = kind == "manual"
         self._scale = _state("loss_scale" if manual else "current_loss_scale", initial, tf.float32)
         self._good = _state("good_steps", 0, tf.int32 if manual else tf.int64)
@@ -24,7 +32,7 @@ class LossScale:
 
     def update(self, finite: Tensor) -> Tensor:
         good = tf.where_v2(finite, self._good + 1, tf.zeros_like(self._good))
-        double, halve = good >= STEPS_BEFORE_DOUBLING, ~finite
+        double, halve = good >= self._window, ~finite
         writes = []
         if self._bad is not None:
             bad = self._bad + tf.cast(~finite, tf.int32)

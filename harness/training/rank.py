@@ -4,19 +4,18 @@ import functools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.checkpoints.manifest import Manifest
 from harness.cluster.base import Cluster
 from harness.compat import estimator, tf
-from harness.data import pipeline, streams
-from harness.data.pipeline import Reader
+from harness.data import pipeline
+from harness.data.reader import Reader
 from harness.data.streams import Position, Share
 from harness.reporting.reporter import Reporter
 from harness.training import run_config
 from harness.training.context import StepContext
 from harness.training.entry import Records, Request
-from harness.training.evaluation import Evaluation
 from harness.training.start import Origin, Start
 from harness.training.tuning import Tuning
 
@@ -34,6 +33,12 @@ class Rank:
     manifest: Manifest
     reporter: Reporter
 
+    @property
+    def last_step(self) -> int:
+        """Where this start ends."""
+        total, cap = self.request.options.num_train_steps, self.request.options.run_steps
+        return total if cap is None else min(total, self.start.step + cap)
+
     def estimator(self, model_fn: Any, scratch_dir: Path) -> Any:
         seed, rank = self.start.seed, self.cluster.rank
         config = run_config.run_config(self.session_config, seed, rank, scratch_dir)
@@ -49,9 +54,9 @@ class Rank:
         self.reporter.open({**manifest.flags, **manifest.settings, **manifest.versions, **run})
 
     def training_reader(self, records: Records, lookahead: int) -> Reader:
-        corpus, start = records.corpus, self.start
+        source, start = records.source, self.start
         share = self._share(records)
-        if saved := start.positions.get(corpus.fingerprint):
+        if saved := start.positions.get(source.fingerprint):
             position = Position(*saved)
         else:
             # Counting epochs from the step avoids an order that the run has already seen.
@@ -59,27 +64,31 @@ class Rank:
             if start.step:
                 cause = "the files have changed" if start.positions else "none was saved"
                 log.warning("no data position to resume (%s), so a new epoch begins.", cause)
-        batches = (corpus, position, records.batch_size, share)
-        return self._filled(
-            Reader(functools.partial(streams.training_batches, *batches), lookahead)
-        )
+        batches = functools.partial(source.training_batches, position, records.batch_size, share)
+        return self._filled(Reader(batches, lookahead))
 
     def evaluation_reader(self, records: Records) -> Reader:
         limit = self.request.options.max_eval_steps
-        batches = (records.corpus, records.batch_size, limit, self._share(records))
-        return self._filled(Reader(functools.partial(streams.evaluation_batches, *batches)))
+        batches = (records.batch_size, limit, self._share(records))
+        return self._filled(Reader(functools.partial(records.source.evaluation_batches, *batches)))
 
-    def build_evaluation(self, reader: Reader, feed: pipeline.Feed) -> tuple[Any, Evaluation]:
-        context = StepContext(run_config.compute(self.tuning, training=False))
-        spec = self.call_model(feed.features, estimator.ModeKeys.EVAL, context)
-        return spec, Evaluation(spec, feed, reader, self.cluster)
+    def feed(self, reader: Reader, records: Records, training: bool) -> pipeline.Feed:
+        decoding = None
+        if records.decode:
+            budget, threads = self.request.damage, self.tuning.threads
+            decoding = pipeline.Decoding(records.decode, budget, threads, self.cluster.rank)
+        return pipeline.feed(reader, records.source.schema, decoding, training)
+
+    def evaluation_spec(self, feed: pipeline.Feed, role: Literal["validation", "eval"]) -> Any:
+        context = StepContext(run_config.compute(self.tuning, training=False), role)
+        return self.call_model(feed.features, estimator.ModeKeys.EVAL, context)
 
     def _share(self, records: Records) -> Share:
         """Ranks with other files than this one's, as on another host's disk, read apart."""
-        own = records.corpus.fingerprint
+        own = records.source.fingerprint
         fingerprints = self.cluster.gather(own)
         if (sets := len(set(fingerprints))) > 1:
-            log.info("The ranks see %d different sets of files for %s.", sets, records.corpus.flag)
+            log.info("The ranks see %d different sets of files for %s.", sets, records.source.flag)
         return Share(fingerprints[: self.cluster.rank].count(own), fingerprints.count(own))
 
     def _filled(self, reader: Reader) -> Reader:

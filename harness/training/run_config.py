@@ -10,10 +10,11 @@ from harness.nn.fusion import Fuser
 from harness.training.tuning import Tuning
 
 
-def session_config(tuning: Tuning, local_rank: int, gpus: int) -> tf.ConfigProto:
+def session_config(tuning: Tuning, gpu_id: int, gpus: int) -> tf.ConfigProto:
     config = tf.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=tuning.threads)
     rewrites = config.graph_options.rewrite_options
     if tuning.device == "cpu":
+        config.device_count["GPU"] = 0
         # Each op already fills the cores, and one at a time keeps memory low.
         config.inter_op_parallelism_threads = 1
         # Grappler finds nothing to gain in a tuned graph, and regroups sums in varying order.
@@ -22,7 +23,7 @@ def session_config(tuning: Tuning, local_rank: int, gpus: int) -> tf.ConfigProto
 
     config.inter_op_parallelism_threads = max(2, tuning.threads)
     # Slurm may show each rank only its own GPU.
-    config.gpu_options.visible_device_list = str(local_rank % gpus)
+    config.gpu_options.visible_device_list = str(gpu_id % gpus)
     config.gpu_options.allow_growth = True
     if tuning.xla:
         config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.ON_1

@@ -7,11 +7,13 @@ import platform
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from harness.bundle import Export, Found
 from harness.checkpoints.loading import read_manifest
 from harness.checkpoints.manifest import Manifest
 from harness.cluster.base import Cluster
 from harness.compat import enable_op_determinism, tf
 from harness.errors import InputError
+from harness.export import saved_model
 from harness.reporting.reporter import RESULTS_NAME, Reporter
 from harness.training import host, run_config, tuning
 from harness.training.entry import Records, Request
@@ -24,7 +26,7 @@ from harness.version import __version__
 log = logging.getLogger(__name__)
 
 # Flags that hold no path and may still differ between ranks.
-_PER_RANK_FLAGS = {"seed", "intra_op_threads", "verbose_logging"}
+_PER_RANK_FLAGS = {"seed", "intra_op_threads", "verbose_logging", "gpu_id"}
 
 
 def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> dict[str, float]:
@@ -33,22 +35,31 @@ def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> 
     hardware = _prepare_hardware(request, cluster)
     flops = job.train_flops_per_example * (request.train.batch_size if request.train else 0)
     chosen = tuning.choose(options, hardware, flops)
-    config = run_config.session_config(chosen, cluster.launch.local_rank, hardware.gpus)
-    reporter = Reporter(job, options, log_backends)
+    gpu_id = cluster.launch.local_rank if cluster.size > 1 else options.gpu_id
+    config = run_config.session_config(chosen, gpu_id, hardware.gpus)
+    reporter = Reporter(job.log_style, options, log_backends)
 
     with cluster.connected(config), contextlib.closing(reporter), _explaining_memory():
-        settings = _settings(request, cluster, chosen)
         _require_same_job(request, cluster, chosen)
         origin = Origin(options)
-        survey = cluster.from_chief(lambda: vars(origin.survey(request.model.name, job.config)))
+        request = _adapted(request, cluster, origin)
+        settings = _settings(request, cluster, chosen)
+        survey = cluster.from_chief(lambda: vars(origin.survey(request.model.name, request.job)))
         start = Start(**survey)
         manifest = _manifest(request, start, settings)
         rank = Rank(request, cluster, chosen, config, origin, start, manifest, reporter)
 
         step = _train(rank, request.train, hooks) if request.train else start.step
         results = _evaluate(rank, request.eval, step) if request.eval and options.do_eval else {}
+        if export := request.job.export:
+            cluster.from_chief(lambda: _export(rank, export, trained=step > start.step))
         _report_damage(rank)
         return results
+
+
+def _adapted(request: Request, cluster: Cluster, origin: Origin) -> Request:
+    found = cluster.from_chief(lambda: (chosen := origin.find()) and vars(chosen))
+    return cluster.together(lambda: request.adapted(found and Found(**found)))
 
 
 @contextlib.contextmanager
@@ -72,7 +83,9 @@ def _join(request: Request) -> Cluster:
 
 
 def _prepare_hardware(request: Request, cluster: Cluster) -> tuning.Hardware:
-    gpus = len(tf.config.experimental.list_physical_devices("GPU"))
+    gpus = 0 if request.options.cpu else len(tf.config.experimental.list_physical_devices("GPU"))
+    if 0 < gpus <= request.options.gpu_id:
+        raise InputError(f"--gpu_id={request.options.gpu_id}: the GPUs here are 0 to {gpus - 1}.")
     if not gpus:
         host.keep_freed_memory()
     if request.options.deterministic:
@@ -98,6 +111,7 @@ def _require_same_job(request: Request, cluster: Cluster, chosen: tuning.Tuning)
         **request.job.facts,
         "keep_best": request.options.keep_best or "unset",
         "precision": chosen.precision,
+        "gradient callbacks": [len(request.callbacks.pre), len(request.callbacks.post)],
         **{
             f"--{name}": value
             for name, value in request.flags.items()
@@ -132,8 +146,8 @@ def _manifest(request: Request, start: Start, settings: dict[str, Any]) -> Manif
 
 def _train(rank: Rank, records: Records, hooks: Sequence[Any]) -> int:
     options, start, now = rank.request.options, rank.start, rank.manifest
-    if start.step >= options.num_train_steps:
-        log.info("Training is complete: --num_train_steps is %d.", options.num_train_steps)
+    if start.step >= rank.last_step:
+        log.info("Training is complete: it ends at step %d.", rank.last_step)
         return start.step
     log.info("Seed %d%s.", start.seed, " (drawn)" if options.seed is None else "")
     if earlier := rank.origin.earlier:
@@ -143,7 +157,7 @@ def _train(rank: Rank, records: Records, hooks: Sequence[Any]) -> int:
         if changed := describe_changes(before, after):
             log.warning("changed since the checkpoint: %s.", changed)
     step = Trainer(rank, records, hooks).train()
-    if options.do_eval:
+    if (options.do_eval or rank.request.job.export) and not options.benchmark:
         rank.cluster.from_chief(rank.origin.follow_training)
     return step
 
@@ -152,7 +166,7 @@ def _evaluate(rank: Rank, records: Records, step: int) -> dict[str, float]:
     options = rank.request.options
     subject = {
         "step": step,
-        "data": records.corpus.fingerprint,
+        "data": records.source.fingerprint,
         "batches": [records.batch_size, options.max_eval_steps],
         "precision": rank.tuning.precision,
     }
@@ -172,12 +186,23 @@ def _evaluate(rank: Rank, records: Records, step: int) -> dict[str, float]:
         log.info("Its evaluation is in %s.", results_path)
         return {}
     results = Evaluator(rank, records).evaluate()
-    rank.cluster.from_chief(record)
+    if not options.benchmark:
+        rank.cluster.from_chief(record)
     return results
+
+
+def _export(rank: Rank, export: Export, trained: bool) -> None:
+    checkpoint, options = rank.origin.checkpoint, rank.request.options
+    if checkpoint is None or (options.benchmark and options.do_train):
+        log.warning("%s is ignored, because this run has no checkpoint to export.", export.flag)
+    elif options.do_train and not trained and (found := saved_model.holding(export, checkpoint)):
+        log.info("Its SavedModel is in %s.", found)
+    else:
+        rank.reporter.exported(saved_model.export(export, checkpoint))
 
 
 def _report_damage(rank: Rank) -> None:
     own = sorted(rank.request.damage.skipped.copy())
     if skipped := {tuple(place) for places in rank.cluster.gather(own) for place in places}:
         log.warning("%d damaged record(s) were skipped.", len(skipped))
-        rank.reporter.summary("corrupt_records", len(skipped))
+        rank.reporter.skipped_records(len(skipped))

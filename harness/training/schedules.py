@@ -1,23 +1,71 @@
 """Learning-rate curves: functions of the number of updates applied so far."""
 
+import math
 from dataclasses import dataclass
 
 from harness.compat import Tensor, tf
 
 
 @dataclass(frozen=True)
-class WarmUpThenPolynomial:
-    """Rises from 0 towards `peak`, then follows `decay_from * (1 - step / total) ** power`."""
+class _WarmUp:
+    """Rises from 0 towards `peak`, and then follows `_decayed`."""
 
     peak: float
     warmup_steps: int
-    total_steps: int
-    decay_from: float
-    power: float = 1.0
 
     def __call__(self, step: Tensor) -> Tensor:
         done = tf.cast(step, tf.float64)
         rising = self.peak * done / max(self.warmup_steps, 1)
-        remaining = tf.nn.relu(1 - done / self.total_steps)
-        falling = self.decay_from * remaining**self.power
-        return tf.cast(tf.where_v2(step < self.warmup_steps, rising, falling), tf.float32)
+        rate = tf.where_v2(step < self.warmup_steps, rising, self._decayed(done))
+        return tf.cast(rate, tf.float32)
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class WarmUpThenPolynomial(_WarmUp):
+    """`decay_from * (1 - step / total) ** power`"""
+
+    total_steps: int
+    decay_from: float
+    power: float = 1.0
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        return self.decay_from * tf.nn.relu(1 - done / self.total_steps) ** self.power
+
+
+@dataclass(frozen=True)
+class WarmUpThenCosine(_WarmUp):
+    """Half a cosine, which starts at step 0 and not at the end of the warm-up."""
+
+    total_steps: int
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        return self.peak * (1 + tf.cos(math.pi * tf.minimum(done / self.total_steps, 1))) / 2
+
+
+@dataclass(frozen=True)
+class WarmUpThenSteps(_WarmUp):
+    """A tenth as much after each boundary. With none, the rate is constant."""
+
+    boundaries: tuple[int, ...] = ()
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        rate = self.peak * tf.ones_like(done)
+        for boundary in self.boundaries:
+            rate = tf.where_v2(done > boundary, rate / 10, rate)
+        return rate
+
+
+@dataclass(frozen=True)
+class WarmUpThenQuadratic(_WarmUp):
+    """MLPerf's curve for LARS: a parabola from the end of the warm-up down to `floor`."""
+
+    total_steps: int
+    floor: float = 1e-4
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        span = max(self.total_steps - self.warmup_steps, 0) + 1
+        remaining = tf.nn.relu(1 - tf.nn.relu(done - self.warmup_steps) / span)
+        return self.floor + (self.peak - self.floor) * remaining**2

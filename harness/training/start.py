@@ -2,10 +2,11 @@
 
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from harness.bundle import Found, Job
 from harness.checkpoints import loading, restoring
 from harness.checkpoints.loading import Checkpoint
 from harness.checkpoints.manifest import Manifest
@@ -39,17 +40,33 @@ class Origin:
         self.checkpoint: Checkpoint | None = None
         self.resuming = False
         self.earlier: Manifest | None = None
+        self._damaged: list[int] = []
+        self._replaceable: Sequence[str] = ()
+        self._ignores_directory = options.benchmark and options.do_train
 
-    def survey(self, model: str, config: Mapping[str, Any]) -> Start:
+    def find(self) -> Found | None:
+        """Picks the checkpoint to start from, and verifies it."""
         options = self._options
-        self.store.recover()
-        checkpoint, damaged = loading.newest_intact(self.store, "--output_dir")
-        latest = loading.read_manifest(options.output_dir)
+        if not options.benchmark:
+            self.store.recover()
+        if not self._ignores_directory:
+            self.checkpoint, self._damaged = loading.newest_intact(self.store, options.output_flag)
+        self.resuming = self.checkpoint is not None
+        if options.init_checkpoint and not self.resuming:
+            self.checkpoint = loading.locate(options.init_checkpoint, options.init_flag)
+        return self.checkpoint.describe() if self.checkpoint else None
+
+    def survey(self, model: str, job: Job) -> Start:
+        options = self._options
+        checkpoint = self.checkpoint if self.resuming else None
+        latest = None if self._ignores_directory else loading.read_manifest(options.output_dir)
+        # Evaluation alone must not score a layer of random weights.
+        self._replaceable = job.replaceable if options.do_train else ()
         if checkpoint:
-            self._resume(checkpoint, model, config)
+            self._resume(checkpoint, model, job.config)
         else:
-            self._begin(latest, config)
-        for step in damaged if options.do_train else ():
+            self._begin(latest, job.config)
+        for step in self._damaged if options.do_train else ():
             log.warning("moved the damaged step %d to %s.", step, self.store.set_aside(step))
 
         known = self.earlier or latest
@@ -65,15 +82,17 @@ class Origin:
 
     def follow_training(self) -> None:
         """Moves on to the checkpoint that training has just saved."""
-        if checkpoint := loading.newest_intact(self.store, "--output_dir")[0]:
+        if checkpoint := loading.newest_intact(self.store, self._options.output_flag)[0]:
             self.checkpoint, self.resuming = checkpoint, True
 
     def scaffold(self) -> tf.train.Scaffold:
         """Loads the variables of the default graph."""
         loaded: list[Variable] = []
-        if self.checkpoint:
-            match = restoring.for_resume if self.resuming else restoring.for_warm_start
-            loaded = match(self.checkpoint)
+        if self.checkpoint and self.resuming:
+            loaded = restoring.for_resume(self.checkpoint, self._options.output_flag)
+        elif self.checkpoint:
+            flag = self._options.init_flag
+            loaded = restoring.for_warm_start(self.checkpoint, flag, self._replaceable)
         if self._options.verbose_logging:
             names = {variable.op.name for variable in loaded}
             for variable in tf.trainable_variables():
@@ -82,45 +101,49 @@ class Origin:
         return restoring.scaffold(self.checkpoint, loaded)
 
     def _resume(self, checkpoint: Checkpoint, model: str, config: Mapping[str, Any]) -> None:
-        self.checkpoint, self.resuming, self.earlier = checkpoint, True, checkpoint.manifest()
-        remedy = "or give it as --init_checkpoint with a new --output_dir."
+        self.earlier = checkpoint.manifest()
+        flag, init_flag = self._options.output_flag, self._options.init_flag
+        remedy = f"or give it as {init_flag} with a new {flag}."
         if checkpoint.step is None:
-            raise InputError(f"--output_dir: {checkpoint.prefix} has no step. Remove it, {remedy}")
+            raise InputError(f"{flag}: {checkpoint.prefix} has no step. Remove it, {remedy}")
         if self.earlier:
             before = {"model": self.earlier.model, **self.earlier.config}
             if changed := describe_changes(before, {"model": model, **config}):
                 raise InputError(
-                    f"--output_dir: the model config has changed since {checkpoint.prefix} was "
+                    f"{flag}: the model config has changed since {checkpoint.prefix} was "
                     f"saved: {changed}. Restore the config, {remedy}"
                 )
         verb = "Resuming from" if self._options.do_train else "Evaluating"
         log.info("%s %s (step %d).", verb, checkpoint.prefix, checkpoint.step)
         if name := self._options.init_checkpoint:
             log.warning(
-                "--output_dir's checkpoint (step %d) overrides --init_checkpoint=%s (%s).",
+                "%s's checkpoint (step %d) overrides %s=%s (%s).",
+                flag,
                 checkpoint.step,
+                init_flag,
                 name,
                 loading.describe_step(name),
             )
 
     def _begin(self, latest: Manifest | None, config: Mapping[str, Any]) -> None:
         options = self._options
-        if latest or (options.output_dir / "checkpoint").exists():
+        if not options.benchmark and (latest or (options.output_dir / "checkpoint").exists()):
             log.warning(
                 "%s holds an earlier run but no checkpoint, so this one starts at step 0.",
                 options.output_dir,
             )
-        if options.init_checkpoint:
-            self.checkpoint = loading.locate(options.init_checkpoint, "--init_checkpoint")
+        if self.checkpoint:
             source = self.checkpoint.manifest()
             if source and (changed := describe_changes(source.config, config)):
-                log.warning("the config differs from that of --init_checkpoint: %s.", changed)
+                log.warning("the config differs from that of %s: %s.", options.init_flag, changed)
         elif options.do_train:
             log.info("Training from random weights.")
+        elif options.benchmark:
+            log.warning("there is no checkpoint: the weights are random, and so are the scores.")
         else:
             raise InputError(
-                f"--do_eval: {options.output_dir} holds no checkpoint, so it would score random "
-                "weights. Add --do_train or --init_checkpoint, or correct --output_dir."
+                f"{options.output_dir} holds no checkpoint, so evaluation would score random "
+                f"weights. Train first, add {options.init_flag}, or correct {options.output_flag}."
             )
 
     def _best_so_far(self) -> float | None:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from harness.cli.run_flags import RunOptions
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, Variable, tf
-from harness.nn.fusion import Fuser
-from harness.training.loss_scale import LossScale
+from harness.nn.compute import Compute
+from harness.training.callbacks import Callbacks, run_callbacks
+from harness.training.loss_scale import LossScale, StaticLossScale
 from harness.training.optimizers import Optimizer, zeros_like_variable
 from harness.training.tuning import Tuning
 
@@ -32,16 +33,26 @@ class Outcome(NamedTuple):
     loss: Tensor
     learning_rate: Tensor
     loss_scale: Tensor
-    # Real tokens in the whole update, over all ranks, or 0.
-    tokens: Tensor
+    # Sums over the whole update and all ranks, once it has ended.
+    totals: dict[str, Tensor]
     logged: dict[str, Tensor]
 
 
 class TrainOp:
     """Create it before the model's graph, which needs `micro_step` for its randomness."""
 
-    def __init__(self, options: RunOptions, tuning: Tuning, cluster: Cluster, fuser: Fuser) -> None:
-        self._options, self._cluster, self._fuser = options, cluster, fuser
+    def __init__(
+        self,
+        options: RunOptions,
+        tuning: Tuning,
+        cluster: Cluster,
+        compute: Compute,
+        callbacks: Callbacks,
+        usable: Tensor,
+    ) -> None:
+        """If `usable` is false on any rank, all skip the update."""
+        self._options, self._cluster, self._compute = options, cluster, compute
+        self._fuser, self._callbacks, self._usable = compute.fuser, callbacks, usable
         self._parts = options.num_accumulation_steps
         self._step = tf.train.get_global_step().read_value()
         # A checkpoint holds no half-made update, so this and the sums are local variables.
@@ -49,7 +60,11 @@ class TrainOp:
         self._part = self._part_counter.read_value()
         self.micro_step = self._step * self._parts + self._part
         kind = tuning.loss_scaling
-        self._scale = LossScale(kind, options.init_loss_scale) if kind else None
+        self._scale = (
+            LossScale(kind, options.init_loss_scale, options.loss_scale_window)
+            if kind == "amp" or kind == "manual"
+            else StaticLossScale(options.static_loss_scale if kind else 1.0)
+        )
         # Saved in place of those, since the originals need their names to resume.
         self.at_rest: dict[str, Tensor] = {}
         self.outcome: Outcome | None = None
@@ -59,54 +74,53 @@ class TrainOp:
         loss: Tensor,
         recipe: Recipe,
         logged: Mapping[str, Tensor] | None = None,
-        tokens: Tensor = 0,
+        totals: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
-        """`logged` names scalars for the log, and `tokens` counts this micro-batch's."""
+        """Both name scalars for the log. `totals` are added up over micro-batches and ranks."""
+        totals = totals or {}
         self._recipe = recipe
         self._rate = recipe.learning_rate(self._step)
-        scale = self._scale.value if self._scale else tf.constant(1.0)
+        scale = self._scale.value
         gradients = self._differentiate(loss * scale)
         recipe.optimizer.create_slots(self._variables)
         factor = 1 / (scale * self._parts)
-        tokens = tf.cast(tokens, tf.float64)
+        # One exchange carries the totals and, last, the number of unusable batches.
+        counts = tf.stack([tf.cast(x, tf.float64) for x in (*totals.values(), ~self._usable)])
 
         if self._parts == 1:
             ended = tf.constant(True)
-            applied, tokens = self._update(gradients, factor, tokens, reduce=True, clip=True)
+            applied, counts = self._update(gradients, factor, counts, reduce=True, clip=True)
         else:
             ended = tf.equal(self._part, self._parts - 1)
-            applied, tokens = self._accumulate(gradients, factor, tokens, ended)
+            applied, counts = self._accumulate(gradients, factor, counts, ended)
         step = self._step + tf.cast(applied, tf.int64)
         skipped = ended & ~applied
+        summed = {name: counts[place] for place, name in enumerate(totals)}
         self.outcome = Outcome(
-            step, applied, skipped, loss, self._rate, scale, tokens, dict(logged or {})
+            step, applied, skipped, loss, self._rate, scale, summed, dict(logged or {})
         )
-        return tf.group(
-            tf.train.get_global_step().assign(step),
-            tokens,
-            name="train_op",
-        )
+        return tf.group(tf.train.get_global_step().assign(step), counts, name="train_op")
 
     def _differentiate(self, loss: Tensor) -> list[Tensor]:
         variables = tf.trainable_variables()
         # Pairs, because the order in which AddN sums more terms depends on timing.
         pairwise = tf.AggregationMethod.EXPERIMENTAL_TREE
         found = tf.gradients(loss, variables, aggregation_method=pairwise)
-        self._variables = [v for v, g in zip(variables, found, strict=True) if g is not None]
-        gradients = [tf.convert_to_tensor(gradient) for gradient in found if gradient is not None]
-        for variable, gradient in zip(self._variables, gradients, strict=True):
-            gradient.set_shape(variable.shape)
+        gradients, self._variables = run_callbacks(self._callbacks.pre, found, variables)
         return gradients
 
+    def _average(self, gradients: list[Tensor], name: str) -> list[Tensor]:
+        return self._cluster.average(gradients, name, self._options.fp16_allreduce)
+
     def _accumulate(
-        self, gradients: list[Tensor], factor: Tensor, tokens: Tensor, ended: Tensor
+        self, gradients: list[Tensor], factor: Tensor, counts: Tensor, ended: Tensor
     ) -> tuple[Tensor, Tensor]:
         options = self._options
         # Unclipped gradients are linear, so one all-reduce gives the same sum as many.
         clip_each = self._recipe.clip_norm is not None and not options.clip_after_accumulation
         reduce_each = clip_each and not options.allreduce_post_accumulation
         if reduce_each:
-            gradients = self._cluster.average(gradients, "micro_gradient")
+            gradients = self._average(gradients, "micro_gradient")
         if clip_each:
             factor = self._checked_factor(gradients, factor, clip=True)
 
@@ -118,26 +132,34 @@ class TrainOp:
             self.at_rest[total.op.name] = total.initial_value
             with tf.control_dependencies([self._fuser.call(_add, total, gradient, factor, first)]):
                 sums.append(total.read_value())
-        token_sum = _local("token_sum", tf.constant(0, tf.float64))
-        tokens = token_sum.assign(tf.where_v2(first, tokens, token_sum + tokens))
+        zeros = tf.zeros(counts.shape, tf.float64)
+        count_sums = _local("count_sums", zeros)
+        counts = count_sums.assign(tf.where_v2(first, counts, count_sums + counts))
 
         one = tf.constant(1.0)
         result = tf.cond(
             ended,
-            lambda: self._update(sums, one, tokens, reduce=not reduce_each, clip=not clip_each),
-            lambda: (tf.constant(False), tf.constant(0, tf.float64)),
+            lambda: self._update(sums, one, counts, reduce=not reduce_each, clip=not clip_each),
+            lambda: (tf.constant(False), zeros),
         )
         advance = self._part_counter.assign((self._part + 1) % self._parts)
-        with tf.control_dependencies([advance, *sums]):
+        with tf.control_dependencies([advance, counts, *sums]):
             return tf.identity(result[0]), tf.identity(result[1])
 
     def _update(
-        self, gradients: list[Tensor], factor: Tensor, tokens: Tensor, reduce: bool, clip: bool
+        self, gradients: list[Tensor], factor: Tensor, counts: Tensor, reduce: bool, clip: bool
     ) -> tuple[Tensor, Tensor]:
-        """Returns whether the update was applied, and the tokens of all ranks."""
+        """Returns whether the update was applied, and the counts of all ranks."""
         if reduce:
-            gradients = self._cluster.average(gradients, "gradient")
-        tokens = self._cluster.average([tokens], "tokens")[0] * self._cluster.size
+            gradients = self._average(gradients, "gradient")
+        counts = self._cluster.average([counts], "counts")[0] * self._cluster.size
+        variables = self._variables
+        if self._callbacks.post:
+            # A callback that clips must not hide an overflow.
+            factor = self._checked_factor(gradients, factor, clip=False)
+            unscaled = [gradient * factor for gradient in gradients]
+            gradients, variables = run_callbacks(self._callbacks.post, unscaled, variables)
+            factor = tf.where_v2(tf.is_finite(factor), 1.0, math.nan)
         # An overflow on one rank is in everyone's average by now, so all decide alike.
         factor = self._checked_factor(gradients, factor, clip)
         finite = tf.is_finite(factor)
@@ -146,14 +168,15 @@ class TrainOp:
         def apply() -> Tensor:
             updates = [
                 self._recipe.optimizer.apply(self._fuser, variable, gradient, scalars)
-                for variable, gradient in zip(self._variables, gradients, strict=True)
+                for variable, gradient in zip(variables, gradients, strict=True)
             ]
+            updates += [make() for make in self._compute.with_update]
             with tf.control_dependencies(updates):
                 return tf.constant(True)
 
-        applied = tf.cond(finite, apply, lambda: tf.constant(False))
-        with tf.control_dependencies([self._scale.update(finite)] if self._scale else []):
-            return tf.identity(applied), tokens
+        applied = tf.cond(finite & tf.equal(counts[-1], 0), apply, lambda: tf.constant(False))
+        with tf.control_dependencies([self._scale.update(finite)]):
+            return tf.identity(applied), counts
 
     def _checked_factor(self, gradients: Sequence[Tensor], factor: Tensor, clip: bool) -> Tensor:
         """Folds clipping into `factor`, to spare a pass. NaN if any gradient is not finite."""

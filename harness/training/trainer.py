@@ -6,7 +6,6 @@ from typing import Any
 
 from harness.checkpoints.saving import BackgroundSaver
 from harness.compat import Session, Tensor, estimator, tf
-from harness.data import pipeline
 from harness.errors import InputError
 from harness.reporting.clock import Clock
 from harness.reporting.progress import Progress
@@ -16,12 +15,11 @@ from harness.training.context import StepContext
 from harness.training.control_hook import MAX_STEPS_BETWEEN_VOTES, ControlHook, Source
 from harness.training.entry import Records
 from harness.training.evaluation import Evaluation
+from harness.training.graph_dump import GraphDump
 from harness.training.logging_hook import LoggingHook, LogSettings
 from harness.training.rank import Rank
 from harness.training.stopping import StopRequests, UserHook
 from harness.training.train_op import Outcome, TrainOp
-
-WARM_UP_UPDATES = 5
 
 
 class Trainer:
@@ -46,16 +44,23 @@ class Trainer:
         return self._control.step
 
     def _input_fn(self) -> dict[str, Tensor]:
-        self._feed = pipeline.feed(self._reader, self._records.corpus.schema)
+        self._feed = self._rank.feed(self._reader, self._records, training=True)
         return self._feed.features
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
         rank = self._rank
         compute = run_config.compute(rank.tuning, training=True)
-        train_op = TrainOp(self._options, rank.tuning, rank.cluster, compute.fuser)
+        train_op = TrainOp(
+            self._options,
+            rank.tuning,
+            rank.cluster,
+            compute,
+            rank.request.callbacks,
+            self._feed.usable,
+        )
         stream = tf.constant(rank.start.seed + (rank.cluster.rank << 32), tf.int64)
         compute.seed = tf.stack([stream, train_op.micro_step])
-        spec = rank.call_model(features, mode, StepContext(compute, train_op))
+        spec = rank.call_model(features, mode, StepContext(compute, "train", train_op))
         assert train_op.outcome is not None, "the model_fn must call train_op.minimize"
         if self._options.eval_every_steps:
             self._build_evaluation()
@@ -63,43 +68,47 @@ class Trainer:
         scaffold = rank.cluster.together(rank.origin.scaffold)
         # Only now is the checkpoint known to fit, and so only now is anything written.
         rank.cluster.from_chief(self._announce)
-        saver = None
+        saver, hooks = None, list(spec.training_hooks)
         if rank.cluster.is_chief:
             saver = BackgroundSaver(rank.origin.store, scaffold, train_op.at_rest)
             self._cleanup.callback(saver.close)
+        if self._options.dump_graph:
+            hooks.append(GraphDump(self._options.output_dir, scaffold, rank.cluster))
         return estimator.EstimatorSpec(
             mode,
             # Estimator would abort one rank on a NaN. The control hook stops all, and saves.
             loss=tf.where_v2(tf.is_nan(spec.loss), float("inf"), spec.loss),
             train_op=spec.train_op,
             scaffold=scaffold,
-            training_hooks=[*spec.training_hooks, *self._hooks(train_op.outcome, saver)],
+            training_hooks=[*hooks, *self._hooks(train_op.outcome, saver)],
         )
 
     def _announce(self) -> None:
-        self._rank.manifest.write(self._options.output_dir)
+        if not self._options.benchmark:
+            self._rank.manifest.write(self._options.output_dir)
         self._rank.open_log()
         self._rank.reporter.training_started(self._rank.start.step)
 
     def _hooks(self, outcome: Outcome, saver: BackgroundSaver | None) -> list[Any]:
         rank, options = self._rank, self._options
-        clock = Clock(WARM_UP_UPDATES)
+        clock = Clock(rank.request.job.log_style.warm_up_updates)
         scaling = rank.tuning.loss_scaling is not None
-        progress = Progress("Training", "steps", options.num_train_steps, rank.start.step)
+        progress = Progress("Training", "steps", rank.last_step, rank.start.step)
         if rank.cluster.is_chief:
             self._cleanup.enter_context(progress)
         global_batch = rank.manifest.settings["global_batch"]
         settings = LogSettings(options.display_loss_steps, global_batch, scaling)
         self._control = ControlHook(
             outcome,
-            Source(self._feed, self._reader, self._records.corpus.fingerprint),
+            Source(self._feed, self._reader, self._records.source.fingerprint),
             Checkpointer(saver, rank.cluster, options, rank.start, rank.manifest),
             self._evaluate,
             options=options,
+            last_step=rank.last_step,
             cluster=rank.cluster,
             requests=self._requests,
             clock=clock,
-            loss_scaling=scaling,
+            loss_scaling=rank.tuning.loss_scaling,
             vote_every_step=rank.cluster.size == 1 or bool(self._user_hooks),
         )
         logger = LoggingHook(outcome, self._feed, settings, clock, rank.reporter, progress)
@@ -107,12 +116,13 @@ class Trainer:
 
     def _build_evaluation(self) -> None:
         """It shares the training graph's variables, so it is built once and loads nothing."""
-        rank, records, best = self._rank, self._rank.request.eval, self._options.keep_best
+        rank, records, best = self._rank, self._rank.request.validation, self._options.keep_best
         assert records is not None
         reader = rank.evaluation_reader(records)
         with tf.name_scope("evaluation"):
-            feed = pipeline.feed(reader, records.corpus.schema)
-            _, self._evaluation = rank.build_evaluation(reader, feed)
+            feed = rank.feed(reader, records, training=False)
+            spec = rank.evaluation_spec(feed, "validation")
+            self._evaluation = Evaluation(spec, feed, reader, rank.cluster)
         if best and best not in self._evaluation.names:
             names = ", ".join(self._evaluation.names)
             raise InputError(f"--keep_best={best} is not a metric. Give one of {names}.")
@@ -121,5 +131,5 @@ class Trainer:
         assert self._evaluation is not None
         results = self._evaluation.run(session, lambda: self._requests.signal is not None)
         if results:
-            self._rank.reporter.periodic_evaluation(step, results)
+            self._rank.reporter.validated(step, results)
         return results

@@ -26,7 +26,7 @@ class Tuning:
     precision: str
     # Whether TensorFlow's graph rewrite inserts the casts, rather than the model.
     amp_rewrite: bool
-    loss_scaling: Literal["amp", "manual"] | None
+    loss_scaling: Literal["amp", "manual", "static"] | None
     # Fused kernels on a CPU; the whole graph on a GPU.
     xla: bool
     onednn: bool
@@ -45,6 +45,7 @@ def choose(options: RunOptions, hardware: Hardware, flops_per_micro_batch: float
     elif options.amp and hardware.bfloat16 and hardware.onednn:
         precision = "bfloat16"
     scaled = precision == "float16"
+    dynamic: Literal["amp", "manual"] = "manual" if options.manual_fp16 else "amp"
 
     flops = flops_per_micro_batch * options.num_accumulation_steps * options.num_train_steps
     xla_helps = on_gpu or flops >= _MIN_FLOPS_FOR_XLA
@@ -52,7 +53,7 @@ def choose(options: RunOptions, hardware: Hardware, flops_per_micro_batch: float
         device="gpu" if on_gpu else "cpu",
         precision=precision,
         amp_rewrite=on_gpu and scaled and options.amp,
-        loss_scaling=("manual" if options.manual_fp16 else "amp") if scaled else None,
+        loss_scaling=("static" if options.static_loss_scale > 0 else dynamic) if scaled else None,
         xla=options.force_xla or (options.use_xla and xla_helps),
         onednn=hardware.onednn,
         threads=options.intra_op_threads or hardware.threads,

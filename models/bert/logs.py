@@ -3,6 +3,7 @@
 from typing import Any
 
 from harness.reporting.clock import Timing
+from harness.reporting.style import LogStyle
 
 _LOSS = {"format": ":.4f", "GOAL": "MINIMIZE", "STAGE": "TRAIN"}
 _EVAL_LOSS = {**_LOSS, "STAGE": "VAL"}
@@ -10,7 +11,7 @@ _SCORE = {"format": ":.4f", "GOAL": "MAXIMIZE", "STAGE": "VAL"}
 _RATE = {"unit": "sequences/s", "format": ":.3f", "GOAL": "MAXIMIZE"}
 
 # NVIDIA's twelve come first, in their order.
-METADATA: dict[str, dict[str, Any]] = {
+_METADATA: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("mlm_loss", "nsp_loss", "avg_loss_step", "total_loss", "loss"), _LOSS),
     "f1": {"unit": None, **_SCORE},
     **dict.fromkeys(("precision", "recall", "mcc"), _SCORE),
@@ -22,11 +23,18 @@ METADATA: dict[str, dict[str, Any]] = {
 }
 
 
-def timing_lines(stage: str, timing: Timing) -> list[str]:
-    overall = timing.all_examples / timing.all_seconds
-    return [
-        f"Total {stage} Time = {timing.all_seconds:.2f} for Sentences = {timing.all_examples}",
-        f"Total {stage} Time W/O Overhead = {timing.seconds:.2f} for Sentences = {timing.examples}",
-        f"Throughput Average (sentences/sec) with overhead = {overall:.2f}",
-        f"Throughput Average (sentences/sec) = {timing.throughput:.2f}",
-    ]
+class BertLog(LogStyle):
+    unit = "sequences"
+
+    def metadata(self) -> dict[str, dict[str, Any]]:
+        shared = {key: value for key, value in super().metadata().items() if key not in _METADATA}
+        return {**_METADATA, **shared}
+
+    def timing_lines(self, stage: str, timing: Timing) -> list[str]:
+        overall, total = timing.all_examples / timing.all_seconds, f"Total {stage} Time"
+        return [
+            f"{total} = {timing.all_seconds:.2f} for Sentences = {timing.all_examples}",
+            f"{total} W/O Overhead = {timing.seconds:.2f} for Sentences = {timing.examples}",
+            f"Throughput Average (sentences/sec) with overhead = {overall:.2f}",
+            f"Throughput Average (sentences/sec) = {timing.throughput:.2f}",
+        ]

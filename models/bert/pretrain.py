@@ -62,9 +62,7 @@ def plan(flags: Flags, ranks: int) -> Job:
         eval=evaluation,
         train_flops_per_example=training_flops(config, length, predictions),
         facts=facts,
-        unit="sequences",
-        log_metadata=logs.METADATA,
-        timing_lines=logs.timing_lines,
+        log_style=logs.BertLog(),
     )
 
 

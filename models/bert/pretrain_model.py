@@ -40,7 +40,7 @@ def model_fn_builder(config: BertConfig, optimization: Optimization, manual_fp16
                 loss,
                 _recipe(optimization),
                 logged={"mlm_loss": mlm_loss, "nsp_loss": nsp_loss},
-                tokens=tf.reduce_sum(features["input_mask"]),
+                totals={"tokens": tf.reduce_sum(features["input_mask"])},
             )
             return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
         scores = {**words.metrics("masked_lm"), **sentences.metrics("next_sentence")}

@@ -111,8 +111,11 @@ class Output:
         return [json.loads(line[5:]) for line in lines]
 
     def updates(self, key="total_loss"):
-        records = [r for r in self.log() if isinstance(r.get("step"), int) and key in r["data"]]
-        return [{"step": record["step"], **record["data"]} for record in records]
+        """The records of single steps, whether labelled N or [epoch, N]."""
+        records = [r for r in self.log() if r["type"] == "LOG" and key in r["data"]]
+        steps = [[0, r["step"]] if isinstance(r["step"], int) else r["step"] for r in records]
+        pairs = zip(steps, records, strict=True)
+        return [{"step": step[1], **record["data"]} for step, record in pairs if len(step) == 2]
 
     def column(self, key):
         return [update[key] for update in self.updates(key.replace("step", "total_loss"))]
@@ -132,6 +135,16 @@ class Output:
 class Job:
     """Trains with shuffling and dropout on, from uneven shards, in NVIDIA's dialect."""
 
+    program, watched = "bert_pretrain", "input_ids:0"
+    # The rate is still warming up at every step that a test reaches, so the end does not shape it.
+    endless = (
+        "--num_train_steps=1000000",
+        "--num_warmup_steps=900000",
+        "--learning_rate=9",
+        "--nouse_xla",
+    )
+    third_step = "Iteration: 3 "
+
     def __init__(self, root):
         self.root, self.data, self.config = root, root / "train data", root / "config.json"
         self.out = self.output("out")
@@ -149,7 +162,7 @@ class Job:
 
     def copy_to(self, root):
         shutil.copytree(self.root, root, dirs_exist_ok=True)
-        return Job(root)
+        return type(self)(root)
 
     def flags(self, *extra, out="out", seed=7):
         return [
@@ -166,7 +179,7 @@ class Job:
         ]
 
     def start(self, *extra, out="out", seed=7, **options):
-        return Forked("harness.bert_pretrain", *self.flags(*extra, out=out, seed=seed), **options)
+        return Forked(f"harness.{self.program}", *self.flags(*extra, out=out, seed=seed), **options)
 
     def attempt(self, *extra, **options):
         return self.start(*extra, **options).result()
@@ -175,13 +188,15 @@ class Job:
         return self.attempt(*extra, **options).ok()
 
     def start_ranks(self, ranks, *extra, out="out", launcher=("horovodrun",)):
-        program = (sys.executable, "-m", "harness.bert_pretrain")
+        program = (sys.executable, "-m", f"harness.{self.program}")
         return Command(*launcher, "-np", ranks, *program, *self.flags(*extra, out=out))
 
     def observe(self, *runs, ranks=1):
         """Does several runs in one launch (see `observer`). Returns [run][rank] reports."""
         plan = self.root / "plan.json"
-        plan.write_text(json.dumps(runs))
+        plan.write_text(
+            json.dumps([{"program": self.program, "watched": self.watched, **run} for run in runs])
+        )
         if ranks == 1:
             started = Forked("tests.support.observer", plan)
         else:

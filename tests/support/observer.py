@@ -1,7 +1,8 @@
 """A user's script: it does the runs of a JSON plan with a hook, and reports what the hook saw.
 
-A run has "flags", in which {rank} is filled in. On the last rank, "stop_after" requests a stop
-after that many micro-batches, and "spoil_after" adds "spoil_with" to a weight.
+A run has a "program", a "watched" tensor and "flags", in which {rank} is filled in. On the last
+rank, "stop_after" requests a stop after that many micro-batches, and "spoil_after" adds
+"spoil_with" to a weight.
 """
 
 import hashlib
@@ -18,11 +19,12 @@ LAUNCH = launchers.detect()
 
 class Observer(tf.train.SessionRunHook):
     def __init__(self, run):
+        self.watched = run["watched"]
         self.run = run if LAUNCH.rank == LAUNCH.size - 1 else {}
         self.report = {"batches": [], "graph_sizes": [], "sessions": 0, "error": None}
 
     def begin(self):
-        self.ids = tf.get_default_graph().get_tensor_by_name("input_ids:0")
+        self.ids = tf.get_default_graph().get_tensor_by_name(self.watched)
         self.weights = tf.trainable_variables()
         last = self.weights[-1]
         self.spoil = last.assign(last + float(self.run.get("spoil_with", 0)))
@@ -51,7 +53,7 @@ def observe(run):
     observer = Observer(run)
     flags = [flag.replace("{rank}", str(LAUNCH.rank)) for flag in run["flags"]]
     try:
-        observer.report["results"] = harness.run("bert_pretrain", flags, hooks=[observer])
+        observer.report["results"] = harness.run(run["program"], flags, hooks=[observer])
     except harness.HarnessError as error:
         observer.report["error"] = str(error)
     return observer.report

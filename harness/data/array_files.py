@@ -1,0 +1,57 @@
+"""Reads `.npy` and IDX files, the latter also when compressed with GZIP."""
+
+import gzip
+import math
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.errors import InputError
+
+MAX_IDX_BYTES = 4 << 30
+
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_MAX_IDX_DIMENSIONS = 4
+
+
+def read_array(path: Path, flag: str) -> NDArray[Any]:
+    """The file's content, whatever its name says. A `.npy` file is mapped, not read."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(6)
+        array = _read_npy(path) if head == b"\x93NUMPY" else _read_idx(path, head)
+        if array.dtype.kind not in "buif" or array.ndim == 0 or array.size == 0:
+            raise ValueError(f"it holds {array.dtype} of shape {array.shape}, not rows of numbers")
+    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile, struct.error) as error:
+        raise InputError(
+            f"{flag}: cannot use {path}: {error}. Download or save it again, as plain numbers."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{flag}: cannot read {path}: {error.strerror}. Check the path.") from None
+    return array
+
+
+def _read_npy(path: Path) -> NDArray[Any]:
+    try:
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except Exception as error:  # NumPy's header parser raises many kinds.
+        raise ValueError(f"it is truncated, damaged or pickled ({error})") from None
+
+
+def _read_idx(path: Path, head: bytes) -> NDArray[Any]:
+    with gzip.open(path) if head.startswith(b"\x1f\x8b") else path.open("rb") as file:
+        zeros, code, dimensions = struct.unpack(">HBB", file.read(4).ljust(4, b"\xff"))
+        if zeros or code not in _IDX_TYPES or not 0 < dimensions <= _MAX_IDX_DIMENSIONS:
+            raise ValueError("it is neither a .npy nor an IDX file")
+        shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
+        size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
+        if size > MAX_IDX_BYTES:
+            raise ValueError(f"its shape {shape} is over the limit of {MAX_IDX_BYTES >> 30} GiB")
+        content = file.read(size + 1)
+    if len(content) != size:
+        raise ValueError(f"it is {'shorter' if len(content) < size else 'longer'} than {shape}")
+    return np.frombuffer(content, _IDX_TYPES[code]).reshape(shape)

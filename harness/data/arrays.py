@@ -1,0 +1,79 @@
+"""Examples held in NumPy arrays, served as records in the same resumable order."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.data import example, shuffle
+from harness.data.schema import Schema
+from harness.data.streams import Batch, Batches, Position, Record, Share
+from harness.errors import InputError
+
+_FINGERPRINTED_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """One row of each column is an example. A column may be mapped from a file.
+
+    A column of one dimension holds integers. Any other is sent as the schema's raw array.
+    """
+
+    flag: str
+    # For messages.
+    name: str
+    columns: Mapping[str, NDArray[Any]]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+
+class ArraySource:
+    def __init__(self, arrays: Arrays, schema: Schema) -> None:
+        self._arrays, self._size = arrays, len(arrays)
+        self.flag, self.schema = arrays.flag, schema
+        rows = range(0, self._size, -(-self._size // _FINGERPRINTED_ROWS))
+        identity = b"".join([b"%d" % self._size, *(self._record(row).payload for row in rows)])
+        self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
+
+    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        """Shuffled batches without end. Each epoch holds every row once, in a new order."""
+        seed, size = position.seed, self._size
+        place = position.epoch * size + position.record
+        order_of, order = -1, np.zeros(0, np.int64)
+        while True:
+            records = []
+            first = place + batch_size * share.number
+            for epoch, number in (divmod(at, size) for at in range(first, first + batch_size)):
+                if epoch != order_of:
+                    key = int(shuffle.hash_of(seed, epoch)[0])
+                    order_of, order = epoch, shuffle.permutation_slice(size, key, 0, size)
+                records.append(self._record(int(order[number])))
+            place += batch_size * share.among
+            yield Batch(records, Position(seed, place // size, 0, place % size))
+
+    def evaluation_batches(self, batch_size: int, max_batches: int, share: Share) -> Batches:
+        """At most one pass in order. Ranks take whole batches in turn."""
+        end = min(self._size, batch_size * max_batches or self._size)
+        for first in range(batch_size * share.number, end, batch_size * share.among):
+            yield Batch([self._record(row) for row in range(first, min(first + batch_size, end))])
+
+    def _record(self, row: int) -> Record:
+        integers, strings = {}, {}
+        for feature in self.schema.features:
+            value = self._arrays.columns[feature.name][row]
+            if feature.raw is None:
+                integers[feature.name] = [int(value)]
+                continue
+            value = np.asarray(value, feature.raw.dtype)
+            if value.dtype.kind == "f" and not np.isfinite(value).all():
+                raise InputError(
+                    f"{self.flag}: row {row} of {self._arrays.name} holds a value that is not "
+                    "finite. Correct or remove it."
+                )
+            strings[feature.name] = value.tobytes()
+        return Record(example.encode(integers, {}, strings), self._arrays.name, row)

@@ -1,0 +1,84 @@
+"""Writes a SavedModel that appears only once it has been loaded and checked."""
+
+import logging
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+
+from harness import files
+from harness.bundle import Export, Serving
+from harness.checkpoints import loading
+from harness.checkpoints.loading import Checkpoint
+from harness.compat import Tensor, tf
+from harness.errors import HarnessError
+from harness.export import inference
+
+log = logging.getLogger(__name__)
+
+
+def export(wanted: Export, checkpoint: Checkpoint) -> Path:
+    """Returns the numbered directory. One of a fixed number replaces an earlier one."""
+    loading.refuse_unusable_path(wanted.directory, wanted.flag)
+    files.make_directory(wanted.directory, wanted.flag)
+    newest = max(_versions(wanted.directory), default=0)
+    target = wanted.directory / str(wanted.version or max(int(time.time()), newest + 1))
+    scratch, displaced = (wanted.directory / name for name in (".partial", ".displaced"))
+    for leftover in (scratch, displaced):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        _write(wanted.serving(), checkpoint, scratch, wanted.flag)
+        for path in scratch.rglob("*"):
+            files.sync(path)
+        if target.exists():
+            target.rename(displaced)
+        scratch.rename(target)
+    except tf.errors.OpError as error:
+        raise HarnessError(
+            f"{wanted.flag}: cannot write {target}: {error.message.splitlines()[0]}. "
+            "Free some space and run again."
+        ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    shutil.rmtree(displaced, ignore_errors=True)
+    log.info("Exported a SavedModel to %s", target)
+    return target
+
+
+def holding(wanted: Export, checkpoint: Checkpoint) -> Path | None:
+    """The latest export, if it has the weights of this checkpoint."""
+    path = wanted.directory / str(wanted.version or max(_versions(wanted.directory), default=0))
+    try:
+        ours = tf.train.NewCheckpointReader(str(checkpoint.prefix))
+        theirs = tf.train.NewCheckpointReader(str(path / "variables/variables"))
+        for name in theirs.get_variable_to_shape_map():
+            if not np.array_equal(ours.get_tensor(name).ravel(), theirs.get_tensor(name).ravel()):
+                return None
+    except loading.READ_ERRORS:
+        return None
+    return path
+
+
+def _versions(directory: Path) -> list[int]:
+    return [int(path.name) for path in directory.glob("*") if path.name.isdecimal()]
+
+
+def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str) -> None:
+    def keyed(tensors: list[Tensor]) -> dict[str, Tensor]:
+        return {serving.signature_keys.get(x.op.name, x.op.name): x for x in tensors}
+
+    samples = inference.samples(serving)
+    with inference.restored(serving, checkpoint, flag) as model:
+        expected = [model.run(sample) for sample in samples]
+        signature = tf.saved_model.predict_signature_def(keyed(model.inputs), keyed(model.outputs))
+        signatures = dict.fromkeys(("serving_default", "predict"), signature)
+        builder = tf.saved_model.Builder(str(directory))
+        builder.add_meta_graph_and_variables(
+            model.session, ["serve"], signatures, clear_devices=True, strip_default_attrs=True
+        )
+        builder.save()
+    with tf.Graph().as_default(), inference.session() as session:
+        tf.saved_model.load(session, ["serve"], str(directory))
+        found = [inference.run(session, sample, list(expected[0])) for sample in samples]
+    inference.checked_difference(expected, found, "SavedModel")

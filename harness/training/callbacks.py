@@ -1,0 +1,68 @@
+"""Users' functions that change gradients before and after the all-reduce."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.cli.flagset import Flags
+from harness.errors import InputError
+
+# Maps a list of (gradient, variable) pairs to such pairs.
+Callback = Callable[[list[tuple[Any, Any]]], Any]
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    pre: tuple[Callback, ...] = ()
+    post: tuple[Callback, ...] = ()
+
+    def after_those_of(self, flags: Flags) -> "Callbacks":
+        return Callbacks(
+            _imported(flags, "pre_allreduce_callbacks") + self.pre,
+            _imported(flags, "post_allreduce_callbacks") + self.post,
+        )
+
+
+def _imported(flags: Flags, flag: str) -> tuple[Callback, ...]:
+    callbacks = []
+    for name in filter(None, map(str.strip, (flags[flag].value or "").split(","))):
+        module, _, function = name.partition(":")
+        if not all(part.isidentifier() for part in (*module.split("."), function)):
+            raise InputError(f"--{flag}: {name!r} is not of the form MODULE:FUNCTION. Correct it.")
+        try:
+            callbacks.append(getattr(importlib.import_module(module), function))
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"--{flag}: cannot load {name}: {error}. Check the name and PYTHONPATH."
+            ) from None
+    return tuple(callbacks)
+
+
+def run_callbacks(
+    callbacks: Sequence[Callback], gradients: Sequence[Any], variables: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Returns dense gradients and their variables, without those that have no gradient."""
+    from harness.compat import tf
+
+    def dense(pairs: Any) -> list[tuple[Any, Any]]:
+        kept = [(g, variable) for g, variable in pairs if g is not None]
+        kept = [(tf.convert_to_tensor(g, tf.float32), variable) for g, variable in kept]
+        for gradient, variable in kept:
+            gradient.set_shape(variable.shape)
+        return kept
+
+    pairs = dense(zip(gradients, variables, strict=True))
+    for callback in callbacks:
+        given, returned = {id(variable) for _, variable in pairs}, callback(pairs)
+        try:
+            pairs = dense(returned)
+            valid = bool(pairs) and all(id(variable) in given for _, variable in pairs)
+        except (TypeError, ValueError, AttributeError):
+            valid = False
+        if not valid:
+            raise InputError(
+                f"the gradient callback {getattr(callback, '__name__', callback)} must return one "
+                "or more (gradient, variable) pairs, with the variables and shapes it was given."
+            )
+    return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]

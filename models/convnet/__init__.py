@@ -1,0 +1,1 @@
+"""The small MNIST and CIFAR-10 networks of SageMaker's examples."""

@@ -1,0 +1,1 @@
+"""What the image models share: finding small data sets, augmentation and scoring."""

@@ -1,0 +1,63 @@
+"""Operations on whole batches of images: unpacking, augmenting and scoring."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harness.compat import Tensor, tf
+from harness.models.images.datasets import Layout
+from harness.nn import metrics
+from harness.nn.compute import Compute
+
+
+def unpack(features: Mapping[str, Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
+    """NHWC images from 0 to 255, and their labels."""
+    images = tf.cast(features[layout.feature], tf.float32)
+    if layout.channels_first:
+        planes = tf.reshape(images, [-1, layout.channels, layout.height, layout.width])
+        images = tf.transpose(planes, [0, 2, 3, 1])
+    return tf.reshape(images, [-1, *layout.shape]) * (255 / layout.white), features["label"][:, 0]
+
+
+def shift_and_mirror(images: Tensor, margin: int, compute: Compute) -> Tensor:
+    """Pads with black, crops back at a random place, and mirrors half of the images."""
+    shape, count = images.shape, tf.shape(images)[0]
+
+    def draw(below: int) -> Tensor:
+        return tf.random.stateless_uniform([count, 1], compute.random_key(), 0, below, tf.int32)
+
+    rows = draw(2 * margin + 1) + tf.range(shape[1])
+    columns = draw(2 * margin + 1) + tf.range(shape[2])
+    columns = tf.where_v2(tf.equal(draw(2), 1), columns[:, ::-1], columns)
+    images = tf.pad(images, [[0, 0], [margin, margin], [margin, margin], [0, 0]])
+    images = tf.gather(images, rows, axis=1, batch_dims=1)
+    return tf.ensure_shape(tf.gather(images, columns, axis=2, batch_dims=1), shape)
+
+
+def mixup(images: Tensor, targets: Tensor, alpha: float, compute: Compute) -> tuple[Tensor, Tensor]:
+    """Blends each example with its mirror in the batch, in a ratio from Beta(alpha, alpha)."""
+    shape = [2, tf.shape(images)[0]]
+    draws = tf.random.stateless_gamma(shape, compute.random_key(), alpha, dtype=tf.float64)
+    share = tf.cast(draws[0] / (draws[0] + draws[1]), tf.float32)
+
+    def blend(values: Tensor, share: Tensor) -> Tensor:
+        return share * values + (1 - share) * tf.reverse(values, [0])
+
+    return blend(images, share[:, None, None, None]), blend(targets, share[:, None])
+
+
+def half_square_sum(weights: Sequence[Tensor], single_op: bool = False) -> Tensor:
+    if single_op:
+        return tf.nn.l2_loss(tf.concat([tf.reshape(weight, [-1]) for weight in weights], 0))
+    return tf.reduce_sum([tf.nn.l2_loss(weight) for weight in weights])
+
+
+def is_right(logits: Tensor, labels: Tensor) -> Tensor:
+    return tf.equal(tf.argmax(logits, 1, output_type=tf.int32), labels)
+
+
+def scores(logits: Tensor, labels: Tensor, **hits: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """The batch's loss, and metrics in which every image has the same weight."""
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+    shares = {name: metrics.mean(hit) for name, hit in hits.items()}
+    totals = {"loss": metrics.mean(losses), "images": metrics.count(labels)}
+    return tf.reduce_mean(losses), {**shares, **totals}

@@ -1,0 +1,192 @@
+"""Finds the splits of a small image data set: `.npy` arrays, IDX files or raw-byte TFRecords."""
+
+import itertools
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from harness.bundle import Input
+from harness.data import example
+from harness.data.array_files import read_array
+from harness.data.arrays import Arrays
+from harness.data.discovery import FilePatterns
+from harness.data.schema import Bound, Feature, RawArray, Schema
+from harness.data.tfrecord import RecordFile, count_records
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Role = Literal["train", "validation", "eval"]
+
+_STEMS = {"train": ("train",), "validation": ("validation",), "eval": ("eval", "test", "t10k")}
+_IMAGE_FEATURES = ("image", "image_raw")
+_SAMPLED_IMAGES = 64
+# Channels-last must look this much smoother to overrule the usual channels-first.
+_CLEARLY_SMOOTHER = 0.9
+
+
+class Layout(NamedTuple):
+    """How the values of one image are stored."""
+
+    height: int
+    width: int
+    channels: int
+    channels_first: bool = False
+    dtype: Literal["uint8", "float32"] = "uint8"
+    # The stored value of white.
+    white: int = 255
+    feature: str = "image"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+
+@dataclass(frozen=True)
+class Split:
+    data: FilePatterns | Arrays
+    layout: Layout
+    size: int
+
+    def input(self, batch_size: int, classes: Bound) -> Input:
+        data, layout = self.data, self.layout
+        if isinstance(data, Arrays) and (top := data.columns["label"].max()) >= classes.value:
+            raise InputError(
+                f"{data.flag}: the labels of {data.name} go up to {top}, but {classes.source} is "
+                f"{classes.value}. Use {classes.source}={top + 1}."
+            )
+        raw = RawArray(layout.dtype, math.prod(layout.shape))
+        image = Feature(layout.feature, "bytes", Bound(1), raw=raw)
+        return Input(
+            data, Schema((image, Feature("label", "int64", Bound(1), classes))), batch_size
+        )
+
+
+def find_split(flag: str, directory: str, role: Role, order: str = "auto") -> Split | None:
+    """`order` is that of flat colour images: "chw", "hwc" or "auto"."""
+    folder = Path(directory).expanduser()
+    for stem in _STEMS[role]:
+        for images, labels in _array_names(stem):
+            if (folder / images).exists():
+                return _arrays(flag, folder / images, folder / labels, order)
+        for pattern in (f"{stem}.tfrecord*", f"{stem}[-_]*.tfrecord*"):
+            if any(folder.glob(pattern)):
+                return record_split(FilePatterns(flag, str(folder), pattern), order)
+    return None
+
+
+def record_split(patterns: FilePatterns, order: str) -> Split:
+    try:
+        paths = patterns.expand()
+        name, sample = _sample_records(patterns.flag, paths[0])
+        size = sum(map(count_records, paths))
+    except OSError as error:
+        raise InputError(
+            f"{patterns.flag}: cannot read {error.filename}: {error.strerror}. Check that file."
+        ) from None
+    layout = _flat_layout(sample, order, f"{patterns.flag}: {paths[0]}")
+    return Split(patterns, layout._replace(feature=name), size)
+
+
+def _array_names(stem: str) -> list[tuple[str, str]]:
+    idx = [
+        (f"{stem}-images{joint}idx3-ubyte{suffix}", f"{stem}-labels{joint}idx1-ubyte{suffix}")
+        for suffix in ("", ".gz")
+        for joint in "-."
+    ]
+    return [(f"{stem}_data.npy", f"{stem}_labels.npy"), *idx]
+
+
+def _arrays(flag: str, images_path: Path, labels_path: Path, order: str) -> Split:
+    images, labels = read_array(images_path, flag), _labels(labels_path, flag)
+    if len(images) != len(labels):
+        raise InputError(
+            f"{flag}: {images_path} has {len(images)} rows, but {labels_path} has {len(labels)}. "
+            "Give one label for each image."
+        )
+    sample = images[:: -(-len(images) // _SAMPLED_IMAGES)]
+    layout = _array_layout(sample, order, f"{flag}: {images_path}")
+    if images.dtype != np.uint8:
+        is_scaled = images.dtype.kind in "bf" and 0 <= sample.min() <= sample.max() <= 1
+        layout = layout._replace(dtype="float32", white=1 if is_scaled else 255)
+        if is_scaled:
+            log.info("%s lies in [0, 1], so it is not scaled again.", images_path)
+    arrays = Arrays(flag, str(images_path), {"image": images, "label": labels})
+    return Split(arrays, layout, len(images))
+
+
+def _labels(path: Path, flag: str) -> NDArray[np.int64]:
+    labels = read_array(path, flag)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and (labels.sum(1) == 1).all() and (labels.max(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.ndim != 1 or not ((labels >= 0) & (labels < 2**31) & (labels == labels // 1)).all():
+        raise InputError(
+            f"{flag}: {path} must hold a whole number from 0, or a one-hot row, for each image. "
+            "Save the labels again."
+        )
+    return labels.astype(np.int64)
+
+
+def _array_layout(sample: NDArray[Any], order: str, where: str) -> Layout:
+    match sample.shape[1:]:
+        case (_,):
+            return _flat_layout(sample, order, where)
+        case (height, width):
+            return Layout(height, width, 1)
+        case (height, width, 1 | 3 as channels):
+            return Layout(height, width, channels)
+        case (1 | 3 as channels, height, width):
+            return Layout(height, width, channels, channels_first=True)
+    raise InputError(
+        f"{where} has rows of shape {sample.shape[1:]}. Give images with 1 or 3 channels."
+    )
+
+
+def _flat_layout(sample: NDArray[Any], order: str, where: str) -> Layout:
+    count = sample.shape[1]
+    if count and (side := math.isqrt(count)) ** 2 == count:
+        return Layout(side, side, 1)
+    if not count or 3 * (side := math.isqrt(count // 3)) ** 2 != count:
+        raise InputError(
+            f"{where} has {count} values an image, which is no square of 1 or 3 channels. "
+            "Give raw pixels, not encoded images, or arrays with a height and a width."
+        )
+    if order == "auto":
+        first = _roughness(sample.reshape(-1, 3, side, side).transpose(0, 2, 3, 1))
+        last = _roughness(sample.reshape(-1, side, side, 3))
+        order = "hwc" if last < _CLEARLY_SMOOTHER * first else "chw"
+        log.info("%s is read as %s; --image_layout overrides that.", where, order)
+    return Layout(side, side, 3, channels_first=order == "chw")
+
+
+def _roughness(images: NDArray[Any]) -> float:
+    """Nothing in a record gives its layout, but in the right one neighbours are alike."""
+    return sum(float(np.abs(np.diff(images.astype(float), axis=axis)).sum()) for axis in (1, 2))
+
+
+def _sample_records(flag: str, path: str) -> tuple[str, NDArray[np.uint8]]:
+    """The name of the image feature, and the first images."""
+    with RecordFile(path) as file:
+        places = itertools.islice(file.walk(lambda damage: None), _SAMPLED_IMAGES)
+        payloads = list(filter(None, (file.read(*at, lambda damage: None) for at in places)))
+    try:
+        records = [example.decode(payload) for payload in payloads]
+    except DecodeError:
+        records = []
+    for name in _IMAGE_FEATURES:
+        features = (record.get(name, ("", [])) for record in records)
+        if images := [values[0] for kind, values in features if kind == "bytes" and values]:
+            alike = [image for image in images if len(image) == len(images[0])]
+            return name, np.stack([np.frombuffer(image, np.uint8) for image in alike])
+    raise InputError(
+        f"{flag}: {path} holds no TFRecords with the bytes feature 'image' or 'image_raw'. "
+        "'python -m harness.records inspect' shows what it holds."
+    )

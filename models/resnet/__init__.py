@@ -1,0 +1,1 @@
+"""ResNet, ResNeXt and SE-ResNeXt, as NVIDIA's examples had them."""

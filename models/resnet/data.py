@@ -1,0 +1,89 @@
+"""Finds a ResNet job's images: ImageNet-layout shards, a small data set, or none."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.bundle import Input
+from harness.cli.flagset import Flags
+from harness.data.arrays import Arrays
+from harness.data.discovery import FilePatterns
+from harness.data.schema import Bound, Feature, Schema
+from harness.data.tfrecord import count_records
+from harness.errors import InputError
+from harness.models.images.datasets import Layout, Split, find_split
+
+IMAGE, LABEL = "image/encoded", "image/class/label"
+BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    """Empty records that only count examples. The one batch of images stays on the device."""
+
+    batches: int
+
+    def input(self, batch_size: int) -> Input:
+        numbers = np.broadcast_to(np.int32(0), self.batches * batch_size)
+        arrays = Arrays("synthetic data", "synthetic data", {"number": numbers})
+        return Input(arrays, Schema((Feature("number", "int64", Bound(1)),)), batch_size)
+
+
+@dataclass(frozen=True)
+class Shards:
+    patterns: FilePatterns
+
+    @functools.cached_property
+    def size(self) -> int:
+        """NVIDIA's estimate from the first and last files, on which old schedules depend."""
+        paths = self.patterns.expand()
+        try:
+            return count_records(paths[0]) * (len(paths) - 1) + count_records(paths[-1])
+        except OSError as error:
+            raise InputError(
+                f"--data_dir: cannot read {error.filename}: {error.strerror}. Check that file."
+            ) from None
+
+    def input(self, batch_size: int, classes: Bound, **settings: Any) -> Input:
+        def decode(features: Mapping[str, Any], key: Any) -> Mapping[str, Any]:
+            from harness.models.resnet import preprocessing
+
+            return preprocessing.decode_record(features, key, **settings)
+
+        features = (
+            Feature(IMAGE, "bytes", Bound(1)),
+            Feature(LABEL, "int64", Bound(1), classes, first=1),
+            *(Feature(edge, "float", None) for edge in BOX_EDGES),
+        )
+        return Input(self.patterns, Schema(features, "image/filename"), batch_size, decode)
+
+
+Images = Synthetic | Shards | Split
+# How a `model_fn` gets pixels from its features.
+Form = Layout | type[Synthetic] | type[Shards]
+
+
+def form_of(images: Images) -> Form:
+    return images.layout if isinstance(images, Split) else type(images)
+
+
+def find_images(flags: Flags, training: bool) -> Images:
+    directory = flags.data_dir
+    if not directory:
+        if not flags.benchmark:
+            raise InputError(
+                f"--mode={flags.mode} needs --data_dir. Only the benchmarks use synthetic data."
+            )
+        return Synthetic(1 if training else flags.max_eval_steps or flags.num_iter)
+    if "://" in directory or not Path(directory).expanduser().is_dir():
+        raise InputError(f"--data_dir: {directory} is not a local directory. Correct the path.")
+    shards = "train-*" if training else "validation-*"
+    if not any(Path(directory).expanduser().glob(f"{shards}-of-*")):
+        for role in ("train",) if training else ("validation", "eval"):
+            if split := find_split("--data_dir", directory, role, flags.image_layout):
+                return split
+    return Shards(FilePatterns("--data_dir", str(Path(directory).expanduser()), shards))

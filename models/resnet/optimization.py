@@ -1,0 +1,61 @@
+"""The length of a ResNet job and its learning rates, as NVIDIA's runner works them out."""
+
+import math
+from dataclasses import dataclass
+
+from harness.cli.flagset import MAX_INTEGER, Flags, suggest
+from harness.errors import InputError
+from harness.models.resnet.data import Images, Synthetic
+
+_REFERENCE_BATCH = 256
+_STOCK_EPOCHS = 90
+_DECAY_EPOCHS = (30, 60, 80, 90)
+# MLPerf's (peak rate, warm-up epochs) for global batches below each size.
+_LARS_DEFAULTS = ((16384, 10.0, 5), (32768, 25.0, 5), (math.inf, 31.2, 25))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kind: str = "step"
+    steps_per_epoch: int = 1
+    peak_rate: float = 0.0
+    warmup_steps: int = 0
+    decay_steps: int = 1
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        return tuple(self.steps_per_epoch * epoch for epoch in _DECAY_EPOCHS)
+
+
+def settle_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
+    """Also sets the shared flags for where the job, and this start of it, end."""
+    batch = flags.batch_size * flags.num_accumulation_steps * ranks
+    if isinstance(images, Synthetic):
+        epoch, unit, decay_steps = flags.num_iter, 1, flags.num_iter
+    else:
+        size = flags.num_train_examples or images.size
+        if size < batch:
+            raise InputError(
+                f"--data_dir: {flags.data_dir} holds about {size} training images, fewer than the "
+                f"global batch of {batch}. Lower --batch_size, or give --num_train_examples."
+            )
+        epoch = size // batch
+        unit = epoch if flags.iter_unit == "epoch" else 1
+        stock_steps = _STOCK_EPOCHS * size // batch
+        decay_steps = flags.num_iter * epoch if flags.iter_unit == "epoch" else stock_steps
+    if flags.num_iter * unit > MAX_INTEGER:
+        raise InputError(f"--num_iter={flags.num_iter} is over {MAX_INTEGER:,} steps. Lower it.")
+    suggest(flags, num_train_steps=flags.num_iter * unit)
+    if flags.run_iter >= 0:
+        suggest(flags, run_steps=flags.run_iter * unit)
+
+    is_lars = flags.optimizer == "lars"
+    usual = "polynomial" if is_lars else "step"
+    kind = flags.lr_schedule or ("cosine" if flags.cosine_lr else usual)
+    if flags["num_train_steps"].present:
+        decay_steps = flags.num_train_steps
+    peak, warmup_epochs = flags.lr_init * batch / _REFERENCE_BATCH, flags.lr_warmup_epochs
+    if is_lars and not flags["lr_init"].present:
+        _, peak, epochs = next(row for row in _LARS_DEFAULTS if batch < row[0])
+        warmup_epochs = warmup_epochs if flags["lr_warmup_epochs"].present else epochs
+    return Schedule(kind, epoch, peak, int(epoch * warmup_epochs), decay_steps)

@@ -1,0 +1,80 @@
+"""From an encoded image to RGB values from 0 to 255, as NVIDIA's tf.data pipeline made them."""
+
+from collections.abc import Mapping
+
+from harness.compat import Tensor, tf
+from harness.models.resnet.data import BOX_EDGES, IMAGE, LABEL
+
+_JPEG = {"channels": 3, "fancy_upscaling": False, "dct_method": "INTEGER_FAST"}
+_CROP_SHARE = 224 / 256
+
+
+def decode_record(
+    features: Mapping[str, Tensor], key: Tensor, *, size: int, training: bool, small: bool
+) -> dict[str, Tensor]:
+    """Images for a small network are kept whole here, and augmented as a batch."""
+    if training and not small:
+        boxes = tf.stack([features[edge] for edge in BOX_EDGES], -1)
+        image = _training_image(features[IMAGE][0], boxes, size, key)
+    else:
+        image = evaluation_image(features[IMAGE][0], size, small)
+    return {"image": image, "label": features[LABEL][0] - 1}
+
+
+def evaluation_image(encoded: Tensor, size: int, small: bool) -> Tensor:
+    image = _decode(encoded)
+    if small:
+        return resize(image, [size, size])
+    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    scaled = tf.cast(sides * (round(size / _CROP_SHARE) / tf.reduce_min(sides)), tf.int32)
+    scaled = tf.maximum(scaled, size)
+    top, left = tf.unstack((scaled - size) // 2, 2)
+    return tf.slice(resize(image, scaled), [top, left, 0], [size, size, 3])
+
+
+def resize(images: Tensor, size: Tensor) -> Tensor:
+    """TF1's bilinear resize, which has no half-pixel centres and no antialiasing."""
+    resized = tf.image.resize_images(images, size, tf.image.ResizeMethod.BILINEAR)
+    return tf.cast(resized, tf.float32)
+
+
+def _decode(encoded: Tensor) -> Tensor:
+    image = tf.cond(
+        tf.io.is_jpeg(encoded),
+        lambda: tf.io.decode_jpeg(encoded, **_JPEG),
+        lambda: tf.io.decode_image(encoded, 3, expand_animations=False),
+    )
+    return tf.ensure_shape(image, [None, None, 3])
+
+
+def _training_image(encoded: Tensor, boxes: Tensor, size: int, key: Tensor) -> Tensor:
+    crop_key, mirror_key = tf.unstack(tf.random.experimental.stateless_split(key), 2)
+
+    def window(shape: Tensor) -> Tensor:
+        begin, extent, _ = tf.raw_ops.StatelessSampleDistortedBoundingBox(
+            image_size=shape,
+            bounding_boxes=tf.clip_by_value(boxes, 0.0, 1.0)[None],
+            min_object_covered=0.1,
+            seed=crop_key,
+            aspect_ratio_range=[0.75, 1.33],
+            area_range=[0.05, 1.0],
+            max_attempts=100,
+            use_image_if_no_bounding_boxes=True,
+        )
+        return tf.concat([begin[:2], extent[:2]], 0)
+
+    def decode_only_the_crop() -> Tensor:
+        shape = tf.concat([tf.io.extract_jpeg_shape(encoded)[:2], [3]], 0)
+        return tf.io.decode_and_crop_jpeg(encoded, window(shape), **_JPEG)
+
+    def decode_then_crop() -> Tensor:
+        image = _decode(encoded)
+        top, left, height, width = tf.unstack(window(tf.shape(image)), 4)
+        return image[top : top + height, left : left + width]
+
+    image = tf.cond(tf.io.is_jpeg(encoded), decode_only_the_crop, decode_then_crop)
+    mirrored = tf.random.stateless_uniform([], mirror_key) < 0.5
+    image = tf.cond(mirrored, lambda: tf.reverse(image, [1]), lambda: image)
+    return tf.ensure_shape(
+        resize(tf.ensure_shape(image, [None, None, 3]), [size, size]), [size, size, 3]
+    )
