@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from harness.cli.flagset import Flags, FlagSet, require, spelling
 from harness.errors import InputError
@@ -149,7 +150,9 @@ def read(flags: Flags) -> RunOptions:
     for name in ("output_dir", "init_checkpoint", "dllog_path", "tensorboard_dir"):
         if "://" in (value := flags[name].value or ""):
             raise InputError(f"{spelling(flags, name)}={value} is a URL. Give a local path.")
-    values = {field.name: flags[field.name].value for field in fields(RunOptions)[:-2]}
+    values: dict[str, Any] = {
+        field.name: flags[field.name].value for field in fields(RunOptions)[:-2]
+    }
     output_dir = values["output_dir"] = Path(flags.output_dir).expanduser()
     values["dllog_path"] = Path(flags.dllog_path or output_dir / "dllog.json").expanduser()
     values["tensorboard_dir"] = Path(flags.tensorboard_dir or output_dir).expanduser()

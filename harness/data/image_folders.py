@@ -198,7 +198,7 @@ def _encoded(items: Sequence[_Item]) -> Iterator[bytes | str]:
 
 def _load(path: Path) -> tuple[bytes, str, tuple[int, int]]:
     """Decodes the whole image to check it. JPEG and PNG stay as they are; others become PNG."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         if not path.is_file() or path.stat().st_size > MAX_IMAGE_BYTES:
@@ -219,7 +219,7 @@ def _load(path: Path) -> tuple[bytes, str, tuple[int, int]]:
                 return content, "PNG" if image.format == "PNG" else "JPEG", size
             image.convert("RGB").save(converted := io.BytesIO(), "PNG")
             return converted.getvalue(), "PNG", size
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BrokenImage("it is not an image") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise BrokenImage(f"it cannot be decoded ({error})") from None

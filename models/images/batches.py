@@ -36,8 +36,10 @@ def shift_and_mirror(images: Tensor, margin: int, compute: Compute) -> Tensor:
 def mixup(images: Tensor, targets: Tensor, alpha: float, compute: Compute) -> tuple[Tensor, Tensor]:
     """Blends each example with its mirror in the batch, in a ratio from Beta(alpha, alpha)."""
     shape = [2, tf.shape(images)[0]]
-    draws = tf.random.stateless_gamma(shape, compute.random_key(), alpha, dtype=tf.float64)
-    share = tf.cast(draws[0] / (draws[0] + draws[1]), tf.float32)
+    # Logarithms of Gamma(alpha) draws, which themselves underflow when alpha is small.
+    logs = tf.log(tf.random.stateless_gamma(shape, compute.random_key(), alpha + 1))
+    logs += tf.log1p(-tf.random.stateless_uniform(shape, compute.random_key())) / alpha
+    share = tf.sigmoid(logs[0] - logs[1])
 
     def blend(values: Tensor, share: Tensor) -> Tensor:
         return share * values + (1 - share) * tf.reverse(values, [0])

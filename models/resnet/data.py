@@ -15,7 +15,7 @@ from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
 from harness.data.tfrecord import count_records
 from harness.errors import InputError
-from harness.models.images.datasets import Layout, Split, find_split
+from harness.models.images.datasets import Layout, Role, Split, find_split
 
 IMAGE, LABEL = "image/encoded", "image/class/label"
 BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
@@ -83,7 +83,8 @@ def find_images(flags: Flags, training: bool) -> Images:
         raise InputError(f"--data_dir: {directory} is not a local directory. Correct the path.")
     shards = "train-*" if training else "validation-*"
     if not any(Path(directory).expanduser().glob(f"{shards}-of-*")):
-        for role in ("train",) if training else ("validation", "eval"):
+        roles: tuple[Role, ...] = ("train",) if training else ("validation", "eval")
+        for role in roles:
             if split := find_split("--data_dir", directory, role, flags.image_layout):
                 return split
     return Shards(FilePatterns("--data_dir", str(Path(directory).expanduser()), shards))

@@ -145,4 +145,4 @@ def _settle_loss_scale(flags: Flags) -> None:
     if flags.use_static_loss_scaling:
         suggest(flags, static_loss_scale=_OLD_STATIC_SCALE)
     elif flags["use_static_loss_scaling"].present or flags.use_auto_loss_scaling:
-        flags.static_loss_scale = -1
+        flags["static_loss_scale"].parse("-1")

@@ -32,7 +32,7 @@ def _classify(flags: Flags, paths: list[Path], name_each: bool) -> None:
 
     is_trained = Store(Path(flags.output_dir).expanduser()).steps()
     source = "init_checkpoint" if flags.init_checkpoint and not is_trained else "output_dir"
-    checkpoint = loading.locate(flags[source].value, spelling(flags, source))
+    checkpoint = loading.locate(getattr(flags, source), spelling(flags, source))
     config, interface = choose_network(flags, checkpoint.describe())
     graph = serving.from_pixels(config, interface)
     with inference.restored(graph, checkpoint, spelling(flags, source)) as model:

@@ -7,6 +7,11 @@ import zlib
 
 import numpy as np
 
+from harness.compat import tf
+from harness.export import inference
+from harness.models.resnet import serving
+from harness.models.resnet.config import Interface
+
 
 def _noise(name, shape):
     return np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape)
@@ -17,12 +22,19 @@ def value(name, shape):
     if leaf == "kernel" or leaf.endswith("group_filter"):
         u *= math.sqrt((6 if "/dense" in name else 5) / math.prod(shape[:-1]))
     elif leaf == "gamma":
-        u = (1 + 0.3 * u) * (0.15 if "/bottleneck_3/" in name else 1)
+        u = (1 + 0.3 * u) * (0.15 if "/bottleneck_3/" in name or "/conv_2/" in name else 1)
     elif leaf == "moving_variance":
         u = 1 + 0.5 * u
     else:
         u *= 0.2
     return u.astype(np.float32)
+
+
+def random_weights(config):
+    with tf.Graph().as_default():
+        graph = serving.from_pixels(config, Interface(32))
+        inference.build(graph, inference.samples(graph)[0])
+        return {v.op.name: value(v.op.name, v.shape) for v in tf.global_variables()}
 
 
 def images(count):
