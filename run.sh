@@ -4,11 +4,12 @@
 # ./run.sh test [ARGS]        set up, then run pytest
 # ./run.sh lint               set up, then run ruff and mypy
 #
-# PYTHON picks the interpreter, VENV the environment's directory (.venv), and TENSORFLOW a
-# requirement such as 'tensorflow==2.15.*'.
+# PYTHON picks the interpreter, VENV the environment's directory (.venv), EXTRAS what to
+# install (dev,onnx,tflite), and TENSORFLOW a requirement such as 'tensorflow==2.15.*'.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 venv=${VENV:-.venv}
+extras=${EXTRAS:-dev,onnx,tflite}
 
 fail() {
   echo "error: $*" >&2
@@ -36,7 +37,7 @@ require_compiler() {
 
 setup() {
   local wanted python
-  wanted="$PWD ${TENSORFLOW:-} $(cat pyproject.toml harness/cluster/horovod_build.py | cksum)"
+  wanted="$PWD $extras ${TENSORFLOW:-} $(cat pyproject.toml harness/cluster/horovod_build.py | cksum)"
   [[ ! -x $venv/bin/python || $(cat "$venv/.ready" 2>/dev/null) != "$wanted" ]] || return 0
   python=$(find_python)
   require_compiler
@@ -46,7 +47,7 @@ setup() {
       fail "cannot make $venv. On Debian and Ubuntu, run 'apt-get install python3-venv'."
   fi
   echo "Installing harness and TensorFlow"
-  "$venv/bin/python" -m pip install --disable-pip-version-check --editable '.[dev]' ${TENSORFLOW:+"$TENSORFLOW"} |
+  "$venv/bin/python" -m pip install --disable-pip-version-check --editable ".[$extras]" ${TENSORFLOW:+"$TENSORFLOW"} |
     { grep --line-buffered -E '^ *(Downloading .* MB|Installing collected)' || true; } | cut -c 1-100
   "$venv/bin/python" -m harness.install_horovod
   echo "$wanted" >"$venv/.ready"

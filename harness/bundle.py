@@ -2,12 +2,12 @@
 
 import importlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.cli.flagset import Flags
+from harness.cli.flagset import Flags, FlagSet
 from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Schema
@@ -18,6 +18,10 @@ from harness.reporting.style import LogStyle
 ModelFn = Callable[..., Any]
 # (one record's features, a seed for stateless random ops) -> features of fixed shapes.
 Decoder = Callable[[Mapping[str, Any], Any], Mapping[str, Any]]
+# A batch of features -> the inputs of an inference graph.
+ToInputs = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+# `Job.config` and `Job.serving`.
+Description = tuple[Mapping[str, Any], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,17 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Predictor:
+    """From what a user has at hand to an export's inputs, and from its outputs to words."""
+
+    # Lines for (a function that runs a batch, the flags of `harness.predict`, its operands).
+    answer: Callable[[Callable[..., Any], Flags, list[str]], Iterator[str]]
+    # If each example is a file: those that a name picks, and each one as a batch.
+    find: Callable[[str], list[Path]] = lambda place: []
+    load: Callable[[Sequence[Path]], Iterator[Mapping[str, Any]]] = lambda paths: iter(())
+
+
+@dataclass(frozen=True)
 class Serving:
     """An inference graph. The first dimension of every input and output is the batch."""
 
@@ -41,6 +56,13 @@ class Serving:
     build: Callable[[Mapping[str, Any]], Mapping[str, Any]]
     # A SavedModel's key for each of those names that is not its own key.
     signature_keys: Mapping[str, str] = field(default_factory=dict)
+    # The output that holds a score for each class, if there is one.
+    scores: str | None = None
+    # What a caller must do to its data, for the export's manifest.
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)
+    # The records at (flag, place, whether they are to be held out), without augmentation.
+    records: Callable[[str, str, bool], tuple[Input, ToInputs]] | None = None
+    predictor: Predictor | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +82,8 @@ class Found:
 
     prefix: str
     shapes: Mapping[str, list[int]]
+    # The values of its float scalars.
+    scalars: Mapping[str, float]
     model: str
     config: Mapping[str, Any]
     serving: Mapping[str, Any]
@@ -76,9 +100,13 @@ class Job:
     model_fn_builder: Callable[[], ModelFn]
     train: Input | None
     eval: Input | None
-    train_flops_per_example: float
+    # Decides whether XLA repays compiling on a CPU. None if it never does for this model.
+    train_flops_per_example: float | None
     # What --eval_every_steps reads, if not `eval`.
     validation: Input | None = None
+    # Set if the job's length is given in epochs. A run that resumes with another number of steps
+    # to an epoch then keeps its place in epochs.
+    epoch_steps: int | None = None
     # Choices made from the flags, for the log and the manifest.
     facts: Mapping[str, Any] = field(default_factory=dict)
     log_style: LogStyle = field(default_factory=LogStyle)
@@ -118,6 +146,10 @@ class Model:
     plan: Callable[[Flags, int], Job]
     # Takes `Job.config` and `Job.serving`, as the manifest stored them.
     serving: Callable[[Mapping[str, Any], Mapping[str, Any]], Serving]
+    # What `harness.freeze` is to build from a checkpoint, or None if it is not of this model.
+    # Given no checkpoint, the model that old exporters froze with random weights answers.
+    recognise: Callable[[Found | None, Flags], Description | None]
+    define_export_flags: Callable[[FlagSet], None] = lambda flags: None
     # Converts published weights, or returns None if they are not of this model.
     convert: Callable[[Published], Imported | None] | None = None
 

@@ -49,11 +49,12 @@ def main(flags: Flags) -> None:
         f"--output_dir={run}",
         f"--num_train_steps={flags.num_train_steps}",
         f"--num_warmup_steps={flags.num_train_steps // 10}",
-        "--learning_rate=3e-3",
+        "--learning_rate=2e-2",
         "--max_eval_steps=20",
     )
     _step("-m", "harness.freeze", f"--checkpoint={run}", f"--output_file={frozen}")
-    print(f"\nThe frozen graph fills a gap:\n  {demo_text.fill_gap(frozen, text / 'vocab.txt')}")
+    vocabulary = f"--vocab_file={text / 'vocab.txt'}"
+    _step("-m", "harness.predict", f"--model={frozen}", vocabulary, demo_text.text_with_gap())
     print(f"\nResults are in {root.absolute()}:")
     print("  run/eval_results.txt   held-out scores")
     print("  run/dllog.json         the DLLogger log")

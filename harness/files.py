@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -104,19 +105,32 @@ def _nests_deeper(value: Any, levels: int) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of `path` if the block succeeds."""
-    scratch = path.with_name(f".{path.name}.partial")
+    """Yields a scratch path, whose file or directory replaces `path` if the block succeeds."""
+    scratch, displaced = (path.with_name(f".{path.name}.{end}") for end in ("partial", "displaced"))
+    _remove(scratch)
     try:
         yield scratch
-        sync(scratch)
+        for member in (*scratch.rglob("*"), scratch):
+            sync(member)
+        if scratch.is_dir() and path.exists():  # A rename cannot replace a directory.
+            _remove(displaced)
+            path.rename(displaced)
         scratch.replace(path)
+        _remove(displaced)
     except OSError as error:
         if error.filename in (None, str(scratch)):
             error.filename = str(path)
         raise
     finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,32 +1,30 @@
-"""Exports a checkpoint as a frozen inference GraphDef, checked before the file appears.
+"""Exports a checkpoint as a frozen inference graph, checked before the file appears.
 
 python -m harness.freeze --checkpoint runs/tiny --output_file model.pb
+python -m harness.freeze --checkpoint runs/r50 --output_file model.onnx --format=onnx \\
+    --quantize --calibration_files='shards/train-*'
+python -m harness.freeze --checkpoint old/model.ckpt-20 --list_nodes
 """
 
-from pathlib import Path
-
 from harness.cli import program
-from harness.cli.flagset import Flags, FlagSet, require
-from harness.errors import InputError
-
-
-def define_flags(flags: FlagSet) -> None:
-    flags.text("checkpoint", None, "A checkpoint's prefix, or a directory for its newest good one.")
-    flags.text("output_file", None, "The GraphDef to write.")
+from harness.cli.flagset import Flags, require
+from harness.export.flags import check
+from harness.export.flags import define as define_flags
+from harness.training import host
 
 
 def main(flags: Flags) -> None:
-    require(flags, "checkpoint", "output_file")
-    output_file = Path(flags.output_file).expanduser()
-    if output_file.is_dir() or "://" in flags.output_file:
-        raise InputError(
-            f"--output_file: {flags.output_file} is a directory or a URL. Name a file."
-        )
-    if output_file.suffix.startswith((".index", ".data-", ".meta", ".json")):
-        raise InputError(f"--output_file: {output_file} is named like a checkpoint's. Use .pb.")
+    host.prepare_process()
+    if flags.list_nodes:
+        require(flags, "checkpoint")
+        from harness.export import meta_graphs
+
+        print(*meta_graphs.describe(meta_graphs.read(flags.checkpoint)), sep="\n")
+        return
+    output = check(flags)
     from harness.export import freezing
 
-    freezing.freeze(flags.checkpoint, output_file)
+    freezing.freeze(flags, output)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ import pytest
 
 from harness.cli import program, run_flags
 from harness.compat import tf
-from harness.export import freezing
 from harness.models.convnet.classifier import plan
 from harness.models.convnet.flags import define
+from tests.support.exports import run_export
 from tests.support.image_jobs import make_images, write_idx, write_npy, write_raw_records
 from tests.support.processes import Forked
 
@@ -42,7 +42,7 @@ def test_mnist_learns_reports_each_epoch_and_exports(convnet):
     assert lines[-1, 3] == pytest.approx(loss, abs=1e-5)
     frozen = convnet.root / "model.pb"
     Forked("harness.freeze", f"--checkpoint={convnet.out}", f"--output_file={frozen}").result().ok()
-    (found,) = freezing.run_frozen(frozen, [{"image": images}], ["scores"])
+    found = run_export(frozen, {"image": images})
     np.testing.assert_allclose(found["scores"], scores, atol=1e-5)
 
     before = convnet.out.snapshot()
@@ -144,3 +144,15 @@ def test_two_ranks_share_the_data_and_resume_exactly(convnet):
     epoch = np.ravel([report["batches"][:10] for report in straight])
     assert sorted(epoch) == sorted(convnet.labels[:100])
     convnet.observed.says("Step #20\tLoss: ")
+
+
+def test_evaluating_within_epochs(convnet):
+    result = convnet.run("--eval_every_steps=5", "--optimizer=momentum").says("means sgd")
+    assert numbers("Epoch N, Train Loss: N", result)[:, 0].tolist() == [1, 2]
+    assert [update["step"] for update in convnet.out.updates("eval_loss")] == [5, 10, 14]
+
+
+def test_the_test_split_is_never_taken_for_training(convnet):
+    for stem in ("mnist_train", "test"):
+        write_raw_records(convnet.root / "mixed", stem, convnet.images, convnet.labels)
+    convnet.attempt(f"--train={convnet.root / 'mixed'}").fails("name the split's own files")

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.compat import tf
-from harness.export import inference
+from harness.export import graph as graphs
 from harness.models.images import batches
-from harness.models.resnet.config import ResNetConfig
+from harness.models.resnet.config import Interface, ResNetConfig
 from harness.models.resnet.network import ResNet
 from harness.nn.compute import Compute
 from harness.nn.convolution import ConvLayers
@@ -56,10 +56,12 @@ def test_a_gpus_layout_computes_the_same():
     config = ResNetConfig("resnet18", 5, "resnet18", "SYMMETRIC", "SYMMETRIC")
     with tf.Graph().as_default(), tf.variable_scope("", reuse=tf.AUTO_REUSE):
         results = [
-            ResNet(config, ConvLayers(Compute(), channels_first)).logits(tf.constant(images))
+            ResNet(config, ConvLayers(Compute(), channels_first), Interface(32)).logits(
+                tf.constant(images)
+            )
             for channels_first in (False, True)
         ]
-        with inference.session() as session:
+        with graphs.session() as session:
             session.run(tf.global_variables_initializer())
             np.testing.assert_allclose(*session.run(results), rtol=1e-3, atol=1e-3)
 
@@ -126,7 +128,7 @@ def lars(w, g, state, count):
 def test_optimizers(optimizer, step, start, xla):
     w, *gradients = np.random.default_rng(0).standard_normal((5, 6))
     w, state = start * w, {}
-    with tf.Graph().as_default(), inference.session() as session:
+    with tf.Graph().as_default(), graphs.session() as session:
         weight = tf.get_variable("w", initializer=np.float32(w), use_resource=True)
         optimizer.create_slots([weight])
         gradient, scalars = tf.placeholder(tf.float32, [6]), tf.placeholder(tf.float32, [3])

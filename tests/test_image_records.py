@@ -1,8 +1,11 @@
 """`python -m harness.records images`."""
 
 import codecs
+import io
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from harness.data import example
 from harness.data.tfrecord import RecordFile
@@ -84,3 +87,16 @@ def test_mistakes(tmp_path):
     convert(tmp_path / "nowhere", tmp_path / "out").fails("is not a folder")
     convert(tmp_path / "in", tmp_path / "out", "--num_shards=2").ok()
     convert(tmp_path / "in", tmp_path / "out").fails("train-00000-of-00002 would be read together")
+
+
+def test_other_names_of_splits_links_and_16_bit_images(tmp_path):
+    for split in ("Training", "valid", "test"):
+        write_folder(tmp_path / "in" / split, 3)
+    (tmp_path / "elsewhere").mkdir()
+    Image.fromarray(np.full((4, 4), 25700, np.uint16)).save(tmp_path / "elsewhere/deep.tif")
+    (tmp_path / "in/Training/ant/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "elsewhere")
+    result = convert(tmp_path / "in", tmp_path / "out").ok()
+    result.says("train: 4 images of 3 classes", "validation: 3 images", "test is passed over")
+    (deep,) = (r for r in read(tmp_path / "out", "train") if r["filename"] == b"deep.tif")
+    assert Image.open(io.BytesIO(deep["encoded"])).getpixel((0, 0)) == (100, 100, 100)

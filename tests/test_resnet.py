@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from harness.compat import tf
-from harness.export import freezing
 from harness.models.resnet.config import ResNetConfig
 from tests.support import formula, reference_resnet
+from tests.support.exports import run_export
 from tests.support.image_jobs import make_images, write_idx, write_npy
 from tests.support.jobs import write_checkpoint
 from tests.support.processes import Forked
@@ -93,7 +93,7 @@ def test_export_predict_and_freeze_agree_with_numpy(trained_resnet):
     frozen, output = job.root / "model.pb", "resnet20/output/softmax"
     Forked("harness.freeze", f"--checkpoint={job.out}", f"--output_file={frozen}").result().ok()
     batch = {"input": normalised(images).transpose(0, 3, 1, 2)}
-    (found,) = freezing.run_frozen(frozen, [batch], [output])
+    found = run_export(frozen, batch)
     np.testing.assert_allclose(found[output], expected, atol=1e-4)
 
     photos = job.root / "photos"
@@ -224,3 +224,37 @@ def test_imagenet_augmentation_resumes_exactly(resnet):
     assert resnet.out.bits() == resnet.output("straight").bits()
     frozen = (f"--checkpoint={resnet.out}", f"--output_file={resnet.root / 'model.pb'}")
     Forked("harness.freeze", *frozen).result().ok().says("[None, 3, 16, 16]", "[None, 1001]")
+
+
+def test_another_batch_size_keeps_the_place_in_epochs(resnet):
+    flags = ("--iter_unit=epoch", "--num_iter=4", "--cosine", "--lr_warmup_epochs=0")
+    resnet.attempt(*flags, "--run_iter=0", "--mode=train_and_evaluate").fails("nothing to evaluate")
+    resnet.run(*flags, "--run_iter=2")
+    resnet.run(*flags, "--batch_size=8").says("5 steps, not 10", "epoch 2.00")
+    assert resnet.out.steps() == [20, 30]
+    cosine = 0.005 * (1 + np.cos(np.pi * np.arange(10, 20) / 20))
+    assert resnet.out.column("learning_rate")[20:] == pytest.approx(cosine, abs=1e-8)
+    ends = [r["step"] for r in resnet.out.log() if len(r.get("step", "")) == 1]
+    assert ends == [[0], [1], [2], [3]]
+    resnet.run(*flags, "--batch_size=1").says("Training is complete")
+
+
+def test_a_checkpoint_of_another_name_is_evaluated_and_never_passed_over(trained_resnet):
+    job, out = trained_resnet, trained_resnet.output("new")
+    out.path.mkdir()
+    write_checkpoint(out / "new.ckpt", job.out.tensors())
+    (out / "checkpoint").write_text('model_checkpoint_path: "new.ckpt"')
+    for path in job.data.iterdir():
+        path.rename(path.with_name(f"{path.name.partition('-of-')[0]}.tfrecord"))
+    job.run("--mode=evaluate", out="new")
+    assert out.results()["loss"] == job.out.results()["loss"]
+    job.attempt(out="new").fails("new.ckpt is not named", "--finetune_checkpoint")
+
+
+def test_a_benchmark_times_weights_that_overflow(trained_resnet):
+    job = trained_resnet
+    huge = {k: x * 1e4 if k.endswith("kernel") else x for k, x in job.out.tensors().items()}
+    write_checkpoint(job.root / "huge", huge)
+    flags = (f"--finetune_checkpoint={job.root / 'huge'}", "--precision=fp16")
+    job.attempt("--mode=evaluate", *flags, out="new").fails("Evaluate in float32")
+    job.run("--mode=inference_benchmark", *flags, out="new").says("eval_throughput")

@@ -8,7 +8,7 @@ from harness.errors import InputError
 from harness.export import inference
 from harness.models.resnet import serving
 from harness.models.resnet.classifier import plan
-from harness.models.resnet.config import ARCHITECTURES, Interface, ResNetConfig, training_flops
+from harness.models.resnet.config import Interface, ResNetConfig
 from harness.models.resnet.flags import define
 from tests.support.processes import ROOT
 
@@ -64,6 +64,12 @@ def test_mistakes(line, message):
         planned(line)
 
 
+def test_xla_is_left_off_on_a_cpu_where_it_gains_nothing(resnet):
+    flags = ("--xla", "--image_size=32", "--num_iter=100000", "--run_iter=0")
+    resnet.run(*flags).says("XLA off")
+    resnet.run(*flags, "--force_xla").says("XLA on")
+
+
 def test_dali_flags_warn(resnet):
     result = resnet.attempt("--dali", "--data_idx_dir=idx", "--batch_size=64")
     result.fails("DALI is not used", "about 40 training images, fewer than the global batch of 64")
@@ -90,24 +96,23 @@ def test_lars_takes_mlperfs_rate_unless_one_is_given():
 def test_recipes_load(path, resnet, caplog):
     line = [f"--flagfile={path}", f"--data_dir={resnet.data}", "--num_train_examples=1281167"]
     _, job, options = planned(line, ranks=8)
-    assert job.train and job.eval and options.num_train_steps > 1000
+    assert job.train and job.eval and options.num_train_steps > 2000
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
-# The published sizes for 1,000 classes, and the multiply-adds at 224 pixels in millions.
+# The published sizes for 1,000 classes.
 @pytest.mark.parametrize(
-    ("arch", "parameters", "products"),
+    ("arch", "parameters"),
     [
-        ("resnet18", 11_689_512, 1814),
-        ("resnet34", 21_797_672, 3663),
-        ("resnet50", 25_557_032, 4087),
-        ("resnet101", 44_549_160, 7799),
-        ("resnet152", 60_192_808, 11512),
+        ("resnet18", 11_689_512),
+        ("resnet34", 21_797_672),
+        ("resnet50", 25_557_032),
+        ("resnet101", 44_549_160),
+        ("resnet152", 60_192_808),
     ],
 )
-def test_sizes(arch, parameters, products):
+def test_sizes(arch, parameters):
     with tf.Graph().as_default():
         graph = serving.from_pixels(ResNetConfig(arch, 1000, arch), Interface(32))
-        inference.build(graph, inference.samples(graph)[0])
+        inference.build(graph)
         assert sum(v.shape.num_elements() for v in tf.trainable_variables()) == parameters
-    assert training_flops(ARCHITECTURES[arch], 224) / 6e6 == pytest.approx(products, abs=1)

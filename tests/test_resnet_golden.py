@@ -63,14 +63,14 @@ def assert_variables(golden, arch, prefix):
     assert types == {name: row["dtype"] for name, row in rows.items()}
 
 
+@pytest.mark.repetitive
 @pytest.mark.parametrize("arch", ["resnext101-32x4d", "se-resnext101-32x4d"])
 def test_the_variables_of_a_training_checkpoint(golden, resnet, arch):
     resnet.run(f"--arch={arch}", "--num_iter=1", "--data_format=NCHW", "--image_size=32")
     assert_variables(golden, arch, resnet.out / "model.ckpt-1")
 
 
-@pytest.mark.parametrize("xla", [False, True])
-def test_two_training_steps(golden, tmp_path, xla):
+def test_two_training_steps(golden, tmp_path):
     stated = json.loads((golden / "training/train_steps.json").read_text())
     out = Output(old_directory(golden, "resnet50", tmp_path / "out"))
     write_npy(tmp_path, "train", 127.5 + 60 * formula.images(4), stated["labels"])
@@ -79,7 +79,7 @@ def test_two_training_steps(golden, tmp_path, xla):
         "harness.resnet",
         *(f"--{name}={stated['params'][name]}" for name in (*names, "label_smoothing")),
         *("--mode=train", "--use_cosine_lr", "--noaugment", "--num_train_examples=40"),
-        *("--run_steps=2", "--save_checkpoints_steps=1", "--display_every=1", f"--force_xla={xla}"),
+        *("--run_steps=2", "--save_checkpoints_steps=1", "--display_every=1"),
         *(f"--data_dir={tmp_path}", f"--results_dir={out}", "--log_filename=dllog.json"),
     ).result().ok()
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from harness.export import freezing
 from harness.models.resnet.config import ResNetConfig
 from tests.support import formula, reference_resnet
+from tests.support.exports import run_export
 from tests.support.jobs import Output
 from tests.support.processes import Forked
 
@@ -83,7 +83,7 @@ def test_imported_weights_keep_their_padding_and_normalisation(resnet, weights, 
     frozen, output = resnet.root / "model.pb", "resnet18/output/softmax"
     Forked("harness.freeze", f"--checkpoint={resnet.out}", f"--output_file={frozen}").result().ok()
     images = np.random.default_rng(0).standard_normal((1, 224, 224, 3), np.float32)
-    (found,) = freezing.run_frozen(frozen, [{"input": images.transpose(0, 3, 1, 2)}], [output])
+    found = run_export(frozen, {"input": images.transpose(0, 3, 1, 2)})
     logits = reference_resnet.logits(weights, "resnet18", images, True, True)
     np.testing.assert_allclose(found[output][:, :1000], reference_resnet.softmax(logits), rtol=1e-2)
     assert found[output][0, 1000] < 1e-30

@@ -25,6 +25,7 @@ class Checkpoint:
     step: int | None
     shapes: dict[str, list[int]]
     dtypes: dict[str, Any]
+    scalars: dict[str, float]
     # None if another program wrote the checkpoint.
     state: State | None
 
@@ -34,7 +35,7 @@ class Checkpoint:
     def describe(self) -> Found:
         manifest = self.manifest()
         stated = (manifest.model, manifest.config, manifest.serving) if manifest else ("", {}, {})
-        return Found(str(self.prefix), self.shapes, *stated)
+        return Found(str(self.prefix), self.shapes, self.scalars, *stated)
 
 
 def read_manifest(directory: Path) -> Manifest | None:
@@ -60,8 +61,11 @@ def verify(prefix: Path) -> Checkpoint:
     try:
         reader = tf.train.NewCheckpointReader(str(prefix))
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+        scalars = {}
         for name, dtype in dtypes.items():
             value = reader.get_tensor(name)
+            if dtype.is_floating and not shapes[name]:
+                scalars[name] = float(value)
             # The originals' accumulators rightly hold infinities after a float16 overflow.
             if dtype.is_floating and not name.endswith("/accum") and not np.isfinite(value).all():
                 raise Unreadable(f"{name} is not finite")
@@ -70,7 +74,7 @@ def verify(prefix: Path) -> Checkpoint:
             raise InputError(f"cannot read {prefix}: permission denied. Grant access.") from None
         raise Unreadable(str(error).splitlines()[0][:200].rstrip(". ")) from None
     step = int(reader.get_tensor("global_step")) if shapes.get("global_step") == [] else None
-    return Checkpoint(prefix, step, shapes, dtypes, State.read(prefix))
+    return Checkpoint(prefix, step, shapes, dtypes, scalars, State.read(prefix))
 
 
 def newest_intact(store: Store, flag: str) -> tuple[Checkpoint | None, list[int]]:

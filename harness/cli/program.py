@@ -61,7 +61,9 @@ def split_arguments(
     remaining = iter(arguments)
     for argument in remaining:
         name, has_value, _ = argument.partition("=")
-        if name.startswith("--") and (flag := name[2:].replace("-", "_")) in names:
+        flag = name[2:].replace("-", "_")
+        flag = flag if flag in names else flag.removeprefix("no")
+        if name.startswith("--") and flag in names:
             whole = has_value or names[flag].boolean
             own += [argument] if whole else [argument, next(remaining, "")]
         else:

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.compat._determinism import enable_op_determinism, timestamp
 from harness.compat._estimator import load_estimator
+from harness.compat._graphs import function_body, lite, op_definition, parse_saved_model
 from harness.compat._startup import collector_paused, quiet_import, silence_deprecations
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -23,4 +24,17 @@ Tensor = Any
 Variable = Any
 Session = Any
 
-__all__ = ["Session", "Tensor", "Variable", "enable_op_determinism", "estimator", "tf", "timestamp"]
+__all__ = [
+    "Session",
+    "Tensor",
+    "Variable",
+    "enable_op_determinism",
+    "estimator",
+    "function_body",
+    "lite",
+    "op_definition",
+    "parse_saved_model",
+    "quiet_import",
+    "tf",
+    "timestamp",
+]

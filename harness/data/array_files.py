@@ -1,9 +1,11 @@
-"""Reads `.npy` and IDX files, the latter also when compressed with GZIP."""
+"""Reads `.npy`, `.npz` and IDX files, the last also when compressed with GZIP."""
 
 import gzip
 import math
 import struct
+import zipfile
 import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 
 from harness.errors import InputError
 
-MAX_IDX_BYTES = 4 << 30
+MAX_INFLATED_BYTES = 4 << 30
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _MAX_IDX_DIMENSIONS = 4
@@ -35,6 +37,45 @@ def read_array(path: Path, flag: str) -> NDArray[Any]:
     return array
 
 
+def read_inputs(
+    path: Path, flag: str, wanted: Mapping[str, tuple[str, Sequence[int | None]]]
+) -> dict[str, NDArray[Any]]:
+    """Rows for each name in `wanted`, of that type and shape. A single input may have any name."""
+    found = _read_npz(path, flag) if path.suffix == ".npz" else {"": read_array(path, flag)}
+    if (
+        len(wanted) == 1
+        and len(found := {"input": found["input"]} if "input" in found else found) == 1
+    ):
+        found = dict(zip(wanted, found.values(), strict=True))
+    columns = {}
+    for name, (dtype, shape) in wanted.items():
+        array = found.get(name, np.zeros([]))
+        sides = zip(array.shape[1:], shape[1:], strict=False)
+        fits = array.ndim == len(shape) and all(side in (None, size) for size, side in sides)
+        if not (fits and array.size and array.dtype.kind in "buif" and np.isfinite(array).all()):
+            raise InputError(
+                f"{flag}: {path} needs an array {name!r} of finite numbers, with shape "
+                f"{[None, *shape[1:]]}. It has { ({key: x.shape for key, x in found.items()}) }."
+            )
+        columns[name] = array.astype(dtype)
+    if len({len(array) for array in columns.values()}) > 1:
+        raise InputError(
+            f"{flag}: the arrays of {path} differ in length. Give each one row an example."
+        )
+    return columns
+
+
+def _read_npz(path: Path, flag: str) -> dict[str, NDArray[Any]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_INFLATED_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_INFLATED_BYTES >> 30} GiB")
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name: np.asarray(array) for name, array in arrays.items()}
+    except Exception as error:  # The archive's and NumPy's parsers raise many kinds.
+        raise InputError(f"{flag}: cannot use {path}: {error}. Save it with numpy.savez.") from None
+
+
 def _read_npy(path: Path) -> NDArray[Any]:
     try:
         return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
@@ -49,8 +90,10 @@ def _read_idx(path: Path, head: bytes) -> NDArray[Any]:
             raise ValueError("it is neither a .npy nor an IDX file")
         shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
         size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
-        if size > MAX_IDX_BYTES:
-            raise ValueError(f"its shape {shape} is over the limit of {MAX_IDX_BYTES >> 30} GiB")
+        if size > MAX_INFLATED_BYTES:
+            raise ValueError(
+                f"its shape {shape} is over the limit of {MAX_INFLATED_BYTES >> 30} GiB"
+            )
         content = file.read(size + 1)
     if len(content) != size:
         raise ValueError(f"it is {'shorter' if len(content) < size else 'longer'} than {shape}")

@@ -13,14 +13,16 @@ _MAX_WARNINGS = 20
 class DamageBudget:
     """Called with each piece of damage. The same damage met on a later pass counts once."""
 
-    def __init__(self, allowed: int) -> None:
-        self.allowed = allowed
+    def __init__(self, allowed: int, is_adjustable: bool = True) -> None:
+        self.allowed, self._is_adjustable = allowed, is_adjustable
         self.skipped: set[tuple[str, int]] = set()
 
     def __call__(self, damage: Damage) -> None:
         place = (damage.path, damage.offset)
         if place in self.skipped:
             return
+        if not self._is_adjustable:
+            raise InputError(f"{damage}. Replace or remove the file.")
         if len(self.skipped) >= self.allowed:
             raise InputError(
                 f"{damage}. Replace or remove the file, or skip damaged records by raising "

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import os
 import warnings
@@ -25,7 +26,10 @@ MAX_PIXELS = 1 << 27
 
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF")
-_SPLIT_FOLDERS = {"train": "train", "validation": "validation", "val": "validation"}
+_SPLIT_FOLDERS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+}
 _SHARD_BYTES = 128 << 20
 _IMAGES_PER_TASK = 32
 _MAX_LABELS_BYTES = 1 << 26
@@ -53,13 +57,20 @@ class Conversion:
     skip_broken: bool
 
 
+def is_image_name(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
 def images_under(folder: Path) -> list[Path]:
     """Sorted, and without hidden files and folders."""
     found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = filter(_is_visible, folders)
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        is_new = (os.path.realpath(os.path.join(parent, name)) not in visited for name in folders)
+        folders[:] = filter(_is_visible, itertools.compress(folders, list(is_new)))
         paths = (Path(parent, name) for name in filter(_is_visible, names))
-        found += [path for path in paths if path.suffix.lower() in _SUFFIXES]
+        found += [path for path in paths if is_image_name(path)]
     return sorted(found)
 
 
@@ -82,6 +93,10 @@ def convert(job: Conversion) -> None:
     log.info("They are in %s. Train with --num_classes=%d.", job.output_dir, len(classes))
 
 
+def _refuse_folder(error: OSError) -> None:
+    raise InputError(f"cannot list {error.filename}: {error.strerror}. Check its permissions.")
+
+
 def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
@@ -93,11 +108,20 @@ def _subfolders(folder: Path) -> list[Path]:
 def _splits(job: Conversion) -> dict[str, Path]:
     if not job.folder.is_dir():
         raise InputError(f"{job.folder} is not a folder. Give a folder of class folders.")
+    folders = _subfolders(job.folder)
+    inner = [{path.name for path in _subfolders(folder)} for folder in folders]
     # A class may be called "train" too, but holds no folders.
-    if not ((job.folder / "train").is_dir() and _subfolders(job.folder / "train")):
-        return {job.split: job.folder}
-    present = (name for name in reversed(_SPLIT_FOLDERS) if (job.folder / name).is_dir())
-    return {_SPLIT_FOLDERS[name]: job.folder / name for name in present}
+    splits = {
+        _SPLIT_FOLDERS[folder.name.lower()]: folder
+        for folder, names in zip(folders, inner, strict=True)
+        if names and folder.name.lower() in _SPLIT_FOLDERS
+    }
+    for folder in folders if splits else ():
+        if folder not in splits.values() and folder.resolve() != job.output_dir.resolve():
+            log.warning("%s is passed over; convert it by itself, with --split.", folder)
+    if not splits and len(inner) > 1 and len(inner[0]) > 1 and all(x == inner[0] for x in inner):
+        log.warning("the classes are %s and its siblings, not the folders in them.", folders[0])
+    return splits or {job.split: job.folder}
 
 
 def _classes(job: Conversion, folders: Sequence[Path]) -> list[str]:
@@ -217,7 +241,12 @@ def _load(path: Path) -> tuple[bytes, str, tuple[int, int]]:
             image.load()
             if image.format in ("JPEG", "MPO", "PNG"):
                 return content, "PNG" if image.format == "PNG" else "JPEG", size
-            image.convert("RGB").save(converted := io.BytesIO(), "PNG")
+            if image.mode in ("I", "F"):
+                raise ValueError("its 32-bit values have no fixed range")
+            # Pillow's own conversion would clip 16-bit values.
+            is_deep = image.mode.startswith("I;16")
+            plain = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if is_deep else image
+            plain.convert("RGB").save(converted := io.BytesIO(), "PNG")
             return converted.getvalue(), "PNG", size
     except UnidentifiedImageError:
         raise BrokenImage("it is not an image") from None

@@ -1,79 +1,154 @@
-"""Builds a model's inference graph with its weights as constants, and checks it."""
+"""From a checkpoint to an export that appears only once it has passed its checks."""
 
+import contextlib
+import json
 import logging
-import math
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from harness import files
-from harness.bundle import Serving, find_model
 from harness.checkpoints import loading
-from harness.checkpoints.loading import Checkpoint
-from harness.compat import Tensor, tf
+from harness.cli.flagset import Flags
+from harness.compat import tf
 from harness.errors import InputError
-from harness.export import inference
-from harness.export.inference import Arrays
+from harness.export import (
+    calibration,
+    checking,
+    describing,
+    examples,
+    foreign,
+    formats,
+    manifest,
+    meta_graphs,
+    quantizing,
+    simplifying,
+    verdicts,
+)
+from harness.export import subject as subjects
+from harness.export.flags import read_cut
+from harness.export.graph import Arrays, Graph
+from harness.export.plan import Ends, Mode, Plan
+from harness.export.subject import Subject
+from harness.version import __version__
 
 log = logging.getLogger(__name__)
 
-MAX_GRAPH_BYTES = 2**31 - 2**24
+_SYNTHETIC_EXAMPLES = 8
 
 
-def freeze(checkpoint_name: str, output_file: Path) -> None:
-    checkpoint = loading.locate(checkpoint_name, "--checkpoint")
-    manifest = checkpoint.manifest()
-    if manifest is None:
+def freeze(flags: Flags, output: Path) -> None:
+    with _subject(flags) as subject:
+        graph, mode = subject.graph, _mode(flags, subject)
+        calibrating, held_out = examples.for_flags(flags, subject)
+        original = checking.in_batches_of(subject.batch_size, subject.reference)
+        random = np.random.default_rng(0)
+        samples = [subject.sample(batch, random) for batch in (1, 3)]
+        simplifying.simplify(graph)
+        verdicts.require_faithful(subject, original, samples, mode)
+
+        symmetric = _is_symmetric(flags)
+        ranges = _calibrate(subject, calibrating, flags) if calibrating else {}
+        batch_size = _fix_batch(graph, subject, flags)
+        keys = {
+            name: re.sub(r"\W", "_", subject.signature_keys.get(name, name))
+            for name in graph.inputs + graph.outputs
+        }
+        ends = Ends(graph.inputs, graph.outputs, keys)
+        described = describing.describe_ends(subject, ends, batch_size)
+        if mode != "float32":
+            samples = [subject.sample(1, random) for _ in range(_SYNTHETIC_EXAMPLES)]
+        is_signed = symmetric if ranges else quantizing.has_qdq(graph)
+        format_ = formats.load(flags.format)
+        with _replacing(output) as (scratch, content):
+            format_.write(
+                Plan(graph, mode, keys, ranges, symmetric, flags.write_text_graphdef), scratch
+            )
+            graph.values.clear()
+            with formats.opened(flags.format, scratch, ends) as run:
+                run = checking.in_batches_of(batch_size, run)
+                difference = checking.compare(original, run, held_out or samples, _scores(subject))
+                verdicts.require_close(difference, mode, flags.max_error, bool(held_out))
+                seconds = checking.latency(run, samples[0])
+            content.update(
+                version=manifest.VERSION,
+                format=flags.format,
+                mode=mode,
+                **described,
+                preprocessing=dict(subject.serving.preprocessing) if subject.serving else {},
+                size_bytes=sum(path.stat().st_size for path in manifest.members(scratch)),
+                sha256=manifest.digest(scratch),
+                error=describing.describe_error(difference, bool(held_out)),
+                latency_ms=round(1000 * seconds, 3),
+                **subject.origin,
+                versions={"harness": __version__, "tensorflow": tf.__version__},
+            )
+    describing.report(output, content, is_signed)
+
+
+def _subject(flags: Flags) -> contextlib.AbstractContextManager[Subject]:
+    name = flags.checkpoint
+    if name and (flags.output_node_names or meta_graphs.is_saved_model(name)):
+        return foreign.subject(meta_graphs.read(name), foreign.Cut(*read_cut(flags)))
+    return subjects.of_our_model(loading.locate(name, "--checkpoint") if name else None, flags)
+
+
+def _mode(flags: Flags, subject: Subject) -> Mode:
+    if quantizing.has_quantizers(subject.graph):
+        if flags.calibration_files or flags.float16_weights:
+            raise InputError(
+                "the checkpoint was trained with quantizers, which need neither calibration nor "
+                "float16. Drop that flag, or export its float network with --noquantize."
+            )
+        return "int8_trained"
+    if flags.calibration_files:
+        return "int8_calibrated"
+    if flags.quantize:
+        return "int8_weights"
+    return "float16_weights" if flags.float16_weights else "float32"
+
+
+def _is_symmetric(flags: Flags) -> bool:
+    usual = flags.format == "onnx" or flags.use_qdq
+    return flags.format != "tflite" and bool(usual if flags.symmetric is None else flags.symmetric)
+
+
+def _calibrate(subject: Subject, batches: Sequence[Arrays], flags: Flags) -> dict[str, Any]:
+    log.info("Calibrating on %d examples.", len(batches))
+    if size := subject.batch_size:
+        batches = [{name: x.repeat(size, 0) for name, x in batch.items()} for batch in batches]
+    # TFLite stores a matrix as int8 only if the result of its product is int8 too.
+    after_products = flags.format == "tflite"
+    return calibration.calibrate(subject.graph, batches, _is_symmetric(flags), after_products)
+
+
+def _fix_batch(graph: Graph, subject: Subject, flags: Flags) -> int | None:
+    size: int | None = flags.batch_size or subject.batch_size
+    if subject.batch_size not in (None, size):
         raise InputError(
-            f"--checkpoint: nothing beside {checkpoint.prefix} says which model it is. Copy its "
-            ".json file or the run's manifest.json too; for a checkpoint of another program, "
-            "first resume its training with harness."
+            f"--batch_size: the graph runs only at {subject.batch_size}. Drop the flag."
         )
-    serving = find_model(manifest.model).serving(manifest.config, manifest.serving)
-    samples = inference.samples(serving)
-    with inference.restored(serving, checkpoint, "--checkpoint") as model:
-        _require_fit(checkpoint)
-        expected = [model.run(sample) for sample in samples]
-
-    files.make_directory(output_file.parent, "--output_file")
-    with files.replacing(output_file) as scratch:
-        signature = _write_frozen(serving, checkpoint, samples[0], scratch)
-        found = run_frozen(scratch, samples, list(expected[0]))
-        difference = inference.checked_difference(expected, found, "frozen graph")
-    size = output_file.stat().st_size / 1e6
-    log.info("Froze %s into %s (%.1f MB).\n%s", checkpoint.prefix, output_file, size, signature)
-    log.info("Largest difference from the checkpoint: %.2g.", difference)
+    for name in graph.inputs if size else ():
+        graph.nodes[name].attr["shape"].shape.dim[0].size = size
+    return size
 
 
-def run_frozen(path: Path, batches: list[Arrays], outputs: list[str]) -> list[Arrays]:
-    with tf.Graph().as_default():
-        tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
-        with inference.session() as session:
-            return [inference.run(session, batch, outputs) for batch in batches]
+def _scores(subject: Subject) -> str | None:
+    """The output that holds class scores."""
+    if subject.serving:
+        return subject.serving.scores
+    graph = subject.graph
+    return next((name for name in graph.outputs if graph.nodes[name].op == "Softmax"), None)
 
 
-def _require_fit(checkpoint: Checkpoint) -> None:
-    size = sum(math.prod(v.shape) * v.dtype.size for v in tf.global_variables())
-    if size > MAX_GRAPH_BYTES:
-        raise InputError(
-            f"--checkpoint: the weights of {checkpoint.prefix} take {size / 1e9:.1f} GB, and "
-            "a GraphDef holds at most 2 GB. Serve this model from its checkpoint."
-        )
-
-
-def _write_frozen(serving: Serving, checkpoint: Checkpoint, sample: Arrays, path: Path) -> str:
-    """Returns a description of the inputs and outputs."""
-    reader = tf.train.NewCheckpointReader(str(checkpoint.prefix))
-
-    def constant(getter: object, name: str, shape: list[int], **_: object) -> Tensor:
-        return tf.constant(reader.get_tensor(name).reshape(shape), name=name)
-
-    with tf.Graph().as_default() as graph:
-        inputs, outputs = inference.build(serving, sample, constant)
-    needed = [tensor.op.name for tensor in (*inputs, *outputs)]
-    path.write_bytes(
-        tf.graph_util.extract_sub_graph(graph.as_graph_def(), needed).SerializeToString()
-    )
-    return "\n".join(
-        f"  {role:<7}{tensor.op.name:<24}{tensor.dtype.name} {tensor.shape.as_list()}"
-        for role, tensors in (("input", inputs), ("output", outputs))
-        for tensor in tensors
-    )
+@contextlib.contextmanager
+def _replacing(output: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yields a scratch path and the manifest to fill. Both take their places if all goes well."""
+    files.make_directory(output.parent, "--output_file")
+    content: dict[str, Any] = {}
+    with files.replacing(manifest.path_of(output)) as described, files.replacing(output) as scratch:
+        yield scratch, content
+        described.write_text(json.dumps(content, indent=2) + "\n")

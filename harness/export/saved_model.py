@@ -1,7 +1,6 @@
 """Writes a SavedModel that appears only once it has been loaded and checked."""
 
 import logging
-import shutil
 import time
 from pathlib import Path
 
@@ -13,7 +12,8 @@ from harness.checkpoints import loading
 from harness.checkpoints.loading import Checkpoint
 from harness.compat import Tensor, tf
 from harness.errors import HarnessError
-from harness.export import inference
+from harness.export import checking, inference
+from harness.export import graph as graphs
 
 log = logging.getLogger(__name__)
 
@@ -24,24 +24,14 @@ def export(wanted: Export, checkpoint: Checkpoint) -> Path:
     files.make_directory(wanted.directory, wanted.flag)
     newest = max(_versions(wanted.directory), default=0)
     target = wanted.directory / str(wanted.version or max(int(time.time()), newest + 1))
-    scratch, displaced = (wanted.directory / name for name in (".partial", ".displaced"))
-    for leftover in (scratch, displaced):
-        shutil.rmtree(leftover, ignore_errors=True)
     try:
-        _write(wanted.serving(), checkpoint, scratch, wanted.flag)
-        for path in scratch.rglob("*"):
-            files.sync(path)
-        if target.exists():
-            target.rename(displaced)
-        scratch.rename(target)
+        with files.replacing(target) as scratch:
+            _write(wanted.serving(), checkpoint, scratch, wanted.flag)
     except tf.errors.OpError as error:
         raise HarnessError(
             f"{wanted.flag}: cannot write {target}: {error.message.splitlines()[0]}. "
             "Free some space and run again."
         ) from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    shutil.rmtree(displaced, ignore_errors=True)
     log.info("Exported a SavedModel to %s", target)
     return target
 
@@ -70,7 +60,6 @@ def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str)
 
     samples = inference.samples(serving)
     with inference.restored(serving, checkpoint, flag) as model:
-        expected = [model.run(sample) for sample in samples]
         signature = tf.saved_model.predict_signature_def(keyed(model.inputs), keyed(model.outputs))
         signatures = dict.fromkeys(("serving_default", "predict"), signature)
         builder = tf.saved_model.Builder(str(directory))
@@ -78,7 +67,10 @@ def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str)
             model.session, ["serve"], signatures, clear_devices=True, strip_default_attrs=True
         )
         builder.save()
-    with tf.Graph().as_default(), inference.session() as session:
-        tf.saved_model.load(session, ["serve"], str(directory))
-        found = [inference.run(session, sample, list(expected[0])) for sample in samples]
-    inference.checked_difference(expected, found, "SavedModel")
+        with tf.Graph().as_default(), graphs.session() as session:
+            tf.saved_model.load(session, ["serve"], str(directory))
+            names = [output.op.name for output in model.outputs]
+            difference = checking.compare(
+                model.run, lambda x: graphs.run(session, x, names), samples
+            )
+    difference.require_within(checking.TOLERANCE, "the SavedModel")

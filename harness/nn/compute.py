@@ -1,10 +1,9 @@
 """How a model's graph is to be computed."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from harness.compat import Tensor, tf
+from harness.compat import Tensor, Variable, tf
 from harness.nn.fusion import Fuser
 
 
@@ -19,9 +18,11 @@ class Compute:
     whole_graph_compiled: bool = False
     # Two int64 values that identify the seed, rank and micro-batch. None outside training.
     seed: Tensor | None = None
-    # Each makes an op that changes state, such as moving statistics. The train op runs them
-    # with an applied update only, so that a skipped or interrupted one leaves no trace.
-    with_update: list[Callable[[], Tensor]] = field(default_factory=list, init=False)
+    # Variables and their next values, such as moving statistics. The train op assigns them with
+    # an applied update only, so that a skipped or interrupted one leaves no trace.
+    with_update: list[tuple[Variable, Tensor]] = field(default_factory=list, init=False)
+    # Whether those values are first averaged over the ranks.
+    ranks_share_state: bool = field(default=False, init=False)
     _sites: "itertools.count[int]" = field(default_factory=itertools.count, init=False)
 
     @property

@@ -1,6 +1,7 @@
 """Convolutional layers that work, forward and backward, on any device."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any, Literal
 
 from harness.compat import Tensor, tf
@@ -22,10 +23,12 @@ def weight(name: str, shape: list[int], initializer: Any) -> Tensor:
     return tf.convert_to_tensor(tf.get_variable(name, shape, initializer=initializer))
 
 
-def _statistic(name: str, size: int, initializer: Any) -> Any:
+def statistic(name: str, shape: list[int], start: float) -> Any:
+    """A weight of the model that is tracked, not trained."""
     collections = [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MOVING_AVERAGE_VARIABLES]
+    initializer = tf.constant_initializer(start)
     return tf.get_variable(
-        name, [size], initializer=initializer, trainable=False, collections=collections
+        name, shape, initializer=initializer, trainable=False, collections=collections
     )
 
 
@@ -34,8 +37,8 @@ class ConvLayers:
 
     def __init__(self, compute: Compute, channels_first: bool = False) -> None:
         self.compute, self._channels_first = compute, channels_first
-        self._format = "NCHW" if channels_first else "NHWC"
-        self._spatial_axes = [2, 3] if channels_first else [1, 2]
+        self.format = "NCHW" if channels_first else "NHWC"
+        self.spatial_axes = [2, 3] if channels_first else [1, 2]
 
     def enter(self, images: Tensor) -> Tensor:
         """From float32 NHWC to the type and layout that the layers use."""
@@ -51,7 +54,7 @@ class ConvLayers:
         x, mode = self._padded(x, int(kernel.shape[0]), stride, padding)
 
         def plain(x: Tensor, kernel: Tensor) -> Tensor:
-            return tf.nn.conv2d(x, kernel, stride, mode, data_format=self._format)
+            return tf.nn.conv2d(x, kernel, stride, mode, data_format=self.format)
 
         if self.compute.on_gpu or kernel.shape[2] == self.channels(x):
             return plain(x, kernel)
@@ -60,52 +63,83 @@ class ConvLayers:
         axis = 1 if self._channels_first else 3
         return tf.concat(list(map(plain, tf.split(x, len(kernels), axis), kernels)), axis)
 
-    def add_bias(self, x: Tensor, name: str) -> Tensor:
-        bias = weight(name, [self.channels(x)], tf.zeros_initializer())
-        return tf.nn.bias_add(x, tf.cast(bias, x.dtype), self._format)
+    def add_bias(self, x: Tensor, scope: str) -> Tensor:
+        is_image = x.shape.rank == 4
+        size = self.channels(x) if is_image else int(x.shape[-1])
+        bias = tf.cast(weight(f"{scope}/bias", [size], tf.zeros_initializer()), x.dtype)
+        return tf.nn.bias_add(x, bias, self.format if is_image else None, f"{scope}/BiasAdd")
 
     def dense(self, x: Tensor, scope: str, units: int, initializer: Any) -> Tensor:
         kernel = weight(f"{scope}/kernel", [int(x.shape[-1]), units], initializer)
-        bias = weight(f"{scope}/bias", [units], tf.zeros_initializer())
-        return tf.nn.bias_add(tf.matmul(x, tf.cast(kernel, x.dtype)), tf.cast(bias, x.dtype))
-
-    def batch_norm(self, x: Tensor, scope: str, momentum: float, epsilon: float) -> Tensor:
-        size, zeros, ones = self.channels(x), tf.zeros_initializer(), tf.ones_initializer()
-        gamma, beta = weight(f"{scope}/gamma", [size], ones), weight(f"{scope}/beta", [size], zeros)
-        moving_mean = _statistic(f"{scope}/moving_mean", size, zeros)
-        moving_variance = _statistic(f"{scope}/moving_variance", size, ones)
-        settings = {"epsilon": epsilon, "data_format": self._format}
-        if not self.compute.training:
-            statistics = (moving_mean, moving_variance)
-            return tf.nn.fused_batch_norm(
-                x, gamma, beta, *statistics, is_training=False, **settings
-            )[0]
-        y, mean, variance = tf.nn.fused_batch_norm(x, gamma, beta, **settings)
-        self.compute.with_update += [
-            lambda: moving_mean.assign_sub((moving_mean - mean) * (1 - momentum)),
-            lambda: moving_variance.assign_sub((moving_variance - variance) * (1 - momentum)),
-        ]
-        return y
+        return self.add_bias(tf.matmul(x, tf.cast(kernel, x.dtype)), scope)
 
     def max_pool(self, x: Tensor, size: int, stride: int, padding: Padding) -> Tensor:
         """Symmetric padding is with zeros, so it is meant for the output of a ReLU."""
         x, mode = self._padded(x, size, stride, padding)
-        return tf.nn.max_pool2d(x, size, stride, mode, self._format)
+        return tf.nn.max_pool2d(x, size, stride, mode, self.format)
 
     def spatial_mean(self, x: Tensor) -> Tensor:
-        return tf.cast(tf.reduce_mean(tf.cast(x, tf.float32), self._spatial_axes), x.dtype)
+        return tf.cast(tf.reduce_mean(tf.cast(x, tf.float32), self.spatial_axes), x.dtype)
 
     def per_channel(self, values: Tensor) -> Tensor:
         """Shapes [batch, channels] to broadcast over an image."""
-        return values[:, :, None, None] if self._channels_first else values[:, None, None, :]
+        size = int(values.shape[-1])
+        return tf.reshape(values, [-1, size, 1, 1] if self._channels_first else [-1, 1, 1, size])
 
     def _padded(self, x: Tensor, size: int, stride: int, padding: Padding) -> tuple[Tensor, str]:
         if padding != "SYMMETRIC":
             return x, padding
         if size == 1 or stride == 1:
             return x, "SAME"
-        margins = [[size // 2 * (axis in self._spatial_axes)] * 2 for axis in range(4)]
+        margins = [[size // 2 * (axis in self.spatial_axes)] * 2 for axis in range(4)]
         return tf.pad(x, margins), "VALID"
+
+
+class BatchNorm:
+    def __init__(
+        self, layers: ConvLayers, scope: str, size: int, momentum: float, epsilon: float
+    ) -> None:
+        self._layers, self._momentum, self._epsilon = layers, momentum, epsilon
+        self._gamma = weight(f"{scope}/gamma", [size], tf.ones_initializer())
+        self._beta = weight(f"{scope}/beta", [size], tf.zeros_initializer())
+        self._mean = statistic(f"{scope}/moving_mean", [size], 0.0)
+        self._variance = statistic(f"{scope}/moving_variance", [size], 1.0)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        inputs = (x, self._gamma, self._beta)
+        settings = {"epsilon": self._epsilon, "data_format": self._layers.format}
+        if not self._layers.compute.training:
+            statistics = (self._mean, self._variance)
+            return tf.nn.fused_batch_norm(*inputs, *statistics, is_training=False, **settings)[0]
+        y, mean, variance = tf.nn.fused_batch_norm(*inputs, **settings)
+        self._track(mean, variance)
+        return y
+
+    @property
+    def folding_factor(self) -> Tensor:
+        """What a kernel is multiplied by, to take over the scaling that inference does."""
+        return self._gamma * tf.rsqrt(self._variance + self._epsilon)
+
+    def after_folding(self, y: Tensor, unfolded: Callable[[], Tensor], name: str) -> Tensor:
+        """The rest of the norm. Training corrects for the statistics of the batch's `unfolded`."""
+        layers, mean, variance = self._layers, self._mean, self._variance
+
+        def spread(values: Tensor) -> Tensor:
+            return tf.cast(values if layers.format == "NHWC" else values[:, None, None], y.dtype)
+
+        if layers.compute.training:
+            x = tf.cast(unfolded(), tf.float32)
+            mean, variance = tf.nn.moments(x, [0, *layers.spatial_axes])
+            count = tf.cast(tf.size(x) // tf.size(mean), tf.float32)
+            self._track(mean, variance * count / tf.maximum(count - 1, 1))
+            y *= spread(tf.sqrt((self._variance + self._epsilon) / (variance + self._epsilon)))
+        shift = self._beta - self._gamma * mean * tf.rsqrt(variance + self._epsilon)
+        return tf.raw_ops.Add(x=y, y=spread(shift), name=name)
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        for moving, value in ((self._mean, mean), (self._variance, variance)):
+            moved = moving - (moving - value) * (1 - self._momentum)
+            self._layers.compute.with_update.append((moving, moved))
 
 
 def _ungrouped(kernel: Tensor, groups: int) -> list[Tensor]:

@@ -65,7 +65,7 @@ class JsonBackend:
     verbosity = VERBOSE
 
     def __init__(self, path: Path) -> None:
-        files.make_directory(path.parent, "--dllog_path")
+        files.make_directory(path.parent, "the log")
         _mend_last_line(path)
         self._file = path.open("ab", buffering=0)
 

@@ -30,14 +30,15 @@ class Outputs:
         options: RunOptions,
         style: LogStyle,
         backends: Sequence[dllogger.Backend],
-        attempt: int,
+        parameters: Mapping[str, Any],
     ) -> None:
         self._options = options
         self._json = dllogger.JsonBackend(options.dllog_path)
         stdout = dllogger.StdoutBackend(style.step_label)
         self._logger = dllogger.Logger([self._json, stdout, *backends])
         self._event_writers: dict[Path, Any] = {}
-        self.attempt: Mapping[str, int] = {"attempt": attempt}
+        self.attempt: Mapping[str, int] = {"attempt": parameters["attempt"]}
+        self.step_offset: int = parameters.get("step_offset", 0)
 
     def describe(self, key: str, metadata: Mapping[str, Any]) -> None:
         self._logger.metadata(key, metadata)
@@ -96,7 +97,7 @@ class Reporter:
 
     def open(self, parameters: Mapping[str, Any]) -> None:
         if not self._out:
-            self._out = Outputs(self._options, self._style, self._backends, parameters["attempt"])
+            self._out = Outputs(self._options, self._style, self._backends, parameters)
             self._style.opened(self._out, {"log_version": LOG_VERSION, **parameters})
 
     def close(self) -> None:

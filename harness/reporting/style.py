@@ -20,6 +20,8 @@ class Sink(Protocol):
 
     # {"attempt": N}, for records whose step a later start may repeat.
     attempt: Mapping[str, int]
+    # Added to a step, it gives the place from which epochs are counted.
+    step_offset: int
 
     def describe(self, key: str, metadata: Mapping[str, Any]) -> None: ...
 

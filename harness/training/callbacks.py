@@ -36,6 +36,8 @@ def _imported(flags: Flags, flag: str) -> tuple[Callback, ...]:
             raise InputError(
                 f"--{flag}: cannot load {name}: {error}. Check the name and PYTHONPATH."
             ) from None
+        if not callable(callbacks[-1]):
+            raise InputError(f"--{flag}: {name} is not a function. Name one.")
     return tuple(callbacks)
 
 

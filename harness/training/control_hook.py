@@ -51,6 +51,7 @@ class ControlHook(tf.train.SessionRunHook):
         *,
         options: RunOptions,
         last_step: int,
+        step_offset: int,
         cluster: Cluster,
         requests: StopRequests,
         clock: Clock,
@@ -62,7 +63,7 @@ class ControlHook(tf.train.SessionRunHook):
         self._options, self._cluster, self._requests = options, cluster, requests
         self._clock, self._loss_scaling = clock, loss_scaling
         self._max_gap = 1 if vote_every_step else MAX_STEPS_BETWEEN_VOTES
-        self._last_step = last_step
+        self._last_step, self._offset = last_step, step_offset
         self._steps_to_vote = 1
         self._hopeless_overflows = 0
         self._positions: dict[str, list[int]] = {}
@@ -93,9 +94,10 @@ class ControlHook(tf.train.SessionRunHook):
             self._positions = {self._source.fingerprint: position.tolist()}
 
         def due(every: int) -> bool:
-            return bool(outcome.applied and every and (step % every == 0 or finished))
+            return bool(outcome.applied and every and (place % every == 0 or finished))
 
-        finished = step >= options.num_train_steps
+        place = step + self._offset
+        finished = place >= options.num_train_steps
         stop = step >= self._last_step or self.ending is not None
         save = due(options.save_checkpoints_steps)
         self._steps_to_vote -= 1

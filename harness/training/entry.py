@@ -15,10 +15,9 @@ from harness.cli.flagset import Flags
 from harness.cli.run_flags import RunOptions
 from harness.cluster import launchers
 from harness.cluster.launchers import Launch
-from harness.data.arrays import Arrays, ArraySource
-from harness.data.corpus import Corpus
 from harness.data.damage import DamageBudget
-from harness.data.streams import FileSource, Source
+from harness.data.sources import open_source
+from harness.data.streams import Source
 from harness.errors import InputError
 from harness.training import host
 from harness.training.callbacks import Callbacks
@@ -55,13 +54,7 @@ class Request:
         def sample(wanted: Input | None) -> Records | None:
             if wanted is None:
                 return None
-            data, schema = wanted.data, wanted.schema
-            source: Source = (
-                ArraySource(data, schema)
-                if isinstance(data, Arrays)
-                else FileSource(Corpus(data, schema, self.damage))
-            )
-            return Records(source, wanted.batch_size, wanted.decode)
+            return Records(open_source(wanted, self.damage), wanted.batch_size, wanted.decode)
 
         train, evaluation = sample(job.train), sample(job.eval)
         validation = sample(job.validation) or evaluation

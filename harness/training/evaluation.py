@@ -31,9 +31,11 @@ class Evaluation(tf.train.SessionRunHook):
         cluster: Cluster,
         warm_up_batches: int = 0,
         on_batch: Callable[[Lap], None] = lambda lap: None,
+        may_diverge: bool = False,
     ) -> None:
         self._feed, self._reader, self._cluster, self._on_batch = feed, reader, cluster, on_batch
         pairs = {"loss": metrics.mean(spec.loss), **spec.eval_metric_ops}
+        self._may_diverge = may_diverge
         self._figures = (feed.examples, feed.wait_seconds)
         # Each rank keeps moving statistics of its own, and the chief's are the ones saved.
         self._share_statistics = cluster.copy_from_chief(tf.moving_average_variables())
@@ -93,7 +95,7 @@ class Evaluation(tf.train.SessionRunHook):
         totals = [np.sum(parts, axis=0) for parts in zip(*all_sums, strict=True)]
         session.run(self._assign_totals, dict(zip(self._totals, totals, strict=True)))
         self.results = {name: float(x) for name, x in session.run(self._values).items()}
-        if not np.isfinite(list(self.results.values())).all():
+        if not (self._may_diverge or np.isfinite(list(self.results.values())).all()):
             raise InputError(
                 f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."
             )

@@ -33,12 +33,15 @@ class Evaluator:
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
         rank = self._rank
         spec = rank.evaluation_spec(self._feed, "eval")
-        warm_up, on_batch = (
+        self._evaluation = Evaluation(
+            spec,
+            self._feed,
+            self._reader,
+            rank.cluster,
             rank.request.job.log_style.warm_up_batches,
             rank.reporter.evaluated_batch,
-        )
-        self._evaluation = Evaluation(
-            spec, self._feed, self._reader, rank.cluster, warm_up, on_batch
+            # Random weights can overflow float16, and are timed all the same.
+            may_diverge=rank.request.options.benchmark,
         )
         scaffold = rank.cluster.together(rank.origin.scaffold)
         rank.cluster.from_chief(rank.open_log)

@@ -39,9 +39,16 @@ def uses_onednn() -> bool:
 
 
 def has_bfloat16() -> bool:
+    return _has_any("avx512_bf16", "amx_bf16")
+
+
+def has_vnni() -> bool:
+    return _has_any("avx512_vnni", "avx_vnni")
+
+
+def _has_any(*features: str) -> bool:
     with contextlib.suppress(OSError):
-        features = Path("/proc/cpuinfo").read_text().split()
-        return "avx512_bf16" in features or "amx_bf16" in features
+        return not set(features).isdisjoint(Path("/proc/cpuinfo").read_text().split())
     return False
 
 

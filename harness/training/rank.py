@@ -34,10 +34,15 @@ class Rank:
     reporter: Reporter
 
     @property
+    def final_step(self) -> int:
+        """Where the whole job ends."""
+        return self.request.options.num_train_steps - self.start.offset
+
+    @property
     def last_step(self) -> int:
         """Where this start ends."""
-        total, cap = self.request.options.num_train_steps, self.request.options.run_steps
-        return total if cap is None else min(total, self.start.step + cap)
+        cap = self.request.options.run_steps
+        return self.final_step if cap is None else min(self.final_step, self.start.step + cap)
 
     def estimator(self, model_fn: Any, scratch_dir: Path) -> Any:
         seed, rank = self.start.seed, self.cluster.rank

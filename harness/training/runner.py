@@ -33,7 +33,7 @@ def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> 
     options, job = request.options, request.job
     cluster = _join(request)
     hardware = _prepare_hardware(request, cluster)
-    flops = job.train_flops_per_example * (request.train.batch_size if request.train else 0)
+    flops = (job.train_flops_per_example or 0) * (request.train.batch_size if request.train else 0)
     chosen = tuning.choose(options, hardware, flops)
     gpu_id = cluster.launch.local_rank if cluster.size > 1 else options.gpu_id
     config = run_config.session_config(chosen, gpu_id, hardware.gpus)
@@ -134,7 +134,7 @@ def _manifest(request: Request, start: Start, settings: dict[str, Any]) -> Manif
         serving=dict(request.job.serving),
         seed=start.seed,
         attempt=start.attempt,
-        settings=settings,
+        settings={**settings, "step_offset": start.offset} if start.offset else settings,
         flags=request.flags,
         versions={
             "harness": __version__,
@@ -147,7 +147,14 @@ def _manifest(request: Request, start: Start, settings: dict[str, Any]) -> Manif
 def _train(rank: Rank, records: Records, hooks: Sequence[Any]) -> int:
     options, start, now = rank.request.options, rank.start, rank.manifest
     if start.step >= rank.last_step:
-        log.info("Training is complete: it ends at step %d.", rank.last_step)
+        if start.step >= rank.final_step:
+            log.info("Training is complete: it ends at step %d.", rank.final_step)
+        elif start.step or not options.do_eval:
+            log.info("This start is limited to no steps, so it trains nothing.")
+        else:
+            raise InputError(
+                "this start is limited to no steps, and has nothing to evaluate. Lift that."
+            )
         return start.step
     log.info("Seed %d%s.", start.seed, " (drawn)" if options.seed is None else "")
     if earlier := rank.origin.earlier:

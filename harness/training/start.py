@@ -24,6 +24,8 @@ class Start:
     """What every rank needs to know."""
 
     step: int
+    # Added to the step, it gives the place in the schedule. See `Job.epoch_steps`.
+    offset: int
     seed: int
     attempt: int
     positions: dict[str, list[int]]
@@ -54,6 +56,8 @@ class Origin:
         self.resuming = self.checkpoint is not None
         if options.init_checkpoint and not self.resuming:
             self.checkpoint = loading.locate(options.init_checkpoint, options.init_flag)
+        elif not (self.resuming or self._ignores_directory):
+            self.checkpoint = self._otherwise_named()
         return self.checkpoint.describe() if self.checkpoint else None
 
     def survey(self, model: str, job: Job) -> Start:
@@ -69,10 +73,11 @@ class Origin:
         for step in self._damaged if options.do_train else ():
             log.warning("moved the damaged step %d to %s.", step, self.store.set_aside(step))
 
-        known = self.earlier or latest
+        known, step = self.earlier or latest, (checkpoint.step or 0) if checkpoint else 0
         drawn = known.seed if known else secrets.randbelow(MAX_INTEGER)
         return Start(
-            step=(checkpoint.step or 0) if checkpoint else 0,
+            step=step,
+            offset=self._offset(step, job.epoch_steps),
             seed=drawn if options.seed is None else options.seed,
             attempt=1 + max((m.attempt for m in (self.earlier, latest) if m), default=0),
             positions=checkpoint.state.positions if checkpoint and checkpoint.state else {},
@@ -99,6 +104,19 @@ class Origin:
                 suffix = ", *INIT_FROM_CKPT*" if variable.op.name in names else ""
                 log.info("  name = %s, shape = %s%s", variable.name, variable.shape, suffix)
         return restoring.scaffold(self.checkpoint, loaded)
+
+    def _otherwise_named(self) -> Checkpoint | None:
+        """A checkpoint in the output directory that is not `model.ckpt-N`, such as `new.ckpt`."""
+        options, directory = self._options, self.store.directory
+        index = min(directory.glob("*.index"), default=None)
+        if index is None or not (directory / "checkpoint").exists():
+            return None
+        if options.do_train:
+            raise InputError(
+                f"{options.output_flag}: {index.with_suffix('')} is not named model.ckpt-STEP, "
+                f"so it cannot be resumed. Rename it, or give it as {options.init_flag}."
+            )
+        return loading.locate(str(directory), options.output_flag)
 
     def _resume(self, checkpoint: Checkpoint, model: str, config: Mapping[str, Any]) -> None:
         self.earlier = checkpoint.manifest()
@@ -145,6 +163,17 @@ class Origin:
                 f"{options.output_dir} holds no checkpoint, so evaluation would score random "
                 f"weights. Train first, add {options.init_flag}, or correct {options.output_flag}."
             )
+
+    def _offset(self, step: int, epoch_steps: int | None) -> int:
+        settings = self.earlier.settings if self.earlier else {}
+        before = settings.get("steps_per_epoch")
+        if not (epoch_steps and before):
+            return 0
+        place: int = step + settings.get("step_offset", 0)
+        if before != epoch_steps:
+            counts = (epoch_steps, before, place / before)
+            log.warning("an epoch now has %d steps, not %d. The run is at epoch %.2f.", *counts)
+        return int(place * epoch_steps // before) - step
 
     def _best_so_far(self) -> float | None:
         name = self._options.keep_best

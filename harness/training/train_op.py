@@ -49,11 +49,12 @@ class TrainOp:
         compute: Compute,
         callbacks: Callbacks,
         usable: Tensor,
+        step_offset: int,
     ) -> None:
         """If `usable` is false on any rank, all skip the update."""
         self._options, self._cluster, self._compute = options, cluster, compute
         self._fuser, self._callbacks, self._usable = compute.fuser, callbacks, usable
-        self._parts = options.num_accumulation_steps
+        self._parts, self._offset = options.num_accumulation_steps, step_offset
         self._step = tf.train.get_global_step().read_value()
         # A checkpoint holds no half-made update, so this and the sums are local variables.
         self._part_counter = _local("local_step", tf.constant(0, tf.int64))
@@ -79,7 +80,7 @@ class TrainOp:
         """Both name scalars for the log. `totals` are added up over micro-batches and ranks."""
         totals = totals or {}
         self._recipe = recipe
-        self._rate = recipe.learning_rate(self._step)
+        self._rate = recipe.learning_rate(self._step + self._offset)
         scale = self._scale.value
         gradients = self._differentiate(loss * scale)
         recipe.optimizer.create_slots(self._variables)
@@ -153,7 +154,7 @@ class TrainOp:
         if reduce:
             gradients = self._average(gradients, "gradient")
         counts = self._cluster.average([counts], "counts")[0] * self._cluster.size
-        variables = self._variables
+        variables, state = self._variables, self._next_state()
         if self._callbacks.post:
             # A callback that clips must not hide an overflow.
             factor = self._checked_factor(gradients, factor, clip=False)
@@ -170,13 +171,24 @@ class TrainOp:
                 self._recipe.optimizer.apply(self._fuser, variable, gradient, scalars)
                 for variable, gradient in zip(variables, gradients, strict=True)
             ]
-            updates += [make() for make in self._compute.with_update]
+            updates += [variable.assign(value, read_value=False) for variable, value in state]
             with tf.control_dependencies(updates):
                 return tf.constant(True)
 
         applied = tf.cond(finite & tf.equal(counts[-1], 0), apply, lambda: tf.constant(False))
         with tf.control_dependencies([self._scale.update(finite)]):
             return tf.identity(applied), counts
+
+    def _next_state(self) -> list[tuple[Variable, Tensor]]:
+        state = self._compute.with_update
+        if not self._compute.ranks_share_state or self._cluster.size == 1:
+            return state
+        floats = [pair for pair in state if pair[1].dtype.is_floating]
+        joined = tf.concat([tf.reshape(value, [-1]) for _, value in floats], 0)
+        sizes = [variable.shape.num_elements() for variable, _ in floats]
+        means = tf.split(self._cluster.average([joined], "state")[0], sizes)
+        shared = [(v, tf.reshape(x, v.shape)) for (v, _), x in zip(floats, means, strict=True)]
+        return shared + [pair for pair in state if not pair[1].dtype.is_floating]
 
     def _checked_factor(self, gradients: Sequence[Tensor], factor: Tensor, clip: bool) -> Tensor:
         """Folds clipping into `factor`, to spare a pass. NaN if any gradient is not finite."""

@@ -57,6 +57,7 @@ class Trainer:
             compute,
             rank.request.callbacks,
             self._feed.usable,
+            rank.start.offset,
         )
         stream = tf.constant(rank.start.seed + (rank.cluster.rank << 32), tf.int64)
         compute.seed = tf.stack([stream, train_op.micro_step])
@@ -105,6 +106,7 @@ class Trainer:
             self._evaluate,
             options=options,
             last_step=rank.last_step,
+            step_offset=rank.start.offset,
             cluster=rank.cluster,
             requests=self._requests,
             clock=clock,

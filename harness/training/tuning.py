@@ -64,7 +64,7 @@ def explain(tuning: Tuning, options: RunOptions) -> str:
     precision = tuning.precision + (" with loss scaling" if tuning.loss_scaling else "")
     if options.amp and tuning.precision == "float32":
         precision += " (--amp would not help on this processor)"
-    xla = "on" if tuning.xla else "off (too little work to repay it)" if options.use_xla else "off"
+    xla = "on" if tuning.xla else "off (it would not repay compiling)" if options.use_xla else "off"
     onednn = "on" if tuning.onednn else "off"
     return (
         f"Computing on {tuning.device.upper()} in {precision}; XLA {xla}; oneDNN {onednn}; "

@@ -3,10 +3,7 @@
 import random
 from pathlib import Path
 
-import numpy as np
-
 from harness import files
-from harness.models.bert.tokenization import Tokenizer, read_vocabulary
 
 _TRADES = {
     "baker": ("bread", "oven", "flour"),
@@ -22,7 +19,6 @@ _SENTENCES = (
     "the {thing} of the {worker} is ready .",
 )
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-_LENGTH = 128
 
 
 def _sentence(template: str, worker: str) -> str:
@@ -43,20 +39,5 @@ def write(directory: Path) -> None:
     files.write_text(directory / "vocab.txt", "\n".join([*_SPECIAL_TOKENS, *sorted(words), ""]))
 
 
-def fill_gap(frozen_graph: Path, vocab_file: Path) -> str:
-    from harness.export.freezing import run_frozen
-
-    vocabulary = read_vocabulary(str(vocab_file))
-    tokens = {number: token for token, number in vocabulary.items()}
-    sentences = [_sentence(template, "baker") for template in _SENTENCES]
-    ids = Tokenizer(vocabulary, lower_case=True).encode([" ".join(sentences)])[0]
-    ids = [vocabulary["[CLS]"], *ids, vocabulary["[SEP]"]]
-    gap = ids.index(vocabulary["bread"])
-    ids[gap] = vocabulary["[MASK]"]
-    row = np.array([ids + [0] * (_LENGTH - len(ids))], np.int32)
-    inputs = {"input_ids": row, "input_mask": np.sign(row), "segment_ids": row * 0}
-    logits = run_frozen(frozen_graph, [inputs], ["masked_lm_logits"])[0]["masked_lm_logits"]
-    guesses = [tokens[number] for number in np.argsort(-logits[0, gap, : len(tokens)])[:3]]
-    return (
-        f"{' '.join(tokens[number] for number in ids[1:-1])}\n  Best guesses: {', '.join(guesses)}"
-    )
+def text_with_gap() -> str:
+    return " ".join(_sentence(t, "baker") for t in _SENTENCES).replace("bread", "[MASK]", 1)

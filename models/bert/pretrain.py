@@ -1,11 +1,13 @@
 """The pretraining bundle: from flags to a job."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from harness.bundle import Input, Job, Model, ModelFn, Serving
-from harness.cli.flagset import Flags, require
+from harness.bundle import Description, Found, Input, Job, Model, ModelFn, Serving
+from harness.cli.flagset import Flags, FlagSet, require
 from harness.cli.run_flags import needs_eval_data
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
@@ -13,6 +15,8 @@ from harness.errors import InputError
 from harness.models.bert import logs
 from harness.models.bert.config import BertConfig
 from harness.models.bert.pretrain_flags import Dialect, settle_dialect
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,18 +40,18 @@ def plan(flags: Flags, ranks: int) -> Job:
             f"{config.max_position_embeddings} in {flags.bert_config_file}. Lower the flag."
         )
     optimization = _optimization(flags, dialect, ranks)
-    schema = _schema(config, length, predictions)
+    layout = schema(config, length, predictions)
     train = evaluation = None
     facts: dict[str, Any] = {"dialect": dialect.name}
     if flags.do_train:
         patterns = _patterns(flags, "--do_train", "input_files_dir", "input_file")
-        train = Input(patterns, schema, _batch_per_rank(flags, dialect, ranks))
+        train = Input(patterns, layout, _batch_per_rank(flags, dialect, ranks))
         facts.update(
             optimizer=optimization.optimizer, effective_learning_rate=optimization.peak_rate
         )
     if needs_eval_data(flags):
         patterns = _patterns(flags, "evaluation", "eval_files_dir", "input_file")
-        evaluation = Input(patterns, schema, flags.eval_batch_size)
+        evaluation = Input(patterns, layout, flags.eval_batch_size)
 
     def model_fn_builder() -> ModelFn:
         from harness.models.bert import pretrain_model
@@ -66,14 +70,43 @@ def plan(flags: Flags, ranks: int) -> Job:
     )
 
 
-def serving(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    from harness.models.bert import pretrain_model
+def frozen(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    from harness.models.bert.serving import serving
 
     length = settings.get("max_seq_length")
     checked = BertConfig.checked(config, "the checkpoint's manifest")
     if not isinstance(length, int) or not 0 < length <= checked.max_position_embeddings:
         raise InputError("the checkpoint's manifest has no valid max_seq_length. Restore it.")
-    return pretrain_model.serving(checked, length)
+    return serving(checked, length, heads=bool(settings.get("heads", True)))
+
+
+def define_export_flags(flags: FlagSet) -> None:
+    flags.group("BERT")
+    flags.input_file("bert_config_file", "Default: the run's, or bert_config.json beside it.")
+    flags.integer("max_seq_length", None, "Tokens in an input. Default: the run's, or 128.")
+
+
+def recognise(found: Found | None, flags: Flags) -> Description | None:
+    if found is None or "bert/embeddings/word_embeddings" not in found.shapes:
+        return None
+    beside = Path(found.prefix).with_name("bert_config.json")
+    if found.config and not flags.bert_config_file:
+        config = BertConfig.checked(found.config, "the checkpoint's manifest")
+    elif flags.bert_config_file or beside.exists():
+        config = BertConfig.read(flags.bert_config_file or str(beside))
+    else:
+        raise InputError(
+            f"--checkpoint: {found.prefix} is a BERT, but shapes cannot tell its attention heads "
+            "or its activation. Give --bert_config_file."
+        )
+    most = config.max_position_embeddings
+    if (flags.max_seq_length or 0) > most:
+        raise InputError(f"--max_seq_length exceeds the model's {most} positions. Lower it.")
+    length = flags.max_seq_length or found.serving.get("max_seq_length", min(128, most))
+    heads = {"cls/predictions/output_bias", "cls/seq_relationship/output_bias"} <= set(found.shapes)
+    if not heads:
+        log.warning("the checkpoint lacks the pretraining heads, so only its encoder is frozen.")
+    return dataclasses.asdict(config), {"max_seq_length": length, "heads": heads}
 
 
 def training_flops(config: BertConfig, length: int, predictions: int) -> float:
@@ -117,7 +150,7 @@ def _optimization(flags: Flags, dialect: Dialect, ranks: int) -> Optimization:
     return Optimization(flags.optimizer_type, peak, decay_from, power, warmup, total)
 
 
-def _schema(config: BertConfig, length: int, predictions: int) -> Schema:
+def schema(config: BertConfig, length: int, predictions: int) -> Schema:
     tokens = Bound(length, "--max_seq_length")
     slots = Bound(predictions, "--max_predictions_per_seq")
     words = Bound(config.vocab_size, "vocab_size in --bert_config_file")
@@ -135,4 +168,4 @@ def _schema(config: BertConfig, length: int, predictions: int) -> Schema:
     )
 
 
-MODEL = Model("bert.pretrain", plan, serving)
+MODEL = Model("bert.pretrain", plan, frozen, recognise, define_export_flags)

@@ -1,19 +1,16 @@
-"""The masked-LM and next-sentence heads: their `model_fn` and their inference graph."""
+"""The masked-LM and next-sentence heads, and their `model_fn`."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from harness.bundle import ModelFn, Serving
+from harness.bundle import ModelFn
 from harness.compat import Tensor, estimator, tf
 from harness.models.bert.config import BertConfig
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.layers import NORM_EPSILON, Layers
-from harness.models.bert.layout import Dense, Packed
+from harness.models.bert.layout import Packed
 from harness.models.bert.pretrain import Optimization
 from harness.nn import metrics
-from harness.nn.compute import Compute
 from harness.nn.packing import Packing
 from harness.training.optimizers import AdamWeightDecay, Lamb
 from harness.training.schedules import WarmUpThenPolynomial
@@ -79,14 +76,14 @@ def _predict(
         tf.gather(tf.reshape(features[name], [-1]), slots.rows)
         for name in ("masked_lm_ids", "masked_lm_weights")
     )
-    sentence_logits = _sentence_logits(encoder.pool(outputs[:, 0]), layers)
+    pair_logits = sentence_logits(encoder.pool(outputs[:, 0]), layers)
     return (
-        _Classification(_word_logits(masked, encoder, layers), ids, weights),
-        _Classification(sentence_logits, features["next_sentence_labels"][:, 0]),
+        _Classification(word_logits(masked, encoder, layers), ids, weights),
+        _Classification(pair_logits, features["next_sentence_labels"][:, 0]),
     )
 
 
-def _word_logits(x: Tensor, encoder: Encoder, layers: Layers) -> Tensor:
+def word_logits(x: Tensor, encoder: Encoder, layers: Layers) -> Tensor:
     scope, config = "cls/predictions", layers.config
     x = layers.activated(x, f"{scope}/transform/dense", config.hidden_size)
     x = layers.norm(x, f"{scope}/transform")
@@ -94,7 +91,7 @@ def _word_logits(x: Tensor, encoder: Encoder, layers: Layers) -> Tensor:
     return tf.nn.bias_add(logits, layers.vector(f"{scope}/output_bias", config.vocab_size))
 
 
-def _sentence_logits(pooled: Tensor, layers: Layers) -> Tensor:
+def sentence_logits(pooled: Tensor, layers: Layers) -> Tensor:
     scope = "cls/seq_relationship"
     weights = layers.matrix(f"{scope}/output_weights", 2, layers.config.hidden_size)
     logits = tf.matmul(pooled, weights, transpose_b=True)
@@ -114,30 +111,3 @@ def _recipe(settings: Optimization) -> Recipe:
         settings.power,
     )
     return Recipe(optimizer(weight_decay), schedule, clip_norm=1.0)
-
-
-def serving(config: BertConfig, length: int) -> Serving:
-    def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
-        mask = np.arange(length) < random.integers(1, length + 1, (batch, 1))
-        values = {
-            "input_ids": random.integers(0, config.vocab_size, mask.shape) * mask,
-            "input_mask": mask,
-            "segment_ids": random.integers(0, config.type_vocab_size, mask.shape) * mask,
-        }
-        return {name: value.astype(np.int32) for name, value in values.items()}
-
-    def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        layers = Layers(config, Compute())
-        encoder = Encoder(layers, Dense(inputs["input_mask"]))
-        rows = encoder.encode(inputs)
-        sequence = tf.reshape(rows, [-1, length, config.hidden_size])
-        pooled = encoder.pool(sequence[:, 0])
-        word_logits = _word_logits(rows, encoder, layers)
-        return {
-            "sequence_output": sequence,
-            "pooled_output": pooled,
-            "masked_lm_logits": tf.reshape(word_logits, [-1, length, config.vocab_size]),
-            "next_sentence_logits": _sentence_logits(pooled, layers),
-        }
-
-    return Serving(sample, build)

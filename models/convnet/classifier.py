@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.bundle import Export, Input, Job, Model, ModelFn, Serving
+from harness.bundle import Description, Export, Found, Input, Job, Model, ModelFn, Serving
 from harness.cli.flagset import MAX_INTEGER, Flags, suggest
 from harness.data.schema import Bound
 from harness.errors import InputError
@@ -20,9 +20,6 @@ from harness.models.convnet.logs import EpochLog
 from harness.models.images.datasets import Layout, Split
 
 log = logging.getLogger(__name__)
-
-# A rough figure for all four networks, which only decides whether compiling pays.
-_FLOPS_PER_PIXEL = 3e4
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,8 @@ def plan(flags: Flags, ranks: int) -> Job:
         train=read(splits.train) if flags.do_train else None,
         validation=read(splits.validation),
         eval=read(splits.eval),
-        train_flops_per_example=_FLOPS_PER_PIXEL * config.height * config.width,
+        train_flops_per_example=None,
+        epoch_steps=epoch if flags.num_train_steps == flags.epochs * epoch else None,
         facts={
             "network": config.network,
             "steps_per_epoch": epoch,
@@ -130,4 +128,8 @@ def serving(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
     return model.serving(ConvnetConfig.from_json(config))
 
 
-MODEL = Model("convnet.classifier", plan, serving)
+def recognise(found: Found | None, flags: Flags) -> Description | None:
+    return (found.config, found.serving) if found and found.model == MODEL.name else None
+
+
+MODEL: Model = Model("convnet.classifier", plan, serving, recognise)

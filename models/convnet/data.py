@@ -1,5 +1,6 @@
 """The three splits of a convnet job, from files or synthetic."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,18 +47,25 @@ def _find(flags: Flags, role: Role) -> Split | None:
     place, order = flags[role].value, flags.image_layout
     if not place:
         return find_split("--train", flags.train, role, order) if flags.train else None
-    if split := find_split(f"--{role}", place, role, order):
+    return split_at(f"--{role}", place, role, order)
+
+
+def split_at(flag: str, place: str, role: Role, order: str) -> Split:
+    if split := find_split(flag, place, role, order):
         return split
     folder = Path(place).expanduser()
     # The script's flag says what the files are for, whatever their names say.
-    if role != "train" and (split := find_split(f"--{role}", place, _other(role), order)):
+    if role != "train" and (split := find_split(flag, place, _other(role), order)):
         return split
-    if folder.is_dir() and not any(folder.glob("*.tfrecord*")):
-        raise InputError(
-            f"--{role}: {place} holds no {role}_data.npy, IDX files or *.tfrecords. "
-            "Correct the path."
-        )
-    return record_split(FilePatterns(f"--{role}", place, "*.tfrecord*"), order)
+    if folder.is_dir():
+        names = sorted(path.name for path in folder.glob("*.tfrecord*"))
+        others = "eval|test|val|t10k" if role == "train" else "train"
+        if not names or any(re.search(others, name) for name in names):
+            raise InputError(
+                f"{flag}: {place} holds no {role}_data.npy, IDX files or {role}.tfrecords. Correct "
+                "the path, or name the split's own files."
+            )
+    return record_split(FilePatterns(flag, place, "*.tfrecord*"), order)
 
 
 def _other(role: Role) -> Role:

@@ -1,10 +1,13 @@
 """The flags of the old MNIST and CIFAR-10 scripts."""
 
+import logging
 import os
 
 from harness.cli import run_flags
 from harness.cli.flagset import Flags, FlagSet, forward
 from harness.models.convnet.config import MAX_CLASSES, PROGRAMS
+
+log = logging.getLogger(__name__)
 
 # The scripts took these defaults from SageMaker.
 _FROM_ENVIRONMENT = (
@@ -39,7 +42,7 @@ def define(flags: FlagSet) -> None:
     flags.integer(
         "batch_size", 128, "Images in a rank's batch; 512 for mnist, 64 for deterministic."
     )
-    flags.choice("optimizer", "adam", ("adam", "rmsprop", "sgd"), "sgd for deterministic.")
+    flags.text("optimizer", "adam", "adam, rmsprop or sgd; sgd for deterministic.")
     flags.number(
         "learning_rate",
         0.001,
@@ -66,6 +69,10 @@ def define(flags: FlagSet) -> None:
 def settle(flags: Flags) -> None:
     for name, variable in _FROM_ENVIRONMENT:
         flags[name].value = flags[name].value or os.environ.get(variable)
+    flags["optimizer"].value = flags.optimizer.lower()
+    if flags.optimizer not in ("adam", "rmsprop", "sgd"):
+        log.warning("--optimizer=%s means sgd, as it did in the old script.", flags.optimizer)
+        flags["optimizer"].value = "sgd"
     forward(flags, "model_dir", "output_dir")
     if (flags.model_type or "").lower() in PROGRAMS:
         flags.network = flags.network or flags.model_type.lower()

@@ -32,7 +32,8 @@ class EpochLog(LogStyle):
 
     def validated(self, sink: Sink, step: int, metrics: Metrics) -> None:
         super().validated(sink, step, metrics)
-        self._end_epoch(sink, step, metrics)
+        if self.validates:
+            self._end_epoch(sink, step, metrics)
 
     def evaluated(self, sink: Sink, step: int, metrics: Metrics, timing: Timing) -> None:
         super().evaluated(sink, step, metrics, timing)
@@ -44,6 +45,7 @@ class EpochLog(LogStyle):
         return 100 if self.network == "cifar10" else 1
 
     def _end_epoch(self, sink: Sink, step: int, metrics: Metrics) -> None:
+        step += sink.step_offset
         if step % self.steps_per_epoch and step != self.last_step:
             return
         sums, epoch = dict(self._sums), -(-step // self.steps_per_epoch)

@@ -7,7 +7,7 @@ from harness.compat import Tensor, tf
 from harness.models.convnet.config import ConvnetConfig
 from harness.nn import functions
 from harness.nn.compute import Compute
-from harness.nn.convolution import ConvLayers, Padding, variance_scaling, weight
+from harness.nn.convolution import BatchNorm, ConvLayers, Padding, variance_scaling, weight
 
 _NORM_EPSILON = 1e-3
 _FIXED_SEED, _FIXED_DEVIATION = 99, 0.05
@@ -50,13 +50,14 @@ class Network:
     ) -> Tensor:
         shape = [3, 3, self._layers.channels(x), width]
         kernel = weight(f"{name}/kernel", shape, self._initializer(name))
-        return self._layers.add_bias(self._layers.conv(x, kernel, stride, padding), f"{name}/bias")
+        return self._layers.add_bias(self._layers.conv(x, kernel, stride, padding), name)
 
     def _dense(self, x: Tensor, name: str, units: int) -> Tensor:
         return self._layers.dense(x, name, units, self._initializer(name))
 
     def _norm(self, x: Tensor, name: str, momentum: float = 0.99) -> Tensor:
-        return self._layers.batch_norm(x, f"{name}/BatchNorm", momentum, _NORM_EPSILON)
+        size = self._layers.channels(x)
+        return BatchNorm(self._layers, f"{name}/BatchNorm", size, momentum, _NORM_EPSILON)(x)
 
     def _dropout(self, x: Tensor, rate: float) -> Tensor:
         compute = self._compute

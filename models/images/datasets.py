@@ -73,7 +73,7 @@ def find_split(flag: str, directory: str, role: Role, order: str = "auto") -> Sp
     folder = Path(directory).expanduser()
     for stem in _STEMS[role]:
         for images, labels in _array_names(stem):
-            if (folder / images).exists():
+            if (folder / images).is_file():
                 return _arrays(flag, folder / images, folder / labels, order)
         for pattern in (f"{stem}.tfrecord*", f"{stem}[-_]*.tfrecord*"):
             if any(folder.glob(pattern)):

@@ -11,10 +11,11 @@ from harness.cli.flagset import Flags, require
 from harness.cli.run_flags import needs_eval_data
 from harness.data.schema import Bound
 from harness.errors import InputError
+from harness.models.images.datasets import Split
+from harness.models.resnet import choosing, data, published
 from harness.models.resnet import config as configs
-from harness.models.resnet import data, published
 from harness.models.resnet.config import Interface, ResNetConfig
-from harness.models.resnet.data import Form, Images, Shards, Synthetic
+from harness.models.resnet.data import Form, Images
 from harness.models.resnet.flags import settle
 from harness.models.resnet.logs import ResNetLog
 from harness.models.resnet.optimization import Schedule, settle_schedule
@@ -32,6 +33,7 @@ class Settings:
     batch_size: int
     data_format: str
     weight_init: str
+    quant_delay: int
     augment: bool
     crop_padding: int
     label_smoothing: float
@@ -53,24 +55,18 @@ def plan(flags: Flags, ranks: int) -> Job:
     return _job(flags, train, evaluation, schedule, found=None, looked=False)
 
 
-def choose_network(flags: Flags, found: Found | None) -> tuple[ResNetConfig, Interface]:
-    """The flags decide, and the checkpoint fills in what they leave open."""
-    stored = ResNetConfig.of_checkpoint(found, flags.dali) if found else None
-    if found and stored and flags.arch not in (None, stored.arch):
-        raise InputError(
-            f"--arch={flags.arch}, but {found.prefix} holds {stored.arch}. Drop --arch, or give "
-            "another checkpoint or directory."
-        )
-    config = stored or ResNetConfig.fresh(flags.arch or "resnet50")
-    config = dataclasses.replace(config, num_classes=flags.num_classes or config.num_classes)
-    size = 32 if config.architecture.small else 224
-    if found and found.model == configs.MODEL_NAME:
-        size = Interface.from_json(found.serving, f"the manifest of {found.prefix}").image_size
-    if not flags.data_dir and flags["synthetic_data_size"].present:
-        size = flags.synthetic_data_size
-    has_conv_head = bool(found and len(found.shapes.get(f"{config.head}/kernel", ())) == 4)
-    final_conv = flags.use_final_conv if flags["use_final_conv"].present else has_conv_head
-    return config, Interface(flags.image_size or size, final_conv)
+def _network(flags: Flags, found: Found | None) -> tuple[ResNetConfig, Interface]:
+    config, interface = choosing.choose_network(flags, found)
+    if not flags.data_dir and flags["synthetic_data_size"].present and not flags.image_size:
+        interface = dataclasses.replace(interface, image_size=flags.synthetic_data_size)
+    if interface.quantize and found and not choosing.has_ranges(config, found):
+        is_own = Path(found.prefix).parent == Path(flags.output_dir).expanduser()
+        if is_own or not flags.do_train:
+            raise InputError(
+                f"--quantize: {found.prefix} is a float checkpoint. Train from it as "
+                "--finetune_checkpoint in a new directory, or quantize it with harness.freeze."
+            )
+    return config, interface if flags.do_train else choosing.as_trained(config, interface, found)
 
 
 def _job(
@@ -81,7 +77,11 @@ def _job(
     found: Found | None,
     looked: bool,
 ) -> Job:
-    config, interface = choose_network(flags, found)
+    config, interface = _network(flags, found)
+    if any(isinstance(images, Split) for images in (train, evaluation)):
+        interface = dataclasses.replace(interface, whole_images=True)
+    elif flags.data_dir:
+        interface = dataclasses.replace(interface, whole_images=False)
     forms = [data.form_of(images) if images else None for images in (train, evaluation)]
     named = (flags[field.name].value for field in dataclasses.fields(Settings)[5:])
     settings = Settings(config, interface, schedule, *forms, *named)  # type: ignore[arg-type]
@@ -90,13 +90,9 @@ def _job(
     classes = Bound(config.num_classes if is_settled else configs.MAX_CLASSES, "--num_classes")
 
     def read(images: Images | None, training: bool) -> Input | None:
-        if isinstance(images, Shards):
-            size, small = interface.image_size, config.architecture.small
-            augment = training and flags.augment
-            return images.input(flags.batch_size, classes, size=size, training=augment, small=small)
-        if isinstance(images, Synthetic):
-            return images.input(flags.batch_size)
-        return images.input(flags.batch_size, classes) if images else None
+        size, small = interface.image_size, config.architecture.small
+        decoding = {"size": size, "small": small, "training": training and flags.augment}
+        return data.read(images, flags.batch_size, classes, **decoding) if images else None
 
     def model_fn_builder() -> ModelFn:
         from harness.models.resnet import model
@@ -120,7 +116,8 @@ def _job(
         model_fn_builder=model_fn_builder,
         train=read(train, training=True),
         eval=read(evaluation, training=False),
-        train_flops_per_example=configs.training_flops(config.architecture, interface.image_size),
+        train_flops_per_example=None,
+        epoch_steps=schedule.steps_per_epoch if schedule.counts_epochs else None,
         facts=facts,
         log_style=ResNetLog(flags.benchmark, every, schedule.steps_per_epoch, warm_up, warm_up),
         export=Export("--export_dir", export_dir, saved_model) if export_dir else None,
@@ -138,4 +135,11 @@ def frozen(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
     )
 
 
-MODEL = Model(configs.MODEL_NAME, plan, frozen, published.convert)
+MODEL = Model(
+    configs.MODEL_NAME,
+    plan,
+    frozen,
+    choosing.recognise,
+    choosing.define_export_flags,
+    published.convert,
+)

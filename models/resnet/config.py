@@ -122,34 +122,25 @@ class ResNetConfig:
 
 @dataclass(frozen=True)
 class Interface:
-    """The network's two ends, which may change while its weights stay."""
+    """What may change about a network while its weights stay."""
 
     image_size: int
     use_final_conv: bool = False
+    # Whether it was trained on whole images, not on crops.
+    whole_images: bool = False
+    quantize: bool = False
+    symmetric: bool = False
+    use_qdq: bool = False
+    quantize_logits: bool = True
+    # Of the frozen graph alone.
+    input_format: str = "NCHW"
+    compute_format: str = "NCHW"
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], where: str) -> "Interface":
-        size = content.get("image_size")
-        if not isinstance(size, int) or not 0 < size <= MAX_IMAGE_SIZE:
-            raise InputError(f"{where} has no valid image_size. Restore or correct it.")
-        return cls(size, bool(content.get("use_final_conv")))
-
-
-def training_flops(architecture: Architecture, image_size: int) -> float:
-    """Of one image's convolutions, forward and backward."""
-    side, channels = image_size, architecture.width if architecture.small else 64
-    products = side**2 * 27 * channels
-    if not architecture.small:
-        products, side = math.ceil(side / 2) ** 2 * 147 * channels, math.ceil(side / 4)
-    for stage, blocks in enumerate(architecture.blocks):
-        inner, outer = architecture.width << stage, architecture.output_width << stage
-        for number in range(blocks):
-            before, side = side, math.ceil(side / 2) if stage and not number else side
-            if architecture.bottleneck:
-                products += before**2 * channels * inner
-                products += side**2 * inner * (9 * inner // architecture.groups + outer)
-            else:
-                products += side**2 * 9 * inner * (channels + outer)
-            products += side**2 * channels * outer * (channels != outer)
-            channels = outer
-    return 6.0 * products
+        known = {field.name: field.type for field in dataclasses.fields(cls)}
+        given = {name: value for name, value in content.items() if name in known}
+        is_typed = all(type(value) is known[name] for name, value in given.items())
+        if not is_typed or not 0 < given.get("image_size", 0) <= MAX_IMAGE_SIZE:
+            raise InputError(f"{where} has no valid 'serving' settings. Restore or correct it.")
+        return cls(**given)

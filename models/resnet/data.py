@@ -1,5 +1,6 @@
 """Finds a ResNet job's images: ImageNet-layout shards, a small data set, or none."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from harness.models.images.datasets import Layout, Role, Split, find_split
 
 IMAGE, LABEL = "image/encoded", "image/class/label"
 BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
+_SNIFFED = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,15 @@ def form_of(images: Images) -> Form:
     return images.layout if isinstance(images, Split) else type(images)
 
 
+def read(images: Images, batch_size: int, classes: Bound, **decoding: Any) -> Input:
+    """`decoding` holds the settings of `preprocessing.decode_record`."""
+    if isinstance(images, Shards):
+        return images.input(batch_size, classes, **decoding)
+    if isinstance(images, Synthetic):
+        return images.input(batch_size)
+    return images.input(batch_size, classes)
+
+
 def find_images(flags: Flags, training: bool) -> Images:
     directory = flags.data_dir
     if not directory:
@@ -81,10 +92,23 @@ def find_images(flags: Flags, training: bool) -> Images:
         return Synthetic(1 if training else flags.max_eval_steps or flags.num_iter)
     if "://" in directory or not Path(directory).expanduser().is_dir():
         raise InputError(f"--data_dir: {directory} is not a local directory. Correct the path.")
-    shards = "train-*" if training else "validation-*"
-    if not any(Path(directory).expanduser().glob(f"{shards}-of-*")):
+    return images_at("--data_dir", directory, training, flags.image_layout)
+
+
+def images_at(flag: str, place: str, training: bool, order: str) -> Shards | Split:
+    """A directory's split, or the shards that a pattern names."""
+    folder, shards = Path(place).expanduser(), "train-*" if training else "validation-*"
+    if not _holds_encoded_images(min(filter(Path.is_file, folder.glob(shards)), default=None)):
         roles: tuple[Role, ...] = ("train",) if training else ("validation", "eval")
         for role in roles:
-            if split := find_split("--data_dir", directory, role, flags.image_layout):
+            if split := find_split(flag, place, role, order):
                 return split
-    return Shards(FilePatterns("--data_dir", str(Path(directory).expanduser()), shards))
+    return Shards(FilePatterns(flag, str(folder), shards))
+
+
+def _holds_encoded_images(path: Path | None) -> bool:
+    if path is None:
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return IMAGE.encode() in file.read(_SNIFFED)
+    return False

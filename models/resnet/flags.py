@@ -71,20 +71,23 @@ def _define_training(flags: FlagSet) -> None:
     flags.number("mixup", 0.0, "Parameter of mixup's beta distribution; 0 turns it off.")
     flags.choice("weight_init", "fan_out", ("fan_in", "fan_out"), "Mode of the initialiser.")
 
+    flags.group("Quantization-aware training")
+    flags.switch("quantize", False, "Train and score an 8-bit network. A resumed run keeps it on.")
+    flags.switch("symmetric", False, "Centre each range on zero.")
+    flags.switch("use_qdq", False, "Use signed QuantizeAndDequantize ops, as TensorRT wants.")
+    flags.integer("quant_delay", 0, "Updates before values are quantized.", low=0)
+
 
 def _define_old(flags: FlagSet) -> None:
     flags.group("Old flags")
     flags.choice("precision", "fp32", ("fp32", "fp16"), "fp16 means --manual_fp16.")
     flags.switch("use_static_loss_scaling", False, "Fix the loss scale, at 256 by default.")
     flags.switch("use_auto_loss_scaling", False, "Scale the loss dynamically, as by default.")
-    flags.switch("dali", False, "Accepted; tf.data reads the images.")
+    flags.switch("dali", False, "Picks DALI's normalisation for a first-generation checkpoint.")
     flags.alias("use_dali", "dali")
     flags.text("data_idx_dir", None, "Accepted; only DALI needed an index.")
     flags.number("gpu_memory_fraction", 0.7, "Accepted; GPU memory grows as it is needed.")
     flags.ignored(("use_fast_math",), "use --amp for tensor-core arithmetic.")
-    for name in ("quantize", "symmetric", "use_qdq"):
-        flags.switch(name, False, "Quantization-aware training is not supported.")
-    flags.integer("quant_delay", 0, "Quantization-aware training is not supported.", low=0)
 
 
 def _define_additions(flags: FlagSet) -> None:
@@ -117,10 +120,8 @@ def _define_additions(flags: FlagSet) -> None:
 
 def settle(flags: Flags) -> None:
     """Gives the shared flags the values that NVIDIA's stand for."""
-    if flags.quantize:
-        raise InputError("--quantize: quantization-aware training is not supported. Drop it.")
     if flags.dali or flags.data_idx_dir or flags["gpu_memory_fraction"].present:
-        log.warning("DALI is not used, and its flags are ignored: tf.data reads the images.")
+        log.warning("DALI is not used: tf.data reads the images.")
     trains, evaluates = MODES[flags.mode]
     suggest(flags, do_train=trains, do_eval=evaluates, benchmark=flags.mode.endswith("benchmark"))
     if flags.model_dir or not flags.output_dir:

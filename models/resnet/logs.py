@@ -39,17 +39,22 @@ class ResNetLog(LogStyle):
             sink.describe(key, metadata)
         if parameters["init_checkpoint"] and not parameters["start_step"]:
             sink.record((), {"Restoring variables from checkpoint": parameters["init_checkpoint"]})
+        if parameters["quantize"]:
+            # Dashboards match NVIDIA's spelling.
+            mode = "SYMMETRIC" if parameters["symmetric"] else "ASSYMETRIC"
+            sink.record((), {"QUANTIZATION AWARE TRAINING ENABLED": True})
+            sink.record((), {"MODE": f"USING {mode} MODE"})
 
     def updated(self, sink: Sink, update: Update) -> None:
         if self.benchmark:
             self._timed(sink, update.lap)
             return
-        epoch = (update.step - 1) // self.steps_per_epoch
+        epoch, within = divmod(update.step + sink.step_offset - 1, self.steps_per_epoch)
         if update.interval and update.step % self.every == 0:
             rate = {"imgs_per_sec": update.interval["throughput_train"]}
             ours = {k: x for k, x in update.interval.items() if k in ("loss_scaler", "input_wait")}
             sink.record((epoch, update.step), {**rate, **update.values, **ours, **sink.attempt})
-        if update.step % self.steps_per_epoch == 0:
+        if within == self.steps_per_epoch - 1:
             sink.record((epoch,), {**update.values, **sink.attempt})
 
     def trained(self, sink: Sink, timing: Timing, last_average_loss: float | None) -> None:
@@ -58,7 +63,7 @@ class ResNetLog(LogStyle):
 
     def validated(self, sink: Sink, step: int, metrics: Metrics) -> None:
         data = {name: metrics[name] for name in _ACCURACIES}
-        epoch = (step - 1) // self.steps_per_epoch
+        epoch = (step + sink.step_offset - 1) // self.steps_per_epoch
         sink.record((epoch, step), {**data, "eval_loss": metrics["loss"], **sink.attempt})
 
     def evaluated_batch(self, sink: Sink, lap: Lap) -> None:

@@ -28,8 +28,10 @@ def model_fn_builder(settings: Settings) -> ModelFn:
         layers = ConvLayers(compute, settings.data_format == "NCHW" and compute.on_gpu)
 
         def logits_of(images: Tensor) -> Tensor:
-            network = ResNet(config, layers, settings.weight_init)
-            return network.logits(normalise(images, config), settings.interface.use_final_conv)
+            network = ResNet(
+                config, layers, settings.interface, settings.weight_init, settings.quant_delay
+            )
+            return network.logits(normalise(images, config))
 
         images, classes = _pixels(features, settings, compute)
         if mode != estimator.ModeKeys.TRAIN:
@@ -67,17 +69,14 @@ def _pixels(
     """RGB images of the network's size, from 0 to 255, and their classes."""
     form = settings.train_form if compute.training else settings.eval_form
     size = settings.interface.image_size
+    assert form is not None
     if form is Synthetic:
         return _synthetic(tf.size(features["number"]), settings)
-    if isinstance(form, Layout):
-        images, classes = batches.unpack(features, form)
-        images = preprocessing.resize(images, [size, size])
-    else:
-        images, classes = features["image"], features["label"]
+    images, classes = preprocessing.rgb_batch(features, form, size)
     is_whole = isinstance(form, Layout) or settings.config.architecture.small
     if compute.training and settings.augment and is_whole:
         images = batches.shift_and_mirror(images, settings.crop_padding, compute)
-    return tf.tile(images, [1, 1, 1, 3]) if images.shape[3] == 1 else images, classes
+    return images, classes
 
 
 def _synthetic(count: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,11 @@
-"""The networks, under NVIDIA's variable names."""
+"""The networks, float or quantized, under NVIDIA's variable names."""
 
 from typing import Any
 
 from harness.compat import Tensor, tf
-from harness.models.resnet.config import ResNetConfig
-from harness.nn.convolution import ConvLayers, variance_scaling, weight
+from harness.models.resnet.config import Interface, ResNetConfig
+from harness.nn.convolution import BatchNorm, ConvLayers, variance_scaling, weight
+from harness.nn.quantization import Quantizers, QuantizerSettings
 
 _NORM_MOMENTUM = 0.9
 
@@ -14,20 +15,29 @@ def normalise(images: Tensor, config: ResNetConfig) -> Tensor:
 
 
 class ResNet:
+    """It takes normalised NHWC images."""
+
     def __init__(
-        self, config: ResNetConfig, layers: ConvLayers, weight_init: str = "fan_out"
+        self,
+        config: ResNetConfig,
+        layers: ConvLayers,
+        interface: Interface,
+        weight_init: str = "fan_out",
+        quant_delay: int = 0,
     ) -> None:
         self._config, self._architecture = config, config.architecture
-        self._layers, self._weight_init = layers, weight_init
+        self._layers, self._interface, self._weight_init = layers, interface, weight_init
+        settings = QuantizerSettings(interface.symmetric, interface.use_qdq, quant_delay)
+        self._quantizers = Quantizers(layers.compute, settings) if interface.quantize else None
 
     def stages(self, images: Tensor) -> list[Tensor]:
-        """Each stage's output, for normalised NHWC images."""
+        """Each stage's output."""
         config, architecture, layers = self._config, self._architecture, self._layers
         x, stem = layers.enter(images), f"{config.scope}/conv2d"
         if architecture.small:
-            x = self._unit(x, stem, architecture.width, 3)
+            x = self._activated(x, stem, architecture.width, 3)
         else:
-            x = layers.max_pool(self._unit(x, stem, 64, 7, stride=2), 3, 2, config.pool_padding)
+            x = layers.max_pool(self._activated(x, stem, 64, 7, 2), 3, 2, config.pool_padding)
         outputs = []
         for stage, blocks in enumerate(architecture.blocks):
             for number in range(blocks):
@@ -35,53 +45,75 @@ class ResNet:
             outputs.append(x)
         return outputs
 
-    def logits(self, images: Tensor, final_conv: bool = False) -> Tensor:
+    def head(self, images: Tensor) -> Tensor:
+        """The logits. A convolutional head leaves them an image of one pixel."""
+        layers, scope, is_conv = self._layers, self._config.head, self._interface.use_final_conv
+        x = layers.spatial_mean(self.stages(images)[-1])
+        shape = [1, 1] * is_conv + [int(x.shape[1]), self._config.num_classes]
+        kernel = weight(f"{scope}/kernel", shape, self._initializer(f"{scope}/kernel"))
+        if self._quantizers:
+            kernel = self._quantizers.weights(kernel, f"{scope}/weights_quant")
+        if is_conv:
+            x = layers.conv(layers.per_channel(x), kernel)
+        else:
+            x = tf.matmul(x, tf.cast(kernel, x.dtype))
+        x = layers.add_bias(x, scope)
+        return self._quantized(x, f"{scope}/act_quant") if self._interface.quantize_logits else x
+
+    def logits(self, images: Tensor) -> Tensor:
         """float32 [batch, classes]"""
-        layers, head, classes = self._layers, self._config.head, self._config.num_classes
-        pooled = layers.spatial_mean(self.stages(images)[-1])
-        initializer = self._initializer(f"{head}/kernel")
-        if not final_conv:
-            return tf.cast(layers.dense(pooled, head, classes, initializer), tf.float32)
-        kernel = weight(f"{head}/kernel", [1, 1, int(pooled.shape[1]), classes], initializer)
-        x = layers.add_bias(layers.conv(layers.per_channel(pooled), kernel), f"{head}/bias")
-        return tf.cast(tf.reshape(x, [-1, classes]), tf.float32)
+        return tf.cast(tf.reshape(self.head(images), [-1, self._config.num_classes]), tf.float32)
 
     def _block(self, x: Tensor, stage: int, number: int) -> Tensor:
         config, architecture = self._config, self._architecture
         block = config.block(stage, number)
         inner, outer = architecture.width << stage, architecture.output_width << stage
         stride = 2 if stage and not number else 1
-        shortcut = x
+        last = config.unit(block, 3 if architecture.bottleneck else 2)
+        # The old rewriter named a sum's quantizers after its first operand that had a kernel.
+        shortcut, branch_scope, sum_scope = x, f"{last}/conv2d/conv_quant", f"{last}/act_quant"
         if self._layers.channels(x) != outer:
-            shortcut = self._unit(x, f"{block}/shortcut/conv2d", outer, 1, stride, relu=False)
+            unit = f"{block}/shortcut/conv2d"
+            shortcut = self._unit(x, unit, outer, 1, stride)
+            shortcut = self._quantized(shortcut, f"{unit}/conv2d/conv_quant")
+            branch_scope, sum_scope = f"{last}/conv2d/act_quant", f"{unit}/act_quant"
         if architecture.bottleneck:
-            x = self._unit(x, config.unit(block, 1), inner, 1)
-            x = self._unit(x, config.unit(block, 2), inner, 3, stride, architecture.groups)
-            x = self._unit(x, config.unit(block, 3), outer, 1, relu=False)
+            x = self._activated(x, config.unit(block, 1), inner, 1)
+            x = self._activated(x, config.unit(block, 2), inner, 3, stride, architecture.groups)
+            x = self._unit(x, last, outer, 1)
         else:
-            x = self._unit(x, config.unit(block, 1), inner, 3, stride)
-            x = self._unit(x, config.unit(block, 2), outer, 3, relu=False)
+            x = self._activated(x, config.unit(block, 1), inner, 3, stride)
+            x = self._unit(x, last, outer, 3)
         if architecture.squeeze_ratio:
             x = self._excite(x, f"{block}/bottleneck_se_layer", architecture.squeeze_ratio)
-        return tf.nn.relu(shortcut + x)
+        x = tf.nn.relu(shortcut + self._quantized(x, branch_scope), f"{block}/relu")
+        return self._quantized(x, sum_scope)
+
+    def _activated(self, x: Tensor, unit: str, *geometry: int) -> Tensor:
+        x = tf.nn.relu(self._unit(x, unit, *geometry), f"{unit}/relu")
+        return self._quantized(x, f"{unit}/conv2d/act_quant")
 
     def _unit(
-        self,
-        x: Tensor,
-        unit: str,
-        channels: int,
-        size: int,
-        stride: int = 1,
-        groups: int = 1,
-        relu: bool = True,
+        self, x: Tensor, unit: str, channels: int, size: int, stride: int = 1, groups: int = 1
     ) -> Tensor:
+        """A convolution and its batch norm."""
         config, layers = self._config, self._layers
         name = config.kernel(unit, grouped=groups > 1)
         shape = [size, size, layers.channels(x) // groups, channels]
         kernel = weight(name, shape, self._initializer(name))
-        x = layers.conv(x, kernel, stride, config.conv_padding)
-        x = layers.batch_norm(x, f"{unit}/BatchNorm", _NORM_MOMENTUM, config.norm_epsilon)
-        return tf.nn.relu(x) if relu else x
+        norm = BatchNorm(layers, f"{unit}/BatchNorm", channels, _NORM_MOMENTUM, config.norm_epsilon)
+
+        def conv(kernel: Tensor) -> Tensor:
+            return layers.conv(x, kernel, stride, config.conv_padding)
+
+        if self._quantizers is None:
+            return norm(conv(kernel))
+        folded = tf.multiply(kernel, norm.folding_factor, f"{unit}/conv2d/mul_fold")
+        y = conv(self._quantizers.weights(folded, f"{unit}/conv2d/weights_quant"))
+        return norm.after_folding(y, lambda: conv(kernel), f"{unit}/conv2d/add_fold")
+
+    def _quantized(self, x: Tensor, scope: str) -> Tensor:
+        return self._quantizers.activations(x, scope) if self._quantizers else x
 
     def _excite(self, x: Tensor, scope: str, ratio: int) -> Tensor:
         layers, channels = self._layers, self._layers.channels(x)

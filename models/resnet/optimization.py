@@ -21,6 +21,7 @@ class Schedule:
     peak_rate: float = 0.0
     warmup_steps: int = 0
     decay_steps: int = 1
+    counts_epochs: bool = False
 
     @property
     def boundaries(self) -> tuple[int, ...]:
@@ -58,4 +59,5 @@ def settle_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
     if is_lars and not flags["lr_init"].present:
         _, peak, epochs = next(row for row in _LARS_DEFAULTS if batch < row[0])
         warmup_epochs = warmup_epochs if flags["lr_warmup_epochs"].present else epochs
-    return Schedule(kind, epoch, peak, int(epoch * warmup_epochs), decay_steps)
+    counts_epochs = flags.iter_unit == "epoch" and not flags["num_train_steps"].present
+    return Schedule(kind, epoch, peak, int(epoch * warmup_epochs), decay_steps, counts_epochs)

@@ -6,7 +6,7 @@ from harness.cli.flagset import Flags, require, spelling
 from harness.cluster import launchers
 from harness.data import image_folders
 from harness.errors import InputError
-from harness.models.resnet.classifier import choose_network
+from harness.models.resnet.choosing import as_trained, choose_network
 from harness.models.resnet.flags import settle
 from harness.training import host
 
@@ -26,25 +26,18 @@ def predict(flags: Flags) -> None:
 def _classify(flags: Flags, paths: list[Path], name_each: bool) -> None:
     from harness.checkpoints import loading
     from harness.checkpoints.store import Store
-    from harness.compat import tf
     from harness.export import inference
-    from harness.models.resnet import preprocessing, serving
+    from harness.models.resnet import serving
 
     is_trained = Store(Path(flags.output_dir).expanduser()).steps()
     source = "init_checkpoint" if flags.init_checkpoint and not is_trained else "output_dir"
     checkpoint = loading.locate(getattr(flags, source), spelling(flags, source))
-    config, interface = choose_network(flags, checkpoint.describe())
-    graph = serving.from_pixels(config, interface)
+    found = checkpoint.describe()
+    config, interface = choose_network(flags, found)
+    graph = serving.from_pixels(config, as_trained(config, interface, found))
+    assert graph.predictor is not None
     with inference.restored(graph, checkpoint, spelling(flags, source)) as model:
-        encoded = tf.placeholder(tf.string, [])
-        size, small = interface.image_size, config.architecture.small
-        pixels = preprocessing.evaluation_image(encoded, size, small)
-        for path in paths:
-            try:
-                image = model.session.run(pixels, {encoded: image_folders.read_image(path)})
-            except (image_folders.BrokenImage, tf.errors.InvalidArgumentError) as error:
-                cause = "it cannot be decoded" if isinstance(error, tf.errors.OpError) else error
-                raise InputError(f"--to_predict: {path}: {cause}. Give an intact image.") from None
-            (probabilities,) = model.run({"input_tensor": image[None]})["probs_ref"]
+        for path, batch in zip(paths, graph.predictor.load(paths), strict=True):
+            (probabilities,) = model.run(batch)["probs_ref"]
             best = probabilities.argmax()
             print(best, probabilities[best], *[path] * name_each, flush=True)

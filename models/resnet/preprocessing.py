@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from harness.compat import Tensor, tf
-from harness.models.resnet.data import BOX_EDGES, IMAGE, LABEL
+from harness.models.images import batches
+from harness.models.images.datasets import Layout
+from harness.models.resnet.data import BOX_EDGES, IMAGE, LABEL, Form
 
 _JPEG = {"channels": 3, "fancy_upscaling": False, "dct_method": "INTEGER_FAST"}
 _CROP_SHARE = 224 / 256
@@ -21,18 +23,26 @@ def decode_record(
     return {"image": image, "label": features[LABEL][0] - 1}
 
 
+def rgb_batch(features: Mapping[str, Tensor], form: Form, size: int) -> tuple[Tensor, Tensor]:
+    """A batch's images at the network's size, and their classes."""
+    if not isinstance(form, Layout):
+        return features["image"], features["label"]
+    images, classes = batches.unpack(features, form)
+    return tf.tile(_resize(images, [size, size]), [1, 1, 1, 3 // form.channels]), classes
+
+
 def evaluation_image(encoded: Tensor, size: int, small: bool) -> Tensor:
     image = _decode(encoded)
     if small:
-        return resize(image, [size, size])
+        return _resize(image, [size, size])
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
     scaled = tf.cast(sides * (round(size / _CROP_SHARE) / tf.reduce_min(sides)), tf.int32)
     scaled = tf.maximum(scaled, size)
     top, left = tf.unstack((scaled - size) // 2, 2)
-    return tf.slice(resize(image, scaled), [top, left, 0], [size, size, 3])
+    return tf.slice(_resize(image, scaled), [top, left, 0], [size, size, 3])
 
 
-def resize(images: Tensor, size: Tensor) -> Tensor:
+def _resize(images: Tensor, size: Tensor) -> Tensor:
     """TF1's bilinear resize, which has no half-pixel centres and no antialiasing."""
     resized = tf.image.resize_images(images, size, tf.image.ResizeMethod.BILINEAR)
     return tf.cast(resized, tf.float32)
@@ -76,5 +86,5 @@ def _training_image(encoded: Tensor, boxes: Tensor, size: int, key: Tensor) -> T
     mirrored = tf.random.stateless_uniform([], mirror_key) < 0.5
     image = tf.cond(mirrored, lambda: tf.reverse(image, [1]), lambda: image)
     return tf.ensure_shape(
-        resize(tf.ensure_shape(image, [None, None, 3]), [size, size]), [size, size, 3]
+        _resize(tf.ensure_shape(image, [None, None, 3]), [size, size]), [size, size, 3]
     )

@@ -5,46 +5,83 @@ from typing import Any
 
 import numpy as np
 
-from harness.bundle import Serving
+from harness.bundle import Input, Serving, ToInputs
 from harness.compat import Tensor, tf
-from harness.models.resnet.config import Interface, ResNetConfig
+from harness.data.schema import Bound
+from harness.models.images.predicting import image_predictor
+from harness.models.resnet import data, preprocessing
+from harness.models.resnet.config import MAX_CLASSES, Interface, ResNetConfig
 from harness.models.resnet.network import ResNet, normalise
 from harness.nn.compute import Compute
 from harness.nn.convolution import ConvLayers
 
 
-def _logits(images: Tensor, config: ResNetConfig, interface: Interface) -> Tensor:
-    return ResNet(config, ConvLayers(Compute())).logits(images, interface.use_final_conv)
-
-
 def from_pixels(config: ResNetConfig, interface: Interface) -> Serving:
     """The SavedModel's: NHWC values from 0 to 255."""
-    size = interface.image_size
+    size, small = interface.image_size, config.architecture.small or interface.whole_images
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
         return {"input_tensor": random.uniform(0, 255, (batch, size, size, 3)).astype(np.float32)}
 
     def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        logits = _logits(normalise(inputs["input_tensor"], config), config, interface)
+        network = ResNet(config, ConvLayers(Compute()), interface)
+        logits = network.logits(normalise(inputs["input_tensor"], config))
         classes = tf.argmax(logits, 1, output_type=tf.int32)
         return {"y_preds_ref": classes, "probs_ref": tf.nn.softmax(logits)}
 
+    def prepare(encoded: Tensor) -> Tensor:
+        return preprocessing.evaluation_image(encoded, size, small)[None]
+
     keys = {"input_tensor": "input", "y_preds_ref": "classes", "probs_ref": "probabilities"}
-    return Serving(sample, build, keys)
+    predictor = image_predictor(prepare, "input_tensor", "probs_ref")
+    return Serving(sample, build, keys, predictor=predictor)
 
 
 def from_normalised(config: ResNetConfig, interface: Interface) -> Serving:
-    """The frozen graph's: normalised NCHW values. It computes in NHWC, so that a CPU can run it."""
-    size, output = interface.image_size, f"{config.scope}/output/softmax"
+    """The frozen graph's. It computes in NHWC whatever its ends are, so that a CPU can run it."""
+    size, small = interface.image_size, config.architecture.small or interface.whole_images
+    softmax, is_nchw = f"{config.scope}/output/softmax", interface.input_format == "NCHW"
+    ends_in_transpose = interface.use_final_conv and interface.compute_format == "NCHW"
+    output = f"{softmax}_1" if ends_in_transpose else softmax
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
-        return {"input": random.standard_normal((batch, 3, size, size), np.float32)}
+        shape = (3, size, size) if is_nchw else (size, size, 3)
+        return {"input": random.standard_normal((batch, *shape), np.float32)}
 
     def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        logits = _logits(tf.transpose(inputs["input"], [0, 2, 3, 1]), config, interface)
-        probabilities = tf.nn.softmax(logits, name=output)
-        if interface.use_final_conv:
-            return {f"{output}_1": probabilities[:, :, None, None]}
-        return {output: probabilities}
+        images = tf.transpose(inputs["input"], [0, 2, 3, 1]) if is_nchw else inputs["input"]
+        scores = tf.nn.softmax(
+            ResNet(config, ConvLayers(Compute()), interface).head(images), name=softmax
+        )
+        return {output: tf.transpose(scores, [0, 3, 1, 2], output) if ends_in_transpose else scores}
 
-    return Serving(sample, build)
+    def to_input(pixels: Tensor) -> Tensor:
+        images = normalise(pixels, config)
+        return tf.transpose(images, [0, 3, 1, 2]) if is_nchw else images
+
+    def records(flag: str, place: str, held_out: bool) -> tuple[Input, ToInputs]:
+        images = data.images_at(flag, place, training=not held_out, order="auto")
+        wanted = data.read(images, 1, Bound(MAX_CLASSES), size=size, training=False, small=small)
+        form = data.form_of(images)
+        return wanted, lambda x: {"input": to_input(preprocessing.rgb_batch(x, form, size)[0])}
+
+    def prepare(encoded: Tensor) -> Tensor:
+        return to_input(preprocessing.evaluation_image(encoded, size, small)[None])
+
+    resize = (
+        "to the input's size" if small else "the shorter side to 256/224 of it, then the centre"
+    )
+    return Serving(
+        sample,
+        build,
+        {output: "probabilities"},
+        scores=output,
+        preprocessing={
+            "layout": interface.input_format,
+            "resize": f"TF1 bilinear, {resize}",
+            "normalise": "(RGB from 0 to 255 - mean) / std",
+            **{"mean": list(config.mean), "std": list(config.std)},
+        },
+        records=records,
+        predictor=image_predictor(prepare, "input", output),
+    )

@@ -25,15 +25,18 @@ def value(name, shape):
         u = (1 + 0.3 * u) * (0.15 if "/bottleneck_3/" in name or "/conv_2/" in name else 1)
     elif leaf == "moving_variance":
         u = 1 + 0.5 * u
+    elif leaf in ("min", "max"):
+        limits = (-0.2, 0.2) if "/weights_quant/" in name else (-3, 4)
+        u = (1 + 0.2 * u) * limits[leaf == "max"]
     else:
-        u *= 0.2
-    return u.astype(np.float32)
+        u *= 0 if leaf in ("biased", "local_step") else 0.2
+    return np.float32(u)
 
 
 def random_weights(config):
     with tf.Graph().as_default():
         graph = serving.from_pixels(config, Interface(32))
-        inference.build(graph, inference.samples(graph)[0])
+        inference.build(graph)
         return {v.op.name: value(v.op.name, v.shape) for v in tf.global_variables()}
 
 
@@ -59,5 +62,5 @@ def shapes(directory):
 def checkpoint(directory):
     """A checkpoint's tensors at step 0, without the optimiser's."""
     wanted = {k: shape for k, shape in shapes(directory).items() if not k.endswith("/Momentum")}
-    tensors = {name: value(name, shape) for name, shape in wanted.items() if shape}
+    tensors = {name: value(name, shape) for name, shape in wanted.items()}
     return {**tensors, "global_step": np.int64(0)}

@@ -1,0 +1,67 @@
+"""The JSON file beside an export (docs/formats.md)."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from harness import files
+from harness.errors import InputError
+from harness.export.formats import FORMATS
+
+VERSION = 1
+
+
+def path_of(export: Path) -> Path:
+    return export.with_name(f"{export.name}.json")
+
+
+def describes_an_export(path: Path) -> bool:
+    try:
+        return "sha256" in files.read_json_object(path, "")
+    except InputError:
+        return False
+
+
+def members(export: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, export.rglob("*"))) if export.is_dir() else [export]
+
+
+def digest(export: Path) -> str:
+    total = hashlib.sha256()
+    for path in members(export):
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                total.update(chunk)
+    return total.hexdigest()
+
+
+def read(export: Path, flag: str) -> dict[str, Any]:
+    """Checks that it is of this export, which also vouches for that file's content."""
+    path = path_of(export)
+    for needed in (export, path):
+        if not needed.exists():
+            raise InputError(f"{flag}: {needed} is missing. Give what harness.freeze wrote.")
+    content = files.read_json_object(path, flag)
+    if isinstance(version := content.get("version"), int) and version > VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade harness."
+        )
+    sides = [content.get(side) for side in ("inputs", "outputs")]
+    ends = [end for side in sides for end in (side if isinstance(side, list) and side else [None])]
+    kinds = {"name": str, "key": str, "dtype": str, "shape": list}
+    is_whole = all(
+        isinstance(end, dict) and isinstance(end.get(key), kind)
+        for end in ends
+        for key, kind in kinds.items()
+    )
+    if not is_whole or content.get("format") not in list(FORMATS):
+        raise InputError(
+            f"{flag}: {path} is not the manifest of an export. Freeze the model again."
+        )
+    if content.get("sha256") != digest(export):
+        raise InputError(
+            f"{flag}: {export} is damaged, or is not the file that {path} describes. Copy both "
+            "again, or freeze the model again."
+        )
+    return content

@@ -1,0 +1,90 @@
+"""Quantization-aware training, with the arithmetic and variable names of `tf.contrib.quantize`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness.compat import Tensor, tf
+from harness.nn.compute import Compute
+from harness.nn.convolution import statistic
+
+_RANGE_DECAY = 0.999
+_INITIAL_LIMIT = 6.0
+
+
+@dataclass(frozen=True)
+class QuantizerSettings:
+    symmetric: bool = False
+    # Signed ops without a zero point, as TensorRT wants them.
+    use_qdq: bool = False
+    # Updates during which values pass unquantized, while their ranges are already tracked.
+    delay: int = 0
+
+
+class Quantizers:
+    """8 bits, and one range a tensor. Outside training, the ranges are only read."""
+
+    def __init__(self, compute: Compute, settings: QuantizerSettings) -> None:
+        self._compute, self._settings = compute, settings
+        # The ranges shape the forward pass, so ranks with their own would train different networks.
+        compute.ranks_share_state = True
+        self._is_active = None
+        if compute.training and settings.delay:
+            step = _counter("fake_quantization_step", tf.int64)
+            self._is_active = step >= settings.delay
+            compute.with_update.append((step, step + 1))
+
+    def weights(self, x: Tensor, scope: str) -> Tensor:
+        ends = self._range_variables(scope, -_INITIAL_LIMIT)
+        if self._compute.training:
+            extremes = self._extremes(x, ratio=-1.0)
+            self._compute.with_update += zip(ends, extremes, strict=True)
+            ends = extremes
+        return self._quantize(x, scope, ends, narrow=True)
+
+    def activations(self, x: Tensor, scope: str) -> Tensor:
+        ends = self._range_variables(scope, 0.0 if scope.endswith("act_quant") else -_INITIAL_LIMIT)
+        if self._compute.training:
+            pairs = zip(ends, self._extremes(x, ratio=-254 / 256), strict=True)
+            ends = [self._averaged(scope, variable, value) for variable, value in pairs]
+        return self._quantize(x, scope, ends, narrow=False)
+
+    def _range_variables(self, scope: str, low: float) -> list[Any]:
+        starts = {"min": low, "max": _INITIAL_LIMIT}
+        return [statistic(f"{scope}/{end}", [], start) for end, start in starts.items()]
+
+    def _extremes(self, x: Tensor, ratio: float) -> list[Tensor]:
+        x = tf.stop_gradient(x)
+        low, high = (tf.cast(end(x), tf.float32) for end in (tf.reduce_min, tf.reduce_max))
+        if self._settings.symmetric:
+            return [tf.minimum(low, high / ratio), tf.maximum(high, low * ratio)]
+        return [tf.minimum(low, 0.0), tf.maximum(high, 0.0)]
+
+    def _averaged(self, scope: str, variable: Any, value: Tensor) -> Tensor:
+        """A moving average without the bias towards its start."""
+        biased, count = (
+            _counter(f"{scope}/{variable.op.name}/{part}", tf.float32)
+            for part in ("biased", "local_step")
+        )
+        total, steps = biased + (1 - _RANGE_DECAY) * (value - biased), count + 1
+        average = tf.stop_gradient(total / (1 - _RANGE_DECAY**steps))
+        self._compute.with_update += [(biased, total), (count, steps), (variable, average)]
+        return average
+
+    def _quantize(self, x: Tensor, scope: str, ends: list[Any], narrow: bool) -> Tensor:
+        wide, (low, high) = tf.cast(x, tf.float32), map(tf.convert_to_tensor, ends)
+        if self._compute.training:
+            high = tf.maximum(high, low + 1e-12)  # A layer that is all zeros has no range.
+        if self._settings.use_qdq:
+            name = f"{scope}/QuantizeAndDequantizeV3"
+            y = tf.raw_ops.QuantizeAndDequantizeV3(
+                input=wide, input_min=low, input_max=high, num_bits=8, name=name
+            )
+        else:
+            name = f"{scope}/FakeQuantWithMinMaxVars"
+            y = tf.quantization.fake_quant_with_min_max_vars(wide, low, high, 8, narrow, name)
+        y = y if self._is_active is None else tf.where_v2(self._is_active, y, wide)
+        return tf.cast(y, x.dtype)
+
+
+def _counter(name: str, dtype: tf.DType) -> Any:
+    return tf.get_variable(name, [], dtype, tf.zeros_initializer(), trainable=False)

@@ -1,0 +1,44 @@
+"""Runs an export of harness.freeze, in any format, on images, text or arrays.
+
+python -m harness.predict --model=model.onnx photo.jpg photos/ [--labels_file=labels.txt]
+python -m harness.predict --model=model.pb --vocab_file=vocab.txt 'Paris is in [MASK].'
+python -m harness.predict --model=model.pb inputs.npz [--output_file=outputs.npz]
+"""
+
+import sys
+from pathlib import Path
+
+from harness.cli import program
+from harness.cli.flagset import Flags, FlagSet, require
+from harness.errors import InputError
+from harness.export import formats, manifest
+from harness.training import host
+
+
+def define_flags(flags: FlagSet) -> None:
+    flags.text("model", None, "The export, with its manifest beside it.")
+    flags.integer("top", 3, "Classes or tokens to show.")
+    flags.input_file("labels_file", "For images: class names, one a line.")
+    flags.input_file("vocab_file", "For text: the WordPiece vocabulary.")
+    flags.switch("do_lower_case", True, "For text: whether the vocabulary is uncased.")
+    flags.text("output_file", None, "For arrays: an .npz file for all outputs.")
+
+
+def main(flags: Flags, operands: list[str]) -> None:
+    require(flags, "model")
+    if not operands:
+        raise InputError("there is nothing to run the model on. Add images, text or an .npz file.")
+    if unknown := [word for word in operands if word.startswith("--")]:
+        raise InputError(f"{unknown[0]} is not a flag of this program. --help lists them.")
+    path = Path(flags.model).expanduser()
+    described = manifest.read(path, "--model")
+    formats.require_installed(described["format"])
+    host.prepare_process()
+    from harness.export import predicting
+
+    predicting.predict(path, described, flags, operands)
+
+
+if __name__ == "__main__":
+    own, others = program.split_arguments(sys.argv[1:], define_flags)
+    program.run(lambda flags: main(flags, others), define_flags, own)
