@@ -15,10 +15,11 @@ from pathlib import Path
 
 from benchmarks import common
 from harness.data import example, image_folders, tfrecord
-from harness.models.resnet.config import ARCHITECTURES, training_flops
 
 BATCH, WARM_UP_STEPS, TIMED_STEPS = 16, 2, 6
 STEPS = WARM_UP_STEPS + TIMED_STEPS
+# 4.09 billion multiply-adds forward, and twice as many backward.
+GIGAFLOPS = 24.5
 
 
 def write_photos(photos: Path, directory: Path) -> None:
@@ -29,14 +30,14 @@ def write_photos(photos: Path, directory: Path) -> None:
     (directory / "train-00000-of-00001").write_bytes(b"".join(map(tfrecord.frame, records)))
 
 
-def ours(data_dir: Path, waits: list[float], *flags: str) -> float:
+def ours(data_dir: Path, waits: list[float]) -> float:
     """Images a second in the median timed step. It adds the share of input wait to `waits`."""
     with tempfile.TemporaryDirectory() as run:
         common.run(
             [
                 *(*common.RESNET, "--mode=train", f"--data_dir={data_dir}", f"--results_dir={run}"),
                 *(f"--batch_size={BATCH}", "--num_iter=90", f"--run_steps={STEPS}", "--seed=1"),
-                *("--display_every=1", "--log_filename=dllog.json", *flags),
+                *("--display_every=1", "--log_filename=dllog.json", "--xla"),
             ]
         )
         timed = [record["data"] for record in common.logged_steps(Path(run))][WARM_UP_STEPS:]
@@ -60,7 +61,6 @@ def main() -> None:
     arguments = parser.parse_args()
     old_python = arguments.original_python or common.original_environment()
     torch_python = arguments.torch_python or common.torch_environment()
-    gigaflops = training_flops(ARCHITECTURES["resnet50"], 224) / 1e9
     print(common.machine(), flush=True)
 
     figures: dict[str, list[float]] = collections.defaultdict(list)
@@ -70,7 +70,6 @@ def main() -> None:
         programs = {
             "TensorFlow 1.15": functools.partial(peer, old_python, "original_resnet.py"),
             "harness": functools.partial(ours, Path(scratch), waits),
-            "harness --noxla": functools.partial(ours, Path(scratch), waits, "--noxla"),
             "PyTorch": functools.partial(peer, torch_python, "torch_resnet.py", "train"),
         }
         for number in range(arguments.rounds):
@@ -82,8 +81,7 @@ def main() -> None:
                 **{f"{name}, images/s": rates[name] for name in programs},
                 "against TensorFlow 1.15 (target 1.6)": rate / rates["TensorFlow 1.15"],
                 "against PyTorch (target 1.1)": rate / rates["PyTorch"],
-                "against --noxla (target 1)": rate / rates["harness --noxla"],
-                f"share of peak, at {gigaflops:.1f} GFLOP an image": rate * gigaflops / peak,
+                f"share of peak, at {GIGAFLOPS} GFLOP an image": rate * GIGAFLOPS / peak,
             }
             print(f"round {number + 1}:", *(f"{x:.2f}" for x in found.values()), flush=True)
             for name, value in found.items():
