@@ -30,6 +30,11 @@ def main(flags: Flags, operands: list[str]) -> None:
         raise InputError("there is nothing to run the model on. Add images, text or an .npz file.")
     if unknown := [word for word in operands if word.startswith("--")]:
         raise InputError(f"{unknown[0]} is not a flag of this program. --help lists them.")
+    if flags.output_file:
+        are_arrays = all(word.endswith((".npy", ".npz")) for word in operands)
+        is_input = Path(flags.output_file).resolve() in (Path(word).resolve() for word in operands)
+        if not are_arrays or is_input or not flags.output_file.endswith(".npz"):
+            raise InputError("--output_file takes the outputs for arrays. Name a new .npz file.")
     path = Path(flags.model).expanduser()
     described = manifest.read(path, "--model")
     formats.require_installed(described["format"])

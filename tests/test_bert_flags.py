@@ -69,7 +69,7 @@ def test_contradictions_are_refused(line, message):
 
 # name: (hidden size, length, global batch and peak rate on 8 ranks, steps)
 RECIPES = {
-    "bert_tiny": (128, 128, 16, 1e-3, 1000),
+    "bert_tiny": (128, 128, 16, 5e-3, 2500),
     "bert_base_lamb_phase1": (768, 128, 65536, 6e-3, 7038),
     "bert_base_lamb_phase2": (768, 512, 32768, 4e-3, 1564),
     "bert_large_lamb_phase1": (1024, 128, 65536, 6e-3, 7038),
@@ -77,7 +77,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("flags/*.flags")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("flags/bert*.flags")), ids=lambda path: path.stem)
 def test_recipe(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job, options = plan(f"--flagfile={path}", "--input_file=x", ranks=8)

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 import tensorflow
+from tensorflow.core.protobuf import saved_model_pb2
 
 from harness.compat import tf
 from tests.support.exports import freeze, manifest_of, nodes_of, run_export
@@ -130,6 +131,10 @@ def test_horovod_is_dropped_but_where_the_result_needs_other_ranks(tmp_path):
             ],
             "bn (FusedBatchNormV3) is batch norm in training mode",
         ),
+        (
+            lambda x: x * 2 * tf.cast(tf.random_uniform(tf.shape(x), name="u") >= 0.1, tf.float32),
+            "u/RandomUniform",
+        ),
         (lambda x: tf.py_func(np.sin, [x], tf.float32, name="mine"), "mine (PyFunc)"),
     ],
 )
@@ -188,4 +193,72 @@ def test_a_tf2_saved_model_needs_no_names(tmp_path):
     flags = (f"--model={tmp_path / 'model.pb'}", f"--output_file={tmp_path / 'out.npz'}")
     Forked("harness.predict", *flags, tmp_path / "ids.npy").result().ok()
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["rows"], KERNEL[[2] * 20])
-    Forked("harness.predict", *flags, "photo.jpg").result().fails("Give them as an .npz")
+    Forked("harness.predict", *flags, "photo.jpg").result().fails("Name a new .npz file")
+    Forked("harness.predict", flags[0], "photo.jpg").result().fails("Give them as an .npz")
+
+
+def test_constants_and_moving_averages_are_never_passed_over(tmp_path):
+    def build(x):
+        tf.get_variable("kernel/ExponentialMovingAverage", initializer=3 * KERNEL)
+        return x * tf.placeholder_with_default(1.0, [], "heat")
+
+    prefix = save(tmp_path, build)
+    frozen(prefix, "--constants=heat/input=2").fails("Name a placeholder")
+    frozen(prefix, "--constants=heat:0=2").ok().says("add --use_moving_averages")
+    assert_computes(prefix, 2 * X @ KERNEL)
+    frozen(prefix, "--use_moving_averages").ok()
+    assert_computes(prefix, 3 * X @ KERNEL)
+
+
+def test_channels_first_layers_need_no_special_kernels(tmp_path):
+    kernel = np.float32(np.random.default_rng(1).standard_normal((2, 1, 2, 3)))
+
+    def layers(x, layout):
+        strides = [1, 1, 2, 1] if layout == "NCHW" else [1, 2, 1, 1]
+        x = tf.nn.relu(tf.nn.conv2d(x, kernel, strides, "SAME", data_format=layout))
+        return tf.nn.max_pool2d(x, 2, 1, "SAME", layout)
+
+    def images(x):
+        return tf.reshape(tf.tile(x, [1, 6]), [-1, 2, 4, 3])
+
+    prefix = save(tmp_path, lambda x: layers(images(x), "NCHW"))
+    frozen(prefix).ok()
+    expected = layers(tf.transpose(images(X @ KERNEL), [0, 2, 3, 1]), "NHWC")
+    assert_computes(prefix, tf.transpose(expected, [0, 3, 1, 2]))
+    nodes = nodes_of(tmp_path / "y.pb").values()
+    assert "NCHW" not in str(nodes) and sum(node.op == "Transpose" for node in nodes) == 2
+
+
+def test_a_serving_saved_model_with_stripped_defaults_a_parser_and_text(tmp_path):
+    with tf.Graph().as_default(), tf.Session() as session:
+        records = tf.placeholder(tf.string, [None], "records")
+        x = tf.io.parse_example(records, {"x": tf.io.FixedLenFeature([4], tf.float32)})["x"]
+        image, small = (x @ tf.Variable(KERNEL))[:, None, None], VARIANCE * 1e-4
+        y = tf.raw_ops.FusedBatchNormV3(
+            x=image, scale=MEAN, offset=MEAN, mean=MEAN, variance=small, is_training=False
+        )[0][:, 0, 0]
+        outputs = {"p": y, "scores": y, "classes": tf.as_string(tf.argmax(y, 1))}
+        outputs["by_time"] = tf.stack([y, y])
+        session.run(tf.global_variables_initializer())
+        tf.saved_model.simple_save(session, str(tmp_path / "saved"), {"in": records}, outputs)
+        expected = session.run(y, {x: X})
+    meta = tmp_path / "saved/saved_model.pb"
+    saved = saved_model_pb2.SavedModel.FromString(meta.read_bytes())
+    for node in saved.meta_graphs[0].graph_def.node:
+        for name in {"epsilon", "transpose_b"} & set(node.attr):
+            del node.attr[name]
+    meta.write_bytes(saved.SerializeToString())
+
+    path, source = tmp_path / "export", x.op.name
+    freeze(tmp_path / "saved", path).fails("the input records has type string", "--list_nodes")
+    listed = Forked("harness.freeze", f"--checkpoint={meta}", "--list_nodes").result().ok()
+    listed.says(f"Try --input_node_names={source} ")
+    flags = (f"--input_node_names={source}", "--format=saved_model")
+    freeze(tmp_path / "saved", path, *flags).ok()
+    names = {end["key"]: end["name"] for end in manifest_of(path)["outputs"]}
+    assert names.keys() == outputs.keys()
+    found = run_export(path, {source: X})
+    np.testing.assert_allclose(found[names["by_time"]], [expected] * 2, rtol=1e-4)
+
+    (path / "assets.extra").write_text("mine")
+    freeze(tmp_path / "saved", path, *flags).fails("as it was written")

@@ -16,7 +16,9 @@ from tests.support.processes import Forked
 
 pytestmark = pytest.mark.golden
 
-RUNS = json.loads((SHARED / "golden/resnet/export.json").read_text()) if SHARED.is_dir() else [None]
+LISTED = json.loads((SHARED / "golden/resnet/export.json").read_text()) if SHARED.is_dir() else []
+# Where two commits were given one command, the later entry is that of the one that worked.
+RUNS = list({(run["flags"], run["checkpoint"]): run for run in LISTED}.values()) or [None]
 NHWC = ("--input_format=NHWC", "--compute_format=NHWC")
 
 

@@ -50,7 +50,10 @@ def compare(
         count = len(next(iter(batch.values())))
         examples += count
         for name, reference in expected.items():
-            reference, result = np.asarray(reference, np.float32), found[name]
+            reference, result = np.asarray(reference), np.asarray(found[name])
+            if reference.dtype.kind in "OSU":
+                reference, result = np.zeros(1), np.array([not np.array_equal(reference, result)])
+            reference = reference.astype(np.float32, copy=False)
             gap = result - reference if result.shape == reference.shape else np.float32("inf")
             gap = np.nan_to_num(np.abs(gap), nan=np.inf, posinf=np.inf)
             both = (gap, np.abs(reference))
@@ -60,7 +63,7 @@ def compare(
             best = (side[scores].reshape(count, -1).argmax(1) for side in (expected, found))
             same += int(np.equal(*best).sum())
     # An index that flips between two close scores says little, unless there is nothing else.
-    names = [name for name in peaks if expected[name].dtype.kind == "f"] or list(peaks)
+    names = [name for name in peaks if np.asarray(expected[name]).dtype.kind == "f"] or list(peaks)
     scaled = {name: float(peaks[name][0] / max(1, peaks[name][1])) for name in names}
     return Difference(
         largest=max(float(peaks[name][0]) for name in names),
@@ -81,10 +84,13 @@ def in_batches_of(size: int | None, run: Runner) -> Runner:
         count = len(next(iter(batch.values())))
         rows = np.arange(count + -count % size).reshape(-1, size) % count
         parts = [run({name: value[taken] for name, value in batch.items()}) for taken in rows]
-        return {
-            name: np.concatenate([part[name] for part in parts])[:count] if first.ndim else first
-            for name, first in parts[0].items()
-        }
+        results = dict(parts[0])
+        for name, first in parts[0].items():
+            # An output may have several rows an example. One with none stays the first batch's.
+            if np.ndim(first) and len(first) % size == 0:
+                joined = np.concatenate([part[name] for part in parts])
+                results[name] = joined[: count * len(first) // size]
+        return results
 
     return run_any
 

@@ -59,6 +59,7 @@ def define(flags: FlagSet) -> None:
     flags.text("input_node_names", None, "Comma list of tensors that become placeholders.")
     flags.text("input_shapes", None, "Their shapes, if the graph lacks them: ?,224,224,3:?,10")
     flags.text("constants", None, "Values for other placeholders: keep_prob=1,is_test=true")
+    flags.switch("use_moving_averages", None, "Take each weight's ExponentialMovingAverage.")
     for model in map(find_model, models.NAMES):
         model.define_export_flags(flags)
 
@@ -72,13 +73,15 @@ def check(flags: Flags) -> Path:
             f"--output_file: {flags.output_file} is not a local file's name. Give one."
         )
     is_earlier_export = manifest.describes_an_export(manifest.path_of(output))
-    may_be_directory = flags.format == "saved_model" and (is_earlier_export or _is_empty(output))
-    if output.is_dir() and not may_be_directory:
+    if output.is_dir() and not (flags.format == "saved_model" and _is_disposable(output)):
         raise InputError(
-            f"--output_file: {output} is a directory, and not an earlier export of this format. "
-            "Name a new file."
+            f"--output_file: {output} is a directory, and not an earlier export of this format "
+            "as it was written. Name a new file."
         )
-    if output.suffix.startswith((".index", ".data-", ".meta", ".json")):
+    if (
+        output.suffix.startswith((".index", ".data-", ".meta", ".json"))
+        or output.name == "checkpoint"
+    ):
         raise InputError(f"--output_file: {output} is named like a checkpoint's. Use .pb.")
     if manifest.path_of(output).exists() and not is_earlier_export:
         raise InputError(
@@ -94,8 +97,11 @@ def check(flags: Flags) -> Path:
     return output
 
 
-def _is_empty(path: Path) -> bool:
-    return not any(path.glob("*"))
+def _is_disposable(directory: Path) -> bool:
+    try:
+        return not any(directory.iterdir()) or bool(manifest.read(directory, ""))
+    except InputError:
+        return False
 
 
 def _check_combinations(flags: Flags) -> None:
@@ -109,6 +115,15 @@ def _check_combinations(flags: Flags) -> None:
         )
     if flags.output_node_names:
         require(flags, "checkpoint")
+    elif not (flags.checkpoint and is_saved_model(flags.checkpoint)):
+        for name in ("input_node_names", "input_shapes", "constants", "use_moving_averages"):
+            if flags[name].value:
+                raise InputError(f"--{name} is for a .meta graph. Add --output_node_names.")
+
+
+def is_saved_model(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.name == "saved_model.pb" or (path / "saved_model.pb").is_file()
 
 
 def read_cut(
@@ -126,6 +141,7 @@ def read_cut(
         )
     constants = {}
     for name, _, text in (entry.partition("=") for entry in listed(flags.constants)):
+        name = name.strip().removesuffix(":0")
         try:
             constants[name] = float({"true": "1", "false": "0"}.get(text.lower(), text))
         except ValueError:

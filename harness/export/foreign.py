@@ -12,16 +12,18 @@ import numpy as np
 from harness.checkpoints import loading
 from harness.compat import op_definition, tf
 from harness.errors import InputError
-from harness.export import branches, inference_form, meta_graphs, simplifying
+from harness.export import branches, inference_form, layout, meta_graphs, simplifying
 from harness.export import graph as graphs
 from harness.export.graph import Arrays, Graph, node_of, port_of
 from harness.export.meta_graphs import MetaGraph
 from harness.export.subject import Subject
+from harness.training import host
 
 log = logging.getLogger(__name__)
 
 # What a sample takes for a side that the graph leaves open.
 _OPEN_SIZE = 64
+_AVERAGE = "ExponentialMovingAverage"
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,14 @@ class Cut:
     outputs: Sequence[str]
     shapes: Sequence[list[int | None]]
     constants: Mapping[str, float]
+    use_moving_averages: bool | None
 
 
 @contextlib.contextmanager
 def subject(meta: MetaGraph, cut: Cut) -> Iterator[Subject]:
     graph = Graph(meta.proto.graph_def, [], [])
     values = _restore(meta, graph)
+    _choose_averages(values, cut.use_moving_averages)
     _require_nodes(graph, cut.constants, "--constants")
     inference_form.drop_side_effects(graph)
     keys = _name_outputs(graph, meta, cut)
@@ -54,6 +58,8 @@ def subject(meta: MetaGraph, cut: Cut) -> Iterator[Subject]:
     for each in (graph, reference):
         each.prune()
         _prune_library(each)
+    if not host.uses_onednn():
+        layout.channels_last(reference)
 
     def sample(batch: int, random: np.random.Generator) -> Arrays:
         return {name: _noise(graph, name, shapes[name], batch, random) for name in graph.inputs}
@@ -66,6 +72,21 @@ def subject(meta: MetaGraph, cut: Cut) -> Iterator[Subject]:
         simplifying.freeze_variables(graph, values)
         values.clear()
         yield Subject(graph, run, sample, {"source": str(meta.path)}, keys, batch_size=batch_size)
+
+
+def _choose_averages(values: dict[str, Any], wanted: bool | None) -> None:
+    averaged = [name for name in values if f"{name}/{_AVERAGE}" in values]
+    if wanted and not averaged:
+        raise InputError(f"--use_moving_averages: no variable has an {_AVERAGE}. Drop the flag.")
+    if wanted:
+        values.update({name: values[f"{name}/{_AVERAGE}"] for name in averaged})
+    elif averaged and wanted is None:
+        log.warning(
+            "%d variables have an %s, which is not used. If the model was evaluated with those, "
+            "add --use_moving_averages.",
+            len(averaged),
+            _AVERAGE,
+        )
 
 
 def _require_nodes(graph: Graph, tensors: Any, flag: str) -> None:
@@ -92,11 +113,11 @@ def _type_of(graph: Graph, tensor: str, flag: str) -> Any:
     return tf.as_dtype(types[port_of(tensor)]).base_dtype
 
 
-def _named(given: Sequence[str], signature: Mapping[str, Any]) -> dict[str, str | None]:
+def _named(given: Sequence[str], signature: Mapping[str, Any]) -> list[tuple[str, str | None]]:
     """Tensors, each with its key if it comes from a signature."""
     if given:
-        return dict.fromkeys(tensor.removesuffix(":0") for tensor in given)
-    return {info.name.removesuffix(":0"): key for key, info in sorted(signature.items())}
+        return list(dict.fromkeys(tensor.removesuffix(":0") for tensor in given).items())
+    return [(info.name.removesuffix(":0"), key) for key, info in sorted(signature.items())]
 
 
 def _node_name(graph: Graph, tensor: str) -> str:
@@ -109,12 +130,14 @@ def _name_outputs(graph: Graph, meta: MetaGraph, cut: Cut) -> dict[str, str]:
     named = _named(cut.outputs, meta.signature.outputs)
     if not named:
         raise InputError(f"{meta.path} names no outputs. Give {flag}; --list_nodes suggests some.")
-    _require_nodes(graph, named, flag)
-    for tensor, key in named.items():
+    _require_nodes(graph, dict(named), flag)
+    for tensor, key in named:
         name, kind = _node_name(graph, tensor), _type_of(graph, tensor, flag)
         # A TF2 model's outputs are all ports of one call, so their keys make better names.
         if key and "Call" in graph.producer(tensor).op and key.isidentifier():
             name = graph.unused_name(key)
+        elif name in graph.outputs:
+            name = graph.unused_name(name)
         if name != tensor:
             graph.put(name, "Identity", [tensor], T=kind)
         graph.outputs.append(name)
@@ -127,7 +150,8 @@ def _cut_inputs(
 ) -> dict[str, list[int | None]]:
     """Puts placeholders at the inputs, and returns their shapes as the graph had them."""
     flag, shapes = "--input_node_names", {}
-    named = _named(cut.inputs, meta.signature.inputs) or dict.fromkeys(_found_inputs(graph, cut))
+    named = dict(_named(cut.inputs, meta.signature.inputs))
+    named = named or dict.fromkeys(_found_inputs(graph, cut))
     _require_nodes(graph, named, flag)
     if cut.shapes and len(cut.shapes) != len(named):
         raise InputError(f"--input_shapes needs a shape for each of {', '.join(named)}.")
@@ -138,8 +162,9 @@ def _cut_inputs(
         shape = cut.shapes[place] if cut.shapes else stated
         if not shape or not (types[tensor].is_floating or types[tensor].is_integer):
             raise InputError(
-                f"{flag}: {tensor} has type {types[tensor].name} and shape {shape}. An input must "
-                "be a batch of numbers: name a later node, or give --input_shapes or --constants."
+                f"the input {tensor} has type {types[tensor].name} and shape {shape}, but must be "
+                f"a batch of numbers. Name a later node in {flag} (see --list_nodes), or give "
+                "--input_shapes or --constants."
             )
         name = _node_name(graph, tensor)
         if name != tensor:

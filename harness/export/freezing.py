@@ -29,7 +29,7 @@ from harness.export import (
     verdicts,
 )
 from harness.export import subject as subjects
-from harness.export.flags import read_cut
+from harness.export.flags import is_saved_model, read_cut
 from harness.export.graph import Arrays, Graph
 from harness.export.plan import Ends, Mode, Plan
 from harness.export.subject import Subject
@@ -38,6 +38,7 @@ from harness.version import __version__
 log = logging.getLogger(__name__)
 
 _SYNTHETIC_EXAMPLES = 8
+_LITTLE_GAIN, _TINY_BYTES = 0.75, 1e6
 
 
 def freeze(flags: Flags, output: Path) -> None:
@@ -53,15 +54,13 @@ def freeze(flags: Flags, output: Path) -> None:
         symmetric = _is_symmetric(flags)
         ranges = _calibrate(subject, calibrating, flags) if calibrating else {}
         batch_size = _fix_batch(graph, subject, flags)
-        keys = {
-            name: re.sub(r"\W", "_", subject.signature_keys.get(name, name))
-            for name in graph.inputs + graph.outputs
-        }
+        keys = _signature_keys(subject, flags)
         ends = Ends(graph.inputs, graph.outputs, keys)
         described = describing.describe_ends(subject, ends, batch_size)
         if mode != "float32":
             samples = [subject.sample(1, random) for _ in range(_SYNTHETIC_EXAMPLES)]
         is_signed = symmetric if ranges else quantizing.has_qdq(graph)
+        float_bytes = graph.weight_bytes
         format_ = formats.load(flags.format)
         with _replacing(output) as (scratch, content):
             format_.write(
@@ -69,7 +68,7 @@ def freeze(flags: Flags, output: Path) -> None:
             )
             graph.values.clear()
             with formats.opened(flags.format, scratch, ends) as run:
-                run = checking.in_batches_of(batch_size, run)
+                run, original = (checking.in_batches_of(batch_size, x) for x in (run, original))
                 difference = checking.compare(original, run, held_out or samples, _scores(subject))
                 verdicts.require_close(difference, mode, flags.max_error, bool(held_out))
                 seconds = checking.latency(run, samples[0])
@@ -86,13 +85,17 @@ def freeze(flags: Flags, output: Path) -> None:
                 **subject.origin,
                 versions={"harness": __version__, "tensorflow": tf.__version__},
             )
+    if mode != "float32" and content["size_bytes"] > _LITTLE_GAIN * float_bytes > _TINY_BYTES:
+        log.warning("most weights are still float32, since they lie in layers of other kinds.")
     describing.report(output, content, is_signed)
 
 
 def _subject(flags: Flags) -> contextlib.AbstractContextManager[Subject]:
     name = flags.checkpoint
-    if name and (flags.output_node_names or meta_graphs.is_saved_model(name)):
-        return foreign.subject(meta_graphs.read(name), foreign.Cut(*read_cut(flags)))
+    if name and (flags.output_node_names or is_saved_model(name)):
+        return foreign.subject(
+            meta_graphs.read(name), foreign.Cut(*read_cut(flags), flags.use_moving_averages)
+        )
     return subjects.of_our_model(loading.locate(name, "--checkpoint") if name else None, flags)
 
 
@@ -101,7 +104,7 @@ def _mode(flags: Flags, subject: Subject) -> Mode:
         if flags.calibration_files or flags.float16_weights:
             raise InputError(
                 "the checkpoint was trained with quantizers, which need neither calibration nor "
-                "float16. Drop that flag, or export its float network with --noquantize."
+                "float16. Drop that flag" + ", or add --noquantize" * bool(subject.serving) + "."
             )
         return "int8_trained"
     if flags.calibration_files:
@@ -109,6 +112,14 @@ def _mode(flags: Flags, subject: Subject) -> Mode:
     if flags.quantize:
         return "int8_weights"
     return "float16_weights" if flags.float16_weights else "float32"
+
+
+def _signature_keys(subject: Subject, flags: Flags) -> dict[str, str]:
+    names = subject.graph.inputs + subject.graph.outputs
+    keys = {name: subject.signature_keys.get(name, name) for name in names}
+    if flags.format == "tflite":  # Its signature is that of a Python function.
+        return {name: re.sub(r"\W", "_", key) for name, key in keys.items()}
+    return keys
 
 
 def _is_symmetric(flags: Flags) -> bool:

@@ -22,6 +22,11 @@ _NEWER_ATTRIBUTES = {
     "bad_indices_policy",
 }
 _QUANTIZERS_WITH_NEWER_AXIS = {"QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3"}
+# The rewrites read these, which a SavedModel may have left out at their default.
+_READ_ATTRIBUTES = {
+    *("T", "shape", "data_format", "epsilon", "is_training", "transpose_b", "adj_y"),
+    *("range_given", "squeeze_dims"),
+}
 _MIN_FED_VALUES = 1024
 
 
@@ -77,6 +82,9 @@ class Graph:
         }
         if is_constant:
             self.values[original.name] = tf.make_ndarray(original.attr["value"].tensor)
+        for known in getattr(op_definition(original.op), "attr", ()):
+            if known.name in _READ_ATTRIBUTES and known.HasField("default_value"):
+                kept.setdefault(known.name, known.default_value)
         node = tf.NodeDef(name=original.name, op=original.op, input=inputs, attr=kept)
         self.nodes[node.name] = node
         return node

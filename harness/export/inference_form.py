@@ -3,6 +3,9 @@
 import logging
 import re
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from harness.compat import op_definition, tf
 from harness.errors import InputError
@@ -31,6 +34,8 @@ def fix_switches(graph: Graph, constants: Mapping[str, float]) -> None:
     """Placeholders that are not inputs get the given value, False or their default."""
     needed = {node.name for node in graph.ancestors(graph.outputs)}
     for node in list(graph.nodes.values()):
+        if node.name in constants and node.op not in PLACEHOLDERS:
+            raise InputError(f"--constants: {node.name} is a {node.op}. Name a placeholder.")
         if node.op not in PLACEHOLDERS or node.name in graph.inputs:
             continue
         if node.name in constants or is_training_switch(node):
@@ -159,8 +164,24 @@ def _without_dropout(graph: Graph, node: Node) -> str | None:
         return None
     if not _is_uniform_noise(graph, threshold, depth=4):
         return None
-    behind_scale = {node.name for node in graph.ancestors([scaling.input[1]])}
-    return None if behind_scale.intersection(graph.inputs) else str(scaling.input[0])
+    if any(node.name in graph.inputs for node in graph.ancestors([scaling.input[1]])):
+        return None
+    is_floor = threshold.op == "Floor"
+    level = graph.producer(threshold.input[0]).input[0] if is_floor else threshold.input[1]
+    if known := _evaluate(graph, [scaling.input[1], level]):
+        factor = known[0] if scaling.op == "Mul" else 1 / known[0]
+        if not np.allclose(factor * (known[1] if is_floor else 1 - known[1]), 1, atol=0.01):
+            return None  # The factor does something else than make up for the dropped values.
+    return str(scaling.input[0])
+
+
+def _evaluate(graph: Graph, tensors: list[str]) -> list[Any]:
+    """Their values if constants decide them, and otherwise none."""
+    if any(not node.input and node.op != "Const" for node in graph.ancestors(tensors)):
+        return []
+    with graph.running(tensors) as run:
+        values = run({})
+    return [values[tensor] for tensor in tensors]
 
 
 def _skipping(graph: Graph, tensor: str, *ops: str) -> Node:

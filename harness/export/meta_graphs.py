@@ -1,6 +1,8 @@
 """Reads the graph of a `.meta` file or a SavedModel, without needing the ops that it uses."""
 
 import collections
+import functools
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +14,16 @@ from google.protobuf.message import DecodeError
 from harness.checkpoints import loading
 from harness.compat import parse_saved_model, tf
 from harness.errors import InputError
+from harness.export.flags import is_saved_model
 from harness.export.graph import Node, node_of
 from harness.export.inference_form import PLACEHOLDERS, is_training_switch
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 2**31 - 1
 
 _FEEDERS = ("IteratorGetNext", "QueueDequeue")
+_PARSERS = ("ParseExample",)
 _SCORING_OPS = {"Softmax", "Sigmoid", "ArgMax", "TopKV2", "LogSoftmax"}
 _SCORING_NAME = re.compile(r"(logit|prob|pred|score|output|class|embedding)[^/]*$", re.IGNORECASE)
 _TRAINING_SCOPE = re.compile(
@@ -33,17 +39,14 @@ class MetaGraph:
     path: Path
     variables: Path
 
-    @property
+    @functools.cached_property
     def signature(self) -> Any:
         """The serving signature, or an empty one."""
-        named = {k: v for k, v in self.proto.signature_def.items() if not k.startswith("__")}
+        named = {k: v for k, v in sorted(self.proto.signature_def.items()) if k[:2] != "__"}
         usual = named.get("serving_default") or named.get("predict")
+        if named and not usual:
+            log.info("There is no default signature, so %r is used.", next(iter(named)))
         return usual or next(iter(named.values()), self.proto.signature_def.GetEntryClass()().value)
-
-
-def is_saved_model(name: str) -> bool:
-    path = Path(name).expanduser()
-    return path.name == "saved_model.pb" or (path / "saved_model.pb").is_file()
 
 
 def read(name: str) -> MetaGraph:
@@ -98,6 +101,11 @@ def describe(meta: MetaGraph) -> Iterator[str]:
             for side in (meta.signature.inputs, meta.signature.outputs)
         )
     by_name = {node.name: node for node in nodes}
+    # A graph that parses records is cut behind that.
+    read = {tensor.removesuffix(":0") for node in nodes for tensor in node.input}
+    parsed = sorted(x for x in read if x[0] != "^" and by_name[node_of(x)].op.startswith(_PARSERS))
+    if set(parsed) & _behind(by_name, outputs) and not any(map(feeders, nodes)):
+        inputs = [x for x in inputs if by_name[node_of(x)].attr["dtype"].type != tf.string] + parsed
     switches = [node.name for node in nodes if is_training_switch(node)]
     yield f"{meta.path} has {len(nodes)} nodes."
     for title, tensors in (

@@ -36,6 +36,6 @@ def require_fit(size: float, what: str) -> None:
     if size > MAX_FILE_BYTES:
         raise InputError(
             f"{what} would take about {size / 1e9:.1f} GB, and such a file holds at most 2 GB. Use "
-            "--format=saved_model, which has no limit, or shrink it with --quantize or "
+            "--format=saved_model, which has no limit, or a binary GraphDef with --quantize or "
             "--float16_weights."
         )

@@ -1,7 +1,7 @@
 """Runs an export through its manifest, on what a user has at hand."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def opened(path: Path, described: Mapping[str, Any]) -> Iterator[Runner]:
 def predict(path: Path, described: Mapping[str, Any], flags: Flags, operands: list[str]) -> None:
     if all(Path(operand).suffix in (".npy", ".npz") for operand in operands):
         with opened(path, described) as run:
-            _predict_arrays(run, described["inputs"], operands, flags.output_file)
+            _predict_arrays(run, described, operands, flags.output_file)
         return
     if not described.get("model"):
         raise InputError(
@@ -46,20 +46,24 @@ def predict(path: Path, described: Mapping[str, Any], flags: Flags, operands: li
 
 
 def _predict_arrays(
-    run: Runner, inputs: Sequence[Mapping[str, Any]], names: list[str], output_file: str | None
+    run: Runner, described: Mapping[str, Any], names: list[str], output_file: str | None
 ) -> None:
-    wanted = {end["name"]: (end["dtype"], end["shape"]) for end in inputs}
-    parts = []
-    for name in names:
-        columns = read_inputs(Path(name).expanduser(), "the input", wanted)
-        for first in range(0, len(next(iter(columns.values()))), _ARRAY_BATCH):
-            parts.append(run({key: x[first : first + _ARRAY_BATCH] for key, x in columns.items()}))
-    results: dict[str, Any] = {
-        key: np.concatenate([np.atleast_1d(part[key]) for part in parts]) for key in parts[0]
-    }
+    wanted = {end["name"]: (end["dtype"], end["shape"]) for end in described["inputs"]}
+    parts = [read_inputs(Path(name).expanduser(), "the input", wanted) for name in names]
+    columns = {key: np.concatenate([part[key] for part in parts]) for key in wanted}
+    count, size = len(next(iter(columns.values()))), described["inputs"][0]["shape"][0]
+    for end in described["outputs"] if size not in (None, count) else ():
+        if end["shape"][:1] != [size]:
+            raise InputError(
+                f"the model takes {size} examples at once, and its {end['name']} cannot be joined "
+                f"over several batches. Give {size} examples."
+            )
+    # Only our own models are known to have the batch first in every output.
+    chunk = min(count, _ARRAY_BATCH) if described.get("model") and not size else None
+    results: dict[str, Any] = dict(checking.in_batches_of(chunk, run)(columns))
     if output_file is None:
         for key, value in results.items():
-            print(f"{key} {list(value.shape)}\n{value}")
+            print(f"{key} {list(np.shape(value))}\n{value}")
         return
     with files.replacing(Path(output_file).expanduser()) as scratch, scratch.open("wb") as file:
         np.savez(file, **results)

@@ -24,13 +24,17 @@ def weight_axes(graph: Graph) -> dict[str, int]:
     """The float kernels and tables, each with its axis of output channels or rows."""
     axes = {}
     for node in graph.nodes.values():
-        if node.op == "GatherV2":
+        if node.op in ("Gather", "GatherV2"):
             axes[node.input[0]] = 0
-        elif node.op in ("MatMul", "BatchMatMulV2"):
+        elif node.op in ("MatMul", "BatchMatMul", "BatchMatMulV2"):
             flag = "transpose_b" if node.op == "MatMul" else "adj_y"
-            axes.setdefault(node.input[1], -2 if node.attr[flag].b else -1)
-        elif node.op in ("Conv2D", "Conv3D", "DepthwiseConv2dNative"):
-            axes[node.input[1]] = -2 if node.op.startswith("Depthwise") else -1
+            source = graph.producer(node.input[1])
+            name = source.input[0] if source.op == "Enter" else node.input[1]
+            axes.setdefault(name, -2 if node.attr[flag].b else -1)
+        elif node.op in ("Conv2D", "Conv3D", "Einsum"):
+            axes[node.input[-1]] = -1
+        elif node.op in ("DepthwiseConv2dNative", "Conv2DBackpropInput"):
+            axes[node.input[1]] = -2
     values = {name: graph.values[name] for name in axes if name in graph.values}
     return {
         name: axes[name]

@@ -7,6 +7,7 @@ import numpy as np
 
 from harness.compat import tf
 from harness.export.graph import Graph, Node, node_of, port_of
+from harness.export.layout import channels_last
 
 VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
@@ -39,7 +40,7 @@ def simplify(graph: Graph) -> None:
     drop_pass_throughs(graph)
     _fold_constants(graph)
     _fold_batch_norms(graph)
-    graph.prune()
+    channels_last(graph)
 
 
 def drop_pass_throughs(graph: Graph) -> None:

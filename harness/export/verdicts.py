@@ -20,8 +20,12 @@ def require_faithful(subject: Subject, original: Runner, samples: list[Arrays], 
         run = checking.in_batches_of(subject.batch_size, run)
         checking.compare(original, run, samples).require_within(limit, "the frozen graph")
         together = run(samples[-1])
-        rows = [name for name, value in together.items() if value.shape[:1] == (3,)]
         alone = checking.in_batches_of(1, run)(samples[-1])
+        rows = [
+            name
+            for name, value in together.items()
+            if np.shape(value)[:1] == np.shape(alone[name])[:1] == (3,)
+        ]
     if rows:
         parts = [{name: side[name] for name in rows} for side in (together, alone)]
         difference = checking.compare(lambda _: parts[0], lambda _: parts[1], samples[-1:])
