@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -22,6 +23,24 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("repeatable")
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+# Slow cases, by their ids, that differ little from another case of the same test.
+REPETITIVE = re.compile(
+    r"test_a_signal_saves.*resnet-(2|10)\]"
+    r"|test_a_signal_to_any_rank.*(resnet-[01]-|bert-launcher)"
+    r"|test_a_run_stopped_anywhere.*resnet-(among|compiled)"
+    r"|test_a_dead_rank.*resnet|test_a_short_fault_drill\[bert"
+    r"|test_the_variables_of_a_training_checkpoint\[resnext"
+    r"|test_every_run_of_the_old_exporter.*(NHWC --(use_final_conv|quantize)|format=NHWC\])"
+    r"|test_every_mode_in_every_format\[saved_model"
+    r"|test_quantization_aware_training_from.*\[fake"
+)
+
+
+def pytest_itemcollected(item):
+    if REPETITIVE.match(item.name):
+        item.add_marker("repetitive")
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,6 @@ def checkpoint(golden, tmp_path_factory):
     return make
 
 
-@pytest.mark.repetitive
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run and f"{run['commit']} {run['flags']}")
 def test_every_run_of_the_old_exporter_works(golden, checkpoint, tmp_path, run):
     flags, path = run["flags"].split(), tmp_path / "model.pb"
@@ -90,7 +89,6 @@ def test_the_quantized_graph(golden, checkpoint, tmp_path):
         np.testing.assert_allclose(results[name].mean((1, 2)), stated[key], atol=2e-3, rtol=0)
 
 
-@pytest.mark.repetitive
 def test_the_variables_of_quantization_aware_training(golden, resnet):
     resnet.run("--arch=resnet50", "--quantize", "--symmetric", "--num_iter=1", "--image_size=32")
     reader = tf.train.NewCheckpointReader(str(resnet.out / "model.ckpt-1"))

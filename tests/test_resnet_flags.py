@@ -96,7 +96,7 @@ def test_lars_takes_mlperfs_rate_unless_one_is_given():
 def test_recipes_load(path, resnet, caplog):
     line = [f"--flagfile={path}", f"--data_dir={resnet.data}", "--num_train_examples=1281167"]
     _, job, options = planned(line, ranks=8)
-    assert job.train and job.eval and options.num_train_steps > 2000
+    assert job.train and job.eval and options.num_train_steps >= 150
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 

@@ -63,7 +63,6 @@ def assert_variables(golden, arch, prefix):
     assert types == {name: row["dtype"] for name, row in rows.items()}
 
 
-@pytest.mark.repetitive
 @pytest.mark.parametrize("arch", ["resnext101-32x4d", "se-resnext101-32x4d"])
 def test_the_variables_of_a_training_checkpoint(golden, resnet, arch):
     resnet.run(f"--arch={arch}", "--num_iter=1", "--data_format=NCHW", "--image_size=32")
