@@ -96,8 +96,8 @@ def test_an_installed_wheel_runs_the_main_job_beside_a_users_own_modules(tmp_pat
     (work / "models").mkdir(parents=True)
     for name in ("models/__init__.py", "flags.py"):
         (work / name).write_text("raise SystemExit('a module of the user was imported')")
-    demo = (venv / "bin/python", "-m", "harness.demo", "--num_train_steps=20", "--output_dir=a b")
-    Command(*demo, cwd=work).result().ok().says(f"--flagfile={venv}", "ranks 2", "Best guesses")
+    demo = (venv / "bin/python", "-m", "harness.demo", "--num_train_steps=50", "--output_dir=a b")
+    Command(*demo, cwd=work).result().ok().says(f"--flagfile={venv}", "ranks 2", "is ready .\t")
     out = Output(work / "a b/run")
     assert out.results()["masked_lm_loss"] < out.column("mlm_loss")[0] - 3
     assert (work / "a b/model.pb").exists()

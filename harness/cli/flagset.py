@@ -108,8 +108,8 @@ def suggest(flags: Flags, **values: Any) -> None:
 
 
 def forward(flags: Flags, own: str, shared: str) -> None:
-    """Passes a model's flag, if it has a value, to a shared one. Messages then name the former."""
-    if flags[own].value:
+    """Passes a model's flag to a shared one, unless only that is set. Messages name the former."""
+    if flags[own].value or not flags[shared].value:
         flags[shared].value = flags[own].value
         vars(flags[shared])["given_as"] = own
 
