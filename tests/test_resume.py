@@ -12,13 +12,14 @@ from tests.support.jobs import make_examples, only_weights, write_checkpoint, wr
     ("extra", "stops"),
     [
         (["--num_accumulation_steps=3"], [1, 7, 3, 17]),
-        (["--num_accumulation_steps=2", "--manual_fp16", "--init_loss_scale=4194304"], [9, 27]),
+        (["--num_accumulation_steps=2", "--manual_fp16", "--init_loss_scale={scale}"], [9, 27]),
         (["--force_xla", "--deterministic", "--save_checkpoints_steps=1"], [5]),
     ],
     ids=["in the middle of updates", "among overflows", "compiled"],
 )
 def test_a_run_stopped_anywhere_ends_bit_equal(any_job, extra, stops):
     job = any_job
+    extra = [flag.format(scale=job.overflowing_scale) for flag in extra]
     pieces = [{"flags": job.flags(*extra), "stop_after": count} for count in [*stops, None]]
     (straight,), *parts = job.observe({"flags": job.flags(*extra, out="straight")}, *pieces)
     assert job.out.bits() == job.output("straight").bits()

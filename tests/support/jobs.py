@@ -144,6 +144,8 @@ class Job:
         "--nouse_xla",
     )
     third_step = "Iteration: 3 "
+    # A loss scale at which the first few updates overflow float16.
+    overflowing_scale = 2**22
 
     def __init__(self, root):
         self.root, self.data, self.config = root, root / "train data", root / "config.json"
