@@ -74,6 +74,11 @@ def images_under(folder: Path) -> list[Path]:
     return sorted(found)
 
 
+def read_labels(path: str | Path, flag: str) -> list[str]:
+    """Class names, one a line, the first being class 0."""
+    return list(filter(None, map(str.strip, files.read_lines(path, flag, _MAX_LABELS_BYTES))))
+
+
 def read_image(path: Path) -> bytes:
     return _load(path)[0]
 
@@ -138,8 +143,7 @@ def _classes(job: Conversion, folders: Sequence[Path]) -> list[str]:
     listing = job.output_dir / LABELS_NAME
     if not listing.exists():
         return sorted(found)
-    lines = files.read_lines(listing, "--output_dir", _MAX_LABELS_BYTES)
-    classes = list(filter(None, map(str.strip, lines)))
+    classes = read_labels(listing, "--output_dir")
     if len(set(classes)) < len(classes):
         raise InputError(f"--output_dir: {listing} names a class twice. Correct or remove it.")
     if unknown := sorted(found.keys() - set(classes)):

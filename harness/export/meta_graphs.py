@@ -15,7 +15,7 @@ from harness.checkpoints import loading
 from harness.compat import parse_saved_model, tf
 from harness.errors import InputError
 from harness.export.flags import is_saved_model
-from harness.export.graph import Node, node_of
+from harness.export.graph import Node, node_of, port_of
 from harness.export.inference_form import PLACEHOLDERS, is_training_switch
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ def describe(meta: MetaGraph) -> Iterator[str]:
     ):
         yield f"\n{title}:" + " none" * (not tensors)
         for tensor in tensors[:_MAX_SUGGESTED]:
-            node, port = by_name[node_of(tensor)], int(tensor.partition(":")[2] or 0)
+            node, port = by_name[node_of(tensor)], port_of(tensor)
             yield f"  {tensor:<40} {node.op:<24} {shape_of(node, port)}"
     behind = _behind(by_name, outputs)
     if needed := [tensor for tensor in inputs if tensor in behind]:

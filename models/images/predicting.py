@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import files
 from harness.bundle import Predictor
 from harness.cli.flagset import Flags
 from harness.compat import Tensor, tf
@@ -14,8 +13,6 @@ from harness.data import image_folders
 from harness.errors import InputError
 from harness.export import graph as graphs
 from harness.export.graph import Arrays, Runner
-
-_MAX_LABELS_BYTES = 1 << 26
 
 
 def find_images(place: str) -> list[Path]:
@@ -42,7 +39,10 @@ def image_predictor(prepare: Callable[[Tensor], Tensor], input_name: str, scores
                 raise InputError(f"{path}: {cause}. Give an intact image.") from None
 
     def answer(run: Runner, flags: Flags, operands: list[str]) -> Iterator[str]:
-        labels = _labels(flags.labels_file) if flags.labels_file else {}
+        listing = flags.labels_file
+        labels = dict(
+            enumerate(image_folders.read_labels(listing, "--labels_file") if listing else ())
+        )
         paths = [path for name in operands for path in find_images(name) or [Path(name)]]
         for path, batch in zip(paths, load(paths), strict=True):
             found = run(batch)[scores].ravel()
@@ -50,8 +50,3 @@ def image_predictor(prepare: Callable[[Tensor], Tensor], input_name: str, scores
             yield "\t".join([str(path), *(f"{labels.get(n, n)} {found[n]:.4f}" for n in best)])
 
     return Predictor(answer, find_images, load)
-
-
-def _labels(path: str) -> dict[int, str]:
-    lines = files.read_lines(path, "--labels_file", _MAX_LABELS_BYTES)
-    return dict(enumerate(filter(None, map(str.strip, lines))))
