@@ -4,7 +4,6 @@ python -m benchmarks.bert_speed [--rounds=3] [--original_python=PYTHON]
 """
 
 import argparse
-import collections
 import random
 import statistics
 import sys
@@ -35,7 +34,7 @@ def measure(data: Path, original_python: Path | None) -> tuple[float, float]:
         ]
         if original_python:
             script = Path(__file__).with_name("original_bert.py")
-            output, memory = common.run([original_python, script, *flags])
+            output, memory = common.run([original_python, script, "run_pretraining", *flags])
             rates = [BATCH / step for step in common.step_seconds(output)]
         else:
             # A run of real length turns XLA on by itself.
@@ -52,34 +51,30 @@ def main() -> None:
     original_python = arguments.original_python or common.original_environment()
     config = BertConfig.read(str(common.BASE_CONFIG))
     gigaflops = training_flops(config, LENGTH, PREDICTIONS) / 1e9
-    print(common.machine(), flush=True)
 
-    figures = collections.defaultdict(list)
+    def one_round(number: int) -> dict[str, float]:
+        peak = float(common.run([sys.executable, "-m", "benchmarks.matmul_peak"])[0])
+        found = {"matrix-multiply peak, GFLOP/s": peak}
+        for case, ((fewest, most), target) in CASES.items():
+            data = Path(scratch) / case
+            lengths = random.Random(0).choices(range(fewest, most + 1), k=512)
+            data.write_bytes(common.records(lengths, LENGTH, PREDICTIONS, config.vocab_size))
+            order = (None, original_python) if number % 2 else (original_python, None)
+            results = {python: measure(data, python) for python in order}
+            (rate, memory), (their_rate, their_memory) = results[None], results[original_python]
+            found[f"{case}: original, sequences/s"] = their_rate
+            found[f"{case}: harness, sequences/s"] = rate
+            found[f"{case}: speed ratio (target {target})"] = rate / their_rate
+            found[f"{case}: original, peak GB"] = their_memory / 1000
+            found[f"{case}: harness, peak GB"] = memory / 1000
+            found[f"{case}: memory ratio (target at most 1)"] = memory / their_memory
+            if fewest == LENGTH:
+                share = rate * gigaflops / peak
+                found[f"{case}: share of peak, at {gigaflops:.0f} GFLOP a sequence"] = share
+        return found
+
     with tempfile.TemporaryDirectory() as scratch:
-        for number in range(arguments.rounds):
-            peak = float(common.run([sys.executable, "-m", "benchmarks.matmul_peak"])[0])
-            found = {"matrix-multiply peak, GFLOP/s": peak}
-            for case, ((fewest, most), target) in CASES.items():
-                data = Path(scratch) / case
-                lengths = random.Random(0).choices(range(fewest, most + 1), k=512)
-                data.write_bytes(common.records(lengths, LENGTH, PREDICTIONS, config.vocab_size))
-                order = (None, original_python) if number % 2 else (original_python, None)
-                results = {python: measure(data, python) for python in order}
-                (rate, memory), (their_rate, their_memory) = results[None], results[original_python]
-                found[f"{case}: original, sequences/s"] = their_rate
-                found[f"{case}: harness, sequences/s"] = rate
-                found[f"{case}: speed ratio (target {target})"] = rate / their_rate
-                found[f"{case}: original, peak GB"] = their_memory / 1000
-                found[f"{case}: harness, peak GB"] = memory / 1000
-                found[f"{case}: memory ratio (target at most 1)"] = memory / their_memory
-                if fewest == LENGTH:
-                    share = rate * gigaflops / peak
-                    found[f"{case}: share of peak, at {gigaflops:.0f} GFLOP a sequence"] = share
-            print(f"round {number + 1}:", *(f"{x:.2f}" for x in found.values()), flush=True)
-            for name, value in found.items():
-                figures[name].append(value)
-    for name, values in figures.items():
-        print(f"{name:<60}{common.spread(values)}")
+        common.report_rounds(one_round, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
-"""Times Google's pretraining program. Runs on Python 3.7, with TensorFlow 1.15."""
+"""Times the one of Google's programs that is named first. Runs on Python 3.7, with TensorFlow 1.15."""
 
 from __future__ import annotations
 
+import importlib
 import json
+import sys
 import time
 from typing import Any
 
 import tensorflow as tf
-from bert import run_pretraining
 
 
 class StepTimer(tf.train.SessionRunHook):
@@ -22,12 +23,12 @@ class StepTimer(tf.train.SessionRunHook):
 
 
 if __name__ == "__main__":
-    timer = StepTimer()
+    timer, program = StepTimer(), importlib.import_module(f"bert.{sys.argv.pop(1)}")
     train = tf.contrib.tpu.TPUEstimator.train
     tf.contrib.tpu.TPUEstimator.train = lambda self, **kw: train(self, hooks=[timer], **kw)
 
     def main(arguments: list[str]) -> None:
-        run_pretraining.main(arguments)
+        program.main(arguments)
         print("STEP_SECONDS", json.dumps(timer.seconds), flush=True)
 
     tf.app.run(main)

@@ -1,4 +1,4 @@
-"""Turns text into BERT pretraining TFRecords. At the same seed they are Google's records.
+"""Turns text into BERT or ALBERT pretraining TFRecords. At the same seed, BERT's are Google's.
 
     python -m harness.bert_data --input_file='text/*.txt' --vocab_file=vocab.txt \\
         --output_file=records/train/part --num_shards=64

@@ -25,6 +25,18 @@ Description = tuple[Mapping[str, Any], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
+class Scorer:
+    """Results that need every example's `EstimatorSpec.predictions`, and not only sums."""
+
+    # On each rank: a batch's predictions to JSON values.
+    rows: Callable[[Mapping[str, Any]], list[Any]]
+    # On the chief: all rows, in the data's order, to metrics. It may write files in the directory,
+    # which is None during training and in a benchmark.
+    conclude: Callable[[list[Any], Path | None], Mapping[str, float]]
+    metric_names: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class Input:
     """Records to train or evaluate on. `batch_size` is that of one rank's micro-batch."""
 
@@ -33,6 +45,7 @@ class Input:
     batch_size: int
     # It runs on several threads. A record on which it fails counts as damaged.
     decode: Decoder | None = None
+    scorer: Scorer | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,8 @@ class Predictor:
     # If each example is a file: those that a name picks, and each one as a batch.
     find: Callable[[str], list[Path]] = lambda place: []
     load: Callable[[Sequence[Path]], Iterator[Mapping[str, Any]]] = lambda paths: iter(())
+    # For each of `Serving.assets`, the flag of `harness.predict` that names that file.
+    asset_flags: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,8 @@ class Serving:
     # The records at (flag, place, whether they are to be held out), without augmentation.
     records: Callable[[str, str, bool], tuple[Input, ToInputs]] | None = None
     predictor: Predictor | None = None
+    # Those of `Job.assets` that travel with an export, and the file of each, if not the run's.
+    assets: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,15 +95,18 @@ class Export:
 
 @dataclass(frozen=True)
 class Found:
-    """The checkpoint that a job starts from. The last three are empty if it has no manifest."""
+    """The checkpoint that a job starts from."""
 
     prefix: str
     shapes: Mapping[str, list[int]]
     # The values of its float scalars.
     scalars: Mapping[str, float]
+    # These three are empty if it has no manifest.
     model: str
     config: Mapping[str, Any]
     serving: Mapping[str, Any]
+    # The step that the job resumes at. None if it only takes the weights.
+    resumed_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +124,8 @@ class Job:
     train_flops_per_example: float | None
     # What --eval_every_steps reads, if not `eval`.
     validation: Input | None = None
+    # What --do_predict runs the model on. It needs a scorer.
+    predict: Input | None = None
     # Set if the job's length is given in epochs. A run that resumes with another number of steps
     # to an epoch then keeps its place in epochs.
     epoch_steps: int | None = None
@@ -113,6 +135,12 @@ class Job:
     export: Export | None = None
     # Weights that start afresh if --init_checkpoint has them in another shape.
     replaceable: Sequence[str] = ()
+    # A weight's name in --init_checkpoint. None leaves it out.
+    init_name: Callable[[str], str | None] = lambda name: name
+    # Small files, such as a vocabulary, to keep beside the checkpoints.
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+    # A second prefix for the best checkpoint, made after the final evaluation.
+    best_name: str | None = None
     # The job once its checkpoint, or the lack of one, has settled what the flags left open.
     adapt: Callable[[Found | None], "Job"] | None = None
 
@@ -126,6 +154,8 @@ class Published:
     config: Mapping[str, Any]
     preprocessor: Mapping[str, Any]
     tensors: Mapping[str, Any]
+    # The tokenizer's files, by name.
+    files: Mapping[str, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -135,6 +165,7 @@ class Imported:
     config: Mapping[str, Any]
     serving: Mapping[str, Any]
     tensors: Mapping[str, Any]
+    assets: Mapping[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -152,6 +183,8 @@ class Model:
     define_export_flags: Callable[[FlagSet], None] = lambda flags: None
     # Converts published weights, or returns None if they are not of this model.
     convert: Callable[[Published], Imported | None] | None = None
+    # The reverse: the tensors under their published names, and the other files' content.
+    publish: Callable[[Imported], tuple[Mapping[str, Any], Mapping[str, bytes]]] | None = None
 
 
 def find_model(name: str) -> Model:

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import hashlib
 import io
 import json
 import os
@@ -25,17 +26,41 @@ _BYTE_ORDER_MARKS = (
 _SNIFF_BYTES = 1 << 16
 
 
-def read_lines(path: str | Path, what: str, max_bytes: int | None = None) -> Iterator[str]:
+def read_lines(
+    path: str | Path, what: str, max_bytes: int | None = None, max_line: int | None = None
+) -> Iterator[str]:
     """Yields the lines of a text file without their endings. `what` names it in errors."""
+    with _explaining(path, what):
+        yield from _decoded_lines(path, what, max_bytes, max_line or MAX_LINE_CHARACTERS)
+
+
+def read_bytes(path: str | Path, what: str, max_bytes: int) -> bytes:
+    with _explaining(path, what), open(path, "rb") as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise _too_large(path, what, max_bytes)
+    return content
+
+
+def _too_large(path: str | Path, what: str, max_bytes: int) -> InputError:
+    return InputError(
+        f"{what}: {path} is over the limit of {max_bytes:,} bytes. Check that it is the right file."
+    )
+
+
+@contextlib.contextmanager
+def _explaining(path: str | Path, what: str) -> Iterator[None]:
     try:
-        yield from _decoded_lines(path, what, max_bytes)
+        yield
     except OSError as error:
         raise InputError(
             f"{what}: cannot read {path}: {error.strerror}. Check the path and its permissions."
         ) from None
 
 
-def _decoded_lines(path: str | Path, what: str, max_bytes: int | None) -> Iterator[str]:
+def _decoded_lines(
+    path: str | Path, what: str, max_bytes: int | None, max_line: int
+) -> Iterator[str]:
     with io.BufferedReader(io.FileIO(path), _SNIFF_BYTES) as raw:
         head = raw.peek(_SNIFF_BYTES)
         encoding = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
@@ -49,18 +74,15 @@ def _decoded_lines(path: str | Path, what: str, max_bytes: int | None) -> Iterat
         text = io.TextIOWrapper(raw, encoding or "utf-8", errors, newline)
         number = size = 0
         try:
-            while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            while line := text.readline(max_line + 1):
                 number += 1
                 size += len(line) if line.isascii() else len(line.encode())
                 if max_bytes is not None and size > max_bytes:
-                    raise InputError(
-                        f"{what}: {path} is over the limit of {max_bytes:,} bytes. "
-                        "Check that it is the right file."
-                    )
-                if len(line) > MAX_LINE_CHARACTERS:
+                    raise _too_large(path, what, max_bytes)
+                if len(line) > max_line:
                     raise InputError(
                         f"{what}: {path}, line {number} is over the limit of "
-                        f"{MAX_LINE_CHARACTERS:,} characters. Split it."
+                        f"{max_line:,} characters. Split it."
                     )
                 # Joined files carry byte-order marks at the start of later lines too.
                 yield line.rstrip("\r\n").removeprefix("\ufeff")
@@ -74,25 +96,29 @@ def _decoded_lines(path: str | Path, what: str, max_bytes: int | None) -> Iterat
 def read_json_object(
     path: str | Path, what: str, max_bytes: int = MAX_JSON_BYTES
 ) -> dict[str, Any]:
+    text = "\n".join(read_lines(path, what, max_bytes, max_line=max_bytes + 1))
+    return parse_json_object(text, f"{what}: {path}")
+
+
+def parse_json_object(text: str, where: str) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged = dict(pairs)
         for key, value in pairs:
             if value is not merged[key] and value != merged[key]:
-                raise InputError(f"{what}: {path} gives {key!r} two values. Keep one.")
+                raise InputError(f"{where} gives {key!r} two values. Keep one.")
         return merged
 
-    too_deep = InputError(f"{what}: {path} nests deeper than {MAX_JSON_DEPTH} levels. Flatten it.")
-    text = "\n".join(read_lines(path, what, max_bytes))
+    too_deep = InputError(f"{where} nests deeper than {MAX_JSON_DEPTH} levels. Flatten it.")
     try:
         content = json.loads(text, object_pairs_hook=unique)
     except ValueError as error:
-        raise InputError(f"{what}: {path} is not valid JSON ({error}). Correct it.") from None
+        raise InputError(f"{where} is not valid JSON ({error}). Correct it.") from None
     except RecursionError:
         raise too_deep from None
     if _nests_deeper(content, MAX_JSON_DEPTH):
         raise too_deep
     if not isinstance(content, dict):
-        raise InputError(f"{what}: {path} must hold one JSON object, in braces.")
+        raise InputError(f"{where} must hold one JSON object, in braces.")
     return content
 
 
@@ -136,6 +162,27 @@ def _remove(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def link(source: Path, path: Path) -> None:
+    """Gives a file a second name, or a copy where the file system has no links."""
+    with replacing(path) as scratch:
+        try:
+            os.link(source, scratch)
+        except OSError:
+            shutil.copyfile(source, scratch)
+
+
+def digest(path: str | Path, what: str) -> str:
+    total = hashlib.sha256()
+    with _explaining(path, what), open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            total.update(chunk)
+    return total.hexdigest()
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harness"
 
 
 def sync(path: Path) -> None:

@@ -4,11 +4,11 @@ It always has Gloo, and MPI and NCCL when they are found. The wheel is cached.
 """
 
 import logging
-import os
 import subprocess
 import sys
 from pathlib import Path
 
+from harness import files
 from harness.cli import program
 from harness.cli.flagset import Flags, FlagSet
 from harness.cluster import horovod_build, toolchain
@@ -25,8 +25,7 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def main(flags: Flags) -> None:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harness"
-    cache_dir = Path(flags.cache_dir or default).expanduser().absolute()
+    cache_dir = Path(flags.cache_dir or files.cache_directory()).expanduser().absolute()
     horovod_build.install(toolchain.detect(), cache_dir, flags.rebuild)
     loaded = subprocess.run([sys.executable, "-c", _LOAD], capture_output=True, text=True)
     if loaded.returncode:

@@ -1,7 +1,8 @@
 """Runs an export of harness.freeze, in any format, on images, text or arrays.
 
 python -m harness.predict --model=model.onnx photo.jpg photos/ [--labels_file=labels.txt]
-python -m harness.predict --model=model.pb --vocab_file=vocab.txt 'Paris is in [MASK].'
+python -m harness.predict --model=model.pb 'Paris is in [MASK].' lines.txt table.tsv
+python -m harness.predict --model=squad.pb 'Who wrote it?' --pair=article.txt
 python -m harness.predict --model=model.pb inputs.npz [--output_file=outputs.npz]
 """
 
@@ -19,8 +20,10 @@ def define_flags(flags: FlagSet) -> None:
     flags.text("model", None, "The export, with its manifest beside it.")
     flags.integer("top", 3, "Classes or tokens to show.")
     flags.input_file("labels_file", "For images: class names, one a line.")
-    flags.input_file("vocab_file", "For text: the WordPiece vocabulary.")
-    flags.switch("do_lower_case", True, "For text: whether the vocabulary is uncased.")
+    flags.input_file("vocab_file", "For text: the WordPiece vocabulary. Default: the export's.")
+    flags.input_file("spm_model_file", "For text: the SentencePiece model. Default: the export's.")
+    flags.switch("do_lower_case", None, "For text: lower its case. Default: as trained, or on.")
+    flags.text("pair", None, "For text: the second text of each pair, or each question's context.")
     flags.text("output_file", None, "For arrays: an .npz file for all outputs.")
 
 

@@ -2,11 +2,13 @@
 
 PROGRAMS = {
     "demo": "Make records, pretrain a tiny model, evaluate it, freeze it and run it",
-    "bert_data": "Turn text into BERT pretraining TFRecords",
-    "bert_pretrain": "Pretrain and evaluate BERT, alone or under horovodrun",
+    "bert_data": "Turn text into BERT or ALBERT pretraining TFRecords",
+    "bert_pretrain": "Pretrain and evaluate BERT or ALBERT, alone or under horovodrun",
+    "bert_classify": "Fine-tune BERT or ALBERT on a GLUE task or on your own labelled text",
+    "bert_squad": "Fine-tune BERT on SQuAD 1.1 or 2.0, and answer questions",
     "resnet": "Train, evaluate and time ResNet, ResNeXt and SE-ResNeXt",
     "convnet": "Train small convolutional networks on MNIST and CIFAR-10",
-    "weights": "Import weights from the Hugging Face hub or a folder",
+    "weights": "Import, export, strip, show and compare checkpoints",
     "freeze": "Export a checkpoint as a GraphDef, SavedModel, ONNX or TFLite file",
     "predict": "Run such an export on images or text",
     "records": "Inspect TFRecord files, or make them from folders of images",

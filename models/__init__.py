@@ -1,4 +1,4 @@
 """One folder a model. This package is imported as `harness.models`."""
 
 # The modules that hold a `MODEL`.
-NAMES = ("bert.pretrain", "resnet.classifier", "convnet.classifier")
+NAMES = ("bert.classify", "bert.squad", "bert.pretrain", "resnet.classifier", "convnet.classifier")

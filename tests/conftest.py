@@ -9,6 +9,7 @@ import pytest
 from harness.training import host
 from tests.support.image_jobs import ConvnetJob, ResNetJob
 from tests.support.jobs import Job
+from tests.support.text_jobs import ClassifierJob, SquadJob
 
 host.prepare_process()
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -81,6 +82,34 @@ def _trained_resnet(tmp_path_factory):
 @pytest.fixture
 def trained_resnet(_trained_resnet, tmp_path):
     return _trained_resnet.copy_to(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Imported weights must not land in the cache of whoever runs the tests."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    return ClassifierJob(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _trained_classifier(tmp_path_factory):
+    job = ClassifierJob(tmp_path_factory.mktemp("classifier"))
+    job.run("--do_eval", "--do_predict", "--save_checkpoints_steps=50")
+    return job
+
+
+@pytest.fixture
+def trained_classifier(_trained_classifier, tmp_path):
+    return _trained_classifier.copy_to(tmp_path)
+
+
+@pytest.fixture
+def squad(tmp_path):
+    return SquadJob(tmp_path)
 
 
 @pytest.fixture

@@ -13,6 +13,11 @@ from tests.support.processes import ROOT
 TINY = f"--bert_config_file={ROOT / 'flags/bert_tiny.json'}"
 
 
+PRETRAINING_RECIPES = sorted(
+    x for x in ROOT.glob("flags/*.flags") if "bert_pretrain" in x.read_text()
+)
+
+
 def plan(*words, ranks=4):
     flags = program.parse(define_flags, ["--output_dir=out", "--do_train", *words])
     job = MODEL.plan(flags, ranks)
@@ -77,7 +82,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("flags/bert*.flags")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PRETRAINING_RECIPES, ids=lambda path: path.stem)
 def test_recipe(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job, options = plan(f"--flagfile={path}", "--input_file=x", ranks=8)

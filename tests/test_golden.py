@@ -57,7 +57,11 @@ def assert_matches(case, out, losses="losses"):
 
 
 @pytest.mark.parametrize(
-    "name", ["google/eval", "google/train", "nvidia/lamb", "nvidia/adam", "nvidia/lamb_accum2"]
+    "name",
+    [
+        *("google/eval", "google/train", "albert/eval", "albert/train"),
+        *("nvidia/lamb", "nvidia/adam", "nvidia/lamb_accum2"),
+    ],
 )
 def test_from_the_originals_flagfile(golden, out, name):
     run(golden / name, out)

@@ -1,59 +1,78 @@
-"""Reads a model's config and safetensors from a folder or from the Hugging Face hub."""
+"""A model's config and safetensors, in a folder or on the Hugging Face hub."""
 
 import importlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from harness import files
 from harness.bundle import Published
 from harness.errors import HarnessError, InputError
 
-_CONFIG, _PREPROCESSOR, _WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
+SCHEME = "hf://"
+CONFIG, WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
+_TOKENIZER_FILES = ("tokenizer_config.json", "vocab.txt", "tokenizer.json")
+ALL_FILES = (CONFIG, WEIGHTS, _PREPROCESSOR, *_TOKENIZER_FILES)
 # Configs list every class name.
 _MAX_CONFIG_BYTES = 1 << 24
 
 
 def read(name: str) -> Published:
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = _download(name)
-    if not (folder / _WEIGHTS).is_file():
-        raise InputError(
-            f"{name} has no {_WEIGHTS}. Pickled weights are never loaded, because they can run "
-            "code; save the model as safetensors."
-        )
+    folder = locate(name)
 
     def config(file_name: str) -> dict[str, Any]:
         return files.read_json_object(folder / file_name, name, _MAX_CONFIG_BYTES)
 
     preprocessor = config(_PREPROCESSOR) if (folder / _PREPROCESSOR).exists() else {}
-    return Published(name, config(_CONFIG), preprocessor, _tensors(folder / _WEIGHTS))
+    others = {each: folder / each for each in _TOKENIZER_FILES if (folder / each).exists()}
+    return Published(name, config(CONFIG), preprocessor, _tensors(folder / WEIGHTS), others)
+
+
+def locate(name: str) -> Path:
+    """The model's folder, downloaded if need be."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(name)
+    if not (folder / WEIGHTS).is_file():
+        raise InputError(
+            f"{name} has no {WEIGHTS}. Pickled weights are never loaded, because they can run "
+            "code; save the model as safetensors."
+        )
+    return folder
+
+
+def write(folder: Path, tensors: Mapping[str, Any], others: Mapping[str, bytes]) -> None:
+    from safetensors.numpy import save
+
+    # The library writes an array's memory as it lies, so a transposed view must be copied.
+    packed = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    folder.mkdir()
+    for name, content in {WEIGHTS: save(packed, {"format": "pt"}), **others}.items():
+        (folder / name).write_bytes(content)
 
 
 def _download(name: str) -> Path:
-    repository = name.removeprefix("hf://")
+    repository = name.removeprefix(SCHEME)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or Path(name).exists():
         raise InputError(f"{name} is neither a folder nor a hub name such as owner/model.")
     import huggingface_hub
     from huggingface_hub import errors
 
-    def fetch(file_name: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(repository, file_name))
-
     try:
-        folder = fetch(_CONFIG).parent
-        for optional in (_PREPROCESSOR, _WEIGHTS):
+        for file_name in ALL_FILES:
             try:
-                fetch(optional)
+                folder = Path(huggingface_hub.hf_hub_download(repository, file_name)).parent
             except errors.EntryNotFoundError:
-                if optional == _WEIGHTS and not (folder / _WEIGHTS).exists():
+                if file_name in (CONFIG, WEIGHTS):
                     raise
         return folder
     except Exception as error:  # The client passes on those of its HTTP library.
         reason = str(error).strip().partition("\n")[0][:200].rstrip(". ")
         raise HarnessError(
-            f"{name} is not a folder, and its {_CONFIG} and {_WEIGHTS} cannot be fetched from the "
+            f"{name} is not a folder, and its {CONFIG} and {WEIGHTS} cannot be fetched from the "
             f"hub: {reason}. Check the name and the network, or give a folder."
         ) from None
 

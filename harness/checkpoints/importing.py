@@ -1,12 +1,16 @@
 """Writes converted weights as a checkpoint at step 0, with its manifest."""
 
+import contextlib
 import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from harness import models
 from harness.bundle import Imported, Model, Published, find_model
-from harness.checkpoints import loading
+from harness.checkpoints import assets, loading
 from harness.checkpoints.manifest import Manifest, State, Unreadable
 from harness.checkpoints.store import Store
 from harness.compat import tf
@@ -30,7 +34,6 @@ def convert(published: Published) -> tuple[Model, Imported]:
 
 def write(model: Model, imported: Imported, source: str, store: Store) -> None:
     """The checkpoint appears only once the model has been built from it."""
-    loading.refuse_unusable_path(store.directory, "--output_dir")
     manifest = Manifest(
         model=model.name,
         config=dict(imported.config),
@@ -41,9 +44,28 @@ def write(model: Model, imported: Imported, source: str, store: Store) -> None:
         flags={},
         versions={"harness": __version__, "tensorflow": tf.__version__},
     )
-    tensors = {**imported.tensors, "global_step": np.int64(0)}
+    serving = model.serving(manifest.config, manifest.serving)
+    try:
+        with (
+            staged(store, 0, imported.tensors, manifest) as prefix,
+            inference.restored(serving, loading.verify(prefix), source),
+        ):
+            assets.write(store.directory, imported.assets)
+    except Unreadable as error:
+        raise InputError(f"{source}: {error}. Give other weights.") from None
+    size = sum(np.size(tensor) for tensor in imported.tensors.values())
+    log.info("Imported %s (%s values) as %s.", source, f"{size:,}", store.prefix(0))
+
+
+@contextlib.contextmanager
+def staged(
+    store: Store, step: int, weights: Mapping[str, Any], manifest: Manifest | None
+) -> Iterator[Path]:
+    """Yields the prefix of a new checkpoint, which takes its place if the block succeeds."""
+    loading.refuse_unusable_path(store.directory, "--output_dir")
+    tensors = {**weights, "global_step": np.int64(step)}
     store.recover()
-    prefix = store.stage(0)
+    prefix = store.stage(step)
     try:
         with tf.device("/cpu:0"):
             tf.raw_ops.SaveV2(
@@ -52,18 +74,15 @@ def write(model: Model, imported: Imported, source: str, store: Store) -> None:
                 shape_and_slices=[""] * len(tensors),
                 tensors=list(map(tf.constant, tensors.values())),
             )
-        State(manifest, positions={}, best={}).write(prefix)
-        serving = model.serving(manifest.config, manifest.serving)
-        with inference.restored(serving, loading.verify(prefix), source):
-            store.commit(0)
-    except Unreadable as error:
-        raise InputError(f"{source}: {error}. Give other weights.") from None
+        if manifest:
+            State(manifest, positions={}, best={}).write(prefix)
+        yield prefix
+        store.commit(step)
     except tf.errors.OpError as error:
         raise HarnessError(
             f"cannot write in {store.directory}: {error.message}. Free some space and run again."
         ) from None
     finally:
         store.discard_staged()
-    manifest.write(store.directory)
-    size = sum(np.size(tensor) for tensor in imported.tensors.values())
-    log.info("Imported %s (%s values) as %s.", source, f"{size:,}", store.prefix(0))
+    if manifest:
+        manifest.write(store.directory)

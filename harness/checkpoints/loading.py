@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from harness.bundle import Found
 from harness.checkpoints.manifest import Manifest, State, Unreadable
-from harness.checkpoints.store import Store
+from harness.checkpoints.store import Store, prefix_of
 from harness.compat import tf
 from harness.errors import InputError
 
@@ -109,7 +110,7 @@ def locate(name: str, flag: str) -> Checkpoint:
                 f"{flag}: {path} holds {found}. Give a prefix, such as model.ckpt-100."
             )
         path = indexes[0]
-    prefix = _prefix_of(path)
+    prefix = prefix_of(path)
     if not Path(f"{prefix}.index").exists():
         raise InputError(
             f"{flag}: there is no checkpoint at {name} ({prefix}.index is missing). "
@@ -131,12 +132,13 @@ def describe_step(name: str) -> str:
         if steps := store.steps():
             return f"step {steps[-1]}"
         indexes = sorted(store.directory.glob("*.index"))
-        reader = tf.train.NewCheckpointReader(str(_prefix_of((indexes or [store.directory])[0])))
+        reader = tf.train.NewCheckpointReader(str(prefix_of((indexes or [store.directory])[0])))
         has_step = reader.has_tensor("global_step")
         return f"step {reader.get_tensor('global_step')}" if has_step else "weights only, step 0"
     except (OSError, *READ_ERRORS):
         return "step unknown: it cannot be read"
 
 
-def _prefix_of(path: Path) -> Path:
-    return Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
+def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    reader = tf.train.NewCheckpointReader(str(checkpoint.prefix))
+    return ((name, reader.get_tensor(name)) for name in names)

@@ -28,6 +28,16 @@ def exclusive(directory: Path, flag: str) -> Iterator[None]:
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def in_turn(directory: Path, flag: str) -> Iterator[None]:
+    """For a cache that several processes may want to fill: each waits for the one before."""
+    files.make_directory(directory, flag)
+    with open(directory / ".cache-lock", "a") as file:
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def _acquire(descriptor: int, directory: Path, flag: str) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from harness.checkpoints.loading import Checkpoint
 from harness.compat import Session, Variable, tf
@@ -11,6 +11,9 @@ from harness.errors import HarnessError, InputError
 log = logging.getLogger(__name__)
 
 _NAMES_SHOWN = 8
+
+# Variables, each with its name in the checkpoint.
+Loaded = Sequence[tuple[Variable, str]]
 
 
 def model_weights() -> dict[str, Variable]:
@@ -22,7 +25,7 @@ def model_weights() -> dict[str, Variable]:
 def require_weights(checkpoint: Checkpoint, flag: str) -> None:
     """The checkpoint must hold the default graph's model: no weight fewer, and none more."""
     weights = set(model_weights())
-    _check_shapes(checkpoint, flag)
+    _check_shapes(checkpoint, flag, [(v, name) for name, v in model_weights().items()])
     scopes = {name.partition("/")[0] for name in weights}
     surplus = [name for name in _unused(checkpoint, weights) if name.partition("/")[0] in scopes]
     if mismatched := sorted(weights - checkpoint.shapes.keys()) or surplus:
@@ -32,31 +35,35 @@ def require_weights(checkpoint: Checkpoint, flag: str) -> None:
         )
 
 
-def for_resume(checkpoint: Checkpoint, flag: str) -> list[Variable]:
+def for_resume(checkpoint: Checkpoint, flag: str) -> Loaded:
     """All weights must match. Training state that is absent starts afresh."""
     require_weights(checkpoint, flag)
     variables = tf.global_variables()
     loaded = [v for v in variables if checkpoint.dtypes.get(v.op.name) == v.dtype.base_dtype]
     if fresh := {v.op.name for v in variables} - {v.op.name for v in loaded}:
         log.warning("%s lacks %s, which start afresh.", checkpoint.prefix, _some(fresh))
-    return loaded
+    return [(variable, variable.op.name) for variable in loaded]
 
 
 def for_warm_start(
-    checkpoint: Checkpoint, flag: str, replaceable: Collection[str] = ()
-) -> list[Variable]:
+    checkpoint: Checkpoint,
+    flag: str,
+    replaceable: Collection[str],
+    stored_name: Callable[[str], str | None],
+) -> Loaded:
     """Only weights are loaded, by name. `replaceable` ones may have another shape."""
-    _check_shapes(checkpoint, flag, replaceable)
     weights = model_weights()
-    loaded = [variable for variable in weights.values() if _fits(checkpoint, variable)]
+    wanted = [(v, stored) for name, v in weights.items() if (stored := stored_name(name))]
+    _check_shapes(checkpoint, flag, [pair for pair in wanted if pair[0].op.name not in replaceable])
+    loaded = [pair for pair in wanted if _fits(checkpoint, *pair)]
     if not loaded:
         raise InputError(
             f"{flag}: no variable of {checkpoint.prefix} matches the model. It has "
             f"{_some(checkpoint.shapes)}, and the model has {_some(weights)}. "
             "Give a checkpoint of this model."
         )
-    new = weights.keys() - {variable.op.name for variable in loaded}
-    unused = _unused(checkpoint, weights)
+    new = weights.keys() - {variable.op.name for variable, _ in loaded}
+    unused = _unused(checkpoint, {stored for _, stored in wanted})
     counts = (len(loaded), len(new), len(unused))
     log.info("%s %s: %d loaded, %d new, %d unused.", flag, checkpoint.prefix, *counts)
     if new:
@@ -66,10 +73,10 @@ def for_warm_start(
     return loaded
 
 
-def scaffold(checkpoint: Checkpoint | None, loaded: Sequence[Variable]) -> tf.train.Scaffold:
+def scaffold(checkpoint: Checkpoint | None, loaded: Loaded) -> tf.train.Scaffold:
     """Loads `loaded` from the checkpoint, and initialises the other variables."""
-    names = [variable.op.name for variable in loaded]
-    taken = set(names)
+    names = [stored for _, stored in loaded]
+    taken = {variable.op.name for variable, _ in loaded}
     rest = [variable for variable in tf.global_variables() if variable.op.name not in taken]
     assignments = []
     if checkpoint:
@@ -85,7 +92,7 @@ def scaffold(checkpoint: Checkpoint | None, loaded: Sequence[Variable]) -> tf.tr
                 tf.reshape(tf.cast(value, variable.dtype.base_dtype), variable.shape),
                 read_value=False,
             )
-            for variable, value in zip(loaded, values, strict=True)
+            for (variable, _), value in zip(loaded, values, strict=True)
         ]
 
     def load(_: object, session: Session) -> None:
@@ -99,19 +106,19 @@ def scaffold(checkpoint: Checkpoint | None, loaded: Sequence[Variable]) -> tf.tr
     return tf.train.Scaffold(init_op=tf.variables_initializer(rest), init_fn=load)
 
 
-def _fits(checkpoint: Checkpoint, variable: Variable) -> bool:
+def _fits(checkpoint: Checkpoint, variable: Variable, name: str) -> bool:
     """Leading ones do not count: a dense kernel and a 1x1 convolution's are the same weights."""
 
     def core(shape: Sequence[int]) -> list[int]:
         return list(itertools.dropwhile(lambda size: size == 1, shape))
 
-    stored = checkpoint.shapes.get(variable.op.name)
+    stored = checkpoint.shapes.get(name)
     return stored is not None and core(stored) == core(variable.shape.as_list())
 
 
-def _check_shapes(checkpoint: Checkpoint, flag: str, exempt: Collection[str] = ()) -> None:
-    for name, variable in model_weights().items():
-        if name in checkpoint.shapes and name not in exempt and not _fits(checkpoint, variable):
+def _check_shapes(checkpoint: Checkpoint, flag: str, wanted: Loaded) -> None:
+    for variable, name in wanted:
+        if name in checkpoint.shapes and not _fits(checkpoint, variable, name):
             raise InputError(
                 f"{flag}: {name} has shape {checkpoint.shapes[name]} in {checkpoint.prefix}, but "
                 f"{variable.shape.as_list()} in the model. Use the config that the checkpoint was "

@@ -5,7 +5,6 @@ then move out, and whoever next opens the directory finishes an interrupted move
 """
 
 import contextlib
-import os
 import re
 import shutil
 import tempfile
@@ -61,6 +60,13 @@ class Store:
             path.rename(folder / path.name)
         return folder
 
+    def name_best(self, name: str, step: int) -> None:
+        """Gives a second prefix to the checkpoint in `best`, or else to that of `step`."""
+        best = Store(self.directory / BEST_NAME)
+        sources = best._files(best.steps()[-1]) if best.steps() else self._files(step)
+        for source in sources:
+            files.link(source, self.directory / f"{name}{source.suffix}")
+
     def _publish(self, step: int) -> None:
         committed = self.directory / f".saved-{step}"
         for path in _index_last([path for _, path in _members(committed)]):
@@ -69,25 +75,20 @@ class Store:
         state = State.read(self.prefix(step))
         if state and state.best:
             Store(self.directory / BEST_NAME)._replace_all_with(step, self._files(step))
-        self._rotate()
+        self._rotate(step)
         shutil.rmtree(committed)
 
     def _replace_all_with(self, step: int, sources: list[Path]) -> None:
         self.directory.mkdir(exist_ok=True)
         for source in sources:
-            with files.replacing(self.directory / source.name) as scratch:
-                scratch.unlink(missing_ok=True)
-                try:
-                    os.link(source, scratch)
-                except OSError:
-                    shutil.copyfile(source, scratch)
+            files.link(source, self.directory / source.name)
         for other in set(self.steps()) - {step}:
             self._remove(other)
         self._write_list([step])
 
-    def _rotate(self) -> None:
+    def _rotate(self, newest: int) -> None:
         # Like Estimator, leave alone checkpoints that a user has put here by hand.
-        listed = self._read_list()
+        listed = {*self._read_list(), newest}
         ours = {step for step, path in _members(self.directory) if path.suffix == ".json"}
         steps = [step for step in self.steps() if step in listed or step in ours]
         kept = steps[-self._keep :]
@@ -113,6 +114,11 @@ class Store:
         lines = [f'model_checkpoint_path: "model.ckpt-{steps[-1]}"\n']
         lines += [f'all_model_checkpoint_paths: "model.ckpt-{step}"\n' for step in steps]
         files.write_text(self.directory / "checkpoint", "".join(lines))
+
+
+def prefix_of(path: Path) -> Path:
+    """The prefix, given it or any file of the checkpoint."""
+    return Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
 
 
 def _members(directory: Path) -> list[tuple[int, Path]]:

@@ -1,8 +1,9 @@
 """A program's own absl flags, apart from the global ones that a user's script may define."""
 
+import inspect
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from absl import flags as absl_flags
 
@@ -10,6 +11,7 @@ from harness.cli.arguments import IgnoredParser, InputFileParser
 from harness.errors import InputError
 
 Flags = absl_flags.FlagValues
+T = TypeVar("T")
 
 MAX_INTEGER = 2**31 - 1
 
@@ -112,6 +114,11 @@ def forward(flags: Flags, own: str, shared: str) -> None:
     if flags[own].value or not flags[shared].value:
         flags[shared].value = flags[own].value
         vars(flags[shared])["given_as"] = own
+
+
+def fill(kind: type[T], flags: Flags) -> T:
+    """A dataclass whose every field is the flag of that name."""
+    return kind(**{name: flags[name].value for name in inspect.signature(kind).parameters})
 
 
 def spelling(flags: Flags, name: str) -> str:

@@ -11,7 +11,12 @@ from harness.errors import InputError
 def define(flags: FlagSet) -> None:
     flags.group("Run")
     flags.text("output_dir", None, "Directory for checkpoints and logs. A run there is resumed.")
-    flags.text("init_checkpoint", None, "Checkpoint prefix, or directory, to take weights from.")
+    flags.text(
+        "init_checkpoint",
+        None,
+        "Where to take weights from: a checkpoint's prefix or directory, hf://OWNER/MODEL, or a "
+        "folder of Hugging Face files.",
+    )
     flags.switch("do_train", False, "Train.")
     flags.switch("do_eval", False, "Evaluate the last checkpoint, or else --init_checkpoint.")
     flags.integer("num_train_steps", 100000, "The update at which training ends.")
@@ -82,11 +87,12 @@ def define(flags: FlagSet) -> None:
     flags.switch("verbose_logging", False, "List every trainable variable.")
     flags.switch("dump_graph", False, "Write graph.pbtxt and checkpoint_model.meta in OUTPUT_DIR.")
     flags.alias("modeling", "dump_graph")
+    flags.text("wandb_project", None, "Also report to this Weights & Biases project.")
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Each field but the last two is the flag of that name."""
+    """Each field but the last three is the flag of that name."""
 
     output_dir: Path
     init_checkpoint: str | None
@@ -125,15 +131,25 @@ class RunOptions:
     tensorboard_dir: Path
     verbose_logging: bool
     dump_graph: bool
-    # How messages name those two, since a model may have its own words for them.
+    wandb_project: str | None
+    # Only the programs that can predict have this flag.
+    do_predict: bool
+    # How messages name two flags, since a model may have its own words for them.
     output_flag: str
     init_flag: str
+
+    @property
+    def infers(self) -> bool:
+        """Whether the model is run on other data once training has ended."""
+        return self.do_eval or self.do_predict
 
 
 def read(flags: Flags) -> RunOptions:
     require(flags, "output_dir")
-    if not (flags.do_train or flags.do_eval):
-        raise InputError("there is nothing to do. Add --do_train, --do_eval or both.")
+    do_predict = "do_predict" in flags and flags.do_predict
+    if not (flags.do_train or flags.do_eval or do_predict):
+        modes = " or --do_predict" if "do_predict" in flags else " or both"
+        raise InputError(f"there is nothing to do. Add --do_train, --do_eval{modes}.")
     if flags.amp and flags.manual_fp16:
         raise InputError(
             "AMP and Manual Mixed Precision Training are both activated. "
@@ -143,21 +159,23 @@ def read(flags: Flags) -> RunOptions:
         raise InputError("--amp_dtype has no effect alone. Add --amp.")
     if flags.keep_best and not flags.eval_every_steps:
         raise InputError("--keep_best compares evaluations. Add --eval_every_steps.")
-    if flags.benchmark and flags.do_train and flags.do_eval:
+    if flags.benchmark and flags.do_train and (flags.do_eval or do_predict):
         raise InputError("--benchmark saves nothing to evaluate. Drop --do_train or --do_eval.")
     if flags.static_loss_scale <= 0 and flags.static_loss_scale != -1:
         raise InputError("--static_loss_scale must be positive, or -1 for dynamic scaling.")
     for name in ("output_dir", "init_checkpoint", "dllog_path", "tensorboard_dir"):
-        if "://" in (value := flags[name].value or ""):
+        value = flags[name].value or ""
+        if "://" in (value.removeprefix("hf://") if name == "init_checkpoint" else value):
             raise InputError(f"{spelling(flags, name)}={value} is a URL. Give a local path.")
     values: dict[str, Any] = {
-        field.name: flags[field.name].value for field in fields(RunOptions)[:-2]
+        field.name: flags[field.name].value for field in fields(RunOptions)[:-3]
     }
     output_dir = values["output_dir"] = Path(flags.output_dir).expanduser()
     values["dllog_path"] = Path(flags.dllog_path or output_dir / "dllog.json").expanduser()
     values["tensorboard_dir"] = Path(flags.tensorboard_dir or output_dir).expanduser()
     return RunOptions(
         **values,
+        do_predict=do_predict,
         output_flag=spelling(flags, "output_dir"),
         init_flag=spelling(flags, "init_checkpoint"),
     )

@@ -11,7 +11,7 @@ from harness.compat import Tensor, tf, timestamp
 from harness.data import shuffle
 from harness.data.damage import DamageBudget
 from harness.data.reader import Reader
-from harness.data.schema import Schema
+from harness.data.schema import Feature, Schema
 from harness.data.streams import Position
 from harness.data.tfrecord import Damage
 from harness.errors import HarnessError
@@ -78,13 +78,15 @@ def _strings(values: list[Any]) -> np.ndarray:
     return np.array(values, dtype=object)  # NumPy's own type would drop trailing zero bytes.
 
 
+def _parser(feature: Feature) -> Any:
+    if feature.length is None:
+        return tf.io.FixedLenSequenceFeature([], _TYPES[feature.kind], allow_missing=True)
+    default = None if feature.default is None else [feature.default] * feature.length.value
+    return tf.io.FixedLenFeature([feature.length.value], _TYPES[feature.kind], default)
+
+
 def _parse(records: Tensor, schema: Schema, batched: bool) -> dict[str, Tensor]:
-    layout = {
-        feature.name: tf.io.FixedLenFeature([feature.length.value], _TYPES[feature.kind])
-        if feature.length
-        else tf.io.FixedLenSequenceFeature([], _TYPES[feature.kind], allow_missing=True)
-        for feature in schema.features
-    }
+    layout = {feature.name: _parser(feature) for feature in schema.features}
     parsed = (tf.io.parse_example if batched else tf.io.parse_single_example)(records, layout)
     for feature in schema.features:
         value = parsed[feature.name]

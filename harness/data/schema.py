@@ -41,6 +41,8 @@ class Feature:
     below: Bound | None = None
     first: int = 0
     raw: RawArray | None = None
+    # What a record without the feature holds instead.
+    default: int | None = None
 
     def problem(self, kind: str, values: list[Any]) -> str | None:
         if kind != self.kind:
@@ -96,7 +98,7 @@ class Schema:
             return "it is not a tf.train.Example. Check that these are the right files"
         for feature in self.features:
             if feature.name not in found:
-                if feature.length is None:
+                if feature.length is None or feature.default is not None:
                     continue
                 return (
                     f"the feature '{feature.name}' is missing; the record has "

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from harness import files
-from harness.checkpoints import loading
+from harness.checkpoints import assets, hub_cache, loading
 from harness.cli.flagset import Flags
 from harness.compat import tf
 from harness.errors import InputError
@@ -85,6 +85,9 @@ def freeze(flags: Flags, output: Path) -> None:
                 **subject.origin,
                 versions={"harness": __version__, "tensorflow": tf.__version__},
             )
+    for name, asset in subject.assets.items():
+        with files.replacing(assets.beside_export(output, name)) as scratch:
+            scratch.write_bytes(asset)
     if mode != "float32" and content["size_bytes"] > _LITTLE_GAIN * float_bytes > _TINY_BYTES:
         log.warning("most weights are still float32, since they lie in layers of other kinds.")
     describing.report(output, content, is_signed)
@@ -96,6 +99,7 @@ def _subject(flags: Flags) -> contextlib.AbstractContextManager[Subject]:
         return foreign.subject(
             meta_graphs.read(name), foreign.Cut(*read_cut(flags), flags.use_moving_averages)
         )
+    name = name and hub_cache.resolve(name, "--checkpoint")
     return subjects.of_our_model(loading.locate(name, "--checkpoint") if name else None, flags)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from harness import files
 from harness.bundle import find_model
-from harness.cli.flagset import Flags
+from harness.checkpoints import assets
+from harness.cli.flagset import Flags, suggest
 from harness.data.array_files import read_inputs
 from harness.errors import InputError
 from harness.export import checking, formats
@@ -40,6 +41,10 @@ def predict(path: Path, described: Mapping[str, Any], flags: Flags, operands: li
     settings = (described.get(key) or {} for key in ("config", "serving"))
     predictor = find_model(str(described["model"])).serving(*settings).predictor
     assert predictor is not None
+    # The export's own files stand in for those that no flag names.
+    for name, flag in predictor.asset_flags.items():
+        if (beside := assets.beside_export(path, name)).exists():
+            suggest(flags, **{flag: str(beside)})
     with opened(path, described) as run:
         for line in predictor.answer(run, flags, operands):
             print(line, flush=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from harness import models
 from harness.bundle import Found, Model, Serving, find_model
+from harness.checkpoints import assets
 from harness.checkpoints.loading import Checkpoint
 from harness.cli.flagset import Flags
 from harness.compat import tf
@@ -33,6 +34,7 @@ class Subject:
     serving: Serving | None = None
     # Set if the graph runs on no other.
     batch_size: int | None = None
+    assets: Mapping[str, bytes] = field(default_factory=dict)
 
 
 def recognise(
@@ -60,10 +62,12 @@ def of_our_model(checkpoint: Checkpoint | None, flags: Flags) -> Iterator[Subjec
         "source": str(checkpoint.prefix) if checkpoint else None,
         **{"model": model.name, "config": config, "serving": settings},
     }
+    carried = assets.read(checkpoint.prefix.parent, serving.assets) if checkpoint else {}
     with inference.restored(serving, checkpoint, "--checkpoint") as restored:
         ends = ([x.op.name for x in side] for side in (restored.inputs, restored.outputs))
         graph = Graph(restored.session.graph.as_graph_def(), *ends)
         graph.prune()
         variables = {variable.op.name: variable for variable in tf.global_variables()}
         simplifying.freeze_variables(graph, restored.session.run(variables))
-        yield Subject(graph, restored.run, serving.sample, origin, serving.signature_keys, serving)
+        keys = serving.signature_keys
+        yield Subject(graph, restored.run, serving.sample, origin, keys, serving, assets=carried)

@@ -11,8 +11,13 @@ def gelu(x: Tensor) -> Tensor:
     return 0.5 * x * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
+def exact_gelu(x: Tensor) -> Tensor:
+    return 0.5 * x * (1.0 + tf.erf(x * math.sqrt(0.5)))  # Converters lack the Erfc of tf.nn.gelu.
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": gelu,
+    "gelu_erf": exact_gelu,
     "relu": tf.nn.relu,
     "tanh": tf.tanh,
     "linear": tf.identity,

@@ -25,3 +25,24 @@ def mean(values: Tensor, weights: Tensor = 1.0) -> tuple[Tensor, Tensor]:
     weights = tf.broadcast_to(tf.cast(weights, tf.float64), tf.shape(values))
     sums, update = _sums([tf.reduce_sum(values * weights), tf.reduce_sum(weights)])
     return tf.math.divide_no_nan(sums[0], sums[1]), update
+
+
+def _moments(x: Tensor, y: Tensor, weights: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Weighted sums of 1, x, y, x * x, y * y and x * y."""
+    x, y, weights = (tf.cast(values, tf.float64) for values in (x, y, weights))
+    terms = (tf.ones_like(x), x, y, x * x, y * y, x * y)
+    sums, update = _sums([tf.reduce_sum(weights * term) for term in terms])
+    return tf.unstack(sums), update
+
+
+def correlation(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Pearson's, which for zeros and ones is Matthews'. It is 0 if either side is constant."""
+    (n, sx, sy, sxx, syy, sxy), update = _moments(x, y, weights)
+    spread = tf.sqrt(tf.nn.relu(n * sxx - sx * sx) * tf.nn.relu(n * syy - sy * sy))
+    return tf.math.divide_no_nan(n * sxy - sx * sy, spread), update
+
+
+def f1(predicted: Tensor, actual: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Of zeros and ones."""
+    (_, claimed, present, _, _, found), update = _moments(predicted, actual, weights)
+    return tf.math.divide_no_nan(2 * found, claimed + present), update

@@ -15,6 +15,7 @@ from harness.errors import HarnessError
 from harness.reporting import dllogger
 from harness.reporting.clock import Timing
 from harness.reporting.style import Lap, LogStyle, Metrics, Update
+from harness.reporting.wandb_backend import WandbBackend
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +34,10 @@ class Outputs:
         parameters: Mapping[str, Any],
     ) -> None:
         self._options = options
+        self._wandb = [WandbBackend(options, parameters)] if options.wandb_project else []
         self._json = dllogger.JsonBackend(options.dllog_path)
         stdout = dllogger.StdoutBackend(style.step_label)
-        self._logger = dllogger.Logger([self._json, stdout, *backends])
+        self._logger = dllogger.Logger([self._json, stdout, *self._wandb, *backends])
         self._event_writers: dict[Path, Any] = {}
         self.attempt: Mapping[str, int] = {"attempt": parameters["attempt"]}
         self.step_offset: int = parameters.get("step_offset", 0)
@@ -66,6 +68,8 @@ class Outputs:
     def close(self) -> None:
         self._logger.flush()
         self._json.close()
+        for backend in self._wandb:
+            backend.close()
         for writer in self._event_writers.values():
             with contextlib.suppress(tf.errors.OpError):
                 writer.close()
@@ -129,11 +133,20 @@ class Reporter:
             self._style.evaluated_batch(self._out, lap)
 
     def evaluated(self, step: int, metrics: Metrics, timing: Timing) -> None:
-        if not self._out:
-            return
-        _explain("Inference", timing, f"{self._style.warm_up_batches} batch(es)")
-        self._style.evaluated(self._out, step, metrics, timing)
-        self._out.scalars(step, metrics, "eval")
+        if self._out:
+            _explain("Inference", timing, f"{self._style.warm_up_batches} batch(es)")
+            self._style.evaluated(self._out, step, metrics, timing)
+            self._keep(self._out, step, metrics)
+
+    def predicted(self, step: int, metrics: Metrics, timing: Timing) -> None:
+        if self._out:
+            _explain("Inference", timing, f"{self._style.warm_up_batches} batch(es)")
+            self._style.predicted(self._out, metrics, timing)
+            if metrics:
+                self._keep(self._out, step, metrics)
+
+    def _keep(self, out: Outputs, step: int, metrics: Metrics) -> None:
+        out.scalars(step, metrics, "eval")
         if not self._options.benchmark:
             results = {"global_step": step, **{key: np.float32(x) for key, x in metrics.items()}}
             lines = [f"{name} = {value!s}\n" for name, value in sorted(results.items())]

@@ -110,6 +110,11 @@ class LogStyle:
         for name, value in sorted({"global_step": step, **metrics}.items()):
             sink.record((), {name: value})
 
+    def predicted(self, sink: Sink, metrics: Metrics, timing: Timing) -> None:
+        self._throughput(sink, "throughput_val", "Inference", timing)
+        for name, value in metrics.items():
+            sink.record((), {name: value})
+
     def exported(self, sink: Sink, directory: Path) -> None:
         sink.record((), {"export_dir": str(directory)})
 

@@ -6,11 +6,13 @@ from typing import Literal
 from harness.nn.compute import Compute
 from harness.training.train_op import TrainOp
 
+Role = Literal["train", "validation", "eval", "predict"]
+
 
 @dataclass(frozen=True)
 class StepContext:
     compute: Compute
     # Which of the job's inputs the features come from.
-    role: Literal["train", "validation", "eval"]
+    role: Role
     # In training, the model's `train_op` is what `train_op.minimize` returns.
     train_op: TrainOp | None = None

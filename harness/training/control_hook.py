@@ -115,7 +115,7 @@ class ControlHook(tf.train.SessionRunHook):
     def end(self, session: Session) -> None:
         self._checkpointer.save(session, self.step, self._positions)
         self._checkpointer.wait()
-        if self._options.do_eval and not self.ending:
+        if self._options.infers and not self.ending:
             self._vote()  # A signal during the last step or save still cancels the evaluation.
 
     def _evaluate_for_best(self, session: Session) -> bool:

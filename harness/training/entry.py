@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness import files
-from harness.bundle import Decoder, Found, Input, Job, Model
+from harness.bundle import Found, Input, Job, Model
 from harness.checkpoints import lock
 from harness.cli import flagset, run_flags
 from harness.cli.flagset import Flags
@@ -19,6 +19,7 @@ from harness.data.damage import DamageBudget
 from harness.data.sources import open_source
 from harness.data.streams import Source
 from harness.errors import InputError
+from harness.reporting import wandb_backend
 from harness.training import host
 from harness.training.callbacks import Callbacks
 
@@ -26,8 +27,11 @@ from harness.training.callbacks import Callbacks
 @dataclass(frozen=True)
 class Records:
     source: Source
-    batch_size: int
-    decode: Decoder | None
+    wanted: Input
+
+    @property
+    def batch_size(self) -> int:
+        return self.wanted.batch_size
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Request:
     train: Records | None = None
     validation: Records | None = None
     eval: Records | None = None
+    predict: Records | None = None
 
     def adapted(self, found: Found | None) -> "Request":
         return self.sampled(self.job.adapt(found)) if self.job.adapt else self
@@ -54,12 +59,19 @@ class Request:
         def sample(wanted: Input | None) -> Records | None:
             if wanted is None:
                 return None
-            return Records(open_source(wanted, self.damage), wanted.batch_size, wanted.decode)
+            for known in (self.train, self.validation, self.eval, self.predict):
+                if (
+                    known
+                    and known.wanted.data is wanted.data
+                    and known.wanted.schema == wanted.schema
+                ):
+                    return Records(known.source, wanted)
+            return Records(open_source(wanted, self.damage), wanted)
 
         train, evaluation = sample(job.train), sample(job.eval)
-        validation = sample(job.validation) or evaluation
+        validation, predict = sample(job.validation) or evaluation, sample(job.predict)
         return dataclasses.replace(
-            self, job=job, train=train, validation=validation, eval=evaluation
+            self, job=job, train=train, validation=validation, eval=evaluation, predict=predict
         )
 
 
@@ -93,6 +105,8 @@ def _check(model: Model, flags: Flags, callbacks: Callbacks) -> Request:
         )
     job = model.plan(flags, launch.size)
     options = run_flags.read(flags)
+    if options.wandb_project:
+        wandb_backend.require_installed()
     if job.export:
         files.require_local_directory(job.export.directory, job.export.flag)
     damage, resolved = DamageBudget(options.max_corrupt_records), flagset.resolved(flags)

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from harness.bundle import Scorer
 from harness.cluster.base import Cluster, describe_failure, first_failure
 from harness.compat import Session, tf
 from harness.data.pipeline import Feed
@@ -29,17 +32,21 @@ class Evaluation(tf.train.SessionRunHook):
         feed: Feed,
         reader: Reader,
         cluster: Cluster,
+        scorer: Scorer | None,
+        directory: Path | None = None,
         warm_up_batches: int = 0,
         on_batch: Callable[[Lap], None] = lambda lap: None,
         may_diverge: bool = False,
     ) -> None:
         self._feed, self._reader, self._cluster, self._on_batch = feed, reader, cluster, on_batch
-        pairs = {"loss": metrics.mean(spec.loss), **spec.eval_metric_ops}
+        self._scorer, self._directory = scorer, directory
+        pairs = {} if spec.loss is None else {"loss": metrics.mean(spec.loss)}
+        pairs.update(spec.eval_metric_ops)
         self._may_diverge = may_diverge
-        self._figures = (feed.examples, feed.wait_seconds)
+        self._figures = (feed.examples, feed.wait_seconds, spec.predictions if scorer else {})
         # Each rank keeps moving statistics of its own, and the chief's are the ones saved.
         self._share_statistics = cluster.copy_from_chief(tf.moving_average_variables())
-        self.names = sorted(pairs)
+        self.names = sorted([*pairs, *(scorer.metric_names if scorer else ())])
         self._values = {name: value for name, (value, _) in pairs.items()}
         self.update = tf.group([update for _, update in pairs.values()])
         self._sums = tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)
@@ -52,6 +59,7 @@ class Evaluation(tf.train.SessionRunHook):
 
     def after_create_session(self, session: Session, coord: Any = None) -> None:
         self._reader.rewind()
+        self._batches: list[list[Any]] = []
         session.run(self._reset)
         self._clock.start()
 
@@ -74,13 +82,16 @@ class Evaluation(tf.train.SessionRunHook):
         self._combine(session, complete=not interrupted())
         return self.results
 
-    def _count(self, examples: int, waited: float) -> None:
+    def _count(self, examples: int, waited: float, predictions: Mapping[str, Any]) -> None:
         clock, number = self._clock, self._clock.laps
         seconds = clock.lap(int(examples), float(waited))
         if clock.is_warm:
             clock.timing.latencies.append(seconds)
         self._on_batch(Lap(number, int(examples) * self._cluster.size, seconds, clock.is_warm))
         self._cluster.note_progress("evaluating")
+        if self._scorer:
+            with clock.paused():
+                self._batches.append(self._scorer.rows(predictions))
 
     def _combine(self, session: Session, complete: bool) -> None:
         sums = [value.tolist() for value in session.run(self._sums)]
@@ -100,3 +111,12 @@ class Evaluation(tf.train.SessionRunHook):
                 f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."
             )
         self.timing = Timing.side_by_side([Timing(*timing) for timing in timings])
+        if self._scorer:
+            self.results.update(self._score(self._scorer))
+
+    def _score(self, scorer: Scorer) -> Any:
+        # The ranks took whole batches in turn.
+        rounds = itertools.zip_longest(*self._cluster.gather(self._batches), fillvalue=[])
+        rows = [row for batches in rounds for batch in batches for row in batch]
+        self._batches = []
+        return self._cluster.from_chief(lambda: dict(scorer.conclude(rows, self._directory)))

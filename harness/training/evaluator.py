@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from harness.compat import Tensor, estimator, tf
+from harness.training.context import Role
 from harness.training.entry import Records
 from harness.training.evaluation import Evaluation
 from harness.training.rank import Rank
 
 
 class Evaluator:
-    def __init__(self, rank: Rank, records: Records) -> None:
-        self._rank, self._records = rank, records
-        self._reader = rank.evaluation_reader(records)
+    def __init__(self, rank: Rank, records: Records, role: Role = "eval") -> None:
+        self._rank, self._records, self._role = rank, records, role
+        self._reader = rank.evaluation_reader(records, role)
 
     def evaluate(self) -> dict[str, float]:
         rank = self._rank
@@ -23,7 +24,8 @@ class Evaluator:
             tf.summary.FileWriterCache.get(evaluator.eval_dir()).close()
         step, results = int(returned["global_step"]), self._evaluation.results
         timing = self._evaluation.timing
-        rank.cluster.from_chief(lambda: rank.reporter.evaluated(step, results, timing))
+        report = rank.reporter.predicted if self._role == "predict" else rank.reporter.evaluated
+        rank.cluster.from_chief(lambda: report(step, results, timing))
         return {"global_step": step, **results}
 
     def _input_fn(self) -> dict[str, Tensor]:
@@ -31,23 +33,25 @@ class Evaluator:
         return self._feed.features
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
-        rank = self._rank
-        spec = rank.evaluation_spec(self._feed, "eval")
+        rank, options = self._rank, self._rank.request.options
+        spec = rank.evaluation_spec(self._feed, self._role)
         self._evaluation = Evaluation(
             spec,
             self._feed,
             self._reader,
             rank.cluster,
+            self._records.wanted.scorer,
+            None if options.benchmark else options.output_dir,
             rank.request.job.log_style.warm_up_batches,
             rank.reporter.evaluated_batch,
             # Random weights can overflow float16, and are timed all the same.
-            may_diverge=rank.request.options.benchmark,
+            may_diverge=options.benchmark,
         )
         scaffold = rank.cluster.together(rank.origin.scaffold)
         rank.cluster.from_chief(rank.open_log)
         return estimator.EstimatorSpec(
             mode,
-            loss=spec.loss,
+            loss=tf.constant(0.0) if spec.loss is None else spec.loss,
             # The hook reads the metrics, once the ranks' parts are added up.
             eval_metric_ops={"metrics": (tf.constant(0.0), self._evaluation.update)},
             scaffold=scaffold,

@@ -53,20 +53,34 @@ class AdamWeightDecay(_Slotted):
     """Adam with decoupled weight decay and no bias correction."""
 
     _slots = ("adam_m", "adam_v")
-    _lamb = False
+    _corrected = False
 
     def __init__(self, weight_decay: Callable[[str], float]) -> None:
         """`weight_decay` gives the rate of decay for a variable's name."""
         self._weight_decay = weight_decay
 
     def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
-        return _decoupled_adam, {"decay": self._weight_decay(name), "lamb": self._lamb}
+        settings = {"corrected": self._corrected, "scaled": self._is_scaled(name)}
+        return _decoupled_adam, {"decay": self._weight_decay(name), **settings}
+
+    def _is_scaled(self, name: str) -> bool:
+        return False
 
 
 class Lamb(AdamWeightDecay):
     """Adam with bias correction, its step scaled to the norm of each tensor."""
 
-    _lamb = True
+    _corrected = True
+
+    def _is_scaled(self, name: str) -> bool:
+        return True
+
+
+class UncorrectedLamb(AdamWeightDecay):
+    """Google's form: no bias correction, and only the tensors that decay are scaled."""
+
+    def _is_scaled(self, name: str) -> bool:
+        return self._weight_decay(name) > 0
 
 
 class Adam(_Slotted):
@@ -175,7 +189,8 @@ def _decoupled_adam(
     scalars: Tensor,
     *,
     decay: float,
-    lamb: bool,
+    corrected: bool,
+    scaled: bool,
 ) -> Tensor:
     factor, rate, count = tf.unstack(scalars, 3)
     gradient *= factor
@@ -183,12 +198,12 @@ def _decoupled_adam(
     m = _BETA_1 * first_moment + (1 - _BETA_1) * gradient
     v = _BETA_2 * second_moment + (1 - _BETA_2) * tf.square(gradient)
     moments = (first_moment, m), (second_moment, v)
-    if lamb:
+    if corrected:
         m, v = m / (1 - _BETA_1**count), v / (1 - _BETA_2**count)
     direction = m / (tf.sqrt(v) + _EPSILON)
     if decay:
         direction += decay * w
-    if lamb:
+    if scaled:
         norm, length = _norm(w), _norm(direction)
         rate *= tf.where_v2((norm > 0) & (length > 0), norm / length, 1.0)
     return _assign(rate, *moments, (weight, w - rate * direction))

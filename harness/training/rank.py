@@ -4,7 +4,7 @@ import functools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from harness.checkpoints.manifest import Manifest
 from harness.cluster.base import Cluster
@@ -14,7 +14,7 @@ from harness.data.reader import Reader
 from harness.data.streams import Position, Share
 from harness.reporting.reporter import Reporter
 from harness.training import run_config
-from harness.training.context import StepContext
+from harness.training.context import Role, StepContext
 from harness.training.entry import Records, Request
 from harness.training.start import Origin, Start
 from harness.training.tuning import Tuning
@@ -72,21 +72,22 @@ class Rank:
         batches = functools.partial(source.training_batches, position, records.batch_size, share)
         return self._filled(Reader(batches, lookahead))
 
-    def evaluation_reader(self, records: Records) -> Reader:
-        limit = self.request.options.max_eval_steps
+    def evaluation_reader(self, records: Records, role: Role) -> Reader:
+        limit = 0 if role == "predict" else self.request.options.max_eval_steps
         batches = (records.batch_size, limit, self._share(records))
         return self._filled(Reader(functools.partial(records.source.evaluation_batches, *batches)))
 
     def feed(self, reader: Reader, records: Records, training: bool) -> pipeline.Feed:
         decoding = None
-        if records.decode:
+        if decode := records.wanted.decode:
             budget, threads = self.request.damage, self.tuning.threads
-            decoding = pipeline.Decoding(records.decode, budget, threads, self.cluster.rank)
+            decoding = pipeline.Decoding(decode, budget, threads, self.cluster.rank)
         return pipeline.feed(reader, records.source.schema, decoding, training)
 
-    def evaluation_spec(self, feed: pipeline.Feed, role: Literal["validation", "eval"]) -> Any:
+    def evaluation_spec(self, feed: pipeline.Feed, role: Role) -> Any:
         context = StepContext(run_config.compute(self.tuning, training=False), role)
-        return self.call_model(feed.features, estimator.ModeKeys.EVAL, context)
+        mode = estimator.ModeKeys.PREDICT if role == "predict" else estimator.ModeKeys.EVAL
+        return self.call_model(feed.features, mode, context)
 
     def _share(self, records: Records) -> Share:
         """Ranks with other files than this one's, as on another host's disk, read apart."""

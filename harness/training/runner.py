@@ -51,6 +51,8 @@ def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> 
 
         step = _train(rank, request.train, hooks) if request.train else start.step
         results = _evaluate(rank, request.eval, step) if request.eval and options.do_eval else {}
+        if request.predict and options.do_predict:
+            results = {**Evaluator(rank, request.predict, "predict").evaluate(), **results}
         if export := request.job.export:
             cluster.from_chief(lambda: _export(rank, export, trained=step > start.step))
         _report_damage(rank)
@@ -149,7 +151,7 @@ def _train(rank: Rank, records: Records, hooks: Sequence[Any]) -> int:
     if start.step >= rank.last_step:
         if start.step >= rank.final_step:
             log.info("Training is complete: it ends at step %d.", rank.final_step)
-        elif start.step or not options.do_eval:
+        elif start.step or not options.infers:
             log.info("This start is limited to no steps, so it trains nothing.")
         else:
             raise InputError(
@@ -164,7 +166,7 @@ def _train(rank: Rank, records: Records, hooks: Sequence[Any]) -> int:
         if changed := describe_changes(before, after):
             log.warning("changed since the checkpoint: %s.", changed)
     step = Trainer(rank, records, hooks).train()
-    if (options.do_eval or rank.request.job.export) and not options.benchmark:
+    if (options.infers or rank.request.job.export) and not options.benchmark:
         rank.cluster.from_chief(rank.origin.follow_training)
     return step
 
@@ -188,6 +190,8 @@ def _evaluate(rank: Rank, records: Records, step: int) -> dict[str, float]:
         # Evaluation alone leaves the description of the training as it is.
         if manifest := rank.manifest if trained else read_manifest(options.output_dir):
             dataclasses.replace(manifest, evaluated=subject).write(options.output_dir)
+        if (name := rank.request.job.best_name) and rank.origin.resuming:
+            rank.origin.store.name_best(name, step)
 
     if rank.cluster.from_chief(is_repeat):
         log.info("Its evaluation is in %s.", results_path)

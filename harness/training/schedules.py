@@ -1,22 +1,26 @@
 """Learning-rate curves: functions of the number of updates applied so far."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from harness.compat import Tensor, tf
 
 
 @dataclass(frozen=True)
 class _WarmUp:
-    """Rises from 0 towards `peak`, and then follows `_decayed`."""
+    """Rises from `first` towards `peak`, and then follows `_decayed`."""
 
     peak: float
     warmup_steps: int
+    first: float = field(default=0.0, kw_only=True)
+    # The step at which the warm-up begins.
+    delay: int = field(default=0, kw_only=True)
 
     def __call__(self, step: Tensor) -> Tensor:
         done = tf.cast(step, tf.float64)
-        rising = self.peak * done / max(self.warmup_steps, 1)
-        rate = tf.where_v2(step < self.warmup_steps, rising, self._decayed(done))
+        rise = (self.peak - self.first) * (done - self.delay) / max(self.warmup_steps, 1)
+        is_rising = step < self.delay + self.warmup_steps
+        rate = tf.where_v2(is_rising, self.first + rise, self._decayed(done))
         return tf.cast(rate, tf.float32)
 
     def _decayed(self, done: Tensor) -> Tensor:

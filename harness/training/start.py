@@ -1,5 +1,6 @@
 """Where a job starts from. The chief looks at the disk, and tells the other ranks."""
 
+import dataclasses
 import logging
 import secrets
 from collections.abc import Mapping, Sequence
@@ -7,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.bundle import Found, Job
-from harness.checkpoints import loading, restoring
+from harness.checkpoints import hub_cache, loading, restoring
 from harness.checkpoints.loading import Checkpoint
 from harness.checkpoints.manifest import Manifest
 from harness.checkpoints.store import BEST_NAME, Store
 from harness.cli.flagset import MAX_INTEGER
 from harness.cli.run_flags import RunOptions
-from harness.compat import Variable, tf
+from harness.compat import tf
 from harness.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -55,10 +56,14 @@ class Origin:
             self.checkpoint, self._damaged = loading.newest_intact(self.store, options.output_flag)
         self.resuming = self.checkpoint is not None
         if options.init_checkpoint and not self.resuming:
-            self.checkpoint = loading.locate(options.init_checkpoint, options.init_flag)
+            name = hub_cache.resolve(options.init_checkpoint, options.init_flag)
+            self.checkpoint = loading.locate(name, options.init_flag)
         elif not (self.resuming or self._ignores_directory):
             self.checkpoint = self._otherwise_named()
-        return self.checkpoint.describe() if self.checkpoint else None
+        if self.checkpoint is None:
+            return None
+        step = self.checkpoint.step if self.resuming else None
+        return dataclasses.replace(self.checkpoint.describe(), resumed_step=step)
 
     def survey(self, model: str, job: Job) -> Start:
         options = self._options
@@ -66,6 +71,7 @@ class Origin:
         latest = None if self._ignores_directory else loading.read_manifest(options.output_dir)
         # Evaluation alone must not score a layer of random weights.
         self._replaceable = job.replaceable if options.do_train else ()
+        self._init_name = job.init_name
         if checkpoint:
             self._resume(checkpoint, model, job.config)
         else:
@@ -92,14 +98,16 @@ class Origin:
 
     def scaffold(self) -> tf.train.Scaffold:
         """Loads the variables of the default graph."""
-        loaded: list[Variable] = []
+        loaded: restoring.Loaded = []
         if self.checkpoint and self.resuming:
             loaded = restoring.for_resume(self.checkpoint, self._options.output_flag)
         elif self.checkpoint:
             flag = self._options.init_flag
-            loaded = restoring.for_warm_start(self.checkpoint, flag, self._replaceable)
+            loaded = restoring.for_warm_start(
+                self.checkpoint, flag, self._replaceable, self._init_name
+            )
         if self._options.verbose_logging:
-            names = {variable.op.name for variable in loaded}
+            names = {variable.op.name for variable, _ in loaded}
             for variable in tf.trainable_variables():
                 suffix = ", *INIT_FROM_CKPT*" if variable.op.name in names else ""
                 log.info("  name = %s, shape = %s%s", variable.name, variable.shape, suffix)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from harness.checkpoints import assets
 from harness.checkpoints.saving import BackgroundSaver
 from harness.compat import Session, Tensor, estimator, tf
 from harness.errors import InputError
@@ -86,6 +87,7 @@ class Trainer:
 
     def _announce(self) -> None:
         if not self._options.benchmark:
+            assets.write(self._options.output_dir, self._rank.request.job.assets)
             self._rank.manifest.write(self._options.output_dir)
         self._rank.open_log()
         self._rank.reporter.training_started(self._rank.start.step)
@@ -120,11 +122,11 @@ class Trainer:
         """It shares the training graph's variables, so it is built once and loads nothing."""
         rank, records, best = self._rank, self._rank.request.validation, self._options.keep_best
         assert records is not None
-        reader = rank.evaluation_reader(records)
+        reader = rank.evaluation_reader(records, "validation")
         with tf.name_scope("evaluation"):
             feed = rank.feed(reader, records, training=False)
             spec = rank.evaluation_spec(feed, "validation")
-            self._evaluation = Evaluation(spec, feed, reader, rank.cluster)
+            self._evaluation = Evaluation(spec, feed, reader, rank.cluster, records.wanted.scorer)
         if best and best not in self._evaluation.names:
             names = ", ".join(self._evaluation.names)
             raise InputError(f"--keep_best={best} is not a metric. Give one of {names}.")

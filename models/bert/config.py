@@ -1,20 +1,31 @@
-"""`bert_config.json`."""
+"""`bert_config.json` and `albert_config.json`."""
 
 import dataclasses
 import difflib
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from harness import files
 from harness.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_ACTIVATIONS = ("gelu", "relu", "tanh", "linear")
+_ACTIVATIONS = ("gelu", "gelu_erf", "relu", "tanh", "linear")
 MAX_LAYERS = 1000
 MAX_TENSOR_VALUES = 2**31 - 1
+
+
+class Block(NamedTuple):
+    """The scopes of one Transformer block's variables."""
+
+    attention: str
+    attention_norm: str
+    intermediate: str
+    output: str
+    output_norm: str
 
 
 @dataclass(frozen=True)
@@ -30,11 +41,35 @@ class BertConfig:
     max_position_embeddings: int = 512
     type_vocab_size: int = 16
     initializer_range: float = 0.02
+    # The originals have no such key, and ignore Hugging Face's `layer_norm_eps`.
+    norm_epsilon: float = 1e-12
+
+    @property
+    def embedding_width(self) -> int:
+        return self.hidden_size
+
+    def blocks(self) -> list["Block"]:
+        """In the order in which they run."""
+        return [
+            Block(
+                f"{layer}/attention",
+                f"{layer}/attention/output/LayerNorm",
+                f"{layer}/intermediate/dense",
+                f"{layer}/output/dense",
+                f"{layer}/output/LayerNorm",
+            )
+            for layer in map("bert/encoder/layer_{}".format, range(self.num_hidden_layers))
+        ]
+
+    def forward_flops(self, length: int) -> float:
+        """Of the encoder's matrix products for one sequence, with no work left out."""
+        hidden = self.hidden_size
+        per_token = hidden * (4 * hidden + 2 * self.intermediate_size + 2 * length)
+        return 2.0 * len(self.blocks()) * length * per_token
 
     @classmethod
-    def read(cls, path: str) -> "BertConfig":
-        content = files.read_json_object(path, "--bert_config_file")
-        return cls.checked(content, f"--bert_config_file: {path}")
+    def read(cls, path: str | Path, flag: str = "--bert_config_file") -> "BertConfig":
+        return cls.checked(files.read_json_object(path, flag), f"{flag}: {path}")
 
     @classmethod
     def checked(cls, content: Mapping[str, Any], where: str) -> "BertConfig":
@@ -54,12 +89,56 @@ class BertConfig:
                 f"num_attention_heads {config.num_attention_heads}. Change one of them."
             )
         widest = max(value for value in vars(config).values() if isinstance(value, int))
-        if config.num_hidden_layers > MAX_LAYERS or widest * config.hidden_size > MAX_TENSOR_VALUES:
+        layers = config.num_hidden_layers * getattr(config, "inner_group_num", 1)
+        width = max(config.hidden_size, config.embedding_width)
+        if layers > MAX_LAYERS or widest * width > MAX_TENSOR_VALUES:
             raise InputError(
                 f"{where} is over the limit of {MAX_LAYERS} layers or {MAX_TENSOR_VALUES:,} "
                 "values in a matrix. Check its sizes."
             )
         return config
+
+
+@dataclass(frozen=True)
+class AlbertConfig(BertConfig):
+    hidden_size: int = 4096
+    num_attention_heads: int = 64
+    intermediate_size: int = 16384
+    hidden_dropout_prob: float = 0.0
+    attention_probs_dropout_prob: float = 0.0
+    type_vocab_size: int = 2
+    embedding_size: int = 128
+    num_hidden_groups: int = 1
+    inner_group_num: int = 1
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size
+
+    def blocks(self) -> list[Block]:
+        count = self.num_hidden_layers
+        # In floating point, as the original does: whole numbers would differ for some depths.
+        groups = (int(layer / count * self.num_hidden_groups) for layer in range(count))
+        scopes = (
+            f"bert/encoder/transformer/group_{group}/inner_group_{inner}"
+            for group in groups
+            for inner in range(self.inner_group_num)
+        )
+        return [
+            Block(
+                f"{scope}/attention_1",
+                f"{scope}/LayerNorm",
+                f"{scope}/ffn_1/intermediate/dense",
+                f"{scope}/ffn_1/intermediate/output/dense",
+                f"{scope}/LayerNorm_1",
+            )
+            for scope in scopes
+        ]
+
+
+def from_manifest(content: Mapping[str, Any]) -> BertConfig:
+    kind = AlbertConfig if "num_hidden_groups" in content else BertConfig
+    return kind.checked(content, "the checkpoint's manifest")
 
 
 def _value(key: str, value: Any, kind: object, where: str) -> Any:

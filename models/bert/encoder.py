@@ -1,28 +1,33 @@
-"""BERT's embeddings, Transformer layers and pooler."""
+"""The embeddings, Transformer layers and pooler of BERT and ALBERT."""
 
 from collections.abc import Mapping
 
 from harness.compat import Tensor, tf
-from harness.models.bert.layers import NORM_EPSILON, Layers
+from harness.models.bert.config import Block
+from harness.models.bert.layers import Layers
 from harness.models.bert.layout import Dense
+
+_MANUAL_FP16_NORM_EPSILON = 1e-4
 
 
 class Encoder:
-    def __init__(self, layers: Layers, layout: Dense, norm_epsilon: float = NORM_EPSILON) -> None:
-        self._layers, self._layout, self._epsilon = layers, layout, norm_epsilon
+    def __init__(self, layers: Layers, layout: Dense, manual_fp16: bool = False) -> None:
+        self._layers, self._layout = layers, layout
         self._config = config = layers.config
+        self._epsilon = _MANUAL_FP16_NORM_EPSILON if manual_fp16 else config.norm_epsilon
         self.word_table = layers.matrix(
-            "bert/embeddings/word_embeddings", config.vocab_size, config.hidden_size
+            "bert/embeddings/word_embeddings", config.vocab_size, config.embedding_width
         )
 
     def encode(self, features: Mapping[str, Tensor], wanted: Tensor | None = None) -> Tensor:
         """The last layer's float32 rows: the layout's, or only those at `wanted` [batch, count]."""
         x = tf.cast(self._embed(features), self._layers.compute.dtype)
-        count = self._config.num_hidden_layers
-        for number in range(count):
-            is_last = number == count - 1
-            x = self._layer(x, f"bert/encoder/layer_{number}", wanted if is_last else None)
-        return tf.cast(x, tf.float32)
+        if (size := self._config.hidden_size) != self._config.embedding_width:
+            x = self._layers.dense(x, "bert/encoder/embedding_hidden_mapping_in", units=size)
+        *blocks, last = self._config.blocks()
+        for block in blocks:
+            x = self._layer(x, block, None)
+        return tf.cast(self._layer(x, last, wanted), tf.float32)
 
     def pool(self, first_tokens: Tensor) -> Tensor:
         size = self._config.hidden_size
@@ -30,7 +35,7 @@ class Encoder:
 
     def _embed(self, features: Mapping[str, Tensor]) -> Tensor:
         config, layers, layout = self._config, self._layers, self._layout
-        scope, size, ids = "bert/embeddings", config.hidden_size, features["input_ids"]
+        scope, size, ids = "bert/embeddings", config.embedding_width, features["input_ids"]
         types = layers.matrix(f"{scope}/token_type_embeddings", config.type_vocab_size, size)
         places = layers.matrix(f"{scope}/position_embeddings", config.max_position_embeddings, size)
         x = layout.lookup(self.word_table, layout.rows_of(ids))
@@ -38,9 +43,9 @@ class Encoder:
         x += layout.lookup(places, layout.rows_of(tf.zeros_like(ids) + tf.range(ids.shape[1])))
         return layers.norm(x, scope, config.hidden_dropout_prob)
 
-    def _layer(self, x: Tensor, scope: str, wanted: Tensor | None) -> Tensor:
+    def _layer(self, x: Tensor, block: Block, wanted: Tensor | None) -> Tensor:
         layers, layout, size = self._layers, self._layout, self._config.hidden_size
-        names = [f"{scope}/attention/self/{part}" for part in ("query", "key", "value")]
+        names = [f"{block.attention}/self/{part}" for part in ("query", "key", "value")]
         if wanted is None:
             grid = layout.to_grid(layers.dense(x, *names, units=size))
             query, key, value = self._split_heads(grid, layout.length, parts=3)
@@ -55,9 +60,10 @@ class Encoder:
         if wanted is None:
             context = layout.from_grid(context)
 
-        x = layers.residual(context, x, f"{scope}/attention/output", self._epsilon)
-        inner = layers.activated(x, f"{scope}/intermediate/dense", self._config.intermediate_size)
-        return layers.residual(inner, x, f"{scope}/output", self._epsilon)
+        dense = f"{block.attention}/output/dense"
+        x = layers.residual(context, x, dense, block.attention_norm, self._epsilon)
+        inner = layers.activated(x, block.intermediate, self._config.intermediate_size)
+        return layers.residual(inner, x, block.output, block.output_norm, self._epsilon)
 
     def _split_heads(self, grid: Tensor, length: Tensor, parts: int) -> list[Tensor]:
         """[batch * length, parts * hidden] to `parts` of [batch, heads, length, head size]."""

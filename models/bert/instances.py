@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness.data import example
+from harness.models.bert.sentence_pieces import SentencePieces
+from harness.models.bert.tokenization import Tokenizer
 
 Sentence = list[int]
 Document = list[Sentence]
@@ -30,15 +32,19 @@ class Sampling:
 
 
 class InstanceMaker:
-    def __init__(self, vocabulary: dict[str, int], sampling: Sampling) -> None:
-        self._sampling = sampling
+    # Whether half the pairs are in the wrong order, and not from two documents.
+    _swaps = False
+
+    def __init__(self, tokenizer: Tokenizer | SentencePieces, sampling: Sampling) -> None:
+        self._sampling, vocabulary = sampling, tokenizer.vocabulary
         self._room = sampling.max_seq_length - _SPECIAL_TOKENS
         self._cls, self._sep, self._mask = (vocabulary[t] for t in ("[CLS]", "[SEP]", "[MASK]"))
+        self._slots = sampling.max_predictions_per_seq
         self._all_ids = list(vocabulary.values())
         self._continuations = {
             number
             for token, number in vocabulary.items()
-            if sampling.do_whole_word_mask and token.startswith("##")
+            if sampling.do_whole_word_mask and not tokenizer.starts_word(token)
         }
 
     def make(self, documents: list[Document], rng: random.Random) -> Iterator[list[bytes]]:
@@ -60,7 +66,10 @@ class InstanceMaker:
             split = rng.randint(1, len(run) - 1) if len(run) > 1 else 1
             first = _joined(run[:split])
             is_random = len(run) == 1 or rng.random() < 0.5
-            if is_random:
+            if is_random and self._swaps and len(run) > 1:
+                first, rest = _joined(run[split:]), run[:split]
+                start += len(run)
+            elif is_random:
                 other = documents[_another(number, len(documents), rng)]
                 rest = _run_of(other, rng.randint(0, len(other) - 1), target - len(first))
                 start += split  # The sentences that were not used go into the next pair.
@@ -83,10 +92,11 @@ class InstanceMaker:
         self, first: Sentence, second: Sentence, is_random: bool, rng: random.Random
     ) -> bytes:
         ids = [self._cls, *first, self._sep, *second, self._sep]
-        answers = self._hide(ids, len(first) + 1, rng)
+        extras = self._extra_features(ids)
+        answers = self._hide(ids, self._words(ids, len(first) + 1), rng)
         positions = sorted(answers)
         padding = [0] * (self._sampling.max_seq_length - len(ids))
-        unused = [0] * (self._sampling.max_predictions_per_seq - len(positions))
+        unused = [0] * (self._slots - len(positions))
         integers = {
             "input_ids": ids + padding,
             "input_mask": [1] * len(ids) + padding,
@@ -94,32 +104,48 @@ class InstanceMaker:
             "masked_lm_positions": positions + unused,
             "masked_lm_ids": [answers[position] for position in positions] + unused,
             "next_sentence_labels": [int(is_random)],
+            **{name: values + padding for name, values in extras.items()},
         }
         return example.encode(integers, {"masked_lm_weights": [1] * len(positions) + unused})
 
-    def _hide(self, ids: list[int], separator: int, rng: random.Random) -> dict[int, int]:
-        """Masks `ids` in place, and returns the original id at each chosen position."""
+    def _extra_features(self, ids: list[int]) -> dict[str, list[int]]:
+        return {}
+
+    def _words(self, ids: list[int], separator: int) -> list[list[int]]:
+        """The positions that are masked together."""
         words: list[list[int]] = []
         for position in itertools.chain(range(1, separator), range(separator + 1, len(ids) - 1)):
             if words and ids[position] in self._continuations:
                 words[-1].append(position)
             else:
                 words.append([position])
-        rng.shuffle(words)
+        return words
 
+    def _count_to_hide(self, ids: list[int]) -> int:
         wanted = max(1, round(len(ids) * self._sampling.masked_lm_prob))
-        wanted = min(wanted, self._sampling.max_predictions_per_seq)
+        return min(wanted, self._sampling.max_predictions_per_seq)
+
+    def _hide(self, ids: list[int], words: list[list[int]], rng: random.Random) -> dict[int, int]:
+        """Masks `ids` in place, and returns the original id at each chosen position."""
+        rng.shuffle(words)
+        wanted = self._count_to_hide(ids)
         answers: dict[int, int] = {}
         for word in words:
             if len(answers) == wanted:
                 break
             for position in word if len(answers) + len(word) <= wanted else ():
-                answers[position] = ids[position]
-                if rng.random() < 0.8:
-                    ids[position] = self._mask
-                elif rng.random() >= 0.5:
-                    ids[position] = self._all_ids[rng.randint(0, len(self._all_ids) - 1)]
+                answers[position], ids[position] = (
+                    ids[position],
+                    self._disguised(ids[position], rng),
+                )
         return answers
+
+    def _disguised(self, token: int, rng: random.Random) -> int:
+        if rng.random() < 0.8:
+            return self._mask
+        return (
+            token if rng.random() < 0.5 else self._all_ids[rng.randint(0, len(self._all_ids) - 1)]
+        )
 
 
 def _run_of(document: Document, start: int, tokens: int) -> list[Sentence]:

@@ -10,8 +10,9 @@ from harness.models.bert.config import BertConfig
 from harness.nn import functions
 from harness.nn.compute import Compute
 
-NORM_EPSILON = 1e-12
-_MASKED_SCORE = -10000.0
+# The deviation that a fine-tuning head starts with, whatever the config says.
+HEAD_SPREAD = 0.02
+MASKED_SCORE = -10000.0
 
 
 class Layers:
@@ -19,11 +20,15 @@ class Layers:
 
     def __init__(self, config: BertConfig, compute: Compute) -> None:
         self.config, self.compute = config, compute
+        # Layers that share weights must also share their copies, or an export would repeat them.
+        self._joined: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
+        self._norms: dict[str, tuple[Tensor, Tensor]] = {}
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
+    def matrix(self, name: str, rows: int, columns: int, spread: float | None = None) -> Tensor:
         # Seeded by name, so that initial values do not depend on the rest of the graph.
         seed = zlib.crc32(name.encode())
-        normal = tf.truncated_normal_initializer(stddev=self.config.initializer_range, seed=seed)
+        deviation = self.config.initializer_range if spread is None else spread
+        normal = tf.truncated_normal_initializer(stddev=deviation, seed=seed)
         return tf.convert_to_tensor(tf.get_variable(name, [rows, columns], initializer=normal))
 
     def vector(self, name: str, size: int, fill: float = 0.0) -> Tensor:
@@ -35,26 +40,38 @@ class Layers:
         product, bias = self._product(x, names, units)
         return tf.nn.bias_add(product, tf.cast(bias, x.dtype))
 
+    def scores(self, x: Tensor, prefix: str, count: int, spread: float | None = None) -> Tensor:
+        """A head's last layer, whose matrix is stored with a row for each score."""
+        weights = self.matrix(f"{prefix}output_weights", count, x.shape[-1], spread)
+        product = tf.matmul(x, weights, transpose_b=True)
+        return tf.nn.bias_add(product, self.vector(f"{prefix}output_bias", count))
+
     def activated(self, x: Tensor, name: str, units: int) -> Tensor:
         inputs = self._product(x, (name,), units)
         return self.compute.fuser.differentiable(_activate, *inputs, name=self.config.hidden_act)
 
-    def residual(self, x: Tensor, skip: Tensor, scope: str, epsilon: float) -> Tensor:
+    def residual(self, x: Tensor, skip: Tensor, dense: str, norm: str, epsilon: float) -> Tensor:
         """norm(skip + dropout(dense(x)))"""
         size = self.config.hidden_size
         return self.compute.fuser.differentiable(
             _residual,
-            *self._product(x, (f"{scope}/dense",), size),
+            *self._product(x, (dense,), size),
             skip,
-            *self._norm_weights(scope),
+            *self._norm_weights(norm, size),
             self.compute.random_key(),
             epsilon=epsilon,
             **self._dropout(self.config.hidden_dropout_prob),
         )
 
     def norm(self, x: Tensor, scope: str, dropout_rate: float = 0.0) -> Tensor:
-        inputs = (x, *self._norm_weights(scope), self.compute.random_key())
-        return self.compute.fuser.differentiable(_norm, *inputs, **self._dropout(dropout_rate))
+        weights = self._norm_weights(f"{scope}/LayerNorm", x.shape[-1])
+        settings = {"epsilon": self.config.norm_epsilon, **self._dropout(dropout_rate)}
+        key = self.compute.random_key()
+        return self.compute.fuser.differentiable(_norm, x, *weights, key, **settings)
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        key, on_gpu = self.compute.random_key(), self.compute.on_gpu
+        return functions.dropout(x, key, rate if self.compute.training else 0.0, on_gpu)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         """All are [batch, heads, length, head size], but `mask`, which is [batch, key length]."""
@@ -69,14 +86,18 @@ class Layers:
         return tf.matmul(probabilities, value)
 
     def _product(self, x: Tensor, names: tuple[str, ...], units: int) -> tuple[Tensor, Tensor]:
-        kernels = [self.matrix(f"{name}/kernel", x.shape[-1], units) for name in names]
-        biases = [self.vector(f"{name}/bias", units) for name in names]
-        return tf.matmul(x, tf.cast(tf.concat(kernels, 1), x.dtype)), tf.concat(biases, 0)
+        if names not in self._joined:
+            kernels = [self.matrix(f"{name}/kernel", x.shape[-1], units) for name in names]
+            biases = [self.vector(f"{name}/bias", units) for name in names]
+            self._joined[names] = tf.cast(tf.concat(kernels, 1), x.dtype), tf.concat(biases, 0)
+        kernel, bias = self._joined[names]
+        return tf.matmul(x, kernel), bias
 
-    def _norm_weights(self, scope: str) -> tuple[Tensor, Tensor]:
-        size = self.config.hidden_size
-        gamma = self.vector(f"{scope}/LayerNorm/gamma", size, fill=1.0)
-        return gamma, self.vector(f"{scope}/LayerNorm/beta", size)
+    def _norm_weights(self, scope: str, size: int) -> tuple[Tensor, Tensor]:
+        if scope not in self._norms:
+            gamma = self.vector(f"{scope}/gamma", size, fill=1.0)
+            self._norms[scope] = gamma, self.vector(f"{scope}/beta", size)
+        return self._norms[scope]
 
     def _dropout(self, rate: float) -> dict[str, float | bool]:
         return {"rate": rate if self.compute.training else 0.0, "on_gpu": self.compute.on_gpu}
@@ -107,14 +128,21 @@ def _residual(
 
 
 def _norm(
-    x: Tensor, gamma: Tensor, beta: Tensor, key: Tensor, *, rate: float, on_gpu: bool
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    key: Tensor,
+    *,
+    epsilon: float,
+    rate: float,
+    on_gpu: bool,
 ) -> Tensor:
-    return functions.dropout(functions.layer_norm(x, gamma, beta, NORM_EPSILON), key, rate, on_gpu)
+    return functions.dropout(functions.layer_norm(x, gamma, beta, epsilon), key, rate, on_gpu)
 
 
 def _attention_probabilities(
     scores: Tensor, mask: Tensor, key: Tensor, *, scale: float, rate: float, on_gpu: bool
 ) -> Tensor:
-    penalty = (1.0 - _wide(mask))[:, None, None, :] * _MASKED_SCORE
+    penalty = (1.0 - _wide(mask))[:, None, None, :] * MASKED_SCORE
     probabilities = tf.nn.softmax(_wide(scores) * scale + penalty)
     return tf.cast(functions.dropout(probabilities, key, rate, on_gpu), scores.dtype)

@@ -9,6 +9,11 @@ _TOKEN_COUNTS_COMPILED = 8
 _LENGTHS = 4
 
 
+def first_positions(values: Tensor) -> Tensor:
+    """[batch, 1] zeros: where [CLS] stands."""
+    return tf.zeros_like(values[:, :1])
+
+
 class Dense:
     """A row for every position, in plain ops that any converter accepts."""
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from harness.reporting.clock import Timing
 from harness.reporting.style import LogStyle
 
@@ -20,6 +22,12 @@ _METADATA: dict[str, dict[str, Any]] = {
     "throughput_inf": {**_RATE, "STAGE": "VAL"},
     **dict.fromkeys(("masked_lm_accuracy", "next_sentence_accuracy"), _SCORE),
     **dict.fromkeys(("masked_lm_loss", "next_sentence_loss"), _EVAL_LOSS),
+    "sentence_order_accuracy": _SCORE,
+    "sentence_order_loss": _EVAL_LOSS,
+}
+_FINE_TUNING = {
+    **dict.fromkeys(("eval_accuracy", "eval_f1", "MCC", "matthew_corr", "pearson"), _SCORE),
+    **dict.fromkeys(("eval_loss", "MSE"), _EVAL_LOSS),
 }
 
 
@@ -38,3 +46,18 @@ class BertLog(LogStyle):
             f"Throughput Average (sentences/sec) with overhead = {overall:.2f}",
             f"Throughput Average (sentences/sec) = {timing.throughput:.2f}",
         ]
+
+
+class FineTuningLog(BertLog):
+    def metadata(self) -> dict[str, dict[str, Any]]:
+        return {**super().metadata(), **_FINE_TUNING}
+
+    def timing_lines(self, stage: str, timing: Timing) -> list[str]:
+        lines = super().timing_lines(stage, timing)
+        if timing.latencies:
+            times = 1000 * np.array(timing.latencies)
+            for level in (50, 90, 95, 99, 100):
+                worst = np.percentile(times, level)
+                lines.append(f"Latency Confidence Level {level} (ms) = {worst:.2f}")
+            lines.append(f"Latency Average (ms) = {times.mean():.2f}")
+        return lines

@@ -1,7 +1,6 @@
 """Text files to pretraining records: all at once as Google does it, or in parallel chunks."""
 
 import dataclasses
-import functools
 import itertools
 import logging
 import os
@@ -11,12 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import psutil
 
 from harness import files
-from harness.cli.flagset import Flags, FlagSet, require
+from harness.cli.flagset import Flags, FlagSet, fill, require, suggest
 from harness.data import shards, tfrecord, workers
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
+from harness.models.bert.albert_instances import AlbertInstanceMaker, AlbertSampling
 from harness.models.bert.instances import Document, InstanceMaker, Sampling
-from harness.models.bert.tokenization import Tokenizer, read_vocabulary
+from harness.models.bert.text import Text
 from harness.reporting.progress import Progress
 from harness.training.host import usable_cores
 
@@ -27,7 +27,7 @@ CHUNK_CHARACTERS = 1 << 20
 _MIN_DOCUMENTS_PER_CHUNK = 4
 _MEMORY_PER_BYTE, _MEMORY_PER_BYTE_AND_PASS = 12, 2
 
-Text = list[list[str]]
+Documents = list[list[str]]
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -41,6 +41,7 @@ def define_flags(flags: FlagSet) -> None:
     flags.text("output_file", None, "A comma list of record files, which are filled in turn.")
     flags.integer("num_shards", None, "Write OUTPUT_FILE-00000-of-N and so on.", high=99999)
     flags.input_file("vocab_file", "The WordPiece vocabulary.")
+    flags.input_file("spm_model_file", "A SentencePiece model to use in its place.")
     flags.group("Records")
     flags.switch("do_lower_case", True, "Lower the case and strip accents.")
     flags.switch("do_whole_word_mask", False, "Mask all pieces of a word together.")
@@ -50,7 +51,19 @@ def define_flags(flags: FlagSet) -> None:
     flags.integer("dupe_factor", 10, "Passes over the text, each paired and masked anew.")
     flags.number("masked_lm_prob", 0.15, "Share of tokens to predict.", high=1)
     flags.number("short_seq_prob", 0.1, "Chance that a pass makes short pairs.", high=1)
-    flags.choice("dialect", "google", ("google", "nvidia"), "Whose tokenizer to follow.")
+    flags.choice(
+        "dialect",
+        None,
+        ("google", "nvidia", "albert"),
+        "Whose rules and defaults apply. Default: albert with --spm_model_file or a flag of the "
+        "next group, and otherwise google.",
+    )
+    flags.group("ALBERT")
+    flags.integer("ngram", 3, "Most words in a masked run.", high=1 << 16)
+    flags.switch("favor_shorter_ngram", True, "A run of n words has weight 1/n; else the reverse.")
+    flags.switch("random_next_sentence", False, "Pair with other documents, and swap nothing.")
+    flags.switch("do_permutation", False, "Also shuffle as many tokens again, and predict them.")
+    flags.ignored(("input_file_mode",), "text is always read as text.")
     flags.group("Large corpora")
     flags.switch(
         "large_corpus",
@@ -63,42 +76,49 @@ def define_flags(flags: FlagSet) -> None:
 
 @dataclasses.dataclass
 class _Maker:
-    vocabulary: dict[str, int]
+    text: Text
     sampling: Sampling
-    lower_case: bool
-    nvidia: bool
     seed: int
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.vocabulary, self.lower_case, self.nvidia)
 
     def records(
         self, text: Iterable[list[str]], seed: int | str, progress: Progress | None = None
     ) -> list[bytes]:
-        encoded = (list(filter(None, self._tokenizer.encode(lines))) for lines in text)
+        tokenizer, sampling = self.text.tokenizer, self.sampling
+        encoded = (list(filter(None, tokenizer.encode(lines))) for lines in text)
         documents: list[Document] = list(filter(None, encoded))
         rng, framed = random.Random(seed), list[bytes]()
-        made = InstanceMaker(self.vocabulary, self.sampling).make(documents, rng)
-        for done, examples in enumerate(made, 1):
+        maker = (
+            AlbertInstanceMaker(tokenizer, sampling)
+            if isinstance(sampling, AlbertSampling)
+            else InstanceMaker(tokenizer, sampling)
+        )
+        for done, examples in enumerate(maker.make(documents, rng), 1):
             framed.extend(map(tfrecord.frame, examples))
             if progress:
                 progress.update(done, len(documents) * self.sampling.dupe_factor)
         rng.shuffle(framed)
         return framed
 
-    def chunk(self, task: tuple[int, Text]) -> tuple[int, list[bytes]]:
+    def chunk(self, task: tuple[int, Documents]) -> tuple[int, list[bytes]]:
         number, text = task
         return sum(map(_size, text)), self.records(text, f"{self.seed}/{number}")
 
 
 def create(flags: Flags) -> None:
-    require(flags, "input_file", "output_file", "vocab_file")
+    require(
+        flags,
+        "input_file",
+        "output_file",
+        "spm_model_file" if flags.spm_model_file else "vocab_file",
+    )
+    sampling = _sampling(flags)
+    text = Text.given(flags, flags.do_lower_case, flags.dialect == "nvidia")
+    assert text is not None
     inputs = FilePatterns("--input_file", flags.input_file, in_directory="*.txt").expand()
-    outputs = shards.shard_paths(flags.output_file, flags.num_shards, [*inputs, flags.vocab_file])
-    sampling = Sampling(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Sampling)})
-    vocabulary, nvidia = read_vocabulary(flags.vocab_file), flags.dialect == "nvidia"
-    maker = _Maker(vocabulary, sampling, flags.do_lower_case, nvidia, flags.random_seed)
+    outputs = shards.shard_paths(flags.output_file, flags.num_shards, [*inputs, str(text.path)])
+    log.info("The vocabulary has %d tokens.", len(text.tokenizer.vocabulary))
+    # A tokenizer cannot be sent to another process, so this copy makes its own.
+    maker = _Maker(dataclasses.replace(text), sampling, flags.random_seed)
     size = sum(map(os.path.getsize, inputs))
 
     with shards.writing(outputs) as writer:
@@ -118,6 +138,18 @@ def create(flags: Flags) -> None:
         if not writer.count:
             raise InputError(f"--input_file: {flags.input_file} holds no text. Check the files.")
     log.info("Wrote %d records to %d file(s) in %s.", writer.count, len(outputs), outputs[0].parent)
+
+
+def _sampling(flags: Flags) -> Sampling:
+    own = ("ngram", "favor_shorter_ngram", "random_next_sentence", "do_permutation")
+    given = [name for name in own if flags[name].present]
+    is_albert = flags.dialect == "albert" or (not flags.dialect and (given or flags.spm_model_file))
+    if is_albert:
+        log.info("The dialect is albert.")
+        suggest(flags, do_whole_word_mask=True, max_seq_length=512, dupe_factor=40)
+    elif given:
+        log.warning("--%s is ignored in the %s dialect.", given[0], flags.dialect)
+    return fill(AlbertSampling if is_albert else Sampling, flags)
 
 
 def _require_memory(size: int, sampling: Sampling) -> None:
@@ -143,10 +175,10 @@ def _documents(paths: Sequence[str], max_characters: float = float("inf")) -> It
             document, characters = [], 0
 
 
-def _chunks(paths: Sequence[str]) -> Iterator[Text]:
+def _chunks(paths: Sequence[str]) -> Iterator[Documents]:
     """The last chunk takes in the remainder, which alone might be a single document."""
-    full: Text = []
-    filling: Text = []
+    full: Documents = []
+    filling: Documents = []
     characters = 0
     for document in _documents(paths, CHUNK_CHARACTERS // _MIN_DOCUMENTS_PER_CHUNK):
         filling.append(document)

@@ -1,84 +1,72 @@
-"""The flags of Google's and NVIDIA's `run_pretraining.py`, and what they mean in each."""
+"""The flags of Google's, NVIDIA's and ALBERT's `run_pretraining.py`."""
 
-from dataclasses import dataclass
+from typing import Any
 
+from harness.cli import run_flags
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
-
-
-@dataclass(frozen=True)
-class Dialect:
-    name: str
-    # Whether --train_batch_size is one rank's, or is split between the ranks.
-    batch_is_per_rank: bool
-    rate_scales_with_ranks: bool
-    # Whether Adam's decay is raised to meet the end of the warm-up.
-    continuous_decay: bool
-    defaults: dict[str, object]
-
+from harness.models.bert import dialects, starting
+from harness.models.bert.config import BertConfig
+from harness.models.bert.dialects import ALBERT, GOOGLE, NVIDIA, NVIDIA_EARLY, Dialect
 
 _LONG = {"max_seq_length": 512, "max_predictions_per_seq": 80}
-_SHORT = {"max_seq_length": 128, "max_predictions_per_seq": 20}
-
-GOOGLE = Dialect("google", False, False, False, {**_SHORT, "optimizer_type": "adam"})
-NVIDIA = Dialect("nvidia", True, True, True, {**_LONG, "optimizer_type": "lamb", "amp": True})
-NVIDIA_EARLY = Dialect("nvidia_early", True, False, False, {**_LONG, "optimizer_type": "adam"})
-_DIALECTS = {dialect.name: dialect for dialect in (GOOGLE, NVIDIA, NVIDIA_EARLY)}
+_DEFAULTS: dict[Dialect, dict[str, Any]] = {
+    GOOGLE: {"max_seq_length": 128, "max_predictions_per_seq": 20},
+    NVIDIA: {**_LONG, "optimizer_type": "lamb"},
+    NVIDIA_EARLY: _LONG,
+    ALBERT: {
+        "max_seq_length": 512,
+        "max_predictions_per_seq": 20,
+        "optimizer_type": "lamb",
+        "do_train": True,
+        "train_batch_size": 4096,
+        "eval_batch_size": 64,
+        "learning_rate": 0.00176,
+        "num_train_steps": 125000,
+        "num_warmup_steps": 3125,
+        "save_checkpoints_steps": 5000,
+    },
+}
 
 
 def define(flags: FlagSet) -> None:
     flags.group("BERT")
-    flags.input_file("bert_config_file", "The model's JSON config.")
+    starting.define_flags(flags)
     flags.choice(
         "dialect",
         None,
-        list(_DIALECTS),
-        "Whose meanings and defaults apply. Default: nvidia with --input_files_dir (--amp is then "
-        "on), nvidia_early with --input_file and --horovod or --use_fp16, and otherwise google.",
+        [dialect.name for dialect in _DEFAULTS],
+        "Whose meanings and defaults apply. Default: albert for that model, nvidia with "
+        "--input_files_dir (--amp is then on), nvidia_early with --input_file and --horovod or "
+        "--use_fp16, and otherwise google.",
     )
     flags.text("input_file", None, "Training records: a comma list of files or patterns.")
     flags.text("input_files_dir", None, "Training records: a comma list of directories.")
     flags.text("eval_files_dir", None, "Evaluation records. Default: those of --input_file.")
     flags.integer("max_seq_length", None, "Tokens in a record. Default: 128 (google) or 512.")
     flags.integer(
-        "max_predictions_per_seq", None, "Masked slots in a record. Default: 20 (google) or 80."
+        "max_predictions_per_seq", None, "Masked slots in a record. Default: 80 (nvidia) or 20."
     )
-    flags.integer(
-        "train_batch_size", 32, "Sequences in a micro-batch: of all ranks (google), or of each."
-    )
+    dialects.define_flags(flags)
     flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
-    flags.number("learning_rate", 5e-5, "Peak rate. The nvidia dialect multiplies it by the ranks.")
     flags.integer("num_warmup_steps", 10000, "Updates over which the rate rises from 0.", low=0)
-    flags.choice("optimizer_type", None, ("lamb", "adam"), "Default: lamb (nvidia) or adam.")
-
-
-def define_old_spellings(flags: FlagSet) -> None:
-    flags.alias("save_checkpoint_steps", "save_checkpoints_steps")
-    flags.alias("herring", "horovod")
-    flags.group("Old flags")
-    flags.switch("use_fp16", False, "Means --amp in the nvidia dialect, else --manual_fp16.")
+    flags.integer("start_warmup_step", 0, "The step at which the warm-up begins.", low=0)
+    flags.number("poly_power", None, "Power of the decay. Default: 0.5 for NVIDIA's LAMB, or 1.")
+    run_flags.define(flags)
+    dialects.define_old_spellings(flags)
     flags.switch("report_loss", True, "Accepted; the loss is always logged.")
-    flags.ignored(
-        ("use_tpu", "tpu_name", "tpu_zone", "gcp_project", "master", "num_tpu_cores"),
-        "TPUs are not supported, so the job runs on CPUs or GPUs.",
-    )
-    flags.ignored(("iterations_per_loop",), "it only set the length of the TPU loop.")
-    flags.ignored(("fastmath", "amp_fastmath"), "use --amp for tensor-core arithmetic.")
+    flags.number("masked_lm_budget", 0, "Must be 0: masks are made with the records.")
 
 
-def settle_dialect(flags: Flags) -> Dialect:
-    """Finds the dialect, and gives its defaults to the flags that the user left unset."""
+def settle_dialect(flags: Flags, config: BertConfig) -> Dialect:
     if flags.input_file and flags.input_files_dir:
         raise InputError("--input_file and --input_files_dir both name the records. Drop one.")
-    if flags.dialect:
-        dialect = _DIALECTS[flags.dialect]
-    elif flags.input_file:
-        dialect = NVIDIA_EARLY if flags.horovod or flags.use_fp16 else GOOGLE
-    else:
-        dialect = NVIDIA
-    if flags.use_fp16:
-        flags["amp" if dialect is NVIDIA or flags.amp else "manual_fp16"].parse("true")
-    for name, value in dialect.defaults.items():
-        if not flags[name].present and not (name == "amp" and flags.manual_fp16):
-            flags[name].value = value
-    return dialect
+    if flags.masked_lm_budget:
+        raise InputError(
+            "--masked_lm_budget asks for masking while training, which the original never had. "
+            "Drop it, and set harness.bert_data's --masked_lm_prob."
+        )
+    likely = NVIDIA
+    if flags.input_file:
+        likely = NVIDIA_EARLY if flags.horovod or flags.use_fp16 else GOOGLE
+    return dialects.settle(flags, config, likely, _DEFAULTS)

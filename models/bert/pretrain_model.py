@@ -5,27 +5,24 @@ from typing import Any
 
 from harness.bundle import ModelFn
 from harness.compat import Tensor, estimator, tf
-from harness.models.bert.config import BertConfig
+from harness.models.bert.config import AlbertConfig, BertConfig
+from harness.models.bert.dialects import Optimization
 from harness.models.bert.encoder import Encoder
-from harness.models.bert.layers import NORM_EPSILON, Layers
+from harness.models.bert.layers import Layers
 from harness.models.bert.layout import Packed
-from harness.models.bert.pretrain import Optimization
+from harness.models.bert.recipe import recipe
 from harness.nn import metrics
 from harness.nn.packing import Packing
-from harness.training.optimizers import AdamWeightDecay, Lamb
-from harness.training.schedules import WarmUpThenPolynomial
-from harness.training.train_op import Recipe
 
-_MANUAL_FP16_NORM_EPSILON = 1e-4
 _PREDICTION_COUNTS = 8
 
 
 def model_fn_builder(config: BertConfig, optimization: Optimization, manual_fp16: bool) -> ModelFn:
-    epsilon = _MANUAL_FP16_NORM_EPSILON if manual_fp16 else NORM_EPSILON
+    pair_task = "sentence_order" if isinstance(config, AlbertConfig) else "next_sentence"
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context = params["context"]
-        words, sentences = _predict(features, Layers(config, context.compute), epsilon)
+        words, sentences = _predict(features, Layers(config, context.compute), manual_fp16)
         mlm_loss = tf.reduce_sum(words.losses * words.weights) / (
             tf.reduce_sum(words.weights) + 1e-5
         )
@@ -35,12 +32,12 @@ def model_fn_builder(config: BertConfig, optimization: Optimization, manual_fp16
         if mode == estimator.ModeKeys.TRAIN:
             train_op = context.train_op.minimize(
                 loss,
-                _recipe(optimization),
+                recipe(optimization),
                 logged={"mlm_loss": mlm_loss, "nsp_loss": nsp_loss},
                 totals={"tokens": tf.reduce_sum(features["input_mask"])},
             )
             return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
-        scores = {**words.metrics("masked_lm"), **sentences.metrics("next_sentence")}
+        scores = {**words.metrics("masked_lm"), **sentences.metrics(pair_task)}
         return estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=scores)
 
     return model_fn
@@ -60,13 +57,13 @@ class _Classification:
 
 
 def _predict(
-    features: Mapping[str, Tensor], layers: Layers, epsilon: float
+    features: Mapping[str, Tensor], layers: Layers, manual_fp16: bool
 ) -> tuple[_Classification, _Classification]:
     compute, size = layers.compute, layers.config.hidden_size
     used = tf.not_equal(features["masked_lm_weights"], 0.0)
     # The heads read [CLS] and the masked positions, so the last layer computes no others.
     wanted = tf.pad(tf.where_v2(used, features["masked_lm_positions"], 0), [[0, 0], [1, 0]])
-    encoder = Encoder(layers, Packed(features["input_mask"], wanted, compute), epsilon)
+    encoder = Encoder(layers, Packed(features["input_mask"], wanted, compute), manual_fp16)
     outputs = tf.reshape(encoder.encode(features, wanted), [-1, wanted.shape[1], size])
 
     sizes = 1 if compute.whole_graph_compiled else _PREDICTION_COUNTS
@@ -85,29 +82,11 @@ def _predict(
 
 def word_logits(x: Tensor, encoder: Encoder, layers: Layers) -> Tensor:
     scope, config = "cls/predictions", layers.config
-    x = layers.activated(x, f"{scope}/transform/dense", config.hidden_size)
+    x = layers.activated(x, f"{scope}/transform/dense", config.embedding_width)
     x = layers.norm(x, f"{scope}/transform")
     logits = tf.matmul(x, encoder.word_table, transpose_b=True)
     return tf.nn.bias_add(logits, layers.vector(f"{scope}/output_bias", config.vocab_size))
 
 
 def sentence_logits(pooled: Tensor, layers: Layers) -> Tensor:
-    scope = "cls/seq_relationship"
-    weights = layers.matrix(f"{scope}/output_weights", 2, layers.config.hidden_size)
-    logits = tf.matmul(pooled, weights, transpose_b=True)
-    return tf.nn.bias_add(logits, layers.vector(f"{scope}/output_bias", 2))
-
-
-def _recipe(settings: Optimization) -> Recipe:
-    def weight_decay(name: str) -> float:
-        return 0.0 if "LayerNorm" in name or "bias" in name else 0.01
-
-    optimizer = Lamb if settings.optimizer == "lamb" else AdamWeightDecay
-    schedule = WarmUpThenPolynomial(
-        settings.peak_rate,
-        settings.warmup_steps,
-        settings.total_steps,
-        settings.decay_from,
-        settings.power,
-    )
-    return Recipe(optimizer(weight_decay), schedule, clip_norm=1.0)
+    return layers.scores(pooled, "cls/seq_relationship/", 2)

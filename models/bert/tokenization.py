@@ -7,6 +7,7 @@ than the originals do, so words are prepared here, with translation tables.
 import string
 import unicodedata
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from harness import files
@@ -25,7 +26,7 @@ _IDEOGRAPHS = (
 )
 
 
-def read_vocabulary(path: str) -> dict[str, int]:
+def read_vocabulary(path: str | Path) -> dict[str, int]:
     """A token's id is its line, counted from 0."""
     lines = list(files.read_lines(path, "--vocab_file", MAX_VOCABULARY_BYTES))
     while lines and not lines[-1].strip(" \t"):
@@ -63,7 +64,7 @@ class Tokenizer:
         from tokenizers import Tokenizer as Library
         from tokenizers import models, pre_tokenizers
 
-        self._lower_case = lower_case
+        self.vocabulary, self._lower_case = vocabulary, lower_case
         self._dropped = ("C",) if nvidia else ("Cc", "Cf")
         self._cleaning, self._splitting = _Table(self._clean), _Table(self._split)
         longest = 100 if nvidia else 200
@@ -82,6 +83,9 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         prepared = [" ".join(self.words(text)) for text in texts]
         return [list(encoding.ids) for encoding in self._library.encode_batch(prepared)]
+
+    def starts_word(self, token: str) -> bool:
+        return not token.startswith("##")
 
     def _clean(self, character: str) -> str:
         category = unicodedata.category(character)

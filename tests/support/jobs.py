@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import numpy as np
+import pytest
 
 from harness.data import example, tfrecord
 from tests.support.processes import Command, Forked
@@ -50,6 +51,12 @@ def write_examples(path, examples):
             floats = {name: x for name, x in features.items() if isinstance(x[0], float)}
             integers = {name: x for name, x in features.items() if name not in floats}
             file.write(tfrecord.frame(example.encode(integers, floats)))
+
+
+def read_examples(path):
+    with tfrecord.RecordFile(str(path)) as file:
+        payloads = [file.read(*place, pytest.fail) for place in file.walk(pytest.fail)]
+    return [{k: list(x) for k, (_, x) in example.decode(p).items()} for p in payloads]
 
 
 def flip_byte(path, offset):

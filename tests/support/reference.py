@@ -4,6 +4,8 @@ Gradients come from the complex-step method: every weight has a leading axis of 
 each copy carries a tiny imaginary part in one place.
 """
 
+import functools
+
 import numpy as np
 
 from tests.support.jobs import CONFIG
@@ -18,22 +20,23 @@ def _gelu(x):
     return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
-def forward(w, batch):
+def _dense(w, x, name):
+    return x @ w[f"{name}/kernel"][:, None] + w[f"{name}/bias"][:, None, None]
+
+
+def _norm(w, x, name):
+    x = x - x.mean(-1, keepdims=True)
+    gamma, beta = (w[f"{name}/LayerNorm/{part}"][:, None, None] for part in ("gamma", "beta"))
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-12) * gamma + beta
+
+
+def encode(w, batch):
     """Activations are [copy, batch, position, width]."""
 
-    def dense(x, name):
-        return x @ w[f"{name}/kernel"][:, None] + w[f"{name}/bias"][:, None, None]
-
-    def norm(x, name):
-        x = x - x.mean(-1, keepdims=True)
-        gamma, beta = (w[f"{name}/LayerNorm/{part}"][:, None, None] for part in ("gamma", "beta"))
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-12) * gamma + beta
+    dense, norm = functools.partial(_dense, w), functools.partial(_norm, w)
 
     def heads(x):
         return x.reshape(*x.shape[:3], CONFIG["num_attention_heads"], -1).swapaxes(2, 3)
-
-    def scores(x, table, bias):
-        return x @ w[table].swapaxes(1, 2)[:, None] + w[bias][:, None, None]
 
     x = w["bert/embeddings/word_embeddings"][:, batch["input_ids"]]
     x = x + w["bert/embeddings/token_type_embeddings"][:, batch["segment_ids"]]
@@ -51,6 +54,16 @@ def forward(w, batch):
         )
         inner = _gelu(dense(x, f"{layer}/intermediate/dense"))
         x = norm(x + dense(inner, f"{layer}/output/dense"), f"{layer}/output")
+    return x
+
+
+def forward(w, batch):
+    dense, norm = functools.partial(_dense, w), functools.partial(_norm, w)
+
+    def scores(x, table, bias):
+        return x @ w[table].swapaxes(1, 2)[:, None] + w[bias][:, None, None]
+
+    x = encode(w, batch)
     pooled = np.tanh(dense(x[:, :, :1], "bert/pooler/dense"))
     words = norm(_gelu(dense(x, "cls/predictions/transform/dense")), "cls/predictions/transform")
     sentence = "cls/seq_relationship/output"

@@ -1,0 +1,21 @@
+"""Fine-tunes BERT or ALBERT to classify or score texts and pairs, alone or under horovodrun.
+
+python -m harness.bert_classify --init_checkpoint=hf://google-bert/bert-base-uncased \\
+    --task_name=mrpc --data_dir=glue/MRPC --do_train --do_eval --output_dir=run
+python -m harness.bert_classify --model_name=bert-base-uncased --train_file=reviews.csv \\
+    --text_columns=review --label_column=stars --do_train --output_dir=run
+"""
+
+from harness.cli import program
+from harness.cli.flagset import Flags
+from harness.models.bert.classify import MODEL
+from harness.models.bert.classify_flags import define as define_flags
+from harness.training import entry
+
+
+def main(flags: Flags) -> None:
+    entry.run(MODEL, flags)
+
+
+if __name__ == "__main__":
+    program.run(main, define_flags)

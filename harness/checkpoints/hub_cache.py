@@ -1,0 +1,59 @@
+"""Lets a Hugging Face model stand wherever a checkpoint can, by importing it once."""
+
+import hashlib
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import files
+from harness.checkpoints import hub, lock
+from harness.checkpoints.manifest import MANIFEST_NAME
+from harness.checkpoints.store import Store
+from harness.errors import HarnessError, InputError
+from harness.version import __version__
+
+log = logging.getLogger(__name__)
+
+
+def resolve(name: str, flag: str) -> str:
+    """The directory of the imported checkpoint, or `name` itself if it is no such model."""
+    if not _is_published(name):
+        return name
+    try:
+        folder = hub.locate(name).absolute()
+    except HarnessError as error:
+        raise type(error)(f"{flag}: {error}") from None
+    cache = files.cache_directory() / "weights"
+    directory = cache / _identity(folder)
+    with lock.in_turn(cache, flag):
+        if not ((directory / MANIFEST_NAME).exists() and Store(directory).steps()):
+            log.info("Importing %s into %s.", name, directory)
+            with files.replacing(directory) as scratch:
+                _import(folder, scratch, flag)
+    return str(directory)
+
+
+def _is_published(name: str) -> bool:
+    folder = Path(name).expanduser()
+    is_theirs = (folder / hub.CONFIG).is_file() and not any(folder.glob("*.index"))
+    return name.startswith(hub.SCHEME) or is_theirs
+
+
+def _identity(folder: Path) -> str:
+    paths = [(folder / name).resolve() for name in hub.ALL_FILES if (folder / name).exists()]
+    facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(ascii([__version__, facts]).encode()).hexdigest()[:16]
+
+
+def _import(folder: Path, directory: Path, flag: str) -> None:
+    # A process's first session fixes its devices and threads, and that must be the job's own.
+    command = [sys.executable, "-m", "harness.weights", "import", str(folder)]
+    done = subprocess.run([*command, f"--output_dir={directory}"], capture_output=True, text=True)
+    lines = done.stderr.splitlines()
+    if done.returncode:
+        kind = InputError if done.returncode == InputError.exit_code else HarnessError
+        raise kind(f"{flag}: {(lines or ['the import was killed.'])[-1].removeprefix('error: ')}")
+    for line in lines:
+        if line.startswith("warning: "):
+            log.warning("%s", line.removeprefix("warning: "))

@@ -1,0 +1,90 @@
+"""Lists a checkpoint's tensors, and compares two checkpoints."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from harness.checkpoints import hub_cache, loading
+from harness.checkpoints.loading import Checkpoint
+from harness.errors import HarnessError
+
+# An average of the weights is not among them: it is what some models are meant to be served with.
+_SLOT = re.compile(r"adam_[mv]|accum|(Adam|RMSProp|Momentum|Adagrad|LARSOptimizer|LAMB)(_\d)?")
+_COUNTER = re.compile(
+    r"global_step|local_step|batch_finite|(current_)?loss_scale|(good|bad)_steps|beta[12]_power"
+)
+
+
+def open_named(name: str) -> Checkpoint:
+    return loading.locate(hub_cache.resolve(name, "the checkpoint"), "the checkpoint")
+
+
+def weight_names(checkpoint: Checkpoint) -> list[str]:
+    """All but the optimiser's slots and the counters."""
+
+    def is_state(name: str) -> bool:
+        owner, _, last = name.rpartition("/")
+        is_slot = owner in checkpoint.shapes and _SLOT.fullmatch(last)
+        return bool(is_slot or (_COUNTER.fullmatch(last) and not checkpoint.shapes[name]))
+
+    return sorted(name for name in checkpoint.shapes if not is_state(name))
+
+
+def show(name: str, with_state: bool) -> None:
+    checkpoint = open_named(name)
+    weights, manifest = weight_names(checkpoint), checkpoint.manifest()
+    names = sorted(checkpoint.shapes) if with_state else weights
+    width = max(map(len, names), default=0)
+    for key, value in loading.read_tensors(checkpoint, names):
+        shape, kind = str(checkpoint.shapes[key]), checkpoint.dtypes[key].name
+        print(f"{key:<{width}}  {kind:<8} {shape:<22} {_summary(np.asarray(value))}".rstrip())
+    values = sum(int(np.prod(checkpoint.shapes[key])) for key in weights)
+    step = "no step" if checkpoint.step is None else f"step {checkpoint.step}"
+    print(
+        f"{checkpoint.prefix}: {manifest.model if manifest else 'no manifest'}, {step}; "
+        f"{len(weights)} weights with {values:,} values, and "
+        f"{len(checkpoint.shapes) - len(weights)} tensors of training state."
+    )
+
+
+def diff(one: str, other: str, with_state: bool, tolerance: float) -> None:
+    sides = open_named(one), open_named(other)
+    left, right = (set(side.shapes if with_state else weight_names(side)) for side in sides)
+    lines = [f"{name}: only in {one}" for name in sorted(left - right)]
+    lines += [f"{name}: only in {other}" for name in sorted(right - left)]
+    shared, largest = sorted(left & right), 0.0
+    tensors = (loading.read_tensors(side, shared) for side in sides)
+    for (name, first), (_, second) in zip(*tensors, strict=True):
+        if np.shape(first) != np.shape(second):
+            lines.append(f"{name}: shape {list(np.shape(first))}, and {list(np.shape(second))}")
+            continue
+        gap = _largest_gap(np.asarray(first), np.asarray(second))
+        largest = max(largest, gap)
+        if gap > tolerance:
+            lines.append(f"{name}: differs by up to {gap:.3g}")
+    print(
+        *lines,
+        f"{len(shared)} tensors are in both; the largest difference is {largest:.3g}.",
+        sep="\n",
+    )
+    if lines:
+        raise HarnessError(f"the checkpoints differ in {len(lines)} tensor(s).")
+
+
+def _is_text(value: Any) -> bool:
+    return value.dtype.kind in "OSU"
+
+
+def _summary(value: Any) -> str:
+    if _is_text(value) or not value.size:
+        return ""
+    if not value.ndim:
+        return str(value)
+    return f"mean {value.mean(dtype=float):<10.3g} deviation {value.std(dtype=float):.3g}"
+
+
+def _largest_gap(first: Any, second: Any) -> float:
+    if _is_text(first) or _is_text(second):
+        return 0.0 if np.array_equal(first, second) else float("inf")
+    return float(np.abs(first.astype(float) - second).max(initial=0))

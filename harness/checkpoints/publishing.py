@@ -1,0 +1,56 @@
+"""A checkpoint's weights without the state of training: as a checkpoint, or for Hugging Face."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from harness import files, models
+from harness.bundle import Imported, find_model
+from harness.checkpoints import assets, hub, importing, inspecting, loading, lock
+from harness.checkpoints.store import Store
+from harness.cli.flagset import Flags
+from harness.compat import tf
+from harness.errors import InputError
+from harness.export import inference
+
+log = logging.getLogger(__name__)
+
+
+def strip(name: str, store: Store) -> None:
+    checkpoint = inspecting.open_named(name)
+    kept = inspecting.weight_names(checkpoint)
+    tensors, step = dict(loading.read_tensors(checkpoint, kept)), checkpoint.step or 0
+    with (
+        lock.exclusive(store.directory, "--output_dir"),
+        importing.staged(store, step, tensors, checkpoint.manifest()),
+    ):
+        assets.write(store.directory, assets.read_all(checkpoint.prefix.parent))
+    dropped = len(checkpoint.shapes.keys() - {*kept, "global_step"})
+    log.info(
+        "Wrote %s with %d weights, and without %d others.", store.prefix(step), len(kept), dropped
+    )
+
+
+def export(name: str, flags: Flags, folder: Path) -> None:
+    checkpoint = inspecting.open_named(name)
+    found = checkpoint.describe()
+    for model in map(find_model, [found.model] if found.model else models.NAMES):
+        if model.publish and (described := model.recognise(found, flags)):
+            break
+    else:
+        raise InputError(
+            f"{checkpoint.prefix} is not of a model that can be exported so. "
+            "'python -m harness.weights --help' says which can; harness.freeze takes the others."
+        )
+    serving = model.serving(*described)
+    # Building the model proves that the config is the checkpoint's.
+    with inference.restored(serving, checkpoint, "the checkpoint") as restored:
+        weights = restored.session.run({x.op.name: x for x in tf.global_variables()})
+    carried = assets.read(checkpoint.prefix.parent, serving.assets)
+    tensors, others = model.publish(Imported(*described, weights, carried))
+    files.make_directory(folder.parent, "--output_dir")
+    with files.replacing(folder.resolve()) as scratch:
+        hub.write(scratch, tensors, others)
+    size = sum(map(np.size, tensors.values()))
+    log.info("Exported %s (%s values) to %s.", checkpoint.prefix, f"{size:,}", folder)

@@ -1,0 +1,183 @@
+"""Named columns of TSV, CSV and JSON Lines files."""
+
+import csv
+import itertools
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import files
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# A title, or a spreadsheet's notes, may stand above the header.
+MAX_LINES_ABOVE_HEADER = 20
+_DELIMITERS = {".tsv": "\t,;", ".txt": "\t,;", ".csv": ",;\t|"}
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+
+class Row(NamedTuple):
+    line: int
+    cells: Sequence[str]
+
+
+def is_table(path: str) -> bool:
+    return Path(path).suffix.lower() in (*_DELIMITERS, *_JSON_SUFFIXES)
+
+
+def find_columns(cells: Sequence[str], names: Sequence[str]) -> list[int] | None:
+    """Where a header has each name. Case and outer spaces count only between two alike."""
+    exact, loose = [cell.strip() for cell in cells], [cell.strip().casefold() for cell in cells]
+    if not all(name.casefold() in loose for name in names):
+        return None
+    return [exact.index(x) if x in exact else loose.index(x.casefold()) for x in names]
+
+
+@dataclass(frozen=True)
+class Table:
+    path: str
+    flag: str
+
+    def error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self.flag}: {self.path}, line {line}: {problem}")
+
+    def split(self, delimiter: str = "\t") -> Iterator[Row]:
+        """Every line that holds anything, with no regard for quotes."""
+        for number, line in enumerate(files.read_lines(self.path, self.flag), 1):
+            if line.replace(delimiter, "").strip():
+                yield Row(number, line.split(delimiter))
+
+    def has(self, names: Sequence[str]) -> bool:
+        if self._is_json:
+            return any(find_columns(list(x), names) for _, x in itertools.islice(self._json(), 1))
+        return self._header(names) is not None
+
+    def select(self, names: Sequence[str]) -> Iterator[Row]:
+        """The cells of those columns, in that order."""
+        return self._select_json(names) if self._is_json else self._select_delimited(names)
+
+    @property
+    def _is_json(self) -> bool:
+        return Path(self.path).suffix.lower() in _JSON_SUFFIXES
+
+    def _json(self) -> Iterator[tuple[int, dict[str, object]]]:
+        for number, line in enumerate(files.read_lines(self.path, self.flag), 1):
+            if line.lstrip().startswith("[") or line.strip() == "{":
+                raise self.error(number, "this is not JSON Lines. Write one object a line.")
+            if line.strip():
+                where = f"{self.flag}: {self.path}, line {number}"
+                yield number, files.parse_json_object(line, where)
+
+    def _select_json(self, names: Sequence[str]) -> Iterator[Row]:
+        for number, content in self._json():
+            keys, values = list(content), list(content.values())
+            cells = []
+            for name in names:
+                place = find_columns(keys, [name])
+                value = values[place[0]] if place else None
+                if value is None or isinstance(value, dict | list):
+                    raise self.error(
+                        number,
+                        f"{name!r} is missing, or is not text or a number. The line has "
+                        f"{_some(keys)}. Correct it, or name another column.",
+                    )
+                cells.append(value if isinstance(value, str) else json.dumps(value))
+            yield Row(number, cells)
+
+    def _header(self, names: Sequence[str]) -> tuple[str, Row] | None:
+        """The delimiter, and the first row that has all the names."""
+        top = itertools.islice(files.read_lines(self.path, self.flag), MAX_LINES_ABOVE_HEADER + 1)
+        csv.field_size_limit(files.MAX_LINE_CHARACTERS)
+        for number, line in enumerate(top, 1):
+            for delimiter in _DELIMITERS[Path(self.path).suffix.lower()]:
+                plain = line.replace("\r", " ").replace("\0", "")
+                cells = next(csv.reader([plain], delimiter=delimiter, skipinitialspace=True), [])
+                if find_columns(cells, names):
+                    return delimiter, Row(number, cells)
+        return None
+
+    def _select_delimited(self, names: Sequence[str]) -> Iterator[Row]:
+        found = self._header(names)
+        if found is None:
+            first = next(self.split(), Row(1, ["nothing"]))
+            raise self.error(
+                first.line,
+                f"no header names the column(s) {_some(names)}. The file starts with "
+                f"{_some(first.cells)}. Name its columns, or add a header.",
+            )
+        delimiter, header = found
+        places = find_columns(header.cells, names) or []
+        for place in places:
+            if header.cells.count(header.cells[place]) > 1:
+                raise self.error(
+                    header.line, f"{header.cells[place]!r} names two columns. Keep one."
+                )
+        if any(row.line < header.line for row in itertools.islice(self.split(delimiter), 1)):
+            log.info("%s: the header is line %d of %s.", self.flag, header.line, self.path)
+        for row in self._body(delimiter, header):
+            if problem := _misfit(row, header, max(places)):
+                raise self.error(row.line, problem)
+            # Joined files repeat their header.
+            if [row.cells[at].strip() for at in places] != [
+                header.cells[at].strip() for at in places
+            ]:
+                yield Row(row.line, [row.cells[place] for place in places])
+
+    def _body(self, delimiter: str, header: Row) -> Iterator[Row]:
+        """Most TSV files have no quoting, and a text there may open a quote that it never ends."""
+
+        def lines() -> Iterator[Row]:
+            return (row for row in self.split(delimiter) if row.line > header.line)
+
+        if delimiter == "\t":
+            ragged = next((row for row in lines() if len(row.cells) != len(header.cells)), None)
+            if ragged is None or not self._parses(delimiter, header):
+                return (Row(row.line, list(map(_unquoted, row.cells))) for row in lines())
+        return self._parsed(delimiter, header)
+
+    def _parses(self, delimiter: str, header: Row) -> bool:
+        try:
+            rows = self._parsed(delimiter, header)
+            return all(len(row.cells) == len(header.cells) for row in rows)
+        except InputError:
+            return False
+
+    def _parsed(self, delimiter: str, header: Row) -> Iterator[Row]:
+        lines = itertools.islice(files.read_lines(self.path, self.flag), header.line, None)
+        plain = (line.replace("\r", " ").rstrip(" ") + "\n" for line in lines)
+        reader = csv.reader(plain, delimiter=delimiter, strict=True, skipinitialspace=True)
+        start = header.line + 1
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield Row(start, cells)
+                start = header.line + reader.line_num + 1
+        except csv.Error as error:
+            raise self.error(
+                start, f"the quotes do not match ({error}). Double each quote inside a quoted cell."
+            ) from None
+
+
+def _misfit(row: Row, header: Row, last_needed: int) -> str | None:
+    named = max(place for place, cell in enumerate(header.cells) if cell.strip()) + 1
+    counts = f"the row has {len(row.cells)} column(s), and the header has {named}."
+    if len(row.cells) < max(named, last_needed + 1):
+        return f"{counts} Add the missing one, or remove the row."
+    if "".join(row.cells[len(header.cells) :]).strip():
+        return f"{counts} Put quotes around a cell that holds the delimiter."
+    return None
+
+
+def _unquoted(cell: str) -> str:
+    quoted = _WHOLLY_QUOTED.fullmatch(cell)
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12])

@@ -1,0 +1,202 @@
+"""The flags, the length of training and the features of both fine-tuning programs."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import files
+from harness.bundle import Found, Job
+from harness.checkpoints import hub
+from harness.checkpoints.heritage import Heritage
+from harness.cli import run_flags
+from harness.cli.flagset import MAX_INTEGER, Flags, FlagSet, forward, require, suggest
+from harness.data import record_cache
+from harness.data.discovery import FilePatterns
+from harness.errors import InputError
+from harness.models.bert import dialects, starting, text
+from harness.models.bert.config import BertConfig
+from harness.models.bert.dialects import GOOGLE, NVIDIA, Dialect, Optimization
+from harness.models.bert.text import Text
+
+log = logging.getLogger(__name__)
+
+ONNX_REMEDY = (
+    "run 'python -m harness.freeze --checkpoint=DIRECTORY --format=onnx --output_file=model.onnx'."
+)
+# Raise it when the same inputs give other features, so that cached ones are made again.
+_FEATURES_VERSION = 1
+# Google's programs have none of these. NVIDIA's scripts always pass both --amp and --use_xla.
+_NVIDIAS_FLAGS = (
+    "horovod",
+    "use_fp16",
+    "use_trt",
+    "optimizer_type",
+    "eval_script",
+    "export_triton",
+)
+
+
+def define_flags(flags: FlagSet, dialect_names: list[str]) -> None:
+    flags.group("Model")
+    flags.text("model_name", None, "A Hugging Face name or folder, for --init_checkpoint.")
+    starting.define_flags(flags)
+    text.define_flags(flags)
+    flags.integer("max_seq_length", 128, "Tokens in an input.", low=5)
+    flags.text("cached_dir", None, "Where features are kept. Default: OUTPUT_DIR/features.")
+    flags.group("Fine-tuning")
+    flags.choice(
+        "dialect",
+        None,
+        dialect_names,
+        "Whose meanings and defaults apply. Default: albert for that model; nvidia with --horovod, "
+        "--optimizer_type, --use_fp16, --use_trt, or both --[no]amp and --[no]use_xla; "
+        "and otherwise google.",
+    )
+    dialects.define_flags(flags)
+    flags.number(
+        "num_train_epochs", 3.0, "Passes over the examples, unless --num_train_steps is given."
+    )
+    flags.number(
+        "warmup_proportion", 0.1, "Share of the updates over which the rate rises.", high=1
+    )
+    flags.integer("num_warmup_steps", None, "That number of updates, in its place.", low=0)
+    flags.switch("do_predict", False, "Write the model's answers for the prediction data.")
+    flags.integer("predict_batch_size", 8, "Sequences in a prediction batch.")
+    run_flags.define(flags)
+    flags.default(max_eval_steps=0, display_loss_steps=10, num_train_steps=None)
+    dialects.define_old_spellings(flags)
+    flags.alias("epochs", "num_train_epochs")
+    flags.switch("use_trt", False, "Accepted; for TensorRT, export the model as ONNX.")
+
+
+@dataclass(frozen=True)
+class FineTuning:
+    flags: Flags
+    ranks: int
+    heritage: Heritage
+    config: BertConfig
+    dialect: Dialect
+    text: Text | None
+
+    @classmethod
+    def read(
+        cls, flags: Flags, ranks: int, defaults: dict[Dialect, dict[str, Any]]
+    ) -> "FineTuning":
+        _forward_model_name(flags)
+        if flags.use_trt:
+            log.warning("--use_trt is ignored. For TensorRT, %s", ONNX_REMEDY)
+        suggest(flags, num_train_steps=1)
+        require(flags, "output_dir")
+        files.require_local_directory(Path(flags.output_dir).expanduser(), "--output_dir")
+        heritage = Heritage(flags)
+        config = starting.read_config(flags, heritage)
+        dialect = dialects.settle(flags, config, _likely_dialect(flags), defaults)
+        run_flags.read(flags)  # Its errors must not wait for the features.
+        if (earlier := heritage.resumed()) and not flags.do_train:
+            suggest(
+                flags, max_seq_length=earlier.serving.get("max_seq_length", flags.max_seq_length)
+            )
+        starting.require_positions(config, flags.max_seq_length)
+        if found := Text.settle(flags, heritage, dialect is NVIDIA):
+            found.require_fit(config)
+        return cls(flags, ranks, heritage, config, dialect, found)
+
+    def require_text(self) -> Text:
+        if self.text is None:
+            raise InputError("--vocab_file is required, since no checkpoint supplies one. Give it.")
+        return self.text
+
+    @property
+    def batch_size(self) -> int:
+        return dialects.batch_per_rank(self.flags, self.dialect, self.ranks)
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.ranks * int(self.flags.num_accumulation_steps)
+
+    def optimization(self, count_examples: Callable[[], int]) -> Optimization:
+        """Also sets --num_train_steps."""
+        flags = self.flags
+        if flags.do_train and not flags["num_train_steps"].present and self._counts_epochs:
+            count, epochs = count_examples(), flags.num_train_epochs
+            steps = count / self.global_batch * epochs
+            if not 1 <= steps <= MAX_INTEGER:
+                raise InputError(
+                    f"--num_train_epochs={epochs:g} over {count} example(s), in batches of "
+                    f"{self.global_batch}, makes {steps:.2g} updates. Change one of them."
+                )
+            flags["num_train_steps"].value = int(steps)
+        warmup = flags.num_warmup_steps
+        if warmup is None or self._prefers_proportion:
+            warmup = int(flags.num_train_steps * flags.warmup_proportion)
+        return dialects.optimization(flags, self.dialect, self.ranks, warmup)
+
+    def features(
+        self, name: str, flag: str, path: str, settings: Any, make: Callable[[], Iterable[bytes]]
+    ) -> FilePatterns:
+        """Records for the file at `path`, which also get the original's name in --output_dir."""
+        flags, vocabulary = self.flags, self.require_text()
+        output_dir = Path(flags.output_dir).expanduser()
+        directory = Path(flags.cached_dir or output_dir / "features").expanduser()
+        tokens = [vocabulary.stated, vocabulary.nvidia, flags.max_seq_length]
+        inputs = [_FEATURES_VERSION, files.digest(path, flag), tokens, settings]
+        where = "--cached_dir" if flags.cached_dir else "--output_dir"
+        made = record_cache.cached(directory, where, name, inputs, make)
+        record_cache.show(made, output_dir / f"{name}.tf_record")
+        return FilePatterns(flag, str(made))
+
+    def job(self, job: Job, optimization: Optimization) -> Job:
+        """Adds what both programs state and check."""
+        facts: dict[str, Any] = {"dialect": self.dialect.name}
+        if self.flags.do_train:
+            steps = {"steps": optimization.total_steps, "warmup_steps": optimization.warmup_steps}
+            facts.update(**optimization.facts, **steps)
+
+        def adapt(found: Found | None) -> Job:
+            starting.require_encoder(self.config, self.flags, found)
+            return dataclasses.replace(whole, init_name=starting.init_name(self.flags, found))
+
+        serving = {"max_seq_length": self.flags.max_seq_length, **job.serving}
+        whole = dataclasses.replace(
+            job,
+            config={
+                **dataclasses.asdict(self.config),
+                **(self.text.stated if self.text else {}),
+                **job.config,
+            },
+            serving={**serving, "tokenizer": "nvidia"} if self.dialect is NVIDIA else serving,
+            train_flops_per_example=3 * self.config.forward_flops(self.flags.max_seq_length),
+            facts={**facts, **job.facts},
+            assets=self.text.assets if self.text else {},
+            best_name=self.dialect.best_name,
+            adapt=adapt,
+        )
+        return whole
+
+    @property
+    def _counts_epochs(self) -> bool:
+        return self.dialect is not dialects.ALBERT or bool(self.flags["num_train_epochs"].present)
+
+    @property
+    def _prefers_proportion(self) -> bool:
+        flags = self.flags
+        return bool(flags["warmup_proportion"].present and not flags["num_warmup_steps"].present)
+
+
+def _forward_model_name(flags: Flags) -> None:
+    if not (name := flags.model_name):
+        return
+    if flags.init_checkpoint:
+        raise InputError("--model_name and --init_checkpoint both name the weights. Drop one.")
+    if not Path(name).expanduser().exists() and not name.startswith(hub.SCHEME):
+        # Google's models had no owner in their names when such scripts were written.
+        flags["model_name"].value = hub.SCHEME + (name if "/" in name else f"google-bert/{name}")
+    forward(flags, "model_name", "init_checkpoint")
+
+
+def _likely_dialect(flags: Flags) -> Dialect:
+    is_nvidias = any(name in flags and flags[name].present for name in _NVIDIAS_FLAGS)
+    return NVIDIA if is_nvidias or (flags["amp"].present and flags["use_xla"].present) else GOOGLE

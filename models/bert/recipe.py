@@ -1,0 +1,24 @@
+"""The optimiser, schedule and clipping of every BERT program."""
+
+from harness.models.bert.dialects import Optimization
+from harness.training.optimizers import AdamWeightDecay, Lamb, UncorrectedLamb
+from harness.training.schedules import WarmUpThenPolynomial
+from harness.training.train_op import Recipe
+
+_OPTIMIZERS = {"adam": AdamWeightDecay, "lamb": Lamb, "uncorrected_lamb": UncorrectedLamb}
+
+
+def recipe(settings: Optimization) -> Recipe:
+    schedule = WarmUpThenPolynomial(
+        settings.peak_rate,
+        settings.warmup_steps,
+        settings.total_steps,
+        settings.decay_from,
+        settings.power,
+        delay=settings.first_step,
+    )
+    return Recipe(_OPTIMIZERS[settings.optimizer](_weight_decay), schedule, clip_norm=1.0)
+
+
+def _weight_decay(name: str) -> float:
+    return 0.0 if "LayerNorm" in name or "bias" in name else 0.01

@@ -1,0 +1,176 @@
+"""A model's vocabulary, and texts as its three inputs."""
+
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import files
+from harness.checkpoints.heritage import Heritage
+from harness.cli.flagset import Flags, FlagSet
+from harness.data.schema import Bound, Feature
+from harness.errors import InputError
+from harness.models.bert.config import BertConfig
+from harness.models.bert.sentence_pieces import SentencePieces
+from harness.models.bert.tokenization import MAX_VOCABULARY_BYTES, Tokenizer, read_vocabulary
+
+INPUTS = ("input_ids", "input_mask", "segment_ids")
+WORD_PIECES, SENTENCE_PIECES = "vocab.txt", "spiece.model"
+# The first that is given counts: ALBERT's scripts name both.
+FLAG_OF_ASSET = {SENTENCE_PIECES: "spm_model_file", WORD_PIECES: "vocab_file"}
+_ALBERTS_NAME = "30k-clean.model"
+_RELEASE = re.compile(r"(uncased|multilingual|chinese|cased|multi_cased)_L-\d+_H-\d+_A-\d+")
+_TEXTS_AT_ONCE = 1024
+
+
+def define_flags(flags: FlagSet) -> None:
+    flags.input_file("vocab_file", "The WordPiece vocabulary. Default: the checkpoint's.")
+    flags.input_file("spm_model_file", "A SentencePiece model to use in its place.")
+    flags.switch("do_lower_case", None, "Lower the case. Default: as the checkpoint, or else on.")
+
+
+@dataclass(frozen=True)
+class Text:
+    """How text becomes ids. `asset` is WORD_PIECES or SENTENCE_PIECES."""
+
+    asset: str
+    path: Path
+    lower_case: bool
+    nvidia: bool = False
+
+    @classmethod
+    def given(cls, flags: Flags, lower_case: bool, nvidia: bool = False) -> "Text | None":
+        for asset, flag in FLAG_OF_ASSET.items():
+            if path := flags[flag].value:
+                return cls(asset, Path(path).expanduser(), lower_case, nvidia)
+        return None
+
+    @classmethod
+    def inherited(
+        cls, heritage: Heritage, lower_case: bool | None = None, nvidia: bool = False
+    ) -> "Text | None":
+        """Without `lower_case`, there is one only if a manifest says which case it has."""
+        lower_case = heritage.stated("do_lower_case") if lower_case is None else lower_case
+        path = heritage.file(SENTENCE_PIECES, _ALBERTS_NAME, WORD_PIECES)
+        if path is None or lower_case is None:
+            return None
+        return cls(
+            WORD_PIECES if path.name == WORD_PIECES else SENTENCE_PIECES, path, lower_case, nvidia
+        )
+
+    @classmethod
+    def settle(cls, flags: Flags, heritage: Heritage, nvidia: bool) -> "Text | None":
+        lower_case = _lower_case(flags, heritage)
+        return cls.given(flags, lower_case, nvidia) or cls.inherited(heritage, lower_case, nvidia)
+
+    @functools.cached_property
+    def assets(self) -> dict[str, bytes]:
+        if self.asset == SENTENCE_PIECES:
+            return {
+                self.asset: files.read_bytes(self.path, "--spm_model_file", MAX_VOCABULARY_BYTES)
+            }
+        read_vocabulary(self.path)
+        lines = files.read_lines(self.path, "--vocab_file")
+        clean = "\n".join(line.strip(" \t") for line in lines).rstrip("\n")
+        return {self.asset: f"{clean}\n".encode()}
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """For `Job.config`, so that a run is never continued with other ids."""
+        return describe(self.assets[self.asset], self.lower_case)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | SentencePieces:
+        if self.asset == SENTENCE_PIECES:
+            where = f"--spm_model_file: {self.path}"
+            return SentencePieces(self.assets[self.asset], self.lower_case, where)
+        return Tokenizer(read_vocabulary(self.path), self.lower_case, self.nvidia)
+
+    def require_fit(self, config: BertConfig) -> None:
+        if max(self.tokenizer.vocabulary.values()) >= config.vocab_size:
+            raise InputError(
+                f"--{FLAG_OF_ASSET[self.asset]}: {self.path} has more than the model's "
+                f"{config.vocab_size} tokens. Give the vocabulary that it was trained with."
+            )
+
+    def inputs(self, segments: Sequence[Sequence[int]], length: int) -> dict[str, list[int]]:
+        """[CLS], then each segment and a [SEP], then padding."""
+        vocabulary = self.tokenizer.vocabulary
+        ids, types = [vocabulary["[CLS]"]], [0]
+        for number, segment in enumerate(segments):
+            ids += [*segment, vocabulary["[SEP]"]]
+            types += [number] * (len(segment) + 1)
+        padding = [0] * (length - len(ids))
+        rows = (ids, [1] * len(ids), types)
+        return {name: row + padding for name, row in zip(INPUTS, rows, strict=True)}
+
+    def cut_inputs(
+        self, examples: Iterable[Sequence[str]], length: int
+    ) -> Iterator[dict[str, list[int]]]:
+        """For each text or pair. What is too long loses the end of its longer text."""
+        remaining = iter(examples)
+        while batch := list(itertools.islice(remaining, _TEXTS_AT_ONCE)):
+            encoded = iter(self.tokenizer.encode([text for texts in batch for text in texts]))
+            for texts in batch:
+                yield self.inputs(_cut([next(encoded) for _ in texts], length), length)
+
+
+def describe(content: bytes, lower_case: bool) -> dict[str, Any]:
+    return {"vocabulary": hashlib.sha256(content).hexdigest()[:16], "do_lower_case": lower_case}
+
+
+def token_features(config: BertConfig, length: int) -> tuple[Feature, ...]:
+    tokens = Bound(length, "--max_seq_length")
+    words = Bound(config.vocab_size, "vocab_size in --bert_config_file")
+    types = Bound(config.type_vocab_size, "type_vocab_size in --bert_config_file")
+    limits = zip(INPUTS, (words, Bound(2), types), strict=True)
+    return tuple(Feature(name, "int64", tokens, limit) for name, limit in limits)
+
+
+def for_export(flags: Flags, stated: Mapping[str, Any], config: BertConfig) -> Text:
+    """The vocabulary for `harness.predict`."""
+    lower_case = stated.get("do_lower_case", True)
+    lower_case = lower_case if flags.do_lower_case is None else flags.do_lower_case
+    text = Text.given(flags, lower_case, stated.get("tokenizer") == "nvidia")
+    if text is None:
+        raise InputError("--vocab_file is required, since none lies beside the export. Give it.")
+    text.require_fit(config)
+    if stated.get("vocabulary") not in (None, text.stated["vocabulary"]):
+        raise InputError(
+            f"{text.path} is not the vocabulary that the model was trained with. Give that."
+        )
+    return text
+
+
+def release_case(checkpoint: str) -> bool | None:
+    """Whether the directory of one of Google's releases holds an uncased model."""
+    path = Path(checkpoint)
+    names = (path.name, path.parent.name)
+    release = next(filter(None, map(_RELEASE.fullmatch, names)), None)
+    return release[1] not in ("cased", "multi_cased") if release else None
+
+
+def _lower_case(flags: Flags, heritage: Heritage) -> bool:
+    given: bool | None = flags.do_lower_case
+    known = release_case(flags.init_checkpoint or "")
+    if None not in (given, known) and given != known:
+        raise InputError(
+            f"--do_lower_case={given} contradicts {flags.init_checkpoint}, which is "
+            f"{'uncased' if known else 'cased'}. Drop the flag."
+        )
+    if given is None and known is None:
+        known = heritage.stated("do_lower_case")
+    return next(choice for choice in (given, known, True) if choice is not None)
+
+
+def _cut(segments: list[list[int]], length: int) -> list[list[int]]:
+    first, *rest = segments
+    if not any(rest):  # As in the originals, an empty second text is none.
+        return [first[: length - 2]]
+    room, second = length - 3, rest[0]
+    kept = min(len(second), max(room // 2, room - len(first)))
+    return [first[: room - kept], second[:kept]]
