@@ -1,4 +1,4 @@
-"""Times the one of Google's programs that is named first. Runs on Python 3.7, with TensorFlow 1.15."""
+"""Times Google's program of the name given first. Runs on Python 3.7, with TensorFlow 1.15."""
 
 from __future__ import annotations
 

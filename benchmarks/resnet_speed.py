@@ -6,7 +6,6 @@ PHOTOS is a folder of JPEGs. Ours decodes and augments them; the peers reuse one
 """
 
 import argparse
-import collections
 import functools
 import statistics
 import sys
@@ -61,33 +60,29 @@ def main() -> None:
     arguments = parser.parse_args()
     old_python = arguments.original_python or common.original_environment()
     torch_python = arguments.torch_python or common.torch_environment()
-    print(common.machine(), flush=True)
 
-    figures: dict[str, list[float]] = collections.defaultdict(list)
-    waits = figures["input wait, % of the step (target under 3)"]
-    with tempfile.TemporaryDirectory() as scratch:
-        write_photos(arguments.photos, Path(scratch))
+    def one_round(number: int) -> dict[str, float]:
+        waits: list[float] = []
         programs = {
             "TensorFlow 1.15": functools.partial(peer, old_python, "original_resnet.py"),
             "harness": functools.partial(ours, Path(scratch), waits),
             "PyTorch": functools.partial(peer, torch_python, "torch_resnet.py", "train"),
         }
-        for number in range(arguments.rounds):
-            peak = float(common.run([sys.executable, "-m", "benchmarks.matmul_peak"])[0])
-            order = reversed(programs) if number % 2 else iter(programs)
-            rates = {name: programs[name]() for name in order}
-            rate = rates["harness"]
-            found = {
-                **{f"{name}, images/s": rates[name] for name in programs},
-                "against TensorFlow 1.15 (target 1.6)": rate / rates["TensorFlow 1.15"],
-                "against PyTorch (target 1.1)": rate / rates["PyTorch"],
-                f"share of peak, at {GIGAFLOPS} GFLOP an image": rate * GIGAFLOPS / peak,
-            }
-            print(f"round {number + 1}:", *(f"{x:.2f}" for x in found.values()), flush=True)
-            for name, value in found.items():
-                figures[name].append(value)
-    for name, values in figures.items():
-        print(f"{name:<50}{common.spread(values)}")
+        peak = float(common.run([sys.executable, "-m", "benchmarks.matmul_peak"])[0])
+        order = reversed(programs) if number % 2 else iter(programs)
+        rates = {name: programs[name]() for name in order}
+        rate = rates["harness"]
+        return {
+            **{f"{name}, images/s": rates[name] for name in programs},
+            "against TensorFlow 1.15 (target 1.6)": rate / rates["TensorFlow 1.15"],
+            "against PyTorch (target 1.1)": rate / rates["PyTorch"],
+            f"share of peak, at {GIGAFLOPS} GFLOP an image": rate * GIGAFLOPS / peak,
+            "input wait, % of the step (target under 3)": max(waits),
+        }
+
+    with tempfile.TemporaryDirectory() as scratch:
+        write_photos(arguments.photos, Path(scratch))
+        common.report_rounds(one_round, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def test_sentence_pieces(corpus):
     ]
 
 
-def instances(**changes):
+def make_maker(**changes):
     """Tokens count up through each document. Every third continues a word."""
     tokens = [
         "[UNK]",
@@ -67,7 +67,11 @@ def instances(**changes):
         "do_permutation": False,
     }
     sampling = AlbertSampling(200, 30, 0.15, 0, 20, True, **{**settings, **changes})
-    maker = AlbertInstanceMaker(Tokenizer({x: n for n, x in enumerate(tokens)}, True), sampling)
+    return AlbertInstanceMaker(Tokenizer({x: n for n, x in enumerate(tokens)}, True), sampling)
+
+
+def instances(**changes):
+    maker = make_maker(**changes)
     documents = np.arange(4, 1804).reshape(10, 10, 18).tolist()
     for payload in itertools.chain.from_iterable(maker.make(documents, random.Random(0))):
         found = {name: np.array(values) for name, (_, values) in example.decode(payload).items()}
@@ -97,15 +101,16 @@ def test_pairs_are_swapped_and_whole_words_are_masked():
     assert 0.4 < np.mean(labels) < 0.6
 
 
-def test_the_length_of_masked_runs_follows_the_flags():
-    def mean_run(**changes):
-        rows = [found["positions"] for found in instances(**changes)]
-        return sum(map(len, rows)) / sum(1 + (np.diff(row) > 1).sum() for row in rows)
-
-    single = mean_run(ngram=1)
-    # Weights of 1, 1/2 and 1/3 give 18/11 words, and the reverse 26/11.
-    assert mean_run() / single == pytest.approx(18 / 11, rel=0.1)
-    assert mean_run(favor_shorter_ngram=False) / single == pytest.approx(26 / 11, rel=0.15)
+@pytest.mark.parametrize(("shorter", "weights"), [(True, [6, 3, 2]), (False, [2, 3, 6])])
+def test_the_length_of_masked_runs(shorter, weights):
+    words = [[position] for position in range(300000)]
+    chosen = sorted(
+        make_maker(favor_shorter_ngram=shorter)._runs(words, 3000, set(), random.Random(0))
+    )
+    lengths = list(map(len, np.split(chosen, np.flatnonzero(np.diff(chosen) > 1) + 1)))
+    assert np.bincount(lengths)[1:4] / len(lengths) == pytest.approx(
+        np.divide(weights, 11), abs=0.04
+    )
 
 
 def test_permutation_doubles_the_slots():

@@ -75,6 +75,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, texts, kind
             "text,label\na,Yes\nb,no\nc,yes\n",
             "line 4: the label 'yes' is spelt 'Yes' on line 2",
         ),
+        ("a.csv", "text,label\na,no\nb,\uff4eo.\n", "line 3: the label .* is spelt 'no'"),
         ("a.csv", "text,label\na,0\nb,\n", "line 3: the label is empty"),
         ("a.csv", "text,label\na,0\n,1\n", "line 3: 'text' is empty"),
         ("a.csv", "text,label,text\na,0,b\n", "names two columns"),

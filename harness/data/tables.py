@@ -150,7 +150,7 @@ class Table:
 
     def _parsed(self, delimiter: str, header: Row) -> Iterator[Row]:
         lines = itertools.islice(files.read_lines(self.path, self.flag), header.line, None)
-        plain = (line.replace("\r", " ").rstrip(" ") + "\n" for line in lines)
+        plain = (line.replace("\r", " ") + "\n" for line in lines)
         reader = csv.reader(plain, delimiter=delimiter, strict=True, skipinitialspace=True)
         start = header.line + 1
         try:

@@ -1,6 +1,8 @@
 """The classifier's bundle: from flags to a job."""
 
 import dataclasses
+import logging
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +25,8 @@ from harness.models.bert.dialects import ALBERT, NVIDIA, Dialect, Optimization
 from harness.models.bert.fine_tuning import FineTuning
 from harness.models.bert.labelled import Columns, LabelledFile
 from harness.models.bert.text import token_features
+
+log = logging.getLogger(__name__)
 
 Data = LabelledFile | FilePatterns
 
@@ -135,7 +139,9 @@ def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list
     if flags.num_labels:
         return list(map(str, range(flags.num_labels)))
     if isinstance(train, LabelledFile) and not run.heritage.resumed():
-        return train.labels()
+        found = train.labels()
+        log.info("The %d classes are %s.", len(found), textwrap.shorten(", ".join(found), 200))
+        return found
     if not isinstance(stated := run.heritage.stated("labels"), list):
         raise InputError(
             "nothing says what the classes are. Give --labels, --num_labels or --task_name."

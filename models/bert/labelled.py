@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,7 @@ class LabelledFile:
         """The classes that occur, sorted."""
         first_seen: dict[str, tuple[str, int]] = {}
         for line, cells in self._rows(()):
-            if not (label := cells[-1].strip()):
+            if not (label := unicodedata.normalize("NFC", cells[-1].strip())):
                 raise self.table.error(line, "the label is empty. Fill or remove the row.")
             known, at = first_seen.setdefault(_plain(label), (label, line))
             if known != label and not _NUMBER.fullmatch(label):
@@ -105,7 +106,7 @@ def require_distinct(labels: Sequence[str]) -> None:
 def _plain(label: str) -> str:
     """Spreadsheets write true as TRUE, and data frames write 1 as 1.0."""
     whole = re.fullmatch(r"(-?\d+)\.0*", label)
-    return whole[1] if whole else label.casefold()
+    return whole[1] if whole else unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _score(label: str) -> float | None:

@@ -72,13 +72,12 @@ def read(path: str, flag: str, for_training: bool, allows_none: bool) -> list[Qu
         questions[key] = Question(key, text, context, texts if is_scored else None, span)
     for key in misplaced:
         del questions[key]
-    if misplaced:
-        message = (
-            "%s: %d answer(s) are not at their answer_start, and are left out; the first is %s."
-        )
-        log.warning(message, path, len(misplaced), misplaced[0])
+    lost = f"{len(misplaced)} answer(s) are not the context's words at their answer_start"
     if not any(question.context.words for question in questions.values()):
-        raise InputError(f"{flag}: {path} holds no usable question. Check the file.")
+        cause = lost if misplaced else "it has none with a context"
+        raise InputError(f"{flag}: {path} holds no usable question: {cause}. Correct the file.")
+    if misplaced:
+        log.warning("%s: %s, and are left out. The first is %s.", path, lost, misplaced[0])
     return list(questions.values())
 
 

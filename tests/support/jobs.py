@@ -98,7 +98,7 @@ class Output:
         return str(self.path)
 
     def steps(self):
-        return sorted(int(path.stem.split("-")[1]) for path in self.path.glob("model.ckpt-*.index"))
+        return sorted(int(path.stem.split("-")[1]) for path in self.path.glob("*-[0-9]*.index"))
 
     def data_file(self, step=None):
         return self / f"model.ckpt-{step or self.steps()[-1]}.data-00000-of-00001"
