@@ -37,7 +37,7 @@ def measure(name: str, python: Path, data: Path) -> float:
             records = common.logged_steps(Path(output_dir))
             seconds = [BATCH / record["data"]["throughput_train"] for record in records]
         elif name == "original":
-            script = [here / "original_bert.py", "run_classifier"]
+            script: list[str | Path] = [here / "original_bert.py", "run_classifier"]
             seconds = common.step_seconds(common.run([python, *script, *flags])[0])
         else:
             script = [
@@ -48,7 +48,7 @@ def measure(name: str, python: Path, data: Path) -> float:
                 str(steps),
             ]
             seconds = common.step_seconds(common.run([python, *script])[0])
-    return BATCH / statistics.median(seconds[warm_up:])
+    return float(BATCH / statistics.median(seconds[warm_up:]))
 
 
 def main() -> None:

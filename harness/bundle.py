@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,10 @@ ModelFn = Callable[..., Any]
 Decoder = Callable[[Mapping[str, Any], Any], Mapping[str, Any]]
 # A batch of features -> the inputs of an inference graph.
 ToInputs = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+# (expected outputs, found outputs, whether they should be the same) -> the arrays to compare.
+Aligner = Callable[
+    [Mapping[str, Any], Mapping[str, Any], bool], tuple[Mapping[str, Any], Mapping[str, Any]]
+]
 # `Job.config` and `Job.serving`.
 Description = tuple[Mapping[str, Any], Mapping[str, Any]]
 
@@ -34,6 +38,9 @@ class Scorer:
     # which is None during training and in a benchmark.
     conclude: Callable[[list[Any], Path | None], Mapping[str, float]]
     metric_names: Sequence[str] = ()
+    # A PNG for (a batch's predictions, a row). TensorBoard shows the chief's first `pictures`.
+    draw: Callable[[Mapping[str, Any], int], bytes] | None = None
+    pictures: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,10 @@ class Input:
     # It runs on several threads. A record on which it fails counts as damaged.
     decode: Decoder | None = None
     scorer: Scorer | None = None
+    # Evaluation takes every n-th record.
+    eval_stride: int = 1
+    # For timing: training sees its first batch again and again.
+    repeats_first_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,10 @@ class Serving:
     build: Callable[[Mapping[str, Any]], Mapping[str, Any]]
     # A SavedModel's key for each of those names that is not its own key.
     signature_keys: Mapping[str, str] = field(default_factory=dict)
+    # For each input, the axes besides the batch that may have any size.
+    free_axes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # For outputs whose order hangs on the last bit of a score: makes two runs' comparable.
+    align: Aligner | None = None
     # The output that holds a score for each class, if there is one.
     scores: str | None = None
     # What a caller must do to its data, for the export's manifest.
@@ -91,6 +106,18 @@ class Export:
     serving: Callable[[], Serving]
     # The subdirectory. None means the time, as in Estimator.
     version: int | None = None
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Checkpoints to evaluate that are not this job's own. Another job may be writing them."""
+
+    flag: str
+    place: str
+    # None evaluates the newest, once. Otherwise each new one is, at least this far apart.
+    interval_secs: float | None = None
+    # How long to wait for a new one. 0 is for ever.
+    timeout_secs: float = 0
 
 
 @dataclass(frozen=True)
@@ -124,6 +151,9 @@ class Job:
     train_flops_per_example: float | None
     # What --eval_every_steps reads, if not `eval`.
     validation: Input | None = None
+    # False if the last of those would only repeat the final evaluation.
+    validates_last_step: bool = True
+    watch: Watch | None = None
     # What --do_predict runs the model on. It needs a scorer.
     predict: Input | None = None
     # Set if the job's length is given in epochs. A run that resumes with another number of steps
@@ -134,7 +164,7 @@ class Job:
     log_style: LogStyle = field(default_factory=LogStyle)
     export: Export | None = None
     # Weights that start afresh if --init_checkpoint has them in another shape.
-    replaceable: Sequence[str] = ()
+    replaceable: Collection[str] = ()
     # A weight's name in --init_checkpoint. None leaves it out.
     init_name: Callable[[str], str | None] = lambda name: name
     # Small files, such as a vocabulary, to keep beside the checkpoints.

@@ -3,6 +3,7 @@
 python -m harness.predict --model=model.onnx photo.jpg photos/ [--labels_file=labels.txt]
 python -m harness.predict --model=model.pb 'Paris is in [MASK].' lines.txt table.tsv
 python -m harness.predict --model=squad.pb 'Who wrote it?' --pair=article.txt
+python -m harness.predict --model=detector.pb photos/ 'records/test-*' [--output_dir=drawn]
 python -m harness.predict --model=model.pb inputs.npz [--output_file=outputs.npz]
 """
 
@@ -24,6 +25,8 @@ def define_flags(flags: FlagSet) -> None:
     flags.input_file("spm_model_file", "For text: the SentencePiece model. Default: the export's.")
     flags.switch("do_lower_case", None, "For text: lower its case. Default: as trained, or on.")
     flags.text("pair", None, "For text: the second text of each pair, or each question's context.")
+    flags.number("min_score", 0.5, "For detectors: the lowest score to show.", high=1)
+    flags.text("output_dir", None, "For detectors: a directory for the images, with boxes drawn.")
     flags.text("output_file", None, "For arrays: an .npz file for all outputs.")
 
 

@@ -1,11 +1,16 @@
-"""Inspects TFRecord files, or makes them from folders of images.
+"""Inspects TFRecord files, or makes them from folders of images, COCO or Pascal VOC.
 
 python -m harness.records inspect FILES_OR_DIRECTORIES... [--samples=N]
 python -m harness.records images FOLDER --output_dir=DIRECTORY [--split=validation]
 
-FOLDER holds one folder a class, or train/ and val/ that do.
+python -m harness.records coco INSTANCES_JSON IMAGE_FOLDER --output_dir=DIRECTORY [--split=val]
+python -m harness.records voc VOC_FOLDER --output_dir=DIRECTORY [--split=test]
+
+FOLDER holds one folder a class, or train/ and val/ that do. VOC_FOLDER holds Annotations/,
+JPEGImages/ and perhaps ImageSets/Main/SPLIT.txt.
 """
 
+import re
 import sys
 from pathlib import Path
 
@@ -16,18 +21,21 @@ from harness.data.discovery import FilePatterns
 from harness.data.inspection import Inspection
 from harness.errors import HarnessError, InputError
 from harness.files import require_local_directory
+from harness.models.detection import coco_files, converting, voc_files
 from harness.training import host
 
 
 def define_flags(flags: FlagSet) -> None:
     flags.group("inspect")
     flags.integer("samples", 1, "Records to show.", low=0, high=1000)
-    flags.group("images")
-    flags.text("output_dir", None, "Directory for the shards and labels.txt.")
-    flags.choice("split", "train", ("train", "validation"), "What FOLDER's classes are for.")
+    flags.group("images, coco and voc")
+    flags.text("output_dir", None, "Directory for the shards and the list of classes.")
+    flags.text("split", "train", "The start of the shards' names. For images: train or validation.")
     flags.integer("num_shards", None, "Files a split. Default: one for each 128 MiB.", high=99999)
     flags.integer("num_workers", None, "Processes. Default: one a core.", high=1024)
     flags.switch("skip_broken", False, "Name and leave out images that cannot be decoded.")
+    flags.switch("include_masks", True, "For coco: store each object's mask.")
+    flags.input_file("label_map_path", "For voc: the classes. Default: those of all annotations.")
 
 
 def main(flags: Flags, operands: list[str]) -> None:
@@ -36,10 +44,18 @@ def main(flags: Flags, operands: list[str]) -> None:
             _inspect(flags, names)
         case ["images", folder]:
             _convert(flags, folder)
+        case ["coco", instances, folder]:
+            target = _target(flags)
+            converting.write(coco_files.read(instances, folder, flags.include_masks), target)
+        case ["voc", folder]:
+            target = _target(flags)
+            known = flags.label_map_path or target.existing_label_map
+            converting.write(voc_files.read(folder, flags.split, known), target)
         case _:
             raise InputError(
                 f"cannot make sense of {' '.join(operands)!r}. The usage is 'inspect "
-                "FILES_OR_DIRECTORIES...' or 'images FOLDER --output_dir=DIRECTORY'."
+                "FILES_OR_DIRECTORIES...', 'images FOLDER', 'coco INSTANCES_JSON IMAGE_FOLDER' or "
+                "'voc VOC_FOLDER', the last three with --output_dir=DIRECTORY."
             )
 
 
@@ -56,13 +72,21 @@ def _inspect(flags: Flags, names: list[str]) -> None:
         )
 
 
-def _convert(flags: Flags, folder: str) -> None:
+def _target(flags: Flags) -> converting.Target:
     require(flags, "output_dir")
-    source, output_dir = Path(folder).expanduser(), Path(flags.output_dir).expanduser()
+    output_dir = Path(flags.output_dir).expanduser()
     require_local_directory(output_dir, "--output_dir")
+    if not re.fullmatch(r"\w+", flags.split):
+        raise InputError(f"--split={flags.split} is not valid. Give letters, digits and _.")
     workers = flags.num_workers or host.usable_cores()
-    settings = (flags.split, flags.num_shards, workers, flags.skip_broken)
-    image_folders.convert(image_folders.Conversion(source, output_dir, *settings))
+    return converting.Target(output_dir, flags.split, flags.num_shards, workers, flags.skip_broken)
+
+
+def _convert(flags: Flags, folder: str) -> None:
+    settings = {**vars(_target(flags)), "split": flags.split.lower()}
+    if settings["split"] not in ("train", "validation"):
+        raise InputError(f"--split={flags.split} is not valid. Give one of train, validation.")
+    image_folders.convert(image_folders.Conversion(Path(folder).expanduser(), **settings))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 from harness.training import host
+from tests.support.detection_jobs import MaskRcnnJob, SsdJob
 from tests.support.image_jobs import ConvnetJob, ResNetJob
 from tests.support.jobs import Job
 from tests.support.text_jobs import ClassifierJob, SquadJob
@@ -66,7 +67,9 @@ def convnet(tmp_path):
     return ConvnetJob(tmp_path)
 
 
-@pytest.fixture(params=[Job, ResNetJob], ids=["bert", "resnet"])
+@pytest.fixture(
+    params=[Job, ResNetJob, SsdJob, MaskRcnnJob], ids=["bert", "resnet", "ssd", "mask_rcnn"]
+)
 def any_job(request, tmp_path):
     """For what the runner promises to every model."""
     return request.param(tmp_path)
@@ -105,6 +108,16 @@ def _trained_classifier(tmp_path_factory):
 @pytest.fixture
 def trained_classifier(_trained_classifier, tmp_path):
     return _trained_classifier.copy_to(tmp_path)
+
+
+@pytest.fixture
+def ssd(tmp_path):
+    return SsdJob(tmp_path)
+
+
+@pytest.fixture
+def mask_rcnn(tmp_path):
+    return MaskRcnnJob(tmp_path)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def resolve(name: str, flag: str) -> str:
     """The directory of the imported checkpoint, or `name` itself if it is no such model."""
-    if not _is_published(name):
+    if not is_published(name):
         return name
     try:
         folder = hub.locate(name).absolute()
@@ -34,7 +34,7 @@ def resolve(name: str, flag: str) -> str:
     return str(directory)
 
 
-def _is_published(name: str) -> bool:
+def is_published(name: str) -> bool:
     folder = Path(name).expanduser()
     is_theirs = (folder / hub.CONFIG).is_file() and not any(folder.glob("*.index"))
     return name.startswith(hub.SCHEME) or is_theirs

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.bundle import Found
+from harness.checkpoints import hub_cache
 from harness.checkpoints.manifest import Manifest, State, Unreadable
 from harness.checkpoints.store import Store, prefix_of
 from harness.compat import tf
@@ -57,7 +58,7 @@ def refuse_unusable_path(path: Path, flag: str) -> None:
 
 def verify(prefix: Path) -> Checkpoint:
     """Reads every tensor, which tests its checksum. Raises `Unreadable`."""
-    if not Path(f"{prefix}.index").exists():
+    if not _exists(prefix):
         raise Unreadable("its .index file is missing")
     try:
         reader = tf.train.NewCheckpointReader(str(prefix))
@@ -111,7 +112,7 @@ def locate(name: str, flag: str) -> Checkpoint:
             )
         path = indexes[0]
     prefix = prefix_of(path)
-    if not Path(f"{prefix}.index").exists():
+    if not _exists(prefix):
         raise InputError(
             f"{flag}: there is no checkpoint at {name} ({prefix}.index is missing). "
             "Give a checkpoint's prefix or its directory."
@@ -127,6 +128,8 @@ def locate(name: str, flag: str) -> Checkpoint:
 
 def describe_step(name: str) -> str:
     """The step of a checkpoint that will not be used, and so need not be verified or exist."""
+    if hub_cache.is_published(name):
+        return "weights only, step 0"
     store = Store(Path(name).expanduser())
     try:
         if steps := store.steps():
@@ -137,6 +140,11 @@ def describe_step(name: str) -> str:
         return f"step {reader.get_tensor('global_step')}" if has_step else "weights only, step 0"
     except (OSError, *READ_ERRORS):
         return "step unknown: it cannot be read"
+
+
+def _exists(prefix: Path) -> bool:
+    """Before TensorFlow 0.12, a checkpoint was one file."""
+    return Path(f"{prefix}.index").exists() or prefix.is_file()
 
 
 def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ Loaded = Sequence[tuple[Variable, str]]
 
 def model_weights() -> dict[str, Variable]:
     """What the default graph's model computes with, as opposed to the state of its training."""
-    variables = (*tf.trainable_variables(), *tf.moving_average_variables())
+    variables = (*tf.trainable_variables(), *tf.moving_average_variables(), *tf.model_variables())
     return {variable.op.name: variable for variable in variables}
 
 

@@ -60,6 +60,10 @@ class Store:
             path.rename(folder / path.name)
         return folder
 
+    def link_into(self, step: int, directory: Path) -> None:
+        for source in self._files(step):
+            files.link(source, directory / source.name)
+
     def name_best(self, name: str, step: int) -> None:
         """Gives a second prefix to the checkpoint in `best`, or else to that of `step`."""
         best = Store(self.directory / BEST_NAME)

@@ -113,7 +113,12 @@ def forward(flags: Flags, own: str, shared: str) -> None:
     """Passes a model's flag to a shared one, unless only that is set. Messages name the former."""
     if flags[own].value or not flags[shared].value:
         flags[shared].value = flags[own].value
-        vars(flags[shared])["given_as"] = own
+        rename(flags, shared, f"--{own}")
+
+
+def rename(flags: Flags, name: str, words: str) -> None:
+    """Sets what messages call a flag."""
+    vars(flags[name])["given_as"] = words
 
 
 def fill(kind: type[T], flags: Flags) -> T:
@@ -122,7 +127,7 @@ def fill(kind: type[T], flags: Flags) -> T:
 
 
 def spelling(flags: Flags, name: str) -> str:
-    return "--" + getattr(flags[name], "given_as", name)
+    return getattr(flags[name], "given_as", f"--{name}")
 
 
 def resolved(flags: Flags) -> dict[str, Any]:

@@ -56,11 +56,13 @@ class ArraySource:
             place += batch_size * share.among
             yield Batch(records, Position(seed, place // size, 0, place % size))
 
-    def evaluation_batches(self, batch_size: int, max_batches: int, share: Share) -> Batches:
+    def evaluation_batches(
+        self, batch_size: int, max_batches: int, share: Share, stride: int = 1
+    ) -> Batches:
         """At most one pass in order. Ranks take whole batches in turn."""
-        end = min(self._size, batch_size * max_batches or self._size)
-        for first in range(batch_size * share.number, end, batch_size * share.among):
-            yield Batch([self._record(row) for row in range(first, min(first + batch_size, end))])
+        rows = range(0, self._size, stride)[: batch_size * max_batches or None]
+        for first in range(batch_size * share.number, len(rows), batch_size * share.among):
+            yield Batch([self._record(row) for row in rows[first : first + batch_size]])
 
     def _record(self, row: int) -> Record:
         integers, strings = {}, {}

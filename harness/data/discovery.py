@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from harness.errors import InputError
 
 _COMPANION_PREFIXES = (".", "_SUCCESS", "_committed_", "_started_", "_metadata", "_temporary")
-_COMPANION_SUFFIXES = (".idx", ".index", ".tfindex", ".crc", "_$folder$")
+_COMPANION_SUFFIXES = (".idx", ".index", ".tfindex", ".crc", ".pbtxt", "_$folder$")
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ Example: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Exam
 def encode(
     integers: Mapping[str, Sequence[int]],
     floats: Mapping[str, Sequence[float]],
-    strings: Mapping[str, bytes] | None = None,
+    strings: Mapping[str, bytes | Sequence[bytes]] | None = None,
 ) -> bytes:
     example = Example()
     features = example.features.feature
@@ -45,7 +45,7 @@ def encode(
     for name, numbers in floats.items():
         features[name].float_list.value.extend(numbers)
     for name, string in (strings or {}).items():
-        features[name].bytes_list.value.append(string)
+        features[name].bytes_list.value.extend([string] if isinstance(string, bytes) else string)
     payload: bytes = example.SerializeToString(deterministic=True)
     return payload
 

@@ -80,14 +80,17 @@ def read_labels(path: str | Path, flag: str) -> list[str]:
 
 
 def read_image(path: Path) -> bytes:
-    return _load(path)[0]
+    return load(path)[0]
 
 
 def convert(job: Conversion) -> None:
     splits = _splits(job)
     classes = _classes(job, list(splits.values()))
     listed = {split: _items(folder, classes) for split, folder in splits.items()}
-    names = {split: _shard_paths(job, split, items) for split, items in listed.items()}
+    names = {
+        split: shard_paths(job.output_dir, split, [item.path for item in items], job.num_shards)
+        for split, items in listed.items()
+    }
     with contextlib.ExitStack() as stack:
         for split, items in listed.items():
             writer = stack.enter_context(shards.writing(names[split], "--output_dir"))
@@ -170,12 +173,14 @@ def _items(folder: Path, classes: Sequence[str]) -> list[_Item]:
     return [items[place] for place in np.argsort(shuffle.hash_of(np.arange(len(items))))]
 
 
-def _shard_paths(job: Conversion, split: str, items: Sequence[_Item]) -> list[Path]:
-    sample = [item.path.stat().st_size for item in items[:1000] if item.path.exists()]
-    wanted = job.num_shards or 1 + sum(sample) * len(items) // max(1, len(sample)) // _SHARD_BYTES
-    count = min(wanted, len(items))
-    paths = [job.output_dir / f"{split}-{number:05d}-of-{count:05d}" for number in range(count)]
-    if stale := sorted(set(job.output_dir.glob(f"{split}-*")) - set(paths)):
+def shard_paths(
+    output_dir: Path, split: str, images: Sequence[Path], count: int | None
+) -> list[Path]:
+    sample = [path.stat().st_size for path in images[:1000] if path.exists()]
+    wanted = count or 1 + sum(sample) * len(images) // max(1, len(sample)) // _SHARD_BYTES
+    count = min(wanted, len(images))
+    paths = [output_dir / f"{split}-{number:05d}-of-{count:05d}" for number in range(count)]
+    if stale := sorted(set(output_dir.glob(f"{split}-*")) - set(paths)):
         raise InputError(
             f"--output_dir: {stale[0]} would be read together with the new shards. Remove the "
             f"old {split}-* files, or choose another directory."
@@ -207,7 +212,7 @@ def _encoded(items: Sequence[_Item]) -> Iterator[bytes | str]:
     """For each item, its framed record or what is wrong with it."""
     for item in items:
         try:
-            content, kind, (width, height) = _load(item.path)
+            content, kind, (width, height) = load(item.path)
         except BrokenImage as error:
             yield f"{item.path}: {error}"
             continue
@@ -224,7 +229,7 @@ def _encoded(items: Sequence[_Item]) -> Iterator[bytes | str]:
         yield tfrecord.frame(example.encode(integers, {}, named))
 
 
-def _load(path: Path) -> tuple[bytes, str, tuple[int, int]]:
+def load(path: Path) -> tuple[bytes, str, tuple[int, int]]:
     """Decodes the whole image to check it. JPEG and PNG stay as they are; others become PNG."""
     from PIL import Image, UnidentifiedImageError
 

@@ -1,6 +1,7 @@
 """What a model expects of each record, and the check that names what is wrong."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,6 +44,8 @@ class Feature:
     raw: RawArray | None = None
     # What a record without the feature holds instead.
     default: int | None = None
+    # Set if the schema's audit deals with values that are not finite.
+    may_be_nan: bool = False
 
     def problem(self, kind: str, values: list[Any]) -> str | None:
         if kind != self.kind:
@@ -55,7 +58,7 @@ class Feature:
                 f"{found} {source} is {self.length.value}. "
                 f"Use {source}={len(values)}, or make the records again"
             )
-        if kind == "float" and not math.isfinite(sum(values)):
+        if kind == "float" and not self.may_be_nan and not math.isfinite(sum(values)):
             return "holds a value that is not finite. Make the records again"
         if self.raw and len(values[0]) != self.raw.size:
             return f"holds {len(values[0])} bytes, not {self.raw.size}. Give records of one size"
@@ -80,6 +83,8 @@ class Schema:
     features: tuple[Feature, ...]
     # A feature by which users know a record, such as a file name. It may be absent.
     title: str | None = None
+    # A check across features. Given their values and the record's place, it says what is wrong.
+    audit: Callable[[Mapping[str, list[Any]], str], str | None] | None = None
 
     def describe(self, payload: bytes) -> str:
         kind, values = example.decode(payload).get(self.title or "", ("", []))
@@ -88,10 +93,11 @@ class Schema:
         return f"the record of {values[0][:200].decode(errors='replace')!r}"
 
     def check(self, payload: bytes, path: str, offset: int) -> None:
-        if problem := self._problem(payload):
-            raise InputError(f"{path}, record at offset {offset}: {problem}.")
+        place = f"{path}, record at offset {offset}"
+        if problem := self._problem(payload, place):
+            raise InputError(f"{place}: {problem}.")
 
-    def _problem(self, payload: bytes) -> str | None:
+    def _problem(self, payload: bytes, place: str) -> str | None:
         try:
             found = example.decode(payload)
         except DecodeError:
@@ -106,4 +112,4 @@ class Schema:
                 )
             if problem := feature.problem(*found[feature.name]):
                 return f"the feature '{feature.name}' {problem}"
-        return None
+        return self.audit({k: x for k, (_, x) in found.items()}, place) if self.audit else None

@@ -59,7 +59,9 @@ class Source(Protocol):
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches: ...
 
-    def evaluation_batches(self, batch_size: int, max_batches: int, share: Share) -> Batches: ...
+    def evaluation_batches(
+        self, batch_size: int, max_batches: int, share: Share, stride: int = 1
+    ) -> Batches: ...
 
 
 class FileSource:
@@ -70,8 +72,10 @@ class FileSource:
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
         return training_batches(self._corpus, position, batch_size, share)
 
-    def evaluation_batches(self, batch_size: int, max_batches: int, share: Share) -> Batches:
-        return evaluation_batches(self._corpus, batch_size, max_batches, share)
+    def evaluation_batches(
+        self, batch_size: int, max_batches: int, share: Share, stride: int = 1
+    ) -> Batches:
+        return evaluation_batches(self._corpus, batch_size, max_batches, share, stride)
 
 
 class _Window:
@@ -151,13 +155,17 @@ def training_batches(corpus: Corpus, position: Position, batch_size: int, share:
         cursor.window.close()
 
 
-def evaluation_batches(corpus: Corpus, batch_size: int, max_batches: int, share: Share) -> Batches:
+def evaluation_batches(
+    corpus: Corpus, batch_size: int, max_batches: int, share: Share, stride: int = 1
+) -> Batches:
     """At most one pass in file order. Ranks take whole batches in turn, so each is the same."""
     records: list[Record] = []
-    seen = 0
+    seen, numbers = 0, itertools.count()
     for path in corpus.paths:
         with RecordFile(path) as file:
             for offset, length in corpus.records_in(file):
+                if next(numbers) % stride:
+                    continue
                 if seen // batch_size % share.among == share.number:
                     records.append(Record(corpus.read(file, offset, length), path, offset))
                 seen += 1
@@ -170,3 +178,10 @@ def evaluation_batches(corpus: Corpus, batch_size: int, max_batches: int, share:
         raise InputError(f"{corpus.flag}: the files hold no intact record. Replace them.")
     if records:
         yield Batch(records)
+
+
+def repeating_first(batches: Batches) -> Batches:
+    with contextlib.closing(batches):
+        first = next(batches)
+    while True:
+        yield first

@@ -84,6 +84,8 @@ def _sites(graph: Graph, after_products: bool) -> dict[str, str]:
     """
     consumers = graph.consumers()
     sites: dict[str, str] = {}
+    readers = (x for x in graph.nodes.values() if x.op in CONVOLUTIONS | {"MatMul", "Softmax"})
+    upstream = {node.name for node in graph.ancestors(reader.input[0] for reader in readers)}
 
     def add(tensor: str) -> None:
         source = tensor
@@ -96,7 +98,9 @@ def _sites(graph: Graph, after_products: bool) -> dict[str, str]:
             if node.input[0] not in sites:
                 add(node.input[0])
             end = _end_of_layer(graph, consumers, node)
-            if after_products or node.op != "MatMul" or end.op in _ACTIVATIONS:
+            # Rounding a last layer would gain little, and blur the very scores that rank results.
+            is_inner = end.name in upstream
+            if after_products or (node.op != "MatMul" and is_inner) or end.op in _ACTIVATIONS:
                 sites[end.name] = end.name
         elif node.op in _SUMS and all(tensor in sites for tensor in node.input):
             name = _end_of_layer(graph, consumers, node).name

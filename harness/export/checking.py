@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.bundle import Aligner
 from harness.errors import HarnessError
 from harness.export.graph import Arrays, Runner
 
@@ -40,13 +41,20 @@ class Difference:
 
 
 def compare(
-    original: Runner, other: Runner, batches: Iterable[Arrays], scores: str | None = None
+    original: Runner,
+    other: Runner,
+    batches: Iterable[Arrays],
+    scores: str | None = None,
+    align: Aligner | None = None,
+    is_exact: bool = True,
 ) -> Difference:
     sums: dict[str, np.ndarray] = {}
     peaks: dict[str, np.ndarray] = {}
     examples = same = 0
     for batch in batches:
         expected, found = original(batch), other(batch)
+        if align:
+            expected, found = align(expected, found, is_exact)
         count = len(next(iter(batch.values())))
         examples += count
         for name, reference in expected.items():

@@ -1,6 +1,7 @@
 """Real examples for calibrating and checking an export, one to a batch."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -55,18 +56,19 @@ def _read(
         return list(serving.predictor.load([paths[n] for n in _spread(len(paths))[:most]]))
     if serving.records is None:
         raise InputError(f"{flag}: this model reads no records. Give its inputs as an .npz file.")
-    return _from_records(*serving.records(flag, place, held_out), most)
+    return list(each_record(*serving.records(flag, place, held_out), most))
 
 
 def _spread(count: int) -> list[int]:
     return [int(place) for place in np.argsort(shuffle.hash_of(np.arange(count)))]
 
 
-def _from_records(wanted: Input, to_inputs: ToInputs, most: int) -> list[Arrays]:
+def each_record(wanted: Input, convert: ToInputs, most: int | None = None) -> Iterator[Arrays]:
+    """All of them in order, or `most` drawn from all over the files."""
     budget = DamageBudget(0, is_adjustable=False)
     source = open_source(wanted, budget)
 
-    def one_epoch() -> Batches:
+    def drawn() -> Batches:
         seen: set[tuple[str, int]] = set()
         for batch in source.training_batches(Position(0), 1, Share(0, 1)):
             if batch.records[0][1:] in seen or len(seen) == most:
@@ -74,16 +76,14 @@ def _from_records(wanted: Input, to_inputs: ToInputs, most: int) -> list[Arrays]
             seen.add(batch.records[0][1:])
             yield batch
 
-    reader = Reader(one_epoch)
+    reader = Reader(drawn if most else lambda: source.evaluation_batches(1, 0, Share(0, 1)))
     decoding = pipeline.Decoding(wanted.decode, budget, 1, 0) if wanted.decode else None
-    examples = []
-    with tf.Graph().as_default(), graphs.session() as session:
+    with tf.Graph().as_default():
         feed = pipeline.feed(reader, source.schema, decoding, training=False)
-        inputs = to_inputs(feed.features)
+        inputs, session = convert(feed.features), graphs.session()
+    with contextlib.closing(session), contextlib.suppress(tf.errors.OutOfRangeError):
         session.run(feed.initializer)
-        with contextlib.suppress(tf.errors.OutOfRangeError):
-            while True:
-                examples.append(session.run(inputs))
+        while True:
+            yield session.run(inputs)
     if reader.failure:
         raise reader.failure
-    return examples

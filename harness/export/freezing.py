@@ -69,7 +69,14 @@ def freeze(flags: Flags, output: Path) -> None:
             graph.values.clear()
             with formats.opened(flags.format, scratch, ends) as run:
                 run, original = (checking.in_batches_of(batch_size, x) for x in (run, original))
-                difference = checking.compare(original, run, held_out or samples, _scores(subject))
+                difference = checking.compare(
+                    original,
+                    run,
+                    held_out or samples,
+                    _scores(subject),
+                    subject.align,
+                    mode == "float32",
+                )
                 verdicts.require_close(difference, mode, flags.max_error, bool(held_out))
                 seconds = checking.latency(run, samples[0])
             content.update(

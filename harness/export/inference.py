@@ -32,9 +32,11 @@ def samples(serving: Serving) -> list[Arrays]:
 def build(serving: Serving) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the inputs and the outputs, each under its own name."""
     sample = samples(serving)[0]
-    inputs = {
-        name: tf.placeholder(x.dtype, [None, *x.shape[1:]], name) for name, x in sample.items()
-    }
+    inputs = {}
+    for name, x in sample.items():
+        free = (0, *serving.free_axes.get(name, ()))
+        shape = [None if axis in free else size for axis, size in enumerate(x.shape)]
+        inputs[name] = tf.placeholder(x.dtype, shape, name)
     with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
         outputs = serving.build(inputs)
     named = [x if x.op.name == name else tf.identity(x, name) for name, x in outputs.items()]

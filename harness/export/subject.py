@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness import models
-from harness.bundle import Found, Model, Serving, find_model
+from harness.bundle import Aligner, Found, Model, Serving, find_model
 from harness.checkpoints import assets
 from harness.checkpoints.loading import Checkpoint
 from harness.cli.flagset import Flags
@@ -35,6 +35,10 @@ class Subject:
     # Set if the graph runs on no other.
     batch_size: int | None = None
     assets: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def align(self) -> Aligner | None:
+        return self.serving.align if self.serving else None
 
 
 def recognise(

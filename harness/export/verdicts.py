@@ -18,7 +18,9 @@ def require_faithful(subject: Subject, original: Runner, samples: list[Arrays], 
     limit = _QUANTIZED_TOLERANCE if mode == "int8_trained" else checking.TOLERANCE
     with subject.graph.running() as run:
         run = checking.in_batches_of(subject.batch_size, run)
-        checking.compare(original, run, samples).require_within(limit, "the frozen graph")
+        checking.compare(original, run, samples, align=subject.align).require_within(
+            limit, "the frozen graph"
+        )
         together = run(samples[-1])
         alone = checking.in_batches_of(1, run)(samples[-1])
         rows = [
@@ -28,7 +30,9 @@ def require_faithful(subject: Subject, original: Runner, samples: list[Arrays], 
         ]
     if rows:
         parts = [{name: side[name] for name in rows} for side in (together, alone)]
-        difference = checking.compare(lambda _: parts[0], lambda _: parts[1], samples[-1:])
+        difference = checking.compare(
+            lambda _: parts[0], lambda _: parts[1], samples[-1:], align=subject.align
+        )
         if not difference.scaled <= limit:
             raise InputError(
                 f"{difference.worst_output} scores an example differently alone and in a batch, by "

@@ -19,8 +19,12 @@ def variance_scaling(name: str, scale: float, mode: str, distribution: str) -> A
     return tf.variance_scaling_initializer(scale, mode, distribution, zlib.crc32(name.encode()))
 
 
-def weight(name: str, shape: list[int], initializer: Any) -> Tensor:
-    return tf.convert_to_tensor(tf.get_variable(name, shape, initializer=initializer))
+def weight(name: str, shape: list[int], initializer: Any, trainable: bool = True) -> Tensor:
+    kept = None if trainable else [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MODEL_VARIABLES]
+    variable = tf.get_variable(
+        name, shape, None, initializer, trainable=trainable, collections=kept
+    )
+    return tf.convert_to_tensor(variable)
 
 
 def statistic(name: str, shape: list[int], start: float) -> Any:
@@ -97,18 +101,28 @@ class ConvLayers:
 
 class BatchNorm:
     def __init__(
-        self, layers: ConvLayers, scope: str, size: int, momentum: float, epsilon: float
+        self,
+        layers: ConvLayers,
+        scope: str,
+        size: int,
+        momentum: float,
+        epsilon: float,
+        trainable: bool = True,
+        first_gamma: float = 1.0,
     ) -> None:
         self._layers, self._momentum, self._epsilon = layers, momentum, epsilon
-        self._gamma = weight(f"{scope}/gamma", [size], tf.ones_initializer())
-        self._beta = weight(f"{scope}/beta", [size], tf.zeros_initializer())
+        self._gamma = weight(
+            f"{scope}/gamma", [size], tf.constant_initializer(first_gamma), trainable
+        )
+        self._beta = weight(f"{scope}/beta", [size], tf.zeros_initializer(), trainable)
         self._mean = statistic(f"{scope}/moving_mean", [size], 0.0)
         self._variance = statistic(f"{scope}/moving_variance", [size], 1.0)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, tracks: bool = True) -> Tensor:
+        """Unless it `tracks`, even training uses the stored statistics."""
         inputs = (x, self._gamma, self._beta)
         settings = {"epsilon": self._epsilon, "data_format": self._layers.format}
-        if not self._layers.compute.training:
+        if not (tracks and self._layers.compute.training):
             statistics = (self._mean, self._variance)
             return tf.nn.fused_batch_norm(*inputs, *statistics, is_training=False, **settings)[0]
         y, mean, variance = tf.nn.fused_batch_norm(*inputs, **settings)
@@ -119,6 +133,14 @@ class BatchNorm:
     def folding_factor(self) -> Tensor:
         """What a kernel is multiplied by, to take over the scaling that inference does."""
         return self._gamma * tf.rsqrt(self._variance + self._epsilon)
+
+    def fixed(self, conv: Callable[[Tensor], Tensor], kernel: Tensor) -> Tensor:
+        """The norm of `conv(kernel)` by the stored statistics, at the cost of a bias."""
+        factor = self.folding_factor
+        y = conv(kernel * factor)
+        return tf.nn.bias_add(
+            y, tf.cast(self._beta - self._mean * factor, y.dtype), self._layers.format
+        )
 
     def after_folding(self, y: Tensor, unfolded: Callable[[], Tensor], name: str) -> Tensor:
         """The rest of the norm. Training corrects for the statistics of the batch's `unfolded`."""

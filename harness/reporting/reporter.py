@@ -54,8 +54,16 @@ class Outputs:
         dllogger.print_line(text)
 
     def scalars(self, step: int, values: Metrics, subdirectory: str = "") -> None:
+        points = [tf.Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()]
+        self._summarise(step, points, subdirectory)
+
+    def pictures(self, step: int, pictures: Sequence[bytes], subdirectory: str) -> None:
+        images = (tf.Summary.Image(encoded_image_string=picture) for picture in pictures)
+        points = [tf.Summary.Value(tag=f"examples/{n}", image=x) for n, x in enumerate(images)]
+        self._summarise(step, points, subdirectory)
+
+    def _summarise(self, step: int, points: Sequence[Any], subdirectory: str) -> None:
         if not self._options.benchmark:
-            points = [tf.Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()]
             with self._events(subdirectory) as writer:
                 writer.add_summary(tf.Summary(value=points), step)
 
@@ -126,7 +134,11 @@ class Reporter:
     def validated(self, step: int, metrics: Metrics) -> None:
         if self._out:
             self._style.validated(self._out, step, metrics)
-            self._out.scalars(step, metrics, "eval")
+            self._out.scalars(step, metrics, self._style.eval_events)
+
+    def pictured(self, step: int, pictures: Sequence[bytes]) -> None:
+        if self._out and pictures:
+            self._out.pictures(step, pictures, self._style.eval_events)
 
     def evaluated_batch(self, lap: Lap) -> None:
         if self._out:
@@ -146,7 +158,7 @@ class Reporter:
                 self._keep(self._out, step, metrics)
 
     def _keep(self, out: Outputs, step: int, metrics: Metrics) -> None:
-        out.scalars(step, metrics, "eval")
+        out.scalars(step, metrics, self._style.eval_events)
         if not self._options.benchmark:
             results = {"global_step": step, **{key: np.float32(x) for key, x in metrics.items()}}
             lines = [f"{name} = {value!s}\n" for name, value in sorted(results.items())]

@@ -63,6 +63,8 @@ class LogStyle:
     # Left out of the closing figures.
     warm_up_updates = 5
     warm_up_batches = 1
+    # The subdirectory for TensorBoard's events of evaluations.
+    eval_events = "eval"
 
     def metadata(self) -> dict[str, dict[str, Any]]:
         loss = {"format": ":.4f", "GOAL": "MINIMIZE", "STAGE": "TRAIN"}

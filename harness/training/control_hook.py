@@ -47,7 +47,7 @@ class ControlHook(tf.train.SessionRunHook):
         outcome: Outcome,
         source: Source,
         checkpointer: Checkpointer,
-        evaluate: Callable[[Session, int], dict[str, float]],
+        evaluate: Callable[[Session, int, bool], dict[str, float]],
         *,
         options: RunOptions,
         last_step: int,
@@ -106,7 +106,7 @@ class ControlHook(tf.train.SessionRunHook):
             save |= timer_is_due
         with self._clock.paused():
             if due(options.eval_every_steps) and not self.ending:
-                save |= self._evaluate_for_best(run_context.session)
+                save |= self._evaluate_for_best(run_context.session, finished)
             if save:
                 self._checkpointer.save(run_context.session, step, self._positions)
         if stop or self.ending:
@@ -118,9 +118,9 @@ class ControlHook(tf.train.SessionRunHook):
         if self._options.infers and not self.ending:
             self._vote()  # A signal during the last step or save still cancels the evaluation.
 
-    def _evaluate_for_best(self, session: Session) -> bool:
+    def _evaluate_for_best(self, session: Session, is_last: bool) -> bool:
         try:
-            return self._checkpointer.offer(self._evaluate(session, self.step))
+            return self._checkpointer.offer(self._evaluate(session, self.step, is_last))
         except HarnessError as error:  # Every rank gets it, and the weights are worth saving.
             self.ending = error
             return False

@@ -87,7 +87,7 @@ def run(
     request = _check(model, flags, callbacks or Callbacks())
     options = request.options
     with contextlib.ExitStack() as stack:
-        if request.launch.rank == 0 and not options.benchmark:
+        if request.launch.rank == 0 and not (options.benchmark or request.job.watch):
             stack.enter_context(lock.exclusive(options.output_dir, options.output_flag))
         from harness.training import runner
 
@@ -107,6 +107,8 @@ def _check(model: Model, flags: Flags, callbacks: Callbacks) -> Request:
     options = run_flags.read(flags)
     if options.wandb_project:
         wandb_backend.require_installed()
+    if job.watch:
+        files.require_local_directory(options.output_dir, options.output_flag)
     if job.export:
         files.require_local_directory(job.export.directory, job.export.flag)
     damage, resolved = DamageBudget(options.max_corrupt_records), flagset.resolved(flags)

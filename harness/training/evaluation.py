@@ -60,6 +60,7 @@ class Evaluation(tf.train.SessionRunHook):
     def after_create_session(self, session: Session, coord: Any = None) -> None:
         self._reader.rewind()
         self._batches: list[list[Any]] = []
+        self.pictures: list[bytes] = []
         session.run(self._reset)
         self._clock.start()
 
@@ -89,9 +90,12 @@ class Evaluation(tf.train.SessionRunHook):
             clock.timing.latencies.append(seconds)
         self._on_batch(Lap(number, int(examples) * self._cluster.size, seconds, clock.is_warm))
         self._cluster.note_progress("evaluating")
-        if self._scorer:
+        if scorer := self._scorer:
             with clock.paused():
-                self._batches.append(self._scorer.rows(predictions))
+                self._batches.append(scorer.rows(predictions))
+                if scorer.draw and self._cluster.is_chief:
+                    rows = range(min(examples, scorer.pictures - len(self.pictures)))
+                    self.pictures += [scorer.draw(predictions, row) for row in rows]
 
     def _combine(self, session: Session, complete: bool) -> None:
         sums = [value.tolist() for value in session.run(self._sums)]

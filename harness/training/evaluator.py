@@ -26,6 +26,7 @@ class Evaluator:
         timing = self._evaluation.timing
         report = rank.reporter.predicted if self._role == "predict" else rank.reporter.evaluated
         rank.cluster.from_chief(lambda: report(step, results, timing))
+        rank.cluster.from_chief(lambda: rank.reporter.pictured(step, self._evaluation.pictures))
         return {"global_step": step, **results}
 
     def _input_fn(self) -> dict[str, Tensor]:

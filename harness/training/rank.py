@@ -11,7 +11,7 @@ from harness.cluster.base import Cluster
 from harness.compat import estimator, tf
 from harness.data import pipeline
 from harness.data.reader import Reader
-from harness.data.streams import Position, Share
+from harness.data.streams import Position, Share, repeating_first
 from harness.reporting.reporter import Reporter
 from harness.training import run_config
 from harness.training.context import Role, StepContext
@@ -70,11 +70,13 @@ class Rank:
                 cause = "the files have changed" if start.positions else "none was saved"
                 log.warning("no data position to resume (%s), so a new epoch begins.", cause)
         batches = functools.partial(source.training_batches, position, records.batch_size, share)
+        if records.wanted.repeats_first_batch:
+            return self._filled(Reader(lambda: repeating_first(batches()), lookahead))
         return self._filled(Reader(batches, lookahead))
 
     def evaluation_reader(self, records: Records, role: Role) -> Reader:
         limit = 0 if role == "predict" else self.request.options.max_eval_steps
-        batches = (records.batch_size, limit, self._share(records))
+        batches = (records.batch_size, limit, self._share(records), records.wanted.eval_stride)
         return self._filled(Reader(functools.partial(records.source.evaluation_batches, *batches)))
 
     def feed(self, reader: Reader, records: Records, training: bool) -> pipeline.Feed:

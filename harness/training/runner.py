@@ -15,7 +15,7 @@ from harness.compat import enable_op_determinism, tf
 from harness.errors import InputError
 from harness.export import saved_model
 from harness.reporting.reporter import RESULTS_NAME, Reporter
-from harness.training import host, run_config, tuning
+from harness.training import host, run_config, tuning, watching
 from harness.training.entry import Records, Request
 from harness.training.evaluator import Evaluator
 from harness.training.rank import Rank
@@ -41,22 +41,32 @@ def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> 
 
     with cluster.connected(config), contextlib.closing(reporter), _explaining_memory():
         _require_same_job(request, cluster, chosen)
-        origin = Origin(options)
-        request = _adapted(request, cluster, origin)
-        settings = _settings(request, cluster, chosen)
-        survey = cluster.from_chief(lambda: vars(origin.survey(request.model.name, request.job)))
-        start = Start(**survey)
-        manifest = _manifest(request, start, settings)
-        rank = Rank(request, cluster, chosen, config, origin, start, manifest, reporter)
-
-        step = _train(rank, request.train, hooks) if request.train else start.step
-        results = _evaluate(rank, request.eval, step) if request.eval and options.do_eval else {}
-        if request.predict and options.do_predict:
-            results = {**Evaluator(rank, request.predict, "predict").evaluate(), **results}
-        if export := request.job.export:
-            cluster.from_chief(lambda: _export(rank, export, trained=step > start.step))
-        _report_damage(rank)
+        results: dict[str, float] = {}
+        for origin in watching.origins(job.watch, options, cluster):
+            adapted = _adapted(request, cluster, origin)
+            settings = _settings(adapted, cluster, chosen)
+            start = _survey(adapted, cluster, origin)
+            manifest = _manifest(adapted, start, settings)
+            results = _work(
+                Rank(adapted, cluster, chosen, config, origin, start, manifest, reporter), hooks
+            )
         return results
+
+
+def _work(rank: Rank, hooks: Sequence[Any]) -> dict[str, float]:
+    request, options, start = rank.request, rank.request.options, rank.start
+    step = _train(rank, request.train, hooks) if request.train else start.step
+    results = _evaluate(rank, request.eval, step) if request.eval and options.do_eval else {}
+    if request.predict and options.do_predict:
+        results = {**Evaluator(rank, request.predict, "predict").evaluate(), **results}
+    if export := request.job.export:
+        rank.cluster.from_chief(lambda: _export(rank, export, trained=step > start.step))
+    _report_damage(rank)
+    return results
+
+
+def _survey(request: Request, cluster: Cluster, origin: Origin) -> Start:
+    return Start(**cluster.from_chief(lambda: vars(origin.survey(request.model.name, request.job))))
 
 
 def _adapted(request: Request, cluster: Cluster, origin: Origin) -> Request:
@@ -197,7 +207,7 @@ def _evaluate(rank: Rank, records: Records, step: int) -> dict[str, float]:
         log.info("Its evaluation is in %s.", results_path)
         return {}
     results = Evaluator(rank, records).evaluate()
-    if not options.benchmark:
+    if not (options.benchmark or rank.request.job.watch):
         rank.cluster.from_chief(record)
     return results
 

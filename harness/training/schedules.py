@@ -41,24 +41,28 @@ class WarmUpThenPolynomial(_WarmUp):
 
 @dataclass(frozen=True)
 class WarmUpThenCosine(_WarmUp):
-    """Half a cosine, which starts at step 0 and not at the end of the warm-up."""
+    """Half a cosine, which starts at step `fall_from` whatever the warm-up."""
 
     total_steps: int
+    fall_from: int = 0
 
     def _decayed(self, done: Tensor) -> Tensor:
-        return self.peak * (1 + tf.cos(math.pi * tf.minimum(done / self.total_steps, 1))) / 2
+        share = (done - self.fall_from) / max(self.total_steps - self.fall_from, 1)
+        return self.peak * (1 + tf.cos(math.pi * tf.clip_by_value(share, 0, 1))) / 2
 
 
 @dataclass(frozen=True)
 class WarmUpThenSteps(_WarmUp):
-    """A tenth as much after each boundary. With none, the rate is constant."""
+    """After each boundary, its entry of `rates`, or else a tenth as much as before."""
 
     boundaries: tuple[int, ...] = ()
+    rates: tuple[float, ...] = ()
 
     def _decayed(self, done: Tensor) -> Tensor:
         rate = self.peak * tf.ones_like(done)
-        for boundary in self.boundaries:
-            rate = tf.where_v2(done > boundary, rate / 10, rate)
+        for place, boundary in enumerate(self.boundaries):
+            lowered = self.rates[place] * tf.ones_like(done) if self.rates else rate / 10
+            rate = tf.where_v2(done > boundary, lowered, rate)
         return rate
 
 

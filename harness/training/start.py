@@ -3,11 +3,11 @@
 import dataclasses
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness.bundle import Found, Job
+from harness.bundle import Found, Job, Watch
 from harness.checkpoints import hub_cache, loading, restoring
 from harness.checkpoints.loading import Checkpoint
 from harness.checkpoints.manifest import Manifest
@@ -37,22 +37,26 @@ class Start:
 class Origin:
     """The chief's view: the checkpoint to load, if any. On other ranks it stays empty."""
 
-    def __init__(self, options: RunOptions) -> None:
-        self._options = options
+    def __init__(self, options: RunOptions, watched: Watch | None = None) -> None:
+        """The checkpoint of `watched` stands in for that of the output directory."""
+        self._options, self._watched = options, watched
+        self._flag = watched.flag if watched else options.output_flag
         self.store = Store(options.output_dir, options.keep_checkpoint_max)
         self.checkpoint: Checkpoint | None = None
         self.resuming = False
         self.earlier: Manifest | None = None
         self._damaged: list[int] = []
-        self._replaceable: Sequence[str] = ()
+        self._replaceable: Collection[str] = ()
         self._ignores_directory = options.benchmark and options.do_train
 
     def find(self) -> Found | None:
         """Picks the checkpoint to start from, and verifies it."""
         options = self._options
-        if not options.benchmark:
+        if not (options.benchmark or self._watched):
             self.store.recover()
-        if not self._ignores_directory:
+        if self._watched:
+            self.checkpoint = loading.locate(self._watched.place, self._flag)
+        elif not self._ignores_directory:
             self.checkpoint, self._damaged = loading.newest_intact(self.store, options.output_flag)
         self.resuming = self.checkpoint is not None
         if options.init_checkpoint and not self.resuming:
@@ -100,7 +104,7 @@ class Origin:
         """Loads the variables of the default graph."""
         loaded: restoring.Loaded = []
         if self.checkpoint and self.resuming:
-            loaded = restoring.for_resume(self.checkpoint, self._options.output_flag)
+            loaded = restoring.for_resume(self.checkpoint, self._flag)
         elif self.checkpoint:
             flag = self._options.init_flag
             loaded = restoring.for_warm_start(
@@ -128,9 +132,9 @@ class Origin:
 
     def _resume(self, checkpoint: Checkpoint, model: str, config: Mapping[str, Any]) -> None:
         self.earlier = checkpoint.manifest()
-        flag, init_flag = self._options.output_flag, self._options.init_flag
+        flag, init_flag = self._flag, self._options.init_flag
         remedy = f"or give it as {init_flag} with a new {flag}."
-        if checkpoint.step is None:
+        if checkpoint.step is None and not self._watched:
             raise InputError(f"{flag}: {checkpoint.prefix} has no step. Remove it, {remedy}")
         if self.earlier:
             before = {"model": self.earlier.model, **self.earlier.config}
@@ -140,7 +144,7 @@ class Origin:
                     f"saved: {changed}. Restore the config, {remedy}"
                 )
         verb = "Resuming from" if self._options.do_train else "Evaluating"
-        log.info("%s %s (step %d).", verb, checkpoint.prefix, checkpoint.step)
+        log.info("%s %s (step %d).", verb, checkpoint.prefix, checkpoint.step or 0)
         if name := self._options.init_checkpoint:
             log.warning(
                 "%s's checkpoint (step %d) overrides %s=%s (%s).",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from harness.cli.run_flags import RunOptions
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, Variable, tf
+from harness.errors import InputError
 from harness.nn.compute import Compute
 from harness.training.callbacks import Callbacks, run_callbacks
 from harness.training.loss_scale import LossScale, StaticLossScale
@@ -20,6 +21,8 @@ class Recipe:
     optimizer: Optimizer
     learning_rate: Callable[[Tensor], Tensor]
     clip_norm: float | None
+    # What a variable's gradient is multiplied by, given its name. With 0 it is not trained.
+    gradient_factor: Callable[[str], float] = lambda name: 1.0
 
 
 class Outcome(NamedTuple):
@@ -103,10 +106,20 @@ class TrainOp:
         return tf.group(tf.train.get_global_step().assign(step), counts, name="train_op")
 
     def _differentiate(self, loss: Tensor) -> list[Tensor]:
-        variables = tf.trainable_variables()
+        factors = {
+            v.op.name: self._recipe.gradient_factor(v.op.name) for v in tf.trainable_variables()
+        }
+        variables = [variable for variable in tf.trainable_variables() if factors[variable.op.name]]
+        if not variables:
+            raise InputError(
+                "every variable is frozen, so there is nothing to train. Freeze fewer."
+            )
         # Pairs, because the order in which AddN sums more terms depends on timing.
         pairwise = tf.AggregationMethod.EXPERIMENTAL_TREE
         found = tf.gradients(loss, variables, aggregation_method=pairwise)
+        for place, variable in enumerate(variables):
+            if found[place] is not None and factors[variable.op.name] != 1:
+                found[place] = tf.convert_to_tensor(found[place]) * factors[variable.op.name]
         gradients, self._variables = run_callbacks(self._callbacks.pre, found, variables)
         return gradients
 

@@ -131,9 +131,13 @@ class Trainer:
             names = ", ".join(self._evaluation.names)
             raise InputError(f"--keep_best={best} is not a metric. Give one of {names}.")
 
-    def _evaluate(self, session: Session, step: int) -> dict[str, float]:
+    def _evaluate(self, session: Session, step: int, is_last: bool) -> dict[str, float]:
         assert self._evaluation is not None
+        is_repeat = is_last and self._options.do_eval and not self._options.keep_best
+        if is_repeat and not self._rank.request.job.validates_last_step:
+            return {}
         results = self._evaluation.run(session, lambda: self._requests.signal is not None)
         if results:
             self._rank.reporter.validated(step, results)
+            self._rank.reporter.pictured(step, self._evaluation.pictures)
         return results

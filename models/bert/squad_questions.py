@@ -3,18 +3,16 @@
 import bisect
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from harness import files
+from harness.data.json_nodes import Node
 from harness.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 512 << 20
 _WORD = re.compile("[^ \t\r\n\u202f]+")
-_KINDS = {list: "a list", str: "text", int: "a whole number", bool: "true or false"}
 
 
 class Context:
@@ -48,9 +46,7 @@ def read(path: str, flag: str, for_training: bool, allows_none: bool) -> list[Qu
     """`allows_none` is SQuAD 2.0."""
     questions: dict[str, Question] = {}
     misplaced = []
-    for entry, context in _entries(
-        _Node(files.read_json_object(path, flag, MAX_BYTES), f"{flag}: {path}")
-    ):
+    for entry, context in _entries(Node.read(path, flag, MAX_BYTES)):
         key = str(entry.get("id", str, int))
         if key in questions:
             raise entry.error(f"the id {key[:60]!r} is used twice. Give each question its own.")
@@ -81,35 +77,9 @@ def read(path: str, flag: str, for_training: bool, allows_none: bool) -> list[Qu
     return list(questions.values())
 
 
-def _entries(root: "_Node") -> Iterator[tuple["_Node", Context]]:
+def _entries(root: Node) -> Iterator[tuple[Node, Context]]:
     for article in root.children("data"):
         for paragraph in article.children("paragraphs"):
             context = Context(paragraph.get("context", str))
             for entry in paragraph.children("qas"):
                 yield entry, context
-
-
-@dataclass(frozen=True)
-class _Node:
-    """A JSON object that knows its place in the file."""
-
-    content: Mapping[str, Any]
-    where: str
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.where}: {problem}")
-
-    def get(self, key: str, *kinds: type, optional: bool = False) -> Any:
-        value = self.content.get(key)
-        if int in kinds and isinstance(value, float) and value.is_integer():
-            return int(value)
-        if type(value) not in kinds and not (optional and value is None):
-            found = "missing" if value is None else repr(value)[:40]
-            raise self.error(f"{key!r} is {found}. Give {_KINDS[kinds[0]]}, as in SQuAD's files.")
-        return value
-
-    def children(self, key: str, optional: bool = False) -> list["_Node"]:
-        values = self.get(key, list, optional=optional) or []
-        if not all(isinstance(value, dict) for value in values):
-            raise self.error(f"{key!r} must list objects, in braces. Correct it.")
-        return [_Node(value, f"{self.where}, {key}[{n}]") for n, value in enumerate(values)]

@@ -63,3 +63,12 @@ def scores(logits: Tensor, labels: Tensor, **hits: Tensor) -> tuple[Tensor, dict
     shares = {name: metrics.mean(hit) for name, hit in hits.items()}
     totals = {"loss": metrics.mean(losses), "images": metrics.count(labels)}
     return tf.reduce_mean(losses), {**shares, **totals}
+
+
+def decode_rgb(encoded: Tensor, **jpeg_settings: Any) -> Tensor:
+    image = tf.cond(
+        tf.io.is_jpeg(encoded),
+        lambda: tf.io.decode_jpeg(encoded, 3, **jpeg_settings),
+        lambda: tf.io.decode_image(encoded, 3, expand_animations=False),
+    )
+    return tf.ensure_shape(image, [None, None, 3])

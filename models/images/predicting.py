@@ -24,7 +24,9 @@ def find_images(place: str) -> list[Path]:
     return list(filter(image_folders.is_image_name, matches))
 
 
-def image_predictor(prepare: Callable[[Tensor], Tensor], input_name: str, scores: str) -> Predictor:
+def image_loader(
+    prepare: Callable[[Tensor], Tensor], input_name: str
+) -> Callable[[Sequence[Path]], Iterator[Arrays]]:
     """`prepare` makes a batch of one from an encoded image."""
 
     def load(paths: Sequence[Path]) -> Iterator[Arrays]:
@@ -37,6 +39,12 @@ def image_predictor(prepare: Callable[[Tensor], Tensor], input_name: str, scores
             except (image_folders.BrokenImage, tf.errors.InvalidArgumentError) as error:
                 cause = "it cannot be decoded" if isinstance(error, tf.errors.OpError) else error
                 raise InputError(f"{path}: {cause}. Give an intact image.") from None
+
+    return load
+
+
+def image_predictor(prepare: Callable[[Tensor], Tensor], input_name: str, scores: str) -> Predictor:
+    load = image_loader(prepare, input_name)
 
     def answer(run: Runner, flags: Flags, operands: list[str]) -> Iterator[str]:
         listing = flags.labels_file

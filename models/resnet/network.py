@@ -68,7 +68,7 @@ class ResNet:
         config, architecture = self._config, self._architecture
         block = config.block(stage, number)
         inner, outer = architecture.width << stage, architecture.output_width << stage
-        stride = 2 if stage and not number else 1
+        x, stride = self._halving(x) if stage and not number else (x, 1)
         last = config.unit(block, 3 if architecture.bottleneck else 2)
         # The old rewriter named a sum's quantizers after its first operand that had a kernel.
         shortcut, branch_scope, sum_scope = x, f"{last}/conv2d/conv_quant", f"{last}/act_quant"
@@ -88,6 +88,10 @@ class ResNet:
             x = self._excite(x, f"{block}/bottleneck_se_layer", architecture.squeeze_ratio)
         x = tf.nn.relu(shortcut + self._quantized(x, branch_scope), f"{block}/relu")
         return self._quantized(x, sum_scope)
+
+    def _halving(self, x: Tensor) -> tuple[Tensor, int]:
+        """The input and the stride of a stage's first block."""
+        return x, 2
 
     def _activated(self, x: Tensor, unit: str, *geometry: int) -> Tensor:
         x = tf.nn.relu(self._unit(x, unit, *geometry), f"{unit}/relu")

@@ -7,7 +7,7 @@ from harness.models.images import batches
 from harness.models.images.datasets import Layout
 from harness.models.resnet.data import BOX_EDGES, IMAGE, LABEL, Form
 
-_JPEG = {"channels": 3, "fancy_upscaling": False, "dct_method": "INTEGER_FAST"}
+_JPEG = {"fancy_upscaling": False, "dct_method": "INTEGER_FAST"}
 _CROP_SHARE = 224 / 256
 
 
@@ -49,12 +49,7 @@ def _resize(images: Tensor, size: Tensor) -> Tensor:
 
 
 def _decode(encoded: Tensor) -> Tensor:
-    image = tf.cond(
-        tf.io.is_jpeg(encoded),
-        lambda: tf.io.decode_jpeg(encoded, **_JPEG),
-        lambda: tf.io.decode_image(encoded, 3, expand_animations=False),
-    )
-    return tf.ensure_shape(image, [None, None, 3])
+    return batches.decode_rgb(encoded, **_JPEG)
 
 
 def _training_image(encoded: Tensor, boxes: Tensor, size: int, key: Tensor) -> Tensor:
@@ -75,7 +70,7 @@ def _training_image(encoded: Tensor, boxes: Tensor, size: int, key: Tensor) -> T
 
     def decode_only_the_crop() -> Tensor:
         shape = tf.concat([tf.io.extract_jpeg_shape(encoded)[:2], [3]], 0)
-        return tf.io.decode_and_crop_jpeg(encoded, window(shape), **_JPEG)
+        return tf.io.decode_and_crop_jpeg(encoded, window(shape), channels=3, **_JPEG)
 
     def decode_then_crop() -> Tensor:
         image = _decode(encoded)

@@ -1,0 +1,95 @@
+"""Follows a directory in which another job saves checkpoints."""
+
+import dataclasses
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import files
+from harness.bundle import Watch
+from harness.checkpoints import loading
+from harness.checkpoints.manifest import Unreadable
+from harness.checkpoints.store import Store
+from harness.cli.run_flags import RunOptions
+from harness.cluster.base import Cluster
+from harness.errors import HarnessError
+from harness.training.start import Origin
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+
+
+def origins(watch: Watch | None, options: RunOptions, cluster: Cluster) -> Iterator[Origin]:
+    """One for an ordinary job, and one for each checkpoint that a watching job is to evaluate."""
+    if watch and not options.benchmark:
+        cluster.from_chief(lambda: files.make_directory(options.output_dir, options.output_flag))
+    if watch is None or watch.interval_secs is None:
+        yield Origin(options, watch)
+        return
+    follower = _Follower(watch, watch.interval_secs, options)
+    try:
+        while follower.step < options.num_train_steps:
+            found = cluster.from_chief(follower.poll)
+            if found == "timeout":
+                log.warning("no new checkpoint for %g s, so evaluation ends.", watch.timeout_secs)
+                return
+            if found:
+                follower.step, prefix = found
+                yield Origin(options, dataclasses.replace(watch, place=prefix))
+                follower.release()
+    finally:
+        follower.release()
+
+
+class _Follower:
+    def __init__(self, watch: Watch, interval: float, options: RunOptions) -> None:
+        self._watch, self._interval, self._options = watch, interval, options
+        self._store = Store(Path(watch.place).expanduser())
+        self._held: tempfile.TemporaryDirectory[str] | None = None
+        self._idle_since = self._not_before = time.monotonic()
+        self._is_announced = False
+        self.step = -1
+
+    def poll(self) -> list[int | str] | str | None:
+        """[step, prefix] of a new checkpoint, "timeout", or None after a short wait."""
+        now = time.monotonic()
+        if now >= self._not_before:
+            steps = [step for step in self._store.steps() if step > self.step]
+            for step in reversed(steps):
+                if prefix := self._hold(step):
+                    self._not_before, self._is_announced = now + self._interval, False
+                    return [step, str(prefix)]
+            if 0 < self._watch.timeout_secs <= now - self._idle_since:
+                if self.step < 0:
+                    raise HarnessError(
+                        f"{self._watch.flag}: no checkpoint appeared in {self._store.directory}. "
+                        "Check the path, or wait longer."
+                    )
+                return "timeout"
+        if not self._is_announced:
+            log.info("Waiting for a new checkpoint in %s.", self._store.directory)
+            self._is_announced = True
+        time.sleep(_POLL_SECONDS)
+        return None
+
+    def release(self) -> None:
+        if self._held:
+            self._held.cleanup()
+        self._held, self._idle_since = None, time.monotonic()
+
+    def _hold(self, step: int) -> Path | None:
+        """Links the files, so that the other job may delete its own while they are evaluated."""
+        if not Path(f"{self._store.prefix(step)}.index").exists():
+            return None
+        held = tempfile.TemporaryDirectory(prefix=".evaluating-", dir=self._options.output_dir)
+        try:
+            self._store.link_into(step, Path(held.name))
+            prefix = loading.verify(Store(Path(held.name)).prefix(step)).prefix
+        except (FileNotFoundError, Unreadable):  # It is half written, or already gone.
+            held.cleanup()
+            return None
+        self._held = held
+        return prefix

@@ -1,0 +1,1 @@
+"""What the detectors share: boxes, anchors, matching, backbones, FPN, NMS, records and scores."""

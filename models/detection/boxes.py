@@ -1,0 +1,76 @@
+"""Boxes are (ymin, xmin, ymax, xmax) in the last dimension."""
+
+import math
+from dataclasses import dataclass
+
+from harness.compat import Tensor, tf
+
+
+def sides(boxes: Tensor) -> Tensor:
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def intersection(first: Tensor, second: Tensor) -> Tensor:
+    """[..., n, 4] and [..., m, 4] to [..., n, m]."""
+
+    def overlap(axis: int) -> Tensor:
+        low = tf.maximum(first[..., :, None, axis], second[..., None, :, axis])
+        high = tf.minimum(first[..., :, None, axis + 2], second[..., None, :, axis + 2])
+        return tf.maximum(high - low, 0.0)
+
+    return overlap(0) * overlap(1)
+
+
+def iou(first: Tensor, second: Tensor) -> Tensor:
+    """The order of this arithmetic decides ties between anchors as the originals did."""
+    shared = intersection(first, second)
+    union = area(first)[..., :, None] + area(second)[..., None, :] - shared
+    return tf.math.divide_no_nan(shared, union)
+
+
+def clip(boxes: Tensor, limits: Tensor) -> Tensor:
+    """To between 0 and `limits`, which is (y, x)."""
+    return tf.maximum(tf.minimum(boxes, tf.concat([limits, limits], -1)), 0.0)
+
+
+def mirror(boxes: Tensor) -> Tensor:
+    """Left to right, for coordinates from 0 to 1."""
+    top, left, bottom, right = tf.unstack(boxes, 4, -1)
+    return tf.stack([top, 1 - right, bottom, 1 - left], -1)
+
+
+@dataclass(frozen=True)
+class Coder:
+    """A box as its centre's offset from an anchor's, and the logarithm of its relative size."""
+
+    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)
+    # Whether coordinates name the first and the last pixel, so that a side is 1 longer.
+    in_pixels: bool = False
+
+    def encode(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        (centre, size), (origin, unit) = self._centred(boxes), self._centred(anchors)
+        if not self.in_pixels:
+            size, unit = size + 1e-8, unit + 1e-8
+        return tf.concat([(centre - origin) / unit, tf.log(size / unit)], -1) * self.weights
+
+    def decode(self, codes: Tensor, anchors: Tensor) -> Tensor:
+        origin, unit = self._centred(anchors)
+        offset, growth = tf.split(codes / self.weights, 2, -1)
+        if self.in_pixels:
+            growth = tf.minimum(growth, math.log(1000 / 16))
+        centre, size = offset * unit + origin, tf.exp(growth) * unit
+        return tf.concat([centre - size / 2, centre + size / 2 - float(self.in_pixels)], -1)
+
+    def _centred(self, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        size = sides(boxes) + float(self.in_pixels)
+        return boxes[..., :2] + size / 2, size
+
+
+def huber(gaps: Tensor, delta: float) -> Tensor:
+    size = tf.abs(gaps)
+    near = tf.minimum(size, delta)
+    return near * (size - near / 2)

@@ -1,0 +1,105 @@
+"""COCO's instances files."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from harness.data.json_nodes import Node
+from harness.models.detection import label_map
+from harness.models.detection.converting import Annotated, Annotation, Collection
+from harness.models.detection.label_map import LabelMap
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 1 << 30
+_MAX_COORDINATE = 1 << 20
+
+
+def read(path: str, folder: str, with_masks: bool, flag: str = "the instances file") -> Collection:
+    root = Node.read(str(Path(path).expanduser()), flag, MAX_BYTES)
+    names, shift = _categories(root)
+    images: dict[str, Annotated] = {}
+    for node in root.children("images"):
+        key, size = str(node.get("id", int, str)), (node.get("width", int), node.get("height", int))
+        if key in images:
+            raise node.error(f"the id {key[:60]} is used twice. Give each image its own.")
+        name = node.get("file_name", str).replace("\\", "/")
+        images[key] = Annotated(Path(folder).expanduser() / name, key, size, [])
+    if not images:
+        raise root.error("it lists no image. Check the file.")
+    annotations = root.children("annotations", optional=True)
+    with_masks &= any(node.content.get("segmentation") for node in annotations)
+    for node in annotations:
+        image = images.get(str(node.get("image_id", int, str)))
+        label = node.get("category_id", int) + shift
+        if image is None or label not in names:
+            unknown = "image_id" if image is None else "category_id"
+            raise node.error(f"the {unknown} {node.content[unknown]!r} is not listed. Correct it.")
+        image.objects.append(_annotation(node, image, label, with_masks))
+    return Collection(list(images.values()), LabelMap.of(names))
+
+
+def _categories(root: Node) -> tuple[dict[int, str], int]:
+    """The names by id, and what was added to the file's ids."""
+    nodes = root.children("categories")
+    names = {node.get("id", int): node.get("name", str) for node in nodes}
+    if not names or len(set(names.values()) - {""}) < len(nodes):
+        raise root.error("each category needs an id and a name of its own. Correct them.")
+    if min(names) < 0 or max(names) >= label_map.MAX_ID:
+        raise root.error(
+            f"category ids must run from 0 to below {label_map.MAX_ID:,}. Renumber them."
+        )
+    if shift := int(0 in names):
+        log.warning("%s: 0 is the background's id, so every category's is raised by 1.", root.where)
+    return {number + shift: name for number, name in names.items()}, shift
+
+
+def _annotation(node: Node, image: Annotated, label: int, with_masks: bool) -> Annotation:
+    box, area = node.get("bbox", list), node.get("area", float, int, optional=True)
+    if len(box) != 4 or not _are_numbers(box):
+        raise node.error("'bbox' must be four numbers: x, y, width and height. Correct it.")
+    if not (area is None or (math.isfinite(area) and area >= 0)):
+        raise node.error(f"'area' is {area}. Correct or remove it.")
+    is_crowd = bool(node.get("iscrowd", int, bool, optional=True))
+    name = f"{node.where}, of {image.path.name},"
+    return Annotation(
+        name, box, label, is_crowd, False, area, _outline(node, image) if with_masks else None
+    )
+
+
+def _outline(node: Node, image: Annotated) -> Any:
+    """Checked well, because the library that draws it trusts its input."""
+    outline, (width, height) = node.content.get("segmentation"), image.size or (0, 0)
+    if isinstance(outline, list) and all(isinstance(x, list) and _are_numbers(x) for x in outline):
+        # With two points, the library would take a polygon for a box.
+        polygons = [x for x in outline if len(x) >= 6 and len(x) % 2 == 0]
+        if polygons:
+            return polygons
+    elif isinstance(outline, dict) and outline.get("size") == [height, width]:
+        counts = outline.get("counts")
+        runs = _unpacked(counts) if isinstance(counts, str) else counts
+        is_list = isinstance(runs, list) and all(type(x) is int and x >= 0 for x in runs)
+        if is_list and sum(runs or ()) == width * height:
+            return {"size": [height, width], "counts": runs}
+    raise node.error(
+        "'segmentation' is neither polygons nor run lengths of its image's size. Correct it, or "
+        "leave masks out."
+    )
+
+
+def _unpacked(text: str) -> list[int]:
+    """COCO packs each run into 5-bit groups, from the fourth on as a difference."""
+    runs: list[int] = []
+    value = bits = 0
+    for code in (ord(character) - 48 for character in text):
+        value, bits = value | (code & 31) << bits, bits + 5
+        if not code & 32 or bits > 60:
+            value -= (code & 16) << (bits - 4)
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = bits = 0
+    return runs
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return all(type(x) in (int, float) and abs(x) < _MAX_COORDINATE for x in values)

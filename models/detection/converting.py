@@ -1,0 +1,182 @@
+"""Writes annotated images as records that both detectors read."""
+
+import hashlib
+import io
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from harness.data import example, image_folders, shards, tfrecord, workers
+from harness.errors import InputError
+from harness.models.detection import label_map, records
+from harness.models.detection.label_map import LabelMap
+from harness.reporting.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_IMAGES_PER_TASK = 16
+_MAX_WARNINGS = 50
+# Annotation tools round, and some count pixels from 1.
+_MAX_OVERSHOOT_PIXELS = 1
+
+
+class Annotation(NamedTuple):
+    # For messages.
+    name: str
+    # (x, y, width, height) in pixels.
+    box: Sequence[float]
+    label: int
+    is_crowd: bool = False
+    is_difficult: bool = False
+    area: float | None = None
+    # COCO's polygons or run lengths.
+    outline: Any = None
+
+
+class Annotated(NamedTuple):
+    path: Path
+    id: str
+    # (width, height), if the annotations state it.
+    size: tuple[int, int] | None
+    objects: list[Annotation]
+
+
+class Collection(NamedTuple):
+    images: list[Annotated]
+    classes: LabelMap
+
+
+@dataclass(frozen=True)
+class Target:
+    """Each field is the flag of that name."""
+
+    output_dir: Path
+    split: str
+    num_shards: int | None
+    num_workers: int
+    skip_broken: bool
+
+    @property
+    def existing_label_map(self) -> Path | None:
+        path = self.output_dir / label_map.FILE_NAME
+        return path if path.exists() else None
+
+
+class _Result(NamedTuple):
+    """Without a record, the one note says why."""
+
+    record: bytes | None
+    objects: int
+    notes: list[str]
+
+
+def write(collection: Collection, target: Target) -> None:
+    images, classes = collection
+    if (path := target.existing_label_map) and LabelMap.read(
+        path, "--output_dir"
+    ).names != classes.names:
+        raise InputError(f"--output_dir: {path} lists other classes. Choose another directory.")
+    paths = [image.path for image in images]
+    names = image_folders.shard_paths(target.output_dir, target.split, paths, target.num_shards)
+    tasks = (images[at : at + _IMAGES_PER_TASK] for at in range(0, len(images), _IMAGES_PER_TASK))
+    results = workers.map_in_order(_Encoder(classes), tasks, target.num_workers)
+    objects = notes = 0
+    with (
+        shards.writing(names, "--output_dir") as writer,
+        Progress("Writing", "images", len(images)) as bar,
+    ):
+        for done, result in enumerate((result for part in results for result in part), 1):
+            if result.record is None and not target.skip_broken:
+                raise InputError(f"{result.notes[0]}. Correct it, or add --skip_broken.")
+            for note in result.notes[: max(0, _MAX_WARNINGS - notes)]:
+                log.warning("%s; left out.", note)
+            objects, notes = objects + result.objects, notes + len(result.notes)
+            writer.write([result.record] if result.record else [])
+            bar.update(done)
+        if not writer.count:
+            raise InputError("none of the images can be read. Check their folder.")
+        if not target.existing_label_map:
+            classes.write(target.output_dir / label_map.FILE_NAME)
+    log.info(
+        "Wrote %d images with %d objects to %s, and left out %d. The highest class id is %d.",
+        *(
+            writer.count,
+            objects,
+            target.output_dir / f"{target.split}-*",
+            notes,
+            max(classes.names),
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    classes: LabelMap
+
+    def __call__(self, images: Sequence[Annotated]) -> list[_Result]:
+        return list(map(self._encode, images))
+
+    def _encode(self, image: Annotated) -> _Result:
+        try:
+            content, kind, (width, height) = image_folders.load(image.path)
+            if image.size not in (None, (width, height)):
+                stated = "x".join(map(str, image.size or ()))
+                raise image_folders.BrokenImage(
+                    f"it is {width}x{height}, but is annotated as {stated}"
+                )
+        except image_folders.BrokenImage as error:
+            return _Result(None, 0, [f"{image.path}: {error}"])
+        faults = [_fault(each.box, width, height) for each in image.objects]
+        pairs = list(zip(image.objects, faults, strict=True))
+        notes = [f"{each.name} {fault}" for each, fault in pairs if fault]
+        kept = [each for each, fault in pairs if not fault]
+        x, y, across, down = np.reshape([each.box for each in kept], (-1, 4)).T
+        edges = np.clip([y / height, x / width, (y + down) / height, (x + across) / width], 0, 1)
+        integers = {
+            "image/height": [height],
+            "image/width": [width],
+            records.LABEL: [each.label for each in kept],
+            records.CROWD: [int(each.is_crowd) for each in kept],
+            "image/object/difficult": [int(each.is_difficult) for each in kept],
+        }
+        floats = dict(zip(records.EDGES, edges.tolist(), strict=True))
+        floats[records.AREA] = [each.area or each.box[2] * each.box[3] for each in kept]
+        strings: dict[str, bytes | Sequence[bytes]] = {
+            records.IMAGE: content,
+            records.SOURCE_ID: os.fsencode(image.id),
+            records.FILE_NAME: os.fsencode(image.path.name),
+            records.TEXT: [self.classes.names[each.label].encode() for each in kept],
+            "image/format": kind.lower().encode(),
+            "image/key/sha256": hashlib.sha256(content).hexdigest().encode(),
+        }
+        if any(each.outline for each in kept):
+            strings[records.MASK] = [_mask(each.outline, width, height) for each in kept]
+        return _Result(tfrecord.frame(example.encode(integers, floats, strings)), len(kept), notes)
+
+
+def _fault(box: Sequence[float], width: int, height: int) -> str | None:
+    x, y, across, down = box
+    shown = f"(x, y, width, height = {', '.join(f'{value:g}' for value in box)})"
+    if not all(map(math.isfinite, box)) or across < 0 or down < 0:
+        return f"is inverted, or is not finite {shown}"
+    if max(-x, -y, x + across - width, y + down - height) > _MAX_OVERSHOOT_PIXELS:
+        return f"reaches outside its image of {width}x{height} {shown}"
+    if min(x + across, width) <= max(x, 0) or min(y + down, height) <= max(y, 0):
+        return f"is empty {shown}"
+    return None
+
+
+def _mask(outline: Any, width: int, height: int) -> bytes:
+    from pycocotools import mask as masks
+
+    runs = masks.frPyObjects(outline, height, width)
+    pixels = masks.decode(masks.merge(runs) if isinstance(outline, list) else runs)
+    Image.fromarray(pixels).save(encoded := io.BytesIO(), "PNG")
+    return encoded.getvalue()

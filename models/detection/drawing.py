@@ -1,0 +1,53 @@
+"""Draws detections on their image."""
+
+import colorsys
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from harness.models.detection.results import Found
+
+_MASK_OPACITY = 110
+_GOLDEN_RATIO = 0.618034
+
+
+def likely(found: Found, min_score: float, most: int | None = None) -> Found:
+    count = int((found.scores[:most] >= min_score).sum())
+    return Found(found.size, *(None if x is None else x[:count] for x in found[1:]))
+
+
+def draw(encoded: bytes, found: Found, names: Mapping[int, str]) -> bytes:
+    """A PNG."""
+    image = Image.open(io.BytesIO(encoded)).convert("RGB")
+    for label, mask in zip(found.classes, found.pasted(), strict=False):
+        image.paste(_colour(label), mask=Image.fromarray(mask.astype(np.uint8) * _MASK_OPACITY))
+    pen, width = ImageDraw.Draw(image), max(1, round(max(image.size) / 300))
+    # The best are drawn last, and so lie on top.
+    for (x, y, across, down), score, label in reversed(list(zip(*found[1:4], strict=True))):
+        pen.rectangle(
+            (x, y, x + max(across, 0), y + max(down, 0)), outline=_colour(label), width=width
+        )
+        caption = f"{' '.join(names.get(label, str(label)).split())} {score:.2f}"
+        corner = (x + width, y + width)
+        pen.rectangle(pen.textbbox(corner, caption), _colour(label))
+        pen.text(corner, caption, "black")
+    image.save(drawn := io.BytesIO(), "PNG", compress_level=1)
+    return drawn.getvalue()
+
+
+def from_predictions(
+    predictions: Mapping[str, Any],
+    row: int,
+    names: Mapping[int, str],
+    min_score: float,
+    most: int | None,
+) -> bytes:
+    found = Found.of(predictions, row, predictions["truth/size"][row])
+    return draw(predictions["truth/image"][row], likely(found, min_score, most), names)
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    return tuple(int(255 * x) for x in colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.7, 1))

@@ -1,0 +1,36 @@
+"""The flags of `harness.freeze` that both detectors read."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from harness.cli.flagset import Flags, FlagSet, suggest
+from harness.errors import InputError
+from harness.models.detection.label_map import LabelMap
+
+_SIDE = r"\s*(-1|[1-9]\d{0,3})\s*"
+
+
+def define_flags(flags: FlagSet) -> None:
+    flags.input_file("label_map_path", "Class names for harness.predict. Default: the run's.")
+    flags.text(
+        "input_shape", None, "Batch, height, width and 3, with -1 for any. Default: -1,-1,-1,3."
+    )
+    flags.choice("input_type", "image_tensor", ("image_tensor",), "The only kind of input.")
+    flags.alias("trained_checkpoint_prefix", "checkpoint")
+
+
+def settings(flags: Flags) -> dict[str, Any]:
+    """For `Job.serving`."""
+    found: dict[str, Any] = {}
+    if flags.label_map_path:
+        path = Path(flags.label_map_path).expanduser()
+        found["classes"] = LabelMap.read(path, "--label_map_path").to_json()
+    if flags.input_shape:
+        if not (shape := re.fullmatch(rf"{_SIDE},{_SIDE},{_SIDE},\s*3\s*", flags.input_shape)):
+            raise InputError(f"--input_shape={flags.input_shape} is not valid. Write 1,480,640,3.")
+        batch, *found["input_size"] = (
+            None if side == "-1" else int(side) for side in shape.groups()
+        )
+        suggest(flags, batch_size=batch)
+    return found

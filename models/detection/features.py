@@ -1,0 +1,150 @@
+"""The backbone's feature maps, and the pyramid on top of them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from harness.compat import Tensor, tf
+from harness.models.detection.backbones import Backbone
+from harness.models.resnet.config import Interface
+from harness.models.resnet.network import ResNet
+from harness.nn.convolution import BatchNorm, ConvLayers, weight
+
+Levels = dict[int, Tensor]
+
+_UNIT = re.compile(r"block_(\d+)_(\d+)/(?:shortcut|\w+_(\d))")
+_ORIGINALS_NORM_MOMENTUM, _CLASSIFIERS_NORM_MOMENTUM = 0.997, 0.9
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """How a detector trains its backbone."""
+
+    prefix: str = ""
+    # The stem and this many stages never change. None trains the stem too.
+    frozen_stages: int | None = None
+    trains_norms: bool = True
+    # Whether norms use the batch's statistics in training.
+    tracks_norms: bool = True
+    # Inside the blocks of the slim form. The others' weights were trained with a ReLU.
+    activation: Callable[[Tensor], Tensor] = tf.nn.relu
+    # From a kernel's name to its initialiser. None is the ResNet's own.
+    initializer: Callable[[str], Any] | None = None
+
+
+class BackboneNetwork(ResNet):
+    def __init__(self, backbone: Backbone, layers: ConvLayers, treatment: Treatment) -> None:
+        super().__init__(backbone.resnet, layers, Interface(0))
+        self._backbone, self._treatment = backbone, treatment
+        self._units = 0
+
+    def levels(self, images: Tensor) -> Levels:
+        """Levels 2 to 5, for normalised images. Level l has a stride of 2 to the power l."""
+        return dict(enumerate(self.stages(images), 2))
+
+    def _halving(self, x: Tensor) -> tuple[Tensor, int]:
+        return (subsample(x), 1) if self._backbone.form == "slim" else (x, 2)
+
+    def _activated(self, x: Tensor, unit: str, *geometry: int) -> Tensor:
+        activate = self._treatment.activation if self._backbone.form == "slim" else tf.nn.relu
+        return activate(self._unit(x, unit, *geometry))
+
+    def _unit(
+        self, x: Tensor, unit: str, channels: int, size: int, stride: int = 1, groups: int = 1
+    ) -> Tensor:
+        config, layers, treatment, form = (
+            self._config,
+            self._layers,
+            self._treatment,
+            self._backbone.form,
+        )
+        name, scope = (treatment.prefix + name for name in self._names(unit, groups > 1))
+        frozen = treatment.frozen_stages
+        stages = range(len(self._architecture.blocks))
+        stage = next((n + 1 for n in stages if unit.startswith(config.block(n, 0)[:-1])), 0)
+        is_trained = frozen is None or stage > frozen
+        shape = [size, size, layers.channels(x) // groups, channels]
+        kernel = weight(name, shape, (treatment.initializer or self._initializer)(name), is_trained)
+        momentum = _CLASSIFIERS_NORM_MOMENTUM if form == "classifier" else _ORIGINALS_NORM_MOMENTUM
+        first_gamma = float(not (form == "tpu" and unit.endswith("_3")))
+        is_trained &= treatment.trains_norms
+        norm = BatchNorm(
+            layers, scope, channels, momentum, config.norm_epsilon, is_trained, first_gamma
+        )
+
+        def conv(kernel: Tensor) -> Tensor:
+            return layers.conv(x, kernel, stride, config.conv_padding)
+
+        is_tracked = is_trained and treatment.tracks_norms and layers.compute.training
+        return norm(conv(kernel)) if is_tracked else norm.fixed(conv, kernel)
+
+    def _names(self, unit: str, grouped: bool) -> tuple[str, str]:
+        """Of a unit's kernel, and of its norm's scope."""
+        backbone, number = self._backbone, self._units
+        self._units += 1
+        if backbone.form == "tpu":  # It numbers its layers in the order in which they run.
+            suffix = f"_{number}" if number else ""
+            return (
+                f"{backbone.scope}/conv2d{suffix}/kernel",
+                f"{backbone.scope}/batch_normalization{suffix}",
+            )
+        if backbone.form == "classifier":
+            return self._config.kernel(unit, grouped), f"{unit}/BatchNorm"
+        scope = f"{backbone.scope}/conv1"
+        if found := _UNIT.search(unit):
+            layer = f"conv{found[3]}" if found[3] else "shortcut"
+            block = f"block{int(found[1]) + 1}/unit_{int(found[2]) + 1}"
+            scope = f"{backbone.scope}/{block}/bottleneck_v1/{layer}"
+        return f"{scope}/weights", f"{scope}/BatchNorm"
+
+
+class SharedWeights:
+    """Makes each weight once, for the layers that every level of a pyramid runs."""
+
+    def __init__(self, layers: ConvLayers) -> None:
+        self._layers = layers
+        self._made: dict[str, Tensor] = {}
+
+    def get(self, name: str, shape: list[int], initializer: Any) -> Tensor:
+        if name not in self._made:
+            self._made[name] = weight(name, shape, initializer)
+        return self._made[name]
+
+    def kernel(self, x: Tensor, name: str, channels: int, size: int, initializer: Any) -> Tensor:
+        return self.get(name, [size, size, self._layers.channels(x), channels], initializer)
+
+    def add_bias(self, x: Tensor, name: str, start: float = 0.0) -> Tensor:
+        bias = self.get(name, [int(x.shape[-1])], tf.constant_initializer(start))
+        return tf.nn.bias_add(x, tf.cast(bias, x.dtype))
+
+
+def subsample(x: Tensor) -> Tensor:
+    """Every second row and column."""
+    return tf.nn.max_pool2d(x, 1, 2, "VALID")
+
+
+def top_down(laterals: Mapping[int, Tensor]) -> Levels:
+    """Adds each level's sum, at twice its size, to the level below."""
+    sums: Levels = {}
+    for level in sorted(laterals, reverse=True):
+        x = laterals[level]
+        if (above := sums.get(level + 1)) is not None:
+            doubled = tf.image.resize_nearest_neighbor(
+                above, [2 * int(n) for n in above.shape[1:3]]
+            )
+            is_exact = doubled.shape[1:3] == x.shape[1:3]
+            x += doubled if is_exact else doubled[:, : x.shape[1], : x.shape[2]]
+        sums[level] = x
+    return dict(sorted(sums.items()))
+
+
+def flattened(x: Tensor, width: int) -> Tensor:
+    """A head's [batch, rows, columns, anchors * width] as float32 [batch, all anchors, width]."""
+    return tf.cast(tf.reshape(x, [-1, x.shape[1:].num_elements() // width, width]), tf.float32)
+
+
+def l2_loss(decay: Callable[[str], float]) -> Tensor:
+    """Of the trainable variables, each weighted by its name."""
+    rates = [(decay(variable.op.name), variable) for variable in tf.trainable_variables()]
+    return tf.reduce_sum([0.0, *(rate * tf.nn.l2_loss(x) for rate, x in rates if rate)])

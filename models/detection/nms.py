@@ -1,0 +1,64 @@
+"""Non-maximum suppression, in one op that TensorFlow 1.15 and ONNX also have."""
+
+from typing import NamedTuple
+
+from harness.compat import Tensor, tf
+
+
+class Detections(NamedTuple):
+    """For each image, best first and padded with zeros."""
+
+    boxes: Tensor
+    scores: Tensor
+    # From 1, as float32.
+    classes: Tensor
+
+    @property
+    def number(self) -> Tensor:
+        return tf.reduce_sum(tf.cast(self.classes > 0, tf.float32), 1)
+
+    def best(self, count: int, keep: Tensor | None = None) -> "Detections":
+        """Exactly `count` rows, of those marked in `keep`."""
+        is_real = self.classes > 0 if keep is None else keep & (self.classes > 0)
+        rows = int(self.scores.shape[1])
+        ranking = tf.where_v2(is_real, self.scores, -1e30)
+        order = tf.nn.top_k(ranking, min(count, rows)).indices
+        table = tf.concat([self.boxes, self.scores[..., None], self.classes[..., None]], -1)
+        table = take(tf.where_v2(is_real[..., None], table, 0.0), order)
+        if count > rows:
+            table = tf.pad(table, [[0, 0], [0, count - rows], [0, 0]])
+        return Detections(table[..., :4], table[..., 4], table[..., 5])
+
+
+def take(values: Tensor, places: Tensor) -> Tensor:
+    """[batch, rows, width] at [batch, count], in ops that any converter accepts."""
+    starts = tf.range(tf.shape(places)[0])[:, None] * values.shape[1]
+    return tf.gather(tf.reshape(values, [-1, values.shape[2]]), places + starts)
+
+
+def suppress(
+    boxes: Tensor, scores: Tensor, per_class: int, total: int, overlap: float, min_score: float
+) -> Detections:
+    """`scores` is [batch, rows, classes], and `boxes` [batch, rows, 4]."""
+    per_class = min(per_class, int(scores.shape[1]))
+    total = min(total, per_class * int(scores.shape[2]))
+    kept, best, classes, count = tf.image.combined_non_max_suppression(
+        boxes[:, :, None], scores, per_class, total, overlap, min_score, clip_boxes=False
+    )
+    is_real = tf.cast(tf.range(total) < count[:, None], tf.float32)
+    kept, best = tf.reshape(kept, [-1, total, 4]), tf.reshape(best, [-1, total])
+    return Detections(kept, best, (tf.reshape(classes, [-1, total]) + 1) * is_real)
+
+
+def suppress_each_class(
+    boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float
+) -> Detections:
+    """For `boxes` [batch, rows, classes, 4]. ONNX lacks that form, so a class poses as an image."""
+    _, rows, classes = scores.shape
+    boxes = tf.reshape(tf.transpose(boxes, [0, 2, 1, 3]), [-1, rows, 4])
+    scores = tf.reshape(tf.transpose(scores, [0, 2, 1]), [-1, rows, 1])
+    found = suppress(boxes, scores, most, most, overlap, min_score)
+    kept = int(found.scores.shape[1])
+    labels = [float(label) for label in range(1, classes + 1) for _ in range(kept)]
+    joined = Detections(*(tf.reshape(x, [-1, classes * kept, *x.shape[2:]]) for x in found))
+    return joined._replace(classes=joined.classes * labels).best(most)

@@ -1,0 +1,82 @@
+"""A record's image and objects, as tensors."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from harness.compat import Tensor, tf
+from harness.models.detection import boxes as geometry
+from harness.models.detection import records
+from harness.models.images.batches import decode_rgb
+
+
+class Objects(NamedTuple):
+    """One row an object. Boxes run from 0 to 1, and classes from 1."""
+
+    boxes: Tensor
+    classes: Tensor
+    is_crowd: Tensor
+    weights: Tensor
+    # In pixels, or 0 if the record does not say.
+    areas: Tensor
+    # PNGs, or empty strings.
+    masks: Tensor
+
+    def where(self, keep: Tensor) -> "Objects":
+        return Objects(*(tf.boolean_mask(column, keep) for column in self))
+
+    def first(self, count: int) -> "Objects":
+        return Objects(*(column[:count] for column in self))
+
+
+def decode(features: Mapping[str, Tensor], layout: records.Layout) -> tuple[Tensor, Objects]:
+    """Leaves out the objects that the layout's audit has reported."""
+    boxes = tf.stack([features[edge] for edge in records.EDGES], -1)
+    count = tf.shape(boxes)[0]
+
+    def column(name: str, default: float | str) -> Tensor:
+        values = features.get(name, tf.constant([], tf.string))
+        return tf.concat([values, tf.fill([count], tf.constant(default, values.dtype))], 0)[:count]
+
+    classes = column(records.LABEL, 0)
+    if layout.label_map:
+        texts, numbers = zip(*layout.label_map.ids.items(), strict=True)
+        is_named = tf.cast(tf.equal(column(records.TEXT, "")[:, None], texts), tf.int32)
+        uses_text = tf.size(features[records.TEXT]) > 0
+        if not layout.prefers_text:
+            uses_text &= tf.equal(tf.size(features[records.LABEL]), 0)
+        classes = tf.where_v2(uses_text, tf.reduce_max(is_named * numbers, 1), classes)
+    is_near = tf.reduce_all(tf.abs(boxes - 0.5) <= 0.5 + records.MAX_OVERSHOOT, 1)
+    boxes = geometry.clip(boxes, [1.0, 1.0])
+    keep = is_near & tf.reduce_all(geometry.sides(boxes) > 0, 1)
+    keep &= (classes > 0) & (classes <= layout.num_classes)
+    classes = classes if layout.has_classes else tf.ones_like(classes)
+    others = (column(records.WEIGHT, 1.0), column(records.AREA, 0.0), column(records.MASK, ""))
+    objects = Objects(boxes, classes, column(records.CROWD, 0) > 0, *others)
+    return decode_rgb(features[records.IMAGE][0]), objects.where(keep)
+
+
+def for_scoring(
+    features: Mapping[str, Tensor], image: Tensor, objects: Objects
+) -> dict[str, Tensor]:
+    """What `scoring.Truth` reads. Lists travel as strings, so that an image may have any number."""
+    columns = (objects.classes, objects.is_crowd, objects.areas)
+    table = tf.concat([objects.boxes, *(tf.cast(x, tf.float32)[:, None] for x in columns)], 1)
+    return {
+        "truth/objects": tf.io.serialize_tensor(table),
+        "truth/masks": tf.io.serialize_tensor(objects.masks),
+        "truth/size": tf.shape(image)[:2],
+        "truth/id": tf.strings.reduce_join(features[records.SOURCE_ID][:1], 0),
+        "truth/image": features[records.IMAGE][0],
+    }
+
+
+def truth_of(features: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value for name, value in features.items() if name.startswith("truth/")}
+
+
+def with_chance(chance: float, key: Tensor) -> Tensor:
+    return tf.random.stateless_uniform([], key) < chance
+
+
+def split_key(key: Tensor, count: int) -> list[Tensor]:
+    return list(tf.unstack(tf.random.experimental.stateless_split(key, count), count))

@@ -1,0 +1,125 @@
+"""The Object Detection API's record layout, and the checks on its objects."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.cli.flagset import FlagSet
+from harness.data.schema import Bound, Feature, Schema
+from harness.models.detection.label_map import LabelMap
+
+log = logging.getLogger(__name__)
+
+IMAGE, SOURCE_ID, FILE_NAME = "image/encoded", "image/source_id", "image/filename"
+EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
+LABEL, TEXT = "image/object/class/label", "image/object/class/text"
+CROWD, AREA, WEIGHT, MASK = (f"image/object/{x}" for x in ("is_crowd", "area", "weight", "mask"))
+# A box may overshoot its image by rounding. Beyond the second margin, its unit is likely wrong.
+ROUNDING, MAX_OVERSHOOT = 1e-4, 0.1
+_MAX_WARNINGS = 20
+
+
+def define_flags(flags: FlagSet) -> None:
+    flags.switch(
+        "skip_bad_boxes",
+        False,
+        "Name and leave out inverted and far-off boxes and unknown classes.",
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model reads the records."""
+
+    num_classes: int
+    label_map: LabelMap | None = None
+    # Whether a class's text counts for more than its number, in a record that has both.
+    prefers_text: bool = True
+    needs_masks: bool = False
+    skips_bad_boxes: bool = False
+    # Without, every object is of class 1.
+    has_classes: bool = True
+    # How many objects training takes of an image.
+    max_objects: int | None = None
+    _reported: set[str] = field(default_factory=set, compare=False)
+
+    @property
+    def scored_classes(self) -> list[int]:
+        if not self.has_classes:
+            return [1]
+        known = self.label_map.names if self.label_map else range(1, self.num_classes + 1)
+        return [label for label in known if label <= self.num_classes]
+
+    def schema(self) -> Schema:
+        texts = (SOURCE_ID, FILE_NAME, TEXT, *[MASK] * self.needs_masks)
+        features = [
+            Feature(IMAGE, "bytes", Bound(1)),
+            *(Feature(x, "float", None, may_be_nan=x in EDGES) for x in (*EDGES, AREA, WEIGHT)),
+            *(Feature(name, "int64", None) for name in (LABEL, CROWD)),
+            *(Feature(name, "bytes", None) for name in texts),
+        ]
+        return Schema(tuple(features), FILE_NAME, self._audit)
+
+    def _audit(self, found: Mapping[str, list[Any]], place: str) -> str | None:
+        name = (found.get(FILE_NAME) or found.get(SOURCE_ID) or [b""])[0][:200].decode(
+            errors="replace"
+        )
+        count = len(found.get(EDGES[0], ()))
+        for key in (*EDGES, LABEL, TEXT, CROWD, AREA, WEIGHT, *[MASK] * self.needs_masks):
+            size = len(found.get(key, ()))
+            if size != count and (size or key in EDGES):
+                return f"{name!r} has {count} boxes, but {size} of {key}. Make the records again"
+        if not count:
+            return None
+        if self.needs_masks and not found.get(MASK):
+            return f"{name!r} has no masks. Make the records with masks, or add --noinclude_mask"
+        classes = self._classes(found)
+        if classes is None:
+            return f"{name!r} has no class numbers. Give --label_map_path, to look its texts up"
+        boxes = zip(*(found[edge] for edge in EDGES), strict=True)
+        for number, (box, (label, text)) in enumerate(zip(boxes, classes, strict=True)):
+            fault, is_grave = self._fault(box, label, text)
+            if is_grave and not self.skips_bad_boxes:
+                return f"object {number} of {name!r} {fault}. Correct it, or add --skip_bad_boxes"
+            if fault:
+                fate = "clipped" if "outside" in fault and not is_grave else "left out"
+                self._warn(f"{place}: object {number} of {name!r} {fault}, and is {fate}.")
+        if count > (self.max_objects or count):
+            self._warn(f"{place}: {name!r} has {count} objects; training takes {self.max_objects}.")
+        return None
+
+    def _classes(self, found: Mapping[str, list[Any]]) -> list[tuple[int, str]] | None:
+        """Each object's class, and how the record puts it."""
+        if self.label_map and found.get(TEXT) and (self.prefers_text or not found.get(LABEL)):
+            texts = (text.decode(errors="replace") for text in found[TEXT])
+            return [(self.label_map.ids.get(text, 0), repr(text[:60])) for text in texts]
+        return [(label, str(label)) for label in found.get(LABEL, ())] or None
+
+    def _fault(self, box: tuple[float, ...], label: int, text: str) -> tuple[str, bool]:
+        """What is wrong with an object, and whether the whole data set is then in doubt."""
+        top, left, bottom, right = box
+        shown = f"(ymin, xmin, ymax, xmax = {', '.join(f'{x:.4g}' for x in box)})"
+        if not 0 < label <= self.num_classes:
+            known = (
+                "in the label map"
+                if text[0] in "'\"" and not label
+                else f"from 1 to {self.num_classes}"
+            )
+            return f"has the class {text}, which is not {known}", True
+        if any(x != x for x in box):
+            return f"has a coordinate that is not a number {shown}", False
+        if top > bottom or left > right:
+            return f"is inverted {shown}", True
+        overshoot = max(-top, -left, bottom - 1, right - 1)
+        if overshoot > MAX_OVERSHOOT:
+            return f"lies outside the image, whose sides run from 0 to 1 {shown}", True
+        if min(bottom, 1) <= max(top, 0) or min(right, 1) <= max(left, 0):
+            return f"is empty {shown}", False
+        return (f"reaches outside the image {shown}" if overshoot > ROUNDING else ""), False
+
+    def _warn(self, message: str) -> None:
+        if len(self._reported) < _MAX_WARNINGS and message not in self._reported:
+            self._reported.add(message)
+            last = " No more such warnings follow." * (len(self._reported) == _MAX_WARNINGS)
+            log.warning("%s%s", message, last)

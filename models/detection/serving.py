@@ -1,0 +1,134 @@
+"""The signature of an exported detector, and what `harness.predict` does with one."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness import files
+from harness.bundle import Input, Predictor, Serving, ToInputs
+from harness.cli.flagset import Flags
+from harness.compat import Tensor, tf
+from harness.data import image_folders
+from harness.data.discovery import FilePatterns
+from harness.export import examples
+from harness.export.graph import Runner
+from harness.models.detection import drawing, objects, records, results, scoring
+from harness.models.detection.nms import Detections
+from harness.models.images import predicting
+from harness.models.images.batches import decode_rgb
+
+log = logging.getLogger(__name__)
+
+INPUT = "image_tensor"
+_PATCH = 16
+
+
+def outputs(found: Detections) -> dict[str, Tensor]:
+    """As in the old exporter, the padding's class reads 1."""
+    values = (found.boxes, found.scores, tf.maximum(found.classes, 1.0), found.number)
+    return dict(zip(results.OUTPUTS, values, strict=True))
+
+
+def detector(
+    detect: Callable[[Tensor], Mapping[str, Tensor]],
+    layout: records.Layout,
+    usual_size: Sequence[int],
+    fixed_size: Sequence[int | None],
+) -> Serving:
+    """`detect` takes uint8 images. `fixed_size` has None for a side that may be any."""
+    size = [fixed or usual for fixed, usual in zip(fixed_size, usual_size, strict=True)]
+    names = layout.label_map.names if layout.label_map else {}
+
+    def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
+        patches = random.integers(0, 200, (batch, *(-(-side // _PATCH) for side in size), 3))
+        pixels = patches.repeat(_PATCH, 1).repeat(_PATCH, 2)[:, : size[0], : size[1]]
+        return {INPUT: (pixels + random.integers(0, 56, pixels.shape)).astype(np.uint8)}
+
+    def fitted(image: Tensor) -> Tensor:
+        if not any(fixed_size):
+            return image[None]
+        sides = [fixed or tf.shape(image)[axis] for axis, fixed in enumerate(fixed_size)]
+        return tf.cast(tf.round(tf.image.resize_bilinear(image[None], sides)), tf.uint8)
+
+    def decode(features: Mapping[str, Tensor], key: Tensor) -> dict[str, Tensor]:
+        return objects.for_scoring(features, *objects.decode(features, layout))
+
+    def to_inputs(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {INPUT: fitted(decode_rgb(batch["truth/image"][0]))}
+
+    def from_records(flag: str, place: str, held_out: bool) -> tuple[Input, ToInputs]:
+        return Input(FilePatterns(flag, place), layout.schema(), 1, decode), to_inputs
+
+    load = predicting.image_loader(lambda encoded: fitted(decode_rgb(encoded)), INPUT)
+
+    def answer(run: Runner, flags: Flags, operands: list[str]) -> Iterator[str]:
+        pictures = _Pictures(flags, names)
+        for operand in operands:
+            paths = predicting.find_images(operand)
+            if not paths and not image_folders.is_image_name(Path(operand)):
+                wanted, _ = from_records("the records", operand, True)
+                batches = examples.each_record(wanted, lambda x: {**x, **to_inputs(x)})
+                yield from _score(run, batches, layout, pictures)
+                continue
+            for path, batch in zip(
+                paths or [Path(operand)], load(paths or [Path(operand)]), strict=True
+            ):
+                encoded, _, (width, height) = image_folders.load(path)
+                found = drawing.likely(
+                    results.Found.of(run(batch), 0, (height, width)), flags.min_score
+                )
+                pictures.save(path.stem, encoded, found)
+                yield "\t".join([str(path), *_described(found, names)])
+
+    return Serving(
+        sample,
+        lambda inputs: detect(inputs[INPUT]),
+        signature_keys={INPUT: "inputs"},
+        free_axes={INPUT: [axis for axis, fixed in enumerate(fixed_size, 1) if not fixed]},
+        align=results.align,
+        preprocessing={"pixels": "RGB from 0 to 255; the graph resizes and normalises them"},
+        records=from_records,
+        predictor=Predictor(answer, predicting.find_images, load),
+    )
+
+
+def _described(found: results.Found, names: Mapping[int, str]) -> Iterator[str]:
+    for (x, y, across, down), score, label in zip(*found[1:4], strict=True):
+        yield f"{names.get(label, label)} {score:.4f} at {x:.0f},{y:.0f} {across:.0f}x{down:.0f}"
+
+
+def _score(
+    run: Runner, batches: Iterator[Mapping[str, Any]], layout: records.Layout, pictures: "_Pictures"
+) -> Iterator[str]:
+    images = []
+    for batch in batches:
+        predictions = {**batch, **run({INPUT: batch[INPUT]})}
+        images += scoring.rows(predictions, uses_areas=layout.needs_masks)
+        found = results.Found.of(predictions, 0, images[-1]["size"])
+        pictures.save(f"record-{len(images)}", batch["truth/image"][0], found)
+    for kind, title in (("bbox", "Boxes"), ("segm", "Masks"))[: 1 + layout.needs_masks]:
+        yield f"{title}, on {len(images)} images:"
+        yield scoring.score(images, layout.scored_classes, kind).summary
+
+
+class _Pictures:
+    def __init__(self, flags: Flags, names: Mapping[int, str]) -> None:
+        self._directory = Path(flags.output_dir).expanduser() if flags.output_dir else None
+        self._min_score, self._names = flags.min_score, names
+        self._used: set[str] = set()
+
+    def save(self, stem: str, encoded: bytes, found: results.Found) -> None:
+        if self._directory is None:
+            return
+        stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        self._used.add(stem := next(name for name in stems if name not in self._used))
+        files.make_directory(self._directory, "--output_dir")
+        # The suffix keeps an input safe, even if this is its directory.
+        with files.replacing(self._directory / f"{stem}.detections.png") as scratch:
+            scratch.write_bytes(
+                drawing.draw(encoded, drawing.likely(found, self._min_score), self._names)
+            )

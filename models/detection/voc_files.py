@@ -1,0 +1,126 @@
+"""Folders in the layout of Pascal VOC."""
+
+import logging
+from pathlib import Path
+from xml.etree import ElementTree
+
+from harness import files
+from harness.data import image_folders
+from harness.errors import InputError
+from harness.models.detection.converting import Annotated, Annotation, Collection
+from harness.models.detection.label_map import LabelMap
+
+log = logging.getLogger(__name__)
+
+MAX_XML_BYTES = 1 << 24
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def read(folder: str, split: str, known: str | Path | None) -> Collection:
+    root = Path(folder).expanduser()
+    annotations, pictures = (
+        root / x if (root / x).is_dir() else root for x in ("Annotations", "JPEGImages")
+    )
+    paths = {x.stem: x for x in sorted(annotations.glob("[!.]*")) if x.suffix.lower() == ".xml"}
+    if not paths:
+        raise InputError(
+            f"{annotations} holds no .xml file. Give the folder that has Annotations/."
+        )
+    wanted = _listed(root, split, paths)
+    # Every split must number the classes alike, so all annotations count.
+    trees = {stem: _parse(paths[stem]) for stem in (wanted if known else paths)}
+    if known:
+        classes = LabelMap.read(known, "the label map")
+    else:
+        names = {
+            _name(each, paths[stem])
+            for stem, tree in trees.items()
+            for each in tree.findall("object")
+        }
+        if not names:
+            raise InputError(
+                f"the files of {annotations} hold no object. Check that they are VOC's."
+            )
+        if len({name.casefold() for name in names}) < len(names):
+            log.warning(
+                "some of the classes differ only in case: %s.", ", ".join(sorted(names)[:50])
+            )
+        classes = LabelMap.of(dict(enumerate(sorted(names), 1)))
+    by_stem = {path.stem: path for path in image_folders.images_under(pictures)}
+    images = [
+        _image(trees[stem], paths[stem], by_stem.get(stem, pictures / f"{stem}.jpg"), classes)
+        for stem in wanted
+    ]
+    return Collection(images, classes)
+
+
+def _listed(root: Path, split: str, paths: dict[str, Path]) -> list[str]:
+    lists = root / "ImageSets/Main"
+    if not lists.is_dir():
+        log.info("There is no %s, so all images are taken.", lists)
+        return list(paths)
+    listing, stems = lists / f"{split}.txt", []
+    for number, line in enumerate(files.read_lines(listing, "--split"), 1):
+        if stem := line.strip():
+            if stem not in paths:
+                raise InputError(
+                    f"{listing}, line {number}: {stem[:60]!r} has no .xml file. Correct it."
+                )
+            stems.append(stem)
+    if not stems:
+        raise InputError(f"--split: {listing} lists no image. Choose another.")
+    return list(dict.fromkeys(stems))
+
+
+def _parse(path: Path) -> ElementTree.Element:
+    content = files.read_bytes(path, "the annotation", MAX_XML_BYTES)
+    if b"<!ENTITY" in content.replace(b"\0", b""):  # They can expand without bound.
+        raise InputError(f"{path} declares entities, which are not supported. Write them out.")
+    try:
+        tree = ElementTree.fromstring(
+            content.lstrip() if content.lstrip()[:2] == b"<?" else content
+        )
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise InputError(f"{path} is not valid XML ({error}). Correct it.") from None
+    for element in tree.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    if tree.tag != "annotation":
+        raise InputError(
+            f"{path} holds <{tree.tag[:60]}>, not <annotation>. Give Pascal VOC files."
+        )
+    return tree
+
+
+def _name(element: ElementTree.Element, path: Path) -> str:
+    if not (name := " ".join(element.findtext("name", "").split())):
+        raise InputError(f"{path}: an <object> has no <name>. Add it.")
+    return name
+
+
+def _number(element: ElementTree.Element, tag: str, path: Path, default: str = "") -> float:
+    text = element.findtext(tag, "").strip() or default
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(
+            f"{path}: <{tag}> is {text[:40] or 'missing'}. Give a number such as 12.5."
+        ) from None
+
+
+def _image(tree: ElementTree.Element, path: Path, picture: Path, classes: LabelMap) -> Annotated:
+    objects = []
+    for number, element in enumerate(tree.findall("object")):
+        if (name := _name(element, path)) not in classes.ids:
+            raise InputError(
+                f"{path}: the class {name[:60]!r} is not in the label map. Add or correct it."
+            )
+        left, top, right, bottom = (_number(element, f"bndbox/{tag}", path) for tag in _CORNERS)
+        box = (left, top, right - left, bottom - top)
+        is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
+        objects.append(
+            Annotation(f"{path}: object {number}", box, classes.ids[name], False, is_difficult)
+        )
+    width, height = (_number(tree, f"size/{tag}", path, "0") for tag in ("width", "height"))
+    # Some tools write a size of 0.
+    size = (int(width), int(height)) if 0 < width < 1e9 and 0 < height < 1e9 else None
+    return Annotated(picture, path.stem, size, objects)

@@ -1,0 +1,1 @@
+"""Mask R-CNN, as the Estimator version from NVIDIA built it."""

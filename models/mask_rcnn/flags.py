@@ -1,0 +1,113 @@
+"""The flags of `mask_rcnn_main.py`."""
+
+import logging
+import re
+
+from harness.cli import run_flags
+from harness.cli.flagset import Flags, FlagSet, forward, suggest
+from harness.errors import InputError
+from harness.models.detection import records
+from harness.models.mask_rcnn import params
+
+log = logging.getLogger(__name__)
+
+
+def define(flags: FlagSet) -> None:
+    flags.group("Mask R-CNN")
+    flags.choice("mode", "train_and_eval", ("train_and_eval", "train", "eval"), "What to do.")
+    flags.text("model_dir", None, "Directory for checkpoints and events. A run there is resumed.")
+    flags.text(
+        "checkpoint", None, "A backbone's checkpoint, or a whole Mask R-CNN's, to start from."
+    )
+    flags.text(
+        "skip_checkpoint_variables", None, "A regular expression for those not to take from it."
+    )
+    flags.text("log_path", "mrcnn.json", "DLLogger JSON file.")
+    flags.group("Data")
+    flags.text("training_file_pattern", None, "Training records: files, patterns or directories.")
+    flags.text("validation_file_pattern", None, "Evaluation records.")
+    flags.input_file(
+        "val_json_file", "COCO's instances file to score against. Default: the records."
+    )
+    flags.switch("include_groundtruth_in_features", False, "Score against the records even so.")
+    flags.input_file("label_map_path", "Class names. Default: label_map.pbtxt beside the records.")
+    flags.integer("train_batch_size", 2, "Images in one rank's batch.")
+    flags.integer("eval_batch_size", 8, "The same for evaluation.")
+    flags.integer("eval_samples", 5000, "Records to evaluate.")
+    flags.switch("use_fake_data", False, "Train on the first batch again and again.")
+    flags.switch("visualize_images_summary", True, "Draw some evaluated images for TensorBoard.")
+    records.define_flags(flags)
+    flags.group("Training")
+    flags.integer("num_steps_per_eval", 2500, "Steps from one evaluation to the next.")
+    flags.switch("eval_after_training", True, "With --mode=train, evaluate at the end.")
+    flags.number("init_learning_rate", 0.0025, "The rate after the warm-up.")
+    flags.number("warmup_learning_rate", 0.0, "The rate at step 0.")
+    flags.integer("warmup_steps", 1000, "Steps between the two.", low=0)
+    flags.text("learning_rate_steps", "480000,640000", "Steps after which the rate changes.")
+    flags.text("learning_rate_decay_levels", "0.1,0.01", "What --init_learning_rate is then times.")
+    flags.number("momentum", 0.9, "Of the optimiser.", high=1)
+    flags.number("l2_weight_decay", 1e-4, "Of the kernels.")
+    flags.number(
+        "global_gradient_clip_ratio", -1, "The largest gradient norm; 0 or less is any.", low=-1e9
+    )
+    flags.switch("finetune_bn", False, "Train the batch norms of the backbone's last three stages.")
+    flags.group("Model")
+    params.define_flags(flags)
+    run_flags.define(flags)
+    flags.default(num_train_steps=938240, save_checkpoints_steps=2500, display_loss_steps=5)
+    flags.default(use_xla=False, init_loss_scale=2**12, loss_scale_window=2000)
+    for old_name, name in (
+        ("total_steps", "num_train_steps"),
+        ("xla", "use_xla"),
+        ("use_amp", "amp"),
+    ):
+        flags.alias(old_name, name)
+    flags.group("Old flags")
+    flags.switch("use_tf_distributed", False, "Not supported; start the ranks with horovodrun.")
+    flags.ignored(("use_custom_box_proposals_op",), "the ordinary ops make the proposals.")
+    flags.ignored(("allow_xla_at_inference",), "--xla decides for evaluation too.")
+    flags.ignored(("report_frequency",), "the ranks' results are scored once, together.")
+    flags.ignored(("data_dir",), "the file patterns name the records.")
+
+
+def settle(flags: Flags) -> None:
+    """Gives the shared flags the values that these stand for."""
+    if flags.use_tf_distributed:
+        raise InputError("--use_tf_distributed is not supported. Drop it, and use horovodrun.")
+    forward(flags, "model_dir", "output_dir")
+    forward(flags, "checkpoint", "init_checkpoint")
+    if not flags.output_dir:
+        raise InputError("--model_dir is required. Name a directory for checkpoints and events.")
+    trains, evaluates = flags.mode != "eval", flags.mode != "train" or flags.eval_after_training
+    if flags.mode == "train" and not (
+        flags.validation_file_pattern or flags["eval_after_training"].present
+    ):
+        log.info("There is no --validation_file_pattern, so nothing is evaluated.")
+        evaluates = False
+    evaluates &= not (trains and flags.benchmark)
+    suggest(flags, do_train=trains, do_eval=evaluates, dllog_path=flags.log_path)
+    suggest(flags, max_eval_steps=-(-flags.eval_samples // flags.eval_batch_size))
+    if flags.mode == "train_and_eval" and flags.do_eval:
+        suggest(flags, eval_every_steps=flags.num_steps_per_eval)
+        suggest(
+            flags,
+            save_checkpoints_steps=min(flags.num_steps_per_eval, flags.save_checkpoints_steps),
+        )
+    try:
+        re.compile(flags.skip_checkpoint_variables or "")
+    except re.error as error:
+        raise InputError(f"--skip_checkpoint_variables: {error}. Correct it.") from None
+
+
+def decay(flags: Flags) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """The boundaries, and the rate after each."""
+    steps, levels = (
+        params.numbers(x, getattr(flags, x))
+        for x in ("learning_rate_steps", "learning_rate_decay_levels")
+    )
+    if len(steps) != len(levels) or list(steps) != sorted(steps):
+        raise InputError(
+            "--learning_rate_steps must rise, and have as many entries as "
+            "--learning_rate_decay_levels. Correct them."
+        )
+    return tuple(map(int, steps)), tuple(level * flags.init_learning_rate for level in levels)

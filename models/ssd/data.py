@@ -1,0 +1,113 @@
+"""The records that a pipeline names, and their scores."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.bundle import Input, Scorer
+from harness.cli.flagset import Flags
+from harness.data.arrays import Arrays
+from harness.data.discovery import FilePatterns
+from harness.data.schema import Bound, Feature, Schema
+from harness.models.detection import drawing, label_map, scoring
+from harness.models.detection.label_map import LabelMap
+from harness.models.detection.records import Layout
+from harness.models.ssd import logs
+from harness.models.ssd.config import SsdConfig
+from harness.models.ssd.pipeline import Pipeline
+from harness.reporting.dllogger import print_line
+
+
+class Reader:
+    """The pipeline's `train_input_reader`, or its first `eval_input_reader`."""
+
+    def __init__(self, pipeline: Pipeline, flags: Flags, role: str) -> None:
+        self._pipeline, self._flags, name = pipeline, flags, f"{role}_input_reader"
+        message = getattr(pipeline.message, name)
+        self._message = message if role == "train" else message[0] if message else message.add()
+        listed = ",".join(map(pipeline.locate, self._message.tf_record_input_reader.input_path))
+        if given := flags[f"{role}_input_path"].value:
+            self._files = FilePatterns(f"--{role}_input_path", given)
+        elif listed:
+            self._files = FilePatterns(f"{name}'s input_path", listed)
+        else:
+            raise pipeline.error(name, f"names no records. Add them, or give --{role}_input_path")
+        self.label_map = self._read_label_map(name)
+
+    def for_training(self, config: SsdConfig) -> Input:
+        training, most = self._pipeline.message.train_config, self._message.max_number_of_boxes
+        layout = self._layout(config, most)
+
+        def decode(features: Mapping[str, Any], key: Any) -> Mapping[str, Any]:
+            from harness.models.ssd import inputs
+
+            return inputs.for_training(
+                features, key, config, layout, training.data_augmentation_options
+            )
+
+        return Input(
+            self._files, layout.schema(), self._flags.batch_size or training.batch_size, decode
+        )
+
+    def for_evaluation(self, config: SsdConfig, every: int | None) -> Input:
+        settings, layout = self._pipeline.message.eval_config, self._layout(config, None)
+
+        def decode(features: Mapping[str, Any], key: Any) -> Mapping[str, Any]:
+            from harness.models.ssd import inputs
+
+            return inputs.for_evaluation(features, config, layout)
+
+        scorer, every = _scorer(layout, settings), every or self._message.sample_1_of_n_examples
+        return Input(
+            self._files, layout.schema(), settings.batch_size, decode, scorer, eval_stride=every
+        )
+
+    def _layout(self, config: SsdConfig, most: int | None) -> Layout:
+        skips = self._flags.skip_bad_boxes
+        return Layout(
+            config.ssd.num_classes, self.label_map, skips_bad_boxes=skips, max_objects=most
+        )
+
+    def _read_label_map(self, name: str) -> LabelMap | None:
+        if self._flags.label_map_path:
+            return LabelMap.read(Path(self._flags.label_map_path).expanduser(), "--label_map_path")
+        if path := self._message.label_map_path:
+            return LabelMap.read(self._pipeline.locate(path), f"{name}'s label_map_path")
+        return label_map.beside(self._files)
+
+
+def made_up(flags: Flags) -> Input:
+    """Only counts the images of the inference benchmark. The model makes their pixels."""
+    batch = flags.batch_size or 1
+    rows = np.broadcast_to(0, batch * (flags.warmup_iters + flags.benchmark_iters))
+    schema = Schema((Feature("row", "int64", Bound(1)),))
+    scorer = Scorer(lambda predictions: [], lambda rows, directory: {})
+    return Input(
+        Arrays("--benchmark_iters", "made-up images", {"row": rows}), schema, batch, scorer=scorer
+    )
+
+
+def _scorer(layout: Layout, settings: Any) -> Scorer:
+    names = layout.label_map.names if layout.label_map else {}
+    keys = [logs.PREFIX + key for key in logs.KEYS]
+
+    def conclude(images: list[Any], directory: Path | None) -> dict[str, float]:
+        scores = scoring.score(images, layout.scored_classes, "bbox")
+        print_line(scores.summary)
+        found = dict(zip(keys, scores.statistics, strict=True))
+        for label, value in (
+            scores.by_class.items() if settings.include_metrics_per_category else ()
+        ):
+            found[f"{logs.PREFIX}PerformanceByCategory/mAP/{names.get(label, label)}"] = value
+        return found
+
+    def draw(predictions: Mapping[str, Any], row: int) -> bytes:
+        limits = (settings.min_score_threshold, settings.max_num_boxes_to_visualize or None)
+        return drawing.from_predictions(predictions, row, names, *limits)
+
+    def rows(predictions: Mapping[str, Any]) -> list[Any]:
+        return scoring.rows(predictions, uses_areas=False)
+
+    return Scorer(rows, conclude, keys, draw, settings.num_visualizations)

@@ -1,0 +1,306 @@
+"""`python -m harness.ssd`."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools import mask as coco_masks
+
+from harness import InputError
+from harness.cli import program
+from harness.compat import tf
+from harness.models.detection.text_protos import Source
+from harness.models.resnet.config import ResNetConfig
+from harness.models.ssd import model
+from harness.models.ssd.pipeline import Pipeline
+from harness.ssd import MODEL, define_flags
+from tests.support import formula
+from tests.support.detection_jobs import SsdJob, nested, picture, png
+from tests.support.exports import freeze, run_export
+from tests.support.jobs import write_checkpoint
+from tests.support.processes import ROOT, Forked
+
+CONFIG = (ROOT / "flags/ssd_bccd.config").read_text()
+MAP = "DetectionBoxes_Precision/mAP@.50IOU"
+RATE = "train_config.optimizer.momentum_optimizer.learning_rate"
+SHORT = f"+{RATE}.cosine_decay_learning_rate total_steps: 60 warmup_steps: 5"
+
+
+@pytest.fixture(scope="module")
+def _learnt(tmp_path_factory):
+    job = SsdJob(tmp_path_factory.mktemp("ssd"))
+    job.run(
+        SHORT, "--batch_size=5", "--num_train_steps=60", "--notrain_only", "--eval_count=2"
+    ).says("global_step/sec: ", "Average Precision  (AP)")
+    return job
+
+
+@pytest.fixture
+def learnt(_learnt, tmp_path):
+    return _learnt.copy_to(tmp_path)
+
+
+def scores(out):
+    return [r["data"] for r in out.log() if "Precision/mAP" in r.get("data", {})]
+
+
+def events(directory):
+    return [
+        x
+        for path in directory.glob("events*")
+        for event in tf.train.summary_iterator(str(path))
+        for x in event.summary.value
+    ]
+
+
+def test_it_learns_in_rounds(learnt):
+    out = learnt.out
+    assert out.steps() == [30, 60] == [record["global_step"] for record in scores(out)]
+    assert sum("train_throughput" in record.get("data", {}) for record in out.log()) == 2
+    assert (
+        out.results()[MAP] > 0.8
+        and "DetectionBoxes_PerformanceByCategory/mAP/blue" in out.results()
+    )
+    assert sum(value.HasField("image") for value in events(out / "eval")) == 2 * 7
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--format=graphdef",
+        "--format=onnx",
+        "--format=graphdef --quantize --calibration_files={data}",
+    ],
+)
+def test_an_export_scores_the_same_and_draws(learnt, line):
+    path, drawn = learnt.root / "model", learnt.root / "drawn"
+    freeze(learnt.out, path, *(word.format(data=learnt.data) for word in line.split())).ok()
+    pixels, ((name, top, left, bottom, right), _) = picture(0)
+    (learnt.root / "a.png").write_bytes(png(pixels))
+    operands = (
+        learnt.root / "a.png",
+        learnt.data / "test-0",
+        f"--output_dir={drawn}",
+        "--min_score=0.2",
+    )
+    result = Forked("harness.predict", f"--model={path}", *operands).result().ok()
+    found = float(re.search(r"IoU=0.50 .*= (\S+)", result.output)[1])
+    assert found == pytest.approx(
+        learnt.out.results()[MAP], abs=0.03 if "quantize" in line else 6e-4
+    )
+    boxes = np.array(re.findall(rf"{name} \S+ at (\d+),(\d+) (\d+)x(\d+)", result.output), float)
+    assert coco_masks.iou(boxes, [[left, top, right - left, bottom - top]], [0]).max() > 0.5
+    assert (np.array(Image.open(drawn / "a.detections.png")) != pixels).any(2).mean() > 0.02
+    batch = run_export(path, {"image_tensor": np.stack([pixels, pixels[::-1]])})
+    assert batch["detection_boxes"].shape == (2, 100, 4)
+
+
+def test_evaluation_alone(learnt):
+    watched, before = f"--checkpoint_dir={learnt.out}", learnt.out.snapshot()
+    learnt.run(watched, "--run_once", out="once")
+    assert learnt.output("once").results()[MAP] == learnt.out.results()[MAP]
+    sampled = (
+        "--eval_training_data",
+        "--sample_1_of_n_eval_on_train_examples=3",
+        "--num_train_steps=60",
+    )
+    learnt.run(watched, *sampled, out="train")
+    assert (
+        sum(value.HasField("image") for value in events(learnt.root / "train/eval_training_data"))
+        == 4
+    )
+    assert learnt.out.snapshot() == before
+    learnt.attempt(f"--checkpoint_dir={learnt.data}", "--eval_timeout_secs=1", out="never").fails(
+        "no checkpoint appeared", status=1
+    )
+
+
+def test_continuous_evaluation_follows_a_job_to_its_last_step(learnt):
+    live = learnt.root / "live"
+    flags = (f"--checkpoint_dir={live}", "--min_eval_interval_secs=0", "--num_train_steps=60")
+    with learnt.start(*flags, out="live") as running:
+        for count, step in enumerate((30, 60), 1):
+            running.wait_for("Waiting for a new checkpoint", count)
+            # The index comes first, as from a job that is still writing.
+            for path in sorted(
+                learnt.out.path.glob(f"model.ckpt-{step}.*"), key=lambda x: x.suffix != ".index"
+            ):
+                shutil.copy(path, live / "part")
+                (live / "part").rename(live / path.name)
+        running.result().ok()
+    assert scores(learnt.output("live")) == [pytest.approx(x, abs=1e-6) for x in scores(learnt.out)]
+    assert not list(live.glob(".evaluating*"))
+
+
+@pytest.mark.ranks
+def test_ranks_split_the_scoring(learnt):
+    learnt.start_ranks(2, f"--checkpoint_dir={learnt.out}", "--run_once", out="split").result().ok()
+    assert scores(learnt.output("split")) == [pytest.approx(scores(learnt.out)[-1], abs=1e-6)]
+
+
+def test_the_inference_benchmark(ssd):
+    flags = (
+        f"--pipeline_config_path={ROOT / 'flags/ssd_bccd.config'}",
+        "--raport_file=out/dllog.json",
+    )
+    flags += ("--warmup_iters=1", "--benchmark_iters=3", "--percentiles=50,99.5")
+    Forked("harness.ssd", *flags, cwd=ssd.root).result().ok()
+    found = ssd.out.summary()
+    assert list(found) == [
+        "infer_throughput",
+        "eval_avg_latency",
+        "eval_50%_latency",
+        "eval_99.5%_latency",
+    ]
+    assert found["infer_throughput"] == pytest.approx(1000 / found["eval_avg_latency"])
+
+
+def test_it_starts_from_a_detector_with_other_classes(learnt):
+    start = f'+train_config fine_tune_checkpoint: "{learnt.out}"'
+    flags = (
+        start,
+        '+train_config freeze_variables: "FeatureExtractor|/Box"',
+        "+model.ssd num_classes: 5",
+        "--num_train_steps=1",
+    )
+    learnt.run(*flags, "+train_config load_all_detection_checkpoint_vars: true", out="all").says(
+        " 2 new", "ClassPredictor/biases"
+    )
+    before, after = learnt.out.tensors(), learnt.output("all").tensors()
+    kernels = [name for name in before if name.endswith(("/weights", "/kernel"))]
+    moved = {
+        name.split("/")[1] for name in kernels if not np.array_equal(before[name], after[name])
+    }
+    assert moved == {"ClassPredictionTower", "ClassPredictor"}
+
+
+def test_it_starts_from_a_classifier_in_one_old_file(ssd):
+    weights = formula.random_weights(ResNetConfig("resnet18", 10, "resnet18"))
+    tensors = list(map(tf.constant, weights.values()))
+    tf.raw_ops.Save(filename=str(ssd.root / "model.ckpt"), tensor_names=list(weights), data=tensors)
+    start = f'+train_config fine_tune_checkpoint: "{ssd.root}/model.ckpt"'
+    ssd.run(start, "--num_train_steps=1", "--freeze_backbone_norms").says("100 loaded", "2 unused")
+    found = ssd.out.tensors()
+    norms = [name for name in weights if "BatchNorm" in name]
+    assert all(np.array_equal(found[f"FeatureExtractor/{name}"], weights[name]) for name in norms)
+    ssd.attempt(start, '+model.ssd.feature_extractor type: "ssd_resnet50_v1_fpn"', out="b").fails(
+        "holds a resnet18"
+    )
+    write_checkpoint(ssd.root / "other", {"kernel": np.ones(2, "f")})
+    ssd.attempt(f"--init_checkpoint={ssd.root / 'other'}", out="c").fails("no variable")
+
+
+def checked(text, override=None):
+    pipeline = Pipeline(
+        [Source(text, "a.config"), Source(nested(override) if override else "", "override")]
+    )
+    pipeline.check_use(trains=True)
+    return pipeline
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "ssd_resnet18_v1_fpn",
+            "ssd_mobilenet_v2",
+            "type is 'ssd_mobilenet_v2'.*ssd_resnet101_v1_fpn",
+        ),
+        (
+            "  ssd {",
+            "  faster_rcnn {",
+            "model.faster_rcnn is another architecture.*ssd_resnet50_v1_fpn",
+        ),
+        (
+            "random_vertical_flip {}",
+            "ssd_random_crop { operations { min_area: 1 } }",
+            "options.ssd_random_crop is not supported",
+        ),
+        (
+            "        depth: 64",
+            "depth: 64 use_depthwise: true",
+            "use_depthwise is true, which is not",
+        ),
+        ("num_classes: 3", "num_classes: 0", "num_classes is 0, and must be from 1"),
+        ("iou_threshold: 0.5", "iou_threshold: nan", "iou_threshold is nan"),
+        ("score_converter: SIGMOID", "score_converter: TANH", "no value named TANH"),
+        ("total_steps: 400", "total_steps: 4", "total_steps is below warmup_steps"),
+        ("eval_config {", "graph_rewriter {} eval_config {", "graph_rewriter is not supported"),
+        ("eval_config {", "eval_config { use_moving_averages: true", "use_moving_averages is true"),
+        (
+            "eval_config {",
+            "eval_config { metrics_set: 'pascal_voc_detection_metrics'",
+            "may only be",
+        ),
+        (
+            "gradient_clipping_by_norm",
+            "gradient_cliping_by_norm",
+            "gradient_cliping_by_norm is not",
+        ),
+    ],
+)
+def test_a_config_is_refused_by_name_and_line(old, new, message):
+    line = CONFIG[: CONFIG.index(old)].count("\n") + 1
+    with pytest.raises(InputError, match=f"a.config, line {line}: .*{message}"):
+        checked(CONFIG.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant_learning_rate { learning_rate: .5 }", [0.5] * 6),
+        (
+            "manual_step_learning_rate { initial_learning_rate: 1 "
+            "schedule { step: 2 learning_rate: 3 } schedule { step: 4 learning_rate: 2 } }",
+            [1, 1, 3, 3, 2, 2],
+        ),
+        (
+            "manual_step_learning_rate { initial_learning_rate: 1 "
+            "schedule { step: 4 learning_rate: 3 } warmup: true }",
+            [1, 1.5, 2, 2.5, 3, 3],
+        ),
+        (
+            "cosine_decay_learning_rate { learning_rate_base: 2 warmup_learning_rate: 1 "
+            "warmup_steps: 1 hold_base_rate_steps: 1 total_steps: 4 }",
+            [1, 2, 2, 1, 0, 0],
+        ),
+    ],
+    ids=["constant", "manual", "manual with warm-up", "cosine with a hold"],
+)
+def test_schedules(schedule, rates):
+    text = re.sub(r"cosine_decay_learning_rate \{.*?\}", schedule, CONFIG, flags=re.DOTALL)
+    found = model.learning_rate(checked(text).message.train_config)(np.arange(6))
+    assert list(found.numpy()) == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        "weighted_sigmoid {}",
+        "weighted_sigmoid_focal { gamma: 0.5 }",
+        "weighted_sigmoid_focal { alpha: 0.3 }",
+    ],
+)
+def test_class_losses(stated):
+    text = re.sub(r"weighted_sigmoid_focal \{.*?\}", stated, CONFIG)
+    logits, is_wanted = np.float32([-90, -2, 0.5, 3, 90] * 2), np.arange(10) < 5
+    found = model._class_losses(
+        tf.constant(logits), is_wanted, checked(text).message.model.ssd.loss.classification_loss
+    )
+    right = 1 / (1 + np.exp(np.where(is_wanted, -logits, logits).astype(float)))
+    gamma = 0.5 if "gamma" in stated else 2 * ("focal" in stated)
+    alpha = np.where(is_wanted, 0.3, 0.7) if "alpha" in stated else 1
+    np.testing.assert_allclose(found, -alpha * (1 - right) ** gamma * np.log(right), 1e-5, 1e-7)
+
+
+def test_the_recipe_needs_only_its_data(ssd):
+    words = (f"--flagfile={ROOT / 'flags/ssd_bccd.flags'}", "--model_dir=x", "--train_only")
+    with pytest.raises(
+        InputError, match=r"train_input_reader names no records.*--train_input_path"
+    ):
+        MODEL.plan(program.parse(define_flags, words), 1)
+    flags = program.parse(define_flags, [*words, f"--train_input_path={ssd.data}"])
+    assert MODEL.plan(flags, 1).serving["classes"] == {"1": "red", "2": "blue"}
+    assert (flags.num_train_steps, flags.init_checkpoint) == (400, "hf://timm/resnet18.a1_in1k")
