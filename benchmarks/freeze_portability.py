@@ -1,8 +1,8 @@
-"""Freezes BERT-Base and ResNet-50, and runs both graphs in a bare TensorFlow 1.15 and in this one.
+"""Freezes BERT-Base and ResNet-50, and runs each graph in a bare TensorFlow 1.15 and in this one.
 
-python -m benchmarks.freeze_portability [--original_python=PYTHON]
+python -m benchmarks.freeze_portability [--original_python=PYTHON] [GRAPH...]
 
-It also gives the peak memory of freezing BERT-Base.
+It also gives the peak memory of freezing BERT-Base. Given frozen graphs, it runs only those.
 """
 
 import argparse
@@ -10,11 +10,11 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks import common
+from harness.bundle import find_model
 from harness.export import manifest
 
 FREEZE = [sys.executable, "-m", "harness.freeze"]
@@ -33,23 +33,19 @@ def train_bert(directory: Path) -> Path:
 
 def difference(graph: Path, old_python: Path) -> float:
     content, random = json.loads(manifest.path_of(graph).read_text()), np.random.default_rng(0)
-    inputs: dict[str, Any] = {
-        end["name"]: (2 * random.random([2, *end["shape"][1:]])).astype(end["dtype"])
-        for end in content["inputs"]
-    }
+    serving = find_model(content["model"]).serving(content["config"], content["serving"])
+    inputs = serving.sample(2, random)
     np.savez(f"{graph}.npz", **inputs)
     script, outputs = Path(__file__).with_name("bare_graph.py"), []
     for python in (old_python, Path(sys.executable)):
         names = [end["name"] for end in content["outputs"]]
         common.run([python, "-I", script, graph, f"{graph}.npz", f"{graph}.out.npz", *names])
         outputs.append(dict(np.load(f"{graph}.out.npz")))
-    return max(float(np.abs(value - outputs[1][name]).max()) for name, value in outputs[0].items())
+    old, new = serving.align(outputs[0], outputs[1], True) if serving.align else outputs
+    return max(float(np.abs(value - new[name]).max()) for name, value in old.items())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--original_python", type=Path)
-    old_python = parser.parse_args().original_python or common.original_environment()
+def usual_differences(old_python: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         bert, resnet, imported = (Path(scratch, name) for name in ("bert.pb", "resnet.pb", "hub"))
         checkpoint = f"--checkpoint={train_bert(Path(scratch))}"
@@ -65,7 +61,17 @@ def main() -> None:
         importer = [sys.executable, "-m", "harness.weights", "import", "microsoft/resnet-50"]
         common.run([*importer, f"--output_dir={imported}"])
         common.run([*FREEZE, f"--checkpoint={imported}", f"--output_file={resnet}"])
-        found = {graph.stem: difference(graph, old_python) for graph in (bert, resnet)}
+        return {graph.stem: difference(graph, old_python) for graph in (bert, resnet)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("graphs", nargs="*", type=Path)
+    parser.add_argument("--original_python", type=Path)
+    arguments = parser.parse_args()
+    old_python = arguments.original_python or common.original_environment()
+    found = {graph.stem: difference(graph, old_python) for graph in arguments.graphs}
+    found = found or usual_differences(old_python)
     for name, largest in found.items():
         print(f"{name}: the two TensorFlows differ by at most {largest:.2g}.")
     sys.exit(not max(found.values()) <= TOLERANCE)
