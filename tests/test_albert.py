@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import sentencepiece
 
+from harness.checkpoints.store import Store
 from harness.data import example
 from harness.models.bert import demo_text
 from harness.models.bert.albert_instances import AlbertInstanceMaker, AlbertSampling
@@ -166,3 +167,10 @@ def test_from_text_to_a_classifiers_export(corpus, tmp_path):
     products = [node for node in nodes_of(tmp_path / "model.pb").values() if node.op == "MatMul"]
     assert len({node.input[1] for node in products}) < len(products) - 10
     run("predict", "--model=model.pb", "the baker").ok().says("the baker\t", "praise 0.")
+
+
+def test_the_originals_best_checkpoint_is_never_replaced(tmp_path):
+    for name in ("model.ckpt-3.index", "model.ckpt-3.json", "model.ckpt-best.index"):
+        (tmp_path / name).write_text(name)
+    assert not Store(tmp_path).name_best("model.ckpt-best", 3)
+    assert (tmp_path / "model.ckpt-best.index").read_text() == "model.ckpt-best.index"

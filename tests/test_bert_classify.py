@@ -37,11 +37,26 @@ def test_a_run_supplies_its_config_vocabulary_and_labels(trained_classifier):
     job = trained_classifier
     (job.root / "new.jsonl").write_text("".join(f'{{"text": "{x}"}}\n' for x, _ in job.held_out))
     flags = (f"--init_checkpoint={job.out}", f"--output_dir={job.root / 'new'}", "--do_predict")
-    flags += (f"--predict_file={job.root / 'new.jsonl'}", "--max_seq_length=16")
+    flags += (f"--predict_file={job.root / 'new.jsonl'}",)
     Forked("harness.bert_classify", *flags).result().ok()
     assert scores(job.output("new")) == pytest.approx(scores(job.out), abs=1e-6)
     job.vocabulary.write_text("\n".join(reversed(VOCABULARY)))
     job.attempt().fails("config has changed", "vocabulary")
+
+
+def test_an_inherited_head_keeps_the_order_of_its_classes(trained_classifier):
+    job = trained_classifier
+    for path in job.out.path.glob("m*.json"):
+        path.write_text(
+            path.read_text()
+            .replace("blame", "x")
+            .replace("praise", "blame")
+            .replace('"x"', '"Praise"')
+        )
+    flags = (f"--init_checkpoint={job.out}", f"--output_dir={job.root / 'new'}")
+    assert plan(job, *flags)[0].config["labels"] == ["praise", "blame"]
+    with pytest.raises(InputError, match="in the order praise,blame"):
+        plan(job, *flags, "--labels=blame,praise")
 
 
 def test_regression(classifier):

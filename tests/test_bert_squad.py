@@ -41,6 +41,13 @@ def test_it_learns_and_its_export_gives_the_same_answers(squad, line, export):
     assert results["f1"] == results["exact_match"] > 90
     assert list(squad.out.summary())[-2:] == ["f1", "exact_match"]
     assert set(answers.values()) == {"Red", "Green", "Blue", *[""] * ("version_2" in line)}
+    again = (
+        f"--predict_file={squad.root / 'dev.json'}",
+        f"--output_dir={squad.out}",
+        "--do_predict",
+    )
+    Forked("harness.bert_squad", *again).result().ok()
+    assert squad.out.json("predictions.json") == answers
     model = squad.root / "model"
     freeze(squad.out / "best" if "best" in line else squad.out, model, *export.split()).ok()
     operands = (squad.root / "dev.json", "Which?", "--pair=so it was a very, very (GREEN) film")

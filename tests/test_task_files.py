@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from harness import InputError
@@ -58,6 +58,8 @@ def test_an_open_quote_in_a_tsv_swallows_no_row(tmp_path):
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, texts, kind, quoting):
+    # A TSV that may be read either way is refused.
+    assume(kind[1] == "csv" or not any("\t" in x and "\n" in x for x in texts))
     writer = csv.writer(content := io.StringIO(), delimiter=kind[0], quoting=quoting)
     writer.writerows([("id", "text", "label"), *((7, x, 1) for x in texts)])
     path = tmp_path_factory.getbasetemp() / f"property.{kind[1]}"
@@ -83,12 +85,25 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, texts, kind
         ("a.csv", "text,label\n", "holds no example"),
         ("a.jsonl", '{"text": "a", "label": 0}\n{"text": "b"}\n', "line 2: 'label' is missing"),
         ("a.jsonl", '{"text": "a", "label": 0}\n{"text": \n', "line 2 is not valid JSON"),
+        ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: 'label' is missing"),
+        ("a.tsv", 'text\tlabel\n"a\t0\nb\tc\t1\nd"\t1\n', "line 3: the row has 3 column"),
         ("a.json", '[{"text": "a", "label": 0}]', "not JSON Lines"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read(tmp_path / name, content, labels=None)
+
+
+def test_no_row_to_predict_is_lost_or_added(tmp_path):
+    def texts(name, content):
+        return [x for (x,), _ in read(tmp_path / name, content, Columns(("text",), False))]
+
+    assert texts("a.csv", "id,text\n1,a\n2,text\n") == ["a", "text"]
+    assert texts("a.csv", 'text\na\n""\n\nb\n') == ["a", "", "b"]
+    assert texts("a.jsonl", '{"text": "a \\ud83d"}') == ["a \ufffd"]
+    with pytest.raises(InputError, match="line 3: this may continue"):
+        texts("a.tsv", 'text\n"two\nlines"\n')
 
 
 @pytest.mark.parametrize("score", ["2,5", "nan", "1e39", "1_0", ""])
@@ -139,6 +154,12 @@ def test_glue_rows_that_are_short_moved_or_headless(tmp_path):
     assert read(path, "#2 String\t#1 String\tQuality\nB\tA\t1\n", mrpc) == [(["A", "B"], 1)]
     with pytest.raises(InputError, match="line 2: the row has 4"):
         read(path, "h\n1\t2\t3\tA\n", mrpc)
+    with pytest.raises(InputError, match="line 2: the row has 4"):
+        read(path, "Quality\t#1 String\t#2 String\n1\tA\ta\tB\n", mrpc)
+    with pytest.raises(InputError, match="line 2: the label ''"):
+        read(path, "sentence1\tsentence2\tx\tlabel\nA\tB\t1\t\n", glue.TASKS["wnli"].train)
+    with pytest.raises(InputError, match="line 1: this is an example"):
+        read(path, "0\t2\t3\tA\tB\n", glue.TASKS["mrpc"].predict)
     with pytest.raises(InputError, match="line 1: this is an example"):
         read(path, "1\t2\t3\tA\tB\n", mrpc)
 

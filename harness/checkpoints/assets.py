@@ -7,6 +7,7 @@ from harness import files
 from harness.checkpoints.store import BEST_NAME
 
 MAX_BYTES = 64 << 20
+COMPANIONS = ("*config.json", "*.config", "*vocab.txt", "*.model")
 _FOLDER = "assets"
 
 
@@ -32,6 +33,11 @@ def read(directory: Path, wanted: Mapping[str, str | None]) -> dict[str, bytes]:
 def read_all(directory: Path) -> dict[str, bytes]:
     names = (path.name for path in (_run_of(directory) / _FOLDER).glob("[!.]*"))
     return read(directory, dict.fromkeys(names))
+
+
+def companions(directory: Path) -> list[Path]:
+    """The configs and vocabularies that come with a published checkpoint."""
+    return sorted(path for pattern in COMPANIONS for path in directory.glob(pattern))
 
 
 def _run_of(directory: Path) -> Path:

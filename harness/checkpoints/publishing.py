@@ -1,6 +1,7 @@
 """A checkpoint's weights without the state of training: as a checkpoint, or for Hugging Face."""
 
 import logging
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,9 @@ def strip(name: str, store: Store) -> None:
         importing.staged(store, step, tensors, checkpoint.manifest()),
     ):
         assets.write(store.directory, assets.read_all(checkpoint.prefix.parent))
+        for path in () if checkpoint.manifest() else assets.companions(checkpoint.prefix.parent):
+            if not (store.directory / path.name).exists():
+                shutil.copyfile(path, store.directory / path.name)
     dropped = len(checkpoint.shapes.keys() - {*kept, "global_step"})
     log.info(
         "Wrote %s with %d weights, and without %d others.", store.prefix(step), len(kept), dropped

@@ -64,12 +64,19 @@ class Store:
         for source in self._files(step):
             files.link(source, directory / source.name)
 
-    def name_best(self, name: str, step: int) -> None:
-        """Gives a second prefix to the checkpoint in `best`, or else to that of `step`."""
+    def name_best(self, name: str, step: int) -> bool:
+        """Gives a second prefix to the checkpoint in `best`, or else to that of `step`.
+
+        Returns False, and does nothing, if another program's checkpoint has that prefix.
+        """
+        index, state = (self.directory / f"{name}.{suffix}" for suffix in ("index", "json"))
+        if index.exists() and not state.exists():
+            return False
         best = Store(self.directory / BEST_NAME)
         sources = best._files(best.steps()[-1]) if best.steps() else self._files(step)
         for source in sources:
             files.link(source, self.directory / f"{name}{source.suffix}")
+        return True
 
     def _publish(self, step: int) -> None:
         committed = self.directory / f".saved-{step}"

@@ -1,5 +1,6 @@
 """Reads nested JSON, with errors that name the place of a missing or mistyped value."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,11 @@ _KINDS = {
     float: "a number",
     bool: "true or false",
 }
+
+
+def encodable(text: str) -> str:
+    """JSON can spell half a surrogate pair, as where an emoji was cut. UTF-8 cannot."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Node:
         if type(value) not in kinds and not (optional and value is None):
             found = "missing" if value is None else repr(value)[:40]
             raise self.error(f"{key!r} is {found}. Give {_KINDS[kinds[0]]}.")
-        return value
+        return encodable(value) if isinstance(value, str) else value
 
     def children(self, key: str, optional: bool = False) -> list["Node"]:
         values = self.get(key, list, optional=optional) or []

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness import files
+from harness.data.json_nodes import encodable
 from harness.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -81,13 +82,13 @@ class Table:
             for name in names:
                 place = find_columns(keys, [name])
                 value = values[place[0]] if place else None
-                if value is None or isinstance(value, dict | list):
+                if value is None or value != value or isinstance(value, dict | list):
                     raise self.error(
                         number,
                         f"{name!r} is missing, or is not text or a number. The line has "
                         f"{_some(keys)}. Correct it, or name another column.",
                     )
-                cells.append(value if isinstance(value, str) else json.dumps(value))
+                cells.append(encodable(value) if isinstance(value, str) else json.dumps(value))
             yield Row(number, cells)
 
     def _header(self, names: Sequence[str]) -> tuple[str, Row] | None:
@@ -124,29 +125,34 @@ class Table:
             if problem := _misfit(row, header, max(places)):
                 raise self.error(row.line, problem)
             # Joined files repeat their header.
-            if [row.cells[at].strip() for at in places] != [
-                header.cells[at].strip() for at in places
-            ]:
+            if list(map(str.strip, row.cells)) != list(map(str.strip, header.cells)):
                 yield Row(row.line, [row.cells[place] for place in places])
 
     def _body(self, delimiter: str, header: Row) -> Iterator[Row]:
         """Most TSV files have no quoting, and a text there may open a quote that it never ends."""
+        if delimiter != "\t":
+            return self._parsed(delimiter, header)
+        plain, width = [row for row in self.split() if row.line > header.line], len(header.cells)
+        whole = {row.line for row in plain if len(row.cells) == width}
+        starts = self._starts_if_quoted(header)
+        if width == 1 and starts and len(starts) < len(plain):
+            line = next(row.line for row in plain if row.line not in starts)
+            raise self.error(line, "this may continue a quoted text, or not. Use .csv or .jsonl.")
+        # A quoted row that spans several whole ones is rather two stray quotes.
+        spans = itertools.pairwise([*starts, plain[-1].line + 1] if starts else [])
+        is_quoted = starts and all(len(whole.intersection(range(*span))) < 2 for span in spans)
+        if len(whole) < len(plain) and is_quoted:
+            return self._parsed(delimiter, header)
+        return (Row(row.line, list(map(_unquoted, row.cells))) for row in plain)
 
-        def lines() -> Iterator[Row]:
-            return (row for row in self.split(delimiter) if row.line > header.line)
-
-        if delimiter == "\t":
-            ragged = next((row for row in lines() if len(row.cells) != len(header.cells)), None)
-            if ragged is None or not self._parses(delimiter, header):
-                return (Row(row.line, list(map(_unquoted, row.cells))) for row in lines())
-        return self._parsed(delimiter, header)
-
-    def _parses(self, delimiter: str, header: Row) -> bool:
+    def _starts_if_quoted(self, header: Row) -> list[int]:
+        """The first line of each row, if the TSV can be read with quotes."""
         try:
-            rows = self._parsed(delimiter, header)
-            return all(len(row.cells) == len(header.cells) for row in rows)
+            rows = [(row.line, len(row.cells)) for row in self._parsed("\t", header)]
         except InputError:
-            return False
+            return []
+        is_even = all(width == len(header.cells) for _, width in rows)
+        return [line for line, _ in rows] if is_even else []
 
     def _parsed(self, delimiter: str, header: Row) -> Iterator[Row]:
         lines = itertools.islice(files.read_lines(self.path, self.flag), header.line, None)
@@ -155,7 +161,8 @@ class Table:
         start = header.line + 1
         try:
             for cells in reader:
-                if "".join(cells).strip():
+                # In a file of one column, that is how an empty text is written.
+                if "".join(cells).strip() or (cells == [""] and len(header.cells) == 1):
                     yield Row(start, cells)
                 start = header.line + reader.line_num + 1
         except csv.Error as error:

@@ -200,8 +200,9 @@ def _evaluate(rank: Rank, records: Records, step: int) -> dict[str, float]:
         # Evaluation alone leaves the description of the training as it is.
         if manifest := rank.manifest if trained else read_manifest(options.output_dir):
             dataclasses.replace(manifest, evaluated=subject).write(options.output_dir)
-        if (name := rank.request.job.best_name) and rank.origin.resuming:
-            rank.origin.store.name_best(name, step)
+        name = rank.request.job.best_name
+        if name and rank.origin.resuming and not rank.origin.store.name_best(name, step):
+            log.warning("%s was written by another program, and stays as it is.", name)
 
     if rank.cluster.from_chief(is_repeat):
         log.info("Its evaluation is in %s.", results_path)

@@ -50,10 +50,10 @@ def plan(flags: Flags, ranks: int) -> Job:
             "checkpoint as --init_checkpoint, with --albert_config_file."
         )
     task = _task(flags)
-    run = FineTuning.read(flags, ranks, DEFAULTS)
+    run = FineTuning.read(flags, ranks, MODEL.name, DEFAULTS)
     wanted = {"train": flags.do_train, "eval": needs_eval_data(flags), "predict": flags.do_predict}
     data = {role: _data(flags, task, role) for role, needed in wanted.items() if needed}
-    labels = _labels(run, task, data.get("train"))
+    labels = _in_the_heads_order(_labels(run, task, data.get("train")), run, data)
     records = {role: _records(run, role, found, labels) for role, found in data.items()}
     optimization = run.optimization(
         lambda: sum(map(tfrecord.count_records, records["train"].expand()))
@@ -149,6 +149,21 @@ def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list
     return list(map(str, stated))
 
 
+def _in_the_heads_order(labels: list[str], run: FineTuning, data: Mapping[str, Data]) -> list[str]:
+    """A checkpoint's head is loaded by position, so the same classes must keep their places."""
+    stated = run.heritage.stated("labels")
+    ordered = labelled.reordered(labels, stated) if isinstance(stated, list) else labels
+    if ordered == labels:
+        return labels
+    if run.flags.labels or any(isinstance(found, FilePatterns) for found in data.values()):
+        raise InputError(
+            f"the checkpoint's classes are in the order {','.join(ordered)}, and this job's are "
+            "not. List them so in --labels, with data that is numbered so."
+        )
+    log.warning("the classes keep the checkpoint's order: %s.", ", ".join(ordered[:20]))
+    return ordered
+
+
 def _records(run: FineTuning, role: str, data: Data, labels: Sequence[str]) -> FilePatterns:
     if isinstance(data, FilePatterns):
         return data
@@ -220,7 +235,7 @@ def recognise(found: Found | None, flags: Flags) -> Description | None:
     return described
 
 
-MODEL = Model(
+MODEL: Model = Model(
     "bert.classify",
     plan,
     frozen,

@@ -83,7 +83,7 @@ class FineTuning:
 
     @classmethod
     def read(
-        cls, flags: Flags, ranks: int, defaults: dict[Dialect, dict[str, Any]]
+        cls, flags: Flags, ranks: int, model: str, defaults: dict[Dialect, dict[str, Any]]
     ) -> "FineTuning":
         _forward_model_name(flags)
         if flags.use_trt:
@@ -95,10 +95,13 @@ class FineTuning:
         config = starting.read_config(flags, heritage)
         dialect = dialects.settle(flags, config, _likely_dialect(flags), defaults)
         run_flags.read(flags)  # Its errors must not wait for the features.
-        if (earlier := heritage.resumed()) and not flags.do_train:
-            suggest(
-                flags, max_seq_length=earlier.serving.get("max_seq_length", flags.max_seq_length)
-            )
+        earlier = next((x for x in heritage.manifests() if x.model == model), None)
+        # A fine-tuned model is run as it was trained, and trains on with or without its padding.
+        kept = earlier.serving.items() if earlier else ()
+        kept = [
+            (x, y) for x, y in kept if x in flags and (not flags.do_train or x == "skip_padding")
+        ]
+        suggest(flags, **dict(kept))
         starting.require_positions(config, flags.max_seq_length)
         if found := Text.settle(flags, heritage, dialect is NVIDIA):
             found.require_fit(config)

@@ -30,21 +30,22 @@ class Layout:
 
     def rows(self, table: Table, labels: Sequence[str]) -> Iterator[Row]:
         places, header = self._header(table, labels)
-        dropped, needed = 0, max(places) + 1 + (-1 in places)
+        needed, dropped = max(places) + 1 + (-1 in places), 0
+        is_named = header.line and tables.find_columns(header.cells, list(self.columns))
         for line, cells in table.split():
             if line <= header.line or cells == header.cells:
                 continue
+            is_long = is_named and "".join(cells[len(header.cells) :]).strip()
             if len(cells) < needed and self.drops_short_rows:
                 dropped += 1
-            elif len(cells) < needed:
+            elif len(cells) < needed or is_long:
                 raise table.error(
                     line,
-                    f"the row has {len(cells)} tab-separated column(s), and this task needs "
-                    f"{needed}. Add the missing one, or remove the row.",
+                    f"the row has {len(cells)} tab-separated column(s), and must have "
+                    f"{len(header.cells) if is_named else needed}. Correct or remove it.",
                 )
             elif self.language in (None, cells[0]):
-                last = next(cell for cell in reversed(cells) if cell.strip())
-                picked = [last if place == -1 else cells[place] for place in places]
+                picked = [cells[place] for place in places]
                 if self.is_labelled and picked[-1] == "contradictory":  # XNLI's training file.
                     picked[-1] = "contradiction"
                 yield Row(line, picked)
@@ -58,12 +59,12 @@ class Layout:
         top = list(itertools.islice(table.split(), tables.MAX_LINES_ABOVE_HEADER + 1))
         for row in top:
             if found := tables.find_columns(row.cells, list(self.columns)):
-                is_last = places[-1] == -1 and found[-1] == len(row.cells) - 1
-                return [*found[:-1], -1] if is_last else found, row
+                return found, row
         if not (top and self.has_header):
             return places, Row(0, [])
         cells = top[0].cells
-        if self.is_labelled and places[-1] < len(cells) and cells[places[-1]].strip() in labels:
+        label = cells[places[-1]].strip() if self.is_labelled and places[-1] < len(cells) else None
+        if label in labels or cells[0].strip().isdecimal():
             raise table.error(top[0].line, "this is an example, but must be the header. Add one.")
         log.warning("%s: line %d is taken for the header.", table.path, top[0].line)
         return places, top[0]

@@ -103,6 +103,12 @@ def require_distinct(labels: Sequence[str]) -> None:
         raise InputError("--labels must list two or more different classes, such as bad,good.")
 
 
+def reordered(labels: list[str], like: Sequence[str]) -> list[str]:
+    """In the order of `like`, if that has the same classes."""
+    by_key, keys = {_plain(label): label for label in labels}, [_plain(str(x)) for x in like]
+    return [by_key[key] for key in keys] if sorted(keys) == sorted(by_key) else labels
+
+
 def _plain(label: str) -> str:
     """Spreadsheets write true as TRUE, and data frames write 1 as 1.0."""
     whole = re.fullmatch(r"(-?\d+)\.0*", label)

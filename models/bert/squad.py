@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 def plan(flags: Flags, ranks: int) -> Job:
     squad_flags.settle(flags)
-    run = FineTuning.read(flags, ranks, squad_flags.DEFAULTS)
+    run = FineTuning.read(flags, ranks, MODEL.name, squad_flags.DEFAULTS)
     if isinstance(run.config, AlbertConfig):
         raise InputError("ALBERT's own SQuAD programs are not supported. Give a BERT.")
     if flags.max_seq_length <= flags.max_query_length + 3:
@@ -42,8 +42,7 @@ def plan(flags: Flags, ranks: int) -> Job:
             f"--max_seq_length={flags.max_seq_length} leaves no room for a context after "
             f"--max_query_length={flags.max_query_length} and 3 marks. Change one of them."
         )
-    earlier = next(run.heritage.manifests(), None)
-    suggest(flags, skip_padding=bool(earlier and earlier.serving.get("skip_padding")))
+    suggest(flags, skip_padding=bool(flags.skip_padding))
     windowing, decoding = fill(Windowing, flags), fill(Decoding, flags)
     reader = Reader(run.require_text(), windowing)
     decoder = Decoder(word_pieces(reader.text), decoding)
@@ -168,7 +167,7 @@ def recognise(found: Found | None, flags: Flags) -> Description | None:
     return recognising.describe(found, flags) if found and is_ours else None
 
 
-MODEL = Model(
+MODEL: Model = Model(
     "bert.squad",
     plan,
     frozen,
