@@ -100,10 +100,13 @@ def test_each_model_reads_the_others_classes(tmp_path):
         (record(0, text=[b"blue"] * 2, label=None), Layout(2, NAMES, prefers_text=False), 2),
     ):
         assert list(decoded(tmp_path / "part", payload, layout)[:, 4]) == [label] * 2
+    speck = png(np.zeros((2, 3), np.uint8))
     for payload, layout, remedy in (
         (record(0, label=None), Layout(2), "--label_map_path"),
         (record(0, mask=None), Layout(2, needs_masks=True), "--noinclude_mask"),
         (record(0, xmax=[0.5]), Layout(2), "2 boxes, but 1 of"),
+        (record(0, mask=[speck[:-20]] * 2), Layout(2, needs_masks=True), "broken PNG"),
+        (record(0, mask=[speck] * 2), Layout(2, needs_masks=True), "its mask 0 is 3x2"),
     ):
         with pytest.raises(InputError, match=remedy):
             decoded(tmp_path / "part", payload, layout)
@@ -162,7 +165,9 @@ def coco_folder(folder):
 
 def test_coco_to_records(tmp_path):
     content = coco_folder(tmp_path)
-    content["annotations"].append({**content["annotations"][0], "bbox": [3, 3, -2, 5]})
+    content["annotations"].append(
+        {**content["annotations"][0], "bbox": [3, 3, -2, 5], "segmentation": [[3, 3, 1, 8]]}
+    )
     (tmp_path / "a.json").write_text(json.dumps(content))
     command = (
         "harness.records",
@@ -245,6 +250,16 @@ def test_voc_to_records(tmp_path):
     (features,) = read_examples(tmp_path / "out/train-00000-of-00001")
     assert (features[records.LABEL], features[records.TEXT]) == ([2], [b"wolf"])
     assert [features[edge][0] for edge in records.EDGES] == pytest.approx([0.1, 0.2, 0.5, 0.61])
+
+
+def test_a_voc_file_tells_its_image_from_a_namesake(tmp_path):
+    voc_folder(tmp_path)
+    (tmp_path / "JPEGImages/c.jpg").touch()
+    with pytest.raises(InputError, match=r"c\.xml may describe"):
+        voc_files.read(str(tmp_path), "test", None)
+    path = tmp_path / "Annotations/c.xml"
+    path.write_bytes(path.read_bytes().replace(b"<size>", b"<filename>D:\\c.PNG</filename><size>"))
+    assert voc_files.read(str(tmp_path), "test", None).images[0].path.name == "c.PNG"
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,17 @@ def test_an_instances_file_gives_the_records_scores(learnt):
     assert learnt.out.results()["AP50"] < 0.4
     evaluate(learnt, "--val_json_file=a.json", "--eval_samples=1").ok()
     assert learnt.out.results()["AP50"] > 0.6
+    for annotation in content["annotations"]:
+        del annotation["segmentation"]
+    (learnt.root / "a.json").write_text(json.dumps(content))
+    evaluate(learnt, "--val_json_file=a.json").fails("has no segmentations")
+
+
+def test_a_run_keeps_its_mask_head_and_anchors(learnt):
+    with pytest.raises(InputError, match="leave the run's mask head out"):
+        plan(learnt, "--noinclude_mask")
+    changed = "--mask_rcnn_flags=--aspect_ratios='[(1., 1.), (2., .5), (.5, 2.)]'"
+    freeze(learnt.out, learnt.root / "model", changed).fails("was trained with aspect_ratios")
 
 
 @pytest.mark.parametrize("kind", ["saved_model", "onnx"])

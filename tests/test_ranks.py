@@ -65,10 +65,11 @@ def test_resume_is_exact_and_survives_another_number_of_ranks(any_job):
         for path in job.out.path.glob(f"model.ckpt-{step}.*"):
             path.unlink()
     (alone,) = job.observe({"flags": job.flags(*flags)})
-    job.observed.says(
-        "ranks 2 -> 1", "global_batch 16 -> 8", "effective_learning_rate 0.02 -> 0.01"
-    )
-    assert seen(alone) == seen(straight)[6 * 16 :][: 6 * 8]
+    update = 2 * len(alone[0]["batches"][0])
+    job.observed.says("ranks 2 -> 1", f"global_batch {2 * update} -> {update}")
+    if job.scales_its_rate:
+        job.observed.says("effective_learning_rate 0.02 -> 0.01")
+    assert seen(alone) == seen(straight)[6 * 2 * update :][: 6 * update]
 
 
 def test_deterministic_makes_three_ranks_resume_exactly(job):

@@ -112,8 +112,16 @@ def test_evaluation_alone(learnt):
         == 4
     )
     assert learnt.out.snapshot() == before
-    learnt.attempt(f"--checkpoint_dir={learnt.data}", "--eval_timeout_secs=1", out="never").fails(
-        "no checkpoint appeared", status=1
+    for path in learnt.out.path.glob("model.ckpt-*.data-*"):
+        path.write_bytes(b"cut")
+    result = learnt.attempt(watched, "--eval_timeout_secs=3", out="never")
+    assert result.fails("no sound checkpoint", status=1).output.count("step 60 is passed") == 1
+
+
+def test_an_export_cannot_be_given_other_anchors(learnt):
+    other = nested("model.ssd.anchor_generator.multiscale_anchor_generator anchor_scale: 9")
+    freeze(learnt.out, learnt.root / "model", f"--config_override={other}").fails(
+        "was trained with anchors [2.5, ", "make that [9.0, "
     )
 
 
@@ -302,5 +310,25 @@ def test_the_recipe_needs_only_its_data(ssd):
     ):
         MODEL.plan(program.parse(define_flags, words), 1)
     flags = program.parse(define_flags, [*words, f"--train_input_path={ssd.data}"])
-    assert MODEL.plan(flags, 1).serving["classes"] == {"1": "red", "2": "blue"}
+    assert MODEL.plan(flags, 1).serving["classes"] == {
+        "names": {"1": "red", "2": "blue"},
+        "ids": {"red": 1, "blue": 2, "/m/b": 2},
+    }
     assert (flags.num_train_steps, flags.init_checkpoint) == (400, "hf://timm/resnet18.a1_in1k")
+
+
+def test_an_override_replaces_lists_and_choices():
+    readers = "".join(
+        nested(f"{role}_input_reader.tf_record_input_reader input_path: 'PATH'")
+        for role in ("train", "eval")
+    )
+    rate = nested(f"{RATE}.constant_learning_rate learning_rate: 3")
+    texts = (CONFIG + readers.replace("PATH", "old"), readers.replace("PATH", "new") + rate)
+    pipeline = Pipeline([Source(text, "") for text in texts])
+    pipeline.check_use(trains=True)
+    message = pipeline.message
+    for reader in (message.train_input_reader, message.eval_input_reader[0]):
+        assert reader.tf_record_input_reader.input_path == ["new"]
+    assert float(model.learning_rate(message.train_config)(np.int64(0))) == 3
+    with pytest.raises(InputError, match="sample_1_of_n_examples may only be 1"):
+        checked(CONFIG, "train_input_reader sample_1_of_n_examples: 2")

@@ -51,6 +51,8 @@ class _Follower:
         self._held: tempfile.TemporaryDirectory[str] | None = None
         self._idle_since = self._not_before = time.monotonic()
         self._is_announced = False
+        # By step, the state of the files that were found wanting.
+        self._rejected: dict[int, list[tuple[int, int]]] = {}
         self.step = -1
 
     def poll(self) -> list[int | str] | str | None:
@@ -65,7 +67,8 @@ class _Follower:
             if 0 < self._watch.timeout_secs <= now - self._idle_since:
                 if self.step < 0:
                     raise HarnessError(
-                        f"{self._watch.flag}: no checkpoint appeared in {self._store.directory}. "
+                        f"{self._watch.flag}: no sound checkpoint appeared in "
+                        f"{self._store.directory}. "
                         "Check the path, or wait longer."
                     )
                 return "timeout"
@@ -87,9 +90,25 @@ class _Follower:
         held = tempfile.TemporaryDirectory(prefix=".evaluating-", dir=self._options.output_dir)
         try:
             self._store.link_into(step, Path(held.name))
-            prefix = loading.verify(Store(Path(held.name)).prefix(step)).prefix
-        except (FileNotFoundError, Unreadable):  # It is half written, or already gone.
+            prefix = self._verified(step, Path(held.name))
+        except FileNotFoundError:  # It is already gone.
+            prefix = None
+        if prefix:
+            self._held = held
+        else:
             held.cleanup()
-            return None
-        self._held = held
         return prefix
+
+    def _verified(self, step: int, directory: Path) -> Path | None:
+        """A checkpoint that fails may be half written, so it is tried again once it changes."""
+        state = [(x.st_size, x.st_mtime_ns) for x in map(Path.stat, sorted(directory.iterdir()))]
+        if self._rejected.get(step) == state:
+            return None
+        try:
+            return loading.verify(Store(directory).prefix(step)).prefix
+        except Unreadable as error:
+            if step not in self._rejected:
+                cause = str(error).replace(str(directory), str(self._store.directory))
+                log.warning("step %d is passed over until its files change: %s", step, cause)
+            self._rejected[step] = state
+            return None

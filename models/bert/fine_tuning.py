@@ -97,11 +97,9 @@ class FineTuning:
         run_flags.read(flags)  # Its errors must not wait for the features.
         earlier = next((x for x in heritage.manifests() if x.model == model), None)
         # A fine-tuned model is run as it was trained, and trains on with or without its padding.
-        kept = earlier.serving.items() if earlier else ()
-        kept = [
-            (x, y) for x, y in kept if x in flags and (not flags.do_train or x == "skip_padding")
-        ]
-        suggest(flags, **dict(kept))
+        stored = earlier.serving if earlier else {}
+        kept = (x for x in stored if x in flags and (not flags.do_train or x == "skip_padding"))
+        suggest(flags, **{name: stored[name] for name in kept})
         starting.require_positions(config, flags.max_seq_length)
         if found := Text.settle(flags, heritage, dialect is NVIDIA):
             found.require_fit(config)

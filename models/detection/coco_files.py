@@ -63,9 +63,15 @@ def _annotation(node: Node, image: Annotated, label: int, with_masks: bool) -> A
         raise node.error(f"'area' is {area}. Correct or remove it.")
     is_crowd = bool(node.get("iscrowd", int, bool, optional=True))
     name = f"{node.where}, of {image.path.name},"
-    return Annotation(
-        name, box, label, is_crowd, False, area, _outline(node, image) if with_masks else None
-    )
+    has_outline = with_masks and min(box[2:]) > 0
+    outline = _outline(node, image) if has_outline else _blank(image) if with_masks else None
+    return Annotation(name, box, label, is_crowd, False, area, outline)
+
+
+def _blank(image: Annotated) -> dict[str, Any]:
+    """Stands for the outline of an empty box, which is seldom a valid polygon."""
+    width, height = image.size or (0, 0)
+    return {"size": [height, width], "counts": [width * height]}
 
 
 def _outline(node: Node, image: Annotated) -> Any:

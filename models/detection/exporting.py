@@ -1,9 +1,11 @@
 """The flags of `harness.freeze` that both detectors read."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.bundle import Found
 from harness.cli.flagset import Flags, FlagSet, suggest
 from harness.errors import InputError
 from harness.models.detection.label_map import LabelMap
@@ -18,6 +20,16 @@ def define_flags(flags: FlagSet) -> None:
     )
     flags.choice("input_type", "image_tensor", ("image_tensor",), "The only kind of input.")
     flags.alias("trained_checkpoint_prefix", "checkpoint")
+
+
+def require_as_trained(found: Found, config: Mapping[str, Any], flags: str) -> None:
+    """Anchors and box codes are not among the weights, so no shape would give a change away."""
+    for name, trained in found.config.items() if found.model else ():
+        if config.get(name) != trained:
+            raise InputError(
+                f"{found.prefix} was trained with {name} {trained}, and {flags} would make that "
+                f"{config.get(name)}. Drop the change: the checkpoint states its own settings."
+            )
 
 
 def settings(flags: Flags) -> dict[str, Any]:

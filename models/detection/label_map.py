@@ -64,8 +64,8 @@ class LabelMap:
         )
         files.write_text(path, text_format.MessageToString(message, as_utf8=True))
 
-    def to_json(self) -> dict[str, str]:
-        return {str(number): name for number, name in self.names.items()}
+    def to_json(self) -> dict[str, Any]:
+        return {"names": {str(number): x for number, x in self.names.items()}, "ids": {**self.ids}}
 
 
 def beside(records: FilePatterns) -> LabelMap | None:
@@ -75,8 +75,13 @@ def beside(records: FilePatterns) -> LabelMap | None:
 
 
 def from_json(content: Any) -> LabelMap | None:
-    is_valid = isinstance(content, dict) and content and all(map(str.isdecimal, content))
-    return LabelMap.of({int(key): str(name) for key, name in content.items()}) if is_valid else None
+    if not content:
+        return None
+    try:
+        names = {int(number): str(name) for number, name in content["names"].items()}
+        return LabelMap(names, {text: int(number) for text, number in content["ids"].items()})
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise InputError("the classes in the manifest are damaged. Restore it.") from None
 
 
 def _items(path: str | Path, what: str) -> Any:

@@ -1,9 +1,12 @@
 """The Object Detection API's record layout, and the checks on its objects."""
 
+import io
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from PIL import Image
 
 from harness.cli.flagset import FlagSet
 from harness.data.schema import Bound, Feature, Schema
@@ -73,10 +76,12 @@ class Layout:
         if not count:
             return None
         if self.needs_masks and not found.get(MASK):
-            return f"{name!r} has no masks. Make the records with masks, or add --noinclude_mask"
+            return f"{name!r} has no masks. Add them, or use a model made with --noinclude_mask"
+        if self.needs_masks and (problem := _mask_problem(found[IMAGE][0], found[MASK])):
+            return f"{name!r} {problem}. Make the records again"
         classes = self._classes(found)
         if classes is None:
-            return f"{name!r} has no class numbers. Give --label_map_path, to look its texts up"
+            return f"{name!r} has only class texts. Train or freeze with --label_map_path"
         boxes = zip(*(found[edge] for edge in EDGES), strict=True)
         for number, (box, (label, text)) in enumerate(zip(boxes, classes, strict=True)):
             fault, is_grave = self._fault(box, label, text)
@@ -123,3 +128,23 @@ class Layout:
             self._reported.add(message)
             last = " No more such warnings follow." * (len(self._reported) == _MAX_WARNINGS)
             log.warning("%s%s", message, last)
+
+
+def _mask_problem(image: bytes, masks: list[bytes]) -> str | None:
+    """An image that does not open is left for its decoder to report."""
+    wanted = _size(image, None)
+    for number, mask in enumerate(masks):
+        if (size := _size(mask, ["PNG"])) is None:
+            return f"has a broken PNG as the mask of object {number}"
+        if wanted and size != wanted:
+            return f"is {wanted[0]}x{wanted[1]}, but its mask {number} is {size[0]}x{size[1]}"
+    return None
+
+
+def _size(encoded: bytes, formats: list[str] | None) -> tuple[int, int] | None:
+    try:
+        with Image.open(io.BytesIO(encoded), formats=formats) as image:
+            image.verify()
+            return image.size
+    except (OSError, SyntaxError, ValueError, IndexError, Image.DecompressionBombError):
+        return None

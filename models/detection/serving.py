@@ -1,5 +1,6 @@
 """The signature of an exported detector, and what `harness.predict` does with one."""
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -42,6 +43,8 @@ def detector(
     """`detect` takes uint8 images. `fixed_size` has None for a side that may be any."""
     size = [fixed or usual for fixed, usual in zip(fixed_size, usual_size, strict=True)]
     names = layout.label_map.names if layout.label_map else {}
+    # Nothing is learnt from these records, so naming a bad object is enough.
+    layout = dataclasses.replace(layout, skips_bad_boxes=True)
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
         patches = random.integers(0, 200, (batch, *(-(-side // _PATCH) for side in size), 3))

@@ -1,7 +1,8 @@
 """Folders in the layout of Pascal VOC."""
 
+import collections
 import logging
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
 from harness import files
@@ -46,12 +47,25 @@ def read(folder: str, split: str, known: str | Path | None) -> Collection:
                 "some of the classes differ only in case: %s.", ", ".join(sorted(names)[:50])
             )
         classes = LabelMap.of(dict(enumerate(sorted(names), 1)))
-    by_stem = {path.stem: path for path in image_folders.images_under(pictures)}
-    images = [
-        _image(trees[stem], paths[stem], by_stem.get(stem, pictures / f"{stem}.jpg"), classes)
-        for stem in wanted
-    ]
+    by_stem = collections.defaultdict(list)
+    for path in image_folders.images_under(pictures):
+        by_stem[path.stem].append(path)
+    images = []
+    for stem in wanted:
+        picture = _picture(trees[stem], paths[stem], by_stem[stem] or [pictures / f"{stem}.jpg"])
+        images.append(_image(trees[stem], paths[stem], picture, classes))
     return Collection(images, classes)
+
+
+def _picture(tree: ElementTree.Element, path: Path, namesakes: list[Path]) -> Path:
+    """`<filename>` is often stale, so it only decides among the images of the file's own name."""
+    stated = PureWindowsPath(tree.findtext("filename", "").strip()).name
+    found = [each for each in namesakes if each.name == stated] or namesakes
+    if len(found) > 1:
+        raise InputError(
+            f"{path} may describe {found[0]} or {found[1]}. Keep the images alone in JPEGImages/."
+        )
+    return found[0]
 
 
 def _listed(root: Path, split: str, paths: dict[str, Path]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from harness.bundle import Input, Scorer
 from harness.cli.flagset import Flags, require
 from harness.data.discovery import FilePatterns
+from harness.errors import InputError
 from harness.models.detection import coco_files, drawing, label_map, scoring
 from harness.models.detection.converting import Collection
 from harness.models.detection.label_map import LabelMap
@@ -36,9 +37,7 @@ class Data:
         self._validation = _files(flags, "validation_file_pattern") if evaluates else None
         self._instances: Collection | None = None
         if evaluates and flags.val_json_file and not flags.include_groundtruth_in_features:
-            self._instances = coco_files.read(
-                flags.val_json_file, "", params.include_mask, "--val_json_file"
-            )
+            self._instances = _instances(flags.val_json_file, params.include_mask)
         self.names = self._label_map()
         self._layout = dataclasses.replace(
             layout(params, self.names), skips_bad_boxes=flags.skip_bad_boxes
@@ -111,6 +110,17 @@ class Data:
             ),
             _PICTURES * flags.visualize_images_summary,
         )
+
+
+def _instances(path: str, with_masks: bool) -> Collection:
+    found = coco_files.read(path, "", with_masks, "--val_json_file")
+    objects = [each for image in found.images for each in image.objects]
+    if with_masks and objects and not any(each.outline for each in objects):
+        raise InputError(
+            f"--val_json_file: {path} has no segmentations to score the masks against. Give a "
+            "file that has, or drop the flag to score against the records."
+        )
+    return found
 
 
 def _files(flags: Flags, name: str) -> FilePatterns:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -53,8 +54,11 @@ class Training:
 
 def plan(flags: Flags, ranks: int) -> Job:
     own_flags.settle(flags)
-    earlier = next((x for x in Heritage(flags).manifests() if x.model == MODEL_NAME), None)
+    heritage = Heritage(flags)
+    earlier = next((x for x in heritage.manifests() if x.model == MODEL_NAME), None)
     params = Params.settle(flags, earlier and earlier.serving.get("params"))
+    if earlier and flags.do_train and not params.include_mask and heritage.resumed():
+        _refuse_to_drop_masks(Params.checked(earlier.serving.get("params", {})))
     training, decay = fill(Training, flags), own_flags.decay(flags)
     data, style = Data(flags, params, needs_eval_data(flags)), MaskRcnnLog()
     train, evaluation = data.for_training(), data.for_evaluation()
@@ -94,6 +98,14 @@ def plan(flags: Flags, ranks: int) -> Job:
         return job_for(found)
 
     return job_for(None)
+
+
+def _refuse_to_drop_masks(trained: Params) -> None:
+    if trained.include_mask:
+        raise InputError(
+            "--noinclude_mask would leave the run's mask head out of its next checkpoints. Drop "
+            "the flag, or give the run as --checkpoint to a job with another --model_dir."
+        )
 
 
 def _backbone(params: Params, found: Found | None, flags: Flags) -> Backbone:
@@ -165,9 +177,14 @@ def recognise(found: Found | None, flags: Flags) -> Description | None:
         "num_classes": shapes.get("box_head/class-predict/bias", [91])[0],
         "include_mask": "mask_head/conv5-mask/kernel" in shapes,
     }
-    given = program.parse(parameters.define_flags, (flags.mask_rcnn_flags or "").split())
+    try:
+        words = shlex.split(flags.mask_rcnn_flags or "")
+    except ValueError:
+        raise InputError("--mask_rcnn_flags has a quote that is not closed. Close it.") from None
+    given = program.parse(parameters.define_flags, words)
     params = Params.settle(given, found.serving.get("params", by_shape))
     config, serving = _described(params, _backbone(params, found, given))
+    exporting.require_as_trained(found, config, "--mask_rcnn_flags")
     return config, {**found.serving, **serving, **exporting.settings(flags)}
 
 

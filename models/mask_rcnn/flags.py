@@ -88,11 +88,8 @@ def settle(flags: Flags) -> None:
     suggest(flags, do_train=trains, do_eval=evaluates, dllog_path=flags.log_path)
     suggest(flags, max_eval_steps=-(-flags.eval_samples // flags.eval_batch_size))
     if flags.mode == "train_and_eval" and flags.do_eval:
-        suggest(flags, eval_every_steps=flags.num_steps_per_eval)
-        suggest(
-            flags,
-            save_checkpoints_steps=min(flags.num_steps_per_eval, flags.save_checkpoints_steps),
-        )
+        cycle = flags.num_steps_per_eval
+        suggest(flags, eval_every_steps=cycle, save_checkpoints_steps=cycle)
     try:
         re.compile(flags.skip_checkpoint_variables or "")
     except re.error as error:

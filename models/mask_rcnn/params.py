@@ -16,7 +16,7 @@ from harness.models.detection import anchors, backbones, label_map
 
 MAX_SIDE, MAX_OBJECTS = 4096, 100
 _MOST = 1 << 14
-_NUMBER = r"\d*\.?\d+(?:[eE]-?\d+)?"
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 
 
 def _flag(default: Any, meaning: str, low: float | None = None, high: float | None = None) -> Any:

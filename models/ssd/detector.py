@@ -166,6 +166,9 @@ def recognise(found: Found | None, flags: Flags) -> Description | None:
         raise InputError(f"{found.prefix} is an SSD with no manifest. Give --pipeline_config_path.")
     pipeline.check_use(trains=False)
     config = SsdConfig.choose(pipeline, found)
+    exporting.require_as_trained(found, config.stated, "the pipeline")
+    if flags.pipeline_config_path and found.serving.get("pipeline", config.text) != config.text:
+        log.warning("--pipeline_config_path is used, though the run had other model settings.")
     return config.stated, {**found.serving, "pipeline": config.text, **exporting.settings(flags)}
 
 

@@ -69,7 +69,10 @@ def settle(flags: Flags) -> None:
         suggest(flags, benchmark=True, do_train=False, do_eval=True)
         flags["output_dir"].value = flags.output_dir or "."
     elif not flags.output_dir:
-        raise InputError("--model_dir is required. Name a directory for checkpoints and events.")
+        raise InputError(
+            "--model_dir is required. Name a directory for checkpoints and events, or add "
+            "--inference_benchmark."
+        )
     trains = not flags.checkpoint_dir
     if not flags.inference_benchmark:
         suggest(

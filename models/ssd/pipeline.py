@@ -61,6 +61,9 @@ _REQUIRED = (
     *(f"{part}.conv_hyperparams.batch_norm" for part in (_EXTRACTOR, _PREDICTOR)),
 )
 
+# Messages that hold one of several alternatives.
+_CHOICES = ("learning_rate", "classification_loss", "initializer")
+
 Fault = tuple[str, str]
 
 
@@ -69,11 +72,11 @@ class Pipeline:
 
     def __init__(self, sources: Sequence[Source], folder: Path | None = None) -> None:
         self.message, self._folder, self._where = schema.Pipeline(), folder, sources[0].where
-        self._places = {
-            path: f"{source.where}, line {line}"
-            for source in sources
-            for path, line in source.merge_into(self.message)
-        }
+        self._places: dict[str, str] = {}
+        for source in sources:
+            fields = source.merge_into(part := schema.Pipeline())
+            self._places.update({path: f"{source.where}, line {line}" for path, line in fields})
+            _lay_over(self.message, part)
         self._require_architecture()
         self._refuse([*self._unknown(_SSD), *self._bad_values(self.message.model.ssd, _SSD)])
         self._refuse(list(self._model_faults()))
@@ -195,6 +198,8 @@ class Pipeline:
     def _training_faults(self) -> Iterator[Fault]:
         training, path = self.message.train_config, f"{_MOMENTUM}.learning_rate"
         yield from self._one_of(path)
+        if self.message.train_input_reader.sample_1_of_n_examples != 1:
+            yield "train_input_reader.sample_1_of_n_examples", "may only be 1"
         cosine, manual = (
             self._at(path).cosine_decay_learning_rate,
             self._at(path).manual_step_learning_rate,
@@ -252,3 +257,23 @@ def _first_unknown(path: str) -> str | None:
             return ".".join(names[:depth])
         known = known[name][0] if isinstance(known[name], list) else known[name]
     return None
+
+
+def _lay_over(message: Any, other: Any) -> None:
+    """Unlike a plain merge, it replaces lists and choices, and changes the first eval reader."""
+    for field, value in other.ListFields():
+        own = getattr(message, field.name)
+        if field.name == "eval_input_reader" and own:
+            _lay_over(own[0], value[0])
+        elif hasattr(own, "extend"):
+            del own[:]
+            own.extend(value)
+        elif not field.message_type:
+            setattr(message, field.name, value)
+        else:
+            if field.name in _CHOICES and not all(
+                own.HasField(x.name) for x, _ in value.ListFields()
+            ):
+                own.Clear()
+            own.SetInParent()
+            _lay_over(own, value)

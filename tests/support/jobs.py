@@ -143,6 +143,7 @@ class Job:
     """Trains with shuffling and dropout on, from uneven shards, in NVIDIA's dialect."""
 
     program, watched = "bert_pretrain", "input_ids:0"
+    scales_its_rate = True
     # The rate is still warming up at every step that a test reaches, so the end does not shape it.
     endless = (
         "--num_train_steps=1000000",
