@@ -95,6 +95,9 @@ def test_an_export_scores_the_same_and_draws(learnt, line):
     assert (np.array(Image.open(drawn / "a.detections.png")) != pixels).any(2).mean() > 0.02
     batch = run_export(path, {"image_tensor": np.stack([pixels, pixels[::-1]])})
     assert batch["detection_boxes"].shape == (2, 100, 4)
+    if "graphdef" in line:  # TensorFlow 1.15 knows no other attribute of this op.
+        nodes = tf.GraphDef.FromString(path.read_bytes()).node
+        assert {x for node in nodes if node.op == "TopKV2" for x in node.attr} == {"T", "sorted"}
 
 
 def test_evaluation_alone(learnt):

@@ -21,7 +21,11 @@ _NEWER_ATTRIBUTES = {
     *("grad_a", "grad_b", "grad_x", "grad_y", "exponential_avg_factor", "explicit_paddings"),
     "bad_indices_policy",
 }
-_QUANTIZERS_WITH_NEWER_AXIS = {"QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3"}
+# The same, where other ops have long had an attribute of that name.
+_NEWER_BY_OP = {
+    **dict.fromkeys(("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3"), ("axis",)),
+    "TopKV2": ("Tk", "index_type"),
+}
 # The rewrites read these, which a SavedModel may have left out at their default.
 _READ_ATTRIBUTES = {
     *("T", "shape", "data_format", "epsilon", "is_training", "transpose_b", "adj_y"),
@@ -218,9 +222,7 @@ class Graph:
                 whole.attr["value"].tensor.ClearField("half_val")
                 whole.attr["value"].tensor.tensor_content = value.tobytes()
         for known in getattr(op_definition(node.op), "attr", ()):
-            is_newer = known.name in _NEWER_ATTRIBUTES or (
-                known.name == "axis" and node.op in _QUANTIZERS_WITH_NEWER_AXIS
-            )
+            is_newer = known.name in (*_NEWER_ATTRIBUTES, *_NEWER_BY_OP.get(node.op, ()))
             if is_newer and whole.attr.get(known.name) == known.default_value:
                 del whole.attr[known.name]
         return whole
