@@ -49,7 +49,7 @@ def _buys(mode: str, format_: str, is_signed: bool) -> str:
         if is_signed:
             return "This buys size. Speed depends on the runtime: signed ranges suit TensorRT."
         return "This buys size and speed."
-    return "This buys size, and can cost speed. For speed, calibrate and use --format=tflite."
+    return "This buys size, and can cost speed. Calibrated TFLite or ONNX can gain it."
 
 
 def report(output: Path, content: dict[str, Any], is_signed: bool) -> None:
