@@ -65,7 +65,7 @@ def require_positions(config: BertConfig, length: int) -> None:
 def init_name(flags: Flags, found: Found | None) -> Callable[[str], str]:
     def stored(name: str) -> str:
         if found and flags.init_from_group0 and name not in found.shapes:
-            return re.sub(r"group_\d+", "group_0", name)
+            return re.sub(r"/group_\d+/", "/group_0/", name)
         return name
 
     return stored

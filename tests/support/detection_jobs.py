@@ -64,7 +64,7 @@ def write_records(path, payloads):
 
 class _DetectionJob(Job):
     watched, third_step, overflowing_scale = "image:0", "Iteration: 3 ", 2**18
-    scales_its_rate = False
+    scales_its_rate, watches_augmented_data = False, True
 
     def __init__(self, root):
         self.root, self.data = root, root / "my records"

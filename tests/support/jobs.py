@@ -143,7 +143,7 @@ class Job:
     """Trains with shuffling and dropout on, from uneven shards, in NVIDIA's dialect."""
 
     program, watched = "bert_pretrain", "input_ids:0"
-    scales_its_rate = True
+    scales_its_rate, watches_augmented_data = True, False
     # The rate is still warming up at every step that a test reaches, so the end does not shape it.
     endless = (
         "--num_train_steps=1000000",
