@@ -33,7 +33,7 @@ REPETITIVE = re.compile(
     r"|test_a_signal_to_any_rank.*((resnet|mask_rcnn)-[01]-|bert-launcher|ssd)"
     r"|test_a_run_stopped_anywhere.*((resnet|mask_rcnn)-(among|compiled)|ssd)"
     r"|test_a_dead_rank.*(resnet|ssd|mask_rcnn)|test_a_short_fault_drill\[bert"
-    r"|test_resume_is_exact_and_survives.*mask_rcnn"
+    r"|test_resume_is_exact_and_survives.*(ssd|mask_rcnn)"
     r"|test_the_variables_of_a_training_checkpoint\[resnext"
     r"|test_every_run_of_the_old_exporter.*(NHWC --(use_final_conv|quantize)|format=NHWC\])"
     r"|test_every_mode_in_every_format\[saved_model"
