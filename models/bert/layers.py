@@ -29,11 +29,16 @@ class Layers:
         seed = zlib.crc32(name.encode())
         deviation = self.config.initializer_range if spread is None else spread
         normal = tf.truncated_normal_initializer(stddev=deviation, seed=seed)
-        return tf.convert_to_tensor(tf.get_variable(name, [rows, columns], initializer=normal))
+        return self._variable(name, [rows, columns], normal)
 
     def vector(self, name: str, size: int, fill: float = 0.0) -> Tensor:
-        constant = tf.constant_initializer(fill)
-        return tf.convert_to_tensor(tf.get_variable(name, [size], initializer=constant))
+        return self._variable(name, [size], tf.constant_initializer(fill))
+
+    def _variable(self, name: str, shape: list[int], initializer: object) -> Tensor:
+        """A pruned last layer asks again for ALBERT's shared weights, in other groupings."""
+        scope = tf.get_variable_scope()
+        with tf.variable_scope(scope, reuse=tf.AUTO_REUSE, auxiliary_name_scope=False):
+            return tf.convert_to_tensor(tf.get_variable(name, shape, initializer=initializer))
 
     def dense(self, x: Tensor, *names: str, units: int) -> Tensor:
         """Several layers on one input, side by side, in one product."""
