@@ -130,13 +130,13 @@ def _nests_deeper(value: Any, levels: int) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a scratch path, whose file or directory replaces `path` if the block succeeds."""
     scratch, displaced = (path.with_name(f".{path.name}.{end}") for end in ("partial", "displaced"))
     _remove(scratch)
     try:
         yield scratch
-        for member in (*scratch.rglob("*"), scratch):
+        for member in (*scratch.rglob("*"), scratch) if durable else ():
             sync(member)
         if scratch.is_dir() and path.exists():  # A rename cannot replace a directory.
             _remove(displaced)
@@ -181,6 +181,13 @@ def digest(path: str | Path, what: str) -> str:
     return total.hexdigest()
 
 
+def visible_files(directory: Path) -> Iterator[Path]:
+    """All below it, without the hidden ones."""
+    for parent, folders, names in os.walk(directory):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
 def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harness"
 
@@ -200,7 +207,9 @@ def sync(path: Path) -> None:
 def require_local_directory(path: Path, what: str) -> None:
     """Checks early, and without creating it, that a directory can be made at `path`."""
     if path.parts and path.parts[0].endswith(":"):
-        raise InputError(f"{what}: {path} is a URL. Give a local path.")
+        raise InputError(
+            f"{what}: {path} is a URL that cannot be used. Give a local path, s3:// or gs://."
+        )
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{what}: {nearest} is not a writable directory. Choose another path.")

@@ -11,6 +11,7 @@ from harness.checkpoints import hub, lock
 from harness.checkpoints.manifest import MANIFEST_NAME
 from harness.checkpoints.store import Store
 from harness.errors import HarnessError, InputError
+from harness.storage import inputs
 from harness.version import __version__
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 def resolve(name: str, flag: str) -> str:
     """The directory of the imported checkpoint, or `name` itself if it is no such model."""
+    name = inputs.local(name, flag)
     if not is_published(name):
         return name
     try:

@@ -79,22 +79,30 @@ def verify(prefix: Path) -> Checkpoint:
     return Checkpoint(prefix, step, shapes, dtypes, scalars, State.read(prefix))
 
 
-def newest_intact(store: Store, flag: str) -> tuple[Checkpoint | None, list[int]]:
-    """The newest good checkpoint, if there are any files, and the damaged steps after it."""
+def newest_intact(
+    store: Store, flag: str, is_synced: bool = False
+) -> tuple[Checkpoint | None, list[int]]:
+    """The newest good checkpoint, if there are any files, and the damaged steps after it.
+
+    In a directory that `is_synced`, any of a checkpoint's files may simply not have arrived.
+    """
     refuse_unusable_path(store.directory, flag)
     damaged: list[int] = []
     for step in reversed(store.steps()):
         try:
-            return verify(store.prefix(step)), damaged
+            checkpoint = verify(store.prefix(step))
+            if is_synced and checkpoint.state is None and read_manifest(store.directory):
+                raise Unreadable("its .json file is missing")
+            return checkpoint, damaged
         except Unreadable as error:
             log.warning("%s is damaged and is passed over: %s.", store.prefix(step), error)
             damaged.append(step)
-    if damaged:
+    if damaged and not (is_synced and len(damaged) == 1):
         raise InputError(
             f"{flag}: every checkpoint in {store.directory} is damaged. Restore one from a copy, "
             "or move them away to start again."
         )
-    return None, []
+    return None, damaged
 
 
 def locate(name: str, flag: str) -> Checkpoint:

@@ -11,6 +11,7 @@ from harness.checkpoints.manifest import State
 from harness.checkpoints.store import Store
 from harness.compat import Session, Tensor, tf
 from harness.errors import HarnessError, InputError
+from harness.storage import outputs
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,7 @@ class BackgroundSaver:
             ) from None
         finally:
             self._store.discard_staged()
+        outputs.send()
         log.info("Saved %s", self._store.prefix(step))
 
     def _refuse_non_finite(self, session: Session, step: int) -> None:

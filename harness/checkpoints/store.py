@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from harness import files
-from harness.checkpoints.manifest import State
+from harness.checkpoints.manifest import State, Unreadable
 
 BEST_NAME = "best"
 
@@ -36,7 +36,8 @@ class Store:
         """Clears up after a job that was killed while saving."""
         self.discard_staged()
         for committed in self.directory.glob(".saved-*"):
-            self._publish(int(committed.name.removeprefix(".saved-")))
+            with contextlib.suppress(Unreadable):  # Verifying the checkpoint will report that.
+                self._publish(int(committed.name.removeprefix(".saved-")))
 
     def stage(self, step: int) -> Path:
         """Returns the prefix to write a new checkpoint to."""
@@ -102,6 +103,8 @@ class Store:
         listed = {*self._read_list(), newest}
         ours = {step for step, path in _members(self.directory) if path.suffix == ".json"}
         steps = [step for step in self.steps() if step in listed or step in ours]
+        if not steps:  # A copy of the directory may have caught a save with none of its files.
+            return
         kept = steps[-self._keep :]
         for step in steps[: -len(kept)]:
             self._remove(step)
@@ -125,6 +128,11 @@ class Store:
         lines = [f'model_checkpoint_path: "model.ckpt-{steps[-1]}"\n']
         lines += [f'all_model_checkpoint_paths: "model.ckpt-{step}"\n' for step in steps]
         files.write_text(self.directory / "checkpoint", "".join(lines))
+
+
+def step_of(name: str) -> int | None:
+    """Of a numbered checkpoint's file."""
+    return int(match[1]) if (match := _MEMBER.fullmatch(name)) else None
 
 
 def prefix_of(path: Path) -> Path:

@@ -1,0 +1,144 @@
+"""Gives an input's URL a local path, under which the usual code finds the usual files.
+
+Configs, texts, arrays and checkpoints are downloaded. Record files are far too many for that: each
+gets an empty placeholder of its size, and `open_binary` streams the object in its place.
+"""
+
+import fnmatch
+import hashlib
+import io
+import logging
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from harness import files
+from harness.checkpoints import assets, lock
+from harness.checkpoints.manifest import MANIFEST_NAME
+from harness.checkpoints.store import prefix_of, step_of
+from harness.errors import InputError
+from harness.storage import aliases, remote
+from harness.storage.remote import Object
+from harness.storage.streaming import RemoteFile
+
+log = logging.getLogger(__name__)
+
+_WHOLE = re.compile(
+    r"(^|/)checkpoint$|ubyte(\.gz)?$|\.(index|meta|data-\d+-of-\d+|ckpt|safetensors|pb|onnx|tflite"
+    r"|json|jsonl|ndjson|txt|tsv|csv|xml|flags|config|pbtxt|model|npy|npz"
+    r"|jpe?g|png|bmp|gif|webp|tiff?)$",
+    re.IGNORECASE,
+)
+# An object that is named by itself is downloaded up to this size, whatever it is called.
+_SMALL_BYTES = 64 << 20
+_COMPANIONS = (*assets.COMPANIONS, MANIFEST_NAME, "label_map.pbtxt")
+_DOWNLOADS_AT_ONCE = 8
+
+_PLACEHOLDERS: dict[str, Object] = {}
+
+
+def local(name: str, what: str) -> str:
+    """`name` itself unless it is a URL: of an object, a directory, a pattern or a checkpoint."""
+    if not remote.is_url(name):
+        return name
+    url = name.rstrip("/")
+    root, objects = _listed(url)
+    if not objects:
+        raise InputError(f"{what}: there is nothing at {name}. Check the name.")
+    cache = files.cache_directory() / "inputs"
+    # Named by what it holds, so that no job changes the files that another is reading.
+    directory = (
+        cache / hashlib.sha256(ascii([url, objects]).encode()).hexdigest()[:16] / _leaf(root)
+    )
+    places = {each: place_of(root, each) for each in objects}
+    whole = [
+        x for x in objects if _WHOLE.search(x.url) or (x.url == url and x.size <= _SMALL_BYTES)
+    ]
+    with lock.in_turn(cache, what):
+        if not directory.exists():
+            directory.parent.mkdir(exist_ok=True)
+            with files.replacing(directory, durable=False) as scratch:
+                _fill(scratch, places, whole)
+    for each in places.keys() - set(whole):
+        _PLACEHOLDERS[str(directory / places[each])] = each
+    aliases.register(directory, root)
+    return f"{directory}{url.removeprefix(root)}"
+
+
+def open_binary(path: str) -> IO[bytes]:
+    source = _PLACEHOLDERS.get(path)
+    return io.BufferedReader(RemoteFile(source)) if source else open(path, "rb")
+
+
+def _listed(url: str) -> tuple[str, list[Object]]:
+    """The directory to mirror, and those of its objects that the URL needs."""
+    store, fixed = remote.store_of(url), re.split(r"[*?\[]", url)[0]
+    if fixed == url and (below := [x for x in store.under(url) if x.url != url]):
+        return url, _newest_checkpoint_only(below)
+    root = fixed.rpartition("/")[0]
+    if root.endswith(":/"):
+        return url, []
+    pattern = PurePosixPath(url.removeprefix(f"{root}/"))
+    siblings = {x: place_of(root, x) for x in store.under(root, len(pattern.parts))}
+    stem = str(prefix_of(Path(pattern)))
+    wanted = [
+        each
+        for each, place in siblings.items()
+        if place.match(str(pattern)) or (fixed == url and str(place).startswith(f"{stem}."))
+    ]
+    if not wanted:
+        return root, []
+    beside = [
+        x
+        for x, place in siblings.items()
+        if any(fnmatch.fnmatch(str(place), y) for y in _COMPANIONS)
+    ]
+    return root, sorted({*wanted, *beside, *store.under(f"{root}/assets")})
+
+
+def _newest_checkpoint_only(objects: Sequence[Object]) -> list[Object]:
+    """Of each directory. A checkpoint's index is uploaded last, so one that has it is whole."""
+    steps = {x: (x.url.rpartition("/")[0], step_of(_leaf(x.url))) for x in objects}
+    newest: dict[str, int] = {}
+    for each, (folder, step) in steps.items():
+        if step is not None and each.url.endswith(".index"):
+            newest[folder] = max(step, newest.get(folder, 0))
+    return [each for each, (folder, step) in steps.items() if step in (None, newest.get(folder))]
+
+
+def _fill(directory: Path, places: dict[Object, PurePosixPath], whole: Sequence[Object]) -> None:
+    for each in places.keys() - set(whole):
+        path = directory / places[each]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            file.truncate(each.size)
+    download([(each, directory / places[each]) for each in whole])
+
+
+def download(pairs: Sequence[tuple[Object, Path]]) -> None:
+    if (size := sum(each.size for each, _ in pairs)) > _SMALL_BYTES:
+        log.info(
+            "Downloading %d file(s) of %.0f MB, such as %s.",
+            len(pairs),
+            size / 1e6,
+            pairs[0][0].url,
+        )
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(
+            pool.map(
+                lambda pair: remote.store_of(pair[0].url).download(pair[0].url, pair[1]), pairs
+            )
+        )
+
+
+def place_of(root: str, each: Object) -> PurePosixPath:
+    parts = each.url.removeprefix(f"{root}/").split("/")
+    if {"", ".", ".."}.intersection(parts):
+        raise InputError(f"{each.url} cannot be a file's name. Rename or remove that object.")
+    return PurePosixPath(*parts)
+
+
+def _leaf(url: str) -> str:
+    return url.rpartition("/")[2].strip(".") or "root"

@@ -1,0 +1,190 @@
+"""Lets a job write to a URL, by giving it a local directory whose changes are uploaded."""
+
+import contextlib
+import hashlib
+import logging
+import shutil
+import threading
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from harness import files
+from harness.checkpoints import lock
+from harness.checkpoints.store import prefix_of, step_of
+from harness.errors import HarnessError
+from harness.storage import aliases, inputs, remote
+
+log = logging.getLogger(__name__)
+
+# The newest may turn out damaged, and the job then needs the one before.
+_CHECKPOINTS_FETCHED = 2
+_NEVER_SENT = ("features", "wandb")
+_NEVER_FETCHED = ("damaged", *_NEVER_SENT)
+# Others take these to mean that the files they belong to are there, so they go last, in this order.
+_MARKS = (".index", "saved_model.pb", "checkpoint")
+# Logs grow while they are sent, so smaller files are read at one stroke.
+_SNAPSHOT_BYTES = 32 << 20
+
+_OPEN: list["Outbox"] = []
+_SENDING = threading.Lock()
+
+
+def send() -> None:
+    """Returns once the stores hold what has been written so far."""
+    with _SENDING:
+        for outbox in _OPEN:
+            outbox.send()
+
+
+class Outboxes(contextlib.ExitStack):
+    """On leaving, it sends the rest."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self._rank = rank
+        self._opened: list[Outbox] = []
+
+    def local(self, url: str, flag: str, is_directory: bool) -> str:
+        url = url.rstrip("/")
+        for outbox in self._opened:
+            if outbox.is_whole and f"{url}/".startswith(f"{outbox.url}/"):
+                return f"{outbox.directory}{url.removeprefix(outbox.url)}"
+        root, _, name = (url, "", "") if is_directory else url.rpartition("/")
+        self._opened.append(self.enter_context(_opened(root, name, flag, self._rank)))
+        return str(self._opened[-1].directory / name)
+
+
+@contextlib.contextmanager
+def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["Outbox"]:
+    home = (
+        files.cache_directory()
+        / "outputs"
+        / hashlib.sha256(ascii([url, name, rank]).encode()).hexdigest()[:16]
+    )
+    outbox = Outbox(url, home / "files", name)
+    aliases.register(outbox.directory, url)
+    aliases.register(home, url)
+    with lock.exclusive(home, flag):
+        # The store is the truth: the job may have run elsewhere since this directory was used.
+        shutil.rmtree(outbox.directory, ignore_errors=True)
+        outbox.directory.mkdir()
+        outbox.fetch(with_weights=rank == 0)
+        if rank == 0:
+            _OPEN.append(outbox)
+        try:
+            yield outbox
+        except BaseException:
+            with contextlib.suppress(HarnessError):  # The first failure is the one to report.
+                _finish(outbox)
+            raise
+        _finish(outbox)
+
+
+def _finish(outbox: "Outbox") -> None:
+    """If sending fails, the files stay, since they may be the only copy of some work."""
+    with _SENDING:
+        if outbox in _OPEN:
+            _OPEN.remove(outbox)
+            outbox.send()
+    shutil.rmtree(outbox.directory, ignore_errors=True)
+
+
+class Outbox:
+    """A directory of a store, or only those of its files whose names start with `name`."""
+
+    def __init__(self, url: str, directory: Path, name: str) -> None:
+        self.url, self.directory, self._name, self.is_whole = url, directory, name, not name
+        self._store = remote.store_of(url)
+        # All that the store holds; and the size and time of each local file when it was last equal.
+        self._stored: set[PurePosixPath] = set()
+        self._equal: dict[PurePosixPath, tuple[int, int]] = {}
+        self._has_failed = False
+
+    def fetch(self, with_weights: bool) -> None:
+        listed = self._store.under(self.url, None if self.is_whole else 1)
+        objects = {
+            inputs.place_of(self.url, x): x
+            for x in listed
+            if x.url.startswith(f"{self.url}/{self._name}")
+        }
+        self._stored = set(objects)
+        whole = sorted(
+            (x for x in objects if x.suffix == ".index" and _is_numbered(x)),
+            key=lambda x: step_of(x.name) or 0,
+        )
+        recent = [x for x in whole if x.parent.parts] + [x for x in whole if not x.parent.parts][
+            -_CHECKPOINTS_FETCHED:
+        ]
+
+        def is_wanted(place: PurePosixPath) -> bool:
+            if place.parts[0] in _NEVER_FETCHED or place.name.startswith("events.out."):
+                return False
+            if not _is_numbered(place):
+                return with_weights or place.suffix == ".json" or place.parts[0] == "assets"
+            # The state of an older one is enough for it to be counted, and in time removed.
+            return _index_of(place) in (
+                whole if place.suffix == ".json" else recent if with_weights else ()
+            )
+
+        wanted = list(filter(is_wanted, objects))
+        inputs.download([(objects[place], self.directory / place) for place in wanted])
+        self._equal = {place: _stamp(self.directory / place) for place in wanted}
+
+    def send(self) -> None:
+        if self._has_failed:  # Patience has been spent once already.
+            raise HarnessError(f"{self.url} could not be written. Run again once it can.")
+        present = self._present()
+        changed = [place for place, stamp in present.items() if self._equal.get(place) != stamp]
+        self._has_failed = True
+        # A checkpoint that is being replaced must not look whole meanwhile.
+        self._delete({_index_of(place) for place in changed if ".data-" in place.name})
+        for place in sorted(
+            changed, key=lambda x: [x.name.endswith(mark) for mark in reversed(_MARKS)]
+        ):
+            path = self.directory / place
+            with contextlib.suppress(FileNotFoundError):
+                source = path.read_bytes() if present[place][0] <= _SNAPSHOT_BYTES else path
+                self._store.upload(source, f"{self.url}/{place}")
+                self._equal[place] = present[place]
+                self._stored.add(place)
+        self._delete(self._outdated(set(present)))
+        self._has_failed = False
+
+    def _present(self) -> dict[PurePosixPath, tuple[int, int]]:
+        found = {}
+        for path in files.visible_files(self.directory):
+            place = PurePosixPath(path.relative_to(self.directory))
+            if place.parts[0] not in _NEVER_SENT and place.suffix != ".tf_record":
+                with contextlib.suppress(FileNotFoundError):
+                    found[place] = _stamp(path)
+        return found
+
+    def _outdated(self, present: set[PurePosixPath]) -> set[PurePosixPath]:
+        """What the job has removed, and what earlier jobs left of the checkpoints it has passed."""
+        gone = {place for place in self._equal if not (self.directory / place).exists()}
+        ended = {_index_of(place) for place in gone if _is_numbered(place)}
+        reached = max((step_of(x.name) or 0 for x in present if x.suffix == ".index"), default=-1)
+        for place in filter(_is_numbered, self._stored - present):
+            is_torn = _index_of(place) not in self._stored and (step_of(place.name) or 0) < reached
+            if is_torn or _index_of(place) in ended:
+                gone.add(place)
+        return gone
+
+    def _delete(self, places: set[PurePosixPath]) -> None:
+        for place in sorted(places & self._stored, key=lambda x: x.suffix != ".index"):
+            self._store.delete(f"{self.url}/{place}")
+            self._stored.discard(place)
+            self._equal.pop(place, None)
+
+
+def _is_numbered(place: PurePosixPath) -> bool:
+    return step_of(place.name) is not None
+
+
+def _index_of(place: PurePosixPath) -> PurePosixPath:
+    return PurePosixPath(f"{prefix_of(Path(str(place).removesuffix('.json')))}.index")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    facts = path.stat()
+    return facts.st_size, facts.st_mtime_ns

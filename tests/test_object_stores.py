@@ -1,0 +1,61 @@
+"""Jobs whose every path is on a real S3 server."""
+
+import uuid
+
+import pytest
+
+from tests.support.processes import PATIENCE, Forked
+from tests.support.s3 import Server
+
+
+@pytest.fixture
+def s3(job, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    server = Server(f"bucket-{uuid.uuid4()}")
+    server.put(job.config, "config.json")
+    for path in job.data.iterdir():
+        server.put(path, f"train data/{path.name}")
+    yield server
+    server.stop()
+
+
+def start(job, s3, *extra, host="first"):
+    """Another `host` has none of the first one's local files."""
+    flags = (
+        f"--bert_config_file={s3.url('config.json')}",
+        f"--input_files_dir={s3.url('train data')}",
+        f"--output_dir={s3.url('run')}",
+        "--save_checkpoints_steps=4",
+    )
+    return job.start(*flags, *extra, env={**s3.env, "XDG_CACHE_HOME": str(job.root / host)})
+
+
+def test_a_job_killed_in_an_upload_resumes_bit_equal_and_freezes(job, s3):
+    s3.hold_upload("model.ckpt-8.data-00000-of-00001")
+    with start(job, s3) as running:
+        assert s3.is_holding.wait(PATIENCE), running.output()
+    assert [key for key in s3.listed() if key.endswith(".index")] == ["run/model.ckpt-4.index"]
+    start(job, s3, host="second").result().ok().says(f"Resuming from {s3.url('run')}/model.ckpt-4")
+    job.run(out="straight")
+    s3.fetch("run", job.root)
+    assert job.output("run").bits() == job.output("straight").bits()
+
+    paths = (f"--checkpoint={s3.url('run')}", f"--output_file={s3.url('export/model.pb')}")
+    Forked("harness.freeze", *paths, env=s3.env).result().ok().says("model.ckpt-12")
+    assert "export/model.pb" in s3.listed()
+
+
+def test_a_job_outlives_the_servers_restart(job, s3):
+    s3.hold_upload("model.ckpt-4.index")
+    with start(job, s3) as running:
+        assert s3.is_holding.wait(PATIENCE), running.output()
+        s3.stop()
+        running.wait_for("trying again")
+        s3.start()
+        running.result().ok()
+    assert "run/model.ckpt-12.index" in s3.listed()
+
+
+def test_a_missing_object_or_bucket_is_named(job, s3):
+    start(job, s3, f"--input_files_dir={s3.url('none')}").result().fails(s3.url("none"))
+    start(job, s3, "--output_dir=s3://no-such-bucket/run").result().fails("s3://no-such-bucket")
