@@ -4,7 +4,16 @@ The programs and the names in `__all__` are public (docs/api.md). Every submodul
 """
 
 from harness.api import run
+from harness.data.pipe_dataset import PipeModeDataset, PipeModeDatasetException
 from harness.errors import HarnessError, InputError, Stopped
 from harness.version import __version__
 
-__all__ = ["HarnessError", "InputError", "Stopped", "__version__", "run"]
+__all__ = [
+    "HarnessError",
+    "InputError",
+    "PipeModeDataset",
+    "PipeModeDatasetException",
+    "Stopped",
+    "__version__",
+    "run",
+]

@@ -1,11 +1,9 @@
 """Runs a training program from Python."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from harness.errors import InputError
-from harness.programs import PROGRAMS
+from harness.programs import training_program
 
 
 def run(
@@ -32,13 +30,13 @@ def run(
         The results of the final evaluation, or an empty dictionary if none ran.
     """
     from harness.cli import program as cli
+    from harness.storage import staging
     from harness.training import entry
     from harness.training.callbacks import Callbacks
 
-    module = importlib.import_module(f"harness.{program}") if program in PROGRAMS else None
-    if module is None or not hasattr(module, "MODEL"):
-        raise InputError(f"{program!r} is not a training program. 'python -m harness' lists them.")
+    module = training_program(program)
     cli.start_logging()
     flags = cli.parse(module.define_flags, arguments)
     callbacks = Callbacks(tuple(pre_allreduce_callbacks), tuple(post_allreduce_callbacks))
-    return entry.run(module.MODEL, flags, hooks, log_backends, callbacks)
+    with staging.staged(flags):
+        return entry.run(module.MODEL, flags, hooks, log_backends, callbacks)

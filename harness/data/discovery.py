@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 from harness.errors import InputError
+from harness.storage import inputs, remote
 
 _COMPANION_PREFIXES = (".", "_SUCCESS", "_committed_", "_started_", "_metadata", "_temporary")
 _COMPANION_SUFFIXES = (".idx", ".index", ".tfindex", ".crc", ".pbtxt", "_$folder$")
@@ -29,8 +30,8 @@ class FilePatterns:
         return paths
 
     def _matches(self, entry: str) -> list[str]:
-        if "://" in entry:
-            raise InputError(f"{self.flag}: {entry} is a URL. Give a local path.")
+        if "://" in (entry := inputs.local(entry, self.flag)):
+            raise InputError(f"{self.flag}: {entry} {remote.UNKNOWN_SCHEME}")
         entry = os.path.expanduser(entry)
         if os.path.isfile(entry):
             return [entry]

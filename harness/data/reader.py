@@ -18,6 +18,7 @@ class Reader:
         self._open_batches, self._lookahead = open_batches, lookahead
         self._ahead: collections.deque[Batch] = collections.deque()
         self._batches: Batches | None = None
+        self._is_used = False
         self.failure: HarnessError | None = None
 
     def fill(self) -> None:
@@ -33,11 +34,14 @@ class Reader:
             self.failure = explain_os_error(error)
 
     def rewind(self) -> None:
-        self._ahead.clear()
-        self._batches = None
+        """Batches that were read ahead and never used stay: a pipe would not give them again."""
+        if self._is_used:
+            self._ahead.clear()
+            self._batches, self._is_used = None, False
 
     def __iter__(self) -> Iterator[Batch]:
         self.fill()
         while self._ahead:
+            self._is_used = True
             yield self._ahead.popleft()
             self.fill()

@@ -33,7 +33,9 @@ def shard_paths(output_file: str, num_shards: int | None, inputs: Sequence[str])
     taken = set(map(os.path.realpath, inputs))
     for name in names:
         if "://" in name or os.path.isdir(name):
-            raise InputError(f"--output_file: {name} is a directory or a URL. Name a local file.")
+            raise InputError(
+                f"--output_file: {name} is a directory or an unusable URL. Name a file."
+            )
         if os.path.realpath(name) in taken:
             raise InputError(f"--output_file: {name} is an input, or is named twice. Rename it.")
         taken.add(os.path.realpath(name))

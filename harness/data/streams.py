@@ -86,9 +86,12 @@ class _Window:
         self._files: dict[int, RecordFile] = {}
         places = []
         with contextlib.ExitStack() as stack:
-            for number, start, stop in corpus.blocks_of(at.seed, at.epoch, at.window):
+            blocks = list(corpus.blocks_of(at.seed, at.epoch, at.window))
+            for number, start, stop in blocks:
                 if number not in self._files:
                     self._files[number] = stack.enter_context(RecordFile(corpus.paths[number]))
+                self._files[number].prefetch(start, stop)
+            for number, start, stop in blocks:
                 found = corpus.records_in(self._files[number], start, stop)
                 rows = itertools.chain.from_iterable((number, *place) for place in found)
                 places.append(np.fromiter(rows, np.int64))

@@ -5,6 +5,7 @@ checksum (4). The checksums let a reader find the next record from anywhere in a
 gives random access without an index, and a way past damage.
 """
 
+import functools
 import os
 import re
 import struct
@@ -17,6 +18,7 @@ import google_crc32c
 
 from harness.data import compression
 from harness.errors import InputError
+from harness.storage import inputs
 
 MAX_RECORD_BYTES = 1 << 30
 FRAMING_BYTES = 16
@@ -40,7 +42,11 @@ def frame(payload: bytes) -> bytes:
     )
 
 
-def _length_in(header: bytes) -> int | None:
+def is_intact(payload: bytes, checksum: bytes) -> bool:
+    return checksum == _CHECKSUM.pack(_checksum(payload))
+
+
+def length_in(header: bytes) -> int | None:
     if len(header) < _HEADER.size:
         return None
     length, checksum = _HEADER.unpack(header)
@@ -74,9 +80,7 @@ class RecordFile:
 
     def __init__(self, path: str, head_bytes: int | None = None) -> None:
         self.path = path
-        self._file: IO[bytes] = open(path, "rb")  # noqa: SIM115
-        head = self._file.read(_HEADER.size)
-        self.compression = None if _length_in(head) is not None else compression.detect(head)
+        self._file: IO[bytes] = inputs.open_binary(path)
         self._head_bytes = head_bytes
         self._stream_is_whole = True
         self._size: int | None = None
@@ -90,6 +94,11 @@ class RecordFile:
     def close(self) -> None:
         self._file.close()
 
+    @functools.cached_property
+    def compression(self) -> str | None:
+        head = self._bytes(0, _HEADER.size)
+        return None if length_in(head) is not None else compression.detect(head)
+
     @property
     def size(self) -> int:
         if self._size is None:
@@ -101,6 +110,12 @@ class RecordFile:
                     self._stream_is_whole = whole
             self._size = self._file.seek(0, os.SEEK_END)
         return self._size
+
+    def prefetch(self, start: int, stop: int) -> None:
+        """A hint that these bytes will be read, which only a remote file takes."""
+        if fetch := getattr(getattr(self._file, "raw", None), "prefetch", None):
+            fetch(0, _HEADER.size)
+            fetch(start, stop + _SEARCH_BYTES)
 
     def walk(
         self, on_damage: OnDamage, start: int = 0, stop: int | None = None
@@ -144,11 +159,11 @@ class RecordFile:
         return self._file.read(count)
 
     def _length_at(self, offset: int) -> int | None:
-        return _length_in(self._bytes(offset, _HEADER.size))
+        return length_in(self._bytes(offset, _HEADER.size))
 
     def _payload(self, offset: int, length: int) -> bytes | None:
         payload = self._bytes(offset + _HEADER.size, length)
-        intact = self._file.read(_CHECKSUM.size) == _CHECKSUM.pack(_checksum(payload))
+        intact = is_intact(payload, self._file.read(_CHECKSUM.size))
         return payload if intact else None
 
     def _starts_record(self, offset: int) -> bool:
@@ -169,7 +184,7 @@ class RecordFile:
             data = self._bytes(base, count + _HEADER.size)
             at = 0
             while (hint := _HEADER_HINT.search(data, at + 4)) and (at := hint.start() - 4) < count:
-                plausible = _length_in(data[at : at + _HEADER.size]) is not None
+                plausible = length_in(data[at : at + _HEADER.size]) is not None
                 if plausible and self._starts_record(base + at):
                     return base + at
                 at += 1

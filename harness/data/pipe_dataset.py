@@ -1,0 +1,76 @@
+"""`sagemaker_tensorflow.PipeModeDataset`, for any TensorFlow."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness import files
+from harness.data import framing, pipes
+from harness.errors import InputError
+
+
+class PipeModeDatasetException(InputError):
+    """A channel is unknown or is not a pipe, or the arguments do not fit together."""
+
+
+def PipeModeDataset(
+    channel: str,
+    record_format: str = "RecordIO",
+    state_dir: str = "/opt/ml/pipe_state",
+    pipe_dir: str = "/opt/ml/input/data",
+    config_dir: str = "/opt/ml/input/config",
+    benchmark: bool = False,
+    benchmark_records_interval: int = 0,
+    max_corrupted_records_to_skip: int = 0,
+    *,
+    timeout_secs: float = pipes.USUAL_TIMEOUT_SECS,
+) -> Any:
+    """A `tf.data.Dataset` of a Pipe channel's records. Each iteration reads the next pass."""
+    channels = files.read_json_object(Path(config_dir, "inputdataconfig.json"), "config_dir")
+    if not isinstance(stated := channels.get(channel), dict):
+        raise PipeModeDatasetException(
+            f"there is no channel {channel!r}. Give one of {sorted(channels)}."
+        )
+    if str(stated.get("TrainingInputMode")).lower() != "pipe":
+        raise PipeModeDatasetException(
+            f"the channel {channel!r} is not in Pipe mode. Read its files."
+        )
+    if record_format not in framing.FORMATS:
+        raise PipeModeDatasetException(
+            f"record_format is {record_format!r}. Give one of {framing.FORMATS}."
+        )
+    if max_corrupted_records_to_skip > 0 and record_format != "TFRecord":
+        raise PipeModeDatasetException(
+            "only TFRecords can be skipped. Drop max_corrupted_records_to_skip."
+        )
+    Path(state_dir).mkdir(parents=True, exist_ok=True)
+    pipe = pipes.Pipe(channel, Path(pipe_dir), Path(state_dir), timeout_secs)
+    import tensorflow as tf
+
+    def records() -> Iterator[bytes]:
+        began, count, size = time.perf_counter(), 0, 0
+
+        def report() -> None:
+            seconds = time.perf_counter() - began
+            print(
+                f"PipeModeDataset {channel}: {count} records, {size} bytes, {seconds:.3f} s",
+                flush=True,
+            )
+
+        frames = pipe.frames(record_format, max_corrupted_records_to_skip)
+        for count, (_, frame) in enumerate(frames, 1):
+            size += len(frame.payload)
+            if benchmark_records_interval and count % benchmark_records_interval == 0:
+                report()
+            yield frame.payload
+        if benchmark:
+            report()
+
+    def boxed() -> Iterator[Any]:
+        import numpy as np
+
+        # NumPy's own string type would drop trailing zero bytes.
+        return (np.array(payload, object) for payload in records())
+
+    return tf.compat.v1.data.Dataset.from_generator(boxed, tf.string, tf.TensorShape([]))
