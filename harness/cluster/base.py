@@ -27,9 +27,12 @@ class Cluster:
         """Every rank's value, by rank. It must be a JSON value."""
         return [value]
 
-    def average(self, tensors: Sequence[Any], name: str, float16: bool = False) -> list[Any]:
-        """Graph ops for the mean of each tensor over the ranks. `float16` is how they travel."""
-        return list(tensors)
+    def combine_gradients(self, gradients: Sequence[Any], name: str, float16: bool) -> list[Any]:
+        """Ops for each one's mean over the ranks, or its Adasum. `float16` is how they travel."""
+        return list(gradients)
+
+    def average(self, tensor: Any, name: str) -> Any:
+        return tensor
 
     def copy_from_chief(self, variables: Sequence[Any]) -> list[Any]:
         """Graph ops that give these variables the chief's values."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,6 +37,13 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch:
     for launcher, names in _VARIABLES.items():
         rank, size, local_rank, local_size = (environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal():
+            if launcher == "srun":
+                node, counts = environ.get("SLURM_NODEID", ""), tasks_by_node(environ)
+                local_size = (
+                    str(counts[int(node)])
+                    if node.isdecimal() and counts[int(node) :]
+                    else local_size
+                )
             return Launch(
                 launcher,
                 int(rank),
@@ -44,6 +52,12 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch:
                 int(local_size) if local_size.isdecimal() else 1,
             )
     return Launch()
+
+
+def tasks_by_node(environ: Mapping[str, str]) -> list[int]:
+    """Slurm writes 2,2,2,1 as 2(x3),1."""
+    found = re.findall(r"(\d+)(?:\(x(\d{1,5})\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    return [int(count) for count, times in found for _ in range(int(times or 1))]
 
 
 def refuse_tf_config_cluster(launch: Launch, environ: Mapping[str, str] = os.environ) -> None:

@@ -1,0 +1,75 @@
+"""Several ranks, joined by a library of collective ops."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness.cluster import watchdog
+from harness.cluster.base import Cluster
+from harness.cluster.launchers import Launch
+from harness.compat import tf
+from harness.errors import HarnessError, InputError
+
+
+class CollectiveCluster(Cluster):
+    """`library` has Horovod's functions for ranks, and its broadcast hook."""
+
+    def __init__(self, library: Any, launch: Launch, timeout: int, remedy: str) -> None:
+        self._library = library
+        self._watchdog = watchdog.Watchdog(launch.rank, timeout)
+        with self._watchdog.watching("waiting for the other ranks to start"):
+            self._join(launch)
+        if library.size() != launch.size:
+            raise InputError(
+                f"{launch.launcher} started {launch.size} ranks, but {library.size()} joined, so "
+                f"they would train as separate jobs. {remedy}"
+            )
+        place = (library.rank(), library.size(), library.local_rank(), library.local_size())
+        super().__init__(Launch(launch.launcher, *place))
+
+    @contextlib.contextmanager
+    def connected(self, session_config: Any) -> Iterator[None]:
+        # Messages have a graph of their own, because Estimator's is finalised.
+        with tf.Graph().as_default() as graph, tf.device("/cpu:0"):
+            self._build_messages()
+        self._session = tf.Session(graph=graph, config=session_config)
+        try:
+            with self._watchdog.watching("starting"):
+                self._watchdog.peers = self.gather(watchdog.identity())
+                yield
+        except tf.errors.OpError as error:
+            if not re.search("horovod|gloo|nccl|mpi_|herring|smddp", error.message, re.IGNORECASE):
+                raise
+            reason = re.sub(r"\{\{.*?\}\}", "", error.message).strip().splitlines()[0][:200]
+            cause = self._watchdog.lost_peers() or f"a rank has ended or is cut off ({reason})"
+            raise HarnessError(
+                f"rank {self.rank} lost the job: {cause}. {watchdog.REMEDY}"
+            ) from None
+        finally:
+            self._session.close()
+
+    def gather(self, value: Any) -> list[Any]:
+        self._watchdog.note("waiting for the other ranks")
+        messages = self._exchange(json.dumps(value).encode())
+        self._watchdog.note("working between two exchanges with the other ranks")
+        return list(map(json.loads, messages))
+
+    def broadcast_hooks(self) -> list[Any]:
+        return [self._library.BroadcastGlobalVariablesHook(0)]
+
+    def note_progress(self, activity: str) -> None:
+        self._watchdog.note(activity)
+
+    def _compression(self, float16: bool) -> Any:
+        return self._library.Compression.fp16 if float16 else self._library.Compression.none
+
+    def _join(self, launch: Launch) -> None:
+        raise NotImplementedError
+
+    def _build_messages(self) -> None:
+        raise NotImplementedError
+
+    def _exchange(self, message: bytes) -> Sequence[bytes]:
+        raise NotImplementedError

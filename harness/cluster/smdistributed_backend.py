@@ -1,0 +1,67 @@
+"""Several ranks, joined by SageMaker's `smdistributed.dataparallel`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.cluster.collective import CollectiveCluster
+from harness.cluster.launchers import Launch
+from harness.compat import Tensor, Variable, tf
+
+
+@functools.cache
+def _started() -> Any:
+    """Starting it twice is an error."""
+    import smdistributed.dataparallel.tensorflow as library
+
+    library.init()
+    return library
+
+
+class SmdistributedCluster(CollectiveCluster):
+    """The library has no all-gather, and only its mean may be taken outside the gradients."""
+
+    def __init__(self, launch: Launch, timeout: int) -> None:
+        import smdistributed.dataparallel.tensorflow as library
+
+        super().__init__(
+            library, launch, timeout, "Enable the estimator's smdistributed distribution."
+        )
+
+    def combine_gradients(
+        self, gradients: Sequence[Tensor], name: str, float16: bool
+    ) -> list[Tensor]:
+        library, compression = self._library, self._compression(float16)
+        return [
+            library.allreduce(
+                gradient, number, len(gradients), compression, library.ReduceOp.AVERAGE
+            )
+            for number, gradient in enumerate(gradients)
+        ]
+
+    def average(self, tensor: Tensor, name: str) -> Tensor:
+        with tf.name_scope(name):
+            return tf.cast(self._library.oob_allreduce(tf.cast(tensor, tf.float32)), tensor.dtype)
+
+    def copy_from_chief(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return [variable.assign(self._library.broadcast(variable, 0)) for variable in variables]
+
+    def _join(self, launch: Launch) -> None:
+        _started()
+
+    def _build_messages(self) -> None:
+        self._mine = tf.placeholder(tf.float32, [None])
+        self._sum = tf.round(self.average(self._mine, "messages") * self.size)
+
+    def _exchange(self, message: bytes) -> Sequence[bytes]:
+        sizes = self._joined([8] * self.size, len(message).to_bytes(8, "little"))
+        return self._joined([int.from_bytes(size, "little") for size in sizes], message)
+
+    def _joined(self, sizes: list[int], own: bytes) -> list[bytes]:
+        """Each rank fills its own stretch of a row of zeros, and the rows are added."""
+        row, ends = np.zeros(sum(sizes), np.float32), np.cumsum(sizes)
+        row[ends[self.rank] - len(own) : ends[self.rank]] = np.frombuffer(own, np.uint8)
+        total = self._session.run(self._sum, {self._mine: row}).astype(np.uint8)
+        return [part.tobytes() for part in np.split(total, ends[:-1])]
