@@ -26,8 +26,8 @@ def define_flags(flags: FlagSet) -> None:
     flags.switch("do_lower_case", None, "For text: lower its case. Default: as trained, or on.")
     flags.text("pair", None, "For text: the second text of each pair, or each question's context.")
     flags.number("min_score", 0.5, "For detectors: the lowest score to show.", high=1)
-    flags.text("output_dir", None, "For detectors: a directory for the images, with boxes drawn.")
-    flags.text("output_file", None, "For arrays: an .npz file for all outputs.")
+    flags.output("output_dir", None, "For detectors: a directory for the images, with boxes drawn.")
+    flags.output_file("output_file", None, "For arrays: an .npz file for all outputs.")
 
 
 def main(flags: Flags, operands: list[str]) -> None:

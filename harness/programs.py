@@ -1,5 +1,10 @@
 """The programs, and one line on each."""
 
+import importlib
+from types import ModuleType
+
+from harness.errors import InputError
+
 PROGRAMS = {
     "demo": "Make records, pretrain a tiny model, evaluate it, freeze it and run it",
     "bert_data": "Turn text into BERT or ALBERT pretraining TFRecords",
@@ -15,6 +20,14 @@ PROGRAMS = {
     "predict": "Run such an export on images or text",
     "records": "Inspect TFRecord files, or make them from image folders, COCO or Pascal VOC",
     "launch": "Run horovodrun, and restart the job when it fails",
+    "sagemaker_job": "Run the program that a SageMaker job's hyperparameters name",
     "install_horovod": "Build and install Horovod for this TensorFlow",
     "doctor": "Report versions and devices, with a remedy for each fault",
 }
+
+
+def training_program(name: str) -> ModuleType:
+    module = importlib.import_module(f"harness.{name}") if name in PROGRAMS else None
+    if module is None or not hasattr(module, "MODEL"):
+        raise InputError(f"{name!r} is not a training program. 'python -m harness' lists them.")
+    return module

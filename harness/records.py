@@ -29,7 +29,7 @@ def define_flags(flags: FlagSet) -> None:
     flags.group("inspect")
     flags.integer("samples", 1, "Records to show.", low=0, high=1000)
     flags.group("images, coco and voc")
-    flags.text("output_dir", None, "Directory for the shards and the list of classes.")
+    flags.output("output_dir", None, "Directory for the shards and the list of classes.")
     flags.text("split", "train", "The start of the shards' names. For images: train or validation.")
     flags.integer("num_shards", None, "Files a split. Default: one for each 128 MiB.", high=99999)
     flags.integer("num_workers", None, "Processes. Default: one a core.", high=1024)

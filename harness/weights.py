@@ -26,7 +26,7 @@ _OPERANDS = {"import": 1, "export": 1, "strip": 1, "show": 1, "diff": 2}
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.text("output_dir", None, "Where import, export and strip write. They replace nothing.")
+    flags.output("output_dir", None, "Where import, export and strip write. They replace nothing.")
     flags.switch("all", False, "Let show and diff cover the state of training too.")
     flags.number("tolerance", 0, "The largest absolute difference that diff passes over.")
     for model in map(find_model, models.NAMES):

@@ -13,6 +13,7 @@ from absl import flags as absl_flags
 from harness.cli import flagfile
 from harness.cli.flagfile import Given
 from harness.errors import InputError
+from harness.storage import aliases, inputs, remote
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,13 @@ _HARMLESS = {"logtostderr", "alsologtostderr", "stderrthreshold", "verbosity", "
 
 class InputFileParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
     """Marks a flag whose file may also lie beside the flagfile that names it."""
+
+
+class OutputParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
+    """Marks a flag that names a place to write to."""
+
+    def __init__(self, is_directory: bool) -> None:
+        self.is_directory = is_directory
 
 
 class IgnoredParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
@@ -72,7 +80,7 @@ def _expand(flags: Iterable[Given], parents: tuple[Path, ...], seen: list[Path])
         what = f"{given.where}--flagfile"
         if not given.value:
             raise InputError(f"{what} needs a path.")
-        path = Path(_locate(given))
+        path = Path(inputs.local(_locate(given), what))
         seen.append(path)
         if path.resolve() in parents:
             raise InputError(f"{what}: {path} includes itself. Remove that line.")
@@ -87,9 +95,13 @@ def _expand(flags: Iterable[Given], parents: tuple[Path, ...], seen: list[Path])
 def _locate(given: Given) -> str:
     """The working directory comes first, as in absl, and then the flagfile's own."""
     path = given.value or ""
-    if given.file and path and not Path(path).exists() and (given.file.parent / path).exists():
-        return str(given.file.parent / path)
-    return path
+    if not (given.file and path) or "://" in path or Path(path).exists():
+        return path
+    beside = given.file.parent / path
+    # A flagfile from a store has only its own copy here, so its neighbours are asked for there.
+    if remote.is_url(url := aliases.spoken(str(beside))):
+        return url
+    return str(beside) if beside.exists() else path
 
 
 def _canonical(

@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 
 from absl import flags as absl_flags
 
-from harness.cli.arguments import IgnoredParser, InputFileParser
+from harness.cli.arguments import IgnoredParser, InputFileParser, OutputParser
 from harness.errors import InputError
+from harness.storage import aliases
 
 Flags = absl_flags.FlagValues
 T = TypeVar("T")
 
 MAX_INTEGER = 2**31 - 1
+TRAINING_CHANNELS, EVALUATION_CHANNELS = ("train", "training"), ("validation", "eval")
 
 
 class FlagSet:
@@ -23,6 +25,7 @@ class FlagSet:
         self.values = Flags()
         self._title = "Flags"
         self.abbreviable: list[str] = []
+        self.channels: dict[str, Sequence[str]] = {}
 
     def group(self, title: str) -> None:
         self._title = title
@@ -63,6 +66,17 @@ class FlagSet:
 
     def input_file(self, name: str, meaning: str) -> None:
         self._parsed(InputFileParser(), name, None, meaning)
+
+    def output(self, name: str, default: str | None, meaning: str) -> None:
+        """A directory to write in. It may be a URL."""
+        self._parsed(OutputParser(True), name, default, meaning)
+
+    def output_file(self, name: str, default: str | None, meaning: str) -> None:
+        self._parsed(OutputParser(False), name, default, meaning)
+
+    def channel(self, names: Sequence[str], *flags: str) -> None:
+        """A platform's channel of one of these names goes to the first flag, unless any is set."""
+        self.channels.update(dict.fromkeys(names, flags))
 
     def ignored(self, names: Sequence[str], reason: str) -> None:
         for name in names:
@@ -133,7 +147,7 @@ def spelling(flags: Flags, name: str) -> str:
 def resolved(flags: Flags) -> dict[str, Any]:
     """The value of every flag that has an effect, under its main name."""
     return {
-        name: flags[name].value
+        name: aliases.spoken(value) if isinstance(value := flags[name].value, str) else value
         for name in flags
         if flags[name].name == name and not isinstance(flags[name].parser, IgnoredParser)
     }

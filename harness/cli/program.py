@@ -12,6 +12,9 @@ from harness.cli import arguments as argument_parser
 from harness.cli.flagset import Flags, FlagSet
 from harness.cluster import launchers
 from harness.errors import HarnessError, InputError, Stopped, explain_os_error
+from harness.sagemaker import settings as sagemaker
+from harness.sagemaker.container import Container
+from harness.storage import aliases, staging
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,8 @@ def run(
         if _HELP.intersection(arguments):
             print(sys.modules[main.__module__].__doc__, _define(define_flags).help_text(), sep="")
         else:
-            main(parse(define_flags, arguments))
+            with staging.staged(flags := parse(define_flags, arguments)):
+                main(flags)
         sys.stdout.flush()
     except HarnessError as error:
         _exit(error)
@@ -42,12 +46,19 @@ def run(
         os._exit(128 + signal.SIGPIPE)
     except OSError as error:
         _exit(explain_os_error(error))
+    except Exception as error:
+        _record_failure(f"{type(error).__name__}: {error}")
+        raise
     sys.exit(0)
 
 
 def parse(define_flags: Callable[[FlagSet], None], arguments: Sequence[str]) -> Flags:
     flag_set = _define(define_flags)
+    container = Container.find() if "do_train" in flag_set.values else None
+    arguments = sagemaker.arguments(container, arguments) if container else arguments
     argument_parser.apply(flag_set.values, arguments, flag_set.abbreviable)
+    if container:
+        sagemaker.apply(container, flag_set)
     return flag_set.values
 
 
@@ -82,7 +93,13 @@ def _exit(error: HarnessError) -> NoReturn:
         with contextlib.suppress(OSError):
             open(marker, "w").close()
     log.log(logging.WARNING if isinstance(error, Stopped) else logging.ERROR, "%s", error)
+    _record_failure(str(error))
     sys.exit(error.exit_code)
+
+
+def _record_failure(reason: str) -> None:
+    if container := Container.find():
+        container.record_failure(aliases.spoken(reason))
 
 
 class _Handler(logging.Handler):
@@ -92,7 +109,7 @@ class _Handler(logging.Handler):
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         # A launcher that died has closed the pipe, and the last checkpoint is still to be saved.
         with contextlib.suppress(OSError):
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            print(prefix + aliases.spoken(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def start_logging() -> None:

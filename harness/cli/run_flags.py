@@ -6,11 +6,12 @@ from typing import Any
 
 from harness.cli.flagset import Flags, FlagSet, require, spelling
 from harness.errors import InputError
+from harness.storage import remote
 
 
 def define(flags: FlagSet) -> None:
     flags.group("Run")
-    flags.text("output_dir", None, "Directory for checkpoints and logs. A run there is resumed.")
+    flags.output("output_dir", None, "Directory for checkpoints and logs. A run there is resumed.")
     flags.text(
         "init_checkpoint",
         None,
@@ -28,6 +29,15 @@ def define(flags: FlagSet) -> None:
     flags.switch("deterministic", False, "Repeat bit for bit on more than 2 ranks, and on GPUs.")
     flags.integer("max_corrupt_records", 0, "Damaged records to skip before stopping.", low=0)
 
+    flags.integer(
+        "num_train_examples", None, "Examples in an epoch, on all hosts. Default: counted."
+    )
+    flags.number("pipe_timeout_secs", 120, "Longest wait for a Pipe channel's data.", high=86400)
+    flags.switch(
+        "synced_output_dir",
+        False,
+        "Another program fills --output_dir, and may have copied only a part of a checkpoint.",
+    )
     flags.group("Gradients")
     flags.integer("num_accumulation_steps", 1, "Micro-batches in one update.")
     flags.switch(
@@ -78,12 +88,18 @@ def define(flags: FlagSet) -> None:
 
     flags.group("Ranks")
     flags.switch("horovod", False, "The original's switch. Several ranks always train as one job.")
+    flags.switch(
+        "herring", False, "Join them with smdistributed if it is installed; else --horovod."
+    )
+    flags.switch(
+        "use_adasum", False, "Combine gradients by Adasum, and not by their mean. Needs MPI."
+    )
     flags.integer("rank_timeout_secs", 600, "End a job whose ranks make no progress this long.")
 
     flags.group("Logs")
-    flags.text("dllog_path", None, "DLLogger JSON file. Default: OUTPUT_DIR/dllog.json.")
+    flags.output_file("dllog_path", None, "DLLogger JSON file. Default: OUTPUT_DIR/dllog.json.")
     flags.integer("display_loss_steps", 1, "Log the first update and multiples of this one.")
-    flags.text("tensorboard_dir", None, "Directory for TensorBoard events. Default: OUTPUT_DIR.")
+    flags.output("tensorboard_dir", None, "Directory for TensorBoard events. Default: OUTPUT_DIR.")
     flags.switch("verbose_logging", False, "List every trainable variable.")
     flags.switch("dump_graph", False, "Write graph.pbtxt and checkpoint_model.meta in OUTPUT_DIR.")
     flags.alias("modeling", "dump_graph")
@@ -104,6 +120,7 @@ class RunOptions:
     seed: int | None
     deterministic: bool
     max_corrupt_records: int
+    synced_output_dir: bool
     num_accumulation_steps: int
     allreduce_post_accumulation: bool
     clip_after_accumulation: bool
@@ -125,6 +142,8 @@ class RunOptions:
     max_eval_steps: int
     eval_every_steps: int
     keep_best: str | None
+    herring: bool
+    use_adasum: bool
     rank_timeout_secs: int
     dllog_path: Path
     display_loss_steps: int
@@ -165,8 +184,11 @@ def read(flags: Flags) -> RunOptions:
         raise InputError("--static_loss_scale must be positive, or -1 for dynamic scaling.")
     for name in ("output_dir", "init_checkpoint", "dllog_path", "tensorboard_dir"):
         value = flags[name].value or ""
-        if "://" in (value.removeprefix("hf://") if name == "init_checkpoint" else value):
-            raise InputError(f"{spelling(flags, name)}={value} is a URL. Give a local path.")
+        is_readable = name == "init_checkpoint" and (
+            value.startswith("hf://") or remote.is_url(value)
+        )
+        if "://" in value and not is_readable:
+            raise InputError(f"{spelling(flags, name)}={value} {remote.UNKNOWN_SCHEME}")
     values: dict[str, Any] = {
         field.name: flags[field.name].value for field in fields(RunOptions)[:-3]
     }

@@ -19,7 +19,7 @@ def define(flags: FlagSet) -> None:
         "A checkpoint's prefix, a directory for its newest good one, or a SavedModel. Without "
         "it, random weights are frozen.",
     )
-    flags.text("output_file", None, "The export. Its manifest gets this name and .json.")
+    flags.output_file("output_file", None, "The export. Its manifest gets this name and .json.")
     flags.choice("format", "graphdef", list(formats.FORMATS), "What to write.")
     flags.switch("write_text_graphdef", False, "Write the GraphDef as text.")
     flags.integer("batch_size", None, "A fixed batch size. Default: any.")

@@ -71,6 +71,6 @@ def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str)
             tf.saved_model.load(session, ["serve"], str(directory))
             names = [output.op.name for output in model.outputs]
             difference = checking.compare(
-                model.run, lambda x: graphs.run(session, x, names), samples
+                model.run, lambda x: graphs.run(session, x, names), samples, align=serving.align
             )
     difference.require_within(checking.TOLERANCE, "the SavedModel")

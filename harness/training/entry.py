@@ -8,18 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness import files
-from harness.bundle import Found, Input, Job, Model
+from harness.bundle import Export, Found, Input, Job, Model
 from harness.checkpoints import lock
 from harness.cli import flagset, run_flags
 from harness.cli.flagset import Flags
 from harness.cli.run_flags import RunOptions
 from harness.cluster import launchers
 from harness.cluster.launchers import Launch
+from harness.data import channels
 from harness.data.damage import DamageBudget
 from harness.data.sources import open_source
 from harness.data.streams import Source
 from harness.errors import InputError
 from harness.reporting import wandb_backend
+from harness.sagemaker import settings
+from harness.sagemaker.container import Container
+from harness.storage import aliases
 from harness.training import host
 from harness.training.callbacks import Callbacks
 
@@ -49,6 +53,22 @@ class Request:
     validation: Records | None = None
     eval: Records | None = None
     predict: Records | None = None
+
+    @property
+    def exports(self) -> list[Export]:
+        """The job's own SavedModel, and the one that SageMaker serves."""
+        job, container = self.job, Container.find()
+        own = [job.export] if job.export else []
+        if container is None or self.options.benchmark or job.watch:
+            return own
+        if job.export and job.export.directory == container.model_dir:
+            return [dataclasses.replace(job.export, version=1)]
+        serving = (
+            job.export.serving
+            if job.export
+            else lambda: self.model.serving(job.config, job.serving)
+        )
+        return [*own, Export("SM_MODEL_DIR", container.model_dir, serving, version=1)]
 
     def adapted(self, found: Found | None) -> "Request":
         return self.sampled(self.job.adapt(found)) if self.job.adapt else self
@@ -91,22 +111,41 @@ def run(
             stack.enter_context(lock.exclusive(options.output_dir, options.output_flag))
         from harness.training import runner
 
-        return runner.run(request, hooks, log_backends)
+        results = runner.run(request, hooks, log_backends)
+    if (container := Container.find()) and request.launch.rank == 0:
+        settings.keep_results(container, options.output_dir, options.dllog_path)
+    return results
+
+
+def uses_smdistributed(options: RunOptions) -> bool:
+    """Where that library is absent, --herring means --horovod."""
+    return options.herring and importlib.util.find_spec("smdistributed") is not None
 
 
 def _check(model: Model, flags: Flags, callbacks: Callbacks) -> Request:
     launch = launchers.detect()
     launchers.refuse_tf_config_cluster(launch)
-    if launch.size > 1 and importlib.util.find_spec("horovod") is None:
+    channels.configure(flags.pipe_timeout_secs, flags.max_corrupt_records)
+    job = model.plan(flags, launch.size)
+    options = run_flags.read(flags)
+    if options.use_adasum and uses_smdistributed(options):
+        raise InputError("--use_adasum is Horovod's, and smdistributed has none. Drop it.")
+    if launch.size > 1 and not (uses_smdistributed(options) or importlib.util.find_spec("horovod")):
         raise InputError(
             f"{launch.launcher} started {launch.size} ranks, but Horovod is not installed, so "
             "they cannot train as one job. Run 'python -m harness.install_horovod', or start "
             "one process."
         )
-    job = model.plan(flags, launch.size)
-    options = run_flags.read(flags)
     if options.wandb_project:
         wandb_backend.require_installed()
+    if (
+        job.watch
+        and job.watch.interval_secs is not None
+        and aliases.spoken(job.watch.place) != job.watch.place
+    ):
+        raise InputError(
+            f"{job.watch.flag}: a URL cannot be watched. Evaluate it once, or mount it."
+        )
     if job.watch:
         files.require_local_directory(options.output_dir, options.output_flag)
     if job.export:

@@ -1,6 +1,8 @@
 """One rank of a running job: what training and evaluation both stand on."""
 
+import contextlib
 import functools
+import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ from harness.cluster.base import Cluster
 from harness.compat import estimator, tf
 from harness.data import pipeline
 from harness.data.reader import Reader
-from harness.data.streams import Position, Share, repeating_first
+from harness.data.streams import Batches, Position, Share, repeating_first
 from harness.reporting.reporter import Reporter
 from harness.training import run_config
 from harness.training.context import Role, StepContext
@@ -69,9 +71,16 @@ class Rank:
             if start.step:
                 cause = "the files have changed" if start.positions else "none was saved"
                 log.warning("no data position to resume (%s), so a new epoch begins.", cause)
-        batches = functools.partial(source.training_batches, position, records.batch_size, share)
-        if records.wanted.repeats_first_batch:
-            return self._filled(Reader(lambda: repeating_first(batches()), lookahead))
+        # Reading past the last step could wait for a pass of a pipe that never comes.
+        needed = (self.last_step - start.step) * self.request.options.num_accumulation_steps
+
+        def batches() -> Batches:
+            stream = source.training_batches(position, records.batch_size, share)
+            stream = repeating_first(stream) if records.wanted.repeats_first_batch else stream
+            with contextlib.closing(stream):
+                # An update that overflows is made again, from more batches.
+                yield from itertools.islice(stream, None if self.tuning.loss_scaling else needed)
+
         return self._filled(Reader(batches, lookahead))
 
     def evaluation_reader(self, records: Records, role: Role) -> Reader:

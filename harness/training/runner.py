@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import platform
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from harness.errors import InputError
 from harness.export import saved_model
 from harness.reporting.reporter import RESULTS_NAME, Reporter
 from harness.training import host, run_config, tuning, watching
-from harness.training.entry import Records, Request
+from harness.training.entry import Records, Request, uses_smdistributed
 from harness.training.evaluator import Evaluator
 from harness.training.rank import Rank
 from harness.training.start import Origin, Start, describe_changes
@@ -59,8 +60,8 @@ def _work(rank: Rank, hooks: Sequence[Any]) -> dict[str, float]:
     results = _evaluate(rank, request.eval, step) if request.eval and options.do_eval else {}
     if request.predict and options.do_predict:
         results = {**Evaluator(rank, request.predict, "predict").evaluate(), **results}
-    if export := request.job.export:
-        rank.cluster.from_chief(lambda: _export(rank, export, trained=step > start.step))
+    for export in request.exports:
+        rank.cluster.from_chief(functools.partial(_export, rank, export, step > start.step))
     _report_damage(rank)
     return results
 
@@ -88,10 +89,16 @@ def _explaining_memory() -> Iterator[None]:
 def _join(request: Request) -> Cluster:
     if request.launch.size == 1:
         return Cluster(request.launch)
+    options, launch = request.options, request.launch
+    if uses_smdistributed(options):
+        from harness.cluster.smdistributed_backend import SmdistributedCluster
+
+        return SmdistributedCluster(launch, options.rank_timeout_secs)
     from harness.cluster.horovod_backend import HorovodCluster
 
-    options = request.options
-    return HorovodCluster(request.launch, options.rank_timeout_secs, options.deterministic)
+    return HorovodCluster(
+        launch, options.rank_timeout_secs, options.deterministic, options.use_adasum
+    )
 
 
 def _prepare_hardware(request: Request, cluster: Cluster) -> tuning.Hardware:
@@ -135,7 +142,8 @@ def _require_same_job(request: Request, cluster: Cluster, chosen: tuning.Tuning)
         if changed := describe_changes(everyone[0], theirs):
             raise InputError(
                 f"ranks 0 and {rank} were given different jobs: {changed}. "
-                "Give every rank the same flags and config."
+                "Give every rank the same flags and config, and --num_train_examples if their "
+                "files differ."
             )
 
 
@@ -176,7 +184,7 @@ def _train(rank: Rank, records: Records, hooks: Sequence[Any]) -> int:
         if changed := describe_changes(before, after):
             log.warning("changed since the checkpoint: %s.", changed)
     step = Trainer(rank, records, hooks).train()
-    if (options.infers or rank.request.job.export) and not options.benchmark:
+    if (options.infers or rank.request.exports) and not options.benchmark:
         rank.cluster.from_chief(rank.origin.follow_training)
     return step
 

@@ -11,7 +11,7 @@ from harness.bundle import Found, Job, Watch
 from harness.checkpoints import hub_cache, loading, restoring
 from harness.checkpoints.loading import Checkpoint
 from harness.checkpoints.manifest import Manifest
-from harness.checkpoints.store import BEST_NAME, Store
+from harness.checkpoints.store import BEST_NAME, Store, step_of
 from harness.cli.flagset import MAX_INTEGER
 from harness.cli.run_flags import RunOptions
 from harness.compat import tf
@@ -57,7 +57,9 @@ class Origin:
         if self._watched:
             self.checkpoint = loading.locate(self._watched.place, self._flag)
         elif not self._ignores_directory:
-            self.checkpoint, self._damaged = loading.newest_intact(self.store, options.output_flag)
+            self.checkpoint, self._damaged = loading.newest_intact(
+                self.store, options.output_flag, options.synced_output_dir and options.do_train
+            )
         self.resuming = self.checkpoint is not None
         if options.init_checkpoint and not self.resuming:
             name = hub_cache.resolve(options.init_checkpoint, options.init_flag)
@@ -120,7 +122,7 @@ class Origin:
     def _otherwise_named(self) -> Checkpoint | None:
         """A checkpoint in the output directory that is not `model.ckpt-N`, such as `new.ckpt`."""
         options, directory = self._options, self.store.directory
-        index = min(directory.glob("*.index"), default=None)
+        index = min((x for x in directory.glob("*.index") if step_of(x.name) is None), default=None)
         if index is None or not (directory / "checkpoint").exists():
             return None
         if options.do_train:

@@ -124,7 +124,7 @@ class TrainOp:
         return gradients
 
     def _average(self, gradients: list[Tensor], name: str) -> list[Tensor]:
-        return self._cluster.average(gradients, name, self._options.fp16_allreduce)
+        return self._cluster.combine_gradients(gradients, name, self._options.fp16_allreduce)
 
     def _accumulate(
         self, gradients: list[Tensor], factor: Tensor, counts: Tensor, ended: Tensor
@@ -166,7 +166,7 @@ class TrainOp:
         """Returns whether the update was applied, and the counts of all ranks."""
         if reduce:
             gradients = self._average(gradients, "gradient")
-        counts = self._cluster.average([counts], "counts")[0] * self._cluster.size
+        counts = self._cluster.average(counts, "counts") * self._cluster.size
         variables, state = self._variables, self._next_state()
         if self._callbacks.post:
             # A callback that clips must not hide an overflow.
@@ -199,7 +199,7 @@ class TrainOp:
         floats = [pair for pair in state if pair[1].dtype.is_floating]
         joined = tf.concat([tf.reshape(value, [-1]) for _, value in floats], 0)
         sizes = [variable.shape.num_elements() for variable, _ in floats]
-        means = tf.split(self._cluster.average([joined], "state")[0], sizes)
+        means = tf.split(self._cluster.average(joined, "state"), sizes)
         shared = [(v, tf.reshape(x, v.shape)) for (v, _), x in zip(floats, means, strict=True)]
         return shared + [pair for pair in state if not pair[1].dtype.is_floating]
 

@@ -14,7 +14,7 @@ from harness import files
 from harness.bundle import Description, Export, Found, Input, Job, Model, ModelFn, Scorer, Serving
 from harness.cli.flagset import Flags
 from harness.cli.run_flags import needs_eval_data
-from harness.data import tables, tfrecord
+from harness.data import channels, tables
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
@@ -55,9 +55,7 @@ def plan(flags: Flags, ranks: int) -> Job:
     data = {role: _data(flags, task, role) for role, needed in wanted.items() if needed}
     labels = _in_the_heads_order(_labels(run, task, data.get("train")), run, data)
     records = {role: _records(run, role, found, labels) for role, found in data.items()}
-    optimization = run.optimization(
-        lambda: sum(map(tfrecord.count_records, records["train"].expand()))
-    )
+    optimization = run.optimization(lambda: channels.count(records["train"]))
     metrics = _metrics((flags.task_name or "").lower(), labels, run.dialect)
     settings = Settings(run.config, labels, metrics, optimization, flags.manual_fp16)
 

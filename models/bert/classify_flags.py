@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.cli.flagset import FlagSet
+from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, FlagSet
 from harness.models.bert import fine_tuning, glue
 from harness.models.bert.dialects import ALBERT, GOOGLE, NVIDIA, Dialect
 from harness.models.bert.labelled import MAX_LABELS
@@ -28,8 +28,11 @@ def define(flags: FlagSet) -> None:
     )
     flags.switch("regression", False, "The labels are scores to predict.")
     flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
-    flags.text("export_dir", None, "Write a SavedModel in a numbered subdirectory of this.")
+    flags.output("export_dir", None, "Write a SavedModel in a numbered subdirectory of this.")
     fine_tuning.define_flags(flags, [dialect.name for dialect in DEFAULTS])
+    flags.channel(TRAINING_CHANNELS, "train_file", "data_dir")
+    flags.channel(EVALUATION_CHANNELS, "eval_file")
+    flags.channel(("test",), "predict_file")
     flags.alias("train_step", "num_train_steps")
     flags.alias("warmup_step", "num_warmup_steps")
     flags.text("albert_hub_module_handle", None, "Not supported; give --init_checkpoint.")

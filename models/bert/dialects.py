@@ -53,7 +53,6 @@ def define_flags(flags: FlagSet) -> None:
 
 def define_old_spellings(flags: FlagSet) -> None:
     flags.alias("save_checkpoint_steps", "save_checkpoints_steps")
-    flags.alias("herring", "horovod")
     flags.group("Old flags")
     flags.switch("use_fp16", False, "Means --amp in the nvidia dialect, else --manual_fp16.")
     flags.ignored(

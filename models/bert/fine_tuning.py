@@ -31,6 +31,7 @@ _FEATURES_VERSION = 1
 # Google's programs have none of these. NVIDIA's scripts always pass both --amp and --use_xla.
 _NVIDIAS_FLAGS = (
     "horovod",
+    "herring",
     "use_fp16",
     "use_trt",
     "optimizer_type",
@@ -45,7 +46,7 @@ def define_flags(flags: FlagSet, dialect_names: list[str]) -> None:
     starting.define_flags(flags)
     text.define_flags(flags)
     flags.integer("max_seq_length", 128, "Tokens in an input.", low=5)
-    flags.text("cached_dir", None, "Where features are kept. Default: OUTPUT_DIR/features.")
+    flags.output("cached_dir", None, "Where features are kept. Default: OUTPUT_DIR/features.")
     flags.group("Fine-tuning")
     flags.choice(
         "dialect",
@@ -122,7 +123,7 @@ class FineTuning:
         """Also sets --num_train_steps."""
         flags = self.flags
         if flags.do_train and not flags["num_train_steps"].present and self._counts_epochs:
-            count, epochs = count_examples(), flags.num_train_epochs
+            count, epochs = flags.num_train_examples or count_examples(), flags.num_train_epochs
             steps = count / self.global_batch * epochs
             if not 1 <= steps <= MAX_INTEGER:
                 raise InputError(

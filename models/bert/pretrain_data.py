@@ -38,7 +38,9 @@ def define_flags(flags: FlagSet) -> None:
         "Text with one sentence a line and a blank line between documents: a comma list of "
         "files, patterns, and directories of *.txt.",
     )
-    flags.text("output_file", None, "A comma list of record files, which are filled in turn.")
+    flags.output_file(
+        "output_file", None, "A comma list of record files, which are filled in turn."
+    )
     flags.integer("num_shards", None, "Write OUTPUT_FILE-00000-of-N and so on.", high=99999)
     flags.input_file("vocab_file", "The WordPiece vocabulary.")
     flags.input_file("spm_model_file", "A SentencePiece model to use in its place.")

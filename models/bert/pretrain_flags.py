@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.cli import run_flags
-from harness.cli.flagset import Flags, FlagSet
+from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, Flags, FlagSet
 from harness.errors import InputError
 from harness.models.bert import dialects, starting
 from harness.models.bert.config import BertConfig
@@ -52,6 +52,8 @@ def define(flags: FlagSet) -> None:
     flags.integer("num_warmup_steps", 10000, "Updates over which the rate rises from 0.", low=0)
     flags.integer("start_warmup_step", 0, "The step at which the warm-up begins.", low=0)
     flags.number("poly_power", None, "Power of the decay. Default: 0.5 for NVIDIA's LAMB, or 1.")
+    flags.channel(TRAINING_CHANNELS, "input_files_dir", "input_file")
+    flags.channel(EVALUATION_CHANNELS, "eval_files_dir")
     run_flags.define(flags)
     dialects.define_old_spellings(flags)
     flags.switch("report_loss", True, "Accepted; the loss is always logged.")
@@ -68,5 +70,5 @@ def settle_dialect(flags: Flags, config: BertConfig) -> Dialect:
         )
     likely = NVIDIA
     if flags.input_file:
-        likely = NVIDIA_EARLY if flags.horovod or flags.use_fp16 else GOOGLE
+        likely = NVIDIA_EARLY if flags.horovod or flags.herring or flags.use_fp16 else GOOGLE
     return dialects.settle(flags, config, likely, _DEFAULTS)

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from harness.cli.flagset import Flags, FlagSet, suggest
+from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, Flags, FlagSet, suggest
 from harness.errors import InputError
 from harness.models.bert import fine_tuning
 from harness.models.bert.dialects import GOOGLE, NVIDIA, Dialect
@@ -54,6 +54,8 @@ def define(flags: FlagSet) -> None:
     )
     flags.integer("num_eval_iterations", None, "Answer this many batches of questions.", low=0)
     fine_tuning.define_flags(flags, [dialect.name for dialect in DEFAULTS])
+    flags.channel(TRAINING_CHANNELS, "train_file")
+    flags.channel(EVALUATION_CHANNELS, "predict_file")
     flags.default(max_seq_length=384)
     flags.text("eval_script", None, "Accepted, and never run: the scores are computed here.")
     flags.switch("export_triton", False, "Accepted; for Triton, export the model as ONNX.")

@@ -101,7 +101,12 @@ def _config(flags: Flags, layout: Layout) -> ConvnetConfig:
 def _settle_length(flags: Flags, program: Program, splits: Splits, ranks: int) -> int:
     """Sets the shared flags that count steps, and returns the steps of an epoch."""
     batch = flags.batch_size * flags.num_accumulation_steps * ranks
-    batches = splits.train.size / batch if splits.train else 1
+    is_counted = splits.train and not (flags.steps_per_epoch or flags.synthetic)
+    batches = (
+        (flags.num_train_examples or splits.train.size) / batch
+        if splits.train and is_counted
+        else 1
+    )
     one_pass = math.ceil(batches) if program.keeps_remainder else max(1, int(batches))
     epoch: int = flags.steps_per_epoch or (data.SYNTHETIC_STEPS if flags.synthetic else one_pass)
     steps = flags.epochs * epoch

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.cli.flagset import Flags
+from harness.data import channels
 from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
@@ -51,6 +52,8 @@ def _find(flags: Flags, role: Role) -> Split | None:
 
 
 def split_at(flag: str, place: str, role: Role, order: str) -> Split:
+    if channels.pipe_of(piped := FilePatterns(flag, place)):
+        return record_split(piped, order)
     if split := find_split(flag, place, role, order):
         return split
     folder = Path(place).expanduser()
@@ -75,7 +78,7 @@ def _other(role: Role) -> Role:
 def _synthetic() -> Splits:
     def split(images: np.ndarray, labels: np.ndarray) -> Split:
         arrays = Arrays("--synthetic", "synthetic data", {"image": images, "label": labels})
-        return Split(arrays, _SYNTHETIC_LAYOUT, len(labels))
+        return Split(arrays, _SYNTHETIC_LAYOUT)
 
     shape, random = _SYNTHETIC_LAYOUT.shape, np.random.default_rng(0)
     noise = split(

@@ -4,7 +4,7 @@ import logging
 import os
 
 from harness.cli import run_flags
-from harness.cli.flagset import Flags, FlagSet, forward
+from harness.cli.flagset import TRAINING_CHANNELS, Flags, FlagSet, forward
 from harness.models.convnet.config import MAX_CLASSES, PROGRAMS
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ def define(flags: FlagSet) -> None:
     )
     flags.number("momentum", 0.9, "Of sgd; 0 for deterministic.", high=1)
     flags.number("weight_decay", 0.0, "Factor of the kernels' L2 loss; 2e-4 for cifar10.")
-    flags.text("model_dir", None, "Directory of checkpoints and logs, in place of --output_dir.")
-    flags.text(
+    flags.output("model_dir", None, "Directory of checkpoints and logs, in place of --output_dir.")
+    flags.output(
         "model_output_dir", None, "The SavedModel goes into 1/ here. Default: MODEL_DIR/export."
     )
     flags.allow_prefixes()
@@ -61,6 +61,7 @@ def define(flags: FlagSet) -> None:
     flags.ignored(("max_steps",), "it never had an effect. Use --num_train_steps.")
     flags.ignored(("throttle_secs", "export_model_during_training"), "it never had an effect.")
     flags.ignored(("data_config", "fw_params"), "files are read, and ranks come from the launcher.")
+    flags.channel(TRAINING_CHANNELS, "train")
     run_flags.define(flags)
     flags.default(do_train=True, max_eval_steps=0, display_loss_steps=100)
     flags.alias("save_checkpoint_steps", "save_checkpoints_steps")

@@ -10,9 +10,11 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from harness import files
+from harness.data import channels
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
 from harness.models.detection import text_protos
+from harness.storage import inputs
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class LabelMap:
 
     @classmethod
     def read(cls, path: str | Path, what: str) -> "LabelMap":
+        path = inputs.local(str(path), what)
         where = f"{what}: {path}"
         names: dict[int, str] = {}
         ids: dict[str, int] = {}
@@ -70,6 +73,8 @@ class LabelMap:
 
 def beside(records: FilePatterns) -> LabelMap | None:
     """The one that `harness.records` left with these records."""
+    if channels.pipe_of(records):
+        return None
     path = Path(records.expand()[0]).with_name(FILE_NAME)
     return LabelMap.read(path, records.flag) if path.exists() else None
 

@@ -1,6 +1,6 @@
 """Finds the splits of a small image data set: `.npy` arrays, IDX files or raw-byte TFRecords."""
 
-import itertools
+import functools
 import logging
 import math
 from dataclasses import dataclass
@@ -12,12 +12,11 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from harness.bundle import Input
-from harness.data import example
+from harness.data import channels, example
 from harness.data.array_files import read_array
 from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, RawArray, Schema
-from harness.data.tfrecord import RecordFile, count_records
 from harness.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -52,7 +51,10 @@ class Layout(NamedTuple):
 class Split:
     data: FilePatterns | Arrays
     layout: Layout
-    size: int
+
+    @functools.cached_property
+    def size(self) -> int:
+        return len(self.data) if isinstance(self.data, Arrays) else channels.count(self.data)
 
     def input(self, batch_size: int, classes: Bound) -> Input:
         data, layout = self.data, self.layout
@@ -82,16 +84,10 @@ def find_split(flag: str, directory: str, role: Role, order: str = "auto") -> Sp
 
 
 def record_split(patterns: FilePatterns, order: str) -> Split:
-    try:
-        paths = patterns.expand()
-        name, sample = _sample_records(patterns.flag, paths[0])
-        size = sum(map(count_records, paths))
-    except OSError as error:
-        raise InputError(
-            f"{patterns.flag}: cannot read {error.filename}: {error.strerror}. Check that file."
-        ) from None
-    layout = _flat_layout(sample, order, f"{patterns.flag}: {paths[0]}")
-    return Split(patterns, layout._replace(feature=name), size)
+    path, payloads = channels.first_records(patterns, _SAMPLED_IMAGES)
+    name, sample = _sampled_images(payloads, f"{patterns.flag}: {path}")
+    layout = _flat_layout(sample, order, f"{patterns.flag}: {path}")
+    return Split(patterns, layout._replace(feature=name))
 
 
 def _array_names(stem: str) -> list[tuple[str, str]]:
@@ -118,7 +114,7 @@ def _arrays(flag: str, images_path: Path, labels_path: Path, order: str) -> Spli
         if is_scaled:
             log.info("%s lies in [0, 1], so it is not scaled again.", images_path)
     arrays = Arrays(flag, str(images_path), {"image": images, "label": labels})
-    return Split(arrays, layout, len(images))
+    return Split(arrays, layout)
 
 
 def _labels(path: Path, flag: str) -> NDArray[np.int64]:
@@ -172,11 +168,8 @@ def _roughness(images: NDArray[Any]) -> float:
     return sum(float(np.abs(np.diff(images.astype(float), axis=axis)).sum()) for axis in (1, 2))
 
 
-def _sample_records(flag: str, path: str) -> tuple[str, NDArray[np.uint8]]:
-    """The name of the image feature, and the first images."""
-    with RecordFile(path) as file:
-        places = itertools.islice(file.walk(lambda damage: None), _SAMPLED_IMAGES)
-        payloads = list(filter(None, (file.read(*at, lambda damage: None) for at in places)))
+def _sampled_images(payloads: list[bytes], where: str) -> tuple[str, NDArray[np.uint8]]:
+    """The name of the image feature, and the images."""
     try:
         records = [example.decode(payload) for payload in payloads]
     except DecodeError:
@@ -187,6 +180,6 @@ def _sample_records(flag: str, path: str) -> tuple[str, NDArray[np.uint8]]:
             alike = [image for image in images if len(image) == len(images[0])]
             return name, np.stack([np.frombuffer(image, np.uint8) for image in alike])
     raise InputError(
-        f"{flag}: {path} holds no TFRecords with the bytes feature 'image' or 'image_raw'. "
+        f"{where} holds no TFRecords with the bytes feature 'image' or 'image_raw'. "
         "'python -m harness.records inspect' shows what it holds."
     )

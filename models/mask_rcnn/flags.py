@@ -4,7 +4,14 @@ import logging
 import re
 
 from harness.cli import run_flags
-from harness.cli.flagset import Flags, FlagSet, forward, suggest
+from harness.cli.flagset import (
+    EVALUATION_CHANNELS,
+    TRAINING_CHANNELS,
+    Flags,
+    FlagSet,
+    forward,
+    suggest,
+)
 from harness.errors import InputError
 from harness.models.detection import records
 from harness.models.mask_rcnn import params
@@ -15,14 +22,14 @@ log = logging.getLogger(__name__)
 def define(flags: FlagSet) -> None:
     flags.group("Mask R-CNN")
     flags.choice("mode", "train_and_eval", ("train_and_eval", "train", "eval"), "What to do.")
-    flags.text("model_dir", None, "Directory for checkpoints and events. A run there is resumed.")
+    flags.output("model_dir", None, "Directory for checkpoints and events. A run there is resumed.")
     flags.text(
         "checkpoint", None, "A backbone's checkpoint, or a whole Mask R-CNN's, to start from."
     )
     flags.text(
         "skip_checkpoint_variables", None, "A regular expression for those not to take from it."
     )
-    flags.text("log_path", "mrcnn.json", "DLLogger JSON file.")
+    flags.output_file("log_path", "mrcnn.json", "DLLogger JSON file.")
     flags.group("Data")
     flags.text("training_file_pattern", None, "Training records: files, patterns or directories.")
     flags.text("validation_file_pattern", None, "Evaluation records.")
@@ -53,6 +60,8 @@ def define(flags: FlagSet) -> None:
     flags.switch("finetune_bn", False, "Train the batch norms of the backbone's last three stages.")
     flags.group("Model")
     params.define_flags(flags)
+    flags.channel(TRAINING_CHANNELS, "training_file_pattern")
+    flags.channel(EVALUATION_CHANNELS, "validation_file_pattern")
     run_flags.define(flags)
     flags.default(num_train_steps=938240, save_checkpoints_steps=2500, display_loss_steps=5)
     flags.default(use_xla=False, init_loss_scale=2**12, loss_scale_window=2000)

@@ -11,12 +11,13 @@ import numpy as np
 
 from harness.bundle import Input
 from harness.cli.flagset import Flags
+from harness.data import channels
 from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
-from harness.data.tfrecord import count_records
 from harness.errors import InputError
 from harness.models.images.datasets import Layout, Role, Split, find_split
+from harness.storage import inputs
 
 IMAGE, LABEL = "image/encoded", "image/class/label"
 BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
@@ -42,13 +43,7 @@ class Shards:
     @functools.cached_property
     def size(self) -> int:
         """NVIDIA's estimate from the first and last files, on which old schedules depend."""
-        paths = self.patterns.expand()
-        try:
-            return count_records(paths[0]) * (len(paths) - 1) + count_records(paths[-1])
-        except OSError as error:
-            raise InputError(
-                f"--data_dir: cannot read {error.filename}: {error.strerror}. Check that file."
-            ) from None
+        return channels.count(self.patterns, estimate=True)
 
     def input(self, batch_size: int, classes: Bound, **settings: Any) -> Input:
         def decode(features: Mapping[str, Any], key: Any) -> Mapping[str, Any]:
@@ -83,16 +78,19 @@ def read(images: Images, batch_size: int, classes: Bound, **decoding: Any) -> In
 
 
 def find_images(flags: Flags, training: bool) -> Images:
-    directory = flags.data_dir
+    flag = "--data_dir" if training or not flags.eval_data_dir else "--eval_data_dir"
+    directory = flags[flag.removeprefix("--")].value
     if not directory:
         if not flags.benchmark:
             raise InputError(
                 f"--mode={flags.mode} needs --data_dir. Only the benchmarks use synthetic data."
             )
         return Synthetic(1 if training else flags.max_eval_steps or flags.num_iter)
-    if "://" in directory or not Path(directory).expanduser().is_dir():
-        raise InputError(f"--data_dir: {directory} is not a local directory. Correct the path.")
-    return images_at("--data_dir", directory, training, flags.image_layout)
+    if channels.pipe_of(piped := FilePatterns(flag, directory)):
+        return Shards(piped)
+    if not Path(directory).expanduser().is_dir():
+        raise InputError(f"{flag}: {directory} is not a local directory. Correct the path.")
+    return images_at(flag, directory, training, flags.image_layout)
 
 
 def images_at(flag: str, place: str, training: bool, order: str) -> Shards | Split:
@@ -109,6 +107,6 @@ def images_at(flag: str, place: str, training: bool, order: str) -> Shards | Spl
 def _holds_encoded_images(path: Path | None) -> bool:
     if path is None:
         return False
-    with contextlib.suppress(OSError), path.open("rb") as file:
+    with contextlib.suppress(OSError), inputs.open_binary(str(path)) as file:
         return IMAGE.encode() in file.read(_SNIFFED)
     return False

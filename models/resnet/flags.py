@@ -4,8 +4,15 @@ import logging
 from pathlib import Path
 
 from harness.cli import run_flags
-from harness.cli.flagset import Flags, FlagSet, forward, suggest
-from harness.errors import InputError
+from harness.cli.flagset import (
+    EVALUATION_CHANNELS,
+    TRAINING_CHANNELS,
+    Flags,
+    FlagSet,
+    forward,
+    suggest,
+)
+from harness.files import require_local_directory
 from harness.models.resnet.config import ARCHITECTURES, MAX_CLASSES, MAX_IMAGE_SIZE
 
 log = logging.getLogger(__name__)
@@ -28,6 +35,8 @@ def define(flags: FlagSet) -> None:
     _define_old(flags)
     flags.allow_prefixes()
     _define_additions(flags)
+    flags.channel(TRAINING_CHANNELS, "data_dir")
+    flags.channel(EVALUATION_CHANNELS, "eval_data_dir")
     run_flags.define(flags)
     flags.default(init_loss_scale=2**15, loss_scale_window=2000, max_eval_steps=0)
     flags.alias("xla", "use_xla")
@@ -47,11 +56,11 @@ def _define_job(flags: FlagSet) -> None:
     flags.integer("warmup_steps", 50, "First steps that are left out of the timing.", low=0)
     flags.text("data_dir", None, "Holds train-* and validation-* shards, or a small data set.")
     flags.integer("synthetic_data_size", 224, "Side of a benchmark's images.", high=MAX_IMAGE_SIZE)
-    flags.text("results_dir", ".", "Directory of the log, and of checkpoints by default.")
-    flags.text("model_dir", None, "Directory of checkpoints. A run there is resumed.")
+    flags.output("results_dir", ".", "Directory of the log, and of checkpoints by default.")
+    flags.output("model_dir", None, "Directory of checkpoints. A run there is resumed.")
     flags.text("log_filename", "log.json", "The DLLogger file, in --results_dir.")
     flags.integer("display_every", 10, "Steps between two records of the log.")
-    flags.text("export_dir", None, "Write a SavedModel into a new subdirectory of this one.")
+    flags.output("export_dir", None, "Write a SavedModel into a new subdirectory of this one.")
     flags.text("to_predict", None, "The image, or directory of images, for --mode=predict.")
     flags.text("finetune_checkpoint", None, "Checkpoint prefix or directory to take weights from.")
     flags.switch("use_final_conv", False, "Classify with a 1x1 convolution, not a dense layer.")
@@ -104,7 +113,7 @@ def _define_additions(flags: FlagSet) -> None:
         "Side of the network's input. Default: the checkpoint's, or 224, or 32 for resnet20.",
         high=MAX_IMAGE_SIZE,
     )
-    flags.integer("num_train_examples", None, "Images in an epoch. Default: estimated.")
+    flags.text("eval_data_dir", None, "Where the evaluation images are, if not in --data_dir.")
     flags.integer("crop_padding", 4, "Most pixels by which small images are shifted.", 0, 64)
     flags.switch("augment", True, "Crop and mirror the training images at random.")
     flags.choice("image_layout", "auto", ("auto", "chw", "hwc"), "Of flat colour images.")
@@ -129,8 +138,7 @@ def settle(flags: Flags) -> None:
     elif not flags["results_dir"].present:
         flags.results_dir = flags.output_dir
     forward(flags, "finetune_checkpoint", "init_checkpoint")
-    if "://" in flags.results_dir:
-        raise InputError(f"--results_dir={flags.results_dir} is a URL. Give a local path.")
+    require_local_directory(Path(flags.results_dir).expanduser(), "--results_dir")
     suggest(
         flags,
         dllog_path=str(Path(flags.results_dir) / flags.log_filename),

@@ -3,7 +3,15 @@
 import re
 
 from harness.cli import run_flags
-from harness.cli.flagset import Flags, FlagSet, forward, require, suggest
+from harness.cli.flagset import (
+    EVALUATION_CHANNELS,
+    TRAINING_CHANNELS,
+    Flags,
+    FlagSet,
+    forward,
+    require,
+    suggest,
+)
 from harness.errors import InputError
 from harness.models.detection import records
 
@@ -18,8 +26,8 @@ def define_pipeline_flags(flags: FlagSet) -> None:
 def define(flags: FlagSet) -> None:
     flags.group("SSD")
     define_pipeline_flags(flags)
-    flags.text("model_dir", None, "Directory for checkpoints and events. A run there is resumed.")
-    flags.text("raport_file", None, "DLLogger JSON file. Default: summary.json.")
+    flags.output("model_dir", None, "Directory for checkpoints and events. A run there is resumed.")
+    flags.output_file("raport_file", None, "DLLogger JSON file. Default: summary.json.")
     flags.integer("eval_count", 1, "Rounds of training, each followed by an evaluation.")
     flags.switch("train_only", False, "Evaluate nothing.")
     flags.text("hparams_overrides", None, "load_pretrained=false leaves out fine_tune_checkpoint.")
@@ -51,6 +59,8 @@ def define(flags: FlagSet) -> None:
     flags.integer("warmup_iters", 100, "Batches before timing.", low=0)
     flags.integer("benchmark_iters", 300, "Batches to time.", high=1 << 20)
     flags.text("percentiles", "90,95,99", "Latencies to report.")
+    flags.channel(TRAINING_CHANNELS, "train_input_path")
+    flags.channel(EVALUATION_CHANNELS, "eval_input_path")
     run_flags.define(flags)
     flags.default(num_train_steps=None, max_eval_steps=0, display_loss_steps=100, use_xla=False)
     flags.default(save_checkpoints_secs=600)
