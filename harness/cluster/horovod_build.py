@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # Part of the cache key: raise it when a change here makes cached wheels stale.
-RECIPE = 1
+RECIPE = 2
 
 # Gloo's CMake files are too old for CMake 4. Ninja spares users a system 'make'.
 _BUILD_TOOLS = ("cmake>=3.25,<4", "ninja", "setuptools>=70.1,<80", "packaging")
@@ -49,6 +49,14 @@ _PATCHES = (
         "GpuStreamHandle AsGpuStreamValue(Stream* stream);",
         "template <typename S> GpuStreamHandle AsGpuStreamValue(S* stream) {\n"
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n}",
+    ),
+    # Gloo forgets the chosen network interface here, and binds the host name's address instead.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "gloo_iface_;\n  device_attr.ai_family = AF_UNSPEC;\n"
+        "  auto dev = CreateDevice(device_attr);\n\n  global_ctx",
+        "global_context.gloo_iface_;\n  device_attr.ai_family = AF_UNSPEC;\n"
+        "  auto dev = CreateDevice(device_attr);\n\n  global_ctx",
     ),
     # Python 3.12 has no distutils.
     (
