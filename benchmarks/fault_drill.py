@@ -58,7 +58,7 @@ class Drill:
         self.torn_saves = 0
         (directory / "data").mkdir()
         self._command = [
-            *(str(_HOROVODRUN), "-np", "2", *_JOBS[model](directory)),
+            *(str(_HOROVODRUN), "--gloo", "-np", "2", *_JOBS[model](directory)),
             f"--num_train_steps={STEPS}",
             "--num_accumulation_steps=2",
             "--save_checkpoints_steps=4",

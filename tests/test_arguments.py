@@ -51,7 +51,7 @@ def test_hyphens_aliases_and_the_last_value():
     assert (
         parse("--save_checkpoint_steps=9", "--save_checkpoints_steps=3").save_checkpoints_steps == 3
     )
-    assert parse("--herring", "").horovod
+    assert parse("--herring", "").herring
     assert parse("--optimizer_type=LAMB").optimizer_type == "lamb"
 
 

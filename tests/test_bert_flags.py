@@ -61,7 +61,7 @@ def test_dialects_on_four_ranks(line, dialect, batch, rate, optimizer, length, p
         ("--input_file=x --max_seq_length=513", "max_position_embeddings"),
         ("--input_file=x --keep_best=loss", "--eval_every_steps"),
         ("--input_file=x --output_dir=", "--output_dir is required"),
-        ("--input_file=x --output_dir=gs://bucket", "is a URL"),
+        ("--input_file=x --output_dir=hdfs://bucket", "is a URL"),
         ("--input_files_dir=x --do_eval", "--eval_files_dir"),
         ("--input_files_dir=x --optimizer_type=adam --num_train_steps=10000", "Shorten"),
         ("", "--input_files_dir or --input_file"),

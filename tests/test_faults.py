@@ -10,7 +10,7 @@ from tests.support.processes import Command, is_alive, python, wait_until
 
 pytestmark = pytest.mark.faults
 
-LAUNCH = (sys.executable, "-m", "harness.launch")
+LAUNCH = (sys.executable, "-m", "harness.launch", "--gloo")
 
 
 def stopped_at(result):

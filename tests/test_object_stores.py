@@ -1,10 +1,11 @@
 """Jobs whose every path is on a real S3 server."""
 
+import sys
 import uuid
 
 import pytest
 
-from tests.support.processes import PATIENCE, Forked
+from tests.support.processes import PATIENCE, Command, Forked
 from tests.support.s3 import Server
 
 
@@ -59,3 +60,33 @@ def test_a_job_outlives_the_servers_restart(job, s3):
 def test_a_missing_object_or_bucket_is_named(job, s3):
     start(job, s3, f"--input_files_dir={s3.url('none')}").result().fails(s3.url("none"))
     start(job, s3, "--output_dir=s3://no-such-bucket/run").result().fails("s3://no-such-bucket")
+
+
+def test_a_listing_of_several_pages_is_read_whole(job, s3):
+    keys = [f"many/part-{number:04}" for number in range(1001)]
+    s3.fill(keys, b"x")
+    script = f"from harness.storage import remote; url = {s3.url('many')!r}; "
+    script += "print(len(remote.store_of(url).under(url)), 'objects')"
+    Command(sys.executable, "-c", script, env=s3.env).result().ok().says("1001 objects")
+
+
+def serve_gs_from_s3():
+    import fsspec
+    import s3fs
+
+    fsspec.register_implementation(
+        "gs", type("StandIn", (s3fs.S3FileSystem,), {"protocol": "gs"}), clobber=True
+    )
+
+
+def test_weights_flagfiles_and_logs_through_another_scheme(trained, s3):
+    for path in trained.out.path.glob("model.ckpt-12.*"):
+        s3.put(path, f"old/{path.name}")
+    root = f"gs://{s3.bucket}"
+    s3.fill(["job.flags"], b"--bert_config_file=config.json --nodo_train --do_eval")
+    places = (f"--init_checkpoint={root}/old/model.ckpt-12", f"--dllog_path={root}/logs/run.json")
+    flags = (f"--flagfile={root}/job.flags", *places)
+    trained.run(*flags, out="scored", env=s3.env, prepare=serve_gs_from_s3)
+    assert trained.output("scored").results() == {**trained.out.results(), "global_step": 0}
+    s3.fetch("logs", trained.root)
+    assert "masked_lm_loss" in (trained.root / "logs/run.json").read_text()

@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import struct
 import tracemalloc
 
 import pytest
@@ -14,16 +13,11 @@ from hypothesis import strategies as st
 import harness
 from harness.compat import tf
 from harness.data import framing, tfrecord
-from tests.support.fifos import Feeder
+from tests.support.fifos import Feeder, recordio
 
 RECORDIO_ABC = bytes.fromhex("0a23d7ce 03000000 61626300")
 TFRECORD_ABC = bytes.fromhex("0300000000000000 b099490e 616263 6e57f121")
 TFRECORD_EMPTY = bytes(8) + bytes.fromhex("29039807 d8ea82a2")
-
-
-def recordio(payload, flag=0):
-    header = RECORDIO_ABC[:4] + struct.pack("<I", flag << 29 | len(payload))
-    return header + payload + bytes(-len(payload) % 4)
 
 
 FRAME = {"RecordIO": recordio, "TFRecord": tfrecord.frame, "TextLine": lambda x: x + b"\n"}

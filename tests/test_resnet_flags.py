@@ -56,7 +56,7 @@ def test_spellings(line, expected):
         (BENCHMARK + "--lr 0.1", "--lr could mean --lr_init or --lr_warmup_epochs"),
         (BENCHMARK + "--arch=vgg", "Give one of resnet18"),
         (BENCHMARK + "--static_loss_scale=0", "must be positive"),
-        (BENCHMARK + "--model_dir=s3://bucket/run", "--model_dir=s3://bucket/run is a URL"),
+        (BENCHMARK + "--model_dir=hdfs://name/run", "--model_dir=hdfs://name/run is a URL"),
     ],
 )
 def test_mistakes(line, message):

@@ -1,43 +1,56 @@
 """Jobs that AWS's own training toolkit launches, in a temporary base directory."""
 
+import contextlib
+import itertools
 import json
 import re
 import shutil
 import sys
 
 import numpy as np
+import pytest
 
+from harness import bert_pretrain
+from harness.cli import program
+from harness.compat import tf
 from harness.data import example, tfrecord
-from tests.support.exports import manifest_of, run_export
-from tests.support.fifos import Feeder
+from harness.errors import InputError
+from tests.support.fifos import Feeder, recordio
+from tests.support.image_jobs import write_raw_records
+from tests.support.jobs import Output, make_examples, write_examples
 from tests.support.processes import ROOT, Command, Forked
+from tests.support.text_jobs import VOCABULARY
 
 METRICS = json.loads((ROOT / "deploy/sagemaker/metrics.json").read_text())
-CONVNET = {"program": "convnet", "epochs": 6, "batch-size": 16, "display_loss_steps": 1}
+CONVNET = {"program": "convnet", "epochs": 12, "batch-size": 16, "learning-rate": 0.003, "seed": 7}
+NO_DATA = ("--input_files_dir=", "--eval_files_dir=")
 
 
-def train(base, channels, hyperparameters):
-    """`channels` gives each one's mode."""
-    (base / "code").mkdir(parents=True, exist_ok=True)
-    shutil.copy(ROOT / "deploy/sagemaker/entry.py", base / "code")
-    stated = {
-        **hyperparameters,
-        "sagemaker_program": "entry.py",
-        "sagemaker_submit_directory": str(base / "code"),
-        "sagemaker_job_name": "job",
-        "model_dir": "/opt/ml/model",
-    }
+def container(base, channels=(), hyperparameters=(), hosts=("localhost",), **each_channel):
+    """Lays out a container, and returns its variables. `channels` gives each one's mode."""
     for folder in ("input/config", "model", "output/data", "checkpoints"):
         (base / folder).mkdir(parents=True, exist_ok=True)
     for name, content in {
-        "hyperparameters": {name: json.dumps(value) for name, value in stated.items()},
-        "inputdataconfig": {name: {"TrainingInputMode": mode} for name, mode in channels.items()},
-        "resourceconfig": {"current_host": "localhost", "hosts": ["localhost"]},
+        "hyperparameters": {name: json.dumps(x) for name, x in dict(hyperparameters).items()},
+        "inputdataconfig": {
+            name: {"TrainingInputMode": mode, **each_channel}
+            for name, mode in dict(channels).items()
+        },
+        "resourceconfig": {"current_host": hosts[0], "hosts": hosts},
     }.items():
         (base / f"input/config/{name}.json").write_text(json.dumps(content))
-    env = {"SAGEMAKER_BASE_DIR": str(base), "AWS_EC2_METADATA_DISABLED": "true"}
+    return {"SAGEMAKER_BASE_DIR": str(base), "TRAINING_JOB_NAME": "job"}
+
+
+def train(base, channels, hyperparameters):
+    (base / "code").mkdir(parents=True, exist_ok=True)
+    shutil.copy(ROOT / "deploy/sagemaker/entry.py", base / "code")
+    platforms = {"program": "entry.py", "submit_directory": str(base / "code"), "job_name": "job"}
+    platforms = {f"sagemaker_{name}": value for name, value in platforms.items()}
+    env = container(base, channels, {**hyperparameters, **platforms, "model_dir": "/opt/ml/model"})
+    env.update(AWS_EC2_METADATA_DISABLED="true", PYTHONPATH=str(ROOT))
     toolkit = "from sagemaker_training import trainer; trainer.train()"
-    return Command(sys.executable, "-c", toolkit, env={**env, "PYTHONPATH": str(ROOT)}).result()
+    return Command(sys.executable, "-c", toolkit, env=env).result()
 
 
 def metrics(output):
@@ -45,10 +58,18 @@ def metrics(output):
     return {name: float(values[-1]) for name, values in found.items() if values}
 
 
+def serve(base, **inputs):
+    """Loads the model as TensorFlow Serving does."""
+    with tf.Graph().as_default(), tf.Session() as session:
+        loaded = tf.saved_model.load(session, ["serve"], str(base / "model/1"))
+        signature = loaded.signature_def["serving_default"]
+        feeds = {end.name: inputs[key] for key, end in signature.inputs.items()}
+        return session.run({key: end.name for key, end in signature.outputs.items()}, feeds)
+
+
 def accuracy(job, base):
-    (name,) = (end["name"] for end in manifest_of(base / "model/1")["inputs"])
-    outputs = run_export(base / "model/1", {name: np.float32(job.images[100:, ..., None] / 255)})
-    return np.mean(outputs["probabilities"].argmax(1) == job.labels[100:])
+    scores = serve(base, image=np.float32(job.images[100:, ..., None] / 255))["scores"]
+    return np.mean(scores.argmax(1) == job.labels[100:])
 
 
 def test_convnet_in_file_mode(convnet):
@@ -96,11 +117,119 @@ def test_bert_classification(classifier):
     stated = {"program": "bert_classify", **settings, **sizes}
     result = train(base, dict.fromkeys(channels, "File"), stated).ok()
     assert metrics(result.output)["validation:accuracy"] > 0.8
-    text, label = classifier.held_out[0]
-    answer = Forked("harness.predict", f"--model={base / 'model/1'}", text).result().ok()
-    assert label in answer.output
+    extras = Output(base / "model/1/assets.extra")
+    assert (extras / "vocab.txt").read_text().split() == VOCABULARY
+    texts, labels = zip(*classifier.held_out, strict=True)
+    rows = [[VOCABULARY.index(word) for word in f"[CLS] {x} [SEP]".split()] for x in texts]
+    ids = np.int32([row + [0] * (16 - len(row)) for row in rows])
+    found = serve(base, input_ids=ids, input_mask=np.sign(ids), segment_ids=0 * ids)
+    answers = np.array(extras.json()["config"]["labels"])[found["probabilities"].argmax(1)]
+    assert np.mean(answers == labels) > 0.8
+    assert (base / "output/data/eval_results.txt").exists()
 
 
 def test_the_reason_for_a_failure_is_kept(tmp_path):
     assert train(tmp_path, {}, {**CONVNET, "epochs": "many"}).status
     assert "--epochs" in (tmp_path / "output/failure").read_text()
+
+
+@pytest.fixture
+def parse(tmp_path, monkeypatch):
+    def parse(*arguments, env=(), **layout):
+        for name, value in {**container(tmp_path, **layout), **dict(env)}.items():
+            monkeypatch.setenv(name, value)
+        return program.parse(bert_pretrain.define_flags, arguments)
+
+    return parse
+
+
+def test_hyperparameters_keep_their_values_and_explicit_flags_win(parse, tmp_path):
+    stated = {"do_eval": False, "train-batch-size": 4.0, "keep_best": None, "seed": 1}
+    stated |= {"input_file": ["a b", "c"], "model_dir": "s3://bucket/job/model"}
+    # The toolkit's copy has been through a shell.
+    passed = ["--do_eval", "False", "--input_file", "['a b', 'c']", "--keep_best", ""]
+    split = ["--do_eval", "False", "--input_file", "[a", "b,", "c]", "--keep_best"]
+    env, channels = {"SM_USER_ARGS": json.dumps(passed)}, {"train": "File", "eval": "FastFile"}
+    flags = parse("--seed=2", *split, hyperparameters=stated, channels=channels, env=env)
+    assert (flags.do_eval, flags.train_batch_size, flags.keep_best) == (False, 4, None)
+    assert (flags.seed, flags.input_file, flags.input_files_dir) == (2, "a b,c", None)
+    assert flags.eval_files_dir == str(tmp_path / "input/data/eval")
+    assert flags.output_dir == str(tmp_path / "checkpoints")
+    assert parse("--output_dir=mine").output_dir == "mine"
+
+
+def test_hosts_or_ranks_that_would_not_share_the_work_are_refused(parse):
+    with pytest.raises(InputError, match="2 hosts, and no launcher"):
+        parse(hosts=("algo-1", "algo-2"))
+    ranks = {f"HOROVOD_{name}": "2" for name in ("SIZE", "LOCAL_SIZE")} | {"HOROVOD_RANK": "0"}
+    with pytest.raises(InputError, match="Declare train_0 to train_1"):
+        parse(channels={"train": "Pipe"}, env=ranks)
+
+
+def test_a_sharded_channel_is_not_counted_as_an_epoch(convnet):
+    base = convnet.root / "ml"
+    write_raw_records(base / "input/data/train", "train", convnet.images, convnet.labels)
+    env = container(base, {"train": "File"}, hosts=("a", "b"), S3DistributionType="ShardedByS3Key")
+    env.update(HOROVOD_RANK="0", HOROVOD_SIZE="2")
+    convnet.attempt("--train=", env=env).fails("only a part", "--num_train_examples")
+
+
+def test_a_half_synchronised_directory_resumes_bit_equal(trained):
+    base = trained.root / "ml"
+    env, run = container(base), Output(base / "checkpoints")
+    shutil.copytree(trained.out.path, run.path, dirs_exist_ok=True)
+    run.data_file(12).write_bytes(run.bits(12)[:100])
+    (run / "model.ckpt-8.json").unlink()
+    flags = [flag for flag in trained.flags() if not flag.startswith("--output_dir")]
+    Forked("harness.bert_pretrain", *flags, env=env).result().ok().says("(step 4)")
+    assert run.bits() == trained.out.bits() and (base / "model/1/saved_model.pb").exists()
+
+
+def framed(root, examples):
+    write_examples(root / "scratch", examples)
+    return (root / "scratch").read_bytes()
+
+
+def test_a_stream_resumes_bit_equal_and_checks_use_up_no_pass(job):
+    content = framed(job.root, job.examples)
+
+    def run(name, *flags, out):
+        env = container(base := job.root / name, {"train": "Pipe"})
+        # The platform's RecordIO wrapper makes one record of each file.
+        with Feeder(base / "input/data", "train", [recordio(content)] * 3) as feeder:
+            job.run(*NO_DATA, *flags, out=out, env=env)
+        return feeder.opened
+
+    assert run("first", "--run_steps=5", out="out") == 1
+    run("second", out="out")
+    assert run("third", out="straight") == 2
+    assert job.out.bits() == job.output("straight").bits()
+
+
+@pytest.mark.ranks
+def test_each_rank_reads_its_own_pipe_and_then_evaluates(job, monkeypatch):
+    shards, base = [make_examples(24, seed) for seed in (0, 1)], job.root / "ml"
+    names = [f"{stem}_{rank}" for stem in ("train", "eval") for rank in (0, 1)]
+    for name, value in container(base, dict.fromkeys(names, "Pipe")).items():
+        monkeypatch.setenv(name, value)
+    with contextlib.ExitStack() as stack:
+        for name, shard in zip(names, itertools.cycle(shards)):
+            stack.enter_context(Feeder(base / "input/data", name, [framed(job.root, shard)] * 2))
+        (reports,) = job.observe({"flags": job.flags(*NO_DATA, "--do_eval")}, ranks=2)
+    for report, shard in zip(reports, shards, strict=True):
+        seen = [ids for batch in report["batches"] for ids in batch]
+        assert sorted(seen) == sorted([features["input_ids"] for features in shard] * 2)
+    job.observed.says("for Sentences = 48")
+
+
+def test_a_cut_or_exhausted_pipe_ends_the_job_with_its_cause(job):
+    content = framed(job.root, job.examples)
+    for name, sent, cause, status in (
+        ("cut", content[:-1], "truncated", 2),
+        ("spent", content, "passes are used up", 1),
+    ):
+        env = container(base := job.root / name, {"train": "Pipe"})
+        with Feeder(base / "input/data", "train", [sent]):
+            result = job.attempt(*NO_DATA, "--pipe_timeout_secs=1", out=f"{name} run", env=env)
+        result.fails("the channel train", cause, status=status)
+        assert cause in (base / "output/failure").read_text()

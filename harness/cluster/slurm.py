@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import socket
+import socketserver
 import threading
 import time
 from collections.abc import Mapping
@@ -141,7 +142,8 @@ def _serve(port: int, address: str) -> None:
             self.end_headers()
             self.wfile.write(content)
 
-    class Server(http.server.ThreadingHTTPServer):
+    class Server(socketserver.ThreadingTCPServer):  # An HTTPServer would wait for a name server.
+        allow_reuse_address = daemon_threads = True
         request_queue_size = socket.SOMAXCONN  # Every rank calls at once.
 
     try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness import files
 from harness.bundle import Export, Serving
-from harness.checkpoints import loading
+from harness.checkpoints import assets, loading
 from harness.checkpoints.loading import Checkpoint
 from harness.compat import Tensor, tf
 from harness.errors import HarnessError
@@ -27,6 +27,7 @@ def export(wanted: Export, checkpoint: Checkpoint) -> Path:
     try:
         with files.replacing(target) as scratch:
             _write(wanted.serving(), checkpoint, scratch, wanted.flag)
+            _add_extras(checkpoint, scratch / "assets.extra")
     except tf.errors.OpError as error:
         raise HarnessError(
             f"{wanted.flag}: cannot write {target}: {error.message.splitlines()[0]}. "
@@ -48,6 +49,15 @@ def holding(wanted: Export, checkpoint: Checkpoint) -> Path | None:
     except loading.READ_ERRORS:
         return None
     return path
+
+
+def _add_extras(checkpoint: Checkpoint, folder: Path) -> None:
+    """A server gets nothing but this directory, and needs the labels and the vocabulary too."""
+    folder.mkdir()
+    for name, content in assets.read_all(checkpoint.prefix.parent).items():
+        (folder / name).write_bytes(content)
+    if manifest := checkpoint.manifest():
+        manifest.write(folder)
 
 
 def _versions(directory: Path) -> list[int]:

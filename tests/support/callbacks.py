@@ -1,5 +1,11 @@
 """A user's gradient callbacks."""
 
+import functools
+import os
+
+import numpy as np
+
+from harness.cluster import launchers
 from harness.compat import tf
 
 
@@ -27,3 +33,14 @@ def rank_and_a_bit(pairs):
 
 def forgetful(pairs):
     pass
+
+
+def _kept(moment, pairs):
+    """Writes the last gradient into the directory that the variable KEPT names."""
+    path = f"{os.environ['KEPT']}/{moment}-{launchers.detect().rank}.npy"
+    *others, (gradient, variable) = pairs
+    with tf.control_dependencies([tf.py_func(lambda x: np.save(path, x.ravel()), [gradient], [])]):
+        return [*others, (tf.identity(gradient), variable)]
+
+
+kept_pre, kept_post = (functools.partial(_kept, moment) for moment in ("pre", "post"))

@@ -3,7 +3,13 @@
 import contextlib
 import errno
 import os
+import struct
 import threading
+
+
+def recordio(payload, flag=0):
+    header = struct.pack("<II", 0xCED7230A, flag << 29 | len(payload))
+    return header + payload + bytes(-len(payload) % 4)
 
 
 class Feeder:

@@ -10,6 +10,8 @@ import pytest
 from harness.data import example, tfrecord
 from tests.support.processes import Command, Forked
 
+# Without the switch, horovodrun takes MPI wherever that is built.
+GLOO = ("horovodrun", "--gloo")
 LENGTH, PREDICTIONS = 16, 3
 CONFIG = {
     "vocab_size": 24,
@@ -197,7 +199,7 @@ class Job:
     def run(self, *extra, **options):
         return self.attempt(*extra, **options).ok()
 
-    def start_ranks(self, ranks, *extra, out="out", launcher=("horovodrun",)):
+    def start_ranks(self, ranks, *extra, out="out", launcher=GLOO):
         program = (sys.executable, "-m", f"harness.{self.program}")
         return Command(*launcher, "-np", ranks, *program, *self.flags(*extra, out=out))
 
@@ -211,7 +213,7 @@ class Job:
             started = Forked("tests.support.observer", plan)
         else:
             observer = (sys.executable, "-m", "tests.support.observer", plan)
-            started = Command("horovodrun", "-np", ranks, *observer)
+            started = Command(*GLOO, "-np", ranks, *observer)
         self.observed = started.result().ok()
         reports = [json.loads((self.root / f"report-{r}.json").read_text()) for r in range(ranks)]
         return list(zip(*reports, strict=True))

@@ -4,6 +4,8 @@ import socket
 import threading
 
 import boto3
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3.models import s3_backends
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import WSGIRequestHandler, make_server
 
@@ -71,6 +73,11 @@ class Server:
 
     def put(self, path, key):
         self.client.put_object(Bucket=self.bucket, Key=key, Body=path.read_bytes())
+
+    def fill(self, keys, content):
+        """Straight into the server's memory, which is far quicker than a request for each."""
+        for key in keys:
+            s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(self.bucket, key, content)
 
     def fetch(self, prefix, directory):
         for key in self.listed(prefix):
