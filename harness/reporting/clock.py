@@ -1,9 +1,21 @@
 """A clock for throughput: examples really timed, over their own time."""
 
+import collections
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
+
+PERCENTILES = (50, 90, 95, 99)
+
+
+def latency_figures(seconds: Iterable[float]) -> dict[str, float]:
+    """The mean and the percentiles, in milliseconds."""
+    times = 1000 * np.fromiter(seconds, float)
+    levels = {f"p{level}": float(np.percentile(times, level)) for level in PERCENTILES}
+    return {"mean": float(times.mean()), **levels}
 
 
 @dataclass
@@ -47,6 +59,8 @@ class Clock:
     def start(self) -> None:
         self.timing = Timing()
         self.laps = 0
+        # Seconds, by the reason for the pause.
+        self.pauses: dict[str, float] = collections.defaultdict(float)
         self._started = self._lap_started = self._now()
 
     @property
@@ -68,9 +82,11 @@ class Clock:
         return seconds
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, reason: str = "other") -> Iterator[None]:
         began = self._now()
         try:
             yield
         finally:
-            self._lap_started += self._now() - began
+            seconds = self._now() - began
+            self._lap_started += seconds
+            self.pauses[reason] += seconds

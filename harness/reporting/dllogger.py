@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from harness import files
 
+LOG_VERSION = 1
 DEFAULT = 0
 VERBOSE = 1
 

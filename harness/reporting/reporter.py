@@ -13,13 +13,12 @@ from harness.cli.run_flags import RunOptions
 from harness.compat import tf
 from harness.errors import HarnessError
 from harness.reporting import dllogger
-from harness.reporting.clock import Timing
+from harness.reporting.clock import Timing, latency_figures
 from harness.reporting.style import Lap, LogStyle, Metrics, Update
 from harness.reporting.wandb_backend import WandbBackend
 
 log = logging.getLogger(__name__)
 
-LOG_VERSION = 1
 RESULTS_NAME = "eval_results.txt"
 
 
@@ -110,7 +109,7 @@ class Reporter:
     def open(self, parameters: Mapping[str, Any]) -> None:
         if not self._out:
             self._out = Outputs(self._options, self._style, self._backends, parameters)
-            self._style.opened(self._out, {"log_version": LOG_VERSION, **parameters})
+            self._style.opened(self._out, {"log_version": dllogger.LOG_VERSION, **parameters})
 
     def close(self) -> None:
         if self._out:
@@ -125,6 +124,13 @@ class Reporter:
             self._style.updated(self._out, update)
             if data := update.interval:
                 self._out.scalars(update.step, {"loss": data["total_loss"], **data})
+
+    def timed(self, stage: str, timing: Timing, figures: Mapping[str, Any]) -> None:
+        """Only the file gets it, and before the closing figures, which scripts expect last."""
+        if self._out:
+            whole = {"stage": stage, "examples": timing.examples, "seconds": timing.seconds}
+            data = {**whole, **figures}
+            self._out.record("TIMING", data, dllogger.VERBOSE)
 
     def trained(self, timing: Timing, last_average_loss: float | None) -> None:
         if self._out:
@@ -146,16 +152,22 @@ class Reporter:
 
     def evaluated(self, step: int, metrics: Metrics, timing: Timing) -> None:
         if self._out:
-            _explain("Inference", timing, f"{self._style.warm_up_batches} batch(es)")
+            self._inferred(timing)
             self._style.evaluated(self._out, step, metrics, timing)
             self._keep(self._out, step, metrics)
 
     def predicted(self, step: int, metrics: Metrics, timing: Timing) -> None:
         if self._out:
-            _explain("Inference", timing, f"{self._style.warm_up_batches} batch(es)")
+            self._inferred(timing)
             self._style.predicted(self._out, metrics, timing)
             if metrics:
                 self._keep(self._out, step, metrics)
+
+    def _inferred(self, timing: Timing) -> None:
+        _explain("Inference", timing, f"{self._style.warm_up_batches} batch(es)")
+        if timing.latencies:
+            latencies = latency_figures(timing.latencies)
+            self.timed("eval", timing, {"latency_ms": latencies, "input_wait": [timing.input_wait]})
 
     def _keep(self, out: Outputs, step: int, metrics: Metrics) -> None:
         out.scalars(step, metrics, self._style.eval_events)

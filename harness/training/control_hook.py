@@ -104,10 +104,11 @@ class ControlHook(tf.train.SessionRunHook):
         if self._steps_to_vote == 0 and not stop:
             stop, timer_is_due = self._vote()
             save |= timer_is_due
-        with self._clock.paused():
-            if due(options.eval_every_steps) and not self.ending:
+        if due(options.eval_every_steps) and not self.ending:
+            with self._clock.paused("evaluation"):
                 save |= self._evaluate_for_best(run_context.session, finished)
-            if save:
+        if save:
+            with self._clock.paused("saving"):
                 self._checkpointer.save(run_context.session, step, self._positions)
         if stop or self.ending:
             run_context.request_stop()

@@ -53,7 +53,7 @@ class Evaluation(tf.train.SessionRunHook):
         self._reset = tf.group(tf.variables_initializer(self._sums), feed.initializer)
         self._totals = [tf.placeholder(v.dtype.base_dtype, v.shape) for v in self._sums]
         self._assign_totals = tf.group(list(map(tf.assign, self._sums, self._totals)))
-        self._clock = Clock(warm_up_batches)
+        self.clock = Clock(warm_up_batches)
         self.results: dict[str, float] = {}
         self.timing = Timing()
 
@@ -62,7 +62,7 @@ class Evaluation(tf.train.SessionRunHook):
         self._batches: list[list[Any]] = []
         self.pictures: list[bytes] = []
         session.run(self._reset)
-        self._clock.start()
+        self.clock.start()
 
     def before_run(self, run_context: Any) -> Any:
         return tf.train.SessionRunArgs(self._figures)
@@ -84,7 +84,7 @@ class Evaluation(tf.train.SessionRunHook):
         return self.results
 
     def _count(self, examples: int, waited: float, predictions: Mapping[str, Any]) -> None:
-        clock, number = self._clock, self._clock.laps
+        clock, number = self.clock, self.clock.laps
         seconds = clock.lap(int(examples), float(waited))
         if clock.is_warm:
             clock.timing.latencies.append(seconds)
@@ -99,7 +99,7 @@ class Evaluation(tf.train.SessionRunHook):
 
     def _combine(self, session: Session, complete: bool) -> None:
         sums = [value.tolist() for value in session.run(self._sums)]
-        timing = dataclasses.astuple(self._clock.timing)
+        timing = dataclasses.astuple(self.clock.timing)
         part = [describe_failure(self._reader.failure), complete, sums, timing]
         failures, completes, all_sums, timings = zip(*self._cluster.gather(part), strict=True)
         if failure := first_failure(failures):

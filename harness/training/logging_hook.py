@@ -9,7 +9,8 @@ from harness.reporting.clock import Clock
 from harness.reporting.progress import Progress
 from harness.reporting.reporter import Reporter
 from harness.reporting.style import Lap, Update
-from harness.training.train_op import Outcome
+from harness.training.accounting import Accounts
+from harness.training.train_op import Cost, Outcome
 
 
 @dataclass
@@ -35,17 +36,20 @@ class LoggingHook(tf.train.SessionRunHook):
     def __init__(
         self,
         outcome: Outcome,
+        cost: Cost,
         feed: Feed,
         settings: LogSettings,
         clock: Clock,
         reporter: Reporter,
         progress: Progress,
+        accounts: Accounts,
     ) -> None:
-        self._fetches = tf.train.SessionRunArgs((outcome, feed.wait_seconds))
-        self._settings, self._clock = settings, clock
+        self._fetches = tf.train.SessionRunArgs((outcome, cost, feed.wait_seconds))
+        self._settings, self._clock, self._accounts = settings, clock, accounts
         self._reporter, self._progress = reporter, progress
         self._interval = _Interval()
         self._losses: list[float] = []
+        self._costs: list[Cost] = []
         self._waited = 0.0
         self._last_average: float | None = None
 
@@ -56,7 +60,8 @@ class LoggingHook(tf.train.SessionRunHook):
         return self._fetches
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        outcome, waited = run_values.results
+        outcome, cost, waited = run_values.results
+        self._costs.append(cost)
         self._waited += float(waited)
         self._losses.append(float(outcome.loss))
         if not (outcome.applied or outcome.skipped):
@@ -68,14 +73,17 @@ class LoggingHook(tf.train.SessionRunHook):
         interval.input_wait += self._waited
         interval.updates += 1
         interval.tokens += float(outcome.totals.get("tokens", 0))
-        losses, self._losses, self._waited = self._losses, [], 0.0
+        self._accounts.add(int(outcome.step), lap, self._costs)
+        losses, self._losses, self._costs, self._waited = self._losses, [], [], 0.0
         if outcome.applied:
             interval.loss += sum(losses)
             interval.micro_batches += len(losses)
             self._last_average = interval.loss / interval.micro_batches
             self._report(outcome, lap)
+        self._accounts.record_if_due()
 
     def end(self, session: Session) -> None:
+        self._accounts.record()
         self._reporter.trained(self._clock.timing, self._last_average)
 
     def _report(self, outcome: Outcome, lap: Lap) -> None:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from harness.cli.run_flags import RunOptions
 from harness.cluster.base import Cluster
-from harness.compat import Tensor, Variable, tf
+from harness.compat import Tensor, Variable, tf, timestamp
 from harness.errors import InputError
 from harness.nn.compute import Compute
 from harness.training.callbacks import Callbacks, run_callbacks
+from harness.training.flops import flops_behind
 from harness.training.loss_scale import LossScale, StaticLossScale
 from harness.training.optimizers import Optimizer, zeros_like_variable
 from harness.training.tuning import Tuning
@@ -39,6 +40,15 @@ class Outcome(NamedTuple):
     # Sums over the whole update and all ranks, once it has ended.
     totals: dict[str, Tensor]
     logged: dict[str, Tensor]
+
+
+class Cost(NamedTuple):
+    """What one run of the train op cost this rank. Nothing that trains depends on it."""
+
+    # From its last gradient until the last average arrived, so without what backprop hides.
+    all_reduce_seconds: Tensor
+    # 0 if the graph's products cannot be counted.
+    flops: Tensor
 
 
 class TrainOp:
@@ -72,6 +82,7 @@ class TrainOp:
         # Saved in place of those, since the originals need their names to resume.
         self.at_rest: dict[str, Tensor] = {}
         self.outcome: Outcome | None = None
+        self._waits: list[Tensor] = []
 
     def minimize(
         self,
@@ -93,7 +104,9 @@ class TrainOp:
 
         if self._parts == 1:
             ended = tf.constant(True)
-            applied, counts = self._update(gradients, factor, counts, reduce=True, clip=True)
+            ready = self._time_after(gradients)
+            applied, counts, arrived = self._update(gradients, factor, counts, True, clip=True)
+            self._waits.append(arrived - ready)
         else:
             ended = tf.equal(self._part, self._parts - 1)
             applied, counts = self._accumulate(gradients, factor, counts, ended)
@@ -103,6 +116,11 @@ class TrainOp:
         self.outcome = Outcome(
             step, applied, skipped, loss, self._rate, scale, summed, dict(logged or {})
         )
+        flops = flops_behind(x.op for x in (loss, *gradients))
+        waited = tf.reduce_sum(tf.maximum(tf.stack(self._waits), 0))
+        self.cost = Cost(waited, tf.constant(0.0) if flops is None else flops)
+        width = 2 if self._options.fp16_allreduce else 4
+        self.gradient_bytes = width * sum(v.shape.num_elements() for v in self._variables)
         return tf.group(tf.train.get_global_step().assign(step), counts, name="train_op")
 
     def _differentiate(self, loss: Tensor) -> list[Tensor]:
@@ -126,6 +144,13 @@ class TrainOp:
     def _average(self, gradients: list[Tensor], name: str) -> list[Tensor]:
         return self._cluster.combine_gradients(gradients, name, self._options.fp16_allreduce)
 
+    def _time_after(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One rank waits for no other, so it is spared reading the clock."""
+        if self._cluster.size == 1:
+            return tf.constant(0, tf.float64)
+        with tf.control_dependencies(tensors):
+            return tf.reshape(timestamp(), [])
+
     def _accumulate(
         self, gradients: list[Tensor], factor: Tensor, counts: Tensor, ended: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -134,7 +159,9 @@ class TrainOp:
         clip_each = self._recipe.clip_norm is not None and not options.clip_after_accumulation
         reduce_each = clip_each and not options.allreduce_post_accumulation
         if reduce_each:
+            ready = self._time_after(gradients)
             gradients = self._average(gradients, "micro_gradient")
+            self._waits.append(self._time_after(gradients) - ready)
         if clip_each:
             factor = self._checked_factor(gradients, factor, clip=True)
 
@@ -150,23 +177,25 @@ class TrainOp:
         count_sums = _local("count_sums", zeros)
         counts = count_sums.assign(tf.where_v2(first, counts, count_sums + counts))
 
-        one = tf.constant(1.0)
+        one, ready = tf.constant(1.0), self._time_after(sums)
         result = tf.cond(
             ended,
             lambda: self._update(sums, one, counts, reduce=not reduce_each, clip=not clip_each),
-            lambda: (tf.constant(False), zeros),
+            lambda: (tf.constant(False), zeros, ready),
         )
+        self._waits.append(result[2] - ready)
         advance = self._part_counter.assign((self._part + 1) % self._parts)
         with tf.control_dependencies([advance, counts, *sums]):
             return tf.identity(result[0]), tf.identity(result[1])
 
     def _update(
         self, gradients: list[Tensor], factor: Tensor, counts: Tensor, reduce: bool, clip: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Returns whether the update was applied, and the counts of all ranks."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns whether the update was applied, the counts of all ranks, and when they came."""
         if reduce:
             gradients = self._average(gradients, "gradient")
         counts = self._cluster.average(counts, "counts") * self._cluster.size
+        arrived = self._time_after([counts, *gradients] if reduce else [counts])
         variables, state = self._variables, self._next_state()
         if self._callbacks.post:
             # A callback that clips must not hide an overflow.
@@ -190,7 +219,7 @@ class TrainOp:
 
         applied = tf.cond(finite & tf.equal(counts[-1], 0), apply, lambda: tf.constant(False))
         with tf.control_dependencies([self._scale.update(finite)]):
-            return tf.identity(applied), counts
+            return tf.identity(applied), counts, arrived
 
     def _next_state(self) -> list[tuple[Variable, Tensor]]:
         state = self._compute.with_update

@@ -1,6 +1,7 @@
 """Wires a model, its data and the hooks into `Estimator.train`."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from harness.compat import Session, Tensor, estimator, tf
 from harness.errors import InputError
 from harness.reporting.clock import Clock
 from harness.reporting.progress import Progress
-from harness.training import run_config
+from harness.training import peak, run_config
+from harness.training.accounting import Accounts
 from harness.training.checkpointing import Checkpointer
 from harness.training.context import StepContext
 from harness.training.control_hook import MAX_STEPS_BETWEEN_VOTES, ControlHook, Source
@@ -18,6 +20,7 @@ from harness.training.entry import Records
 from harness.training.evaluation import Evaluation
 from harness.training.graph_dump import GraphDump
 from harness.training.logging_hook import LoggingHook, LogSettings
+from harness.training.profiling import Profiler
 from harness.training.rank import Rank
 from harness.training.stopping import StopRequests, UserHook
 from harness.training.train_op import Outcome, TrainOp
@@ -33,7 +36,12 @@ class Trainer:
 
     def train(self) -> int:
         """Returns the step reached, which is saved."""
-        rank = self._rank
+        rank, profiled = self._rank, self._options.profile_steps
+        if profiled and profiled[0] > rank.final_step:
+            raise InputError(
+                f"--profile_steps begins at step {profiled[0]}, but training ends at step "
+                f"{rank.final_step}. Name earlier steps."
+            )
         self._reader = rank.training_reader(self._records, lookahead=MAX_STEPS_BETWEEN_VOTES + 1)
         hooks = [UserHook(hook, self._requests) for hook in self._user_hooks]
         # With saving off, `train` never creates its directory.
@@ -82,7 +90,7 @@ class Trainer:
             loss=tf.where_v2(tf.is_nan(spec.loss), float("inf"), spec.loss),
             train_op=spec.train_op,
             scaffold=scaffold,
-            training_hooks=[*hooks, *self._hooks(train_op.outcome, saver)],
+            training_hooks=[*hooks, *self._hooks(train_op, train_op.outcome, saver)],
         )
 
     def _announce(self) -> None:
@@ -92,7 +100,9 @@ class Trainer:
         self._rank.open_log()
         self._rank.reporter.training_started(self._rank.start.step)
 
-    def _hooks(self, outcome: Outcome, saver: BackgroundSaver | None) -> list[Any]:
+    def _hooks(
+        self, train_op: TrainOp, outcome: Outcome, saver: BackgroundSaver | None
+    ) -> list[Any]:
         rank, options = self._rank, self._options
         clock = Clock(rank.request.job.log_style.warm_up_updates)
         scaling = rank.tuning.loss_scaling is not None
@@ -115,8 +125,23 @@ class Trainer:
             loss_scaling=rank.tuning.loss_scaling,
             vote_every_step=rank.cluster.size == 1 or bool(self._user_hooks),
         )
-        logger = LoggingHook(outcome, self._feed, settings, clock, rank.reporter, progress)
-        return [logger, self._control]
+        accounts = Accounts(
+            clock,
+            rank.cluster,
+            rank.reporter,
+            functools.partial(peak.flops_per_second, rank.session_config, rank.tuning.precision),
+            options.benchmark,
+            train_op.gradient_bytes,
+        )
+        logger = LoggingHook(
+            outcome, train_op.cost, self._feed, settings, clock, rank.reporter, progress, accounts
+        )
+        if not (options.profile_steps and rank.cluster.is_chief):
+            return [logger, self._control]
+        profiler = Profiler(
+            options.profile_steps, options.output_dir, clock, outcome.step, rank.start.step
+        )
+        return [profiler, logger, self._control]
 
     def _build_evaluation(self) -> None:
         """It shares the training graph's variables, so it is built once and loads nothing."""
