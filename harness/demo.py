@@ -1,4 +1,4 @@
-"""Runs the main job from end to end: records, a tiny BERT on 2 ranks, evaluation and freezing."""
+"""Runs the main job from end to end: records, a tiny BERT on 2 ranks, freezing and a report."""
 
 import datetime
 import importlib.util
@@ -51,11 +51,14 @@ def main(flags: Flags) -> None:
         f"--num_warmup_steps={flags.num_train_steps // 10}",
         "--learning_rate=2e-2",
         "--max_eval_steps=20",
+        f"--display_loss_steps={max(1, flags.num_train_steps // 20)}",
     )
     _step("-m", "harness.freeze", f"--checkpoint={run}", f"--output_file={frozen}")
     vocabulary = f"--vocab_file={text / 'vocab.txt'}"
     _step("-m", "harness.predict", f"--model={frozen}", vocabulary, demo_text.text_with_gap())
+    _step("-m", "harness.report", str(run), f"--html={root / 'report.html'}")
     print(f"\nResults are in {root.absolute()}:")
+    print("  report.html            curves, speed and where the time went")
     print("  run/eval_results.txt   held-out scores")
     print("  run/dllog.json         the DLLogger log")
     print("  run/                   checkpoints and TensorBoard events")
