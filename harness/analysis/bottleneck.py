@@ -80,4 +80,6 @@ def _computing(run: Summary, share: float) -> str:
         return f"{found}; try --amp."
     if reached is None or reached < _GOOD_SHARE_OF_PEAK:
         return f"{found}; try a larger batch, or --profile_steps=10:12 for the costliest ops."
-    return f"{found}; {'add ranks' if given.get('amp') else 'try --amp, or add ranks'}."
+    if given.get("precision") == "float32" and not given.get("amp"):
+        return f"{found}; try --amp if the processor has bfloat16, or add devices."
+    return f"{found}; add devices, with a larger -np."

@@ -38,7 +38,7 @@ def training(report: Report) -> list[Chart]:
         "learning_rate": ("Learning rate", ""),
         "rate": ("Throughput", f"{' or '.join(sorted(units))} a second"),
     }
-    found = []
+    found: list[Chart] = []
     for key, (title, remark) in kinds.items():
         curves = [
             [(x.step, value) for x in history.points if (value := getattr(x, key)) is not None]
@@ -50,7 +50,7 @@ def training(report: Report) -> list[Chart]:
 
 def evaluation(report: Report) -> list[Chart]:
     """Scores that are only known by their order get charts of their own."""
-    found = []
+    found: list[Chart] = []
     for name in dict.fromkeys(name for run in report.runs for name in run.scores):
         scored = [
             [(x.step, x.values[name]) for x in history.scores if name in x.values]
@@ -121,5 +121,5 @@ def _scaling(report: Report) -> Iterator[Chart]:
             "xaxis": {"title": {"text": "ranks"}, "type": "log", "tickvals": sorted(ranks)},
             "yaxis": {"rangemode": "tozero", "ticksuffix": "%"},
         }
-        remark = "throughput a rank, against the same job on fewer"
+        remark = "throughput a rank"
         yield Chart("Scaling efficiency", remark, {"data": traces, "layout": layout})

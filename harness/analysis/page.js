@@ -2,7 +2,8 @@
 const style = getComputedStyle(document.documentElement);
 const colour = (name) => style.getPropertyValue(name).trim();
 const charts = [...document.querySelectorAll("[data-figure]")];
-const axis = { gridcolor: colour("--rule"), zeroline: false, automargin: true };
+const ticks = { ticks: "outside", ticklen: 4, tickcolor: colour("--rule") };
+const axis = { ...ticks, gridcolor: colour("--rule"), zeroline: false, automargin: true };
 
 for (const chart of charts) {
   const { data, layout } = JSON.parse(chart.dataset.figure);

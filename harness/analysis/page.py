@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from html import escape
 from importlib import resources
@@ -67,6 +68,10 @@ def _text(text: str) -> str:
     return escape(wording.plain(text))
 
 
+def _with_flags_marked(sentence: str) -> str:
+    return re.sub(r"--\w+(=[\d:]+)?", r"<code>\g<0></code>", _text(sentence))
+
+
 def _card(number: int, run: Summary) -> str:
     trains = run.train.throughput or not run.eval.throughput
     speed = run.train if trains else run.eval
@@ -82,7 +87,7 @@ def _card(number: int, run: Summary) -> str:
 <small>{ranks}</small></header>
 <dl>{"".join(f"<div><dt>{label}</dt><dd>{x}</dd></div>" for label, x in figures.items())}</dl>
 {_time_bar(run)}
-<p>{_text(bottleneck.sentence(run))}</p>
+<p>{_with_flags_marked(bottleneck.sentence(run))}</p>
 {"".join(f'<p class="note">{_text(note)}</p>' for note in run.notes)}
 </article>"""
 

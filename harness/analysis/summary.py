@@ -109,7 +109,8 @@ def _global_batch(start: Start) -> int | None:
 def _warm_intervals(start: Start) -> list[tuple[int, float, Point]]:
     """The updates that each record after the warm-up covers, with its rate."""
     timed = [point for point in start.points if point.rate]
-    warm_from = (start.first_step or 0) + LogStyle.warm_up_updates
+    warm_up = whole_number(start.train.timing.get("warm_up_updates"))
+    warm_from = (start.first_step or 0) + (LogStyle.warm_up_updates if warm_up is None else warm_up)
     return [
         (point.step - before.step, point.rate, point)
         for before, point in itertools.pairwise(timed)

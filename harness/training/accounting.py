@@ -68,6 +68,7 @@ class Accounts:
         return {
             "step": self._step,
             "updates": clock.laps - clock.warm_up_laps,
+            "warm_up_updates": clock.warm_up_laps,
             "latency_ms": latency_figures(self._latencies),
             "input_wait": input_wait,
             "all_reduce": all_reduce,
