@@ -18,7 +18,7 @@ from harness.data import channels, tables
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.bert import glue, labelled, logs, published, recognising
+from harness.models.bert import glue, labelled, logs, published, recognising, stand_ins
 from harness.models.bert.classify_flags import DEFAULTS
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import ALBERT, NVIDIA, Dialect, Optimization
@@ -240,4 +240,5 @@ MODEL: Model = Model(
     recognise,
     convert=published.converter("classifier"),
     publish=published.publish,
+    stand_in=stand_ins.for_classifying,
 )

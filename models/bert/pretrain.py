@@ -12,7 +12,7 @@ from harness.cli.run_flags import needs_eval_data
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.bert import dialects, logs, published, recognising, starting
+from harness.models.bert import dialects, logs, published, recognising, stand_ins, starting
 from harness.models.bert.config import BertConfig
 from harness.models.bert.pretrain_flags import settle_dialect
 from harness.models.bert.text import Text, token_features
@@ -126,4 +126,5 @@ MODEL = Model(
     recognising.define_flags,
     published.converter("pretraining"),
     published.publish,
+    stand_in=stand_ins.for_pretraining,
 )

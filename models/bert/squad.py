@@ -20,6 +20,7 @@ from harness.models.bert import (
     squad_flags,
     squad_questions,
     squad_scores,
+    stand_ins,
 )
 from harness.models.bert.config import AlbertConfig
 from harness.models.bert.fine_tuning import FineTuning
@@ -174,4 +175,5 @@ MODEL: Model = Model(
     recognise,
     convert=published.converter("squad"),
     publish=published.publish,
+    stand_in=stand_ins.for_answering,
 )

@@ -137,4 +137,8 @@ def recognise(found: Found | None, flags: Flags) -> Description | None:
     return (found.config, found.serving) if found and found.model == MODEL.name else None
 
 
-MODEL: Model = Model("convnet.classifier", plan, serving, recognise)
+def stand_in(flags: Flags, directory: Path) -> None:
+    suggest(flags, synthetic=not flags.train)
+
+
+MODEL: Model = Model("convnet.classifier", plan, serving, recognise, stand_in=stand_in)

@@ -14,7 +14,7 @@ from harness.cli import program
 from harness.cli.flagset import Flags, FlagSet, fill
 from harness.cli.run_flags import needs_eval_data
 from harness.errors import InputError
-from harness.models.detection import exporting, label_map
+from harness.models.detection import exporting, label_map, stand_ins
 from harness.models.detection.backbones import Backbone
 from harness.models.mask_rcnn import flags as own_flags
 from harness.models.mask_rcnn import params as parameters
@@ -188,4 +188,6 @@ def recognise(found: Found | None, flags: Flags) -> Description | None:
     return config, {**found.serving, **serving, **exporting.settings(flags)}
 
 
-MODEL = Model(MODEL_NAME, plan, frozen, recognise, define_export_flags)
+MODEL = Model(
+    MODEL_NAME, plan, frozen, recognise, define_export_flags, stand_in=stand_ins.for_mask_rcnn
+)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.bundle import Export, Found, Input, Job, Model, ModelFn, Serving
-from harness.cli.flagset import Flags, require
+from harness.cli.flagset import Flags, require, suggest
 from harness.cli.run_flags import needs_eval_data
 from harness.data.schema import Bound
 from harness.errors import InputError
@@ -19,6 +19,8 @@ from harness.models.resnet.data import Form, Images
 from harness.models.resnet.flags import settle
 from harness.models.resnet.logs import ResNetLog
 from harness.models.resnet.optimization import Schedule, settle_schedule
+
+_USUAL_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,11 @@ def frozen(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
     )
 
 
+def stand_in(flags: Flags, directory: Path) -> None:
+    """Without --data_dir, a benchmark already makes up its images."""
+    suggest(flags, batch_size=_USUAL_BATCH)
+
+
 MODEL = Model(
     configs.MODEL_NAME,
     plan,
@@ -142,4 +149,5 @@ MODEL = Model(
     choosing.recognise,
     choosing.define_export_flags,
     published.convert,
+    stand_in=stand_in,
 )

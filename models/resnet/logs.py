@@ -22,6 +22,8 @@ class ResNetLog(LogStyle):
     warm_up_updates: int = 0
     warm_up_batches: int = 0
 
+    unit = "images"
+
     def metadata(self) -> dict[str, dict[str, Any]]:
         latencies = ("avg", *(f"p{percentile}" for percentile in _PERCENTILES))
         return {

@@ -10,7 +10,7 @@ from harness.bundle import Description, Found, Job, Model, ModelFn, Serving, Wat
 from harness.cli.flagset import Flags, FlagSet, rename, suggest
 from harness.cli.run_flags import needs_eval_data
 from harness.errors import InputError
-from harness.models.detection import exporting, label_map
+from harness.models.detection import exporting, label_map, stand_ins
 from harness.models.ssd import data, logs
 from harness.models.ssd import flags as ssd_flags
 from harness.models.ssd.config import EXTRACTOR, MODEL_NAME, PREDICTOR, SsdConfig
@@ -172,4 +172,4 @@ def recognise(found: Found | None, flags: Flags) -> Description | None:
     return config.stated, {**found.serving, "pipeline": config.text, **exporting.settings(flags)}
 
 
-MODEL = Model(MODEL_NAME, plan, frozen, recognise, define_export_flags)
+MODEL = Model(MODEL_NAME, plan, frozen, recognise, define_export_flags, stand_in=stand_ins.for_ssd)

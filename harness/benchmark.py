@@ -1,0 +1,53 @@
+"""Times a training program on synthetic data, and recommends settings for this machine.
+
+python -m harness.benchmark bert_pretrain --flagfile=flags/bert_tiny.flags
+python -m harness.benchmark --batch_sizes=16,32 --rank_counts=1,2 resnet --arch=resnet50
+
+Flags that are not listed here go to the program. Nothing is saved.
+"""
+
+import importlib
+import sys
+
+from harness.benchmarking import plan, results
+from harness.benchmarking.sweep import Outcome, Sweep
+from harness.cli import program
+from harness.cli.flagset import Flags, FlagSet
+from harness.cluster import launchers
+from harness.errors import InputError
+from harness.programs import PROGRAMS
+
+
+def define_flags(flags: FlagSet) -> None:
+    plan.define_flags(flags)
+    flags.switch("json", False, "Print JSON in place of the table.")
+
+
+def main(flags: Flags, arguments: list[str]) -> None:
+    choices = plan.Choices.read(flags)
+    name = arguments[0] if arguments else ""
+    if not _trains(name):
+        names = ", ".join(filter(_trains, PROGRAMS))
+        raise InputError(f"{name!r} is not a training program. Begin with one of {names}.")
+    if launchers.detect().size > 1:
+        raise InputError("the benchmark starts its own ranks. Run it alone, with --rank_counts.")
+    sweep = Sweep(name, arguments[1:], flags.untimed_steps, flags.timed_steps)
+    outcomes: list[Outcome] = []
+    try:
+        for outcome in sweep.outcomes(choices):
+            outcomes.append(outcome)
+    finally:  # A sweep that is interrupted still shows what it has.
+        if outcomes and flags.json:
+            print(results.as_json(sweep, outcomes))
+        elif outcomes:
+            results.show(sweep, outcomes)
+
+
+def _trains(name: str) -> bool:
+    """The training programs are those that call the runner's entry."""
+    return name in PROGRAMS and hasattr(importlib.import_module(f"harness.{name}"), "entry")
+
+
+if __name__ == "__main__":
+    own, others = program.split_arguments(sys.argv[1:], define_flags)
+    program.run(lambda flags: main(flags, others), define_flags, own)

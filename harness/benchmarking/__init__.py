@@ -1,0 +1,1 @@
+"""Times a training program under several settings, on synthetic data."""
