@@ -215,6 +215,9 @@ class Model:
     convert: Callable[[Published], Imported | None] | None = None
     # The reverse: the tensors under their published names, and the other files' content.
     publish: Callable[[Imported], tuple[Mapping[str, Any], Mapping[str, bytes]]] | None = None
+    # For `harness.benchmark`: sets the flags that `plan` needs to train with no data of the user's.
+    # It may write files in the directory.
+    stand_in: Callable[[Flags, Path], None] = lambda flags, directory: None
 
 
 def find_model(name: str) -> Model:

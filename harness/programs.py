@@ -19,6 +19,8 @@ PROGRAMS = {
     "freeze": "Export a checkpoint as a GraphDef, SavedModel, ONNX or TFLite file",
     "predict": "Run such an export on images or text",
     "records": "Inspect TFRecord files, or make them from image folders, COCO or Pascal VOC",
+    "report": "Show speed, where the time goes and curves, from DLLogger files",
+    "benchmark": "Time a model with several settings, and recommend the fastest",
     "launch": "Run horovodrun, and restart the job when it fails",
     "sagemaker_job": "Run the program that a SageMaker job's hyperparameters name",
     "install_horovod": "Build and install Horovod for this TensorFlow",

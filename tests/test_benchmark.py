@@ -109,6 +109,7 @@ def test_a_sweep_over_precision_xla_and_ranks(job, tmp_path):
     assert "failed" not in result.output
 
 
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def test_bad_command_lines(job, tmp_path):
     for arguments, phrase in (
         ((), "Begin with one of bert_pretrain"),

@@ -28,7 +28,7 @@ def normalised(images):
 
 def test_train_and_evaluate_logs_nvidias_records(trained_resnet):
     out = trained_resnet.out
-    records = [record for record in out.log() if record["type"] == "LOG"][1:]
+    records = [record for record in out.log() if isinstance(record.get("step"), list)]
     steps = [[0, n] for n in range(1, 11)] + [[0], [1, 11], [1, 12], []]
     assert [r["step"] for r in records] == [*steps, *([0, n] for n in range(1, 6)), []]
     losses = ["cross_entropy", "l2_loss", "total_loss", "learning_rate"]

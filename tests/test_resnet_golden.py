@@ -161,6 +161,7 @@ def test_log_layout(golden, tmp_path, mode):
     flags = (f"--{name}={value}" for name, value in given.items())
     output = Forked("harness.resnet", *flags, cwd=tmp_path).result().ok().output
     ours, *found = read(tmp_path / given["results_dir"] / given["log_filename"])
+    found = [record for record in found if record.get("step") != "TIMING"]
     assert ours["step"] == "PARAMETER" and ours["data"].keys() >= parameters["data"].keys()
     assert {name: ours["data"][name] for name in given} == given
     assert list(map(outline, found)) == list(map(outline, expected))

@@ -62,8 +62,8 @@ def plan(model: Model, flags: Flags, launch: Launch) -> Job:
     job = model.plan(flags, launch.size)
     assert job.train, "a model's plan must train when --do_train is set"
 
-    train, is_made_up = job.train, synthetic.is_possible(job.train)
-    if is_made_up:
+    train = job.train
+    if synthetic.is_possible(train):
         synthetic.write(train, records := directory / "synthetic", train.batch_size * launch.size)
         train = dataclasses.replace(train, data=FilePatterns("synthetic data", str(records)))
     style = LogStyle()
@@ -78,6 +78,8 @@ def plan(model: Model, flags: Flags, launch: Launch) -> Job:
             train=job.train and dataclasses.replace(job.train, data=train.data),
             facts={**job.facts, **facts},
             log_style=style,
+            eval=None,
+            validation=None,
             export=None,
             adapt=(lambda found: timed(adapt(found))) if adapt else None,
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.cli.flagset import Flags, FlagSet, require, spelling
 from harness.errors import InputError
+from harness.reporting import trace
 from harness.storage import remote
 
 
@@ -102,6 +103,12 @@ def define(flags: FlagSet) -> None:
     flags.output("tensorboard_dir", None, "Directory for TensorBoard events. Default: OUTPUT_DIR.")
     flags.switch("verbose_logging", False, "List every trainable variable.")
     flags.switch("dump_graph", False, "Write graph.pbtxt and checkpoint_model.meta in OUTPUT_DIR.")
+    flags.text(
+        "profile_steps",
+        None,
+        "A:B. Trace updates A to B into OUTPUT_DIR, and print the costliest ops. Without training, "
+        "trace those batches.",
+    )
     flags.alias("modeling", "dump_graph")
     flags.text("wandb_project", None, "Also report to this Weights & Biases project.")
 
@@ -150,6 +157,7 @@ class RunOptions:
     tensorboard_dir: Path
     verbose_logging: bool
     dump_graph: bool
+    profile_steps: range | None
     wandb_project: str | None
     # Only the programs that can predict have this flag.
     do_predict: bool
@@ -195,6 +203,7 @@ def read(flags: Flags) -> RunOptions:
     output_dir = values["output_dir"] = Path(flags.output_dir).expanduser()
     values["dllog_path"] = Path(flags.dllog_path or output_dir / "dllog.json").expanduser()
     values["tensorboard_dir"] = Path(flags.tensorboard_dir or output_dir).expanduser()
+    values["profile_steps"] = trace.read_steps(flags.profile_steps)
     return RunOptions(
         **values,
         do_predict=do_predict,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness import files
+from harness.benchmarking import trial
 from harness.bundle import Export, Found, Input, Job, Model
 from harness.checkpoints import lock
 from harness.cli import flagset, run_flags
@@ -126,7 +127,7 @@ def _check(model: Model, flags: Flags, callbacks: Callbacks) -> Request:
     launch = launchers.detect()
     launchers.refuse_tf_config_cluster(launch)
     channels.configure(flags.pipe_timeout_secs, flags.max_corrupt_records)
-    job = model.plan(flags, launch.size)
+    job = trial.plan(model, flags, launch)
     options = run_flags.read(flags)
     if options.use_adasum and uses_smdistributed(options):
         raise InputError("--use_adasum is Horovod's, and smdistributed has none. Drop it.")

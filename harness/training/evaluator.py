@@ -8,6 +8,7 @@ from harness.compat import Tensor, estimator, tf
 from harness.training.context import Role
 from harness.training.entry import Records
 from harness.training.evaluation import Evaluation
+from harness.training.profiling import Profiler
 from harness.training.rank import Rank
 
 
@@ -50,11 +51,16 @@ class Evaluator:
         )
         scaffold = rank.cluster.together(rank.origin.scaffold)
         rank.cluster.from_chief(rank.open_log)
+        hooks = [*spec.evaluation_hooks, self._evaluation]
+        if options.profile_steps and rank.cluster.is_chief and not options.do_train:
+            hooks.append(
+                Profiler(options.profile_steps, options.output_dir, self._evaluation.clock)
+            )
         return estimator.EstimatorSpec(
             mode,
             loss=tf.constant(0.0) if spec.loss is None else spec.loss,
             # The hook reads the metrics, once the ranks' parts are added up.
             eval_metric_ops={"metrics": (tf.constant(0.0), self._evaluation.update)},
             scaffold=scaffold,
-            evaluation_hooks=[*spec.evaluation_hooks, self._evaluation],
+            evaluation_hooks=hooks,
         )
