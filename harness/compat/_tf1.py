@@ -1,0 +1,85 @@
+"""Turns this process's TensorFlow into the one that an old script was written for."""
+
+import logging
+import re
+import sys
+import types
+from typing import Any
+
+import tensorflow
+
+from harness.compat import _tf1_estimator, _tf1_names, tf
+
+# These are written for today's TensorFlow, and go on seeing it.
+_MODERN_PACKAGES = frozenset(
+    {
+        "harness",
+        "horovod",
+        "keras",
+        "tensorboard",
+        "tensorflow",
+        "tensorflow_estimator",
+        "tensorflow_io",
+        "tf2onnx",
+        "tf_keras",
+    }
+)
+# TensorFlow holds several copies of each of these namespaces.
+_COMPAT_COPY = re.compile(r"tensorflow(?:\._api\.v2)?(?:\.compat\.v([12]))+")
+
+
+def restore_estimator() -> None:
+    """What scripts of either era need. TensorFlow's behaviour stays as it is."""
+    apis = {version: _tf1_estimator.load_api(version) for version in (1, 2)}
+    _tf1_estimator.keep_off_tpus(apis[1])
+    _tf1_estimator.allow_local_strategies()
+    _tf1_names.restore_moved_names()
+    _tf1_names.accept_retired_data_options()
+    for version, api in apis.items():
+        # Once imported by this name, no further copy is made.
+        __import__(f"tensorflow.compat.v{version}")
+        _publish(api, f"tensorflow.compat.v{version}.estimator")
+    for name, module in list(sys.modules.items()):
+        if copy := _COMPAT_COPY.fullmatch(name):
+            module.estimator = apis[int(copy[1])]  # type: ignore[attr-defined]
+    tensorflow.estimator = apis[2]
+    _publish(apis[2], "tensorflow.estimator")
+    sys.modules["tensorflow_estimator"].estimator = apis[1]  # type: ignore[attr-defined]
+    # The script decides what is logged.
+    tf.get_logger().setLevel(logging.NOTSET)
+
+
+def become_tf1() -> None:
+    """From here on, `import tensorflow` gives the TF1 API, with TF1's behaviour."""
+    tf.disable_v2_behavior()
+    _tf1_names.count_resource_variables_as_variables()
+    _publish(tf.estimator, "tensorflow.estimator")
+    for name, value in vars(tf).items():
+        if name != "compat" and f"tensorflow._api.v2.compat.v1.{name}" in sys.modules:
+            _publish(value, f"tensorflow.{name}")
+    facade: Any = types.ModuleType("tensorflow", tensorflow.__doc__)
+    facade.__path__ = [*tf.__path__, *tensorflow.__path__]
+    facade.__file__, facade.__spec__ = tensorflow.__file__, tensorflow.__spec__
+    facade.__all__ = [name for name in dir(tf) if not name.startswith("_")]
+    facade.__dir__ = lambda: [*dir(tf), "contrib"]
+    facade.__getattr__ = _look_up
+    sys.modules["tensorflow"] = facade
+
+
+def _look_up(name: str) -> Any:
+    caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+    if name == "contrib":
+        return __import__("tensorflow.contrib", fromlist=["__name__"])
+    if name != "compat" and caller not in _MODERN_PACKAGES and hasattr(tf, name):
+        return getattr(tf, name)
+    return getattr(tensorflow, name)
+
+
+def _publish(package: Any, alias: str) -> None:
+    """Lets a package and its submodules be imported under another name."""
+    if not isinstance(package, types.ModuleType) or "__name__" not in vars(package):
+        return
+    sys.modules[alias] = package
+    for name, value in vars(package).items():
+        if sys.modules.get(f"{package.__name__}.{name}") is value:
+            _publish(value, f"{alias}.{name}")

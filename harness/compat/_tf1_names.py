@@ -1,0 +1,83 @@
+"""Puts back names that old code reaches for inside TensorFlow, where they have only moved."""
+
+import functools
+import importlib
+import operator
+import types
+from typing import Any
+
+from harness.compat import tf
+
+# module: the modules, or parts of the TF1 API, that now hold what it lost
+_HEIRS = {
+    "feature_column.feature_column_lib": ["tf.keras.layers", "tf.keras.experimental"],
+    "feature_column.feature_column_v2": ["feature_column.feature_column_v2_types"],
+    "framework.graph_util": ["tf.graph_util"],
+    "framework.graph_util_impl": ["tf.graph_util"],
+    "framework.ops": ["framework.tensor", "framework.indexed_slices", "tf"],
+    "layers.normalization": ["tf.layers"],
+    "ops.array_ops": ["ops.array_ops_stack"],
+    "ops.control_flow_ops": ["tf"],
+    "ops.variable_scope": ["ops.resource_variables_toggle"],
+    "ops.variables": ["ops.variable_v1", "ops.ref_variable"],
+    "pywrap_tensorflow": ["training.py_checkpoint_reader"],
+}
+# These only tuned an input pipeline, or measured it.
+_RETIRED_OPTIMIZATIONS = (
+    "autotune",
+    "autotune_algorithm",
+    "autotune_buffers",
+    "autotune_cpu_budget",
+    "autotune_ram_budget",
+    "filter_with_random_uniform_fusion",
+    "hoist_random_uniform",
+    "map_vectorization",
+)
+
+
+def _private(name: str) -> Any:
+    return importlib.import_module(f"tensorflow.python.{name}")
+
+
+def restore_moved_names() -> None:
+    for name, heirs in _HEIRS.items():
+        module = _private(name)
+        module.__getattr__ = functools.partial(
+            _inherited, module.__name__, vars(module).get("__getattr__"), heirs
+        )
+    _private("ops.variable_scope").variable = tf.Variable
+    # Tensor-like classes no longer have to announce themselves.
+    _private("framework.ops").register_dense_tensor_like_type = lambda tensor_type: None
+    tf.pywrap_tensorflow = _private("pywrap_tensorflow")
+    tf.config.experimental_list_devices = lambda: [d.name for d in tf.config.list_logical_devices()]
+
+
+def _inherited(module: str, own_look_up: Any, heirs: list[str], name: str) -> Any:
+    if not name.startswith("__"):
+        for heir in heirs:
+            root, _, path = heir.partition(".")
+            source = (
+                _private(heir) if root != "tf" else operator.attrgetter(path)(tf) if path else tf
+            )
+            if hasattr(source, name):
+                return getattr(source, name)
+    if own_look_up:
+        return own_look_up(name)
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def count_resource_variables_as_variables() -> None:
+    """In TF1, `isinstance(x, tf.Variable)` held for them too."""
+    base = _private("ops.variables").Variable
+
+    def is_instance(kind: type, value: object) -> bool:
+        return type.__instancecheck__(base if kind is tf.Variable else kind, value)
+
+    type(tf.Variable).__instancecheck__ = is_instance  # type: ignore[method-assign,assignment]
+
+
+def accept_retired_data_options() -> None:
+    ignored = property(lambda self: types.SimpleNamespace(enabled=False), lambda self, value: None)
+    for name in _RETIRED_OPTIMIZATIONS:
+        setattr(tf.data.experimental.OptimizationOptions, name, ignored)
+    tf.data.Options.experimental_stats = ignored

@@ -1,0 +1,1 @@
+"""Runs unmodified TF1 scripts. Only the command line is public (docs/legacy.md)."""

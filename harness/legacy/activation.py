@@ -1,0 +1,52 @@
+"""Arranges the bridges. Each is built when the script first imports what it concerns.
+
+Until then the script can set variables, such as CUDA_VISIBLE_DEVICES, that libraries read once.
+"""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+from harness.legacy import importing, old_python
+from harness.legacy.options import Options
+
+
+def activate() -> None:
+    options = Options.from_environment()
+    old_python.restore_standard_library()
+    sys.meta_path[:0] = [
+        importing.FirstImport("numpy", _load_numpy),
+        importing.FirstImport("tensorflow", functools.partial(_load_tensorflow, options)),
+    ]
+    sys.meta_path.append(importing.StandIns())
+
+
+def _load_numpy() -> None:
+    old_python.restore_numpy(importlib.import_module("numpy"))
+
+
+def _load_tensorflow(options: Options) -> None:
+    if "harness.compat" in sys.modules:
+        # One of our own programs, which the script started.
+        importlib.import_module("tensorflow")
+        return
+    from harness.compat import _tf1, tf
+    from harness.legacy import hooks
+    from harness.legacy.contrib import tpu
+
+    _tf1.restore_estimator()
+    sys.meta_path.insert(0, importing.OldModules(with_contrib=not options.tf2))
+    _yield_flag_names(tf.flags.FLAGS)
+    hooks.add_to_estimators(options)
+    if not options.tf2:
+        tf.distribute.cluster_resolver.TPUClusterResolver = tpu.TPUClusterResolver
+        _tf1.become_tf1()
+
+
+def _yield_flag_names(flags: Any) -> None:
+    """A script may define a flag, such as --log_dir, that absl or TensorFlow has since taken."""
+    for module, defined in flags.flags_by_module_dict().items():
+        if module.partition(".")[0] in ("absl", "tensorflow"):
+            for flag in defined:
+                flag.allow_override = True

@@ -1,0 +1,90 @@
+"""Answers what an old name means today, for the import hooks and for `--check` alike."""
+
+import difflib
+import functools
+import runpy
+from pathlib import Path
+
+from harness.legacy import advice
+from harness.legacy.contrib import names
+
+# Importing that package would import TensorFlow.
+_MODULES = runpy.run_path(str(Path(__file__).parents[1] / "compat/_tf1_modules.py"))
+
+PRIVATE: str = _MODULES["PRIVATE"]
+CONTRIB = "tensorflow.contrib"
+STAND_INS = {
+    "dllogger": "harness.legacy.stand_ins.dllogger",
+    "dllogger.logger": "harness.legacy.stand_ins.dllogger",
+    "sagemaker_tensorflow": "harness.legacy.stand_ins.sagemaker_tensorflow",
+    "sagemaker_tensorflow.pipemode": "harness.legacy.stand_ins.sagemaker_tensorflow",
+    "smdistributed.dataparallel.tensorflow": "harness.legacy.stand_ins.smdistributed",
+}
+SOURCES: dict[str, str] = {
+    f"{CONTRIB}.{name}": source for name, source in (names.SOURCES | _MODULES["CONTRIB"]).items()
+}
+
+
+def is_within(name: str, package: str) -> bool:
+    return f"{name}.".startswith(f"{package}.")
+
+
+def is_contrib(name: str) -> bool:
+    return is_within(name, CONTRIB)
+
+
+def prefixes(name: str) -> list[str]:
+    """The name itself, and then each package above it."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+
+
+def _translate(name: str, table: dict[str, str]) -> str | None:
+    known = next((prefix for prefix in prefixes(name) if prefix in table), None)
+    return known and table[known] + name.removeprefix(known)
+
+
+def new_name(module: str) -> str | None:
+    return _translate(module, _MODULES["MOVED"])
+
+
+def _canonical(name: str) -> str:
+    """A module inside one of contrib's packages stands for that package."""
+    inner = _translate(name, SOURCES)
+    return inner if inner and is_contrib(inner) else name
+
+
+def source(name: str) -> str | None:
+    """Where a name of contrib comes from. None for a package of such names."""
+    inner = _translate(name, SOURCES)
+    return _translate(inner, SOURCES) or inner if inner and is_contrib(inner) else inner
+
+
+@functools.cache
+def members(package: str) -> list[str]:
+    inside = (name[len(package) + 1 :] for name in SOURCES if name.startswith(f"{package}."))
+    return sorted({name.partition(".")[0] for name in inside})
+
+
+def offers(name: str) -> bool:
+    name = _canonical(name)
+    return bool(_translate(name, SOURCES) or members(name))
+
+
+def explain(name: str) -> str:
+    """Why a name of contrib is missing, and what to use."""
+    missing = next(prefix for prefix in reversed(prefixes(name)[:-1]) if not offers(prefix))
+    package, _, member = _canonical(missing).rpartition(".")
+    remedy = next(
+        advice.CONTRIB[key]
+        for prefix in prefixes(_canonical(name))
+        if (key := prefix.removeprefix(CONTRIB).lstrip(".")) in advice.CONTRIB
+    )
+    nearest = difflib.get_close_matches(member, members(package), n=1, cutoff=0.85)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    return f"tf{missing.removeprefix('tensorflow')} is not available.{hint} {remedy}"
+
+
+def advice_for_module(name: str) -> str | None:
+    remedy = advice.MODULES.get(name)
+    return remedy and f"{name} is not available. {remedy}"

@@ -1,0 +1,1 @@
+"""`--check`: what in a source tree would not work, found without running it."""

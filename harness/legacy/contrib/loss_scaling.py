@@ -1,0 +1,99 @@
+"""`tf.contrib.mixed_precision`, with the variable names that old checkpoints hold."""
+
+import abc
+from typing import Any
+
+from harness.compat import Tensor, tf
+
+
+class LossScaleManager(abc.ABC):
+    @abc.abstractmethod
+    def get_loss_scale(self) -> Tensor: ...
+
+    @abc.abstractmethod
+    def update_loss_scale(self, finite_grads: Tensor) -> Any: ...
+
+
+class FixedLossScaleManager(LossScaleManager):
+    def __init__(self, loss_scale: float) -> None:
+        if loss_scale < 1:
+            raise ValueError(f"The loss scale is {loss_scale}. Give 1 or more.")
+        self._scale = loss_scale
+
+    def get_loss_scale(self) -> Tensor:
+        return tf.constant(self._scale, tf.float32)
+
+    def update_loss_scale(self, finite_grads: Tensor) -> Any:
+        return tf.no_op()
+
+
+class ExponentialUpdateLossScaleManager(LossScaleManager):
+    def __init__(
+        self,
+        init_loss_scale: float,
+        incr_every_n_steps: int,
+        decr_every_n_nan_or_inf: int = 2,
+        incr_ratio: float = 2,
+        decr_ratio: float = 0.8,
+    ) -> None:
+        self._patience = (incr_every_n_steps, decr_every_n_nan_or_inf)
+        self._ratios = (incr_ratio, decr_ratio)
+        self._loss_scale = tf.Variable(init_loss_scale, False, name="loss_scale", dtype=tf.float32)
+        self._num_good_steps = tf.Variable(0, False, name="good_steps")
+        self._num_bad_steps = tf.Variable(0, False, name="bad_steps")
+
+    def get_loss_scale(self) -> Tensor:
+        return self._loss_scale
+
+    def update_loss_scale(self, finite_grads: Tensor) -> Any:
+        finite = tf.convert_to_tensor(finite_grads)
+        good = tf.where(finite, self._num_good_steps + 1, 0)
+        bad = self._num_bad_steps + tf.cast(~finite, tf.int32)
+        grows, shrinks = finite & (good >= self._patience[0]), ~finite & (bad >= self._patience[1])
+        larger, smaller = (self._loss_scale * ratio for ratio in self._ratios)
+        scale = tf.where(grows & tf.is_finite(larger), larger, self._loss_scale)
+        scale = tf.where(shrinks, tf.maximum(smaller, 1.0), scale)
+        kept = tf.cast(~(grows | shrinks), tf.int32)
+        with tf.control_dependencies([scale, kept]):
+            return tf.group(
+                self._loss_scale.assign(scale),
+                self._num_good_steps.assign(good * kept),
+                self._num_bad_steps.assign(bad * kept),
+            )
+
+
+class LossScaleOptimizer(tf.train.Optimizer):
+    """An update whose gradients overflow is skipped, and the global step stays as it was."""
+
+    def __init__(self, opt: Any, loss_scale_manager: LossScaleManager) -> None:
+        super().__init__(use_locking=False, name="LossScaleOptimizer")
+        self._opt, self._loss_scale_manager = opt, loss_scale_manager
+
+    def compute_gradients(self, loss: Any, *arguments: Any, **options: Any) -> list[Any]:
+        scale = self._loss_scale_manager.get_loss_scale()
+
+        def scaled() -> Tensor:
+            return _times(loss() if callable(loss) else loss, scale)
+
+        pairs = self._opt.compute_gradients(
+            scaled if tf.executing_eagerly() else scaled(), *arguments, **options
+        )
+        return [(_times(gradient, 1 / scale), variable) for gradient, variable in pairs]
+
+    def apply_gradients(
+        self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        values = [getattr(gradient, "values", gradient) for gradient, _ in pairs]
+        finite = tf.reduce_all([tf.reduce_all(tf.is_finite(v)) for v in values if v is not None])
+        update = tf.cond(
+            finite, lambda: tf.group(self._opt.apply_gradients(pairs, global_step, name)), tf.no_op
+        )
+        return tf.group(update, self._loss_scale_manager.update_loss_scale(finite))
+
+
+def _times(value: Any, factor: Tensor) -> Any:
+    """A sparse gradient becomes dense, as it did in contrib."""
+    if value is None:
+        return None
+    return tf.convert_to_tensor(value) * tf.cast(factor, value.dtype.base_dtype)

@@ -1,0 +1,165 @@
+"""Every name that `tf.contrib` offers here, and where it comes from. `tf` is the TF1 API."""
+
+_OWN = "harness.legacy.contrib"
+_ESTIMATOR = "tensorflow_estimator.python.estimator"
+
+
+def _take(package: str, source: str, names: str) -> dict[str, str]:
+    return {f"{package}.{name}": f"{source}.{name}" for name in names.split()}
+
+
+def _inner(package: str, directory: str, modules: str) -> dict[str, str]:
+    """Modules that scripts import by their full path. Each stands for the whole package."""
+    whole = f"tensorflow.contrib.{package}"
+    return {f"{package}.{directory}.{module}": whole for module in modules.split()}
+
+
+_LAYERS = """
+    GDN OPTIMIZER_CLS_NAMES OPTIMIZER_SUMMARIES RevBlock apply_regularization avg_pool2d avg_pool3d
+    batch_norm bias_add conv1d conv2d conv2d_in_plane conv2d_transpose conv3d conv3d_transpose
+    convolution convolution1d convolution2d convolution2d_in_plane convolution2d_transpose
+    convolution3d convolution3d_transpose dense_to_sparse dropout elu flatten fully_connected gdn
+    group_norm images_to_sequence instance_norm l1_l2_regularizer l1_regularizer l2_regularizer
+    layer_norm legacy_fully_connected legacy_linear legacy_relu linear max_pool2d max_pool3d maxout
+    one_hot_encoding optimize_loss pool recompute_grad relu relu6 repeat rev_block scale_gradient
+    separable_conv2d separable_convolution2d sequence_to_images softmax spatial_softmax stack
+    sum_regularizer summarize_activation summarize_activations summarize_collection
+    summarize_tensor summarize_tensors unit_norm variance_scaling_initializer xavier_initializer
+    xavier_initializer_conv2d
+"""
+_SCOPES = "add_arg_scope arg_scope arg_scoped_arguments current_arg_scope has_arg_scope"
+_VARIABLES = """
+    VariableDeviceChooser add_model_variable assert_global_step assert_or_get_global_step
+    assign_from_checkpoint assign_from_checkpoint_fn assign_from_values assign_from_values_fn
+    create_global_step filter_variables get_global_step get_local_variables get_model_variables
+    get_or_create_global_step get_trainable_variables get_unique_variable get_variable_full_name
+    get_variables get_variables_by_name get_variables_by_suffix get_variables_to_restore
+    global_variable local_variable model_variable variable
+"""
+_SLIM_MODULES = """
+    data_decoder data_provider dataset dataset_data_provider evaluation initializers layers
+    learning losses metrics model_analyzer parallel_reader prefetch_queue queues regularizers
+    summaries tfexample_decoder utils
+"""
+_NETS = """
+    alexnet inception inception_v1 inception_v2 inception_v3 overfeat resnet_utils resnet_v1
+    resnet_v2 vgg
+"""
+_STREAMING = """
+    accuracy auc concat covariance curve_points dynamic_auc false_negative_rate
+    false_negative_rate_at_thresholds false_negatives false_negatives_at_thresholds
+    false_positive_rate false_positive_rate_at_thresholds false_positives
+    false_positives_at_thresholds mean mean_absolute_error mean_cosine_distance mean_iou
+    mean_relative_error mean_squared_error mean_tensor pearson_correlation percentage_less precision
+    precision_at_thresholds recall recall_at_k recall_at_thresholds root_mean_squared_error
+    sensitivity_at_specificity sparse_average_precision_at_k sparse_average_precision_at_top_k
+    sparse_precision_at_k sparse_precision_at_top_k sparse_recall_at_k specificity_at_sensitivity
+    true_negatives true_negatives_at_thresholds true_positives true_positives_at_thresholds
+"""
+_METRICS = """
+    accuracy aggregate_metric_map aggregate_metrics auc_using_histogram
+    auc_with_confidence_intervals cohen_kappa count f1_score precision_at_recall
+    precision_recall_at_equal_thresholds recall_at_precision sparse_recall_at_top_k
+""" + " ".join(f"streaming_{name}" for name in _STREAMING.split())
+_DATA = """
+    AUTOTUNE Counter CsvDataset Optional RandomDataset Reducer SqlDataset TFRecordWriter
+    bucket_by_sequence_length choose_from_datasets copy_to_device dense_to_sparse_batch
+    enumerate_dataset get_next_as_optional get_single_element group_by_reducer group_by_window
+    ignore_errors make_batched_features_dataset make_csv_dataset make_saveable_from_iterator
+    map_and_batch parallel_interleave parse_example_dataset prefetch_to_device rejection_resample
+    sample_from_datasets scan shuffle_and_repeat unbatch unique
+"""
+_OWN_DATA = """
+    batch_and_drop_remainder padded_batch_and_drop_remainder sliding_window_batch sloppy_interleave
+"""
+_OPTIMIZERS = """
+    AdamWOptimizer DecoupledWeightDecayExtension LARSOptimizer LazyAdamOptimizer MomentumWOptimizer
+    MovingAverageOptimizer NadamOptimizer extend_with_decoupled_weight_decay
+"""
+_LOSS_SCALING = """
+    ExponentialUpdateLossScaleManager FixedLossScaleManager LossScaleManager LossScaleOptimizer
+"""
+_RESOLVERS = """
+    ClusterResolver GCEClusterResolver KubernetesClusterResolver SimpleClusterResolver
+    SlurmClusterResolver TFConfigClusterResolver TPUClusterResolver
+"""
+_CELLS = """
+    BasicLSTMCell BasicRNNCell DeviceWrapper DropoutWrapper GRUCell LSTMCell LSTMStateTuple
+    MultiRNNCell RNNCell ResidualWrapper
+"""
+
+SOURCES = {
+    **_take("cluster_resolver", "tf.distribute.cluster_resolver", _RESOLVERS),
+    **_inner("cluster_resolver", "python.training", "cluster_resolver tpu_cluster_resolver"),
+    **_take("data", "tf.data.experimental", _DATA),
+    **_take("data", "tf.data", "Dataset FixedLengthRecordDataset Iterator"),
+    **_take("data", "tf.data", "TFRecordDataset TextLineDataset"),
+    **_take("data", f"{_OWN}.data", _OWN_DATA),
+    **_inner("data", "python.ops", "batching grouping interleave_ops prefetching_ops shuffle_ops"),
+    **_take("distribute", "tf.distribute", "OneDeviceStrategy"),
+    **_take("distribute", f"{_OWN}.distribute", "MirroredStrategy"),
+    **_take("estimator", "tf.estimator", "add_metrics"),
+    **_take(
+        "estimator",
+        "tf.estimator.experimental",
+        """InMemoryEvaluatorHook make_early_stopping_hook make_stop_at_checkpoint_step_hook
+        stop_if_higher_hook stop_if_lower_hook stop_if_no_decrease_hook stop_if_no_increase_hook""",
+    ),
+    **_take("framework", "tf_slim", f"{_SCOPES} {_VARIABLES}"),
+    **_take("framework", "tf", "TensorSpec argsort assert_same_float_dtype assert_scalar"),
+    **_take("framework", "tf", "convert_to_tensor_or_sparse_tensor is_tensor sort"),
+    **_take("framework", "tf.train", "init_from_checkpoint list_variables"),
+    **_take("framework", "tf.train", "load_checkpoint load_variable"),
+    **_take("framework.python.ops", "tf_slim", "add_arg_scope arg_scope"),
+    **_inner("framework", "python.ops", "variables"),
+    **_inner("framework", "python.framework", "checkpoint_utils tensor_util"),
+    **_take("layers", "tf_slim", _LAYERS),
+    **_take("layers", f"{_OWN}.layers", "embed_sequence"),
+    **_take("layers", "tf.nn", "safe_embedding_lookup_sparse"),
+    **_take(
+        "layers.python.layers",
+        "tf_slim.layers",
+        "initializers layers normalization optimizers regularizers summaries utils",
+    ),
+    **_take("layers.python.layers", "tf_slim", "batch_norm layer_norm"),
+    **_take("lookup", "tf.lookup", "KeyValueTensorInitializer TextFileIndex TextFileInitializer"),
+    "losses": "tf_slim.losses",
+    **_take("metrics", "tf_slim.metrics", _METRICS),
+    **_take("metrics", "tf.sets", "set_difference set_intersection set_size set_union"),
+    **_take("metrics", "tf", "confusion_matrix"),
+    **_inner("metrics", "python.ops", "metric_ops"),
+    **_take("mixed_precision", f"{_OWN}.loss_scaling", _LOSS_SCALING),
+    **_inner("mixed_precision", "python", "loss_scale_manager loss_scale_optimizer"),
+    **_take("opt", f"{_OWN}.optimizers", _OPTIMIZERS),
+    **_inner(
+        "opt",
+        "python.training",
+        """lars_optimizer lazy_adam_optimizer moving_average_optimizer nadam_optimizer
+        weight_decay_optimizers""",
+    ),
+    **_take("rnn", "tf.nn.rnn_cell", _CELLS),
+    **_take("rnn", "tf.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn"),
+    **_take("slim", "tf_slim", f"{_LAYERS} {_SCOPES} {_VARIABLES} {_SLIM_MODULES}"),
+    **_take("slim.nets", "tf_slim.nets", _NETS),
+    **_take("slim.python.slim", "tf_slim", "data evaluation learning model_analyzer nets queues"),
+    **_take("tpu", "tf.estimator.tpu", "InputPipelineConfig RunConfig TPUConfig"),
+    **_take("tpu", "tf.estimator.tpu", "TPUEstimator TPUEstimatorSpec"),
+    **_take("tpu", "tf.tpu", "CrossShardOptimizer bfloat16_scope cross_replica_sum"),
+    **_take("tpu", "tf.tpu", "outside_compilation"),
+    **_take("tpu.python.tpu", f"{_ESTIMATOR}.tpu", "tpu_config tpu_context tpu_estimator"),
+    **_take("training", f"{_OWN}.hparams", "HParams"),
+    **_take("training", "tf.train", "checkpoints_iterator"),
+    **_take(
+        "training",
+        "tf_slim.training.training",
+        """add_gradients_summaries clip_gradient_norms clip_gradient_norms_fn create_train_op
+        multiply_gradients train""",
+    ),
+    **_take(
+        "training",
+        "tf_slim.training.evaluation",
+        """StopAfterNEvalsHook SummaryAtEndHook evaluate_once evaluate_repeatedly
+        get_or_create_eval_step wait_for_new_checkpoint""",
+    ),
+    **_inner("training", "python.training", "evaluation hparam training"),
+}

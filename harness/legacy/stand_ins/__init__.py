@@ -1,0 +1,1 @@
+"""Packages that old scripts import, for machines that lack the real ones."""

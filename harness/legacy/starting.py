@@ -1,0 +1,86 @@
+"""Replaces this process by a plain `python script.py`, whose start-up turns the bridges on.
+
+So `__main__`, `sys.argv`, `sys.path`, tracebacks, signals and the exit code are Python's own.
+"""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from harness.errors import InputError
+from harness.legacy.options import Options
+
+_STARTUP = Path(__file__).parent / "startup"
+
+
+def start(command: Sequence[str], options: Options) -> NoReturn:
+    """`command` is a script or `-m MODULE`, and then its arguments."""
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise InputError("Python's -E, -I and -S keep the bridges from loading. Leave them out.")
+    _require_target(command)
+    path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    environ = {
+        # Warnings from TensorFlow's C++, such as on running out of memory, stay visible.
+        "TF_CPP_MIN_LOG_LEVEL": "1",
+        **os.environ,
+        **_keras_environment(),
+        **options.as_environment(),
+        "HARNESS_LEGACY_PREFIX": sys.prefix,
+        "PYTHONPATH": path,
+    }
+    os.execve(sys.executable, [sys.executable, *_interpreter_options(), *command], environ)
+
+
+def _require_target(command: Sequence[str]) -> None:
+    if command[0] != "-m":
+        script = Path(command[0])
+        if not os.path.exists(script / "__main__.py" if os.path.isdir(script) else script):
+            raise InputError(
+                f"{script} is not a script. Give the path of a .py file, or -m and a module's name."
+            )
+    elif len(command) < 2 or not all(
+        map(str.isidentifier, command[1].replace("-", "_").split("."))
+    ):
+        raise InputError("-m needs a module's name, such as -m package.train.")
+    # Looking for a submodule would run its package, before the bridges are there.
+    elif importlib.util.find_spec(package := command[1].partition(".")[0]) is None:
+        raise InputError(
+            f"-m {command[1]}: there is no module {package!r}. Install it, or add the directory "
+            "that holds it to PYTHONPATH."
+        )
+
+
+def _keras_environment() -> dict[str, str]:
+    """Estimator and `tf.layers` are built on Keras 2."""
+    if importlib.util.find_spec("tf_keras"):
+        return {"TF_USE_LEGACY_KERAS": "1"}
+    if not _version("keras").startswith("2."):
+        release = _version("tensorflow").rpartition(".")[0]
+        raise InputError(
+            "old scripts need Keras 2, which the 'legacy' extra brings. To add it without changing "
+            f"TensorFlow, run: pip install tf-slim 'tf-keras{release and f'=={release}.*'}'"
+        )
+    return {}
+
+
+def _version(package: str) -> str:
+    distributions = importlib.metadata.packages_distributions().get(package)
+    return importlib.metadata.version(distributions[0]) if distributions else ""
+
+
+def _interpreter_options() -> list[str]:
+    """Such as -u and -W, where they were given to this interpreter."""
+    found: list[str] = []
+    words = iter(sys.orig_argv[1:])
+    for word in words:
+        if last := re.fullmatch(r"(-[^-cmWX]*)[cm].*", word):
+            return found if last[1] == "-" else [*found, last[1]]
+        if not word.startswith("-"):
+            break
+        found += [word, next(words)] if re.fullmatch(r"-[^-WX]*[WX]|--check-.*", word) else [word]
+    return found

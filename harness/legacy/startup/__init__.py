@@ -1,0 +1,1 @@
+"""The directory that `harness.legacy` puts on PYTHONPATH. It must hold nothing else."""

@@ -1,0 +1,28 @@
+"""Python runs this before the script, and before any Python child process of the script."""
+
+import importlib
+import os
+import sys
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    # A child may be another installation of Python, with packages of its own.
+    if os.environ.get("HARNESS_LEGACY_PREFIX") == sys.prefix:
+        sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(here))))
+        try:
+            importlib.import_module("harness")
+        finally:
+            del sys.path[0]
+        importlib.import_module("harness.legacy.activation").activate()
+
+
+if __name__ == "sitecustomize":
+    _start()
+    # This file hides the installation's own. `site` expects the ImportError if there is none.
+    _this = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, _this)
