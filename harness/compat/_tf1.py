@@ -1,5 +1,6 @@
 """Turns this process's TensorFlow into the one that an old script was written for."""
 
+import importlib
 import logging
 import re
 import sys
@@ -8,7 +9,7 @@ from typing import Any
 
 import tensorflow
 
-from harness.compat import _tf1_estimator, _tf1_names, tf
+from harness.compat import _tf1_estimator, _tf1_modules, _tf1_names, tf
 
 # These are written for today's TensorFlow, and go on seeing it.
 _MODERN_PACKAGES = frozenset(
@@ -37,7 +38,7 @@ def restore_estimator() -> None:
     _tf1_names.accept_retired_data_options()
     for version, api in apis.items():
         # Once imported by this name, no further copy is made.
-        __import__(f"tensorflow.compat.v{version}")
+        importlib.import_module(f"tensorflow.compat.v{version}")
         _publish(api, f"tensorflow.compat.v{version}.estimator")
     for name, module in list(sys.modules.items()):
         if copy := _COMPAT_COPY.fullmatch(name):
@@ -57,22 +58,40 @@ def become_tf1() -> None:
     for name, value in vars(tf).items():
         if name != "compat" and f"tensorflow._api.v2.compat.v1.{name}" in sys.modules:
             _publish(value, f"tensorflow.{name}")
-    facade: Any = types.ModuleType("tensorflow", tensorflow.__doc__)
+    keras = sys.modules[tf.keras.layers.__name__.rpartition(".")[0]]
+    _publish(keras, "tensorflow.keras")
+    _reunite_keras(keras)
+    facade = _two_faced(tensorflow, tf)
     facade.__path__ = [*tf.__path__, *tensorflow.__path__]
-    facade.__file__, facade.__spec__ = tensorflow.__file__, tensorflow.__spec__
-    facade.__all__ = [name for name in dir(tf) if not name.startswith("_")]
-    facade.__dir__ = lambda: [*dir(tf), "contrib"]
-    facade.__getattr__ = _look_up
-    sys.modules["tensorflow"] = facade
+    facade.compat = tensorflow.compat
+    facade.contrib = importlib.import_module("tensorflow.contrib")
 
 
-def _look_up(name: str) -> Any:
-    caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-    if name == "contrib":
-        return __import__("tensorflow.contrib", fromlist=["__name__"])
-    if name != "compat" and caller not in _MODERN_PACKAGES and hasattr(tf, name):
-        return getattr(tf, name)
-    return getattr(tensorflow, name)
+def _reunite_keras(keras: Any) -> None:
+    package = importlib.import_module("tensorflow.python.keras")
+    facade = _two_faced(package, keras)
+    for name in _tf1_modules.PRIVATE_KERAS:
+        short = name.rpartition(".")[2]
+        part = _two_faced(importlib.import_module(name), getattr(keras, short))
+        setattr(facade, short, part)
+    sys.modules["tensorflow.python"].keras = facade  # type: ignore[attr-defined]
+
+
+def _two_faced(today: Any, old: Any) -> Any:
+    """Replaces a module by one in which old code finds the names of `old` first."""
+
+    def look_up(name: str) -> Any:
+        caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+        is_old = caller not in _MODERN_PACKAGES and name != "__path__" and hasattr(old, name)
+        return getattr(old if is_old else today, name)
+
+    facade: Any = types.ModuleType(today.__name__, today.__doc__)
+    facade.__file__, facade.__spec__ = today.__file__, today.__spec__
+    facade.__all__ = [name for name in dir(old) if not name.startswith("_")]
+    facade.__dir__ = lambda: sorted({*dir(old), *vars(facade)})
+    facade.__getattr__ = look_up
+    sys.modules[today.__name__] = facade
+    return facade
 
 
 def _publish(package: Any, alias: str) -> None:

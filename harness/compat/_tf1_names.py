@@ -14,13 +14,15 @@ _HEIRS = {
     "feature_column.feature_column_v2": ["feature_column.feature_column_v2_types"],
     "framework.graph_util": ["tf.graph_util"],
     "framework.graph_util_impl": ["tf.graph_util"],
-    "framework.ops": ["framework.tensor", "framework.indexed_slices", "tf"],
+    "framework.ops": ["framework.tensor", "framework.tensor_conversion", "tf"],
     "layers.normalization": ["tf.layers"],
     "ops.array_ops": ["ops.array_ops_stack"],
     "ops.control_flow_ops": ["tf"],
+    "ops.math_ops": ["tf.math"],
+    "ops.random_ops": ["ops.random_crop_ops"],
     "ops.variable_scope": ["ops.resource_variables_toggle"],
     "ops.variables": ["ops.variable_v1", "ops.ref_variable"],
-    "pywrap_tensorflow": ["training.py_checkpoint_reader"],
+    "pywrap_tensorflow": ["training.py_checkpoint_reader", "client.pywrap_tf_session"],
 }
 # These only tuned an input pipeline, or measured it.
 _RETIRED_OPTIMIZATIONS = (
@@ -46,10 +48,19 @@ def restore_moved_names() -> None:
             _inherited, module.__name__, vars(module).get("__getattr__"), heirs
         )
     _private("ops.variable_scope").variable = tf.Variable
+    _private("framework.op_def_registry").get_registered_ops = functools.cache(_registered_ops)
     # Tensor-like classes no longer have to announce themselves.
     _private("framework.ops").register_dense_tensor_like_type = lambda tensor_type: None
     tf.pywrap_tensorflow = _private("pywrap_tensorflow")
     tf.config.experimental_list_devices = lambda: [d.name for d in tf.config.list_logical_devices()]
+
+
+def _registered_ops() -> dict[str, Any]:
+    from tensorflow.core.framework import op_def_pb2
+
+    api = _private("client.pywrap_tf_session")
+    ops = op_def_pb2.OpList.FromString(api.TF_GetBuffer(api.TF_GetAllOpList()))
+    return {op.name: op for op in ops.op}
 
 
 def _inherited(module: str, own_look_up: Any, heirs: list[str], name: str) -> Any:

@@ -8,7 +8,7 @@ import importlib
 import sys
 from typing import Any
 
-from harness.legacy import importing, old_python
+from harness.legacy import importing, old_protos, old_python
 from harness.legacy.options import Options
 
 
@@ -18,6 +18,7 @@ def activate() -> None:
     sys.meta_path[:0] = [
         importing.FirstImport("numpy", _load_numpy),
         importing.FirstImport("tensorflow", functools.partial(_load_tensorflow, options)),
+        old_protos.OldProtos(),
     ]
     sys.meta_path.append(importing.StandIns())
 

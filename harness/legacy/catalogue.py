@@ -11,7 +11,6 @@ from harness.legacy.contrib import names
 # Importing that package would import TensorFlow.
 _MODULES = runpy.run_path(str(Path(__file__).parents[1] / "compat/_tf1_modules.py"))
 
-PRIVATE: str = _MODULES["PRIVATE"]
 CONTRIB = "tensorflow.contrib"
 STAND_INS = {
     "dllogger": "harness.legacy.stand_ins.dllogger",
@@ -33,6 +32,21 @@ def is_contrib(name: str) -> bool:
     return is_within(name, CONTRIB)
 
 
+def is_private(name: str) -> bool:
+    return any(is_within(name, package) for package in _MODULES["PRIVATE_PACKAGES"])
+
+
+def is_private_keras(name: str) -> bool:
+    return any(is_within(name, module) for module in _MODULES["PRIVATE_KERAS"])
+
+
+def api_location(name: str, version: int) -> str | None:
+    """The installed name that a public one comes from, unless it is only added at run time."""
+    if any(is_within(name, f"tensorflow.{added}") for added in _MODULES["ADDED"][version]):
+        return None
+    return _translate(name, _MODULES["API"][version])
+
+
 def prefixes(name: str) -> list[str]:
     """The name itself, and then each package above it."""
     parts = name.split(".")
@@ -46,6 +60,11 @@ def _translate(name: str, table: dict[str, str]) -> str | None:
 
 def new_name(module: str) -> str | None:
     return _translate(module, _MODULES["MOVED"])
+
+
+def moved_within(package: str) -> list[str]:
+    """The modules of a moved package that did not go along with it."""
+    return [name for name in _MODULES["MOVED"] if name.rpartition(".")[0] == package]
 
 
 def _canonical(name: str) -> str:

@@ -55,7 +55,7 @@ class OldModules(importlib.abc.MetaPathFinder):
                 raise ImportError(catalogue.explain(name), name=name)
             return ModuleSpec(name, _Substitute(functools.partial(_offered, name)))
         if (moved := catalogue.new_name(name)) and importlib.util.find_spec(moved):
-            return ModuleSpec(name, _Substitute(functools.partial(importlib.import_module, moved)))
+            return ModuleSpec(name, _Substitute(functools.partial(_moved, name, moved)))
         if advice := catalogue.advice_for_module(name):
             raise ImportError(advice, name=name)
         return None
@@ -69,6 +69,15 @@ class StandIns(importlib.abc.MetaPathFinder):
         if path or not any(catalogue.is_within(old, name) for old in catalogue.STAND_INS):
             return None
         return ModuleSpec(name, _Substitute(functools.partial(_stand_in, name)))
+
+
+def _moved(old_name: str, name: str) -> Any:
+    module = importlib.import_module(name)
+    # `from package import x` would look for these under the package's new name.
+    for stray in catalogue.moved_within(old_name):
+        found = importlib.import_module(catalogue.new_name(stray) or stray)
+        setattr(module, stray.rpartition(".")[2], found)
+    return module
 
 
 def _package(name: str) -> Any:

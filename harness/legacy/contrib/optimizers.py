@@ -32,29 +32,32 @@ class DecoupledWeightDecayExtension:
         finally:
             self._decayed = None
 
-    def _after_decay(self, variable: Variable, rows: Tensor = None) -> Any:
+    def _after_decay(self, variable: Variable, gradient: Tensor, rows: Tensor = None) -> Any:
         if self._decayed and not any(variable is other for other in self._decayed):
             return tf.control_dependencies([])
         rate = self._weight_decay() if callable(self._weight_decay) else self._weight_decay
-        if rows is None:
-            return tf.control_dependencies([tf.assign_sub(variable, rate * variable)])
-        loss = rate * tf.gather(variable, rows)
-        return tf.control_dependencies([tf.scatter_sub(variable, rows, loss)])
+        # The gradient may read the variable, and is that of the weights before they shrink.
+        with tf.control_dependencies([gradient]):
+            if rows is None:
+                decay = tf.assign_sub(variable, rate * variable)
+            else:
+                decay = tf.scatter_sub(variable, rows, rate * tf.gather(variable, rows))
+        return tf.control_dependencies([decay])
 
     def _apply_dense(self, grad: Tensor, var: Variable) -> Any:
-        with self._after_decay(var):
+        with self._after_decay(var, grad):
             return self._base._apply_dense(grad, var)
 
     def _resource_apply_dense(self, grad: Tensor, var: Variable) -> Any:
-        with self._after_decay(var):
+        with self._after_decay(var, grad):
             return self._base._resource_apply_dense(grad, var)
 
     def _apply_sparse(self, grad: Any, var: Variable) -> Any:
-        with self._after_decay(var, grad.indices):
+        with self._after_decay(var, grad.values, grad.indices):
             return self._base._apply_sparse(grad, var)
 
     def _resource_apply_sparse(self, grad: Tensor, var: Variable, indices: Tensor) -> Any:
-        with self._after_decay(var, indices):
+        with self._after_decay(var, grad, indices):
             return self._base._resource_apply_sparse(grad, var, indices)
 
 

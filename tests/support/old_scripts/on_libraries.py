@@ -1,0 +1,70 @@
+"""Trains a small model with a TF1 library that ships no tests: `on_libraries.py NAME DIRECTORY`."""
+
+import sys
+
+import numpy as np
+import tensorflow as tf
+
+name, directory = sys.argv[1:]
+random = np.random.RandomState(0)
+x = random.randn(256, 4).astype(np.float32)
+y = (x[:, :1] > x[:, 1:2]).astype(np.float32)
+columns = [tf.feature_column.numeric_column("x", [4])]
+
+
+def batches(features, labels):
+    return lambda: tf.data.Dataset.from_tensor_slices((features, labels)).batch(16).repeat()
+
+
+def ranking():
+    import tensorflow_ranking as tfr
+
+    def score(context_features, group_features, mode, params, config):
+        return tf.layers.dense(tf.layers.flatten(group_features["x"]), 1)
+
+    def train(loss):
+        return tf.train.AdagradOptimizer(0.5).minimize(loss, tf.train.get_global_step())
+
+    head = tfr.head.create_ranking_head(
+        tfr.losses.make_loss_fn("pairwise_logistic_loss"),
+        {"score": tfr.metrics.make_ranking_metric_fn("ordered_pair_accuracy")},
+        train_op_fn=train,
+    )
+    transform = tfr.feature.make_identity_transform_fn([])
+    model_fn = tfr.model.make_groupwise_ranking_fn(score, 1, head, transform)
+    lists = batches({"x": x.reshape(32, 8, 4)}, y.reshape(32, 8))
+    return tf.estimator.Estimator(model_fn, directory), lists, "score"
+
+
+def adanet():
+    import adanet
+    from adanet.examples import simple_dnn
+
+    generator = simple_dnn.Generator(columns, tf.train.AdamOptimizer(0.05), layer_size=8)
+    head = tf.estimator.BinaryClassHead()
+    model = adanet.Estimator(head, generator, max_iteration_steps=50, model_dir=directory)
+    return model, batches({"x": x}, y), "accuracy"
+
+
+def hub():
+    import tensorflow_hub as hub
+
+    def network():
+        inputs = tf.placeholder(tf.float32, [None, 4])
+        hub.add_signature(inputs=inputs, outputs=tf.layers.dense(inputs, 1))
+
+    def model_fn(features, labels, mode):
+        logits = hub.Module(hub.create_module_spec(network), trainable=True)(features)
+        loss = tf.losses.sigmoid_cross_entropy(labels, logits)
+        train_op = tf.train.AdamOptimizer(0.1).minimize(loss, tf.train.get_global_step())
+        metrics = {"accuracy": tf.metrics.accuracy(labels > 0, logits > 0)}
+        return tf.estimator.EstimatorSpec(mode, None, loss, train_op, metrics)
+
+    return tf.estimator.Estimator(model_fn, directory), batches(x, y), "accuracy"
+
+
+estimator, input_fn, metric = globals()[name]()
+estimator.train(input_fn, max_steps=100)
+result = estimator.evaluate(input_fn, steps=16)[metric]
+print(f"RESULT {metric} {result:.3f}")
+sys.exit(int(result < 0.9))
