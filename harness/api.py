@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from harness.programs import training_program
+from harness.programs import model_of, training_program
 
 
 def run(
@@ -39,4 +39,4 @@ def run(
     flags = cli.parse(module.define_flags, arguments)
     callbacks = Callbacks(tuple(pre_allreduce_callbacks), tuple(post_allreduce_callbacks))
     with staging.staged(flags):
-        return entry.run(module.MODEL, flags, hooks, log_backends, callbacks)
+        return entry.run(model_of(module, flags), flags, hooks, log_backends, callbacks)

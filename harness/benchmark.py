@@ -6,7 +6,6 @@ python -m harness.benchmark --batch_sizes=16,32 --rank_counts=1,2 resnet --arch=
 Flags that are not listed here go to the program. Nothing is saved.
 """
 
-import importlib
 import sys
 
 from harness.benchmarking import plan, results
@@ -15,7 +14,7 @@ from harness.cli import program
 from harness.cli.flagset import Flags, FlagSet
 from harness.cluster import launchers
 from harness.errors import InputError
-from harness.programs import PROGRAMS
+from harness.programs import training_program
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -26,9 +25,7 @@ def define_flags(flags: FlagSet) -> None:
 def main(flags: Flags, arguments: list[str]) -> None:
     choices = plan.Choices.read(flags)
     name = arguments[0] if arguments else ""
-    if not _trains(name):
-        names = ", ".join(filter(_trains, PROGRAMS))
-        raise InputError(f"{name!r} is not a training program. Begin with one of {names}.")
+    training_program(name)
     if launchers.detect().size > 1:
         raise InputError("the benchmark starts its own ranks. Run it alone, with --rank_counts.")
     sweep = Sweep(name, arguments[1:], flags.untimed_steps, flags.timed_steps)
@@ -41,11 +38,6 @@ def main(flags: Flags, arguments: list[str]) -> None:
             print(results.as_json(sweep, outcomes))
         elif outcomes:
             results.show(sweep, outcomes)
-
-
-def _trains(name: str) -> bool:
-    """The training programs are those that call the runner's entry."""
-    return name in PROGRAMS and hasattr(importlib.import_module(f"harness.{name}"), "entry")
 
 
 if __name__ == "__main__":

@@ -10,9 +10,13 @@ from typing import Any
 from harness.cli.flagset import Flags, FlagSet
 from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
+from harness.data.input_fn import InputFn
 from harness.data.schema import Schema
 from harness.errors import InputError
 from harness.reporting.style import LogStyle
+
+# Begins the name that a user's model has in a manifest.
+OWN_PREFIX = "own:"
 
 # (features, labels, mode, params) -> EstimatorSpec, with a StepContext in params["context"].
 ModelFn = Callable[..., Any]
@@ -47,7 +51,7 @@ class Scorer:
 class Input:
     """Records to train or evaluate on. `batch_size` is that of one rank's micro-batch."""
 
-    data: FilePatterns | Arrays
+    data: FilePatterns | Arrays | InputFn
     schema: Schema
     batch_size: int
     # It runs on several threads. A record on which it fails counts as damaged.
@@ -97,6 +101,14 @@ class Serving:
     assets: Mapping[str, str | None] = field(default_factory=dict)
 
 
+class NoInferenceGraph(InputError):
+    """The model has no `Serving`. The message is a clause that says why."""
+
+
+def _no_serving(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    raise NoInferenceGraph("the bundle has no serving function")
+
+
 @dataclass(frozen=True)
 class Export:
     """A SavedModel to write when the job ends, in a numbered subdirectory."""
@@ -136,19 +148,23 @@ class Found:
     resumed_step: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """A model's reading of the flags."""
 
     # Fixed for the life of an output directory.
-    config: Mapping[str, Any]
+    config: Mapping[str, Any] = field(default_factory=dict)
     # What else `Model.serving` needs. It may change between starts.
-    serving: Mapping[str, Any]
+    serving: Mapping[str, Any] = field(default_factory=dict)
     model_fn_builder: Callable[[], ModelFn]
-    train: Input | None
-    eval: Input | None
+    train: Input | None = None
+    eval: Input | None = None
     # Decides whether XLA repays compiling on a CPU. None if it never does for this model.
-    train_flops_per_example: float | None
+    train_flops_per_example: float | None = None
+    # Set if the `model_fn` brings its own train op, and passes it to `train_op.adopt`.
+    trains_itself: bool = False
+    # Set if the graph is not tuned by hand, so that Grappler is to optimise it and add the casts.
+    wants_rewrites: bool = False
     # What --eval_every_steps reads, if not `eval`.
     validation: Input | None = None
     # False if the last of those would only repeat the final evaluation.
@@ -200,16 +216,18 @@ class Imported:
 
 @dataclass(frozen=True)
 class Model:
-    """`name` is the module under `harness.models` that holds this bundle as `MODEL`."""
+    """For our own, `name` is the module under `harness.models` that holds it as `MODEL`."""
 
     name: str
     # Checks the flags for a number of ranks. It may change the defaults of shared flags.
     plan: Callable[[Flags, int], Job]
     # Takes `Job.config` and `Job.serving`, as the manifest stored them.
-    serving: Callable[[Mapping[str, Any], Mapping[str, Any]], Serving]
+    serving: Callable[[Mapping[str, Any], Mapping[str, Any]], Serving] = _no_serving
     # What `harness.freeze` is to build from a checkpoint, or None if it is not of this model.
     # Given no checkpoint, the model that old exporters froze with random weights answers.
-    recognise: Callable[[Found | None, Flags], Description | None]
+    recognise: Callable[[Found | None, Flags], Description | None] = lambda found, flags: None
+    # For `harness.train`: adds the model's flags to the shared ones.
+    define_flags: Callable[[FlagSet], None] = lambda flags: None
     define_export_flags: Callable[[FlagSet], None] = lambda flags: None
     # Converts published weights, or returns None if they are not of this model.
     convert: Callable[[Published], Imported | None] | None = None
@@ -221,6 +239,8 @@ class Model:
 
 
 def find_model(name: str) -> Model:
+    if name.startswith(OWN_PREFIX):
+        raise InputError(f"{name} is a user's model, and this program works only on harness's.")
     if re.fullmatch(r"[a-z]\w*(\.[a-z]\w*)*", name):
         try:
             model = getattr(importlib.import_module(f"harness.models.{name}"), "MODEL", None)

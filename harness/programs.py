@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+from harness.bundle import Model
+from harness.cli.flagset import Flags
 from harness.errors import InputError
 
 PROGRAMS = {
@@ -15,6 +17,7 @@ PROGRAMS = {
     "convnet": "Train small convolutional networks on MNIST and CIFAR-10",
     "ssd": "Train, evaluate and time SSD from a pipeline.config",
     "mask_rcnn": "Train and evaluate Mask R-CNN",
+    "train": "Train your own model: a bundle, or a plain model_fn",
     "weights": "Import, export, strip, show and compare checkpoints",
     "freeze": "Export a checkpoint as a GraphDef, SavedModel, ONNX or TFLite file",
     "predict": "Run such an export on images or text",
@@ -26,10 +29,27 @@ PROGRAMS = {
     "install_horovod": "Build and install Horovod for this TensorFlow",
     "doctor": "Report versions and devices, with a remedy for each fault",
 }
+# Those that `harness.run`, SageMaker and the benchmark can start.
+TRAINING_PROGRAMS = (
+    "bert_pretrain",
+    "bert_classify",
+    "bert_squad",
+    "resnet",
+    "convnet",
+    "ssd",
+    "mask_rcnn",
+    "train",
+)
 
 
 def training_program(name: str) -> ModuleType:
-    module = importlib.import_module(f"harness.{name}") if name in PROGRAMS else None
-    if module is None or not hasattr(module, "MODEL"):
-        raise InputError(f"{name!r} is not a training program. 'python -m harness' lists them.")
-    return module
+    if name not in TRAINING_PROGRAMS:
+        names = ", ".join(TRAINING_PROGRAMS)
+        raise InputError(f"{name!r} is not a training program. Give one of {names}.")
+    return importlib.import_module(f"harness.{name}")
+
+
+def model_of(program: ModuleType, flags: Flags) -> Model:
+    """A program has one bundle, or finds it from the flags."""
+    model: Model = program.MODEL if hasattr(program, "MODEL") else program.model_of(flags)
+    return model

@@ -15,9 +15,11 @@ _DISTINCT_RECORDS = 64
 
 def is_possible(wanted: Input) -> bool:
     """A schema does not say what an encoded image holds, or how long a list is."""
-    return not wanted.schema.audit and all(
-        feature.length and (feature.kind != "bytes" or feature.raw)
-        for feature in wanted.schema.features
+    features = wanted.schema.features
+    return (
+        bool(features)
+        and not wanted.schema.audit
+        and all(feature.length and (feature.kind != "bytes" or feature.raw) for feature in features)
     )
 
 

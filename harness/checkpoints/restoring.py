@@ -11,6 +11,7 @@ from harness.errors import HarnessError, InputError
 log = logging.getLogger(__name__)
 
 _NAMES_SHOWN = 8
+_ALLOWS_SURPLUS = "allows_surplus_weights"
 
 # Variables, each with its name in the checkpoint.
 Loaded = Sequence[tuple[Variable, str]]
@@ -22,11 +23,17 @@ def model_weights() -> dict[str, Variable]:
     return {variable.op.name: variable for variable in variables}
 
 
+def allow_surplus() -> None:
+    """Says that the default graph may leave out layers that its model has in another mode."""
+    tf.add_to_collection(_ALLOWS_SURPLUS, 1)
+
+
 def require_weights(checkpoint: Checkpoint, flag: str) -> None:
     """The checkpoint must hold the default graph's model: no weight fewer, and none more."""
     weights = set(model_weights())
     _check_shapes(checkpoint, flag, [(v, name) for name, v in model_weights().items()])
-    scopes = {name.partition("/")[0] for name in weights}
+    is_whole = not tf.get_collection(_ALLOWS_SURPLUS)
+    scopes = {name.partition("/")[0] for name in weights if is_whole}
     surplus = [name for name in _unused(checkpoint, weights) if name.partition("/")[0] in scopes]
     if mismatched := sorted(weights - checkpoint.shapes.keys()) or surplus:
         raise InputError(
@@ -73,8 +80,10 @@ def for_warm_start(
     return loaded
 
 
-def scaffold(checkpoint: Checkpoint | None, loaded: Loaded) -> tf.train.Scaffold:
-    """Loads `loaded` from the checkpoint, and initialises the other variables."""
+def scaffold(
+    checkpoint: Checkpoint | None, loaded: Loaded, own: tf.train.Scaffold, resuming: bool
+) -> tf.train.Scaffold:
+    """Loads `loaded` from the checkpoint, and initialises the rest as the model's `own` says."""
     names = [stored for _, stored in loaded]
     taken = {variable.op.name for variable, _ in loaded}
     rest = [variable for variable in tf.global_variables() if variable.op.name not in taken]
@@ -96,6 +105,8 @@ def scaffold(checkpoint: Checkpoint | None, loaded: Loaded) -> tf.train.Scaffold
         ]
 
     def load(_: object, session: Session) -> None:
+        if own.init_fn and not resuming:
+            own.init_fn(session)
         try:
             session.run(assignments)
         except tf.errors.OpError as error:
@@ -103,7 +114,13 @@ def scaffold(checkpoint: Checkpoint | None, loaded: Loaded) -> tf.train.Scaffold
                 f"the checkpoint changed while it was being loaded ({error.message}). Run again."
             ) from None
 
-    return tf.train.Scaffold(init_op=tf.variables_initializer(rest), init_fn=load)
+    is_standard = resuming or own.init_op is None
+    return tf.train.Scaffold(
+        init_op=tf.variables_initializer(rest) if is_standard else own.init_op,
+        init_feed_dict=own.init_feed_dict,
+        init_fn=load,
+        local_init_op=own.local_init_op,
+    )
 
 
 def _fits(checkpoint: Checkpoint, variable: Variable, name: str) -> bool:

@@ -42,7 +42,10 @@ class BackgroundSaver:
                 twin = tf.raw_ops.VarHandleOp(
                     dtype=dtype, shape=variable.shape, shared_name=f"snapshot/{name}"
                 )
-                copies.append(tf.raw_ops.AssignVariableOp(resource=twin, value=variable.value()))
+                value = variable.value()
+                if variable.op.type == "VariableV2":  # The old kind is updated in place regardless.
+                    value = tf.raw_ops.DeepCopy(x=value)
+                copies.append(tf.raw_ops.AssignVariableOp(resource=twin, value=value))
                 releases.append(tf.raw_ops.DestroyResourceOp(resource=twin))
                 values[name] = tf.raw_ops.ReadVariableOp(resource=twin, dtype=dtype)
             self._take, self._release = tf.group(copies), tf.group(releases)
@@ -116,9 +119,3 @@ def _cause(message: str) -> str:
     """TensorFlow puts the system's words after the file name, among notes on the graph."""
     found = re.search(r"; ([^;\n]+)", message)
     return found[1] if found else message.strip().splitlines()[0]
-
-
-def weights_digest() -> Tensor:
-    """The wrapping sum of each weight's bits: one pass over memory, and exact."""
-    sums = [tf.reduce_sum(tf.bitcast(v.value(), tf.int32)) for v in tf.trainable_variables()]
-    return tf.stack(sums)

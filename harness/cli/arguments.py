@@ -57,6 +57,17 @@ def apply(
     flags.mark_as_parsed()
 
 
+def apply_known(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
+    """The same for a part of a program's flags. It passes over the others in silence."""
+    given = _expand(_split_command_line(arguments), (), [])
+    for one in given:
+        name = one.name.replace("-", "_")
+        is_known = name in flags or re.sub("^no_?", "", name) in flags
+        if is_known and (known := _canonical(flags, one, ())):
+            _assign(flags[known.name], known)
+    flags.mark_as_parsed()
+
+
 def _split_command_line(arguments: Sequence[str]) -> list[Given]:
     found: list[Given] = []
     for argument in arguments:

@@ -1,8 +1,9 @@
 """A program's own absl flags, apart from the global ones that a user's script may define."""
 
 import inspect
+import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from absl import flags as absl_flags
@@ -26,6 +27,8 @@ class FlagSet:
         self._title = "Flags"
         self.abbreviable: list[str] = []
         self.channels: dict[str, Sequence[str]] = {}
+        # Defines the flags that depend on the values of those defined so far.
+        self.define_rest: Callable[[FlagSet], None] | None = None
 
     def group(self, title: str) -> None:
         self._title = title
@@ -146,8 +149,9 @@ def spelling(flags: Flags, name: str) -> str:
 
 def resolved(flags: Flags) -> dict[str, Any]:
     """The value of every flag that has an effect, under its main name."""
-    return {
+    values = {
         name: aliases.spoken(value) if isinstance(value := flags[name].value, str) else value
         for name in flags
         if flags[name].name == name and not isinstance(flags[name].parser, IgnoredParser)
     }
+    return dict(json.loads(json.dumps(values, default=str)))  # A user's flag may hold anything.

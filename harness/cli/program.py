@@ -33,7 +33,9 @@ def run(
     start_logging()
     try:
         if _HELP.intersection(arguments):
-            print(sys.modules[main.__module__].__doc__, _define(define_flags).help_text(), sep="")
+            others = [argument for argument in arguments if argument not in _HELP]
+            flag_set = _completed(_define(define_flags), others)
+            print(sys.modules[main.__module__].__doc__, flag_set.help_text(), sep="")
         else:
             with staging.staged(flags := parse(define_flags, arguments)):
                 main(flags)
@@ -54,8 +56,10 @@ def run(
 
 def parse(define_flags: Callable[[FlagSet], None], arguments: Sequence[str]) -> Flags:
     flag_set = _define(define_flags)
-    container = Container.find() if "do_train" in flag_set.values else None
+    trains = flag_set.define_rest or "do_train" in flag_set.values
+    container = Container.find() if trains else None
     arguments = sagemaker.arguments(container, arguments) if container else arguments
+    _completed(flag_set, arguments)
     argument_parser.apply(flag_set.values, arguments, flag_set.abbreviable)
     if container:
         sagemaker.apply(container, flag_set)
@@ -85,6 +89,13 @@ def split_arguments(
 def _define(define_flags: Callable[[FlagSet], None]) -> FlagSet:
     flag_set = FlagSet()
     define_flags(flag_set)
+    return flag_set
+
+
+def _completed(flag_set: FlagSet, arguments: Sequence[str]) -> FlagSet:
+    if flag_set.define_rest:
+        argument_parser.apply_known(flag_set.values, arguments)
+        flag_set.define_rest(flag_set)
     return flag_set
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.compat._determinism import enable_op_determinism, timestamp
 from harness.compat._estimator import load_estimator
+from harness.compat._gradients import changing_gradients
 from harness.compat._graphs import function_body, lite, op_definition, parse_saved_model
 from harness.compat._startup import collector_paused, quiet_import, silence_deprecations
 
@@ -28,6 +29,7 @@ __all__ = [
     "Session",
     "Tensor",
     "Variable",
+    "changing_gradients",
     "enable_op_determinism",
     "estimator",
     "function_body",

@@ -5,11 +5,14 @@ from harness.data import channels
 from harness.data.arrays import Arrays, ArraySource
 from harness.data.corpus import Corpus
 from harness.data.damage import DamageBudget
+from harness.data.input_fn import InputFn
 from harness.data.pipe_source import PipeSource
 from harness.data.streams import FileSource, Source
 
 
 def open_source(wanted: Input, budget: DamageBudget) -> Source:
+    if isinstance(wanted.data, InputFn):
+        return wanted.data
     if isinstance(wanted.data, Arrays):
         return ArraySource(wanted.data, wanted.schema)
     if channel := channels.pipe_of(wanted.data):

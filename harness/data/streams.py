@@ -52,10 +52,15 @@ Batches = Generator[Batch, None, None]
 class Source(Protocol):
     """Serialised `tf.train.Example`s, in an order that a `Position` can resume."""
 
-    flag: str
-    schema: Schema
-    # Equal for equal data, wherever it lies.
-    fingerprint: str
+    @property
+    def flag(self) -> str: ...
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for equal data, wherever it lies."""
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches: ...
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from harness import files
+from harness.bundle import OWN_PREFIX
 from harness.checkpoints import assets, hub_cache, loading
 from harness.cli.flagset import Flags
 from harness.compat import tf
@@ -26,6 +27,7 @@ from harness.export import (
     meta_graphs,
     quantizing,
     simplifying,
+    stored_graph,
     verdicts,
 )
 from harness.export import subject as subjects
@@ -101,13 +103,17 @@ def freeze(flags: Flags, output: Path) -> None:
 
 
 def _subject(flags: Flags) -> contextlib.AbstractContextManager[Subject]:
+    def cut(meta: meta_graphs.MetaGraph) -> contextlib.AbstractContextManager[Subject]:
+        return foreign.subject(meta, foreign.Cut(*read_cut(flags), flags.use_moving_averages))
+
     name = flags.checkpoint
     if name and (flags.output_node_names or is_saved_model(name)):
-        return foreign.subject(
-            meta_graphs.read(name), foreign.Cut(*read_cut(flags), flags.use_moving_averages)
-        )
+        return cut(meta_graphs.read(name))
     name = name and hub_cache.resolve(name, "--checkpoint")
-    return subjects.of_our_model(loading.locate(name, "--checkpoint") if name else None, flags)
+    checkpoint = loading.locate(name, "--checkpoint") if name else None
+    if checkpoint and checkpoint.describe().model.startswith(OWN_PREFIX):
+        return cut(stored_graph.read(checkpoint))
+    return subjects.of_our_model(checkpoint, flags)
 
 
 def _mode(flags: Flags, subject: Subject) -> Mode:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,13 @@ def build(serving: Serving) -> tuple[list[Tensor], list[Tensor]]:
         outputs = serving.build(inputs)
     named = [x if x.op.name == name else tf.identity(x, name) for name, x in outputs.items()]
     return list(inputs.values()), named
+
+
+def signature(serving: Serving, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
+    def keyed(tensors: list[Tensor]) -> dict[str, Tensor]:
+        return {serving.signature_keys.get(x.op.name, x.op.name): x for x in tensors}
+
+    return tf.saved_model.predict_signature_def(keyed(inputs), keyed(outputs))
 
 
 @contextlib.contextmanager

@@ -58,7 +58,10 @@ def read(name: str) -> MetaGraph:
         proto = max(graphs, key=lambda graph: "serve" in graph.meta_info_def.tags)
         return MetaGraph(proto, directory, directory / "variables/variables")
     prefix = loading.locate(name, "--checkpoint").prefix
-    path = Path(f"{prefix}.meta")
+    return read_meta(Path(f"{prefix}.meta"), prefix)
+
+
+def read_meta(path: Path, prefix: Path) -> MetaGraph:
     (proto,) = _parsed(path, lambda content: [tf.MetaGraphDef.FromString(content)])
     return MetaGraph(proto, path, prefix)
 

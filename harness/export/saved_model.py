@@ -10,7 +10,7 @@ from harness import files
 from harness.bundle import Export, Serving
 from harness.checkpoints import assets, loading
 from harness.checkpoints.loading import Checkpoint
-from harness.compat import Tensor, tf
+from harness.compat import tf
 from harness.errors import HarnessError
 from harness.export import checking, inference
 from harness.export import graph as graphs
@@ -65,12 +65,9 @@ def _versions(directory: Path) -> list[int]:
 
 
 def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str) -> None:
-    def keyed(tensors: list[Tensor]) -> dict[str, Tensor]:
-        return {serving.signature_keys.get(x.op.name, x.op.name): x for x in tensors}
-
     samples = inference.samples(serving)
     with inference.restored(serving, checkpoint, flag) as model:
-        signature = tf.saved_model.predict_signature_def(keyed(model.inputs), keyed(model.outputs))
+        signature = inference.signature(serving, model.inputs, model.outputs)
         signatures = dict.fromkeys(("serving_default", "predict"), signature)
         builder = tf.saved_model.Builder(str(directory))
         builder.add_meta_graph_and_variables(

@@ -1,10 +1,10 @@
 """Users' functions that change gradients before and after the all-reduce."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from harness.cli import objects
 from harness.cli.flagset import Flags
 from harness.errors import InputError
 
@@ -25,20 +25,8 @@ class Callbacks:
 
 
 def _imported(flags: Flags, flag: str) -> tuple[Callback, ...]:
-    callbacks = []
-    for name in filter(None, map(str.strip, (flags[flag].value or "").split(","))):
-        module, _, function = name.partition(":")
-        if not all(part.isidentifier() for part in (*module.split("."), function)):
-            raise InputError(f"--{flag}: {name!r} is not of the form MODULE:FUNCTION. Correct it.")
-        try:
-            callbacks.append(getattr(importlib.import_module(module), function))
-        except (ImportError, AttributeError) as error:
-            raise InputError(
-                f"--{flag}: cannot load {name}: {error}. Check the name and PYTHONPATH."
-            ) from None
-        if not callable(callbacks[-1]):
-            raise InputError(f"--{flag}: {name} is not a function. Name one.")
-    return tuple(callbacks)
+    names = filter(None, map(str.strip, (flags[flag].value or "").split(",")))
+    return tuple(objects.load_function(name, f"--{flag}") for name in names)
 
 
 def run_callbacks(

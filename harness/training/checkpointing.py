@@ -4,11 +4,12 @@ import math
 import time
 
 from harness.checkpoints.manifest import Manifest, State
-from harness.checkpoints.saving import BackgroundSaver, weights_digest
+from harness.checkpoints.saving import BackgroundSaver
 from harness.cli.run_flags import RunOptions
 from harness.cluster.base import Cluster
-from harness.compat import Session, tf
+from harness.compat import Session
 from harness.errors import HarnessError
+from harness.training.agreement import Agreement
 from harness.training.start import Start
 
 
@@ -25,8 +26,7 @@ class Checkpointer:
     ) -> None:
         self._saver, self._cluster, self._options = saver, cluster, options
         self._manifest = manifest
-        self._names = [variable.op.name for variable in tf.trainable_variables()]
-        self._digest = weights_digest() if cluster.size > 1 else tf.zeros([0])
+        self._agreement = Agreement(cluster)
         self._best = start.best
         self._improved = False
         self.saved_step = start.step
@@ -52,9 +52,8 @@ class Checkpointer:
         """`positions` is this rank's place in its own data."""
         if step == self.saved_step or self._options.benchmark:
             return
-        mine = [session.run(self._digest).tolist(), positions]
-        digests, all_positions = zip(*self._cluster.gather(mine), strict=True)
-        self._require_agreement(digests, step)
+        self._require_agreement(session, step)
+        all_positions = self._cluster.gather(positions)
         name = self._options.keep_best
         best = {name: self._best} if self._improved and name and self._best is not None else {}
         merged = {key: place for ranks in all_positions for key, place in ranks.items()}
@@ -76,13 +75,11 @@ class Checkpointer:
         """No rank may exit sooner: its launcher would then kill the one that is writing."""
         self._cluster.together(lambda: self._saver.wait() if self._saver else None)
 
-    def _require_agreement(self, digests: tuple[list[int], ...], step: int) -> None:
-        for rank, digest in enumerate(digests):
-            for name, own, chiefs in zip(self._names, digest, digests[0], strict=False):
-                if own != chiefs:
-                    self.wait()
-                    raise HarnessError(
-                        f"ranks 0 and {rank} disagree about {name} at step {step}, so nothing "
-                        "was saved. Look for a hook that changes weights, for unlike processors "
-                        "or for faulty hardware, and resume from the last checkpoint."
-                    )
+    def _require_agreement(self, session: Session, step: int) -> None:
+        if difference := self._agreement.difference(session):
+            self.wait()
+            raise HarnessError(
+                f"{difference} at step {step}, so nothing was saved. Look for a hook that changes "
+                "weights, for unlike processors or for faulty hardware, and resume from the last "
+                "checkpoint."
+            )

@@ -67,7 +67,7 @@ class ControlHook(tf.train.SessionRunHook):
         self._steps_to_vote = 1
         self._hopeless_overflows = 0
         self._positions: dict[str, list[int]] = {}
-        self._has_session = False
+        self._has_session = self.was_stopped = False
         self.step = checkpointer.saved_step
         self.ending: HarnessError | None = None
 
@@ -110,7 +110,8 @@ class ControlHook(tf.train.SessionRunHook):
         if save:
             with self._clock.paused("saving"):
                 self._checkpointer.save(run_context.session, step, self._positions)
-        if stop or self.ending:
+        self.was_stopped = stop or self.ending is not None
+        if self.was_stopped:
             run_context.request_stop()
 
     def end(self, session: Session) -> None:

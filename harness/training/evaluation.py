@@ -37,7 +37,10 @@ class Evaluation(tf.train.SessionRunHook):
         warm_up_batches: int = 0,
         on_batch: Callable[[Lap], None] = lambda lap: None,
         may_diverge: bool = False,
+        is_split: bool = True,
     ) -> None:
+        """Without `is_split`, each rank evaluates everything, and the chief's results count."""
+        self._is_split = is_split
         self._feed, self._reader, self._cluster, self._on_batch = feed, reader, cluster, on_batch
         self._scorer, self._directory = scorer, directory
         pairs = {} if spec.loss is None else {"loss": metrics.mean(spec.loss)}
@@ -51,6 +54,7 @@ class Evaluation(tf.train.SessionRunHook):
         self.update = tf.group([update for _, update in pairs.values()])
         self._sums = tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)
         self._reset = tf.group(tf.variables_initializer(self._sums), feed.initializer)
+        self._sums = self._sums if is_split else []
         self._totals = [tf.placeholder(v.dtype.base_dtype, v.shape) for v in self._sums]
         self._assign_totals = tf.group(list(map(tf.assign, self._sums, self._totals)))
         self.clock = Clock(warm_up_batches)
@@ -110,6 +114,8 @@ class Evaluation(tf.train.SessionRunHook):
         totals = [np.sum(parts, axis=0) for parts in zip(*all_sums, strict=True)]
         session.run(self._assign_totals, dict(zip(self._totals, totals, strict=True)))
         self.results = {name: float(x) for name, x in session.run(self._values).items()}
+        if not self._is_split:
+            self.results, timings = self._cluster.gather(self.results)[0], timings[:1]
         if not (self._may_diverge or np.isfinite(list(self.results.values())).all()):
             raise InputError(
                 f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."

@@ -31,7 +31,7 @@ class Evaluator:
         return {"global_step": step, **results}
 
     def _input_fn(self) -> dict[str, Tensor]:
-        self._feed = self._rank.feed(self._reader, self._records, training=False)
+        self._feed = self._rank.feed(self._reader, self._records, self._role)
         return self._feed.features
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
@@ -48,8 +48,9 @@ class Evaluator:
             rank.reporter.evaluated_batch,
             # Random weights can overflow float16, and are timed all the same.
             may_diverge=options.benchmark,
+            is_split=not rank.request.job.trains_itself,
         )
-        scaffold = rank.cluster.together(rank.origin.scaffold)
+        scaffold = rank.cluster.together(lambda: rank.origin.scaffold(spec.scaffold))
         rank.cluster.from_chief(rank.open_log)
         hooks = [*spec.evaluation_hooks, self._evaluation]
         if options.profile_steps and rank.cluster.is_chief and not options.do_train:

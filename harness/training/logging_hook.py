@@ -1,5 +1,6 @@
 """Logs losses and throughput while training."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ class _Interval:
     """Sums since the last record."""
 
     updates: int = 0
+    examples: int = 0
     seconds: float = 0.0
     tokens: float = 0.0
     input_wait: float = 0.0
@@ -66,12 +68,14 @@ class LoggingHook(tf.train.SessionRunHook):
         self._losses.append(float(outcome.loss))
         if not (outcome.applied or outcome.skipped):
             return
-        interval, clock, examples = self._interval, self._clock, self._settings.global_batch
+        interval, clock = self._interval, self._clock
+        examples = int(outcome.totals.get("examples", self._settings.global_batch))
         # An overflow costs a whole update's work, so it counts for speed but not for loss.
         lap = Lap(clock.laps, examples, clock.lap(examples, self._waited), clock.is_warm)
         interval.seconds += lap.seconds
         interval.input_wait += self._waited
         interval.updates += 1
+        interval.examples += examples
         interval.tokens += float(outcome.totals.get("tokens", 0))
         self._accounts.add(int(outcome.step), lap, self._costs)
         losses, self._losses, self._costs, self._waited = self._losses, [], [], 0.0
@@ -91,7 +95,8 @@ class LoggingHook(tf.train.SessionRunHook):
         self._progress.update(step)
         values = {name: float(value) for name, value in outcome.logged.items()}
         values["total_loss"] = float(outcome.loss)
-        values["learning_rate"] = float(str(outcome.learning_rate))  # float32's shortest digits
+        if not math.isnan(outcome.learning_rate):  # A model's own train op does not tell it.
+            values["learning_rate"] = float(str(outcome.learning_rate))  # float32's shortest digits
         totals = {name: float(value) for name, value in outcome.totals.items()}
         is_due = step == 1 or step % self._settings.every == 0
         interval = self._end_interval(values, outcome) if is_due else None
@@ -100,11 +105,12 @@ class LoggingHook(tf.train.SessionRunHook):
     def _end_interval(self, values: dict[str, float], outcome: Outcome) -> dict[str, float]:
         interval, self._interval = self._interval, _Interval()
         data = {
-            "throughput_train": interval.updates * self._settings.global_batch / interval.seconds,
+            "throughput_train": interval.examples / interval.seconds,
             **values,
             "avg_loss_step": interval.loss / interval.micro_batches,
         }
-        data["learning_rate"] = data.pop("learning_rate")  # NVIDIA's lines have it here.
+        if "learning_rate" in data:
+            data["learning_rate"] = data.pop("learning_rate")  # NVIDIA's lines have it here.
         if self._settings.loss_scaling:
             data["loss_scaler"] = int(outcome.loss_scale)
         if interval.tokens:

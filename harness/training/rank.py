@@ -12,6 +12,8 @@ from harness.checkpoints.manifest import Manifest
 from harness.cluster.base import Cluster
 from harness.compat import estimator, tf
 from harness.data import pipeline
+from harness.data.input_fn import InputFn
+from harness.data.input_fn_feed import evaluation_feed, training_feed
 from harness.data.reader import Reader
 from harness.data.streams import Batches, Position, Share, repeating_first
 from harness.reporting.reporter import Reporter
@@ -88,12 +90,16 @@ class Rank:
         batches = (records.batch_size, limit, self._share(records), records.wanted.eval_stride)
         return self._filled(Reader(functools.partial(records.source.evaluation_batches, *batches)))
 
-    def feed(self, reader: Reader, records: Records, training: bool) -> pipeline.Feed:
+    def feed(self, reader: Reader, records: Records, role: Role) -> pipeline.Feed:
+        if isinstance(source := records.source, InputFn):
+            if role == "train":
+                return training_feed(source, self.cluster, self.start.seed, self.start.step)
+            return evaluation_feed(source, self.request.options.max_eval_steps, role != "eval")
         decoding = None
         if decode := records.wanted.decode:
             budget, threads = self.request.damage, self.tuning.threads
             decoding = pipeline.Decoding(decode, budget, threads, self.cluster.rank)
-        return pipeline.feed(reader, records.source.schema, decoding, training)
+        return pipeline.feed(reader, records.source.schema, decoding, role == "train")
 
     def evaluation_spec(self, feed: pipeline.Feed, role: Role) -> Any:
         context = StepContext(run_config.compute(self.tuning, training=False), role)

@@ -10,7 +10,9 @@ from harness.nn.fusion import Fuser
 from harness.training.tuning import Tuning
 
 
-def session_config(tuning: Tuning, gpu_id: int, gpus: int) -> tf.ConfigProto:
+def session_config(
+    tuning: Tuning, gpu_id: int, gpus: int, wants_rewrites: bool = False
+) -> tf.ConfigProto:
     config = tf.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=tuning.threads)
     rewrites = config.graph_options.rewrite_options
     if tuning.device == "cpu":
@@ -18,7 +20,11 @@ def session_config(tuning: Tuning, gpu_id: int, gpus: int) -> tf.ConfigProto:
         # Each op already fills the cores, and one at a time keeps memory low.
         config.inter_op_parallelism_threads = 1
         # Grappler finds nothing to gain in a tuned graph, and regroups sums in varying order.
-        rewrites.disable_meta_optimizer = True
+        rewrites.disable_meta_optimizer = not wants_rewrites
+        if wants_rewrites:
+            rewrites.arithmetic_optimization = rewrites.OFF
+        if tuning.amp_rewrite:
+            rewrites.auto_mixed_precision_onednn_bfloat16 = rewrites.ON
         return config
 
     config.inter_op_parallelism_threads = max(2, tuning.threads)
@@ -38,18 +44,27 @@ def run_config(config: tf.ConfigProto, seed: int, rank: int, scratch_dir: Path) 
 
     Given the real one, it would resume from whatever the `checkpoint` file names, unverified.
     """
+    return _alone(
+        model_dir=str(scratch_dir),
+        tf_random_seed=seed + rank,
+        session_config=config,
+        save_checkpoints_steps=None,
+        save_checkpoints_secs=None,
+        save_summary_steps=None,
+        log_step_count_steps=None,
+    )
+
+
+def for_users_code(output_dir: Path) -> Any:
+    """The `config` argument of a plain `model_fn` or `input_fn`."""
+    return _alone(model_dir=str(output_dir))
+
+
+def _alone(**settings: Any) -> Any:
     # RunConfig would take SageMaker's TF_CONFIG for a parameter-server cluster.
     tf_config = os.environ.pop("TF_CONFIG", None)
     try:
-        return estimator.RunConfig(
-            model_dir=str(scratch_dir),
-            tf_random_seed=seed + rank,
-            session_config=config,
-            save_checkpoints_steps=None,
-            save_checkpoints_secs=None,
-            save_summary_steps=None,
-            log_step_count_steps=None,
-        )
+        return estimator.RunConfig(**settings)
     finally:
         if tf_config is not None:
             os.environ["TF_CONFIG"] = tf_config

@@ -35,9 +35,9 @@ def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> 
     cluster = _join(request)
     hardware = _prepare_hardware(request, cluster)
     flops = (job.train_flops_per_example or 0) * (request.train.batch_size if request.train else 0)
-    chosen = tuning.choose(options, hardware, flops)
+    chosen = tuning.choose(options, hardware, flops, job)
     gpu_id = cluster.launch.local_rank if cluster.size > 1 else options.gpu_id
-    config = run_config.session_config(chosen, gpu_id, hardware.gpus)
+    config = run_config.session_config(chosen, gpu_id, hardware.gpus, job.wants_rewrites)
     reporter = Reporter(job.log_style, options, log_backends)
 
     with cluster.connected(config), contextlib.closing(reporter), _explaining_memory():
@@ -115,7 +115,7 @@ def _prepare_hardware(request: Request, cluster: Cluster) -> tuning.Hardware:
 
 def _settings(request: Request, cluster: Cluster, chosen: tuning.Tuning) -> dict[str, Any]:
     settings = {"ranks": cluster.size, **request.job.facts}
-    if request.train:
+    if request.train and request.train.batch_size:
         micro_batches = request.options.num_accumulation_steps * cluster.size
         settings["global_batch"] = request.train.batch_size * micro_batches
     log.info("%s.", ", ".join(f"{key.replace('_', ' ')} {v}" for key, v in settings.items()))

@@ -102,8 +102,8 @@ class Origin:
         if checkpoint := loading.newest_intact(self.store, self._options.output_flag)[0]:
             self.checkpoint, self.resuming = checkpoint, True
 
-    def scaffold(self) -> tf.train.Scaffold:
-        """Loads the variables of the default graph."""
+    def scaffold(self, own: tf.train.Scaffold) -> tf.train.Scaffold:
+        """Loads the variables of the default graph. `own` is that of the model's spec."""
         loaded: restoring.Loaded = []
         if self.checkpoint and self.resuming:
             loaded = restoring.for_resume(self.checkpoint, self._flag)
@@ -117,7 +117,7 @@ class Origin:
             for variable in tf.trainable_variables():
                 suffix = ", *INIT_FROM_CKPT*" if variable.op.name in names else ""
                 log.info("  name = %s, shape = %s%s", variable.name, variable.shape, suffix)
-        return restoring.scaffold(self.checkpoint, loaded)
+        return restoring.scaffold(self.checkpoint, loaded, own, self.resuming)
 
     def _otherwise_named(self) -> Checkpoint | None:
         """A checkpoint in the output directory that is not `model.ckpt-N`, such as `new.ckpt`."""

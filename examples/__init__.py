@@ -1,0 +1,1 @@
+"""Models that users might write, for `harness.train`."""

@@ -1,0 +1,37 @@
+"""A user's `input_fn`, which makes batches in the graph and so has no records to read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from harness.data.schema import Schema
+from harness.data.streams import Batches, Position, Share
+
+
+@dataclass(frozen=True)
+class InputFn:
+    """It is its own `Source`, an empty one."""
+
+    flag: str
+    # Given a `tf.distribute.InputContext` or None, it returns what the `input_fn` does.
+    call: Callable[[Any], Any]
+    # Whether the code gives each rank its own data.
+    knows_rank: bool
+    # Whether a resumed run skips the batches that were trained on.
+    replays: bool
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(())
+
+    @property
+    def fingerprint(self) -> str:
+        return self.flag
+
+    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        yield from ()
+
+    def evaluation_batches(
+        self, batch_size: int, max_batches: int, share: Share, stride: int = 1
+    ) -> Batches:
+        yield from ()

@@ -1,0 +1,120 @@
+"""Feeds the graph from a user's `input_fn`."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from harness.cluster.base import Cluster
+from harness.compat import Tensor, tf, timestamp
+from harness.data.input_fn import InputFn
+from harness.data.pipeline import Feed
+from harness.data.streams import Position
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+FEATURES, LABELS = "features", "labels"
+
+
+def first_batch(returned: Any, flag: str) -> dict[str, Any]:
+    if _is_dataset(returned):
+        returned = tf.data.make_initializable_iterator(returned).get_next()
+    return _named(returned, flag)
+
+
+def training_feed(source: InputFn, cluster: Cluster, seed: int, step: int) -> Feed:
+    """Unless the code asks for its rank, all ranks make one stream and take its batches in turn."""
+    # Without replay, another seed avoids the order that the run has already seen.
+    common = seed if source.replays else seed + step
+    context = tf.distribute.InputContext(cluster.size, cluster.rank, cluster.size)
+    with _seeded(common + cluster.rank * source.knows_rank), tf.device("/cpu:0"):
+        returned, asked = source.call(context), timestamp()
+        is_dealt = cluster.size > 1 and not source.knows_rank
+        if not _is_dataset(returned):
+            if is_dealt or source.replays:
+                raise InputError(
+                    f"{source.flag} returns tensors, whose batches can be neither dealt out to the "
+                    "ranks nor replayed. Return the tf.data.Dataset itself, or take input_context "
+                    "and give each rank its own data."
+                )
+            return _feed(returned, source.flag, asked, tf.no_op(), seed)
+        if is_dealt:
+            log.info("The ranks take turns at one stream. If input is slow, use input_context.")
+            returned = returned.shard(cluster.size, cluster.rank)
+        iterator = tf.data.make_initializable_iterator(returned.skip(step * source.replays))
+        with tf.control_dependencies([asked]):
+            offered = iterator.get_next_as_optional()
+        # One rank that ended alone would leave the others waiting for its gradients.
+        ended = cluster.average(tf.cast(~offered.has_value(), tf.float32), "input_ended") > 0
+        counter = _counter()
+        with tf.control_dependencies([counter.assign(tf.cast(ended, tf.int64))]):
+            gate = counter.count_up_to(1)
+        with tf.control_dependencies([gate]):
+            batch = offered.get_value()
+        return _feed(batch, source.flag, asked, iterator.initializer, seed)
+
+
+def evaluation_feed(source: InputFn, max_batches: int, may_repeat: bool) -> Feed:
+    """Every rank reads all of it, since the user's metrics need not be sums."""
+    with tf.device("/cpu:0"):
+        returned, asked, counter = source.call(None), timestamp(), _counter()
+        starts = [counter.initializer]
+        if _is_dataset(returned):
+            iterator = tf.data.make_initializable_iterator(returned)
+            ends = tf.not_equal(returned.cardinality(), tf.data.INFINITE_CARDINALITY)
+            endless = f"{source.flag} repeats without end. Limit it with --max_eval_steps."
+            starts += [iterator.initializer, tf.Assert(ends | bool(max_batches), [endless])]
+            with tf.control_dependencies([asked]):
+                returned = iterator.get_next()
+        elif may_repeat:
+            raise InputError(
+                f"--eval_every_steps: {source.flag} returns tensors, which cannot begin again. "
+                "Return the tf.data.Dataset itself, or drop the flag."
+            )
+        gate = counter.count_up_to(max_batches or 2**62)
+        return _feed(returned, source.flag, asked, tf.group(starts), 0, gate)
+
+
+def _feed(
+    batch: Any, flag: str, asked: Tensor, initializer: Tensor, seed: int, *gates: Tensor
+) -> Feed:
+    named = _named(batch, flag)
+    first = tf.nest.flatten(named[FEATURES])[0]
+    shape = first.bounding_shape() if isinstance(first, tf.RaggedTensor) else tf.shape(first)
+    with tf.control_dependencies(gates):
+        examples = tf.cast(tf.reduce_prod(shape[:1]), tf.int32)
+    with tf.control_dependencies([examples]):
+        waited = timestamp() - asked
+    with tf.control_dependencies([waited]):
+        named = tf.nest.map_structure(tf.identity, named, expand_composites=True)
+    position = tf.constant(Position(seed), tf.int64)
+    return Feed(named, examples, tf.constant(True), position, waited, initializer)
+
+
+def _named(batch: Any, flag: str) -> dict[str, Any]:
+    parts = list(batch) if isinstance(batch, list | tuple) else [batch, None]
+    if len(parts) != 2 or parts[0] is None or not tf.nest.flatten(parts[0]):
+        raise InputError(f"{flag} must give features, or (features, labels), or a Dataset of them.")
+    named = {key: x for key, x in zip((FEATURES, LABELS), parts, strict=True) if x is not None}
+    return dict(tf.nest.map_structure(lambda x: x if tf.is_tensor(x) else tf.constant(x), named))
+
+
+def _is_dataset(returned: Any) -> bool:
+    return hasattr(returned, "element_spec")
+
+
+def _counter() -> Any:
+    """Its `count_up_to` ends a loop the way an empty iterator does."""
+    local = [tf.GraphKeys.LOCAL_VARIABLES]
+    return tf.Variable(tf.constant(0, tf.int64), False, local, name="batches", use_resource=True)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    graph = tf.get_default_graph()
+    own, graph.seed = graph.seed, seed
+    try:
+        yield
+    finally:
+        graph.seed = own

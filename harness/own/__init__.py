@@ -1,0 +1,1 @@
+"""Users' own models, made into bundles that the runner takes."""

@@ -1,0 +1,39 @@
+"""The global absl flags that a user's module defines, which its model_fn may read."""
+
+import functools
+
+from absl import flags as absl_flags
+
+from harness.cli.flagset import Flags, FlagSet
+
+
+@functools.cache
+def note_those_of_libraries() -> frozenset[int]:
+    """Call it before the user's module is imported."""
+    return frozenset(id(absl_flags.FLAGS[name]) for name in absl_flags.FLAGS)
+
+
+def adopt(flags: FlagSet) -> None:
+    """One that has the name of a flag of ours follows that."""
+    for name, flag in _defined().items():
+        if name not in flags.values:
+            flags.values[name] = flag
+            flags.values.register_flag_by_module("Flags of the model's module", flag)
+
+
+def hand_over(flags: Flags) -> None:
+    """Gives each pair of one name the same value: the one given, or else the module's default."""
+    for name, theirs in _defined().items():
+        ours = flags[name] if name in flags else theirs
+        if ours is theirs or name == "model":
+            continue
+        if ours.present or theirs.value is None:
+            theirs.value = ours.value
+        elif type(theirs.value) is type(ours.value) or ours.value is None:
+            ours.value = theirs.value
+    absl_flags.FLAGS.mark_as_parsed()
+
+
+def _defined() -> dict[str, absl_flags.Flag]:  # type: ignore[type-arg]
+    known, everyones = note_those_of_libraries(), absl_flags.FLAGS
+    return {name: everyones[name] for name in everyones if id(everyones[name]) not in known}
