@@ -18,6 +18,7 @@ PROGRAMS = {
     "ssd": "Train, evaluate and time SSD from a pipeline.config",
     "mask_rcnn": "Train and evaluate Mask R-CNN",
     "train": "Train your own model: a bundle, or a plain model_fn",
+    "legacy": "Run an unmodified TF1 script, or --check what in it would not work",
     "weights": "Import, export, strip, show and compare checkpoints",
     "freeze": "Export a checkpoint as a GraphDef, SavedModel, ONNX or TFLite file",
     "predict": "Run such an export on images or text",
