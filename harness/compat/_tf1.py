@@ -1,7 +1,6 @@
 """Turns this process's TensorFlow into the one that an old script was written for."""
 
 import importlib
-import logging
 import re
 import sys
 import types
@@ -46,8 +45,6 @@ def restore_estimator() -> None:
     tensorflow.estimator = apis[2]
     _publish(apis[2], "tensorflow.estimator")
     sys.modules["tensorflow_estimator"].estimator = apis[1]  # type: ignore[attr-defined]
-    # The script decides what is logged.
-    tf.get_logger().setLevel(logging.NOTSET)
 
 
 def become_tf1() -> None:

@@ -25,7 +25,9 @@ from harness.legacy.options import Options
 def define_flags(flags: FlagSet) -> None:
     flags.switch("tf2", False, "Keep TF2's API and behaviour, and only bring back tf.estimator.")
     flags.text("throughput_log", None, "Log each Estimator's training speed to this DLLogger file.")
-    flags.integer("throughput_every_steps", 100, "Steps between the records of that log.")
+    flags.integer(
+        "throughput_every_steps", Options.throughput_every_steps, "Steps between its records."
+    )
     flags.switch(
         "checkpoint_on_sigterm", False, "When a signal stops training, save a checkpoint first."
     )

@@ -36,7 +36,9 @@ class _Loader(SourceFileLoader):
         )
         # What comes before it imports the files that this one depends on.
         exec(compile(ast.Module(statements[:count], []), self.path, "exec"), namespace)
-        content = eval(compile(ast.Expression(serialized), self.path, "eval"), namespace)
+        # The oldest generators wrote it as _b("text").
+        (literal,) = (node for node in ast.walk(serialized) if isinstance(node, ast.Constant))
+        content = literal.value.encode("latin1") if isinstance(literal.value, str) else literal.value
         pool: Any = descriptor_pool.Default()  # type: ignore[no-untyped-call]
         namespace["DESCRIPTOR"] = file = pool.AddSerializedFile(content)
         builder.BuildMessageAndEnumDescriptors(file, namespace)

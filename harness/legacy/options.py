@@ -9,10 +9,10 @@ _VARIABLE = "HARNESS_LEGACY_OPTIONS"
 
 @dataclass(frozen=True)
 class Options:
-    tf2: bool
-    throughput_log: str | None
-    throughput_every_steps: int
-    checkpoint_on_sigterm: bool
+    tf2: bool = False
+    throughput_log: str | None = None
+    throughput_every_steps: int = 100
+    checkpoint_on_sigterm: bool = False
 
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self))}

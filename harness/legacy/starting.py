@@ -3,7 +3,6 @@
 So `__main__`, `sys.argv`, `sys.path`, tracebacks, signals and the exit code are Python's own.
 """
 
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from harness.errors import InputError
+from harness.legacy import old_keras
 from harness.legacy.options import Options
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -28,7 +28,7 @@ def start(command: Sequence[str], options: Options) -> NoReturn:
         # Warnings from TensorFlow's C++, such as on running out of memory, stay visible.
         "TF_CPP_MIN_LOG_LEVEL": "1",
         **os.environ,
-        **_keras_environment(),
+        **old_keras.environment(),
         **options.as_environment(),
         "HARNESS_LEGACY_PREFIX": sys.prefix,
         "PYTHONPATH": path,
@@ -53,24 +53,6 @@ def _require_target(command: Sequence[str]) -> None:
             f"-m {command[1]}: there is no module {package!r}. Install it, or add the directory "
             "that holds it to PYTHONPATH."
         )
-
-
-def _keras_environment() -> dict[str, str]:
-    """Estimator and `tf.layers` are built on Keras 2."""
-    if importlib.util.find_spec("tf_keras"):
-        return {"TF_USE_LEGACY_KERAS": "1"}
-    if not _version("keras").startswith("2."):
-        release = _version("tensorflow").rpartition(".")[0]
-        raise InputError(
-            "old scripts need Keras 2, which the 'legacy' extra brings. To add it without changing "
-            f"TensorFlow, run: pip install tf-slim 'tf-keras{release and f'=={release}.*'}'"
-        )
-    return {}
-
-
-def _version(package: str) -> str:
-    distributions = importlib.metadata.packages_distributions().get(package)
-    return importlib.metadata.version(distributions[0]) if distributions else ""
 
 
 def _interpreter_options() -> list[str]:

@@ -15,7 +15,7 @@ def _start() -> None:
             importlib.import_module("harness")
         finally:
             del sys.path[0]
-        importlib.import_module("harness.legacy.activation").activate()
+        importlib.import_module("harness.legacy.activation").activate_for_script()
 
 
 if __name__ == "sitecustomize":
