@@ -24,7 +24,7 @@ def activate_for_script() -> None:
 
 
 @functools.cache
-def use_tf1() -> None:
+def activate() -> None:
     """Gives this process, for good, what `harness.legacy` gives a script. It imports TensorFlow.
 
     Call it before anything else does, because TensorFlow chooses its Keras when it is imported.
