@@ -1,6 +1,8 @@
 """Runs old scripts under `harness.legacy`."""
 
+import json
 import os
+import re
 import sys
 import textwrap
 
@@ -23,3 +25,8 @@ def write(path, source):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(source).lstrip("\n"))
     return path
+
+
+def printed(result, label):
+    """The JSON values that a script printed after this word."""
+    return list(map(json.loads, re.findall(rf"\b{label} (.*)", result.output)))
