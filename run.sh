@@ -5,11 +5,11 @@
 # ./run.sh lint               set up, then run ruff and mypy
 #
 # PYTHON picks the interpreter, VENV the environment's directory (.venv), EXTRAS what to
-# install (dev,onnx,tflite,wandb,platform-tests), and TENSORFLOW a requirement such as 'tensorflow==2.15.*'.
+# install (dev,legacy,onnx,tflite,wandb,platform-tests), and TENSORFLOW a requirement such as 'tensorflow==2.15.*'.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 venv=${VENV:-.venv}
-extras=${EXTRAS:-dev,onnx,tflite,wandb,platform-tests}
+extras=${EXTRAS:-dev,legacy,onnx,tflite,wandb,platform-tests}
 
 fail() {
   echo "error: $*" >&2

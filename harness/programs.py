@@ -15,6 +15,7 @@ PROGRAMS = {
     "convnet": "Train small convolutional networks on MNIST and CIFAR-10",
     "ssd": "Train, evaluate and time SSD from a pipeline.config",
     "mask_rcnn": "Train and evaluate Mask R-CNN",
+    "legacy": "Run an unmodified TF1 script, or --check what in it would not work",
     "weights": "Import, export, strip, show and compare checkpoints",
     "freeze": "Export a checkpoint as a GraphDef, SavedModel, ONNX or TFLite file",
     "predict": "Run such an export on images or text",

@@ -21,6 +21,7 @@ def imports_of(*arguments):
 
 def test_the_list_of_programs_is_complete():
     runnable = {p.stem for p in ROOT.glob("harness/*.py") if '== "__main__"' in p.read_text()}
+    runnable |= {path.parent.name for path in ROOT.glob("harness/*/__main__.py")}
     assert runnable - {"__main__"} == PROGRAMS.keys()
     python("harness").ok().says(*(f"harness.{name}" for name in PROGRAMS))
 
