@@ -114,7 +114,7 @@ def _import_tensorflow(as_tf1: bool) -> None:
     if as_tf1:
         from harness.legacy import activation
 
-        activation.use_tf1()
+        activation.activate()
     from harness.compat import _tf1
 
     _tf1.restore_estimator()

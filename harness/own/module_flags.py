@@ -24,8 +24,7 @@ def adopt(flags: FlagSet) -> None:
 def hand_over(flags: Flags) -> None:
     """Gives each pair of one name the same value: the one given, or else the module's default."""
     for name, theirs in _defined().items():
-        ours = flags[name] if name in flags else theirs
-        if ours is theirs or name == "model":
+        if name == "model" or name not in flags or (ours := flags[name]) is theirs:
             continue
         if ours.present or theirs.value is None:
             theirs.value = ours.value
