@@ -226,8 +226,6 @@ class Model:
     # What `harness.freeze` is to build from a checkpoint, or None if it is not of this model.
     # Given no checkpoint, the model that old exporters froze with random weights answers.
     recognise: Callable[[Found | None, Flags], Description | None] = lambda found, flags: None
-    # For `harness.train`: adds the model's flags to the shared ones.
-    define_flags: Callable[[FlagSet], None] = lambda flags: None
     define_export_flags: Callable[[FlagSet], None] = lambda flags: None
     # Converts published weights, or returns None if they are not of this model.
     convert: Callable[[Published], Imported | None] | None = None
@@ -236,6 +234,8 @@ class Model:
     # For `harness.benchmark`: sets the flags that `plan` needs to train with no data of the user's.
     # It may write files in the directory.
     stand_in: Callable[[Flags, Path], None] = lambda flags, directory: None
+    # For `harness.train`: adds the model's flags to the shared ones.
+    define_flags: Callable[[FlagSet], None] = lambda flags: None
 
 
 def find_model(name: str) -> Model:
