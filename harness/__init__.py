@@ -1,6 +1,7 @@
 """Runs TF1 Estimator jobs on today's TensorFlow.
 
-The programs and the names in `__all__` are public (docs/api.md). Every submodule is private.
+The programs and the names in `__all__` are public (docs/api.md), as is `harness.modeling`. Every
+other submodule is private.
 """
 
 from harness.api import run

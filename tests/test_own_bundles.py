@@ -26,9 +26,9 @@ def test_the_example_is_short():
 def test_the_example_learns_and_exports_without_its_code(job, tmp_path):
     job.run(f"--export_dir={tmp_path / 'saved'}")
     assert job.out.results()["accuracy"] > 0.98
-    assert job.out.column("step") == list(range(100, 601, 100))
+    assert job.out.column("step") == [1, *range(100, 601, 100)]
     assert list(tmp_path.glob("saved/*/saved_model.pb"))
-    calibration = ("--quantize=int8", f"--calibration_data={job.data / 'train.npz'}")
+    calibration = ("--quantize", f"--calibration_files={job.data / 'train.npz'}")
     for name, flags in {"float.pb": (), "int8.pb": calibration}.items():
         # From there, `examples` is not on the path.
         freeze(job.out, tmp_path / name, *flags, cwd=tmp_path).ok()

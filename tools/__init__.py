@@ -1,0 +1,1 @@
+"""Writes the files that are made from the code: python -m tools"""

@@ -1,0 +1,55 @@
+"""docs/flags.md"""
+
+import collections
+import html
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.cli import run_flags
+from harness.cli.flagset import FlagSet
+from harness.programs import PROGRAMS, TRAINING_PROGRAMS
+from tools.program_flags import flag_sets
+
+PATH = Path(__file__).parents[1] / "docs/flags.md"
+_INTRODUCTION = """# Flags
+
+`python -m tools` writes this page from the code. Every program also takes `--flagfile` and `--help`;
+[Training](training.md#command-lines-and-flagfiles) has the syntax. A switch `--x` is turned off by `--nox`.
+"""
+
+
+class _Row(NamedTuple):
+    names: str
+    default: str
+    meaning: str
+
+
+def text() -> str:
+    run_flags.define(common := FlagSet())
+    shared = list(_rows(common))
+    sections = [_INTRODUCTION, _section("Every training program", "", shared)]
+    for program, flag_set in flag_sets().items():
+        trains = program in TRAINING_PROGRAMS
+        rows = [row for row in _rows(flag_set) if not (trains and row in shared)]
+        note = " It has the shared flags too; one that is repeated here differs." * trains
+        if rows:
+            sections.append(_section(f"harness.{program}", f"{PROGRAMS[program]}.{note}\n\n", rows))
+    return "\n".join(sections)
+
+
+def _rows(flag_set: FlagSet) -> Iterator[_Row]:
+    """Flags that are described alike share a row, as those do that are accepted and ignored."""
+    values, names = flag_set.values, collections.defaultdict(list)
+    for members in values.flags_by_module_dict().values():
+        for flag in members:
+            default = "" if flag.default in (None, "") else f"`{flag.default}`"
+            names[default, flag.help] += [f"`--{x}`" for x in values if values[x] is flag]
+    for (default, meaning), alike in names.items():
+        yield _Row(", ".join(alike), default, html.escape(meaning, quote=False))
+
+
+def _section(title: str, introduction: str, rows: Iterable[_Row]) -> str:
+    cells = ([cell.replace("|", r"\|") for cell in row] for row in rows)
+    table = "".join(f"| {' | '.join(row)} |\n" for row in cells)
+    return f"## {title}\n\n{introduction}| Flag | Default | Meaning |\n|---|---|---|\n{table}"
