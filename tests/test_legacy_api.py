@@ -24,7 +24,10 @@ def test_the_tour_gives_what_it_gave_on_tensorflow_1(tmp_path):
     found = json.loads(path.read_text())
     failures = [value for value in found.values() if isinstance(value, str)]
     assert not failures, "\n".join(failures)
-    assert leaves(found) == pytest.approx(leaves(ON_TF1), rel=1e-5, abs=1e-6)
+    assert leaves(found) == {
+        key: pytest.approx(value, rel=1e-5, abs=1e-6) if isinstance(value, float) else value
+        for key, value in leaves(ON_TF1).items()
+    }
 
 
 def test_every_offered_name_resolves_and_others_say_what_to_use(tmp_path):

@@ -21,6 +21,8 @@ from harness.legacy import starting
 from harness.legacy.check import report
 from harness.legacy.options import Options
 
+_LOG_START = b"DLLL "
+
 
 def define_flags(flags: FlagSet) -> None:
     flags.switch("tf2", False, "Keep TF2's API and behaviour, and only bring back tf.estimator.")
@@ -50,15 +52,20 @@ def main(flags: Flags, command: Sequence[str]) -> None:
 def _writable(name: str) -> str:
     """The absolute path, because the script may change directory."""
     path = Path(name).absolute()
-    if "://" in name or os.path.isdir(path):
+    if "://" in name or (os.path.exists(path) and not os.path.isfile(path)):
         raise InputError(
             f"--throughput_log={name} is not a local file. Give one, such as log.json."
         )
     files.make_directory(path.parent, "--throughput_log")
     try:
-        path.open("ab").close()
+        with path.open("ab+") as file:
+            file.seek(0)
+            start = file.read(len(_LOG_START))
     except OSError as error:
         raise InputError(f"--throughput_log={name}: {error.strerror}. Give another.") from None
+    # Where its value was forgotten, the flag has taken the script's name.
+    if not _LOG_START.startswith(start):
+        raise InputError(f"--throughput_log={name} is not a DLLogger file. Give a new file's name.")
     return str(path)
 
 

@@ -5,9 +5,9 @@ import importlib
 import logging
 import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
-from harness.legacy import importing, old_keras, old_protos, old_python
+from harness.legacy import advice, importing, old_keras, old_protos, old_python
 from harness.legacy.options import Options
 
 
@@ -27,7 +27,7 @@ def activate_for_script() -> None:
 def activate() -> None:
     """Gives this process, for good, what `harness.legacy` gives a script. It imports TensorFlow.
 
-    Call it before anything else does, because TensorFlow chooses its Keras when it is imported.
+    Call it before the old code is imported, and before any graph is built.
     """
     if "tensorflow.contrib" in sys.modules:  # This process runs under `harness.legacy`.
         return
@@ -65,10 +65,22 @@ def _bridge_tensorflow(options: Options) -> None:
     _tf1.restore_estimator()
     sys.meta_path.insert(0, importing.OldModules(with_contrib=not options.tf2))
     _yield_flag_names(tf.flags.FLAGS)
+    _explain_missing_estimators()
     hooks.add_to_estimators(options)
     if not options.tf2:
         tf.distribute.cluster_resolver.TPUClusterResolver = tpu.TPUClusterResolver
         _tf1.become_tf1()
+
+
+def _explain_missing_estimators() -> None:
+    for version in (1, 2):
+        api: Any = sys.modules[f"tensorflow.compat.v{version}.estimator"]
+        api.__getattr__ = _refuse_estimator
+
+
+def _refuse_estimator(name: str) -> NoReturn:
+    remedy = advice.NAMES.get(f"tensorflow.estimator.{name}", "")
+    raise AttributeError(f"tf.estimator.{name} is not available. {remedy}".strip())
 
 
 def _yield_flag_names(flags: Any) -> None:

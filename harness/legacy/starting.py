@@ -37,20 +37,35 @@ def start(command: Sequence[str], options: Options) -> NoReturn:
 
 
 def _require_target(command: Sequence[str]) -> None:
-    if command[0] != "-m":
-        script = Path(command[0])
-        if not os.path.exists(script / "__main__.py" if os.path.isdir(script) else script):
-            raise InputError(
-                f"{script} is not a script. Give the path of a .py file, or -m and a module's name."
-            )
-    elif len(command) < 2 or not all(
-        map(str.isidentifier, command[1].replace("-", "_").split("."))
-    ):
-        raise InputError("-m needs a module's name, such as -m package.train.")
-    # Looking for a submodule would run its package, before the bridges are there.
-    elif importlib.util.find_spec(package := command[1].partition(".")[0]) is None:
+    if command[0] == "-m":
+        _require_module(command[1] if command[1:] else "")
+    else:
+        _require_script(Path(command[0]))
+
+
+def _require_script(script: Path) -> None:
+    if re.fullmatch(r"python[\d.]*", script.name):
+        raise InputError(f"harness.legacy takes the place of Python. Leave out '{script}'.")
+    if script.suffix == ".ipynb":
+        raise InputError(f"{script} is a notebook. Run what 'jupyter nbconvert --to script' makes.")
+    if script.suffix == ".sh":
         raise InputError(
-            f"-m {command[1]}: there is no module {package!r}. Install it, or add the directory "
+            f"{script} is a shell script. Put '-m harness.legacy' after each 'python' in it."
+        )
+    if not os.path.exists(script / "__main__.py" if os.path.isdir(script) else script):
+        raise InputError(
+            f"{script} is not a script. Give the path of a .py file, or -m and a module's name."
+        )
+
+
+def _require_module(name: str) -> None:
+    parts = name.split(".")
+    if name.endswith(".py") or not all(part.replace("-", "_").isidentifier() for part in parts):
+        raise InputError("-m needs a module's name, such as -m package.train. A file needs no -m.")
+    # Looking for a submodule would run its package, before the bridges are there.
+    if importlib.util.find_spec(parts[0]) is None:
+        raise InputError(
+            f"-m {name}: there is no module {parts[0]!r}. Install it, or add the directory "
             "that holds it to PYTHONPATH."
         )
 

@@ -18,7 +18,7 @@ def accuracy(estimator):
 
 inputs = tf.keras.Input([2], name="x")
 model = tf.keras.Model(inputs, tf.keras.layers.Dense(1, "sigmoid", True, "zeros")(inputs))
-model.compile("adam", "binary_crossentropy", ["accuracy"])
+model.compile(tf.keras.optimizers.SGD(0.5), "binary_crossentropy", ["accuracy"])
 columns = [tf.feature_column.numeric_column("x", [2])]
 found = {
     "eager": tf.executing_eagerly(),
