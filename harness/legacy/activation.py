@@ -17,10 +17,11 @@ def activate_for_script() -> None:
     Until then the script can set variables, such as CUDA_VISIBLE_DEVICES, that libraries read once.
     """
     _bridge_python()
-    sys.meta_path[:0] = [
-        importing.FirstImport("numpy", _bridge_numpy),
-        importing.FirstImport("tensorflow", _load_tensorflow_for_script),
-    ]
+    sys.meta_path.insert(0, importing.FirstImport("tensorflow", _load_tensorflow_for_script))
+    if "numpy" in sys.modules:
+        _bridge_numpy()
+    else:
+        sys.meta_path.insert(0, importing.FirstImport("numpy", _bridge_numpy))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Trains a small model with a TF1 library that ships no tests: `on_libraries.py NAME DIRECTORY`."""
+"""Trains a small Estimator that is built with a TF1 library: `on_libraries.py NAME DIRECTORY`."""
 
 import sys
 
@@ -14,6 +14,20 @@ columns = [tf.feature_column.numeric_column("x", [4])]
 
 def batches(features, labels):
     return lambda: tf.data.Dataset.from_tensor_slices((features, labels)).batch(16).repeat()
+
+
+def albert():
+    from albert import classifier_utils, modeling
+
+    sizes = {"embedding_size": 8, "hidden_size": 16, "intermediate_size": 32}
+    config = modeling.AlbertConfig(2, num_hidden_layers=2, num_attention_heads=2, **sizes)
+    model_fn = classifier_utils.model_fn_builder(config, 2, None, 0.01, 100, 10, False, False, "")
+    ids = np.concatenate([x > 0, y], 1).astype(np.int32)
+    features = {"input_ids": ids[:, ::-1], "label_ids": ids[:, -1]}
+    features.update(input_mask=np.ones_like(ids), segment_ids=np.zeros_like(ids))
+    run_config = tf.contrib.tpu.RunConfig(model_dir=directory)
+    model = tf.contrib.tpu.TPUEstimator(model_fn, config=run_config, use_tpu=False)
+    return model, lambda params: batches(features, y)(), "eval_accuracy"
 
 
 def ranking():
