@@ -1,81 +1,68 @@
-"""BERT-Base pretraining (batch 8, length 128, float32), in alternation with Google's original.
+"""BERT-Base pretraining in float32: against its peers, and against a bare session loop."""
 
-python -m benchmarks.bert_speed [--rounds=3] [--original_python=PYTHON]
-"""
+from benchmarks import bench, contest, turns
+from benchmarks import pretraining_jobs as jobs
+from benchmarks.bench import HARNESS, HERE, PEAK, Bench
+from benchmarks.figures import Figure, ratios
 
-import argparse
-import random
-import statistics
-import sys
-import tempfile
-from pathlib import Path
-
-from benchmarks import common
-from harness.models.bert.config import BertConfig
-from harness.models.bert.pretrain import training_flops
-
-BATCH, LENGTH, PREDICTIONS = 8, 128, 20
-WARM_UP_STEPS, TIMED_STEPS = 2, 5
-# name: (range of real tokens in a sequence, target ratio)
-CASES = {"full-length": ((128, 128), 1.5), "half-padded": ((32, 96), 2.5)}
+ORIGINAL, TORCH = "Google's original", "PyTorch transformers"
+# At 8, the original alone needs most of a 16 GB machine.
+_LONG_BATCH = 4
 
 
-def measure(data: Path, original_python: Path | None) -> tuple[float, float]:
-    """Sequences a second in the median timed step, and peak memory in MB."""
-    with tempfile.TemporaryDirectory() as output_dir:
-        flags = [
-            f"--bert_config_file={common.BASE_CONFIG}",
-            f"--input_file={data}",
-            f"--output_dir={output_dir}",
-            "--do_train",
-            f"--train_batch_size={BATCH}",
-            f"--num_train_steps={WARM_UP_STEPS + TIMED_STEPS}",
-            "--num_warmup_steps=2",
-        ]
-        if original_python:
-            script = Path(__file__).with_name("original_bert.py")
-            output, memory = common.run([original_python, script, "run_pretraining", *flags])
-            rates = [BATCH / step for step in common.step_seconds(output)]
-        else:
-            # A run of real length turns XLA on by itself.
-            _, memory = common.run([*common.PRETRAIN, *flags, "--force_xla", "--seed=1"])
-            rates = [r["data"]["throughput_train"] for r in common.logged_steps(Path(output_dir))]
-    return statistics.median(rates[WARM_UP_STEPS:]), memory
+def full_length(setup: Bench) -> list[Figure]:
+    """BERT-Base pretraining: batch 8, 128 real tokens, float32"""
+    flags, run = jobs.flags(setup, jobs.random_records(setup)), setup.directory()
+    torch = [HERE / "torch_bert.py", "pretrain", setup.bert_file, str(jobs.BATCH)]
+    commands = {
+        ORIGINAL: setup.google("run_pretraining", *flags),
+        HARNESS: jobs.ours(run, *flags),
+        PEAK: bench.PEAK_COMMAND,
+        TORCH: [setup.torch_python, *torch],
+    }
+    with contest.entered(commands) as contestants:
+        rates = bench.race(contestants, jobs.BATCH, setup.rounds(5), {HARNESS: (2, 1)})
+        memory = _memory(contestants)
+        contestants[HARNESS].finish()
+    speeds = bench.rate_figures(rates, "sequences", {ORIGINAL: 1.7, TORCH: 1.5})
+    return [*speeds, *bench.peak_figures(rates, run, 85), *memory]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--original_python", type=Path)
-    arguments = parser.parse_args()
-    original_python = arguments.original_python or common.original_environment()
-    config = BertConfig.read(str(common.BASE_CONFIG))
-    gigaflops = training_flops(config, LENGTH, PREDICTIONS) / 1e9
-
-    def one_round(number: int) -> dict[str, float]:
-        peak = float(common.run([sys.executable, "-m", "benchmarks.matmul_peak"])[0])
-        found = {"matrix-multiply peak, GFLOP/s": peak}
-        for case, ((fewest, most), target) in CASES.items():
-            data = Path(scratch) / case
-            lengths = random.Random(0).choices(range(fewest, most + 1), k=512)
-            data.write_bytes(common.records(lengths, LENGTH, PREDICTIONS, config.vocab_size))
-            order = (None, original_python) if number % 2 else (original_python, None)
-            results = {python: measure(data, python) for python in order}
-            (rate, memory), (their_rate, their_memory) = results[None], results[original_python]
-            found[f"{case}: original, sequences/s"] = their_rate
-            found[f"{case}: harness, sequences/s"] = rate
-            found[f"{case}: speed ratio (target {target})"] = rate / their_rate
-            found[f"{case}: original, peak GB"] = their_memory / 1000
-            found[f"{case}: harness, peak GB"] = memory / 1000
-            found[f"{case}: memory ratio (target at most 1)"] = memory / their_memory
-            if fewest == LENGTH:
-                share = rate * gigaflops / peak
-                found[f"{case}: share of peak, at {gigaflops:.0f} GFLOP a sequence"] = share
-        return found
-
-    with tempfile.TemporaryDirectory() as scratch:
-        common.report_rounds(one_round, arguments.rounds)
+def half_padded(setup: Bench) -> list[Figure]:
+    """BERT-Base pretraining: batch 4, length 512 with 128 to 384 real tokens, float32"""
+    records = jobs.random_records(setup, 512, jobs.half_padded(512))
+    flags = jobs.flags(setup, records, 512, _LONG_BATCH)
+    commands = {
+        ORIGINAL: setup.google("run_pretraining", *flags),
+        HARNESS: jobs.ours(setup.directory(), *flags),
+    }
+    with contest.entered(commands) as contestants:
+        # Our steps differ in shape and length, and each new shape is compiled.
+        rates = bench.race(contestants, _LONG_BATCH, setup.rounds(), {HARNESS: (6, 3)})
+        return [*bench.rate_figures(rates, "sequences", {ORIGINAL: 3}), *_memory(contestants)]
 
 
-if __name__ == "__main__":
-    main()
+def overhead(setup: Bench) -> list[Figure]:
+    """The cost of hooks, logs and checks: one BERT-Base session, with and without them"""
+    flags = jobs.flags(setup, jobs.random_records(setup))
+    with contest.Contestant(jobs.ours(setup.directory(), *flags)) as job:
+
+        def step(order: str) -> float:
+            return job.steps(1, order)[0]
+
+        kinds = {"whole": lambda: step(turns.STEP), "bare": lambda: step(turns.BARE_STEP)}
+        contest.alternate(kinds, 1)  # The session prepares each set of fetches once.
+        seconds = contest.alternate(kinds, setup.rounds(9))
+    costs = [ratio - 100 for ratio in ratios(seconds["whole"], seconds["bare"], 100)]
+    return [
+        Figure("A step of the harness, s", seconds["whole"], digits=3),
+        Figure("A bare session.run of its train op, s", seconds["bare"], digits=3),
+        Figure("Cost of the harness, %", costs, under=2, digits=1),
+    ]
+
+
+def _memory(contestants: dict[str, contest.Contestant]) -> list[Figure]:
+    return [
+        Figure(f"{name}, peak GB", [contestants[name].peak_gigabytes()], digits=1)
+        for name in (HARNESS, ORIGINAL)
+    ]

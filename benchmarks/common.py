@@ -21,6 +21,7 @@ from harness.data import example, tfrecord
 from harness.training import host
 
 BASE_CONFIG = Path(__file__).parents[1] / "flags/bert_base.json"
+TINY_CONFIG = BASE_CONFIG.with_name("bert_tiny.json")
 PRETRAIN = [sys.executable, "-m", "harness.bert_pretrain"]
 RESNET = [sys.executable, "-m", "harness.resnet"]
 
@@ -29,6 +30,14 @@ SMALL_LENGTH, SMALL_PREDICTIONS, SMALL_VOCABULARY = 32, 5, 200
 CACHE = Path.home() / ".cache/harness"
 _ORIGINAL_PACKAGES = ("tensorflow==1.15.5", "bert-tensorflow==1.0.1", "protobuf<3.21")
 _TORCH_PACKAGES = ("torch==2.13.0", "transformers")
+
+
+class Failure(SystemExit):
+    """A timed program failed. Uncaught, it ends the benchmark with its message."""
+
+    @classmethod
+    def of(cls, command: Sequence[str | Path], output: str) -> "Failure":
+        return cls(f"{' '.join(map(str, command))} failed:\n{output[-3000:]}")
 
 
 def records(lengths: Sequence[int], length: int, predictions: int, vocabulary: int) -> bytes:
@@ -94,16 +103,19 @@ def run(command: Sequence[str | Path]) -> tuple[str, float]:
         output.seek(0)
         text = output.read()
     if process.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{text[-3000:]}")
+        raise Failure.of(command, text)
     return text, usage.ru_maxrss * 1024 / 1e6
 
 
-def logged_steps(directory: Path) -> list[dict[str, Any]]:
-    """The complete training records so far in a run's DLLogger file."""
+def logged(directory: Path) -> list[dict[str, Any]]:
+    """The complete records so far in a run's DLLogger file."""
     path = directory / "dllog.json"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    found = [json.loads(line.removeprefix("DLLL ")) for line in lines]
-    return [record for record in found if record.get("step") and "total_loss" in record["data"]]
+    return [json.loads(line.removeprefix("DLLL ")) for line in lines]
+
+
+def logged_steps(directory: Path) -> list[dict[str, Any]]:
+    return [r for r in logged(directory) if r.get("step") and "total_loss" in r["data"]]
 
 
 def original_environment() -> Path:
@@ -114,10 +126,10 @@ def original_environment() -> Path:
         conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
         if conda is None:
             packages = " ".join(_ORIGINAL_PACKAGES)
-            sys.exit(f"Install micromamba, or give --original_python: Python 3.7 with {packages}")
+            raise Failure(f"Install micromamba, or give --original_python: 3.7 with {packages}")
         create = [conda, "create", "-y", "-q", "-p", str(prefix), "-c", "conda-forge"]
-        subprocess.run([*create, "python=3.7", "pip"], check=True)
-    subprocess.run([python, "-m", "pip", "install", "-q", *_ORIGINAL_PACKAGES], check=True)
+        run([*create, "python=3.7", "pip"])
+    run([python, "-m", "pip", "install", *_ORIGINAL_PACKAGES])
     return python
 
 
@@ -125,14 +137,9 @@ def torch_environment() -> Path:
     """Installs PyTorch and `transformers` once, apart from TensorFlow."""
     python = CACHE / "pytorch/bin/python"
     if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-    subprocess.run([python, "-m", "pip", "install", "-q", *_TORCH_PACKAGES], check=True)
+        run([sys.executable, "-m", "venv", python.parents[1]])
+    run([python, "-m", "pip", "install", *_TORCH_PACKAGES])
     return python
-
-
-def step_seconds(output: str) -> list[float]:
-    """What a peer's script printed."""
-    return [float(x) for x in json.loads(re.findall("STEP_SECONDS (.*)", output)[0])]
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

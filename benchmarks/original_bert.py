@@ -1,34 +1,31 @@
-"""Times Google's program of the name given first. Runs on Python 3.7, with TensorFlow 1.15."""
-
-from __future__ import annotations
+"""Runs Google's program of the name given first, as a contestant. For TensorFlow 1.15."""
 
 import importlib
-import json
 import sys
-import time
 from typing import Any
 
 import tensorflow as tf
+import turns
 
 
-class StepTimer(tf.train.SessionRunHook):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
+class Pacer(tf.train.SessionRunHook):
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self._turns = turns.Turns()
 
     def before_run(self, context: Any) -> None:
-        self._began = time.perf_counter()
+        self._turns.next_order()
 
-    def after_run(self, context: Any, values: Any) -> None:
-        self.seconds.append(time.perf_counter() - self._began)
+
+def main(arguments: Any) -> None:
+    if name == "create_pretraining_data":  # Its whole work is one step.
+        turns.repeat(lambda: program.main(arguments))
+    else:
+        train = tf.contrib.tpu.TPUEstimator.train
+        tf.contrib.tpu.TPUEstimator.train = lambda self, **kw: train(self, hooks=[Pacer()], **kw)
+        program.main(arguments)
 
 
 if __name__ == "__main__":
-    timer, program = StepTimer(), importlib.import_module(f"bert.{sys.argv.pop(1)}")
-    train = tf.contrib.tpu.TPUEstimator.train
-    tf.contrib.tpu.TPUEstimator.train = lambda self, **kw: train(self, hooks=[timer], **kw)
-
-    def main(arguments: list[str]) -> None:
-        program.main(arguments)
-        print("STEP_SECONDS", json.dumps(timer.seconds), flush=True)
-
+    name = sys.argv.pop(1)
+    program = importlib.import_module(f"bert.{name}")
     tf.app.run(main)

@@ -4,12 +4,11 @@ The network is `tf.contrib.slim`'s, whose blocks have their stride in the last u
 in the 3x3 convolution of the first, as in NVIDIA's.
 """
 
-import json
 import sys
-import time
 from typing import Any
 
 import tensorflow as tf
+import turns
 
 
 def resnet50(images: Any) -> Any:
@@ -29,19 +28,14 @@ def resnet50(images: Any) -> Any:
 
 
 def main() -> None:
-    batch, steps = map(int, sys.argv[1:])
+    batch = int(sys.argv[1])
     images = tf.Variable(tf.random.normal([batch, 224, 224, 3]), trainable=False)
     tf.losses.sparse_softmax_cross_entropy(tf.range(batch), resnet50(images))
     with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
         train_op = tf.train.MomentumOptimizer(0.001, 0.9).minimize(tf.losses.get_total_loss())
-    seconds = []
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())
-        for _ in range(steps):
-            began = time.perf_counter()
-            session.run(train_op)
-            seconds.append(time.perf_counter() - began)
-    print("STEP_SECONDS", json.dumps(seconds))
+        turns.repeat(lambda: session.run(train_op))
 
 
 if __name__ == "__main__":

@@ -1,48 +1,78 @@
 """BERT in `transformers`, as a peer. Runs in the PyTorch environment.
 
-torch_bert.py time FOLDER MRPC_TRAIN_TSV STEPS
+torch_bert.py pretrain CONFIG BATCH                  as a contestant
+torch_bert.py classify CONFIG BATCH FOLDER MRPC_TSV  the same, with that folder's tokenizer
 torch_bert.py outputs FOLDER MRPC_TSV OUTPUT.npz
 """
 
-import json
 import random
 import sys
-import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
+import turns
 
-BATCH, LENGTH, COMPARED = 32, 128, 16
+LENGTH, PREDICTIONS, COMPARED = 128, 19, 16
+_NOT_PREDICTED = -100
 
 
-def time_steps(folder: str, rows: list[list[str]], steps: int) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
-    rng, seconds = random.Random(0), []
-    for _ in range(steps):
-        labels, _, _, first, second = map(list, zip(*rng.sample(rows, BATCH), strict=True))
-        batch = tokenizer(
-            first, second, padding=True, truncation=True, max_length=LENGTH, return_tensors="pt"
-        )
-        began = time.perf_counter()
-        model(**batch, labels=torch.tensor(list(map(int, labels)))).loss.backward()
+def _rows(table: str) -> list[list[str]]:
+    return [line.split("\t") for line in Path(table).read_text().split("\n")[1:] if line]
+
+
+def _train(model: Any, next_batch: Callable[[], dict[str, Any]]) -> None:
+    optimizer = torch.optim.AdamW(model.train().parameters(), 2e-5, fused=True)
+
+    def step() -> None:
+        model(**next_batch()).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - began)
-    print("STEP_SECONDS", json.dumps(seconds))
+
+    turns.repeat(step)
 
 
-def save_outputs(folder: str, rows: list[list[str]], path: str) -> None:
+def pretrain(config_file: str, batch: str) -> None:
+    config, size = transformers.BertConfig.from_json_file(config_file), int(batch)
+
+    def next_batch() -> dict[str, Any]:
+        ids = torch.randint(config.vocab_size, (size, LENGTH))
+        is_masked = torch.rand(size, LENGTH).argsort() < PREDICTIONS
+        return {
+            "input_ids": ids,
+            "labels": torch.where(is_masked, ids, _NOT_PREDICTED),
+            "next_sentence_label": torch.randint(2, (size,)),
+        }
+
+    _train(transformers.BertForPreTraining(config), next_batch)
+
+
+def classify(config_file: str, batch: str, folder: str, table: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    rng, rows = random.Random(0), _rows(table)
+
+    def next_batch() -> dict[str, Any]:
+        labels, _, _, first, second = map(list, zip(*rng.sample(rows, int(batch)), strict=True))
+        inputs = tokenizer(
+            first, second, padding=True, truncation=True, max_length=LENGTH, return_tensors="pt"
+        )
+        return {**inputs, "labels": torch.tensor(list(map(int, labels)))}
+
+    config = transformers.BertConfig.from_json_file(config_file)
+    _train(transformers.BertForSequenceClassification(config), next_batch)
+
+
+def save_outputs(folder: str, table: str, path: str) -> None:
     """Loads the class that the folder names, or the one with both pretraining heads."""
     kind = transformers.AutoConfig.from_pretrained(folder).architectures[0]
     kind = kind.replace("MaskedLM", "PreTraining")
     model, notes = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True)
     assert not any(notes.values()), notes
-    _, _, _, first, second = map(list, zip(*rows[:COMPARED], strict=True))
+    _, _, _, first, second = map(list, zip(*_rows(table)[:COMPARED], strict=True))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     batch = tokenizer(first, second, padding="max_length", max_length=LENGTH, return_tensors="pt")
     with torch.no_grad():
@@ -51,9 +81,9 @@ def save_outputs(folder: str, rows: list[list[str]], path: str) -> None:
 
 
 if __name__ == "__main__":
-    action, model_folder, table, last = sys.argv[1:]
-    pairs = [line.split("\t") for line in Path(table).read_text().split("\n")[1:] if line]
-    if action == "time":
-        time_steps(model_folder, pairs, int(last))
-    else:
-        save_outputs(model_folder, pairs, last)
+    actions: dict[str, Callable[..., None]] = {
+        "pretrain": pretrain,
+        "classify": classify,
+        "outputs": save_outputs,
+    }
+    actions[sys.argv[1]](*sys.argv[2:])

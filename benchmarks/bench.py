@@ -1,0 +1,131 @@
+"""What the sections share: sizes, data, the peers' interpreters and the contestants' commands."""
+
+import functools
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import common, contest, matmul_peak
+from benchmarks.figures import Figure, ratios
+from harness.checkpoints import hub
+from harness.models.bert.config import BertConfig
+
+HERE = Path(__file__).parent
+HARNESS, PEAK = "harness", "matrix-multiply peak"
+PEAK_COMMAND = [sys.executable, "-m", "benchmarks.matmul_peak"]
+MIN_ROUNDS = 3
+
+Command = list[str | Path]
+
+
+class Skipped(Exception):
+    """This machine or command line cannot run the section. The message says why."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    scratch: Path
+    # Tiny models and one round, to check that the sections run.
+    quick: bool
+    # None leaves the number to each section.
+    given_rounds: int | None
+    # What the flags of these names point to.
+    paths: Mapping[str, Path | None]
+
+    def rounds(self, usual: int = MIN_ROUNDS) -> int:
+        return self.given_rounds or (1 if self.quick else usual)
+
+    def data(self, flag: str) -> Path:
+        if path := self.paths[flag]:
+            return path
+        raise Skipped(f"it needs --{flag}")
+
+    def directory(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    @property
+    def bert_file(self) -> Path:
+        return common.TINY_CONFIG if self.quick else common.BASE_CONFIG
+
+    @property
+    def bert(self) -> BertConfig:
+        return BertConfig.read(str(self.bert_file))
+
+    @functools.cached_property
+    def vocabulary(self) -> Path:
+        return hub.locate("hf://google-bert/bert-base-uncased") / "vocab.txt"
+
+    @functools.cached_property
+    def original_python(self) -> Path:
+        return self.paths["original_python"] or common.original_environment()
+
+    @functools.cached_property
+    def torch_python(self) -> Path:
+        return self.paths["torch_python"] or common.torch_environment()
+
+    def google(self, program: str, *flags: str) -> Command:
+        script = HERE / "original_bert.py"
+        return [self.original_python, script, program, *flags, f"--output_dir={self.directory()}"]
+
+
+def ours(*words: str) -> Command:
+    return [sys.executable, "-m", "benchmarks.paced_harness", *words]
+
+
+def race(
+    contestants: Mapping[str, contest.Contestant],
+    examples: int,
+    rounds: int,
+    steps: Mapping[str, tuple[int, int]] | None = None,
+) -> dict[str, list[float]]:
+    """Examples a second, by round, in the round's median step. For `PEAK`, GFLOP/s.
+
+    `steps` gives the warm-up steps and those of a round, for those that do not take one of each.
+    """
+
+    def measure(name: str) -> Callable[[], float]:
+        contestant = contestants[name]
+        if name == PEAK:
+            return functools.partial(best_gigaflops, contestant)
+        warm_up, timed = (steps or {}).get(name, (1, 1))
+        contestant.steps(warm_up)
+        return lambda: examples / statistics.median(contestant.steps(timed))
+
+    return contest.alternate({name: measure(name) for name in contestants}, rounds)
+
+
+def best_gigaflops(peak: contest.Contestant) -> float:
+    return matmul_peak.best_rate(peak.steps(len(matmul_peak.FLOPS)))
+
+
+def rate_figures(
+    rates: Mapping[str, Sequence[float]], unit: str, targets: Mapping[str, float | None]
+) -> list[Figure]:
+    """Each program's rate, and ours over that of each peer in `targets`."""
+    return [
+        *(Figure(f"{name}, {unit}/s", rates[name]) for name in (HARNESS, *targets)),
+        *(
+            Figure(f"Speed against {name}", ratios(rates[HARNESS], rates[name]), target)
+            for name, target in targets.items()
+        ),
+    ]
+
+
+def peak_figures(rates: Mapping[str, Sequence[float]], run: Path, target: float) -> list[Figure]:
+    """The FLOPs are those that the finished `run` counted in its own products."""
+    timing = last_timing(run)
+    gigaflops = timing["flops"] / timing["examples"] / 1e9
+    shares = ratios(rates[HARNESS], rates[PEAK], 100 * gigaflops)
+    return [
+        Figure("GFLOP done for an example", [gigaflops], digits=1),
+        Figure("Matrix-multiply peak, GFLOP/s", rates[PEAK], digits=0),
+        Figure("Share of the peak, %", shares, target, digits=0),
+    ]
+
+
+def last_timing(run: Path) -> dict[str, Any]:
+    return [record for record in common.logged(run) if record["type"] == "TIMING"][-1]

@@ -1,0 +1,71 @@
+"""Two ranks on a core each, against one rank on one core."""
+
+import importlib.util
+import statistics
+import sys
+from pathlib import Path
+
+from benchmarks import bench, contest
+from benchmarks import pretraining_jobs as jobs
+from benchmarks.bench import Bench, Skipped
+from benchmarks.figures import Figure, ratios
+from benchmarks.scaling import Ring
+from harness.training import host
+
+ACCUMULATION, BATCH = 4, 4
+_ESTIMATED_RANKS = (8, 64, 512)
+
+
+def ranks(setup: Bench) -> list[Figure]:
+    """2 ranks against 1, on a core each: BERT-Base, batch 4 a rank, accumulation 4, Gloo"""
+    records, run = jobs.random_records(setup), setup.directory()
+    with (
+        _job(setup, records, run, 2) as pair,
+        _job(setup, records, setup.directory(), 1) as single,
+    ):
+        seconds = _updates({"pair": pair, "single": single}, setup.rounds())
+        pair.finish()
+    timing = bench.last_timing(run)
+    # The slower rank's wait is the exchange alone. Two ranks each send one gradient's bytes.
+    exchange = min(timing["all_reduce"]) / timing["updates"]
+    size = timing["gradient_bytes"]
+    ring = Ring(statistics.median(seconds["single"]) / ACCUMULATION, size, size / exchange)
+    efficiency = ratios(seconds["single"], seconds["pair"], 100)
+    return [
+        Figure("An update of 1 rank, s", seconds["single"]),
+        Figure("An update of 2 ranks, s", seconds["pair"]),
+        Figure("Share of twice 1 rank's speed, %", efficiency, 90, digits=0),
+        Figure("Gradient, MB", [size / 1e6], digits=0),
+        Figure("All-reduce rate on this machine, MB/s", [ring.bytes_per_second / 1e6], digits=0),
+        *(figure for count in _ESTIMATED_RANKS for figure in _estimates(ring, count)),
+    ]
+
+
+def _estimates(ring: Ring, count: int) -> list[Figure]:
+    label = f"ESTIMATE for a ring of {count} such ranks and links:"
+    efficiency, needed = ring.efficiency(count, 1), ring.accumulation_above(0.9, count)
+    return [
+        Figure(f"{label} efficiency without accumulation, %", [100 * efficiency], digits=0),
+        Figure(f"{label} accumulation that keeps it above 90%", [needed], digits=0),
+    ]
+
+
+def _job(setup: Bench, records: Path, run: Path, count: int, *words: str) -> contest.Contestant:
+    if host.usable_cores() < 2 or importlib.util.find_spec("horovod") is None:
+        raise Skipped("it needs 2 cores and Horovod ('python -m harness.install_horovod')")
+    flags = [
+        *jobs.flags(setup, records, batch=count * BATCH),
+        *(f"--num_accumulation_steps={ACCUMULATION}", "--allreduce_post_accumulation", *words),
+    ]
+    launcher = [sys.executable, "-m", "harness.launch", "--gloo", "-np", str(count)]
+    command = jobs.ours(run, *flags, pinned=True)
+    return contest.Contestant([*launcher, *command] if count > 1 else command, count)
+
+
+def _updates(contestants: dict[str, contest.Contestant], rounds: int) -> dict[str, list[float]]:
+    """The seconds of each one's update, by round, after one to warm up."""
+    updates = {
+        name: lambda job=job: sum(job.steps(ACCUMULATION)) for name, job in contestants.items()
+    }
+    contest.alternate(updates, 1)
+    return contest.alternate(updates, rounds)

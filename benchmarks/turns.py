@@ -1,0 +1,43 @@
+"""The timed program's side of a contest: it steps when told to, and reports each step's seconds.
+
+The peers import this too, on Python 3.7 and outside the project.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+
+SOCKET_VARIABLE = "BENCHMARK_SOCKET"
+STEP, BARE_STEP, STOP = "step", "bare step", "stop"
+
+
+class Turns:
+    def __init__(self) -> None:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(os.environ[SOCKET_VARIABLE])
+        self._channel = connection.makefile("rw", encoding="ascii")
+        self._order, self._count = STEP, 0
+        self._seconds: list[float] = []
+        self._began = 0.0
+
+    def next_order(self) -> str:
+        """Call it before every step. A step is all that happens between two calls."""
+        if self._count:
+            self._seconds.append(time.perf_counter() - self._began)
+        if len(self._seconds) == self._count:
+            reply = {"process": os.getpid(), "seconds": self._seconds}
+            print(json.dumps(reply), file=self._channel, flush=True)
+            self._order, self._count = json.loads(self._channel.readline())
+            self._seconds = []
+        self._began = time.perf_counter()
+        return self._order
+
+
+def repeat(step: Callable[[], object]) -> None:
+    turns = Turns()
+    while turns.next_order() != STOP:
+        step()
