@@ -35,6 +35,7 @@ SECTIONS: dict[str, Callable[[Bench], list[figures.Figure]]] = {
     "resnet": resnet_speed.resnet,
     "amp": amp_speed.amp,
     "ranks": ranks_speed.ranks,
+    "balance": ranks_speed.balance,
     "overhead": bert_speed.overhead,
     "help": start_up.answers,
     "first_step": start_up.first_step,

@@ -16,10 +16,11 @@ from harness.models.bert.config import BertConfig
 
 HERE = Path(__file__).parent
 HARNESS, PEAK = "harness", "matrix-multiply peak"
-PEAK_COMMAND = [sys.executable, "-m", "benchmarks.matmul_peak"]
+PUBLISHED_BERT = "hf://google-bert/bert-base-uncased"
 MIN_ROUNDS = 3
 
 Command = list[str | Path]
+PEAK_COMMAND: Command = [sys.executable, "-m", "benchmarks.matmul_peak"]
 
 
 class Skipped(Exception):
@@ -57,7 +58,7 @@ class Bench:
 
     @functools.cached_property
     def vocabulary(self) -> Path:
-        return hub.locate("hf://google-bert/bert-base-uncased") / "vocab.txt"
+        return hub.locate(PUBLISHED_BERT) / "vocab.txt"
 
     @functools.cached_property
     def original_python(self) -> Path:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import common
-from benchmarks.mrpc_speed import MODEL
+from benchmarks.bench import PUBLISHED_BERT
 from harness.bundle import find_model
 from harness.checkpoints import assets, hub, inspecting
 from harness.data.tables import Table
@@ -68,10 +68,10 @@ def main() -> None:
     parser.add_argument("--torch_python", type=Path)
     arguments = parser.parse_args()
     python, gaps = arguments.torch_python or common.torch_environment(), []
-    for name in (MODEL, *arguments.runs):
+    for name in (PUBLISHED_BERT, *arguments.runs):
         with tempfile.TemporaryDirectory() as scratch:
-            folder = hub.locate(name) if name == MODEL else Path(scratch, "exported")
-            if name != MODEL:
+            folder = hub.locate(name) if name == PUBLISHED_BERT else Path(scratch, "exported")
+            if name != PUBLISHED_BERT:
                 common.run(
                     [
                         sys.executable,

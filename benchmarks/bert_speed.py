@@ -13,7 +13,7 @@ _LONG_BATCH = 4
 def full_length(setup: Bench) -> list[Figure]:
     """BERT-Base pretraining: batch 8, 128 real tokens, float32"""
     flags, run = jobs.flags(setup, jobs.random_records(setup)), setup.directory()
-    torch = [HERE / "torch_bert.py", "pretrain", setup.bert_file, str(jobs.BATCH)]
+    torch: bench.Command = [HERE / "torch_bert.py", "pretrain", setup.bert_file, str(jobs.BATCH)]
     commands = {
         ORIGINAL: setup.google("run_pretraining", *flags),
         HARNESS: jobs.ours(run, *flags),

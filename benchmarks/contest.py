@@ -4,6 +4,7 @@ Each starts and warms up once. Rounds are then seconds apart, so the machine's d
 """
 
 import contextlib
+import io
 import json
 import os
 import signal
@@ -13,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import TypeVar
 
 import psutil
 
@@ -28,7 +29,7 @@ class Contestant:
 
     def __init__(self, command: Sequence[str | Path], ranks: int = 1) -> None:
         self._command, self._ranks = command, ranks
-        self._channels: list[TextIO] = []
+        self._channels: list[io.RawIOBase] = []
         self._processes: list[int] = []
         self._cleanup = contextlib.ExitStack()
 
@@ -53,7 +54,7 @@ class Contestant:
                 if self._job.poll() is not None:
                     raise self._failure()
                 with contextlib.suppress(TimeoutError), server.accept()[0] as connection:
-                    self._channels.append(stack.enter_context(connection.makefile("rw")))
+                    self._channels.append(stack.enter_context(connection.makefile("rwb", 0)))
             self._collect()
             self._cleanup = stack.pop_all()
         return self
@@ -77,9 +78,12 @@ class Contestant:
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
     def _send(self, order: str, count: int) -> None:
-        for process, channel in zip(self._processes, self._channels, strict=True):
-            os.kill(process, signal.SIGCONT)
-            print(json.dumps([order, count]), file=channel, flush=True)
+        try:
+            for process, channel in zip(self._processes, self._channels, strict=True):
+                os.kill(process, signal.SIGCONT)
+                channel.write(f"{json.dumps([order, count])}\n".encode())
+        except OSError:
+            raise self._failure() from None
 
     def _collect(self) -> list[float]:
         lines = [channel.readline() for channel in self._channels]

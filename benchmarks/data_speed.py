@@ -25,7 +25,7 @@ def records(setup: Bench) -> list[Figure]:
         return [f"--{name}={path}" for name, path in files.items()]
 
     command = [sys.executable, "-m", "harness.bert_data", "--large_corpus", *flags(_OUR_BYTES)]
-    script = [HERE / "original_bert.py", "create_pretraining_data", *flags(_THEIR_BYTES)]
+    script: bench.Command = [setup.original_python, HERE / "original_bert.py"]
 
     def rate(seconds: float) -> float:
         return tfrecord.count_records(str(output)) / seconds
@@ -35,7 +35,7 @@ def records(setup: Bench) -> list[Figure]:
         common.run(command)
         return rate(time.perf_counter() - began)
 
-    with contest.Contestant([setup.original_python, *script]) as google:
+    with contest.Contestant([*script, "create_pretraining_data", *flags(_THEIR_BYTES)]) as google:
         programs = {HARNESS: ours, ORIGINAL: lambda: rate(google.steps()[0])}
         rates = contest.alternate(programs, setup.rounds())
     return bench.rate_figures(rates, "records", {ORIGINAL: 10})

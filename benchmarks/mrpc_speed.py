@@ -16,7 +16,7 @@ def mrpc(setup: Bench) -> list[Figure]:
         *(f"--bert_config_file={setup.bert_file}", f"--vocab_file={setup.vocabulary}"),
     ]
     own = (f"--output_dir={setup.directory()}", "--benchmark", "--seed=1")
-    torch = [HERE / "torch_bert.py", "classify", setup.bert_file, str(BATCH)]
+    torch: bench.Command = [HERE / "torch_bert.py", "classify", setup.bert_file, str(BATCH)]
     commands = {
         ORIGINAL: setup.google("run_classifier", *flags),
         HARNESS: bench.ours("bert_classify", *flags, *own),

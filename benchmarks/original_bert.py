@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 import tensorflow as tf
-import turns
+import turns  # type: ignore[import-not-found]  # It lies beside this script.
 
 
 class Pacer(tf.train.SessionRunHook):

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks import turns
 from harness import api
 from harness.cluster import launchers
+from harness.reporting.style import LogStyle
 from harness.training import host
 
 
@@ -38,6 +39,7 @@ def main(words: list[str]) -> None:
         os.sched_setaffinity(0, {cores[launchers.detect().local_rank]})
         words = words[1:]
     host.prepare_process()  # The hook imports TensorFlow sooner than the program would.
+    LogStyle.warm_up_updates = 1  # Contests are short, and read the TIMING record at their end.
     api.run(words[0], words[1:], hooks=[_pacing_hook()])
 
 

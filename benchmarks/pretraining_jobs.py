@@ -8,7 +8,7 @@ from benchmarks import bench, common
 from benchmarks.bench import Bench, Command
 
 BATCH, LENGTH = 8, 128
-_PREDICTIONS = {128: 20, 512: 80}
+PREDICTIONS = {128: 20, 512: 80}
 _RECORDS = 512
 
 
@@ -20,7 +20,7 @@ def half_padded(length: int) -> list[int]:
 def random_records(setup: Bench, length: int = LENGTH, real: Sequence[int] = ()) -> Path:
     """Without `real`, none has padding."""
     path, lengths = setup.directory() / "records", real or [length] * _RECORDS
-    path.write_bytes(common.records(lengths, length, _PREDICTIONS[length], setup.bert.vocab_size))
+    path.write_bytes(common.records(lengths, length, PREDICTIONS[length], setup.bert.vocab_size))
     return path
 
 
@@ -30,7 +30,7 @@ def flags(setup: Bench, records: Path, length: int = LENGTH, batch: int = BATCH)
         f"--bert_config_file={setup.bert_file}",
         f"--input_file={records}",
         f"--max_seq_length={length}",
-        f"--max_predictions_per_seq={_PREDICTIONS[length]}",
+        f"--max_predictions_per_seq={PREDICTIONS[length]}",
         f"--train_batch_size={batch}",
         "--do_train",
     ]

@@ -1,6 +1,7 @@
 """Two ranks on a core each, against one rank on one core."""
 
 import importlib.util
+import itertools
 import statistics
 import sys
 from pathlib import Path
@@ -10,9 +11,17 @@ from benchmarks import pretraining_jobs as jobs
 from benchmarks.bench import Bench, Skipped
 from benchmarks.figures import Figure, ratios
 from benchmarks.scaling import Ring
+from harness.bundle import Input
+from harness.data import example
+from harness.data.damage import DamageBudget
+from harness.data.discovery import FilePatterns
+from harness.data.sources import open_source
+from harness.data.streams import Batches, Position, Share
+from harness.models.bert.pretrain import schema
 from harness.training import host
 
 ACCUMULATION, BATCH = 4, 4
+_UPDATES = 200
 _ESTIMATED_RANKS = (8, 64, 512)
 
 
@@ -41,6 +50,32 @@ def ranks(setup: Bench) -> list[Figure]:
     ]
 
 
+def balance(setup: Bench) -> list[Figure]:
+    """The busier rank's real tokens in such updates, on records of 32 to 96; a seed a round"""
+    records = jobs.random_records(setup, real=jobs.half_padded(jobs.LENGTH))
+    layout = schema(setup.bert, jobs.LENGTH, jobs.PREDICTIONS[jobs.LENGTH])
+
+    def excess(feature: str | None, seed: int) -> float:
+        """Ranks meet once an update, so that is where a rank waits."""
+        wanted = Input(
+            FilePatterns("the records", str(records)), layout, BATCH, balanced_by=feature
+        )
+        source = open_source(wanted, DamageBudget(0))
+        streams = [source.training_batches(Position(seed), BATCH, Share(n, 2)) for n in (0, 1)]
+        updates = [[_tokens_of_update(stream) for stream in streams] for _ in range(_UPDATES)]
+        return 100 * (2 * sum(map(max, updates)) / sum(map(sum, updates)) - 1)
+
+    return [
+        Figure(f"{flag}: over the mean, %", [excess(feature, n) for n in range(setup.rounds())])
+        for flag, feature in (("Default", None), ("--balance_tokens", "input_mask"))
+    ]
+
+
+def _tokens_of_update(stream: Batches) -> int:
+    records = (r for batch in itertools.islice(stream, ACCUMULATION) for r in batch.records)
+    return sum(sum(example.decode(record.payload)["input_mask"][1]) for record in records)
+
+
 def _estimates(ring: Ring, count: int) -> list[Figure]:
     label = f"ESTIMATE for a ring of {count} such ranks and links:"
     efficiency, needed = ring.efficiency(count, 1), ring.accumulation_above(0.9, count)
@@ -50,12 +85,12 @@ def _estimates(ring: Ring, count: int) -> list[Figure]:
     ]
 
 
-def _job(setup: Bench, records: Path, run: Path, count: int, *words: str) -> contest.Contestant:
+def _job(setup: Bench, records: Path, run: Path, count: int) -> contest.Contestant:
     if host.usable_cores() < 2 or importlib.util.find_spec("horovod") is None:
         raise Skipped("it needs 2 cores and Horovod ('python -m harness.install_horovod')")
     flags = [
         *jobs.flags(setup, records, batch=count * BATCH),
-        *(f"--num_accumulation_steps={ACCUMULATION}", "--allreduce_post_accumulation", *words),
+        *(f"--num_accumulation_steps={ACCUMULATION}", "--allreduce_post_accumulation"),
     ]
     launcher = [sys.executable, "-m", "harness.launch", "--gloo", "-np", str(count)]
     command = jobs.ours(run, *flags, pinned=True)

@@ -19,7 +19,7 @@ def resnet(setup: Bench) -> list[Figure]:
         *(f"--batch_size={batch}", "--num_iter=90", "--seed=1", "--xla"),
         *("--display_every=1", "--log_filename=dllog.json"),
     ]
-    commands = {
+    commands: dict[str, bench.Command] = {
         OLD: [setup.original_python, HERE / "original_resnet.py", str(batch)],
         HARNESS: bench.ours("resnet", *flags),
         PEAK: bench.PEAK_COMMAND,

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-import turns
+import turns  # type: ignore[import-not-found]  # It lies beside this script.
 
 LENGTH, PREDICTIONS, COMPARED = 128, 19, 16
 _NOT_PREDICTED = -100

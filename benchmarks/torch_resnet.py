@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import torch
 import transformers
-import turns
+import turns  # type: ignore[import-not-found]  # It lies beside this script.
 
 
 def train(batch: int) -> None:

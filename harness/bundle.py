@@ -57,6 +57,8 @@ class Input:
     eval_stride: int = 1
     # For timing: training sees its first batch again and again.
     repeats_first_batch: bool = False
+    # A feature whose sum is a record's work. Training then gives the ranks about equal sums.
+    balanced_by: str | None = None
 
 
 @dataclass(frozen=True)

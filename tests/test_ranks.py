@@ -49,6 +49,25 @@ def test_two_ranks_match_one_at_twice_the_batch(job):
         assert tokens[0] == pytest.approx(tokens[1])
 
 
+def test_balanced_ranks_share_the_same_records_evenly_and_resume_exactly(job):
+    balanced = ("--balance_tokens", "--num_accumulation_steps=2")
+    plain, straight, _, _ = job.observe(
+        {"flags": job.flags("--num_accumulation_steps=2", out="plain")},
+        {"flags": job.flags(*balanced, out="straight")},
+        {"flags": job.flags(*balanced), "stop_after": 9},
+        {"flags": job.flags(*balanced)},
+        ranks=2,
+    )
+
+    def gap(reports):
+        first, second = (np.count_nonzero(r["batches"], axis=(1, 2)) for r in reports)
+        return np.abs(first - second).sum()
+
+    assert sorted(seen(straight)) == sorted(seen(plain))
+    assert gap(straight) < gap(plain) / 2
+    assert job.out.bits() == job.output("straight").bits()
+
+
 def test_resume_is_exact_and_survives_another_number_of_ranks(any_job):
     job = any_job
     flags = ("--num_accumulation_steps=2", "--save_checkpoints_steps=3", "--keep_checkpoint_max=0")

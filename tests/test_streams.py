@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.data import example, shuffle
+from harness.data.balancing import BalancedSource
 from harness.data.corpus import Corpus
 from harness.data.damage import DamageBudget
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Schema
-from harness.data.streams import Position, Share, evaluation_batches, training_batches
+from harness.data.streams import FileSource, Position, Share, evaluation_batches, training_batches
 from harness.data.tfrecord import frame
 
 ALONE = Share(0, 1)
@@ -138,3 +139,26 @@ def test_the_order_that_saved_positions_refer_to_never_changes(large):
         6799,
         7954,
     ]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 12])
+def test_balancing_evens_out_each_global_batch_and_keeps_its_records(tmp_path, ranks):
+    plain = FileSource(corpus_of(tmp_path, [150, 51]))
+
+    def steps(source, position, count):
+        streams = [source.training_batches(position, 6, Share(r, ranks)) for r in range(ranks)]
+        return list(itertools.islice(zip(*streams, strict=True), count))
+
+    def busiest(run):
+        return sum(max(sum(numbers_in(batch)) for batch in step) for step in run)
+
+    before, after = (steps(s, Position(1), 40) for s in (plain, BalancedSource(plain, "n")))
+    for old, new in zip(before, after, strict=True):
+        assert {batch.position for batch in new} == {old[0].position}
+        assert {len(batch.records) for batch in new} == {6}
+        assert sorted(n for b in new for n in numbers_in(b)) == sorted(
+            n for b in old for n in numbers_in(b)
+        )
+    assert steps(BalancedSource(plain, "n"), after[16][0].position, 23) == after[17:]
+    even = sum(sum(numbers_in(batch)) for step in before for batch in step) / ranks
+    assert busiest(after) - even <= (busiest(before) - even) / (4 if ranks <= 8 else 2)

@@ -18,7 +18,7 @@ from harness.data import channels, tables
 from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.bert import glue, labelled, logs, published, recognising, stand_ins
+from harness.models.bert import dialects, glue, labelled, logs, published, recognising, stand_ins
 from harness.models.bert.classify_flags import DEFAULTS
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import ALBERT, NVIDIA, Dialect, Optimization
@@ -59,12 +59,14 @@ def plan(flags: Flags, ranks: int) -> Job:
     metrics = _metrics((flags.task_name or "").lower(), labels, run.dialect)
     settings = Settings(run.config, labels, metrics, optimization, flags.manual_fp16)
 
+    work = dialects.balanced_by(flags)
+
     def read(role: str, batch_size: int) -> Input | None:
         if role not in records:
             return None
         layout = _schema(run.config, flags.max_seq_length, labels, role)
         scorer = _results_writer(labels) if role == "predict" else None
-        return Input(records[role], layout, batch_size, scorer=scorer)
+        return Input(records[role], layout, batch_size, scorer=scorer, balanced_by=work)
 
     def model_fn_builder() -> ModelFn:
         from harness.models.bert import classify_model

@@ -49,6 +49,17 @@ def define_flags(flags: FlagSet) -> None:
     flags.number("learning_rate", 5e-5, "Peak rate. The nvidia dialect multiplies it by the ranks.")
     flags.choice("optimizer_type", None, ("lamb", "adam", "adamw"), "Default: the dialect's.")
     flags.alias("optimizer", "optimizer_type")
+    flags.switch(
+        "balance_tokens",
+        False,
+        "Deal each global batch out so that the ranks get about equal real tokens. It is faster "
+        "where padding is uneven, but changes which rank sees a record, and so the numbers.",
+    )
+
+
+def balanced_by(flags: Flags) -> str | None:
+    """For `Input.balanced_by`."""
+    return "input_mask" if flags.balance_tokens else None
 
 
 def define_old_spellings(flags: FlagSet) -> None:

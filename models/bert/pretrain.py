@@ -37,7 +37,8 @@ def plan(flags: Flags, ranks: int) -> Job:
     facts: dict[str, Any] = {"dialect": dialect.name}
     if flags.do_train:
         patterns = _patterns(flags, "--do_train", "input_files_dir", "input_file")
-        train = Input(patterns, layout, dialects.batch_per_rank(flags, dialect, ranks))
+        batch = dialects.batch_per_rank(flags, dialect, ranks)
+        train = Input(patterns, layout, batch, balanced_by=dialects.balanced_by(flags))
         facts.update(optimization.facts)
     if needs_eval_data(flags):
         patterns = _patterns(flags, "evaluation", "eval_files_dir", "input_file")

@@ -14,6 +14,7 @@ from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
 from harness.models.bert import (
+    dialects,
     logs,
     published,
     recognising,
@@ -60,7 +61,8 @@ def plan(flags: Flags, ranks: int) -> Job:
         ends = (
             Feature(f"{x}_positions", "int64", Bound(1), tokens[0].length) for x in ("start", "end")
         )
-        train = Input(records, Schema((*tokens, *ends)), run.batch_size)
+        work = dialects.balanced_by(flags)
+        train = Input(records, Schema((*tokens, *ends)), run.batch_size, balanced_by=work)
         windows = tfrecord.count_records(records.value)
         passes = optimization.total_steps * run.global_batch / windows
         log.info(
