@@ -6,6 +6,7 @@ from harness.data.arrays import Arrays, ArraySource
 from harness.data.balancing import BalancedSource
 from harness.data.corpus import Corpus
 from harness.data.damage import DamageBudget
+from harness.data.input_fn import InputFn
 from harness.data.pipe_source import PipeSource
 from harness.data.streams import FileSource, Source
 
@@ -16,6 +17,8 @@ def open_source(wanted: Input, budget: DamageBudget) -> Source:
 
 
 def _plain_source(wanted: Input, budget: DamageBudget) -> Source:
+    if isinstance(wanted.data, InputFn):
+        return wanted.data
     if isinstance(wanted.data, Arrays):
         return ArraySource(wanted.data, wanted.schema)
     if channel := channels.pipe_of(wanted.data):
