@@ -10,7 +10,9 @@ DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_nothing_that_was_promised_has_changed():
-    promised, offered = (set(x.splitlines()) for x in (interface.PATH.read_text(), interface.text()))
+    promised, offered = (
+        set(x.splitlines()) for x in (interface.PATH.read_text(), interface.text())
+    )
     assert not promised - offered, "users' jobs rely on these"
     assert not offered - promised, "run 'python -m tools' to promise these too"
 

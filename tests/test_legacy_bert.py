@@ -27,7 +27,9 @@ def installed(tmp_path_factory):
     @functools.cache
     def install(release):
         target = tmp_path_factory.mktemp("bert")
-        python("pip", "install", "--no-deps", f"--target={target}", f"bert-tensorflow=={release}").ok()
+        python(
+            "pip", "install", "--no-deps", f"--target={target}", f"bert-tensorflow=={release}"
+        ).ok()
         return target
 
     return install

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from harness.legacy.check import report, sources
 from harness.errors import HarnessError, InputError
+from harness.legacy.check import report, sources
 from tests.support.old_code import SCRIPTS, legacy, write
 from tests.support.processes import ROOT, Command
 

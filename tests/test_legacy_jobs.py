@@ -61,7 +61,9 @@ def test_a_horovod_script_trains_on_two_ranks(job, tmp_path, library):
     result = legacy(*ours, *job, f"--library={library}", cwd=tmp_path, launcher=TWO_RANKS).ok()
     first, second = printed(result, "weights")
     assert first == second and np.array(first) == weights_after(5, ranks=2)
-    assert read_checkpoint(tmp_path / "model/model.ckpt-5")["dense/kernel"].ravel().tolist() == first
+    assert (
+        read_checkpoint(tmp_path / "model/model.ckpt-5")["dense/kernel"].ravel().tolist() == first
+    )
 
     logged = records(tmp_path / "logs/dllog.json")
     assert [record["step"] for record in logged] == [[2], [4], []]

@@ -16,13 +16,12 @@ from harness.export import branches, inference_form, layout, meta_graphs, simpli
 from harness.export import graph as graphs
 from harness.export.graph import Arrays, Graph, node_of, port_of
 from harness.export.meta_graphs import MetaGraph
+from harness.export.noise import noise
 from harness.export.subject import Subject
 from harness.training import host
 
 log = logging.getLogger(__name__)
 
-# What a sample takes for a side that the graph leaves open.
-_OPEN_SIZE = 64
 _AVERAGE = "ExponentialMovingAverage"
 
 
@@ -62,7 +61,8 @@ def subject(meta: MetaGraph, cut: Cut) -> Iterator[Subject]:
         layout.channels_last(reference)
 
     def sample(batch: int, random: np.random.Generator) -> Arrays:
-        return {name: _noise(graph, name, shapes[name], batch, random) for name in graph.inputs}
+        kinds = {name: tf.as_dtype(graph.nodes[name].attr["dtype"].type) for name in graph.inputs}
+        return {name: noise(kind, shapes[name], batch, random) for name, kind in kinds.items()}
 
     with _opened(reference, values) as run:
         batch_size = _free_batch(graph, shapes, lambda: run(sample(3, np.random.default_rng(0))))
@@ -324,18 +324,6 @@ def _free_batch(graph: Graph, shapes: Mapping[str, Any], try_three: Any) -> int 
             raise
     log.warning("the batch size %d is built into the graph, so the export keeps it.", stated)
     return int(stated)
-
-
-def _noise(graph: Graph, name: str, shape: Any, batch: int, random: np.random.Generator) -> Any:
-    kind = tf.as_dtype(graph.nodes[name].attr["dtype"].type)
-    size = [batch, *(side or _OPEN_SIZE for side in shape[1:])]
-    # Other integers may be indices or masks.
-    values = (
-        random.random(size)
-        if kind.is_floating
-        else random.integers(0, 256 if kind == tf.uint8 else 2, size)
-    )
-    return values.astype(kind.as_numpy_dtype)
 
 
 def _first_line(error: Exception) -> str:

@@ -50,6 +50,7 @@ def freeze(flags: Flags, output: Path) -> None:
         original = checking.in_batches_of(subject.batch_size, subject.reference)
         random = np.random.default_rng(0)
         samples = [subject.sample(batch, random) for batch in (1, 3)]
+        log.info("Simplifying the graph, and comparing it with the checkpoint.")
         simplifying.simplify(graph)
         verdicts.require_faithful(subject, original, samples, mode)
 

@@ -38,7 +38,9 @@ class _Loader(SourceFileLoader):
         exec(compile(ast.Module(statements[:count], []), self.path, "exec"), namespace)
         # The oldest generators wrote it as _b("text").
         (literal,) = (node for node in ast.walk(serialized) if isinstance(node, ast.Constant))
-        content = literal.value.encode("latin1") if isinstance(literal.value, str) else literal.value
+        content = (
+            literal.value.encode("latin1") if isinstance(literal.value, str) else literal.value
+        )
         pool: Any = descriptor_pool.Default()  # type: ignore[no-untyped-call]
         namespace["DESCRIPTOR"] = file = pool.AddSerializedFile(content)
         builder.BuildMessageAndEnumDescriptors(file, namespace)

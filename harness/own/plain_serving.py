@@ -8,9 +8,7 @@ import numpy as np
 from harness.bundle import NoInferenceGraph, Serving
 from harness.compat import Tensor, tf
 from harness.export.graph import Graph
-
-# What a sample takes for a side that the input leaves open.
-_OPEN_SIZE = 64
+from harness.export.noise import noise
 
 
 def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> Serving:
@@ -33,7 +31,7 @@ def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> 
     needed = _needed(specs, build)
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
-        return {name: _noise(specs[name], batch, random) for name in needed}
+        return {x: noise(specs[x].dtype, specs[x].shape.as_list(), batch, random) for x in needed}
 
     free = {
         name: [axis for axis, size in enumerate(specs[name].shape.as_list()) if size is None]
@@ -67,10 +65,3 @@ def _needed(specs: Mapping[str, Any], build: Callable[[Any], Any]) -> list[str]:
     if not needed or any(specs[name].dtype == tf.string for name in needed):
         raise NoInferenceGraph("its predictions are not numbers that follow from numbers")
     return needed
-
-
-def _noise(spec: Any, batch: int, random: np.random.Generator) -> Any:
-    shape = [batch, *(size or _OPEN_SIZE for size in spec.shape.as_list()[1:])]
-    # Integers may be indices or masks.
-    values = random.random(shape) if spec.dtype.is_floating else random.integers(0, 2, shape)
-    return values.astype(spec.dtype.as_numpy_dtype)

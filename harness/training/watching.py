@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from harness import files
 from harness.bundle import Watch
@@ -32,16 +33,22 @@ def origins(watch: Watch | None, options: RunOptions, cluster: Cluster) -> Itera
     follower = _Follower(watch, watch.interval_secs, options)
     try:
         while follower.step < options.num_train_steps:
-            found = cluster.from_chief(follower.poll)
-            if found == "timeout":
+            found = _Poll(*cluster.from_chief(follower.poll))
+            if found.timed_out:
                 log.warning("no new checkpoint for %g s, so evaluation ends.", watch.timeout_secs)
                 return
-            if found:
-                follower.step, prefix = found
-                yield Origin(options, dataclasses.replace(watch, place=prefix))
+            if found.prefix:
+                follower.step = found.step
+                yield Origin(options, dataclasses.replace(watch, place=found.prefix))
                 follower.release()
     finally:
         follower.release()
+
+
+class _Poll(NamedTuple):
+    step: int = -1
+    prefix: str | None = None
+    timed_out: bool = False
 
 
 class _Follower:
@@ -55,15 +62,15 @@ class _Follower:
         self._rejected: dict[int, list[tuple[int, int]]] = {}
         self.step = -1
 
-    def poll(self) -> list[int | str] | str | None:
-        """[step, prefix] of a new checkpoint, "timeout", or None after a short wait."""
+    def poll(self) -> _Poll:
+        """If there is no new checkpoint, it waits a little."""
         now = time.monotonic()
         if now >= self._not_before:
             steps = [step for step in self._store.steps() if step > self.step]
             for step in reversed(steps):
                 if prefix := self._hold(step):
                     self._not_before, self._is_announced = now + self._interval, False
-                    return [step, str(prefix)]
+                    return _Poll(step, str(prefix))
             if 0 < self._watch.timeout_secs <= now - self._idle_since:
                 if self.step < 0:
                     raise HarnessError(
@@ -71,12 +78,12 @@ class _Follower:
                         f"{self._store.directory}. "
                         "Check the path, or wait longer."
                     )
-                return "timeout"
+                return _Poll(timed_out=True)
         if not self._is_announced:
             log.info("Waiting for a new checkpoint in %s.", self._store.directory)
             self._is_announced = True
         time.sleep(_POLL_SECONDS)
-        return None
+        return _Poll()
 
     def release(self) -> None:
         if self._held:

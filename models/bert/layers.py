@@ -4,6 +4,7 @@ Kernels compute in float32, whatever the type of their input, and return that ty
 """
 
 import zlib
+from typing import Any
 
 from harness.compat import Tensor, tf
 from harness.models.bert.config import BertConfig
@@ -75,8 +76,7 @@ class Layers:
         return self.compute.fuser.differentiable(_norm, x, *weights, key, **settings)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        key, on_gpu = self.compute.random_key(), self.compute.on_gpu
-        return functions.dropout(x, key, rate if self.compute.training else 0.0, on_gpu)
+        return functions.dropout(x, self.compute.random_key(), **self._dropout(rate))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         """All are [batch, heads, length, head size], but `mask`, which is [batch, key length]."""
@@ -104,7 +104,7 @@ class Layers:
             self._norms[scope] = gamma, self.vector(f"{scope}/beta", size)
         return self._norms[scope]
 
-    def _dropout(self, rate: float) -> dict[str, float | bool]:
+    def _dropout(self, rate: float) -> dict[str, Any]:
         return {"rate": rate if self.compute.training else 0.0, "on_gpu": self.compute.on_gpu}
 
 
