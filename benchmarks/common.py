@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -145,17 +145,6 @@ def torch_environment() -> Path:
 def spread(values: Sequence[float], digits: int = 2) -> str:
     low, middle, high = min(values), statistics.median(values), max(values)
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-
-
-def report_rounds(one_round: Callable[[int], dict[str, float]], rounds: int) -> None:
-    """Prints each round's figures as they come, and then each figure's median and range."""
-    print(machine(), flush=True)
-    results = []
-    for number in range(rounds):
-        results.append(one_round(number))
-        print(f"round {number + 1}:", *(f"{x:.2f}" for x in results[-1].values()), flush=True)
-    for name in results[0]:
-        print(f"{name:<60}{spread([found[name] for found in results])}")
 
 
 def machine() -> str:

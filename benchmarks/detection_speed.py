@@ -21,6 +21,7 @@ import numpy as np
 
 import harness
 from benchmarks import common
+from benchmarks.figures import report_rounds
 from harness.training import host
 
 CONFIG = Path(__file__).parents[1] / "flags/ssd320_coco.config"
@@ -195,7 +196,7 @@ def main() -> None:
             figures.update({f"{model}: {name}": value for name, value in found.items()})
         return figures
 
-    common.report_rounds(one_round, arguments.rounds)
+    report_rounds(one_round, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What a section of the benchmark reports: figures by round, and their targets."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from benchmarks import common
@@ -39,3 +39,10 @@ def table(figures: Sequence[Figure]) -> str:
 def ratios(above: Sequence[float], below: Sequence[float], factor: float = 1.0) -> list[float]:
     """Round by round."""
     return [factor * a / b for a, b in zip(above, below, strict=True)]
+
+
+def report_rounds(one_round: Callable[[int], dict[str, float]], rounds: int) -> None:
+    """For a benchmark of its own, whose every round gives all of its figures."""
+    results = [one_round(number) for number in range(rounds)]
+    found = [Figure(name, [result[name] for result in results]) for name in results[0]]
+    print(f"{table(found)}\n\n{common.machine()}")

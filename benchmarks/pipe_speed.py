@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import harness
-from benchmarks import common
+from benchmarks import figures
 from harness.compat import tf
 from harness.data import tfrecord
 
@@ -47,7 +47,7 @@ def main() -> None:
             theirs = megabytes_per_second(tf.data.TFRecordDataset(str(file)))
             return {"FIFO, MB/s": ours, "file, MB/s": theirs, "ratio": ours / theirs}
 
-        common.report_rounds(one_round, rounds)
+        figures.report_rounds(one_round, rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Two ranks on a core each, against one rank on one core."""
 
-import importlib.util
 import itertools
 import statistics
 import sys
@@ -12,6 +11,7 @@ from benchmarks.bench import Bench, Skipped
 from benchmarks.figures import Figure, ratios
 from benchmarks.scaling import Ring
 from harness.bundle import Input
+from harness.cluster import launchers
 from harness.data import example
 from harness.data.damage import DamageBudget
 from harness.data.discovery import FilePatterns
@@ -86,7 +86,7 @@ def _estimates(ring: Ring, count: int) -> list[Figure]:
 
 
 def _job(setup: Bench, records: Path, run: Path, count: int) -> contest.Contestant:
-    if host.usable_cores() < 2 or importlib.util.find_spec("horovod") is None:
+    if host.usable_cores() < 2 or not launchers.has_horovod():
         raise Skipped("it needs 2 cores and Horovod ('python -m harness.install_horovod')")
     flags = [
         *jobs.flags(setup, records, batch=count * BATCH),

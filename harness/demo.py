@@ -1,7 +1,6 @@
 """Runs the main job from end to end: records, a tiny BERT on 2 ranks, freezing and a report."""
 
 import datetime
-import importlib.util
 import shlex
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 from harness import files
 from harness.cli import program
 from harness.cli.flagset import Flags, FlagSet
+from harness.cluster import launchers
 from harness.errors import HarnessError
 from harness.models.bert import demo_text
 
@@ -36,7 +36,7 @@ def main(flags: Flags) -> None:
             "--num_shards=2",
         )
     launcher = ["-m", "harness.launch", "-np", "2", sys.executable]
-    if importlib.util.find_spec("horovod") is None:
+    if not launchers.has_horovod():
         print("\nOne process will train: run 'python -m harness.install_horovod' for more.")
         launcher = []
     _step(

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
+from harness.storage import placeholders, remote
 
 MAX_JSON_BYTES = 1 << 20
 MAX_JSON_DEPTH = 32
@@ -35,7 +36,7 @@ def read_lines(
 
 
 def read_bytes(path: str | Path, what: str, max_bytes: int) -> bytes:
-    with _explaining(path, what), open(path, "rb") as file:
+    with _explaining(path, what), placeholders.open_binary(path) as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise _too_large(path, what, max_bytes)
@@ -61,7 +62,7 @@ def _explaining(path: str | Path, what: str) -> Iterator[None]:
 def _decoded_lines(
     path: str | Path, what: str, max_bytes: int | None, max_line: int
 ) -> Iterator[str]:
-    with io.BufferedReader(io.FileIO(path), _SNIFF_BYTES) as raw:
+    with placeholders.open_binary(path, _SNIFF_BYTES) as raw:
         head = raw.peek(_SNIFF_BYTES)
         encoding = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
         if encoding is None and head[:64].count(0) > len(head[:64]) // 4:
@@ -175,7 +176,7 @@ def link(source: Path, path: Path) -> None:
 
 def digest(path: str | Path, what: str) -> str:
     total = hashlib.sha256()
-    with _explaining(path, what), open(path, "rb") as file:
+    with _explaining(path, what), placeholders.open_binary(path) as file:
         while chunk := file.read(1 << 20):
             total.update(chunk)
     return total.hexdigest()
@@ -207,9 +208,7 @@ def sync(path: Path) -> None:
 def require_local_directory(path: Path, what: str) -> None:
     """Checks early, and without creating it, that a directory can be made at `path`."""
     if path.parts and path.parts[0].endswith(":"):
-        raise InputError(
-            f"{what}: {path} is a URL that cannot be used. Give a local path, s3:// or gs://."
-        )
+        raise InputError(f"{what}: {path} {remote.UNKNOWN_SCHEME}")
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{what}: {nearest} is not a writable directory. Choose another path.")

@@ -5,8 +5,8 @@
 All other arguments go to horovodrun. Bad input, or a signal to this launcher, ends it for good.
 """
 
+import contextlib
 import ctypes
-import importlib.util
 import logging
 import os
 import signal
@@ -16,13 +16,17 @@ import tempfile
 import threading
 from pathlib import Path
 
+import psutil
+
 from harness.cli import program
 from harness.cli.flagset import Flags, FlagSet
+from harness.cluster import launchers
 from harness.errors import HarnessError, InputError, Stopped
 
 log = logging.getLogger("harness")
 
 _PR_SET_PDEATHSIG = 1
+_MPIRUN = ("mpirun", "orterun", "prterun")
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -33,7 +37,7 @@ def define_flags(flags: FlagSet) -> None:
 def main(flags: Flags, arguments: list[str]) -> None:
     if not arguments:
         raise InputError("give horovodrun's arguments: -np 2 python -m harness.PROGRAM ...")
-    if importlib.util.find_spec("horovod") is None:
+    if not launchers.has_horovod():
         raise InputError("Horovod is not installed. Run 'python -m harness.install_horovod'.")
     job = _Job([sys.executable, "-m", "horovod.runner.launch", *arguments])
     for restarts in range(flags.max_restarts + 1):
@@ -64,7 +68,7 @@ class _Job:
                 self._command, env=environ, preexec_fn=_end_with_parent
             )
             if self._signal:
-                self._process.terminate()
+                self._stop()
             status = self._process.wait()
             self._raise_if_signalled()
             # horovodrun exits with 1 whatever a rank did, and with 2 if its own flags are wrong.
@@ -75,8 +79,16 @@ class _Job:
     def _forward(self, number: int, frame: object) -> None:
         self._signal = number
         self.signalled.set()
-        if self._process:
-            self._process.terminate()
+        self._stop()
+
+    def _stop(self) -> None:
+        """mpirun passes SIGUSR1 on. After its own SIGTERM, the ranks get no time to save."""
+        if self._process is None or self._process.returncode is not None:
+            return
+        with contextlib.suppress(psutil.Error):
+            job = psutil.Process(self._process.pid)
+            mpirun = next((x for x in (job, *job.children()) if x.name() in _MPIRUN), None)
+            (mpirun or job).send_signal(signal.SIGUSR1 if mpirun else signal.SIGTERM)
 
     def _raise_if_signalled(self) -> None:
         if self._signal:

@@ -63,6 +63,17 @@ def test_horovodrun_with_mpi_a_timeline_and_autotune(job, on_gloo):
 
 
 @needs_mpi
+@pytest.mark.faults
+def test_our_launcher_gives_ranks_under_mpi_the_time_to_save(job):
+    launcher = (sys.executable, "-m", "harness.launch", "--mpi")
+    with job.start_ranks(2, *job.endless, "--display_loss_steps=5", launcher=launcher) as running:
+        running.wait_for("total_loss", 2)
+        running.process.terminate()
+        running.result().says("SIGUSR1")
+    assert job.out.steps()[-1] >= 5
+
+
+@needs_mpi
 def test_adasum_under_plain_mpirun(job):
     callbacks = (
         f"--{moment}_allreduce_callbacks=tests.support.callbacks:kept_{moment}"

@@ -91,7 +91,8 @@ def test_a_module_from_an_old_protoc_loads(tmp_path):
         _b = lambda text: text.encode("latin1")
         DESCRIPTOR = _descriptor.FileDescriptor(
           name="job.proto", package="job", serialized_pb=_b({str(file.SerializeToString())[1:]}))
-        _STEPS = _descriptor.FieldDescriptor("steps", "job.Config.steps", 0, 1, 5, 1, 1, *[None] * 7)
+        _STEPS = _descriptor.FieldDescriptor(
+          "steps", "job.Config.steps", 0, 1, 5, 1, 1, *[None] * 7)
     """
     write(tmp_path / "job_pb2.py", source)
     script = write(tmp_path / "train.py", "import job_pb2; print(job_pb2.Config().steps)")

@@ -105,7 +105,7 @@ def test_a_script_reads_pipes_and_writes_dllogger(tmp_path):
     points = [(side * (1 + n / 16), -side * 1.0) for n in range(16) for side in (1, -1)]
     examples = (example.encode({"y": [int(x[0] > 0)]}, {"x": list(x)}) for x in points)
     content = b"".join(map(tfrecord.frame, examples))
-    channels = dict.fromkeys(("train", "validation"), {"TrainingInputMode": "Pipe"})
+    channels = {name: {"TrainingInputMode": "Pipe"} for name in ("train", "validation")}
     (tmp_path / "inputdataconfig.json").write_text(json.dumps(channels))
     with Feeder(tmp_path, "train", [content] * 3), Feeder(tmp_path, "validation", [content]):
         result = legacy(SCRIPTS / "pipe_job.py", tmp_path, cwd=tmp_path).ok()

@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 
+from tests.support.jobs import Output, read_examples
 from tests.support.processes import PATIENCE, Command, Forked
 from tests.support.s3 import Server
 
@@ -90,3 +91,31 @@ def test_weights_flagfiles_and_logs_through_another_scheme(trained, s3):
     assert trained.output("scored").results() == {**trained.out.results(), "global_step": 0}
     s3.fetch("logs", trained.root)
     assert "masked_lm_loss" in (trained.root / "logs/run.json").read_text()
+
+
+def test_work_that_never_reached_the_store_outlives_the_next_start(job, s3):
+    s3.hold_upload("model.ckpt-8.index")
+    s3.fill(["run/other/model.ckpt-3.data-00000-of-00001"], b"another job's upload")
+    with start(job, s3) as running:
+        assert s3.is_holding.wait(PATIENCE), running.output()
+    start(job, s3).result().ok().says("an earlier start left", "first/harness/unsent")
+    (kept,) = job.root.glob("first/harness/unsent/*")
+    assert Output(kept).tensors(8)["global_step"] == 8
+    assert s3.listed("run/other")
+
+
+def test_texts_of_any_name_become_records_of_any_name(job, s3):
+    s3.fill(["wiki/wiki_00", "wiki/wiki_01"], b"a b\nb a\n\na a\nb b\n\n")
+    s3.fill(["vocab.txt"], b"[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb\n")
+    flags = (f"--input_file={s3.url('wiki/wiki_*')}", f"--vocab_file={s3.url('vocab.txt')}")
+
+    def make(output):
+        return Forked("harness.bert_data", *flags, f"--output_file={output}", env=s3.env).result()
+
+    make(s3.url("made/train.tf_record")).ok()
+    s3.fetch("made", job.root)
+    assert {5, 6} < {
+        n for x in read_examples(job.root / "made/train.tf_record") for n in x["input_ids"]
+    }
+    for incomplete in ("s3://", s3.url("")):
+        make(incomplete).fails("--output_file", "is incomplete")

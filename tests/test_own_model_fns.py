@@ -1,5 +1,6 @@
 """harness.train with plain model_fns, which have their own train ops."""
 
+import re
 import sys
 
 import numpy as np
@@ -9,7 +10,7 @@ from examples import make_spirals
 from tests.support.exports import freeze, run_export
 from tests.support.jobs import GLOO
 from tests.support.own_jobs import PlainJob
-from tests.support.processes import Command
+from tests.support.processes import Command, python
 
 CODE = "tests.support.own_code"
 IN_ORDER = f"--input_fn={CODE}:in_order"
@@ -123,3 +124,24 @@ def test_mistakes_are_explained(job, flag, words):
 
     line = own_code.faulty.__code__.co_firstlineno + 1
     job.attempt(flag, "--train_steps=2").fails(words.format(line=line))
+
+
+def test_an_estimators_warm_start_is_not_dropped_in_silence(job, tmp_path):
+    (folder := tmp_path / "tensorflow_models").mkdir()
+    (folder / "warm.py").write_text(
+        f"from {CODE} import by_hand, tf\n"
+        "estimator = tf.estimator.Estimator(by_hand, warm_start_from='old/model.ckpt')\n"
+    )
+    (folder / "broken.py").write_text("1 / 0\n")
+    options = {"prepare": job.with_path(folder)}
+    job.attempt("--model=warm:estimator", **options).fails("--init_checkpoint=old/model.ckpt")
+    job.attempt("--model=broken:model_fn", **options).fails("broken.py:1", "Correct it.")
+
+
+@pytest.mark.repetitive
+def test_a_sweep_changes_the_batch(job):
+    sweep = ("--batch_sizes=8,16", "--xla_modes=off", "--rank_counts=1", "--precisions=float32")
+    flags = job.flags(f"--model={CODE}:by_hand", IN_ORDER)
+    result = python("harness.benchmark", *sweep, "--json", "train", *flags).ok()
+    assert re.findall(r'"global_batch": (\d+)', result.output) == ["8", "16"]
+    python("harness.benchmark", "train", *flags[:1], *job.inputs()).fails("Give --batch_sizes")

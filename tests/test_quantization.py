@@ -116,21 +116,24 @@ def test_bert_is_quantized_and_fills_gaps(trained, kind):
     predict(path, vocabulary, "a " * 15).fails("has 17 tokens")
 
 
+def decoded(stored):
+    return (np.float32(stored.codes) - np.float32(stored.zero_point)) * stored.scale
+
+
 @given(st.integers(0, 2**32 - 1), st.integers(0, 2), st.floats(1e-6, 1e6))
 def test_int8_weights_are_within_half_a_step(seed, axis, size):
     rng = np.random.default_rng(seed)
     weights = np.float32(rng.standard_normal((3, 4, 5)) * size * rng.integers(0, 9, (3, 4, 5)))
     stored = weight_codes.per_channel(weights, axis)
     assert stored.scale.size == weights.shape[axis] and np.abs(stored.codes).max() == 127
-    assert (np.abs(stored.decoded() - weights) <= 0.5001 * stored.scale).all()
+    assert (np.abs(decoded(stored) - weights) <= 0.5001 * stored.scale).all()
 
 
 @given(st.integers(0, 2**32 - 1), st.floats(-3, 0), st.floats(0.01, 3))
 def test_a_trained_grid_is_stored_exactly(seed, low, high):
     values = np.random.default_rng(seed).uniform(low, high, 600).astype(np.float32)
     weights = tf.quantization.fake_quant_with_min_max_vars(values, low, high, narrow_range=True)
-    decoded = weight_codes.of_grid(weights.numpy()).decoded()
-    np.testing.assert_allclose(decoded, weights, atol=1e-5)
+    np.testing.assert_allclose(decoded(weight_codes.of_grid(weights.numpy())), weights, atol=1e-5)
     assert weight_codes.of_grid(values) is None
 
 

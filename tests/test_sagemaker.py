@@ -15,9 +15,11 @@ from harness.cli import program
 from harness.compat import tf
 from harness.data import example, tfrecord
 from harness.errors import InputError
+from harness.sagemaker.container import Container
 from tests.support.fifos import Feeder, recordio
 from tests.support.image_jobs import write_raw_records
 from tests.support.jobs import Output, make_examples, write_examples
+from tests.support.own_jobs import PlainJob
 from tests.support.processes import ROOT, Command, Forked
 from tests.support.text_jobs import VOCABULARY
 
@@ -233,3 +235,43 @@ def test_a_cut_or_exhausted_pipe_ends_the_job_with_its_cause(job):
             result = job.attempt(*NO_DATA, "--pipe_timeout_secs=1", out=f"{name} run", env=env)
         result.fails("the channel train", cause, status=status)
         assert cause in (base / "output/failure").read_text()
+
+
+def test_damage_in_a_pipe_counts_over_the_whole_job(job):
+    records = [bytearray(framed(job.root, [features])) for features in job.examples]
+    for number in (3, 9):
+        records[number][20] ^= 1
+    for allowed in (1, 2):
+        env = container(base := job.root / f"ml{allowed}", {"train": "Pipe"})
+        with Feeder(base / "input/data", "train", [b"".join(records)] * 3):
+            result = job.attempt(*NO_DATA, f"--max_corrupt_records={allowed}", env=env)
+        if allowed == 1:
+            result.fails("the channel train, offset", "--max_corrupt_records (now 1)")
+    result.ok().says("2 damaged record(s)")
+
+
+OWN_MODULE = """
+from absl import flags
+from tests.support.own_code import by_hand, in_order
+
+flags.DEFINE_string("model_dir", "mine", "")
+flags.DEFINE_integer("batch_size", 512, "")
+"""
+
+
+def test_a_model_fn_with_no_predictions_and_its_own_defaults(tmp_path):
+    job, base = PlainJob(tmp_path), tmp_path / "ml"
+    (tmp_path / "mine.py").write_text(OWN_MODULE)
+    stated = {"model": "mine:by_hand", "input_fn": "mine:in_order", "train_steps": 100}
+    env = container(base, hyperparameters={**stated, "params": {"data": str(job.data)}})
+    result = Forked(
+        "harness.train", env=env, prepare=job.with_path(tmp_path), cwd=tmp_path
+    ).result()
+    result.ok().says("SM_MODEL_DIR gets no SavedModel")
+    assert Output(base / "checkpoints").steps() == [8] and not (tmp_path / "mine").exists()
+
+
+def test_a_number_in_a_channels_name_does_not_make_it_one_ranks(tmp_path):
+    container(tmp_path, dict.fromkeys(("train_2017", "eval_0", "eval_1"), "File"))
+    stems = [channel.stem for channel in Container(tmp_path).channels.values()]
+    assert stems == ["train_2017", "eval", "eval"]

@@ -14,8 +14,9 @@ from tools.program_flags import flag_sets
 PATH = Path(__file__).parents[1] / "docs/flags.md"
 _INTRODUCTION = """# Flags
 
-`python -m tools` writes this page from the code. Every program also takes `--flagfile` and `--help`;
-[Training](training.md#command-lines-and-flagfiles) has the syntax. A switch `--x` is turned off by `--nox`.
+`python -m tools` writes this page from the code. Every program also takes `--flagfile` and
+`--help`; [Training](training.md#command-lines-and-flagfiles) has the syntax. A switch `--x` is
+turned off by `--nox`.
 """
 
 

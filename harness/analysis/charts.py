@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from harness.analysis import wording
 from harness.analysis.history import finite
 from harness.analysis.report import Report
+from harness.reporting.text import plain
 
 MAX_POINTS = 1500
 MAX_SCORE_CHARTS = 36
@@ -32,7 +32,7 @@ def colour(run: int) -> str:
 
 
 def training(report: Report) -> list[Chart]:
-    units = {wording.plain(run.unit or "examples") for run in report.runs}
+    units = {plain(run.unit or "examples") for run in report.runs}
     kinds = {
         "loss": ("Loss", ""),
         "learning_rate": ("Learning rate", ""),
@@ -58,8 +58,8 @@ def evaluation(report: Report) -> list[Chart]:
         ]
         by_step = [[(step, x) for step, x in own if step is not None] for own in scored]
         in_order = [list(enumerate((x for step, x in own if step is None), 1)) for own in scored]
-        found += _chart(report, wording.plain(name), "", "step", by_step)
-        found += _chart(report, wording.plain(name), "", "evaluation", in_order)
+        found += _chart(report, plain(name), "", "step", by_step)
+        found += _chart(report, plain(name), "", "evaluation", in_order)
     return found[:MAX_SCORE_CHARTS]
 
 
@@ -96,7 +96,7 @@ def _trace(report: Report, run: int, curve: Curve) -> dict[str, Any]:
         "type": "scatter",
         "meta": run,
         # Plotly reads some HTML tags in its text.
-        "name": html.escape(wording.plain(report.runs[run].name), quote=False),
+        "name": html.escape(plain(report.runs[run].name), quote=False),
         "x": [x for x, _ in curve],
         "y": [y for _, y in curve],
         "mode": "lines+markers" if len(curve) <= _MARKED_UP_TO else "lines",

@@ -11,6 +11,7 @@ from typing import Any
 from harness.analysis import bottleneck, wording
 from harness.analysis.report import Report
 from harness.analysis.summary import Summary
+from harness.reporting.text import plain
 
 VERSION = 1
 
@@ -70,7 +71,7 @@ def _row(run: Summary, report: Report) -> Iterator[tuple[str, Any]]:
     entry["slowdown"] = {stage: own.get(stage) for stage in ("training", "evaluation")}
     yield from _flat({"version": VERSION, **entry})
     for name in report.differing_flags:
-        yield f"flags.{wording.plain(name)}", parameters.get(name)
+        yield f"flags.{plain(name)}", parameters.get(name)
 
 
 def _flat(entry: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -78,7 +79,7 @@ def _flat(entry: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
         else:
-            yield wording.plain(prefix + key), value
+            yield plain(prefix + key), value
 
 
 def _cell(value: Any) -> Any:
@@ -86,7 +87,7 @@ def _cell(value: Any) -> Any:
         value = json.dumps(value)
     if not isinstance(value, str):
         return value
-    text = wording.plain(value)
+    text = plain(value)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 

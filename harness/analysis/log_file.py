@@ -9,14 +9,14 @@ from typing import Any
 
 from harness import files
 from harness.errors import InputError
+from harness.reporting.dllogger import PREFIX, USUAL_NAME
 
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 30
 MAX_LINE_CHARACTERS = 1 << 20
-USUAL_NAME = "dllog.json"
 
-_MARK = "DLLL"
+_MARK = PREFIX.strip()
 _WHAT = "the log"
 
 

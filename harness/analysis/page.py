@@ -14,6 +14,7 @@ from harness.analysis import bottleneck, charts, wording
 from harness.analysis.charts import Chart
 from harness.analysis.report import Report
 from harness.analysis.summary import Summary
+from harness.reporting.text import plain
 from harness.version import __version__
 
 
@@ -65,7 +66,7 @@ def _digest(script: str) -> str:
 
 
 def _text(text: str) -> str:
-    return escape(wording.plain(text))
+    return escape(plain(text))
 
 
 def _with_flags_marked(sentence: str) -> str:

@@ -11,6 +11,7 @@ from harness.analysis.comparing import Change, Scaling
 from harness.analysis.history import History
 from harness.analysis.summary import Summary, summarise
 from harness.errors import InputError
+from harness.reporting import dllogger
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def _baseline(place: str, others: Sequence[Path]) -> list[Path]:
 def _names(paths: Sequence[Path]) -> list[str]:
     """The shortest ends of the paths that tell the logs apart."""
     wholes = [Path(os.path.abspath(path)) for path in paths]
-    parts = [(x.parent if x.name == log_file.USUAL_NAME else x).parts for x in wholes]
+    parts = [(x.parent if x.name == dllogger.USUAL_NAME else x).parts for x in wholes]
     names: list[str] = []
     for own in parts:
         others = [x for x in parts if x != own]

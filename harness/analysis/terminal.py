@@ -10,6 +10,7 @@ from rich.text import Text
 
 from harness.analysis import bottleneck, wording
 from harness.analysis.report import Report
+from harness.reporting.text import plain
 
 # Output that is not for a terminal is never folded.
 _UNLIMITED_WIDTH = 1 << 16
@@ -29,7 +30,7 @@ def table(headings: Sequence[str]) -> Table:
 
 
 def show(report: Report) -> None:
-    names, out = [wording.plain(run.name) for run in report.runs], console()
+    names, out = [plain(run.name) for run in report.runs], console()
     figures = table(["", *names])
     for title, rows in [*wording.sections(report), wording.flags(report)]:
         if rows:

@@ -9,6 +9,7 @@ from harness.analysis.comparing import Change
 from harness.analysis.report import Report
 from harness.analysis.summary import Speed, Summary
 from harness.reporting.clock import PERCENTILES
+from harness.reporting.text import plain
 
 ABSENT = "-"
 LATENCIES = ("mean", *(f"p{level}" for level in PERCENTILES))
@@ -25,11 +26,6 @@ class Section(NamedTuple):
     title: str
     # For each label, a cell for each run.
     rows: dict[str, list[str]]
-
-
-def plain(text: str) -> str:
-    """Control characters, and those that reverse the text around them, are spelled out."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
 def figure(value: float | None) -> str:

@@ -1,12 +1,12 @@
 """The settings that a sweep tries."""
 
-import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from harness.cli.flagset import MAX_INTEGER, Flags, FlagSet
+from harness.cluster import launchers
 from harness.errors import InputError
 from harness.training import host
 
@@ -65,7 +65,7 @@ class Choices:
             _listed(flags, "xla_modes", _XLA.get, "off and on"),
             sorted(_listed(flags, "rank_counts", _count, "whole numbers from 1")),
         )
-        if max(choices.rank_counts, default=1) > 1 and not _has_horovod():
+        if max(choices.rank_counts, default=1) > 1 and not launchers.has_horovod():
             raise InputError(
                 "--rank_counts needs Horovod. Run 'python -m harness.install_horovod'."
             )
@@ -87,7 +87,7 @@ class Choices:
     def all(self, batch_size: int, on_gpu: bool) -> list[Settings]:
         """They begin with `first`, whose batch and device these are."""
         faster = ["float16"] if on_gpu else ["bfloat16"] * host.has_bfloat16()
-        can_share = not on_gpu and host.usable_cores() > 1 and _has_horovod()
+        can_share = not on_gpu and host.usable_cores() > 1 and launchers.has_horovod()
         combinations = itertools.product(
             self.batch_sizes or (batch_size, 2 * batch_size),
             self.precisions or ("float32", *faster),
@@ -95,10 +95,6 @@ class Choices:
             self.rank_counts or ((1, 2) if can_share else (1,)),
         )
         return list(itertools.starmap(Settings, combinations))
-
-
-def _has_horovod() -> bool:
-    return importlib.util.find_spec("horovod") is not None
 
 
 def _listed(flags: Flags, name: str, read: Callable[[str], T | None], expected: str) -> list[T]:

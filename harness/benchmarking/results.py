@@ -9,6 +9,7 @@ from harness.analysis import bottleneck, documents, terminal, wording
 from harness.analysis.summary import Summary
 from harness.benchmarking.plan import Settings
 from harness.benchmarking.sweep import Outcome, Sweep, describe
+from harness.reporting.text import plain
 
 # Trials this close to the fastest count as its equals, since repeated timings differ as much.
 TOLERANCE = 0.03
@@ -55,7 +56,7 @@ def show(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
     lines = [
         *(f"Failed with {describe(x.settings)}: {x.failure}" for x in outcomes if x.failure),
         f"Recommended: {describe(best)}, at {wording.rate(run.train.throughput, run.unit)}.",
-        f"  {wording.plain(shlex.join([*launcher, *program]))}",
+        f"  {plain(shlex.join([*launcher, *program]))}",
         bottleneck.sentence(run),
     ]
     if len({x.summary.global_batch for x in outcomes if x.summary}) > 1:

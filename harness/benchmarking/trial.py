@@ -13,9 +13,10 @@ from harness.cli.flagset import Flags
 from harness.cluster.launchers import Launch
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
+from harness.reporting import dllogger
 from harness.reporting.style import LogStyle
 
-VARIABLE = "HARNESS_TRIAL"
+_VARIABLE = "HARNESS_TRIAL"
 
 _BATCH_FLAGS = ("train_batch_size", "batch_size")
 # Longer than any trial, and unlike any warm-up, which some schedules must not equal.
@@ -35,18 +36,22 @@ class Trial:
 
     @property
     def environment(self) -> dict[str, str]:
-        return {**os.environ, VARIABLE: json.dumps(dataclasses.asdict(self))}
+        return {**os.environ, _VARIABLE: json.dumps(dataclasses.asdict(self))}
 
     @property
     def log(self) -> Path:
-        return Path(self.directory, "dllog.json")
+        return Path(self.directory, dllogger.USUAL_NAME)
+
+
+def is_running() -> bool:
+    return _VARIABLE in os.environ
 
 
 def plan(model: Model, flags: Flags, launch: Launch) -> Job:
     """The model's own plan, unless a sweep started this process."""
-    if VARIABLE not in os.environ:
+    if not is_running():
         return model.plan(flags, launch.size)
-    trial = Trial(**json.loads(os.environ[VARIABLE]))
+    trial = Trial(**json.loads(os.environ[_VARIABLE]))
     directory = Path(trial.directory, f"rank-{launch.rank}")
     directory.mkdir()
     batch_flag = next((name for name in _BATCH_FLAGS if name in flags), None)
@@ -69,6 +74,8 @@ def plan(model: Model, flags: Flags, launch: Launch) -> Job:
     style = LogStyle()
     style.unit, style.warm_up_updates = job.log_style.unit, trial.warm_up_steps
     batch = flags[batch_flag].value or train.batch_size
+    if not batch:
+        raise InputError(f"the model has no --{batch_flag} of its own. Give --batch_sizes.")
     facts = {"batch_flag": batch_flag, "batch_flag_value": batch}
 
     def timed(job: Job) -> Job:

@@ -15,6 +15,7 @@ from harness.checkpoints.manifest import Manifest, State, Unreadable
 from harness.checkpoints.store import Store, prefix_of
 from harness.compat import tf
 from harness.errors import InputError
+from harness.storage import aliases
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +99,11 @@ def newest_intact(
             log.warning("%s is damaged and is passed over: %s.", store.prefix(step), error)
             damaged.append(step)
     if damaged and not (is_synced and len(damaged) == 1):
+        if aliases.spoken(place := str(store.directory)) != place:
+            raise InputError(
+                f"{flag}: the newest checkpoints in {place} are damaged, and no others were "
+                "fetched. Move those out of the store, and the ones before them are tried."
+            )
         raise InputError(
             f"{flag}: every checkpoint in {store.directory} is damaged. Restore one from a copy, "
             "or move them away to start again."

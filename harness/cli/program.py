@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # `harness.launch` names a file here, which a rank creates when a restart cannot help.
 GIVE_UP_VARIABLE = "HARNESS_GIVE_UP_FILE"
 
-_HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
+HELP_WORDS = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 
 
 def run(
@@ -32,8 +32,8 @@ def run(
     arguments = sys.argv[1:] if arguments is None else arguments
     start_logging()
     try:
-        if _HELP.intersection(arguments):
-            others = [argument for argument in arguments if argument not in _HELP]
+        if HELP_WORDS.intersection(arguments):
+            others = [argument for argument in arguments if argument not in HELP_WORDS]
             flag_set = _completed(_define(define_flags), others)
             print(sys.modules[main.__module__].__doc__, flag_set.help_text(), sep="")
         else:
@@ -82,7 +82,7 @@ def split_arguments(
             whole = has_value or names[flag].boolean
             own += [argument] if whole else [argument, next(remaining, "")]
         else:
-            (own if argument in _HELP and len(others) < 2 else others).append(argument)
+            (own if argument in HELP_WORDS and len(others) < 2 else others).append(argument)
     return own, others
 
 

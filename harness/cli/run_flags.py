@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli.flagset import Flags, FlagSet, require, spelling
+from harness.data import pipes
 from harness.errors import InputError
-from harness.reporting import trace
+from harness.reporting import dllogger, trace
 from harness.storage import remote
 
 
@@ -33,7 +34,12 @@ def define(flags: FlagSet) -> None:
     flags.integer(
         "num_train_examples", None, "Examples in an epoch, on all hosts. Default: counted."
     )
-    flags.number("pipe_timeout_secs", 120, "Longest wait for a Pipe channel's data.", high=86400)
+    flags.number(
+        "pipe_timeout_secs",
+        pipes.USUAL_TIMEOUT_SECS,
+        "Longest wait for a Pipe channel's data.",
+        high=86400,
+    )
     flags.switch(
         "synced_output_dir",
         False,
@@ -126,7 +132,6 @@ class RunOptions:
     benchmark: bool
     seed: int | None
     deterministic: bool
-    max_corrupt_records: int
     synced_output_dir: bool
     num_accumulation_steps: int
     allreduce_post_accumulation: bool
@@ -201,7 +206,7 @@ def read(flags: Flags) -> RunOptions:
         field.name: flags[field.name].value for field in fields(RunOptions)[:-3]
     }
     output_dir = values["output_dir"] = Path(flags.output_dir).expanduser()
-    values["dllog_path"] = Path(flags.dllog_path or output_dir / "dllog.json").expanduser()
+    values["dllog_path"] = Path(flags.dllog_path or output_dir / dllogger.USUAL_NAME).expanduser()
     values["tensorboard_dir"] = Path(flags.tensorboard_dir or output_dir).expanduser()
     values["profile_steps"] = trace.read_steps(flags.profile_steps)
     return RunOptions(

@@ -1,5 +1,6 @@
 """Reads this process's place in a job from its launcher's environment."""
 
+import importlib.util
 import json
 import os
 import re
@@ -54,16 +55,20 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch:
     return Launch()
 
 
+def has_horovod() -> bool:
+    return importlib.util.find_spec("horovod") is not None
+
+
 def tasks_by_node(environ: Mapping[str, str]) -> list[int]:
     """Slurm writes 2,2,2,1 as 2(x3),1."""
     found = re.findall(r"(\d+)(?:\(x(\d{1,5})\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     return [int(count) for count, times in found for _ in range(int(times or 1))]
 
 
-def refuse_tf_config_cluster(launch: Launch, environ: Mapping[str, str] = os.environ) -> None:
+def refuse_tf_config_cluster(launch: Launch) -> None:
     """The tasks of a TF_CONFIG cluster would each train alone, and overwrite one another."""
     try:
-        jobs = json.loads(environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
         tasks = sum(map(len, jobs.values()))
     except (ValueError, AttributeError, TypeError):
         raise InputError("the TF_CONFIG variable is not a valid JSON object. Unset it.") from None

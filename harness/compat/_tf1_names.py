@@ -84,7 +84,7 @@ def count_resource_variables_as_variables() -> None:
     def is_instance(kind: type, value: object) -> bool:
         return type.__instancecheck__(base if kind is tf.Variable else kind, value)
 
-    type(tf.Variable).__instancecheck__ = is_instance  # type: ignore[method-assign,assignment]
+    type(tf.Variable).__instancecheck__ = is_instance  # type: ignore[assignment]
 
 
 def accept_retired_data_options() -> None:

@@ -4,9 +4,10 @@ import itertools
 from pathlib import Path
 
 from harness.data import pipes
+from harness.data.damage import DamageBudget
 from harness.data.discovery import FilePatterns
 from harness.data.pipe_source import Channel
-from harness.data.tfrecord import RecordFile, count_records
+from harness.data.tfrecord import OnDamage, RecordFile, count_records
 from harness.errors import InputError
 from harness.sagemaker.container import Container
 
@@ -14,18 +15,18 @@ from harness.sagemaker.container import Container
 class _Open:
     """A pass that a check has begun must go on in the job, so a job has one reader a channel."""
 
-    def __init__(self, timeout_secs: float = pipes.USUAL_TIMEOUT_SECS, may_skip: int = 0) -> None:
-        self.timeout_secs, self.may_skip = timeout_secs, may_skip
+    def __init__(self, timeout_secs: float, on_damage: OnDamage) -> None:
+        self.timeout_secs, self.on_damage = timeout_secs, on_damage
         self.channels: dict[Path, Channel] = {}
 
 
-_open = _Open()
+_open = _Open(pipes.USUAL_TIMEOUT_SECS, DamageBudget(0))
 
 
-def configure(timeout_secs: float, may_skip: int) -> None:
+def configure(timeout_secs: float, on_damage: OnDamage) -> None:
     """Begins a job."""
     global _open
-    _open = _Open(timeout_secs, may_skip)
+    _open = _Open(timeout_secs, on_damage)
 
 
 def pipe_of(records: FilePatterns) -> Channel | None:
@@ -36,14 +37,14 @@ def pipe_of(records: FilePatterns) -> Channel | None:
     pipe = pipes.Pipe(
         channel.name, channel.directory.parent, container.base / "pipe_state", _open.timeout_secs
     )
-    return _open.channels.setdefault(channel.directory, Channel(pipe, _open.may_skip))
+    return _open.channels.setdefault(channel.directory, Channel(pipe, _open.on_damage))
 
 
 def count(records: FilePatterns, estimate: bool = False) -> int:
     """The estimate takes every file but the last for as long as the first."""
     container = Container.find()
     for channel in container.channels.values() if container else ():
-        is_partial = channel.is_sharded or channel.name.rpartition("_")[2].isdecimal()
+        is_partial = channel.is_sharded or channel.stem != channel.name
         if Path(records.value).is_relative_to(channel.directory) and (
             channel.is_pipe or is_partial
         ):

@@ -2,7 +2,7 @@
 
 import logging
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from harness.data import tfrecord
@@ -30,12 +30,19 @@ def detect(head: bytes) -> str:
 
 
 def frames(
-    stream: IO[bytes], kind: str, may_skip: int = 0, limit: int = tfrecord.MAX_RECORD_BYTES
+    stream: IO[bytes],
+    kind: str,
+    may_skip: int = 0,
+    limit: int = tfrecord.MAX_RECORD_BYTES,
+    on_damage: Callable[[int], None] | None = None,
 ) -> Iterator[Frame]:
-    """`may_skip` is how many TFRecords in a row may have a payload that fails its checksum."""
+    """`may_skip` is how many TFRecords in a row may have a payload that fails its checksum.
+
+    `on_damage` takes that decision over: it gets each one's offset, and raises to stop.
+    """
     reader = _Reader(stream, limit)
     if kind == "TFRecord":
-        return reader.tfrecords(may_skip)
+        return reader.tfrecords(may_skip, on_damage)
     return reader.recordio() if kind == "RecordIO" else reader.lines()
 
 
@@ -44,7 +51,7 @@ class _Reader:
         self._stream, self._limit = stream, limit
         self._start = self._offset = 0
 
-    def tfrecords(self, may_skip: int) -> Iterator[Frame]:
+    def tfrecords(self, may_skip: int, on_damage: Callable[[int], None] | None) -> Iterator[Frame]:
         skipped = 0
         while header := self._next_header(12):
             if (length := tfrecord.length_in(header)) is None:
@@ -54,8 +61,10 @@ class _Reader:
             if tfrecord.is_intact(payload, self._take(4)):
                 skipped = 0
                 yield Frame(self._start, payload)
+            elif on_damage:
+                on_damage(self._start)
             elif (skipped := skipped + 1) > may_skip:
-                raise self._error("the record's checksum does not match")
+                raise self._error(tfrecord.BAD_CHECKSUM)
             else:
                 log.warning("the record at offset %d of a stream is damaged; skipped.", self._start)
 

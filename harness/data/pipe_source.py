@@ -22,8 +22,8 @@ _SAMPLED_RECORDS = 64
 class Channel:
     """Keeps the records that checks look at, so that the first pass still begins with them."""
 
-    def __init__(self, pipe: Pipe, may_skip: int) -> None:
-        self._pipe, self._may_skip = pipe, may_skip
+    def __init__(self, pipe: Pipe, on_damage: tfrecord.OnDamage) -> None:
+        self._pipe, self._on_damage = pipe, on_damage
         self._begun: Iterator[Record] | None = None
 
     @functools.cached_property
@@ -37,15 +37,21 @@ class Channel:
         begun, self._begun = self._begun, None
         return begun or self._records()
 
+    def _damaged(self, offset: int, within: int = 0) -> None:
+        """Named by channel and not by FIFO, so that it counts once however many passes meet it."""
+        name = f"the channel {self._pipe.channel}"
+        self._on_damage(tfrecord.Damage(name, within + offset, tfrecord.BAD_CHECKSUM))
+
     def _records(self) -> Iterator[Record]:
         is_empty = True
-        for path, (offset, payload) in self._pipe.frames(None, self._may_skip):
+        for path, (offset, payload) in self._pipe.frames(None, on_damage=self._damaged):
             is_empty = False
             if tfrecord.length_in(payload[:12]) is None:
                 yield Record(payload, path, offset)
                 continue
+            damaged = functools.partial(self._damaged, within=offset)
             try:  # The platform's RecordIO wrapper makes one record of each whole file.
-                for frame in framing.frames(io.BytesIO(payload), "TFRecord", self._may_skip):
+                for frame in framing.frames(io.BytesIO(payload), "TFRecord", on_damage=damaged):
                     yield Record(frame.payload, path, offset)
             except framing.FramingError as error:
                 raise InputError(

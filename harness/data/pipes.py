@@ -6,7 +6,7 @@ import io
 import os
 import select
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,14 +26,15 @@ class Pipe:
     state_dir: Path
     timeout_secs: float = USUAL_TIMEOUT_SECS
 
-    def frames(self, kind: str | None, may_skip: int = 0) -> Iterator[tuple[str, framing.Frame]]:
+    def frames(
+        self, kind: str | None, may_skip: int = 0, on_damage: Callable[[int], None] | None = None
+    ) -> Iterator[tuple[str, framing.Frame]]:
         """One pass, used up once its first record is asked for. None detects the framing."""
         path = self.pipe_dir / f"{self.channel}_{self._next_pass()}"
         with io.BufferedReader(_Fifo(path, self), _BUFFER_BYTES) as stream:
             try:
-                for frame in framing.frames(
-                    stream, kind or framing.detect(stream.peek(4)), may_skip
-                ):
+                kind = kind or framing.detect(stream.peek(4))
+                for frame in framing.frames(stream, kind, may_skip, on_damage=on_damage):
                     yield str(path), frame
             except framing.FramingError as error:
                 raise InputError(

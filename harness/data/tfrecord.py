@@ -18,10 +18,11 @@ import google_crc32c
 
 from harness.data import compression
 from harness.errors import InputError
-from harness.storage import inputs
+from harness.storage import placeholders
 
 MAX_RECORD_BYTES = 1 << 30
 FRAMING_BYTES = 16
+BAD_CHECKSUM = "the record's checksum does not match"
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
@@ -80,7 +81,7 @@ class RecordFile:
 
     def __init__(self, path: str, head_bytes: int | None = None) -> None:
         self.path = path
-        self._file: IO[bytes] = inputs.open_binary(path)
+        self._file: IO[bytes] = placeholders.open_binary(path)
         self._head_bytes = head_bytes
         self._stream_is_whole = True
         self._size: int | None = None
@@ -151,7 +152,7 @@ class RecordFile:
         """The payload of a record from `walk`, or None once its damage has been reported."""
         payload = self._payload(offset, length)
         if payload is None:
-            on_damage(Damage(self.path, offset, "the record's checksum does not match"))
+            on_damage(Damage(self.path, offset, BAD_CHECKSUM))
         return payload
 
     def _bytes(self, offset: int, count: int) -> bytes:

@@ -16,9 +16,6 @@ class Codes(NamedTuple):
     scale: NDArray[np.float32]
     zero_point: int = 0
 
-    def decoded(self) -> NDArray[np.float32]:
-        return (self.codes.astype(np.float32) - np.float32(self.zero_point)) * self.scale
-
 
 def per_channel(weights: NDArray[np.float32], axis: int) -> Codes:
     """Symmetric int8, with a scale for each index of `axis`."""

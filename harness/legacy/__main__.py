@@ -20,8 +20,9 @@ from harness.errors import InputError
 from harness.legacy import starting
 from harness.legacy.check import report
 from harness.legacy.options import Options
+from harness.reporting import dllogger
 
-_LOG_START = b"DLLL "
+_LOG_START = dllogger.PREFIX.encode()
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -79,7 +80,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         if (word := rest.pop(0)) == "--":
             break
         name, has_value, _ = word.lstrip("-").replace("-", "_").partition("=")
-        if name in ("h", "help", "helpfull", "helpshort"):
+        if word in program.HELP_WORDS:
             return ["--help"], []
         if name not in known.values and name.removeprefix("no") not in known.values:
             raise InputError(

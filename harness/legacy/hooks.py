@@ -63,7 +63,8 @@ class _ThroughputHook(tf.train.SessionRunHook):
 
     def begin(self) -> None:
         hvd = _horovod()
-        self._speaks, self._ranks = (hvd.rank() == 0, hvd.size()) if hvd else (True, 1)
+        self._speaks: bool = hvd is None or hvd.rank() == 0
+        self._ranks: int = hvd.size() if hvd else 1
         self._step = tf.train.get_global_step()
         batches = (x for x in self._inputs if tf.is_tensor(x) and x.shape.rank != 0)
         first = next(batches, None)

@@ -41,7 +41,7 @@ class _Loader(SourceFileLoader):
         content = (
             literal.value.encode("latin1") if isinstance(literal.value, str) else literal.value
         )
-        pool: Any = descriptor_pool.Default()  # type: ignore[no-untyped-call]
+        pool: Any = descriptor_pool.Default()
         namespace["DESCRIPTOR"] = file = pool.AddSerializedFile(content)
         builder.BuildMessageAndEnumDescriptors(file, namespace)
         builder.BuildTopDescriptorsAndMessages(file, module.__name__, namespace)

@@ -12,6 +12,7 @@ from harness.cli.flagset import Flags, suggest
 from harness.compat import estimator, tf
 from harness.errors import InputError
 from harness.export import stored_graph
+from harness.own import module_flags
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def completed(model: Model) -> Model:
         return dataclasses.replace(given, build=build)
 
     def plan(flags: Flags, ranks: int) -> Job:
+        module_flags.hand_over(flags)
         suggest(flags, do_train=not (flags["do_eval"].present and flags.do_eval))
         job = model.plan(flags, ranks)
         if not isinstance(job, Job):
@@ -79,10 +81,10 @@ def _with_stored_graph(job: Job, flags: Flags, serving: Callable[..., Serving]) 
     try:
         content = stored_graph.serialise(serving(job.config, job.serving))
     except NoInferenceGraph as reason:
-        if job.export:
+        if job.export and flags["export_dir"].present:
             raise InputError(f"{job.export.flag}: {reason}. Correct that, or drop it.") from None
         log.warning("harness.freeze will need --output_node_names, because %s.", reason)
-        return job
+        return dataclasses.replace(job, export=None)
     return dataclasses.replace(job, assets={**job.assets, stored_graph.NAME: content})
 
 

@@ -14,7 +14,16 @@ from harness.errors import HarnessError, InputError
 _FRAMES_SHOWN = 4
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_LIBRARY = re.compile(r"[/\\](tensorflow\w*|(tf_)?keras|horovod|absl|numpy)[/\\]|^<")
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
+# A restart may get past these.
+_TRANSIENT = ("AbortedError", "DeadlineExceededError", "UnavailableError")
+
+_users_packages: set[str] = set()
+
+
+def count_as_users(module: str) -> None:
+    """Any other installed package is a library."""
+    _users_packages.add(module.partition(".")[0])
 
 
 @contextlib.contextmanager
@@ -25,15 +34,18 @@ def explained(flags: Flags) -> Iterator[None]:
     except HarnessError:
         raise
     except Exception as error:
-        if "verbose_logging" in flags and flags.verbose_logging:
+        # The model's module is imported before that flag is defined.
+        can_say_more = "verbose_logging" in flags
+        if can_say_more and flags.verbose_logging:
             traceback.print_exc()
-        if message := describe(error):
-            kind = HarnessError if isinstance(error, OSError) else InputError
+        if message := _describe(error, can_say_more):
+            may_pass = isinstance(error, OSError) or type(error).__name__ in _TRANSIENT
+            kind = HarnessError if may_pass else InputError
             raise kind(f"--model={flags.model}: {message}") from None
         raise
 
 
-def describe(error: Exception) -> str | None:
+def _describe(error: Exception, can_say_more: bool) -> str | None:
     tensorflow = sys.modules.get("tensorflow")
     if tensorflow and isinstance(error, tensorflow.errors.OpError):
         return f"its graph failed with {type(error).__name__}: {_reason(error.message)}"
@@ -44,15 +56,16 @@ def describe(error: Exception) -> str | None:
         return None
     places = (f"\n  {x.filename}:{x.lineno}: {x.line}" for x in frames[-_FRAMES_SHOWN:])
     is_old_api = isinstance(error, AttributeError | ImportError) and "tensorflow" in str(error)
-    remedy = (
-        "For TF1 code, add --tf1." if is_old_api else "Correct it; --verbose_logging says more."
-    )
+    more = "; --verbose_logging says more" * can_say_more
+    remedy = "For TF1 code, add --tf1." if is_old_api else f"Correct it{more}."
     return f"its code raised {type(error).__name__}: {error}{''.join(places)}\n{remedy}"
 
 
 def _is_users(path: str) -> bool:
-    is_standard = path.startswith(_STANDARD) and "-packages" not in path
-    return not (is_standard or path.startswith(_OURS) or _LIBRARY.search(path))
+    if installed := _INSTALLED.search(path):
+        return installed[1] in _users_packages
+    # Compiled extensions give relative paths.
+    return os.path.isabs(path) and not path.startswith((_STANDARD, _OURS))
 
 
 def _reason(message: str) -> str:

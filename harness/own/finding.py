@@ -33,7 +33,6 @@ def model_of(flags: Flags) -> Model:
     if _is_program(flags.model):
         return programs.model_of(programs.training_program(flags.model), flags)
     thing = _load(flags)
-    module_flags.hand_over(flags)
     from harness.own import bundles, plain
 
     return bundles.completed(thing if isinstance(thing, Model) else plain.as_bundle(thing, flags))
@@ -98,6 +97,7 @@ def _load(flags: Flags) -> Any:
             raise InputError(f"--model: {name} may be {' or '.join(targets)}. Give one of those.")
         name = targets[0]
     _import_tensorflow(flags.tf1)
+    faults.count_as_users(name.partition(":")[0])
     with faults.explained(flags):
         thing = objects.load(name, "--model")
     if not (isinstance(thing, Model) or callable(getattr(thing, "model_fn", thing))):

@@ -1,10 +1,13 @@
 """The global absl flags that a user's module defines, which its model_fn may read."""
 
 import functools
+import logging
 
 from absl import flags as absl_flags
 
 from harness.cli.flagset import Flags, FlagSet
+
+log = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -26,10 +29,16 @@ def hand_over(flags: Flags) -> None:
     for name, theirs in _defined().items():
         if name == "model" or name not in flags or (ours := flags[name]) is theirs:
             continue
-        if ours.present or theirs.value is None:
+        # A platform sets values without giving them.
+        if ours.present or ours.value != ours.default or theirs.value is None:
             theirs.value = ours.value
-        elif type(theirs.value) is type(ours.value) or ours.value is None:
-            ours.value = theirs.value
+            continue
+        try:
+            ours.value = ours.parser.parse(theirs.value)
+        except (TypeError, ValueError):
+            log.warning(
+                "the module's default --%s=%s is not valid for harness.", name, theirs.value
+            )
     absl_flags.FLAGS.mark_as_parsed()
 
 

@@ -40,11 +40,10 @@ def as_bundle(thing: Any, flags: Flags) -> Model:
 
 class _Code:
     def __init__(self, thing: Any, flags: Flags) -> None:
-        self._flags = flags
+        self._thing, self._flags = thing, flags
         self._model_fn = getattr(thing, "model_fn", thing)
-        self._params = _params(thing, flags)
         self._input_fns = {
-            f"--{name}": objects.load_function(flags[name].value, f"--{name}")
+            f"--{name}": objects.load_function(getattr(flags, name), f"--{name}")
             for name in ("input_fn", "eval_input_fn")
             if flags[name].value
         }
@@ -53,6 +52,8 @@ class _Code:
 
     def plan(self, flags: Flags, ranks: int) -> Job:
         _refuse_what_needs_our_train_op(flags)
+        _refuse_own_warm_start(self._thing, flags)
+        self._params = _params(self._thing, flags)
         job = Job(
             model_fn_builder=lambda: self._bundle_model_fn,
             train=self._input("--input_fn"),
@@ -158,6 +159,15 @@ def _refuse_what_needs_our_train_op(flags: Flags) -> None:
         raise InputError(
             f"--{given[0]} changes the train op, and a plain model_fn has its own. Drop the flag, "
             "or make the model a bundle (docs/own-models.md)."
+        )
+
+
+def _refuse_own_warm_start(thing: Any, flags: Flags) -> None:
+    settings = getattr(thing, "_warm_start_settings", None)
+    if settings and not flags.init_checkpoint:
+        raise InputError(
+            f"--model={flags.model} has warm_start_from, which only Estimator's own training "
+            f"obeys. Add --init_checkpoint={settings.ckpt_to_initialize_from}."
         )
 
 

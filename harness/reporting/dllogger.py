@@ -17,7 +17,8 @@ VERBOSE = 1
 Step = int | str | tuple[int, ...]
 Data = Mapping[str, Any]
 
-_PREFIX = "DLLL "
+PREFIX = "DLLL "
+USUAL_NAME = "dllog.json"
 _TAIL_BYTES = 1 << 20
 
 
@@ -89,7 +90,7 @@ class JsonBackend:
     def _write(self, timestamp: datetime, **fields: Any) -> None:
         record = json.dumps({"timestamp": str(timestamp.timestamp()), **fields})
         try:
-            self._file.write(f"{_PREFIX}{record}\n".encode())
+            self._file.write(f"{PREFIX}{record}\n".encode())
         except OSError as error:
             error.filename = self._file.name
             raise
@@ -106,9 +107,9 @@ def _mend_last_line(path: Path) -> None:
         if not last:
             return
         try:
-            json.loads(last[len(_PREFIX) :])
+            json.loads(last[len(PREFIX) :])
         except ValueError:
-            if _PREFIX.encode().startswith(last[: len(_PREFIX)]):
+            if PREFIX.encode().startswith(last[: len(PREFIX)]):
                 file.truncate(size - len(last))
                 return
         file.write(b"\n")

@@ -17,6 +17,8 @@ _FAILURE_CHARACTERS = 1024
 @dataclass(frozen=True)
 class Channel:
     name: str
+    # A job may declare train_0, train_1 and so on, one for each rank of a host. Theirs is "train".
+    stem: str
     directory: Path
     is_pipe: bool
     # Whether each host has only a part of the data.
@@ -52,14 +54,17 @@ class Container:
     @property
     def channels(self) -> dict[str, Channel]:
         found, has_hosts = {}, self.hosts > 1
-        for name, stated in self._config("inputdataconfig").items():
+        declared = self._config("inputdataconfig")
+        for name, stated in declared.items():
             if not isinstance(stated, Mapping):
                 raise InputError(
                     f"inputdataconfig.json does not describe the channel {name!r}. Correct it."
                 )
             is_pipe = str(stated.get("TrainingInputMode")).lower() == "pipe"
             is_sharded = has_hosts and stated.get("S3DistributionType") == "ShardedByS3Key"
-            found[name] = Channel(name, self.base / "input/data" / name, is_pipe, is_sharded)
+            stem, _, number = name.rpartition("_")
+            stem = stem if number.isdecimal() and f"{stem}_0" in declared else name
+            found[name] = Channel(name, stem, self.base / "input/data" / name, is_pipe, is_sharded)
         return found
 
     @property

@@ -37,6 +37,8 @@ def arguments(container: Container, given: Sequence[str]) -> list[str]:
     }
     if _is_injected(container, str(stated.get("model_dir"))):
         del stated["model_dir"]
+    if isinstance(stated.get("params"), dict):  # That of harness.train is JSON.
+        stated["params"] = json.dumps(stated["params"])
     # A flagfile comes first, so that the other hyperparameters can change what it says.
     names = sorted(stated, key=lambda name: name != "flagfile")
     return [*(f"--{name}={_text(stated[name])}" for name in names), *_without_the_toolkits(given)]
@@ -113,12 +115,7 @@ def _without_the_toolkits(given: Sequence[str]) -> Sequence[str]:
 
 def _connect_channels(container: Container, flag_set: FlagSet, launch: launchers.Launch) -> None:
     flags, channels = flag_set.values, container.channels
-    # A job may declare train_0, train_1 and so on: one for each rank of a host.
-    stems = {
-        re.sub(r"_\d+$", "", name) if f"{name.rpartition('_')[0]}_0" in channels else name
-        for name in channels
-    }
-    for stem in sorted(stems):
+    for stem in sorted({channel.stem for channel in channels.values()}):
         targets = flag_set.channels.get(stem, [stem] if stem in flags else [])
         if not targets:
             if not any(f"/{stem}" in str(flags[name].value) for name in flags):
@@ -133,7 +130,7 @@ def _connect_channels(container: Container, flag_set: FlagSet, launch: launchers
 
 def _own(channels: dict[str, Channel], stem: str, launch: launchers.Launch) -> Channel:
     channel = channels.get(f"{stem}_{launch.local_rank}") or channels.get(stem)
-    count = sum(bool(re.fullmatch(rf"{re.escape(stem)}_\d+", name)) for name in channels)
+    count = sum(x.stem == stem != x.name for x in channels.values())
     is_shared_pipe = not count and channel and channel.is_pipe and launch.local_size > 1
     if channel is None or is_shared_pipe or count not in (0, launch.local_size):
         raise InputError(

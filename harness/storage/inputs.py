@@ -1,27 +1,24 @@
 """Gives an input's URL a local path, under which the usual code finds the usual files.
 
 Configs, texts, arrays and checkpoints are downloaded. Record files are far too many for that: each
-gets an empty placeholder of its size, and `open_binary` streams the object in its place.
+gets an empty placeholder of its size, and `placeholders` streams the object in its place.
 """
 
 import fnmatch
 import hashlib
-import io
 import logging
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import IO
 
 from harness import files
 from harness.checkpoints import assets, lock
 from harness.checkpoints.manifest import MANIFEST_NAME
 from harness.checkpoints.store import prefix_of, step_of
 from harness.errors import InputError
-from harness.storage import aliases, remote
+from harness.storage import aliases, placeholders, remote
 from harness.storage.remote import Object
-from harness.storage.streaming import RemoteFile
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +33,12 @@ _SMALL_BYTES = 64 << 20
 _COMPANIONS = (*assets.COMPANIONS, MANIFEST_NAME, "label_map.pbtxt")
 _DOWNLOADS_AT_ONCE = 8
 
-_PLACEHOLDERS: dict[str, Object] = {}
-
 
 def local(name: str, what: str) -> str:
     """`name` itself unless it is a URL: of an object, a directory, a pattern or a checkpoint."""
     if not remote.is_url(name):
         return name
-    url = name.rstrip("/")
+    url = remote.complete(name, what)
     root, objects = _listed(url)
     if not objects:
         raise InputError(f"{what}: there is nothing at {name}. Check the name.")
@@ -62,14 +57,9 @@ def local(name: str, what: str) -> str:
             with files.replacing(directory, durable=False) as scratch:
                 _fill(scratch, places, whole)
     for each in places.keys() - set(whole):
-        _PLACEHOLDERS[str(directory / places[each])] = each
+        placeholders.register(directory / places[each], each)
     aliases.register(directory, root)
     return f"{directory}{url.removeprefix(root)}"
-
-
-def open_binary(path: str) -> IO[bytes]:
-    source = _PLACEHOLDERS.get(path)
-    return io.BufferedReader(RemoteFile(source)) if source else open(path, "rb")
 
 
 def _listed(url: str) -> tuple[str, list[Object]]:

@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import logging
 import shutil
+import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -45,7 +47,7 @@ class Outboxes(contextlib.ExitStack):
         self._opened: list[Outbox] = []
 
     def local(self, url: str, flag: str, is_directory: bool) -> str:
-        url = url.rstrip("/")
+        url = remote.complete(url, flag, needs_key=not is_directory)
         for outbox in self._opened:
             if outbox.is_whole and f"{url}/".startswith(f"{outbox.url}/"):
                 return f"{outbox.directory}{url.removeprefix(outbox.url)}"
@@ -66,6 +68,9 @@ def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["Outbox"]:
     aliases.register(home, url)
     with lock.exclusive(home, flag):
         # The store is the truth: the job may have run elsewhere since this directory was used.
+        outbox.survey()
+        if rank == 0:
+            _keep_unsent(outbox)
         shutil.rmtree(outbox.directory, ignore_errors=True)
         outbox.directory.mkdir()
         outbox.fetch(with_weights=rank == 0)
@@ -78,6 +83,22 @@ def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["Outbox"]:
                 _finish(outbox)
             raise
         _finish(outbox)
+
+
+def _keep_unsent(outbox: "Outbox") -> None:
+    """An earlier start may have ended before the store had all of its work."""
+    if not (places := outbox.unsent()):
+        return
+    files.make_directory(shelf := files.cache_directory() / "unsent", "the cache")
+    kept = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=shelf))
+    for place in places:
+        (kept / place).parent.mkdir(parents=True, exist_ok=True)
+        (outbox.directory / place).rename(kept / place)
+    log.warning(
+        "an earlier start left %d file(s) that %s lacks, such as %s. They are now in %s; upload "
+        "or delete them.",
+        *(len(places), outbox.url, places[-1], kept),
+    )
 
 
 def _finish(outbox: "Outbox") -> None:
@@ -95,19 +116,32 @@ class Outbox:
     def __init__(self, url: str, directory: Path, name: str) -> None:
         self.url, self.directory, self._name, self.is_whole = url, directory, name, not name
         self._store = remote.store_of(url)
+        self._found: dict[PurePosixPath, remote.Object] = {}
         # All that the store holds; and the size and time of each local file when it was last equal.
         self._stored: set[PurePosixPath] = set()
         self._equal: dict[PurePosixPath, tuple[int, int]] = {}
         self._has_failed = False
 
-    def fetch(self, with_weights: bool) -> None:
+    def survey(self) -> None:
         listed = self._store.under(self.url, None if self.is_whole else 1)
-        objects = {
+        self._found = {
             inputs.place_of(self.url, x): x
             for x in listed
             if x.url.startswith(f"{self.url}/{self._name}")
         }
-        self._stored = set(objects)
+        self._stored = set(self._found)
+
+    def unsent(self) -> list[PurePosixPath]:
+        """Local files that the store lacks. A checkpoint stays together; events do not count."""
+        return [
+            place
+            for place in self._present()
+            if (_index_of(place) if _is_numbered(place) else place) not in self._stored
+            and not _is_events(place)
+        ]
+
+    def fetch(self, with_weights: bool) -> None:
+        objects = self._found
         whole = sorted(
             (x for x in objects if x.suffix == ".index" and _is_numbered(x)),
             key=lambda x: step_of(x.name) or 0,
@@ -117,7 +151,7 @@ class Outbox:
         ]
 
         def is_wanted(place: PurePosixPath) -> bool:
-            if place.parts[0] in _NEVER_FETCHED or place.name.startswith("events.out."):
+            if (self.is_whole and place.parts[0] in _NEVER_FETCHED) or _is_events(place):
                 return False
             if not _is_numbered(place):
                 return with_weights or place.suffix == ".json" or place.parts[0] == "assets"
@@ -154,7 +188,7 @@ class Outbox:
         found = {}
         for path in files.visible_files(self.directory):
             place = PurePosixPath(path.relative_to(self.directory))
-            if place.parts[0] not in _NEVER_SENT and place.suffix != ".tf_record":
+            if not (self.is_whole and place.parts[0] in _NEVER_SENT):
                 with contextlib.suppress(FileNotFoundError):
                     found[place] = _stamp(path)
         return found
@@ -163,10 +197,12 @@ class Outbox:
         """What the job has removed, and what earlier jobs left of the checkpoints it has passed."""
         gone = {place for place in self._equal if not (self.directory / place).exists()}
         ended = {_index_of(place) for place in gone if _is_numbered(place)}
-        reached = max((step_of(x.name) or 0 for x in present if x.suffix == ".index"), default=-1)
+        # Folders below may be those of other jobs, in the middle of an upload.
+        own = (x for x in present if x.suffix == ".index" and not x.parent.parts)
+        reached = max((step_of(x.name) or 0 for x in own), default=-1)
         for place in filter(_is_numbered, self._stored - present):
             is_torn = _index_of(place) not in self._stored and (step_of(place.name) or 0) < reached
-            if is_torn or _index_of(place) in ended:
+            if (is_torn and not place.parent.parts) or _index_of(place) in ended:
                 gone.add(place)
         return gone
 
@@ -179,6 +215,10 @@ class Outbox:
 
 def _is_numbered(place: PurePosixPath) -> bool:
     return step_of(place.name) is not None
+
+
+def _is_events(place: PurePosixPath) -> bool:
+    return place.name.startswith("events.out.")
 
 
 def _index_of(place: PurePosixPath) -> PurePosixPath:

@@ -40,6 +40,15 @@ def is_url(name: str) -> bool:
     return name.partition("://")[0] in _EXTRAS and "://" in name
 
 
+def complete(url: str, what: str, needs_key: bool = False) -> str:
+    """Without a trailing slash. A variable that the shell did not know leaves a part out."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.rstrip("/").partition("/")
+    if not bucket or (needs_key and not key):
+        raise InputError(f"{what}: {url} is incomplete. Write {scheme}://BUCKET/NAME.")
+    return url.rstrip("/")
+
+
 def is_installed(url: str) -> bool:
     return importlib.util.find_spec(f"{_EXTRAS[url.partition('://')[0]]}fs") is not None
 

@@ -4,6 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from absl import flags as absl_flags
+
+from harness.benchmarking import trial
 from harness.cli.arguments import OutputParser
 from harness.cli.flagset import Flags
 from harness.cluster import launchers
@@ -15,7 +18,10 @@ def staged(flags: Flags) -> Iterator[None]:
     texts: list[Any] = [
         flags[name]
         for name in flags
-        if flags[name].name == name and isinstance(flags[name].value, str)
+        if flags[name].name == name
+        and isinstance(flags[name].value, str)
+        # A flag of the user's own module is opened by that, which knows nothing of placeholders.
+        and not (name in absl_flags.FLAGS and absl_flags.FLAGS[name] is flags[name])
     ]
     remotes = [flag for flag in texts if any(map(remote.is_url, _entries(flag.value)))]
     # Directories go first, because another output may lie inside one.
@@ -26,6 +32,8 @@ def staged(flags: Flags) -> Iterator[None]:
         for flag in remotes:
             what, parser = f"--{flag.name}", flag.parser
             if isinstance(parser, OutputParser):
+                if trial.is_running():  # It writes nothing there.
+                    continue
                 names = [
                     outboxes.local(x, what, parser.is_directory) if remote.is_url(x) else x
                     for x in _entries(flag.value)

@@ -126,12 +126,13 @@ def uses_smdistributed(options: RunOptions) -> bool:
 def _check(model: Model, flags: Flags, callbacks: Callbacks) -> Request:
     launch = launchers.detect()
     launchers.refuse_tf_config_cluster(launch)
-    channels.configure(flags.pipe_timeout_secs, flags.max_corrupt_records)
+    damage = DamageBudget(flags.max_corrupt_records)
+    channels.configure(flags.pipe_timeout_secs, damage)
     job = trial.plan(model, flags, launch)
     options = run_flags.read(flags)
     if options.use_adasum and uses_smdistributed(options):
         raise InputError("--use_adasum is Horovod's, and smdistributed has none. Drop it.")
-    if launch.size > 1 and not (uses_smdistributed(options) or importlib.util.find_spec("horovod")):
+    if launch.size > 1 and not (uses_smdistributed(options) or launchers.has_horovod()):
         raise InputError(
             f"{launch.launcher} started {launch.size} ranks, but Horovod is not installed, so "
             "they cannot train as one job. Run 'python -m harness.install_horovod', or start "
@@ -151,6 +152,6 @@ def _check(model: Model, flags: Flags, callbacks: Callbacks) -> Request:
         files.require_local_directory(options.output_dir, options.output_flag)
     if job.export:
         files.require_local_directory(job.export.directory, job.export.flag)
-    damage, resolved = DamageBudget(options.max_corrupt_records), flagset.resolved(flags)
+    resolved = flagset.resolved(flags)
     callbacks = callbacks.after_those_of(flags)
     return Request(model, job, options, resolved, launch, damage, callbacks).sampled(job)

@@ -8,7 +8,7 @@ import platform
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from harness.bundle import Export, Found
+from harness.bundle import Export, Found, NoInferenceGraph
 from harness.checkpoints.loading import read_manifest
 from harness.checkpoints.manifest import Manifest
 from harness.cluster.base import Cluster
@@ -228,7 +228,12 @@ def _export(rank: Rank, export: Export, trained: bool) -> None:
     elif options.do_train and not trained and (found := saved_model.holding(export, checkpoint)):
         log.info("Its SavedModel is in %s.", found)
     else:
-        rank.reporter.exported(saved_model.export(export, checkpoint))
+        try:
+            rank.reporter.exported(saved_model.export(export, checkpoint))
+        except NoInferenceGraph as reason:
+            if export is rank.request.job.export:  # The user asked for it, and not a platform.
+                raise InputError(f"{export.flag}: {reason}. Correct that, or drop it.") from None
+            log.warning("%s gets no SavedModel, because %s.", export.flag, reason)
 
 
 def _report_damage(rank: Rank) -> None:

@@ -17,7 +17,7 @@ from harness.data.discovery import FilePatterns
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
 from harness.models.images.datasets import Layout, Role, Split, find_split
-from harness.storage import inputs
+from harness.storage import placeholders
 
 IMAGE, LABEL = "image/encoded", "image/class/label"
 BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
@@ -107,6 +107,6 @@ def images_at(flag: str, place: str, training: bool, order: str) -> Shards | Spl
 def _holds_encoded_images(path: Path | None) -> bool:
     if path is None:
         return False
-    with contextlib.suppress(OSError), inputs.open_binary(str(path)) as file:
+    with contextlib.suppress(OSError), placeholders.open_binary(str(path)) as file:
         return IMAGE.encode() in file.read(_SNIFFED)
     return False

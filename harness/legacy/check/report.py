@@ -6,6 +6,7 @@ from pathlib import Path
 
 from harness.errors import HarnessError
 from harness.legacy.check import references, sources, verdicts
+from harness.reporting.text import plain
 
 
 def check(arguments: Sequence[str], tf2: bool) -> None:
@@ -15,7 +16,7 @@ def check(arguments: Sequence[str], tf2: bool) -> None:
     for path in paths:
         findings = _findings(path, own_modules, tf2)
         for line, message in findings:
-            print(_printable(f"{path}:{line}: {message}"), flush=True)
+            print(plain(f"{path}:{line}: {message}"), flush=True)
         counts.append(len(findings))
     if any(counts):
         faulty = sum(map(bool, counts))
@@ -46,8 +47,3 @@ def _own_modules(paths: Sequence[Path]) -> set[str]:
 def _sources_and_folders(directory: Path) -> list[str]:
     names = os.listdir(directory) if os.access(directory, os.R_OK) else []
     return [n for n in names if n.endswith((".py", ".so")) or os.path.isdir(directory / n)]
-
-
-def _printable(text: str) -> str:
-    """A file's name may hold line breaks, or bytes that are not text."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
