@@ -39,7 +39,7 @@ def plan(flags: hm.Flags, ranks: int) -> hm.Job:
         return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
     def records(flag: str) -> hm.Input | None:
-        files = hm.FilePatterns(f"--{flag}", flags[flag].value)
+        files = hm.FilePatterns(f"--{flag}", flags[flag].value or "")
         return hm.Input(files, hm.Schema((POINT, ARM)), flags.batch_size) if files.value else None
 
     train, test, config = records("train_files"), records("eval_files"), {"width": flags.width}

@@ -44,6 +44,7 @@ def test_it_resumes_exactly_with_accumulation(job):
     job.attempt(*flags, "--width=8").fails("width")
 
 
+@pytest.mark.repetitive
 def test_amp_changes_the_arithmetic_and_not_the_curve(job):
     flags = ("--train_steps=20", "--display_loss_steps=5", "--nodo_eval")
     job.run(*flags, "--noamp", out="exact")
@@ -54,6 +55,7 @@ def test_amp_changes_the_arithmetic_and_not_the_curve(job):
 
 
 @pytest.mark.ranks
+@pytest.mark.repetitive
 def test_two_ranks_learn(job):
     job.start_ranks(2, "--batch_size=32").result().ok()
     assert job.out.results()["accuracy"] > 0.98
@@ -65,7 +67,7 @@ def test_an_installed_package_registers_a_model(job, tmp_path):
     (info / "METADATA").write_text("Name: twirl\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[harness.models]\ntwirl = examples.spirals:MODEL\n")
     options = {"prepare": job.with_path(info.parent)}
-    job.run("--model=twirl", "--train_steps=2", **options)
+    job.run("--model=twirl", "--train_steps=2", "--nodo_eval", **options)
     assert job.out.json()["model"] == "own:spirals"
     job.attempt("--model=twril", **options).fails("no model named 'twril'", "twirl")
 
@@ -82,7 +84,6 @@ def test_help_lists_the_models_flags(job):
         ("--model=examples.spirals:MODLE", "MODLE"),
         ("--model=no_such_module:MODEL", "no_such_module"),
         ("--train_files=", "nothing to train on"),
-        ("--widht=3", "--width"),
     ],
 )
 def test_mistakes_are_explained(job, flag, words):

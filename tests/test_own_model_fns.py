@@ -105,7 +105,7 @@ def test_tf1_code_with_its_own_flags_and_estimator(job, tmp_path):
     Command(*command, "--tf1", "--rate=0.25", cwd=tmp_path).result().ok()
     assert job.out.tensors()["line/biases"] == 1.5
     assert list((job.out / "model").glob("events.*"))
-    job.attempt(*flags, cwd=tmp_path).fails("old.py:4", "add --tf1")
+    Command(*command, cwd=tmp_path).result().fails("old.py:4", "add --tf1")
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def text() -> str:
 
 def _rows(flag_set: FlagSet) -> Iterator[_Row]:
     """Flags that are described alike share a row, as those do that are accepted and ignored."""
-    values, names = flag_set.values, collections.defaultdict(list)
+    values = flag_set.values
+    names: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
     for members in values.flags_by_module_dict().values():
         for flag in members:
             default = "" if flag.default in (None, "") else f"`{flag.default}`"

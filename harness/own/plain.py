@@ -47,8 +47,7 @@ class _Code:
             for name in ("input_fn", "eval_input_fn")
             if flags[name].value
         }
-        # The runner has not imported it yet, so it was the user's code that did.
-        self._horovod = sys.modules.get("horovod.tensorflow")
+        self._horovod = _users_horovod()
 
     def plan(self, flags: Flags, ranks: int) -> Job:
         _refuse_what_needs_our_train_op(flags)
@@ -131,6 +130,19 @@ class _Code:
                     "If it builds the real function, name a variable that holds its result."
                 )
         return function(**{name: value for name, value in offered.items() if name in parameters})
+
+
+def _users_horovod() -> Any:
+    """Horovod, if it was the user's code that imported it."""
+    hvd = sys.modules.get("horovod.tensorflow")
+    if hvd is None or "harness.cluster.horovod_backend" not in sys.modules:
+        return hvd
+    # An earlier job in this process has imported it too.
+    for name, module in list(sys.modules.items()):
+        is_ours = name.partition(".")[0] in ("harness", "horovod")
+        if not is_ours and any(x is hvd for x in getattr(module, "__dict__", {}).values()):
+            return hvd
+    return None
 
 
 def _params(thing: Any, flags: Flags) -> Any:

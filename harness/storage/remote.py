@@ -69,6 +69,8 @@ def _store(scheme: str) -> "Store":
             f"{scheme}:// needs more packages. Run \"pip install 'harness[{_EXTRAS[scheme]}]'\"."
         ) from None
     system.retries = 1  # The repeats are ours, so that they have one limit and are logged.
+    # A dropped connection fails its request, and is also logged there with a traceback.
+    logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in str(record.msg))
     return Store(scheme, system)
 
 
