@@ -14,7 +14,7 @@ from harness.cli import program
 from harness.cli.flagset import Flags, FlagSet
 from harness.cluster import launchers
 from harness.errors import InputError
-from harness.programs import training_program
+from harness.programs import TRAINING_PROGRAMS, training_program
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -24,8 +24,9 @@ def define_flags(flags: FlagSet) -> None:
 
 def main(flags: Flags, arguments: list[str]) -> None:
     choices = plan.Choices.read(flags)
-    name = arguments[0] if arguments else ""
-    training_program(name)
+    if not arguments:
+        raise InputError(f"no program is named. Begin with one of {', '.join(TRAINING_PROGRAMS)}.")
+    training_program(name := arguments[0])
     if launchers.detect().size > 1:
         raise InputError("the benchmark starts its own ranks. Run it alone, with --rank_counts.")
     sweep = Sweep(name, arguments[1:], flags.untimed_steps, flags.timed_steps)

@@ -364,3 +364,11 @@ def test_the_check_of_an_export_passes_swaps_and_catches_faults():
     assert gap(num_detections=[39]) == 0 < gap(num_detections=[36])
     for name, shift in zip(results.OUTPUTS, (1e-3, 1e-3, 1), strict=False):
         assert gap(**{name: original[name] + shift}) > 5e-4
+
+
+def test_of_equal_proposals_the_first_wins():
+    corners = np.float32([[0, n, 10, n + 10] for n in (0, 1, 2, 30, 31, 60)])
+    scores = tf.constant([[0.5, 0.5, 0.5, 0.25, 0.75, 0.0]])
+    found = nms.suppress_in_order(tf.constant(corners[None]), scores, 3, 0.5)
+    assert found.boxes.numpy()[0, :, 1].tolist() == [31, 0, 0]
+    assert found.scores.numpy().tolist() == [[0.75, 0.5, 0.0]]

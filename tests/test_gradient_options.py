@@ -52,7 +52,7 @@ def test_callbacks_from_python(convnet):
 def test_a_bad_callback_is_named(convnet):
     convnet.attempt(callbacks("pre", "missing")).fails("--pre_allreduce_callbacks", "missing")
     convnet.attempt("--pre_allreduce_callbacks=math:pi").fails("math:pi is not a function")
-    convnet.attempt("--post_allreduce_callbacks=f(x)").fails("MODULE:FUNCTION")
+    convnet.attempt("--post_allreduce_callbacks=f(x)").fails("MODULE:NAME")
     convnet.attempt(callbacks("post", "forgetful")).fails("forgetful must return")
 
 

@@ -50,6 +50,16 @@ def suppress(
     return Detections(kept, best, (tf.reshape(classes, [-1, total]) + 1) * is_real)
 
 
+def suppress_in_order(boxes: Tensor, scores: Tensor, most: int, overlap: float) -> Detections:
+    """For one class, and scores above 0. Of equal scores the first wins, in every runtime."""
+    rows = int(scores.shape[1])
+    scores, order = tf.nn.top_k(scores, rows)
+    ranks = tf.cast(scores > 0, tf.float32) * tf.range(rows, 0, -1, tf.float32)
+    found = suppress(take(boxes, order), ranks[..., None], most, most, overlap, 0.0)
+    places = tf.minimum(rows - tf.cast(found.scores, tf.int32), rows - 1)
+    return found._replace(scores=take(scores[..., None], places)[..., 0] * found.classes)
+
+
 def suppress_each_class(
     boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float
 ) -> Detections:

@@ -42,7 +42,12 @@ def proposals(
         )
         if params.rpn_min_size > 0 or not params.use_batched_nms:
             scores *= tf.cast(_is_usable(boxes, info, params.rpn_min_size), tf.float32)
-        by_level.append(nms.suppress(boxes, scores[..., None], after, after, overlap or 1.0, 0.0))
+        # Flat parts of an image give many equal scores, which an export must order as we do.
+        by_level.append(
+            nms.suppress(boxes, scores[..., None], after, after, overlap or 1.0, 0.0)
+            if training
+            else nms.suppress_in_order(boxes, scores, after, overlap or 1.0)
+        )
     joined = (tf.stop_gradient(tf.concat(part, 1)) for part in zip(*by_level, strict=True))
     return Detections(*joined).best(after)
 

@@ -41,6 +41,7 @@ class Hosts(contextlib.ExitStack):
         # Like ssh, it drops its options and the host, and gives the rest to a shell there.
         (self._bin / "ssh").write_text(
             f'#!/bin/sh\nwhile [ "$1" != {ADDRESSES[1]} ]; do shift; done; shift\n'
+            'while [ "$1" = -o ]; do shift 2; done\n'
             f'exec nsenter --target={self._holders[1]} --net --mount sh -c "$*"\n'
         )
         (self._bin / "ssh").chmod(0o755)
