@@ -27,23 +27,13 @@ hypothesis.settings.load_profile("repeatable")
 SHARED = Path(__file__).parents[2] / "shared"
 
 
-# Slow cases, by their ids, that differ little from another case of the same test.
-REPETITIVE = re.compile(
-    r"test_a_signal_saves.*((resnet|ssd)-(2|10)\]|mask_rcnn)"
-    r"|test_a_signal_to_any_rank.*((resnet|mask_rcnn)-[01]-|bert-launcher|ssd)"
-    r"|test_a_run_stopped_anywhere.*((resnet|mask_rcnn)-(among|compiled)|ssd)"
-    r"|test_a_dead_rank.*(resnet|ssd|mask_rcnn)|test_a_short_fault_drill\[bert"
-    r"|test_resume_is_exact_and_survives.*(ssd|mask_rcnn)"
-    r"|test_the_variables_of_a_training_checkpoint\[resnext"
-    r"|test_every_run_of_the_old_exporter.*(NHWC --(use_final_conv|quantize)|format=NHWC\])"
-    r"|test_every_mode_in_every_format\[saved_model"
-    r"|test_quantization_aware_training_from.*\[fake"
-)
+_LINES = Path(__file__).with_name("slow.txt").read_text().splitlines()
+SLOW = re.compile("|".join(line for line in _LINES if line and not line.startswith("#")))
 
 
 def pytest_itemcollected(item):
-    if REPETITIVE.match(item.name):
-        item.add_marker("repetitive")
+    if SLOW.match(item.name.removeprefix("test_")):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

@@ -82,7 +82,7 @@ def test_every_program_is_planned_with_no_data(name, tmp_path, monkeypatch):
     assert flags.output_dir.startswith(str(tmp_path))
 
 
-@pytest.mark.repetitive
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITHOUT_DATA)
 def test_every_program_is_timed_with_no_data(name, tmp_path):
     flags = (*ONE, "--batch_sizes=1", "--rank_counts=1", name, *WITHOUT_DATA[name])
@@ -101,7 +101,7 @@ def test_a_sweep_goes_on_after_a_failure_and_leaves_nothing(job, tmp_path):
     assert not job.out.path.exists()
 
 
-@pytest.mark.repetitive
+@pytest.mark.slow
 def test_a_sweep_over_precision_xla_and_ranks(job, tmp_path):
     lists = ("--precisions=bfloat16", "--xla_modes=on", "--rank_counts=2", "--timed_steps=2")
     result = benchmark(tmp_path, *lists, job.program, *job.flags()).ok()

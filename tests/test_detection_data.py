@@ -18,6 +18,7 @@ from harness.models.detection import (
     boxes,
     coco_files,
     matching,
+    nms,
     objects,
     records,
     results,

@@ -91,7 +91,7 @@ def test_adasum_under_plain_mpirun(job):
     assert first.tobytes() == second.tobytes()
 
 
-@pytest.mark.repetitive
+@pytest.mark.slow
 def test_adasum_is_refused_where_it_would_not_communicate(job):
     assert job.start_ranks(2, "--use_adasum").result().says("--use_adasum needs", "--mpi").status
     assert job.out.steps() == []
@@ -124,7 +124,7 @@ def test_two_hosts_equal_one(job, on_gloo):
     assert not (hosts.disks[1] / "out").exists()
 
 
-@pytest.mark.repetitive
+@pytest.mark.slow
 def test_the_tasks_of_srun_join_across_hosts(job, on_gloo):
     with Hosts(job.root) as hosts:
         command, places = on_two_disks(job, hosts), [(0, 0), (1, 0)]

@@ -75,7 +75,7 @@ def test_the_tf2_switch_only_brings_back_estimator(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "first", [pytest.param("", marks=pytest.mark.repetitive), "import harness.compat"]
+    "first", [pytest.param("", marks=pytest.mark.slow), "import harness.compat"]
 )
 def test_a_program_can_turn_the_old_api_on_for_itself(first):
     source = f"""

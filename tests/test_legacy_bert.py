@@ -18,7 +18,7 @@ RELEASES = ("1.0.1", "1.0.4")
 
 
 def releases(in_ci=None):
-    cases = [pytest.param(r, marks=[] if r == in_ci else pytest.mark.repetitive) for r in RELEASES]
+    cases = [pytest.param(r, marks=[] if r == in_ci else pytest.mark.slow) for r in RELEASES]
     return pytest.mark.parametrize("release", cases)
 
 

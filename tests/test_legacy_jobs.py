@@ -53,7 +53,7 @@ def saved_step(result, directory, ranks):
     "library",
     [
         "horovod.tensorflow",
-        pytest.param("smdistributed.dataparallel.tensorflow", marks=pytest.mark.repetitive),
+        pytest.param("smdistributed.dataparallel.tensorflow", marks=pytest.mark.slow),
     ],
 )
 def test_a_horovod_script_trains_on_two_ranks(job, tmp_path, library):
@@ -91,7 +91,7 @@ def test_sigterm_saves_and_the_next_start_goes_on(job, tmp_path):
 
 @pytest.mark.ranks
 @pytest.mark.faults
-@pytest.mark.parametrize("target", [1, pytest.param("launcher", marks=pytest.mark.repetitive)])
+@pytest.mark.parametrize("target", [1, pytest.param("launcher", marks=pytest.mark.slow)])
 def test_sigterm_stops_all_ranks_at_one_saved_step(job, tmp_path, target):
     arguments = ("--checkpoint_on_sigterm", *job, *ENDLESS)
     with start(*arguments, cwd=tmp_path, launcher=TWO_RANKS) as running:

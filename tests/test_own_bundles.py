@@ -44,7 +44,7 @@ def test_it_resumes_exactly_with_accumulation(job):
     job.attempt(*flags, "--width=8").fails("width")
 
 
-@pytest.mark.repetitive
+@pytest.mark.slow
 def test_amp_changes_the_arithmetic_and_not_the_curve(job):
     flags = ("--train_steps=20", "--display_loss_steps=5", "--nodo_eval")
     job.run(*flags, "--noamp", out="exact")
@@ -55,7 +55,7 @@ def test_amp_changes_the_arithmetic_and_not_the_curve(job):
 
 
 @pytest.mark.ranks
-@pytest.mark.repetitive
+@pytest.mark.slow
 def test_two_ranks_learn(job):
     job.start_ranks(2, "--batch_size=32").result().ok()
     assert job.out.results()["accuracy"] > 0.98

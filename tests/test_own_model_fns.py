@@ -138,7 +138,7 @@ def test_an_estimators_warm_start_is_not_dropped_in_silence(job, tmp_path):
     job.attempt("--model=broken:model_fn", **options).fails("broken.py:1", "Correct it.")
 
 
-@pytest.mark.repetitive
+@pytest.mark.slow
 def test_a_sweep_changes_the_batch(job):
     sweep = ("--batch_sizes=8,16", "--xla_modes=off", "--rank_counts=1", "--precisions=float32")
     flags = job.flags(f"--model={CODE}:by_hand", IN_ORDER)

@@ -96,8 +96,8 @@ def test_convnet_in_pipe_mode(convnet):
     ]
     data, channels = base / "input/data", {"train": "Pipe", "eval": "Pipe"}
     with (
-        Feeder(data, "train", [b"".join(framed[:100])] * 9),
-        Feeder(data, "eval", [b"".join(framed[100:])] * 9),
+        Feeder(data, "train", [b"".join(framed[:100])] * 30),
+        Feeder(data, "eval", [b"".join(framed[100:])] * 30),
     ):
         result = train(base, channels, {**CONVNET, "num_train_examples": 100}).ok()
     assert metrics(result.output)["validation:accuracy"] > 0.8 and accuracy(convnet, base) > 0.8

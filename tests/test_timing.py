@@ -119,7 +119,7 @@ def test_profiling_changes_no_weight(trained):
     assert any("MatMul" in x["name"] for x in events)
 
 
-@pytest.mark.repetitive
+@pytest.mark.slow
 def test_profiling_an_evaluation_and_steps_that_never_come(trained):
     trained.run("--nodo_train", "--do_eval", "--profile_steps=2:3").says("trace-2-3.json")
     trained.run("--num_train_steps=13", "--profile_steps=2:3").says("already at step 12")
