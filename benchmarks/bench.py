@@ -129,4 +129,5 @@ def peak_figures(rates: Mapping[str, Sequence[float]], run: Path, target: float)
 
 
 def last_timing(run: Path) -> dict[str, Any]:
-    return [record for record in common.logged(run) if record["type"] == "TIMING"][-1]
+    timings = [record for record in common.logged(run) if record.get("step") == "TIMING"]
+    return dict(timings[-1]["data"])

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support.jobs import Output, read_checkpoint
+from tests.support.jobs import GLOO, Output, read_checkpoint
 from tests.support.processes import Command, Forked
 
 pytestmark = pytest.mark.golden
@@ -86,7 +86,7 @@ def test_resuming_googles_directory(golden, out):
 @pytest.mark.ranks
 def test_on_two_ranks(golden, out):
     case = golden / "nvidia/lamb_accum2"
-    launch = ("horovodrun", "-np", "2", sys.executable, "-m", "harness.bert_pretrain")
+    launch = (*GLOO, "-np", "2", sys.executable, "-m", "harness.bert_pretrain")
     Command(*launch, *flags_for(out), "--learning_rate=5e-3", cwd=case).result().ok()
     assert_matches(case, out)
 

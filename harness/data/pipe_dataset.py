@@ -7,7 +7,9 @@ from typing import Any
 
 from harness import files
 from harness.data import framing, pipes
-from harness.errors import InputError
+from harness.errors import HarnessError, InputError
+
+_GROUP_BYTES, _GROUP_SECONDS = 1 << 22, 0.02
 
 
 class PipeModeDatasetException(InputError):
@@ -71,6 +73,24 @@ def PipeModeDataset(
         import numpy as np
 
         # NumPy's own string type would drop trailing zero bytes.
-        return (np.array(payload, object) for payload in records())
+        return (np.array(group, object) for group in _grouped(records()))
 
-    return tf.compat.v1.data.Dataset.from_generator(boxed, tf.string, tf.TensorShape([]))
+    groups = tf.compat.v1.data.Dataset.from_generator(boxed, tf.string, tf.TensorShape([None]))
+    return groups.unbatch()
+
+
+def _grouped(payloads: Iterator[bytes]) -> Iterator[list[bytes]]:
+    """A call from TensorFlow into Python costs far more than a record. Errors keep their place."""
+    group: list[bytes] = []
+    size, began = 0, time.monotonic()
+    try:
+        for payload in payloads:
+            group.append(payload)
+            size += len(payload)
+            if size >= _GROUP_BYTES or time.monotonic() - began >= _GROUP_SECONDS:
+                yield group
+                group, size, began = [], 0, time.monotonic()
+    except HarnessError:
+        yield group
+        raise
+    yield group
