@@ -14,7 +14,7 @@ from benchmarks.figures import Figure, ratios
 from harness.programs import PROGRAMS
 
 # The exit code that each is to have.
-_QUESTIONS = {"--help": 0, "--no_such_flag": 2}
+_QUESTIONS = {"--help": 0, "--flagfile=": 2}
 
 
 def answers(setup: Bench) -> list[Figure]:

@@ -35,7 +35,7 @@ def find(arguments: Sequence[str]) -> list[Path]:
             found.setdefault(os.path.realpath(path), path)
             if len(found) > MAX_FILES:
                 raise InputError(
-                    f"--check: {argument} is over the limit of {MAX_FILES:,} files. Check its parts."
+                    f"--check: {argument} is over the limit of {MAX_FILES:,} files. Give a part."
                 )
     if not found:
         raise InputError(f"--check: no .py file is in {', '.join(arguments)}. Give another path.")
