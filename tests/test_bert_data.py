@@ -5,10 +5,12 @@ import random
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from harness.data import example
 from harness.data.tfrecord import RecordFile
-from harness.models.bert import pretrain_data
+from harness.models.bert import instances, pretrain_data
 from harness.models.bert.tokenization import Tokenizer, read_vocabulary
 from tests.support.processes import python
 
@@ -137,3 +139,12 @@ def test_bad_input_leaves_earlier_output_alone(make, tmp_path, name, content, me
 
 def test_the_input_is_never_overwritten(make):
     make("--output_file=./text.txt").fails("is an input")
+
+
+@given(st.integers(0, 2**32), st.integers(0, 600))
+def test_our_shuffle_draws_as_pythons_does(seed, count):
+    ours, theirs = (list(range(count)) for _ in range(2))
+    own_rng, rng = random.Random(seed), random.Random(seed)
+    instances.shuffle(ours, own_rng)
+    rng.shuffle(theirs)
+    assert ours == theirs and own_rng.random() == rng.random()

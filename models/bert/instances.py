@@ -7,6 +7,7 @@ import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from harness.data import example
 from harness.models.bert.sentence_pieces import SentencePieces
@@ -41,6 +42,7 @@ class InstanceMaker:
         self._cls, self._sep, self._mask = (vocabulary[t] for t in ("[CLS]", "[SEP]", "[MASK]"))
         self._slots = sampling.max_predictions_per_seq
         self._all_ids = list(vocabulary.values())
+        self._singles = [[position] for position in range(sampling.max_seq_length)]
         self._continuations = {
             number
             for token, number in vocabulary.items()
@@ -113,6 +115,8 @@ class InstanceMaker:
 
     def _words(self, ids: list[int], separator: int) -> list[list[int]]:
         """The positions that are masked together."""
+        if not self._continuations:
+            return self._singles[1:separator] + self._singles[separator + 1 : len(ids) - 1]
         words: list[list[int]] = []
         for position in itertools.chain(range(1, separator), range(separator + 1, len(ids) - 1)):
             if words and ids[position] in self._continuations:
@@ -127,7 +131,7 @@ class InstanceMaker:
 
     def _hide(self, ids: list[int], words: list[list[int]], rng: random.Random) -> dict[int, int]:
         """Masks `ids` in place, and returns the original id at each chosen position."""
-        rng.shuffle(words)
+        shuffle(words, rng)
         wanted = self._count_to_hide(ids)
         answers: dict[int, int] = {}
         for word in words:
@@ -146,6 +150,16 @@ class InstanceMaker:
         return (
             token if rng.random() < 0.5 else self._all_ids[rng.randint(0, len(self._all_ids) - 1)]
         )
+
+
+def shuffle(items: list[Any], rng: random.Random) -> None:
+    """`rng.shuffle`, draw for draw, without its two calls of Python for each item."""
+    draw = rng.getrandbits
+    for last in range(len(items) - 1, 0, -1):
+        bits = (last + 1).bit_length()
+        while (other := draw(bits)) > last:
+            pass
+        items[last], items[other] = items[other], items[last]
 
 
 def _run_of(document: Document, start: int, tokens: int) -> list[Sentence]:
