@@ -55,7 +55,7 @@ TRIALS = {
         "official",
         "mnist.mnist --data_dir=. --model_dir=model --export_dir=export --train_epochs=3",
         "mnist.mnist_test",
-        "r1.resnet.cifar10_test BaseTest.test_cifar10_model_fn_train_mode_v2"
+        "r1.resnet.cifar10_test BaseTest.test_cifar10_model_fn_train_mode_v1"
         " BaseTest.test_cifar10_model_fn_eval_mode_v2 BaseTest.test_dataset_input_fn",
         "r1.utils.export_test",
         "transformer.model.beam_search_test",

@@ -90,3 +90,16 @@ print([variable.op.name for variable in tf.trainable_variables()])
 """
     result = Command(sys.executable, "-c", source).result().ok()
     result.says("['dense/kernel', 'dense/bias', 'BatchNorm/beta']")
+
+
+def test_habits_of_that_time_still_hold(tmp_path):
+    source = """
+        import numpy as np
+        import tensorflow as tf
+
+        print("cuda", int(tf.test.is_built_with_cuda()))
+        print("scalar", int(np.array([3.0])))
+    """
+    script = write(tmp_path / "habits.py", source)
+    result = legacy(script, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).ok()
+    assert printed(result, "cuda") == [0] and printed(result, "scalar") == [3]

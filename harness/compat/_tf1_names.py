@@ -92,3 +92,9 @@ def accept_retired_data_options() -> None:
     for name in _RETIRED_OPTIMIZATIONS:
         setattr(tf.data.experimental.OptimizationOptions, name, ignored)
     tf.data.Options.experimental_stats = ignored
+
+
+def report_cuda_only_with_a_gpu() -> None:
+    """Scripts choose channels-first by it. In TF1, only those with a GPU installed that build."""
+    is_built = tf.test.is_built_with_cuda
+    tf.test.is_built_with_cuda = lambda: is_built() and bool(tf.config.list_physical_devices("GPU"))

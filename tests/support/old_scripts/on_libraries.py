@@ -26,7 +26,8 @@ def albert():
     features = {"input_ids": ids[:, ::-1], "label_ids": ids[:, -1]}
     features.update(input_mask=np.ones_like(ids), segment_ids=np.zeros_like(ids))
     run_config = tf.contrib.tpu.RunConfig(model_dir=directory)
-    model = tf.contrib.tpu.TPUEstimator(model_fn, config=run_config, use_tpu=False)
+    batch = {"train_batch_size": 16, "eval_batch_size": 16}
+    model = tf.contrib.tpu.TPUEstimator(model_fn, config=run_config, use_tpu=False, **batch)
     return model, lambda params: batches(features, y)(), "eval_accuracy"
 
 
