@@ -63,13 +63,13 @@ TRIALS = {
     f"mesh-tensorflow==0.1.21 gin-config future mock {_PROBABILITY}": _modules(
         "mesh_tensorflow", "ops_test", "layers_test"
     ),
-    "tensorflow-privacy==0.2.2 mock dm-tree": [
-        ["--tf2", "-m", "tensorflow_privacy.privacy.optimizers.dp_optimizer_test"]
-    ],
+    "tensorflow-privacy==0.2.2 mock dm-tree": _modules(
+        "tensorflow_privacy.privacy.optimizers", "dp_optimizer_test"
+    ),
     "tensorflow-ranking==0.1.6": _own_script("ranking"),
     "tensorflow-hub==0.7.0": _own_script("hub"),
     "adanet==0.9.0 tensorboard": _own_script("adanet"),
-    "OpenNMT-tf==1.25.3 rouge==0.3.1 pyyaml": _modules(
+    "OpenNMT-tf==1.25.3 rouge==0.3.1 pyyaml tensorboard": _modules(
         "opennmt.bin",
         f"main train {_TRANSLATOR}",
         f"main train {_TRANSLATOR.replace('model=translator.py', 'model_type=NMTSmall')}",
@@ -145,8 +145,6 @@ def main() -> None:
             continue
         _install(requirements.split(), packages := flags.work_dir.absolute() / name)
         for number, command in enumerate(commands):
-            if flags.tf1_python:
-                command = [word for word in command if word != "--tf2"]
             log = flags.work_dir / f"{name}-{number}{'-tf1' if flags.tf1_python else ''}.log"
             print(*command[:3], _outcome([*runner, *command], packages, log), flush=True)
 

@@ -99,7 +99,14 @@ def test_habits_of_that_time_still_hold(tmp_path):
 
         print("cuda", int(tf.test.is_built_with_cuda()))
         print("scalar", int(np.array([3.0])))
+        windows = tf.data.experimental.group_by_window(
+            lambda x: x % 2, lambda key, part: part.padded_batch(2, part.output_shapes), 2)
+        tf.data.Dataset.range(4).apply(windows)
+        try:
+            from tensorflow.contrib.tensorboard.plugins import projector
+        except ModuleNotFoundError:
+            print("fell back")
     """
     script = write(tmp_path / "habits.py", source)
-    result = legacy(script, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).ok()
+    result = legacy(script, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).ok().says("fell back")
     assert printed(result, "cuda") == [0] and printed(result, "scalar") == [3]

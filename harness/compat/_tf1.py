@@ -51,6 +51,7 @@ def become_tf1() -> None:
     """From here on, `import tensorflow` gives the TF1 API, with TF1's behaviour."""
     tf.disable_v2_behavior()
     _tf1_names.count_resource_variables_as_variables()
+    _tf1_names.describe_every_dataset()
     _tf1_names.report_cuda_only_with_a_gpu()
     _publish(tf.estimator, "tensorflow.estimator")
     for name, value in vars(tf).items():

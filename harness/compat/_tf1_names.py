@@ -98,3 +98,13 @@ def report_cuda_only_with_a_gpu() -> None:
     """Scripts choose channels-first by it. In TF1, only those with a GPU installed that build."""
     is_built = tf.test.is_built_with_cuda
     tf.test.is_built_with_cuda = lambda: is_built() and bool(tf.config.list_physical_devices("GPU"))
+
+
+def describe_every_dataset() -> None:
+    """Functions such as those of `group_by_window` are handed datasets that lack these."""
+    for part in ("output_shapes", "output_types", "output_classes"):
+        setattr(
+            _private("data.ops.dataset_ops").DatasetV2,
+            part,
+            property(getattr(tf.data, f"get_{part}")),
+        )

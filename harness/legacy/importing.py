@@ -52,12 +52,13 @@ class OldModules(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if self._with_contrib and catalogue.is_contrib(name):
             if not catalogue.offers(name):
-                raise ImportError(catalogue.explain(name), name=name)
+                # With a `name`, Python would replace this message in `from package import x`.
+                raise ModuleNotFoundError(catalogue.explain(name))
             return ModuleSpec(name, _Substitute(functools.partial(_offered, name)))
         if (moved := catalogue.new_name(name)) and importlib.util.find_spec(moved):
             return ModuleSpec(name, _Substitute(functools.partial(_moved, name, moved)))
         if advice := catalogue.advice_for_module(name):
-            raise ImportError(advice, name=name)
+            raise ModuleNotFoundError(advice)
         return None
 
 
