@@ -98,7 +98,7 @@ def test_habits_of_that_time_still_hold(tmp_path):
         import tensorflow as tf
 
         print("cuda", int(tf.test.is_built_with_cuda()))
-        print("scalar", int(np.array([3.0])))
+        print("lone_element", int(np.array([3.0])))
         windows = tf.data.experimental.group_by_window(
             lambda x: x % 2, lambda key, part: part.padded_batch(2, part.output_shapes), 2)
         tf.data.Dataset.range(4).apply(windows)
@@ -109,4 +109,4 @@ def test_habits_of_that_time_still_hold(tmp_path):
     """
     script = write(tmp_path / "habits.py", source)
     result = legacy(script, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).ok().says("fell back")
-    assert printed(result, "cuda") == [0] and printed(result, "scalar") == [3]
+    assert printed(result, "cuda") == [0] and printed(result, "lone_element") == [3]

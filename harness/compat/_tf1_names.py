@@ -48,6 +48,7 @@ def restore_moved_names() -> None:
             _inherited, module.__name__, vars(module).get("__getattr__"), heirs
         )
     _private("ops.variable_scope").variable = tf.Variable
+    _private("util.nest").is_sequence = tf.nest.is_nested
     _private("framework.op_def_registry").get_registered_ops = functools.cache(_registered_ops)
     # Tensor-like classes no longer have to announce themselves.
     _private("framework.ops").register_dense_tensor_like_type = lambda tensor_type: None
