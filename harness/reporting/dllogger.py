@@ -118,7 +118,8 @@ def _mend_last_line(path: Path) -> None:
 def print_line(text: str) -> None:
     # Losing the reader of stdout is no reason to lose the run.
     with contextlib.suppress(BrokenPipeError):
-        print(text, flush=True)
+        # In one write, or mpirun may tag the line's end as another line.
+        print(f"{text}\n", end="", flush=True)
 
 
 class StdoutBackend:
