@@ -2,10 +2,13 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from harness.bundle import Model
-from harness.cli.flagset import Flags
 from harness.errors import InputError
+
+if TYPE_CHECKING:  # Every program imports this one, and these would bring NumPy.
+    from harness.bundle import Model
+    from harness.cli.flagset import Flags
 
 PROGRAMS = {
     "demo": "Make records, pretrain a tiny model, evaluate it, freeze it and run it",
@@ -50,7 +53,7 @@ def training_program(name: str) -> ModuleType:
     return importlib.import_module(f"harness.{name}")
 
 
-def model_of(program: ModuleType, flags: Flags) -> Model:
+def model_of(program: ModuleType, flags: "Flags") -> "Model":
     """A program has one bundle, or finds it from the flags."""
     model: Model = program.MODEL if hasattr(program, "MODEL") else program.model_of(flags)
     return model

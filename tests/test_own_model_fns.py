@@ -33,6 +33,7 @@ def test_the_example_learns_and_freezes(job, tmp_path):
     flags = (job.evaluation, "--train_steps=600", "--eval_every_steps=300")
     job.run(*flags).says("lacks accumulation")
     assert job.out.results()["accuracy"] > 0.98
+    assert min(job.out.column("input_wait")) > 0
     freeze(job.out, tmp_path / "model.pb", cwd=tmp_path).ok()
     points, arms = make_spirals.spirals(500, seed=9)
     scores = run_export(tmp_path / "model.pb", {"point": points})["scores"]

@@ -84,7 +84,10 @@ def _feed(
     shape = first.bounding_shape() if isinstance(first, tf.RaggedTensor) else tf.shape(first)
     with tf.control_dependencies(gates):
         examples = tf.cast(tf.reduce_prod(shape[:1]), tf.int32)
-    with tf.control_dependencies([examples]):
+    # With a fixed batch size, `examples` becomes a constant that waits for nothing.
+    with tf.control_dependencies(
+        [asked, examples, *tf.nest.flatten(first, expand_composites=True)]
+    ):
         waited = timestamp() - asked
     with tf.control_dependencies([waited]):
         named = tf.nest.map_structure(tf.identity, named, expand_composites=True)
