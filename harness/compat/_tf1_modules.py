@@ -101,6 +101,10 @@ CONTRIB = {
         )
     },
     "summary.all_summary_ops": f"{_PRIVATE}.ops.summary_ops_v2.all_v2_summary_ops",
+    **{
+        f"tpu.python.tpu.{name}": f"{_TPU}.{name}"
+        for name in ("tpu_config", "tpu_context", "tpu_estimator")
+    },
     "tpu.python.ops.tpu_ops": f"{_PRIVATE}.tpu.ops.tpu_ops",
     **{
         f"tpu.python.tpu.{name}": f"{_PRIVATE}.tpu.{name}"

@@ -1,7 +1,9 @@
-"""Every name that `tf.contrib` offers here, and where it comes from. `tf` is the TF1 API."""
+"""The names of `tf.contrib` that come from public APIs or from us. `tf` is the TF1 API.
+
+Those from private modules are in compat/_tf1_modules.py.
+"""
 
 _OWN = "harness.legacy.contrib"
-_ESTIMATOR = "tensorflow_estimator.python.estimator"
 
 
 def _take(package: str, source: str, names: str) -> dict[str, str]:
@@ -146,7 +148,6 @@ SOURCES = {
     **_take("tpu", "tf.estimator.tpu", "TPUEstimator TPUEstimatorSpec"),
     **_take("tpu", "tf.tpu", "CrossShardOptimizer bfloat16_scope cross_replica_sum"),
     **_take("tpu", "tf.tpu", "outside_compilation"),
-    **_take("tpu.python.tpu", f"{_ESTIMATOR}.tpu", "tpu_config tpu_context tpu_estimator"),
     **_take("training", f"{_OWN}.hparams", "HParams"),
     **_take("training", "tf.train", "checkpoints_iterator"),
     **_take(
