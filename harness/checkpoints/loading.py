@@ -99,7 +99,7 @@ def newest_intact(
             log.warning("%s is damaged and is passed over: %s.", store.prefix(step), error)
             damaged.append(step)
     if damaged and not (is_synced and len(damaged) == 1):
-        if aliases.spoken(place := str(store.directory)) != place:
+        if aliases.stands_for_url(place := str(store.directory)):
             raise InputError(
                 f"{flag}: the newest checkpoints in {place} are damaged, and no others were "
                 "fetched. Move those out of the store, and the ones before them are tried."

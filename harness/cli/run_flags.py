@@ -61,7 +61,7 @@ def define(flags: FlagSet) -> None:
         flags.text(
             f"{name}_allreduce_callbacks",
             None,
-            f"Comma list of MODULE:FUNCTION. Each maps the (gradient, variable) pairs {moment} "
+            f"Comma list of MODULE:NAME. Each maps the (gradient, variable) pairs {moment} "
             "the all-reduce to such pairs.",
         )
 

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from harness.compat._determinism import enable_op_determinism, timestamp
-from harness.compat._estimator import load_estimator
+from harness.compat._estimator import change_training_specs, load_estimator, warm_start_checkpoint
 from harness.compat._gradients import changing_gradients
 from harness.compat._graphs import function_body, lite, op_definition, parse_saved_model
 from harness.compat._startup import collector_paused, quiet_import, silence_deprecations
@@ -29,6 +29,7 @@ __all__ = [
     "Session",
     "Tensor",
     "Variable",
+    "change_training_specs",
     "changing_gradients",
     "enable_op_determinism",
     "estimator",
@@ -39,4 +40,5 @@ __all__ = [
     "quiet_import",
     "tf",
     "timestamp",
+    "warm_start_checkpoint",
 ]

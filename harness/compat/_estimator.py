@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 _PACKAGE = "tensorflow_estimator"
@@ -35,6 +36,27 @@ def load_estimator() -> Any:
     estimator.SessionRunHook = tf.compat.v1.train.SessionRunHook
     tf.estimator = tf.compat.v1.estimator = estimator
     return estimator
+
+
+def warm_start_checkpoint(estimator: Any) -> str | None:
+    settings = getattr(estimator, "_warm_start_settings", None)
+    return str(settings.ckpt_to_initialize_from) if settings else None
+
+
+def change_training_specs(change: Callable[[Any, list[Any], Any], Any]) -> None:
+    """From now on every Estimator trains `change(itself, its input tensors, its spec)`."""
+    import tensorflow as tf
+
+    estimator = load_estimator()
+    original = estimator.Estimator._call_model_fn
+
+    def call_model_fn(self: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
+        # The model_fn may take things out of `features`.
+        inputs = tf.nest.flatten([features, labels])
+        spec = original(self, features, labels, mode, config)
+        return change(self, inputs, spec) if mode == estimator.ModeKeys.TRAIN else spec
+
+    estimator.Estimator._call_model_fn = call_model_fn
 
 
 def _restore_export_names() -> None:

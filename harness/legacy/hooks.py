@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from harness.compat import Session, Tensor, estimator, tf
+from harness.compat import Session, Tensor, change_training_specs, estimator, tf
 from harness.legacy.options import Options
 from harness.reporting import dllogger
 from harness.reporting.clock import Clock
@@ -20,7 +20,6 @@ def add_to_estimators(options: Options) -> None:
         return
     requests = StopRequests()
     original_train = estimator.Estimator.train
-    original_call = estimator.Estimator._call_model_fn
 
     @functools.wraps(original_train)
     def train(*arguments: Any, **keywords: Any) -> Any:
@@ -30,22 +29,17 @@ def add_to_estimators(options: Options) -> None:
             sys.exit(128 + requests.signal)
         return result
 
-    def call_model_fn(self: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
-        # The model_fn may take things out of `features`.
-        inputs = tf.nest.flatten([features, labels])
-        spec = original_call(self, features, labels, mode, config)
-        if mode != estimator.ModeKeys.TRAIN:
-            return spec
+    def add_hooks(owner: Any, inputs: list[Tensor], spec: Any) -> Any:
         hooks = list(spec.training_hooks)
         if options.throughput_log:
             path, every = Path(options.throughput_log), options.throughput_every_steps
             hooks.append(_ThroughputHook(inputs, spec.loss, path, every))
         if options.checkpoint_on_sigterm:
-            hooks.append(_SignalHook(requests, spec.scaffold, self.config))
+            hooks.append(_SignalHook(requests, spec.scaffold, owner.config))
         return spec._replace(training_hooks=hooks)
 
     estimator.Estimator.train = train
-    estimator.Estimator._call_model_fn = call_model_fn
+    change_training_specs(add_hooks)
 
 
 def _horovod() -> Any:

@@ -14,7 +14,7 @@ from harness import files
 from harness.bundle import Found, Input, Job, Model, Serving
 from harness.cli import objects
 from harness.cli.flagset import Flags
-from harness.compat import estimator, tf
+from harness.compat import estimator, tf, warm_start_checkpoint
 from harness.data.input_fn import InputFn
 from harness.data.input_fn_feed import FEATURES, LABELS, first_batch
 from harness.data.schema import Schema
@@ -175,11 +175,10 @@ def _refuse_what_needs_our_train_op(flags: Flags) -> None:
 
 
 def _refuse_own_warm_start(thing: Any, flags: Flags) -> None:
-    settings = getattr(thing, "_warm_start_settings", None)
-    if settings and not flags.init_checkpoint:
+    if (checkpoint := warm_start_checkpoint(thing)) and not flags.init_checkpoint:
         raise InputError(
             f"--model={flags.model} has warm_start_from, which only Estimator's own training "
-            f"obeys. Add --init_checkpoint={settings.ckpt_to_initialize_from}."
+            f"obeys. Add --init_checkpoint={checkpoint}."
         )
 
 

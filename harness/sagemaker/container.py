@@ -89,6 +89,8 @@ class Container:
 
 def _decoded(value: Any) -> Any:
     try:
-        return json.loads(value)
+        decoded = json.loads(value)
     except (TypeError, ValueError, RecursionError):
         return value
+    # A name such as 1.10 must keep its spelling, which serves a number's flag as well.
+    return value if isinstance(decoded, float) and not decoded.is_integer() else decoded

@@ -9,6 +9,10 @@ def register(local: Path, url: str) -> None:
     _URL_OF[str(local)] = url
 
 
+def stands_for_url(place: str) -> bool:
+    return spoken(place) != place
+
+
 def spoken(text: str) -> str:
     for local, url in _URL_OF.copy().items():
         text = text.replace(local, url)

@@ -140,14 +140,9 @@ def _check(model: Model, flags: Flags, callbacks: Callbacks) -> Request:
         )
     if options.wandb_project:
         wandb_backend.require_installed()
-    if (
-        job.watch
-        and job.watch.interval_secs is not None
-        and aliases.spoken(job.watch.place) != job.watch.place
-    ):
-        raise InputError(
-            f"{job.watch.flag}: a URL cannot be watched. Evaluate it once, or mount it."
-        )
+    watch = job.watch
+    if watch and watch.interval_secs is not None and aliases.stands_for_url(watch.place):
+        raise InputError(f"{watch.flag}: a URL cannot be watched. Evaluate it once, or mount it.")
     if job.watch:
         files.require_local_directory(options.output_dir, options.output_flag)
     if job.export:
