@@ -5,15 +5,17 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.cli.flagset import Flags, FlagSet
-from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
 from harness.data.input_fn import InputFn
 from harness.data.schema import Schema
 from harness.errors import InputError
 from harness.reporting.style import LogStyle
+
+if TYPE_CHECKING:  # NumPy would slow every --help.
+    from harness.data.arrays import Arrays
 
 # Begins the name that a user's model has in a manifest.
 OWN_PREFIX = "own:"
@@ -51,7 +53,7 @@ class Scorer:
 class Input:
     """Records to train or evaluate on. `batch_size` is that of one rank's micro-batch."""
 
-    data: FilePatterns | Arrays | InputFn
+    data: "FilePatterns | Arrays | InputFn"
     schema: Schema
     batch_size: int
     # It runs on several threads. A record on which it fails counts as damaged.

@@ -160,6 +160,13 @@ def test_hyperparameters_keep_their_values_and_explicit_flags_win(parse, tmp_pat
     assert parse("--output_dir=mine").output_dir == "mine"
 
 
+def test_a_hyperparameter_that_looks_like_a_number_keeps_its_spelling(tmp_path):
+    container(tmp_path)
+    stated = {"name": "1.10", "rate": "1e-4", "steps": "1e3"}
+    (tmp_path / "input/config/hyperparameters.json").write_text(json.dumps(stated))
+    assert Container(tmp_path).hyperparameters == {"name": "1.10", "rate": "1e-4", "steps": 1000}
+
+
 def test_hosts_or_ranks_that_would_not_share_the_work_are_refused(parse):
     with pytest.raises(InputError, match="2 hosts, and no launcher"):
         parse(hosts=("algo-1", "algo-2"))
