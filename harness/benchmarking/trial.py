@@ -6,7 +6,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.benchmarking import synthetic
 from harness.bundle import Job, Model
 from harness.cli.arguments import OutputParser
 from harness.cli.flagset import Flags
@@ -51,6 +50,8 @@ def plan(model: Model, flags: Flags, launch: Launch) -> Job:
     """The model's own plan, unless a sweep started this process."""
     if not is_running():
         return model.plan(flags, launch.size)
+    from harness.benchmarking import synthetic  # It loads NumPy, which --help does without.
+
     trial = Trial(**json.loads(os.environ[_VARIABLE]))
     directory = Path(trial.directory, f"rank-{launch.rank}")
     directory.mkdir()

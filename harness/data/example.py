@@ -37,8 +37,10 @@ def encode(
     integers: Mapping[str, Sequence[int]],
     floats: Mapping[str, Sequence[float]],
     strings: Mapping[str, bytes | Sequence[bytes]] | None = None,
+    beside: bytes = b"",
 ) -> bytes:
-    example = Example()
+    """`beside` is an encoded example whose features the result holds too."""
+    example = Example.FromString(beside)
     features = example.features.feature
     for name, values in integers.items():
         features[name].int64_list.value.extend(values)

@@ -1,11 +1,15 @@
 """A user's `input_fn`, which makes batches in the graph and so has no records to read."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.data.schema import Schema
-from harness.data.streams import Batches, Position, Share
+
+if TYPE_CHECKING:
+    from harness.data.streams import Batches, Position, Share
 
 
 @dataclass(frozen=True)

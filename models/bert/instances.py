@@ -3,6 +3,7 @@
 Google's records depend on the order of every draw from the generator, so that order is fixed.
 """
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator
@@ -83,12 +84,20 @@ class InstanceMaker:
     def _trimmed(
         self, first: Sentence, second: Sentence, rng: random.Random
     ) -> tuple[Sentence, Sentence]:
-        starts, lengths = [0, 0], [len(first), len(second)]
-        for _ in range(sum(lengths) - self._room):
-            longer = 0 if lengths[0] > lengths[1] else 1
-            lengths[longer] -= 1
-            starts[longer] += rng.random() < 0.5
-        return first[starts[0] :][: lengths[0]], second[starts[1] :][: lengths[1]]
+        """Drops tokens from either end of the longer one, until both fit."""
+        draw, first_start, second_start = rng.random, 0, 0
+        first_length, second_length = len(first), len(second)
+        for _ in range(first_length + second_length - self._room):
+            if first_length > second_length:
+                first_length -= 1
+                first_start += draw() < 0.5
+            else:
+                second_length -= 1
+                second_start += draw() < 0.5
+        return (
+            first[first_start : first_start + first_length],
+            second[second_start : second_start + second_length],
+        )
 
     def _example(
         self, first: Sentence, second: Sentence, is_random: bool, rng: random.Random
@@ -101,14 +110,15 @@ class InstanceMaker:
         unused = [0] * (self._slots - len(positions))
         integers = {
             "input_ids": ids + padding,
-            "input_mask": [1] * len(ids) + padding,
-            "segment_ids": [0] * (len(first) + 2) + [1] * (len(second) + 1) + padding,
             "masked_lm_positions": positions + unused,
             "masked_lm_ids": [answers[position] for position in positions] + unused,
-            "next_sentence_labels": [int(is_random)],
-            **{name: values + padding for name, values in extras.items()},
         }
-        return example.encode(integers, {"masked_lm_weights": [1] * len(positions) + unused})
+        for name, values in extras.items():
+            integers[name] = values + padding
+        layout = _layout(
+            len(first), len(second), len(padding), len(positions), len(unused), is_random
+        )
+        return example.encode(integers, {}, beside=layout)
 
     def _extra_features(self, ids: list[int]) -> dict[str, list[int]]:
         return {}
@@ -132,16 +142,16 @@ class InstanceMaker:
     def _hide(self, ids: list[int], words: list[list[int]], rng: random.Random) -> dict[int, int]:
         """Masks `ids` in place, and returns the original id at each chosen position."""
         shuffle(words, rng)
-        wanted = self._count_to_hide(ids)
+        missing = self._count_to_hide(ids)
         answers: dict[int, int] = {}
         for word in words:
-            if len(answers) == wanted:
+            if not missing:
                 break
-            for position in word if len(answers) + len(word) <= wanted else ():
-                answers[position], ids[position] = (
-                    ids[position],
-                    self._disguised(ids[position], rng),
-                )
+            if len(word) <= missing:
+                for position in word:
+                    answers[position] = token = ids[position]
+                    ids[position] = self._disguised(token, rng)
+                    missing -= 1
         return answers
 
     def _disguised(self, token: int, rng: random.Random) -> int:
@@ -155,11 +165,23 @@ class InstanceMaker:
 def shuffle(items: list[Any], rng: random.Random) -> None:
     """`rng.shuffle`, draw for draw, without its two calls of Python for each item."""
     draw = rng.getrandbits
-    for last in range(len(items) - 1, 0, -1):
-        bits = (last + 1).bit_length()
-        while (other := draw(bits)) > last:
-            pass
-        items[last], items[other] = items[other], items[last]
+    for bits in range(len(items).bit_length(), 1, -1):
+        # The places that choose among a number of items that has this many bits.
+        for last in range(min(len(items), 2**bits - 1) - 1, 2 ** (bits - 1) - 2, -1):
+            while (other := draw(bits)) > last:
+                pass
+            items[last], items[other] = items[other], items[last]
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(first: int, second: int, padding: int, hidden: int, unused: int, label: bool) -> bytes:
+    """The encoded features that follow from counts alone. Most records share a few of these."""
+    integers = {
+        "input_mask": [1] * (first + second + _SPECIAL_TOKENS) + [0] * padding,
+        "segment_ids": [0] * (first + 2) + [1] * (second + 1) + [0] * padding,
+        "next_sentence_labels": [int(label)],
+    }
+    return example.encode(integers, {"masked_lm_weights": [1] * hidden + [0] * unused})
 
 
 def _run_of(document: Document, start: int, tokens: int) -> list[Sentence]:
