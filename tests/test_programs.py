@@ -32,6 +32,12 @@ def test_help_needs_no_tensorflow(name):
     assert result.status == 0 and "absl" in imported and "tensorflow" not in imported
 
 
+@pytest.mark.parametrize("name", ["launch", "report"])
+def test_the_shared_command_line_needs_no_numpy(name):
+    result, imported = imports_of(f"harness.{name}", "--help")
+    assert result.status == 0 and "numpy" not in imported
+
+
 def test_flags_and_records_are_checked_without_tensorflow(job):
     result, imported = imports_of("harness.bert_pretrain", *job.flags("--max_seq_length=9"))
     result.fails("--max_seq_length is 9")

@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from harness.analysis.history import History, Point, Stage, Start, finite, positive, whole_number
-from harness.reporting.clock import latency_figures
+from harness.reporting.clock import latency_figures, percentiles
 from harness.reporting.style import LogStyle
 
 
@@ -137,7 +135,7 @@ def _speed(
     seconds: Sequence[float] = (),
 ) -> Speed:
     logged = statistics.harmonic_mean(rates, weights) if rates else None
-    low, high = np.percentile(rates, (10, 90)).tolist() if len(rates) > 1 else (None, None)
+    low, high = percentiles(rates, (10, 90)) if len(rates) > 1 else (None, None)
     stated = stage.timing.get("latency_ms")
     latencies = {**(stated if isinstance(stated, dict) else {}), **stage.latency_ms}
     latencies = {key: x for key, value in latencies.items() if (x := positive(value))}

@@ -50,7 +50,7 @@ def plan(model: Model, flags: Flags, launch: Launch) -> Job:
     """The model's own plan, unless a sweep started this process."""
     if not is_running():
         return model.plan(flags, launch.size)
-    from harness.benchmarking import synthetic  # It loads NumPy, which --help does without.
+    from harness.benchmarking import synthetic  # It loads NumPy, which many programs never need.
 
     trial = Trial(**json.loads(os.environ[_VARIABLE]))
     directory = Path(trial.directory, f"rank-{launch.rank}")

@@ -6,16 +6,20 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 PERCENTILES = (50, 90, 95, 99)
+
+
+def percentiles(values: Sequence[float], levels: Sequence[int]) -> list[float]:
+    import numpy as np  # Every program imports this file, and many need no NumPy.
+
+    return [float(value) for value in np.percentile(values, levels)]
 
 
 def latency_figures(seconds: Iterable[float]) -> dict[str, float]:
     """The mean and the percentiles, in milliseconds."""
-    times = 1000 * np.fromiter(seconds, float)
-    levels = {f"p{level}": float(np.percentile(times, level)) for level in PERCENTILES}
-    return {"mean": float(times.mean()), **levels}
+    times = [1000 * float(value) for value in seconds]
+    levels = zip(PERCENTILES, percentiles(times, PERCENTILES), strict=True)
+    return {"mean": sum(times) / len(times), **{f"p{level}": value for level, value in levels}}
 
 
 @dataclass

@@ -5,7 +5,7 @@ import dataclasses
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from harness import files
 from harness.benchmarking import trial
@@ -18,6 +18,8 @@ from harness.cluster import launchers
 from harness.cluster.launchers import Launch
 from harness.data import channels
 from harness.data.damage import DamageBudget
+from harness.data.sources import open_source
+from harness.data.streams import Source
 from harness.errors import InputError
 from harness.reporting import wandb_backend
 from harness.sagemaker import settings
@@ -26,13 +28,10 @@ from harness.storage import aliases
 from harness.training import host
 from harness.training.callbacks import Callbacks
 
-if TYPE_CHECKING:
-    from harness.data.streams import Source
-
 
 @dataclass(frozen=True)
 class Records:
-    source: "Source"
+    source: Source
     wanted: Input
 
     @property
@@ -77,7 +76,6 @@ class Request:
 
     def sampled(self, job: Job) -> "Request":
         """The request for `job`, with a sample of its records checked."""
-        from harness.data.sources import open_source  # It loads NumPy, which --help does without.
 
         def sample(wanted: Input | None) -> Records | None:
             if wanted is None:
