@@ -130,4 +130,6 @@ def peak_figures(rates: Mapping[str, Sequence[float]], run: Path, target: float)
 
 def last_timing(run: Path) -> dict[str, Any]:
     timings = [record for record in common.logged(run) if record.get("step") == "TIMING"]
+    if not timings:
+        raise common.Failure("our program logged no TIMING record: it ended within its warm-up.")
     return dict(timings[-1]["data"])

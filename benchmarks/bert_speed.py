@@ -1,6 +1,8 @@
 """BERT-Base pretraining in float32: against its peers, and against a bare session loop."""
 
-from benchmarks import bench, contest, turns
+import statistics
+
+from benchmarks import bench, common, contest, turns
 from benchmarks import pretraining_jobs as jobs
 from benchmarks.bench import HARNESS, HERE, PEAK, Bench
 from benchmarks.figures import Figure, ratios
@@ -8,6 +10,7 @@ from benchmarks.figures import Figure, ratios
 ORIGINAL, TORCH = "Google's original", "PyTorch transformers"
 # At 8, the original alone needs most of a 16 GB machine.
 _LONG_BATCH = 4
+_TINY_STEPS = 50
 
 
 def full_length(setup: Bench) -> list[Figure]:
@@ -43,22 +46,33 @@ def half_padded(setup: Bench) -> list[Figure]:
 
 
 def overhead(setup: Bench) -> list[Figure]:
-    """The cost of hooks, logs and checks: one BERT-Base session, with and without them"""
+    """The cost of hooks, logs and checks: one session, with and without them"""
     flags = jobs.flags(setup, jobs.random_records(setup))
+    whole, bare = _whole_and_bare(setup, flags, steps=1)
+    # Their work is the same for any size of model, and a short step has less noise to hide it.
+    tiny = [*flags, f"--bert_config_file={common.TINY_CONFIG}"]
+    pairs = zip(*_whole_and_bare(setup, tiny, _TINY_STEPS), strict=True)
+    added = [with_hooks - without for with_hooks, without in pairs]
+    direct = [ratio - 100 for ratio in ratios(whole, bare, 100)]
+    return [
+        Figure("A BERT-Base step of the harness, s", whole, digits=3),
+        Figure("A bare session.run of its train op, s", bare, digits=3),
+        Figure("Their difference, %", direct, under=2, digits=1),
+        Figure("Added to a step of a tiny BERT, ms", [1000 * seconds for seconds in added]),
+        Figure("That over BERT-Base's bare step, %", ratios(added, bare, 100), under=2),
+    ]
+
+
+def _whole_and_bare(setup: Bench, flags: list[str], steps: int) -> tuple[list[float], list[float]]:
+    """The seconds of a round's mean step, with the hooks and without."""
     with contest.Contestant(jobs.ours(setup.directory(), *flags)) as job:
-
-        def step(order: str) -> float:
-            return job.steps(1, order)[0]
-
-        kinds = {"whole": lambda: step(turns.STEP), "bare": lambda: step(turns.BARE_STEP)}
+        kinds = {
+            order: lambda order=order: statistics.mean(job.steps(steps, order))
+            for order in (turns.STEP, turns.BARE_STEP)
+        }
         contest.alternate(kinds, 1)  # The session prepares each set of fetches once.
         seconds = contest.alternate(kinds, setup.rounds(9))
-    costs = [ratio - 100 for ratio in ratios(seconds["whole"], seconds["bare"], 100)]
-    return [
-        Figure("A step of the harness, s", seconds["whole"], digits=3),
-        Figure("A bare session.run of its train op, s", seconds["bare"], digits=3),
-        Figure("Cost of the harness, %", costs, under=2, digits=1),
-    ]
+    return seconds[turns.STEP], seconds[turns.BARE_STEP]
 
 
 def _memory(contestants: dict[str, contest.Contestant]) -> list[Figure]:

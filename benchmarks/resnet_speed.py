@@ -17,7 +17,7 @@ def resnet(setup: Bench) -> list[Figure]:
     flags = [
         *("--mode=train", "--benchmark", f"--data_dir={data}", f"--results_dir={run}"),
         *(f"--batch_size={batch}", "--num_iter=90", "--seed=1", "--xla"),
-        *("--display_every=1", "--log_filename=dllog.json"),
+        *("--display_every=1", "--warmup_steps=1", "--log_filename=dllog.json"),
     ]
     commands: dict[str, bench.Command] = {
         OLD: [setup.original_python, HERE / "original_resnet.py", str(batch)],
