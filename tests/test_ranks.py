@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from harness.cluster import launchers
+from harness.cluster import horovod_backend, launchers
 from tests.support.jobs import NO_DROPOUT, make_examples, write_examples
 from tests.support.processes import Command
 
@@ -185,6 +185,16 @@ def test_a_finished_job_exits_at_once_on_every_rank(trained):
     before = trained.out.snapshot()
     trained.start_ranks(2, "--do_eval").result().ok().says("Training is complete")
     assert trained.out.snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("given", "on_cpu", "cycle"),
+    [({}, True, "5"), ({}, False, None), ({"HOROVOD_CYCLE_TIME": "0.5"}, True, "0.5")],
+)
+def test_horovod_polls_less_on_a_cpu_unless_told_otherwise(given, on_cpu, cycle):
+    environment = dict(given)
+    horovod_backend.configure(environment, timeout=60, deterministic=False, on_cpu=on_cpu)
+    assert environment.get("HOROVOD_CYCLE_TIME") == cycle
 
 
 def test_a_launcher_that_horovod_cannot_join_is_refused(job):

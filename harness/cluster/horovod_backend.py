@@ -1,7 +1,7 @@
 """Several ranks, joined by Horovod."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,23 @@ def import_horovod() -> Any:
     return hvd
 
 
+def configure(
+    environment: MutableMapping[str, str], timeout: int, deterministic: bool, on_cpu: bool
+) -> None:
+    """Horovod reads these when it starts."""
+    # The watchdog explains a stall better than Gloo does, so it must fire first.
+    environment.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(timeout + 30))
+    environment.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(max(1, timeout // 2)))
+    if on_cpu:
+        # The ranks poll each other once a cycle, by default of 1 ms, on the cores that train.
+        environment.setdefault("HOROVOD_CYCLE_TIME", "5")
+    if deterministic:
+        # Fusion depends on timing, and changes the order in which ranks are summed.
+        environment["HOROVOD_FUSION_THRESHOLD"] = "0"
+
+
 class HorovodCluster(CollectiveCluster):
-    def __init__(self, launch: Launch, timeout: int, deterministic: bool, adasum: bool) -> None:
-        # The watchdog explains a stall better than Gloo does, so it must fire first.
-        os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(timeout + 30))
-        os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(max(1, timeout // 2)))
-        if deterministic:
-            # Fusion depends on timing, and changes the order in which ranks are summed.
-            os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
+    def __init__(self, launch: Launch, timeout: int, adasum: bool) -> None:
         remedy = f"Start them with horovodrun or srun. For mpirun, install MPI. {_REBUILD}."
         super().__init__(hvd := import_horovod(), launch, timeout, remedy)
         if adasum and not (hvd.mpi_enabled() and self.size.bit_count() == 1):

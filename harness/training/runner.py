@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 import platform
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -32,8 +33,9 @@ _PER_RANK_FLAGS = {"seed", "intra_op_threads", "verbose_logging", "gpu_id"}
 
 def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> dict[str, float]:
     options, job = request.options, request.job
-    cluster = _join(request)
-    hardware = _prepare_hardware(request, cluster)
+    gpus = 0 if options.cpu else len(tf.config.experimental.list_physical_devices("GPU"))
+    cluster = _join(request, on_cpu=not gpus)
+    hardware = _prepare_hardware(request, cluster, gpus)
     flops = (job.train_flops_per_example or 0) * (request.train.batch_size if request.train else 0)
     chosen = tuning.choose(options, hardware, flops, job)
     gpu_id = cluster.launch.local_rank if cluster.size > 1 else options.gpu_id
@@ -86,7 +88,7 @@ def _explaining_memory() -> Iterator[None]:
         ) from None
 
 
-def _join(request: Request) -> Cluster:
+def _join(request: Request, on_cpu: bool) -> Cluster:
     if request.launch.size == 1:
         return Cluster(request.launch)
     options, launch = request.options, request.launch
@@ -94,15 +96,13 @@ def _join(request: Request) -> Cluster:
         from harness.cluster.smdistributed_backend import SmdistributedCluster
 
         return SmdistributedCluster(launch, options.rank_timeout_secs)
-    from harness.cluster.horovod_backend import HorovodCluster
+    from harness.cluster.horovod_backend import HorovodCluster, configure
 
-    return HorovodCluster(
-        launch, options.rank_timeout_secs, options.deterministic, options.use_adasum
-    )
+    configure(os.environ, options.rank_timeout_secs, options.deterministic, on_cpu)
+    return HorovodCluster(launch, options.rank_timeout_secs, options.use_adasum)
 
 
-def _prepare_hardware(request: Request, cluster: Cluster) -> tuning.Hardware:
-    gpus = 0 if request.options.cpu else len(tf.config.experimental.list_physical_devices("GPU"))
+def _prepare_hardware(request: Request, cluster: Cluster, gpus: int) -> tuning.Hardware:
     if 0 < gpus <= request.options.gpu_id:
         raise InputError(f"--gpu_id={request.options.gpu_id}: the GPUs here are 0 to {gpus - 1}.")
     if not gpus:
