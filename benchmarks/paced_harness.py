@@ -1,8 +1,8 @@
 """Runs one of our training programs as a contestant.
 
-python -m benchmarks.paced_harness [--pin] PROGRAM FLAGS...
+python -m benchmarks.paced_harness [--pin FIRST] PROGRAM FLAGS...
 
-With --pin, each rank keeps to one core of its own.
+With --pin, each rank keeps to one core of its own, counted from FIRST of the usable ones.
 """
 
 import os
@@ -36,8 +36,8 @@ def _pacing_hook() -> Any:
 def main(words: list[str]) -> None:
     if words[0] == "--pin":
         cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cores[launchers.detect().local_rank]})
-        words = words[1:]
+        os.sched_setaffinity(0, {cores[int(words[1]) + launchers.detect().local_rank]})
+        words = words[2:]
     host.prepare_process()  # The hook imports TensorFlow sooner than the program would.
     LogStyle.warm_up_updates = 1  # Contests are short, and read the TIMING record at their end.
     api.run(words[0], words[1:], hooks=[_pacing_hook()])

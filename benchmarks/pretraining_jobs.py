@@ -36,6 +36,7 @@ def flags(setup: Bench, records: Path, length: int = LENGTH, batch: int = BATCH)
     ]
 
 
-def ours(run: Path, *words: str, pinned: bool = False) -> Command:
+def ours(run: Path, *words: str, first_core: int | None = None) -> Command:
     own = (f"--output_dir={run}", "--benchmark", "--seed=1")
-    return bench.ours(*["--pin"] * pinned, "bert_pretrain", *own, *words)
+    pinning = () if first_core is None else ("--pin", str(first_core))
+    return bench.ours(*pinning, "bert_pretrain", *own, *words)

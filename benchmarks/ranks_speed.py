@@ -1,8 +1,10 @@
 """Two ranks on a core each, against one rank on one core."""
 
+import functools
 import itertools
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import bench, contest
@@ -31,8 +33,11 @@ def ranks(setup: Bench) -> list[Figure]:
     with (
         _job(setup, records, run, 2) as pair,
         _job(setup, records, setup.directory(), 1) as single,
+        _job(setup, records, setup.directory(), 1, core=1) as neighbour,
     ):
-        seconds = _updates({"pair": pair, "single": single}, setup.rounds())
+        # Cores that share a cache or their arithmetic units slow even unrelated jobs down.
+        groups = {"pair": [pair], "single": [single], "unrelated": [single, neighbour]}
+        seconds = _updates(groups, setup.rounds())
         pair.finish()
     timing = bench.last_timing(run)
     # The slower rank's wait is the exchange alone. Two ranks each send one gradient's bytes.
@@ -40,10 +45,15 @@ def ranks(setup: Bench) -> list[Figure]:
     size = timing["gradient_bytes"]
     ring = Ring(statistics.median(seconds["single"]) / ACCUMULATION, size, size / exchange)
     efficiency = ratios(seconds["single"], seconds["pair"], 100)
+    ceiling = ratios(seconds["single"], seconds["unrelated"], 100)
+    of_ceiling = ratios(seconds["unrelated"], seconds["pair"], 100)
     return [
         Figure("An update of 1 rank, s", seconds["single"]),
         Figure("An update of 2 ranks, s", seconds["pair"]),
         Figure("Share of twice 1 rank's speed, %", efficiency, 90, digits=0),
+        Figure("An update of 2 unrelated jobs side by side, s", seconds["unrelated"]),
+        Figure("Their share of twice 1 rank's speed, %", ceiling, digits=0),
+        Figure("2 ranks' share of their speed, %", of_ceiling, digits=0),
         Figure("Gradient, MB", [size / 1e6], digits=0),
         Figure("All-reduce rate on this machine, MB/s", [ring.bytes_per_second / 1e6], digits=0),
         *(figure for count in _ESTIMATED_RANKS for figure in _estimates(ring, count)),
@@ -85,7 +95,7 @@ def _estimates(ring: Ring, count: int) -> list[Figure]:
     ]
 
 
-def _job(setup: Bench, records: Path, run: Path, count: int) -> contest.Contestant:
+def _job(setup: Bench, records: Path, run: Path, count: int, core: int = 0) -> contest.Contestant:
     if host.usable_cores() < 2 or not launchers.has_horovod():
         raise Skipped("it needs 2 cores and Horovod ('python -m harness.install_horovod')")
     flags = [
@@ -93,14 +103,17 @@ def _job(setup: Bench, records: Path, run: Path, count: int) -> contest.Contesta
         *(f"--num_accumulation_steps={ACCUMULATION}", "--allreduce_post_accumulation"),
     ]
     launcher = [sys.executable, "-m", "harness.launch", "--gloo", "-np", str(count)]
-    command = jobs.ours(run, *flags, pinned=True)
+    command = jobs.ours(run, *flags, first_core=core)
     return contest.Contestant([*launcher, *command] if count > 1 else command, count)
 
 
-def _updates(contestants: dict[str, contest.Contestant], rounds: int) -> dict[str, list[float]]:
-    """The seconds of each one's update, by round, after one to warm up."""
-    updates = {
-        name: lambda job=job: sum(job.steps(ACCUMULATION)) for name, job in contestants.items()
-    }
+def _updates(groups: dict[str, list[contest.Contestant]], rounds: int) -> dict[str, list[float]]:
+    """The seconds of each group's update, by round. A group's jobs run at the same time."""
+
+    def update(group: list[contest.Contestant]) -> float:
+        with ThreadPoolExecutor() as pool:
+            return max(pool.map(lambda job: sum(job.steps(ACCUMULATION)), group))
+
+    updates = {name: functools.partial(update, group) for name, group in groups.items()}
     contest.alternate(updates, 1)
     return contest.alternate(updates, rounds)
