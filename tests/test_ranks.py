@@ -188,12 +188,18 @@ def test_a_finished_job_exits_at_once_on_every_rank(trained):
 
 
 @pytest.mark.parametrize(
-    ("given", "on_cpu", "cycle"),
-    [({}, True, "5"), ({}, False, None), ({"HOROVOD_CYCLE_TIME": "0.5"}, True, "0.5")],
+    ("given", "flops", "cycle"),
+    [
+        ({}, 0, "5"),
+        ({}, 1e11, "20"),
+        ({}, 1e13, "50"),
+        ({}, None, None),
+        ({"HOROVOD_CYCLE_TIME": "0.5"}, 1e11, "0.5"),
+    ],
 )
-def test_horovod_polls_less_on_a_cpu_unless_told_otherwise(given, on_cpu, cycle):
+def test_horovod_polls_less_on_a_cpu_unless_told_otherwise(given, flops, cycle):
     environment = dict(given)
-    horovod_backend.configure(environment, timeout=60, deterministic=False, on_cpu=on_cpu)
+    horovod_backend.configure(environment, timeout=60, deterministic=False, cpu_flops=flops)
     assert environment.get("HOROVOD_CYCLE_TIME") == cycle
 
 

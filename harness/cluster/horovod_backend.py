@@ -13,6 +13,9 @@ from harness.compat import Tensor, Variable, tf
 from harness.errors import InputError
 
 _REBUILD = "Run 'python -m harness.install_horovod'"
+# An exchange may wait a cycle to start. This makes that 1% of a step at 50 GFLOP/s.
+_FLOPS_PER_CYCLE_MS = 5e9
+_MIN_CYCLE_MS, _MAX_CYCLE_MS = 5, 50
 
 
 def import_horovod() -> Any:
@@ -28,15 +31,19 @@ def import_horovod() -> Any:
 
 
 def configure(
-    environment: MutableMapping[str, str], timeout: int, deterministic: bool, on_cpu: bool
+    environment: MutableMapping[str, str],
+    timeout: int,
+    deterministic: bool,
+    cpu_flops: float | None,
 ) -> None:
-    """Horovod reads these when it starts."""
+    """Horovod reads these when it starts. `cpu_flops` are a step's: 0 if unknown, None on a GPU."""
     # The watchdog explains a stall better than Gloo does, so it must fire first.
     environment.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(timeout + 30))
     environment.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(max(1, timeout // 2)))
-    if on_cpu:
+    if cpu_flops is not None:
         # The ranks poll each other once a cycle, by default of 1 ms, on the cores that train.
-        environment.setdefault("HOROVOD_CYCLE_TIME", "5")
+        cycle = min(max(cpu_flops / _FLOPS_PER_CYCLE_MS, _MIN_CYCLE_MS), _MAX_CYCLE_MS)
+        environment.setdefault("HOROVOD_CYCLE_TIME", str(round(cycle)))
     if deterministic:
         # Fusion depends on timing, and changes the order in which ranks are summed.
         environment["HOROVOD_FUSION_THRESHOLD"] = "0"

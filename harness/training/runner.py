@@ -34,9 +34,9 @@ _PER_RANK_FLAGS = {"seed", "intra_op_threads", "verbose_logging", "gpu_id"}
 def run(request: Request, hooks: Sequence[Any], log_backends: Sequence[Any]) -> dict[str, float]:
     options, job = request.options, request.job
     gpus = 0 if options.cpu else len(tf.config.experimental.list_physical_devices("GPU"))
-    cluster = _join(request, on_cpu=not gpus)
-    hardware = _prepare_hardware(request, cluster, gpus)
     flops = (job.train_flops_per_example or 0) * (request.train.batch_size if request.train else 0)
+    cluster = _join(request, cpu_flops=None if gpus else flops)
+    hardware = _prepare_hardware(request, cluster, gpus)
     chosen = tuning.choose(options, hardware, flops, job)
     gpu_id = cluster.launch.local_rank if cluster.size > 1 else options.gpu_id
     config = run_config.session_config(chosen, gpu_id, hardware.gpus, job.wants_rewrites)
@@ -88,7 +88,7 @@ def _explaining_memory() -> Iterator[None]:
         ) from None
 
 
-def _join(request: Request, on_cpu: bool) -> Cluster:
+def _join(request: Request, cpu_flops: float | None) -> Cluster:
     if request.launch.size == 1:
         return Cluster(request.launch)
     options, launch = request.options, request.launch
@@ -98,7 +98,7 @@ def _join(request: Request, on_cpu: bool) -> Cluster:
         return SmdistributedCluster(launch, options.rank_timeout_secs)
     from harness.cluster.horovod_backend import HorovodCluster, configure
 
-    configure(os.environ, options.rank_timeout_secs, options.deterministic, on_cpu)
+    configure(os.environ, options.rank_timeout_secs, options.deterministic, cpu_flops)
     return HorovodCluster(launch, options.rank_timeout_secs, options.use_adasum)
 
 
