@@ -60,6 +60,17 @@ def test_folders_become_shards_that_train(resnet):
     assert resnet.out.results()["images"] == 10
 
 
+def test_one_split_trains_but_is_not_evaluated(resnet):
+    folder, output = resnet.root / "photos", resnet.root / "shards"
+    write_folder(folder, 12)
+    convert(folder, output).ok()
+    flags = (f"--data_dir={output}", "--num_classes=3")
+    refused = resnet.attempt(*flags, "--mode=train_and_evaluate")
+    refused.fails("no validation-*", "--split=validation", "--mode=train.")
+    resnet.run(*flags, "--mode=train")
+    assert resnet.out.steps()
+
+
 def test_a_later_split_keeps_the_numbers_of_labels_txt(tmp_path):
     write_folder(tmp_path / "held out", 4, CLASSES[2:])
     (tmp_path / "out").mkdir()

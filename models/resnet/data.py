@@ -90,7 +90,17 @@ def find_images(flags: Flags, training: bool) -> Images:
         return Shards(piped)
     if not Path(directory).expanduser().is_dir():
         raise InputError(f"{flag}: {directory} is not a local directory. Correct the path.")
-    return images_at(flag, directory, training, flags.image_layout)
+    images, folder = images_at(flag, directory, training, flags.image_layout), Path(directory)
+    if not training and isinstance(images, Shards) and _lacks_validation(folder.expanduser()):
+        raise InputError(
+            f"{flag}: {directory} has train-* shards, but no validation-* to evaluate on. Make "
+            "them with 'python -m harness.records images --split=validation', or give --mode=train."
+        )
+    return images
+
+
+def _lacks_validation(folder: Path) -> bool:
+    return any(folder.glob("train-*")) and not any(folder.glob("validation-*"))
 
 
 def images_at(flag: str, place: str, training: bool, order: str) -> Shards | Split:
