@@ -88,10 +88,11 @@ def find_images(flags: Flags, training: bool) -> Images:
         return Synthetic(1 if training else flags.max_eval_steps or flags.num_iter)
     if channels.pipe_of(piped := FilePatterns(flag, directory)):
         return Shards(piped)
-    if not Path(directory).expanduser().is_dir():
+    folder = Path(directory).expanduser()
+    if not folder.is_dir():
         raise InputError(f"{flag}: {directory} is not a local directory. Correct the path.")
-    images, folder = images_at(flag, directory, training, flags.image_layout), Path(directory)
-    if not training and isinstance(images, Shards) and _lacks_validation(folder.expanduser()):
+    images = images_at(flag, directory, training, flags.image_layout)
+    if not training and isinstance(images, Shards) and _lacks_validation(folder):
         raise InputError(
             f"{flag}: {directory} has train-* shards, but no validation-* to evaluate on. Make "
             "them with 'python -m harness.records images --split=validation', or give --mode=train."
