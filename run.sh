@@ -2,14 +2,17 @@
 # ./run.sh                    set up, then run the main job (python -m harness.demo)
 # ./run.sh setup              make the environment and build Horovod
 # ./run.sh test [ARGS]        set up, then run pytest
-# ./run.sh lint               set up, then run ruff and mypy
+# ./run.sh lint               set up, then run ruff, import-linter and mypy
 #
 # PYTHON picks the interpreter, VENV the environment's directory (.venv), EXTRAS what to
-# install (dev,legacy,onnx,tflite,wandb,platform-tests), and TENSORFLOW a requirement such as 'tensorflow==2.15.*'.
+# install (see docs/guide/installing.md), and TENSORFLOW a requirement such as 'tensorflow==2.15.*'.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 venv=${VENV:-.venv}
-extras=${EXTRAS:-dev,legacy,onnx,tflite,wandb,platform-tests}
+extras=
+[[ ! ${1:-} =~ ^(test|lint)$ ]] || extras=dev,legacy,onnx,tflite,wandb,platform-tests,gpu-tests
+[[ $(nvidia-smi --list-gpus 2>/dev/null) != GPU* ]] || extras+=${extras:+,}gpu
+extras=${EXTRAS:-$extras}
 
 fail() {
   echo "error: $*" >&2
@@ -36,21 +39,25 @@ require_compiler() {
 }
 
 setup() {
-  local wanted python
-  wanted="$PWD $extras ${TENSORFLOW:-} $(cat pyproject.toml harness/cluster/horovod_build.py | cksum)"
-  [[ ! -x $venv/bin/python || $(cat "$venv/.ready" 2>/dev/null) != "$wanted" ]] || return 0
+  local recipe wanted python
+  recipe="$PWD ${TENSORFLOW:-any} $(cat pyproject.toml harness/cluster/horovod_build/installer.py | cksum)"
+  wanted="[$extras] $recipe"
+  # One line for each set of extras, so that tests and training do not undo each other's set-up.
+  ! { [[ -x $venv/bin/python ]] && grep -qsxF "$wanted" "$venv/.ready"; } || return 0
   python=$(find_python)
   require_compiler
   if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
     echo "Making $venv"
+    rm -f "$venv/.ready"
     "$python" -m venv "$venv" ||
       fail "cannot make $venv. On Debian and Ubuntu, run 'apt-get install python3-venv'."
   fi
   echo "Installing harness and TensorFlow"
-  "$venv/bin/python" -m pip install --disable-pip-version-check --editable ".[$extras]" ${TENSORFLOW:+"$TENSORFLOW"} |
+  "$venv/bin/python" -m pip install --disable-pip-version-check --editable ".${extras:+[$extras]}" ${TENSORFLOW:+"$TENSORFLOW"} |
     { grep --line-buffered -E '^ *(Downloading .* MB|Installing collected)' || true; } | cut -c 1-100
   "$venv/bin/python" -m harness.install_horovod
-  echo "$wanted" >"$venv/.ready"
+  { grep -sF " $recipe" "$venv/.ready" || true; echo "$wanted"; } >"$venv/.ready.new"
+  mv "$venv/.ready.new" "$venv/.ready"
 }
 
 prepare() {
@@ -71,12 +78,13 @@ case ${1:-} in
     prepare
     ruff check .
     ruff format --check .
+    lint-imports --no-cache
     mypy
     ;;
   -h | --help | help) sed -n '2,8s/^# \?//p' run.sh ;;
   '' | --*)
     prepare
-    exec python -m harness.demo "$@"
+    exec python -m harness.demo --num_train_steps=1500 "$@"
     ;;
   *) fail "unknown command '$1'. Use setup, test, lint or none." ;;
 esac

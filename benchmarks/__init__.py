@@ -1,1 +1,1 @@
-"""Speed, memory and reliability, measured as ratios beside a peer (docs/performance.md)."""
+"""Speed, memory and reliability, measured as ratios beside a peer."""

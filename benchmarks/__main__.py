@@ -19,22 +19,26 @@ from benchmarks import (
     data_speed,
     figures,
     mrpc_speed,
+    old_scripts_speed,
     ranks_speed,
     resnet_speed,
     start_up,
 )
 from benchmarks.bench import MIN_ROUNDS, Bench, Skipped
-from harness import files
 from harness.errors import HarnessError
+from harness.storage import atomic, files
 
 # A function's docstring is its section's title.
 SECTIONS: dict[str, Callable[[Bench], list[figures.Figure]]] = {
+    "old_scripts": old_scripts_speed.old_scripts,
     "bert": bert_speed.full_length,
     "bert_512": bert_speed.half_padded,
     "mrpc": mrpc_speed.mrpc,
     "resnet": resnet_speed.resnet,
     "amp": amp_speed.amp,
     "ranks": ranks_speed.ranks,
+    "exchange": ranks_speed.exchange,
+    "overlap": ranks_speed.overlap,
     "balance": ranks_speed.balance,
     "overhead": bert_speed.overhead,
     "help": start_up.answers,
@@ -45,6 +49,7 @@ _PATHS = {
     "text": "a file with one sentence a line and a blank line between documents",
     "mrpc": "the folder of MRPC's train.tsv",
     "photos": "a folder of JPEGs",
+    "repositories": "Git directories of the old programs, as OWNER/NAME; default: cloned once",
     "original_python": "Python 3.7 with TensorFlow 1.15 and Google's BERT; default: installed once",
     "torch_python": "Python with PyTorch and transformers; default: installed once",
 }
@@ -54,7 +59,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="sections:\n" + "\n".join(f"  {k:<12}{v.__doc__}" for k, v in SECTIONS.items()),
+        epilog="sections:\n" + "\n".join(f"  {k:<13}{v.__doc__}" for k, v in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
@@ -95,8 +100,8 @@ def _measure(name: str, setup: Bench, output_dir: Path) -> bool:
         "seconds": seconds,
         "figures": list(map(dataclasses.asdict, found)),
     }
-    files.write_text(output_dir / f"{name}.md", f"{heading}\n{text}")
-    files.write_text(output_dir / f"{name}.json", json.dumps(result, indent=1))
+    atomic.write_text(output_dir / f"{name}.md", f"{heading}\n{text}")
+    atomic.write_text(output_dir / f"{name}.json", json.dumps(result, indent=1))
     return True
 
 

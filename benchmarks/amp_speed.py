@@ -8,7 +8,7 @@ from benchmarks import bench, common, contest
 from benchmarks import pretraining_jobs as jobs
 from benchmarks.bench import Bench, Skipped
 from benchmarks.figures import Figure, ratios
-from harness.training import host
+from harness.host import hardware
 
 _MODES = {"float32": "--noamp", "--amp": "--amp"}
 _TINY_STEPS = 300
@@ -17,7 +17,7 @@ _SMOOTHED_STEPS = 10
 
 def amp(setup: Bench) -> list[Figure]:
     """--amp against float32: BERT-Base at batch 8 on text, from the same seed"""
-    if not host.has_bfloat16():
+    if not hardware.has_bfloat16():
         raise Skipped("this processor has no bfloat16 instructions, so --amp stays in float32")
     records = _text_records(setup)
     flags = [*jobs.flags(setup, records), "--learning_rate=1e-4", "--num_warmup_steps=4"]

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import common, contest, matmul_peak
+from benchmarks import common, contest, matmul_peak, turns
 from benchmarks.figures import Figure, ratios
 from harness.checkpoints import hub
 from harness.models.bert.config import BertConfig
 
 HERE = Path(__file__).parent
 HARNESS, PEAK = "harness", "matrix-multiply peak"
+TORCH, COMPILED, FASTER_TORCH = "PyTorch", "torch.compile", "the faster PyTorch"
 PUBLISHED_BERT = "hf://google-bert/bert-base-uncased"
 MIN_ROUNDS = 3
 
@@ -68,6 +69,11 @@ class Bench:
     def torch_python(self) -> Path:
         return self.paths["torch_python"] or common.torch_environment()
 
+    def torch(self, script: str, *words: str | Path) -> Command:
+        """Like ours, it keeps freed memory, which spares it a page fault for each page it uses."""
+        keep = ("MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 40}")
+        return ["env", *keep, self.torch_python, HERE / script, *words]
+
     def google(self, program: str, *flags: str) -> Command:
         script = HERE / "original_bert.py"
         return [self.original_python, script, program, *flags, f"--output_dir={self.directory()}"]
@@ -85,18 +91,25 @@ def race(
 ) -> dict[str, list[float]]:
     """Examples a second, by round, in the round's median step. For `PEAK`, GFLOP/s.
 
-    `steps` gives the warm-up steps and those of a round, for those that do not take one of each.
+    `steps` gives the warm-up steps and the timed ones of a round, for those that do not take 2 and
+    1. A turn opens with an untimed step, since a program that was stopped has cold caches.
+    `TORCH` races twice, as it is and compiled.
     """
 
     def measure(name: str) -> Callable[[], float]:
-        contestant = contestants[name]
+        contestant = contestants[TORCH if name == COMPILED else name]
         if name == PEAK:
             return functools.partial(best_gigaflops, contestant)
-        warm_up, timed = (steps or {}).get(name, (1, 1))
-        contestant.steps(warm_up)
-        return lambda: examples / statistics.median(contestant.steps(timed))
+        warm_up, timed = (steps or {}).get(name, (2, 1))
+        order = turns.COMPILED_STEP if name == COMPILED else turns.STEP
+        contestant.steps(warm_up, order)
+        return lambda: examples / statistics.median(contestant.steps(1 + timed, order)[1:])
 
-    return contest.alternate({name: measure(name) for name in contestants}, rounds)
+    names = [*contestants, COMPILED] if TORCH in contestants else list(contestants)
+    rates = contest.alternate({name: measure(name) for name in names}, rounds)
+    if TORCH in rates:
+        rates[FASTER_TORCH] = max(rates[TORCH], rates[COMPILED], key=statistics.median)
+    return rates
 
 
 def best_gigaflops(peak: contest.Contestant) -> float:
@@ -107,8 +120,9 @@ def rate_figures(
     rates: Mapping[str, Sequence[float]], unit: str, targets: Mapping[str, float | None]
 ) -> list[Figure]:
     """Each program's rate, and ours over that of each peer in `targets`."""
+    programs = (name for name in rates if name not in (PEAK, FASTER_TORCH))
     return [
-        *(Figure(f"{name}, {unit}/s", rates[name]) for name in (HARNESS, *targets)),
+        *(Figure(f"{name}, {unit}/s", rates[name]) for name in programs),
         *(
             Figure(f"Speed against {name}", ratios(rates[HARNESS], rates[name]), target)
             for name, target in targets.items()

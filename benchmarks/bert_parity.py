@@ -13,11 +13,13 @@ import numpy as np
 
 from benchmarks import common
 from benchmarks.bench import PUBLISHED_BERT
-from harness.bundle import find_model
-from harness.checkpoints import assets, hub, inspecting
-from harness.data.tables import Table
+from harness.checkpoints import assets, hub
+from harness.data.formats.tables import Table
 from harness.export import inference
-from harness.models.bert import glue, text
+from harness.models.bert import text
+from harness.models.bert.classify import glue
+from harness.registry import models
+from harness.weights import inspecting
 
 LENGTH, LIMIT = 128, 1e-4
 # Ours, and theirs.
@@ -46,7 +48,7 @@ def compare(name: str, folder: Path, table: Path, python: Path, scratch: Path) -
     batch = {key: np.array([example[key] for example in examples], np.int32) for key in INPUTS}
     same = all(np.array_equal(batch[key], theirs[other]) for key, other in INPUTS.items())
     print(f"{name}: the token ids {'are the same' if same else 'DIFFER'}")
-    serving = find_model(found.model).serving(
+    serving = models(found.model)[0].serving(
         found.config, {**found.serving, "max_seq_length": LENGTH}
     )
     with inference.restored(serving, checkpoint, name) as model:

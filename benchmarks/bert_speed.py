@@ -4,10 +4,10 @@ import statistics
 
 from benchmarks import bench, common, contest, turns
 from benchmarks import pretraining_jobs as jobs
-from benchmarks.bench import HARNESS, HERE, PEAK, Bench
+from benchmarks.bench import FASTER_TORCH, HARNESS, PEAK, TORCH, Bench
 from benchmarks.figures import Figure, ratios
 
-ORIGINAL, TORCH = "Google's original", "PyTorch transformers"
+ORIGINAL = "Google's original"
 # At 8, the original alone needs most of a 16 GB machine.
 _LONG_BATCH = 4
 _TINY_STEPS = 50
@@ -16,19 +16,18 @@ _TINY_STEPS = 50
 def full_length(setup: Bench) -> list[Figure]:
     """BERT-Base pretraining: batch 8, 128 real tokens, float32"""
     flags, run = jobs.flags(setup, jobs.random_records(setup)), setup.directory()
-    torch: bench.Command = [HERE / "torch_bert.py", "pretrain", setup.bert_file, str(jobs.BATCH)]
     commands = {
         ORIGINAL: setup.google("run_pretraining", *flags),
         HARNESS: jobs.ours(run, *flags),
         PEAK: bench.PEAK_COMMAND,
-        TORCH: [setup.torch_python, *torch],
+        TORCH: setup.torch("torch_bert.py", "pretrain", setup.bert_file, str(jobs.BATCH)),
     }
     with contest.entered(commands) as contestants:
-        rates = bench.race(contestants, jobs.BATCH, setup.rounds(5), {HARNESS: (2, 1)})
+        rates = bench.race(contestants, jobs.BATCH, setup.rounds(5))
         memory = _memory(contestants)
         contestants[HARNESS].finish()
-    speeds = bench.rate_figures(rates, "sequences", {ORIGINAL: 1.7, TORCH: 1.5})
-    return [*speeds, *bench.peak_figures(rates, run, 85), *memory]
+    speeds = bench.rate_figures(rates, "sequences", {ORIGINAL: 1.8, FASTER_TORCH: 1.7})
+    return [*speeds, *bench.peak_figures(rates, run, 90), *memory]
 
 
 def half_padded(setup: Bench) -> list[Figure]:

@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -17,8 +18,8 @@ from typing import Any
 
 from PIL import Image
 
-from harness.data import example, tfrecord
-from harness.training import host
+from harness.data.formats import example, tfrecord
+from harness.host import hardware, launchers
 
 BASE_CONFIG = Path(__file__).parents[1] / "flags/bert_base.json"
 TINY_CONFIG = BASE_CONFIG.with_name("bert_tiny.json")
@@ -107,6 +108,19 @@ def run(command: Sequence[str | Path]) -> tuple[str, float]:
     return text, usage.ru_maxrss * 1024 / 1e6
 
 
+def python_seconds(*arguments: str) -> float:
+    """How long this Python takes with those arguments, from start to exit."""
+    began = time.perf_counter()
+    run([sys.executable, *arguments])
+    return time.perf_counter() - began
+
+
+def pin_to_core(first: int) -> None:
+    """Keeps this rank to one core of its own, counted from `first` of the usable ones."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[first + launchers.detect().rank]})
+
+
 def logged(directory: Path) -> list[dict[str, Any]]:
     """The complete records so far in a run's DLLogger file."""
     path = directory / "dllog.json"
@@ -150,6 +164,5 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 def machine() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = names[0] if names else "an unknown processor"
-    return (
-        f"{host.usable_cores()} cores of {processor}; TensorFlow {metadata.version('tensorflow')}"
-    )
+    version = metadata.version("tensorflow")
+    return f"{hardware.usable_cores()} cores of {processor}; TensorFlow {version}"

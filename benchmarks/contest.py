@@ -27,8 +27,14 @@ Result = TypeVar("Result")
 class Contestant:
     """A program that calls `Turns.next_order`, on each of its ranks."""
 
-    def __init__(self, command: Sequence[str | Path], ranks: int = 1) -> None:
-        self._command, self._ranks = command, ranks
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        ranks: int = 1,
+        cwd: Path | None = None,
+        env: Mapping[str, str] = os.environ,
+    ) -> None:
+        self._command, self._ranks, self._cwd, self._env = command, ranks, cwd, env
         self._channels: list[io.RawIOBase] = []
         self._processes: list[int] = []
         self._cleanup = contextlib.ExitStack()
@@ -47,7 +53,8 @@ class Contestant:
                 stdin=subprocess.DEVNULL,
                 stdout=stack.enter_context(self._output.open("w")),
                 stderr=subprocess.STDOUT,
-                env={**os.environ, turns.SOCKET_VARIABLE: address},
+                cwd=self._cwd,
+                env={**self._env, turns.SOCKET_VARIABLE: address},
             )
             stack.callback(self._kill)
             while len(self._channels) < self._ranks:

@@ -7,7 +7,7 @@ from benchmarks import bench, common, contest
 from benchmarks.bench import HARNESS, HERE, Bench
 from benchmarks.bert_speed import ORIGINAL
 from benchmarks.figures import Figure
-from harness.data import tfrecord
+from harness.data import records as record_files
 
 # Ours gets enough text to fill its workers. Google's, which is no faster on more, gets less.
 _OUR_BYTES, _THEIR_BYTES = 10_000_000, 1_000_000
@@ -28,7 +28,7 @@ def records(setup: Bench) -> list[Figure]:
     script: bench.Command = [setup.original_python, HERE / "original_bert.py"]
 
     def rate(seconds: float) -> float:
-        return tfrecord.count_records(str(output)) / seconds
+        return record_files.count(str(output)) / seconds
 
     def ours() -> float:
         began = time.perf_counter()

@@ -22,7 +22,7 @@ import numpy as np
 import harness
 from benchmarks import common
 from benchmarks.figures import report_rounds
-from harness.training import host
+from harness.host import process
 
 CONFIG = Path(__file__).parents[1] / "flags/ssd320_coco.config"
 # (batch, timed steps). One more step comes first, and is not timed.
@@ -98,14 +98,14 @@ def train(model: str, records: str, directory: str) -> tuple[float, float]:
 
 def infer(directory: str, runs: int) -> tuple[float, float, float]:
     """Seconds and FLOPs for one image, and the seconds of those that suppression takes."""
-    from harness.bundle import find_model
     from harness.checkpoints import loading
     from harness.compat import tf
     from harness.export import inference
+    from harness.registry import models
 
     checkpoint = loading.locate(directory, "the run")
     found, laps = checkpoint.describe(), []
-    serving = find_model(found.model).serving(found.config, found.serving)
+    serving = models(found.model)[0].serving(found.config, found.serving)
     with inference.restored(serving, checkpoint, "the run") as model:
         flops = flops_behind(output.op for output in model.outputs)
         feed = {model.inputs[0]: serving.sample(1, np.random.default_rng(0))["image_tensor"]}
@@ -125,9 +125,9 @@ def infer(directory: str, runs: int) -> tuple[float, float, float]:
 
 def assignment_seconds(records: str) -> float:
     """SSD's matching and targets, for the mean record."""
-    from harness.bundle import Input
     from harness.compat import tf
     from harness.data.discovery import FilePatterns
+    from harness.data.input import Input
     from harness.export import examples
     from harness.models.detection import objects
     from harness.models.detection.records import Layout
@@ -151,7 +151,7 @@ def assignment_seconds(records: str) -> float:
 
 
 def measure(model: str, records: str) -> dict[str, float]:
-    host.prepare_process()
+    process.prepare()
     with tempfile.TemporaryDirectory() as directory:
         seconds, flops = train(model, records, directory)
         latency, inference_flops, suppressing = infer(directory, 5 if model == "ssd" else 1)

@@ -11,13 +11,15 @@ import json
 import statistics
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks import common
 from harness.export import manifest
-from harness.training import host
+from harness.host import process
 
 ROWS = (
     ("float32", "graphdef"),
@@ -32,16 +34,19 @@ ROWS = (
 )
 
 
-def speed_ratios(paths: list[Path], rounds: int) -> tuple[list[float], list[list[float]]]:
+def speed_ratios(
+    paths: list[Path], rounds: int, batch: Mapping[str, Any]
+) -> tuple[list[float], list[list[float]]]:
     """The first export's milliseconds, and each one's speed over its, in alternating rounds."""
-    host.prepare_process()
-    from harness.export import checking, predicting
+    process.prepare()
+    from harness.export import comparison, predict
 
-    batch = {"input": np.random.default_rng(0).standard_normal((1, 224, 224, 3), np.float32)}
     with contextlib.ExitStack() as stack:
-        opened = (predicting.opened(path, manifest.read(path, "")) for path in paths)
+        opened = (predict.opened(path, manifest.read(path, "")) for path in paths)
         runs = list(map(stack.enter_context, opened))
-        seconds = np.array([[checking.latency(run, batch) for run in runs] for _ in range(rounds)])
+        seconds = np.array(
+            [[comparison.latency(run, batch) for run in runs] for _ in range(rounds)]
+        )
     return (1000 * seconds[:, 0]).tolist(), (seconds[:, :1] / seconds).T.tolist()
 
 
@@ -79,7 +84,8 @@ def main() -> None:
                 ]
             )
         found = [json.loads(manifest.path_of(path).read_text()) for path in paths]
-        milliseconds, ratios = speed_ratios(paths, arguments.rounds)
+        image = np.random.default_rng(0).standard_normal((1, 224, 224, 3), np.float32)
+        milliseconds, ratios = speed_ratios(paths, arguments.rounds, {"input": image})
     print(f"The first row takes {statistics.median(milliseconds):.1f} ms.")
     print("| Mode | Format | MB | Smaller by | Relative error | Same top-1 | Speed |")
     for (_, kind), content, ratio in zip(ROWS, found, ratios, strict=True):

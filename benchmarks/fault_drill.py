@@ -1,6 +1,6 @@
 """Kills a 2-rank job at seeded random moments. Each chain of restarts must end bit-equal.
 
-python -m benchmarks.fault_drill [--kills=100] [--seed=0] [--model=bert|resnet]
+python -m benchmarks.fault_drill [--kills=100] [--seed=0] [--model=resnet] [--data_order=shared]
 """
 
 import argparse
@@ -52,7 +52,7 @@ class Fault(NamedTuple):
 
 
 class Drill:
-    def __init__(self, directory: Path, seed: int, model: str) -> None:
+    def __init__(self, directory: Path, seed: int, model: str, data_order: str) -> None:
         self._directory, self._rng = directory, random.Random(seed)
         self.faults: collections.Counter[Fault] = collections.Counter()
         self.torn_saves = 0
@@ -64,6 +64,7 @@ class Drill:
             "--save_checkpoints_steps=4",
             "--keep_checkpoint_max=2",
             "--noamp",
+            f"--data_order={data_order}",
         ]
 
     def chain(self, name: str, total_kills: int) -> bytes:
@@ -171,9 +172,10 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", choices=_JOBS, default="bert")
+    parser.add_argument("--data_order", choices=("sharded", "shared"), default="sharded")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        drill = Drill(Path(scratch), arguments.seed, arguments.model)
+        drill = Drill(Path(scratch), arguments.seed, arguments.model, arguments.data_order)
         expected = drill.chain("undisturbed", total_kills=0)
         equal: list[bool] = []
         while drill.faults.total() < arguments.kills:

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import common
-from harness.bundle import find_model
 from harness.export import manifest
+from harness.registry import models
 
 FREEZE = [sys.executable, "-m", "harness.freeze"]
 TOLERANCE = 1e-4
@@ -33,7 +33,7 @@ def train_bert(directory: Path) -> Path:
 
 def difference(graph: Path, old_python: Path) -> float:
     content, random = json.loads(manifest.path_of(graph).read_text()), np.random.default_rng(0)
-    serving = find_model(content["model"]).serving(content["config"], content["serving"])
+    serving = models(content["model"])[0].serving(content["config"], content["serving"])
     inputs = serving.sample(2, random)
     np.savez(f"{graph}.npz", **inputs)
     script, outputs = Path(__file__).with_name("bare_graph.py"), []

@@ -16,14 +16,14 @@ import psutil
 
 import harness
 from benchmarks import common
-from harness.training import host
+from harness.host import process
 
 _RECORDS_PER_SHARD = 2000
 
 
 def memory_by_step(job: list[str], steps: int) -> dict[int, float]:
     """Resident MB after each tenth of a run that logs, evaluates and saves as it goes."""
-    host.prepare_process()
+    process.prepare()
     from harness.compat import tf
 
     memory = {}

@@ -14,25 +14,25 @@ from typing import Any
 import numpy as np
 
 from benchmarks import common
-from harness.data import image_folders
-from harness.training import host
+from harness.host import process
+from harness.models.images import image_files
 
 TOLERANCE = 1e-3
 
 
 def score(directory: Path, photos: list[Path]) -> tuple[Any, Any]:
     """Our logits, and the normalised NCHW images."""
-    host.prepare_process()
+    process.prepare()
     from harness.checkpoints import loading
     from harness.export import inference
     from harness.models.resnet import preprocessing, serving
-    from harness.models.resnet.config import Interface, ResNetConfig
+    from harness.models.resnet.config import ResNetConfig, ServingConfig
 
     checkpoint = loading.locate(str(directory), "--model")
     config = ResNetConfig.of_checkpoint(checkpoint.describe())
     assert config is not None
     pixels = np.stack([preprocessing.evaluation_image(p.read_bytes(), 224, False) for p in photos])
-    graph = serving.from_pixels(config, Interface(224))
+    graph = serving.from_pixels(config, ServingConfig(224))
     with inference.restored(graph, checkpoint, "--model") as model:
         logits = model.outputs[0].op.inputs[0].op.inputs[0]  # What the ArgMax reads.
         batches = np.array_split(pixels, -(-len(pixels) // 8))
@@ -52,7 +52,7 @@ def main() -> None:
         imported, images, theirs = (Path(scratch, n) for n in ("run", "in.npy", "out.npy"))
         weights = [sys.executable, "-m", "harness.weights"]
         common.run([*weights, "import", arguments.model, f"--output_dir={imported}"])
-        ours, normalised = score(imported, image_folders.images_under(arguments.photos))
+        ours, normalised = score(imported, image_files.images_under(arguments.photos))
         np.save(images, normalised)
         script = Path(__file__).with_name("torch_resnet.py")
         common.run([torch_python, script, "logits", arguments.model, images, theirs])

@@ -5,15 +5,13 @@ python -m benchmarks.paced_harness [--pin FIRST] PROGRAM FLAGS...
 With --pin, each rank keeps to one core of its own, counted from FIRST of the usable ones.
 """
 
-import os
 import sys
 from typing import Any
 
-from benchmarks import turns
+from benchmarks import common, turns
 from harness import api
-from harness.cluster import launchers
-from harness.reporting.style import LogStyle
-from harness.training import host
+from harness.host import process
+from harness.logs.style import LogStyle
 
 
 def _pacing_hook() -> Any:
@@ -35,10 +33,9 @@ def _pacing_hook() -> Any:
 
 def main(words: list[str]) -> None:
     if words[0] == "--pin":
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cores[int(words[1]) + launchers.detect().local_rank]})
+        common.pin_to_core(int(words[1]))
         words = words[2:]
-    host.prepare_process()  # The hook imports TensorFlow sooner than the program would.
+    process.prepare()  # The hook imports TensorFlow sooner than the program would.
     LogStyle.warm_up_updates = 1  # Contests are short, and read the TIMING record at their end.
     api.run(words[0], words[1:], hooks=[_pacing_hook()])
 

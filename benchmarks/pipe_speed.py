@@ -16,7 +16,7 @@ from typing import Any
 import harness
 from benchmarks import figures
 from harness.compat import tf
-from harness.data import tfrecord
+from harness.data.formats import tfrecord
 
 _RECORD_BYTES, _RECORDS = 100_000, 5000
 

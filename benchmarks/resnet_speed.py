@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from benchmarks import bench, contest
-from benchmarks.bench import HARNESS, HERE, PEAK, Bench
+from benchmarks.bench import FASTER_TORCH, HARNESS, HERE, PEAK, TORCH, Bench
 from benchmarks.figures import Figure
-from harness.data import example, image_folders, tfrecord
+from harness.data.formats import example, tfrecord
+from harness.models.images import image_files
 
-OLD, TORCH = "TensorFlow 1.15", "PyTorch"
+OLD = "TensorFlow 1.15"
 
 
 def resnet(setup: Bench) -> list[Figure]:
@@ -23,18 +24,22 @@ def resnet(setup: Bench) -> list[Figure]:
         OLD: [setup.original_python, HERE / "original_resnet.py", str(batch)],
         HARNESS: bench.ours("resnet", *flags),
         PEAK: bench.PEAK_COMMAND,
-        TORCH: [setup.torch_python, HERE / "torch_resnet.py", "train", str(batch)],
     }
-    with contest.entered(commands) as contestants:
-        rates = bench.race(contestants, batch, setup.rounds(5), {HARNESS: (2, 1)})
-        contestants[HARNESS].finish()
-    speeds = bench.rate_figures(rates, "images", {OLD: 1.8, TORCH: 1.2})
-    return [*speeds, *bench.peak_figures(rates, run, 65)]
+    with contest.Contestant(setup.torch("torch_resnet.py", "train", str(batch))) as torch:
+        alone = [batch / seconds for seconds in torch.steps(3 + setup.rounds(5))[3:]]
+        with contest.entered(commands) as contestants:
+            rates = bench.race({**contestants, TORCH: torch}, batch, setup.rounds(5))
+            contestants[HARNESS].finish()
+    return [
+        *bench.rate_figures(rates, "images", {OLD: 2, FASTER_TORCH: 1.25}),
+        Figure("PyTorch before the others start, with no turns, images/s", alone),
+        *bench.peak_figures(rates, run, 80),
+    ]
 
 
 def _write_photos(photos: Path, directory: Path) -> None:
     records = (
         example.encode({"image/class/label": [1 + n % 1000]}, {}, {"image/encoded": p.read_bytes()})
-        for n, p in enumerate(image_folders.images_under(photos)[:1000])
+        for n, p in enumerate(image_files.images_under(photos)[:1000])
     )
     (directory / "train-00000-of-00001").write_bytes(b"".join(map(tfrecord.frame, records)))

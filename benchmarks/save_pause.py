@@ -15,7 +15,7 @@ from typing import Any
 
 import harness
 from benchmarks import common
-from harness.training import host
+from harness.host import process
 
 # Our saves fall on multiples of the period, and Estimator's halfway between.
 PERIOD = 24
@@ -47,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    host.prepare_process()
+    process.prepare()
     starts: list[float] = []
     ends: list[float] = []
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):

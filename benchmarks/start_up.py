@@ -6,15 +6,18 @@ import subprocess
 import sys
 import time
 
-from benchmarks import contest
+from benchmarks import common, contest
 from benchmarks import pretraining_jobs as jobs
 from benchmarks.bench import Bench, Command
+from benchmarks.bert_speed import ORIGINAL
 from benchmarks.common import Failure
 from benchmarks.figures import Figure, ratios
-from harness.programs import PROGRAMS
+from harness.registry import PROGRAMS
 
 # The exit code that each is to have.
 _QUESTIONS = {"--help": 0, "--flagfile=": 2}
+_IMPORT, _BASE = "Importing TensorFlow", "BERT-Base"
+_SHORT = "--num_train_steps=3"
 
 
 def answers(setup: Bench) -> list[Figure]:
@@ -30,17 +33,31 @@ def answers(setup: Bench) -> list[Figure]:
 
 
 def first_step(setup: Bench) -> list[Figure]:
-    """From the command to the end of BERT-Base's first step; the original saves step 0 before it"""
+    """From the command to the end of the first step; the original saves step 0 before it"""
     flags = jobs.flags(setup, jobs.random_records(setup))
+    tiny = [*flags, f"--bert_config_file={common.TINY_CONFIG}"]
+
+    def ours(*words: str) -> float:
+        return _first_step(jobs.ours(setup.directory(), *words, "--nobenchmark"))
+
+    common.run([*common.PRETRAIN, *tiny, f"--output_dir={(run := setup.directory())}", _SHORT])
+    freeze = ("-m", "harness.freeze", f"--checkpoint={run}")
     starts = {
-        "ours": lambda: _first_step(jobs.ours(setup.directory(), *flags, "--nobenchmark")),
-        "theirs": lambda: _first_step(setup.google("run_pretraining", *flags)),
+        _IMPORT: lambda: common.python_seconds("-c", "import harness.compat"),
+        "A tiny BERT, in a run too short to compile for": lambda: ours(*tiny, _SHORT),
+        "The same in a long run": lambda: ours(*tiny),
+        "Freezing it": lambda: common.python_seconds(
+            *freeze, f"--output_file={setup.directory()}/model.pb"
+        ),
+        _BASE: lambda: ours(*flags),
+        ORIGINAL: lambda: _first_step(setup.google("run_pretraining", *flags)),
     }
     seconds = contest.alternate(starts, setup.rounds())
+    importing, original = seconds.pop(_IMPORT), seconds.pop(ORIGINAL)
     return [
-        Figure("harness, s", seconds["ours"], digits=1),
-        Figure("Google's original, s", seconds["theirs"], digits=1),
-        Figure("Ours over the original's", ratios(seconds["ours"], seconds["theirs"]), under=1),
+        Figure(f"{_IMPORT}, s", importing, digits=1),
+        *(Figure(f"{x}, over that", ratios(found, importing)) for x, found in seconds.items()),
+        Figure(f"{_BASE} over {ORIGINAL}", ratios(seconds[_BASE], original), under=1),
     ]
 
 

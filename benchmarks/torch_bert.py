@@ -24,16 +24,17 @@ def _rows(table: str) -> list[list[str]]:
     return [line.split("\t") for line in Path(table).read_text().split("\n")[1:] if line]
 
 
-def _train(model: Any, next_batch: Callable[[], dict[str, Any]]) -> None:
+def _train(model: Any, next_batch: Callable[[], dict[str, Any]], dynamic: bool = False) -> None:
     optimizer = torch.optim.AdamW(model.train().parameters(), 2e-5, fused=True)
 
-    def step() -> None:
-        model(**next_batch()).loss.backward()
+    def step(form: Any) -> None:
+        form(**next_batch()).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    turns.repeat(step)
+    compiled = torch.compile(model, dynamic=dynamic)
+    turns.repeat(lambda: step(model), lambda: step(compiled))
 
 
 def pretrain(config_file: str, batch: str) -> None:
@@ -63,7 +64,7 @@ def classify(config_file: str, batch: str, folder: str, table: str) -> None:
         return {**inputs, "labels": torch.tensor(list(map(int, labels)))}
 
     config = transformers.BertConfig.from_json_file(config_file)
-    _train(transformers.BertForSequenceClassification(config), next_batch)
+    _train(transformers.BertForSequenceClassification(config), next_batch, dynamic=True)
 
 
 def save_outputs(folder: str, table: str, path: str) -> None:

@@ -5,6 +5,7 @@ torch_resnet.py logits NAME IN OUT       scores normalised NCHW images with a pu
 """
 
 import sys
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +19,13 @@ def train(batch: int) -> None:
     optimizer = torch.optim.SGD(network.parameters(), 0.001, momentum=0.9, weight_decay=1e-4)
     images = torch.randn(batch, 3, 224, 224).to(memory_format=torch.channels_last)
 
-    def step() -> None:
+    def step(form: Any) -> None:
         optimizer.zero_grad()
-        network(images, labels=torch.arange(batch)).loss.backward()
+        form(images, labels=torch.arange(batch)).loss.backward()
         optimizer.step()
 
-    turns.repeat(step)
+    compiled = torch.compile(network)
+    turns.repeat(lambda: step(network), lambda: step(compiled))
 
 
 def logits(name: str, source: str, target: str) -> None:

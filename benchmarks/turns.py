@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 SOCKET_VARIABLE = "BENCHMARK_SOCKET"
-STEP, BARE_STEP, STOP = "step", "bare step", "stop"
+STEP, BARE_STEP, COMPILED_STEP, STOP = "step", "bare step", "compiled step", "stop"
 
 
 class Turns:
@@ -37,7 +37,7 @@ class Turns:
         return self._order
 
 
-def repeat(step: Callable[[], object]) -> None:
+def repeat(step: Callable[[], object], compiled: Callable[[], object] | None = None) -> None:
     turns = Turns()
-    while turns.next_order() != STOP:
-        step()
+    for order in iter(turns.next_order, STOP):
+        (compiled if compiled and order == COMPILED_STEP else step)()

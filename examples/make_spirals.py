@@ -2,12 +2,14 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 
-def spirals(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def spirals(count: int, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:
     random = np.random.default_rng(seed)
     arms, radii = random.integers(0, 2, count), random.uniform(0.3, 3, count)
     angles = 2.5 * radii + np.pi * arms

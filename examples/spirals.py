@@ -1,4 +1,4 @@
-"""A complete model: it tells two spirals apart. docs/own-models.md shows how to run it."""
+"""A complete model: it tells two spirals apart. docs/guide/own-models.md shows how to run it."""
 
 from typing import Any
 

@@ -1,11 +1,11 @@
 """Runs TF1 Estimator jobs on today's TensorFlow.
 
-The programs and the names in `__all__` are public (docs/api.md), as is `harness.modeling`. Every
-other submodule is private.
+The programs and the names in `__all__` are public (docs/reference/api.md), as is
+`harness.modeling`. Every other submodule is private.
 """
 
 from harness.api import run
-from harness.data.pipe_dataset import PipeModeDataset, PipeModeDatasetException
+from harness.data.pipes.dataset import PipeModeDataset, PipeModeDatasetException
 from harness.errors import HarnessError, InputError, Stopped
 from harness.version import __version__
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from harness.programs import PROGRAMS
+from harness.registry import PROGRAMS
 from harness.version import __version__
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from harness.programs import model_of, training_program
-
 
 def run(
     program: str,
@@ -29,14 +27,15 @@ def run(
     Returns:
         The results of the final evaluation, or an empty dictionary if none ran.
     """
-    from harness.cli import program as cli
-    from harness.storage import staging
-    from harness.training import entry
+    # Every program imports this package, and few of them need these.
+    from harness import app, platforms
+    from harness.training import runner
     from harness.training.callbacks import Callbacks
+    from harness.user_models import loader
 
-    module = training_program(program)
-    cli.start_logging()
-    flags = cli.parse(module.define_flags, arguments)
+    define_flags, model_of = loader.training_program(program)
+    app.start_logging()
+    flags = app.parse(define_flags, arguments, platforms.current())
     callbacks = Callbacks(tuple(pre_allreduce_callbacks), tuple(post_allreduce_callbacks))
-    with staging.staged(flags):
-        return entry.run(model_of(module, flags), flags, hooks, log_backends, callbacks)
+    with app.staged(flags):
+        return runner.run(model_of(flags), flags, hooks, log_backends, callbacks)

@@ -6,16 +6,15 @@ python -m harness.bert_classify --model_name=bert-base-uncased --train_file=revi
     --text_columns=review --label_column=stars --do_train --output_dir=run
 """
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags
-from harness.models.bert.classify import MODEL
-from harness.models.bert.classify_flags import define as define_flags
-from harness.training import entry
+from harness.models.bert.classify.spec import MODEL
+from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    entry.run(MODEL, flags)
+    runner.run(MODEL, flags)
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, MODEL.define_flags)

@@ -4,9 +4,9 @@
         --output_file=records/train/part --num_shards=64
 """
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags
-from harness.models.bert.pretrain_data import create, define_flags
+from harness.models.bert.pretrain.data import create, define_flags
 
 
 def main(flags: Flags) -> None:
@@ -14,4 +14,4 @@ def main(flags: Flags) -> None:
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, define_flags)

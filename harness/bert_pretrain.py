@@ -4,16 +4,15 @@
         --input_files_dir=records --output_dir=run
 """
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags
-from harness.models.bert.pretrain import MODEL
-from harness.models.bert.pretrain_flags import define as define_flags
-from harness.training import entry
+from harness.models.bert.pretrain.spec import MODEL
+from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    entry.run(MODEL, flags)
+    runner.run(MODEL, flags)
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, MODEL.define_flags)

@@ -4,16 +4,15 @@ python -m harness.bert_squad --init_checkpoint=hf://google-bert/bert-base-uncase
     --do_train --train_file=train.json --do_predict --predict_file=dev.json --output_dir=run
 """
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags
-from harness.models.bert.squad import MODEL
-from harness.models.bert.squad_flags import define as define_flags
-from harness.training import entry
+from harness.models.bert.squad.spec import MODEL
+from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    entry.run(MODEL, flags)
+    runner.run(MODEL, flags)
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, MODEL.define_flags)

@@ -3,16 +3,15 @@
 python -m harness.convnet --train=/usr/share/datasets/fashion-mnist --model_dir=run --epochs=3
 """
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags
-from harness.models.convnet.classifier import MODEL
-from harness.models.convnet.flags import define as define_flags
-from harness.training import entry
+from harness.models.convnet.spec import MODEL
+from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    entry.run(MODEL, flags)
+    runner.run(MODEL, flags)
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, MODEL.define_flags)

@@ -1,4 +1,4 @@
-"""Runs the main job from end to end: records, a tiny BERT on 2 ranks, freezing and a report."""
+"""Runs the main job from end to end: a tiny BERT learns from Python's own documentation."""
 
 import datetime
 import shlex
@@ -6,63 +6,70 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import files
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags, FlagSet
-from harness.cluster import launchers
 from harness.errors import HarnessError
-from harness.models.bert import demo_text
+from harness.host import hardware, launchers
+from harness.storage import atomic, files
 
-_FLAGFILE = Path(__file__).parent / "recipes/bert_tiny.flags"
+_FLAGFILE = Path(__file__).parent / "recipes/bert_demo.flags"
+_RECORD_FLAGS = ("--vocab_size=1024", "--max_seq_length=32", "--max_predictions_per_seq=5")
+_GAPS = (
+    "The function is called with two positional [MASK].",
+    "If the name is not found, an exception is [MASK].",
+    "Return [MASK] if all characters in the string are digits.",
+    "The method is defined in the base [MASK].",
+)
 
 
 def define_flags(flags: FlagSet) -> None:
     flags.text("output_dir", None, "Directory for all results. Default: runs/demo-<time>.")
-    flags.integer("num_train_steps", 100, "Updates to train for.", low=10)
+    flags.integer("num_train_steps", 100, "Updates to train for. Sentences need 1500.", low=10)
 
 
 def main(flags: Flags) -> None:
     root = Path(flags.output_dir or f"runs/demo-{datetime.datetime.now():%Y%m%d-%H%M%S}")
-    text, records, run, frozen = (root / name for name in ("text", "records", "run", "model.pb"))
-    files.make_directory(text, "--output_dir")
-    demo_text.write(text)
-    for split in ("train", "eval"):
-        _step(
-            "-m",
-            "harness.bert_data",
-            f"--input_file={text / split}.txt",
-            f"--vocab_file={text / 'vocab.txt'}",
-            f"--output_file={records / split / 'part'}",
-            "--num_shards=2",
-        )
-    launcher = ["-m", "harness.launch", "-np", "2", sys.executable]
+    records, run, frozen = (root / name for name in ("records", "run", "model.pb"))
+    vocabulary, steps = f"--vocab_file={root / 'vocab.txt'}", flags.num_train_steps
+    files.make_directory(root, "--output_dir")
+    for split, paragraphs in _paragraphs().items():
+        atomic.write_text(text := root / f"{split}.txt", "\n\n".join(paragraphs))
+        paths = (f"--input_file={text}", f"--output_file={records / split / 'part'}")
+        _step("-m", "harness.bert_data", *paths, vocabulary, *_RECORD_FLAGS, "--dupe_factor=40")
+    _step(
+        *(*_launcher(), "-m", "harness.bert_pretrain", f"--flagfile={_FLAGFILE}"),
+        *(f"--input_files_dir={records / 'train'}", f"--eval_files_dir={records / 'eval'}"),
+        *(f"--output_dir={run}", f"--num_train_steps={steps}", f"--num_warmup_steps={steps // 10}"),
+    )
+    _step("-m", "harness.freeze", f"--checkpoint={run}", f"--output_file={frozen}", vocabulary)
+    _step("-m", "harness.report", str(run), f"--html={root / 'report.html'}")
+    _step("-m", "harness.predict", f"--model={frozen}", *_GAPS)
+    print(f"\nThose are its guesses for each [MASK]. The results are in {root.absolute()}:")
+    print("  report.html   curves, speed and where the time went")
+    print("  run/          checkpoints, held-out scores, the DLLogger log and TensorBoard events")
+    print("  model.pb      the frozen graph")
+
+
+def count_ranks() -> int:
+    """Two, unless they would share a GPU."""
+    return 1 if hardware.count_gpus() == 1 else 2
+
+
+def _paragraphs() -> dict[str, list[str]]:
+    """The prose of `help()`. Every twentieth paragraph is held out."""
+    from pydoc_data.topics import topics
+
+    prose = (part.strip() for topic in topics.values() for part in topic.split("\n\n"))
+    distinct = list(dict.fromkeys(part for part in prose if part.endswith(".")))
+    return {"train": [x for n, x in enumerate(distinct) if n % 20], "eval": distinct[::20]}
+
+
+def _launcher() -> list[str]:
     if not launchers.has_horovod():
         print("\nOne process will train: run 'python -m harness.install_horovod' for more.")
-        launcher = []
-    _step(
-        *launcher,
-        "-m",
-        "harness.bert_pretrain",
-        f"--flagfile={_FLAGFILE}",
-        f"--input_files_dir={records / 'train'}",
-        f"--eval_files_dir={records / 'eval'}",
-        f"--output_dir={run}",
-        f"--num_train_steps={flags.num_train_steps}",
-        f"--num_warmup_steps={flags.num_train_steps // 10}",
-        "--learning_rate=2e-2",
-        "--max_eval_steps=20",
-        f"--display_loss_steps={max(1, flags.num_train_steps // 20)}",
-    )
-    _step("-m", "harness.freeze", f"--checkpoint={run}", f"--output_file={frozen}")
-    vocabulary = f"--vocab_file={text / 'vocab.txt'}"
-    _step("-m", "harness.predict", f"--model={frozen}", vocabulary, demo_text.text_with_gap())
-    _step("-m", "harness.report", str(run), f"--html={root / 'report.html'}")
-    print(f"\nResults are in {root.absolute()}:")
-    print("  report.html            curves, speed and where the time went")
-    print("  run/eval_results.txt   held-out scores")
-    print("  run/dllog.json         the DLLogger log")
-    print("  run/                   checkpoints and TensorBoard events")
-    print("  model.pb               the frozen graph")
+    elif (ranks := count_ranks()) > 1:
+        return ["-m", "harness.launch", "-np", str(ranks), sys.executable]
+    return []
 
 
 def _step(*arguments: str) -> None:
@@ -72,4 +79,4 @@ def _step(*arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, define_flags)

@@ -1,6 +1,5 @@
 """Reports versions, devices and Horovod's build, with a remedy for each fault."""
 
-import os
 import platform
 import shutil
 import sys
@@ -9,24 +8,26 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags
-from harness.cluster import toolchain
+from harness.cluster.horovod_build import toolchain
 from harness.errors import HarnessError
-from harness.training import host
+from harness.host import hardware, process
 from harness.version import __version__
 
 _BUILD = "Run 'python -m harness.install_horovod'."
 
 
 class Finding(NamedTuple):
+    """One line of the report. It has a remedy if it is a fault."""
+
     subject: str
     state: str
     remedy: str | None = None
 
 
 def main(flags: Flags) -> None:
-    host.prepare_process()
+    process.prepare()
     faults = 0
     for subject, state, remedy in _findings():
         print(f"{'FAULT' if remedy else 'ok':<7}{subject:<12}{state}", flush=True)
@@ -40,9 +41,9 @@ def main(flags: Flags) -> None:
 def _findings() -> Iterator[Finding]:
     yield Finding("harness", __version__)
     yield Finding("Python", f"{platform.python_version()} ({sys.executable})")
-    bfloat16 = "with" if host.has_bfloat16() else "without"
-    onednn = "on" if host.uses_onednn() else "off"
-    yield Finding("CPU", f"{host.usable_cores()} cores, {bfloat16} bfloat16, oneDNN {onednn}")
+    bfloat16 = "with" if hardware.has_bfloat16() else "without"
+    onednn = "on" if process.uses_onednn() else "off"
+    yield Finding("CPU", f"{hardware.usable_cores()} cores, {bfloat16} bfloat16, oneDNN {onednn}")
     try:
         from harness.compat import tf
     except Exception as error:  # A broken installation fails in every way there is.
@@ -52,9 +53,8 @@ def _findings() -> Iterator[Finding]:
     yield Finding("TensorFlow", tf.__version__)
     yield Finding("Estimator", metadata.version("tensorflow-estimator"))
     gpus = len(tf.config.experimental.list_physical_devices("GPU"))
-    if not gpus and Path("/dev/nvidia0").exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
-        remedy = "Run \"pip install 'tensorflow[and-cuda]'\"."
-        yield Finding("GPUs", "the machine has one, but TensorFlow cannot use it", remedy)
+    if not gpus and (fault := hardware.find_gpu_fault()):
+        yield Finding("GPUs", *fault)
     else:
         yield Finding("GPUs", str(gpus or "none"))
     yield from _horovod_findings(gpus)
@@ -79,12 +79,11 @@ def _horovod_findings(gpus: int) -> Iterator[Finding]:
     if (mpi := toolchain.find_mpi()) and not built["MPI"]:
         yield Finding("MPI", f"{mpi} is installed, but Horovod was built without it", _BUILD)
     if gpus > 1 and not built["NCCL"]:
-        remedy = f"Install NCCL and the CUDA toolkit. {_BUILD}"
-        yield Finding("NCCL", "GPUs will communicate through the CPU", remedy)
+        yield Finding("NCCL", "GPUs will communicate through the CPU", toolchain.NCCL_REMEDY)
     launcher, folder = shutil.which("horovodrun"), Path(sys.executable).parent
     remedy = f"Activate this environment, or put {folder} on PATH."
     yield Finding("horovodrun", launcher or "not on PATH", None if launcher else remedy)
 
 
 if __name__ == "__main__":
-    program.run(main, lambda flags: None)
+    app.run(main, lambda flags: None)

@@ -8,11 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import files
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags, FlagSet
-from harness.cluster import horovod_build, toolchain
+from harness.cluster.horovod_build import installer, toolchain
 from harness.errors import HarnessError
+from harness.host import hardware
+from harness.storage import files
 
 log = logging.getLogger("harness")
 
@@ -26,13 +27,19 @@ def define_flags(flags: FlagSet) -> None:
 
 def main(flags: Flags) -> None:
     cache_dir = Path(flags.cache_dir or files.cache_directory()).expanduser().absolute()
-    horovod_build.install(toolchain.detect(), cache_dir, flags.rebuild)
+    found = toolchain.detect()
+    if found.nccl is None and hardware.count_gpus() > 1:
+        log.warning(
+            "building without NCCL, so this machine's GPUs will communicate through the CPU. %s",
+            toolchain.NCCL_REMEDY,
+        )
+    installer.install(found, cache_dir, flags.rebuild)
     loaded = subprocess.run([sys.executable, "-c", _LOAD], capture_output=True, text=True)
     if loaded.returncode:
         cause = (loaded.stderr.splitlines() or ["it crashed"])[-1]
         raise HarnessError(f"Horovod is installed but does not load ({cause}). Try --rebuild.")
-    log.info("Horovod %s is installed.", horovod_build.VERSION)
+    log.info("Horovod %s is installed.", installer.VERSION)
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, define_flags)

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import psutil
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags, FlagSet
-from harness.cluster import launchers
 from harness.errors import HarnessError, InputError, Stopped
+from harness.host import launchers, process
 
 log = logging.getLogger("harness")
 
@@ -55,7 +55,7 @@ class _Job:
         self._process: subprocess.Popen[bytes] | None = None
         self._signal = 0
         self.signalled = threading.Event()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        for number in process.stop_signals():
             signal.signal(number, self._forward)
 
     def run(self) -> bool:
@@ -63,7 +63,7 @@ class _Job:
         self._raise_if_signalled()
         with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
             give_up = Path(scratch) / "give-up"
-            environ = {**os.environ, program.GIVE_UP_VARIABLE: str(give_up)}
+            environ = {**os.environ, app.GIVE_UP_VARIABLE: str(give_up)}
             self._process = subprocess.Popen(
                 self._command, env=environ, preexec_fn=_end_with_parent
             )
@@ -101,5 +101,4 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    own, others = program.split_arguments(sys.argv[1:], define_flags)
-    program.run(lambda flags: main(flags, others), define_flags, own)
+    app.run_with_operands(main, define_flags)

@@ -1,13 +1,14 @@
-"""The public names for writing a model bundle (docs/own-models.md). It imports TensorFlow."""
+"""The public names for writing a `Model` (docs/guide/own-models.md). It imports TensorFlow."""
 
-from harness.bundle import Input, Job, Model, Serving
 from harness.cli.flagset import Flags, FlagSet
 from harness.compat import estimator, tf
 from harness.data.discovery import FilePatterns
+from harness.data.input import Input
 from harness.data.schema import Bound, Feature, Schema
+from harness.optim.optimizers import Adam, AdamWeightDecay, Lamb, Momentum, RmsProp
+from harness.optim.schedules import WarmUpThenCosine, WarmUpThenPolynomial, WarmUpThenSteps
+from harness.spec import Job, Model, Serving
 from harness.training.context import StepContext
-from harness.training.optimizers import Adam, AdamWeightDecay, Lamb, Momentum, RmsProp
-from harness.training.schedules import WarmUpThenCosine, WarmUpThenPolynomial, WarmUpThenSteps
 from harness.training.train_op import Recipe
 
 __all__ = [

@@ -11,18 +11,19 @@ JPEGImages/ and perhaps ImageSets/Main/SPLIT.txt.
 """
 
 import re
-import sys
 from pathlib import Path
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags, FlagSet, require
-from harness.data import image_folders
+from harness.data import discovery
 from harness.data.discovery import FilePatterns
 from harness.data.inspection import Inspection
 from harness.errors import HarnessError, InputError
-from harness.files import require_local_directory
+from harness.host import hardware
 from harness.models.detection import coco_files, converting, voc_files
-from harness.training import host
+from harness.models.images import image_folders
+from harness.storage import placeholders
+from harness.storage.files import require_local_directory
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -34,6 +35,7 @@ def define_flags(flags: FlagSet) -> None:
     flags.integer("num_shards", None, "Files a split. Default: one for each 128 MiB.", high=99999)
     flags.integer("num_workers", None, "Processes. Default: one a core.", high=1024)
     flags.switch("skip_broken", False, "Name and leave out images that cannot be decoded.")
+    flags.switch("ignore_exif", False, "For coco and voc: the boxes were drawn on unturned photos.")
     flags.switch("include_masks", True, "For coco: store each object's mask.")
     flags.input_file("label_map_path", "For voc: the classes. Default: those of all annotations.")
 
@@ -61,6 +63,7 @@ def main(flags: Flags, operands: list[str]) -> None:
 
 def _inspect(flags: Flags, names: list[str]) -> None:
     paths = [path for name in names for path in FilePatterns("inspect", name).expand()]
+    discovery.warn_of_gaps("inspect", {path: placeholders.size_of(path) for path in paths})
     inspection = Inspection(flags.samples)
     for path in paths:
         print(*inspection.add(path), sep="\n", flush=True)
@@ -78,17 +81,19 @@ def _target(flags: Flags) -> converting.Target:
     require_local_directory(output_dir, "--output_dir")
     if not re.fullmatch(r"\w+", flags.split):
         raise InputError(f"--split={flags.split} is not valid. Give letters, digits and _.")
-    workers = flags.num_workers or host.usable_cores()
-    return converting.Target(output_dir, flags.split, flags.num_shards, workers, flags.skip_broken)
+    workers = flags.num_workers or hardware.usable_cores()
+    return converting.Target(
+        output_dir, flags.split, flags.num_shards, workers, flags.skip_broken, flags.ignore_exif
+    )
 
 
 def _convert(flags: Flags, folder: str) -> None:
     settings = {**vars(_target(flags)), "split": flags.split.lower()}
+    del settings["ignore_exif"]
     if settings["split"] not in ("train", "validation"):
         raise InputError(f"--split={flags.split} is not valid. Give one of train, validation.")
     image_folders.convert(image_folders.Conversion(Path(folder).expanduser(), **settings))
 
 
 if __name__ == "__main__":
-    own, others = program.split_arguments(sys.argv[1:], define_flags)
-    program.run(lambda flags: main(flags, others), define_flags, own)
+    app.run_with_operands(main, define_flags)

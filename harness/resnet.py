@@ -4,20 +4,19 @@
         --num_iter=90 --data_dir=imagenet --results_dir=run
 """
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags
-from harness.models.resnet.classifier import MODEL
-from harness.models.resnet.flags import define as define_flags
 from harness.models.resnet.predict import predict
-from harness.training import entry
+from harness.models.resnet.spec import MODEL
+from harness.training import runner
 
 
 def main(flags: Flags) -> None:
     if flags.mode == "predict":
         predict(flags)
     else:
-        entry.run(MODEL, flags)
+        runner.run(MODEL, flags)
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, MODEL.define_flags)

@@ -5,16 +5,15 @@ python -m harness.ssd --pipeline_config_path=ssd.config --model_dir=scores --che
 python -m harness.ssd --pipeline_config_path=ssd.config --inference_benchmark --batch_size=8
 """
 
-from harness.cli import program
+from harness import app
 from harness.cli.flagset import Flags
-from harness.models.ssd.detector import MODEL
-from harness.models.ssd.flags import define as define_flags
-from harness.training import entry
+from harness.models.ssd.spec import MODEL
+from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    entry.run(MODEL, flags)
+    runner.run(MODEL, flags)
 
 
 if __name__ == "__main__":
-    program.run(main, define_flags)
+    app.run(main, MODEL.define_flags)

@@ -1,18 +1,22 @@
+import logging
 import os
-import re
 import sys
 from pathlib import Path
 
 import hypothesis
 import pytest
 
-from harness.training import host
+from harness.host import process
 from tests.support.detection_jobs import MaskRcnnJob, SsdJob
 from tests.support.image_jobs import ConvnetJob, ResNetJob
 from tests.support.jobs import Job
+from tests.support.null_gpus import NullGpus
 from tests.support.text_jobs import ClassifierJob, SquadJob
+from tools.null_gpu import driver
 
-host.prepare_process()
+process.prepare()
+# The expected values are those of a CPU. Tests of the GPU path bring null GPUs of their own.
+process.hide_gpus()
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 hypothesis.settings.register_profile(
@@ -25,15 +29,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("repeatable")
 
 SHARED = Path(__file__).parents[2] / "shared"
-
-
-_LINES = Path(__file__).with_name("slow.txt").read_text().splitlines()
-SLOW = re.compile("|".join(line for line in _LINES if line and not line.startswith("#")))
-
-
-def pytest_itemcollected(item):
-    if SLOW.match(item.name.removeprefix("test_")):
-        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +58,12 @@ def convnet(tmp_path):
 )
 def any_job(request, tmp_path):
     """For what the runner promises to every model."""
+    return request.param(tmp_path)
+
+
+@pytest.fixture(params=[Job, ResNetJob], ids=["bert", "resnet"])
+def some_job(request, tmp_path):
+    """For the costly tests of those promises. In tests/extended, it gives the detectors."""
     return request.param(tmp_path)
 
 
@@ -132,3 +133,20 @@ def _trained(tmp_path_factory):
 def trained(_trained, tmp_path):
     """A finished and evaluated run with checkpoints 4, 8 and 12, moved to a new directory."""
     return _trained.copy_to(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _null_driver(tmp_path_factory):
+    return driver.build(tmp_path_factory.mktemp("null_driver"))
+
+
+@pytest.fixture
+def null_gpus(_null_driver, tmp_path):
+    return NullGpus(_null_driver, tmp_path)
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """What harness logs in this process."""
+    monkeypatch.setattr(logging.getLogger("harness"), "propagate", True)
+    return caplog

@@ -1,4 +1,4 @@
-"""docs/flags.md"""
+"""docs/reference/flags.md"""
 
 import collections
 import html
@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.cli import run_flags
 from harness.cli.flagset import FlagSet
-from harness.programs import PROGRAMS, TRAINING_PROGRAMS
+from harness.registry import PROGRAMS, TRAINING_PROGRAMS
+from harness.training import run_flags
 from tools.program_flags import flag_sets
 
-PATH = Path(__file__).parents[1] / "docs/flags.md"
+PATH = Path(__file__).parents[1] / "docs/reference/flags.md"
 _INTRODUCTION = """# Flags
 
 `python -m tools` writes this page from the code. Every program also takes `--flagfile` and
-`--help`; [Training](training.md#command-lines-and-flagfiles) has the syntax. A switch `--x` is
+`--help`; [The runner](runner.md#command-lines-and-flagfiles) has the syntax. A switch `--x` is
 turned off by `--nox`.
 """
 

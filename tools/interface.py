@@ -14,7 +14,7 @@ from tools.program_flags import flag_sets
 
 PATH = Path(__file__).parents[1] / "tests/stored/interface.txt"
 
-# Classes that our own models use too, and those of their arguments that docs/own-models.md gives.
+# Classes that our own models use too, and their arguments that docs/guide/own-models.md gives.
 _PUBLIC_ARGUMENTS = {
     "Feature": ("name", "kind", "length", "below"),
     "Input": ("data", "schema", "batch_size", "decode"),

@@ -3,7 +3,7 @@
 import importlib
 
 from harness.cli.flagset import FlagSet
-from harness.programs import PROGRAMS
+from harness.registry import PROGRAMS
 
 
 def flag_sets() -> dict[str, FlagSet]:
@@ -14,8 +14,8 @@ def _flags_of(name: str) -> FlagSet:
     module, flag_set = importlib.import_module(name), FlagSet()
     if hasattr(module, "__path__"):
         module = importlib.import_module(f"{name}.__main__")
-    if hasattr(module, "define_flags"):
-        module.define_flags(flag_set)
+    if hasattr(owner := getattr(module, "MODEL", module), "define_flags"):
+        owner.define_flags(flag_set)
     flag_set.values.mark_as_parsed()
     if flag_set.define_rest:
         flag_set.define_rest(flag_set)

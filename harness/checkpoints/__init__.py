@@ -1,1 +1,1 @@
-"""Checkpoints: finding, verifying, restoring and saving plain TF1 bundles."""
+"""Finds, verifies, restores and saves plain TF1 checkpoints."""

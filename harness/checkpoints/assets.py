@@ -3,18 +3,17 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness import files
-from harness.checkpoints.store import BEST_NAME
+from harness.storage import atomic, files
+from harness.storage.run_files import BEST_NAME, COMPANIONS
 
 MAX_BYTES = 64 << 20
-COMPANIONS = ("*config.json", "*.config", "*vocab.txt", "*.model")
 _FOLDER = "assets"
 
 
 def write(directory: Path, assets: Mapping[str, bytes]) -> None:
     for name, content in assets.items():
         (directory / _FOLDER).mkdir(exist_ok=True)
-        with files.replacing(directory / _FOLDER / name) as scratch:
+        with atomic.replacing(directory / _FOLDER / name) as scratch:
             scratch.write_bytes(content)
 
 

@@ -1,6 +1,7 @@
 """A model's config and safetensors, in a folder or on the Hugging Face hub."""
 
 import importlib
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from harness import files
-from harness.bundle import Published
-from harness.errors import HarnessError, InputError
+from harness.checkpoints.info import HfCheckpoint
+from harness.errors import HarnessError, InputError, first_line
+from harness.storage import files
+
+log = logging.getLogger(__name__)
 
 SCHEME = "hf://"
 CONFIG, WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
@@ -20,7 +23,7 @@ ALL_FILES = (CONFIG, WEIGHTS, _PREPROCESSOR, *_TOKENIZER_FILES)
 _MAX_CONFIG_BYTES = 1 << 24
 
 
-def read(name: str) -> Published:
+def read(name: str) -> HfCheckpoint:
     folder = locate(name)
 
     def config(file_name: str) -> dict[str, Any]:
@@ -28,7 +31,7 @@ def read(name: str) -> Published:
 
     preprocessor = config(_PREPROCESSOR) if (folder / _PREPROCESSOR).exists() else {}
     others = {each: folder / each for each in _TOKENIZER_FILES if (folder / each).exists()}
-    return Published(name, config(CONFIG), preprocessor, _tensors(folder / WEIGHTS), others)
+    return HfCheckpoint(name, config(CONFIG), preprocessor, _tensors(folder / WEIGHTS), others)
 
 
 def locate(name: str) -> Path:
@@ -59,21 +62,31 @@ def _download(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or Path(name).exists():
         raise InputError(f"{name} is neither a folder nor a hub name such as owner/model.")
     import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         for file_name in ALL_FILES:
             try:
                 folder = Path(huggingface_hub.hf_hub_download(repository, file_name)).parent
-            except errors.EntryNotFoundError:
-                if file_name in (CONFIG, WEIGHTS):
+            except errors.EntryNotFoundError as error:
+                # That kind is a lost connection, or a mirror's plain 404. The cache may know more.
+                answer = getattr(error.__cause__, "response", None)
+                is_unknown = (
+                    isinstance(error, errors.LocalEntryNotFoundError)
+                    and getattr(answer, "status_code", None) != 404
+                    and huggingface_hub.try_to_load_from_cache(repository, file_name) is None
+                )
+                if file_name in (CONFIG, WEIGHTS) or (is_unknown and not constants.HF_HUB_OFFLINE):
                     raise
+                if is_unknown:
+                    log.warning(
+                        "HF_HUB_OFFLINE is set, and the cache has no %s for %s.", file_name, name
+                    )
         return folder
     except Exception as error:  # The client passes on those of its HTTP library.
-        reason = str(error).strip().partition("\n")[0][:200].rstrip(". ")
         raise HarnessError(
-            f"{name} is not a folder, and its {CONFIG} and {WEIGHTS} cannot be fetched from the "
-            f"hub: {reason}. Check the name and the network, or give a folder."
+            f"{name} is not a folder, and its {file_name} cannot be fetched from the "
+            f"hub: {first_line(error)}. Check the name and the network, or give a folder."
         ) from None
 
 

@@ -6,12 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import files
-from harness.checkpoints import hub, lock
-from harness.checkpoints.manifest import MANIFEST_NAME
-from harness.checkpoints.store import Store
+from harness.checkpoints import hub
+from harness.checkpoints.directory import CheckpointDir
 from harness.errors import HarnessError, InputError
-from harness.storage import inputs
+from harness.storage import atomic, files, inputs, lock
+from harness.storage.run_files import MANIFEST_NAME
 from harness.version import __version__
 
 log = logging.getLogger(__name__)
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 def resolve(name: str, flag: str) -> str:
     """The directory of the imported checkpoint, or `name` itself if it is no such model."""
     name = inputs.local(name, flag)
-    if not is_published(name):
+    if not is_hf_model(name):
         return name
     try:
         folder = hub.locate(name).absolute()
@@ -29,14 +28,14 @@ def resolve(name: str, flag: str) -> str:
     cache = files.cache_directory() / "weights"
     directory = cache / _identity(folder)
     with lock.in_turn(cache, flag):
-        if not ((directory / MANIFEST_NAME).exists() and Store(directory).steps()):
+        if not ((directory / MANIFEST_NAME).exists() and CheckpointDir(directory).steps()):
             log.info("Importing %s into %s.", name, directory)
-            with files.replacing(directory) as scratch:
+            with atomic.replacing(directory) as scratch:
                 _import(folder, scratch, flag)
     return str(directory)
 
 
-def is_published(name: str) -> bool:
+def is_hf_model(name: str) -> bool:
     folder = Path(name).expanduser()
     is_theirs = (folder / hub.CONFIG).is_file() and not any(folder.glob("*.index"))
     return name.startswith(hub.SCHEME) or is_theirs

@@ -1,4 +1,4 @@
-"""The JSON files that describe a run and each of its checkpoints (docs/formats.md)."""
+"""The JSON files that describe a run and each of its checkpoints (docs/reference/formats.md)."""
 
 import dataclasses
 import json
@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import files
+from harness.checkpoints.health import Health
 from harness.errors import InputError
+from harness.storage import atomic, files
+from harness.storage.run_files import MANIFEST_NAME, MAX_STATE_BYTES
 
-MANIFEST_NAME = "manifest.json"
 MANIFEST_VERSION = 1
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class Unreadable(Exception):
@@ -20,6 +21,8 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of a run: its model, config, seed, flags and versions."""
+
     model: str
     config: dict[str, Any]
     serving: dict[str, Any]
@@ -46,7 +49,7 @@ class Manifest:
         return cls(**values)
 
     def write(self, directory: Path) -> None:
-        files.write_text(directory / MANIFEST_NAME, json.dumps(self.to_json(), indent=2) + "\n")
+        atomic.write_text(directory / MANIFEST_NAME, json.dumps(self.to_json(), indent=2) + "\n")
 
     @classmethod
     def read(cls, directory: Path) -> "Manifest | None":
@@ -55,21 +58,28 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class State:
+class CheckpointState:
     """What a checkpoint needs besides its tensors. It lies beside them, in PREFIX.json."""
 
     manifest: Manifest
-    # By the fingerprint of each set of files: [seed, epoch, window, record].
-    positions: dict[str, list[int]]
+    # By the fingerprint of each set of files: [seed, epoch, window, record], or in the sharded
+    # order a cursor for each rank.
+    positions: dict[str, list[Any]]
     # The --keep_best metric and its value, if this checkpoint was the best when saved.
     best: dict[str, float]
+    health: Health | None = None
+
+    @property
+    def diverged(self) -> bool:
+        return bool(self.health and self.health.diverged)
 
     def write(self, prefix: Path) -> None:
         content = {"version": STATE_VERSION, **vars(self), "manifest": self.manifest.to_json()}
-        Path(f"{prefix}.json").write_text(json.dumps(content, indent=2) + "\n")
+        # On one line, since the cursors of many ranks hold many numbers.
+        Path(f"{prefix}.json").write_text(json.dumps(content, default=vars) + "\n")
 
     @classmethod
-    def read(cls, prefix: Path) -> "State | None":
+    def read(cls, prefix: Path) -> "CheckpointState | None":
         path = Path(f"{prefix}.json")
         if not path.exists():
             return None
@@ -77,17 +87,40 @@ class State:
         _check_version(content, STATE_VERSION, path)
         positions, best = (_typed(content, key, dict, path) for key in ("positions", "best"))
         for position in positions.values():
-            valid = isinstance(position, list) and len(position) == 4
-            if not (valid and all(isinstance(n, int) and 0 <= n < 2**63 for n in position)):
+            if not (_has_form(position, "nnnn") or _are_cursors(position)):
                 raise Unreadable(f"{path} holds an invalid data position")
         if not all(isinstance(value, float) for value in best.values()):
             raise Unreadable(f"{path} holds an invalid metric")
-        return cls(Manifest.from_json(content.get("manifest"), path), positions, best)
+        health = None
+        if stated := content.get("health"):
+            kinds = {field.name: field.type for field in dataclasses.fields(Health)}
+            health = Health(**{key: _typed(stated, key, kind, path) for key, kind in kinds.items()})
+        return cls(Manifest.from_json(content.get("manifest"), path), positions, best, health)
+
+
+def _has_form(values: Any, form: str) -> bool:
+    """Whether it lists a count for each n, a float for each f, and a list for each l."""
+    kinds = [{"n": int, "f": float, "l": list}[letter] for letter in form]
+    return (
+        isinstance(values, list)
+        and len(values) == len(kinds)
+        and all(map(isinstance, values, kinds))
+        and all(0 <= value < 2**63 for value in values if isinstance(value, int))
+    )
+
+
+def _are_cursors(values: Any) -> bool:
+    return (
+        isinstance(values, list)
+        and all(_has_form(x, "nnnnnnll") and x[1] == len(values) and x[3] for x in values)
+        and [cursor[0] for cursor in values] == list(range(max(len(values), 1)))
+        and all(_has_form(piece, "nnnnnnnf") for x in values for piece in x[6] + x[7])
+    )
 
 
 def _load(path: Path) -> dict[str, Any]:
     try:
-        return files.read_json_object(path, "run description")
+        return files.read_json_object(path, "run description", MAX_STATE_BYTES)
     except InputError:
         raise Unreadable(f"{path} is not readable JSON") from None
 
@@ -100,7 +133,7 @@ def _check_version(content: Any, newest: int, path: Path) -> None:
         )
 
 
-def _typed(content: Any, key: str, kind: type, path: Path) -> Any:
+def _typed(content: Any, key: str, kind: Any, path: Path) -> Any:
     if not isinstance(content, dict) or not isinstance(content.get(key), kind):
         raise Unreadable(f"{path} has no valid {key!r}")
     return content[key]

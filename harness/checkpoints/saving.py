@@ -3,14 +3,16 @@
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from harness.checkpoints.manifest import State
-from harness.checkpoints.store import Store
+from harness.checkpoints.directory import CheckpointDir
+from harness.checkpoints.loading import way_back
+from harness.checkpoints.manifest import CheckpointState
 from harness.compat import Session, Tensor, tf
-from harness.errors import HarnessError, InputError
+from harness.errors import DISK_FULL, HarnessError, InputError, first_line, raising_os_errors
+from harness.nn import onednn
 from harness.storage import outputs
 
 log = logging.getLogger(__name__)
@@ -27,13 +29,14 @@ class BackgroundSaver:
     """
 
     def __init__(
-        self, store: Store, scaffold: tf.train.Scaffold, extras: Mapping[str, Tensor]
+        self, store: CheckpointDir, scaffold: tf.train.Scaffold, extras: Mapping[str, Tensor]
     ) -> None:
         self._store, self._scaffold = store, scaffold
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._meta_graph: bytes | None = None
 
+        self.live_norm = _norm([variable.value() for variable in tf.trainable_variables()])
         variables = {variable.op.name: variable for variable in tf.global_variables()}
         with tf.name_scope("snapshot"), tf.device("/cpu:0"):
             copies, releases, values = [], [], {}
@@ -50,6 +53,13 @@ class BackgroundSaver:
                 values[name] = tf.raw_ops.ReadVariableOp(resource=twin, dtype=dtype)
             self._take, self._release = tf.group(copies), tf.group(releases)
             self._sums = {k: tf.reduce_sum(v) for k, v in values.items() if v.dtype.is_floating}
+            self._norm = _norm(
+                [
+                    values[variable.op.name]
+                    for variable in tf.trainable_variables()
+                    if variable.op.name in values
+                ]
+            )
             values.update(extras)
             self._prefix = tf.placeholder(tf.string, [])
             self._save = tf.raw_ops.SaveV2(
@@ -59,8 +69,8 @@ class BackgroundSaver:
                 tensors=list(values.values()),
             )
 
-    def start(self, session: Session, step: int, state: State) -> None:
-        """Returns once the variables may change again."""
+    def start(self, session: Session, step: int, state: Callable[[float], CheckpointState]) -> None:
+        """Returns once the variables may change again. `state` is given the weights' norm."""
         self.wait()
         session.run(self._take)
         self._pending = self._writer.submit(self._write, session, step, state)
@@ -78,26 +88,35 @@ class BackgroundSaver:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, session: Session, step: int, state: State) -> None:
+    def _write(
+        self, session: Session, step: int, state_for: Callable[[float], CheckpointState]
+    ) -> None:
         try:
             self._refuse_non_finite(session, step)
+            state = state_for(float(session.run(self._norm, options=_ON_THIS_THREAD)))
             prefix = self._store.stage(step)
-            session.run(self._save, {self._prefix: str(prefix)}, _ON_THIS_THREAD)
+            with raising_os_errors():
+                session.run(self._save, {self._prefix: str(prefix)}, _ON_THIS_THREAD)
             session.run(self._release, options=_ON_THIS_THREAD)
             Path(f"{prefix}.meta").write_bytes(self._export_meta_graph(session))
             state.write(prefix)
             self._store.commit(step)
         except (OSError, tf.errors.OpError) as error:
             cause = error.strerror if isinstance(error, OSError) else _cause(error.message)
+            is_full = getattr(error, "errno", None) in DISK_FULL
+            remedy = "Free some space, or lower --keep_checkpoint_max" if is_full else "Mend that"
             raise HarnessError(
-                f"cannot save step {step} in {self._store.directory}: {cause}. Earlier "
-                "checkpoints are unharmed. Free some space, or lower --keep_checkpoint_max, "
-                "and run again."
+                f"cannot save step {step} in {self._store.path}: {cause}. Earlier "
+                f"checkpoints are unharmed. {remedy}, and run again."
             ) from None
         finally:
             self._store.discard_staged()
         outputs.send()
         log.info("Saved %s", self._store.prefix(step))
+        if state.diverged:
+            log.warning(
+                "the run seems to have diverged by step %d. %s", step, way_back(self._store)
+            )
 
     def _refuse_non_finite(self, session: Session, step: int) -> None:
         for name, total in session.run(self._sums, options=_ON_THIS_THREAD).items():
@@ -111,11 +130,17 @@ class BackgroundSaver:
         if self._meta_graph is None:
             with session.graph.as_default():
                 meta_graph = self._scaffold.saver.export_meta_graph()
+            onednn.remove_detours(meta_graph.graph_def)
             self._meta_graph = meta_graph.SerializeToString()
         return self._meta_graph
+
+
+def _norm(weights: list[Tensor]) -> Tensor:
+    halves = [tf.nn.l2_loss(tf.cast(x, tf.float32)) for x in weights if x.dtype.is_floating]
+    return tf.sqrt(2 * tf.reduce_sum([0.0, *halves]))
 
 
 def _cause(message: str) -> str:
     """TensorFlow puts the system's words after the file name, among notes on the graph."""
     found = re.search(r"; ([^;\n]+)", message)
-    return found[1] if found else message.strip().splitlines()[0]
+    return found[1] if found else first_line(message)

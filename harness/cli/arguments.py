@@ -11,9 +11,9 @@ from pathlib import Path
 from absl import flags as absl_flags
 
 from harness.cli import flagfile
-from harness.cli.flagfile import Given
+from harness.cli.flagfile import RawFlag
 from harness.errors import InputError
-from harness.storage import aliases, inputs, remote
+from harness.storage import inputs, remote, url_map
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def apply(
     flags: absl_flags.FlagValues, arguments: Sequence[str], abbreviable: Sequence[str] = ()
 ) -> None:
     """Sets `flags` from a command line. The last value of a repeated flag wins."""
-    latest: dict[str, Given] = {}
+    latest: dict[str, RawFlag] = {}
     for given in _expand(_split_command_line(arguments), (), []):
         if known := _canonical(flags, given, abbreviable):
             latest[known.name] = known
@@ -68,11 +68,11 @@ def apply_known(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     flags.mark_as_parsed()
 
 
-def _split_command_line(arguments: Sequence[str]) -> list[Given]:
-    found: list[Given] = []
+def _split_command_line(arguments: Sequence[str]) -> list[RawFlag]:
+    found: list[RawFlag] = []
     for argument in arguments:
         if flag := _FLAG.fullmatch(argument):
-            found.append(Given(flag[1], flag[2]))
+            found.append(RawFlag(flag[1], flag[2]))
         elif found and found[-1].value is None and argument != "--":
             found[-1] = replace(found[-1], value=argument)
         elif argument.strip() not in ("", "--"):
@@ -83,7 +83,9 @@ def _split_command_line(arguments: Sequence[str]) -> list[Given]:
     return found
 
 
-def _expand(flags: Iterable[Given], parents: tuple[Path, ...], seen: list[Path]) -> Iterator[Given]:
+def _expand(
+    flags: Iterable[RawFlag], parents: tuple[Path, ...], seen: list[Path]
+) -> Iterator[RawFlag]:
     for given in flags:
         if given.name != "flagfile":
             yield given
@@ -103,21 +105,21 @@ def _expand(flags: Iterable[Given], parents: tuple[Path, ...], seen: list[Path])
         yield from _expand(flagfile.read(path, what), (*parents, path.resolve()), seen)
 
 
-def _locate(given: Given) -> str:
+def _locate(given: RawFlag) -> str:
     """The working directory comes first, as in absl, and then the flagfile's own."""
     path = given.value or ""
     if not (given.file and path) or "://" in path or Path(path).exists():
         return path
     beside = given.file.parent / path
     # A flagfile from a store has only its own copy here, so its neighbours are asked for there.
-    if remote.is_url(url := aliases.spoken(str(beside))):
+    if remote.is_url(url := url_map.with_urls(str(beside))):
         return url
     return str(beside) if beside.exists() else path
 
 
 def _canonical(
-    flags: absl_flags.FlagValues, given: Given, abbreviable: Sequence[str]
-) -> Given | None:
+    flags: absl_flags.FlagValues, given: RawFlag, abbreviable: Sequence[str]
+) -> RawFlag | None:
     """Resolves hyphens, aliases, abbreviations and --no prefixes. Warns of an unknown flag."""
     name, value = given.name.replace("-", "_"), given.value
     positive = re.sub("^no_?", "", name)
@@ -144,14 +146,14 @@ def _is_switch(flag: absl_flags.Flag) -> bool:  # type: ignore[type-arg]
     return flag.boolean or isinstance(flag.parser, IgnoredParser)
 
 
-def _boolean(given: Given) -> str:
+def _boolean(given: RawFlag) -> str:
     word = (given.value or "true").lower()
     if word not in _BOOLEANS:
         raise InputError(f"{given.where}--{given.name} is true or false, not {given.value!r}.")
     return _BOOLEANS[word]
 
 
-def _assign(flag: absl_flags.Flag, given: Given) -> None:  # type: ignore[type-arg]
+def _assign(flag: absl_flags.Flag, given: RawFlag) -> None:  # type: ignore[type-arg]
     if isinstance(flag.parser, IgnoredParser):
         log.warning("%s--%s is ignored: %s", given.where, given.name, flag.help)
         return

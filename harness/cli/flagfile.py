@@ -5,18 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness import files
 from harness.errors import InputError
+from harness.storage import files
 
 MAX_BYTES = 1 << 20
 
 _NAME = re.compile(r"--?([A-Za-z_][\w.-]*)(?=$|[\s=])")
-_NEXT_FLAG_OR_COMMENT = re.compile(r"\s+(?=--[A-Za-z_]|#)")
+_SHELL = re.compile(r"[12&]?>|\|&?\s*tee\b|&&|[&;]$")
+# What follows a value: a flag, a comment, a shell's syntax, or a flag with the wrong dashes.
+_END_OF_VALUE = re.compile(
+    rf"\s+(?=--[A-Za-z_]|#|//|{_SHELL.pattern}|-[A-Za-z_][\w-]*=|-?[\u2010-\u2015\u2212]+-?[A-Za-z_])"
+)
 _CLOSING_QUOTE = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 
 
 @dataclass(frozen=True)
-class Given:
+class RawFlag:
     """One flag as the user wrote it. `value` is None when there was none."""
 
     name: str
@@ -29,8 +33,8 @@ class Given:
         return f"{self.file}, line {self.line}: " if self.file else ""
 
 
-def read(path: Path, what: str) -> list[Given]:
-    found: list[Given] = []
+def read(path: Path, what: str) -> list[RawFlag]:
+    found: list[RawFlag] = []
     continued = False
     for number, line in enumerate(files.read_lines(path, what, MAX_BYTES), 1):
         line = line.strip()
@@ -39,12 +43,17 @@ def read(path: Path, what: str) -> list[Given]:
         if continued and found and found[-1].value is None and not _NAME.match(line):
             line = f"--{found.pop().name} {line}"
         continued = line.endswith("\\")
-        found.extend(_split(line.removesuffix("\\").rstrip(), Given("", None, path, number)))
+        found.extend(_split(line.removesuffix("\\").rstrip(), RawFlag("", None, path, number)))
     return found
 
 
-def _split(text: str, place: Given) -> Iterator[Given]:
-    while text and not text.startswith("#"):
+def _split(text: str, place: RawFlag) -> Iterator[RawFlag]:
+    while text and not text.startswith(("#", "//")):
+        if _SHELL.match(text):
+            raise InputError(
+                f"{place.where}{text[:60]!r} is for a shell, and a flagfile has none. Remove it, "
+                "or put quotes around a value that holds it."
+            )
         name = _NAME.match(text)
         if name is None:
             raise InputError(
@@ -55,7 +64,7 @@ def _split(text: str, place: Given) -> Iterator[Given]:
         yield replace(place, name=name[1], value=value)
 
 
-def _take_value(text: str, place: Given) -> tuple[str | None, str]:
+def _take_value(text: str, place: RawFlag) -> tuple[str | None, str]:
     """Splits what follows a flag's name into its value and the rest of the line."""
     has_equals = text.lstrip().startswith("=")
     if has_equals:
@@ -67,7 +76,7 @@ def _take_value(text: str, place: Given) -> tuple[str | None, str]:
             raise InputError(f"{place.where}the quote is never closed. Add a {closing}.")
         return value, re.sub(r"^\\\s+", "", rest.strip())
     # As in absl, an unquoted value may hold spaces.
-    value, *remainder = _NEXT_FLAG_OR_COMMENT.split(text, maxsplit=1)
+    value, *remainder = _END_OF_VALUE.split(text, maxsplit=1)
     value = value.strip()
     if remainder:
         value = value.removesuffix("\\").rstrip()

@@ -1,5 +1,6 @@
 """A program's own absl flags, apart from the global ones that a user's script may define."""
 
+import dataclasses
 import inspect
 import json
 import textwrap
@@ -10,7 +11,7 @@ from absl import flags as absl_flags
 
 from harness.cli.arguments import IgnoredParser, InputFileParser, OutputParser
 from harness.errors import InputError
-from harness.storage import aliases
+from harness.storage import url_map
 
 Flags = absl_flags.FlagValues
 T = TypeVar("T")
@@ -119,14 +120,14 @@ def require(flags: Flags, *names: str) -> None:
             raise InputError(f"--{name} is required. {flags[name].help}")
 
 
-def suggest(flags: Flags, **values: Any) -> None:
+def set_if_unset(flags: Flags, **values: Any) -> None:
     """Sets each of these flags that the user did not give."""
     for name, value in values.items():
         if not flags[name].present:
             flags[name].value = value
 
 
-def forward(flags: Flags, own: str, shared: str) -> None:
+def copy_flag(flags: Flags, own: str, shared: str) -> None:
     """Passes a model's flag to a shared one, unless only that is set. Messages name the former."""
     if flags[own].value or not flags[shared].value:
         flags[shared].value = flags[own].value
@@ -138,9 +139,13 @@ def rename(flags: Flags, name: str, words: str) -> None:
     vars(flags[name])["given_as"] = words
 
 
-def fill(kind: type[T], flags: Flags) -> T:
-    """A dataclass whose every field is the flag of that name."""
-    return kind(**{name: flags[name].value for name in inspect.signature(kind).parameters})
+def fill(kind: type[T], flags: Flags, **given: Any) -> T:
+    """Makes a dataclass. A field that is not given is the flag of its name, or a group of flags."""
+    for name, field in inspect.signature(kind).parameters.items():
+        if name not in given:
+            is_group = dataclasses.is_dataclass(group := field.annotation)
+            given[name] = fill(group, flags) if is_group else flags[name].value
+    return kind(**given)
 
 
 def spelling(flags: Flags, name: str) -> str:
@@ -150,7 +155,7 @@ def spelling(flags: Flags, name: str) -> str:
 def resolved(flags: Flags) -> dict[str, Any]:
     """The value of every flag that has an effect, under its main name."""
     values = {
-        name: aliases.spoken(value) if isinstance(value := flags[name].value, str) else value
+        name: url_map.with_urls(value) if isinstance(value := flags[name].value, str) else value
         for name in flags
         if flags[name].name == name and not isinstance(flags[name].parser, IgnoredParser)
     }

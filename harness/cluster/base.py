@@ -1,17 +1,20 @@
-"""The ranks of a job. This class is the job of one process; backends extend it."""
+"""`Cluster`: the ranks of a job, and how they communicate."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from harness.cluster.launchers import Launch
 from harness.errors import HarnessError, InputError, explain_os_error
+from harness.host.launchers import Launch
 
 T = TypeVar("T")
 
 
 class Cluster:
-    """Every rank must call the methods that communicate, in the same order."""
+    """The ranks of a job. This class is a job of one process, and the backends extend it.
+
+    Every rank must call the methods that communicate, in the same order.
+    """
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
@@ -19,13 +22,23 @@ class Cluster:
         self.is_chief = launch.rank == 0
 
     @contextlib.contextmanager
-    def connected(self, session_config: Any) -> Iterator[None]:
-        """Ranks can communicate inside this block, which explains the loss of one."""
+    def connected(self, session_config: Any, compiles: bool = False) -> Iterator[None]:
+        """Ranks can communicate inside this block, which explains the loss of one.
+
+        With `compiles`, the time-out leaves room for XLA.
+        """
         yield
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, by rank. It must be a JSON value."""
         return [value]
+
+    def gather_later(self, value: Any) -> Callable[[], list[Any]]:
+        """Like `gather`, but where the library can, the exchange goes on until the call."""
+        return lambda: self.gather(value)
+
+    def place_collectives(self, own_gpus: bool) -> None:
+        """`own_gpus` says that each rank has a GPU to itself. Call it before building a graph."""
 
     def combine_gradients(self, gradients: Sequence[Any], name: str, float16: bool) -> list[Any]:
         """Ops for each one's mean over the ranks, or its Adasum. `float16` is how they travel."""
@@ -42,8 +55,8 @@ class Cluster:
         """Hooks that give every rank the chief's variables when a session starts."""
         return []
 
-    def note_progress(self, activity: str) -> None:
-        """Restarts the time-out. `activity` is what this rank does next."""
+    def note_progress(self, activity: str, is_first_run: bool = False) -> None:
+        """Restarts the time-out. `activity` is what this rank does next, perhaps in a new graph."""
 
     def together(self, action: Callable[[], T]) -> T:
         """Runs `action` on every rank. If it fails on one, it raises on all."""

@@ -8,13 +8,16 @@ from typing import Any
 
 from harness.cluster import watchdog
 from harness.cluster.base import Cluster
-from harness.cluster.launchers import Launch
 from harness.compat import tf
-from harness.errors import HarnessError, InputError
+from harness.errors import HarnessError, InputError, first_line
+from harness.host.launchers import Launch
 
 
 class CollectiveCluster(Cluster):
-    """`library` has Horovod's functions for ranks, and its broadcast hook."""
+    """What Horovod's cluster and smdistributed's share.
+
+    `library` has Horovod's functions for ranks, and its broadcast hook.
+    """
 
     def __init__(self, library: Any, launch: Launch, timeout: int, remedy: str) -> None:
         self._library = library
@@ -30,7 +33,8 @@ class CollectiveCluster(Cluster):
         super().__init__(Launch(launch.launcher, *place))
 
     @contextlib.contextmanager
-    def connected(self, session_config: Any) -> Iterator[None]:
+    def connected(self, session_config: Any, compiles: bool = False) -> Iterator[None]:
+        self._compiles = compiles
         # Messages have a graph of their own, because Estimator's is finalised.
         with tf.Graph().as_default() as graph, tf.device("/cpu:0"):
             self._build_messages()
@@ -42,7 +46,7 @@ class CollectiveCluster(Cluster):
         except tf.errors.OpError as error:
             if not re.search("horovod|gloo|nccl|mpi_|herring|smddp", error.message, re.IGNORECASE):
                 raise
-            reason = re.sub(r"\{\{.*?\}\}", "", error.message).strip().splitlines()[0][:200]
+            reason = first_line(re.sub(r"\{\{.*?\}\}", "", error.message))
             cause = self._watchdog.lost_peers() or f"a rank has ended or is cut off ({reason})"
             raise HarnessError(
                 f"rank {self.rank} lost the job: {cause}. {watchdog.REMEDY}"
@@ -51,16 +55,19 @@ class CollectiveCluster(Cluster):
             self._session.close()
 
     def gather(self, value: Any) -> list[Any]:
-        self._watchdog.note("waiting for the other ranks")
-        messages = self._exchange(json.dumps(value).encode())
+        self._watchdog.note_waiting()
+        values = self._exchange_json(value)
         self._watchdog.note("working between two exchanges with the other ranks")
-        return list(map(json.loads, messages))
+        return values
 
     def broadcast_hooks(self) -> list[Any]:
         return [self._library.BroadcastGlobalVariablesHook(0)]
 
-    def note_progress(self, activity: str) -> None:
-        self._watchdog.note(activity)
+    def note_progress(self, activity: str, is_first_run: bool = False) -> None:
+        self._watchdog.note(activity, compiles=is_first_run and self._compiles)
+
+    def _exchange_json(self, value: Any) -> list[Any]:
+        return list(map(json.loads, self._exchange(json.dumps(value).encode())))
 
     def _compression(self, float16: bool) -> Any:
         return self._library.Compression.fp16 if float16 else self._library.Compression.none

@@ -1,21 +1,29 @@
 """Several ranks, joined by Horovod."""
 
+import concurrent.futures
+import functools
+import logging
 import os
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from harness.cluster import slurm
 from harness.cluster.collective import CollectiveCluster
-from harness.cluster.launchers import Launch
+from harness.cluster.horovod_build.toolchain import NCCL_REMEDY
 from harness.compat import Tensor, Variable, tf
-from harness.errors import InputError
+from harness.errors import InputError, first_line
+from harness.host.launchers import Launch
 
+log = logging.getLogger(__name__)
+
+_CPU = "/cpu:0"
 _REBUILD = "Run 'python -m harness.install_horovod'"
 # An exchange may wait a cycle to start. This makes that 1% of a step at 50 GFLOP/s.
 _FLOPS_PER_CYCLE_MS = 5e9
 _MIN_CYCLE_MS, _MAX_CYCLE_MS = 5, 50
+_CPU_FUSION_BYTES = 2 << 20
 
 
 def import_horovod() -> Any:
@@ -25,7 +33,7 @@ def import_horovod() -> Any:
     except (ImportError, OSError, tf.errors.NotFoundError) as error:
         raise InputError(
             f"Horovod does not load with TensorFlow {tf.__version__}: "
-            f"{str(error).splitlines()[0][:200]}. {_REBUILD}."
+            f"{first_line(error)}. {_REBUILD}."
         ) from None
     return hvd
 
@@ -44,43 +52,123 @@ def configure(
         # The ranks poll each other once a cycle, by default of 1 ms, on the cores that train.
         cycle = min(max(cpu_flops / _FLOPS_PER_CYCLE_MS, _MIN_CYCLE_MS), _MAX_CYCLE_MS)
         environment.setdefault("HOROVOD_CYCLE_TIME", str(round(cycle)))
+        # Copying large tensors into one buffer and back takes a CPU as long as exchanging them.
+        environment.setdefault("HOROVOD_FUSION_THRESHOLD", str(_CPU_FUSION_BYTES))
+        # Open MPI spins while it waits for another rank.
+        environment.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     if deterministic:
         # Fusion depends on timing, and changes the order in which ranks are summed.
         environment["HOROVOD_FUSION_THRESHOLD"] = "0"
 
 
+def check_adasum(local_sizes: Sequence[int], with_nccl: bool) -> None:
+    """`local_sizes` has, for each rank, the number of ranks on its host."""
+    ranks = len(local_sizes)
+    if not with_nccl:
+        if ranks.bit_count() != 1:
+            raise InputError(
+                f"--use_adasum needs a number of ranks that is a power of 2, not {ranks}. "
+                "Change that, or drop the flag."
+            )
+        return
+    hosts = ranks // local_sizes[0]
+    if len(set(local_sizes)) > 1 or hosts.bit_count() != 1:
+        raise InputError(
+            "with NCCL, --use_adasum acts between hosts. It needs a number of hosts that is a "
+            "power of 2, with equally many ranks on each. Change that, or drop the flag."
+        )
+    if hosts == 1:
+        log.warning(
+            "with NCCL, --use_adasum acts only between hosts. On one host, gradients are averaged."
+        )
+
+
 class HorovodCluster(CollectiveCluster):
+    """A job of several ranks that communicate through Horovod."""
+
     def __init__(self, launch: Launch, timeout: int, adasum: bool) -> None:
         remedy = f"Start them with horovodrun or srun. For mpirun, install MPI. {_REBUILD}."
         super().__init__(hvd := import_horovod(), launch, timeout, remedy)
-        if adasum and not (hvd.mpi_enabled() and self.size.bit_count() == 1):
+        if adasum and not hvd.mpi_enabled():
             raise InputError(
-                "--use_adasum needs Horovod's MPI controller, and a number of ranks that is a "
-                "power of 2. Start them with 'horovodrun --mpi', or drop the flag."
+                "--use_adasum needs Horovod's MPI controller. Start the ranks with "
+                "'horovodrun --mpi', or drop the flag."
             )
-        self._gradient_op = hvd.Adasum if adasum else hvd.Average
+        self._adasum = adasum
+        self._uses_nccl = False
+        self._sender = concurrent.futures.ThreadPoolExecutor(1)
+        self._last_sent: concurrent.futures.Future[Any] | None = None
+
+    def place_collectives(self, own_gpus: bool) -> None:
+        has_nccl = all(self.gather(bool(self._library.nccl_built())))
+        if own_gpus and not has_nccl:
+            log.warning(
+                "Horovod was built without NCCL, so %d GPUs exchange gradients through the CPU, "
+                "which is slow. %s",
+                self.size,
+                NCCL_REMEDY,
+            )
+        self._uses_nccl = own_gpus and has_nccl
+        if self._adasum:
+            check_adasum(self.gather(self.launch.local_size), self._uses_nccl)
+
+    def gather(self, value: Any) -> list[Any]:
+        if self._last_sent:  # Messages are matched by their order.
+            self._last_sent.result()
+        return super().gather(value)
+
+    def gather_later(self, value: Any) -> Callable[[], list[Any]]:
+        self._last_sent = sent = self._sender.submit(self._exchange_json, value)
+
+        def collect() -> list[Any]:
+            self._watchdog.note_waiting()
+            return sent.result()
+
+        return collect
 
     def combine_gradients(
         self, gradients: Sequence[Tensor], name: str, float16: bool
     ) -> list[Tensor]:
-        settings = {"compression": self._compression(float16), "op": self._gradient_op}
-        return [
-            self._library.allreduce(
-                gradient, name=f"{name}_{number}", ignore_name_scope=True, **settings
-            )
-            for number, gradient in enumerate(gradients)
-        ]
+        hvd = self._library
+        settings = {
+            "compression": self._compression(float16),
+            "op": hvd.Adasum if self._adasum else hvd.Average,
+        }
+        if self._adasum and not self._uses_nccl:
+            with tf.device(_CPU):  # Horovod picks the form of Adasum by a tensor's stated device.
+                gradients = list(map(tf.identity, gradients))
+        with tf.device(self._device_of):
+            return [
+                hvd.allreduce(gradient, name=f"{name}_{number}", ignore_name_scope=True, **settings)
+                for number, gradient in enumerate(gradients)
+            ]
 
     def average(self, tensor: Tensor, name: str) -> Tensor:
-        return self._library.allreduce(tensor, name=name, ignore_name_scope=True)
+        with tf.device(self._device_of):
+            return self._library.allreduce(tensor, name=name, ignore_name_scope=True)
 
     def copy_from_chief(self, variables: Sequence[Variable]) -> list[Tensor]:
-        return [
-            variable.assign(
-                self._library.broadcast(variable, 0, name=f"copy_{number}", ignore_name_scope=True)
-            )
-            for number, variable in enumerate(variables)
-        ]
+        broadcast = functools.partial(self._library.broadcast, root_rank=0, ignore_name_scope=True)
+        with tf.device(self._device_of):
+            return [
+                variable.assign(broadcast(variable, name=f"copy_{number}"))
+                for number, variable in enumerate(variables)
+            ]
+
+    def broadcast_hooks(self) -> list[Any]:
+        (hook,) = super().broadcast_hooks()
+        begin = hook.begin
+
+        def begin_pinned() -> None:
+            with tf.device(self._device_of):
+                begin()
+
+        hook.begin = begin_pinned
+        return [hook]
+
+    def _device_of(self, op: Any) -> Any:
+        """Only collectives are pinned: a pinned read would take its variable off the GPU too."""
+        return _CPU if op.type.startswith("Horovod") and not self._uses_nccl else op.device
 
     def _join(self, launch: Launch) -> None:
         if launch.launcher == "srun" and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "mpi":

@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from harness.cluster.launchers import Launch, tasks_by_node
 from harness.errors import InputError
+from harness.host.launchers import Launch, tasks_by_node
 
 _PORT_VARIABLE = "HOROVOD_GLOO_RENDEZVOUS_PORT"
 _MAX_VALUE_BYTES = 1 << 20

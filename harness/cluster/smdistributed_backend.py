@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from harness.cluster.collective import CollectiveCluster
-from harness.cluster.launchers import Launch
 from harness.compat import Tensor, Variable, tf
+from harness.host.launchers import Launch
 
 
 @functools.cache
@@ -21,7 +21,10 @@ def _started() -> Any:
 
 
 class SmdistributedCluster(CollectiveCluster):
-    """The library has no all-gather, and only its mean may be taken outside the gradients."""
+    """A job of several ranks that communicate through smdistributed.
+
+    The library has no all-gather, and only its mean may be taken outside the gradients.
+    """
 
     def __init__(self, launch: Launch, timeout: int) -> None:
         import smdistributed.dataparallel.tensorflow as library

@@ -5,18 +5,43 @@ Importing it imports TensorFlow, so programs do that only after their flags are 
 """
 
 import os
+import sys
 from typing import Any
 
-from harness.compat._determinism import enable_op_determinism, timestamp
+from harness.compat._determinism import enable_op_determinism, side_graph, timestamp
+from harness.compat._devices import (
+    keep_eager_context_off_gpus,
+    onednn_is_on,
+    pci_bus_id,
+    use_only_gpu,
+)
 from harness.compat._estimator import change_training_specs, load_estimator, warm_start_checkpoint
 from harness.compat._gradients import changing_gradients
-from harness.compat._graphs import function_body, lite, op_definition, parse_saved_model
-from harness.compat._startup import collector_paused, quiet_import, silence_deprecations
+from harness.compat._graphs import (
+    extend_graph,
+    function_body,
+    lite,
+    op_definition,
+    optimization_barrier,
+    parse_asset,
+    parse_saved_model,
+    reroute,
+    set_xla_scope,
+    wait_for,
+)
+from harness.compat._startup import (
+    collector_paused,
+    jax_hidden,
+    quiet_import,
+    refuse_unusable_numpy,
+    silence_deprecations,
+)
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-with quiet_import(), collector_paused():
+with quiet_import(), collector_paused(), jax_hidden():
     import tensorflow
 
+    refuse_unusable_numpy(tensorflow.__version__, sys.modules["numpy"].__version__)
     silence_deprecations()
     estimator: Any = load_estimator()
 
@@ -33,12 +58,23 @@ __all__ = [
     "changing_gradients",
     "enable_op_determinism",
     "estimator",
+    "extend_graph",
     "function_body",
+    "keep_eager_context_off_gpus",
     "lite",
+    "onednn_is_on",
     "op_definition",
+    "optimization_barrier",
+    "parse_asset",
     "parse_saved_model",
+    "pci_bus_id",
     "quiet_import",
+    "reroute",
+    "set_xla_scope",
+    "side_graph",
     "tf",
     "timestamp",
+    "use_only_gpu",
+    "wait_for",
     "warm_start_checkpoint",
 ]

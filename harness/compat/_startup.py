@@ -8,6 +8,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from harness.errors import InputError
+
 
 def _user_wants_notices() -> bool:
     return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
@@ -44,6 +46,17 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def jax_hidden() -> Iterator[None]:
+    """TensorFlow would import JAX, if installed, for a converter that we do not use."""
+    is_hidden = sys.modules.setdefault("jax", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["jax"]
+
+
 def silence_deprecations() -> None:
     import tensorflow as tf
     from tensorflow.python.util import deprecation, module_wrapper
@@ -52,3 +65,13 @@ def silence_deprecations() -> None:
     module_wrapper._PER_MODULE_WARNING_LIMIT = 0
     if not _user_wants_notices():
         tf.get_logger().setLevel(logging.ERROR)
+
+
+def refuse_unusable_numpy(tensorflow_version: str, numpy_version: str) -> None:
+    """From 2.22, TensorFlow's package accepts NumPy 1, but crashes when it is fed an array."""
+    release = tuple(map(int, tensorflow_version.split(".")[:2]))
+    if release >= (2, 22) and numpy_version.startswith("1."):
+        raise InputError(
+            f"TensorFlow {tensorflow_version} crashes on NumPy {numpy_version}. "
+            "Run \"pip install 'numpy==2.0.*'\", or for new code any NumPy 2."
+        )

@@ -1,6 +1,7 @@
 """Turns this process's TensorFlow into the one that an old script was written for."""
 
 import importlib
+import operator
 import re
 import sys
 import types
@@ -8,7 +9,14 @@ from typing import Any
 
 import tensorflow
 
-from harness.compat import _tf1_estimator, _tf1_modules, _tf1_names, tf
+from harness.compat import (
+    _tf1_cluster,
+    _tf1_estimator,
+    _tf1_modules,
+    _tf1_names,
+    keep_eager_context_off_gpus,
+    tf,
+)
 
 # These are written for today's TensorFlow, and go on seeing it.
 _MODERN_PACKAGES = frozenset(
@@ -20,10 +28,17 @@ _MODERN_PACKAGES = frozenset(
         "tensorflow",
         "tensorflow_estimator",
         "tensorflow_io",
+        "tensorflow_probability",
         "tf2onnx",
         "tf_keras",
     }
 )
+_VERSION = "1.15.5"
+_VERSIONS = {
+    "__version__": _VERSION,
+    "VERSION": _VERSION,
+    "version": types.SimpleNamespace(**{**vars(tensorflow.version), "VERSION": _VERSION}),
+}
 # TensorFlow holds several copies of each of these namespaces.
 _COMPAT_COPY = re.compile(r"tensorflow(?:\._api\.v2)?(?:\.compat\.v([12]))+")
 
@@ -31,8 +46,9 @@ _COMPAT_COPY = re.compile(r"tensorflow(?:\._api\.v2)?(?:\.compat\.v([12]))+")
 def restore_estimator() -> None:
     """What scripts of either era need. TensorFlow's behaviour stays as it is."""
     apis = {version: _tf1_estimator.load_api(version) for version in (1, 2)}
+    keep_eager_context_off_gpus()
     _tf1_estimator.keep_off_tpus(apis[1])
-    _tf1_estimator.allow_local_strategies()
+    _tf1_cluster.install()
     _tf1_names.restore_moved_names()
     _tf1_names.accept_retired_data_options()
     for version, api in apis.items():
@@ -60,6 +76,10 @@ def become_tf1() -> None:
     keras = sys.modules[tf.keras.layers.__name__.rpartition(".")[0]]
     _publish(keras, "tensorflow.keras")
     _reunite_keras(keras)
+    _reunite_layers()
+    _tf1_names.accept_old_moments()
+    _tf1_names.trust_output_shapes()
+    _tf1_names.accept_booleans_in_attributes()
     facade = _two_faced(tensorflow, tf)
     facade.__path__ = [*tf.__path__, *tensorflow.__path__]
     facade.compat = tensorflow.compat
@@ -76,12 +96,32 @@ def _reunite_keras(keras: Any) -> None:
     sys.modules["tensorflow.python"].keras = facade  # type: ignore[attr-defined]
 
 
-def _two_faced(today: Any, old: Any) -> Any:
+def _reunite_layers() -> None:
+    """tf-slim needs the private classes as they are."""
+    for name, public in _tf1_modules.PRIVATE_LAYERS.items():
+        package, _, short = name.rpartition(".")
+        module, old = importlib.import_module(name), operator.attrgetter(public)(tf)
+        facade = _two_faced(module, old, _MODERN_PACKAGES | {"tf_slim"})
+        setattr(sys.modules[package], short, facade)
+
+
+def _is_scripts_own(names: dict[str, Any]) -> bool:
+    """Installed libraries check for the TensorFlow that they need, unless `-m` runs one."""
+    started = getattr(sys.modules["__main__"].__spec__, "name", "").partition(".")[0]
+    package = str(names.get("__name__")).partition(".")[0]
+    is_installed = re.search("(site|dist)-packages", str(names.get("__file__")))
+    return package in ("__main__", started) or not is_installed
+
+
+def _two_faced(today: Any, old: Any, modern: frozenset[str] = _MODERN_PACKAGES) -> Any:
     """Replaces a module by one in which old code finds the names of `old` first."""
 
     def look_up(name: str) -> Any:
-        caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-        is_old = caller not in _MODERN_PACKAGES and name != "__path__" and hasattr(old, name)
+        names = sys._getframe(1).f_globals
+        caller = str(names.get("__name__")).partition(".")[0]
+        if old is tf and name in _VERSIONS and caller not in modern and _is_scripts_own(names):
+            return _VERSIONS[name]
+        is_old = caller not in modern and name != "__path__" and hasattr(old, name)
         return getattr(old if is_old else today, name)
 
     facade: Any = types.ModuleType(today.__name__, today.__doc__)

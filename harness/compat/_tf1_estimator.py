@@ -69,23 +69,3 @@ def keep_off_tpus(api: Any) -> None:
     # There is one shard, and only a TPU has a kernel for the sum over shards.
     tf.tpu.CrossShardOptimizer.apply_gradients = apply_gradients
     tf.tpu.cross_replica_sum = lambda x, group_assignment=None, name=None: tf.identity(x, name)
-
-
-def allow_local_strategies() -> None:
-    """RunConfig hands its set-up to the distribute coordinator, which later releases dropped."""
-    coordinator: Any = sys.modules["tensorflow.python.distribute.estimator_training"]
-    if not hasattr(coordinator, "init_run_config"):
-        coordinator.init_run_config = _configure_without_coordinator
-
-
-def _configure_without_coordinator(config: Any, tf_config: dict[str, Any]) -> None:
-    cluster = tf_config.get("cluster", {})
-    spans_hosts = config.train_distribute and cluster and "master" not in cluster
-    if spans_hosts or config._experimental_distribute:
-        raise NotImplementedError(
-            "This TensorFlow cannot spread an Estimator's tf.distribute strategy over a cluster. "
-            "Use Horovod, or TensorFlow 2.15."
-        )
-    config._distribute_coordinator_mode = None
-    config._init_distributed_setting_from_environment_var(tf_config)
-    config._maybe_overwrite_session_config_for_distributed_training()

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import operator
 import types
 from typing import Any
@@ -109,3 +110,43 @@ def describe_every_dataset() -> None:
             part,
             property(getattr(tf.data, f"get_{part}")),
         )
+
+
+def accept_old_moments() -> None:
+    """Keras now passes a mask to `_moments`, which cross-replica batch norms override."""
+    base = next(x for x in tf.layers.BatchNormalization.__mro__ if "_moments" in vars(x))
+
+    def adapt(kind: Any) -> None:
+        own = vars(kind).get("_moments")
+        if own and "mask" not in inspect.signature(own).parameters:
+            kind._moments = lambda *arguments, mask=None, **options: own(*arguments, **options)
+
+    base.__init_subclass__ = classmethod(adapt)
+
+
+def trust_output_shapes() -> None:
+    """A transposed convolution had the batch size of its `output_shape`, whatever its input's."""
+    ops = _private("ops.gen_nn_ops")
+    original = ops.conv2d_backprop_input
+
+    @functools.wraps(original)
+    def transposed(input_sizes: Any, *arguments: Any, **options: Any) -> Any:
+        sizes = tf.convert_to_tensor(input_sizes, tf.int32)
+        result = original(sizes, *arguments, **options)
+        known = _private("framework.tensor_util").constant_value_as_shape(sizes)
+        if known.rank == 4 and result.shape.is_compatible_with(known):
+            result.set_shape(known)
+        return result
+
+    ops.conv2d_backprop_input = transposed
+
+
+def accept_booleans_in_attributes() -> None:
+    """The Object Detection API's TFLite exporter gives one for an int, which protobuf once took."""
+    initialize = tf.AttrValue.__init__
+
+    def with_integer(self: Any, **fields: Any) -> None:
+        is_boolean = isinstance(fields.get("i"), bool)
+        initialize(self, **({**fields, "i": int(fields["i"])} if is_boolean else fields))
+
+    tf.AttrValue.__init__ = with_integer

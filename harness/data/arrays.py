@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data import example, shuffle
+from harness.data import shuffle
+from harness.data.formats import example
 from harness.data.schema import Schema
 from harness.data.streams import Batch, Batches, Position, Record, Share
 from harness.errors import InputError
@@ -18,7 +19,9 @@ _FINGERPRINTED_ROWS = 8
 
 @dataclass(frozen=True)
 class Arrays:
-    """One row of each column is an example. A column may be mapped from a file.
+    """A data set held in NumPy arrays.
+
+    One row of each column is an example. A column may be mapped from a file.
 
     A column of one dimension holds integers. Any other is sent as the schema's raw array.
     """
@@ -33,6 +36,8 @@ class Arrays:
 
 
 class ArraySource:
+    """`Arrays` as a `Source`."""
+
     def __init__(self, arrays: Arrays, schema: Schema) -> None:
         self._arrays, self._size = arrays, len(arrays)
         self.flag, self.schema = arrays.flag, schema

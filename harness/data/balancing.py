@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from harness.data import example
+from harness.data.formats import example
 from harness.data.streams import Batch, Batches, Position, Share, Source
 
 # Each rank reads the records of its whole group, so groups stay small on any number of ranks.
@@ -11,7 +11,10 @@ _MAX_GROUP = 8
 
 
 class BalancedSource:
-    """The global batches and positions of `source`. A record's work is its `feature`'s sum."""
+    """A `Source` that gives the ranks about equal work.
+
+    The global batches and positions of `source`. A record's work is its `feature`'s sum.
+    """
 
     def __init__(self, source: Source, feature: str) -> None:
         self._source, self._feature = source, feature
@@ -23,9 +26,9 @@ class BalancedSource:
         pooled = Share(group, share.among // size)
         batches = self._source.training_batches(position, batch_size * size, pooled)
         with contextlib.closing(batches):
-            for records, after in batches:
+            for records, *after in batches:
                 work = [sum(example.decode(r.payload)[self._feature][1]) for r in records]
-                yield Batch([records[number] for number in deal(work, size)[seat]], after)
+                yield Batch([records[number] for number in deal(work, size)[seat]], *after)
 
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1

@@ -1,53 +1,40 @@
-"""What can be asked of a flag's records, whether they are files or a platform's channel."""
+"""Counts and samples a flag's records, whether they are files or a platform's channel."""
 
-import itertools
 from pathlib import Path
 
-from harness.data import pipes
-from harness.data.damage import DamageBudget
+from harness.data import records as record_files
 from harness.data.discovery import FilePatterns
-from harness.data.pipe_source import Channel
-from harness.data.tfrecord import OnDamage, RecordFile, count_records
+from harness.data.formats.tfrecord import OnCorrupt
+from harness.data.pipes import fifos
+from harness.data.pipes.source import PipeReader
 from harness.errors import InputError
-from harness.sagemaker.container import Container
+from harness.platforms.base import Platform
+
+_platform = Platform()
+# By directory. A pass that a check has begun must go on in the job, so each pipe has one reader.
+_pipes: dict[Path, PipeReader] = {}
 
 
-class _Open:
-    """A pass that a check has begun must go on in the job, so a job has one reader a channel."""
-
-    def __init__(self, timeout_secs: float, on_damage: OnDamage) -> None:
-        self.timeout_secs, self.on_damage = timeout_secs, on_damage
-        self.channels: dict[Path, Channel] = {}
-
-
-_open = _Open(pipes.USUAL_TIMEOUT_SECS, DamageBudget(0))
-
-
-def configure(timeout_secs: float, on_damage: OnDamage) -> None:
+def configure(platform: Platform, timeout_secs: float, on_corrupt: OnCorrupt) -> None:
     """Begins a job."""
-    global _open
-    _open = _Open(timeout_secs, on_damage)
+    global _platform
+    _platform = platform
+    _pipes.clear()
+    for each in platform.channels.values():
+        if each.pipe_state:
+            pipe = fifos.Pipe(each.name, each.directory.parent, each.pipe_state, timeout_secs)
+            _pipes[each.directory] = PipeReader(pipe, on_corrupt)
 
 
-def pipe_of(records: FilePatterns) -> Channel | None:
-    container = Container.find()
-    channel = container.channel_at(records.value) if container else None
-    if not (container and channel and channel.is_pipe):
-        return None
-    pipe = pipes.Pipe(
-        channel.name, channel.directory.parent, container.base / "pipe_state", _open.timeout_secs
-    )
-    return _open.channels.setdefault(channel.directory, Channel(pipe, _open.on_damage))
+def pipe_of(records: FilePatterns) -> PipeReader | None:
+    return _pipes.get(Path(records.value))
 
 
 def count(records: FilePatterns, estimate: bool = False) -> int:
     """The estimate takes every file but the last for as long as the first."""
-    container = Container.find()
-    for channel in container.channels.values() if container else ():
-        is_partial = channel.is_sharded or channel.stem != channel.name
-        if Path(records.value).is_relative_to(channel.directory) and (
-            channel.is_pipe or is_partial
-        ):
+    for channel in _platform.channels.values():
+        is_partial = channel.pipe_state or channel.is_sharded or channel.stem != channel.name
+        if is_partial and Path(records.value).is_relative_to(channel.directory):
             raise InputError(
                 f"{records.flag}: the channel {channel.name} is a pipe, or holds only a part of "
                 "the data, so an epoch cannot be counted. Give --num_train_examples."
@@ -55,8 +42,8 @@ def count(records: FilePatterns, estimate: bool = False) -> int:
     paths = records.expand()
     try:
         if estimate:
-            return count_records(paths[0]) * (len(paths) - 1) + count_records(paths[-1])
-        return sum(map(count_records, paths))
+            return record_files.count(paths[0]) * (len(paths) - 1) + record_files.count(paths[-1])
+        return sum(map(record_files.count, paths))
     except OSError as error:
         raise _unreadable(records, error) from None
 
@@ -66,9 +53,7 @@ def first_records(records: FilePatterns, most: int) -> tuple[str, list[bytes]]:
     if channel := pipe_of(records):
         return records.value, [record.payload for record in channel.sample[:most]]
     try:
-        with RecordFile(path := records.expand()[0]) as file:
-            places = itertools.islice(file.walk(lambda damage: None), most)
-            return path, list(filter(None, (file.read(*at, lambda damage: None) for at in places)))
+        return (path := records.expand()[0]), record_files.first(path, most)
     except OSError as error:
         raise _unreadable(records, error) from None
 

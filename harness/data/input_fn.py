@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class InputFn:
-    """It is its own `Source`, an empty one."""
+    """A user's `input_fn`. As a `Source` it is empty, since its batches are made in the graph."""
 
     flag: str
     # Given a `tf.distribute.InputContext` or None, it returns what the `input_fn` does.

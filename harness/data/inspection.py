@@ -7,8 +7,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from harness.data import example
-from harness.data.tfrecord import Damage, RecordFile
+from harness.data.formats import example
+from harness.data.formats.tfrecord import CorruptRecord, RecordFile
 
 _VALUES_SHOWN = 12
 _BYTES_SHOWN = 40
@@ -35,6 +35,8 @@ class _Seen:
 
 
 class Inspection:
+    """The running totals of `harness.records` over the files that it has read."""
+
     def __init__(self, samples: int) -> None:
         self._samples_wanted = samples
         self._samples: list[dict[str, tuple[str, list[Any]]]] = []
@@ -44,7 +46,7 @@ class Inspection:
 
     def add(self, path: str) -> Iterator[str]:
         """Reads one file, and yields the lines about it."""
-        damage: list[Damage] = []
+        damage: list[CorruptRecord] = []
         before = self.records
         with RecordFile(path) as file:
             for offset, length in file.walk(damage.append):

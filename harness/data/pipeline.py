@@ -5,18 +5,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from harness.bundle import Decoder
 from harness.compat import Tensor, tf, timestamp
 from harness.data import shuffle
-from harness.data.damage import DamageBudget
+from harness.data.corruption import CorruptRecordLimit
+from harness.data.formats.tfrecord import CorruptRecord
+from harness.data.input import Decoder
 from harness.data.reader import Reader
 from harness.data.schema import Feature, Schema
 from harness.data.streams import Position
-from harness.data.tfrecord import Damage
 from harness.errors import HarnessError
 
-_PREFETCHED_BATCHES = 4
+_PREFETCHED_BATCHES, _STAGED_BATCHES = 4, 2
+_GPU = "/gpu:0"
 _TYPES = {"int64": tf.int64, "float": tf.float32, "bytes": tf.string}
 
 _plain = tf.autograph.experimental.do_not_convert
@@ -24,7 +26,7 @@ _plain = tf.autograph.experimental.do_not_convert
 
 @dataclass(frozen=True)
 class Feed:
-    """The graph's end of a reader."""
+    """The tensors that an input gives the graph: a batch's features, and facts about it."""
 
     features: dict[str, Tensor]
     examples: Tensor
@@ -37,8 +39,10 @@ class Feed:
 
 @dataclass(frozen=True)
 class Decoding:
+    """A model's decoder, and what running it needs."""
+
     decode: Decoder
-    budget: DamageBudget
+    corrupt_limit: CorruptRecordLimit
     threads: int
     rank: int
 
@@ -50,7 +54,10 @@ class _Parsed(NamedTuple):
     position: Tensor
 
 
-def feed(reader: Reader, schema: Schema, decoding: Decoding | None, training: bool) -> Feed:
+def feed(
+    reader: Reader, schema: Schema, decoding: Decoding | None, training: bool, on_gpu: bool = False
+) -> Feed:
+    """With `on_gpu`, the next batches are copied there while a step runs."""
     options = tf.data.Options()
     # Otherwise reading would queue behind the step's ops.
     options.threading.private_threadpool_size = decoding.threads if decoding else 1
@@ -62,11 +69,15 @@ def feed(reader: Reader, schema: Schema, decoding: Decoding | None, training: bo
         if not training:  # There, each rank must take a step for each batch.
             dataset = dataset.filter(_plain(lambda batch: batch.examples > 0))
         dataset = dataset.prefetch(_PREFETCHED_BATCHES).with_options(options)
-        iterator = tf.data.make_initializable_iterator(dataset)
         asked = timestamp()
+    with tf.device(_GPU if on_gpu else "/cpu:0"):
+        if on_gpu:
+            dataset = dataset.apply(tf.data.experimental.copy_to_device(_GPU))
+            dataset = dataset.prefetch(_STAGED_BATCHES)
+        iterator = tf.data.make_initializable_iterator(dataset)
         with tf.control_dependencies([asked]):
             features, examples, usable, position = iterator.get_next()
-        with tf.control_dependencies([examples]):
+        with tf.control_dependencies([examples]), tf.device("/cpu:0"):
             waited = timestamp() - asked
         # Holding the step back keeps its own ops out of the measured wait.
         with tf.control_dependencies([waited]):
@@ -74,7 +85,7 @@ def feed(reader: Reader, schema: Schema, decoding: Decoding | None, training: bo
     return Feed(features, examples, usable, position, waited, iterator.initializer)
 
 
-def _strings(values: list[Any]) -> np.ndarray:
+def _strings(values: list[Any]) -> NDArray[Any]:
     return np.array(values, dtype=object)  # NumPy's own type would drop trailing zero bytes.
 
 
@@ -99,8 +110,8 @@ def _parse(records: Tensor, schema: Schema, batched: bool) -> dict[str, Tensor]:
 
 
 def _parsed(reader: Reader, schema: Schema) -> Any:
-    def generate() -> Iterator[tuple[np.ndarray, list[int]]]:
-        for records, position in reader:
+    def generate() -> Iterator[tuple[NDArray[Any], list[int]]]:
+        for records, position, _ in reader:
             yield _strings([record.payload for record in records]), list(position)
 
     def parse(records: Tensor, position: Tensor) -> _Parsed:
@@ -116,7 +127,7 @@ def _decoded(reader: Reader, schema: Schema, decoding: Decoding) -> Any:
     """Decodes record by record. A batch goes on without those that fail, or with one of zeros."""
 
     def generate() -> Iterator[tuple[Any, ...]]:
-        for records, position in reader:
+        for records, position, _ in reader:
             payloads, paths, offsets = zip(*records, strict=True)
             # Each record's randomness follows from where the stream stands.
             seeds = shuffle.hash_of(*position, decoding.rank, np.arange(len(records)))
@@ -128,7 +139,9 @@ def _decoded(reader: Reader, schema: Schema, decoding: Decoding) -> Any:
         try:
             for lost in sorted(set(range(len(payloads))) - set(survivors - 1)):
                 cause = f"{schema.describe(payloads[lost])} cannot be decoded"
-                decoding.budget(Damage(paths[lost].decode(), int(offsets[lost]), cause))
+                decoding.corrupt_limit(
+                    CorruptRecord(paths[lost].decode(), int(offsets[lost]), cause)
+                )
         except HarnessError as error:
             reader.failure = reader.failure or error
             return False

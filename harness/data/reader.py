@@ -2,14 +2,20 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from harness.data.streams import Batch, Batches
 from harness.errors import HarnessError, explain_os_error
 
+# More than tf.data ever holds between here and the step.
+_MAX_IN_FLIGHT = 64
+
 
 class Reader:
-    """Reads `lookahead` batches ahead, and notes a failure where a generator would raise.
+    """An iterator of batches that never raises.
+
+    Reads `lookahead` batches ahead, and notes a failure where a generator would raise.
 
     The batches in hand let the ranks agree to stop, and save, before this one runs dry.
     """
@@ -19,6 +25,7 @@ class Reader:
         self._ahead: collections.deque[Batch] = collections.deque()
         self._batches: Batches | None = None
         self._is_used = False
+        self._handed_out: collections.deque[Batch] = collections.deque(maxlen=_MAX_IN_FLIGHT)
         self.failure: HarnessError | None = None
 
     def fill(self) -> None:
@@ -33,6 +40,12 @@ class Reader:
         except OSError as error:
             self.failure = explain_os_error(error)
 
+    def saved_form(self, position: Sequence[int]) -> Any:
+        """What a checkpoint stores, to go on after the batch that had this position."""
+        found = (x.cursor for x in self._handed_out.copy() if list(x.position) == position)
+        cursor = next(found, None)
+        return position if cursor is None else [cursor]
+
     def rewind(self) -> None:
         """Batches that were read ahead and never used stay: a pipe would not give them again."""
         if self._is_used:
@@ -43,5 +56,7 @@ class Reader:
         self.fill()
         while self._ahead:
             self._is_used = True
-            yield self._ahead.popleft()
+            batch = self._ahead.popleft()
+            self._handed_out.append(batch._replace(records=[]))
+            yield batch
             self.fill()

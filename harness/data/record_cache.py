@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from harness import files
-from harness.checkpoints import lock
-from harness.data import tfrecord
+from harness.data.formats import tfrecord
+from harness.storage import atomic, lock
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def cached(
             log.info("Using the %s features in %s.", name, path)
             return path
         log.info("Making the %s features.", name)
-        with files.replacing(path) as scratch, scratch.open("wb") as file:
+        with atomic.replacing(path) as scratch, scratch.open("wb") as file:
             file.writelines(map(tfrecord.frame, make()))
     return path
 
@@ -38,4 +37,4 @@ def show(made: Path, path: Path) -> None:
     """Gives cached records the plain name that other tools expect."""
     with lock.in_turn(path.parent, "--output_dir"):
         if not (path.exists() and path.samefile(made)):
-            files.link(made, path)
+            atomic.link(made, path)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from google.protobuf.message import DecodeError
 
-from harness.data import example
+from harness.data.formats import example
 from harness.errors import InputError
 
 
@@ -33,7 +33,10 @@ class RawArray:
 
 @dataclass(frozen=True)
 class Feature:
-    """A list of values. With `below`, there are that many valid ones, counted from `first`."""
+    """One feature of a `tf.train.Example`, as a model expects it.
+
+    A list of values. With `below`, there are that many valid ones, counted from `first`.
+    """
 
     name: str
     kind: Literal["int64", "float", "bytes"]
@@ -80,6 +83,8 @@ class Feature:
 
 @dataclass(frozen=True)
 class Schema:
+    """The features that every record of an input must have."""
+
     features: tuple[Feature, ...]
     # A feature by which users know a record, such as a file name. It may be absent.
     title: str | None = None

@@ -1,1 +1,1 @@
-"""Checkpoints as graphs for serving."""
+"""Turns checkpoints into graphs for serving. Read `freeze.py` first."""

@@ -1,6 +1,5 @@
-"""What the manifest and the closing message say of an export."""
+"""Describes an export, for its manifest and for the closing message."""
 
-import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -8,51 +7,50 @@ from typing import Any
 import numpy as np
 
 from harness.compat import tf
-from harness.export.checking import Difference
-from harness.export.plan import Ends
-from harness.export.subject import Subject
+from harness.export.formats.base import Signature
+from harness.export.options import ExportOptions
+from harness.export.sources.base import ExportSource
+from harness.version import __version__
 
 log = logging.getLogger(__name__)
 
+_USUAL_GAIN = "This buys size, and can cost speed. Calibrated TFLite or ONNX can gain it."
+_LITTLE_GAIN, _TINY_BYTES = 0.75, 1e6
 
-def describe_ends(subject: Subject, ends: Ends, batch_size: int | None) -> dict[str, Any]:
-    graph = subject.graph
-    with tf.Graph().as_default() as built:
-        large = [name for name, value in graph.values.items() if value.size > 64]
-        tf.import_graph_def(graph.to_graph_def(fed=large), name="")
-    sample = subject.sample(batch_size or 1, np.random.default_rng(0))
-    actual = {**sample, **subject.reference(sample)}
 
-    def describe(name: str) -> dict[str, Any]:
+def describe(source: ExportSource, signature: Signature, batch_size: int | None) -> dict[str, Any]:
+    graph = source.graph
+    built, _ = graph.imported()
+    sample = source.sample(batch_size or 1, np.random.default_rng(0))
+    actual = {**sample, **source.reference(sample)}
+
+    def node(name: str) -> dict[str, Any]:
         tensor = built.get_tensor_by_name(f"{name}:0")
         shape = tensor.shape.with_rank(np.ndim(actual[name])).as_list()
-        return {"name": name, "key": ends.keys[name], "dtype": tensor.dtype.name, "shape": shape}
+        return {
+            "name": name,
+            "key": signature.keys[name],
+            "dtype": tensor.dtype.name,
+            "shape": shape,
+        }
 
+    features = [feature._asdict() for feature in source.features]
+    unusual = {
+        "features": features,
+        "examples_input": source.examples_input,
+        "scores": source.scores,
+    }
     return {
-        "inputs": list(map(describe, ends.inputs)),
-        "outputs": list(map(describe, ends.outputs)),
+        **{key: value for key, value in unusual.items() if value},
+        **({} if source.is_batched else {"batched": False}),
+        "inputs": list(map(node, signature.inputs)),
+        "outputs": list(map(node, signature.outputs)),
+        "preprocessing": dict(source.serving.preprocessing) if source.serving else {},
+        "versions": {"harness": __version__, "tensorflow": tf.__version__},
     }
 
 
-def describe_error(difference: Difference, is_real: bool) -> dict[str, Any]:
-    fields = dataclasses.asdict(difference)
-    kept = {name: fields[name] for name in ("largest", "relative", "agreement", "examples")}
-    return {**kept, "measured_on": "held-out" if is_real else "synthetic"}
-
-
-def _buys(mode: str, format_: str, is_signed: bool) -> str:
-    if mode == "float32":
-        return ""
-    if format_ == "tflite" and mode != "float16_weights":
-        return "This buys size and speed."
-    if format_ == "onnx" and mode in ("int8_calibrated", "int8_trained"):
-        if is_signed:
-            return "This buys size. Speed depends on the runtime: signed ranges suit TensorRT."
-        return "This buys size and speed."
-    return "This buys size, and can cost speed. Calibrated TFLite or ONNX can gain it."
-
-
-def report(output: Path, content: dict[str, Any], is_signed: bool) -> None:
+def report(output: Path, content: dict[str, Any], gain: str | None) -> None:
     mode, error = content["mode"], content["error"]
     size = f"{content['format']}, {mode}, {content['size_bytes'] / 1e6:.1f} MB"
     log.info("Froze %s into %s (%s).", content["source"] or "random weights", output, size)
@@ -67,9 +65,28 @@ def report(output: Path, content: dict[str, Any], is_signed: bool) -> None:
         *(error[key] for key in ("examples", "measured_on", "largest", "relative")),
         agreement,
     )
-    buys = _buys(mode, content["format"], is_signed)
-    log.info("%s", f"One run takes {content['latency_ms']:.1f} ms here. {buys}".strip())
+    if content.get("compared_with") == "rewritten":
+        log.info(
+            "The saved graph cannot run in inference form, so that is against its rewritten form. "
+            "Score the export on data that you know."
+        )
+    gain = "" if mode == "float32" else f" {gain or _USUAL_GAIN}"
+    log.info("One run takes %.1f ms here.%s", content["latency_ms"], gain)
     if content["source"] is None:
         log.warning(
             "THE WEIGHTS ARE RANDOM, because no --checkpoint was given. Only time this file."
+        )
+
+
+def warn_of_little_gain(
+    content: dict[str, Any], float_bytes: int, options: ExportOptions, symmetric: bool
+) -> None:
+    mode = content["mode"]
+    if mode != "float32" and content["size_bytes"] > _LITTLE_GAIN * float_bytes > _TINY_BYTES:
+        log.warning("most weights are still float32, since they lie in layers of other kinds.")
+    is_signed_onnx = symmetric and (options.format, mode) == ("onnx", "int8_calibrated")
+    if is_signed_onnx and options.runtime != "tensorrt":
+        log.warning(
+            "these signed ranges suit TensorRT. In ONNX Runtime on a CPU, this file is slower than "
+            "a float one. For that, give --runtime=onnxruntime, and no --symmetric."
         )

@@ -1,4 +1,4 @@
-"""Real examples for calibrating and checking an export, one to a batch."""
+"""Reads real examples for calibrating and checking an export, one to a batch."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,33 +6,34 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.bundle import Input, ToInputs
-from harness.cli.flagset import Flags
 from harness.compat import tf
 from harness.data import pipeline, shuffle
-from harness.data.array_files import read_inputs
-from harness.data.damage import DamageBudget
+from harness.data.corruption import CorruptRecordLimit
+from harness.data.input import Input
 from harness.data.reader import Reader
 from harness.data.sources import open_source
 from harness.data.streams import Batches, Position, Share
 from harness.errors import InputError
-from harness.export import graph as graphs
-from harness.export.graph import Arrays
-from harness.export.subject import Subject
+from harness.export import input_files
+from harness.export.graph import editable as graphs
+from harness.export.graph.editable import Arrays
+from harness.export.options import ExportOptions
+from harness.export.sources.base import ExportSource
+from harness.spec import ToInputs
 
 _HELD_OUT_SHARE = 5
 
 
-def for_flags(flags: Flags, subject: Subject) -> tuple[list[Arrays], list[Arrays]]:
+def read(options: ExportOptions, source: ExportSource) -> tuple[list[Arrays], list[Arrays]]:
     """Those to calibrate on, and others to measure the error on."""
-    held_out, most = [], flags.calibration_examples
-    if flags.validation_files:
-        place, count = flags.validation_files, flags.validation_examples
-        held_out = _read(subject, "--validation_files", place, count, held_out=True)
-    if not flags.calibration_files:
+    held_out, most = [], options.calibration_examples
+    if options.validation_files:
+        place, count = options.validation_files, options.validation_examples
+        held_out = _read(source, "--validation_files", place, count, held_out=True)
+    if not options.calibration_files:
         return [], held_out
     spare = 0 if held_out else -(-most // (_HELD_OUT_SHARE - 1))
-    drawn = _read(subject, "--calibration_files", flags.calibration_files, most + spare)
+    drawn = _read(source, "--calibration_files", options.calibration_files, most + spare)
     if held_out:
         return drawn, held_out
     if len(drawn) < 2:
@@ -44,14 +45,13 @@ def for_flags(flags: Flags, subject: Subject) -> tuple[list[Arrays], list[Arrays
 
 
 def _read(
-    subject: Subject, flag: str, place: str, most: int, held_out: bool = False
+    source: ExportSource, flag: str, place: str, most: int, held_out: bool = False
 ) -> list[Arrays]:
     """Up to `most` different examples, drawn from all over the files."""
-    serving = subject.serving
-    if serving is None or Path(place).suffix in (".npy", ".npz"):
-        columns = read_inputs(Path(place).expanduser(), flag, subject.graph.takes)
-        rows = _spread(len(next(iter(columns.values()))))[:most]
-        return [{name: x[row : row + 1] for name, x in columns.items()} for row in rows]
+    serving = source.serving
+    if serving is None or Path(place).suffix in input_files.ARRAY_SUFFIXES:
+        rows = input_files.examples(source.inputs, place, flag)
+        return [rows[number] for number in _spread(len(rows))[:most]]
     if serving.predictor and (paths := serving.predictor.find(place)):
         return list(serving.predictor.load([paths[n] for n in _spread(len(paths))[:most]]))
     if serving.records is None:
@@ -65,8 +65,8 @@ def _spread(count: int) -> list[int]:
 
 def each_record(wanted: Input, convert: ToInputs, most: int | None = None) -> Iterator[Arrays]:
     """All of them in order, or `most` drawn from all over the files."""
-    budget = DamageBudget(0, is_adjustable=False)
-    source = open_source(wanted, budget)
+    corrupt_limit = CorruptRecordLimit(0, is_adjustable=False)
+    source = open_source(wanted, corrupt_limit)
 
     def drawn() -> Batches:
         seen: set[tuple[str, int]] = set()
@@ -77,7 +77,7 @@ def each_record(wanted: Input, convert: ToInputs, most: int | None = None) -> It
             yield batch
 
     reader = Reader(drawn if most else lambda: source.evaluation_batches(1, 0, Share(0, 1)))
-    decoding = pipeline.Decoding(wanted.decode, budget, 1, 0) if wanted.decode else None
+    decoding = pipeline.Decoding(wanted.decode, corrupt_limit, 1, 0) if wanted.decode else None
     with tf.Graph().as_default():
         feed = pipeline.feed(reader, source.schema, decoding, training=False)
         inputs, session = convert(feed.features), graphs.session()

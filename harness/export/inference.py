@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from harness.bundle import Serving
 from harness.checkpoints import restoring
 from harness.checkpoints.loading import Checkpoint
 from harness.compat import Session, Tensor, tf
-from harness.export import graph as graphs
-from harness.export.graph import Arrays
+from harness.export.graph import editable as graphs
+from harness.export.graph.editable import Arrays
+from harness.nn import onednn
+from harness.spec import Serving
 
 
 @dataclass(frozen=True)
 class Restored:
+    """A model's inference graph, in a session that holds its weights."""
+
     session: Session
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -25,14 +28,9 @@ class Restored:
         return graphs.run(self.session, batch, [output.op.name for output in self.outputs])
 
 
-def samples(serving: Serving) -> list[Arrays]:
-    random = np.random.default_rng(0)
-    return [serving.sample(batch, random) for batch in (1, 3)]
-
-
 def build(serving: Serving) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the inputs and the outputs, each under its own name."""
-    sample = samples(serving)[0]
+    sample = serving.sample(1, np.random.default_rng(0))
     inputs = {}
     for name, x in sample.items():
         free = (0, *serving.free_axes.get(name, ()))
@@ -52,11 +50,15 @@ def signature(serving: Serving, inputs: list[Tensor], outputs: list[Tensor]) -> 
 
 
 @contextlib.contextmanager
-def restored(serving: Serving, checkpoint: Checkpoint | None, flag: str) -> Iterator[Restored]:
+def restored(
+    serving: Serving, checkpoint: Checkpoint | None, flag: str, detours: bool = True
+) -> Iterator[Restored]:
     """Ordinary variables in the default graph, restored by TensorFlow's own Saver, or random."""
     with tf.Graph().as_default():
         tf.set_random_seed(0)
         inputs, outputs = build(serving)
+        if detours:
+            onednn.add_detours(tf.get_default_graph())
         with graphs.session() as opened:
             if checkpoint:
                 restoring.require_weights(checkpoint, flag)

@@ -1,12 +1,16 @@
-"""The JSON file beside an export (docs/formats.md)."""
+"""The JSON file beside an export (docs/reference/formats.md)."""
 
+import contextlib
 import hashlib
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness import files
+from harness.checkpoints.assets import beside_export
 from harness.errors import InputError
 from harness.export.formats import FORMATS
+from harness.storage import atomic, files, lock
 
 VERSION = 1
 
@@ -35,9 +39,25 @@ def digest(export: Path) -> str:
     return total.hexdigest()
 
 
+@contextlib.contextmanager
+def replacing(export: Path, assets: Mapping[str, bytes]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yields a scratch path for the export, and its manifest to fill. All appear, or none."""
+    files.make_directory(export.parent, "--output_file")
+    content: dict[str, Any] = {"version": VERSION, "assets": sorted(assets)}
+    beside = [beside_export(export, name) for name in assets]
+    with atomic.replacing_all([export, *beside, path_of(export)]) as (scratch, *others, described):
+        yield scratch, content
+        for path, asset in zip(others, assets.values(), strict=True):
+            path.write_bytes(asset)
+        size = sum(path.stat().st_size for path in members(scratch))
+        content.update(size_bytes=size, sha256=digest(scratch))
+        described.write_text(json.dumps(content, indent=2) + "\n")
+
+
 def read(export: Path, flag: str) -> dict[str, Any]:
     """Checks that it is of this export, which also vouches for that file's content."""
     path = path_of(export)
+    _finish_killed_freeze(export)
     for needed in (export, path):
         if not needed.exists():
             raise InputError(f"{flag}: {needed} is missing. Give what harness.freeze wrote.")
@@ -65,3 +85,14 @@ def read(export: Path, flag: str) -> dict[str, Any]:
             "again, or freeze the model again."
         )
     return content
+
+
+def _finish_killed_freeze(export: Path) -> None:
+    """A freeze that was killed among its renames has left all that is needed, under other names."""
+    pending = atomic.scratch_of(path_of(export))
+    if not pending.exists():
+        return
+    with contextlib.suppress(OSError, InputError), lock.writing(path_of(export)):
+        atomic.recover(export)
+        if files.read_json_object(pending, "").get("sha256") == digest(export):
+            pending.replace(path_of(export))

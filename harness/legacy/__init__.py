@@ -1,1 +1,1 @@
-"""Runs unmodified TF1 scripts. Only the command line is public (docs/legacy.md)."""
+"""Runs unmodified TF1 scripts. Only the command line is public (docs/guide/legacy.md)."""

@@ -2,7 +2,7 @@
 
     python -m harness.legacy [FLAGS] old_script.py [ARGS]
     python -m harness.legacy [FLAGS] -m module [ARGS]
-    python -m harness.legacy --check FILE_OR_DIRECTORY...
+    python -m harness.legacy --check SCRIPT_OR_DIRECTORY... | -m module
 
 These flags come first. Everything after the script's name is the script's own.
 """
@@ -13,20 +13,22 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import files
-from harness.cli import flagset, program
+from harness import app
+from harness.cli import flagset
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
 from harness.legacy import starting
 from harness.legacy.check import report
 from harness.legacy.options import Options
-from harness.reporting import dllogger
+from harness.logs import dllogger
+from harness.storage import files
 
 _LOG_START = dllogger.PREFIX.encode()
 
 
 def define_flags(flags: FlagSet) -> None:
     flags.switch("tf2", False, "Keep TF2's API and behaviour, and only bring back tf.estimator.")
+    flags.switch("tune", True, "Choose oneDNN, the allocator and each rank's threads for speed.")
     flags.text("throughput_log", None, "Log each Estimator's training speed to this DLLogger file.")
     flags.integer(
         "throughput_every_steps", Options.throughput_every_steps, "Steps between its records."
@@ -80,7 +82,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         if (word := rest.pop(0)) == "--":
             break
         name, has_value, _ = word.lstrip("-").replace("-", "_").partition("=")
-        if word in program.HELP_WORDS:
+        if word in app.HELP_WORDS:
             return ["--help"], []
         if name not in known.values and name.removeprefix("no") not in known.values:
             raise InputError(
@@ -97,7 +99,7 @@ def _run(arguments: Sequence[str]) -> None:
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
-    program.run(lambda flags: main(flags, command), define_flags, own)
+    app.run(lambda flags: main(flags, command), define_flags, own)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Arranges the bridges, for a script or for one of our programs."""
+"""Installs the import hooks that give a process the TF1 API."""
 
 import functools
 import importlib
@@ -7,8 +7,31 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from harness.legacy import advice, importing, old_keras, old_protos, old_python
+from harness.legacy import (
+    advice,
+    importing,
+    old_keras,
+    old_numpy,
+    old_protos,
+    old_python,
+    old_scipy,
+    tuning,
+)
 from harness.legacy.options import Options
+
+_RESTORERS = {
+    "PIL.Image": old_python.restore_pillow,
+    "PIL.ImageFont": old_python.restore_pillow_fonts,
+    "fractions": old_python.restore_fractions,
+    "numpy": old_numpy.restore,
+    "random": old_python.restore_random,
+    "scipy": old_scipy.restore_top_level,
+    "scipy.integrate": old_scipy.restore_names,
+    "scipy.ndimage": old_scipy.restore_names,
+    "scipy.signal": old_scipy.restore_names,
+    "scipy.sparse": old_scipy.restore_sparse,
+    "yaml": old_python.restore_yaml,
+}
 
 
 def activate_for_script() -> None:
@@ -16,12 +39,8 @@ def activate_for_script() -> None:
 
     Until then the script can set variables, such as CUDA_VISIBLE_DEVICES, that libraries read once.
     """
-    _bridge_python()
+    _bridge_python(Options.from_environment())
     sys.meta_path.insert(0, importing.FirstImport("tensorflow", _load_tensorflow_for_script))
-    if "numpy" in sys.modules:
-        _bridge_numpy()
-    else:
-        sys.meta_path.insert(0, importing.FirstImport("numpy", _bridge_numpy))
 
 
 @functools.cache
@@ -33,19 +52,20 @@ def activate() -> None:
     if "tensorflow.contrib" in sys.modules:  # This process runs under `harness.legacy`.
         return
     os.environ.update(old_keras.environment())
-    _bridge_python()
-    _bridge_numpy()
+    _bridge_python(Options())
     _bridge_tensorflow(Options())
 
 
-def _bridge_python() -> None:
+def _bridge_python(options: Options) -> None:
     old_python.restore_standard_library()
-    sys.meta_path.insert(0, old_protos.OldProtos())
-    sys.meta_path.append(importing.StandIns())
-
-
-def _bridge_numpy() -> None:
-    old_python.restore_numpy(importlib.import_module("numpy"))
+    keras = functools.partial(old_keras.module, version=2 if options.tf2 else 1)
+    sys.meta_path[:0] = [
+        old_protos.OldProtos(),
+        importing.Renamed(old_keras.is_module, keras),
+        importing.Renamed(old_scipy.MODULES.get, old_scipy.moved_module),
+        importing.AfterImport(_RESTORERS),
+    ]
+    sys.meta_path.append(importing.Shims())
 
 
 def _load_tensorflow_for_script() -> None:
@@ -53,24 +73,30 @@ def _load_tensorflow_for_script() -> None:
         # One of our own programs, which the script started.
         importlib.import_module("tensorflow")
         return
-    _bridge_tensorflow(Options.from_environment())
+    options = Options.from_environment()
+    _bridge_tensorflow(options)
+    if options.tune:
+        tuning.apply()
     # The script decides what is logged.
     logging.getLogger("tensorflow").setLevel(logging.NOTSET)
 
 
 def _bridge_tensorflow(options: Options) -> None:
-    from harness.compat import _tf1, tf
-    from harness.legacy import hooks
+    from harness.compat import _tf1, change_training_specs, tf
+    from harness.legacy import automatic_precision, hooks, step_race
     from harness.legacy.contrib import tpu
 
     _tf1.restore_estimator()
     sys.meta_path.insert(0, importing.OldModules(with_contrib=not options.tf2))
+    sys.meta_path.append(importing.GoneModules())
     _yield_flag_names(tf.flags.FLAGS)
     _explain_missing_estimators()
     hooks.add_to_estimators(options)
     if not options.tf2:
         tf.distribute.cluster_resolver.TPUClusterResolver = tpu.TPUClusterResolver
         _tf1.become_tf1()
+        automatic_precision.follow_environment()
+        change_training_specs(step_race.mend)
 
 
 def _explain_missing_estimators() -> None:

@@ -12,12 +12,17 @@ from harness.legacy.contrib import names
 _MODULES = runpy.run_path(str(Path(__file__).parents[1] / "compat/_tf1_modules.py"))
 
 CONTRIB = "tensorflow.contrib"
-STAND_INS = {
-    "dllogger": "harness.legacy.stand_ins.dllogger",
-    "dllogger.logger": "harness.legacy.stand_ins.dllogger",
-    "sagemaker_tensorflow": "harness.legacy.stand_ins.sagemaker_tensorflow",
-    "sagemaker_tensorflow.pipemode": "harness.legacy.stand_ins.sagemaker_tensorflow",
-    "smdistributed.dataparallel.tensorflow": "harness.legacy.stand_ins.smdistributed",
+SHIMS = {
+    "dllogger": "harness.legacy.shims.dllogger",
+    "dllogger.logger": "harness.legacy.shims.dllogger",
+    "sagemaker_tensorflow": "harness.legacy.shims.sagemaker_tensorflow",
+    "sagemaker_tensorflow.pipemode": "harness.legacy.shims.sagemaker_tensorflow",
+    "smdistributed.dataparallel.tensorflow": "harness.legacy.shims.smdistributed",
+}
+# The modules of TensorFlow's other packages that we rebuild.
+OUTSIDE_CONTRIB = {
+    "tensorflow.examples.tutorials.mnist.input_data": "harness.legacy.contrib.learn.mnist",
+    "tensorflow.tools.graph_transforms": "harness.legacy.contrib.graph_transforms",
 }
 SOURCES: dict[str, str] = {
     f"{CONTRIB}.{name}": source for name, source in (names.SOURCES | _MODULES["CONTRIB"]).items()
@@ -37,7 +42,10 @@ def is_private(name: str) -> bool:
 
 
 def is_private_keras(name: str) -> bool:
-    return any(is_within(name, module) for module in _MODULES["PRIVATE_KERAS"])
+    return any(
+        is_within(name, module)
+        for module in (*_MODULES["PRIVATE_KERAS"], *_MODULES["PRIVATE_LAYERS"])
+    )
 
 
 def api_location(name: str, version: int) -> str | None:
@@ -67,16 +75,36 @@ def moved_within(package: str) -> list[str]:
     return [name for name in _MODULES["MOVED"] if name.rpartition(".")[0] == package]
 
 
+def leads_to_own(name: str) -> bool:
+    """Whether it is one of the lost packages above a module that we rebuild."""
+    return existed(name) and any(is_within(own, name) for own in OUTSIDE_CONTRIB)
+
+
+def keras_name(name: str) -> str | None:
+    """For a lost module of TensorFlow's private Keras, its name in stand-alone Keras."""
+    return _translate(name, _MODULES["MOVED_TO_KERAS"])
+
+
+def existed(name: str) -> bool:
+    """Whether it lies in a module that TensorFlow 1.15 had and today's lacks."""
+    if is_contrib(name):
+        return name.removeprefix(f"{CONTRIB}.").partition(".")[0] in names.PACKAGES
+    if name == "nvidia" or is_within(name, "nvidia.dali"):  # NVIDIA's containers had it.
+        return True
+    return name.startswith("tensorflow.") and not _MODULES["GONE"].isdisjoint(prefixes(name))
+
+
 def _canonical(name: str) -> str:
     """A module inside one of contrib's packages stands for that package."""
-    inner = _translate(name, SOURCES)
-    return inner if inner and is_contrib(inner) else name
+    while (inner := _translate(name, SOURCES)) and is_contrib(inner):
+        name = inner
+    return name
 
 
 def source(name: str) -> str | None:
     """Where a name of contrib comes from. None for a package of such names."""
-    inner = _translate(name, SOURCES)
-    return _translate(inner, SOURCES) or inner if inner and is_contrib(inner) else inner
+    canonical = _canonical(name)
+    return _translate(canonical, SOURCES) or (canonical if canonical != name else None)
 
 
 @functools.cache
@@ -91,7 +119,10 @@ def offers(name: str) -> bool:
 
 
 def explain(name: str) -> str:
-    """Why a name of contrib is missing, and what to use."""
+    """Why a name is missing, and what to use."""
+    if not is_contrib(name):
+        known = next(prefix for prefix in prefixes(name) if prefix in advice.MODULES)
+        return f"{name} is not available. {advice.MODULES[known]}"
     missing = next(prefix for prefix in reversed(prefixes(name)[:-1]) if not offers(prefix))
     package, _, member = _canonical(missing).rpartition(".")
     remedy = next(
@@ -102,8 +133,3 @@ def explain(name: str) -> str:
     nearest = difflib.get_close_matches(member, members(package), n=1, cutoff=0.85)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     return f"tf{missing.removeprefix('tensorflow')} is not available.{hint} {remedy}"
-
-
-def advice_for_module(name: str) -> str | None:
-    remedy = advice.MODULES.get(name)
-    return remedy and f"{name} is not available. {remedy}"

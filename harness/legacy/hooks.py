@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from harness.compat import Session, Tensor, change_training_specs, estimator, tf
 from harness.legacy.options import Options
-from harness.reporting import dllogger
-from harness.reporting.clock import Clock
-from harness.training.stopping import StopRequests
+from harness.logs import dllogger
+from harness.logs.clock import Clock
+from harness.training.hooks.stop_requests import StopRequests
 
 
 def add_to_estimators(options: Options) -> None:

@@ -7,11 +7,12 @@ import importlib.util
 import pkgutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from harness.legacy import catalogue
+from harness.legacy import catalogue, guards
+from harness.legacy.absent import AbsentModule
 
 
 class _Substitute(importlib.abc.Loader):
@@ -26,7 +27,7 @@ class _Substitute(importlib.abc.Loader):
 
 
 class FirstImport(importlib.abc.MetaPathFinder):
-    """Leaves the first import of a package to `load`."""
+    """An import hook that leaves the first import of a package to `load`."""
 
     def __init__(self, package: str, load: Callable[[], None]) -> None:
         self._package, self._load, self._waiting = package, load, True
@@ -44,7 +45,7 @@ class FirstImport(importlib.abc.MetaPathFinder):
 
 
 class OldModules(importlib.abc.MetaPathFinder):
-    """`tensorflow.contrib`, and the modules that have moved."""
+    """An import hook for `tensorflow.contrib`, and for the modules that have moved."""
 
     def __init__(self, with_contrib: bool) -> None:
         self._with_contrib = with_contrib
@@ -52,24 +53,79 @@ class OldModules(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if self._with_contrib and catalogue.is_contrib(name):
             if not catalogue.offers(name):
-                # With a `name`, Python would replace this message in `from package import x`.
-                raise ModuleNotFoundError(catalogue.explain(name))
+                return _absent(name)
             return ModuleSpec(name, _Substitute(functools.partial(_offered, name)))
         if (moved := catalogue.new_name(name)) and importlib.util.find_spec(moved):
             return ModuleSpec(name, _Substitute(functools.partial(_moved, name, moved)))
-        if advice := catalogue.advice_for_module(name):
-            raise ModuleNotFoundError(advice)
+        if name in catalogue.OUTSIDE_CONTRIB or catalogue.leads_to_own(name):
+            return ModuleSpec(name, _Substitute(functools.partial(_rebuilt, name)))
+        if public := catalogue.keras_name(name):
+            return ModuleSpec(name, _Substitute(lambda: importlib.import_module(public)))
         return None
 
 
-class StandIns(importlib.abc.MetaPathFinder):
-    """It is asked last, so a real package wins."""
+class GoneModules(importlib.abc.MetaPathFinder):
+    """An import hook for TensorFlow's other lost modules. It is asked last."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name == "nvidia":  # Libraries look in it for CUDA, and must find it empty.
+            return ModuleSpec(name, None, is_package=True)
+        return _absent(name) if catalogue.existed(name) and not catalogue.is_contrib(name) else None
+
+
+class AfterImport(importlib.abc.MetaPathFinder):
+    """An import hook that passes each module of a table to its function, once it has loaded."""
+
+    def __init__(self, changes: Mapping[str, Callable[[Any], None]]) -> None:
+        self._waiting = dict(changes)
+        for name in changes.keys() & sys.modules.keys():
+            self._waiting.pop(name)(sys.modules[name])
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self._waiting else None
+        if spec:
+            spec.loader = _Substitute(functools.partial(self._load, name))
+        return spec
+
+    def _load(self, name: str) -> Any:
+        change = self._waiting.pop(name)
+        change(module := importlib.import_module(name))
+        return module
+
+
+class Renamed(importlib.abc.MetaPathFinder):
+    """An import hook for modules that `make` builds, where `has` knows their name."""
+
+    def __init__(self, has: Callable[[str], object], make: Callable[[str], Any]) -> None:
+        self._has, self._make = has, make
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if not self._has(name):
+            return None
+        return ModuleSpec(name, _Substitute(functools.partial(self._make, name)))
+
+
+class Shims(importlib.abc.MetaPathFinder):
+    """An import hook for packages that we replace. It is asked last, so a real package wins."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         # A real package's submodules have a path to be looked for in.
-        if path or not any(catalogue.is_within(old, name) for old in catalogue.STAND_INS):
+        if path or not any(catalogue.is_within(old, name) for old in catalogue.SHIMS):
             return None
-        return ModuleSpec(name, _Substitute(functools.partial(_stand_in, name)))
+        return ModuleSpec(name, _Substitute(functools.partial(_shim, name)))
+
+
+def _absent(name: str) -> ModuleSpec:
+    explanation = catalogue.explain(name)
+    if not catalogue.existed(name) or guards.site().is_guarded:
+        # With a `name`, Python would replace this message in `from package import x`.
+        raise ModuleNotFoundError(explanation)
+    return ModuleSpec(name, _Substitute(functools.partial(AbsentModule, name, explanation)))
+
+
+def _rebuilt(name: str) -> Any:
+    source = catalogue.OUTSIDE_CONTRIB.get(name)
+    return importlib.import_module(source) if source else _package(name)
 
 
 def _moved(old_name: str, name: str) -> Any:
@@ -85,12 +141,12 @@ def _package(name: str) -> Any:
     return importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
 
 
-def _stand_in(name: str) -> Any:
+def _shim(name: str) -> Any:
     package = _package(name)
-    if source := catalogue.STAND_INS.get(name):
+    if source := catalogue.SHIMS.get(name):
         module = importlib.import_module(source)
-        package.__all__ = module.__all__
-        vars(package).update({member: getattr(module, member) for member in module.__all__})
+        package.__all__ = [member for member in module.__all__ if not member.startswith("_")]
+        package.__getattr__ = functools.partial(getattr, module)
     return package
 
 
@@ -112,6 +168,11 @@ def _offered(name: str) -> Any:
 
 def _member(package: str, member: str) -> Any:
     name = f"{package}.{member}"
-    if not catalogue.offers(name):
-        raise AttributeError(catalogue.explain(name))
-    return importlib.import_module(name) if catalogue.members(name) else _offered(name)
+    if catalogue.offers(name):
+        return importlib.import_module(name) if catalogue.members(name) else _offered(name)
+    if not member.startswith("__") and catalogue.existed(name):
+        site = guards.site()
+        is_package = package == catalogue.CONTRIB
+        if site.is_attribute and not site.is_guarded and (is_package or site.is_base_class):
+            return AbsentModule(name, catalogue.explain(name))
+    raise AttributeError(catalogue.explain(name))

@@ -11,6 +11,8 @@ from typing import Any
 
 
 class OldProtos(importlib.abc.MetaPathFinder):
+    """An import hook for `_pb2` modules."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name.endswith("_pb2") else None
         loader = spec and spec.loader

@@ -9,7 +9,10 @@ _VARIABLE = "HARNESS_LEGACY_OPTIONS"
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `harness.legacy`."""
+
     tf2: bool = False
+    tune: bool = True
     throughput_log: str | None = None
     throughput_every_steps: int = 100
     checkpoint_on_sigterm: bool = False

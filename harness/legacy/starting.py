@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from harness.errors import InputError
-from harness.legacy import old_keras
+from harness.legacy import old_keras, tuning
 from harness.legacy.options import Options
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -27,6 +27,7 @@ def start(command: Sequence[str], options: Options) -> NoReturn:
     environ = {
         # Warnings from TensorFlow's C++, such as on running out of memory, stay visible.
         "TF_CPP_MIN_LOG_LEVEL": "1",
+        **(tuning.environment() if options.tune else {}),
         **os.environ,
         **old_keras.environment(),
         **options.as_environment(),

@@ -9,13 +9,18 @@ from harness.nn.fusion import Fuser
 
 @dataclass
 class Compute:
-    """The defaults give plain float32 ops and no dropout, as an exported graph needs."""
+    """The precision, device and random seed with which a model builds its graph.
+
+    The defaults give plain float32 ops and no dropout, as an exported graph needs.
+    """
 
     dtype: tf.DType = tf.float32
     fuser: Fuser = field(default_factory=lambda: Fuser(enabled=False))
     on_gpu: bool = False
     # Each new shape recompiles the whole step, so there should be very few.
     whole_graph_compiled: bool = False
+    # What TensorFlow's AMP rewrite makes of a GPU's float32. A model may cast to it itself.
+    rewritten_dtype: tf.DType | None = None
     # Two int64 values that identify the seed, rank and micro-batch. None outside training.
     seed: Tensor | None = None
     # Variables and their next values, such as moving statistics. The train op assigns them with
@@ -28,6 +33,16 @@ class Compute:
     @property
     def training(self) -> bool:
         return self.seed is not None
+
+    @property
+    def hashes_dropout(self) -> bool:
+        """A hash costs less than a generator, except as separate kernels on a GPU."""
+        return self.whole_graph_compiled or not self.on_gpu
+
+    @property
+    def needs_fences(self) -> bool:
+        """See `harness.nn.fences`."""
+        return self.whole_graph_compiled and self.training
 
     def random_key(self) -> Tensor:
         """Two random int32 values, different at each call site."""

@@ -37,7 +37,10 @@ def statistic(name: str, shape: list[int], start: float) -> Any:
 
 
 class ConvLayers:
-    """Weights are float32, and are cast to the type of the input."""
+    """Makes convolutions, pools and dense layers.
+
+    Weights are float32, and are cast to the type of the input.
+    """
 
     def __init__(self, compute: Compute, channels_first: bool = False) -> None:
         self.compute, self._channels_first = compute, channels_first
@@ -78,7 +81,7 @@ class ConvLayers:
         return self.add_bias(tf.matmul(x, tf.cast(kernel, x.dtype)), scope)
 
     def max_pool(self, x: Tensor, size: int, stride: int, padding: Padding) -> Tensor:
-        """Symmetric padding is with zeros, so it is meant for the output of a ReLU."""
+        """Symmetric padding is with zeros, so it is meant to go with a ReLU."""
         x, mode = self._padded(x, size, stride, padding)
         return tf.nn.max_pool2d(x, size, stride, mode, self.format)
 
@@ -86,7 +89,7 @@ class ConvLayers:
         return tf.cast(tf.reduce_mean(tf.cast(x, tf.float32), self.spatial_axes), x.dtype)
 
     def per_channel(self, values: Tensor) -> Tensor:
-        """Shapes [batch, channels] to broadcast over an image."""
+        """Shapes [channels] or [batch, channels] to broadcast over an image."""
         size = int(values.shape[-1])
         return tf.reshape(values, [-1, size, 1, 1] if self._channels_first else [-1, 1, 1, size])
 
@@ -100,6 +103,8 @@ class ConvLayers:
 
 
 class BatchNorm:
+    """A batch-norm layer."""
+
     def __init__(
         self,
         layers: ConvLayers,
@@ -122,7 +127,16 @@ class BatchNorm:
         """Unless it `tracks`, even training uses the stored statistics."""
         inputs = (x, self._gamma, self._beta)
         settings = {"epsilon": self._epsilon, "data_format": self._layers.format}
-        if not (tracks and self._layers.compute.training):
+        compute = self._layers.compute
+        if compute.training and compute.on_gpu and not tracks:
+            # A GPU has no deterministic gradient for the fused op with stored statistics.
+            factor = self.folding_factor
+            scale, shift = (
+                self._layers.per_channel(each)
+                for each in (factor, self._beta - self._mean * factor)
+            )
+            return tf.cast(tf.cast(x, tf.float32) * scale + shift, x.dtype)
+        if not (tracks and compute.training):
             statistics = (self._mean, self._variance)
             return tf.nn.fused_batch_norm(*inputs, *statistics, is_training=False, **settings)[0]
         y, mean, variance = tf.nn.fused_batch_norm(*inputs, **settings)

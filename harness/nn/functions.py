@@ -30,21 +30,21 @@ def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor
     return centred * tf.rsqrt(variance + epsilon) * gamma + beta
 
 
-def dropout(x: Tensor, key: Tensor, rate: float, on_gpu: bool) -> Tensor:
+def dropout(x: Tensor, key: Tensor, rate: float, hashed: bool) -> Tensor:
     """The mask is a function of `key`, so a backward pass can make it again."""
     if not rate:
         return x
-    if on_gpu:
-        keep = tf.random.stateless_uniform(tf.shape(x), key) >= rate
-    else:
+    if hashed:
         keep = _hashed_bits(x, key) >= tf.constant(int(rate * 2**32), tf.uint32)
+    else:
+        keep = tf.random.stateless_uniform(tf.shape(x), key) >= rate
     return tf.where_v2(keep, x * (1 / (1 - rate)), tf.zeros([], x.dtype))
 
 
 def _hashed_bits(x: Tensor, key: Tensor) -> Tensor:
-    """Hashes each element's index. On a CPU, XLA's own generator costs more than the layer."""
+    """Hashes each element's index. XLA's own generator costs more than the layer."""
     bits = tf.bitcast(tf.reshape(tf.range(tf.size(x)), tf.shape(x)), tf.uint32)
-    first, second = tf.unstack(tf.bitcast(key, tf.uint32), 2)
+    first, second = (tf.bitcast(half, tf.uint32) for half in tf.unstack(key, 2))
     xor = tf.bitwise.bitwise_xor
     for salt, multiplier in ((first, 0x9E3779B1), (second, 0x7FEB352D)):
         bits = xor(bits, salt) * tf.constant(multiplier, tf.uint32)

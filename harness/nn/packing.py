@@ -1,10 +1,26 @@
 """Leaves padding out of row-wise work."""
 
+import contextlib
+from collections.abc import Iterator
+
 from harness.compat import Tensor, tf
+
+
+@contextlib.contextmanager
+def outside_xla() -> Iterator[None]:
+    """For arithmetic that turns a batch's values into a shape. It runs on the host.
+
+    Inside a cluster, those values would be part of XLA's cache key, and every batch would be new.
+    """
+    scope = contextlib.nullcontext if tf.executing_eagerly() else tf.xla.experimental.jit_scope
+    with tf.device("/cpu:0"), scope(False):
+        yield
 
 
 def round_up(count: Tensor, most: Tensor, sizes: int) -> Tensor:
     """Rounds to one of `sizes` values, because XLA and oneDNN compile for each shape."""
+    if sizes == 1:
+        return most
     stride = (most + sizes - 1) // sizes
     return tf.minimum(tf.maximum((count + stride - 1) // stride, 1) * stride, most)
 
@@ -16,15 +32,16 @@ class Packing:
     """
 
     def __init__(self, needed: Tensor, most: Tensor, sizes: int) -> None:
-        marks = tf.cast(needed, tf.int32)
-        count = tf.reduce_sum(marks)
-        # Needed rows go first, in order, and the others after them.
-        slots = tf.where_v2(needed, tf.cumsum(marks) - 1, count + tf.cumsum(1 - marks) - 1)
-        packed_rows = tf.minimum(round_up(count, most, sizes), tf.size(needed))
-        self._selected = slots < packed_rows
-        # For each packed row, the row that it came from; and the reverse.
-        self.rows = tf.math.invert_permutation(slots)[:packed_rows]
-        self.slots = tf.where_v2(self._selected, slots, 0)
+        with outside_xla() if sizes > 1 else contextlib.nullcontext():
+            marks = tf.cast(needed, tf.int32)
+            count = tf.reduce_sum(marks)
+            # Needed rows go first, in order, and the others after them.
+            slots = tf.where_v2(needed, tf.cumsum(marks) - 1, count + tf.cumsum(1 - marks) - 1)
+            packed_rows = tf.minimum(round_up(count, most, sizes), tf.size(needed))
+            self._selected = slots < packed_rows
+            # For each packed row, the row that it came from; and the reverse.
+            self.rows = tf.math.invert_permutation(slots)[:packed_rows]
+            self.slots = tf.where_v2(self._selected, slots, 0)
 
     def pack(self, x: Tensor) -> Tensor:
         """[rows, width] to [packed rows, width]."""

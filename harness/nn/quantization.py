@@ -13,6 +13,8 @@ _INITIAL_LIMIT = 6.0
 
 @dataclass(frozen=True)
 class QuantizerSettings:
+    """The form of a network's quantizers, and the step at which they begin."""
+
     symmetric: bool = False
     # Signed ops without a zero point, as TensorRT wants them.
     use_qdq: bool = False
@@ -21,7 +23,10 @@ class QuantizerSettings:
 
 
 class Quantizers:
-    """8 bits, and one range a tensor. Outside training, the ranges are only read."""
+    """Makes the fake-quantization ops of a network.
+
+    8 bits, and one range a tensor. Outside training, the ranges are only read.
+    """
 
     def __init__(self, compute: Compute, settings: QuantizerSettings) -> None:
         self._compute, self._settings = compute, settings
@@ -79,11 +84,28 @@ class Quantizers:
             y = tf.raw_ops.QuantizeAndDequantizeV3(
                 input=wide, input_min=low, input_max=high, num_bits=8, name=name
             )
+        elif self._compute.training and self._compute.on_gpu:
+            y = _fake_quant_on_gpu(wide, low, high, narrow)
         else:
             name = f"{scope}/FakeQuantWithMinMaxVars"
             y = tf.quantization.fake_quant_with_min_max_vars(wide, low, high, 8, narrow, name)
         y = y if self._is_active is None else tf.where_v2(self._is_active, y, wide)
         return tf.cast(y, x.dtype)
+
+
+def _fake_quant_on_gpu(x: Tensor, low: Tensor, high: Tensor, narrow: bool) -> Tensor:
+    """TensorFlow's own gradient also sums for the range, and refuses to under op determinism."""
+
+    def quantize(values: Tensor) -> Tensor:
+        return tf.quantization.fake_quant_with_min_max_vars(values, low, high, 8, narrow)
+
+    @tf.custom_gradient
+    def straight_through(x: Tensor) -> Tensor:
+        # The op moves the range a little, to make zero exact.
+        first, last = tf.unstack(quantize(tf.constant([tf.float32.min, tf.float32.max])), 2)
+        return quantize(x), lambda dy: tf.where_v2((x >= first) & (x <= last), dy, 0.0)
+
+    return straight_through(x)
 
 
 def _counter(name: str, dtype: tf.DType) -> Any:

@@ -1,7 +1,7 @@
 """Gives an input's URL a local path, under which the usual code finds the usual files.
 
 Configs, texts, arrays and checkpoints are downloaded. Record files are far too many for that: each
-gets an empty placeholder of its size, and `placeholders` streams the object in its place.
+gets a placeholder, and `placeholders` streams the object in its place.
 """
 
 import fnmatch
@@ -12,26 +12,25 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
-from harness import files
-from harness.checkpoints import assets, lock
-from harness.checkpoints.manifest import MANIFEST_NAME
-from harness.checkpoints.store import prefix_of, step_of
 from harness.errors import InputError
-from harness.storage import aliases, placeholders, remote
+from harness.storage import atomic, files, lock, placeholders, remote, url_map
 from harness.storage.remote import Object
+from harness.storage.run_files import COMPANIONS, MANIFEST_NAME, prefix_of, step_of
 
 log = logging.getLogger(__name__)
 
 _WHOLE = re.compile(
     r"(^|/)checkpoint$|ubyte(\.gz)?$|\.(index|meta|data-\d+-of-\d+|ckpt|safetensors|pb|onnx|tflite"
     r"|json|jsonl|ndjson|txt|tsv|csv|xml|flags|config|pbtxt|model|npy|npz"
-    r"|jpe?g|png|bmp|gif|webp|tiff?)$",
+    r"|jpe?g|jpe|jfif|png|bmp|gif|webp|tiff?|avif)$",
     re.IGNORECASE,
 )
 # An object that is named by itself is downloaded up to this size, whatever it is called.
 _SMALL_BYTES = 64 << 20
-_COMPANIONS = (*assets.COMPANIONS, MANIFEST_NAME, "label_map.pbtxt")
+_COMPANIONS = (*COMPANIONS, MANIFEST_NAME, "label_map.pbtxt")
 _DOWNLOADS_AT_ONCE = 8
+# Raise it when a cached directory's content changes form.
+_LAYOUT = 2
 
 
 def local(name: str, what: str) -> str:
@@ -45,7 +44,9 @@ def local(name: str, what: str) -> str:
     cache = files.cache_directory() / "inputs"
     # Named by what it holds, so that no job changes the files that another is reading.
     directory = (
-        cache / hashlib.sha256(ascii([url, objects]).encode()).hexdigest()[:16] / _leaf(root)
+        cache
+        / hashlib.sha256(ascii([_LAYOUT, url, objects]).encode()).hexdigest()[:16]
+        / _leaf(root)
     )
     places = {each: place_of(root, each) for each in objects}
     whole = [
@@ -54,11 +55,11 @@ def local(name: str, what: str) -> str:
     with lock.in_turn(cache, what):
         if not directory.exists():
             directory.parent.mkdir(exist_ok=True)
-            with files.replacing(directory, durable=False) as scratch:
+            with atomic.replacing(directory, durable=False) as scratch:
                 _fill(scratch, places, whole)
     for each in places.keys() - set(whole):
         placeholders.register(directory / places[each], each)
-    aliases.register(directory, root)
+    url_map.register(directory, root)
     return f"{directory}{url.removeprefix(root)}"
 
 
@@ -102,8 +103,7 @@ def _fill(directory: Path, places: dict[Object, PurePosixPath], whole: Sequence[
     for each in places.keys() - set(whole):
         path = directory / places[each]
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            file.truncate(each.size)
+        path.symlink_to(each.url)
     download([(each, directory / places[each]) for each in whole])
 
 

@@ -10,108 +10,109 @@ import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from harness import files
-from harness.checkpoints import lock
-from harness.checkpoints.store import prefix_of, step_of
 from harness.errors import HarnessError
-from harness.storage import aliases, inputs, remote
+from harness.storage import files, inputs, lock, remote, url_map
+from harness.storage.run_files import is_diverged, prefix_of, step_of
 
 log = logging.getLogger(__name__)
 
 # The newest may turn out damaged, and the job then needs the one before.
 _CHECKPOINTS_FETCHED = 2
 _NEVER_SENT = ("features", "wandb")
-_NEVER_FETCHED = ("damaged", *_NEVER_SENT)
+_NEVER_FETCHED = ("damaged", "diverged", *_NEVER_SENT)
 # Others take these to mean that the files they belong to are there, so they go last, in this order.
 _MARKS = (".index", "saved_model.pb", "checkpoint")
 # Logs grow while they are sent, so smaller files are read at one stroke.
 _SNAPSHOT_BYTES = 32 << 20
 
-_OPEN: list["Outbox"] = []
+_OPEN: list["UploadDir"] = []
 _SENDING = threading.Lock()
 
 
 def send() -> None:
     """Returns once the stores hold what has been written so far."""
     with _SENDING:
-        for outbox in _OPEN:
-            outbox.send()
+        for upload in _OPEN:
+            upload.send()
 
 
-class Outboxes(contextlib.ExitStack):
-    """On leaving, it sends the rest."""
+class UploadDirs(contextlib.ExitStack):
+    """The `UploadDir`s of one program. On leaving, it uploads what is left."""
 
     def __init__(self, rank: int) -> None:
         super().__init__()
         self._rank = rank
-        self._opened: list[Outbox] = []
+        self._opened: list[UploadDir] = []
 
     def local(self, url: str, flag: str, is_directory: bool) -> str:
         url = remote.complete(url, flag, needs_key=not is_directory)
-        for outbox in self._opened:
-            if outbox.is_whole and f"{url}/".startswith(f"{outbox.url}/"):
-                return f"{outbox.directory}{url.removeprefix(outbox.url)}"
+        for upload in self._opened:
+            if upload.is_whole and f"{url}/".startswith(f"{upload.url}/"):
+                return f"{upload.directory}{url.removeprefix(upload.url)}"
         root, _, name = (url, "", "") if is_directory else url.rpartition("/")
         self._opened.append(self.enter_context(_opened(root, name, flag, self._rank)))
         return str(self._opened[-1].directory / name)
 
 
 @contextlib.contextmanager
-def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["Outbox"]:
+def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["UploadDir"]:
     home = (
         files.cache_directory()
         / "outputs"
         / hashlib.sha256(ascii([url, name, rank]).encode()).hexdigest()[:16]
     )
-    outbox = Outbox(url, home / "files", name)
-    aliases.register(outbox.directory, url)
-    aliases.register(home, url)
+    upload = UploadDir(url, home / "files", name)
+    url_map.register(upload.directory, url)
+    url_map.register(home, url)
     with lock.exclusive(home, flag):
         # The store is the truth: the job may have run elsewhere since this directory was used.
-        outbox.survey()
+        upload.survey()
         if rank == 0:
-            _keep_unsent(outbox)
-        shutil.rmtree(outbox.directory, ignore_errors=True)
-        outbox.directory.mkdir()
-        outbox.fetch(with_weights=rank == 0)
+            _keep_unsent(upload)
+        shutil.rmtree(upload.directory, ignore_errors=True)
+        upload.directory.mkdir()
+        upload.fetch(with_weights=rank == 0)
         if rank == 0:
-            _OPEN.append(outbox)
+            _OPEN.append(upload)
         try:
-            yield outbox
+            yield upload
         except BaseException:
             with contextlib.suppress(HarnessError):  # The first failure is the one to report.
-                _finish(outbox)
+                _finish(upload)
             raise
-        _finish(outbox)
+        _finish(upload)
 
 
-def _keep_unsent(outbox: "Outbox") -> None:
+def _keep_unsent(upload: "UploadDir") -> None:
     """An earlier start may have ended before the store had all of its work."""
-    if not (places := outbox.unsent()):
+    if not (places := upload.unsent()):
         return
     files.make_directory(shelf := files.cache_directory() / "unsent", "the cache")
     kept = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=shelf))
     for place in places:
         (kept / place).parent.mkdir(parents=True, exist_ok=True)
-        (outbox.directory / place).rename(kept / place)
+        (upload.directory / place).rename(kept / place)
     log.warning(
         "an earlier start left %d file(s) that %s lacks, such as %s. They are now in %s; upload "
         "or delete them.",
-        *(len(places), outbox.url, places[-1], kept),
+        *(len(places), upload.url, places[-1], kept),
     )
 
 
-def _finish(outbox: "Outbox") -> None:
+def _finish(upload: "UploadDir") -> None:
     """If sending fails, the files stay, since they may be the only copy of some work."""
     with _SENDING:
-        if outbox in _OPEN:
-            _OPEN.remove(outbox)
-            outbox.send()
-    shutil.rmtree(outbox.directory, ignore_errors=True)
+        if upload in _OPEN:
+            _OPEN.remove(upload)
+            upload.send()
+    shutil.rmtree(upload.directory, ignore_errors=True)
 
 
-class Outbox:
-    """A directory of a store, or only those of its files whose names start with `name`."""
+class UploadDir:
+    """A local directory that stands for a URL, and whose changes `send` uploads.
+
+    With a `name`, it stands only for the files whose names start with that.
+    """
 
     def __init__(self, url: str, directory: Path, name: str) -> None:
         self.url, self.directory, self._name, self.is_whole = url, directory, name, not name
@@ -162,10 +163,20 @@ class Outbox:
 
         wanted = list(filter(is_wanted, objects))
         inputs.download([(objects[place], self.directory / place) for place in wanted])
+        own = (x for x in reversed(whole) if with_weights and not x.parent.parts)
+        # A run that has diverged may have to go back further than the newest.
+        if sound := next(
+            (x for x in own if not is_diverged(self.directory / x.with_suffix(".json"))), None
+        ):
+            older = [
+                x for x in objects if _is_numbered(x) and _index_of(x) == sound and x not in wanted
+            ]
+            inputs.download([(objects[place], self.directory / place) for place in older])
+            wanted += older
         self._equal = {place: _stamp(self.directory / place) for place in wanted}
 
     def send(self) -> None:
-        if self._has_failed:  # Patience has been spent once already.
+        if self._has_failed:  # An earlier upload used up its retries, so fail at once.
             raise HarnessError(f"{self.url} could not be written. Run again once it can.")
         present = self._present()
         changed = [place for place, stamp in present.items() if self._equal.get(place) != stamp]

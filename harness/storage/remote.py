@@ -1,4 +1,4 @@
-"""Requests to an object store through fsspec, each repeated until it succeeds or patience ends."""
+"""Requests to an object store through fsspec, each retried for a limited time."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from harness.errors import HarnessError, InputError
+from harness.errors import HarnessError, InputError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +20,17 @@ T = TypeVar("T")
 PATIENCE_VARIABLE = "HARNESS_STORAGE_PATIENCE_SECS"
 UNKNOWN_SCHEME = "is a URL that cannot be used. Give a local path, s3:// or gs://."
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
-_USUAL_PATIENCE = 300
+_RETRY_SECONDS = 300
 # A store that has never answered is more likely misnamed than down.
-_FIRST_PATIENCE = 10
-_LONGEST_PAUSE = 8.0
-_HOPELESS = re.compile(
-    "credential|NoSuchBucket|bucket does not exist|Invalid bucket", re.IGNORECASE
-)
+_FIRST_RETRY_SECONDS = 10
+_LONGEST_PAUSE, _MIN_ATTEMPTS = 8.0, 3
+_HOPELESS = re.compile("NoSuchBucket|bucket does not exist|Invalid bucket", re.IGNORECASE)
+_CREDENTIALS = re.compile("credential|token|refresh", re.IGNORECASE)
 
 
 class Object(NamedTuple):
+    """One object of a store."""
+
     url: str
     size: int
     # It changes when the content does.
@@ -53,12 +54,12 @@ def is_installed(url: str) -> bool:
     return importlib.util.find_spec(f"{_EXTRAS[url.partition('://')[0]]}fs") is not None
 
 
-def store_of(url: str) -> "Store":
+def store_of(url: str) -> "ObjectStore":
     return _store(url.partition("://")[0])
 
 
 @functools.cache
-def _store(scheme: str) -> "Store":
+def _store(scheme: str) -> "ObjectStore":
     try:
         import fsspec
 
@@ -68,10 +69,11 @@ def _store(scheme: str) -> "Store":
         raise InputError(
             f"{scheme}:// needs more packages. Run \"pip install 'harness[{_EXTRAS[scheme]}]'\"."
         ) from None
-    system.retries = 1  # The repeats are ours, so that they have one limit and are logged.
+    if scheme == "s3":
+        system.retries = 1  # Its client retries each part of an upload, and we retry the whole.
     # A dropped connection fails its request, and is also logged there with a traceback.
     logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in str(record.msg))
-    return Store(scheme, system)
+    return ObjectStore(scheme, system)
 
 
 def _s3_settings() -> dict[str, Any]:
@@ -82,11 +84,14 @@ def _s3_settings() -> dict[str, Any]:
         client["endpoint_url"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
     if region := environ.get("S3_REGION"):
         client["region_name"] = region
-    limits = {"retries": {"total_max_attempts": 1}, "connect_timeout": 5, "read_timeout": 60}
+    retries = {"total_max_attempts": _MIN_ATTEMPTS, "mode": "standard"}
+    limits = {"retries": retries, "connect_timeout": 5, "read_timeout": 60}
     return {"client_kwargs": client, "config_kwargs": limits}
 
 
-class Store:
+class ObjectStore:
+    """A client for S3 or GCS."""
+
     def __init__(self, scheme: str, system: Any) -> None:
         self._scheme, self._system = scheme, system
         self._has_answered = False
@@ -130,40 +135,57 @@ class Store:
         self._repeated(f"delete {url}", remove)
 
     def _repeated(self, what: str, request: Callable[[], T]) -> T:
-        began, pause = time.monotonic(), 0.25
-        while True:
-            try:
-                result = request()
-                self._has_answered = True
-                return result
-            except Exception as error:  # Each client has kinds of its own.
-                cause = (
-                    (str(error).strip() or type(error).__name__)
-                    .partition("\n")[0][:200]
-                    .rstrip(". ")
-                )
-                if isinstance(error, FileNotFoundError | PermissionError) or _HOPELESS.search(
-                    repr(error)
-                ):
-                    raise InputError(
-                        f"cannot {what}: {cause}. Check the name and your credentials."
-                    ) from None
-                if getattr(error, "errno", None) and getattr(error, "filename", None):
-                    raise  # The fault is the local disk's.
-                if time.monotonic() - began + pause > (patience := self._patience()):
-                    raise HarnessError(
-                        f"cannot {what}, after trying for {patience:g} s: {cause}. Check the "
-                        f"endpoint and the network, or raise {PATIENCE_VARIABLE}, and run again."
-                    ) from None
-                if pause == 1:
-                    log.warning("cannot %s (%s); trying again.", what, cause)
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        import tenacity  # Only jobs that use a store pay for its import.
 
-    def _patience(self) -> float:
+        def warn(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == _MIN_ATTEMPTS and state.outcome:
+                cause = first_line(state.outcome.exception() or "")
+                log.warning("cannot %s (%s); trying again.", what, cause)
+
+        def is_time_up(state: tenacity.RetryCallState) -> bool:
+            # The clock starts at the first failure, and a long attempt is always made again.
+            failed_at.append(time.monotonic())
+            limit, spent = self._time_limit(), failed_at[-1] - failed_at[0]
+            return spent >= limit and (len(failed_at) >= _MIN_ATTEMPTS or not limit)
+
+        failed_at: list[float] = []
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(self._may_pass),
+            wait=tenacity.wait_exponential(0.25, max=_LONGEST_PAUSE),
+            stop=is_time_up,
+            before_sleep=warn,
+            reraise=True,
+        )
+        try:
+            result = retrying(request)
+        except Exception as error:  # Each client has kinds of its own.
+            if self._is_hopeless(error):
+                raise InputError(
+                    f"cannot {what}: {first_line(error)}. Check the name and your credentials."
+                ) from None
+            if not self._may_pass(error):
+                raise
+            raise HarnessError(
+                f"cannot {what}, after trying for {self._time_limit():g} s: {first_line(error)}. "
+                f"Check the endpoint and the network, or raise {PATIENCE_VARIABLE}, and run again."
+            ) from None
+        self._has_answered = True
+        return result
+
+    def _is_hopeless(self, error: BaseException) -> bool:
+        if _CREDENTIALS.search(repr(error)):  # Those that worked once may be being refreshed.
+            return not self._has_answered
+        is_refusal = isinstance(error, FileNotFoundError | PermissionError)
+        return is_refusal or bool(_HOPELESS.search(repr(error)))
+
+    def _may_pass(self, error: BaseException) -> bool:
+        is_local_disks = getattr(error, "errno", None) and getattr(error, "filename", None)
+        return isinstance(error, Exception) and not (is_local_disks or self._is_hopeless(error))
+
+    def _time_limit(self) -> float:
         if (given := os.environ.get(PATIENCE_VARIABLE, "")).isdecimal():
             return int(given)
-        return _USUAL_PATIENCE if self._has_answered else _FIRST_PATIENCE
+        return _RETRY_SECONDS if self._has_answered else _FIRST_RETRY_SECONDS
 
 
 def _tag(facts: dict[str, Any]) -> str:

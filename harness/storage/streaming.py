@@ -1,33 +1,30 @@
-"""Reads an object by ranges, as if it were a file."""
+"""Reads an object of a store from front to back, as if it were a file."""
 
 import functools
 import io
 import os
-import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.storage import remote
 
-_CHUNK_BYTES = 1 << 18
-# While reading goes straight on, the ranges that are asked for grow to this many chunks.
-_MOST_CHUNKS = 32
+USUAL_MAX_REQUEST = 8 << 20
+_MIN_REQUEST = 32 << 10
 _REQUESTS_AT_ONCE = 16
+# What is kept behind the reader: little while it reads straight on, and more while it jumps about.
+_KEPT_BYTES, _KEPT_BYTES_WHEN_SEEKING = 32 << 10, 16 << 20
 
 
 @functools.cache
-def _requests() -> ThreadPoolExecutor:
+def requests() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_REQUESTS_AT_ONCE, "storage")
 
 
-class RemoteFile(io.RawIOBase):
-    """What has been fetched stays in a sparse temporary file, until this one is closed."""
+class ObjectFile(io.RawIOBase):
+    """An object of a store as a seekable file. Subclasses decide what to fetch and keep."""
 
     def __init__(self, source: remote.Object) -> None:
-        self._source, self.name = source, source.url
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        self._chunks: dict[int, Future[None]] = {}
-        self._place, self._run = 0, 1
+        self._source, self.name, self._place = source, source.url, 0
 
     def readable(self) -> bool:
         return True
@@ -39,48 +36,64 @@ class RemoteFile(io.RawIOBase):
         self._place = offset + (0, self._place, self._source.size)[whence]
         return self._place
 
-    def prefetch(self, start: int, stop: int) -> None:
-        stop = -(-min(stop, self._source.size) // _CHUNK_BYTES)
-        number = start // _CHUNK_BYTES
-        while number < stop:
-            first = number
-            while number < min(stop, first + _MOST_CHUNKS) and number not in self._chunks:
-                number += 1
-            if number > first:
-                self._chunks.update(
-                    dict.fromkeys(
-                        range(first, number), _requests().submit(self._fetch, first, number)
-                    )
-                )
-            number = max(number, first + 1)
+
+class _Part(NamedTuple):
+    start: int
+    stop: int
+    content: Future[bytes]
+
+
+class StreamedFile(ObjectFile):
+    """An object that is read in order, with only the parts around the reader in memory.
+
+    Requests begin small and grow with what has been read, so a reader that stops early has
+    fetched little more than it used. Beyond `stop`, only what is asked for is fetched.
+    """
+
+    def __init__(self, source: remote.Object, max_request: int, stop: int | None = None) -> None:
+        super().__init__(source)
+        self._max_request, self._stop = max_request, min(stop or source.size, source.size)
+        self._parts: list[_Part] = []
+        self._delivered = self._last_end = 0
 
     def readinto(self, buffer: Any) -> int:
-        start, stop = self._place, min(self._place + len(buffer), self._source.size)
-        if start >= stop:
+        place = self._place
+        if place >= self._source.size:
             return 0
-        numbers = range(start // _CHUNK_BYTES, -(-stop // _CHUNK_BYTES))
-        if missing := [number for number in numbers if number not in self._chunks]:
-            self._run = min(2 * self._run, _MOST_CHUNKS) if missing[0] - 1 in self._chunks else 1
-            self.prefetch(start, stop + (self._run - 1) * _CHUNK_BYTES)
-        for number in numbers:
-            self._chunks[number].result()
-        self._place += (
-            count := os.preadv(self._spool.fileno(), [memoryview(buffer)[: stop - start]], start)
-        )
-        return count
+        kept = _KEPT_BYTES if place == self._last_end else _KEPT_BYTES_WHEN_SEEKING
+        self._parts = [part for part in self._parts if part.stop > place - kept]
+        part = next((x for x in self._parts if x.start <= place < x.stop), None)
+        if part is None:
+            fetched = sum(x.stop - x.start for x in self._parts)
+            size = min(self._request_size(max(self._delivered, fetched) // 8), self._stop - place)
+            part = self._request(place, place + max(len(buffer), size), in_background=False)
+        content = memoryview(part.content.result())[place - part.start :][: len(buffer)]
+        buffer[: len(content)] = content
+        self._delivered += len(content)
+        self._place = self._last_end = place + len(content)
+        return len(content)
+
+    def read_ahead(self) -> None:
+        """Begins the next request in the background, if little is left of the earlier ones."""
+        end = max((part.stop for part in self._parts), default=self._place)
+        if end < self._stop and end - self._place < min(self._delivered, self._max_request // 2):
+            stop = min(end + self._request_size(8 * self._delivered), self._stop)
+            self._request(end, stop, in_background=True)
 
     def close(self) -> None:
-        for request in self._chunks.values():
-            if not request.cancel():
-                request.exception()  # It must not write to a descriptor that has been reused.
-        self._spool.close()
+        for part in self._parts:
+            part.content.cancel()
+        self._parts = []
         super().close()
 
-    def _fetch(self, first: int, stop: int) -> None:
-        url, start = self._source.url, first * _CHUNK_BYTES
-        content = memoryview(
-            remote.store_of(url).read(url, start, min(stop * _CHUNK_BYTES, self._source.size))
-        )
-        while content:
-            written = os.pwrite(self._spool.fileno(), content, start)
-            content, start = content[written:], start + written
+    def _request_size(self, wanted: int) -> int:
+        return min(max(wanted, _MIN_REQUEST), self._max_request)
+
+    def _request(self, start: int, stop: int, in_background: bool) -> _Part:
+        stop = min(stop, self._source.size, *(x.start for x in self._parts if x.start > start))
+        fetch = functools.partial(remote.store_of(self.name).read, self.name, start, stop)
+        content = requests().submit(fetch) if in_background else Future[bytes]()
+        if not in_background:
+            content.set_result(fetch())
+        self._parts.append(part := _Part(start, stop, content))
+        return part

@@ -1,1 +1,1 @@
-"""The one runner, train op and set of hooks that every model uses."""
+"""Trains and evaluates any `Model`. Read `runner.py` first."""

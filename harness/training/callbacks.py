@@ -14,6 +14,8 @@ Callback = Callable[[list[tuple[Any, Any]]], Any]
 
 @dataclass(frozen=True)
 class Callbacks:
+    """The gradient callbacks of a run: those before the all-reduce, and those after it."""
+
     pre: tuple[Callback, ...] = ()
     post: tuple[Callback, ...] = ()
 

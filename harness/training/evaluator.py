@@ -1,67 +1,122 @@
-"""Wires a model and its data into `Estimator.evaluate`."""
+"""The evaluation and the prediction that end a run, through `Estimator.evaluate`."""
 
+import dataclasses
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints.loading import read_manifest
 from harness.compat import Tensor, estimator, tf
-from harness.training.context import Role
-from harness.training.entry import Records
-from harness.training.evaluation import Evaluation
-from harness.training.profiling import Profiler
-from harness.training.rank import Rank
+from harness.logs.reporter import RESULTS_NAME
+from harness.spec import Job
+from harness.training import run_config
+from harness.training.context import Role, StepContext, call_model_fn
+from harness.training.hooks.metrics import MetricsHook
+from harness.training.hooks.profiler import ProfilerHook
+from harness.training.inputs import RankInput
+from harness.training.run_plan import OpenInput
+from harness.training.run_state import RunState
+from harness.training.workers import Worker
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(state: RunState, worker: Worker, step: int) -> dict[str, float]:
+    """Does what --do_eval and --do_predict ask of the checkpoint of `step`."""
+    plan, results = state.plan, {}
+    if plan.eval and plan.options.do_eval:
+        results = _evaluate_unless_done(state, worker, plan.eval, step)
+    if plan.predict and plan.options.do_predict:
+        results = {**Evaluator(state, worker, plan.predict, "predict").evaluate(), **results}
+    return results
+
+
+def evaluation_spec(job: Job, worker: Worker, data: RankInput) -> Any:
+    """The model's `EstimatorSpec` for any input but that of training."""
+    context = StepContext(
+        run_config.make_compute(worker.compute_options, training=False), data.role
+    )
+    mode = estimator.ModeKeys.PREDICT if data.role == "predict" else estimator.ModeKeys.EVAL
+    return call_model_fn(job, data.feed.features, mode, context)
 
 
 class Evaluator:
-    def __init__(self, rank: Rank, records: Records, role: Role = "eval") -> None:
-        self._rank, self._records, self._role = rank, records, role
-        self._reader = rank.evaluation_reader(records, role)
+    """Runs the model on one input, with the weights of the run's checkpoint."""
+
+    def __init__(self, state: RunState, worker: Worker, records: OpenInput, role: Role) -> None:
+        self._state, self._worker = state, worker
+        self._data = RankInput(state, worker, records, role)
 
     def evaluate(self) -> dict[str, float]:
-        rank = self._rank
+        cluster, reporter = self._worker.cluster, self._worker.reporter
         with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
-            evaluator = rank.estimator(self._model_fn, Path(scratch))
-            returned = evaluator.evaluate(self._input_fn, hooks=rank.cluster.broadcast_hooks())
-            tf.summary.FileWriterCache.get(evaluator.eval_dir()).close()
-        step, results = int(returned["global_step"]), self._evaluation.results
-        timing = self._evaluation.timing
-        report = rank.reporter.predicted if self._role == "predict" else rank.reporter.evaluated
-        rank.cluster.from_chief(lambda: report(step, results, timing))
-        rank.cluster.from_chief(lambda: rank.reporter.pictured(step, self._evaluation.pictures))
-        return {"global_step": step, **results}
-
-    def _input_fn(self) -> dict[str, Tensor]:
-        self._feed = self._rank.feed(self._reader, self._records, self._role)
-        return self._feed.features
+            eval_estimator = self._worker.estimator(
+                self._model_fn, self._state.start.seed, Path(scratch)
+            )
+            returned = eval_estimator.evaluate(self._data.input_fn, hooks=cluster.broadcast_hooks())
+            tf.summary.FileWriterCache.get(eval_estimator.eval_dir()).close()
+        step, metrics = int(returned["global_step"]), self._metrics
+        report = reporter.predicted if self._data.role == "predict" else reporter.evaluated
+        cluster.from_chief(lambda: report(step, metrics.results, metrics.timing))
+        cluster.from_chief(lambda: reporter.pictured(step, metrics.pictures))
+        return {"global_step": step, **metrics.results}
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
-        rank, options = self._rank, self._rank.request.options
-        spec = rank.evaluation_spec(self._feed, self._role)
-        self._evaluation = Evaluation(
+        state, cluster, reporter = self._state, self._worker.cluster, self._worker.reporter
+        options, job = state.plan.options, state.plan.job
+        spec = evaluation_spec(job, self._worker, self._data)
+        self._metrics = MetricsHook(
             spec,
-            self._feed,
-            self._reader,
-            rank.cluster,
-            self._records.wanted.scorer,
-            None if options.benchmark else options.output_dir,
-            rank.request.job.log_style.warm_up_batches,
-            rank.reporter.evaluated_batch,
+            self._data,
+            cluster,
+            options.output_dir if options.logs.keeps_results else None,
+            job.log_style.warm_up_batches,
+            reporter.evaluated_batch,
             # Random weights can overflow float16, and are timed all the same.
             may_diverge=options.benchmark,
-            is_split=not rank.request.job.trains_itself,
         )
-        scaffold = rank.cluster.together(lambda: rank.origin.scaffold(spec.scaffold))
-        rank.cluster.from_chief(rank.open_log)
-        hooks = [*spec.evaluation_hooks, self._evaluation]
-        if options.profile_steps and rank.cluster.is_chief and not options.do_train:
-            hooks.append(
-                Profiler(options.profile_steps, options.output_dir, self._evaluation.clock)
-            )
+        scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold))
+        cluster.from_chief(lambda: reporter.open(state.log_parameters))
+        hooks = [*spec.evaluation_hooks, self._metrics]
+        if (steps := options.debug.profile_steps) and cluster.is_chief and not options.do_train:
+            hooks.append(ProfilerHook(steps, options.output_dir, self._metrics.clock))
         return estimator.EstimatorSpec(
             mode,
             loss=tf.constant(0.0) if spec.loss is None else spec.loss,
             # The hook reads the metrics, once the ranks' parts are added up.
-            eval_metric_ops={"metrics": (tf.constant(0.0), self._evaluation.update)},
+            eval_metric_ops={"metrics": (tf.constant(0.0), self._metrics.update)},
             scaffold=scaffold,
             evaluation_hooks=hooks,
         )
+
+
+def _evaluate_unless_done(
+    state: RunState, worker: Worker, records: OpenInput, step: int
+) -> dict[str, float]:
+    """A finished job that is started again does not repeat its evaluation."""
+    options, finder, trained = state.plan.options, state.finder, step > state.start.step
+    evaluated = {
+        "step": step,
+        "data": records.source.fingerprint,
+        "batches": [records.batch_size, options.max_eval_steps],
+        "precision": worker.compute_options.precision,
+    }
+    results_path = options.output_dir / RESULTS_NAME
+
+    def record() -> None:
+        # Evaluation alone leaves the description of the training as it is.
+        if manifest := state.manifest if trained else read_manifest(options.output_dir):
+            dataclasses.replace(manifest, evaluated=evaluated).write(options.output_dir)
+        name = state.plan.job.evaluation.best_name
+        if name and finder.resuming and not finder.directory.name_best(name, step):
+            log.warning("%s was written by another program, and stays as it is.", name)
+
+    is_same = options.do_train and not trained and evaluated == state.start.evaluated
+    if worker.cluster.from_chief(lambda: is_same and results_path.exists()):
+        log.info("Its evaluation is in %s.", results_path)
+        return {}
+    results = Evaluator(state, worker, records, "eval").evaluate()
+    if state.plan.owns_output_dir:
+        worker.cluster.from_chief(record)
+    return results

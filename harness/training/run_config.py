@@ -1,4 +1,4 @@
-"""Builds Estimator's RunConfig for one rank."""
+"""Builds one rank's `tf.estimator.RunConfig`: its seed, visible_device_list, XLA and AMP."""
 
 import os
 from pathlib import Path
@@ -7,15 +7,15 @@ from typing import Any
 from harness.compat import estimator, tf
 from harness.nn.compute import Compute
 from harness.nn.fusion import Fuser
-from harness.training.tuning import Tuning
+from harness.training.compute_options import ComputeOptions
 
 
 def session_config(
-    tuning: Tuning, gpu_id: int, gpus: int, wants_rewrites: bool = False
+    chosen: ComputeOptions, gpu: int | None, wants_rewrites: bool = False
 ) -> tf.ConfigProto:
-    config = tf.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=tuning.threads)
+    config = tf.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=chosen.threads)
     rewrites = config.graph_options.rewrite_options
-    if tuning.device == "cpu":
+    if chosen.device == "cpu":
         config.device_count["GPU"] = 0
         # Each op already fills the cores, and one at a time keeps memory low.
         config.inter_op_parallelism_threads = 1
@@ -23,26 +23,26 @@ def session_config(
         rewrites.disable_meta_optimizer = not wants_rewrites
         if wants_rewrites:
             rewrites.arithmetic_optimization = rewrites.OFF
-        if tuning.amp_rewrite:
+        if chosen.amp_rewrite:
             rewrites.auto_mixed_precision_onednn_bfloat16 = rewrites.ON
         return config
 
-    config.inter_op_parallelism_threads = max(2, tuning.threads)
-    # Slurm may show each rank only its own GPU.
-    config.gpu_options.visible_device_list = str(gpu_id % gpus)
+    config.inter_op_parallelism_threads = max(2, chosen.threads)
+    config.gpu_options.visible_device_list = str(gpu)
     config.gpu_options.allow_growth = True
-    if tuning.xla:
+    if chosen.xla:
         config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.ON_1
         rewrites.memory_optimization = rewrites.NO_MEM_OPT
-    if tuning.amp_rewrite:
+    if chosen.amp_rewrite:
         rewrites.auto_mixed_precision = rewrites.ON
     return config
 
 
 def run_config(config: tf.ConfigProto, seed: int, rank: int, scratch_dir: Path) -> Any:
-    """Our hooks save and log, so Estimator's own are off and it gets a directory of its own.
+    """This rank's RunConfig.
 
-    Given the real one, it would resume from whatever the `checkpoint` file names, unverified.
+    Our hooks save and log, so Estimator's own are off and it gets a directory of its own. Given the
+    real one, it would resume from whatever the `checkpoint` file names, unverified.
     """
     return _alone(
         model_dir=str(scratch_dir),
@@ -70,12 +70,13 @@ def _alone(**settings: Any) -> Any:
             os.environ["TF_CONFIG"] = tf_config
 
 
-def compute(tuning: Tuning, training: bool) -> Compute:
-    on_gpu = tuning.device == "gpu"
+def make_compute(chosen: ComputeOptions, training: bool) -> Compute:
+    on_gpu = chosen.device == "gpu"
     return Compute(
-        dtype=tf.float32 if tuning.amp_rewrite else tf.as_dtype(tuning.precision),
+        dtype=tf.float32 if chosen.amp_rewrite else tf.as_dtype(chosen.precision),
         # Evaluation is too short to repay compiling.
-        fuser=Fuser(enabled=tuning.xla and training and not on_gpu),
+        fuser=Fuser(enabled=chosen.xla and training and not on_gpu),
         on_gpu=on_gpu,
-        whole_graph_compiled=tuning.xla and on_gpu,
+        whole_graph_compiled=chosen.xla and on_gpu,
+        rewritten_dtype=tf.float16 if chosen.amp_rewrite and on_gpu else None,
     )

@@ -3,22 +3,24 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from harness.cli.run_flags import RunOptions
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, Variable, tf, timestamp
 from harness.errors import InputError
 from harness.nn.compute import Compute
+from harness.optim.loss_scale import LossScale, StaticLossScale
+from harness.optim.optimizers import Optimizer, zeros_like_variable
+from harness.training import buckets
 from harness.training.callbacks import Callbacks, run_callbacks
 from harness.training.flops import flops_behind
-from harness.training.loss_scale import LossScale, StaticLossScale
-from harness.training.optimizers import Optimizer, zeros_like_variable
-from harness.training.tuning import Tuning
+from harness.training.options import GradientOptions
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """How a model is optimised: its optimizer, learning-rate schedule and clipping."""
+
     optimizer: Optimizer
     learning_rate: Callable[[Tensor], Tensor]
     clip_norm: float | None
@@ -51,13 +53,26 @@ class Cost(NamedTuple):
     flops: Tensor
 
 
-class TrainOp:
-    """Create it before the model's graph, which needs `micro_step` for its randomness."""
+class BaseTrainOp:
+    """What the trainer and the hooks read from a train op, whether it is ours or a user's."""
+
+    # Micro-batches so far. It seeds the model's randomness, so it exists before the model does.
+    micro_step: Tensor
+    # Values to save in place of local variables, since the originals need those names to resume.
+    saved_constants: dict[str, Tensor]
+    # These are set once the `model_fn` has built its update.
+    outcome: Outcome
+    cost: Cost
+    gradient_bytes = 0
+
+
+class TrainOp(BaseTrainOp):
+    """Builds our train op. A `model_fn` finds it in its context, and calls `minimize`."""
 
     def __init__(
         self,
-        options: RunOptions,
-        tuning: Tuning,
+        options: GradientOptions,
+        loss_scaling: Literal["amp", "manual", "static"] | None,
         cluster: Cluster,
         compute: Compute,
         callbacks: Callbacks,
@@ -73,15 +88,12 @@ class TrainOp:
         self._part_counter = _local("local_step", tf.constant(0, tf.int64))
         self._part = self._part_counter.read_value()
         self.micro_step = self._step * self._parts + self._part
-        kind = tuning.loss_scaling
         self._scale = (
-            LossScale(kind, options.init_loss_scale, options.loss_scale_window)
-            if kind == "amp" or kind == "manual"
-            else StaticLossScale(options.static_loss_scale if kind else 1.0)
+            LossScale(loss_scaling, options.init_loss_scale, options.loss_scale_window)
+            if loss_scaling == "amp" or loss_scaling == "manual"
+            else StaticLossScale(options.static_loss_scale if loss_scaling else 1.0)
         )
-        # Saved in place of those, since the originals need their names to resume.
-        self.at_rest: dict[str, Tensor] = {}
-        self.outcome: Outcome | None = None
+        self.saved_constants = {}
         self._waits: list[Tensor] = []
 
     def minimize(
@@ -91,7 +103,11 @@ class TrainOp:
         logged: Mapping[str, Tensor] | None = None,
         totals: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
-        """Both name scalars for the log. `totals` are added up over micro-batches and ranks."""
+        """Builds the update, and returns the op for `EstimatorSpec.train_op`.
+
+        `logged` and `totals` name scalars for the log. The latter are added up over the update's
+        micro-batches and ranks.
+        """
         totals = totals or {}
         self._recipe = recipe
         self._rate = recipe.learning_rate(self._step + self._offset)
@@ -123,6 +139,15 @@ class TrainOp:
         self.gradient_bytes = width * sum(v.shape.num_elements() for v in self._variables)
         return tf.group(tf.train.get_global_step().assign(step), counts, name="train_op")
 
+    @property
+    def _clips_each_part(self) -> bool:
+        return self._recipe.clip_norm is not None and not self._options.clip_after_accumulation
+
+    @property
+    def _reduces_each_part(self) -> bool:
+        """Unclipped gradients are linear, so one all-reduce gives the same sum as many."""
+        return self._clips_each_part and not self._options.allreduce_post_accumulation
+
     def _differentiate(self, loss: Tensor) -> list[Tensor]:
         factors = {
             v.op.name: self._recipe.gradient_factor(v.op.name) for v in tf.trainable_variables()
@@ -134,7 +159,11 @@ class TrainOp:
             )
         # Pairs, because the order in which AddN sums more terms depends on timing.
         pairwise = tf.AggregationMethod.EXPERIMENTAL_TREE
+        before = len(loss.graph.get_operations())
         found = tf.gradients(loss, variables, aggregation_method=pairwise)
+        if self._cluster.size > 1 and (self._parts == 1 or self._reduces_each_part):
+            backward = loss.graph.get_operations()[before:]
+            buckets.overlap_exchange(backward, found, variables, self._compute.on_gpu)
         for place, variable in enumerate(variables):
             if found[place] is not None and factors[variable.op.name] != 1:
                 found[place] = tf.convert_to_tensor(found[place]) * factors[variable.op.name]
@@ -154,10 +183,7 @@ class TrainOp:
     def _accumulate(
         self, gradients: list[Tensor], factor: Tensor, counts: Tensor, ended: Tensor
     ) -> tuple[Tensor, Tensor]:
-        options = self._options
-        # Unclipped gradients are linear, so one all-reduce gives the same sum as many.
-        clip_each = self._recipe.clip_norm is not None and not options.clip_after_accumulation
-        reduce_each = clip_each and not options.allreduce_post_accumulation
+        clip_each, reduce_each = self._clips_each_part, self._reduces_each_part
         if reduce_each:
             ready = self._time_after(gradients)
             gradients = self._average(gradients, "micro_gradient")
@@ -165,12 +191,12 @@ class TrainOp:
         if clip_each:
             factor = self._checked_factor(gradients, factor, clip=True)
 
-        self.at_rest = {"local_step": tf.constant(0), "batch_finite": tf.constant(True)}
+        self.saved_constants = {"local_step": tf.constant(0), "batch_finite": tf.constant(True)}
         first = tf.equal(self._part, 0)
         sums = []
         for variable, gradient in zip(self._variables, gradients, strict=True):
             total = zeros_like_variable(variable, "accum", tf.GraphKeys.LOCAL_VARIABLES)
-            self.at_rest[total.op.name] = total.initial_value
+            self.saved_constants[total.op.name] = total.initial_value
             with tf.control_dependencies([self._fuser.call(_add, total, gradient, factor, first)]):
                 sums.append(total.read_value())
         zeros = tf.zeros(counts.shape, tf.float64)

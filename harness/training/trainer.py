@@ -1,4 +1,4 @@
-"""Wires a model, its data and the hooks into `Estimator.train`."""
+"""Training: wires a model's `model_fn`, its input and the hooks into `Estimator.train`."""
 
 import contextlib
 import functools
@@ -10,183 +10,207 @@ from harness.checkpoints import assets
 from harness.checkpoints.saving import BackgroundSaver
 from harness.compat import Session, Tensor, estimator, tf
 from harness.errors import InputError
+from harness.logs.clock import Clock
+from harness.logs.progress import Progress
 from harness.nn.compute import Compute
-from harness.reporting.clock import Clock
-from harness.reporting.progress import Progress
-from harness.training import peak, run_config
-from harness.training.accounting import Accounts
-from harness.training.adopting import AdoptedTrainOp
-from harness.training.checkpointing import Checkpointer
-from harness.training.context import StepContext
-from harness.training.control_hook import MAX_STEPS_BETWEEN_VOTES, ControlHook, Source
-from harness.training.entry import Records
-from harness.training.evaluation import Evaluation
-from harness.training.graph_dump import GraphDump
-from harness.training.logging_hook import LoggingHook, LogSettings
-from harness.training.profiling import Profiler
-from harness.training.rank import Rank
-from harness.training.stopping import StopRequests, UserHook
-from harness.training.train_op import Outcome, TrainOp
+from harness.training import exporter, peak, run_config
+from harness.training.context import StepContext, call_model_fn
+from harness.training.evaluator import evaluation_spec
+from harness.training.hooks.checkpointer import Checkpointer
+from harness.training.hooks.graph_dump import GraphDumpHook
+from harness.training.hooks.metrics import MetricsHook
+from harness.training.hooks.profiler import ProfilerHook
+from harness.training.hooks.save_eval_stop import MAX_STEPS_BETWEEN_VOTES, SaveEvalStopHook
+from harness.training.hooks.stop_requests import StopRequests, UserHook
+from harness.training.hooks.throughput import LogSettings, ThroughputHook
+from harness.training.hooks.time_breakdown import TimeBreakdown
+from harness.training.inputs import RankInput
+from harness.training.resume import describe_changes
+from harness.training.run_plan import OpenInput
+from harness.training.run_state import RunState
+from harness.training.train_op import BaseTrainOp, TrainOp
+from harness.training.user_train_op import UserTrainOp
+from harness.training.workers import Worker
 
 log = logging.getLogger(__name__)
 
 
+def train(state: RunState, worker: Worker, user_hooks: Sequence[Any]) -> int:
+    """Trains, if there is anything left to train. Returns the step reached, which is saved."""
+    plan, options, start = state.plan, state.plan.options, state.start
+    if plan.train is None:
+        return start.step
+    if start.step >= state.stop_step:
+        _explain_no_steps(state)
+        return start.step
+    log.info("Seed %d%s.", start.seed, " (drawn)" if options.seed is None else "")
+    if earlier := state.finder.earlier:
+        before, after = (
+            {**m.flags, **m.settings, **m.versions, "seed": m.seed}
+            for m in (earlier, state.manifest)
+        )
+        if changed := describe_changes(before, after):
+            log.warning("changed since the checkpoint: %s.", changed)
+    if (profiled := options.debug.profile_steps) and profiled[0] > state.job_end_step:
+        raise InputError(
+            f"--profile_steps begins at step {profiled[0]}, but training ends at step "
+            f"{state.job_end_step}. Name earlier steps."
+        )
+    step = Trainer(state, worker, plan.train, user_hooks).train()
+    if plan.owns_output_dir and (options.infers or exporter.exports(plan)):
+        worker.cluster.from_chief(state.finder.follow_training)
+    return step
+
+
 class Trainer:
-    def __init__(self, rank: Rank, records: Records, user_hooks: Sequence[Any]) -> None:
-        self._rank, self._records, self._user_hooks = rank, records, user_hooks
-        self._options = rank.request.options
+    """One call of `Estimator.train`, with the `model_fn` and the hooks that it needs."""
+
+    def __init__(
+        self, state: RunState, worker: Worker, records: OpenInput, user_hooks: Sequence[Any]
+    ) -> None:
+        self._state, self._worker, self._options = state, worker, state.plan.options
         self._requests, self._may_be_stopped = StopRequests(), bool(user_hooks)
+        self._user_hooks = [UserHook(hook, self._requests) for hook in user_hooks]
         self._cleanup = contextlib.ExitStack()
-        self._evaluation: Evaluation | None = None
+        # On a GPU, a vote is counted one micro-batch after it is cast.
+        lookahead = MAX_STEPS_BETWEEN_VOTES + 1 + (worker.compute_options.device == "gpu")
+        self._data = RankInput(state, worker, records, "train", lookahead)
 
     def train(self) -> int:
-        """Returns the step reached, which is saved."""
-        rank, profiled = self._rank, self._options.profile_steps
-        if profiled and profiled[0] > rank.final_step:
-            raise InputError(
-                f"--profile_steps begins at step {profiled[0]}, but training ends at step "
-                f"{rank.final_step}. Name earlier steps."
-            )
-        self._reader = rank.training_reader(self._records, lookahead=MAX_STEPS_BETWEEN_VOTES + 1)
-        hooks = [UserHook(hook, self._requests) for hook in self._user_hooks]
         # With saving off, `train` never creates its directory.
-        trainer = rank.estimator(self._model_fn, self._options.output_dir / ".estimator")
+        scratch = self._options.output_dir / ".estimator"
+        train_estimator = self._worker.estimator(self._model_fn, self._state.start.seed, scratch)
+        hooks = [*self._worker.cluster.broadcast_hooks(), *self._user_hooks]
         with self._requests.listening(), self._cleanup:
-            trainer.train(self._input_fn, hooks=[*rank.cluster.broadcast_hooks(), *hooks])
-        if self._control.ending:
-            raise self._control.ending
-        if self._control.step < rank.last_step and not self._control.was_stopped:
-            log.warning("the input ended at step %d, and so did training.", self._control.step)
-        return self._control.step
-
-    def _input_fn(self) -> dict[str, Tensor]:
-        self._feed = self._rank.feed(self._reader, self._records, "train")
-        return self._feed.features
+            train_estimator.train(self._data.input_fn, hooks=hooks)
+        control = self._control
+        if control.error:
+            raise control.error
+        if control.step < self._state.stop_step and not control.requested_stop:
+            log.warning("the input ended at step %d, and so did training.", control.step)
+        return control.step
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
-        rank = self._rank
-        compute = run_config.compute(rank.tuning, training=True)
+        """The model's own `model_fn`, with our train op, scaffold and hooks."""
+        state, cluster = self._state, self._worker.cluster
+        compute = run_config.make_compute(self._worker.compute_options, training=True)
         train_op = self._train_op(compute)
-        stream = tf.constant(rank.start.seed + (rank.cluster.rank << 32), tf.int64)
+        stream = tf.constant(state.start.seed + (cluster.rank << 32), tf.int64)
         compute.seed = tf.stack([stream, train_op.micro_step])
-        spec = rank.call_model(
-            features, mode, StepContext(compute, "train", cast(TrainOp, train_op))
-        )
-        if train_op.outcome is None:
+        context = StepContext(compute, "train", cast(TrainOp, train_op))
+        spec = call_model_fn(state.plan.job, features, mode, context)
+        if not hasattr(train_op, "outcome"):
             raise InputError(
-                "the bundle's model_fn made a train op of its own, whose gradients would skip the "
+                "the Model's model_fn made a train op of its own, whose gradients would skip the "
                 'all-reduce. Return the one of params["context"].train_op.minimize.'
             )
         if self._options.eval_every_steps:
-            self._build_evaluation()
+            self._build_validation()
 
-        scaffold = rank.cluster.together(lambda: rank.origin.scaffold(spec.scaffold))
+        scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold))
         # Only now is the checkpoint known to fit, and so only now is anything written.
-        rank.cluster.from_chief(self._announce)
-        own_hooks = (*spec.training_hooks, *spec.training_chief_hooks * rank.cluster.is_chief)
+        cluster.from_chief(self._write_first_files)
+        own_hooks = (*spec.training_hooks, *spec.training_chief_hooks * cluster.is_chief)
         self._may_be_stopped |= bool(own_hooks)
         saver, hooks = None, [UserHook(hook, self._requests) for hook in own_hooks]
-        if rank.cluster.is_chief:
-            saver = BackgroundSaver(rank.origin.store, scaffold, train_op.at_rest)
+        if cluster.is_chief:
+            saver = BackgroundSaver(state.finder.directory, scaffold, train_op.saved_constants)
             self._cleanup.callback(saver.close)
-        if self._options.dump_graph:
-            hooks.append(GraphDump(self._options.output_dir, scaffold, rank.cluster))
+        if self._options.debug.dump_graph:
+            hooks.append(GraphDumpHook(self._options.output_dir, scaffold, cluster))
         return estimator.EstimatorSpec(
             mode,
-            # Estimator would abort one rank on a NaN. The control hook stops all, and saves.
+            # Estimator would abort one rank on a NaN. `SaveEvalStopHook` stops all, and saves.
             loss=tf.where_v2(tf.is_nan(spec.loss), float("inf"), spec.loss),
             train_op=spec.train_op,
             scaffold=scaffold,
-            training_hooks=[*hooks, *self._hooks(train_op, train_op.outcome, saver)],
+            training_hooks=[*hooks, *self._hooks(train_op, saver)],
         )
 
-    def _train_op(self, compute: Compute) -> TrainOp | AdoptedTrainOp:
-        rank, feed = self._rank, self._feed
-        if rank.request.job.trains_itself:
-            return AdoptedTrainOp(self._options, rank.cluster, feed.examples, rank.start.step)
+    def _train_op(self, compute: Compute) -> BaseTrainOp:
+        plan, start, feed = self._state.plan, self._state.start, self._data.feed
+        cluster, scaling = self._worker.cluster, self._worker.compute_options.loss_scaling
+        if plan.job.graph.has_own_train_op:
+            return UserTrainOp(self._options, cluster, feed.examples, start.step)
+        options = self._options.gradients
         return TrainOp(
-            self._options,
-            rank.tuning,
-            rank.cluster,
-            compute,
-            rank.request.callbacks,
-            feed.usable,
-            rank.start.offset,
+            options, scaling, cluster, compute, plan.callbacks, feed.usable, start.offset
         )
 
-    def _announce(self) -> None:
-        if not self._options.benchmark:
-            assets.write(self._options.output_dir, self._rank.request.job.assets)
-            self._rank.manifest.write(self._options.output_dir)
-        self._rank.open_log()
-        self._rank.reporter.training_started(self._rank.start.step)
+    def _write_first_files(self) -> None:
+        if self._state.plan.owns_output_dir:
+            assets.write(self._options.output_dir, self._state.plan.job.assets)
+            self._state.manifest.write(self._options.output_dir)
+        self._worker.reporter.open(self._state.log_parameters)
+        self._worker.reporter.training_started(self._state.start.step)
 
-    def _hooks(
-        self, train_op: TrainOp | AdoptedTrainOp, outcome: Outcome, saver: BackgroundSaver | None
-    ) -> list[Any]:
-        rank, options = self._rank, self._options
-        clock = Clock(rank.request.job.log_style.warm_up_updates)
-        scaling = rank.tuning.loss_scaling is not None
-        progress = Progress("Training", "steps", rank.last_step, rank.start.step)
-        if rank.cluster.is_chief:
-            self._cleanup.enter_context(progress)
-        global_batch = rank.manifest.settings.get("global_batch", 0)
-        settings = LogSettings(options.display_loss_steps, global_batch, scaling)
-        self._control = ControlHook(
-            outcome,
-            Source(self._feed, self._reader, self._records.source.fingerprint),
-            Checkpointer(saver, rank.cluster, options, rank.start, rank.manifest),
-            self._evaluate,
-            options=options,
-            last_step=rank.last_step,
-            step_offset=rank.start.offset,
-            cluster=rank.cluster,
+    def _hooks(self, train_op: BaseTrainOp, saver: BackgroundSaver | None) -> list[Any]:
+        state, worker, options = self._state, self._worker, self._options
+        cluster, clock = worker.cluster, Clock(state.plan.job.log_style.warm_up_updates)
+        # The chief may have hooks that the others lack, and all must vote at the same moments.
+        may_be_stopped = any(cluster.gather(self._may_be_stopped))
+        self._control = SaveEvalStopHook(
+            train_op.outcome,
+            self._data,
+            Checkpointer(saver, cluster, state),
+            self._validate,
+            state=state,
+            worker=worker,
             requests=self._requests,
             clock=clock,
-            loss_scaling=rank.tuning.loss_scaling,
-            vote_every_step=rank.cluster.size == 1 or self._may_be_stopped,
+            vote_every_step=cluster.size == 1 or may_be_stopped,
         )
-        accounts = Accounts(
-            clock,
-            rank.cluster,
-            rank.reporter,
-            functools.partial(peak.flops_per_second, rank.session_config, rank.tuning.precision),
-            options.benchmark,
-            train_op.gradient_bytes,
-        )
-        logger = LoggingHook(
-            outcome, train_op.cost, self._feed, settings, clock, rank.reporter, progress, accounts
-        )
-        if not (options.profile_steps and rank.cluster.is_chief):
-            return [logger, self._control]
-        profiler = Profiler(
-            options.profile_steps, options.output_dir, clock, outcome.step, rank.start.step
-        )
-        return [profiler, logger, self._control]
+        hooks = [self._throughput_hook(train_op, clock), self._control]
+        if (steps := options.debug.profile_steps) and cluster.is_chief:
+            counter = (train_op.outcome.step, state.start.step)
+            hooks.insert(0, ProfilerHook(steps, options.output_dir, clock, *counter))
+        return hooks
 
-    def _build_evaluation(self) -> None:
+    def _throughput_hook(self, train_op: BaseTrainOp, clock: Clock) -> ThroughputHook:
+        state, worker, options = self._state, self._worker, self._options
+        compute, reporter = worker.compute_options, worker.reporter
+        progress = Progress("Training", "steps", state.stop_step, state.start.step)
+        if worker.cluster.is_chief:
+            self._cleanup.enter_context(progress)
+        batch = state.manifest.settings.get("global_batch", 0)
+        settings = LogSettings(options.debug.display_loss_steps, batch, bool(compute.loss_scaling))
+        measure = functools.partial(peak.flops_per_second, worker.session_config, compute.precision)
+        breakdown = TimeBreakdown(
+            clock, worker.cluster, reporter, measure, options.benchmark, train_op.gradient_bytes
+        )
+        feed = self._data.feed
+        return ThroughputHook(train_op, feed, settings, clock, reporter, progress, breakdown)
+
+    def _build_validation(self) -> None:
         """It shares the training graph's variables, so it is built once and loads nothing."""
-        rank, records, best = self._rank, self._rank.request.validation, self._options.keep_best
-        assert records is not None
-        reader = rank.evaluation_reader(records, "validation")
+        plan, worker, best = self._state.plan, self._worker, self._options.checkpoints.keep_best
+        assert plan.validation is not None
+        data = RankInput(self._state, worker, plan.validation, "validation")
         with tf.name_scope("evaluation"):
-            feed = rank.feed(reader, records, "validation")
-            spec = rank.evaluation_spec(feed, "validation")
-            scorer, is_split = records.wanted.scorer, not rank.request.job.trains_itself
-            self._evaluation = Evaluation(
-                spec, feed, reader, rank.cluster, scorer, is_split=is_split
-            )
-        if best and best not in self._evaluation.names:
-            names = ", ".join(self._evaluation.names)
+            data.input_fn()
+            spec = evaluation_spec(plan.job, worker, data)
+            self._validation = MetricsHook(spec, data, worker.cluster)
+        if best and best not in self._validation.names:
+            names = ", ".join(self._validation.names)
             raise InputError(f"--keep_best={best} is not a metric. Give one of {names}.")
 
-    def _evaluate(self, session: Session, step: int, is_last: bool) -> dict[str, float]:
-        assert self._evaluation is not None
-        is_repeat = is_last and self._options.do_eval and not self._options.keep_best
-        if is_repeat and not self._rank.request.job.validates_last_step:
+    def _validate(self, session: Session, step: int, is_last: bool) -> dict[str, float]:
+        is_repeat = is_last and self._options.do_eval and not self._options.checkpoints.keep_best
+        if is_repeat and not self._state.plan.job.evaluation.validates_last_step:
             return {}
-        results = self._evaluation.run(session, lambda: self._requests.signal is not None)
+        results = self._validation.run(session, lambda: self._requests.signal is not None)
         if results:
-            self._rank.reporter.validated(step, results)
-            self._rank.reporter.pictured(step, self._evaluation.pictures)
+            self._worker.reporter.validated(step, results)
+            self._worker.reporter.pictured(step, self._validation.pictures)
         return results
+
+
+def _explain_no_steps(state: RunState) -> None:
+    if state.start.step >= state.job_end_step:
+        log.info("Training is complete: it ends at step %d.", state.job_end_step)
+    elif state.start.step or not state.plan.options.infers:
+        log.info("This start is limited to no steps, so it trains nothing.")
+    else:
+        raise InputError(
+            "this start is limited to no steps, and has nothing to evaluate. Lift that."
+        )

@@ -8,27 +8,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import files
-from harness.bundle import Watch
 from harness.checkpoints import loading
+from harness.checkpoints.directory import CheckpointDir
 from harness.checkpoints.manifest import Unreadable
-from harness.checkpoints.store import Store
-from harness.cli.run_flags import RunOptions
 from harness.cluster.base import Cluster
 from harness.errors import HarnessError
-from harness.training.start import Origin
+from harness.spec import Watch
+from harness.storage import files
+from harness.training.options import RunOptions
+from harness.training.resume import CheckpointFinder
+from harness.training.run_plan import RunPlan
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 
 
-def origins(watch: Watch | None, options: RunOptions, cluster: Cluster) -> Iterator[Origin]:
+def checkpoint_finders(plan: RunPlan, cluster: Cluster) -> Iterator[CheckpointFinder]:
     """One for an ordinary job, and one for each checkpoint that a watching job is to evaluate."""
-    if watch and not options.benchmark:
+    options, watch = plan.options, plan.job.evaluation.watch
+    if watch and options.logs.keeps_results:
         cluster.from_chief(lambda: files.make_directory(options.output_dir, options.output_flag))
     if watch is None or watch.interval_secs is None:
-        yield Origin(options, watch)
+        yield CheckpointFinder(plan, watch)
         return
     follower = _Follower(watch, watch.interval_secs, options)
     try:
@@ -39,7 +41,7 @@ def origins(watch: Watch | None, options: RunOptions, cluster: Cluster) -> Itera
                 return
             if found.prefix:
                 follower.step = found.step
-                yield Origin(options, dataclasses.replace(watch, place=found.prefix))
+                yield CheckpointFinder(plan, dataclasses.replace(watch, place=found.prefix))
                 follower.release()
     finally:
         follower.release()
@@ -54,7 +56,7 @@ class _Poll(NamedTuple):
 class _Follower:
     def __init__(self, watch: Watch, interval: float, options: RunOptions) -> None:
         self._watch, self._interval, self._options = watch, interval, options
-        self._store = Store(Path(watch.place).expanduser())
+        self._store = CheckpointDir(Path(watch.place).expanduser())
         self._held: tempfile.TemporaryDirectory[str] | None = None
         self._idle_since = self._not_before = time.monotonic()
         self._is_announced = False
@@ -75,12 +77,12 @@ class _Follower:
                 if self.step < 0:
                     raise HarnessError(
                         f"{self._watch.flag}: no sound checkpoint appeared in "
-                        f"{self._store.directory}. "
+                        f"{self._store.path}. "
                         "Check the path, or wait longer."
                     )
                 return _Poll(timed_out=True)
         if not self._is_announced:
-            log.info("Waiting for a new checkpoint in %s.", self._store.directory)
+            log.info("Waiting for a new checkpoint in %s.", self._store.path)
             self._is_announced = True
         time.sleep(_POLL_SECONDS)
         return _Poll()
@@ -112,10 +114,10 @@ class _Follower:
         if self._rejected.get(step) == state:
             return None
         try:
-            return loading.verify(Store(directory).prefix(step)).prefix
+            return loading.verify(CheckpointDir(directory).prefix(step)).prefix
         except Unreadable as error:
             if step not in self._rejected:
-                cause = str(error).replace(str(directory), str(self._store.directory))
+                cause = str(error).replace(str(directory), str(self._store.path))
                 log.warning("step %d is passed over until its files change: %s", step, cause)
             self._rejected[step] = state
             return None

@@ -1,4 +1,4 @@
-"""`bert_config.json` and `albert_config.json`."""
+"""Reads `bert_config.json` and `albert_config.json`."""
 
 import dataclasses
 import difflib
@@ -8,12 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness import files
 from harness.errors import InputError
+from harness.storage import files
 
 log = logging.getLogger(__name__)
 
 _ACTIVATIONS = ("gelu", "gelu_erf", "relu", "tanh", "linear")
+# DistilBERT, GPT-2, XLNet and T5 have these, and would otherwise be read as BERT-Base.
+_OTHER_SPELLINGS = {
+    "hidden_size": {"dim", "d_model", "n_embd", "emb_dim"},
+    "num_hidden_layers": {"n_layers", "n_layer", "num_layers", "encoder_layers"},
+    "num_attention_heads": {"n_heads", "n_head", "num_heads"},
+}
 MAX_LAYERS = 1000
 MAX_TENSOR_VALUES = 2**31 - 1
 
@@ -30,6 +36,8 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class BertConfig:
+    """BERT's architecture."""
+
     vocab_size: int
     hidden_size: int = 768
     num_hidden_layers: int = 12
@@ -74,6 +82,13 @@ class BertConfig:
     @classmethod
     def checked(cls, content: Mapping[str, Any], where: str) -> "BertConfig":
         kinds = {field.name: field.type for field in dataclasses.fields(cls)}
+        for ours, others in _OTHER_SPELLINGS.items():
+            if ours not in content and (theirs := content.keys() & others):
+                raise InputError(
+                    f"{where} is the config of another kind of model "
+                    f"({str(content.get('model_type', 'not BERT'))[:40]}): it has "
+                    f"{min(theirs)!r} in place of {ours!r}. Give a BERT's or an ALBERT's."
+                )
         for key in content.keys() - kinds.keys():
             # Released configs carry other keys, so only a near miss is worth a warning.
             absent = kinds.keys() - content.keys()
@@ -101,6 +116,8 @@ class BertConfig:
 
 @dataclass(frozen=True)
 class AlbertConfig(BertConfig):
+    """ALBERT's architecture: BERT's, with a narrow embedding and shared layers."""
+
     hidden_size: int = 4096
     num_attention_heads: int = 64
     intermediate_size: int = 16384

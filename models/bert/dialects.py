@@ -1,15 +1,17 @@
-"""What the shared training flags mean in each original program."""
+"""The dialects: what the shared training flags mean in each of the original programs."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from harness.cli.flagset import Flags, FlagSet, suggest
+from harness.cli.flagset import Flags, FlagSet, set_if_unset
 from harness.errors import InputError
 from harness.models.bert.config import AlbertConfig, BertConfig
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """One original's reading of the batch size, the learning rate and its decay."""
+
     name: str
     # Whether --train_batch_size is one rank's, or is split between the ranks.
     batch_is_per_rank: bool = False
@@ -28,6 +30,8 @@ _BY_NAME = {dialect.name: dialect for dialect in (GOOGLE, NVIDIA, NVIDIA_EARLY, 
 
 @dataclass(frozen=True)
 class Optimization:
+    """The optimizer and learning-rate schedule that the flags come to."""
+
     # "adam", "lamb" or "uncorrected_lamb".
     optimizer: str
     peak_rate: float
@@ -38,7 +42,7 @@ class Optimization:
     first_step: int = 0
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def logged(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "effective_learning_rate": self.peak_rate}
 
 
@@ -74,7 +78,7 @@ def define_old_spellings(flags: FlagSet) -> None:
     flags.ignored(("fastmath", "amp_fastmath"), "use --amp for tensor-core arithmetic.")
 
 
-def settle(
+def resolve_flags(
     flags: Flags, config: BertConfig, likely: Dialect, defaults: dict[Dialect, dict[str, Any]]
 ) -> Dialect:
     """Finds the dialect, and gives its defaults to the flags that the user left unset."""
@@ -82,9 +86,9 @@ def settle(
     dialect = _BY_NAME.get(flags.dialect, likely)
     if flags.use_fp16:
         flags["amp" if dialect is NVIDIA or flags.amp else "manual_fp16"].parse("true")
-    suggest(flags, **defaults.get(dialect, {}))
+    set_if_unset(flags, **defaults.get(dialect, {}))
     if dialect is NVIDIA and not flags.manual_fp16:
-        suggest(flags, amp=True)
+        set_if_unset(flags, amp=True)
     return dialect
 
 

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from harness.compat import Tensor, tf
 from harness.models.bert.config import Block
 from harness.models.bert.layers import Layers
-from harness.models.bert.layout import Dense
+from harness.models.bert.layout import PaddedLayout
 
 _MANUAL_FP16_NORM_EPSILON = 1e-4
 
 
 class Encoder:
-    def __init__(self, layers: Layers, layout: Dense, manual_fp16: bool = False) -> None:
+    """The network from token ids to hidden states."""
+
+    def __init__(self, layers: Layers, layout: PaddedLayout, manual_fp16: bool = False) -> None:
         self._layers, self._layout = layers, layout
         self._config = config = layers.config
         self._epsilon = _MANUAL_FP16_NORM_EPSILON if manual_fp16 else config.norm_epsilon
@@ -21,7 +23,7 @@ class Encoder:
 
     def encode(self, features: Mapping[str, Tensor], wanted: Tensor | None = None) -> Tensor:
         """The last layer's float32 rows: the layout's, or only those at `wanted` [batch, count]."""
-        x = tf.cast(self._embed(features), self._layers.compute.dtype)
+        x = tf.cast(self._embed(features), self._layers.dtype)
         if (size := self._config.hidden_size) != self._config.embedding_width:
             x = self._layers.dense(x, "bert/encoder/embedding_hidden_mapping_in", units=size)
         *blocks, last = self._config.blocks()

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import files
-from harness.bundle import Found, Job
 from harness.checkpoints import hub
-from harness.checkpoints.heritage import Heritage
-from harness.cli import run_flags
-from harness.cli.flagset import MAX_INTEGER, Flags, FlagSet, forward, require, suggest
+from harness.checkpoints.info import CheckpointInfo
+from harness.checkpoints.saved_config import SavedConfig
+from harness.cli.flagset import MAX_INTEGER, Flags, FlagSet, copy_flag, require, set_if_unset
 from harness.data import record_cache
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
-from harness.models.bert import dialects, starting, text
+from harness.models.bert import dialects, from_checkpoint, text
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import GOOGLE, NVIDIA, Dialect, Optimization
 from harness.models.bert.text import Text
+from harness.spec import GraphTraits, Job, WarmStart
+from harness.storage import files
+from harness.training import options, run_flags
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ _NVIDIAS_FLAGS = (
 def define_flags(flags: FlagSet, dialect_names: list[str]) -> None:
     flags.group("Model")
     flags.text("model_name", None, "A Hugging Face name or folder, for --init_checkpoint.")
-    starting.define_flags(flags)
+    from_checkpoint.define_flags(flags)
     text.define_flags(flags)
     flags.integer("max_seq_length", 128, "Tokens in an input.", low=5)
     flags.output("cached_dir", None, "Where features are kept. Default: OUTPUT_DIR/features.")
@@ -75,9 +76,11 @@ def define_flags(flags: FlagSet, dialect_names: list[str]) -> None:
 
 @dataclass(frozen=True)
 class FineTuning:
+    """A fine-tuning job's flags, with the config, dialect and vocabulary that they lead to."""
+
     flags: Flags
     ranks: int
-    heritage: Heritage
+    saved: SavedConfig
     config: BertConfig
     dialect: Dialect
     text: Text | None
@@ -89,22 +92,23 @@ class FineTuning:
         _forward_model_name(flags)
         if flags.use_trt:
             log.warning("--use_trt is ignored. For TensorRT, %s", ONNX_REMEDY)
-        suggest(flags, num_train_steps=1)
+        set_if_unset(flags, num_train_steps=1)
         require(flags, "output_dir")
-        files.require_local_directory(Path(flags.output_dir).expanduser(), "--output_dir")
-        heritage = Heritage(flags)
-        config = starting.read_config(flags, heritage)
-        dialect = dialects.settle(flags, config, _likely_dialect(flags), defaults)
-        run_flags.read(flags)  # Its errors must not wait for the features.
-        earlier = next((x for x in heritage.manifests() if x.model == model), None)
+        if not options.is_read_only(flags):
+            files.require_local_directory(Path(flags.output_dir).expanduser(), "--output_dir")
+        saved = SavedConfig(flags)
+        config = from_checkpoint.read_config(flags, saved)
+        dialect = dialects.resolve_flags(flags, config, _likely_dialect(flags), defaults)
+        options.read(flags)  # Its errors must not wait for the features.
+        earlier = next((x for x in saved.manifests() if x.model == model), None)
         # A fine-tuned model is run as it was trained, and trains on with or without its padding.
         stored = earlier.serving if earlier else {}
         kept = (x for x in stored if x in flags and (not flags.do_train or x == "skip_padding"))
-        suggest(flags, **{name: stored[name] for name in kept})
-        starting.require_positions(config, flags.max_seq_length)
-        if found := Text.settle(flags, heritage, dialect is NVIDIA):
+        set_if_unset(flags, **{name: stored[name] for name in kept})
+        from_checkpoint.require_positions(config, flags.max_seq_length)
+        if found := Text.resolve(flags, saved, dialect is NVIDIA):
             found.require_fit(config)
-        return cls(flags, ranks, heritage, config, dialect, found)
+        return cls(flags, ranks, saved, config, dialect, found)
 
     def require_text(self) -> Text:
         if self.text is None:
@@ -142,24 +146,30 @@ class FineTuning:
         """Records for the file at `path`, which also get the original's name in --output_dir."""
         flags, vocabulary = self.flags, self.require_text()
         output_dir = Path(flags.output_dir).expanduser()
-        directory = Path(flags.cached_dir or output_dir / "features").expanduser()
+        is_read_only = options.is_read_only(flags)
+        home = files.cache_directory() if is_read_only else output_dir
+        directory = Path(flags.cached_dir or home / "features").expanduser()
         tokens = [vocabulary.stated, vocabulary.nvidia, flags.max_seq_length]
         inputs = [_FEATURES_VERSION, files.digest(path, flag), tokens, settings]
         where = "--cached_dir" if flags.cached_dir else "--output_dir"
         made = record_cache.cached(directory, where, name, inputs, make)
-        record_cache.show(made, output_dir / f"{name}.tf_record")
+        if not is_read_only:
+            record_cache.show(made, output_dir / f"{name}.tf_record")
         return FilePatterns(flag, str(made))
 
     def job(self, job: Job, optimization: Optimization) -> Job:
         """Adds what both programs state and check."""
-        facts: dict[str, Any] = {"dialect": self.dialect.name}
+        logged: dict[str, Any] = {"dialect": self.dialect.name}
         if self.flags.do_train:
             steps = {"steps": optimization.total_steps, "warmup_steps": optimization.warmup_steps}
-            facts.update(**optimization.facts, **steps)
+            logged.update(**optimization.logged, **steps)
 
-        def adapt(found: Found | None) -> Job:
-            starting.require_encoder(self.config, self.flags, found)
-            return dataclasses.replace(whole, init_name=starting.init_name(self.flags, found))
+        def with_checkpoint(found: CheckpointInfo | None) -> Job:
+            from_checkpoint.require_encoder(self.config, self.flags, found)
+            names = WarmStart(
+                job.warm_start.replaceable, from_checkpoint.init_name(self.flags, found)
+            )
+            return dataclasses.replace(whole, warm_start=names)
 
         serving = {"max_seq_length": self.flags.max_seq_length, **job.serving}
         whole = dataclasses.replace(
@@ -170,11 +180,11 @@ class FineTuning:
                 **job.config,
             },
             serving={**serving, "tokenizer": "nvidia"} if self.dialect is NVIDIA else serving,
-            train_flops_per_example=3 * self.config.forward_flops(self.flags.max_seq_length),
-            facts={**facts, **job.facts},
+            logged_settings={**logged, **job.logged_settings},
             assets=self.text.assets if self.text else {},
-            best_name=self.dialect.best_name,
-            adapt=adapt,
+            with_checkpoint=with_checkpoint,
+            graph=GraphTraits(3 * self.config.forward_flops(self.flags.max_seq_length)),
+            evaluation=dataclasses.replace(job.evaluation, best_name=self.dialect.best_name),
         )
         return whole
 
@@ -196,7 +206,7 @@ def _forward_model_name(flags: Flags) -> None:
     if not Path(name).expanduser().exists() and not name.startswith(hub.SCHEME):
         # Google's models had no owner in their names when such scripts were written.
         flags["model_name"].value = hub.SCHEME + (name if "/" in name else f"google-bert/{name}")
-    forward(flags, "model_name", "init_checkpoint")
+    copy_flag(flags, "model_name", "init_checkpoint")
 
 
 def _likely_dialect(flags: Flags) -> Dialect:

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.compat import Tensor, tf
 from harness.models.bert.config import BertConfig
-from harness.nn import functions
+from harness.nn import fences, functions
 from harness.nn.compute import Compute
 
 # The deviation that a fine-tuning head starts with, whatever the config says.
@@ -21,6 +21,8 @@ class Layers:
 
     def __init__(self, config: BertConfig, compute: Compute) -> None:
         self.config, self.compute = config, compute
+        # The rewrite would keep every layer's output in float32, which costs a GPU bandwidth.
+        self.dtype = compute.rewritten_dtype or compute.dtype
         # Layers that share weights must also share their copies, or an export would repeat them.
         self._joined: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
         self._norms: dict[str, tuple[Tensor, Tensor]] = {}
@@ -49,24 +51,32 @@ class Layers:
     def scores(self, x: Tensor, prefix: str, count: int, spread: float | None = None) -> Tensor:
         """A head's last layer, whose matrix is stored with a row for each score."""
         weights = self.matrix(f"{prefix}output_weights", count, x.shape[-1], spread)
-        product = tf.matmul(x, weights, transpose_b=True)
+        product = self.multiply(x, weights, transpose_b=True)
         return tf.nn.bias_add(product, self.vector(f"{prefix}output_bias", count))
 
+    def multiply(self, x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tensor:
+        """The heads hold float32, but on a GPU their products too take the narrow type."""
+        dtype = self.dtype if self.compute.on_gpu else x.dtype
+        product = tf.matmul(tf.cast(x, dtype), tf.cast(matrix, dtype), transpose_b=transpose_b)
+        return tf.cast(product, x.dtype)
+
     def activated(self, x: Tensor, name: str, units: int) -> Tensor:
+        kind = self.config.hidden_act
+        if self.compute.needs_fences:
+            return fences.recomputed(functions.ACTIVATIONS[kind], self.dense(x, name, units=units))
         inputs = self._product(x, (name,), units)
-        return self.compute.fuser.differentiable(_activate, *inputs, name=self.config.hidden_act)
+        return self.compute.fuser.differentiable(_activate, *inputs, name=kind)
 
     def residual(self, x: Tensor, skip: Tensor, dense: str, norm: str, epsilon: float) -> Tensor:
         """norm(skip + dropout(dense(x)))"""
         size = self.config.hidden_size
+        terms, weights = (*self._product(x, (dense,), size), skip), self._norm_weights(norm, size)
+        key, dropout = self.compute.random_key(), self._dropout(self.config.hidden_dropout_prob)
+        if self.compute.needs_fences:
+            summed = fences.fence(tf.cast(_sum(*terms, key, **dropout), x.dtype))
+            return fences.layer_norm(summed, *weights, epsilon)
         return self.compute.fuser.differentiable(
-            _residual,
-            *self._product(x, (dense,), size),
-            skip,
-            *self._norm_weights(norm, size),
-            self.compute.random_key(),
-            epsilon=epsilon,
-            **self._dropout(self.config.hidden_dropout_prob),
+            _residual, *terms, *weights, key, epsilon=epsilon, **dropout
         )
 
     def norm(self, x: Tensor, scope: str, dropout_rate: float = 0.0) -> Tensor:
@@ -96,7 +106,7 @@ class Layers:
             biases = [self.vector(f"{name}/bias", units) for name in names]
             self._joined[names] = tf.cast(tf.concat(kernels, 1), x.dtype), tf.concat(biases, 0)
         kernel, bias = self._joined[names]
-        return tf.matmul(x, kernel), bias
+        return self.multiply(x, kernel), bias
 
     def _norm_weights(self, scope: str, size: int) -> tuple[Tensor, Tensor]:
         if scope not in self._norms:
@@ -105,7 +115,8 @@ class Layers:
         return self._norms[scope]
 
     def _dropout(self, rate: float) -> dict[str, Any]:
-        return {"rate": rate if self.compute.training else 0.0, "on_gpu": self.compute.on_gpu}
+        rate = rate if self.compute.training else 0.0
+        return {"rate": rate, "hashed": self.compute.hashes_dropout}
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -114,6 +125,12 @@ def _wide(x: Tensor) -> Tensor:
 
 def _activate(x: Tensor, bias: Tensor, *, name: str) -> Tensor:
     return tf.cast(functions.ACTIVATIONS[name](_wide(x) + bias), x.dtype)
+
+
+def _sum(
+    x: Tensor, bias: Tensor, skip: Tensor, key: Tensor, *, rate: float, hashed: bool
+) -> Tensor:
+    return functions.dropout(_wide(x) + bias, key, rate, hashed) + _wide(skip)
 
 
 def _residual(
@@ -126,9 +143,9 @@ def _residual(
     *,
     epsilon: float,
     rate: float,
-    on_gpu: bool,
+    hashed: bool,
 ) -> Tensor:
-    summed = functions.dropout(_wide(x) + bias, key, rate, on_gpu) + _wide(skip)
+    summed = _sum(x, bias, skip, key, rate=rate, hashed=hashed)
     return tf.cast(functions.layer_norm(summed, gamma, beta, epsilon), x.dtype)
 
 
@@ -140,14 +157,14 @@ def _norm(
     *,
     epsilon: float,
     rate: float,
-    on_gpu: bool,
+    hashed: bool,
 ) -> Tensor:
-    return functions.dropout(functions.layer_norm(x, gamma, beta, epsilon), key, rate, on_gpu)
+    return functions.dropout(functions.layer_norm(x, gamma, beta, epsilon), key, rate, hashed)
 
 
 def _attention_probabilities(
-    scores: Tensor, mask: Tensor, key: Tensor, *, scale: float, rate: float, on_gpu: bool
+    scores: Tensor, mask: Tensor, key: Tensor, *, scale: float, rate: float, hashed: bool
 ) -> Tensor:
     penalty = (1.0 - _wide(mask))[:, None, None, :] * MASKED_SCORE
     probabilities = tf.nn.softmax(_wide(scores) * scale + penalty)
-    return tf.cast(functions.dropout(probabilities, key, rate, on_gpu), scores.dtype)
+    return tf.cast(functions.dropout(probabilities, key, rate, hashed), scores.dtype)

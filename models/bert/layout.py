@@ -2,7 +2,7 @@
 
 from harness.compat import Tensor, tf
 from harness.nn.compute import Compute
-from harness.nn.packing import Packing, round_up, take_rows
+from harness.nn.packing import Packing, outside_xla, round_up, take_rows
 
 _TOKEN_COUNTS = 16
 _TOKEN_COUNTS_COMPILED = 8
@@ -14,7 +14,7 @@ def first_positions(values: Tensor) -> Tensor:
     return tf.zeros_like(values[:, :1])
 
 
-class Dense:
+class PaddedLayout:
     """A row for every position, in plain ops that any converter accepts."""
 
     def __init__(self, mask: Tensor) -> None:
@@ -45,12 +45,13 @@ class Dense:
         return tf.reshape(positions + starts[:, None], [-1])
 
 
-class Packed(Dense):
+class PackedLayout(PaddedLayout):
     """Rows only for real tokens and for the positions in `wanted` [batch, count].
 
     The others reach no result: as keys their attention weight underflows to exactly 0.
     """
 
+    @outside_xla()
     def __init__(self, mask: Tensor, wanted: Tensor, compute: Compute) -> None:
         max_length = mask.shape[1]
         real = mask > 0

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.reporting.clock import Timing
-from harness.reporting.style import LogStyle
+from harness.logs.clock import Timing
+from harness.logs.style import LogStyle
 
 _LOSS = {"format": ":.4f", "GOAL": "MINIMIZE", "STAGE": "TRAIN"}
 _EVAL_LOSS = {**_LOSS, "STAGE": "VAL"}
@@ -32,6 +32,8 @@ _FINE_TUNING = {
 
 
 class BertLog(LogStyle):
+    """The log style of pretraining."""
+
     unit = "sequences"
 
     def metadata(self) -> dict[str, dict[str, Any]]:
@@ -49,6 +51,8 @@ class BertLog(LogStyle):
 
 
 class FineTuningLog(BertLog):
+    """The log style of fine-tuning."""
+
     def metadata(self) -> dict[str, dict[str, Any]]:
         return {**super().metadata(), **_FINE_TUNING}
 

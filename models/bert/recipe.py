@@ -1,8 +1,8 @@
 """The optimiser, schedule and clipping of every BERT program."""
 
 from harness.models.bert.dialects import Optimization
-from harness.training.optimizers import AdamWeightDecay, Lamb, UncorrectedLamb
-from harness.training.schedules import WarmUpThenPolynomial
+from harness.optim.optimizers import AdamWeightDecay, Lamb, UncorrectedLamb
+from harness.optim.schedules import WarmUpThenPolynomial
 from harness.training.train_op import Recipe
 
 _OPTIMIZERS = {"adam": AdamWeightDecay, "lamb": Lamb, "uncorrected_lamb": UncorrectedLamb}

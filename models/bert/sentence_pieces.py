@@ -12,6 +12,8 @@ _MARKS = frozenset(string.punctuation) - frozenset("'<=>")
 
 
 class SentencePieces:
+    """ALBERT's tokenizer."""
+
     def __init__(self, model: bytes, lower_case: bool, where: str) -> None:
         import sentencepiece
 

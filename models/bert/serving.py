@@ -5,28 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from harness import files
-from harness.bundle import Input, Predictor, Serving, ToInputs
 from harness.cli.flagset import Flags
 from harness.compat import Tensor, tf
 from harness.data.discovery import FilePatterns
+from harness.data.formats import tables
+from harness.data.input import Input
 from harness.data.schema import Schema
-from harness.export.graph import Arrays, Runner
+from harness.export.graph.editable import Arrays, Runner
 from harness.models.bert import text
 from harness.models.bert.encoder import Encoder
+from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.layers import Layers
-from harness.models.bert.layout import Dense
-from harness.models.bert.recognising import Stored
+from harness.models.bert.layout import PaddedLayout
 from harness.models.bert.text import INPUTS, Text
 from harness.nn.compute import Compute
+from harness.spec import Answer, Predictor, Serving, ToInputs
+from harness.storage import files
 
 Head = Callable[[Mapping[str, Tensor], Encoder, Layers], dict[str, Tensor]]
-Answer = Callable[[Runner, Text, Flags, list[str]], Iterator[str]]
+Answerer = Callable[[Runner, Text, Flags, list[str]], Iterator[Answer]]
 
 _BATCH = 8
 
 
-def with_head(stored: Stored, head: Head, answer: Answer, scores: str | None = None) -> Serving:
+def with_head(
+    stored: ServingConfig, head: Head, answer: Answerer, scores: str | None = None
+) -> Serving:
     config, length = stored.config, stored.length
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
@@ -37,13 +41,13 @@ def with_head(stored: Stored, head: Head, answer: Answer, scores: str | None = N
 
     def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         layers = Layers(config, Compute())
-        return head(inputs, Encoder(layers, Dense(inputs["input_mask"])), layers)
+        return head(inputs, Encoder(layers, PaddedLayout(inputs["input_mask"])), layers)
 
     def records(flag: str, place: str, held_out: bool) -> tuple[Input, ToInputs]:
         schema = Schema(text.token_features(config, length))
         return Input(FilePatterns(flag, place), schema, 1), dict
 
-    def answer_text(run: Runner, flags: Flags, operands: list[str]) -> Iterator[str]:
+    def answer_text(run: Runner, flags: Flags, operands: list[str]) -> Iterator[Answer]:
         return answer(run, text.for_export(flags, stored.stated, config), flags, operands)
 
     tokens = "token ids of [CLS] A [SEP] or [CLS] A [SEP] B [SEP], padded with 0"
@@ -53,7 +57,7 @@ def with_head(stored: Stored, head: Head, answer: Answer, scores: str | None = N
         scores=scores,
         preprocessing={"tokens": tokens},
         records=records,
-        predictor=Predictor(answer_text, asset_flags=text.FLAG_OF_ASSET),
+        predictor=Predictor(answer_text, asset_flags=text.FLAG_OF_ASSET, takes_text=True),
         assets=stored.stated.get("asset_files") or dict.fromkeys(text.FLAG_OF_ASSET),
     )
 
@@ -73,7 +77,9 @@ def run_all(run: Runner, examples: Sequence[Mapping[str, list[int]]]) -> Iterato
 
 
 def texts(operand: str) -> list[str]:
-    """The operand itself, or the lines of the .txt file that it names."""
+    """The operand itself, the lines of a .txt file, or the column "text" of a table."""
+    if operand.endswith((".csv", ".tsv", ".jsonl")):
+        return [row.cells[0] for row in tables.Table(operand, "the text").select(["text"])]
     if operand.endswith(".txt"):
         return list(filter(str.strip, files.read_lines(operand, "the text")))
     return [operand]

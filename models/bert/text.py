@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import files
-from harness.checkpoints.heritage import Heritage
+from harness.checkpoints.saved_config import SavedConfig
 from harness.cli.flagset import Flags, FlagSet
 from harness.data.schema import Bound, Feature
 from harness.errors import InputError
 from harness.models.bert.config import BertConfig
 from harness.models.bert.sentence_pieces import SentencePieces
 from harness.models.bert.tokenization import MAX_VOCABULARY_BYTES, Tokenizer, read_vocabulary
+from harness.storage import files
 
 INPUTS = ("input_ids", "input_mask", "segment_ids")
 WORD_PIECES, SENTENCE_PIECES = "vocab.txt", "spiece.model"
@@ -35,7 +35,7 @@ def define_flags(flags: FlagSet) -> None:
 
 @dataclass(frozen=True)
 class Text:
-    """How text becomes ids. `asset` is WORD_PIECES or SENTENCE_PIECES."""
+    """A model's vocabulary and tokenizer. `asset` is WORD_PIECES or SENTENCE_PIECES."""
 
     asset: str
     path: Path
@@ -51,11 +51,11 @@ class Text:
 
     @classmethod
     def inherited(
-        cls, heritage: Heritage, lower_case: bool | None = None, nvidia: bool = False
+        cls, saved: SavedConfig, lower_case: bool | None = None, nvidia: bool = False
     ) -> "Text | None":
         """Without `lower_case`, there is one only if a manifest says which case it has."""
-        lower_case = heritage.stated("do_lower_case") if lower_case is None else lower_case
-        path = heritage.file(SENTENCE_PIECES, _ALBERTS_NAME, WORD_PIECES)
+        lower_case = saved.stated("do_lower_case") if lower_case is None else lower_case
+        path = saved.file(SENTENCE_PIECES, _ALBERTS_NAME, WORD_PIECES)
         if path is None or lower_case is None:
             return None
         return cls(
@@ -63,9 +63,9 @@ class Text:
         )
 
     @classmethod
-    def settle(cls, flags: Flags, heritage: Heritage, nvidia: bool) -> "Text | None":
-        lower_case = _lower_case(flags, heritage)
-        return cls.given(flags, lower_case, nvidia) or cls.inherited(heritage, lower_case, nvidia)
+    def resolve(cls, flags: Flags, saved: SavedConfig, nvidia: bool) -> "Text | None":
+        lower_case = _lower_case(flags, saved)
+        return cls.given(flags, lower_case, nvidia) or cls.inherited(saved, lower_case, nvidia)
 
     @functools.cached_property
     def assets(self) -> dict[str, bytes]:
@@ -154,7 +154,7 @@ def release_case(checkpoint: str) -> bool | None:
     return release[1] not in ("cased", "multi_cased") if release else None
 
 
-def _lower_case(flags: Flags, heritage: Heritage) -> bool:
+def _lower_case(flags: Flags, saved: SavedConfig) -> bool:
     given: bool | None = flags.do_lower_case
     known = release_case(flags.init_checkpoint or "")
     if None not in (given, known) and given != known:
@@ -163,7 +163,7 @@ def _lower_case(flags: Flags, heritage: Heritage) -> bool:
             f"{'uncased' if known else 'cased'}. Drop the flag."
         )
     if given is None and known is None:
-        known = heritage.stated("do_lower_case")
+        known = saved.stated("do_lower_case")
     return next(choice for choice in (given, known, True) if choice is not None)
 
 

@@ -4,18 +4,20 @@ The `tokenizers` library finds the pieces. Its own normaliser treats rare charac
 than the originals do, so words are prepared here, with translation tables.
 """
 
+import collections
 import string
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import files
 from harness.errors import InputError
+from harness.storage import files
 
 MAX_VOCABULARY_BYTES = 64 << 20
 
 _REQUIRED_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_ENDINGS = ("##ed", "##ing", "##ly", "##es", "##er")
 _IDEOGRAPHS = (
     (0x3400, 0x4DBF),
     (0x4E00, 0x9FFF),
@@ -46,6 +48,16 @@ def read_vocabulary(path: str | Path) -> dict[str, int]:
     return vocabulary
 
 
+def learn_vocabulary(lines: Iterable[str], size: int, lower_case: bool) -> list[str]:
+    """The special tokens, pieces that can spell the text, and then its commonest words."""
+    tokenizer = Tokenizer({"[UNK]": 0}, lower_case)
+    words = collections.Counter(word for line in lines for word in tokenizer.words(line))
+    letters = collections.Counter("".join(words)).most_common(size // 8)
+    pieces = [*(mark + letter for letter, _ in letters for mark in ("", "##")), *_ENDINGS]
+    tokens = ["[PAD]", *_REQUIRED_TOKENS, *pieces, *(word for word, _ in words.most_common())]
+    return list(dict.fromkeys(tokens))[:size]
+
+
 class _Table(dict[int, str]):
     """A table for `str.translate` that asks `rule` about each character once."""
 
@@ -58,7 +70,10 @@ class _Table(dict[int, str]):
 
 
 class Tokenizer:
-    """NVIDIA's variant drops more kinds of control character, and allows shorter words."""
+    """BERT's WordPiece tokenizer.
+
+    NVIDIA's variant drops more kinds of control character, and allows shorter words.
+    """
 
     def __init__(self, vocabulary: dict[str, int], lower_case: bool, nvidia: bool = False) -> None:
         from tokenizers import Tokenizer as Library

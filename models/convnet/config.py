@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.errors import InputError
+from harness.models.images.datasets import Layout
 
 MAX_CLASSES = 1 << 16
 
 
 @dataclass(frozen=True)
 class Program:
+    """The defaults and habits of one of the old scripts."""
+
     # Values for the flags that the user leaves unset.
     defaults: Mapping[str, Any]
     # The smallest image that the network's unpadded layers leave something of.
@@ -42,6 +45,8 @@ PROGRAMS = {
 
 @dataclass(frozen=True)
 class ConvnetConfig:
+    """A network's name, and the shape of its data."""
+
     network: str
     num_classes: int
     height: int
@@ -60,3 +65,17 @@ class ConvnetConfig:
             if valid == sizes and min(valid[1:3]) >= PROGRAMS[network].min_side:
                 return cls(network, *valid)
         raise InputError("the checkpoint's manifest does not describe a valid convnet. Restore it.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings that the convnets' `model_fn` is built from."""
+
+    config: ConvnetConfig
+    # By role: "train", "validation" and "eval".
+    layouts: Mapping[str, Layout]
+    optimizer: str
+    learning_rate: float
+    momentum: float
+    weight_decay: float
+    augment: bool

@@ -2,9 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.cli.flagset import Flags
 from harness.data import channels
@@ -20,7 +21,7 @@ _SYNTHETIC_EVAL_IMAGES = 10000
 
 
 class Splits(NamedTuple):
-    """Either of the last two stands in for the other."""
+    """The training, validation and test data. Either of the last two stands in for the other."""
 
     train: Split | None
     validation: Split | None
@@ -76,7 +77,7 @@ def _other(role: Role) -> Role:
 
 
 def _synthetic() -> Splits:
-    def split(images: np.ndarray, labels: np.ndarray) -> Split:
+    def split(images: NDArray[Any], labels: NDArray[Any]) -> Split:
         arrays = Arrays("--synthetic", "synthetic data", {"image": images, "label": labels})
         return Split(arrays, _SYNTHETIC_LAYOUT)
 

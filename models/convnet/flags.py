@@ -3,9 +3,9 @@
 import logging
 import os
 
-from harness.cli import run_flags
-from harness.cli.flagset import TRAINING_CHANNELS, Flags, FlagSet, forward
+from harness.cli.flagset import TRAINING_CHANNELS, Flags, FlagSet, copy_flag
 from harness.models.convnet.config import MAX_CLASSES, PROGRAMS
+from harness.training import run_flags
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _FROM_ENVIRONMENT = (
 )
 
 
-def define(flags: FlagSet) -> None:
+def define_flags(flags: FlagSet) -> None:
     flags.group("Data")
     flags.text("train", None, "Directory of the training split. The others may lie there too.")
     flags.alias("data_dir", "train")
@@ -67,13 +67,13 @@ def define(flags: FlagSet) -> None:
     flags.alias("save_checkpoint_steps", "save_checkpoints_steps")
 
 
-def settle(flags: Flags) -> None:
+def resolve_flags(flags: Flags) -> None:
     for name, variable in _FROM_ENVIRONMENT:
         flags[name].value = flags[name].value or os.environ.get(variable)
     flags["optimizer"].value = flags.optimizer.lower()
     if flags.optimizer not in ("adam", "rmsprop", "sgd"):
         log.warning("--optimizer=%s means sgd, as it did in the old script.", flags.optimizer)
         flags["optimizer"].value = "sgd"
-    forward(flags, "model_dir", "output_dir")
+    copy_flag(flags, "model_dir", "output_dir")
     if (flags.model_type or "").lower() in PROGRAMS:
         flags.network = flags.network or flags.model_type.lower()

@@ -3,13 +3,16 @@
 import collections
 from dataclasses import dataclass, field
 
-from harness.reporting.clock import Timing
-from harness.reporting.style import LogStyle, Metrics, Sink, Update
+from harness.logs.clock import Timing
+from harness.logs.style import LogStyle, Metrics, Sink, Update
 
 
 @dataclass
 class EpochLog(LogStyle):
-    """The CIFAR-10 script has its own labels, and gives accuracies in percent."""
+    """A log style with a line for each epoch.
+
+    The CIFAR-10 script has its own labels, and gives accuracies in percent.
+    """
 
     network: str
     steps_per_epoch: int

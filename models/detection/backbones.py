@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from harness.bundle import Found
+from harness.checkpoints.info import CheckpointInfo
 from harness.errors import InputError
 from harness.models.resnet.config import ARCHITECTURES, ResNetConfig
 
@@ -15,7 +15,10 @@ _FORMS = ("slim", "tpu", "classifier")
 
 @dataclass(frozen=True)
 class Backbone:
-    """The form is TF-Slim's v1, Cloud TPU's v1.5, or that of one of `harness.resnet`'s networks."""
+    """A detector's ResNet.
+
+    The form is TF-Slim's v1, Cloud TPU's v1.5, or that of one of `harness.resnet`'s networks.
+    """
 
     form: Literal["slim", "tpu", "classifier"]
     resnet: ResNetConfig
@@ -34,7 +37,7 @@ class Backbone:
         return cls(form, dataclasses.replace(plain, mean=mean, std=std, norm_epsilon=1e-4))
 
     @classmethod
-    def of_checkpoint(cls, found: Found | None) -> "Backbone | None":
+    def of_checkpoint(cls, found: CheckpointInfo | None) -> "Backbone | None":
         """A classifier's weights keep the strides, padding and scaling of their training."""
         if found and "backbone" in found.config:
             return cls.from_json(found.config["backbone"])

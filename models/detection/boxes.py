@@ -1,4 +1,4 @@
-"""Boxes are (ymin, xmin, ymax, xmax) in the last dimension."""
+"""Geometry of boxes, which are (ymin, xmin, ymax, xmax) in the last dimension."""
 
 import math
 from dataclasses import dataclass
@@ -45,7 +45,9 @@ def mirror(boxes: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Coder:
-    """A box as its centre's offset from an anchor's, and the logarithm of its relative size."""
+    """Encodes a box as its centre's offset from an anchor's, and the logarithm of its relative
+    size.
+    """
 
     weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)
     # Whether coordinates name the first and the last pixel, so that a side is 1 longer.

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from harness.data.json_nodes import Node
+from harness.data.formats.json_nodes import Node
 from harness.models.detection import label_map
 from harness.models.detection.converting import Annotated, Annotation, Collection
 from harness.models.detection.label_map import LabelMap
@@ -43,6 +43,11 @@ def read(path: str, folder: str, with_masks: bool, flag: str = "the instances fi
 def _categories(root: Node) -> tuple[dict[int, str], int]:
     """The names by id, and what was added to the file's ids."""
     nodes = root.children("categories")
+    used = {node.get("category_id", int) for node in root.children("annotations", optional=True)}
+    # Roboflow begins with an unused parent of id 0, which may have the name of one of its children.
+    named = [node.get("name", str) for node in nodes]
+    if nodes and nodes[0].get("id", int) == 0 and 0 not in used and named.count(named[0]) > 1:
+        nodes = nodes[1:]
     names = {node.get("id", int): node.get("name", str) for node in nodes}
     if not names or len(set(names.values()) - {""}) < len(nodes):
         raise root.error("each category needs an id and a name of its own. Correct them.")

@@ -1,5 +1,6 @@
 """Writes annotated images as records that both detectors read."""
 
+import collections
 import hashlib
 import io
 import logging
@@ -13,11 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from harness.data import example, image_folders, shards, tfrecord, workers
+from harness.data import workers
+from harness.data.formats import example, shards, tfrecord
 from harness.errors import InputError
+from harness.logs.progress import Progress
 from harness.models.detection import label_map, records
 from harness.models.detection.label_map import LabelMap
-from harness.reporting.progress import Progress
+from harness.models.images import image_files, image_folders
+from harness.models.images.image_files import BrokenImage, LoadedImage
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +32,8 @@ _MAX_OVERSHOOT_PIXELS = 1
 
 
 class Annotation(NamedTuple):
+    """One object in an image."""
+
     # For messages.
     name: str
     # (x, y, width, height) in pixels.
@@ -41,6 +47,8 @@ class Annotation(NamedTuple):
 
 
 class Annotated(NamedTuple):
+    """An image file, and its objects."""
+
     path: Path
     id: str
     # (width, height), if the annotations state it.
@@ -49,19 +57,22 @@ class Annotated(NamedTuple):
 
 
 class Collection(NamedTuple):
+    """A data set's annotated images, and its classes."""
+
     images: list[Annotated]
     classes: LabelMap
 
 
 @dataclass(frozen=True)
 class Target:
-    """Each field is the flag of that name."""
+    """The flags that say where and how the records are written."""
 
     output_dir: Path
     split: str
     num_shards: int | None
     num_workers: int
     skip_broken: bool
+    ignore_exif: bool
 
     @property
     def existing_label_map(self) -> Path | None:
@@ -75,10 +86,13 @@ class _Result(NamedTuple):
     record: bytes | None
     objects: int
     notes: list[str]
+    # What was done to the image, if a user should know.
+    change: str | None = None
 
 
 def write(collection: Collection, target: Target) -> None:
     images, classes = collection
+    _refuse_relative_boxes(images)
     if (path := target.existing_label_map) and LabelMap.read(
         path, "--output_dir"
     ).names != classes.names:
@@ -86,8 +100,9 @@ def write(collection: Collection, target: Target) -> None:
     paths = [image.path for image in images]
     names = image_folders.shard_paths(target.output_dir, target.split, paths, target.num_shards)
     tasks = (images[at : at + _IMAGES_PER_TASK] for at in range(0, len(images), _IMAGES_PER_TASK))
-    results = workers.map_in_order(_Encoder(classes), tasks, target.num_workers)
+    results = workers.map_in_order(_Encoder(classes, target.ignore_exif), tasks, target.num_workers)
     objects = notes = 0
+    changes = collections.Counter[str | None]()
     with (
         shards.writing(names, "--output_dir") as writer,
         Progress("Writing", "images", len(images)) as bar,
@@ -98,12 +113,16 @@ def write(collection: Collection, target: Target) -> None:
             for note in result.notes[: max(0, _MAX_WARNINGS - notes)]:
                 log.warning("%s; left out.", note)
             objects, notes = objects + result.objects, notes + len(result.notes)
+            changes[result.change] += 1
             writer.write([result.record] if result.record else [])
             bar.update(done)
         if not writer.count:
             raise InputError("none of the images can be read. Check their folder.")
         if not target.existing_label_map:
             classes.write(target.output_dir / label_map.FILE_NAME)
+    image_folders.warn_of_changes(changes)
+    if not objects:
+        log.warning("the records hold no object, so they can be neither trained on nor scored.")
     log.info(
         "Wrote %d images with %d objects to %s, and left out %d. The highest class id is %d.",
         *(
@@ -116,22 +135,44 @@ def write(collection: Collection, target: Target) -> None:
     )
 
 
+def _refuse_relative_boxes(images: Sequence[Annotated]) -> None:
+    objects = [each for image in images for each in image.objects]
+    if objects and 0 < max(abs(value) for each in objects for value in each.box) <= 1:
+        raise InputError(
+            f"{objects[0].name} and every other box lie within one pixel, so they seem to run "
+            "from 0 to 1. Multiply them by each image's width and height."
+        )
+
+
+def _as_annotated(image: Annotated, ignore_exif: bool) -> LoadedImage:
+    """Some tools annotate a photo as it is shown, and some as it is stored. Its size may tell."""
+    loaded = image_files.load(image.path, upright=not ignore_exif)
+    stored_size = loaded.size[::-1] if loaded.orientation > 4 else loaded.size
+    if loaded.orientation == 1 or image.size == loaded.size != stored_size:
+        return loaded
+    if image.size == stored_size != loaded.size:
+        return image_files.load(image.path, upright=False)
+    return loaded._replace(
+        note="an EXIF orientation was applied, and the size cannot tell whether the boxes were "
+        "drawn that way up. If they were not, add --ignore_exif"
+    )
+
+
 @dataclass(frozen=True)
 class _Encoder:
     classes: LabelMap
+    ignore_exif: bool
 
     def __call__(self, images: Sequence[Annotated]) -> list[_Result]:
         return list(map(self._encode, images))
 
     def _encode(self, image: Annotated) -> _Result:
         try:
-            content, kind, (width, height) = image_folders.load(image.path)
+            content, kind, (width, height), _, change = _as_annotated(image, self.ignore_exif)
             if image.size not in (None, (width, height)):
                 stated = "x".join(map(str, image.size or ()))
-                raise image_folders.BrokenImage(
-                    f"it is {width}x{height}, but is annotated as {stated}"
-                )
-        except image_folders.BrokenImage as error:
+                raise BrokenImage(f"it is {width}x{height}, but is annotated as {stated}")
+        except BrokenImage as error:
             return _Result(None, 0, [f"{image.path}: {error}"])
         faults = [_fault(each.box, width, height) for each in image.objects]
         pairs = list(zip(image.objects, faults, strict=True))
@@ -158,7 +199,9 @@ class _Encoder:
         }
         if any(each.outline for each in kept):
             strings[records.MASK] = [_mask(each.outline, width, height) for each in kept]
-        return _Result(tfrecord.frame(example.encode(integers, floats, strings)), len(kept), notes)
+        return _Result(
+            tfrecord.frame(example.encode(integers, floats, strings)), len(kept), notes, change
+        )
 
 
 def _fault(box: Sequence[float], width: int, height: int) -> str | None:

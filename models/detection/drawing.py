@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from harness.models.detection.results import Found
+from harness.models.detection.results import ImageDetections
 
 _MASK_OPACITY = 110
 _GOLDEN_RATIO = 0.618034
 
 
-def likely(found: Found, min_score: float, most: int | None = None) -> Found:
+def likely(found: ImageDetections, min_score: float, most: int | None = None) -> ImageDetections:
     count = int((found.scores[:most] >= min_score).sum())
-    return Found(found.size, *(None if x is None else x[:count] for x in found[1:]))
+    return ImageDetections(found.size, *(None if x is None else x[:count] for x in found[1:]))
 
 
-def draw(encoded: bytes, found: Found, names: Mapping[int, str]) -> bytes:
+def draw(encoded: bytes, found: ImageDetections, names: Mapping[int, str]) -> bytes:
     """A PNG."""
     image = Image.open(io.BytesIO(encoded)).convert("RGB")
     for label, mask in zip(found.classes, found.pasted(), strict=False):
@@ -45,7 +45,7 @@ def from_predictions(
     min_score: float,
     most: int | None,
 ) -> bytes:
-    found = Found.of(predictions, row, predictions["truth/size"][row])
+    found = ImageDetections.of(predictions, row, predictions["truth/size"][row])
     return draw(predictions["truth/image"][row], likely(found, min_score, most), names)
 
 

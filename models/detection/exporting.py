@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.bundle import Found
-from harness.cli.flagset import Flags, FlagSet, suggest
+from harness.checkpoints.info import CheckpointInfo
+from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
 from harness.models.detection.label_map import LabelMap
 
@@ -14,6 +14,7 @@ _SIDE = r"\s*(-1|[1-9]\d{0,3})\s*"
 
 
 def define_flags(flags: FlagSet) -> None:
+    flags.group("Detectors")
     flags.input_file("label_map_path", "Class names for harness.predict. Default: the run's.")
     flags.text(
         "input_shape", None, "Batch, height, width and 3, with -1 for any. Default: -1,-1,-1,3."
@@ -22,7 +23,7 @@ def define_flags(flags: FlagSet) -> None:
     flags.alias("trained_checkpoint_prefix", "checkpoint")
 
 
-def require_as_trained(found: Found, config: Mapping[str, Any], flags: str) -> None:
+def require_as_trained(found: CheckpointInfo, config: Mapping[str, Any], flags: str) -> None:
     """Anchors and box codes are not among the weights, so no shape would give a change away."""
     for name, trained in found.config.items() if found.model else ():
         if config.get(name) != trained:
@@ -41,8 +42,7 @@ def settings(flags: Flags) -> dict[str, Any]:
     if flags.input_shape:
         if not (shape := re.fullmatch(rf"{_SIDE},{_SIDE},{_SIDE},\s*3\s*", flags.input_shape)):
             raise InputError(f"--input_shape={flags.input_shape} is not valid. Write 1,480,640,3.")
-        batch, *found["input_size"] = (
+        found["batch_size"], *found["input_size"] = (
             None if side == "-1" else int(side) for side in shape.groups()
         )
-        suggest(flags, batch_size=batch)
     return found

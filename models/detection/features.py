@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.compat import Tensor, tf
 from harness.models.detection.backbones import Backbone
-from harness.models.resnet.config import Interface
+from harness.models.resnet.config import ServingConfig
 from harness.models.resnet.network import ResNet
 from harness.nn.convolution import BatchNorm, ConvLayers, weight
 
@@ -34,8 +34,10 @@ class Treatment:
 
 
 class BackboneNetwork(ResNet):
+    """Builds a backbone's feature maps."""
+
     def __init__(self, backbone: Backbone, layers: ConvLayers, treatment: Treatment) -> None:
-        super().__init__(backbone.resnet, layers, Interface(0))
+        super().__init__(backbone.resnet, layers, ServingConfig(0))
         self._backbone, self._treatment = backbone, treatment
         self._units = 0
 
@@ -124,19 +126,26 @@ def subsample(x: Tensor) -> Tensor:
     return tf.nn.max_pool2d(x, 1, 2, "VALID")
 
 
-def top_down(laterals: Mapping[int, Tensor]) -> Levels:
+def top_down(laterals: Mapping[int, Tensor], layers: ConvLayers) -> Levels:
     """Adds each level's sum, at twice its size, to the level below."""
     sums: Levels = {}
     for level in sorted(laterals, reverse=True):
         x = laterals[level]
         if (above := sums.get(level + 1)) is not None:
-            doubled = tf.image.resize_nearest_neighbor(
-                above, [2 * int(n) for n in above.shape[1:3]]
-            )
+            doubled = _doubled(above, layers.compute.on_gpu)
             is_exact = doubled.shape[1:3] == x.shape[1:3]
             x += doubled if is_exact else doubled[:, : x.shape[1], : x.shape[2]]
         sums[level] = x
     return dict(sorted(sums.items()))
+
+
+def _doubled(x: Tensor, on_gpu: bool) -> Tensor:
+    """Each pixel four times. A GPU has no deterministic gradient for the resizing op."""
+    height, width, channels = x.shape[1:].as_list()
+    if not on_gpu:
+        return tf.image.resize_nearest_neighbor(x, [2 * height, 2 * width])
+    rows = tf.reshape(tf.concat([x, x], 3), [-1, height, 2 * width * channels])
+    return tf.reshape(tf.concat([rows, rows], 2), [-1, 2 * height, 2 * width, channels])
 
 
 def flattened(x: Tensor, width: int) -> Tensor:

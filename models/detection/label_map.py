@@ -9,12 +9,11 @@ from typing import Any
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from harness import files
 from harness.data import channels
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
 from harness.models.detection import text_protos
-from harness.storage import inputs
+from harness.storage import atomic, files, inputs
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +27,8 @@ _Message = text_protos.message_class(
 
 @dataclass(frozen=True)
 class LabelMap:
+    """The names and ids of a detector's classes."""
+
     # What reports call each id.
     names: Mapping[int, str]
     # The id for each text that a record may hold.
@@ -65,7 +66,7 @@ class LabelMap:
         message = _Message(
             item=[{"name": name, "id": number} for number, name in self.names.items()]
         )
-        files.write_text(path, text_format.MessageToString(message, as_utf8=True))
+        atomic.write_text(path, text_format.MessageToString(message, as_utf8=True))
 
     def to_json(self) -> dict[str, Any]:
         return {"names": {str(number): x for number, x in self.names.items()}, "ids": {**self.ids}}

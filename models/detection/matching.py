@@ -1,4 +1,4 @@
-"""Which object each anchor is to find."""
+"""Matches anchors to objects by their overlap."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ _ORDINARY_BOX = [[0.0, 0.0, 1.0, 1.0]]
 
 @dataclass(frozen=True)
 class Matcher:
+    """The IoU thresholds at which an anchor is an object, background, or ignored."""
+
     positive_from: float
     negative_below: float
     # Whether each object also claims its best anchor, however poor.

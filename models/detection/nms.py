@@ -1,12 +1,14 @@
-"""Non-maximum suppression, in one op that TensorFlow 1.15 and ONNX also have."""
+"""Non-maximum suppression. On a CPU it is one op that TensorFlow 1.15 and ONNX also have."""
 
 from typing import NamedTuple
 
 from harness.compat import Tensor, tf
+from harness.models.detection import tiled_nms
+from harness.nn.compute import Compute
 
 
 class Detections(NamedTuple):
-    """For each image, best first and padded with zeros."""
+    """The boxes found in a batch: for each image, best first and padded with zeros."""
 
     boxes: Tensor
     scores: Tensor
@@ -60,14 +62,33 @@ def suppress_in_order(boxes: Tensor, scores: Tensor, most: int, overlap: float) 
     return found._replace(scores=take(scores[..., None], places)[..., 0] * found.classes)
 
 
+def suppress_one_class(
+    boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float, compute: Compute
+) -> Detections:
+    """`scores` is [batch, rows]. On a GPU it stays there, and of equal scores the first wins."""
+    if not compute.on_gpu:
+        return suppress(boxes, scores[..., None], most, most, overlap, min_score)
+    rows = int(scores.shape[1])
+    scores, order = tf.nn.top_k(tf.stop_gradient(scores), rows)
+    boxes = take(tf.stop_gradient(boxes), order)
+    # XLA takes in a loop only as a function that is compiled whole.
+    choose = tf.function(
+        tiled_nms.survivors, jit_compile=compute.whole_graph_compiled or None, autograph=False
+    )
+    places = choose(boxes, scores > min_score, most=min(most, rows), overlap=overlap)
+    table = tf.concat([boxes, scores[..., None], tf.ones_like(scores)[..., None]], -1)
+    table = take(tf.pad(table, [[0, 0], [0, 1], [0, 0]]), places)
+    return Detections(table[..., :4], table[..., 4], table[..., 5])
+
+
 def suppress_each_class(
-    boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float
+    boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float, compute: Compute
 ) -> Detections:
     """For `boxes` [batch, rows, classes, 4]. ONNX lacks that form, so a class poses as an image."""
     _, rows, classes = scores.shape
     boxes = tf.reshape(tf.transpose(boxes, [0, 2, 1, 3]), [-1, rows, 4])
-    scores = tf.reshape(tf.transpose(scores, [0, 2, 1]), [-1, rows, 1])
-    found = suppress(boxes, scores, most, most, overlap, min_score)
+    scores = tf.reshape(tf.transpose(scores, [0, 2, 1]), [-1, rows])
+    found = suppress_one_class(boxes, scores, most, overlap, min_score, compute)
     kept = int(found.scores.shape[1])
     labels = [float(label) for label in range(1, classes + 1) for _ in range(kept)]
     joined = Detections(*(tf.reshape(x, [-1, classes * kept, *x.shape[2:]]) for x in found))

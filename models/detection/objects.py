@@ -10,7 +10,7 @@ from harness.models.images.batches import decode_rgb
 
 
 class Objects(NamedTuple):
-    """One row an object. Boxes run from 0 to 1, and classes from 1."""
+    """An image's true objects, one to a row. Boxes run from 0 to 1, and classes from 1."""
 
     boxes: Tensor
     classes: Tensor

@@ -5,15 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-OUTPUTS = ("detection_boxes", "detection_scores", "detection_classes", "num_detections")
-MASKS = "detection_masks"
-# Scores this close may swap places between two runtimes.
-_TIE = 1e-5
-# Of this many detections, one may hang on an overlap that is right at its threshold.
-_ONE_IN = 20
+from harness.export.detections import MASKS, OUTPUTS
 
 
-class Found(NamedTuple):
+class ImageDetections(NamedTuple):
+    """The boxes, scores, classes and any masks found in one image."""
+
     size: tuple[int, int]
     # (x, y, width, height), as COCO has them.
     boxes: Any
@@ -23,7 +20,7 @@ class Found(NamedTuple):
     masks: Any | None
 
     @classmethod
-    def of(cls, outputs: Mapping[str, Any], row: int, size: Any) -> "Found":
+    def of(cls, outputs: Mapping[str, Any], row: int, size: Any) -> "ImageDetections":
         boxes, scores, classes, count = (outputs[name][row] for name in OUTPUTS)
         count, (height, width) = int(count), map(int, size)
         masks = outputs[MASKS][row][:count] if MASKS in outputs else None
@@ -58,42 +55,3 @@ def paste(mask: Any, box: Any, size: tuple[int, int]) -> Any:
         rows, columns = (slice(span.start, span.stop) for span in spans)
         image[rows, columns] = weights[0] @ bordered @ weights[1].T > 0.5
     return image
-
-
-def align(
-    expected: Mapping[str, Any], found: Mapping[str, Any], is_exact: bool
-) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """Pairs each detection of either run with the nearest of its class in the other.
-
-    Each becomes its score, and its box and mask times that score, so that noise among the least
-    likely ones counts for little.
-    """
-    lefts, rights = [], []
-    for row in range(len(expected[OUTPUTS[0]])):
-        one, other = _table(expected, row), _table(found, row)
-        lefts += [one[:, 1:], _partners(other, one, is_exact)]
-        rights += [_partners(one, other, is_exact), other[:, 1:]]
-    return {"detections": np.vstack(lefts)}, {"detections": np.vstack(rights)}
-
-
-def _table(outputs: Mapping[str, Any], row: int) -> Any:
-    """Rows of class, score, and the rest times the score."""
-    boxes, scores, classes, count = (np.asarray(outputs[name][row]) for name in OUTPUTS)
-    rest = [boxes, outputs[MASKS][row].mean((1, 2))[:, None]] if MASKS in outputs else [boxes]
-    return np.column_stack([classes, scores, np.hstack(rest) * scores[:, None]])[: int(count)]
-
-
-def _partners(table: Any, others: Any, is_exact: bool) -> Any:
-    own = table[:, 1:]
-    if not (len(table) and len(others)):
-        return np.zeros_like(own)
-    gaps = np.abs(own[:, None] - others[:, 1:]).max(-1)
-    gaps[table[:, :1] != others[:, 0]] = np.inf
-    partners = np.where(np.isfinite(gaps.min(1))[:, None], others[gaps.argmin(1), 1:], 0)
-    if is_exact:
-        has_twin = (np.abs(own[:, :1] - own[:, 0]) <= _TIE).sum(1) > 1
-        is_excused = has_twin & (np.abs(own[:, :1] - others[:, 1]) <= _TIE).any(1)
-        misses = np.where(is_excused, 0, np.abs(own - partners).max(1))
-        is_excused[np.argsort(-misses)[: len(own) // _ONE_IN]] = True
-        partners[is_excused] = own[is_excused]
-    return partners

@@ -11,7 +11,7 @@ from PIL import Image
 
 from harness.errors import InputError
 from harness.models.detection.converting import Collection
-from harness.models.detection.results import Found, in_pixels
+from harness.models.detection.results import ImageDetections, in_pixels
 
 # The twelve statistics, in COCO's order.
 NAMES = (
@@ -31,6 +31,8 @@ NAMES = (
 
 
 class Scores(NamedTuple):
+    """COCO's statistics for boxes or for masks."""
+
     statistics: list[float]
     # The AP of each class that has an object.
     by_class: dict[int, float]
@@ -41,7 +43,7 @@ def rows(predictions: Mapping[str, Any], uses_areas: bool) -> list[dict[str, Any
     """For each image of a batch: its id and size, and its truth and detections as annotations."""
     images = []
     for row, size in enumerate(predictions["truth/size"]):
-        found = Found.of(predictions, row, size)
+        found = ImageDetections.of(predictions, row, size)
         detections = [
             {"bbox": box, "area": box[2] * box[3], "score": score, "category_id": label}
             for box, score, label in zip(*(x.tolist() for x in found[1:4]), strict=True)

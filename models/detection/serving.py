@@ -2,27 +2,24 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness import files
-from harness.bundle import Input, Predictor, Serving, ToInputs
 from harness.cli.flagset import Flags
 from harness.compat import Tensor, tf
-from harness.data import image_folders
 from harness.data.discovery import FilePatterns
-from harness.export import examples
-from harness.export.graph import Runner
+from harness.data.input import Input
+from harness.export import detections, examples
+from harness.export.graph.editable import Runner
 from harness.models.detection import drawing, objects, records, results, scoring
 from harness.models.detection.nms import Detections
-from harness.models.images import predicting
+from harness.models.images import image_files, predicting
 from harness.models.images.batches import decode_rgb
-
-log = logging.getLogger(__name__)
+from harness.spec import Answer, Predictor, Serving, ToInputs
+from harness.storage import atomic, files
 
 INPUT = "image_tensor"
 _PATCH = 16
@@ -31,7 +28,7 @@ _PATCH = 16
 def outputs(found: Detections) -> dict[str, Tensor]:
     """As in the old exporter, the padding's class reads 1."""
     values = (found.boxes, found.scores, tf.maximum(found.classes, 1.0), found.number)
-    return dict(zip(results.OUTPUTS, values, strict=True))
+    return dict(zip(detections.OUTPUTS, values, strict=True))
 
 
 def detector(
@@ -68,54 +65,69 @@ def detector(
 
     load = predicting.image_loader(lambda encoded: fitted(decode_rgb(encoded)), INPUT)
 
-    def answer(run: Runner, flags: Flags, operands: list[str]) -> Iterator[str]:
+    def answer(run: Runner, flags: Flags, operands: list[str]) -> Iterator[Answer]:
         pictures = _Pictures(flags, names)
         for operand in operands:
             paths = predicting.find_images(operand)
-            if not paths and not image_folders.is_image_name(Path(operand)):
+            if not paths and not image_files.is_image_name(Path(operand)):
                 wanted, _ = from_records("the records", operand, True)
                 batches = examples.each_record(wanted, lambda x: {**x, **to_inputs(x)})
-                yield from _score(run, batches, layout, pictures)
+                yield from _score(run, batches, layout, pictures, flags)
                 continue
             for path, batch in zip(
                 paths or [Path(operand)], load(paths or [Path(operand)]), strict=True
             ):
-                encoded, _, (width, height) = image_folders.load(path)
+                encoded, _, (width, height), *_ = image_files.load(path)
                 found = drawing.likely(
-                    results.Found.of(run(batch), 0, (height, width)), flags.min_score
+                    results.ImageDetections.of(run(batch), 0, (height, width)), flags.min_score
                 )
                 pictures.save(path.stem, encoded, found)
-                yield "\t".join([str(path), *_described(found, names)])
+                line = "\t".join([str(path), *_described(found, names)])
+                yield Answer(line, {"file": str(path), **_fields(found, names)})
 
     return Serving(
         sample,
         lambda inputs: detect(inputs[INPUT]),
         signature_keys={INPUT: "inputs"},
         free_axes={INPUT: [axis for axis, fixed in enumerate(fixed_size, 1) if not fixed]},
-        align=results.align,
+        align=detections.align,
         preprocessing={"pixels": "RGB from 0 to 255; the graph resizes and normalises them"},
         records=from_records,
         predictor=Predictor(answer, predicting.find_images, load),
     )
 
 
-def _described(found: results.Found, names: Mapping[int, str]) -> Iterator[str]:
+def _described(found: results.ImageDetections, names: Mapping[int, str]) -> Iterator[str]:
     for (x, y, across, down), score, label in zip(*found[1:4], strict=True):
         yield f"{names.get(label, label)} {score:.4f} at {x:.0f},{y:.0f} {across:.0f}x{down:.0f}"
 
 
+def _fields(found: results.ImageDetections, names: Mapping[int, str]) -> dict[str, Any]:
+    classes = [names.get(label, str(label)) for label in found.classes]
+    return {"classes": classes, "scores": found.scores, "boxes": found.boxes}
+
+
 def _score(
-    run: Runner, batches: Iterator[Mapping[str, Any]], layout: records.Layout, pictures: "_Pictures"
-) -> Iterator[str]:
+    run: Runner,
+    batches: Iterator[Mapping[str, Any]],
+    layout: records.Layout,
+    pictures: "_Pictures",
+    flags: Flags,
+) -> Iterator[Answer]:
+    """Only a file takes a line for each record."""
     images = []
     for batch in batches:
         predictions = {**batch, **run({INPUT: batch[INPUT]})}
         images += scoring.rows(predictions, uses_areas=layout.needs_masks)
-        found = results.Found.of(predictions, 0, images[-1]["size"])
+        found = results.ImageDetections.of(predictions, 0, images[-1]["size"])
         pictures.save(f"record-{len(images)}", batch["truth/image"][0], found)
+        if flags.output_file:
+            names = layout.label_map.names if layout.label_map else {}
+            likely = drawing.likely(found, flags.min_score)
+            yield Answer("", {"record": len(images), **_fields(likely, names)})
     for kind, title in (("bbox", "Boxes"), ("segm", "Masks"))[: 1 + layout.needs_masks]:
-        yield f"{title}, on {len(images)} images:"
-        yield scoring.score(images, layout.scored_classes, kind).summary
+        yield Answer(f"{title}, on {len(images)} images:", {})
+        yield Answer(scoring.score(images, layout.scored_classes, kind).summary, {})
 
 
 class _Pictures:
@@ -124,14 +136,14 @@ class _Pictures:
         self._min_score, self._names = flags.min_score, names
         self._used: set[str] = set()
 
-    def save(self, stem: str, encoded: bytes, found: results.Found) -> None:
+    def save(self, stem: str, encoded: bytes, found: results.ImageDetections) -> None:
         if self._directory is None:
             return
         stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         self._used.add(stem := next(name for name in stems if name not in self._used))
         files.make_directory(self._directory, "--output_dir")
         # The suffix keeps an input safe, even if this is its directory.
-        with files.replacing(self._directory / f"{stem}.detections.png") as scratch:
+        with atomic.replacing(self._directory / f"{stem}.detections.png") as scratch:
             scratch.write_bytes(
                 drawing.draw(encoded, drawing.likely(found, self._min_score), self._names)
             )

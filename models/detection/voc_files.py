@@ -5,11 +5,11 @@ import logging
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
-from harness import files
-from harness.data import image_folders
 from harness.errors import InputError
 from harness.models.detection.converting import Annotated, Annotation, Collection
 from harness.models.detection.label_map import LabelMap
+from harness.models.images import image_files
+from harness.storage import files
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def read(folder: str, split: str, known: str | Path | None) -> Collection:
             )
         classes = LabelMap.of(dict(enumerate(sorted(names), 1)))
     by_stem = collections.defaultdict(list)
-    for path in image_folders.images_under(pictures):
+    for path in image_files.images_under(pictures):
         by_stem[path.stem].append(path)
     images = []
     for stem in wanted:

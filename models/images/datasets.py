@@ -11,11 +11,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from harness.bundle import Input
-from harness.data import channels, example
-from harness.data.array_files import read_array
+from harness.data import channels
 from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
+from harness.data.formats import example
+from harness.data.formats.array_files import read_array
+from harness.data.input import Input
 from harness.data.schema import Bound, Feature, RawArray, Schema
 from harness.errors import InputError
 
@@ -49,6 +50,8 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
+    """The images and labels of one split."""
+
     data: FilePatterns | Arrays
     layout: Layout
 

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.bundle import Input, Scorer
 from harness.cli.flagset import Flags, require
 from harness.data.discovery import FilePatterns
+from harness.data.input import Input, Scorer
 from harness.errors import InputError
+from harness.logs.dllogger import print_line
 from harness.models.detection import coco_files, drawing, label_map, scoring
 from harness.models.detection.converting import Collection
 from harness.models.detection.label_map import LabelMap
 from harness.models.detection.records import Layout
-from harness.models.mask_rcnn.params import MAX_OBJECTS, Params
-from harness.reporting.dllogger import print_line
+from harness.models.mask_rcnn.config import MAX_OBJECTS, Params
 
 _PICTURES, _DRAWN_FROM = 10, 0.5
 
@@ -31,6 +31,8 @@ def layout(params: Params, names: LabelMap | None) -> Layout:
 
 
 class Data:
+    """A job's records, as the inputs of training and evaluation."""
+
     def __init__(self, flags: Flags, params: Params, evaluates: bool) -> None:
         self._flags, self._params = flags, params
         self._training = _files(flags, "training_file_pattern") if flags.do_train else None

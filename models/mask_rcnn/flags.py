@@ -3,23 +3,23 @@
 import logging
 import re
 
-from harness.cli import run_flags
 from harness.cli.flagset import (
     EVALUATION_CHANNELS,
     TRAINING_CHANNELS,
     Flags,
     FlagSet,
-    forward,
-    suggest,
+    copy_flag,
+    set_if_unset,
 )
 from harness.errors import InputError
 from harness.models.detection import records
-from harness.models.mask_rcnn import params
+from harness.models.mask_rcnn import config
+from harness.training import run_flags
 
 log = logging.getLogger(__name__)
 
 
-def define(flags: FlagSet) -> None:
+def define_flags(flags: FlagSet) -> None:
     flags.group("Mask R-CNN")
     flags.choice("mode", "train_and_eval", ("train_and_eval", "train", "eval"), "What to do.")
     flags.output("model_dir", None, "Directory for checkpoints and events. A run there is resumed.")
@@ -59,7 +59,7 @@ def define(flags: FlagSet) -> None:
     )
     flags.switch("finetune_bn", False, "Train the batch norms of the backbone's last three stages.")
     flags.group("Model")
-    params.define_flags(flags)
+    config.define_flags(flags)
     flags.channel(TRAINING_CHANNELS, "training_file_pattern")
     flags.channel(EVALUATION_CHANNELS, "validation_file_pattern")
     run_flags.define(flags)
@@ -79,12 +79,12 @@ def define(flags: FlagSet) -> None:
     flags.ignored(("data_dir",), "the file patterns name the records.")
 
 
-def settle(flags: Flags) -> None:
+def resolve_flags(flags: Flags) -> None:
     """Gives the shared flags the values that these stand for."""
     if flags.use_tf_distributed:
         raise InputError("--use_tf_distributed is not supported. Drop it, and use horovodrun.")
-    forward(flags, "model_dir", "output_dir")
-    forward(flags, "checkpoint", "init_checkpoint")
+    copy_flag(flags, "model_dir", "output_dir")
+    copy_flag(flags, "checkpoint", "init_checkpoint")
     if not flags.output_dir:
         raise InputError("--model_dir is required. Name a directory for checkpoints and events.")
     trains, evaluates = flags.mode != "eval", flags.mode != "train" or flags.eval_after_training
@@ -94,11 +94,11 @@ def settle(flags: Flags) -> None:
         log.info("There is no --validation_file_pattern, so nothing is evaluated.")
         evaluates = False
     evaluates &= not (trains and flags.benchmark)
-    suggest(flags, do_train=trains, do_eval=evaluates, dllog_path=flags.log_path)
-    suggest(flags, max_eval_steps=-(-flags.eval_samples // flags.eval_batch_size))
+    set_if_unset(flags, do_train=trains, do_eval=evaluates, dllog_path=flags.log_path)
+    set_if_unset(flags, max_eval_steps=-(-flags.eval_samples // flags.eval_batch_size))
     if flags.mode == "train_and_eval" and flags.do_eval:
         cycle = flags.num_steps_per_eval
-        suggest(flags, eval_every_steps=cycle, save_checkpoints_steps=cycle)
+        set_if_unset(flags, eval_every_steps=cycle, save_checkpoints_steps=cycle)
     try:
         re.compile(flags.skip_checkpoint_variables or "")
     except re.error as error:
@@ -108,7 +108,7 @@ def settle(flags: Flags) -> None:
 def decay(flags: Flags) -> tuple[tuple[int, ...], tuple[float, ...]]:
     """The boundaries, and the rate after each."""
     steps, levels = (
-        params.numbers(x, getattr(flags, x))
+        config.numbers(x, getattr(flags, x))
         for x in ("learning_rate_steps", "learning_rate_decay_levels")
     )
     if len(steps) != len(levels) or list(steps) != sorted(steps):

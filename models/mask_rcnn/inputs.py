@@ -8,7 +8,7 @@ from harness.compat import Tensor, tf
 from harness.models.detection import boxes as geometry
 from harness.models.detection import matching, objects
 from harness.models.detection.records import Layout
-from harness.models.mask_rcnn.params import MAX_OBJECTS, Params
+from harness.models.mask_rcnn.config import MAX_OBJECTS, Params
 
 MASK_BORDER = 2
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.reporting.clock import Timing
-from harness.reporting.style import LogStyle, Metrics, Sink, Update
+from harness.logs.clock import Timing
+from harness.logs.style import LogStyle, Metrics, Sink, Update
 
 LOSSES = (
     *("L2 loss", "Mask loss", "Total loss", "RPN box loss", "RPN score loss", "RPN total loss"),
@@ -14,6 +14,8 @@ LOSSES = (
 
 @dataclass
 class MaskRcnnLog(LogStyle):
+    """Mask R-CNN's log style."""
+
     _last: list[Update] = field(default_factory=list)
 
     unit = "images"

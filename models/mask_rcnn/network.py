@@ -8,7 +8,7 @@ from harness.compat import Tensor, tf
 from harness.models.detection import features
 from harness.models.detection.backbones import Backbone
 from harness.models.detection.features import BackboneNetwork, Levels, SharedWeights, Treatment
-from harness.models.mask_rcnn.params import Params
+from harness.models.mask_rcnn.config import Params
 from harness.models.resnet.network import normalise
 from harness.nn.compute import Compute
 from harness.nn.convolution import ConvLayers, variance_scaling
@@ -18,6 +18,8 @@ _MASK_LAYERS = 4
 
 
 class MaskRcnn:
+    """Builds the backbone, the pyramid and the three heads."""
+
     def __init__(
         self, params: Params, backbone: Backbone, compute: Compute, trains_norms: bool = False
     ) -> None:
@@ -44,7 +46,7 @@ class MaskRcnn:
             for n, x in stages.items()
             if n in params.levels
         }
-        sums = features.top_down(laterals)
+        sums = features.top_down(laterals, self._layers)
         levels = {n: self._conv(x, f"fpn/post_hoc_d{n}", channels, 3) for n, x in sums.items()}
         if params.max_level not in levels:
             levels[params.max_level] = features.subsample(levels[max(levels)])

@@ -1,4 +1,4 @@
-"""Samples a grid of points from each region: one a bin, and with no half-pixel shift."""
+"""RoIAlign: samples a grid of points from each region, one a bin and with no half-pixel shift."""
 
 import itertools
 import math
@@ -13,7 +13,10 @@ _USUAL_SIDE, _USUAL_LEVEL = 224, 4
 
 
 class Pyramid:
-    """All cells of all levels as the rows of one table, so that one gather serves every region."""
+    """A feature pyramid to crop regions from.
+
+    All cells of all levels as the rows of one table, so that one gather serves every region.
+    """
 
     def __init__(self, levels: Mapping[int, Tensor], is_trained: bool) -> None:
         self._first, self._last, self._is_trained = min(levels), max(levels), is_trained

@@ -5,7 +5,8 @@ from harness.models.detection import boxes as geometry
 from harness.models.detection import nms
 from harness.models.detection.features import Levels
 from harness.models.detection.nms import Detections
-from harness.models.mask_rcnn.params import Params
+from harness.models.mask_rcnn.config import Params
+from harness.nn.compute import Compute
 
 # Without --use_batched_nms, only this many (region, class) pairs count, and only from this score.
 _BEST_PAIRS, _MIN_SCORE = 1000, 0.05
@@ -16,7 +17,7 @@ def box_coder(params: Params) -> geometry.Coder:
 
 
 def proposals(
-    logits: Levels, codes: Levels, info: Tensor, params: Params, training: bool
+    logits: Levels, codes: Levels, info: Tensor, params: Params, compute: Compute
 ) -> Detections:
     before, after, overlap = (
         (
@@ -24,7 +25,7 @@ def proposals(
             params.train_rpn_post_nms_topn,
             params.train_rpn_nms_threshold,
         )
-        if training
+        if compute.training
         else (
             params.test_rpn_pre_nms_topn,
             params.test_rpn_post_nms_topn,
@@ -44,8 +45,8 @@ def proposals(
             scores *= tf.cast(_is_usable(boxes, info, params.rpn_min_size), tf.float32)
         # Flat parts of an image give many equal scores, which an export must order as we do.
         by_level.append(
-            nms.suppress(boxes, scores[..., None], after, after, overlap or 1.0, 0.0)
-            if training
+            nms.suppress_one_class(boxes, scores, after, overlap or 1.0, 0.0, compute)
+            if compute.training or compute.on_gpu
             else nms.suppress_in_order(boxes, scores, after, overlap or 1.0)
         )
     joined = (tf.stop_gradient(tf.concat(part, 1)) for part in zip(*by_level, strict=True))
@@ -53,7 +54,7 @@ def proposals(
 
 
 def detections(
-    logits: Tensor, codes: Tensor, regions: Tensor, info: Tensor, params: Params
+    logits: Tensor, codes: Tensor, regions: Tensor, info: Tensor, params: Params, compute: Compute
 ) -> Detections:
     """In pixels of the resized image. `regions` is [batch, count, 4]."""
     count, classes, most = (
@@ -71,7 +72,7 @@ def detections(
         flat = tf.reshape(scores, [-1, count * classes])
         lowest = tf.nn.top_k(flat, min(_BEST_PAIRS, count * classes)).values[:, -1, None, None]
         scores, min_score = scores * tf.cast(scores >= lowest, tf.float32), _MIN_SCORE
-    return nms.suppress_each_class(boxes, scores, most, params.test_nms, min_score)
+    return nms.suppress_each_class(boxes, scores, most, params.test_nms, min_score, compute)
 
 
 def _clipped(boxes: Tensor, info: Tensor) -> Tensor:

@@ -6,13 +6,16 @@ from harness.compat import Tensor, tf
 from harness.models.detection import boxes as geometry
 from harness.models.detection import matching, nms
 from harness.models.mask_rcnn import roi_align
+from harness.models.mask_rcnn.config import Params
 from harness.models.mask_rcnn.inputs import MASK_BORDER
-from harness.models.mask_rcnn.params import Params
 from harness.models.mask_rcnn.selecting import box_coder
 
 
 class Regions(NamedTuple):
-    """[batch, count], with the objects first. Class 0 is the background."""
+    """The regions sampled for training, as [batch, count] with the objects first.
+
+    Class 0 is the background.
+    """
 
     boxes: Tensor
     classes: Tensor

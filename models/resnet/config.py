@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from harness.bundle import Found
+from harness.checkpoints.info import CheckpointInfo
 from harness.errors import InputError
+from harness.models.images.datasets import Layout
 
 MODEL_NAME = "resnet.classifier"
 MAX_CLASSES = 1 << 20
@@ -15,9 +16,20 @@ MAX_IMAGE_SIZE = 4096
 # The root scope of NVIDIA's first generation, which also numbers its blocks from 1.
 FIRST_GENERATION = "resnet50_v1.5"
 
+_DECAY_EPOCHS = (30, 60, 80, 90)
+# The features of a record in ImageNet's layout.
+IMAGE, LABEL = "image/encoded", "image/class/label"
+
+BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
+
+# How a `model_fn` gets pixels from its features.
+Form = Layout | Literal["synthetic", "decoded"]
+
 
 @dataclass(frozen=True)
 class Architecture:
+    """The depth and widths of one member of the family."""
+
     blocks: tuple[int, ...]
     bottleneck: bool = True
     # The inner and output widths of the first stage. Each stage doubles them.
@@ -43,6 +55,8 @@ ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class ResNetConfig:
+    """An architecture, with the paddings and normalisation that its weights were trained with."""
+
     arch: str
     num_classes: int
     scope: str
@@ -94,7 +108,7 @@ class ResNetConfig:
         raise InputError(f"{where} does not describe a valid ResNet. Restore or correct it.")
 
     @classmethod
-    def of_checkpoint(cls, found: Found, dali: bool = False) -> "ResNetConfig | None":
+    def of_checkpoint(cls, found: CheckpointInfo, dali: bool = False) -> "ResNetConfig | None":
         """From its manifest, or else from its names. `dali` matters to the first generation."""
         if found.model == MODEL_NAME:
             return cls.from_json(found.config, f"the manifest of {found.prefix}")
@@ -121,8 +135,8 @@ class ResNetConfig:
 
 
 @dataclass(frozen=True)
-class Interface:
-    """What may change about a network while its weights stay."""
+class ServingConfig:
+    """A network's image size, layouts and quantizers, which may change while its weights stay."""
 
     image_size: int
     use_final_conv: bool = False
@@ -137,10 +151,49 @@ class Interface:
     compute_format: str = "NCHW"
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any], where: str) -> "Interface":
+    def from_json(cls, content: Mapping[str, Any], where: str) -> "ServingConfig":
         known = {field.name: field.type for field in dataclasses.fields(cls)}
         given = {name: value for name, value in content.items() if name in known}
         is_typed = all(type(value) is known[name] for name, value in given.items())
         if not is_typed or not 0 < given.get("image_size", 0) <= MAX_IMAGE_SIZE:
             raise InputError(f"{where} has no valid 'serving' settings. Restore or correct it.")
         return cls(**given)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A job's learning-rate schedule, in steps."""
+
+    kind: str = "step"
+    steps_per_epoch: int = 1
+    peak_rate: float = 0.0
+    warmup_steps: int = 0
+    decay_steps: int = 1
+    counts_epochs: bool = False
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        return tuple(self.steps_per_epoch * epoch for epoch in _DECAY_EPOCHS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings that ResNet's `model_fn` is built from. From `batch_size` on, each is a flag."""
+
+    config: ResNetConfig
+    serving_config: ServingConfig
+    schedule: Schedule
+    train_form: Form | None
+    eval_form: Form | None
+    batch_size: int
+    data_format: str
+    weight_init: str
+    quant_delay: int
+    augment: bool
+    crop_padding: int
+    label_smoothing: float
+    mixup: float
+    optimizer: str
+    momentum: float
+    weight_decay: float
+    single_l2_loss_op: bool

@@ -1,6 +1,5 @@
 """Finds a ResNet job's images: ImageNet-layout shards, a small data set, or none."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from harness.bundle import Input
 from harness.cli.flagset import Flags
-from harness.data import channels
+from harness.data import channels, records
 from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
+from harness.data.input import Input
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.images.datasets import Layout, Role, Split, find_split
+from harness.models.images.datasets import Role, Split, find_split
+from harness.models.resnet.config import BOX_EDGES, IMAGE, LABEL, Form
 from harness.storage import placeholders
-
-IMAGE, LABEL = "image/encoded", "image/class/label"
-BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
-_SNIFFED = 1 << 24
 
 
 @dataclass(frozen=True)
 class Synthetic:
-    """Empty records that only count examples. The one batch of images stays on the device."""
+    """Synthetic data, for timing.
+
+    Empty records that only count examples. The one batch of images stays on the device.
+    """
 
     batches: int
 
@@ -38,6 +37,8 @@ class Synthetic:
 
 @dataclass(frozen=True)
 class Shards:
+    """TFRecords of encoded images, in ImageNet's layout."""
+
     patterns: FilePatterns
 
     @functools.cached_property
@@ -60,12 +61,12 @@ class Shards:
 
 
 Images = Synthetic | Shards | Split
-# How a `model_fn` gets pixels from its features.
-Form = Layout | type[Synthetic] | type[Shards]
 
 
 def form_of(images: Images) -> Form:
-    return images.layout if isinstance(images, Split) else type(images)
+    if isinstance(images, Split):
+        return images.layout
+    return "synthetic" if isinstance(images, Synthetic) else "decoded"
 
 
 def read(images: Images, batch_size: int, classes: Bound, **decoding: Any) -> Input:
@@ -107,17 +108,10 @@ def _lacks_validation(folder: Path) -> bool:
 def images_at(flag: str, place: str, training: bool, order: str) -> Shards | Split:
     """A directory's split, or the shards that a pattern names."""
     folder, shards = Path(place).expanduser(), "train-*" if training else "validation-*"
-    if not _holds_encoded_images(min(filter(Path.is_file, folder.glob(shards)), default=None)):
+    first = min(filter(placeholders.is_file, folder.glob(shards)), default=None)
+    if not (first and IMAGE.encode() in b"".join(records.first(str(first), 1))):
         roles: tuple[Role, ...] = ("train",) if training else ("validation", "eval")
         for role in roles:
             if split := find_split(flag, place, role, order):
                 return split
     return Shards(FilePatterns(flag, str(folder), shards))
-
-
-def _holds_encoded_images(path: Path | None) -> bool:
-    if path is None:
-        return False
-    with contextlib.suppress(OSError), placeholders.open_binary(str(path)) as file:
-        return IMAGE.encode() in file.read(_SNIFFED)
-    return False

@@ -3,17 +3,17 @@
 import logging
 from pathlib import Path
 
-from harness.cli import run_flags
 from harness.cli.flagset import (
     EVALUATION_CHANNELS,
     TRAINING_CHANNELS,
     Flags,
     FlagSet,
-    forward,
-    suggest,
+    copy_flag,
+    set_if_unset,
 )
-from harness.files import require_local_directory
 from harness.models.resnet.config import ARCHITECTURES, MAX_CLASSES, MAX_IMAGE_SIZE
+from harness.storage.files import require_local_directory
+from harness.training import run_flags
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ MODES = {
 _OLD_STATIC_SCALE = 256.0
 
 
-def define(flags: FlagSet) -> None:
+def define_flags(flags: FlagSet) -> None:
     _define_job(flags)
     _define_training(flags)
     _define_old(flags)
@@ -127,31 +127,34 @@ def _define_additions(flags: FlagSet) -> None:
     flags.switch("single_l2_loss_op", False, "Compute the L2 loss of all weights in one op.")
 
 
-def settle(flags: Flags) -> None:
+def resolve_flags(flags: Flags) -> None:
     """Gives the shared flags the values that NVIDIA's stand for."""
     if flags.dali or flags.data_idx_dir or flags["gpu_memory_fraction"].present:
         log.warning("DALI is not used: tf.data reads the images.")
     trains, evaluates = MODES[flags.mode]
-    suggest(flags, do_train=trains, do_eval=evaluates, benchmark=flags.mode.endswith("benchmark"))
+    set_if_unset(
+        flags, do_train=trains, do_eval=evaluates, benchmark=flags.mode.endswith("benchmark")
+    )
     if flags.model_dir or not flags.output_dir:
-        forward(flags, "model_dir" if flags.model_dir else "results_dir", "output_dir")
+        copy_flag(flags, "model_dir" if flags.model_dir else "results_dir", "output_dir")
     elif not flags["results_dir"].present:
         flags.results_dir = flags.output_dir
-    forward(flags, "finetune_checkpoint", "init_checkpoint")
-    require_local_directory(Path(flags.results_dir).expanduser(), "--results_dir")
-    suggest(
+    copy_flag(flags, "finetune_checkpoint", "init_checkpoint")
+    if flags.do_train or flags.results_dir != flags.output_dir:  # A read-only run can be evaluated.
+        require_local_directory(Path(flags.results_dir).expanduser(), "--results_dir")
+    set_if_unset(
         flags,
         dllog_path=str(Path(flags.results_dir) / flags.log_filename),
         display_loss_steps=flags.display_every,
         manual_fp16=flags.precision == "fp16" and not flags.amp,
     )
     if flags.iter_unit == "batch" and not flags.do_train:
-        suggest(flags, max_eval_steps=flags.num_iter)
-    _settle_loss_scale(flags)
+        set_if_unset(flags, max_eval_steps=flags.num_iter)
+    _resolve_loss_scale(flags)
 
 
-def _settle_loss_scale(flags: Flags) -> None:
+def _resolve_loss_scale(flags: Flags) -> None:
     if flags.use_static_loss_scaling:
-        suggest(flags, static_loss_scale=_OLD_STATIC_SCALE)
+        set_if_unset(flags, static_loss_scale=_OLD_STATIC_SCALE)
     elif flags["use_static_loss_scaling"].present or flags.use_auto_loss_scaling:
         flags["static_loss_scale"].parse("-1")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.reporting.clock import Timing
-from harness.reporting.dllogger import Step
-from harness.reporting.style import Lap, LogStyle, Metrics, Sink, Update
+from harness.logs.clock import Timing
+from harness.logs.dllogger import Step
+from harness.logs.style import Lap, LogStyle, Metrics, Sink, Update
 
 _PERCENTILES = (90, 95, 99)
 _ACCURACIES = ("top1_accuracy", "top5_accuracy")
@@ -16,6 +16,8 @@ _ACCURACIES = ("top1_accuracy", "top5_accuracy")
 
 @dataclass
 class ResNetLog(LogStyle):
+    """ResNet's log style."""
+
     benchmark: bool
     every: int
     steps_per_epoch: int

@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.compat import Tensor, tf
-from harness.models.resnet.config import Interface, ResNetConfig
+from harness.models.resnet.config import ResNetConfig, ServingConfig
 from harness.nn.convolution import BatchNorm, ConvLayers, variance_scaling, weight
 from harness.nn.quantization import Quantizers, QuantizerSettings
 
@@ -15,20 +15,20 @@ def normalise(images: Tensor, config: ResNetConfig) -> Tensor:
 
 
 class ResNet:
-    """It takes normalised NHWC images."""
+    """Builds a ResNet on normalised NHWC images."""
 
     def __init__(
         self,
         config: ResNetConfig,
         layers: ConvLayers,
-        interface: Interface,
+        serving_config: ServingConfig,
         weight_init: str = "fan_out",
         quant_delay: int = 0,
     ) -> None:
         self._config, self._architecture = config, config.architecture
-        self._layers, self._interface, self._weight_init = layers, interface, weight_init
-        settings = QuantizerSettings(interface.symmetric, interface.use_qdq, quant_delay)
-        self._quantizers = Quantizers(layers.compute, settings) if interface.quantize else None
+        self._layers, self._interface, self._weight_init = layers, serving_config, weight_init
+        settings = QuantizerSettings(serving_config.symmetric, serving_config.use_qdq, quant_delay)
+        self._quantizers = Quantizers(layers.compute, settings) if serving_config.quantize else None
 
     def stages(self, images: Tensor) -> list[Tensor]:
         """Each stage's output."""
@@ -36,6 +36,11 @@ class ResNet:
         x, stem = layers.enter(images), f"{config.scope}/conv2d"
         if architecture.small:
             x = self._activated(x, stem, architecture.width, 3)
+        elif layers.compute.on_gpu and not self._quantizers:
+            # The same values, with a quarter of the ReLU's traffic.
+            x = tf.nn.relu(
+                layers.max_pool(self._unit(x, stem, 64, 7, 2), 3, 2, config.pool_padding)
+            )
         else:
             x = layers.max_pool(self._activated(x, stem, 64, 7, 2), 3, 2, config.pool_padding)
         outputs = []

@@ -1,34 +1,19 @@
 """The length of a ResNet job and its learning rates, as NVIDIA's runner works them out."""
 
 import math
-from dataclasses import dataclass
 
-from harness.cli.flagset import MAX_INTEGER, Flags, suggest
+from harness.cli.flagset import MAX_INTEGER, Flags, set_if_unset
 from harness.errors import InputError
+from harness.models.resnet.config import Schedule
 from harness.models.resnet.data import Images, Synthetic
 
 _REFERENCE_BATCH = 256
 _STOCK_EPOCHS = 90
-_DECAY_EPOCHS = (30, 60, 80, 90)
 # MLPerf's (peak rate, warm-up epochs) for global batches below each size.
 _LARS_DEFAULTS = ((16384, 10.0, 5), (32768, 25.0, 5), (math.inf, 31.2, 25))
 
 
-@dataclass(frozen=True)
-class Schedule:
-    kind: str = "step"
-    steps_per_epoch: int = 1
-    peak_rate: float = 0.0
-    warmup_steps: int = 0
-    decay_steps: int = 1
-    counts_epochs: bool = False
-
-    @property
-    def boundaries(self) -> tuple[int, ...]:
-        return tuple(self.steps_per_epoch * epoch for epoch in _DECAY_EPOCHS)
-
-
-def settle_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
+def resolve_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
     """Also sets the shared flags for where the job, and this start of it, end."""
     batch = flags.batch_size * flags.num_accumulation_steps * ranks
     if isinstance(images, Synthetic):
@@ -46,9 +31,9 @@ def settle_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
         decay_steps = flags.num_iter * epoch if flags.iter_unit == "epoch" else stock_steps
     if flags.num_iter * unit > MAX_INTEGER:
         raise InputError(f"--num_iter={flags.num_iter} is over {MAX_INTEGER:,} steps. Lower it.")
-    suggest(flags, num_train_steps=flags.num_iter * unit)
+    set_if_unset(flags, num_train_steps=flags.num_iter * unit)
     if flags.run_iter >= 0:
-        suggest(flags, run_steps=flags.run_iter * unit)
+        set_if_unset(flags, run_steps=flags.run_iter * unit)
 
     is_lars = flags.optimizer == "lars"
     usual = "polynomial" if is_lars else "step"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from harness.compat import Tensor, tf
 from harness.models.images import batches
 from harness.models.images.datasets import Layout
-from harness.models.resnet.data import BOX_EDGES, IMAGE, LABEL, Form
+from harness.models.resnet.config import BOX_EDGES, IMAGE, LABEL, Form
 
 _JPEG = {"fancy_upscaling": False, "dct_method": "INTEGER_FAST"}
 _CROP_SHARE = 224 / 256

@@ -5,26 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from harness.bundle import Input, Serving, ToInputs
 from harness.compat import Tensor, tf
+from harness.data.input import Input
 from harness.data.schema import Bound
+from harness.export import labels
 from harness.models.images.predicting import image_predictor
 from harness.models.resnet import data, preprocessing
-from harness.models.resnet.config import MAX_CLASSES, Interface, ResNetConfig
+from harness.models.resnet.config import MAX_CLASSES, ResNetConfig, ServingConfig
 from harness.models.resnet.network import ResNet, normalise
 from harness.nn.compute import Compute
 from harness.nn.convolution import ConvLayers
+from harness.spec import Serving, ToInputs
 
 
-def from_pixels(config: ResNetConfig, interface: Interface) -> Serving:
+def from_pixels(config: ResNetConfig, serving_config: ServingConfig) -> Serving:
     """The SavedModel's: NHWC values from 0 to 255."""
-    size, small = interface.image_size, config.architecture.small or interface.whole_images
+    size, small = (
+        serving_config.image_size,
+        config.architecture.small or serving_config.whole_images,
+    )
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
         return {"input_tensor": random.uniform(0, 255, (batch, size, size, 3)).astype(np.float32)}
 
     def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        network = ResNet(config, ConvLayers(Compute()), interface)
+        network = ResNet(config, ConvLayers(Compute()), serving_config)
         logits = network.logits(normalise(inputs["input_tensor"], config))
         classes = tf.argmax(logits, 1, output_type=tf.int32)
         return {"y_preds_ref": classes, "probs_ref": tf.nn.softmax(logits)}
@@ -37,11 +42,14 @@ def from_pixels(config: ResNetConfig, interface: Interface) -> Serving:
     return Serving(sample, build, keys, predictor=predictor)
 
 
-def from_normalised(config: ResNetConfig, interface: Interface) -> Serving:
+def from_normalised(config: ResNetConfig, serving_config: ServingConfig) -> Serving:
     """The frozen graph's. It computes in NHWC whatever its ends are, so that a CPU can run it."""
-    size, small = interface.image_size, config.architecture.small or interface.whole_images
-    softmax, is_nchw = f"{config.scope}/output/softmax", interface.input_format == "NCHW"
-    ends_in_transpose = interface.use_final_conv and interface.compute_format == "NCHW"
+    size, small = (
+        serving_config.image_size,
+        config.architecture.small or serving_config.whole_images,
+    )
+    softmax, is_nchw = f"{config.scope}/output/softmax", serving_config.input_format == "NCHW"
+    ends_in_transpose = serving_config.use_final_conv and serving_config.compute_format == "NCHW"
     output = f"{softmax}_1" if ends_in_transpose else softmax
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
@@ -51,7 +59,7 @@ def from_normalised(config: ResNetConfig, interface: Interface) -> Serving:
     def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         images = tf.transpose(inputs["input"], [0, 2, 3, 1]) if is_nchw else inputs["input"]
         scores = tf.nn.softmax(
-            ResNet(config, ConvLayers(Compute()), interface).head(images), name=softmax
+            ResNet(config, ConvLayers(Compute()), serving_config).head(images), name=softmax
         )
         return {output: tf.transpose(scores, [0, 3, 1, 2], output) if ends_in_transpose else scores}
 
@@ -77,11 +85,12 @@ def from_normalised(config: ResNetConfig, interface: Interface) -> Serving:
         {output: "probabilities"},
         scores=output,
         preprocessing={
-            "layout": interface.input_format,
+            "layout": serving_config.input_format,
             "resize": f"TF1 bilinear, {resize}",
             "normalise": "(RGB from 0 to 255 - mean) / std",
             **{"mean": list(config.mean), "std": list(config.std)},
         },
         records=records,
         predictor=image_predictor(prepare, "input", output),
+        assets={labels.NAME: None},
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import text_format
 
-from harness.bundle import Found
+from harness.checkpoints.info import CheckpointInfo
 from harness.models.detection import anchors
 from harness.models.detection.backbones import Backbone
 from harness.models.ssd.pipeline import ARCH_OF_TYPE, Pipeline
@@ -19,12 +19,14 @@ EXTRACTOR, PREDICTOR = "FeatureExtractor/", "WeightSharedConvolutionalBoxPredict
 
 @dataclass(frozen=True)
 class SsdConfig:
+    """An SSD's architecture, anchors and losses."""
+
     # The message `model.ssd`.
     ssd: Any
     backbone: Backbone
 
     @classmethod
-    def choose(cls, pipeline: Pipeline, found: Found | None) -> "SsdConfig":
+    def choose(cls, pipeline: Pipeline, found: CheckpointInfo | None) -> "SsdConfig":
         ssd = pipeline.message.model.ssd
         arch = ARCH_OF_TYPE[ssd.feature_extractor.type]
         backbone = Backbone.of_checkpoint(found) or Backbone.usual("slim", arch)
@@ -100,3 +102,14 @@ class SsdConfig:
             for level in self.levels
         ]
         return np.concatenate(pixels) * (np.float32(1) / np.array(self.size * 2, np.float32))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings that SSD's `model_fn` is built from."""
+
+    config: SsdConfig
+    # The message `train_config`.
+    training: Any
+    freezes_backbone_norms: bool
+    makes_up_images: bool

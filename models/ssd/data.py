@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from harness.bundle import Input, Scorer
 from harness.cli.flagset import Flags
 from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
+from harness.data.input import Input, Scorer
 from harness.data.schema import Bound, Feature, Schema
+from harness.logs.dllogger import print_line
 from harness.models.detection import drawing, label_map, scoring
 from harness.models.detection.label_map import LabelMap
 from harness.models.detection.records import Layout
 from harness.models.ssd import logs
 from harness.models.ssd.config import SsdConfig
 from harness.models.ssd.pipeline import Pipeline
-from harness.reporting.dllogger import print_line
 
 
 class Reader:

@@ -2,18 +2,18 @@
 
 import re
 
-from harness.cli import run_flags
 from harness.cli.flagset import (
     EVALUATION_CHANNELS,
     TRAINING_CHANNELS,
     Flags,
     FlagSet,
-    forward,
+    copy_flag,
     require,
-    suggest,
+    set_if_unset,
 )
 from harness.errors import InputError
 from harness.models.detection import records
+from harness.training import run_flags
 
 _BENCHMARK_FLAGS = ("warmup_iters", "benchmark_iters", "percentiles")
 
@@ -23,7 +23,7 @@ def define_pipeline_flags(flags: FlagSet) -> None:
     flags.text("config_override", None, "Fields in the same syntax, merged over that file.")
 
 
-def define(flags: FlagSet) -> None:
+def define_flags(flags: FlagSet) -> None:
     flags.group("SSD")
     define_pipeline_flags(flags)
     flags.output("model_dir", None, "Directory for checkpoints and events. A run there is resumed.")
@@ -68,15 +68,15 @@ def define(flags: FlagSet) -> None:
     flags.ignored(("alsologtostder",), "messages always go to standard error.")
 
 
-def settle(flags: Flags) -> None:
+def resolve_flags(flags: Flags) -> None:
     """Gives the shared flags the values that these stand for."""
     require(flags, "pipeline_config_path")
     is_bare = flags["batch_size"].present and not (flags.model_dir or flags.output_dir)
     is_timing = is_bare or any(flags[name].present for name in _BENCHMARK_FLAGS)
-    suggest(flags, inference_benchmark=bool(is_timing))
-    forward(flags, "model_dir", "output_dir")
+    set_if_unset(flags, inference_benchmark=bool(is_timing))
+    copy_flag(flags, "model_dir", "output_dir")
     if flags.inference_benchmark:
-        suggest(flags, benchmark=True, do_train=False, do_eval=True)
+        set_if_unset(flags, benchmark=True, do_train=False, do_eval=True)
         flags["output_dir"].value = flags.output_dir or "."
     elif not flags.output_dir:
         raise InputError(
@@ -85,7 +85,7 @@ def settle(flags: Flags) -> None:
         )
     trains = not flags.checkpoint_dir
     if not flags.inference_benchmark:
-        suggest(
+        set_if_unset(
             flags, do_train=trains, do_eval=not (trains and (flags.train_only or flags.benchmark))
         )
     if flags.do_train and (flags.checkpoint_dir or flags.inference_benchmark):
@@ -95,7 +95,7 @@ def settle(flags: Flags) -> None:
     for name in ("run_once", "eval_training_data"):
         if flags[name].value and flags.do_train:
             raise InputError(f"--{name} is for evaluation alone. Add --checkpoint_dir, or drop it.")
-    suggest(flags, dllog_path=flags.raport_file or "summary.json")
+    set_if_unset(flags, dllog_path=flags.raport_file or "summary.json")
 
 
 def loads_pretrained(flags: Flags) -> bool:

@@ -1,16 +1,13 @@
 """The log records of NVIDIA's SSD."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from harness.reporting.clock import Timing
-from harness.reporting.style import LogStyle, Metrics, Sink, Update
-
-log = logging.getLogger(__name__)
+from harness.logs.clock import Timing
+from harness.logs.style import LogStyle, Metrics, Sink, Update
 
 PREFIX = "DetectionBoxes_"
 _SIZES = (" (small)", " (medium)", " (large)")
@@ -23,6 +20,8 @@ KEYS = (
 
 @dataclass
 class SsdLog(LogStyle):
+    """The log style of training and evaluation."""
+
     round_steps: int
     eval_events: str
     # Since the round began.
@@ -63,6 +62,8 @@ class SsdLog(LogStyle):
 
 @dataclass
 class BenchmarkLog(LogStyle):
+    """The log style of the inference benchmark."""
+
     percentiles: Sequence[str]
     warm_up_batches: int
 

@@ -20,7 +20,7 @@ _LAST_BACKBONE_LEVEL = 5
 
 
 class Ssd:
-    """It takes RGB values from 0 to 255, at the config's size."""
+    """Builds SSD's pyramid and heads, on RGB values from 0 to 255 at the config's size."""
 
     def __init__(
         self, config: SsdConfig, compute: Compute, freezes_backbone_norms: bool = False
@@ -45,7 +45,7 @@ class Ssd:
             for level in config.levels
             if level <= _LAST_BACKBONE_LEVEL
         }
-        levels = features.top_down(laterals)
+        levels = features.top_down(laterals, self._layers)
         for level in config.levels:
             if level < max(laterals):
                 levels[level] = unit(levels[level], f"{scope}/smoothing_{level - first + 1}")

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import files
 from harness.errors import InputError
 from harness.models.detection import backbones, label_map
 from harness.models.detection.text_protos import MAX_BYTES, Source, choice
 from harness.models.ssd import schema
+from harness.storage import files
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,10 @@ Fault = tuple[str, str]
 
 
 class Pipeline:
-    """`message` has passed the checks on the model. `check_use` adds the others."""
+    """A parsed `pipeline.config`.
+
+    `message` has passed the checks on the model. `check_use` adds the others.
+    """
 
     def __init__(self, sources: Sequence[Source], folder: Path | None = None) -> None:
         self.message, self._folder, self._where = schema.Pipeline(), folder, sources[0].where
@@ -133,7 +136,10 @@ class Pipeline:
         if faults:
             shown = map(self._describe, list(dict.fromkeys(faults))[:_FAULTS_SHOWN])
             raise InputError(
-                "\n".join(shown) + " Change or remove it; docs/ssd.md lists what is supported."
+                "\n".join(shown)
+                + " Change or remove it; docs/models/ssd.md lists what is supported. For any other "
+                "config, run the Object Detection API itself: 'python -m harness.legacy "
+                "object_detection/model_main.py', with the same flags."
             )
 
     def _require_architecture(self) -> None:

@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 
-from harness.cluster import launchers
 from harness.compat import tf
+from harness.host import launchers
 
 
 def only_the_head(pairs):

@@ -7,9 +7,9 @@ import zlib
 import numpy as np
 import pytest
 
-from harness.bundle import Input
 from harness.compat import tf
 from harness.data.discovery import FilePatterns
+from harness.data.input import Input
 from harness.export import examples
 from tests.support import formula
 from tests.support.jobs import Output, write_checkpoint

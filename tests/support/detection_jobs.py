@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from harness.data import example, tfrecord
+from harness.data.formats import example, tfrecord
 from harness.models.detection import records
 from tests.support.jobs import Job
 from tests.support.processes import ROOT
@@ -136,3 +136,6 @@ class MaskRcnnJob(_DetectionJob):
                 *extra,
             ),
         ]
+
+
+RATE = "train_config.optimizer.momentum_optimizer.learning_rate"

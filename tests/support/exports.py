@@ -1,10 +1,12 @@
 """Makes exports, and opens them."""
 
+import functools
 import json
+import sys
 from pathlib import Path
 
 from harness.compat import tf
-from harness.export import predicting
+from harness.export import predict
 from tests.support.processes import Forked
 
 
@@ -22,5 +24,19 @@ def nodes_of(path):
 
 
 def run_export(path, batch):
-    with predicting.opened(path, manifest_of(path)) as run:
+    with predict.opened(path, manifest_of(path)) as run:
         return run(batch)
+
+
+def predict_with(export, *arguments, stdin=None):
+    """`stdin` is a file."""
+    prepare = functools.partial(_read_from, stdin) if stdin else None
+    return Forked("harness.predict", f"--model={export}", *arguments, prepare=prepare).result()
+
+
+def _read_from(path):
+    sys.stdin = open(path)  # noqa: SIM115
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]

@@ -10,7 +10,7 @@ import numpy as np
 from harness.compat import tf
 from harness.export import inference
 from harness.models.resnet import serving
-from harness.models.resnet.config import Interface
+from harness.models.resnet.config import ServingConfig
 
 
 def _noise(name, shape):
@@ -35,7 +35,7 @@ def value(name, shape):
 
 def random_weights(config):
     with tf.Graph().as_default():
-        graph = serving.from_pixels(config, Interface(32))
+        graph = serving.from_pixels(config, ServingConfig(32))
         inference.build(graph)
         return {v.op.name: value(v.op.name, v.shape) for v in tf.global_variables()}
 

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from harness.data import example, tfrecord
+from harness.data.formats import example, tfrecord
 from tests.support.jobs import Job
 
 

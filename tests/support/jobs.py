@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from harness.data import example, tfrecord
-from tests.support.processes import Command, Forked
+from harness.data.formats import example, tfrecord
+from tests.support.processes import Command, Forked, forked_ranks, horovodrun
 
 # Without the switch, horovodrun takes MPI wherever that is built.
 GLOO = ("horovodrun", "--gloo")
@@ -201,7 +201,11 @@ class Job:
 
     def start_ranks(self, ranks, *extra, out="out", launcher=GLOO):
         program = (sys.executable, "-m", f"harness.{self.program}")
-        return Command(*launcher, "-np", ranks, *program, *self.flags(*extra, out=out))
+        words = ("-np", ranks, *program, *self.flags(*extra, out=out))
+        return horovodrun("--gloo", *words) if launcher is GLOO else Command(*launcher, *words)
+
+    def attempt_ranks(self, ranks, *extra, out="out"):
+        return forked_ranks(ranks, f"harness.{self.program}", *self.flags(*extra, out=out))
 
     def observe(self, *runs, ranks=1):
         """Does several runs in one launch (see `observer`). Returns [run][rank] reports."""
@@ -210,10 +214,8 @@ class Job:
             json.dumps([{"program": self.program, "watched": self.watched, **run} for run in runs])
         )
         if ranks == 1:
-            started = Forked("tests.support.observer", plan)
+            self.observed = Forked("tests.support.observer", plan).result().ok()
         else:
-            observer = (sys.executable, "-m", "tests.support.observer", plan)
-            started = Command(*GLOO, "-np", ranks, *observer)
-        self.observed = started.result().ok()
+            self.observed = forked_ranks(ranks, "tests.support.observer", plan).ok()
         reports = [json.loads((self.root / f"report-{r}.json").read_text()) for r in range(ranks)]
         return list(zip(*reports, strict=True))

@@ -83,3 +83,8 @@ def strict_json(text):
 
 def runs(*arguments):
     return strict_json(report(*arguments, "--json").ok().printed)["runs"]
+
+
+def timings(out, stage):
+    found = [record["data"] for record in out.log() if record.get("step") == "TIMING"]
+    return [data for data in found if data["stage"] == stage]

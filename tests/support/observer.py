@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 import harness
-from harness.cluster import launchers
 from harness.compat import tf
+from harness.host import launchers
 
 LAUNCH = launchers.detect()
 

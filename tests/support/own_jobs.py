@@ -13,7 +13,7 @@ def _extend_path(directory):
     sys.path.append(str(directory))
 
 
-class BundleJob(Job):
+class ModelJob(Job):
     program, watched = "train", None
     model = "--model=examples.spirals:MODEL"
 
@@ -42,7 +42,7 @@ class BundleJob(Job):
         return functools.partial(_extend_path, directory)
 
 
-class PlainJob(BundleJob):
+class PlainJob(ModelJob):
     model = "--model=examples.plain_spirals:model_fn"
     evaluation = "--eval_input_fn=examples.plain_spirals:eval_input"
 

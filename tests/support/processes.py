@@ -18,7 +18,7 @@ PATIENCE = 240
 
 # Children of this server are spared the seconds that importing TensorFlow takes.
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["harness.training.runner"])
+_SERVER.set_forkserver_preload(["harness.training.runner", "harness.training.trainer"])
 
 
 @dataclass
@@ -83,6 +83,13 @@ class _Running:
         wait_until(lambda: self.output().count(text) >= times or not is_alive(self.process))
         assert self.output().count(text) >= times, self.output()
 
+    def rank(self, number):
+        for process in filter(is_alive, self.descendants()):
+            is_python = process.cmdline()[0] == sys.executable
+            if is_python and process.environ().get("HOROVOD_RANK") == str(number):
+                return process
+        raise AssertionError(f"rank {number} is not running:\n{self.output()}")
+
     def result(self):
         with self:
             return Result(self._wait(), self.output())
@@ -105,20 +112,13 @@ class Command(_Running):
     def _wait(self):
         return self._child.wait(PATIENCE)
 
-    def rank(self, number):
-        for process in filter(is_alive, self.descendants()):
-            is_python = process.cmdline()[0] == sys.executable
-            if is_python and process.environ().get("HOROVOD_RANK") == str(number):
-                return process
-        raise AssertionError(f"rank {number} is not running:\n{self.output()}")
-
 
 class Forked(_Running):
     """`python -m module arguments`. `prepare` runs first, in the child."""
 
     def __init__(self, module, *arguments, cwd=ROOT, env=None, prepare=None):
         super().__init__()
-        setting = (self._log.name, cwd, env or {}, prepare)
+        setting = (self._log.name, cwd, {**os.environ, **(env or {})}, prepare)
         self._child = _SERVER.Process(target=_main, args=(module, arguments, *setting))
         self._child.start()
         self.process = psutil.Process(self._child.pid)
@@ -134,11 +134,43 @@ def _main(module, arguments, log, cwd, env, prepare):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.chdir(cwd)
+    os.environ.clear()
     os.environ.update(env)
     if prepare:
         prepare()
     sys.argv = [module, *map(str, arguments)]
     runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def horovodrun(*arguments, **options):
+    """The real launcher. Its own look at TensorFlow is quick here, since that is imported."""
+    return Forked("horovod.runner.launch", *arguments, **options)
+
+
+# Stands in horovodrun's slot: it hands its environment over, and stays until the ranks have ended.
+_SLOT = (
+    'env -0 > "$0/$HOROVOD_RANK.new"; mv "$0/$HOROVOD_RANK.new" "$0/$HOROVOD_RANK"; exec sleep 999'
+)
+
+
+def forked_ranks(ranks, module, *arguments, **options):
+    """`horovodrun -np ranks python -m module`, with ranks that have TensorFlow imported already.
+
+    horovodrun assigns the ranks and joins them. For tests of signals and exits, use it directly.
+    """
+    with contextlib.ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        slots = ("--gloo", "-np", ranks, "sh", "-c", _SLOT, directory)
+        launcher = stack.enter_context(horovodrun(*slots, env=options.pop("env", None)))
+        paths = [directory / str(rank) for rank in range(ranks)]
+        wait_until(lambda: all(map(Path.exists, paths)) or not is_alive(launcher.process))
+        assert is_alive(launcher.process), launcher.output()
+        started = []
+        for path in paths:
+            env = dict(pair.split("=", 1) for pair in path.read_text().split("\0") if pair)
+            started.append(stack.enter_context(Forked(module, *arguments, env=env, **options)))
+        results = [Result(each._wait(), each.output()) for each in started]
+    return Result(max(abs(x.status) for x in results), "".join(x.output for x in results))
 
 
 def python(module, *arguments, **options):

@@ -105,3 +105,6 @@ class SquadJob(_TextJob):
             *("--do_predict", "--max_query_length=4", "--doc_stride=5", "--num_train_epochs=8"),
             *extra,
         ]
+
+
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

@@ -1,25 +1,39 @@
-"""One module an export format. Each has `write(plan, path)` and `opened(path, ends)`."""
+"""The export formats. To add one, write a module with a `FORMAT`, and add its row to `FORMATS`."""
 
 import contextlib
 import importlib
 import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from harness.errors import HarnessError, InputError
+from harness.errors import HarnessError, InputError, first_line
 
-# The modules that each needs beyond TensorFlow. Its extra has its name.
+if TYPE_CHECKING:  # It imports TensorFlow.
+    from harness.export.formats.base import Format, Signature
+
+
+class Row(NamedTuple):
+    """What the flags' checks must know of a format, before its module imports TensorFlow."""
+
+    # The modules that it needs besides. The extra that installs them has the format's name.
+    needs: tuple[str, ...] = ()
+    is_directory: bool = False
+    has_text_form: bool = False
+    parses_examples: bool = False
+
+
+# By the name of its module.
 FORMATS = {
-    "graphdef": (),
-    "saved_model": (),
-    "onnx": ("onnx", "onnxruntime", "tf2onnx"),
-    "tflite": ("ai_edge_litert",),
+    "graphdef": Row(has_text_form=True, parses_examples=True),
+    "saved_model": Row(is_directory=True, parses_examples=True),
+    "onnx": Row(needs=("onnx", "onnxruntime", "tf2onnx")),
+    "tflite": Row(needs=("ai_edge_litert",)),
 }
 
 
 def require_installed(name: str) -> None:
-    for module in FORMATS[name]:
+    for module in FORMATS[name].needs:
         if importlib.util.find_spec(module) is None:
             raise InputError(
                 f"the {name} format needs {module}. Install harness with its '{name}' extra: "
@@ -27,14 +41,14 @@ def require_installed(name: str) -> None:
             )
 
 
-def load(name: str) -> Any:
-    require_installed(name)
-    return importlib.import_module(f"{__name__}.{name}")
+def load(name: str) -> "Format":
+    found: Format = importlib.import_module(f"{__name__}.{name}").FORMAT
+    return found
 
 
 @contextlib.contextmanager
-def opened(name: str, path: Path, ends: Any) -> Iterator[Any]:
-    """Yields a function that runs a batch in the format's own runtime."""
+def opened(name: str, path: Path, signature: "Signature") -> Iterator[Any]:
+    """`Format.opened`, with the runtime's errors explained."""
 
     def explained(action: Any, *arguments: Any) -> Any:
         try:
@@ -42,12 +56,11 @@ def opened(name: str, path: Path, ends: Any) -> Iterator[Any]:
         except HarnessError:
             raise
         except Exception as error:  # Each runtime has its own kinds.
-            cause = str(error).strip().partition("\n")[0][:300].rstrip(". ")
             raise HarnessError(
-                f"the {name} runtime cannot run this export: {cause}. Check the inputs' values, "
-                "or use another --format."
+                f"the {name} runtime cannot run this export: {first_line(error)}. Check the "
+                "inputs' values, or use another --format."
             ) from None
 
     with contextlib.ExitStack() as stack:
-        run = explained(stack.enter_context, load(name).opened(path, ends))
+        run = explained(stack.enter_context, load(name).opened(path, signature))
         yield lambda batch: explained(run, batch)

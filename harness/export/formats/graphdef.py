@@ -8,44 +8,46 @@ from typing import Any
 from google.protobuf import text_format
 
 from harness.compat import tf
-from harness.export import graph as graphs
-from harness.export import quantizing
-from harness.export.graph import Graph, Runner
-from harness.export.plan import Ends, Plan, require_fit
+from harness.export.formats.base import Format, Signature, WriteOptions, require_fit
+from harness.export.graph import editable as graphs
+from harness.export.graph.editable import Graph, Runner
+from harness.export.quantization import quantizers
+from harness.nn import onednn
 
 # Importing a GraphDef copies its weights five times over, so a larger one is run with them fed.
 _MAX_IMPORTED_BYTES = 200e6
 _TEXT_GROWTH = 3
 
 
-def prepared(plan: Plan) -> Graph:
-    graph = plan.graph
-    if plan.mode == "float16_weights":
-        quantizing.store_float16(graph)
-    elif plan.mode != "float32":
-        quantizing.store_int8(graph)
-        quantizing.quantize_activations(graph, plan.ranges, plan.symmetric)
+def prepared(options: WriteOptions) -> Graph:
+    graph = options.graph
+    if options.mode == "float16_weights":
+        quantizers.store_float16(graph)
+    elif options.mode != "float32":
+        quantizers.store_int8(graph)
+        quantizers.quantize_activations(graph, options.ranges, options.symmetric)
     return graph
 
 
-def write(plan: Plan, path: Path) -> None:
-    graph = prepared(plan)
-    require_fit(graph.weight_bytes * (_TEXT_GROWTH if plan.as_text else 1), "the GraphDef")
+def write(options: WriteOptions, path: Path) -> None:
+    graph = prepared(options)
+    require_fit(graph.weight_bytes * (_TEXT_GROWTH if options.as_text else 1), "the GraphDef")
     with path.open("wb") as file:
-        graph.write(file, plan.as_text)
+        graph.write(file, options.as_text)
 
 
 @contextlib.contextmanager
-def opened(path: Path, ends: Ends) -> Iterator[Runner]:
+def opened(path: Path, signature: Signature) -> Iterator[Runner]:
     if path.stat().st_size > _MAX_IMPORTED_BYTES:
-        with Graph(_read(path), ends.inputs, ends.outputs).running() as run:
+        with Graph(_read(path), signature.inputs, signature.outputs).running() as run:
             yield run
         return
     with tf.Graph().as_default():
         tf.import_graph_def(_read(path), name="")
         session = graphs.session(optimize=True)
+    onednn.add_detours(session.graph)
     with contextlib.closing(session):
-        yield lambda batch: graphs.run(session, batch, ends.outputs)
+        yield lambda batch: graphs.run(session, batch, signature.outputs)
 
 
 def _read(path: Path) -> Any:
@@ -53,3 +55,6 @@ def _read(path: Path) -> Any:
     if content.startswith(b"node {"):
         return text_format.Parse(content, tf.GraphDef())
     return tf.GraphDef.FromString(content)
+
+
+FORMAT = Format(write, opened)

@@ -11,58 +11,41 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from harness.compat import quiet_import
-from harness.errors import InputError
-from harness.export import quantizing, weight_codes
-from harness.export.graph import Runner
-from harness.export.plan import Ends, Plan, require_fit
-from harness.training import host
+from harness.export import features
+from harness.export.formats.base import Format, Mode, Signature, WriteOptions, require_fit
+from harness.export.graph.editable import Arrays, Runner
+from harness.export.quantization import quantizers, weight_codes
+from harness.export.to_onnx import converter, strings
+from harness.host import hardware
 
-# The first with a scale for each channel.
-_OPSET = 13
+log = logging.getLogger(__name__)
 
 
-def write(plan: Plan, path: Path) -> None:
-    graph = plan.graph
+def write(options: WriteOptions, path: Path) -> dict[str, Any]:
+    graph = options.graph
     require_fit(graph.weight_bytes, "the float graph that tf2onnx reads")
-    quantizing.apply_weight_quantizers(graph)
-    quantizing.quantize_activations(graph, plan.ranges, plan.symmetric)
-    model = _convert(graph)
-    if plan.mode != "float32":
-        _narrow_weights(model, half=plan.mode == "float16_weights")
+    quantizers.apply_weight_quantizers(graph)
+    quantizers.quantize_activations(graph, options.ranges, options.symmetric)
+    # TensorRT looks up no int8 rows.
+    if options.mode != "float32" and not (options.ranges and options.symmetric):
+        quantizers.store_embeddings(graph, half=options.mode == "float16_weights")
+    model = converter.convert(graph)
+    if options.mode != "float32":
+        _narrow_weights(model.graph, half=options.mode == "float16_weights")
     path.write_bytes(model.SerializeToString())
-
-
-def _convert(graph: Any) -> Any:
-    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-    with quiet_import():
-        import tf2onnx
-
-    inputs, outputs = ([f"{name}:0" for name in side] for side in (graph.inputs, graph.outputs))
-    try:
-        model, _ = tf2onnx.convert.from_graph_def(
-            graph.to_graph_def(),
-            input_names=inputs,
-            output_names=outputs,
-            opset=_OPSET,
-            tensors_to_rename={name: name.removesuffix(":0") for name in inputs + outputs},
+    hashed = [end.name for end in model.graph.input if end.name not in options.keys]
+    if hashed:
+        log.warning(
+            "ONNX cannot hash strings, so the model also takes %s: FarmHash's Fingerprint64 of "
+            "each string, as int64. harness.predict computes them.",
+            ", ".join(hashed),
         )
-    except Exception as error:  # The converter raises many kinds.
-        raise InputError(
-            f"tf2onnx cannot convert the graph: {error}. Use another --format."
-        ) from None
-    for node in model.graph.node:
-        if not node.domain and not onnx.defs.has(node.op_type):
-            raise InputError(
-                f"tf2onnx cannot convert the node {node.name} ({node.op_type}). Cut it off with "
-                "--output_node_names, or use another --format."
-            )
-    return model
+    return {"fingerprints": hashed} if hashed else {}
 
 
-def _weight_axes(model: Any) -> dict[str, int]:
+def _weight_axes(graph: Any) -> dict[str, int]:
     axes = {}
-    for node in model.graph.node:
+    for node in graph.node:
         if node.op_type in ("Conv", "Gather"):
             axes[node.input[node.op_type == "Conv"]] = 0
         elif node.op_type in ("MatMul", "Gemm"):
@@ -71,13 +54,17 @@ def _weight_axes(model: Any) -> dict[str, int]:
     return axes
 
 
-def _narrow_weights(model: Any, half: bool) -> None:
+def _narrow_weights(graph: Any, half: bool) -> None:
     """Stores each kernel narrow, behind a node that widens it under its old name."""
-    axes, widening = _weight_axes(model), []
-    for tensor in list(model.graph.initializer):
+    axes, widening = _weight_axes(graph), []
+    for tensor in list(graph.initializer):
         name, weights = tensor.name, numpy_helper.to_array(tensor)
         is_kernel = name in axes and weights.dtype == np.float32 and weights.ndim > 1
-        if not is_kernel or weights.size < weight_codes.MIN_VALUES:
+        if (
+            not is_kernel
+            or weights.size < weight_codes.MIN_VALUES
+            or quantizers.is_scale(name, weights)
+        ):
             continue
         parts: dict[str, Any] = {"half": weights.astype(np.float16)}
         op, settings = "Cast", {"to": int(onnx.TensorProto.FLOAT)}
@@ -89,23 +76,42 @@ def _narrow_weights(model: Any, half: bool) -> None:
             op, settings = "DequantizeLinear", {"axis": axes[name] % weights.ndim}
         first, *rest = (numpy_helper.from_array(x, f"{name}/{key}") for key, x in parts.items())
         tensor.CopyFrom(first)
-        model.graph.initializer.extend(rest)
+        graph.initializer.extend(rest)
         widening.append(
             helper.make_node(op, [f"{name}/{key}" for key in parts], [name], **settings)
         )
+    for inner in (a.g for node in graph.node for a in node.attribute if a.HasField("g")):
+        _narrow_weights(inner, half)
     for node in reversed(widening):
-        model.graph.node.insert(0, node)
+        graph.node.insert(0, node)
 
 
 @contextlib.contextmanager
-def opened(path: Path, ends: Ends) -> Iterator[Runner]:
+def opened(path: Path, signature: Signature) -> Iterator[Runner]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    options.intra_op_num_threads = host.usable_cores()
+    options.intra_op_num_threads = hardware.usable_cores()
     # Idle threads would take the cores from the checkpoint that runs in between.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if not host.has_vnni():  # There, the faster int8 products can saturate.
+    if not hardware.has_vnni():  # There, the faster int8 products can saturate.
         options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    outputs = list(ends.outputs)
-    yield lambda batch: dict(zip(outputs, session.run(outputs, dict(batch)), strict=True))
+    outputs = list(signature.outputs)
+
+    def run(batch: Arrays) -> Arrays:
+        feeds = strings.with_fingerprints(batch, [end.name for end in session.get_inputs()])
+        results = zip(outputs, session.run(outputs, feeds), strict=True)
+        return {k: features.as_array(x, "string") if x.dtype == object else x for k, x in results}
+
+    yield run
+
+
+def _gain(mode: Mode, is_signed: bool) -> str | None:
+    if mode not in ("int8_calibrated", "int8_trained"):
+        return None
+    if is_signed:
+        return "This buys size. Speed depends on the runtime: signed ranges suit TensorRT."
+    return "This buys size and speed."
+
+
+FORMAT = Format(write, opened, is_symmetric=lambda asked, qdq: asked is not False, gain=_gain)

@@ -1,22 +1,23 @@
 """A SavedModel of the frozen graph. Only weights beyond a GraphDef's limit become variables."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from harness.checkpoints import loading
-from harness.compat import tf
-from harness.export import graph as graphs
-from harness.export import plan as plans
-from harness.export.formats import graphdef
-from harness.export.graph import Runner
-from harness.export.plan import Ends, Plan
+from harness.compat import Session, tf
+from harness.export.formats import base, graphdef
+from harness.export.formats.base import Format, Signature, WriteOptions
+from harness.export.graph import editable as graphs
+from harness.export.graph.editable import Runner
+from harness.nn import onednn
 
 
-def write(plan: Plan, path: Path) -> None:
-    graph, keys = graphdef.prepared(plan), plan.keys
+def write(options: WriteOptions, path: Path) -> None:
+    graph, keys = graphdef.prepared(options), options.keys
     loading.refuse_unusable_path(path, "--output_file")
-    is_large = graph.weight_bytes > plans.MAX_FILE_BYTES
+    is_large = graph.weight_bytes > base.MAX_FILE_BYTES
     moved = {name: x for name, x in graph.values.items() if is_large and x.ndim > 1}
     with tf.Graph().as_default() as built, graphs.session() as session:
         reads = {}
@@ -30,18 +31,30 @@ def write(plan: Plan, path: Path) -> None:
             {keys[name]: built.get_tensor_by_name(f"{name}:0") for name in side}
             for side in (graph.inputs, graph.outputs)
         )
-        signature = tf.saved_model.predict_signature_def(inputs, outputs)
-        builder = tf.saved_model.Builder(str(path))
-        builder.add_meta_graph_and_variables(
-            session, ["serve"], {"serving_default": signature}, strip_default_attrs=True
+        save(
+            session,
+            {"serving_default": tf.saved_model.predict_signature_def(inputs, outputs)},
+            path,
         )
-        builder.save()
+
+
+def save(session: Session, signatures: Mapping[str, Any], path: Path) -> None:
+    """Writes the default graph and its variables. Training's exports are written by this too."""
+    builder = tf.saved_model.Builder(str(path))
+    builder.add_meta_graph_and_variables(
+        session, ["serve"], signatures, clear_devices=True, strip_default_attrs=True
+    )
+    builder.save()
 
 
 @contextlib.contextmanager
-def opened(path: Path, ends: Ends) -> Iterator[Runner]:
+def opened(path: Path, signature: Signature) -> Iterator[Runner]:
     with tf.Graph().as_default():
         session = graphs.session(optimize=True)
         tf.saved_model.load(session, ["serve"], str(path))
+        onednn.add_detours(session.graph)
     with contextlib.closing(session):
-        yield lambda batch: graphs.run(session, batch, ends.outputs)
+        yield lambda batch: graphs.run(session, batch, signature.outputs)
+
+
+FORMAT = Format(write, opened)

@@ -1,6 +1,8 @@
 """TensorFlow Lite, with the signature `serving_default`. LiteRT runs it."""
 
 import contextlib
+import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,42 +10,66 @@ from typing import Any
 from ai_edge_litert.interpreter import Interpreter
 
 from harness.compat import Tensor, lite, quiet_import, tf
-from harness.errors import InputError
-from harness.export import quantizing
-from harness.export.graph import Arrays, Runner
-from harness.export.plan import Ends, Plan, require_fit
-from harness.training import host
+from harness.errors import InputError, first_line
+from harness.export import plain_ops
+from harness.export.formats.base import Format, Signature, WriteOptions, require_fit
+from harness.export.graph import flow, functional, splicing
+from harness.export.graph.editable import Arrays, Graph, Runner
+from harness.export.plain_ops import detection, workarounds
+from harness.export.quantization import calibration, quantizers
+from harness.host import hardware
+
+_NOT_IN_TFLITE: dict[str, splicing.Builder] = {
+    **plain_ops.FUSED_CELLS,
+    "CombinedNonMaxSuppression": detection.combined_suppression,
+}
 
 
-def write(plan: Plan, path: Path) -> None:
-    graph = plan.graph
+def write(options: WriteOptions, path: Path) -> None:
+    graph = options.graph
     require_fit(graph.weight_bytes, "the float graph that the TFLite converter reads")
-    if plan.mode in ("int8_calibrated", "int8_trained"):
-        quantizing.apply_weight_quantizers(graph)
-        quantizing.replace_qdq(graph)
-        quantizing.mark_weights(graph)
-        quantizing.quantize_activations(graph, plan.ranges, symmetric=False)
+    if options.mode in ("int8_calibrated", "int8_trained"):
+        quantizers.apply_weight_quantizers(graph)
+        quantizers.replace_qdq(graph)
+        quantizers.mark_weights(graph)
+        quantizers.quantize_activations(graph, options.ranges, symmetric=False)
+        if calibration.is_detector(graph):
+            splicing.expand(graph, {"Sigmoid": workarounds.sigmoid, "Softmax": workarounds.softmax})
+    splicing.expand(graph, _NOT_IN_TFLITE)
+    if flow.has_flow(graph):
+        splicing.expand(graph, {"Squeeze": workarounds.squeeze})
+    graph.prune()
+    options = dataclasses.replace(options, graph=functional.rebuilt(graph))
     with quiet_import():
         try:
             converter = lite().TFLiteConverter.from_concrete_functions(
-                [_function(plan)], tf.Module()
+                [_function(options)], tf.Module()
             )
-            if plan.mode != "float32":
+            if options.mode != "float32":
                 converter.optimizations = [lite().Optimize.DEFAULT]
-            if plan.mode == "float16_weights":
+            if options.mode == "float16_weights":
                 converter.target_spec.supported_types = [tf.float16]
             content = converter.convert()
         except Exception as error:  # The converter raises many kinds.
-            cause = str(error).strip().partition("\n")[0][:300]
-            raise InputError(
-                f"the TFLite converter cannot convert the graph: {cause}. Use another --format."
-            ) from None
+            raise _refusal(graph, error) from None
     path.write_bytes(content)
 
 
-def _function(plan: Plan) -> Any:
+def _refusal(graph: Graph, error: Exception) -> InputError:
+    lacking = re.findall(r"'tf\.(\w+)' op is neither", str(error))
+    if nodes := [node for node in graph.nodes.values() if node.op in lacking]:
+        node = max(nodes, key=lambda node: f"{node.name}@" in str(error))
+        return InputError(
+            f"TFLite has no op for the node {node.name} ({node.op}). Cut it off with "
+            "--input_node_names or --output_node_names, or use another --format."
+        )
+    said = first_line(error)[:300]
+    return InputError(f"TFLite cannot convert the graph: {said}. Use another --format.")
+
+
+def _function(options: WriteOptions) -> Any:
     """The converter gives a signature only to a function."""
-    graph, keys = plan.graph, plan.keys
+    graph, keys = options.graph, options.keys
 
     def serve(*tensors: Tensor) -> dict[str, Tensor]:
         feeds = dict(zip(graph.inputs, tensors, strict=True))
@@ -58,14 +84,25 @@ def _function(plan: Plan) -> Any:
 
 
 @contextlib.contextmanager
-def opened(path: Path, ends: Ends) -> Iterator[Runner]:
+def opened(path: Path, signature: Signature) -> Iterator[Runner]:
     with quiet_import():
-        interpreter = Interpreter(str(path), num_threads=host.usable_cores())
+        interpreter = Interpreter(str(path), num_threads=hardware.usable_cores())
         interpreter.allocate_tensors()
-    signature = interpreter.get_signature_runner()
+    call = interpreter.get_signature_runner()
 
     def run(batch: Arrays) -> Arrays:
-        results = signature(**{ends.keys[name]: value for name, value in batch.items()})
-        return {name: results[ends.keys[name]] for name in ends.outputs}
+        results = call(**{signature.keys[name]: value for name, value in batch.items()})
+        return {name: results[signature.keys[name]] for name in signature.outputs}
 
     yield run
+
+
+FORMAT = Format(
+    write,
+    opened,
+    is_symmetric=lambda asked, qdq: False,
+    quantizes_products=True,
+    # Its signature is that of a Python function.
+    key=lambda key: re.sub(r"\W", "_", key),
+    gain=lambda mode, is_signed: None if mode == "float16_weights" else "This buys size and speed.",
+)

@@ -1,13 +1,20 @@
 """Lists the full names that a module imports or reaches through its imports."""
 
 import ast
+import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-_CAUGHT = {"AttributeError", "ImportError", "ModuleNotFoundError"}
+from harness.legacy import guards
+
+# In a condition, such a word asks what is installed.
+_PROBE = re.compile(
+    r"^(hasattr|dir|find_spec)$|(^|_)py(thon)?_?[23]|^_*version|(tf|tensorflow|loose|parse)_?ver",
+    re.I,
+)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-# More add nothing to a verdict, and would make the work quadratic.
+# More decide nothing, and would make the work quadratic.
 _MAX_PARTS = 12
 _MAX_MEANINGS = 8
 
@@ -17,39 +24,63 @@ Meanings = Mapping[str, list[str]]
 
 @dataclass(frozen=True)
 class Reference:
+    """A full name that a line of source uses. One of a relative import begins with dots."""
+
     line: int
     name: str
     is_module: bool = False
+    # Only imported there, which succeeds for anything that TensorFlow 1.15 had.
+    is_import: bool = False
 
 
-def find(tree: ast.Module) -> Iterator[Reference]:
-    """Leaves out those in a `try` whose handler gives the script another way."""
-    waiting: list[tuple[ast.AST, ChainMap[str, list[str]]]] = [(tree, ChainMap())]
+@dataclass(frozen=True)
+class Choice:
+    """Branches of which one is enough, as in a `try` that recovers or a test of a version."""
+
+    branches: list[list["Reference | Choice"]]
+
+
+def find(tree: ast.Module) -> list[Reference | Choice]:
+    found: list[Reference | Choice] = []
+    waiting: list[tuple[ast.AST, ChainMap[str, list[str]], list[Reference | Choice]]]
+    waiting = [(tree, ChainMap(), found)]
     while waiting:
-        node, meanings = waiting.pop()
+        node, meanings, into = waiting.pop()
         children = list(ast.iter_child_nodes(node))
         if isinstance(node, (ast.Module, *_FUNCTIONS)):
             meanings = _enter(node, meanings)
-        elif isinstance(node, ast.Import):
-            yield from (Reference(node.lineno, alias.name, True) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield Reference(node.lineno, node.module, True)
-            named = (alias for alias in node.names if alias.name != "*")
-            yield from (Reference(alias.lineno, f"{node.module}.{alias.name}") for alias in named)
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            into += _imported(node)
+        elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Load):
             if names := _resolve(node, meanings):
-                yield from (Reference(node.lineno, name) for name in names)
+                into += (Reference(node.lineno, name) for name in names)
                 children = []
-        elif isinstance(node, ast.Try) and any(map(_recovers, node.handlers)):
-            children = [*node.handlers, *node.orelse, *node.finalbody]
-        waiting += [(child, meanings) for child in children]
+        elif branches := _branches(node):
+            into.append(choice := Choice([[] for _ in branches]))
+            for branch, own in zip(branches, choice.branches, strict=True):
+                waiting += [(child, meanings, own) for child in branch]
+            children = list(getattr(node, "finalbody", ()))
+        waiting += [(child, meanings, into) for child in children]
+    return found
 
 
-def _recovers(handler: ast.ExceptHandler) -> bool:
-    """A broad handler does not count: it is usually there to report errors."""
-    named = ast.walk(handler.type) if handler.type else []
-    catches = any(isinstance(node, ast.Name) and node.id in _CAUGHT for node in named)
-    return catches and not isinstance(handler.body[-1], ast.Raise)
+def _imported(node: ast.Import | ast.ImportFrom) -> list[Reference]:
+    if isinstance(node, ast.Import):
+        return [Reference(node.lineno, alias.name, True, True) for alias in node.names]
+    module = "." * node.level + (node.module or "")
+    prefix = f"{module}." if node.module else module
+    named = (Reference(x.lineno, prefix + x.name, False, True) for x in node.names if x.name != "*")
+    return [Reference(node.lineno, module, True, True), *named]
+
+
+def _branches(node: ast.AST) -> list[Sequence[ast.AST]]:
+    if isinstance(node, ast.Try) and (handlers := guards.fallbacks(node)):
+        return [[*node.body, *node.orelse], *(handler.body for handler in handlers)]
+    if isinstance(node, ast.If | ast.IfExp):
+        words = (getattr(x, "id", "") or getattr(x, "attr", "") for x in ast.walk(node.test))
+        if any(map(_PROBE.search, words)):
+            return [x if isinstance(x, list) else [x] for x in (node.body, node.orelse)]
+    return []
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:

@@ -1,38 +1,80 @@
 """Prints each finding as `file:line: message`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.errors import HarnessError
-from harness.legacy.check import references, sources, verdicts
-from harness.reporting.text import plain
+from harness.errors import HarnessError, InputError
+from harness.legacy.check import availability, following, references, sources
+from harness.legacy.check.references import Choice, Reference
+from harness.logs.text import plain
+
+Finding = tuple[int, str]
 
 
 def check(arguments: Sequence[str], tf2: bool) -> None:
-    paths = sources.find(arguments)
-    own_modules = _own_modules(paths)
-    counts = []
-    for path in paths:
-        findings = _findings(path, own_modules, tf2)
+    """Checks all of a directory. Of a script, or `-m MODULE`, it also checks what that imports."""
+    if arguments[0] == "-m":
+        arguments = _files_of_module("".join(arguments[1:2]))
+    # Each file, with the script that led to it.
+    queue = [(path, path) for path in sources.find(arguments)]
+    own_modules = _own_modules([path for path, _ in queue])
+    seen, counts = {os.path.realpath(path) for path, _ in queue}, []
+    for path, script in queue:
+        source = _Source(path, script, own_modules, tf2)
+        findings = source.findings()
         for line, message in findings:
             print(plain(f"{path}:{line}: {message}"), flush=True)
         counts.append(len(findings))
+        for imported in source.imported:
+            if (real := os.path.realpath(imported)) not in seen and len(seen) < sources.MAX_FILES:
+                seen.add(real)
+                queue.append((imported, script))
     if any(counts):
         faulty = sum(map(bool, counts))
-        raise HarnessError(f"{sum(counts)} problem(s) in {faulty} of {len(paths)} file(s).")
-    print(f"No problems found in {len(paths)} file(s).")
+        raise HarnessError(f"{sum(counts)} problem(s) in {faulty} of {len(counts)} file(s).")
+    print(f"No problems found in {len(counts)} file(s).")
 
 
-def _findings(path: Path, own_modules: set[str], tf2: bool) -> list[tuple[int, str]]:
-    try:
-        tree = sources.parse(path)
-    except sources.Unreadable as error:
-        return [(error.line, str(error))]
-    faults = (
-        (found.line, verdicts.fault(found, own_modules, tf2)) for found in references.find(tree)
-    )
-    return sorted({(line, message) for line, message in faults if message})
+def _files_of_module(name: str) -> list[str]:
+    found = name and list(following.files_of(f"{name}.__main__", Path("-m"), Path("-m")))
+    if not found:
+        raise InputError(f"--check: there is no module {name!r} here. Give its file.")
+    return list(map(str, found))
+
+
+class _Source:
+    """One file. `imported` gathers the files of the tree that it imports."""
+
+    def __init__(self, path: Path, script: Path, own_modules: set[str], tf2: bool) -> None:
+        self._path, self._script, self._own_modules, self._tf2 = path, script, own_modules, tf2
+        self.imported: list[Path] = []
+
+    def findings(self) -> list[Finding]:
+        try:
+            tree = sources.parse(self._path)
+        except sources.Unreadable as error:
+            return [(error.line, str(error))]
+        # Each use of a missing name would repeat the finding at its import.
+        lines: dict[str, int] = {}
+        for line, message in sorted(set(self._faults(references.find(tree)))):
+            lines.setdefault(message, line)
+        return [(line, message) for message, line in lines.items()]
+
+    def _faults(self, found: Sequence[Reference | Choice]) -> Iterator[Finding]:
+        for each in found:
+            if isinstance(each, Choice):
+                branches = [list(self._faults(branch)) for branch in each.branches]
+                yield from branches[0] if all(branches) else ()
+                continue
+            files = (
+                list(following.files_of(each.name, self._path, self._script))
+                if each.is_import
+                else []
+            )
+            self.imported += files
+            if not files and (fault := availability.fault(each, self._own_modules, self._tf2)):
+                yield each.line, fault
 
 
 def _own_modules(paths: Sequence[Path]) -> set[str]:

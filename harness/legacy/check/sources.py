@@ -18,6 +18,8 @@ _SKIPPED = frozenset({"__pycache__", "node_modules", "site-packages"})
 
 
 class Unreadable(Exception):
+    """A source file cannot be parsed, or is over a limit."""
+
     def __init__(self, reason: str, line: int | None = None) -> None:
         super().__init__(reason)
         self.line = line or 1

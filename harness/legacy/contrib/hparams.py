@@ -13,6 +13,8 @@ _ASSIGNMENT = re.compile(
 
 
 class HParams:
+    """A set of hyperparameters, which are read as attributes."""
+
     def __init__(self, hparam_def: None = None, model_structure: Any = None, **values: Any) -> None:
         if hparam_def is not None:
             raise ValueError("HParamDef protos are not available. Use parse_json.")

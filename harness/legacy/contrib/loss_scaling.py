@@ -7,6 +7,8 @@ from harness.compat import Tensor, tf
 
 
 class LossScaleManager(abc.ABC):
+    """The base of the classes that keep a loss scale."""
+
     @abc.abstractmethod
     def get_loss_scale(self) -> Tensor: ...
 
@@ -15,6 +17,8 @@ class LossScaleManager(abc.ABC):
 
 
 class FixedLossScaleManager(LossScaleManager):
+    """A loss scale that never changes."""
+
     def __init__(self, loss_scale: float) -> None:
         if loss_scale < 1:
             raise ValueError(f"The loss scale is {loss_scale}. Give 1 or more.")
@@ -28,6 +32,8 @@ class FixedLossScaleManager(LossScaleManager):
 
 
 class ExponentialUpdateLossScaleManager(LossScaleManager):
+    """A loss scale that grows after good steps and shrinks after overflows."""
+
     def __init__(
         self,
         init_loss_scale: float,
@@ -63,7 +69,10 @@ class ExponentialUpdateLossScaleManager(LossScaleManager):
 
 
 class LossScaleOptimizer(tf.train.Optimizer):
-    """An update whose gradients overflow is skipped, and the global step stays as it was."""
+    """An optimizer that scales the loss, and unscales the gradients.
+
+    An update whose gradients overflow is skipped, and the global step stays as it was.
+    """
 
     def __init__(self, opt: Any, loss_scale_manager: LossScaleManager) -> None:
         super().__init__(use_locking=False, name="LossScaleOptimizer")

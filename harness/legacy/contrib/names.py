@@ -3,11 +3,37 @@
 Those from private modules are in compat/_tf1_modules.py.
 """
 
+import re
+from pathlib import Path
+
 _OWN = "harness.legacy.contrib"
+_DEFINITION = re.compile(r"^(?:def |class )([A-Za-z]\w*)|^([A-Z][A-Z_]+)\b(?=.* = )", re.MULTILINE)
+
+# All that TensorFlow 1.15 had.
+PACKAGES = """
+    all_reduce autograph batching bayesflow bigtable boosted_trees checkpoint cloud cluster_resolver
+    compiler constrained_optimization copy_graph crf cudnn_rnn data decision_trees deprecated
+    distribute distributions eager estimator factorization feature_column ffmpeg framework
+    fused_conv gan graph_editor grid_rnn hadoop hooks ignite image input_pipeline integrate kafka
+    keras kernel_methods kinesis labeled_tensor layers learn legacy_seq2seq libsvm linear_optimizer
+    lite lookup losses memory_stats meta_graph_transform metrics mixed_precision model_pruning
+    nccl nearest_neighbor nn opt optimizer_v2 periodic_resample predictor proto quantization
+    quantize receptive_field recurrent reduce_slice_ops remote_fused_graph resampler rnn rpc
+    saved_model seq2seq session_bundle signal slim solvers sparsemax specs staging stat_summarizer
+    stateless summary tensor_forest tensorboard tensorrt testing text tfprof timeseries tpu
+    training util
+""".split()  # noqa: SIM905
 
 
 def _take(package: str, source: str, names: str) -> dict[str, str]:
     return {f"{package}.{name}": f"{source}.{name}" for name in names.split()}
+
+
+def _own(package: str, module: str, private: str = "") -> dict[str, str]:
+    """A module's public names, read from its source, since importing it would load TensorFlow."""
+    source = Path(__file__).with_name(module.partition(".")[0]).joinpath(*module.split(".")[1:])
+    names = map("".join, _DEFINITION.findall(source.with_suffix(".py").read_text("utf-8")))
+    return _take(package, f"{_OWN}.{module}", " ".join([*names, private]))
 
 
 def _inner(package: str, directory: str, modules: str) -> dict[str, str]:
@@ -90,16 +116,39 @@ _CELLS = """
     MultiRNNCell RNNCell ResidualWrapper
 """
 
+_RNN_MODULES = (
+    "core_rnn core_rnn_cell core_rnn_cell_impl fused_rnn_cell gru_ops lstm_ops rnn rnn_cell"
+)
+_SEQ2SEQ_MODULES = """
+    attention_wrapper basic_decoder beam_search_decoder beam_search_ops decoder helper loss
+"""
+_ATTENTION_PARTS = """
+    _BaseAttentionMechanism _BaseMonotonicAttentionMechanism _bahdanau_score _luong_score
+"""
+_EAGER = "GradientTape TensorSpec Variable custom_gradient enable_eager_execution executing_eagerly"
+
 SOURCES = {
     **_take("cluster_resolver", "tf.distribute.cluster_resolver", _RESOLVERS),
     **_inner("cluster_resolver", "python.training", "cluster_resolver tpu_cluster_resolver"),
+    **_own("crf", "crf"),
+    **_inner("crf", "python.ops", "crf"),
+    **_own("cudnn_rnn", "rnn.cudnn_cells"),
+    **_own("cudnn_rnn", "rnn.cudnn_layers", "CUDNN_RNN_BIDIRECTION"),
+    **_inner("cudnn_rnn", "python.layers", "cudnn_rnn"),
+    **_inner("cudnn_rnn", "python.ops", "cudnn_rnn_ops"),
     **_take("data", "tf.data.experimental", _DATA),
     **_take("data", "tf.data", "Dataset FixedLengthRecordDataset Iterator"),
     **_take("data", "tf.data", "TFRecordDataset TextLineDataset"),
     **_take("data", f"{_OWN}.data", _OWN_DATA),
     **_inner("data", "python.ops", "batching grouping interleave_ops prefetching_ops shuffle_ops"),
     **_take("distribute", "tf.distribute", "OneDeviceStrategy"),
-    **_take("distribute", f"{_OWN}.distribute", "MirroredStrategy"),
+    **_take("distribute", "tf.distribute", "HierarchicalCopyAllReduce NcclAllReduce"),
+    **_take("distribute", "tf.distribute.experimental", "MultiWorkerMirroredStrategy"),
+    **_own("distribute", "distribute"),
+    **_take("eager", "tf", _EAGER),
+    "eager.defun": "tf.function",
+    "eager.Checkpoint": "tf.train.Checkpoint",
+    **_inner("eager", "python", "tfe"),
     **_take("estimator", "tf.estimator", "add_metrics"),
     **_take(
         "estimator",
@@ -115,6 +164,10 @@ SOURCES = {
     **_take("framework.python.ops", "tf_slim", "add_arg_scope arg_scope"),
     **_inner("framework", "python.ops", "variables"),
     **_inner("framework", "python.framework", "checkpoint_utils tensor_util"),
+    **_own("image", "image"),
+    **_own("image", "image_warps"),
+    **_inner("image", "python.ops", "distort_image_ops image_ops"),
+    "keras": "tf.keras",
     **_take("layers", "tf_slim", _LAYERS),
     **_take("layers", f"{_OWN}.layers", "embed_sequence"),
     **_take("layers", "tf.nn", "safe_embedding_lookup_sparse"),
@@ -124,6 +177,21 @@ SOURCES = {
         "initializers layers normalization optimizers regularizers summaries utils",
     ),
     **_take("layers.python.layers", "tf_slim", "batch_norm layer_norm"),
+    **_take("learn", f"{_OWN}.learn.experiment", "Experiment ModeKeys RunConfig"),
+    **_own("learn.datasets.base", "learn.datasets"),
+    **_own("learn.datasets.mnist", "learn.mnist"),
+    **_own("learn.preprocessing", "learn.text"),
+    **_take("learn.learn_runner", f"{_OWN}.learn.experiment", "run"),
+    **_take("learn", f"{_OWN}.learn.experiment", "make_export_strategy"),
+    **_inner("learn", "python", "learn"),
+    **_inner("learn", "utils", "saved_model_export_utils"),
+    **_inner("learn", "estimators", "model_fn run_config"),
+    "learn.experiment": "tensorflow.contrib.learn",
+    "learn.preprocessing.categorical_vocabulary": "tensorflow.contrib.learn.preprocessing",
+    "learn.preprocessing.text": "tensorflow.contrib.learn.preprocessing",
+    **_own("legacy_seq2seq", "seq2seq.unrolled_decoders", "_extract_argmax_and_embed"),
+    **_own("legacy_seq2seq", "seq2seq.unrolled_models"),
+    **_inner("legacy_seq2seq", "python.ops", "seq2seq"),
     **_take("lookup", "tf.lookup", "KeyValueTensorInitializer TextFileIndex TextFileInitializer"),
     "losses": "tf_slim.losses",
     **_take("metrics", "tf_slim.metrics", _METRICS),
@@ -139,6 +207,29 @@ SOURCES = {
         """lars_optimizer lazy_adam_optimizer moving_average_optimizer nadam_optimizer
         weight_decay_optimizers""",
     ),
+    **_own("predictor", "predictor"),
+    **_own("quantize", "quantize.rewriting"),
+    **_inner("quantize", "python", "quantize_graph"),
+    "quantize.python.graph_matcher": f"{_OWN}.quantize.graph_matcher",
+    **_take("rnn", f"{_OWN}.rnn.base", "LayerRNNCell _Linear _linear transpose_batch_time"),
+    **_own("rnn", "rnn.block_cells"),
+    **_own("rnn", "rnn.cells"),
+    **_own("rnn", "rnn.stacks"),
+    **_own("rnn", "rnn.wrappers"),
+    **_inner("rnn", "python.ops", _RNN_MODULES),
+    **_own("seq2seq", "seq2seq.attention", _ATTENTION_PARTS),
+    **_own("seq2seq", "seq2seq.attention_wrapper", "_compute_attention"),
+    **_own("seq2seq", "seq2seq.beam_search"),
+    **_own("seq2seq", "seq2seq.decoding"),
+    **_own("seq2seq", "seq2seq.helpers", "_transpose_batch_time _unstack_ta"),
+    **_inner("seq2seq", "python.ops", _SEQ2SEQ_MODULES),
+    "signal": "tf.signal",
+    **_take("stateless", "tf.random", "stateless_multinomial stateless_truncated_normal"),
+    "stateless.stateless_random_normal": "tf.random.stateless_normal",
+    "stateless.stateless_random_uniform": "tf.random.stateless_uniform",
+    **_own("tfprof.model_analyzer", "profiler"),
+    **_take("util", "tf", "make_ndarray make_tensor_proto"),
+    "util.constant_value": "tf.get_static_value",
     **_take("rnn", "tf.nn.rnn_cell", _CELLS),
     **_take("rnn", "tf.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn"),
     **_take("slim", "tf_slim", f"{_LAYERS} {_SCOPES} {_VARIABLES} {_SLIM_MODULES}"),

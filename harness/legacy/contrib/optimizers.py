@@ -7,7 +7,10 @@ from harness.compat import Tensor, Variable, tf
 
 
 class DecoupledWeightDecayExtension:
-    """Shrinks each weight by `weight_decay`, whatever the rate, before the optimizer's update."""
+    """A mixin that adds weight decay to an optimizer.
+
+    Shrinks each weight by `weight_decay`, whatever the rate, before the optimizer's update.
+    """
 
     def __init__(self, weight_decay: Any, *arguments: Any, **options: Any) -> None:
         self._weight_decay = weight_decay
@@ -66,6 +69,8 @@ def extend_with_decoupled_weight_decay(base_optimizer: type) -> type:
 
 
 class AdamWOptimizer(DecoupledWeightDecayExtension, tf.train.AdamOptimizer):
+    """Adam with decoupled weight decay."""
+
     def __init__(
         self,
         weight_decay: Any,
@@ -80,6 +85,8 @@ class AdamWOptimizer(DecoupledWeightDecayExtension, tf.train.AdamOptimizer):
 
 
 class MomentumWOptimizer(DecoupledWeightDecayExtension, tf.train.MomentumOptimizer):
+    """Momentum with decoupled weight decay."""
+
     def __init__(
         self,
         weight_decay: Any,
@@ -108,7 +115,7 @@ class _RowWiseAdam(tf.train.AdamOptimizer):
 
 
 class LazyAdamOptimizer(_RowWiseAdam):
-    """The moments of a row that has no gradient stay as they are."""
+    """Adam for sparse gradients. The moments of a row that has no gradient stay as they are."""
 
     def _apply_sparse(self, grad: Any, var: Variable) -> Any:
         rate, beta1, beta2, epsilon = self._settings(var)
@@ -181,6 +188,8 @@ class LARSOptimizer(tf.train.MomentumOptimizer):
 
 
 class MovingAverageOptimizer(tf.train.Optimizer):
+    """An optimizer that also keeps a moving average of each weight."""
+
     def __init__(
         self,
         opt: Any,

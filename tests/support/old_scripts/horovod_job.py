@@ -44,6 +44,7 @@ def main(_):
 
     session_config = tf.ConfigProto()
     session_config.gpu_options.allow_growth = True
+    session_config.gpu_options.visible_device_list = str(hvd.local_rank())
     estimator = tf.estimator.Estimator(
         model_fn,
         model_dir=FLAGS.model_dir if hvd.rank() == 0 else None,

@@ -403,7 +403,7 @@ def main(arguments):
     path, results = os.path.abspath(arguments[1]), {}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        for function in CASES:
+        for function in (x for x in CASES if x.__name__.startswith(tuple(arguments[2:] or [""]))):
             try:
                 with tf.Graph().as_default():
                     results[function.__name__] = function()

@@ -1,0 +1,81 @@
+"""The programs that are timed, at the sizes of their own defaults or READMEs."""
+
+import string
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.tf1_programs.program import Program
+from benchmarks.tf1_programs.programs import PROGRAMS
+
+_LINES = 6000
+
+
+def _write_corpus(folder: Path, data: Path) -> None:
+    """Made-up words by Zipf's law, in vocabularies and sentences as long as the programs' own."""
+    rng, letters = np.random.default_rng(0), list(string.ascii_lowercase)
+    words = list(dict.fromkeys("".join(x) for x in rng.choice(letters, (33000, 5))))[:31996]
+
+    def lines(count: int, vocabulary: int, longest: int) -> str:
+        odds = 1 / np.arange(1, vocabulary + 1)
+        ids = rng.choice(vocabulary, (count, longest), p=odds / odds.sum())
+        rows = (row[: rng.integers(5, longest + 1)] for row in ids)
+        return "".join(" ".join(words[n] for n in row) + "\n" for row in rows)
+
+    files = {
+        "input.txt": lines(_LINES, 10000, 50),
+        **{f"{name}.txt": lines(_LINES, 20000, 56) for name in ("a", "b")},
+        **{f"train.{side}": lines(_LINES, 7700, 35) for side in ("src", "tgt")},
+        **{f"dev.{side}": lines(2, 7700, 8) for side in ("src", "tgt")},
+        "words.src": "\n".join(["<unk>", "<s>", "</s>", *words[:17188]]) + "\n",
+        "words.tgt": "\n".join(["<unk>", "<s>", "</s>", *words[:7706]]) + "\n",
+        "pieces.txt": "\n".join(["<pad>", "<unk>", "<s>", "</s>", *words]),
+    }
+    for name, text in files.items():
+        (data / "text" / name).write_text(text)
+
+
+def _sized(name: str, command: str) -> Program:
+    return PROGRAMS[name]._replace(commands=[command], places={}, prepare=_write_corpus)
+
+
+# With the updates in a round. Their saving and evaluating is put off, since a round is short.
+TIMED: dict[str, tuple[Program, int]] = {
+    "horovod_session": (_sized("horovod_session", "examples/tensorflow/tensorflow_mnist.py"), 15),
+    "tf_cnn_benchmarks": (
+        _sized(
+            "tf_cnn_benchmarks",
+            """tf_cnn_benchmarks.py --device=cpu --local_parameter_device=cpu --data_format=NHWC
+            --model=resnet20 --data_name=cifar10 --num_batches=9999""",
+        ),
+        3,
+    ),
+    "text_cnn": (
+        _sized(
+            "text_cnn",
+            """train.py --positive_data_file={data}/text/a.txt --evaluate_every=9999
+            --negative_data_file={data}/text/b.txt --checkpoint_every=9999""",
+        ),
+        5,
+    ),
+    "char_rnn": (_sized("char_rnn", "train.py --data_dir={data}/text"), 12),
+    "nmt": (
+        _sized(
+            "nmt",
+            """-mnmt.nmt --attention=scaled_luong --src=src --tgt=tgt --out_dir=run --num_units=128
+            --vocab_prefix={data}/text/words --train_prefix={data}/text/train --random_seed=1
+            --dev_prefix={data}/text/dev --num_buckets=1""",
+        ),
+        2,
+    ),
+    "transformer": (
+        _sized(
+            "transformer",
+            """train.py --train1={data}/text/train.src --train2={data}/text/train.tgt
+            --eval1={data}/text/dev.src --eval2={data}/text/dev.tgt --vocab={data}/text/pieces.txt
+            --batch_size=32""",
+        ),
+        1,
+    ),
+    "gcn": (_sized("gcn", "train.py --epochs=99999 --early_stopping=99999"), 100),
+}

@@ -1,0 +1,188 @@
+"""What surrounds every program's `main`: flags, --help, URLs, messages and the exit code."""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from absl import flags as absl_flags
+
+from harness import platforms
+from harness.cli import arguments as argument_parser
+from harness.cli.arguments import OutputParser
+from harness.cli.flagset import Flags, FlagSet
+from harness.errors import HarnessError, InputError, Stopped, explain_os_error
+from harness.host import launchers
+from harness.platforms.base import Platform
+from harness.storage import inputs, outputs, remote, url_map
+
+log = logging.getLogger(__name__)
+
+# `harness.launch` names a file here, which a rank creates when a restart cannot help.
+GIVE_UP_VARIABLE = "HARNESS_GIVE_UP_FILE"
+
+HELP_WORDS = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
+
+
+def run(
+    main: Callable[[Flags], object],
+    define_flags: Callable[[FlagSet], None],
+    arguments: Sequence[str] | None = None,
+    adjust_flags: Callable[[Flags], None] = lambda flags: None,
+) -> NoReturn:
+    """Like `absl.app.run`: parses the command line, calls `main` with the flags, and exits.
+
+    `adjust_flags` may change them before any URL among them is opened.
+    """
+    arguments = sys.argv[1:] if arguments is None else arguments
+    start_logging()
+    platform = platforms.current()
+    try:
+        if HELP_WORDS.intersection(arguments):
+            others = [argument for argument in arguments if argument not in HELP_WORDS]
+            flag_set = _completed(_define(define_flags), others)
+            print(sys.modules[main.__module__].__doc__, flag_set.help_text(), sep="")
+        else:
+            adjust_flags(flags := parse(define_flags, arguments, platform))
+            with staged(flags):
+                main(flags)
+        sys.stdout.flush()
+    except HarnessError as error:
+        _exit(error, platform)
+    except KeyboardInterrupt:
+        _exit(Stopped("interrupted.", signal.SIGINT), platform)
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except MemoryError:
+        _exit(HarnessError("it ran out of memory. Give it more, or split its input."), platform)
+    except OSError as error:
+        _exit(explain_os_error(error), platform)
+    except Exception as error:
+        platform.record_failure(url_map.with_urls(f"{type(error).__name__}: {error}"))
+        raise
+    sys.exit(0)
+
+
+def run_with_operands(
+    main: Callable[[Flags, list[str]], None], define_flags: Callable[[FlagSet], None]
+) -> NoReturn:
+    """`run`, for a `main` that also takes the words which are not its flags."""
+    own, others = split_arguments(sys.argv[1:], define_flags)
+    run(functools.wraps(main)(lambda flags: main(flags, others)), define_flags, own)
+
+
+def parse(
+    define_flags: Callable[[FlagSet], None],
+    arguments: Sequence[str],
+    platform: Platform | None = None,
+) -> Flags:
+    """Returns the flags. Only those of a training program are added to by the platform."""
+    flag_set = _define(define_flags)
+    if platform is None or not (flag_set.define_rest or "do_train" in flag_set.values):
+        platform = Platform()
+    arguments = platform.arguments(arguments)
+    _completed(flag_set, arguments)
+    argument_parser.apply(flag_set.values, arguments, flag_set.abbreviable)
+    platform.fill_flags(flag_set)
+    return flag_set.values
+
+
+@contextlib.contextmanager
+def staged(flags: Flags) -> Iterator[None]:
+    """Replaces the URLs among the flags with local paths, and uploads what is written there."""
+    texts: list[Any] = [
+        flags[name]
+        for name in flags
+        if flags[name].name == name
+        and isinstance(flags[name].value, str)
+        # A flag of the user's own module is opened by that, which knows nothing of placeholders.
+        and not (name in absl_flags.FLAGS and absl_flags.FLAGS[name] is flags[name])
+    ]
+    remotes = [flag for flag in texts if any(map(remote.is_url, _entries(flag.value)))]
+    # Directories go first, because another output may lie inside one.
+    remotes.sort(
+        key=lambda flag: (not getattr(flag.parser, "is_directory", False), len(flag.value))
+    )
+    with outputs.UploadDirs(launchers.detect().rank) as uploads:
+        for flag in remotes:
+            what, parser = f"--{flag.name}", flag.parser
+            if isinstance(parser, OutputParser):
+                names = [
+                    uploads.local(x, what, parser.is_directory) if remote.is_url(x) else x
+                    for x in _entries(flag.value)
+                ]
+            elif flag.name == "init_checkpoint":  # It is fetched only if, and where, it is needed.
+                continue
+            else:
+                names = [inputs.local(name, what) for name in _entries(flag.value)]
+            flag.value = ",".join(names)
+        yield
+
+
+def _entries(value: str) -> list[str]:
+    return [entry.strip() for entry in value.split(",")]
+
+
+def split_arguments(
+    arguments: Sequence[str], define_flags: Callable[[FlagSet], None]
+) -> tuple[list[str], list[str]]:
+    """Parts a program's own flags from the other words. A switch takes no separate value."""
+    names = _define(define_flags).values
+    own: list[str] = []
+    others: list[str] = []
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, has_value, _ = argument.partition("=")
+        flag = name[2:].replace("-", "_")
+        flag = flag if flag in names else flag.removeprefix("no")
+        if name.startswith("--") and flag in names:
+            whole = has_value or names[flag].boolean
+            own += [argument] if whole else [argument, next(remaining, "")]
+        else:
+            (own if argument in HELP_WORDS and len(others) < 2 else others).append(argument)
+    return own, others
+
+
+def _define(define_flags: Callable[[FlagSet], None]) -> FlagSet:
+    flag_set = FlagSet()
+    define_flags(flag_set)
+    return flag_set
+
+
+def _completed(flag_set: FlagSet, arguments: Sequence[str]) -> FlagSet:
+    if flag_set.define_rest:
+        argument_parser.apply_known(flag_set.values, arguments)
+        flag_set.define_rest(flag_set)
+    return flag_set
+
+
+def _exit(error: HarnessError, platform: Platform) -> NoReturn:
+    if isinstance(error, InputError) and (marker := os.environ.get(GIVE_UP_VARIABLE)):
+        with contextlib.suppress(OSError):
+            open(marker, "w").close()
+    log.log(logging.WARNING if isinstance(error, Stopped) else logging.ERROR, "%s", error)
+    platform.record_failure(url_map.with_urls(str(error)))
+    sys.exit(error.exit_code)
+
+
+class _Handler(logging.Handler):
+    """Looks up stderr each time, because a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        # A launcher that died has closed the pipe, and the last checkpoint is still to be saved.
+        with contextlib.suppress(OSError):
+            print(prefix + url_map.with_urls(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def start_logging() -> None:
+    """Rank 0 speaks for the job. The others report only errors."""
+    logger = logging.getLogger("harness")
+    if not logger.handlers:
+        logger.addHandler(_Handler())
+        logger.propagate = False
+        logger.setLevel(logging.INFO if launchers.detect().rank == 0 else logging.ERROR)

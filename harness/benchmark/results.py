@@ -1,0 +1,87 @@
+"""A sweep's table, and the settings that it recommends."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from harness.benchmark.grid import Settings
+from harness.benchmark.sweep import Outcome, Sweep, describe
+from harness.logs.text import plain
+from harness.report import bottleneck, documents, formatting, terminal
+from harness.report.summary import Summary
+
+# Trials this close to the fastest count as its equals, since repeated timings differ as much.
+TOLERANCE = 0.03
+
+_HEADINGS = (
+    *("Batch", "Precision", "XLA", "Ranks", "Global batch", "Throughput", "p10 to p90"),
+    *("Update p50, ms", "Of peak", "Input wait", "All-reduce"),
+)
+
+
+def recommend(outcomes: Sequence[Outcome]) -> tuple[Settings, Summary]:
+    """The plainest of the fastest: in float32, on few ranks, with a small batch, uncompiled."""
+    timed = [(x.settings, x.summary) for x in outcomes if x.summary]
+    enough = (1 - TOLERANCE) * max(run.train.throughput or 0 for _, run in timed)
+    return min(
+        ((tried, run) for tried, run in timed if (run.train.throughput or 0) >= enough),
+        key=lambda x: (x[0].precision != "float32", x[0].ranks, x[0].batch_size, x[0].xla),
+    )
+
+
+def as_json(sweep: Sweep, outcomes: Sequence[Outcome]) -> str:
+    best, run = recommend(outcomes)
+    recommended = {**best._asdict(), "flags": _flags(best, run)}
+    trials = [{**x.settings._asdict(), "failure": x.failure, **_figures(x)} for x in outcomes]
+    return documents.versioned_json(
+        {"program": sweep.program, "trials": trials, "recommended": recommended}
+    )
+
+
+def _figures(outcome: Outcome) -> dict[str, Any]:
+    whole = dataclasses.asdict(outcome.summary) if outcome.summary else {}
+    kept = ("unit", "global_batch", "train", "time_shares", "flops_per_second", "share_of_peak")
+    return {key: whole.get(key) for key in kept}
+
+
+def show(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
+    best, run = recommend(outcomes)
+    table, out = terminal.table(_HEADINGS), terminal.console()
+    for outcome in outcomes:
+        table.add_row(*_cells(outcome), style="bold" if outcome.settings == best else None)
+    out.print(table, "")
+    launcher = ["horovodrun", "-np", str(best.ranks)] if best.ranks > 1 else []
+    program = ["python", "-m", f"harness.{sweep.program}", *sweep.arguments, *_flags(best, run)]
+    lines = [
+        *(f"Failed with {describe(x.settings)}: {x.failure}" for x in outcomes if x.failure),
+        f"Recommended: {describe(best)}, at {formatting.rate(run.train.throughput, run.unit)}.",
+        f"  {plain(shlex.join([*launcher, *program]))}",
+        bottleneck.sentence(run),
+    ]
+    if len({x.summary.global_batch for x in outcomes if x.summary}) > 1:
+        lines.append(
+            f"Its global batch is {run.global_batch}. A change in that changes what is learnt, "
+            "unless --num_accumulation_steps makes up for it."
+        )
+    out.print(*lines, sep="\n", soft_wrap=True)
+
+
+def _flags(settings: Settings, run: Summary) -> list[str]:
+    return [f"--{run.parameters['batch_flag']}={settings.batch_size}", *settings.flags()]
+
+
+def _cells(outcome: Outcome) -> list[str]:
+    (batch, precision, xla, ranks), run = outcome.settings, outcome.summary
+    tried = [str(batch), precision, "on" if xla else "off", str(ranks)]
+    if run is None:
+        return [*tried, formatting.ABSENT, "failed"]
+    shares = (run.share_of_peak, run.time_shares.input_wait, run.time_shares.all_reduce)
+    return [
+        *tried,
+        str(run.global_batch),
+        formatting.rate(run.train.throughput, run.unit),
+        formatting.spread(run.train),
+        formatting.figure(run.train.latency_ms.get("p50")),
+        *map(formatting.percent, shares),
+    ]

@@ -1,0 +1,117 @@
+"""Runs each trial as a process of its own, and reads its log."""
+
+import logging
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from harness.benchmark.grid import Choices, Settings
+from harness.benchmark.trial import Trial
+from harness.errors import HarnessError, InputError, Stopped
+from harness.report import formatting, log_file
+from harness.report.history import History
+from harness.report.summary import Summary, summarise
+
+log = logging.getLogger(__name__)
+
+_LINES_OF_A_CRASH = 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of one trial."""
+
+    settings: Settings
+    # One of these two is set.
+    summary: Summary | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A training program's command line, to be timed under several settings."""
+
+    program: str
+    arguments: Sequence[str]
+    untimed_steps: int
+    timed_steps: int
+
+    def outcomes(self, choices: Choices) -> Iterator[Outcome]:
+        """If the first trial fails, the fault is taken to be in the command, and the sweep ends."""
+        signal.signal(signal.SIGTERM, _stop)
+        log.info("Trial 1: %s.", describe(choices.first))
+        summary = self._time(choices.first)
+        found = summary.parameters
+        first, *others = choices.all(found["batch_flag_value"], found["device"] == "gpu")
+        yield Outcome(first, summary)
+        for number, settings in enumerate(others, 2):
+            log.info("Trial %d of %d: %s.", number, len(others) + 1, describe(settings))
+            try:
+                yield Outcome(settings, self._time(settings))
+            except Stopped:
+                raise
+            except HarnessError as error:
+                log.warning("%s", error)
+                yield Outcome(settings, failure=str(error))
+
+    def _command(self, settings: Settings) -> list[str]:
+        launcher = ["-m", "harness.launch", "-np", str(settings.ranks), sys.executable]
+        program = [
+            "-m",
+            "harness.benchmark.trial",
+            self.program,
+            *self.arguments,
+            *settings.flags(),
+        ]
+        return [sys.executable, *(launcher if settings.ranks > 1 else ()), *program]
+
+    def _time(self, settings: Settings) -> Summary:
+        with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
+            trial = Trial(scratch, self.untimed_steps, self.timed_steps, settings.batch_size)
+            _run(self._command(settings), trial)
+            if not trial.log.exists():
+                raise InputError(f"{self.program} did not train. Drop the flags that prevent it.")
+            summary = summarise(describe(settings), History(trial.log, log_file.records(trial.log)))
+        if (used := summary.parameters["precision"]) != settings.precision:
+            raise InputError(f"the program's flags chose {used}. Leave precision to --precisions.")
+        if summary.train.throughput is None:
+            raise HarnessError("the trial ended before any update was timed. Run it again.")
+        log.info("  %s", formatting.rate(summary.train.throughput, summary.unit))
+        return summary
+
+
+def describe(settings: Settings) -> str:
+    batch = f"batch {settings.batch_size}" if settings.batch_size else "the program's batch"
+    xla = "on" if settings.xla else "off"
+    return f"{batch}, {settings.precision}, XLA {xla}, {settings.ranks} rank(s)"
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise Stopped(f"{signal.Signals(number).name} ended the sweep.", number)
+
+
+def _run(command: Sequence[str], trial: Trial) -> None:
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=trial.environment, **streams) as process:  # type: ignore[call-overload]
+        try:
+            messages = process.communicate()[1].decode(errors="replace")
+        except BaseException:
+            process.terminate()
+            process.communicate()  # Its directory is removed next.
+            raise
+    # A launcher marks each line with its rank.
+    lines = [re.sub(r"\[\d+,\d+\]<stderr>:|\[\d+\]<stderr>:", "", x) for x in messages.splitlines()]
+    for line in dict.fromkeys(x for x in lines if x.startswith("warning: unknown flag")):
+        log.warning("%s", line.removeprefix("warning: "))
+    if process.returncode:
+        errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+        crash = [f"the trial ended with status {process.returncode}:", *lines[-_LINES_OF_A_CRASH:]]
+        if process.returncode == -signal.SIGKILL:
+            crash = ["the trial was killed, most likely for lack of memory. Lower the batch size."]
+        kind = InputError if process.returncode == InputError.exit_code else HarnessError
+        raise kind(errors[0] if errors else "\n".join(crash))

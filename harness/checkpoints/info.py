@@ -1,0 +1,45 @@
+"""Plain descriptions of checkpoints, which models read without TensorFlow."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """The names, shapes and stored config of the checkpoint that a job starts from."""
+
+    prefix: str
+    shapes: Mapping[str, list[int]]
+    # The values of its float scalars.
+    scalars: Mapping[str, float]
+    # These three are empty if it has no manifest.
+    model: str
+    config: Mapping[str, Any]
+    serving: Mapping[str, Any]
+    # The step that the job resumes at. None if it only takes the weights.
+    resumed_step: int | None = None
+
+
+@dataclass(frozen=True)
+class HfCheckpoint:
+    """A model as the Hugging Face hub keeps it."""
+
+    name: str
+    # The content of config.json, and that of preprocessor_config.json if there is one.
+    config: Mapping[str, Any]
+    preprocessor: Mapping[str, Any]
+    tensors: Mapping[str, Any]
+    # The tokenizer's files, by name.
+    files: Mapping[str, Path] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ConvertedWeights:
+    """Weights under our names, with what `Job.config` and `Job.serving` would hold."""
+
+    config: Mapping[str, Any]
+    serving: Mapping[str, Any]
+    tensors: Mapping[str, Any]
+    assets: Mapping[str, bytes] = field(default_factory=dict)

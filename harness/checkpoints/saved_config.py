@@ -1,0 +1,68 @@
+"""Reads the model config that was saved with a job's checkpoint, without TensorFlow."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoints import assets, hub_cache
+from harness.checkpoints.directory import CheckpointDir
+from harness.checkpoints.manifest import CheckpointState, Manifest, Unreadable
+from harness.cli.flagset import Flags, spelling
+from harness.storage.run_files import prefix_of
+
+
+class SavedConfig:
+    """The manifests and assets of the checkpoints that a job may start from.
+
+    Asks the run in the output directory, and only then --init_checkpoint.
+    """
+
+    def __init__(self, flags: Flags) -> None:
+        self._output_dir, self._init = flags.output_dir, flags.init_checkpoint
+        self._init_flag = spelling(flags, "init_checkpoint")
+
+    def resumed(self) -> Manifest | None:
+        return _manifest(self._run) if self._run else None
+
+    def manifests(self) -> Iterator[Manifest]:
+        return filter(None, map(_manifest, self._places()))
+
+    def stated(self, key: str) -> Any:
+        """A value of `Job.config`, or None."""
+        return next((m.config[key] for m in self.manifests() if key in m.config), None)
+
+    def file(self, *names: str) -> Path | None:
+        """The first of these assets to be found."""
+        directories = (place if place.is_dir() else place.parent for place in self._places())
+        found = (assets.find(directory, name) for directory in directories for name in names)
+        return next(filter(None, found), None)
+
+    @functools.cached_property
+    def _run(self) -> Path | None:
+        directory = Path(self._output_dir or "").expanduser()
+        return directory if self._output_dir and CheckpointDir(directory).steps() else None
+
+    @functools.cached_property
+    def _source(self) -> Path:
+        return Path(hub_cache.resolve(self._init, self._init_flag)).expanduser()
+
+    def _places(self) -> Iterator[Path]:
+        if self._run:
+            yield self._run
+        if self._init:
+            yield self._source
+
+
+def _manifest(place: Path) -> Manifest | None:
+    """Damage is reported later, when the checkpoint is verified."""
+    store = CheckpointDir(place)
+    prefixes = map(store.prefix, reversed(store.steps())) if place.is_dir() else [prefix_of(place)]
+    for prefix in prefixes:
+        with contextlib.suppress(Unreadable):
+            if state := CheckpointState.read(prefix):
+                return state.manifest
+    with contextlib.suppress(Unreadable):
+        return Manifest.read(place if place.is_dir() else place.parent)
+    return None

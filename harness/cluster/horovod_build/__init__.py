@@ -1,0 +1,1 @@
+"""Builds Horovod from source, for `python -m harness.install_horovod`."""

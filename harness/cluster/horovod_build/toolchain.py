@@ -1,0 +1,113 @@
+"""What this machine offers for building Horovod."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from harness.errors import InputError
+
+COMPILER_REMEDY = (
+    "Install one: 'apt-get install g++' (Debian, Ubuntu), 'dnf install gcc-c++' (Fedora, RHEL) "
+    "or 'xcode-select --install' (macOS)."
+)
+NCCL_REMEDY = (
+    "Install harness with its extra 'gpu', and the CUDA toolkit for its nvcc. Then run "
+    "'python -m harness.install_horovod'."
+)
+
+
+@dataclass(frozen=True)
+class Nccl:
+    """An installed NCCL, and the CUDA toolkit to compile against it."""
+
+    version: str
+    include_dir: Path
+    cuda_home: Path
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """Everything that a Horovod wheel is bound to."""
+
+    tensorflow: str
+    mpi: str | None
+    nccl: Nccl | None
+
+    @property
+    def cache_key(self) -> str:
+        return "-".join(
+            [
+                f"py{sys.version_info.major}.{sys.version_info.minor}",
+                platform.machine(),
+                self.tensorflow,
+                f"mpi_{self.mpi or 'none'}",
+                f"nccl_{self.nccl.version if self.nccl else 'none'}",
+            ]
+        )
+
+
+def detect() -> Toolchain:
+    tensorflow = tensorflow_distribution()
+    if tensorflow is None:
+        raise InputError("TensorFlow is not installed. Run 'pip install tensorflow' first.")
+    return Toolchain(f"{tensorflow.name}_{tensorflow.version}", find_mpi(), find_nccl())
+
+
+def tensorflow_distribution() -> metadata.Distribution | None:
+    for name in ("tensorflow", "tensorflow-cpu"):
+        try:
+            return metadata.distribution(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def find_compiler() -> str | None:
+    names = os.environ.get("CXX", "").split()[:1] or ["c++", "g++", "clang++"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def find_mpi() -> str | None:
+    """The MPI implementation and version, if its launcher and its compiler are both there."""
+    launcher = shutil.which("mpirun")
+    if os.environ.get("HOROVOD_WITHOUT_MPI") == "1" or not (launcher and shutil.which("mpicxx")):
+        return None
+    banner = subprocess.run([launcher, "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"\d+(\.\d+)+", banner)
+    is_open_mpi = "Open MPI" in banner or "OpenRTE" in banner
+    return ("openmpi" if is_open_mpi else "mpich") + version.group() if version else None
+
+
+def find_nccl() -> Nccl | None:
+    """NCCL, if Horovod can be built with it."""
+    if os.environ.get("HOROVOD_GPU_OPERATIONS", "NCCL") != "NCCL":
+        return None
+    if (cuda_home := find_cuda_home()) is None:
+        return None
+    # pip's comes before the system's, because TensorFlow loads that one.
+    from_pip = [Path(folder, "nvidia/nccl") for folder in sys.path]
+    homes = (os.environ.get("HOROVOD_NCCL_HOME"), *from_pip, cuda_home, "/usr", "/usr/local")
+    for home in filter(None, homes):
+        header = Path(home, "include/nccl.h").absolute()
+        if header.is_file():
+            parts = re.findall(r"#define NCCL_(?:MAJOR|MINOR|PATCH) +(\d+)", header.read_text())
+            return Nccl(".".join(parts), header.parent, cuda_home)
+    return None
+
+
+def find_cuda_home() -> Path | None:
+    """The toolkit's folder. nvcc is asked for it, since the one on PATH may be a wrapper script."""
+    if stated := os.environ.get("HOROVOD_CUDA_HOME"):
+        return Path(stated) if Path(stated, "bin/nvcc").exists() else None
+    if (nvcc := shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")) is None:
+        return None
+    command = [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
+    plan = subprocess.run(command, capture_output=True, text=True).stderr
+    told = re.search(r"^#\$ _HERE_=(.+)", plan, re.MULTILINE)
+    return Path(told[1]).parent if told else Path(nvcc).resolve().parents[1]

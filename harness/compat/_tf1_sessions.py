@@ -1,0 +1,49 @@
+"""Lets a session run a rewritten copy of its graph, which the script neither sees nor stores.
+
+A session finds its feeds and fetches by name, so the tensors of the original serve for both.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from tensorflow.python.client import session as sessions
+
+from harness.compat import tf
+
+
+class GraphCopy(Protocol):
+    """A graph that has a node for each name in a session's own."""
+
+    graph: Any
+
+    def catch_up(self) -> None:
+        """Takes in the ops that the original has gained."""
+
+
+def run_copies(choose: Callable[[Any], GraphCopy | None]) -> None:
+    """`choose` gets each session before its first run. With None, it keeps its own graph."""
+    extend, lock = sessions.BaseSession._extend_graph, threading.Lock()
+
+    def extend_graph(session: Any) -> None:
+        if vars(session).get("_copied_version") != session.graph.version:
+            with lock:
+                version = session.graph.version
+                if "_copy" not in vars(session):
+                    session._copy = choose(session)
+                    if session._copy:
+                        _move(session, session._copy.graph)
+                if session._copy:
+                    session._copy.catch_up()
+                    extend(session)
+                session._copied_version = version
+        # Another thread may be halfway through rewriting the copy.
+        if not session._copy:
+            extend(session)
+
+    sessions.BaseSession._extend_graph = extend_graph
+
+
+def _move(session: Any, graph: Any) -> None:
+    with tf.Session(session._target, graph, session._config) as other:
+        session._session, other._session = other._session, session._session

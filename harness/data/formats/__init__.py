@@ -1,0 +1,1 @@
+"""File formats: TFRecord, `tf.train.Example`, arrays, tables and JSON."""

@@ -1,0 +1,79 @@
+"""Writes a set of record files, which appear only once all are complete."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from harness.errors import InputError
+from harness.storage import atomic, files
+
+_NUMBER = re.compile(r"-\d+-of-(\d+)$")
+
+
+class ShardWriter:
+    """Writes framed records to shards in turn. It keeps no file open, so any number works."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self.count = 0
+
+    def write(self, framed: Sequence[bytes]) -> None:
+        shards = len(self._paths)
+        for first in range(min(shards, len(framed))):
+            with self._paths[(self.count + first) % shards].open("ab") as file:
+                file.writelines(framed[first::shards])
+        self.count += len(framed)
+
+
+def shard_paths(output_file: str, num_shards: int | None, inputs: Sequence[str]) -> list[Path]:
+    names = [os.path.expanduser(name.strip()) for name in output_file.split(",") if name.strip()]
+    if not names or (num_shards and len(names) > 1):
+        raise InputError("--output_file is a comma list of files, or one name with --num_shards.")
+    if num_shards:
+        names = [f"{names[0]}-{number:05d}-of-{num_shards:05d}" for number in range(num_shards)]
+    taken = set(map(os.path.realpath, inputs))
+    for name in names:
+        if "://" in name or os.path.isdir(name):
+            raise InputError(
+                f"--output_file: {name} is a directory or an unusable URL. Name a file."
+            )
+        if os.path.realpath(name) in taken:
+            raise InputError(f"--output_file: {name} is an input, or is named twice. Rename it.")
+        taken.add(os.path.realpath(name))
+    paths = [Path(name) for name in names]
+    refuse_leftovers(paths, "--output_file")
+    return paths
+
+
+def refuse_leftovers(paths: Sequence[Path], flag: str) -> None:
+    """An earlier set of the same name and another count would be read together with the new one."""
+    wanted = set(paths)
+    for directory, stem in {(path.parent, _NUMBER.sub("", path.name)) for path in paths}:
+        named = (path for path in directory.glob("*") if _NUMBER.sub("", path.name) == stem)
+        # A job may write one shard of a set that others complete.
+        counts = {_count(path) for path in paths}
+        if stale := sorted(
+            path for path in named if path not in wanted and _count(path) not in counts
+        ):
+            raise InputError(
+                f"{flag}: {stale[0]} is from an earlier set, and would be read together with the "
+                f"new one. Remove its {len(stale)} file(s), or choose another name."
+            )
+
+
+def _count(path: Path) -> str | None:
+    return found[1] if (found := _NUMBER.search(path.name)) else None
+
+
+@contextlib.contextmanager
+def writing(paths: Sequence[Path], flag: str = "--output_file") -> Iterator[ShardWriter]:
+    for directory in {path.parent for path in paths}:
+        files.make_directory(directory, flag)
+    # While old and new shards are mixed, the last is missing, and readers warn of that.
+    with atomic.replacing_all(paths, withdrawn=paths[-1] if len(paths) > 1 else None) as scratches:
+        for scratch in scratches:
+            scratch.write_bytes(b"")
+        yield ShardWriter(scratches)
+        refuse_leftovers(paths, flag)  # Another job may have written some meanwhile.

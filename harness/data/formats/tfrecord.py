@@ -1,0 +1,216 @@
+"""Reads and writes TFRecord files. Reading can begin at any byte offset."""
+
+import contextlib
+import functools
+import os
+import re
+import struct
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import google_crc32c
+
+from harness.data.formats import compression
+from harness.errors import InputError
+from harness.storage import placeholders
+
+MAX_RECORD_BYTES = 1 << 30
+FRAMING_BYTES, HEADER_BYTES = 16, 12
+BAD_CHECKSUM = "the record's checksum does not match"
+NO_TFRECORD = "this is not a TFRecord file, or its first length header is damaged"
+BAD_HEADER = "the record or its length header is damaged"
+TRUNCATED = "the file is truncated in the middle of a record"
+
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
+_SEARCH_BYTES = 1 << 13
+# The upper half of a length, and the checksum after it.
+_HEADER_HINT = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")
+
+
+def _checksum(data: bytes) -> int:
+    crc: int = google_crc32c.value(data)
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def frame(payload: bytes) -> bytes:
+    length = struct.pack("<Q", len(payload))
+    return b"".join(
+        [length, _CHECKSUM.pack(_checksum(length)), payload, _CHECKSUM.pack(_checksum(payload))]
+    )
+
+
+def is_intact(payload: bytes, checksum: bytes) -> bool:
+    return checksum == _CHECKSUM.pack(_checksum(payload))
+
+
+def length_in(header: bytes) -> int | None:
+    if len(header) < _HEADER.size:
+        return None
+    length, checksum = _HEADER.unpack(header)
+    return length if checksum == _checksum(header[:8]) else None
+
+
+def compression_of(head: bytes) -> str | None:
+    return None if length_in(head) is not None else compression.detect(head)
+
+
+@dataclass(frozen=True)
+class CorruptRecord:
+    """The place of a record that cannot be used, and the reason."""
+
+    path: str
+    offset: int
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.path}, offset {self.offset}: {self.cause}"
+
+
+OnCorrupt = Callable[[CorruptRecord], None]
+
+
+def too_long(path: str, offset: int) -> InputError:
+    return InputError(
+        f"{path}, offset {offset}: the record is over the limit of {MAX_RECORD_BYTES >> 30} GiB. "
+        "Write smaller records."
+    )
+
+
+class RecordFile:
+    """An open TFRecord file. If it is compressed, offsets are those of its inflated content."""
+
+    def __init__(
+        self,
+        path: str,
+        head_bytes: int | None = None,
+        opened: IO[bytes] | None = None,
+        is_plain: bool = False,
+    ) -> None:
+        """`is_plain` spares a look at the file's start, if it is known not to be compressed."""
+        self.path, self._is_plain = path, is_plain
+        self._file = opened or placeholders.open_binary(path)
+        self._head_bytes = head_bytes
+        self._stream_is_whole = True
+        self._size: int | None = None
+
+    def __enter__(self) -> "RecordFile":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # A full TMPDIR has been reported already.
+            self._file.close()
+
+    @functools.cached_property
+    def compression(self) -> str | None:
+        return None if self._is_plain else compression_of(self._bytes(0, _HEADER.size))
+
+    @property
+    def size(self) -> int:
+        if self._size is None:
+            if self.compression:
+                with self._file as source:
+                    source.seek(0)
+                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                    whole = compression.inflate(source, self._file, self._head_bytes)
+                    self._stream_is_whole = whole
+            self._size = self._file.seek(0, os.SEEK_END)
+        return self._size
+
+    def prefetch(self, start: int, stop: int) -> None:
+        """A hint that these bytes will be read, which only a remote file takes."""
+        if fetch := getattr(getattr(self._file, "raw", None), "prefetch", None):
+            fetch(0, _HEADER.size)
+            fetch(start, stop + _SEARCH_BYTES)
+
+    def walk(
+        self,
+        on_corrupt: OnCorrupt,
+        start: int = 0,
+        stop: int | None = None,
+        is_aligned: bool = False,
+    ) -> Iterator[tuple[int, int]]:
+        """Yields (offset, payload length) of each record that begins in [start, stop).
+
+        Walks over ranges that tile the file yield every record once and report all damage to
+        the framing. Payloads are checked by `read`. With `is_aligned`, a record must begin at
+        `start`.
+        """
+        size = self.size
+        stop = size if stop is None else min(stop, size)
+        offset = start if is_aligned or not start else self._find_record(start, stop)
+        while offset is not None and offset < stop:
+            length = self._length_at(offset)
+            if length is None or offset + length + FRAMING_BYTES > size:
+                on_corrupt(self._framing_damage(offset))
+                offset = self._find_record(offset + 1, stop)
+                continue
+            if length > MAX_RECORD_BYTES:
+                raise too_long(self.path, offset)
+            yield offset, length
+            offset += length + FRAMING_BYTES
+        if offset == size and not self._stream_is_whole:
+            on_corrupt(self._framing_damage(size))
+        # The next range starts at the first record it can recognise, so it would miss this.
+        elif offset is not None and offset < size and not self._starts_record(offset):
+            on_corrupt(self._framing_damage(offset))
+
+    def read(self, offset: int, length: int, on_corrupt: OnCorrupt) -> bytes | None:
+        """The payload of a record from `walk`, or None once its damage has been reported."""
+        payload = self._payload(offset, length)
+        if payload is None:
+            on_corrupt(CorruptRecord(self.path, offset, BAD_CHECKSUM))
+        return payload
+
+    def _bytes(self, offset: int, count: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(count)
+
+    def _length_at(self, offset: int) -> int | None:
+        return length_in(self._bytes(offset, _HEADER.size))
+
+    def _payload(self, offset: int, length: int) -> bytes | None:
+        payload = self._bytes(offset + _HEADER.size, length)
+        intact = is_intact(payload, self._file.read(_CHECKSUM.size))
+        return payload if intact else None
+
+    def _starts_record(self, offset: int) -> bool:
+        """One checksum matches by chance in a large corpus, so ask for a second sign."""
+        length = self._length_at(offset)
+        if length is None:
+            return False
+        end = offset + length + FRAMING_BYTES
+        if end > self.size:
+            return False
+        if end == self.size or self._length_at(end) is not None:
+            return True
+        return length <= MAX_RECORD_BYTES and self._payload(offset, length) is not None
+
+    def _find_record(self, start: int, stop: int) -> int | None:
+        for base in range(start, stop, _SEARCH_BYTES):
+            count = min(_SEARCH_BYTES, stop - base)
+            data = self._bytes(base, count + _HEADER.size)
+            at = 0
+            while (hint := _HEADER_HINT.search(data, at + 4)) and (at := hint.start() - 4) < count:
+                plausible = length_in(data[at : at + _HEADER.size]) is not None
+                if plausible and self._starts_record(base + at):
+                    return base + at
+                at += 1
+        return None
+
+    def _framing_damage(self, offset: int) -> CorruptRecord:
+        length = self._length_at(offset)
+        if length is None and offset == 0:
+            cause = NO_TFRECORD
+        elif offset + (length or 0) + FRAMING_BYTES <= self.size:
+            cause = BAD_HEADER
+        elif self._stream_is_whole:
+            cause = TRUNCATED
+        else:
+            cause = f"the {self.compression} stream is truncated or damaged"
+        return CorruptRecord(self.path, offset, cause)

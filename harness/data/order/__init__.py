@@ -1,0 +1,1 @@
+"""The resumable orders in which training takes the records of files."""

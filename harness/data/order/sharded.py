@@ -1,0 +1,234 @@
+"""The sharded order: each rank reads only its own share of each epoch, once.
+
+A rank keeps a window of pieces open, from all over the corpus, and draws from each in proportion
+to its length. So a batch is as mixed as the window, with no shuffle buffer to fill or to save.
+"""
+
+import heapq
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
+
+import numpy as np
+
+from harness.data import shuffle
+from harness.data.corpus import Corpus
+from harness.data.formats import compressed_records, compression
+from harness.data.formats.tfrecord import FRAMING_BYTES, RecordFile
+from harness.data.order import pieces
+from harness.data.order.pieces import Blocks, Cursor, Piece
+from harness.data.streams import Batch, Batches, Position, Record, Share
+from harness.errors import InputError
+from harness.storage import placeholders
+
+# The records of compressed files are shuffled in memory, this much at a time over a window.
+# It shapes the order, so it must never change.
+_GROUP_BYTES = 32 << 20
+# A window's pieces hold up to one and a half such requests each.
+_MAX_REQUEST_BYTES = 1 << 20
+_OPENING_THREADS = 16
+_MAX_EMPTY_EPOCHS_A_RANK = 20
+
+Drawn = tuple[Record, Piece]
+
+
+class ShardedOrder:
+    """The sharded order of a corpus, which goes on from the ranks' `saved` cursors if any."""
+
+    def __init__(self, corpus: Corpus, saved: Sequence[Cursor] = ()) -> None:
+        self.corpus, self._saved, self.fingerprint = corpus, saved, corpus.fingerprint
+
+    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        """`position` gives the seed and the first epoch, unless there are saved cursors."""
+        size = pieces.choose_block_bytes(self.corpus, share.among)
+        cursor = next(iter(self._saved), Cursor(*share, position.seed, size, position.epoch))
+        blocks = Blocks(self.corpus, cursor.seed, cursor.block_bytes)
+        if self._saved:
+            cursor = pieces.resumed(self._saved, blocks, share)
+        stream = _Stream(self.corpus, blocks, cursor)
+        try:
+            while True:
+                records, cursor = stream.draw(batch_size), stream.cursor()
+                yield Batch(records, Position(cursor.seed, record=cursor.drawn), cursor)
+                stream.read_ahead()
+        finally:
+            stream.close()
+
+
+class _Stream:
+    def __init__(self, corpus: Corpus, blocks: Blocks, cursor: Cursor) -> None:
+        self._corpus, self._blocks, self._cursor = corpus, blocks, cursor
+        open_files = min(-(-len(blocks) // cursor.ranks), pieces.PIECES_PER_WINDOW)
+        self._group_bytes = _GROUP_BYTES // open_files
+        self._touched: set[_PieceReader] = set()
+        self._open(cursor.window)
+
+    def draw(self, count: int) -> list[Record]:
+        records: list[Record] = []
+        fruitful_epoch = self._cursor.next_epoch
+        while (before := len(records)) < count:
+            if not self._heap:
+                self._next_window(fruitful_epoch)
+            self._draw_from_window(records, count)
+            if len(records) > before:
+                fruitful_epoch = self._cursor.next_epoch
+        self._cursor = self._cursor._replace(drawn=self._cursor.drawn + count)
+        return records
+
+    def cursor(self) -> Cursor:
+        return self._cursor._replace(window=tuple(reader.piece for *_, reader in self._heap))
+
+    def read_ahead(self) -> None:
+        while self._touched:
+            self._touched.pop().read_ahead()
+
+    def close(self) -> None:
+        for *_, reader in self._heap:
+            reader.close()
+
+    def _open(self, window: Sequence[Piece]) -> None:
+        settings = (self._corpus, self._cursor.seed, self._group_bytes)
+        readers = (_PieceReader(piece, self._blocks.shift(piece), *settings) for piece in window)
+        self._heap = sorted((x.piece.due, x.piece.start, x) for x in readers)
+        self._unopened = len(self._heap)
+
+    def _next_window(self, last_fruitful_epoch: int) -> None:
+        cursor = self._cursor
+        while not cursor.queue:
+            if cursor.next_epoch > last_fruitful_epoch + _MAX_EMPTY_EPOCHS_A_RANK * cursor.ranks:
+                raise InputError(
+                    f"{self._corpus.flag}: the files hold no intact record. Replace them."
+                )
+            own = self._blocks.share(cursor.next_epoch, Share(cursor.rank, cursor.ranks))
+            queue: tuple[Piece, ...] = (own,) if own.start < own.stop else ()
+            cursor = cursor._replace(next_epoch=cursor.next_epoch + 1, queue=queue)
+        window, queue = self._blocks.next_window(cursor.queue)
+        self._cursor = cursor._replace(queue=queue)
+        step = self._corpus.record_bytes
+        self._open([_with_due(piece, cursor.seed, piece.place, step) for piece in window])
+
+    def _draw_from_window(self, records: list[Record], count: int) -> None:
+        if self._unopened:
+            # A piece's first record takes several requests, so those of a batch go together.
+            next_up = heapq.nsmallest(count - len(records), self._heap)
+            closed = [reader for *_, reader in next_up if not reader.is_open]
+            with ThreadPoolExecutor(_OPENING_THREADS) as pool:
+                list(pool.map(_PieceReader.open, closed))
+            self._unopened -= len(closed)
+        while self._heap and len(records) < count:
+            reader = self._heap[0][-1]
+            self._unopened -= not reader.is_open
+            if record := reader.next():
+                self._corpus.schema.check(*record)
+                records.append(record)
+            if reader.is_spent:
+                heapq.heappop(self._heap)
+            else:
+                heapq.heapreplace(self._heap, (reader.piece.due, reader.piece.start, reader))
+                self._touched.add(reader)
+
+
+class _PieceReader:
+    """Reads one piece from front to back. `piece` is what is left of it."""
+
+    def __init__(
+        self, piece: Piece, shift: int, corpus: Corpus, seed: int, group_bytes: int
+    ) -> None:
+        self.piece, self._shift, self._corpus = piece, shift, corpus
+        self._seed, self._group_bytes = seed, group_bytes
+        self.is_open = self.is_spent = False
+        self._file: IO[bytes] | None = None
+        self._records = self._read()
+        self._first: Drawn | None = None
+
+    def open(self) -> None:
+        self._first, self.is_open = next(self._records, None), True
+
+    def next(self) -> Record | None:
+        drawn, self._first, self.is_open = self._first or next(self._records, None), None, True
+        if drawn:
+            self.piece = drawn[1]
+        self.is_spent = drawn is None or self.piece.place >= self.piece.stop
+        if self.is_spent:
+            next(self._records, None)  # It checks what follows the last record, and closes.
+        return drawn[0] if drawn else None
+
+    def read_ahead(self) -> None:
+        if not self.is_spent and (
+            ahead := getattr(getattr(self._file, "raw", None), "read_ahead", None)
+        ):
+            ahead()
+
+    def close(self) -> None:
+        self._records.close()
+
+    def _read(self) -> Generator[Drawn, None, None]:
+        corpus, piece = self._corpus, self.piece
+        for path, place, start, stop in corpus.spans(
+            piece.place + self._shift, piece.stop + self._shift
+        ):
+            beyond = stop + placeholders.SMALL_READ_BYTES  # The last record ends after `stop`.
+            with placeholders.open_binary(path, _MAX_REQUEST_BYTES, beyond) as self._file:
+                read = self._read_compressed if corpus.is_compressed(path) else self._read_plain
+                yield from read(self._file, path, piece, place - self._shift, range(start, stop))
+            piece = Piece(piece.epoch, piece.start, piece.stop, piece.place)
+
+    def _read_plain(
+        self, opened: IO[bytes], path: str, piece: Piece, base: int, part: range
+    ) -> Iterator[Drawn]:
+        """`base` is the place of the file's first byte on the epoch's line."""
+        file, report = RecordFile(path, opened=opened, is_plain=True), self._corpus.corrupt_limit
+        for offset, length in file.walk(report, part.start, part.stop, piece.is_aligned):
+            if (payload := file.read(offset, length, report)) is not None:
+                size = length + FRAMING_BYTES
+                rest = Piece(piece.epoch, piece.start, piece.stop, base + offset + size, True)
+                yield Record(payload, path, offset), _with_due(rest, self._seed, rest.place, size)
+
+    def _read_compressed(
+        self, opened: IO[bytes], path: str, piece: Piece, base: int, part: range
+    ) -> Iterator[Drawn]:
+        start, used = base + part.start, piece.used
+        for stop, group in self._groups(
+            opened, path, part, piece.group_stop - base if used else None
+        ):
+            stop += base
+            keys = shuffle.hash_of(self._seed, piece.epoch, [offset for offset, _ in group])
+            order = np.argsort(keys, kind="stable").tolist()
+            step = (stop - start) / max(len(group), 1)
+            for done, number in enumerate(order[used:], used + 1):
+                where = (stop,) if done == len(group) else (start, False, stop, done)
+                rest = Piece(piece.epoch, piece.start, piece.stop, *where)
+                offset, payload = group[number]
+                yield (
+                    Record(payload, path, offset),
+                    _with_due(rest, self._seed, start + done * step, step),
+                )
+            start, used = stop, 0
+
+    def _groups(
+        self, opened: IO[bytes], path: str, part: range, first_stop: int | None
+    ) -> Iterator[tuple[int, list[tuple[int, bytes]]]]:
+        """The records of that part of the file, in groups, each with the place where it ends."""
+        group: list[tuple[int, bytes]] = []
+        size = 0
+        for chunk in compressed_records.chunks(opened, path):
+            if chunk.start >= part.stop:
+                break
+            if chunk.start < part.start:
+                continue
+            for damage in chunk.corrupt:
+                self._corpus.corrupt_limit(damage)
+            group += chunk.records
+            size += sum(len(payload) for _, payload in chunk.records)
+            end = chunk.start + compression.CHUNK_BYTES
+            if end < part.stop and (end >= first_stop if first_stop else size >= self._group_bytes):
+                yield end, group
+                group, size, first_stop = [], 0, None
+        yield part.stop, group
+
+
+def _with_due(piece: Piece, seed: int, place: float, step: float) -> Piece:
+    """A jitter of up to one record makes the pieces take their turns in a new order each time."""
+    mixed = (int(place * 64) + (piece.epoch << 52) + seed) * 0x9E3779B97F4A7C15 % 2**64
+    jitter = ((mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64) / 2**64
+    return piece._replace(due=(place - piece.start + jitter * step) / (piece.stop - piece.start))

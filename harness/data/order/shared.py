@@ -1,0 +1,188 @@
+"""The shared order: one stream for all ranks, each of which reads the headers of all of it.
+
+N ranks get the very batches of one rank with N times the batch, and a position is four integers.
+"""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.data import shuffle
+from harness.data.corpus import Corpus
+from harness.data.formats.tfrecord import FRAMING_BYTES, CorruptRecord, RecordFile
+from harness.data.streams import Batch, Batches, Position, Record, Share
+from harness.errors import InputError
+from harness.storage import placeholders
+
+# These shape the order of the data, which saved positions refer to. Never change them.
+BLOCKS_PER_WINDOW = 256
+_MIN_BLOCK_BYTES = 1 << 16
+_RECORDS_PER_BLOCK = 64
+_MIN_COMPRESSED_FILES = 8
+_COMPRESSED_WINDOW_BYTES = 64 << 20
+_SAMPLED_RECORDS = 4
+_SAMPLED_BYTES = 1 << 22
+
+
+class SharedOrder:
+    """Cuts the files into blocks. An epoch shuffles those, and then the records of each 256."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus, sizes = corpus, np.array(corpus.sizes, np.int64)
+        record_bytes, compressed, first_record = self._sample()
+        if compressed:  # They can be read only from the start, so a block is a whole file.
+            self._block_bytes = int(sizes.max())
+            fitting = _COMPRESSED_WINDOW_BYTES // int(sizes.mean())
+            per_window = min(max(fitting, _MIN_COMPRESSED_FILES), BLOCKS_PER_WINDOW)
+        else:
+            wanted = 1 << (record_bytes * _RECORDS_PER_BLOCK).bit_length()
+            self._block_bytes, per_window = max(_MIN_BLOCK_BYTES, wanted), BLOCKS_PER_WINDOW
+        self._first_block = np.concatenate([[0], np.cumsum(-(-sizes // self._block_bytes))])
+        self._blocks = int(self._first_block[-1])
+        self.windows = -(-self._blocks // per_window)
+
+        identity = ascii((corpus.names, self._block_bytes)).encode() + first_record
+        self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
+
+    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        return _batches(self, position, batch_size, share)
+
+    def blocks_of(self, seed: int, epoch: int, window: int) -> Iterator[tuple[int, int, int]]:
+        """Yields (file number, start, stop). An epoch's windows hold every block once."""
+        bounds = (self._blocks * edge // self.windows for edge in (window, window + 1))
+        key = int(shuffle.hash_of(seed, epoch)[0])
+        blocks = np.sort(shuffle.permutation_slice(self._blocks, key, *bounds))
+        numbers = np.searchsorted(self._first_block, blocks, side="right") - 1
+        starts = (blocks - self._first_block[numbers]) * self._block_bytes
+        for number, start in zip(numbers.tolist(), starts.tolist(), strict=True):
+            yield number, start, start + self._block_bytes
+
+    def records_in(
+        self, file: RecordFile, start: int = 0, stop: int | None = None
+    ) -> Iterator[tuple[int, int]]:
+        """Yields (offset, length) of the usable records of a block."""
+        if file.compression:
+            if start:
+                return
+            stop = None
+        for offset, length in file.walk(self.corpus.corrupt_limit, start, stop):
+            # Ranks must agree on which records exist, so skipping means that each checks all.
+            if (
+                not self.corpus.corrupt_limit.allowed
+                or file.read(offset, length, self.corpus.corrupt_limit) is not None
+            ):
+                yield offset, length
+
+    def read(self, file: RecordFile, offset: int, length: int) -> bytes:
+        payload = file.read(offset, length, self.corpus.corrupt_limit)
+        if payload is None:
+            raise InputError(f"{file.path} changed while it was being read. Run again.")
+        self.corpus.schema.check(payload, file.path, offset)
+        return payload
+
+    def _sample(self) -> tuple[int, bool, bytes]:
+        """The mean record size, whether any sampled file is compressed, and the first record."""
+        payloads, compressed = [], False
+        for path in self.corpus.sampled_paths:
+            with RecordFile(path, _SAMPLED_BYTES) as file:
+                compressed |= file.compression is not None
+                walk = file.walk(self._sampled_damage, stop=_SAMPLED_BYTES)
+                for offset, length in itertools.islice(walk, _SAMPLED_RECORDS):
+                    if (payload := file.read(offset, length, self._sampled_damage)) is not None:
+                        self.corpus.schema.check(payload, path, offset)
+                        payloads.append(payload)
+        mean = sum(map(len, payloads)) // max(1, len(payloads)) + FRAMING_BYTES
+        return mean, compressed, b"".join(payloads[:1])
+
+    def _sampled_damage(self, damage: CorruptRecord) -> None:
+        # A cut may be the sample's own. If it is real, reading the file will report it.
+        if "truncated" not in damage.cause:
+            self.corpus.corrupt_limit(damage)
+
+
+class _Window:
+    """The places of the records in a few hundred blocks. Payloads stay on the disk."""
+
+    def __init__(self, order: SharedOrder, at: Position) -> None:
+        self._order = order
+        self._files: dict[int, RecordFile] = {}
+        places = []
+        with contextlib.ExitStack() as stack:
+            blocks = list(order.blocks_of(at.seed, at.epoch, at.window))
+            for number, start, stop in blocks:
+                if number not in self._files:
+                    path = order.corpus.paths[number]
+                    self._files[number] = stack.enter_context(
+                        RecordFile(path, opened=placeholders.open_scattered(path))
+                    )
+                self._files[number].prefetch(start, stop)
+            for number, start, stop in blocks:
+                found = order.records_in(self._files[number], start, stop)
+                rows = itertools.chain.from_iterable((number, *place) for place in found)
+                places.append(np.fromiter(rows, np.int64))
+            self.close = stack.pop_all().close
+        self._places = np.concatenate(places).reshape(-1, 3)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def shuffle(self, at: Position) -> None:
+        # Sorting by a hash of each place means that a skipped record reorders no others.
+        keys = shuffle.hash_of(at.seed, at.epoch, self._places[:, 0], self._places[:, 1])
+        self._places = self._places[np.argsort(keys, kind="stable")]
+
+    def read(self, start: int, stop: int) -> Iterator[Record]:
+        for number, offset, length in self._places[start:stop].tolist():
+            file = self._files[number]
+            yield Record(self._order.read(file, offset, length), file.path, offset)
+
+
+class _Cursor:
+    def __init__(self, order: SharedOrder, position: Position) -> None:
+        self._order, self.position = order, position
+        self.window = _Window(order, position)
+        self.window.shuffle(position)
+
+    def advance(self, count: int, keep: bool) -> list[Record]:
+        records: list[Record] = []
+        while count:
+            self._leave_spent_windows()
+            start = self.position.record
+            stop = min(start + count, len(self.window))
+            if keep:
+                records.extend(self.window.read(start, stop))
+            self.position = self.position._replace(record=stop)
+            count -= stop - start
+        return records
+
+    def _leave_spent_windows(self) -> None:
+        order, first_epoch = self._order, self.position.epoch
+        while self.position.record >= len(self.window):
+            seed, epoch, window, _ = self.position
+            if epoch > first_epoch + 1:
+                raise InputError(
+                    f"{order.corpus.flag}: the files hold no intact record. Replace them."
+                )
+            self.position = Position(
+                seed, *divmod(epoch * order.windows + window + 1, order.windows)
+            )
+            if order.windows > 1:
+                self.window.close()
+                self.window = _Window(order, self.position)
+            self.window.shuffle(self.position)
+
+
+def _batches(order: SharedOrder, position: Position, batch_size: int, share: Share) -> Batches:
+    """Shuffled batches without end. Each epoch holds every record once, in a new order."""
+    cursor = _Cursor(order, position)
+    try:
+        while True:
+            cursor.advance(batch_size * share.number, keep=False)
+            records = cursor.advance(batch_size, keep=True)
+            cursor.advance(batch_size * (share.among - share.number - 1), keep=False)
+            yield Batch(records, cursor.position)
+    finally:
+        cursor.window.close()

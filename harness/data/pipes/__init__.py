@@ -1,0 +1,1 @@
+"""Pipe mode, in which a platform streams records through FIFOs."""

@@ -1,0 +1,97 @@
+"""The FIFOs of a Pipe channel: one for each pass over its data."""
+
+import contextlib
+import fcntl
+import io
+import os
+import select
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.data.formats import framing
+from harness.errors import HarnessError, InputError
+from harness.storage import lock
+
+USUAL_TIMEOUT_SECS = 120
+_BUFFER_BYTES = 1 << 20
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Pipe:
+    """One Pipe channel, whose passes are read in turn."""
+
+    channel: str
+    pipe_dir: Path
+    state_dir: Path
+    timeout_secs: float = USUAL_TIMEOUT_SECS
+
+    def frames(
+        self, kind: str | None, may_skip: int = 0, on_corrupt: Callable[[int], None] | None = None
+    ) -> Iterator[tuple[str, framing.Frame]]:
+        """One pass, used up once its first record is asked for. None detects the framing."""
+        path = self.pipe_dir / f"{self.channel}_{self._next_pass()}"
+        with io.BufferedReader(_Fifo(path, self), _BUFFER_BYTES) as stream:
+            try:
+                kind = kind or framing.detect(stream.peek(4))
+                for frame in framing.frames(stream, kind, may_skip, on_corrupt=on_corrupt):
+                    yield str(path), frame
+            except framing.FramingError as error:
+                raise InputError(
+                    f"the channel {self.channel}: {path}, {error}. Check its files and framing."
+                ) from None
+
+    def _next_pass(self) -> int:
+        """The count outlives the process, in the files that AWS's own reader uses."""
+        state = self.state_dir / f".{self.channel}-pipe_mode-state"
+        with lock.held(self.state_dir / f".{self.channel}-pipe_mode-lock", "the pipe's state"):
+            text = state.read_text(errors="replace").strip() if state.exists() else ""
+            if text and not text.isdecimal():
+                raise InputError(f"{state} holds no number of a pass. Remove it.")
+            state.write_text(str(int(text or 0) + 1))
+        return int(text or 0)
+
+
+class _Fifo(io.RawIOBase):
+    """A plain `open` or `read` would wait for ever."""
+
+    def __init__(self, path: Path, pipe: Pipe) -> None:
+        self._path, self._pipe, self._descriptor = path, pipe, -1
+        deadline = time.monotonic() + pipe.timeout_secs
+        while not path.exists():
+            if time.monotonic() > deadline:
+                is_first = path.name == f"{pipe.channel}_0"
+                raise self._timed_out(
+                    "did not appear" if is_first else "did not appear, so the passes are used up"
+                )
+            time.sleep(_POLL_SECONDS)
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        with contextlib.suppress(OSError, AttributeError):
+            fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
+        self._waiter = select.poll()
+        self._waiter.register(self._descriptor, select.POLLIN)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        # Until a writer has come, a read would report the end, but a poll waits.
+        while self._waiter.poll(1000 * self._pipe.timeout_secs):
+            with contextlib.suppress(BlockingIOError):
+                return os.readv(self._descriptor, [buffer])
+        raise self._timed_out("sent nothing")
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+        super().close()
+
+    def _timed_out(self, event: str) -> HarnessError:
+        return HarnessError(
+            f"the channel {self._pipe.channel} has waited {self._pipe.timeout_secs:g} s, and "
+            f"{self._path} {event}. Check the channel's source, or raise the time-out."
+        )

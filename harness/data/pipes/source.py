@@ -1,0 +1,129 @@
+"""A Pipe channel as a job's records."""
+
+import functools
+import hashlib
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from harness.data import shuffle
+from harness.data.formats import framing, tfrecord
+from harness.data.pipes.fifos import Pipe
+from harness.data.schema import Schema
+from harness.data.streams import Batch, Batches, Position, Record, Share
+from harness.errors import InputError
+
+# These shape the order of the data, which saved positions refer to. Never change them.
+_WINDOW_RECORDS, _WINDOW_BYTES = 1 << 14, 128 << 20
+_SAMPLED_RECORDS = 64
+
+
+class PipeReader:
+    """Reads the passes of a pipe as records.
+
+    Keeps the records that checks look at, so that the first pass still begins with them.
+    """
+
+    def __init__(self, pipe: Pipe, on_corrupt: tfrecord.OnCorrupt) -> None:
+        self._pipe, self._on_damage = pipe, on_corrupt
+        self._begun: Iterator[Record] | None = None
+
+    @functools.cached_property
+    def sample(self) -> list[Record]:
+        records = self.next_pass()
+        head = list(itertools.islice(records, _SAMPLED_RECORDS))
+        self._begun = itertools.chain(head, records)
+        return head
+
+    def next_pass(self) -> Iterator[Record]:
+        begun, self._begun = self._begun, None
+        return begun or self._records()
+
+    def _damaged(self, offset: int, within: int = 0) -> None:
+        """Named by channel and not by FIFO, so that it counts once however many passes meet it."""
+        name = f"the channel {self._pipe.channel}"
+        self._on_damage(tfrecord.CorruptRecord(name, within + offset, tfrecord.BAD_CHECKSUM))
+
+    def _records(self) -> Iterator[Record]:
+        is_empty = True
+        for path, (offset, payload) in self._pipe.frames(None, on_corrupt=self._damaged):
+            is_empty = False
+            if tfrecord.length_in(payload[:12]) is None:
+                yield Record(payload, path, offset)
+                continue
+            damaged = functools.partial(self._damaged, within=offset)
+            try:  # The platform's RecordIO wrapper makes one record of each whole file.
+                for frame in framing.frames(io.BytesIO(payload), "TFRecord", on_corrupt=damaged):
+                    yield Record(frame.payload, path, offset)
+            except framing.FramingError as error:
+                raise InputError(
+                    f"{path}, the file at offset {offset}, {error}. Replace it."
+                ) from None
+        if is_empty:
+            raise InputError(
+                f"the channel {self._pipe.channel} ended with no record. Check its source."
+            )
+
+
+class PipeSource:
+    """A pipe as a `Source`. Its records are shuffled within windows."""
+
+    def __init__(self, channel: PipeReader, flag: str, schema: Schema) -> None:
+        self._channel, self.flag, self.schema = channel, flag, schema
+        sample = self._checked(channel.sample)
+        self.fingerprint = hashlib.sha256(
+            b"".join(record.payload for record in sample)
+        ).hexdigest()[:16]
+
+    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        """Each pass is shuffled in windows. Resuming reads up to its window, and drops the rest."""
+        stream = self._shuffled(position)
+        while True:
+            taken = list(itertools.islice(stream, batch_size * share.among))
+            own = taken[batch_size * share.number :][:batch_size]
+            yield Batch(self._checked(record for record, _ in own), taken[-1][1])
+
+    def evaluation_batches(
+        self, batch_size: int, max_batches: int, share: Share, stride: int = 1
+    ) -> Batches:
+        records = itertools.islice(
+            self._channel.next_pass(), 0, batch_size * max_batches * stride or None, stride
+        )
+        for number in itertools.count():
+            if not (batch := list(itertools.islice(records, batch_size))):
+                return
+            if number % share.among == share.number:
+                yield Batch(self._checked(batch))
+
+    def _shuffled(self, start: Position) -> Iterator[tuple[Record, Position]]:
+        """Each record, and the position after it."""
+        for epoch in itertools.count(start.epoch):
+            for number, window in enumerate(_windows(self._channel.next_pass())):
+                if (epoch, number) < (start.epoch, start.window):
+                    continue
+                order = np.argsort(
+                    shuffle.hash_of(start.seed, epoch, number, np.arange(len(window)))
+                )
+                first = start.record if (epoch, number) == (start.epoch, start.window) else 0
+                for place in range(first, len(window)):
+                    yield window[order[place]], Position(start.seed, epoch, number, place + 1)
+
+    def _checked(self, records: Iterable[Record]) -> list[Record]:
+        for record in (listed := list(records)):
+            self.schema.check(*record)
+        return listed
+
+
+def _windows(records: Iterator[Record]) -> Iterator[list[Record]]:
+    window: list[Record] = []
+    size = 0
+    for record in records:
+        window.append(record)
+        size += len(record.payload)
+        if len(window) == _WINDOW_RECORDS or size >= _WINDOW_BYTES:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window

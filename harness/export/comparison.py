@@ -1,0 +1,142 @@
+"""Compares an export with its original, and times it."""
+
+import statistics
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.errors import HarnessError
+from harness.export.graph.editable import Arrays, Runner
+from harness.spec import Aligner
+
+# Of the largest value in an output.
+TOLERANCE = 1e-4
+
+# An output that never reaches this is rounding noise, and a value beyond that stands for infinity.
+_NEGLIGIBLE, _HUGE = 1e-6, 1e30
+# An index may flip between two close scores, but not in more than this share of an output.
+_MAX_FLIPPED = 0.1
+_TIMED_RUNS, _TIMED_SECONDS = 20, 2.0
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far an export's outputs are from the original's. Each measure is of its worst output."""
+
+    largest: float
+    # Relative to the largest value.
+    scaled: float
+    # The norm of the difference over the norm of the original.
+    relative: float
+    worst_output: str
+    # The share of examples with the same highest class score, if the model has those.
+    agreement: float | None
+    examples: int
+
+    def require_within(self, limit: float, what: str) -> None:
+        if not self.scaled <= limit:
+            raise HarnessError(
+                f"{what}'s {self.worst_output} differs from the checkpoint's by "
+                f"{self.largest:.3g}, so no file was written. Evaluate the checkpoint to see "
+                "whether it is sound."
+            )
+
+
+def compare(
+    original: Runner,
+    other: Runner,
+    batches: Iterable[Arrays],
+    scores: str | None = None,
+    align: Aligner | None = None,
+    is_exact: bool = True,
+    is_batched: bool = True,
+) -> Difference:
+    sums: dict[str, NDArray[Any]] = {}
+    peaks: dict[str, NDArray[Any]] = {}
+    examples = same = 0
+    for batch in batches:
+        expected, found = original(batch), other(batch)
+        if align:
+            expected, found = align(expected, found, is_exact)
+        examples += (count := len(next(iter(batch.values()))) if is_batched else 1)
+        for name, reference in expected.items():
+            both = _gaps(np.asarray(reference), np.asarray(found[name]))
+            sums[name] = sums.get(name, 0) + np.array([np.square(x).sum(dtype=float) for x in both])
+            peaks[name] = np.maximum(peaks.get(name, 0), [x.max(initial=0) for x in both])
+        if scores and np.shape(expected[scores]) == np.shape(found[scores]):
+            rows = count if np.size(found[scores]) % count == 0 else 1
+            best = (side[scores].reshape(rows, -1).argmax(1) for side in (expected, found))
+            same += int(np.equal(*best).sum()) * count // rows
+    names = [name for name in peaks if np.asarray(expected[name]).dtype.kind == "f"] or list(peaks)
+    # For indices and strings, the two sums count those that differ, and all of them.
+    flipped = (
+        x for x in peaks if x not in names and sums[x][0] > max(1, _MAX_FLIPPED * sums[x][1])
+    )
+    names += flipped if is_exact else ()
+    scaled = {name: float(peaks[name][0] / max(_NEGLIGIBLE, peaks[name][1])) for name in names}
+    return Difference(
+        largest=max(float(peaks[name][0]) for name in names),
+        scaled=max(scaled.values()),
+        relative=max(float(np.sqrt(sums[x][0] / max(sums[x][1], 1e-30))) for x in names),
+        worst_output=max(scaled, key=scaled.__getitem__),
+        agreement=same / examples if scores else None,
+        examples=examples,
+    )
+
+
+def _gaps(reference: NDArray[Any], result: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The size of each difference, and of each value. Indices and strings are the same or not."""
+    if reference.shape != result.shape:
+        return np.array(np.inf), np.array(1.0)
+    if reference.dtype.kind != "f":
+        return np.asarray(reference != result, np.float32), np.ones(reference.shape, np.float32)
+    reference = reference.astype(np.float32, copy=False)
+    sizes = np.abs(reference)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.abs(result - reference)
+        if not np.isfinite(gaps.sum()) or sizes.max(initial=0) > _HUGE:
+            is_alike = (sizes > _HUGE) & (result * np.sign(reference) > _HUGE)
+            gaps = np.where(is_alike, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf))
+            sizes = np.where(sizes <= _HUGE, sizes, 0)
+    return gaps, sizes
+
+
+def in_batches_of(size: int | None, run: Runner) -> Runner:
+    """Lets a graph with a fixed batch take any number of examples."""
+    if size is None:
+        return run
+
+    def run_any(batch: Arrays) -> Arrays:
+        count = len(next(iter(batch.values())))
+        rows = np.arange(count + -count % size).reshape(-1, size) % count
+        parts = [run({name: value[taken] for name, value in batch.items()}) for taken in rows]
+        results = dict(parts[0])
+        for name, first in parts[0].items():
+            # An output may have several rows an example. One with none stays the first batch's.
+            if np.ndim(first) and len(first) % size == 0:
+                joined = _joined([part[name] for part in parts])
+                results[name] = joined[: count * len(first) // size]
+        return results
+
+    return run_any
+
+
+def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """A decoder's batches differ in length. The shorter ones are padded with their last step."""
+    largest = np.max([part.shape for part in parts], 0)
+    margins = ([(0, 0), *((0, x) for x in (largest - part.shape)[1:])] for part in parts)
+    return np.concatenate([np.pad(x, m, "edge") for x, m in zip(parts, margins, strict=True)])
+
+
+def latency(run: Runner, batch: Mapping[str, NDArray[Any]]) -> float:
+    """The median seconds of a run, after two to warm up."""
+    seconds: list[float] = []
+    while len(seconds) < 3 or (len(seconds) < _TIMED_RUNS and sum(seconds[2:]) < _TIMED_SECONDS):
+        began = time.perf_counter()
+        run(batch)
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds[2:])

@@ -1,0 +1,1 @@
+"""An editable GraphDef, and the rewrites that keep its results."""

@@ -1,0 +1,122 @@
+"""TF1's loops and branches: which of them each node lies in, and the edges that keep it there."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from harness.compat import tf
+from harness.export.graph.editable import Graph, Node, data_inputs, node_of, port_of
+
+OPS = {"LoopCond"} | {
+    f"{ref}{op}"
+    for ref in ("", "Ref")
+    for op in ("Switch", "Merge", "Enter", "Exit", "NextIteration")
+}
+
+
+class Level(NamedTuple):
+    """A loop, by its frame's name, or one side of a branch, by its condition."""
+
+    name: str
+    # The port of the Switch. A loop's body is side 1 of a branch on its LoopCond.
+    side: int | None = None
+
+
+# From the outermost inwards.
+Scope = tuple[Level, ...]
+
+
+def has_flow(graph: Graph) -> bool:
+    return any(node.op in OPS for node in graph.nodes.values())
+
+
+def is_loop_merge(graph: Graph, node: Node) -> bool:
+    return node.op.endswith("Merge") and any(
+        graph.producer(tensor).op.endswith("NextIteration") for tensor in node.input
+    )
+
+
+def scopes(graph: Graph) -> dict[str, Scope]:
+    """By node. An Enter or a Switch lies outside what it leads into, and so does what leads out."""
+    found: dict[str, Scope] = {}
+    for node in graph.ancestors(graph.nodes):
+        inputs = [scope_of(graph, found, x) for x in node.input if node_of(x) in found]
+        scope = max(inputs, key=len, default=())
+        if node.op.endswith("Exit"):
+            scope = scope[:-2]
+        elif is_loop_merge(graph, node):
+            scope = min(inputs, key=len)
+        elif node.op.endswith("Merge"):
+            scope = min(inputs[: len(data_inputs(node))], key=len)[:-1]
+        found[node.name] = scope
+    return found
+
+
+def scope_of(graph: Graph, known: Mapping[str, Scope], tensor: str) -> Scope:
+    node = graph.producer(tensor)
+    if node.op.endswith("Enter"):
+        return (*known[node.name], Level(node.attr["frame_name"].s.decode()))
+    if node.op in ("Switch", "RefSwitch") and tensor[0] != "^":
+        condition = node.input[1]
+        while (source := graph.producer(condition)).op == "Identity":
+            condition = source.input[0]
+        return (*known[node.name], Level(condition, port_of(tensor)))
+    return known[node.name]
+
+
+def drop_control_edges(graph: Graph) -> None:
+    """Keeps only those without which a node would leave its loop or its branch."""
+    known = scopes(graph) if has_flow(graph) else {}
+    pivots = _pivots(graph, known)
+    for node in list(graph.nodes.values()):
+        if len(inputs := data_inputs(node)) == len(node.input):
+            continue
+        scope = known.get(node.name, ())
+        if scope and all(len(scope_of(graph, known, x)) < len(scope) for x in inputs):
+            inputs = [*inputs, f"^{pivots[scope]}"] if scope in pivots else list(node.input)
+        node.input[:] = inputs
+
+
+def tie_constants(graph: Graph) -> None:
+    """A rewrite may leave a constant of its own making outside the loop that reads it."""
+    if not has_flow(graph):
+        return
+    known = scopes(graph)
+    pivots = _pivots(graph, known)
+    for node in list(graph.nodes.values()):
+        if (scope := known[node.name]) in pivots and any(x.side is None for x in scope):
+            for source in map(graph.producer, node.input):
+                if source.op == "Const" and not source.input:
+                    source.input.append(f"^{pivots[scope]}")
+
+
+def _pivots(graph: Graph, known: Mapping[str, Scope]) -> dict[Scope, str]:
+    """For each scope, a node that runs whenever it does, and that needs nothing but that."""
+    pivots: dict[Scope, str] = {}
+    waited_for = {x[1:] for node in graph.nodes.values() for x in node.input if x[0] == "^"}
+    for name in (name for name in known if name in waited_for):
+        node = graph.nodes[name]
+        is_branch = node.op == "Identity" and graph.producer(node.input[0]).op == "Switch"
+        if is_loop_merge(graph, node) or (is_branch and len(node.input) == 1):
+            pivots.setdefault(known[name], name)
+    return pivots
+
+
+def constant_values(
+    graph: Graph, tensors: Sequence[str], given: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """Their values, also inside a loop, if constants and `given` decide them. Otherwise none."""
+    values, wanted = {**graph.values, **(given or {})}, list(map(graph.origin, tensors))
+    part, pending = Graph(tf.GraphDef(), [], wanted), list(wanted)
+    while pending:
+        node = graph.producer(pending.pop())
+        if node.name in values:
+            part.constant(node.name, values[node.name])
+        elif node.op in OPS or not (inputs := list(map(graph.origin, data_inputs(node)))):
+            return []
+        elif node.name not in part.nodes:
+            part.put(node.name, node.op, inputs, **node.attr)
+            pending += inputs
+    if any(tensor not in values for tensor in wanted):
+        with part.running() as run:
+            values = dict(run({}))
+    return [values[tensor] for tensor in wanted]

@@ -1,0 +1,209 @@
+"""Rewrites that leave a graph's results as they are: freezing, and folding what is constant."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from harness.compat import op_definition, tf
+from harness.export.graph import flow
+from harness.export.graph.editable import COPIES, Graph, Node, node_of, port_of
+from harness.export.graph.layout import channels_last
+
+VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
+BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
+QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize")
+
+_PASS_THROUGH = {"Identity", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics"}
+# Their results can be far larger than their inputs.
+_EXPANDING = {"Fill", "Tile", "BroadcastTo", "OneHot"}
+_MAX_FILLED = 1 << 16
+
+
+def freeze_variables(graph: Graph, values: Mapping[str, Any]) -> None:
+    """Each variable becomes a constant of its own name, and loops and branches take its value."""
+    for node in graph.nodes.values():
+        if (
+            node.op in COPIES
+            and (source := graph.producer(graph.origin(node.name))).op in VARIABLES
+        ):
+            node.op, node.attr["T"].type = node.op.removeprefix("Ref"), source.attr["dtype"].type
+    for node in list(graph.nodes.values()):
+        if node.op in VARIABLES:
+            graph.constant(node.name, values[node.name])
+        elif node.op == "ReadVariableOp":
+            graph.put(node.name, "Identity", node.input, T=node.attr["dtype"])
+        elif node.op == "ResourceGather":
+            batch_dims = node.attr["batch_dims"].i
+            axis = graph.constant(graph.unused_name(f"{node.name}/axis"), np.int32(batch_dims))
+            types = {"Tparams": node.attr["dtype"], "Tindices": node.attr["Tindices"]}
+            inputs = [*node.input[:2], axis]
+            graph.put(node.name, "GatherV2", inputs, **types, Taxis=tf.int32, batch_dims=batch_dims)
+
+
+def simplify(graph: Graph, copies_kernels: bool = False) -> None:
+    """`copies_kernels` lets batch norm fold into a kernel that several layers share."""
+    graph.prune()
+    drop_pass_throughs(graph)
+    fold_constants(graph)
+    if copies_kernels:
+        _unshare_kernels(graph)
+    fold_batch_norms(graph)
+    _keep_layer_norms_unfused(graph)
+    channels_last(graph)
+    # New constants inside a loop must be tied to it.
+    flow.tie_constants(graph)
+
+
+def drop_pass_throughs(graph: Graph) -> None:
+    flow.drop_control_edges(graph)
+    graph.redirect(
+        {
+            node.name: node.input[0]
+            for node in graph.nodes.values()
+            if node.op in _PASS_THROUGH and len(node.input) == 1
+            if node.name not in graph.outputs and graph.producer(node.input[0]).op != "Switch"
+        }
+    )
+    graph.prune()
+
+
+def fold_constants(graph: Graph) -> None:
+    known = {name for name in graph.values if not graph.nodes[name].input}
+    for node in graph.nodes.values():
+        is_small = (
+            node.op == "Fill" and np.prod(graph.values.get(node.input[0], np.inf)) < _MAX_FILLED
+        )
+        expands = node.op in _EXPANDING and not is_small
+        stays = expands or node.op in flow.OPS or node.op.startswith(QUANTIZERS)
+        is_known = node.input and all(node_of(tensor) in known for tensor in node.input)
+        if is_known and not stays and _gives_a_value(graph, node):
+            known.add(node.name)
+    edge = {
+        tensor: None
+        for node in graph.nodes.values()
+        if node.name not in known
+        for tensor in node.input
+        if node_of(tensor) in known and tensor not in graph.values and tensor[0] != "^"
+    }
+    if not edge:
+        return
+    with graph.running(list(edge)) as run:
+        results = run({})
+    renamed = {x: graph.unused_name(f"{node_of(x)}_{port_of(x)}") for x in edge if port_of(x)}
+    for tensor, value in results.items():
+        is_text = isinstance(value, bytes)
+        graph.constant(renamed.get(tensor, tensor), np.array(value, object) if is_text else value)
+    graph.redirect(renamed)
+    graph.prune()
+
+
+def _gives_a_value(graph: Graph, node: Node) -> bool:
+    """Unlike a draw, or the storage of a loop."""
+    is_stateful = getattr(op_definition(node.op), "is_stateful", False)
+    return not is_stateful and graph.type_of(node.name) != tf.variant
+
+
+def _keep_layer_norms_unfused(graph: Graph) -> None:
+    """With oneDNN on, TensorFlow fuses TF1's layer norm once gamma is constant, and loses epsilon.
+
+    It looks for gamma * rsqrt(variance + epsilon), so that root is spelled another way.
+    """
+    consumers = graph.consumers()
+    for node in [node for node in graph.nodes.values() if node.op == "Rsqrt"]:
+        factors = (x for reader in consumers[node.name] if reader.op == "Mul" for x in reader.input)
+        terms = graph.producer(node.input[0]).input
+        if any(x in graph.values for x in factors) and any(
+            graph.producer(x).op == "Mean" for x in terms
+        ):
+            root = graph.put(
+                graph.unused_name(f"{node.name}/Sqrt"), "Sqrt", node.input, **node.attr
+            )
+            graph.put(node.name, "Reciprocal", [root], **node.attr)
+
+
+def _unshare_kernels(graph: Graph) -> None:
+    consumers = graph.consumers()
+    for node in [node for node in graph.nodes.values() if node.op in BATCH_NORMS]:
+        layer = graph.producer(node.input[0])
+        kernel = layer.input[1] if layer.op in ("Conv2D", "DepthwiseConv2dNative") else ""
+        if kernel in graph.values and len(consumers[kernel]) > 1:
+            name = graph.unused_name(f"{layer.name}/kernel")
+            layer.input[1] = graph.constant(name, graph.values[kernel])
+
+
+def fold_batch_norms(graph: Graph) -> None:
+    """Into the kernel before it where there is one, and otherwise into a product and a sum."""
+    consumers = graph.consumers()
+    for node in list(graph.nodes.values()):
+        if node.op == "Mul" and node.name not in graph.outputs:
+            # Batch norm that was never fused is a product with one value a channel.
+            x, scale = node.input[0], graph.values.get(node.input[1], ())
+            if _can_scale(graph, x, consumers, "NHWC") and np.shape(scale) == (
+                _channels(graph, x),
+            ):
+                _scale(graph, x, scale)
+                graph.redirect({node.name: x})
+                consumers[x] = consumers[node.name]
+        elif node.op in BATCH_NORMS and all(name in graph.values for name in node.input[1:5]):
+            _fold_batch_norm(graph, node, consumers)
+
+
+def _fold_batch_norm(graph: Graph, node: Node, consumers: Mapping[str, list[Node]]) -> None:
+    x, layout = node.input[0], node.attr["data_format"].s.decode() or "NHWC"
+    is_read_otherwise = any(f"{node.name}:{port}" in consumers for port in range(1, 6))
+    is_plain = node.attr["T"].type == tf.float32 and len(layout) == 4
+    if is_read_otherwise or node.attr["is_training"].b or not is_plain:
+        return
+    gamma, beta, mean, variance = (np.float64(graph.values[name]) for name in node.input[1:5])
+    scale = gamma / np.sqrt(variance + node.attr["epsilon"].f)
+    shift = beta - mean * scale
+    if not _can_scale(graph, x, consumers, layout):
+        shaped = np.float32(scale if layout == "NHWC" else scale[:, None, None])
+        factor = graph.constant(graph.unused_name(f"{node.name}/scale"), shaped)
+        x = graph.put(graph.unused_name(f"{node.name}/mul"), "Mul", [x, factor], T=tf.float32)
+    else:
+        _scale(graph, x, scale)
+        if (before := graph.producer(x)).op == "BiasAdd":
+            x, shift = before.input[0], shift + graph.values[before.input[1]]
+    bias = graph.constant(graph.unused_name(f"{node.name}/shift"), np.float32(shift))
+    graph.put(node.name, "BiasAdd", [x, bias], T=tf.float32, data_format=layout)
+
+
+def _parts(graph: Graph, node: Node) -> list[str]:
+    """The tensors whose channels a BiasAdd or a concatenation passes on."""
+    return list(node.input[:-1]) if node.op in ("BiasAdd", "ConcatV2") else []
+
+
+def _can_scale(graph: Graph, tensor: str, consumers: Mapping[str, list[Node]], layout: str) -> bool:
+    """Whether scaling its channels takes only a change of constants that nothing else reads."""
+    node = graph.producer(tensor)
+    kinds = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BiasAdd", "ConcatV2")
+    if node.op not in kinds or len(consumers[tensor]) != 1 or node.input[-1] not in graph.values:
+        return False
+    if node.op == "ConcatV2":
+        is_fit = int(graph.values[node.input[-1]]) in ((3, -1) if layout == "NHWC" else (1,))
+    else:
+        own_layout = node.attr["data_format"].s.decode() if "data_format" in node.attr else "NHWC"
+        is_transposed = "transpose_b" in node.attr and node.attr["transpose_b"].b
+        is_fit = own_layout == layout and len(consumers[node.input[1]]) == 1 and not is_transposed
+    return is_fit and all(_can_scale(graph, x, consumers, layout) for x in _parts(graph, node))
+
+
+def _channels(graph: Graph, tensor: str) -> int:
+    node = graph.producer(tensor)
+    if node.op == "ConcatV2":
+        return sum(_channels(graph, part) for part in _parts(graph, node))
+    shape = graph.values[node.input[1]].shape
+    return int(shape[-1] * (shape[-2] if node.op == "DepthwiseConv2dNative" else 1))
+
+
+def _scale(graph: Graph, tensor: str, scale: Any) -> None:
+    node = graph.producer(tensor)
+    if node.op != "ConcatV2":
+        value = graph.values[node.input[1]]
+        shaped = scale.reshape(value.shape[2:]) if node.op == "DepthwiseConv2dNative" else scale
+        graph.values[node.input[1]] = (value * shaped).astype(value.dtype)
+    for part in _parts(graph, node):
+        own, scale = np.split(scale, [_channels(graph, part)])
+        _scale(graph, part, own)

@@ -1,0 +1,178 @@
+"""Builds a graph again with TF2's loops and branches, the only ones that converters take."""
+
+import collections
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+from harness.compat import Tensor, tf
+from harness.export.graph import flow, tensor_arrays
+from harness.export.graph.editable import Graph, Node, data_inputs, explained, node_of, port_of
+from harness.export.graph.tensor_arrays import ShapeLearnt
+
+# The outputs that have been built, by node.
+Built = MutableMapping[str, Sequence[Any]]
+
+
+def rebuilt(graph: Graph) -> Graph:
+    """It has the same inputs and outputs. A graph without loops is returned as it is."""
+    if not flow.has_flow(graph) and not any(
+        x.op in tensor_arrays.OPS for x in graph.nodes.values()
+    ):
+        return graph
+    builder = _Builder(graph)
+    with explained(
+        "the graph's loops cannot be converted", "Use --format=graphdef or saved_model."
+    ):
+        while True:
+            try:
+                graph_def = builder.build()
+                break
+            except ShapeLearnt:
+                continue
+    return Graph(graph_def, graph.inputs, graph.outputs)
+
+
+class _Builder:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._scopes = graph, flow.scopes(graph)
+        self._arrays = tensor_arrays.DenseArrays(graph)
+        # What each loop variable's shape is in every iteration, by its Merge.
+        self._invariants: dict[str, Any] = {}
+        self._constants: dict[tuple[Any, str], Tensor] = {}
+        # The Exits of each loop, the Merges of each branch, and the Merges of each loop.
+        self._groups = collections.defaultdict(list)
+        for node in graph.nodes.values():
+            if node.op in ("Exit", "Merge"):
+                self._groups[self._group(node)].append(node)
+
+    def build(self) -> Any:
+        self._constants.clear()
+        with tf.Graph().as_default() as new:
+            takes = self._graph.takes.items()
+            built: Built = {name: [tf.placeholder(*form, name)] for name, form in takes}
+            with tf.name_scope(self._graph.unused_name("rebuilt")):
+                results = self._values(self._graph.outputs, built)
+            for name, result in zip(self._graph.outputs, results, strict=True):
+                tf.identity(result, f"{name}/")
+        return new.as_graph_def()
+
+    def _group(self, node: Node) -> tuple[Any, ...]:
+        outside = self._scopes[node.name]
+        if flow.is_loop_merge(self._graph, node):
+            return "variables", outside[-1].name
+        level = flow.scope_of(self._graph, self._scopes, node.input[0])[len(outside)]
+        # Two branches on one condition differ in their names.
+        return node.op, level.name, node.op == "Merge" and node.name.rpartition("/")[0]
+
+    def _values(self, tensors: Sequence[str], built: Built) -> list[Any]:
+        pending = list(map(node_of, tensors))
+        while pending:
+            node = self._graph.nodes[pending[-1]]
+            if node.name in built or node.name in self._graph.values:
+                pending.pop()
+                continue
+            needed = map(node_of, self._needs(node))
+            if missing := [x for x in needed if x not in built and x not in self._graph.values]:
+                pending += missing
+            else:
+                self._add(node, built)
+        return [self._value(tensor, built) for tensor in tensors]
+
+    def _value(self, tensor: str, built: Built) -> Any:
+        """A constant is built in the very function that reads it, where converters look for it."""
+        if (name := self._graph.origin(tensor)) not in self._graph.values:
+            return built[node_of(tensor)][port_of(tensor)]
+        if (key := (tf.get_default_graph(), name)) not in self._constants:
+            self._constants[key] = tf.constant(self._graph.values[name], self._graph.type_of(name))
+        return self._constants[key]
+
+    def _needs(self, node: Node) -> list[str]:
+        """What must be built before the node, and outside any loop or branch that it ends."""
+        if node.op not in ("Exit", "Merge"):
+            return data_inputs(node)[: 1 if node.op == "Switch" else None]
+        key, depth = self._group(node), len(self._scopes[node.name])
+        pending = [x for member in self._groups[key] for x in data_inputs(member)]
+        if node.op == "Exit":
+            pending += [merge.name for merge in self._groups["variables", key[1]]]
+        needed, seen = [key[1]] if node.op == "Merge" else [], set()
+        while pending:
+            if (source := self._graph.producer(tensor := pending.pop())).name not in seen:
+                seen.add(source.name)
+                is_inside = len(self._scopes[source.name]) > depth
+                pending += data_inputs(source) if is_inside else []
+                needed += [] if is_inside else [tensor]
+        return needed
+
+    def _add(self, node: Node, built: Built) -> None:
+        if node.op in ("Exit", "Merge"):
+            (self._loop if node.op == "Exit" else self._branch)(node, built)
+            return
+        inputs = [self._value(tensor, built) for tensor in self._needs(node)]
+        if node.op in flow.OPS or node.op == "Identity":
+            built[node.name] = inputs * 2
+        elif node.op == "EnsureShape":  # TFLite has no such op.
+            built[node.name] = [tf.identity(inputs[0])]
+            built[node.name][0].set_shape(tf.TensorShape(node.attr["shape"].shape))
+        elif node.op in tensor_arrays.OPS:
+            built[node.name] = self._arrays.apply(node, inputs)
+        else:
+            new = tf.get_default_graph()
+            op = new.create_op(node.op, inputs, name=node.name.lstrip("_"), attrs=dict(node.attr))
+            for port, result in enumerate(op.outputs):
+                if result.shape.rank is None:
+                    result.set_shape(_of_rank(self._graph.saved_shape(f"{node.name}:{port}").rank))
+            built[node.name] = op.outputs
+
+    def _branch(self, node: Node, built: Built) -> None:
+        key, depth = self._group(node), len(self._scopes[node.name])
+        merges = self._groups[key]
+
+        def side(port: int) -> Callable[[], list[Tensor]]:
+            wanted = [
+                tensor
+                for merge in merges
+                for tensor in data_inputs(merge)
+                if flow.scope_of(self._graph, self._scopes, tensor)[depth].side == port
+            ]
+            return lambda: self._values(wanted, collections.ChainMap({}, built))
+
+        results = tf.cond(self._value(key[1], built), side(1), side(0), strict=True)
+        built.update({merge.name: [x] for merge, x in zip(merges, results, strict=True)})
+
+    def _loop(self, node: Node, built: Built) -> None:
+        graph, key = self._graph, self._group(node)
+        merges = self._groups["variables", key[1]]
+        first = [self._value(merge.input[0], built) for merge in merges]
+        shapes = [self._invariants.get(x.name, y.shape) for x, y in zip(merges, first, strict=True)]
+
+        def inside(tensors: list[str], values: Sequence[Tensor]) -> list[Tensor]:
+            given: Built = {x.name: [y] for x, y in zip(merges, values, strict=True)}
+            return self._values(tensors, collections.ChainMap(given, built))
+
+        def body(*values: Tensor) -> list[Tensor]:
+            results, is_stable = inside([merge.input[1] for merge in merges], values), True
+            for merge, shape, result in zip(merges, shapes, results, strict=True):
+                result.set_shape(_of_rank(shape.rank if result.shape.rank is None else None))
+                self._invariants[merge.name] = common = shape.most_specific_compatible_shape(
+                    result.shape
+                )
+                is_stable = is_stable and repr(common) == repr(shape)
+            if not is_stable:
+                raise ShapeLearnt
+            return results
+
+        test = graph.producer(node.input[0]).input[1]
+        results = tf.while_loop(
+            lambda *values: inside([test], values)[0],
+            body,
+            first,
+            shapes,
+            return_same_structure=True,
+        )
+        last = dict(zip((merge.name for merge in merges), results, strict=True))
+        for end in self._groups[key]:
+            built[end.name] = [last[node_of(graph.origin(end.input[0]))]]
+
+
+def _of_rank(rank: int | None) -> Any:
+    return tf.TensorShape(None if rank is None else [None] * rank)

@@ -1,0 +1,90 @@
+"""Replaces nodes with the ops that a Python function builds."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from harness.compat import Tensor, tf
+from harness.errors import InputError
+from harness.export.graph import branches, flow
+from harness.export.graph.editable import Graph, Node, data_inputs, explained, node_of, port_of
+
+# Given a node and its inputs: its outputs.
+Builder = Callable[..., Sequence[Tensor]]
+
+# Builders may ask for the value of an input that is a constant of up to this size.
+_MAX_KNOWN_VALUES = 64
+
+
+def expand(graph: Graph, builders: Mapping[str, Builder], flatten: bool = True) -> bool:
+    """Replaces each node that the outputs need, and whose op has a builder. Says if any had.
+
+    To `flatten` is to inline the loops that builders make, along with any other function.
+    """
+    nodes = [node for node in graph.ancestors(graph.outputs) if node.op in builders]
+    if not nodes:
+        return False
+    shapes = _shapes(graph, [tensor for node in nodes for tensor in data_inputs(node)])
+    # Replacing one node renames the inputs of another.
+    inputs = {node.name: [shapes[tensor] for tensor in data_inputs(node)] for node in nodes}
+    for node in nodes:
+        splice(graph, node, builders[node.op], inputs[node.name])
+    if flatten:
+        branches.resolve(graph)
+    return True
+
+
+def splice(graph: Graph, node: Node, build: Builder, shapes: Sequence[Any]) -> None:
+    """An input whose shape is False is not handed to `build`."""
+    scope, sources = graph.unused_name(f"{node.name}/plain"), {}
+    with tf.Graph().as_default() as built, tf.name_scope(f"{scope}/"):
+        inputs = []
+        for tensor, shape in zip(data_inputs(node), shapes, strict=True):
+            known = graph.values.get(graph.origin(tensor))
+            if shape is not False and known is not None and known.size <= _MAX_KNOWN_VALUES:
+                inputs.append(tf.constant(known, graph.type_of(tensor)))
+            elif shape is not False:
+                inputs.append(tf.placeholder(graph.type_of(tensor), shape))
+                sources[inputs[-1].op.name] = tensor
+        with explained(
+            f"the node {node.name} ({node.op}) has no plain form", "Choose other nodes."
+        ):
+            results = [x.name.removesuffix(":0") for x in build(node, *inputs)]
+    graph_def, waits = built.as_graph_def(), _waits(graph, node)
+    known = {function.signature.name for function in graph.library.function}
+    new = [x for x in graph_def.library.function if x.signature.name not in known]
+    graph.library.function.extend(new)
+    for part in graph_def.node:
+        if part.name in sources:
+            graph.put(part.name, "Identity", [sources[part.name], *waits], T=part.attr["dtype"])
+        else:
+            part.input.extend([] if part.input else waits)
+            graph.adopt(part)
+    graph.replace(node.name, results)
+
+
+def _waits(graph: Graph, node: Node) -> list[str]:
+    """The control edges that put a new node where `node` lies."""
+    known = flow.scopes(graph) if flow.has_flow(graph) else {}
+    if not known.get(node.name):
+        return []
+    deepest = max(node.input, key=lambda tensor: len(flow.scope_of(graph, known, tensor)))
+    if deepest[0] == "^":
+        return [deepest]
+    name = graph.unused_name(f"{node.name}/pivot")
+    return [f"^{graph.put(name, 'Identity', [deepest], T=graph.type_of(deepest))}"]
+
+
+def _shapes(graph: Graph, tensors: Sequence[str]) -> dict[str, Any]:
+    """As TensorFlow infers them. A saved shape fills in the rank and the last side."""
+    shapes = dict.fromkeys(tensors, tf.TensorShape(None))
+    with contextlib.suppress(InputError):
+        imported, _ = graph.part(tensors).imported()
+        for tensor in tensors:
+            op = imported.get_operation_by_name(node_of(tensor))
+            shapes[tensor] = op.outputs[port_of(tensor)].shape
+    for tensor, shape in shapes.items():
+        if (saved := graph.saved_shape(tensor)).rank is not None:
+            hint = [None] * (saved.rank - 1) + [saved[-1] if saved.rank > 1 else None][: saved.rank]
+            shapes[tensor] = shape.merge_with(hint) if shape.is_compatible_with(hint) else shape
+    return shapes

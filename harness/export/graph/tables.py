@@ -1,0 +1,100 @@
+"""Turns lookup tables into constants and plain ops, so that an export needs no initializer."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.compat import Tensor, tf
+from harness.errors import InputError
+from harness.export.graph import editable as graphs
+from harness.export.graph import splicing
+from harness.export.graph.editable import Graph, Node
+
+TABLES = {
+    f"{kind}{version}"
+    for kind in (
+        "HashTable",
+        "MutableHashTable",
+        "MutableHashTableOfTensors",
+        "MutableDenseHashTable",
+    )
+    for version in ("", "V2")
+}
+READS = {"LookupTableFind", "LookupTableFindV2", "LookupTableSize", "LookupTableSizeV2"}
+
+# Ends the name of the node that gives a key's row, from 1, or 0 for a key that is not there.
+_ROW = "row_of_key"
+
+
+class Contents(NamedTuple):
+    """A table's keys, and the value of each."""
+
+    keys: Any
+    values: Any
+
+
+def freeze(graph: Graph, contents: Mapping[str, Contents]) -> None:
+    for node in [node for node in graph.nodes.values() if node.op in READS]:
+        keys, values = contents[graph.origin(node.input[0])]
+        if keys.size != len(keys):
+            raise InputError(
+                f"the node {node.name} ({node.op}) looks up keys of several numbers. Name its "
+                "result in --input_node_names."
+            )
+        # A dense table lists its empty places too.
+        keys, places = np.unique(keys.ravel(), return_index=True)
+        values = values[places]
+
+        def build(node: Node, *inputs: Tensor, keys: Any = keys, values: Any = values) -> Any:
+            return [_find(keys, values, *inputs) if inputs else tf.constant(len(keys), tf.int64)]
+
+        shapes = [False, None, None][: 3 if "Find" in node.op else 1]
+        splicing.splice(graph, node, build, shapes)
+
+
+def _find(keys: Any, values: Any, wanted: Tensor, default: Tensor) -> Tensor:
+    """A hash table in arrays: the keys lie sorted by bucket, and a lookup reads a few of them."""
+    count = next(n for n in itertools.count(max(len(keys), 2)) if _is_prime(n))
+    with tf.Graph().as_default(), graphs.session() as session:
+        fed = tf.placeholder(wanted.dtype)
+        buckets = session.run(_bucket(fed, count), {fed: keys})
+    order, sizes = np.argsort(buckets, kind="stable"), np.bincount(buckets, minlength=count)
+    width = int(sizes.max(initial=1))
+    starts = np.minimum(np.cumsum(sizes) - sizes, len(keys) - width).astype(np.int32)
+    shape = list(values.shape[1:] if default.shape.rank != 0 else ())
+    if not len(keys):
+        return tf.broadcast_to(default, tf.concat([tf.shape(wanted), tf.shape(default)], 0))
+    window = tf.expand_dims(tf.gather(starts, _bucket(wanted, count)), -1) + np.arange(
+        width, dtype="i4"
+    )
+    held = tf.gather(tf.constant(keys[order], wanted.dtype), window)
+    is_match = tf.equal(held, tf.expand_dims(wanted, -1))
+    row = tf.reduce_max(tf.cast(is_match, tf.int32) * (window + 1), -1, name=_ROW)
+    rows = tf.constant(values[order].reshape(-1, *shape), default.dtype)
+    return tf.gather(tf.concat([tf.reshape(default, [1, *shape]), rows], 0), row)
+
+
+def _bucket(keys: Tensor, count: int) -> Tensor:
+    if keys.dtype == tf.string:
+        return tf.strings.to_hash_bucket_fast(keys, count)
+    # Runtimes differ on the sign of a negative number's remainder.
+    return (keys % count + count) % count
+
+
+def _is_prime(number: int) -> bool:
+    return all(number % factor for factor in range(2, math.isqrt(number) + 1))
+
+
+def string_lookups(graph: Graph) -> Iterator[tuple[Node, str, Any]]:
+    """For a runtime with a lookup of its own: each node that gives rows, its input and the keys."""
+    for node in list(graph.nodes.values()):
+        if node.op == "Max" and node.name.endswith(_ROW):
+            comparison = node
+            while comparison.op != "Equal":
+                comparison = graph.producer(comparison.input[0])
+            held, wanted = (graph.producer(tensor).input[0] for tensor in comparison.input[:2])
+            if comparison.attr["T"].type == tf.string:
+                yield node, wanted, graph.values[graph.origin(held)]

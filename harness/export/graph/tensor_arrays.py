@@ -1,0 +1,81 @@
+"""A loop's TensorArrays and TensorLists as plain tensors, with an element in each row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from harness.compat import Tensor, tf
+from harness.export.graph.editable import Graph, Node, data_inputs
+
+# The ops of both kinds, by what they do.
+OPS = {
+    **dict.fromkeys(("TensorArrayV3", "TensorListReserve", "EmptyTensorList"), "create"),
+    **dict.fromkeys(("TensorArrayScatterV3", "TensorListScatterIntoExistingList"), "fill"),
+    **dict.fromkeys(("TensorArrayWriteV3", "TensorListSetItem"), "write"),
+    **dict.fromkeys(("TensorArrayReadV3", "TensorListGetItem"), "read"),
+    **dict.fromkeys(("TensorArrayGatherV3", "TensorListGather"), "read"),
+    **dict.fromkeys(("TensorArraySizeV3", "TensorListLength"), "size"),
+    **dict.fromkeys(("TensorListFromTensor", "TensorListStack"), "keep"),
+    **dict.fromkeys(("TensorArrayConcatV3", "TensorListConcatV2"), "join"),
+    "TensorListPushBack": "append",
+}
+
+
+class ShapeLearnt(Exception):
+    """A shape has turned out other than it was taken to be, so the graph must be built again."""
+
+
+class DenseArrays:
+    """Builds those ops. An array grows as it is written, and all its elements have one shape."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        # By the node that creates the array.
+        self._element_shapes: dict[str, Any] = {}
+
+    def apply(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
+        action, is_list = OPS[node.op], "List" in node.op
+        if action == "create":
+            return self._create(node, inputs)
+        # A TensorArray's handle comes first, and its flow, which here is the array, last.
+        array, rest = (inputs[0], inputs[1:]) if is_list else (inputs[-1], inputs[1:-1])
+        if action == "keep":
+            return [array]
+        if action == "fill":
+            return [rest[0] if is_list else rest[1]]
+        if action == "read":
+            return [tf.gather(array, rest[0])]
+        if action == "size":
+            return [tf.shape(array)[0]]
+        if action == "join":
+            return [tf.reshape(array, tf.concat([[-1], tf.shape(array)[2:]], 0))]
+        index, value = rest if action == "write" else (tf.shape(array)[0], rest[0])
+        if array.shape.rank != (value.shape.rank or 0) + 1:
+            if (name := self._creator(node)) in self._element_shapes:
+                raise ValueError(f"the elements of {name} differ in rank")
+            self._element_shapes[name] = value.shape
+            raise ShapeLearnt
+        return [_written(array, index, value)]
+
+    def _create(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
+        kind = tf.as_dtype(node.attr["element_dtype" if "List" in node.op else "dtype"].type)
+        size = 0 if node.op == "EmptyTensorList" else inputs[-1]
+        sides = self._element_shapes.get(node.name, tf.TensorShape([])).as_list()
+        array = tf.zeros([size, *(side or 1 for side in sides)], kind)
+        return [array] if "List" in node.op else [None, array]
+
+    def _creator(self, node: Node) -> str:
+        while OPS.get(node.op) != "create":
+            node = self._graph.producer(data_inputs(node)[0])
+        return str(node.name)
+
+
+def _written(array: Tensor, index: Tensor, value: Tensor) -> Tensor:
+    if value.dtype == tf.bool:  # Converters neither pad nor select those.
+        return tf.cast(_written(tf.cast(array, tf.int32), index, tf.cast(value, tf.int32)), tf.bool)
+    held = tf.shape(array)
+    needed = tf.concat([[tf.maximum(index + 1, held[0])], tf.shape(value)], 0)
+    array = tf.pad(array, tf.stack([held * 0, needed - held], 1))
+    is_row = tf.reshape(tf.equal(tf.range(needed[0]), index), [-1] + [1] * value.shape.rank)
+    result = tf.where_v2(is_row, tf.expand_dims(value, 0), array)
+    result.set_shape([None, *value.shape])
+    return result

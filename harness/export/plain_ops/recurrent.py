@@ -1,0 +1,76 @@
+"""Fused recurrent ops, in plain ones. Each takes the node and its inputs, and gives its outputs."""
+
+from typing import Any
+
+from harness.compat import Tensor, tf
+from harness.export.graph.editable import Node, setting
+from harness.nn import beams, cudnn
+
+
+def cudnn_rnn(node: Node, x: Tensor, h: Tensor, c: Tensor, vector: Tensor, *rest: Any) -> Any:
+    """Its dropout is left out."""
+    is_latest = node.op == "CudnnRNNV3"
+    if setting(node, "input_mode").s != b"linear_input" or (
+        is_latest and setting(node, "num_proj").i
+    ):
+        raise ValueError("it skips its input layer, or projects its output")
+    is_time_major = not is_latest or setting(node, "time_major").b
+
+    def arrange(tensor: Tensor) -> Tensor:
+        return tensor if is_time_major else tf.transpose(tensor, [1, 0, 2])
+
+    mode = setting(node, "rnn_mode").s.decode()
+    directions = 1 + (setting(node, "direction").s == b"bidirectional")
+    x, *first = map(arrange, (x, h, c)[: 2 + (mode == "lstm")])
+    (cells, _, units), depth = first[0].shape.as_list(), x.shape.as_list()[-1]
+    if None in (cells, units, depth):
+        raise ValueError("the graph does not state the size of its input and its state")
+    layout = cudnn.Layout(mode, cells // directions, directions, units, depth)
+    # cuDNN may round the vector's length up.
+    size = sum(cudnn.GATES[mode] * units * (each + units + 2) for each in layout.depths())
+    output, last = cudnn.run(layout, tf.reshape(vector, [-1])[:size], x, first, *rest)
+    return [arrange(output), arrange(last[0]), arrange(last[-1])]
+
+
+def cudnn_params(node: Node, layers: Any, units: Any, depth: Any, *weights: Tensor) -> Any:
+    return [cudnn.pack(weights, ())]
+
+
+def gather_tree(node: Node, *inputs: Tensor) -> Any:
+    return [beams.gather_tree(*inputs)]
+
+
+def lstm_block_cell(node: Node, x: Tensor, c: Tensor, h: Tensor, *weights: Tensor) -> Any:
+    kernel, peep_i, peep_f, peep_o, bias = weights
+    i, new, f, o = tf.split(tf.nn.xw_plus_b(tf.concat([x, h], 1), kernel, bias), 4, 1)
+    if node.op == "BlockLSTMV2":
+        new, f = f, new
+    else:
+        f += setting(node, "forget_bias").f
+    if has_peepholes := setting(node, "use_peephole").b:
+        i, f = i + c * peep_i, f + c * peep_f
+    i, f, new = tf.sigmoid(i), tf.sigmoid(f), tf.tanh(new)
+    c = new * i + c * f
+    if (limit := setting(node, "cell_clip").f) > 0:
+        c = tf.clip_by_value(c, -limit, limit)
+    o, shown = tf.sigmoid(o + c * peep_o if has_peepholes else o), tf.tanh(c)
+    return [i, c, f, o, new, shown, shown * o]
+
+
+def block_lstm(node: Node, length: Tensor, x: Tensor, c: Tensor, h: Tensor, *weights: Any) -> Any:
+    """All is zero from the step `length` on."""
+
+    def step(last: list[Tensor], now: Tensor) -> list[Tensor]:
+        following = lstm_block_cell(node, now, last[1], last[6], *weights)
+        return [tf.reshape(part, tf.shape(last[1])) for part in following]
+
+    c, h = (tf.ensure_shape(tf.reshape(part, tf.shape(c)), c.shape) for part in (c, h))
+    is_real = tf.cast(tf.range(tf.shape(x)[0]) < tf.cast(length, tf.int32), x.dtype)
+    return [part * is_real[:, None, None] for part in tf.scan(step, x, [c] * 6 + [h])]
+
+
+def gru_block_cell(node: Node, x: Tensor, h: Tensor, *weights: Tensor) -> Any:
+    gates, candidate, gates_bias, candidate_bias = weights
+    reset, kept = tf.split(tf.sigmoid(tf.concat([x, h], 1) @ gates + gates_bias), 2, 1)
+    new = tf.tanh(tf.concat([x, h * reset], 1) @ candidate + candidate_bias)
+    return [reset, kept, new, kept * h + (1 - kept) * new]

@@ -1,0 +1,1 @@
+"""Quantization after training: calibration, narrow weights and quantized activations."""

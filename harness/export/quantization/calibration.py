@@ -1,0 +1,131 @@
+"""Chooses which activations to quantize, and finds their ranges on real examples."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.export.graph import flow
+from harness.export.graph.editable import Arrays, Graph, Node
+from harness.logs.progress import Progress
+
+CONVOLUTIONS = {"Conv2D", "DepthwiseConv2dNative"}
+
+_ACTIVATIONS = {"Relu", "Relu6"}
+_SUMS = {"Add", "AddV2"}
+# Their results are values of their input, or zeros.
+_REARRANGING = {"MaxPool", "Pad", "Reshape", "Transpose", "Squeeze", "Split"}
+_BINS = 2048
+_LOGIT_HEADROOM, _LOGIT_SPAN = 1.5, 24.0
+_CANDIDATES = np.geomspace(0.05, 1, 60)
+
+
+class Range(NamedTuple):
+    """The values that a quantized tensor can hold. Those beyond it are clipped."""
+
+    low: float
+    high: float
+
+
+def calibrate(
+    graph: Graph, examples: Sequence[Arrays], symmetric: bool, after_products: bool
+) -> dict[str, Range]:
+    """By tensor: the clipping range with the least squared error over the examples."""
+    sources = _sites(graph, after_products)
+    tensors = sorted(set(sources.values()))
+    lows, highs = dict.fromkeys(tensors, 0.0), dict.fromkeys(tensors, 0.0)
+    counts = {tensor: np.zeros(_BINS) for tensor in tensors}
+    with graph.running(tensors) as run, Progress("Calibrating", "runs", 2 * len(examples)) as bar:
+        for done, example in enumerate(examples, 1):
+            for tensor, value in run(example).items():
+                lows[tensor] = min(lows[tensor], float(value.min()))
+                highs[tensor] = max(highs[tensor], float(value.max()))
+            bar.update(done)
+        for done, example in enumerate(examples, len(examples) + 1):
+            for tensor, value in run(example).items():
+                counts[tensor] += _histogram(value, lows[tensor], highs[tensor])
+            bar.update(done)
+    best = {x: _best_range(counts[x], lows[x], highs[x], symmetric) for x in tensors}
+    for tensor in filter(lambda tensor: _is_logits(graph, tensor), tensors):
+        # The rare large ones are the answer, and those far below them count for nothing.
+        high = highs[tensor] * _LOGIT_HEADROOM
+        best[tensor] = Range(
+            min(max(lows[tensor], highs[tensor] - _LOGIT_SPAN), 0), max(high, 1e-6)
+        )
+    return {tensor: best[source] for tensor, source in sources.items()}
+
+
+def is_detector(graph: Graph) -> bool:
+    return any("NonMaxSuppression" in node.op for node in graph.nodes.values())
+
+
+def _is_logits(graph: Graph, tensor: str) -> bool:
+    return any(node.op == "Softmax" and node.input[0] == tensor for node in graph.nodes.values())
+
+
+def _histogram(value: Any, low: float, high: float) -> Any:
+    nonzero = value[value != 0]  # Zero is always exact.
+    bins = ((nonzero - low) * (_BINS / max(high - low, 1e-20))).astype(np.intp)
+    return np.bincount(np.clip(bins, 0, _BINS - 1), minlength=_BINS)
+
+
+def _best_range(counts: Any, low: float, high: float, symmetric: bool) -> Range:
+    high = max(high, low + 1e-6)
+    centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
+
+    def error(candidate: Range) -> float:
+        span = (
+            2 * max(-candidate.low, candidate.high) if symmetric else candidate.high - candidate.low
+        )
+        clipped = centres - centres.clip(*candidate)
+        return float(counts @ clipped**2 + counts.sum() * (span / 255) ** 2 / 12)
+
+    upper = min((Range(low, high * share) for share in _CANDIDATES), key=error)
+    return min((Range(low * share, upper.high) for share in _CANDIDATES), key=error)
+
+
+def _sites(graph: Graph, after_products: bool) -> dict[str, str]:
+    """The tensors around each weighted layer and residual sum, and whose range each shares.
+
+    Runtimes compute a layer in integers when quantizers lie on both sides of it.
+    """
+    consumers = graph.consumers()
+    sites: dict[str, str] = {}
+    readers = (x for x in graph.nodes.values() if x.op in CONVOLUTIONS | {"MatMul", "Softmax"})
+    upstream = {node.name for node in graph.ancestors(reader.input[0] for reader in readers)}
+
+    # A detector's last layers stay float in every format.
+    rounds_last = after_products and not is_detector(graph)
+
+    def add(tensor: str) -> None:
+        source = tensor
+        while (node := graph.producer(source)).op in _REARRANGING:
+            source = node.input[node.op == "Split"]
+        sites[tensor] = source if source in sites else tensor
+
+    # TensorFlow cannot hand out what lies inside a loop or a branch.
+    scopes = flow.scopes(graph)
+    for node in (node for node in graph.nodes.values() if not scopes[node.name]):
+        if node.op in CONVOLUTIONS | {"MatMul"} and node.input[1] in graph.values:
+            if node.input[0] not in sites:
+                add(node.input[0])
+            end = _end_of_layer(graph, consumers, node)
+            # Rounding a last layer would gain little, and blur the very scores that rank results.
+            is_inner = end.name in upstream
+            is_rounded = is_inner and (after_products or node.op != "MatMul")
+            if rounds_last or is_rounded or end.op in _ACTIVATIONS:
+                sites[end.name] = end.name
+        elif node.op in _SUMS and all(tensor in sites for tensor in node.input):
+            name = _end_of_layer(graph, consumers, node).name
+            sites[name] = name
+    return {tensor: source for tensor, source in sites.items() if tensor not in graph.outputs}
+
+
+def _end_of_layer(graph: Graph, consumers: Mapping[str, list[Node]], node: Node) -> Node:
+    """A runtime fuses a layer with its bias and its ReLU."""
+    for fused in ({"BiasAdd", *_SUMS}, _ACTIVATIONS):
+        readers = consumers[node.name]
+        is_sole = len(readers) == 1 and readers[0].op in fused
+        if is_sole and all(tensor in graph.values for tensor in readers[0].input[1:]):
+            node = readers[0]
+    return node

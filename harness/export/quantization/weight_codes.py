@@ -1,0 +1,46 @@
+"""Stores a weight tensor in 8 bits."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Smaller tensors save too little to be worth their error.
+MIN_VALUES = 64
+
+
+class Codes(NamedTuple):
+    """A weight tensor in 8 bits.
+
+    The weights are `(codes - zero_point) * scale`. The last two broadcast over the first.
+    """
+
+    codes: NDArray[Any]
+    scale: NDArray[np.float32]
+    zero_point: int = 0
+
+
+def per_channel(weights: NDArray[np.float32], axis: int) -> Codes:
+    """Symmetric int8, with a scale for each index of `axis`."""
+    others = tuple(n for n in range(weights.ndim) if n != axis % weights.ndim)
+    largest = np.maximum(weights.max(others, keepdims=True), -weights.min(others, keepdims=True))
+    # A channel of almost nothing would get a scale so small that its int32 bias overflows.
+    scale = np.maximum(largest, max(float(largest.max()) * 1e-5, 1e-20)).astype(np.float32) / 127
+    codes = weights / scale
+    return Codes(np.rint(codes, out=codes).astype(np.int8), scale)
+
+
+def of_grid(weights: NDArray[np.float32]) -> Codes | None:
+    """The exact codes of weights that are already whole steps apart, as trained quantizers give."""
+    if len(np.unique(weights.flat[:4096])) > 256 or len(levels := np.unique(weights)) > 256:
+        return None
+    if len(levels) < 2:
+        return None
+    widest = levels[np.abs(levels).argmax()]
+    step = np.float32(abs(widest / np.rint(widest / np.diff(levels).min())))
+    low, high = (int(np.rint(level / step)) for level in (min(levels[0], 0), max(levels[-1], 0)))
+    if high - low > 255 or np.abs(levels / step - np.rint(levels / step)).max() > 0.01:
+        return None
+    zero_point = 0 if low >= -128 and high <= 127 else -128 - low
+    codes = (np.rint(weights / step) + zero_point).astype(np.int8)
+    return Codes(codes, np.array(step), zero_point)

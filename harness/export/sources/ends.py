@@ -1,0 +1,147 @@
+"""The two ends of a stored graph: its named outputs, and placeholders at its inputs."""
+
+import difflib
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from harness.compat import tf
+from harness.errors import InputError
+from harness.export.graph.editable import Graph, node_of, port_of
+from harness.export.options import SubgraphSpec
+from harness.export.sources import graph_files
+from harness.export.sources.graph_files import MetaGraph, Shape
+
+log = logging.getLogger(__name__)
+
+# Tensors, each with its key if it comes from a signature.
+Named = dict[str, str | None]
+
+_SAME_SHAPE = {"Identity", "Cast", "Add", "AddV2", "Sub", "Mul", "RealDiv"}
+
+
+def require_nodes(graph: Graph, tensors: Iterable[str], flag: str) -> None:
+    for tensor in tensors:
+        name, _, port = tensor.partition(":")
+        if name not in graph.nodes or not (port or "0").isdecimal():
+            nearest = difflib.get_close_matches(name, graph.nodes, 1)
+            hint = f"Did you mean {nearest[0]}?" if nearest else "--list_nodes suggests some."
+            raise InputError(f"{flag}: the graph has no node {tensor}. {hint}")
+
+
+def named(given: Sequence[str], signature: Mapping[str, Any]) -> Named:
+    if given:
+        return dict.fromkeys(tensor.removesuffix(":0") for tensor in given)
+    return {tensor: key for key, tensor in graph_files.tensors_of(signature)}
+
+
+def name_outputs(graph: Graph, meta: MetaGraph, subgraph: SubgraphSpec) -> dict[str, str]:
+    """Returns the signature's key for each output."""
+    flag, keys = "--output_node_names", {}
+    outputs = [*named(subgraph.outputs or meta.last_nodes, {}).items()] or [
+        (tensor, key) for key, tensor in graph_files.tensors_of(meta.signature.outputs)
+    ]
+    if not outputs:
+        raise InputError(f"{meta.path} names no outputs. Give {flag}; --list_nodes suggests some.")
+    require_nodes(graph, dict(outputs), flag)
+    for tensor, key in outputs:
+        name, kind = _node_name(graph, tensor), _type_of(graph, tensor, flag)
+        # A TF2 model's outputs are all ports of one call, so their keys make better names.
+        if key and "Call" in graph.producer(tensor).op and key.isidentifier():
+            name = graph.unused_name(key)
+        elif name in graph.outputs:
+            name = graph.unused_name(name)
+        if name != tensor:
+            graph.put(name, "Identity", [tensor], T=kind)
+        graph.outputs.append(name)
+        keys[name] = key or name
+    return keys
+
+
+def found_inputs(graph: Graph) -> Named:
+    """What the outputs need from outside, but for single numbers, which are rather settings."""
+    nodes = graph.ancestors(graph.outputs)
+    read = {tensor for node in nodes for tensor in node.input}
+    plain = [
+        node.name
+        for node in nodes
+        if node.op == "Placeholder"
+        if graph_files.shape_of(graph, node.name) != [] or node.attr["dtype"].type == tf.string
+    ]
+    fed = [tensor for node in nodes for tensor in graph_files.feeders(node) if tensor in read]
+    return dict.fromkeys(plain + fed)
+
+
+def input_shapes(graph: Graph, inputs: Named, given: Sequence[Shape]) -> list[Shape]:
+    require_nodes(graph, inputs, "--input_node_names")
+    if given and len(given) != len(inputs):
+        raise InputError(f"--input_shapes needs a shape for each of {', '.join(inputs)}.")
+    return list(given) or [_shape(graph, tensor) for tensor in inputs]
+
+
+def cut_inputs(graph: Graph, inputs: Named, shapes: Sequence[Shape]) -> None:
+    """Puts placeholders there. They become the graph's inputs, in this order."""
+    types = [_type_of(graph, tensor, "--input_node_names") for tensor in inputs]
+    graph.inputs = [_node_name(graph, tensor) for tensor in inputs]
+    graph.redirect({x: name for x, name in zip(inputs, graph.inputs, strict=True) if x != name})
+    for name, kind, shape in zip(graph.inputs, types, shapes, strict=True):
+        _keep_other_ports(graph, name)
+        graph.put(name, "Placeholder", dtype=kind, shape=tf.TensorShape(shape))
+
+
+def drop_unused_inputs(graph: Graph, was_named: bool) -> None:
+    needed = {node.name for node in graph.ancestors(graph.outputs)}
+    for name in graph.inputs if was_named else ():
+        if name not in needed:
+            log.warning("--input_node_names: no output depends on %s, so it is left out.", name)
+    graph.inputs = [name for name in graph.inputs if name in needed]
+    if not graph.inputs:
+        raise InputError(
+            f"{', '.join(graph.outputs)} depend(s) on no input. --list_nodes suggests other nodes."
+        )
+
+
+def _type_of(graph: Graph, tensor: str, flag: str) -> Any:
+    if (kind := graph.type_of(tensor)) in (None, tf.resource, tf.variant):
+        op = graph.producer(tensor).op
+        raise InputError(f"{flag}: {tensor} ({op}) gives no tensor of values. Name another node.")
+    return kind
+
+
+def _node_name(graph: Graph, tensor: str) -> str:
+    return graph.unused_name(tensor.replace(":", "_")) if port_of(tensor) else tensor
+
+
+def _keep_other_ports(graph: Graph, name: str) -> None:
+    """A placeholder takes over port 0 of `name`, so the node moves aside for its other ports."""
+    others = {x for n in graph.nodes.values() for x in n.input if node_of(x) == name and ":" in x}
+    if others:
+        moved, node = graph.unused_name(f"{name}/rest"), graph.nodes[name]
+        graph.put(moved, node.op, node.input, **node.attr)
+        graph.redirect({tensor: f"{moved}:{port_of(tensor)}" for tensor in others})
+
+
+def _shape(graph: Graph, tensor: str) -> Shape:
+    if (shape := graph_files.shape_of(graph, tensor)) is not None:
+        return shape
+    if (shape := _shape_by_reader(graph, tensor)) is None:
+        raise InputError(
+            f"the node {tensor} is an input of no stated shape. Give --input_shapes, or fix a "
+            f"single number with --constants={tensor}=VALUE."
+        )
+    log.info("%s has no stated shape. Its first layer takes %s.", tensor, shape)
+    return shape
+
+
+def _shape_by_reader(graph: Graph, tensor: str) -> Shape | None:
+    consumers, pending = graph.consumers(), [tensor]
+    while pending:
+        for node in consumers[current := pending.pop()]:
+            if node.op in _SAME_SHAPE:
+                pending.append(node.name)
+            elif node.op in ("MatMul", "BatchMatMulV2", "Conv2D") and node.input[0] == current:
+                kernel = graph_files.shape_of(graph, node.input[1]) or [None, None]
+                return [*[None] * (len(kernel) - 1), kernel[-2]]
+            elif node.op == "Reshape" and node.input[1] in graph.values:
+                return [None, int(abs(graph.values[node.input[1]][1:].prod()))]
+    return None

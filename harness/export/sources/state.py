@@ -1,0 +1,144 @@
+"""Reads what a stored graph keeps outside its nodes: its variables, and its tables' contents."""
+
+import logging
+import os
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoints import loading
+from harness.compat import tf
+from harness.errors import InputError
+from harness.export import plain_ops
+from harness.export.graph import editable as graphs
+from harness.export.graph import folding, splicing
+from harness.export.graph.editable import Graph, Node, node_of
+from harness.export.graph.tables import Contents
+from harness.export.sources.graph_files import MetaGraph
+
+log = logging.getLogger(__name__)
+
+_AVERAGE = "ExponentialMovingAverage"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+
+
+@dataclass(frozen=True)
+class State:
+    """Both by the name of the node."""
+
+    variables: dict[str, Any]
+    tables: Mapping[str, Contents]
+
+
+def read(meta: MetaGraph, tables: Collection[str]) -> State:
+    """Runs the graph's own restore op, which knows its renamed and partitioned variables."""
+    saver, part = meta.proto.saver_def, Graph(meta.proto.graph_def, [], [])
+    restoring = [saver.restore_op_name] if saver.restore_op_name in part.nodes else []
+    restored = {node.name: node for node in part.ancestors(restoring)}
+    reads = {name: _read(part, x) for name, x in restored.items() if x.op in folding.VARIABLES}
+    unsaved = [name for name in tables if name not in restored]
+    initializers = list(_initializers(meta, part, unsaved))
+    exports = {name: _export(part, part.nodes[name]) for name in tables}
+    wanted = [*reads.values(), *(tensor for pair in exports.values() for tensor in pair)]
+    if not wanted:
+        return State(_by_name(meta), {})
+    part.outputs = [*restoring, *initializers, *wanted]
+    files = _vocabulary_files(meta, part, initializers)
+    splicing.expand(part, plain_ops.CUDNN_PARAMS, flatten=False)
+    part.prune()
+    part.prune_library()
+    try:
+        with tf.Graph().as_default(), graphs.session() as session:
+            tf.import_graph_def(part.to_graph_def(), name="")
+            if restoring:
+                session.run(restoring, {saver.filename_tensor_name: str(meta.variables)})
+            session.run(initializers, files)
+            found = graphs.run(session, {}, wanted)
+    except loading.READ_ERRORS as error:
+        raise InputError(
+            f"--checkpoint: cannot restore {meta.path} from {meta.variables}: "
+            f"{graphs.cause(error)}. Give the files of one save."
+        ) from None
+    return State(
+        {name: found[read] for name, read in reads.items()} or _by_name(meta),
+        {name: Contents(*(found[x] for x in pair)) for name, pair in exports.items()},
+    )
+
+
+def _by_name(meta: MetaGraph) -> dict[str, Any]:
+    """For a GraphDef that comes without a Saver."""
+    if meta.variables is None or meta.proto.saver_def.restore_op_name:
+        return {}
+    reader = tf.train.NewCheckpointReader(str(meta.variables))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def _read(graph: Graph, variable: Node) -> str:
+    if variable.op != "VarHandleOp":
+        return str(variable.name)
+    name = graph.unused_name(f"{variable.name}/value")
+    return graph.put(name, "ReadVariableOp", [variable.name], dtype=variable.attr["dtype"])
+
+
+def _export(graph: Graph, table: Node) -> tuple[str, str]:
+    op = "LookupTableExport" + "V2" * table.op.endswith("V2")
+    types = {"Tkeys": table.attr["key_dtype"], "Tvalues": table.attr["value_dtype"]}
+    name = graph.put(graph.unused_name(f"{table.name}/contents"), op, [table.name], **types)
+    return name, f"{name}:1"
+
+
+def _initializers(meta: MetaGraph, graph: Graph, tables: Collection[str]) -> Iterator[str]:
+    consumers, signatures = graph.consumers(), meta.proto.signature_def
+    general = [
+        x for key in _INIT_COLLECTIONS for x in meta.proto.collection_def[key].node_list.value
+    ]
+    general += [x.name for x in signatures["__saved_model_init_op"].outputs.values()]
+    for name in tables:
+        own = [
+            x.name for x in consumers[name] if x.op.startswith(("InitializeT", "LookupTableImp"))
+        ]
+        if not (own or general) and graph.nodes[name].op.startswith("HashTable"):
+            raise InputError(
+                f"the node {name} is a table that nothing in the graph fills. Give the graph "
+                "that has its initializer, or name the lookup's result in --input_node_names."
+            )
+        yield from own[:1] or map(node_of, general)
+
+
+def _vocabulary_files(meta: MetaGraph, graph: Graph, initializers: list[str]) -> dict[str, str]:
+    """A path for each tensor that names a file. The path that was saved may be long gone."""
+    needed, folder = graph.ancestors(initializers), (meta.variables or meta.path).parent
+    folder = meta.path if meta.path.is_dir() else folder
+    saved = {node_of(asset.tensor_info.name): asset.filename for asset in meta.assets}
+    named = {node.name: f"assets/{saved[node.name]}" for node in needed if node.name in saved}
+    for node in (x for x in needed if x.op.startswith("InitializeTableFromTextFile")):
+        if (name := graph.origin(node.input[1])) in graph.values and name not in named:
+            named[name] = os.fsdecode(graph.values[name].item())
+    found = {}
+    for name, given in named.items():
+        beside = (folder / place / Path(given).name for place in ("", "assets"))
+        above = (parent / given for parent in folder.absolute().parents)
+        if not (path := next(filter(Path.is_file, (folder / given, *beside, *above)), None)):
+            raise InputError(
+                f"the node {name} fills a table from {given}, which is missing. Copy that file "
+                f"to {folder / Path(given).name}."
+            )
+        log.info("A table is filled from %s.", path)
+        found[f"{name}:0"] = str(path)
+    return found
+
+
+def choose_averages(values: dict[str, Any], wanted: bool | None) -> None:
+    averaged = [name for name in values if f"{name}/{_AVERAGE}" in values]
+    if wanted and not averaged:
+        raise InputError(f"--use_moving_averages: no variable has an {_AVERAGE}. Drop the flag.")
+    if wanted:
+        values.update({name: values[f"{name}/{_AVERAGE}"] for name in averaged})
+    elif averaged and wanted is None:
+        log.warning(
+            "%d variables have an %s, which is not used. If the model was evaluated with those, "
+            "add --use_moving_averages.",
+            len(averaged),
+            _AVERAGE,
+        )

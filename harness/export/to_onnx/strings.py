@@ -1,0 +1,104 @@
+"""Strings in ONNX, which can find one in a list, but can neither compare nor hash them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.compat import tf
+from harness.errors import InputError
+from harness.export.graph import editable as graphs
+from harness.export.graph import tables
+from harness.export.graph.editable import Arrays, Graph
+from harness.export.plain_ops import feature_columns
+
+# Ends the name of the input that takes the hashes of another input's strings.
+FINGERPRINT = "_fingerprint64"
+
+# A long-deprecated op, which here stands for a lookup. Its `num_buckets` says which.
+_LOOKUP = "StringToHashBucket"
+# Their results are values of their first input.
+_REARRANGING = {
+    *("Identity", "Reshape", "ExpandDims", "Squeeze", "Transpose", "StridedSlice", "Tile"),
+    *("Gather", "GatherV2", "GatherNd"),
+}
+
+
+def mark_lookups(graph: Graph) -> list[Any]:
+    """Returns the list of words of each."""
+    vocabularies = []
+
+    def look_up(name: str, tensor: str, words: Any) -> str:
+        vocabularies.append(words)
+        name = graph.unused_name(f"{name}/row")
+        return graph.put(name, _LOOKUP, [tensor], num_buckets=len(vocabularies))
+
+    for node, tensor, words in list(tables.string_lookups(graph)):
+        row = look_up(node.name, tensor, words)
+        graph.put(node.name, "Cast", [row], SrcT=tf.int64, DstT=tf.int32)
+    graph.prune()
+    for node in list(graph.nodes.values()):
+        if node.op in ("Equal", "NotEqual") and node.attr["T"].type == tf.string:
+            word = graph.values.get(graph.origin(node.input[1]))
+            if word is not None and word.ndim == 0:
+                row = look_up(node.name, node.input[0], np.ravel(word))
+                truth = graph.put(f"{row}/truth", "Cast", [row], SrcT=tf.int64, DstT=tf.bool)
+                types = {"T": tf.bool} if node.op == "Equal" else {}
+                graph.put(node.name, "Identity" if types else "LogicalNot", [truth], **types)
+    return vocabularies
+
+
+def handlers(vocabularies: Sequence[Any]) -> Mapping[str, Any]:
+    """What makes tf2onnx convert the marked lookups."""
+
+    def category_mapper(converted: Any, node: Any, *_: Any) -> None:
+        words = vocabularies[node.get_attr_value("num_buckets") - 1]
+        node.type, node.domain = "CategoryMapper", "ai.onnx.ml"
+        node.attr.clear()
+        node.set_attr("cats_strings", list(words))
+        node.set_attr("cats_int64s", list(range(1, len(words) + 1)))
+        node.set_attr("default_int64", 0)
+
+    return {_LOOKUP: (category_mapper, [])} if vocabularies else {}
+
+
+def take_fingerprints(graph: Graph) -> None:
+    """Each input whose strings are hashed gets a twin, in which the caller gives their hashes."""
+    for node in list(graph.nodes.values()):
+        if node.op in ("StringToHashBucketFast", "SparseCross"):
+            for place, tensor in enumerate(graphs.data_inputs(node)):
+                if graph.type_of(tensor) == tf.string:
+                    node.input[place] = _twin(graph, tensor, node)
+
+
+def _twin(graph: Graph, tensor: str, hashing: Any) -> str:
+    source, name = graph.producer(tensor), tensor + FINGERPRINT
+    if name in graph.nodes:
+        return name
+    if tensor in graph.inputs:
+        graph.inputs = [*graph.inputs, name]
+        return graph.put(name, "Placeholder", dtype=tf.int64, shape=source.attr["shape"])
+    if source.op not in _REARRANGING:
+        raise InputError(
+            f"the node {hashing.name} ({hashing.op}) hashes the strings of {source.name} "
+            f"({source.op}), and ONNX cannot. Name {tensor} in --input_node_names, or use another "
+            "--format."
+        )
+    inputs = [_twin(graph, source.input[0], hashing), *source.input[1:]]
+    types = {"Tparams" if "Gather" in source.op else "T": tf.int64}
+    return graph.put(name, source.op, inputs, **{**source.attr, **types})
+
+
+def with_fingerprints(batch: Arrays, names: Sequence[str]) -> dict[str, Any]:
+    """The feeds of a model with those inputs. ONNX Runtime takes text, and not bytes."""
+    feeds = {}
+    for name in names:
+        if name not in batch and name.endswith(FINGERPRINT):
+            with tf.Graph().as_default(), graphs.session() as session:
+                words = tf.constant(batch[name.removesuffix(FINGERPRINT)], tf.string)
+                feeds[name] = session.run(feature_columns.fingerprint(words))
+        elif batch[name].dtype == object:
+            feeds[name] = np.asarray(np.frompyfunc(bytes.decode, 1, 1)(batch[name]), object)
+        else:
+            feeds[name] = batch[name]
+    return feeds

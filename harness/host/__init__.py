@@ -1,0 +1,1 @@
+"""This machine and this process: cores, GPUs, memory, and the rank that its launcher gave it."""

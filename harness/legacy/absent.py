@@ -1,0 +1,29 @@
+"""`AbsentModule`: a module of TensorFlow 1.15 that can be imported here, but not used."""
+
+import types
+from typing import Any, NoReturn
+
+from harness.legacy import guards
+
+
+class AbsentModule(types.ModuleType):
+    """Scripts import much that a run never uses. This stands for such a module, or a name in it."""
+
+    def __init__(self, name: str, explanation: str) -> None:
+        super().__init__(name, explanation)
+        self.__path__: list[str] = []
+        self.__all__: list[str] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__") and guards.site().is_base_class:
+            return self
+        raise AttributeError(self.__doc__)
+
+    def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ImportError(self.__doc__)
+
+    def __mro_entries__(self, bases: Any) -> tuple[type]:
+        return (type("Absent", (), {"__new__": self}),)
+
+    def __repr__(self) -> str:
+        return f"<{self.__doc__}>"

@@ -1,0 +1,93 @@
+"""The variables with which NVIDIA's containers turned on mixed precision and loss scaling."""
+
+import functools
+import inspect
+import logging
+import os
+from typing import Any
+
+from harness.compat import Tensor, _tf1_private, tf
+
+log = logging.getLogger("tensorflow")
+
+_VARIABLE = "TF_ENABLE_AUTO_MIXED_PRECISION"
+_FIRST_SCALE, _GOOD_STEPS_TO_DOUBLE = 2.0**15, 2000
+
+
+def follow_environment() -> None:
+    """Scripts set the variables as they run, so they are read at each session and optimizer."""
+    _tf1_private.rewrite_to_float16_when(functools.partial(_is_on, "GRAPH_REWRITE"))
+    original = tf.train.Optimizer.compute_gradients
+
+    @functools.wraps(original)
+    def compute_gradients(self: Any, loss: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_on("LOSS_SCALING") or tf.executing_eagerly() or _is_scaled_by_caller():
+            return original(self, loss, *arguments, **options)
+        scaler = getattr(self, "_automatic_scaler", None)
+        if scaler is None or scaler.graph is not tf.get_default_graph():
+            scaler = self._automatic_scaler = _Scaler(self)
+        scale = scaler.scale()
+        loss = tf.convert_to_tensor(loss() if callable(loss) else loss)
+        pairs = original(self, _times(loss, scale), *arguments, **options)
+        return [(_times(gradient, 1 / scale), variable) for gradient, variable in pairs]
+
+    tf.train.Optimizer.compute_gradients = compute_gradients
+
+
+def _is_on(part: str) -> bool:
+    value = os.environ.get(f"{_VARIABLE}_{part}", os.environ.get(_VARIABLE, ""))
+    return value.lower() in ("1", "true")
+
+
+def _is_scaled_by_caller() -> bool:
+    """Two scales would fight, so a script's own LossScaleOptimizer wins."""
+    callers = (record.frame.f_locals.get("self") for record in inspect.stack(0))
+    return any("LossScale" in type(caller).__name__ for caller in callers)
+
+
+def _times(value: Any, factor: Tensor) -> Any:
+    if isinstance(value, tf.IndexedSlices):
+        return tf.IndexedSlices(_times(value.values, factor), value.indices, value.dense_shape)
+    return None if value is None else value * tf.cast(factor, value.dtype.base_dtype)
+
+
+class _Scaler:
+    """One optimizer's dynamic loss scale. It makes the optimizer skip updates that overflow.
+
+    Its state is in no collection and needs no initializer, so checkpoints stay as they were.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        log.warning("%s is set, so the loss is scaled dynamically.", _VARIABLE)
+        self.graph, self._apply = tf.get_default_graph(), type(optimizer).apply_gradients
+        optimizer.apply_gradients = functools.partial(self._apply_if_finite, optimizer)
+        with tf.init_scope(), tf.device(None), tf.device("/cpu:0"):
+            name = self.graph.unique_name("automatic_loss_scale")
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[2], shared_name=name)
+            self._handle = handle
+            # The scale, and the good steps since it changed.
+            self._state = tf.cond(
+                tf.raw_ops.VarIsInitializedOp(resource=handle),
+                lambda: tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32),
+                lambda: tf.constant([_FIRST_SCALE, 0.0]),
+            )
+
+    def scale(self) -> Tensor:
+        return self._state[0]
+
+    def _apply_if_finite(
+        self, optimizer: Any, grads_and_vars: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        if tf.get_default_graph() is not self.graph:
+            return self._apply(optimizer, pairs, *arguments, **options)
+        values = [getattr(gradient, "values", gradient) for gradient, _ in pairs]
+        finite = tf.reduce_all([tf.reduce_all(tf.is_finite(x)) for x in values if x is not None])
+        update = tf.cond(
+            finite, lambda: tf.group(self._apply(optimizer, pairs, *arguments, **options)), tf.no_op
+        )
+        scale, good = self._state[0], self._state[1] + 1
+        grown = tf.where(good < _GOOD_STEPS_TO_DOUBLE, [scale, good], [2 * scale, 0.0])
+        state = tf.where(finite & tf.is_finite(grown[0]), grown, [tf.maximum(scale / 2, 1.0), 0.0])
+        with tf.control_dependencies([update]):
+            return tf.raw_ops.AssignVariableOp(resource=self._handle, value=state)

@@ -1,0 +1,1 @@
+"""`tf.contrib.quantize`, with the variable names of old checkpoints."""

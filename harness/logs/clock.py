@@ -1,0 +1,101 @@
+"""A clock for throughput: examples really timed, over their own time."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+PERCENTILES = (50, 90, 95, 99)
+
+
+def percentiles(values: Sequence[float], levels: Sequence[int]) -> list[float]:
+    import numpy as np  # Every program imports this file, and many need no NumPy.
+
+    return [float(value) for value in np.percentile(values, levels)]
+
+
+def latency_figures(seconds: Iterable[float]) -> dict[str, float]:
+    """The mean and the percentiles, in milliseconds."""
+    times = [1000 * float(value) for value in seconds]
+    levels = zip(PERCENTILES, percentiles(times, PERCENTILES), strict=True)
+    return {"mean": sum(times) / len(times), **{f"p{level}": value for level, value in levels}}
+
+
+@dataclass
+class Timing:
+    """The examples and seconds of a stage, without its warm-up and with it."""
+
+    examples: int = 0
+    seconds: float = 0.0
+    # The same with warm-up, saving and evaluation included.
+    all_examples: int = 0
+    all_seconds: float = 0.0
+    # The part of `seconds` spent waiting for data.
+    input_wait: float = 0.0
+    # The seconds of each timed batch. Training keeps none, so that its memory stays flat.
+    latencies: list[float] = field(default_factory=list)
+
+    @classmethod
+    def side_by_side(cls, ranks: Sequence["Timing"]) -> "Timing":
+        """The examples of all, in the time of the slowest."""
+        slowest = max(ranks, key=lambda rank: rank.seconds)
+        return cls(
+            sum(rank.examples for rank in ranks),
+            slowest.seconds,
+            sum(rank.all_examples for rank in ranks),
+            max(rank.all_seconds for rank in ranks),
+            slowest.input_wait,
+            [latency for rank in ranks for latency in rank.latencies],
+        )
+
+    @property
+    def throughput(self) -> float | None:
+        return self.examples / self.seconds if self.examples else None
+
+
+class Clock:
+    """A stopwatch for updates and batches.
+
+    Times laps. The first `warm_up_laps` and all pauses count only towards the totals.
+    """
+
+    def __init__(self, warm_up_laps: int, now: Callable[[], float] = time.perf_counter) -> None:
+        self.warm_up_laps = warm_up_laps
+        self._now = now
+        self.start()
+
+    def start(self) -> None:
+        self.timing = Timing()
+        self.laps = 0
+        # Seconds, by the reason for the pause.
+        self.pauses: dict[str, float] = collections.defaultdict(float)
+        self._started = self._lap_started = self._now()
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the last lap was timed."""
+        return self.laps > self.warm_up_laps
+
+    def lap(self, examples: int, input_wait: float = 0.0) -> float:
+        """Ends a lap, and returns its seconds."""
+        now = self._now()
+        seconds, self._lap_started = now - self._lap_started, now
+        self.laps += 1
+        self.timing.all_examples += examples
+        self.timing.all_seconds = now - self._started
+        if self.is_warm:
+            self.timing.examples += examples
+            self.timing.seconds += seconds
+            self.timing.input_wait += input_wait
+        return seconds
+
+    @contextlib.contextmanager
+    def paused(self, reason: str = "other") -> Iterator[None]:
+        began = self._now()
+        try:
+            yield
+        finally:
+            seconds = self._now() - began
+            self._lap_started += seconds
+            self.pauses[reason] += seconds

@@ -1,0 +1,61 @@
+"""A progress bar on a terminal, and an occasional line anywhere else."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30.0
+
+
+class Progress:
+    """A progress bar. Use as a context manager, and call `update` with the amount done so far."""
+
+    def __init__(self, title: str, unit: str, total: int | None = None, done: int = 0) -> None:
+        self._title, self._unit, self._total, self._initial = title, unit, total, done
+        self._bar: Any = None
+        self._first: tuple[float, int] | None = None
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> "Progress":
+        if sys.stderr.isatty():
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TextColumn(f"{self._unit}  ETA"),
+                progress.TimeRemainingColumn(),
+                console=console.Console(stderr=True, soft_wrap=True, highlight=False),
+                transient=True,
+                redirect_stdout=sys.stdout.isatty(),
+                refresh_per_second=2,
+                speed_estimate_period=300,
+            )
+            self._task = self._bar.add_task(self._title, total=self._total, completed=self._initial)
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar:
+            with contextlib.suppress(OSError):  # The terminal may have hung up.
+                self._bar.stop()
+
+    def update(self, done: int, total: int | None = None) -> None:
+        self._total = total or self._total
+        if self._bar:
+            self._bar.update(self._task, completed=done, total=self._total)
+            return
+        now = time.monotonic()
+        self._first = self._first or (now, done)
+        start, done_at_start = self._first
+        if self._total and done > done_at_start and now - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            seconds = round((self._total - done) * (now - start) / (done - done_at_start))
+            eta = datetime.timedelta(seconds=seconds)
+            log.info("%s: %d of %d %s, ETA %s", self._title, done, self._total, self._unit, eta)

@@ -1,0 +1,196 @@
+"""Sends a run's figures to DLLogger, TensorBoard and `eval_results.txt`, from the chief alone."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.compat import tf
+from harness.errors import first_line
+from harness.logs import dllogger
+from harness.logs.clock import Timing, latency_figures
+from harness.logs.options import LogOptions
+from harness.logs.style import Lap, LogStyle, Metrics, Update
+from harness.logs.wandb_backend import WandbBackend
+from harness.storage import atomic
+
+log = logging.getLogger(__name__)
+
+RESULTS_NAME = "eval_results.txt"
+
+
+class Outputs:
+    """The open log and event files."""
+
+    def __init__(
+        self,
+        options: LogOptions,
+        style: LogStyle,
+        backends: Sequence[dllogger.Backend],
+        parameters: Mapping[str, Any],
+    ) -> None:
+        self._options = options
+        self._wandb = [WandbBackend(options, parameters)] if options.wandb_project else []
+        self._json = dllogger.JsonBackend(options.dllog_path)
+        stdout = dllogger.StdoutBackend(style.step_label)
+        self._logger = dllogger.Logger([self._json, stdout, *self._wandb, *backends])
+        self._event_writers: dict[Path, Any] = {}
+        self.attempt: Mapping[str, int] = {"attempt": parameters["attempt"]}
+        self.step_offset: int = parameters.get("step_offset", 0)
+
+    def describe(self, key: str, metadata: Mapping[str, Any]) -> None:
+        self._logger.metadata(key, metadata)
+
+    def record(
+        self, step: dllogger.Step, data: Mapping[str, Any], verbosity: int = dllogger.DEFAULT
+    ) -> None:
+        self._logger.log(step, data, verbosity)
+
+    def line(self, text: str) -> None:
+        dllogger.print_line(text)
+
+    def scalars(self, step: int, values: Metrics, subdirectory: str = "") -> None:
+        points = [tf.Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()]
+        self._summarise(step, points, subdirectory)
+
+    def pictures(self, step: int, pictures: Sequence[bytes], subdirectory: str) -> None:
+        images = (tf.Summary.Image(encoded_image_string=picture) for picture in pictures)
+        points = [tf.Summary.Value(tag=f"examples/{n}", image=x) for n, x in enumerate(images)]
+        self._summarise(step, points, subdirectory)
+
+    def _summarise(self, step: int, points: Sequence[Any], subdirectory: str) -> None:
+        summary = tf.Summary(value=points)
+        self._add_event(subdirectory, lambda writer: writer.add_summary(summary, step))
+
+    def forget_after(self, step: int) -> None:
+        """TensorBoard drops the points that an earlier start wrote after this step."""
+        start = tf.SessionLog(status=tf.SessionLog.START)
+        self._add_event("", lambda writer: writer.add_session_log(start, step + 1))
+
+    def close(self) -> None:
+        self._logger.flush()
+        self._json.close()
+        for backend in self._wandb:
+            backend.close()
+        for writer in self._event_writers.values():
+            with contextlib.suppress(tf.errors.OpError, RuntimeError):
+                writer.close()
+
+    def _add_event(self, subdirectory: str, add: Callable[[Any], None]) -> None:
+        if not self._options.keeps_results:
+            return
+        directory = self._options.tensorboard_dir / subdirectory
+        try:
+            if directory not in self._event_writers:
+                with tf.Graph().as_default():
+                    writer = tf.summary.FileWriter(str(directory), flush_secs=10)
+                self._event_writers[directory] = writer
+            add(self._event_writers[directory])
+        except (tf.errors.OpError, RuntimeError) as error:
+            dllogger.warn_of_lost_records(f"TensorBoard's events in {directory}", first_line(error))
+
+
+class Reporter:
+    """Receives a run's events, and has the model's `LogStyle` write them.
+
+    It writes nothing until `open`, which only the chief calls.
+    """
+
+    def __init__(
+        self, style: LogStyle, options: LogOptions, backends: Sequence[dllogger.Backend]
+    ) -> None:
+        self._style, self._options, self._backends = style, options, backends
+        self._out: Outputs | None = None
+
+    def open(self, parameters: Mapping[str, Any]) -> None:
+        if not self._out:
+            self._out = Outputs(self._options, self._style, self._backends, parameters)
+            self._style.opened(self._out, {"log_version": dllogger.LOG_VERSION, **parameters})
+
+    def close(self) -> None:
+        if self._out:
+            self._out.close()
+
+    def training_started(self, step: int) -> None:
+        if self._out:
+            self._out.forget_after(step)
+
+    def updated(self, update: Update) -> None:
+        if self._out:
+            self._style.updated(self._out, update)
+            if data := update.interval:
+                self._out.scalars(update.step, {"loss": data["total_loss"], **data})
+
+    def timed(self, stage: str, timing: Timing, figures: Mapping[str, Any]) -> None:
+        """Only the file gets it, and before the closing figures, which scripts expect last."""
+        if self._out:
+            whole = {"stage": stage, "examples": timing.examples, "seconds": timing.seconds}
+            data = {**whole, **figures}
+            self._out.record("TIMING", data, dllogger.VERBOSE)
+
+    def trained(self, timing: Timing, last_average_loss: float | None) -> None:
+        if self._out:
+            _explain("Training", timing, f"{self._style.warm_up_updates} update(s)")
+            self._style.trained(self._out, timing, last_average_loss)
+
+    def validated(self, step: int, metrics: Metrics) -> None:
+        if self._out:
+            self._style.validated(self._out, step, metrics)
+            self._out.scalars(step, metrics, self._style.eval_events)
+
+    def pictured(self, step: int, pictures: Sequence[bytes]) -> None:
+        if self._out and pictures:
+            self._out.pictures(step, pictures, self._style.eval_events)
+
+    def evaluated_batch(self, lap: Lap) -> None:
+        if self._out:
+            self._style.evaluated_batch(self._out, lap)
+
+    def evaluated(self, step: int, metrics: Metrics, timing: Timing) -> None:
+        if self._out:
+            self._inferred(timing)
+            self._style.evaluated(self._out, step, metrics, timing)
+            self._keep(self._out, step, metrics)
+
+    def predicted(self, step: int, metrics: Metrics, timing: Timing) -> None:
+        if self._out:
+            self._inferred(timing)
+            self._style.predicted(self._out, metrics, timing)
+            if metrics:
+                self._keep(self._out, step, metrics)
+
+    def _inferred(self, timing: Timing) -> None:
+        _explain("Inference", timing, f"{self._style.warm_up_batches} batch(es)")
+        if timing.latencies:
+            latencies = latency_figures(timing.latencies)
+            self.timed("eval", timing, {"latency_ms": latencies, "input_wait": [timing.input_wait]})
+
+    def _keep(self, out: Outputs, step: int, metrics: Metrics) -> None:
+        out.scalars(step, metrics, self._style.eval_events)
+        if self._options.keeps_results:
+            results = {"global_step": step, **{key: np.float32(x) for key, x in metrics.items()}}
+            lines = [f"{name} = {value!s}\n" for name, value in sorted(results.items())]
+            atomic.write_text(self._options.output_dir / RESULTS_NAME, "".join(lines))
+
+    def exported(self, directory: Path) -> None:
+        if self._out:
+            self._style.exported(self._out, directory)
+
+    def skipped_records(self, count: int) -> None:
+        if self._out:
+            self._out.record((), {"corrupt_records": count})
+
+
+def _explain(stage: str, timing: Timing, warm_up: str) -> None:
+    if timing.throughput is None:
+        log.info(
+            "%s was too short to time: the warm-up is %s, so its throughput is left out.",
+            stage,
+            warm_up,
+        )
+    else:
+        share = 100 * timing.input_wait / timing.seconds
+        log.info("%s waited for data %.2f%% of the time.", stage, share)

@@ -1,0 +1,220 @@
+"""Optimisers. Each updates a variable in one kernel, which also scales the gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from harness.compat import Tensor, Variable, tf
+from harness.nn.fusion import Fuser, Kernel
+
+_BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-6
+# Keras's defaults, and the trust coefficient of the LARS paper.
+_KERAS_EPSILON, _RMSPROP_RHO, _LARS_TRUST = 1e-7, 0.9, 0.001
+
+
+class Optimizer(Protocol):
+    """The base of our optimizers: a rule that updates one variable and its slots."""
+
+    def create_slots(self, variables: Sequence[Variable]) -> None: ...
+
+    def apply(self, fuser: Fuser, variable: Variable, gradient: Tensor, scalars: Tensor) -> Tensor:
+        """`scalars` is [factor on the gradient, learning rate, number of this update from 1]."""
+
+
+def zeros_like_variable(variable: Variable, suffix: str, collection: str) -> Variable:
+    name = f"{variable.op.name}/{suffix}"
+    zeros = tf.zeros_initializer()
+    return tf.get_variable(
+        name, variable.shape, initializer=zeros, trainable=False, collections=[collection]
+    )
+
+
+class _Slotted:
+    """`_slots` are the suffixes of the state that each variable has in a checkpoint."""
+
+    _slots: tuple[str, ...] = ()
+
+    def create_slots(self, variables: Sequence[Variable]) -> None:
+        self._state = {
+            variable.op.name: [
+                zeros_like_variable(variable, slot, tf.GraphKeys.GLOBAL_VARIABLES)
+                for slot in self._slots
+            ]
+            for variable in variables
+        }
+
+    def apply(self, fuser: Fuser, variable: Variable, gradient: Tensor, scalars: Tensor) -> Tensor:
+        name = variable.op.name
+        kernel, settings = self._kernel(name)
+        return fuser.call(kernel, variable, *self._state[name], gradient, scalars, **settings)
+
+    def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
+        raise NotImplementedError
+
+
+class AdamWeightDecay(_Slotted):
+    """Adam with decoupled weight decay and no bias correction."""
+
+    _slots = ("adam_m", "adam_v")
+    _corrected = False
+
+    def __init__(self, weight_decay: Callable[[str], float]) -> None:
+        """`weight_decay` gives the rate of decay for a variable's name."""
+        self._weight_decay = weight_decay
+
+    def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
+        settings = {"corrected": self._corrected, "scaled": self._is_scaled(name)}
+        return _decoupled_adam, {"decay": self._weight_decay(name), **settings}
+
+    def _is_scaled(self, name: str) -> bool:
+        return False
+
+
+class Lamb(AdamWeightDecay):
+    """Adam with bias correction, its step scaled to the norm of each tensor."""
+
+    _corrected = True
+
+    def _is_scaled(self, name: str) -> bool:
+        return True
+
+
+class UncorrectedLamb(AdamWeightDecay):
+    """LAMB in Google's form: no bias correction, and only the tensors that decay are scaled."""
+
+    def _is_scaled(self, name: str) -> bool:
+        return self._weight_decay(name) > 0
+
+
+class Adam(_Slotted):
+    """Adam, with bias correction."""
+
+    _slots = ("Adam", "Adam_1")
+
+    def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
+        return _adam, {}
+
+
+class RmsProp(_Slotted):
+    """RMSProp: the gradient over the root of its running mean square."""
+
+    _slots = ("RMSProp",)
+
+    def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
+        return _rmsprop, {}
+
+
+class Momentum(_Slotted):
+    """SGD with momentum."""
+
+    _slots = ("Momentum",)
+
+    def __init__(self, momentum: float) -> None:
+        self._momentum = momentum
+
+    def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
+        return _momentum, {"momentum": self._momentum}
+
+
+class Lars(_Slotted):
+    """LARS: momentum, with each layer's rate scaled to the norm of its weights.
+
+    Its slot holds the learning rate too, so it must not share a name with Momentum's.
+    """
+
+    _slots = ("LARSOptimizer",)
+
+    def __init__(self, momentum: float, weight_decay: float, skips: Callable[[str], bool]) -> None:
+        """The variables that `skips` picks get neither the trust ratio nor decay."""
+        self._momentum, self._weight_decay, self._skips = momentum, weight_decay, skips
+
+    def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
+        decay = None if self._skips(name) else self._weight_decay
+        return _lars, {"momentum": self._momentum, "decay": decay}
+
+
+def _assign(rate: Tensor, *writes: tuple[Variable, Tensor]) -> Tensor:
+    """A kernel must return a tensor, which here stands for its writes."""
+    done = [variable.assign(value, read_value=False) for variable, value in writes]
+    with tf.control_dependencies([write for write in done if write is not None]):
+        return tf.identity(rate)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return tf.sqrt(2 * tf.nn.l2_loss(x))
+
+
+def _adam(
+    weight: Variable, first: Variable, second: Variable, gradient: Tensor, scalars: Tensor
+) -> Tensor:
+    factor, rate, count = tf.unstack(scalars, 3)
+    gradient *= factor
+    m = _BETA_1 * first + (1 - _BETA_1) * gradient
+    v = _BETA_2 * second + (1 - _BETA_2) * tf.square(gradient)
+    rate *= tf.sqrt(1 - _BETA_2**count) / (1 - _BETA_1**count)
+    moved = weight - rate * m / (tf.sqrt(v) + _KERAS_EPSILON)
+    return _assign(rate, (first, m), (second, v), (weight, moved))
+
+
+def _rmsprop(weight: Variable, mean_square: Variable, gradient: Tensor, scalars: Tensor) -> Tensor:
+    factor, rate, _ = tf.unstack(scalars, 3)
+    gradient *= factor
+    v = _RMSPROP_RHO * mean_square + (1 - _RMSPROP_RHO) * tf.square(gradient)
+    moved = weight - rate * gradient / (tf.sqrt(v) + _KERAS_EPSILON)
+    return _assign(rate, (mean_square, v), (weight, moved))
+
+
+def _momentum(
+    weight: Variable, velocity: Variable, gradient: Tensor, scalars: Tensor, *, momentum: float
+) -> Tensor:
+    factor, rate, _ = tf.unstack(scalars, 3)
+    v = momentum * velocity + gradient * factor
+    return _assign(rate, (velocity, v), (weight, weight - rate * v))
+
+
+def _lars(
+    weight: Variable,
+    velocity: Variable,
+    gradient: Tensor,
+    scalars: Tensor,
+    *,
+    momentum: float,
+    decay: float | None,
+) -> Tensor:
+    factor, rate, _ = tf.unstack(scalars, 3)
+    gradient *= factor
+    w = weight.read_value()
+    if decay is not None:
+        norm, length = _norm(w), _norm(gradient)
+        trust = _LARS_TRUST * norm / (length + decay * norm)
+        rate *= tf.where_v2((norm > 0) & (length > 0), trust, 1.0)
+        gradient += decay * w
+    v = momentum * velocity + rate * gradient
+    return _assign(rate, (velocity, v), (weight, w - v))
+
+
+def _decoupled_adam(
+    weight: Variable,
+    first_moment: Variable,
+    second_moment: Variable,
+    gradient: Tensor,
+    scalars: Tensor,
+    *,
+    decay: float,
+    corrected: bool,
+    scaled: bool,
+) -> Tensor:
+    factor, rate, count = tf.unstack(scalars, 3)
+    gradient *= factor
+    w = weight.read_value()
+    m = _BETA_1 * first_moment + (1 - _BETA_1) * gradient
+    v = _BETA_2 * second_moment + (1 - _BETA_2) * tf.square(gradient)
+    moments = (first_moment, m), (second_moment, v)
+    if corrected:
+        m, v = m / (1 - _BETA_1**count), v / (1 - _BETA_2**count)
+    direction = m / (tf.sqrt(v) + _EPSILON)
+    if decay:
+        direction += decay * w
+    if scaled:
+        norm, length = _norm(w), _norm(direction)
+        rate *= tf.where_v2((norm > 0) & (length > 0), norm / length, 1.0)
+    return _assign(rate, *moments, (weight, w - rate * direction))

@@ -1,0 +1,82 @@
+"""Learning-rate curves: functions of the number of updates applied so far."""
+
+import math
+from dataclasses import dataclass, field
+
+from harness.compat import Tensor, tf
+
+
+@dataclass(frozen=True)
+class _WarmUp:
+    """Rises from `first` towards `peak`, and then follows `_decayed`."""
+
+    peak: float
+    warmup_steps: int
+    first: float = field(default=0.0, kw_only=True)
+    # The step at which the warm-up begins.
+    delay: int = field(default=0, kw_only=True)
+
+    def __call__(self, step: Tensor) -> Tensor:
+        done = tf.cast(step, tf.float64)
+        rise = (self.peak - self.first) * (done - self.delay) / max(self.warmup_steps, 1)
+        is_rising = step < self.delay + self.warmup_steps
+        rate = tf.where_v2(is_rising, self.first + rise, self._decayed(done))
+        return tf.cast(rate, tf.float32)
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class WarmUpThenPolynomial(_WarmUp):
+    """A linear warm-up, and then `decay_from * (1 - step / total) ** power`."""
+
+    total_steps: int
+    decay_from: float
+    power: float = 1.0
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        return self.decay_from * tf.nn.relu(1 - done / self.total_steps) ** self.power
+
+
+@dataclass(frozen=True)
+class WarmUpThenCosine(_WarmUp):
+    """A linear warm-up, and half a cosine that starts at step `fall_from` whatever the warm-up."""
+
+    total_steps: int
+    fall_from: int = 0
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        share = (done - self.fall_from) / max(self.total_steps - self.fall_from, 1)
+        return self.peak * (1 + tf.cos(math.pi * tf.clip_by_value(share, 0, 1))) / 2
+
+
+@dataclass(frozen=True)
+class WarmUpThenSteps(_WarmUp):
+    """A linear warm-up, and then a rate that drops at each boundary.
+
+    After each boundary, its entry of `rates`, or else a tenth as much as before.
+    """
+
+    boundaries: tuple[int, ...] = ()
+    rates: tuple[float, ...] = ()
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        rate = self.peak * tf.ones_like(done)
+        for place, boundary in enumerate(self.boundaries):
+            lowered = self.rates[place] * tf.ones_like(done) if self.rates else rate / 10
+            rate = tf.where_v2(done > boundary, lowered, rate)
+        return rate
+
+
+@dataclass(frozen=True)
+class WarmUpThenQuadratic(_WarmUp):
+    """MLPerf's curve for LARS: a parabola from the end of the warm-up down to `floor`."""
+
+    total_steps: int
+    floor: float = 1e-4
+
+    def _decayed(self, done: Tensor) -> Tensor:
+        span = max(self.total_steps - self.warmup_steps, 0) + 1
+        remaining = tf.nn.relu(1 - tf.nn.relu(done - self.warmup_steps) / span)
+        return self.floor + (self.peak - self.floor) * remaining**2

@@ -1,1 +1,0 @@
-"""Users' own models, made into bundles that the runner takes."""

@@ -1,0 +1,224 @@
+"""Amazon SageMaker as a `Platform`. Hyperparameters and channels become flags."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.cli.arguments import InputFileParser
+from harness.cli.flagset import Flags, FlagSet, set_if_unset
+from harness.errors import InputError
+from harness.host import launchers
+from harness.platforms.base import Channel, Platform
+from harness.storage import files, remote
+from harness.storage.run_files import step_of
+
+log = logging.getLogger(__name__)
+PROGRAM = "program"
+# The toolkit forwards no signal, so only what is saved periodically survives an interruption.
+_SECONDS_BETWEEN_SAVES = 300
+_SMDISTRIBUTED = "sagemaker_distributed_dataparallel_enabled"
+_FAILURE_CHARACTERS = 1024
+
+
+@dataclass(frozen=True)
+class SageMaker(Platform):
+    """A SageMaker training container, whose files lie under `base`."""
+
+    base: Path
+    model_dir_name = "SM_MODEL_DIR"
+
+    @classmethod
+    def find(cls) -> "SageMaker | None":
+        """The toolkit sets SM_TRAINING_ENV. An image without it has only the job's name."""
+        environ = os.environ
+        given = environ.get("SM_INPUT_DIR")
+        base = Path(given).parent if given else Path(environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
+        is_job = "SM_TRAINING_ENV" in environ or "TRAINING_JOB_NAME" in environ
+        return cls(base) if is_job and (base / "input/config").is_dir() else None
+
+    @property
+    def model_dir(self) -> Path:
+        return Path(os.environ.get("SM_MODEL_DIR") or self.base / "model")
+
+    @property
+    def output_data_dir(self) -> Path:
+        return Path(os.environ.get("SM_OUTPUT_DATA_DIR") or self.base / "output/data")
+
+    @property
+    def hosts(self) -> int:
+        hosts = self._config("resourceconfig").get("hosts")
+        return len(hosts) if isinstance(hosts, list) else 1
+
+    @property
+    def channels(self) -> dict[str, Channel]:
+        found, has_hosts = {}, self.hosts > 1
+        declared = self._config("inputdataconfig")
+        for name, stated in declared.items():
+            if not isinstance(stated, Mapping):
+                raise InputError(
+                    f"inputdataconfig.json does not describe the channel {name!r}. Correct it."
+                )
+            is_pipe = str(stated.get("TrainingInputMode")).lower() == "pipe"
+            is_sharded = has_hosts and stated.get("S3DistributionType") == "ShardedByS3Key"
+            stem, _, number = name.rpartition("_")
+            stem = stem if number.isdecimal() and f"{stem}_0" in declared else name
+            state = self.base / "pipe_state" if is_pipe else None
+            found[name] = Channel(name, stem, self.base / "input/data" / name, state, is_sharded)
+        return found
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        """The SDK stores each value as JSON in a string. The platform's own are among them."""
+        return {name: _decoded(value) for name, value in self._config("hyperparameters").items()}
+
+    def arguments(self, given: Sequence[str]) -> list[str]:
+        """The hyperparameters with their exact values, and then whatever else was given."""
+        stated = {
+            name: value
+            for name, value in self.hyperparameters.items()
+            if not name.startswith(("sagemaker_", "_tuning_"))
+            and name != PROGRAM
+            and value not in (None, "")
+        }
+        if self._is_injected(str(stated.get("model_dir"))):
+            del stated["model_dir"]
+        if isinstance(stated.get("params"), dict):  # That of harness.train is JSON.
+            stated["params"] = json.dumps(stated["params"])
+        # A flagfile comes first, so that the other hyperparameters can change what it says.
+        names = sorted(stated, key=lambda name: name != "flagfile")
+        return [
+            *(f"--{name}={_text(stated[name])}" for name in names),
+            *_without_the_toolkits(given),
+        ]
+
+    def fill_flags(self, flag_set: FlagSet) -> None:
+        flags, launch = flag_set.values, launchers.detect()
+        if self.hosts > 1 and launch.size == 1:
+            raise InputError(
+                f"the job has {self.hosts} hosts, and no launcher joins them, so each would train "
+                "alone. Enable the estimator's mpi or smdistributed distribution, or use one host."
+            )
+        _connect_channels(self.channels, flag_set, launch)
+        if not any(name in flags and flags[name].present for name in ("output_dir", "model_dir")):
+            flags["output_dir"].value = self._checkpoint_directory()
+        set_if_unset(flags, synced_output_dir=True, save_checkpoints_secs=_SECONDS_BETWEEN_SAVES)
+        if self.hyperparameters.get(_SMDISTRIBUTED) or os.environ.get("SDP_ENABLED"):
+            set_if_unset(flags, herring=True)
+        for name in ("model_output_dir", "export_dir"):
+            if name in flags:
+                set_if_unset(flags, **{name: str(self.model_dir)})
+
+    def keep_results(self, output_dir: Path, log_path: Path) -> None:
+        target = self.output_data_dir
+        files.make_directory(target, "SM_OUTPUT_DATA_DIR")
+        for path in {*output_dir.glob("*"), log_path}:
+            is_result = path.suffix in (".txt", ".tsv", ".json") and step_of(path.name) is None
+            if is_result and path.is_file() and path.parent.resolve() != target.resolve():
+                shutil.copyfile(path, target / path.name)
+
+    def _is_injected(self, model_dir: str) -> bool:
+        """The SDK adds a --model_dir of its own. Checkpoints would bloat that archive."""
+        job = self.hyperparameters.get("sagemaker_job_name") or os.environ.get("TRAINING_JOB_NAME")
+        local = ("/opt/ml/model", "/opt/ml/shared/model", str(self.model_dir))
+        return model_dir in local or (
+            remote.is_url(model_dir) and model_dir.endswith(f"/{job}/model")
+        )
+
+    def _checkpoint_directory(self) -> str:
+        if (synced := self.base / "checkpoints").is_dir():
+            return str(synced)
+        model_dir = str(self.hyperparameters.get("model_dir"))
+        if remote.is_url(model_dir) and remote.is_installed(model_dir):
+            return model_dir
+        log.warning(
+            "the job has no checkpoint_s3_uri, so an interruption would lose its checkpoints."
+        )
+        return str(self.output_data_dir / "run")
+
+    def record_failure(self, reason: str) -> None:
+        """The first reason stands: those of other ranks and of the toolkit only follow from it."""
+        with contextlib.suppress(OSError):
+            (self.base / "output").mkdir(exist_ok=True)
+            with (self.base / "output/failure").open("x", errors="replace") as file:
+                file.write(reason[:_FAILURE_CHARACTERS])
+
+    def _config(self, name: str) -> dict[str, Any]:
+        path = self.base / f"input/config/{name}.json"
+        return files.read_json_object(path, "SageMaker's config") if path.exists() else {}
+
+
+def _decoded(value: Any) -> Any:
+    try:
+        decoded = json.loads(value)
+    except (TypeError, ValueError, RecursionError):
+        return value
+    # A name such as 1.10 must keep its spelling, which serves a number's flag as well.
+    return value if isinstance(decoded, float) and not decoded.is_integer() else decoded
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    if isinstance(value, dict):
+        return ",".join(f"{key}={_text(value[key])}" for key in sorted(value))
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _without_the_toolkits(given: Sequence[str]) -> Sequence[str]:
+    """It passes the hyperparameters too, through a shell that splits some and drops others."""
+    try:
+        passed = " ".join(json.loads(os.environ.get("SM_USER_ARGS") or "[]"))
+    except (ValueError, TypeError):
+        return given
+
+    def bare(text: str) -> str:
+        return re.sub(r"""[\s'"]""", "", text)
+
+    for start in range(len(given)):
+        if bare("".join(given[start:])) == bare(passed):
+            return given[:start]
+    return given
+
+
+def _connect_channels(
+    channels: dict[str, Channel], flag_set: FlagSet, launch: launchers.Launch
+) -> None:
+    flags = flag_set.values
+    for stem in sorted({channel.stem for channel in channels.values()}):
+        targets = flag_set.channels.get(stem, [stem] if stem in flags else [])
+        if not targets:
+            if not any(f"/{stem}" in str(flags[name].value) for name in flags):
+                log.warning(
+                    "the channel %s is not read. Name it after a flag, such as %s.",
+                    stem,
+                    next(iter(flag_set.channels), "init_checkpoint"),
+                )
+        elif not any(flags[name].value for name in targets):
+            flags[targets[0]].value = _path(_own(channels, stem, launch), flags, targets[0])
+
+
+def _own(channels: dict[str, Channel], stem: str, launch: launchers.Launch) -> Channel:
+    channel = channels.get(f"{stem}_{launch.local_rank}") or channels.get(stem)
+    count = sum(x.stem == stem != x.name for x in channels.values())
+    is_shared_pipe = not count and channel and channel.pipe_state and launch.local_size > 1
+    if channel is None or is_shared_pipe or count not in (0, launch.local_size):
+        raise InputError(
+            f"a host has {launch.local_size} rank(s), and each needs one pipe or channel of its "
+            f"own. Declare {stem}_0 to {stem}_{launch.local_size - 1}, or one {stem} in File mode."
+        )
+    return channel
+
+
+def _path(channel: Channel, flags: Flags, name: str) -> str:
+    """A flag that names one file gets the channel's, if it has only one."""
+    if isinstance(flags[name].parser, InputFileParser) and not channel.pipe_state:
+        found = list(files.visible_files(channel.directory))
+        return str(found[0] if len(found) == 1 else channel.directory)
+    return str(channel.directory)

@@ -1,0 +1,76 @@
+"""The table of models, and that of programs."""
+
+import importlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from harness.cli.flagset import FlagSet
+from harness.errors import InputError
+from harness.spec import OWN_PREFIX, Model
+
+
+class Row(NamedTuple):
+    """Where a model is found."""
+
+    # Its `Model.name`, which manifests store.
+    stored_name: str
+    # The module that holds it as `MODEL`.
+    module: str
+
+
+# By the name that `harness.train --model` takes. A checkpoint with no manifest is offered to the
+# models in this order, so one that contains another comes before it.
+MODELS = {
+    "bert_classify": Row("bert.classify", "harness.models.bert.classify.spec"),
+    "bert_squad": Row("bert.squad", "harness.models.bert.squad.spec"),
+    "bert_pretrain": Row("bert.pretrain", "harness.models.bert.pretrain.spec"),
+    "ssd": Row("ssd.detector", "harness.models.ssd.spec"),
+    "mask_rcnn": Row("mask_rcnn.detector", "harness.models.mask_rcnn.spec"),
+    "resnet": Row("resnet.classifier", "harness.models.resnet.spec"),
+    "convnet": Row("convnet.classifier", "harness.models.convnet.spec"),
+}
+PROGRAMS = {
+    "demo": "Make records, pretrain a tiny model, evaluate it, freeze it and run it",
+    "bert_data": "Turn text into BERT or ALBERT pretraining TFRecords",
+    "bert_pretrain": "Pretrain and evaluate BERT or ALBERT, alone or under horovodrun",
+    "bert_classify": "Fine-tune BERT or ALBERT on a GLUE task or on your own labelled text",
+    "bert_squad": "Fine-tune BERT on SQuAD 1.1 or 2.0, and answer questions",
+    "resnet": "Train, evaluate and time ResNet, ResNeXt and SE-ResNeXt",
+    "convnet": "Train small convolutional networks on MNIST and CIFAR-10",
+    "ssd": "Train, evaluate and time SSD from a pipeline.config",
+    "mask_rcnn": "Train and evaluate Mask R-CNN",
+    "train": "Train your own model: a Model, or a plain model_fn",
+    "legacy": "Run an unmodified TF1 script, or --check what in it would not work",
+    "weights": "Import, export, strip, show and compare checkpoints",
+    "freeze": "Export a checkpoint as a GraphDef, SavedModel, ONNX or TFLite file",
+    "predict": "Run such an export on images or text",
+    "records": "Inspect TFRecord files, or make them from image folders, COCO or Pascal VOC",
+    "report": "Show speed, where the time goes and curves, from DLLogger files",
+    "benchmark": "Time a model with several settings, and recommend the fastest",
+    "launch": "Run horovodrun, and restart the job when it fails",
+    "sagemaker_job": "Run the program that a SageMaker job's hyperparameters name",
+    "install_horovod": "Build and install Horovod for this TensorFlow",
+    "doctor": "Report versions and devices, with a remedy for each fault",
+}
+# Those that `harness.run`, SageMaker and the benchmark can start.
+TRAINING_PROGRAMS = tuple(name for name in PROGRAMS if name in (*MODELS, "train"))
+
+
+def load(name: str) -> Model:
+    model: Model = importlib.import_module(MODELS[name].module).MODEL
+    return model
+
+
+def models(stored_name: str = "") -> list[Model]:
+    """The one model that a manifest names, or else all."""
+    names = [name for name, row in MODELS.items() if stored_name in ("", row.stored_name)]
+    if stored_name.startswith(OWN_PREFIX):
+        raise InputError(f"{stored_name} is a user's model, and this program takes only harness's.")
+    if not names:
+        raise InputError(f"this release has no model named {stored_name!r}. Upgrade harness.")
+    return list(map(load, names))
+
+
+def define_export_flags(flags: FlagSet, of: Iterable[Model]) -> None:
+    for define in dict.fromkeys(group for model in of for group in model.export_flags):
+        define(flags)

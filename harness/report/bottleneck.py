@@ -1,0 +1,85 @@
+"""One sentence on what holds a run back, and what to try."""
+
+from harness.report.history import whole_number
+from harness.report.summary import Summary
+
+# A smaller share of the time is not worth a change.
+_WORTH_NAMING = 0.1
+_GOOD_SHARE_OF_PEAK = 0.5
+
+
+def sentence(run: Summary) -> str:
+    share, loss = max(_losses(run), key=lambda pair: pair[0])
+    if share >= _WORTH_NAMING:
+        return loss.format(share=f"{share:.0%} of the time")
+    if run.time_shares.compute is not None:
+        return _computing(run, run.time_shares.compute)
+    if run.train.throughput is None and run.eval.throughput is None:
+        return (
+            "Nothing has been timed beyond the warm-up; train for more steps (--num_train_steps)."
+        )
+    waiting = "" if run.time_shares.input_wait is None else "Input is not the bottleneck, but "
+    return (
+        f"{waiting}{'this' if waiting else 'This'} log does not say where the time goes; "
+        "run the job with --profile_steps=10:12 to see."
+    )
+
+
+def _losses(run: Summary) -> list[tuple[float, str]]:
+    shares, slowest = run.time_shares, run.slowest_rank
+    waiting, reducing, lagging, whose = shares.input_wait or 0, shares.all_reduce or 0, 0.0, ""
+    if slowest and run.ranks:
+        # All but the slowest rank spend a part of their all-reduce waiting for it.
+        reducing -= slowest.delay * (run.ranks - 1) / run.ranks
+        lagging = slowest.delay - slowest.input_wait
+        if slowest.input_wait > waiting + _WORTH_NAMING / 4:
+            waiting, whose = slowest.input_wait, f" on rank {slowest.rank}"
+    return [
+        (
+            waiting,
+            f"Input is the bottleneck: waiting for data takes {{share}}{whose}; raise "
+            "--intra_op_threads, which also sets the decoding threads, or read from a faster disk.",
+        ),
+        (
+            reducing,
+            f"The all-reduce is the bottleneck: it takes {{share}}; try {_fewer_bytes(run)}.",
+        ),
+        (
+            lagging,
+            f"Rank {slowest and slowest.rank} is the bottleneck: the others wait for it {{share}}; "
+            "look for other work on its device, or lower --intra_op_threads if ranks share cores.",
+        ),
+        (
+            shares.saving or 0,
+            "Saving is the bottleneck: it takes {share}; raise --save_checkpoints_steps.",
+        ),
+        (
+            shares.evaluation or 0,
+            "Evaluation is the bottleneck: it takes {share}; raise --eval_every_steps, or lower "
+            "--max_eval_steps.",
+        ),
+    ]
+
+
+def _fewer_bytes(run: Summary) -> str:
+    given = run.parameters
+    is_once = given.get("allreduce_post_accumulation") or given.get("clip_after_accumulation")
+    if (whole_number(given.get("num_accumulation_steps")) or 1) > 1 and not is_once:
+        return "--allreduce_post_accumulation"
+    more = "a larger --num_accumulation_steps" + " with --allreduce_post_accumulation" * (
+        not is_once
+    )
+    return more if given.get("fp16_allreduce") else f"{more}, or --fp16_allreduce"
+
+
+def _computing(run: Summary, share: float) -> str:
+    given, reached = run.parameters, run.share_of_peak
+    found = f"Computing is the bottleneck: it takes {share:.0%} of the time"
+    found += f", at {reached:.0%} of the device's peak" if reached else ""
+    if given.get("device") == "gpu" and given.get("precision") == "float32":
+        return f"{found}; try --amp."
+    if reached is None or reached < _GOOD_SHARE_OF_PEAK:
+        return f"{found}; try a larger batch, or --profile_steps=10:12 for the costliest ops."
+    if given.get("precision") == "float32" and not given.get("amp"):
+        return f"{found}; try --amp if the processor has bfloat16, or add devices."
+    return f"{found}; add devices, with a larger -np."

@@ -1,0 +1,117 @@
+"""Compares runs: how their flags differ, how they scale, and which got slower."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.errors import InputError
+from harness.report.summary import Summary
+
+# These describe a start, and are nobody's choice.
+_NOT_FLAGS = {"attempt", "start_step", "log_version"}
+# What may differ between runs of one job on different numbers of ranks: what follows from that
+# number, the length, the rate, and where results go.
+_BESIDE_THE_JOB = re.compile(
+    r"ranks|horovod|herring|seed|threads|batch|accumulation|learning_rate|^lr_|steps|_iter$|epochs"
+    r"|^(output|model|results|tensorboard|export|model_output|cached)_dir$|log_|raport|wandb"
+    r"|^do_|^keep_|^save_|step_offset"
+)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A run's scaling efficiency: its throughput for each rank, over that of `reference`."""
+
+    efficiency: float
+    reference: str
+    reference_ranks: int
+
+
+@dataclass(frozen=True)
+class Change:
+    """A run's throughput beside the baseline's."""
+
+    run: str
+    stage: str
+    baseline: float
+    throughput: float
+    slowdown: float
+    is_regression: bool
+
+
+def differing_flags(runs: Sequence[Summary]) -> list[str]:
+    """Those with two values. A log that does not state a flag does not differ in it."""
+    values: dict[str, set[str]] = {}
+    for run in runs:
+        for name, value in run.parameters.items():
+            values.setdefault(name, set()).add(_comparable(value))
+    return sorted(
+        name for name, found in values.items() if len(found) > 1 and name not in _NOT_FLAGS
+    )
+
+
+def _comparable(value: Any) -> str:
+    is_whole = isinstance(value, float) and value.is_integer()
+    return json.dumps(int(value) if is_whole else value, sort_keys=True)
+
+
+def scaling(runs: Sequence[Summary]) -> Mapping[str, Scaling]:
+    """By name, for each run that has the same job on fewer ranks beside it."""
+    rates = {x.name: x.train.throughput / x.ranks for x in runs if x.ranks and x.train.throughput}
+    timed = sorted((x for x in runs if x.name in rates), key=lambda x: x.ranks or 0)
+    found = {}
+    for run in timed:
+        fewer = [x for x in timed if (x.ranks or 0) < (run.ranks or 0) and _is_same_job(x, run)]
+        weak = [x for x in fewer if _batch_of_a_rank(x) == _batch_of_a_rank(run)]
+        strong = [x for x in fewer if x.global_batch == run.global_batch]
+        for base in (weak or strong)[:1]:
+            efficiency = rates[run.name] / rates[base.name]
+            found[run.name] = Scaling(efficiency, base.name, base.ranks or 0)
+    return found
+
+
+def _is_same_job(one: Summary, other: Summary) -> bool:
+    changed = differing_flags([one, other])
+    return one.unit == other.unit and all(map(_BESIDE_THE_JOB.search, changed))
+
+
+def _batch_of_a_rank(run: Summary) -> float | None:
+    return run.global_batch / run.ranks if run.global_batch and run.ranks else None
+
+
+def read_limit(text: str) -> float:
+    """The value of --max_slowdown. A bare 0.5 might be a half or half a percent."""
+    given = re.fullmatch(r"\s*(?:([0-9]*\.?[0-9]+)\s*%|0)\s*", text)
+    if not given or float(given[1] or 0) >= 100:
+        raise InputError(
+            f"--max_slowdown={text} is not valid. Give a percentage below 100 with its sign: 5%."
+        )
+    return float(given[1] or 0) / 100
+
+
+def changes(baseline: Summary, run: Summary, limit: float) -> list[Change]:
+    """Of training, and of evaluation if both timed one. It never passes for lack of figures."""
+    if baseline.unit and run.unit and baseline.unit != run.unit:
+        raise InputError(
+            f"--baseline: {baseline.log} counts {baseline.unit}, but {run.log} counts {run.unit}. "
+            "Give runs of one job."
+        )
+    stages = {
+        "training": (baseline.train.throughput, run.train.throughput),
+        "evaluation": (baseline.eval.throughput, run.eval.throughput),
+    }
+    main = "training" if any(stages["training"]) or not any(stages["evaluation"]) else "evaluation"
+    for summary, rate in zip((baseline, run), stages[main], strict=True):
+        if not rate:
+            raise InputError(
+                f"--baseline: {summary.log} holds no {main} throughput, so there is nothing to "
+                "compare. Run that job beyond its warm-up."
+            )
+    return [
+        # Rounded, so that exactly the limit passes.
+        Change(run.name, stage, old, new, 1 - new / old, round(1 - new / old, 12) > limit)
+        for stage, (old, new) in stages.items()
+        if old and new
+    ]

@@ -1,0 +1,204 @@
+"""The figures of one run. What its log does not hold is None."""
+
+import itertools
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.logs.clock import latency_figures, percentiles
+from harness.logs.style import LogStyle
+from harness.report.history import History, Point, Stage, Start, finite, positive, whole_number
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Throughput, in examples of all ranks a second, and the latency of an update or a batch."""
+
+    throughput: float | None = None
+    # The 10th and 90th percentiles of the logged rates.
+    throughput_p10: float | None = None
+    throughput_p90: float | None = None
+    latency_ms: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Fractions of the time of training, averaged over the ranks."""
+
+    compute: float | None = None
+    input_wait: float | None = None
+    all_reduce: float | None = None
+    saving: float | None = None
+    evaluation: float | None = None
+
+
+@dataclass(frozen=True)
+class SlowestRank:
+    """The rank that waited least in the all-reduce, and so the one that the others waited for."""
+
+    rank: int
+    # Fractions of the time: the others' median wait for it, and its own wait for data.
+    delay: float
+    input_wait: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The figures of one run."""
+
+    name: str
+    log: str
+    unit: str | None
+    ranks: int | None
+    global_batch: int | None
+    last_step: int | None
+    starts: int
+    loss: float | None
+    train: Speed
+    eval: Speed
+    time_shares: Shares
+    slowest_rank: SlowestRank | None
+    flops_per_second: float | None
+    peak_flops_per_second: float | None
+    share_of_peak: float | None
+    scores: Mapping[str, float]
+    parameters: Mapping[str, Any]
+    notes: Sequence[str]
+
+
+def summarise(name: str, history: History) -> Summary:
+    """Speed is that of the last start that timed anything, since settings may have changed."""
+    trained = [start for start in history.starts if start.trains]
+    start = next((x for x in reversed(trained) if _training_speed(x).throughput), None)
+    start = start or (trained or history.starts)[-1]
+    evaluated = [x.eval for x in history.starts if x.eval != Stage() or not x.trains]
+    timing, train = start.train.timing, _training_speed(start)
+    flops, peak = _quotient(timing, "flops"), positive(timing.get("peak_flops_per_second"))
+    shares, slowest = _shares(timing) or (Shares(input_wait=_logged_input_wait(start)), None)
+    losses = [point.loss for point in history.points if point.loss is not None]
+    steps = [x.step for x in history.points[-1:]] + [
+        whole_number(x.train.timing.get("step")) for x in trained[-1:]
+    ]
+    return Summary(
+        name=name,
+        log=str(history.path),
+        unit=history.unit,
+        ranks=whole_number(start.parameters.get("ranks")) or None,
+        global_batch=_global_batch(start),
+        last_step=max(filter(None, steps), default=None),
+        starts=len(history.starts),
+        loss=losses[-1] if losses else history.closing_loss,
+        train=train,
+        eval=_speed(evaluated[-1], evaluated[-1].warm_rates) if evaluated else Speed(),
+        time_shares=shares,
+        slowest_rank=slowest,
+        flops_per_second=flops,
+        peak_flops_per_second=peak,
+        share_of_peak=flops / peak if flops and peak else None,
+        scores={key: value for scores in history.scores for key, value in scores.values.items()},
+        parameters=start.parameters,
+        notes=_notes(history, start, trained, train),
+    )
+
+
+def _global_batch(start: Start) -> int | None:
+    return whole_number(start.parameters.get("global_batch")) or None
+
+
+def _warm_intervals(start: Start) -> list[tuple[int, float, Point]]:
+    """The updates that each record after the warm-up covers, with its rate."""
+    timed = [point for point in start.points if point.rate]
+    warm_up = whole_number(start.train.timing.get("warm_up_updates"))
+    warm_from = (start.first_step or 0) + (LogStyle.warm_up_updates if warm_up is None else warm_up)
+    return [
+        (point.step - before.step, point.rate, point)
+        for before, point in itertools.pairwise(timed)
+        if before.step >= warm_from and point.rate
+    ]
+
+
+def _training_speed(start: Start) -> Speed:
+    stage = start.train
+    if start.times_training and stage.warm_rates:
+        return _speed(stage, stage.warm_rates)
+    intervals = _warm_intervals(start)
+    rates, updates = [rate for _, rate, _ in intervals], [count for count, _, _ in intervals]
+    # A record that covers several updates has averaged their times away.
+    batch = _global_batch(start)
+    seconds = [batch / rate for rate in rates] if batch and set(updates) == {1} else []
+    return _speed(stage, rates or stage.warm_rates, updates or None, seconds)
+
+
+def _speed(
+    stage: Stage,
+    rates: Sequence[float],
+    weights: Sequence[int] | None = None,
+    seconds: Sequence[float] = (),
+) -> Speed:
+    logged = statistics.harmonic_mean(rates, weights) if rates else None
+    low, high = percentiles(rates, (10, 90)) if len(rates) > 1 else (None, None)
+    stated = stage.timing.get("latency_ms")
+    latencies = {**(stated if isinstance(stated, dict) else {}), **stage.latency_ms}
+    latencies = {key: x for key, value in latencies.items() if (x := positive(value))}
+    return Speed(
+        stage.closing_rate or logged or _quotient(stage.timing, "examples"),
+        low,
+        high,
+        latencies or (latency_figures(seconds) if seconds else {}),
+    )
+
+
+def _quotient(timing: Mapping[str, Any], key: str) -> float | None:
+    amount, seconds = positive(timing.get(key)), positive(timing.get("seconds"))
+    return amount / seconds if amount and seconds else None
+
+
+def _shares(timing: Mapping[str, Any]) -> tuple[Shares, SlowestRank | None] | None:
+    seconds = positive(timing.get("seconds"))
+    waits, reduces = (_durations(timing.get(key)) for key in ("input_wait", "all_reduce"))
+    pauses = _durations([timing.get("saving"), timing.get("evaluation")])
+    if not (seconds and waits and pauses) or len(waits) != len(reduces):
+        return None
+    whole = seconds + sum(pauses)
+    lost = [x / whole for x in (statistics.fmean(waits), statistics.fmean(reduces), *pauses)]
+    shares = Shares(max(0.0, 1 - sum(lost)), *lost)
+    if len(reduces) == 1:
+        return shares, None
+    least, *others = sorted(reduces)
+    rank = reduces.index(least)
+    delay = statistics.median(others) - least
+    return shares, SlowestRank(rank, delay / whole, waits[rank] / whole)
+
+
+def _durations(values: Any) -> list[float]:
+    """None of them, unless all are valid."""
+    found = [finite(value) for value in values] if isinstance(values, list) else []
+    valid = [x for x in found if x is not None and 0 <= x < 1e30]
+    return valid if len(valid) == len(found) else []
+
+
+def _logged_input_wait(start: Start) -> float | None:
+    """For our logs that have no TIMING record."""
+    intervals, batch = _warm_intervals(start), _global_batch(start)
+    waits = _durations([point.input_wait for _, _, point in intervals])
+    if not (batch and waits):
+        return None
+    waited = sum(count * wait for (count, _, _), wait in zip(intervals, waits, strict=True))
+    return waited / sum(count * batch / rate for count, rate, _ in intervals)
+
+
+def _notes(history: History, start: Start, trained: list[Start], train: Speed) -> list[str]:
+    notes = []
+    if history.superseded:
+        notes.append(
+            f"{history.superseded} earlier start(s) are left out: training began again from step 0."
+        )
+    if trained and start is not trained[-1]:
+        notes.append("The last start timed nothing, so the speed is that of an earlier one.")
+    if train.throughput and not start.train.closing_rate:
+        notes.append("There is no closing figure: the run is still going, or it was cut off.")
+    diverged = (x.step for x in history.points if x.loss is not None and finite(x.loss) is None)
+    if (step := next(diverged, None)) is not None:
+        notes.append(f"The loss is not finite at step {step}.")
+    return notes

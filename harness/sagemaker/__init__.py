@@ -1,1 +1,0 @@
-"""What a SageMaker training container tells a job, and what it expects back."""

@@ -1,0 +1,153 @@
+"""Reads text and JSON as people save them, within limits, and checks directories."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError
+from harness.storage import placeholders, remote
+
+MAX_JSON_BYTES = 1 << 20
+MAX_JSON_DEPTH = 32
+MAX_LINE_CHARACTERS = 1 << 24
+
+
+def read_lines(
+    path: str | Path,
+    what: str,
+    max_bytes: int | None = None,
+    max_line: int | None = None,
+    lenient: bool = False,
+) -> Iterator[str]:
+    """Yields the lines of a text file without their endings. `what` names it in errors.
+
+    If `lenient`, bad bytes are replaced and a long line comes in parts.
+    """
+    max_line = max_line or MAX_LINE_CHARACTERS
+    number = size = 0
+    with _explaining(path, what), placeholders.open_binary(path) as raw:
+        if max_bytes is not None and placeholders.size_of(path) > max_bytes:
+            raise _too_large(path, what, max_bytes)
+        # Bad bytes are escaped here, so that encoding each line finds the line that has them.
+        errors = "replace" if lenient else "surrogateescape"
+        text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors)
+        try:
+            while line := text.readline(max_line + 1):
+                number += 1
+                size += len(line) if line.isascii() else len(line.encode())
+                if max_bytes is not None and size > max_bytes:
+                    raise _too_large(path, what, max_bytes)
+                if len(line) > max_line and not lenient:
+                    raise InputError(
+                        f"{what}: {path}, line {number} is over the limit of "
+                        f"{max_line:,} characters. Split it."
+                    )
+                # Joined files carry byte-order marks at the start of later lines too.
+                yield line.removesuffix("\n").removeprefix("\ufeff")
+        except UnicodeError:
+            raise InputError(
+                f"{what}: {path}, line {max(number, 1)} is not valid text: the file is binary, or "
+                "in an old encoding. Save it as UTF-8, for example with iconv."
+            ) from None
+
+
+def read_bytes(path: str | Path, what: str, max_bytes: int) -> bytes:
+    with _explaining(path, what), placeholders.open_binary(path) as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise _too_large(path, what, max_bytes)
+    return content
+
+
+def _too_large(path: str | Path, what: str, max_bytes: int) -> InputError:
+    return InputError(
+        f"{what}: {path} is over the limit of {max_bytes:,} bytes. Check that it is the right file."
+    )
+
+
+@contextlib.contextmanager
+def _explaining(path: str | Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{what}: cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
+
+
+def read_json_object(
+    path: str | Path, what: str, max_bytes: int = MAX_JSON_BYTES
+) -> dict[str, Any]:
+    text = "\n".join(read_lines(path, what, max_bytes, max_line=max_bytes + 1))
+    return parse_json_object(text, f"{what}: {path}")
+
+
+def parse_json_object(text: str, where: str) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        merged = dict(pairs)
+        for key, value in pairs:
+            if value is not merged[key] and value != merged[key]:
+                raise InputError(f"{where} gives {key!r} two values. Keep one.")
+        return merged
+
+    too_deep = InputError(f"{where} nests deeper than {MAX_JSON_DEPTH} levels. Flatten it.")
+    try:
+        content = json.loads(text, object_pairs_hook=unique)
+    except ValueError as error:
+        raise InputError(f"{where} is not valid JSON ({error}). Correct it.") from None
+    except RecursionError:
+        raise too_deep from None
+    if _nests_deeper(content, MAX_JSON_DEPTH):
+        raise too_deep
+    if not isinstance(content, dict):
+        raise InputError(f"{where} must hold one JSON object, in braces.")
+    return content
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)
+
+
+def digest(path: str | Path, what: str) -> str:
+    total = hashlib.sha256()
+    with _explaining(path, what), placeholders.open_binary(path) as file:
+        while chunk := file.read(1 << 20):
+            total.update(chunk)
+    return total.hexdigest()
+
+
+def visible_files(directory: Path) -> Iterator[Path]:
+    """All below it, without the hidden ones."""
+    for parent, folders, names in os.walk(directory):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harness"
+
+
+def require_local_directory(path: Path, what: str) -> None:
+    """Checks early, and without creating it, that a directory can be made at `path`."""
+    if path.parts and path.parts[0].endswith(":"):
+        raise InputError(f"{what}: {path} {remote.UNKNOWN_SCHEME}")
+    nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{what}: {nearest} is not a writable directory. Choose another path.")
+
+
+def make_directory(path: Path, what: str) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"{what}: cannot create the directory {path}: {error.strerror}. Choose another path."
+        ) from None

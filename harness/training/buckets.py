@@ -1,0 +1,58 @@
+"""Cuts the backward pass into buckets, so that each one's all-reduces run beside the next."""
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harness.compat import Variable, set_xla_scope, tf, wait_for
+
+# Each costs a GPU a cluster of its own, and a CPU next to nothing.
+_ON_GPU, _ON_CPU = 4, 8
+# Ops in a loop, or in a branch that is not taken, cannot wait for others or be waited for.
+_BRANCHING = {"Switch", "RefSwitch", "Merge", "RefMerge"}
+
+
+def overlap_exchange(
+    backward: Sequence[Any], gradients: Sequence[Any], variables: Sequence[Variable], on_gpu: bool
+) -> None:
+    """`backward` holds the ops that `tf.gradients` made, in their order. No value changes."""
+    if any(op.type in _BRANCHING for op in backward):
+        return
+    sizes: collections.Counter[Any] = collections.Counter()
+    results = collections.defaultdict(list)
+    for gradient, variable in zip(gradients, variables, strict=True):
+        if gradient is not None:
+            tensor = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+            # A cut after a bias would strand its kernel's gradient outside any cluster.
+            sizes[tensor.op] += variable.shape.num_elements() if variable.shape.rank > 1 else 0
+            results[tensor.op].append(tensor)
+    buckets = _cut(backward, sizes, _ON_GPU if on_gpu else _ON_CPU)
+    if on_gpu:
+        # No result leaves an XLA cluster before all are there.
+        for number, bucket in enumerate(buckets):
+            for op in bucket:
+                set_xla_scope(op, f"bucket_{number}")
+        return
+    # One op runs at a time, and TensorFlow may put off all weights' gradients until the end.
+    earlier: set[Any] = set()
+    for bucket, following in itertools.pairwise(buckets):
+        earlier.update(bucket)
+        # For the values and not their ops, which a detour around oneDNN may replace.
+        done = tf.group([tf.identity(x) for op in bucket for x in results[op]], name="bucket")
+        for op in following:
+            if any(x.op in earlier for x in op.inputs):
+                wait_for(op, done)
+
+
+def _cut(ops: Sequence[Any], sizes: Mapping[Any, int], count: int) -> list[list[Any]]:
+    """Runs of ops that yield about equally many weights' gradients."""
+    share, found = max(1, sum(sizes.values()) / count), 0
+    buckets: list[list[Any]] = [[]]
+    for op in ops:
+        if found >= share:
+            buckets.append([])
+            found = 0
+        buckets[-1].append(op)
+        found += sizes.get(op, 0)
+    return buckets

@@ -1,0 +1,88 @@
+"""Chooses precision, XLA and threads from the flags, the model and the hardware.
+
+Nothing here depends on timing, so the same command on the same machine makes the same choice.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.spec import GraphTraits
+from harness.training.options import RunOptions, SpeedOptions
+
+# Compiling takes some seconds, which a CPU wins back over about this much work.
+_MIN_FLOPS_FOR_XLA = 5e12
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What this rank has to compute with."""
+
+    gpus: int
+    bfloat16: bool
+    onednn: bool
+    threads: int
+
+
+@dataclass(frozen=True)
+class ComputeOptions:
+    """How a rank computes. Manifests and logs store the names of these fields."""
+
+    device: Literal["cpu", "gpu"]
+    precision: str
+    # Whether TensorFlow's graph rewrite inserts the casts, rather than the model.
+    amp_rewrite: bool
+    loss_scaling: Literal["amp", "manual", "static"] | None
+    # Fused kernels on a CPU; the whole graph on a GPU.
+    xla: bool
+    onednn: bool
+    threads: int
+
+
+def choose(
+    options: RunOptions, hardware: Hardware, graph: GraphTraits, batch_size: int
+) -> ComputeOptions:
+    speed, on_gpu, can_scale_loss = options.speed, hardware.gpus > 0, not graph.has_own_train_op
+    precision = "float32"
+    if speed.manual_fp16:
+        precision = "float16"
+    elif speed.amp and speed.amp_dtype:
+        precision = speed.amp_dtype
+    elif speed.amp and on_gpu and can_scale_loss:
+        precision = "float16"
+    elif speed.amp and not on_gpu and hardware.bfloat16 and hardware.onednn:
+        precision = "bfloat16"
+    is_rewritten = precision == "bfloat16" and graph.wants_rewrites
+    if on_gpu and is_rewritten:  # TensorFlow rewrites a GPU's graph only to float16.
+        precision = "float32"
+    scaled = precision == "float16"
+    dynamic: Literal["amp", "manual"] = "manual" if speed.manual_fp16 else "amp"
+
+    examples = batch_size * options.gradients.num_accumulation_steps * options.num_train_steps
+    xla_helps = on_gpu or examples * graph.flops_per_example >= _MIN_FLOPS_FOR_XLA
+    return ComputeOptions(
+        device="gpu" if on_gpu else "cpu",
+        precision=precision,
+        amp_rewrite=speed.amp and (scaled if on_gpu else is_rewritten),
+        loss_scaling=("static" if options.gradients.static_loss_scale > 0 else dynamic)
+        if scaled
+        else None,
+        xla=speed.force_xla or (speed.use_xla and xla_helps),
+        onednn=hardware.onednn,
+        threads=speed.intra_op_threads or hardware.threads,
+    )
+
+
+def explain(chosen: ComputeOptions, speed: SpeedOptions) -> str:
+    precision = chosen.precision + (" with loss scaling" if chosen.loss_scaling else "")
+    if speed.amp and chosen.precision == "float32":
+        on_gpu = chosen.device == "gpu"
+        reason = "needs loss scaling here" if on_gpu else "would not help on this processor"
+        if on_gpu and speed.amp_dtype == "bfloat16":
+            reason = "has no bfloat16 for this model on a GPU"
+        precision += f" (--amp {reason})"
+    xla = "on" if chosen.xla else "off (it would not repay compiling)" if speed.use_xla else "off"
+    onednn = "on" if chosen.onednn else "off"
+    return (
+        f"Computing on {chosen.device.upper()} in {precision}; XLA {xla}; oneDNN {onednn}; "
+        f"{chosen.threads} thread(s) a rank."
+    )

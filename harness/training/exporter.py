@@ -1,0 +1,50 @@
+"""The SavedModels that end a run: the job's own, and the one that its platform serves."""
+
+import dataclasses
+import functools
+import logging
+
+from harness.errors import InputError
+from harness.export import export_dir
+from harness.spec import Export, NoInferenceGraph
+from harness.training.run_plan import RunPlan
+from harness.training.run_state import RunState
+from harness.training.workers import Worker
+
+log = logging.getLogger(__name__)
+
+
+def export(state: RunState, worker: Worker, step: int) -> None:
+    """The chief writes them from the checkpoint of `step`."""
+    for wanted in exports(state.plan):
+        worker.cluster.from_chief(functools.partial(_write, state, worker, wanted, step))
+
+
+def exports(plan: RunPlan) -> list[Export]:
+    job, model_dir = plan.job, plan.platform.model_dir
+    own = [job.export] if job.export else []
+    if not (plan.options.logs.keeps_results or plan.options.benchmark):  # The run is read-only.
+        own = [x for x in own if not x.directory.is_relative_to(plan.options.output_dir)]
+    if model_dir is None or not plan.owns_output_dir:
+        return own
+    if job.export and job.export.directory == model_dir:
+        return [dataclasses.replace(job.export, version=1)]
+    usual = functools.partial(plan.model.serving, job.config, job.serving)
+    serving = job.export.serving if job.export else usual
+    return [*own, Export(plan.platform.model_dir_name, model_dir, serving, version=1)]
+
+
+def _write(state: RunState, worker: Worker, wanted: Export, step: int) -> None:
+    checkpoint, options = state.finder.checkpoint, state.plan.options
+    was_finished = options.do_train and step == state.start.step
+    if checkpoint is None or (options.benchmark and options.do_train):
+        log.warning("%s is ignored, because this run has no checkpoint to export.", wanted.flag)
+    elif was_finished and (found := export_dir.holding(wanted, checkpoint)):
+        log.info("Its SavedModel is in %s.", found)
+    else:
+        try:
+            worker.reporter.exported(export_dir.export(wanted, checkpoint))
+        except NoInferenceGraph as reason:
+            if wanted is state.plan.job.export:  # The user asked for it, and not a platform.
+                raise InputError(f"{wanted.flag}: {reason}. Correct that, or drop it.") from None
+            log.warning("%s gets no SavedModel, because %s.", wanted.flag, reason)

@@ -1,0 +1,59 @@
+"""Gives each rank one GPU, and warns of GPUs that are unused or badly connected."""
+
+import logging
+import socket
+
+from harness.cluster.base import Cluster
+from harness.compat import pci_bus_id, tf, use_only_gpu
+from harness.errors import InputError
+from harness.host import hardware
+from harness.training.options import SpeedOptions
+
+log = logging.getLogger(__name__)
+
+
+def count_usable(options: SpeedOptions) -> int:
+    """The GPUs that this rank may choose from. It opens none."""
+    if options.cpu:
+        return 0
+    count = len(tf.config.experimental.list_physical_devices("GPU"))
+    if not count and (fault := hardware.find_gpu_fault()):
+        log.warning("%s, so training uses the CPU. %s Or give --cpu.", *fault)
+    if 0 < count <= options.gpu_id:
+        raise InputError(f"--gpu_id={options.gpu_id}: the GPUs here are 0 to {count - 1}.")
+    return count
+
+
+def claim(options: SpeedOptions, cluster: Cluster, count: int) -> int | None:
+    """Hides all GPUs but this rank's, and returns its index. Call it before anything is traced."""
+    wanted = cluster.launch.local_rank if cluster.size > 1 else options.gpu_id
+    # Slurm may show each rank only its own GPU.
+    index = wanted % count if count else None
+    if not use_only_gpu(index):
+        raise InputError(
+            f"this rank needs GPU {index}, but TensorFlow has already opened another in this "
+            "process. Run no eager op before training, not even at import, or first call "
+            "tf.config.set_visible_devices with this rank's GPU."
+        )
+    return index
+
+
+def choose_transport(cluster: Cluster, config: tf.ConfigProto, on_gpu: bool) -> None:
+    """Tells the cluster whether its collectives can run on the GPUs. Every rank must call it."""
+    if cluster.size == 1:
+        return
+    cards = cluster.gather(f"{socket.gethostname()} {pci_bus_id(config)}" if on_gpu else None)
+    if None in cards and any(cards):
+        raise InputError(
+            f"rank {cards.index(None)} has no GPU that TensorFlow can use, and other ranks have "
+            "one. Run 'python -m harness.doctor' on its host, or give all ranks --cpu."
+        )
+    is_shared = len(set(cards)) < len(cards)
+    if on_gpu and is_shared:
+        log.warning(
+            "%d ranks share %d GPU(s), which NCCL refuses, so gradients travel through the CPU. "
+            "One rank for each GPU is faster.",
+            len(cards),
+            len(set(cards)),
+        )
+    cluster.place_collectives(own_gpus=on_gpu and not is_shared)

@@ -1,0 +1,131 @@
+"""`MetricsHook`: an evaluation split over the ranks, on its own or in the middle of training."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.cluster.base import Cluster, describe_failure, first_failure
+from harness.compat import Session, tf
+from harness.data.input import Scorer
+from harness.data.input_fn import InputFn
+from harness.errors import InputError
+from harness.logs.clock import Clock, Timing
+from harness.logs.style import Lap
+from harness.nn import metrics
+from harness.training.inputs import RankInput
+
+
+class MetricsHook(tf.train.SessionRunHook):
+    """Adds up the ranks' metric variables, which must hold sums, and then reads the metrics.
+
+    It is a hook for `Estimator.evaluate`. During training, `run` drives it in that session.
+    """
+
+    def __init__(
+        self,
+        spec: Any,
+        data: RankInput,
+        cluster: Cluster,
+        directory: Path | None = None,
+        warm_up_batches: int = 0,
+        on_batch: Callable[[Lap], None] = lambda lap: None,
+        may_diverge: bool = False,
+    ) -> None:
+        feed, scorer = data.feed, data.records.wanted.scorer
+        # Each rank evaluates all of a user's `input_fn`, and the chief's results count.
+        self._is_split = not isinstance(data.records.source, InputFn)
+        self._reader, self._cluster, self._on_batch = data.reader, cluster, on_batch
+        self._scorer, self._directory = scorer, directory
+        pairs = {} if spec.loss is None else {"loss": metrics.mean(spec.loss)}
+        pairs.update(spec.eval_metric_ops)
+        self._may_diverge = may_diverge
+        self._figures = (feed.examples, feed.wait_seconds, spec.predictions if scorer else {})
+        # Each rank keeps moving statistics of its own, and the chief's are the ones saved.
+        self._share_statistics = cluster.copy_from_chief(tf.moving_average_variables())
+        self.names = sorted([*pairs, *(scorer.metric_names if scorer else ())])
+        self._values = {name: value for name, (value, _) in pairs.items()}
+        self.update = tf.group([update for _, update in pairs.values()])
+        self._sums = tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)
+        self._reset = tf.group(tf.variables_initializer(self._sums), feed.initializer)
+        self._sums = self._sums if self._is_split else []
+        self._totals = [tf.placeholder(v.dtype.base_dtype, v.shape) for v in self._sums]
+        self._assign_totals = tf.group(list(map(tf.assign, self._sums, self._totals)))
+        self.clock = Clock(warm_up_batches)
+        self.results: dict[str, float] = {}
+        self.timing = Timing()
+
+    def after_create_session(self, session: Session, coord: Any = None) -> None:
+        self._reader.rewind()
+        self._batches: list[list[Any]] = []
+        self.pictures: list[bytes] = []
+        session.run(self._reset)
+        self._cluster.note_progress("evaluating", is_first_run=not self.clock.laps)
+        self.clock.start()
+
+    def before_run(self, run_context: Any) -> Any:
+        return tf.train.SessionRunArgs(self._figures)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._count(*run_values.results)
+
+    def end(self, session: Session) -> None:
+        self._combine(session, complete=True)
+
+    def run(self, session: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
+        """Returns the metrics, or none if any rank was interrupted."""
+        session.run(self._share_statistics)
+        self.after_create_session(session)
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            while not interrupted():
+                self._count(*session.run([self.update, self._figures])[1])
+        self._combine(session, complete=not interrupted())
+        return self.results
+
+    def _count(self, examples: int, waited: float, predictions: Mapping[str, Any]) -> None:
+        clock, number = self.clock, self.clock.laps
+        seconds = clock.lap(int(examples), float(waited))
+        if clock.is_warm:
+            clock.timing.latencies.append(seconds)
+        self._on_batch(Lap(number, int(examples) * self._cluster.size, seconds, clock.is_warm))
+        self._cluster.note_progress("evaluating")
+        if scorer := self._scorer:
+            with clock.paused():
+                self._batches.append(scorer.rows(predictions))
+                if scorer.draw and self._cluster.is_chief:
+                    rows = range(min(examples, scorer.pictures - len(self.pictures)))
+                    self.pictures += [scorer.draw(predictions, row) for row in rows]
+
+    def _combine(self, session: Session, complete: bool) -> None:
+        sums = [value.tolist() for value in session.run(self._sums)]
+        timing = dataclasses.astuple(self.clock.timing)
+        part = [describe_failure(self._reader.failure), complete, sums, timing]
+        failures, completes, all_sums, timings = zip(*self._cluster.gather(part), strict=True)
+        if failure := first_failure(failures):
+            raise failure
+        self.results = {}
+        if not all(completes):
+            return
+        totals = [np.sum(parts, axis=0) for parts in zip(*all_sums, strict=True)]
+        session.run(self._assign_totals, dict(zip(self._totals, totals, strict=True)))
+        self.results = {name: float(x) for name, x in session.run(self._values).items()}
+        if not self._is_split:
+            self.results, timings = self._cluster.gather(self.results)[0], timings[:1]
+        if not (self._may_diverge or np.isfinite(list(self.results.values())).all()):
+            raise InputError(
+                f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."
+            )
+        self.timing = Timing.side_by_side([Timing(*timing) for timing in timings])
+        if self._scorer:
+            self.results.update(self._score(self._scorer))
+
+    def _score(self, scorer: Scorer) -> Any:
+        # The ranks took whole batches in turn.
+        rounds = itertools.zip_longest(*self._cluster.gather(self._batches), fillvalue=[])
+        rows = [row for batches in rounds for batch in batches for row in batch]
+        self._batches = []
+        return self._cluster.from_chief(lambda: dict(scorer.conclude(rows, self._directory)))

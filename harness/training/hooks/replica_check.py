@@ -1,0 +1,32 @@
+"""Checks that all ranks hold the same weights, bit for bit."""
+
+from harness.cluster.base import Cluster
+from harness.compat import Session, Tensor, Variable, tf
+
+
+class ReplicaCheck:
+    """Compares the ranks' copies of the default graph's trainable variables."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        variables = tf.trainable_variables() if cluster.size > 1 else []
+        self._digests = {variable.op.name: _digest(variable) for variable in variables}
+
+    def difference(self, session: Session) -> str | None:
+        """Says who differs in what, if any do. Every rank must ask."""
+        if not self._digests:
+            return None
+        own = {name: int(digest) for name, digest in session.run(self._digests).items()}
+        everyone = self._cluster.gather(own)
+        for rank, theirs in enumerate(everyone):
+            for name in everyone[0]:
+                if theirs.get(name) != everyone[0][name]:
+                    return f"ranks 0 and {rank} disagree about {name}"
+        return None
+
+
+def _digest(variable: Variable) -> Tensor:
+    """The wrapping sum of its bits: one pass over memory, and exact."""
+    value = variable.value()
+    whole = value if value.dtype.size >= 4 else tf.cast(value, tf.float32)
+    return tf.reduce_sum(tf.bitcast(whole, tf.int32))

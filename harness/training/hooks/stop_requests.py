@@ -1,0 +1,59 @@
+"""Requests to stop, from signals and from users' hooks. They are noted here and agreed later."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from harness.compat import Session, tf
+from harness.host import process
+
+
+class StopRequests:
+    """Whether a signal or a user's hook has asked this rank to stop."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.by_hook = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {number: signal.signal(number, self._note) for number in process.stop_signals()}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        if number == self.signal == signal.SIGINT:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait for the checkpoint.
+        self.signal = number
+
+
+class UserHook(tf.train.SessionRunHook):
+    """Runs a user's hook, and turns its `request_stop` into a request to all ranks."""
+
+    def __init__(self, hook: Any, requests: StopRequests) -> None:
+        self._hook, self._requests = hook, requests
+
+    def begin(self) -> None:
+        self._hook.begin()
+
+    def after_create_session(self, session: Session, coord: Any) -> None:
+        self._hook.after_create_session(session, coord)
+
+    def before_run(self, run_context: Any) -> Any:
+        self._context = tf.train.SessionRunContext(run_context.original_args, run_context.session)
+        return self._hook.before_run(self._context)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._hook.after_run(self._context, run_values)
+        self._requests.by_hook |= self._context.stop_requested
+
+    def end(self, session: Session) -> None:
+        self._hook.end(session)

@@ -1,0 +1,83 @@
+"""Adds up where each rank's time goes, for the log's TIMING records."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from harness.cluster.base import Cluster
+from harness.logs.clock import Clock, latency_figures
+from harness.logs.reporter import Reporter
+from harness.logs.style import Lap
+from harness.training.train_op import Cost
+
+# Records follow each doubling of a start's updates from the first number, and then each multiple
+# of the second. So a run that is killed has one for most of its length.
+_FIRST_RECORD, _UPDATES_BETWEEN_RECORDS = 16, 1024
+_LATENCIES_KEPT = 10_000
+# Measuring the peak is a short pause. The best reading counts: other work can only lower one.
+_SECONDS_BEFORE_PEAK, _SECONDS_BETWEEN_PEAKS = 1.0, 120.0
+
+
+class TimeBreakdown:
+    """The time spent on input, all-reduce, saving and evaluation, and the FLOP rate.
+
+    Every rank calls the same methods at the same updates, because they communicate.
+    """
+
+    def __init__(
+        self,
+        clock: Clock,
+        cluster: Cluster,
+        reporter: Reporter,
+        measure_peak: Callable[[], float],
+        is_benchmark: bool,
+        gradient_bytes: int,
+    ) -> None:
+        self._clock, self._cluster, self._reporter = clock, cluster, reporter
+        self._measure_peak, self._gradient_bytes = measure_peak, gradient_bytes
+        self._peak_is_due = 0.0 if is_benchmark else _SECONDS_BEFORE_PEAK
+        self._peak = self._all_reduce = self._flops = 0.0
+        self._step = 0
+        self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
+
+    def add(self, step: int, lap: Lap, costs: list[Cost]) -> None:
+        """`costs` are those of the update's micro-batches."""
+        self._step = step
+        if lap.is_warm:
+            self._latencies.append(lap.seconds)
+            self._all_reduce += sum(float(cost.all_reduce_seconds) for cost in costs)
+            self._flops += sum(float(cost.flops) for cost in costs)
+
+    def record_if_due(self) -> None:
+        laps = self._clock.laps
+        if laps % _UPDATES_BETWEEN_RECORDS == 0 or (
+            laps >= _FIRST_RECORD and laps.bit_count() == 1
+        ):
+            self.record()
+
+    def record(self) -> None:
+        if self._latencies:
+            with self._clock.paused():
+                self._reporter.timed("train", self._clock.timing, self._figures())
+
+    def _figures(self) -> dict[str, Any]:
+        clock, gather = self._clock, self._cluster.gather
+        own = [clock.timing.seconds, clock.timing.input_wait, self._all_reduce, self._flops]
+        seconds, input_wait, all_reduce, flops = zip(*gather(own), strict=True)
+        if any(flops) and seconds[0] >= self._peak_is_due:
+            # All at once, as they train, since ranks may share cores.
+            self._peak = max(self._peak, sum(gather(self._measure_peak())))
+            self._peak_is_due = seconds[0] + _SECONDS_BETWEEN_PEAKS
+        return {
+            "step": self._step,
+            "updates": clock.laps - clock.warm_up_laps,
+            "warm_up_updates": clock.warm_up_laps,
+            "latency_ms": latency_figures(self._latencies),
+            "input_wait": input_wait,
+            "all_reduce": all_reduce,
+            "saving": clock.pauses["saving"],
+            "evaluation": clock.pauses["evaluation"],
+            "flops": sum(flops) or None,
+            "peak_flops_per_second": self._peak or None,
+            "gradient_bytes": self._gradient_bytes,
+        }

@@ -1,0 +1,63 @@
+"""Checks a run's flags, installation and data before TensorFlow is imported."""
+
+import logging
+
+from harness import platforms
+from harness.cli import flagset
+from harness.cli.flagset import Flags
+from harness.data import channels
+from harness.data.corruption import CorruptRecordLimit
+from harness.errors import InputError
+from harness.host import launchers, process
+from harness.logs import wandb_backend
+from harness.spec import Job, Model
+from harness.storage import files, url_map
+from harness.training import options as run_options
+from harness.training.callbacks import Callbacks
+from harness.training.run_plan import RunPlan
+
+log = logging.getLogger(__name__)
+
+
+def check(model: Model, flags: Flags, callbacks: Callbacks) -> RunPlan:
+    """Has the model plan its job, and refuses what could only fail later."""
+    launch, platform = launchers.detect(), platforms.current()
+    launchers.refuse_tf_config_cluster(launch)
+    limit = CorruptRecordLimit(flags.max_corrupt_records)
+    channels.configure(platform, flags.pipe_timeout_secs, limit)
+    job = model.plan(flags, launch.size)
+    process.prepare()
+    options = run_options.read(flags)
+    _require_libraries(options, launch)
+    if run_options.is_read_only(flags) and not options.benchmark:
+        log.warning("%s is read-only, so the results are only printed.", options.output_dir)
+    else:
+        _require_directories(job, options)
+    if not job.graph.wants_rewrites:  # A user's model may have a new shape in every batch.
+        process.compile_before_running()
+    values, callbacks = flagset.resolved(flags), callbacks.after_those_of(flags)
+    return RunPlan(model, job, options, values, launch, platform, limit, callbacks).with_job(job)
+
+
+def _require_libraries(options: run_options.RunOptions, launch: launchers.Launch) -> None:
+    if options.ranks.use_adasum and options.ranks.uses_smdistributed:
+        raise InputError("--use_adasum is Horovod's, and smdistributed has none. Drop it.")
+    if launch.size > 1 and not (options.ranks.uses_smdistributed or launchers.has_horovod()):
+        raise InputError(
+            f"{launch.launcher} started {launch.size} ranks, but Horovod is not installed, so "
+            "they cannot train as one job. Run 'python -m harness.install_horovod', or start "
+            "one process."
+        )
+    if options.logs.wandb_project:
+        wandb_backend.require_installed()
+
+
+def _require_directories(job: Job, options: run_options.RunOptions) -> None:
+    if watch := job.evaluation.watch:
+        if watch.interval_secs is not None and url_map.stands_for_url(watch.place):
+            raise InputError(
+                f"{watch.flag}: a URL cannot be watched. Evaluate it once, or mount it."
+            )
+        files.require_local_directory(options.output_dir, options.output_flag)
+    if job.export:
+        files.require_local_directory(job.export.directory, job.export.flag)

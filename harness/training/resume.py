@@ -1,0 +1,258 @@
+"""Finds the checkpoint that a run starts from. The chief looks, and tells the other ranks."""
+
+import dataclasses
+import logging
+import re
+import secrets
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from harness.checkpoints import hub_cache, loading, restoring
+from harness.checkpoints.directory import CheckpointDir
+from harness.checkpoints.info import CheckpointInfo
+from harness.checkpoints.loading import Checkpoint
+from harness.checkpoints.manifest import Manifest
+from harness.cli.flagset import MAX_INTEGER
+from harness.compat import tf
+from harness.errors import InputError
+from harness.spec import Job, Watch
+from harness.storage.run_files import BEST_NAME, step_of
+from harness.training.run_plan import RunPlan
+
+log = logging.getLogger(__name__)
+
+# Flags and settings whose change corrects nothing: lengths, places, logs, saving and evaluation.
+_BESIDE_TRAINING = re.compile(
+    r"^(num_train_|train_|total_|run_)?(steps|epochs)$|_iter$|^steps_per|^do_|^mode$|horovod"
+    r"|^(output|model|results|tensorboard|export)_dir$|log|display|save_|keep_|eval|predict"
+    r"|wandb|profile|timeout|threads|gpu_id"
+)
+
+
+@dataclass(frozen=True)
+class ResumeState:
+    """Where a run starts: its step, seed and data position. Every rank gets it."""
+
+    step: int
+    # Added to the step, it gives the place in the schedule. See `Job.epoch_steps`.
+    offset: int
+    seed: int
+    attempt: int
+    positions: dict[str, list[Any]]
+    # The fields of the checkpoint's `Health`, if it has one.
+    health: dict[str, Any] | None
+    best: float | None
+    evaluated: dict[str, Any]
+
+
+class CheckpointFinder:
+    """Picks, verifies and loads the checkpoint to start from. Only the chief's finds anything."""
+
+    def __init__(self, plan: RunPlan, watched: Watch | None = None) -> None:
+        """The checkpoint of `watched` stands in for that of the output directory."""
+        options = self._options = plan.options
+        self._plan, self._watched = plan, watched
+        self._flag = watched.flag if watched else options.output_flag
+        self.directory = CheckpointDir(options.output_dir, options.checkpoints.keep_checkpoint_max)
+        self.checkpoint: Checkpoint | None = None
+        self.resuming = False
+        self.earlier: Manifest | None = None
+        self._damaged: list[int] = []
+        self._diverged: list[int] = []
+        self._replaceable: Collection[str] = ()
+        self._ignores_directory = options.benchmark and options.do_train
+
+    def find(self) -> CheckpointInfo | None:
+        """Picks the checkpoint to start from, and verifies it."""
+        options = self._options
+        if self._plan.owns_output_dir:
+            self.directory.recover()
+        if self._watched:
+            self.checkpoint = loading.locate(self._watched.place, self._flag)
+        elif not self._ignores_directory:
+            self.checkpoint, self._damaged = loading.newest_intact(
+                self.directory,
+                options.output_flag,
+                options.checkpoints.synced_output_dir and options.do_train,
+            )
+            self._pass_over_diverged()
+        self.resuming = self.checkpoint is not None
+        if options.init_checkpoint and not self.resuming:
+            name = hub_cache.resolve(options.init_checkpoint, options.init_flag)
+            self.checkpoint = loading.locate(name, options.init_flag)
+        elif not (self.resuming or self._ignores_directory):
+            self.checkpoint = self._otherwise_named()
+        if self.checkpoint is None:
+            return None
+        step = self.checkpoint.step if self.resuming else None
+        return dataclasses.replace(self.checkpoint.describe(), resumed_step=step)
+
+    def resume_state(self, job: Job) -> ResumeState:
+        """Checks that the job may go on from what `find` found, and says from where."""
+        options = self._options
+        checkpoint = self.checkpoint if self.resuming else None
+        latest = None if self._ignores_directory else loading.read_manifest(options.output_dir)
+        # Without training, a head of another shape is an error, and is not made afresh.
+        self._replaceable = job.warm_start.replaceable if options.do_train else ()
+        self._init_name = job.warm_start.init_name
+        if checkpoint:
+            self._resume(checkpoint, self._plan.model.name, job.config)
+        else:
+            self._begin(latest, job.config)
+        for step in self._damaged if options.do_train else ():
+            log.warning("moved the damaged step %d to %s.", step, self.directory.set_aside(step))
+        for step in self._diverged:
+            folder = self.directory.set_aside(step, "diverged")
+            log.info("Moved the diverged step %d to %s.", step, folder)
+
+        known, step = self.earlier or latest, (checkpoint.step or 0) if checkpoint else 0
+        state = checkpoint.state if checkpoint else None
+        drawn = known.seed if known else secrets.randbelow(MAX_INTEGER)
+        return ResumeState(
+            step=step,
+            offset=self._offset(step, job.epoch_steps),
+            seed=drawn if options.seed is None else options.seed,
+            attempt=1 + max((m.attempt for m in (self.earlier, latest) if m), default=0),
+            positions=state.positions if state else {},
+            health=vars(state.health) if state and state.health else None,
+            best=self._best_so_far(),
+            evaluated=latest.evaluated if latest else {},
+        )
+
+    def follow_training(self) -> None:
+        """Moves on to the checkpoint that training has just saved."""
+        if checkpoint := loading.newest_intact(self.directory, self._options.output_flag)[0]:
+            self.checkpoint, self.resuming = checkpoint, True
+
+    def scaffold(self, own: tf.train.Scaffold) -> tf.train.Scaffold:
+        """Loads the variables of the default graph. `own` is that of the model's spec."""
+        loaded: restoring.Loaded = []
+        if self.checkpoint and self.resuming:
+            loaded = restoring.for_resume(self.checkpoint, self._flag)
+        elif self.checkpoint:
+            flag = self._options.init_flag if self._options.init_checkpoint else self._flag
+            loaded = restoring.for_warm_start(
+                self.checkpoint, flag, self._replaceable, self._init_name
+            )
+        if self._options.debug.verbose_logging:
+            names = {variable.op.name for variable, _ in loaded}
+            for variable in tf.trainable_variables():
+                suffix = ", *INIT_FROM_CKPT*" if variable.op.name in names else ""
+                log.info("  name = %s, shape = %s%s", variable.name, variable.shape, suffix)
+        return restoring.scaffold(self.checkpoint, loaded, own, self.resuming)
+
+    def _pass_over_diverged(self) -> None:
+        """The same command goes on from a diverged checkpoint, since a spike may yet pass."""
+        newest = self.checkpoint
+        if not (newest and newest.state and newest.state.diverged):
+            return
+        manifest, plan = newest.state.manifest, self._plan
+        now = {**plan.flags, **plan.job.logged_settings}
+        decisive = {key: value for key, value in now.items() if not _BESIDE_TRAINING.search(key)}
+        changed = describe_changes({**manifest.flags, **manifest.settings}, decisive)
+        if not (changed and self._options.do_train):
+            loading.warn_if_diverged(newest)
+            return
+        while (found := self.checkpoint) and found.state and found.state.diverged:
+            self._diverged.append(found.step or 0)
+            self.checkpoint, damaged = loading.newest_intact(
+                self.directory, self._flag, before=found.step
+            )
+            self._damaged += damaged
+        place = self.checkpoint.prefix if self.checkpoint else "the start"
+        log.warning(
+            "the run had diverged by step %d, and flags have changed (%s), so it goes back to %s.",
+            *(newest.step, changed, place),
+        )
+
+    def _otherwise_named(self) -> Checkpoint | None:
+        """A checkpoint in the output directory that is not `model.ckpt-N`, such as `new.ckpt`."""
+        options, directory = self._options, self.directory.path
+        index = min((x for x in directory.glob("*.index") if step_of(x.name) is None), default=None)
+        if index is None or not (directory / "checkpoint").exists():
+            return None
+        if options.do_train:
+            raise InputError(
+                f"{options.output_flag}: {index.with_suffix('')} is not named model.ckpt-STEP, "
+                f"so it cannot be resumed. Rename it, or give it as {options.init_flag}."
+            )
+        return loading.locate(str(directory), options.output_flag)
+
+    def _resume(self, checkpoint: Checkpoint, model: str, config: Mapping[str, Any]) -> None:
+        self.earlier = checkpoint.manifest()
+        flag, init_flag = self._flag, self._options.init_flag
+        remedy = f"or give it as {init_flag} with a new {flag}."
+        if checkpoint.step is None and not self._watched:
+            raise InputError(f"{flag}: {checkpoint.prefix} has no step. Remove it, {remedy}")
+        if self.earlier:
+            before = {"model": self.earlier.model, **self.earlier.config}
+            if changed := describe_changes(before, {"model": model, **config}):
+                raise InputError(
+                    f"{flag}: the model config has changed since {checkpoint.prefix} was "
+                    f"saved: {changed}. Restore the config, {remedy}"
+                )
+        verb = "Resuming from" if self._options.do_train else "Evaluating"
+        log.info("%s %s (step %d).", verb, checkpoint.prefix, checkpoint.step or 0)
+        if name := self._options.init_checkpoint:
+            log.warning(
+                "%s's checkpoint (step %d) overrides %s=%s (%s).",
+                flag,
+                checkpoint.step,
+                init_flag,
+                name,
+                loading.describe_step(name),
+            )
+
+    def _begin(self, latest: Manifest | None, config: Mapping[str, Any]) -> None:
+        options = self._options
+        was_used = latest or (options.output_dir / "checkpoint").exists()
+        is_found_there = self.checkpoint and not options.init_checkpoint
+        if was_used and not (options.benchmark or is_found_there or self._diverged):
+            log.warning(
+                "%s holds an earlier run but no checkpoint, so this one starts at step 0.",
+                options.output_dir,
+            )
+        if self.checkpoint:
+            source = self.checkpoint.manifest()
+            if source and (changed := describe_changes(source.config, config)):
+                log.warning("the config differs from that of %s: %s.", options.init_flag, changed)
+        elif options.do_train:
+            log.info("Training from random weights.")
+        elif options.benchmark:
+            log.warning("there is no checkpoint: the weights are random, and so are the scores.")
+        else:
+            raise InputError(
+                f"{options.output_dir} holds no checkpoint, so evaluation would score random "
+                f"weights. Train first, add {options.init_flag}, or correct {options.output_flag}."
+            )
+
+    def _offset(self, step: int, epoch_steps: int | None) -> int:
+        settings = self.earlier.settings if self.earlier else {}
+        before = settings.get("steps_per_epoch")
+        if not (epoch_steps and before):
+            return 0
+        place: int = step + settings.get("step_offset", 0)
+        if before != epoch_steps:
+            counts = (epoch_steps, before, place / before)
+            log.warning("an epoch now has %d steps, not %d. The run is at epoch %.2f.", *counts)
+        return int(place * epoch_steps // before) - step
+
+    def _best_so_far(self) -> float | None:
+        name = self._options.checkpoints.keep_best
+        if not name:
+            return None
+        try:
+            best, _ = loading.newest_intact(
+                CheckpointDir(self.directory.path / BEST_NAME), "--keep_best"
+            )
+        except InputError:
+            log.warning("the best checkpoint is damaged; the next evaluation will replace it.")
+            return None
+        return best.state.best.get(name) if best and best.state else None
+
+
+def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """Keys that only one side has are passed over, since releases add them."""
+    changed = [key for key in after if key in before and before[key] != after[key]]
+    return ", ".join(f"{key} {before[key]} -> {after[key]}" for key in changed)

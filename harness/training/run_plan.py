@@ -1,0 +1,72 @@
+"""`RunPlan`: a checked command line, with the model's job and its opened inputs."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from harness.data.corruption import CorruptRecordLimit
+from harness.data.input import Input
+from harness.data.sources import open_source
+from harness.data.streams import Source
+from harness.host.launchers import Launch
+from harness.platforms.base import Platform
+from harness.spec import Job, Model
+from harness.training.callbacks import Callbacks
+from harness.training.options import RunOptions
+
+
+@dataclass(frozen=True)
+class OpenInput:
+    """One of the job's `Input`s, with the source that reads it."""
+
+    source: Source
+    wanted: Input
+
+    @property
+    def batch_size(self) -> int:
+        return self.wanted.batch_size
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """All that is known of a run before TensorFlow is imported."""
+
+    model: Model
+    job: Job
+    options: RunOptions
+    # Every flag's value, for the manifest and the log.
+    flags: dict[str, Any]
+    launch: Launch
+    platform: Platform
+    corrupt_records: CorruptRecordLimit
+    callbacks: Callbacks
+    train: OpenInput | None = None
+    validation: OpenInput | None = None
+    eval: OpenInput | None = None
+    predict: OpenInput | None = None
+
+    @property
+    def owns_output_dir(self) -> bool:
+        """Whether it locks the directory, and writes checkpoints and the manifest there.
+
+        A benchmark does not, nor an evaluation of a read-only run, nor a job that watches another
+        job's checkpoints.
+        """
+        return self.options.logs.keeps_results and not self.job.evaluation.watch
+
+    def with_job(self, job: Job) -> "RunPlan":
+        """Opens the job's inputs, which checks a sample of each. Those already open are kept."""
+
+        def opened(wanted: Input | None) -> OpenInput | None:
+            if wanted is None:
+                return None
+            for known in filter(None, (self.train, self.validation, self.eval, self.predict)):
+                if known.wanted.data is wanted.data and known.wanted.schema == wanted.schema:
+                    return OpenInput(known.source, wanted)
+            return OpenInput(open_source(wanted, self.corrupt_records), wanted)
+
+        train, final = opened(job.train), opened(job.eval)
+        validation, predict = opened(job.evaluation.validation), opened(job.evaluation.predict)
+        return dataclasses.replace(
+            self, job=job, train=train, validation=validation or final, eval=final, predict=predict
+        )

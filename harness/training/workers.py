@@ -1,0 +1,121 @@
+"""Makes this process a worker: joins it to the other ranks, and gives it a device."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.cluster.base import Cluster
+from harness.compat import enable_op_determinism, estimator, tf
+from harness.data.corruption import CorruptRecordLimit
+from harness.errors import InputError
+from harness.host import hardware, process
+from harness.logs.reporter import Reporter
+from harness.nn import onednn
+from harness.training import compute_options, gpus, run_config
+from harness.training.compute_options import ComputeOptions, Hardware
+from harness.training.resume import describe_changes
+from harness.training.run_plan import RunPlan
+
+log = logging.getLogger(__name__)
+
+# Flags that hold no path and may still differ between ranks.
+_PER_RANK_FLAGS = {"seed", "intra_op_threads", "verbose_logging", "gpu_id"}
+
+
+@dataclass(frozen=True)
+class Worker:
+    """This process as one rank of the job: whom it talks to, how it computes, and where it logs."""
+
+    cluster: Cluster
+    compute_options: ComputeOptions
+    session_config: tf.ConfigProto
+    reporter: Reporter
+
+    def estimator(self, model_fn: Any, seed: int, scratch_dir: Path) -> Any:
+        """An Estimator with this rank's RunConfig."""
+
+        def model_fn_with_detours(features: Any, mode: str) -> Any:
+            spec = model_fn(features, mode)
+            if self.compute_options.device == "cpu":
+                onednn.add_detours(tf.get_default_graph())
+            return spec
+
+        config = run_config.run_config(self.session_config, seed, self.cluster.rank, scratch_dir)
+        return estimator.Estimator(model_fn_with_detours, config=config)
+
+    def report_corrupt_records(self, limit: CorruptRecordLimit) -> None:
+        everyones = self.cluster.gather(sorted(limit.skipped.copy()))
+        if skipped := {tuple(place) for places in everyones for place in places}:
+            log.warning("%d damaged record(s) were skipped.", len(skipped))
+            self.reporter.skipped_records(len(skipped))
+
+
+@contextlib.contextmanager
+def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
+    """Initialises Horovod, picks the device, precision and XLA, and yields this rank's `Worker`."""
+    options, graph = plan.options, plan.job.graph
+    batch_size = plan.train.batch_size if plan.train else 0
+    gpu_count = gpus.count_usable(options.speed)
+    cluster = _cluster(plan, cpu_flops=None if gpu_count else graph.flops_per_example * batch_size)
+    gpu = gpus.claim(options.speed, cluster, gpu_count)
+    if not gpu_count:
+        process.keep_freed_memory()
+    if options.deterministic:
+        enable_op_determinism()
+    threads = hardware.threads_per_rank(plan.launch)
+    found = Hardware(gpu_count, hardware.has_bfloat16(), process.uses_onednn(), threads)
+    compute = compute_options.choose(options, found, graph, batch_size)
+    config = run_config.session_config(compute, gpu, graph.wants_rewrites)
+    reporter = Reporter(plan.job.log_style, options.logs, log_backends)
+    with cluster.connected(config, compute.xla), contextlib.closing(reporter):
+        gpus.choose_transport(cluster, config, on_gpu=gpu is not None)
+        _require_same_job(plan, cluster, compute)
+        try:
+            yield Worker(cluster, compute, config, reporter)
+        except (tf.errors.ResourceExhaustedError, MemoryError):
+            raise InputError(
+                "the job ran out of memory. Lower the batch size, and raise "
+                "--num_accumulation_steps to keep the global batch."
+            ) from None
+
+
+def _cluster(plan: RunPlan, cpu_flops: float | None) -> Cluster:
+    ranks, launch = plan.options.ranks, plan.launch
+    if launch.size == 1:
+        return Cluster(launch)
+    if ranks.uses_smdistributed:
+        from harness.cluster.smdistributed_backend import SmdistributedCluster
+
+        return SmdistributedCluster(launch, ranks.rank_timeout_secs)
+    from harness.cluster.horovod_backend import HorovodCluster, configure
+
+    configure(os.environ, ranks.rank_timeout_secs, plan.options.deterministic, cpu_flops)
+    return HorovodCluster(launch, ranks.rank_timeout_secs, ranks.use_adasum)
+
+
+def _require_same_job(plan: RunPlan, cluster: Cluster, compute: ComputeOptions) -> None:
+    """Ranks that build different graphs, or stop at different steps, would hang."""
+    own = {
+        **plan.job.config,
+        **plan.job.logged_settings,
+        "keep_best": plan.options.checkpoints.keep_best or "unset",
+        "precision": compute.precision,
+        "gradient callbacks": [len(plan.callbacks.pre), len(plan.callbacks.post)],
+        **{
+            f"--{name}": value
+            for name, value in plan.flags.items()
+            if isinstance(value, int | float) and name not in _PER_RANK_FLAGS
+        },
+    }
+    everyone = cluster.gather(own)
+    for rank, theirs in enumerate(everyone):
+        if changed := describe_changes(everyone[0], theirs):
+            raise InputError(
+                f"ranks 0 and {rank} were given different jobs: {changed}. "
+                "Give every rank the same flags and config, and --num_train_examples if their "
+                "files differ."
+            )

@@ -1,0 +1,166 @@
+"""Completes a user's `Model` with the modes, exports and summaries that ours set up themselves."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoints import restoring
+from harness.checkpoints.info import CheckpointInfo
+from harness.cli.flagset import Flags, set_if_unset
+from harness.compat import estimator, tf
+from harness.errors import InputError
+from harness.export.sources import stored_graph
+from harness.spec import (
+    OWN_PREFIX,
+    Export,
+    Job,
+    Model,
+    ModelFn,
+    NoInferenceGraph,
+    Serving,
+)
+from harness.training.train_op import TrainOp
+from harness.user_models import module_flags
+
+log = logging.getLogger(__name__)
+
+_SUMMARIES = "model"
+
+
+def completed(model: Model) -> Model:
+    def serving(*description: Any) -> Serving:
+        given = model.serving(*description)
+
+        def build(inputs: Any) -> Any:
+            restoring.allow_surplus()
+            return given.build(inputs)
+
+        return dataclasses.replace(given, build=build)
+
+    def plan(flags: Flags, ranks: int) -> Job:
+        module_flags.hand_over(flags)
+        set_if_unset(flags, do_train=not (flags["do_eval"].present and flags.do_eval))
+        job = model.plan(flags, ranks)
+        if not isinstance(job, Job):
+            raise InputError(f"--model={flags.model}: its plan must return a harness.modeling.Job.")
+        _resolve_modes(job, flags)
+        first = _completed_job(job, flags, serving)
+
+        def with_checkpoint(found: CheckpointInfo | None) -> Job:
+            # By now the ranks have joined, which code that asks Horovod for its rank needs.
+            adapted = (
+                _completed_job(job.with_checkpoint(found), flags, serving)
+                if job.with_checkpoint
+                else first
+            )
+            return _with_stored_graph(adapted, flags, serving)
+
+        return dataclasses.replace(first, with_checkpoint=with_checkpoint)
+
+    return dataclasses.replace(model, name=OWN_PREFIX + model.name, plan=plan, serving=serving)
+
+
+def _resolve_modes(job: Job, flags: Flags) -> None:
+    set_if_unset(flags, do_eval=job.eval is not None and not (flags.benchmark and flags.do_train))
+    plain = "input_fn" in flags
+    if flags.do_train and job.train is None:
+        remedy = "Give --input_fn" if plain else "Give it the data that its --help names"
+        raise InputError(f"--model={flags.model} has nothing to train on. {remedy}.")
+    if (flags.do_eval or flags.eval_every_steps) and not (job.eval or job.evaluation.validation):
+        remedy = "Give --eval_input_fn" if plain else "Give it the data that its --help names"
+        raise InputError(f"--model={flags.model} has nothing to evaluate on. {remedy}.")
+
+
+def _completed_job(job: Job, flags: Flags, serving: Callable[..., Serving]) -> Job:
+    export = job.export
+    if flags.export_dir:
+        directory = Path(flags.export_dir).expanduser()
+        export = Export("--export_dir", directory, lambda: serving(job.config, job.serving))
+    return dataclasses.replace(
+        job,
+        model_fn_builder=lambda: _completed_model_fn(job, flags),
+        train=job.train if flags.do_train else None,
+        eval=job.eval if flags.do_eval or flags.eval_every_steps else None,
+        export=export,
+        graph=dataclasses.replace(job.graph, wants_rewrites=True),
+    )
+
+
+def _with_stored_graph(job: Job, flags: Flags, serving: Callable[..., Serving]) -> Job:
+    """`harness.freeze` reads it, and so never has to import the user's code."""
+    if flags.benchmark or not flags.do_train:
+        return job
+    try:
+        content = stored_graph.serialise(serving(job.config, job.serving))
+    except NoInferenceGraph as reason:
+        if job.export and flags["export_dir"].present:
+            raise InputError(f"{job.export.flag}: {reason}. Correct that, or drop it.") from None
+        log.warning("harness.freeze will need --output_node_names, because %s.", reason)
+        return dataclasses.replace(job, export=None)
+    return dataclasses.replace(job, assets={**job.assets, stored_graph.NAME: content})
+
+
+def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
+    given = job.model_fn_builder()
+
+    def model_fn(features: Any, labels: None, mode: str, params: Any) -> Any:
+        restoring.allow_surplus()
+        known = {variable.op.name for variable in tf.global_variables()}
+        spec = given(features, labels, mode, params)
+        if not isinstance(spec, estimator.EstimatorSpec):
+            raise InputError(f"--model={flags.model}: its model_fn must return an EstimatorSpec.")
+        new = [v for v in tf.global_variables() if v.op.name not in known]
+        if mode != estimator.ModeKeys.TRAIN:
+            _refuse_second_weights(new, flags)
+        _mark_statistics(new)
+        if mode != estimator.ModeKeys.TRAIN:
+            return spec
+        if isinstance(params["context"].train_op, TrainOp):
+            _warn_of_stateful_randomness()
+            updates = tf.get_collection(tf.GraphKeys.UPDATE_OPS)
+            spec = spec._replace(train_op=tf.group(spec.train_op, updates))
+        return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, *_summaries(flags)))
+
+    return model_fn
+
+
+def _refuse_second_weights(new: list[Any], flags: Flags) -> None:
+    trainable = {variable.op.name for variable in tf.trainable_variables()}
+    made = trainable & {variable.op.name for variable in new}
+    if made and made != trainable:
+        raise InputError(
+            f"--eval_every_steps: called again to evaluate, {flags.model} makes new weights, such "
+            f"as {min(made)}. Make them with tf.get_variable or tf.layers, or drop the flag."
+        )
+
+
+def _mark_statistics(new: list[Any]) -> None:
+    """So that a warm start loads them, as it does the weights. Slots and counters are not."""
+    names = {variable.op.name for variable in tf.global_variables()}
+    weights = restoring.model_weights()
+    for variable in new:
+        name = variable.op.name
+        if variable.shape.rank and name not in weights and name.rpartition("/")[0] not in names:
+            tf.add_to_collection(tf.GraphKeys.MOVING_AVERAGE_VARIABLES, variable)
+
+
+def _warn_of_stateful_randomness() -> None:
+    for op in tf.get_default_graph().get_operations():
+        if op.type.startswith("Random") and "/Initializer/" not in op.name:
+            log.warning(
+                "%s draws from a state that no checkpoint holds, so a resumed run will differ. "
+                "Use a stateless op with context.compute.random_key().",
+                op.name,
+            )
+            return
+
+
+def _summaries(flags: Flags) -> list[Any]:
+    merged = tf.summary.merge_all()
+    if merged is None or flags.benchmark or not flags.save_summary_steps:
+        return []
+    directory = Path(flags.tensorboard_dir or flags.output_dir).expanduser() / _SUMMARIES
+    every = flags.save_summary_steps
+    return [tf.train.SummarySaverHook(every, output_dir=str(directory), summary_op=merged)]

@@ -1,0 +1,67 @@
+"""The inference graph of a plain `model_fn`: its predictions, from its input's features."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from harness.compat import Tensor, side_graph, tf
+from harness.errors import first_line
+from harness.export.graph.editable import Graph
+from harness.export.sources.noise import noise
+from harness.spec import NoInferenceGraph, Serving
+
+
+def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> Serving:
+    with side_graph().as_default():
+        features = make_features()
+    is_named = isinstance(features, Mapping)
+    named = features if is_named else {"features": features}
+    if not all(isinstance(x, tf.Tensor) and x.shape.rank for x in named.values()):
+        raise NoInferenceGraph("its features are not dense tensors of known rank")
+    specs = {name: tf.TensorSpec([None, *x.shape[1:]], x.dtype) for name, x in named.items()}
+
+    def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        # Such features as labels are read by the code, and reach no prediction.
+        whole = {
+            name: inputs[name] if name in inputs else tf.placeholder(spec.dtype, spec.shape)
+            for name, spec in specs.items()
+        }
+        return _outputs(predict(whole if is_named else whole["features"]), inputs)
+
+    needed = _needed(specs, build)
+
+    def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
+        return {x: noise(specs[x].dtype, specs[x].shape.as_list(), batch, random) for x in needed}
+
+    free = {
+        name: [axis for axis, size in enumerate(specs[name].shape.as_list()) if size is None]
+        for name in needed
+    }
+    return Serving(sample, build, free_axes=free)
+
+
+def _outputs(predictions: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    named = predictions if isinstance(predictions, Mapping) else {"output": predictions}
+    return {
+        f"{name}_out" if name in inputs else name: x
+        for name, x in named.items()
+        if isinstance(x, tf.Tensor) and x.dtype != tf.string
+    }
+
+
+def _needed(specs: Mapping[str, Any], build: Callable[[Any], Any]) -> list[str]:
+    with side_graph().as_default() as probe:
+        tf.train.create_global_step()
+        inputs = {name: tf.placeholder(x.dtype, x.shape) for name, x in specs.items()}
+        try:
+            ends = [x.op.name for x in build(inputs).values()]
+        except Exception as error:  # Many a model_fn was only ever trained and evaluated.
+            raise NoInferenceGraph(
+                f"in PREDICT mode the model_fn raises {type(error).__name__} ({first_line(error)})"
+            ) from None
+    behind = {node.name for node in Graph(probe.as_graph_def(), [], ends).ancestors(ends)}
+    needed = [name for name, x in inputs.items() if x.op.name in behind]
+    if not needed or any(specs[name].dtype == tf.string for name in needed):
+        raise NoInferenceGraph("its predictions are not numbers that follow from numbers")
+    return needed

@@ -1,0 +1,76 @@
+"""Turns an exception in a user's code into a message that gives its file and line."""
+
+import contextlib
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+
+from harness.cli.flagset import Flags
+from harness.errors import HarnessError, InputError
+
+_FRAMES_SHOWN = 4
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
+# A restart may get past these.
+_TRANSIENT = ("AbortedError", "DeadlineExceededError", "UnavailableError")
+
+_users_packages: set[str] = set()
+
+
+def count_as_users(module: str) -> None:
+    """Any other installed package is a library."""
+    _users_packages.add(module.partition(".")[0])
+
+
+@contextlib.contextmanager
+def explained(flags: Flags) -> Iterator[None]:
+    """An exception with no frame of the user's is a defect of ours, and keeps its traceback."""
+    try:
+        yield
+    except HarnessError:
+        raise
+    except Exception as error:
+        # The model's module is imported before that flag is defined.
+        can_say_more = "verbose_logging" in flags
+        if can_say_more and flags.verbose_logging:
+            traceback.print_exc()
+        if "model" in flags and (message := _describe(error, can_say_more)):
+            may_pass = isinstance(error, OSError) or type(error).__name__ in _TRANSIENT
+            kind = HarnessError if may_pass else InputError
+            raise kind(f"--model={flags.model}: {message}") from None
+        raise
+
+
+def _describe(error: Exception, can_say_more: bool) -> str | None:
+    tensorflow = sys.modules.get("tensorflow")
+    if tensorflow and isinstance(error, tensorflow.errors.OpError):
+        return f"its graph failed with {type(error).__name__}: {_reason(error.message)}"
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}:{error.lineno}: {error.msg}. Correct it."
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if _is_users(x.filename)]
+    if not frames:
+        return None
+    places = (f"\n  {x.filename}:{x.lineno}: {x.line}" for x in frames[-_FRAMES_SHOWN:])
+    is_old_api = isinstance(error, AttributeError | ImportError) and "tensorflow" in str(error)
+    more = "; --verbose_logging says more" * can_say_more
+    remedy = "For TF1 code, add --tf1." if is_old_api else f"Correct it{more}."
+    return f"its code raised {type(error).__name__}: {error}{''.join(places)}\n{remedy}"
+
+
+def _is_users(path: str) -> bool:
+    if installed := _INSTALLED.search(path):
+        return installed[1] in _users_packages
+    # Compiled extensions give relative paths.
+    return os.path.isabs(path) and not path.startswith((_STANDARD, _OURS))
+
+
+def _reason(message: str) -> str:
+    """TensorFlow puts the cause between two copies of the stack that made the op."""
+    lines = message.partition("Original stack trace")[0].splitlines()
+    skipped = ("Graph execution", "Detected at", "Node:", " ", "\t")
+    kept = [line for line in lines if line and not line.startswith(skipped)] or [message]
+    return re.sub(r"\{\{.*?\}\} ?", "", kept[0])[:500]

@@ -1,0 +1,1 @@
+"""Imports, exports, strips, shows and compares checkpoints, for `python -m harness.weights`."""

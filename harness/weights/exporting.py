@@ -1,0 +1,62 @@
+"""A checkpoint's weights without the state of training: as a checkpoint, or for Hugging Face."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from harness import registry
+from harness.checkpoints import assets, hub, loading
+from harness.checkpoints.directory import CheckpointDir
+from harness.checkpoints.info import ConvertedWeights
+from harness.cli.flagset import Flags
+from harness.compat import tf
+from harness.errors import InputError
+from harness.export import inference
+from harness.storage import atomic, files, lock
+from harness.weights import importing, inspecting
+
+log = logging.getLogger(__name__)
+
+
+def strip(name: str, store: CheckpointDir) -> None:
+    checkpoint = inspecting.open_named(name)
+    kept = inspecting.weight_names(checkpoint)
+    tensors, step = dict(loading.read_tensors(checkpoint, kept)), checkpoint.step or 0
+    with (
+        lock.exclusive(store.path, "--output_dir"),
+        importing.staged(store, step, tensors, checkpoint.manifest()),
+    ):
+        assets.write(store.path, assets.read_all(checkpoint.prefix.parent))
+        for path in () if checkpoint.manifest() else assets.companions(checkpoint.prefix.parent):
+            if not (store.path / path.name).exists():
+                shutil.copyfile(path, store.path / path.name)
+    dropped = len(checkpoint.shapes.keys() - {*kept, "global_step"})
+    log.info(
+        "Wrote %s with %d weights, and without %d others.", store.prefix(step), len(kept), dropped
+    )
+
+
+def export(name: str, flags: Flags, folder: Path) -> None:
+    checkpoint = inspecting.open_named(name)
+    found = checkpoint.describe()
+    for model in registry.models(found.model):
+        if model.publish and (described := model.recognise(found, flags)):
+            break
+    else:
+        raise InputError(
+            f"{checkpoint.prefix} is not of a model that can be exported so. "
+            "'python -m harness.weights --help' says which can; harness.freeze takes the others."
+        )
+    serving = model.serving(*described)
+    # Building the model proves that the config is the checkpoint's.
+    with inference.restored(serving, checkpoint, "the checkpoint") as restored:
+        weights = restored.session.run({x.op.name: x for x in tf.global_variables()})
+    carried = assets.read(checkpoint.prefix.parent, serving.assets)
+    tensors, others = model.publish(ConvertedWeights(*described, weights, carried))
+    files.make_directory(folder.parent, "--output_dir")
+    with atomic.replacing(folder.resolve()) as scratch:
+        hub.write(scratch, tensors, others)
+    size = sum(map(np.size, tensors.values()))
+    log.info("Exported %s (%s values) to %s.", checkpoint.prefix, f"{size:,}", folder)

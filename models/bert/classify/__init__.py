@@ -1,0 +1,1 @@
+"""Fine-tuning BERT or ALBERT to classify or score texts."""

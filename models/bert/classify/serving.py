@@ -1,0 +1,94 @@
+"""The classifier's inference graph, and its answers for texts and tables."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.cli.flagset import Flags
+from harness.compat import Tensor, tf
+from harness.data.formats import tables
+from harness.errors import InputError
+from harness.export.graph.editable import Runner
+from harness.export.labels import top
+from harness.models.bert.classify import glue
+from harness.models.bert.classify.labelled import Columns, LabelledFile
+from harness.models.bert.classify.model_fn import class_logits
+from harness.models.bert.encoder import Encoder
+from harness.models.bert.from_checkpoint import ServingConfig
+from harness.models.bert.layers import Layers
+from harness.models.bert.layout import first_positions
+from harness.models.bert.serving import encoder_outputs, run_all, texts, with_head
+from harness.models.bert.text import Text
+from harness.spec import Answer, Serving
+
+log = logging.getLogger(__name__)
+
+
+def serving(stored: ServingConfig) -> Serving:
+    if not isinstance(stated := stored.stated.get("labels"), list):
+        raise InputError("the checkpoint's manifest has no valid labels. Restore it.")
+    labels = list(map(str, stated))
+
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+        outputs = {}
+        if stored.stated.get("encoder_outputs"):
+            outputs = encoder_outputs(encoder.encode(inputs), encoder, stored.length)
+            pooled = outputs["pooled_output"]
+        else:
+            pooled = encoder.pool(encoder.encode(inputs, first_positions(inputs["input_ids"])))
+        outputs["logits"] = class_logits(pooled, layers, labels)
+        return {**outputs, "probabilities": tf.nn.softmax(outputs["logits"])} if labels else outputs
+
+    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+        for operand in operands:
+            examples = _examples(operand, flags.pair, stored.stated, labels)
+            inputs = list(text.cut_inputs((parts for parts, _ in examples), stored.length))
+            found = []
+            for (parts, _), outputs in zip(examples, run_all(run, inputs), strict=True):
+                shares = outputs["probabilities" if labels else "logits"]
+                found.append(np.argmax(shares) if labels else shares[0])
+                best: dict[str, Any] = (
+                    top(shares, labels, flags.top) if labels else {"score": shares[0]}
+                )
+                ranked = zip(*best.values(), strict=True) if labels else [("", shares[0])]
+                said = ", ".join(f"{name} {share:.4f}".strip() for name, share in ranked)
+                line = "\t".join([*(" ".join(part.split()) for part in parts), said])
+                yield Answer(line, {**dict(zip(("text", "pair"), parts, strict=False)), **best})
+            _report(operand, np.array(found), [target for _, target in examples], labels)
+
+    return with_head(stored, head, answer, "logits" if labels else None)
+
+
+def _examples(
+    operand: str, pair: str | None, stated: Mapping[str, Any], labels: Sequence[str]
+) -> list[tuple[Sequence[str], Any]]:
+    if operand.endswith(".txt") or not tables.is_table(operand):
+        return [
+            (line.split("\t", 1) if pair is None else [line, pair], None) for line in texts(operand)
+        ]
+    table = tables.Table(operand, "the table")
+    layout: glue.Layout | Columns
+    if "task" in stated:
+        task = glue.find_task(str(stated["task"]))
+        is_test = (
+            task.predict
+            and table.has(list(task.predict.columns))
+            and not table.has(list(task.eval.columns))
+        )
+        layout = task.predict if task.predict and is_test else task.eval
+    else:
+        names = tuple(map(str, stated.get("columns", ("text", "label"))))
+        layout = Columns(names, True) if table.has(names) else Columns(names[:-1], False)
+    return list(LabelledFile(table, layout).examples(labels))
+
+
+def _report(name: str, found: Any, targets: list[Any], labels: Sequence[str]) -> None:
+    if not targets or None in targets:
+        return
+    if labels:
+        right = np.equal(found, targets)
+        log.info("%s: accuracy %.4f (%d of %d).", name, right.mean(), right.sum(), len(right))
+    else:
+        log.info("%s: mean squared error %.4f.", name, np.square(found - targets).mean())

@@ -1,0 +1,255 @@
+"""BERT classification as a `Model`: from flags to a `Job`."""
+
+import dataclasses
+import logging
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.checkpoints.info import CheckpointInfo
+from harness.cli.flagset import Flags
+from harness.data import channels
+from harness.data.discovery import FilePatterns
+from harness.data.formats import tables
+from harness.data.input import Input, Scorer
+from harness.data.schema import Bound, Feature, Schema
+from harness.errors import InputError
+from harness.models.bert import (
+    dialects,
+    from_checkpoint,
+    hf_adapter,
+    logs,
+    synthetic_data,
+)
+from harness.models.bert.classify import glue, labelled
+from harness.models.bert.classify.config import Settings
+from harness.models.bert.classify.flags import DEFAULTS, define_flags
+from harness.models.bert.classify.labelled import Columns, LabelledFile
+from harness.models.bert.config import BertConfig
+from harness.models.bert.dialects import ALBERT, NVIDIA, Dialect
+from harness.models.bert.fine_tuning import FineTuning
+from harness.models.bert.from_checkpoint import ServingConfig
+from harness.models.bert.text import token_features
+from harness.spec import (
+    Description,
+    Evaluation,
+    Export,
+    Job,
+    Model,
+    ModelFn,
+    Serving,
+    WarmStart,
+)
+from harness.storage import atomic
+from harness.training.run_flags import needs_eval_data
+
+log = logging.getLogger(__name__)
+
+Data = LabelledFile | FilePatterns
+
+
+def plan(flags: Flags, ranks: int) -> Job:
+    if flags.albert_hub_module_handle:
+        raise InputError(
+            "--albert_hub_module_handle: TF Hub modules cannot be read. Give the same release's "
+            "checkpoint as --init_checkpoint, with --albert_config_file."
+        )
+    task = _task(flags)
+    run = FineTuning.read(flags, ranks, MODEL.name, DEFAULTS)
+    wanted = {"train": flags.do_train, "eval": needs_eval_data(flags), "predict": flags.do_predict}
+    data = {role: _data(flags, task, role) for role, needed in wanted.items() if needed}
+    labels = _in_the_heads_order(_labels(run, task, data.get("train")), run, data)
+    records = {role: _records(run, role, found, labels) for role, found in data.items()}
+    optimization = run.optimization(lambda: channels.count(records["train"]))
+    metrics = _metrics((flags.task_name or "").lower(), labels, run.dialect)
+    settings = Settings(run.config, labels, metrics, optimization, flags.manual_fp16)
+
+    work = dialects.balanced_by(flags)
+
+    def read(role: str, batch_size: int) -> Input | None:
+        if role not in records:
+            return None
+        layout = _schema(run.config, flags.max_seq_length, labels, role)
+        scorer = _results_writer(labels) if role == "predict" else None
+        return Input(records[role], layout, batch_size, scorer=scorer, balanced_by=work)
+
+    def model_fn_builder() -> ModelFn:
+        from harness.models.bert.classify import model_fn
+
+        return model_fn.model_fn_builder(settings)
+
+    own_columns = {"columns": _columns(flags, True).names}
+    job = Job(
+        config={"labels": labels},
+        serving={"task": flags.task_name.lower()} if task else own_columns,
+        model_fn_builder=model_fn_builder,
+        train=read("train", run.batch_size) if flags.do_train else None,
+        eval=read("eval", flags.eval_batch_size),
+        log_style=logs.FineTuningLog(),
+        evaluation=Evaluation(predict=read("predict", flags.predict_batch_size)),
+        warm_start=WarmStart(replaceable=("output_weights", "output_bias")),
+    )
+    if flags.export_dir:
+        directory = Path(flags.export_dir).expanduser()
+        export = Export("--export_dir", directory, lambda: serving_fn(job.config, job.serving))
+        job = dataclasses.replace(job, export=export)
+    job = run.job(job, optimization)
+    return job
+
+
+def _task(flags: Flags) -> glue.Task | None:
+    own = [x for x in ("text_columns", "label_column", "labels", "regression") if flags[x].value]
+    if flags.task_name and own:
+        raise InputError(f"--task_name fixes the columns and labels. Drop it, or --{own[0]}.")
+    return glue.find_task(flags.task_name) if flags.task_name else None
+
+
+def _columns(flags: Flags, is_labelled: bool) -> Columns:
+    names = [name.strip() for name in (flags.text_columns or "text").split(",")]
+    label = (flags.label_column or "label").strip()
+    if len(names) > 2 or not all(names) or label in names:
+        raise InputError(
+            "--text_columns takes one name or two, and not that of the label. Correct it."
+        )
+    return Columns((*names, label) if is_labelled else tuple(names), is_labelled)
+
+
+def _data(flags: Flags, task: glue.Task | None, role: str) -> Data:
+    flag, path = f"--{role}_file", flags[f"{role}_file"].value
+    if path and not tables.is_table(path):
+        return FilePatterns(flag, path)
+    layout = getattr(task, role) if task else _columns(flags, role != "predict")
+    if layout is None:
+        raise InputError(f"--do_predict: {flags.task_name} has no test file. Drop the flag.")
+    if not path and task and isinstance(layout, glue.Layout) and flags.data_dir:
+        flag, path = "--data_dir", task.path(flags.data_dir, layout)
+    if not path:
+        raise InputError(f"there is no {role} data. Give {flag}, or --task_name and --data_dir.")
+    return LabelledFile(tables.Table(str(Path(path).expanduser()), flag), layout)
+
+
+def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list[str]:
+    flags = run.flags
+    if sum(bool(flags[name].value) for name in ("labels", "num_labels", "regression")) > 1:
+        raise InputError("--labels, --num_labels and --regression exclude each other. Keep one.")
+    if task:
+        return list(task.labels)
+    if flags.regression or flags.num_labels == 1:
+        return []
+    if flags.labels:
+        listed = [label.strip() for label in flags.labels.split(",")]
+        labelled.require_distinct(listed)
+        return listed
+    if flags.num_labels:
+        return list(map(str, range(flags.num_labels)))
+    if isinstance(train, LabelledFile) and not run.saved.resumed():
+        found = train.labels()
+        log.info("The %d classes are %s.", len(found), textwrap.shorten(", ".join(found), 200))
+        return found
+    if not isinstance(stated := run.saved.stated("labels"), list):
+        raise InputError(
+            "nothing says what the classes are. Give --labels, --num_labels or --task_name."
+        )
+    return list(map(str, stated))
+
+
+def _in_the_heads_order(labels: list[str], run: FineTuning, data: Mapping[str, Data]) -> list[str]:
+    """A checkpoint's head is loaded by position, so the same classes must keep their places."""
+    stated = run.saved.stated("labels")
+    ordered = labelled.reordered(labels, stated) if isinstance(stated, list) else labels
+    if ordered == labels:
+        return labels
+    if run.flags.labels or any(isinstance(found, FilePatterns) for found in data.values()):
+        raise InputError(
+            f"the checkpoint's classes are in the order {','.join(ordered)}, and this job's are "
+            "not. List them so in --labels, with data that is numbered so."
+        )
+    log.warning("the classes keep the checkpoint's order: %s.", ", ".join(ordered[:20]))
+    return ordered
+
+
+def _records(run: FineTuning, role: str, data: Data, labels: Sequence[str]) -> FilePatterns:
+    if isinstance(data, FilePatterns):
+        return data
+    text, table = run.require_text(), data.table
+    settings = [dataclasses.asdict(data.layout), Path(table.path).suffix.lower(), labels]
+    length = run.flags.max_seq_length
+    return run.features(
+        role, table.flag, table.path, settings, lambda: data.records(labels, text, length)
+    )
+
+
+def _schema(config: BertConfig, length: int, labels: Sequence[str], role: str) -> Schema:
+    one = Bound(1)
+    # Records made for a TPU end with examples that only fill the batch.
+    features = [
+        *token_features(config, length),
+        Feature("is_real_example", "int64", one, Bound(2), default=1),
+    ]
+    if role != "predict":
+        classes = Bound(len(labels), "the number of labels") if labels else None
+        features.append(Feature("label_ids", "int64" if labels else "float", one, classes))
+    return Schema(tuple(features))
+
+
+def _metrics(task: str, labels: Sequence[str], dialect: Dialect) -> list[str]:
+    if not labels:
+        return ["eval_loss", "MSE", "pearson"]
+    names = ["eval_accuracy", "eval_loss"]
+    is_own_and_binary = not task and len(labels) == 2
+    if is_own_and_binary or task == "qqp" or (task == "mrpc" and dialect is NVIDIA):
+        names.append("eval_f1")
+    if is_own_and_binary or task == "cola":
+        names.append("matthew_corr" if dialect is ALBERT else "MCC")
+    return names
+
+
+def _results_writer(labels: Sequence[str]) -> Scorer:
+    def rows(predictions: Mapping[str, Any]) -> list[Any]:
+        return list(predictions["scores"][predictions["is_real"] > 0].tolist())
+
+    def conclude(found: list[Any], directory: Path | None) -> dict[str, float]:
+        if directory:
+            texts = [[str(np.float32(x)) for x in row] for row in found]
+            atomic.write_text(
+                directory / "test_results.tsv", "".join("\t".join(x) + "\n" for x in texts)
+            )
+            answers = (
+                labels[int(np.argmax(row))] if labels else np.float32(row[0]) for row in found
+            )
+            lines = "".join(f"{n}\t{' '.join(str(x).split())}\n" for n, x in enumerate(answers))
+            atomic.write_text(directory / "submit_results.tsv", f"index\tprediction\n{lines}")
+        return {}
+
+    return Scorer(rows, conclude)
+
+
+def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    from harness.models.bert.classify.serving import serving
+
+    return serving(ServingConfig.read(config, settings))
+
+
+def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    if found is None or len(found.shapes.get("output_weights", ())) != 2:
+        return None
+    if described := from_checkpoint.describe(found, flags):
+        count = found.shapes["output_weights"][0]
+        described[0].setdefault("labels", list(map(str, range(count))) if count > 1 else [])
+    return described
+
+
+MODEL: Model = Model(
+    "bert.classify",
+    plan,
+    serving_fn,
+    recognise,
+    define_flags=define_flags,
+    export_flags=(from_checkpoint.define_export_flags,),
+    convert=hf_adapter.converter("classifier"),
+    publish=hf_adapter.publish,
+    use_synthetic_data=synthetic_data.for_classifying,
+)

@@ -1,0 +1,1 @@
+"""BERT and ALBERT pretraining: the masked-LM job, and the making of its records."""

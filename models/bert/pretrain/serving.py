@@ -1,0 +1,71 @@
+"""The inference graph of a pretrained BERT, and guesses for [MASK]."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from harness.cli.flagset import Flags
+from harness.compat import Tensor, tf
+from harness.errors import InputError
+from harness.export.graph.editable import Runner
+from harness.models.bert.encoder import Encoder
+from harness.models.bert.from_checkpoint import ServingConfig
+from harness.models.bert.layers import Layers
+from harness.models.bert.pretrain import model_fn
+from harness.models.bert.serving import encoder_outputs, run_all, texts, with_head
+from harness.models.bert.text import Text
+from harness.spec import Answer, Serving
+
+
+def serving(stored: ServingConfig) -> Serving:
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+        rows = encoder.encode(inputs)
+        outputs = encoder_outputs(rows, encoder, stored.length)
+        if stored.stated.get("heads", True):
+            words = model_fn.word_logits(rows, encoder, layers)
+            shape = [-1, stored.length, stored.config.vocab_size]
+            outputs["masked_lm_logits"] = tf.reshape(words, shape)
+            pooled = outputs["pooled_output"]
+            outputs["next_sentence_logits"] = model_fn.sentence_logits(pooled, layers)
+        return outputs
+
+    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+        """Guesses for each [MASK], or else the pooled output."""
+        tokens = {number: token for token, number in text.tokenizer.vocabulary.items()}
+        for line in (line for operand in operands for line in texts(operand)):
+            inputs = _with_masks(text, [line, *filter(None, [flags.pair])], stored.length)
+            (outputs,) = run_all(run, [inputs])
+            gaps = np.equal(inputs["input_ids"], text.tokenizer.vocabulary["[MASK]"])
+            if gaps.any() and "masked_lm_logits" in outputs:
+                guesses = [
+                    _guesses(x, tokens, flags.top) for x in outputs["masked_lm_logits"][gaps]
+                ]
+                said = (", ".join(f"{k} {x:.4f}" for k, x in gap.items()) for gap in guesses)
+                yield Answer("\t".join([line, *said]), {"text": line, "guesses": guesses})
+            else:
+                pooled = outputs["pooled_output"]
+                numbers = " ".join(f"{x:.6g}" for x in pooled)
+                yield Answer(f"{line}\t{numbers}", {"text": line, "pooled_output": pooled})
+
+    return with_head(stored, head, answer)
+
+
+def _with_masks(text: Text, lines: list[str], length: int) -> dict[str, list[int]]:
+    mask, segments = text.tokenizer.vocabulary["[MASK]"], []
+    for line in lines:
+        first, *rest = text.tokenizer.encode(line.split("[MASK]"))
+        segments.append([*first, *(x for part in rest for x in (mask, *part))])
+    inputs = text.inputs(segments, length)
+    if (count := len(inputs["input_ids"])) > length:
+        raise InputError(
+            f"{lines[0][:40]!r}... has {count} tokens, and the model takes {length}. "
+            "Shorten it, or freeze with a larger --max_seq_length."
+        )
+    return inputs
+
+
+def _guesses(logits: Any, tokens: Mapping[int, str], count: int) -> dict[str, float]:
+    shares = np.exp(logits - np.logaddexp.reduce(logits))
+    best = [number for number in np.argsort(-shares) if number in tokens][:count]
+    return {tokens[number]: float(shares[number]) for number in best}

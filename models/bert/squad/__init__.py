@@ -1,0 +1,1 @@
+"""Fine-tuning BERT to answer questions, as in SQuAD."""

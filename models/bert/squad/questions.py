@@ -1,0 +1,89 @@
+"""Reads SQuAD's JSON files."""
+
+import bisect
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from harness.data.formats.json_nodes import Node
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 512 << 20
+_WORD = re.compile("[^ \t\r\n\u202f]+")
+
+
+class Context:
+    """A paragraph, split into words."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.words: list[str] = _WORD.findall(text)
+
+    def words_at(self, first_character: int, answer: str) -> tuple[int, int] | None:
+        """The first and the last word of an answer, if it is where it is said to be."""
+        last_character = first_character + len(answer) - 1
+        if not (answer.strip() and first_character >= 0 and last_character < len(self.text)):
+            return None
+        starts = [word.start() for word in _WORD.finditer(self.text)]
+        first, last = (bisect.bisect(starts, x) - 1 for x in (first_character, last_character))
+        found = " ".join(self.words[max(first, 0) : last + 1])
+        return (max(first, 0), last) if " ".join(answer.split()) in found else None
+
+
+@dataclass(frozen=True)
+class Question:
+    """One question, with its context and any answers."""
+
+    id: str
+    text: str
+    context: Context
+    # None if the file has none to score against. Empty if the context holds no answer.
+    answers: list[str] | None = None
+    # For training: the words of the one answer.
+    span: tuple[int, int] | None = None
+
+
+def read(path: str, flag: str, for_training: bool, allows_none: bool) -> list[Question]:
+    """`allows_none` is SQuAD 2.0."""
+    questions: dict[str, Question] = {}
+    misplaced = []
+    for entry, context in _entries(Node.read(path, flag, MAX_BYTES)):
+        key = str(entry.get("id", str, int))
+        if key in questions:
+            raise entry.error(f"the id {key[:60]!r} is used twice. Give each question its own.")
+        text, answers = entry.get("question", str), entry.children("answers", optional=True)
+        is_impossible = entry.get("is_impossible", bool, optional=True)
+        if is_impossible and not allows_none:
+            raise entry.error("the question has no answer. Add --version_2_with_negative.")
+        texts = [] if is_impossible else [answer.get("text", str) for answer in answers]
+        span = None
+        if for_training and not is_impossible:
+            if len(answers) != 1:
+                raise entry.error(
+                    f"a training question needs one answer, and {key[:60]!r} has {len(answers)}. "
+                    'Keep one, or mark it "is_impossible".'
+                )
+            if not (span := context.words_at(answers[0].get("answer_start", int), texts[0])):
+                misplaced.append(key)
+        is_scored = texts or is_impossible or (allows_none and "answers" in entry.content)
+        questions[key] = Question(key, text, context, texts if is_scored else None, span)
+    for key in misplaced:
+        del questions[key]
+    lost = f"{len(misplaced)} answer(s) are not the context's words at their answer_start"
+    if not any(question.context.words for question in questions.values()):
+        cause = lost if misplaced else "it has none with a context"
+        raise InputError(f"{flag}: {path} holds no usable question: {cause}. Correct the file.")
+    if misplaced:
+        log.warning("%s: %s, and are left out. The first is %s.", path, lost, misplaced[0])
+    return list(questions.values())
+
+
+def _entries(root: Node) -> Iterator[tuple[Node, Context]]:
+    for article in root.children("data"):
+        for paragraph in article.children("paragraphs"):
+            context = Context(paragraph.get("context", str))
+            for entry in paragraph.children("qas"):
+                yield entry, context

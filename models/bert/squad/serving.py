@@ -1,0 +1,72 @@
+"""The question-answering inference graph, and its answers for raw text."""
+
+import logging
+from collections.abc import Iterator, Mapping
+
+from harness.cli.flagset import Flags
+from harness.compat import Tensor
+from harness.errors import InputError
+from harness.export.graph.editable import Runner
+from harness.models.bert.encoder import Encoder
+from harness.models.bert.from_checkpoint import ServingConfig
+from harness.models.bert.layers import Layers
+from harness.models.bert.layout import PaddedLayout
+from harness.models.bert.serving import encoder_outputs, run_all, texts, with_head
+from harness.models.bert.squad import questions
+from harness.models.bert.squad import scores as squad_scores
+from harness.models.bert.squad.answers import Decoder, Decoding, Peaks, word_pieces
+from harness.models.bert.squad.model_fn import end_logits
+from harness.models.bert.squad.questions import Context, Question
+from harness.models.bert.squad.windows import Reader, Windowing
+from harness.models.bert.text import Text
+from harness.spec import Answer, Serving
+
+log = logging.getLogger(__name__)
+
+
+def serving(stored: ServingConfig) -> Serving:
+    stated = stored.stated
+
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+        rows, mask = encoder.encode(inputs), inputs["input_mask"]
+        extras = encoder_outputs(rows, encoder, stored.length)
+        logits = end_logits(
+            rows, mask, PaddedLayout(mask), layers, bool(stated.get("skip_padding"))
+        )
+        return {**extras, **logits} if stated.get("encoder_outputs") else logits
+
+    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+        query = stated.get("max_query_length", 64)
+        query = query if query + 3 < stored.length else (stored.length - 3) // 2
+        reader = Reader(text, Windowing(stored.length, stated.get("doc_stride", 128), query))
+        decoding = Decoding(**{key: stated.get(key, x) for key, x in vars(Decoding()).items()})
+        decoder = Decoder(word_pieces(text), decoding)
+        for operand in operands:
+            said = []
+            for reading in map(reader.read, _questions(operand, flags.pair, decoding)):
+                outputs = run_all(
+                    run, [reader.inputs(reading, window) for window in reading.windows]
+                )
+                peaks = [
+                    Peaks.of(x["start_logits"], x["end_logits"], decoding.n_best_size)
+                    for x in outputs
+                ]
+                found = decoder.answer(reading, peaks)
+                said.append((reading.question, found.text))
+                share = next(x["probability"] for x in found.candidates if x["text"] == found.text)
+                question = " ".join(reading.question.text.split())
+                fields = {"question": question, "answer": found.text, "probability": share}
+                yield Answer(f"{question}\t{found.text}\t{share:.4f}", fields)
+            if scores := squad_scores.score(said, decoding.version_2_with_negative):
+                log.info("%s: F1 %.2f, exact match %.2f.", operand, *scores.values())
+
+    return with_head(stored, head, answer)
+
+
+def _questions(operand: str, context: str | None, decoding: Decoding) -> list[Question]:
+    if operand.endswith(".json"):
+        return questions.read(operand, "the questions", False, decoding.version_2_with_negative)
+    if not (context and context.strip()):
+        raise InputError("a question needs its context. Add --pair=TEXT, or --pair=FILE.txt.")
+    passage = Context("\n".join(texts(context)))
+    return [Question("", line, passage) for line in texts(operand)]

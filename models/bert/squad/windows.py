@@ -1,0 +1,108 @@
+"""A question and its context, as overlapping windows of tokens."""
+
+import functools
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from harness.data.formats import example
+from harness.models.bert.squad.questions import Context, Question
+from harness.models.bert.text import Text
+
+FIRST_ID = 10**9
+_SHUFFLE_SEED = 12345
+
+
+@dataclass(frozen=True)
+class Windowing:
+    """The flags that say how a context is cut into windows."""
+
+    max_seq_length: int
+    doc_stride: int
+    max_query_length: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One question in tokens."""
+
+    question: Question
+    query: list[int]
+    tokens: list[int]
+    # The context's word for each of its tokens.
+    word_of: list[int]
+    windows: list[range]
+
+    def offset(self, window: range) -> int:
+        """Added to a token's place in the context, it gives its position in the input."""
+        return len(self.query) + 2 - window.start
+
+    def best_window(self, token: int) -> range:
+        """The one in which the token has the most context on its shorter side."""
+        holding = (window for window in self.windows if token in window)
+        return max(holding, key=lambda x: min(token - x[0], x[-1] - token) + 0.01 * len(x))
+
+
+class Reader:
+    """Tokenizes questions, and makes records of their windows."""
+
+    def __init__(self, text: Text, windowing: Windowing) -> None:
+        self.text, self._windowing = text, windowing
+        self._tokenized = functools.lru_cache(maxsize=1 << 15)(self._tokenize)
+
+    def read(self, question: Question) -> Reading:
+        sizes = self._windowing
+        query = self.text.tokenizer.encode([question.text])[0][: sizes.max_query_length]
+        tokens, word_of = self._tokenized(question.context)
+        room = sizes.max_seq_length - len(query) - 3
+        windows = []
+        for start in range(0, len(tokens), min(room, sizes.doc_stride)):
+            windows.append(range(start, min(start + room, len(tokens))))
+            if windows[-1].stop == len(tokens):
+                break
+        return Reading(question, query, tokens, word_of, windows)
+
+    def inputs(self, reading: Reading, window: range) -> dict[str, list[int]]:
+        segments = (reading.query, reading.tokens[window.start : window.stop])
+        return self.text.inputs(segments, self._windowing.max_seq_length)
+
+    def records(self, questions: Sequence[Question], for_training: bool) -> Iterator[bytes]:
+        ordered, ids = list(questions), itertools.count(FIRST_ID)
+        if for_training:
+            random.Random(_SHUFFLE_SEED).shuffle(ordered)
+        for reading in map(self.read, ordered):
+            answer = self._answer(reading) if for_training else None
+            for window in reading.windows:
+                features = {"unique_ids": [next(ids)], **self.inputs(reading, window)}
+                if for_training:
+                    # A window without the whole answer is trained to point at [CLS].
+                    is_whole = answer and answer[0] in window and answer[-1] in window
+                    ends = (
+                        [x + reading.offset(window) for x in answer or ()] if is_whole else [0, 0]
+                    )
+                    features.update(
+                        start_positions=ends[:1],
+                        end_positions=ends[1:],
+                        is_impossible=[int(not reading.question.answers)],
+                    )
+                yield example.encode(features, {})
+
+    def _tokenize(self, context: Context) -> tuple[list[int], list[int]]:
+        pieces = self.text.tokenizer.encode(context.words)
+        word_of = [number for number, word in enumerate(pieces) for _ in word]
+        return list(itertools.chain.from_iterable(pieces)), word_of
+
+    def _answer(self, reading: Reading) -> tuple[int, int] | None:
+        """Its first and last token. In "(1895-1943)", the answer 1895 is narrower than its word."""
+        span, answers = reading.question.span, reading.question.answers
+        inside = [
+            n for n, word in enumerate(reading.word_of) if span and span[0] <= word <= span[1]
+        ]
+        if not (inside and answers):
+            return None
+        wanted = self.text.tokenizer.encode(answers[:1])[0]
+        for first in inside[: max(0, len(inside) - len(wanted) + 1)]:
+            if wanted and reading.tokens[first : first + len(wanted)] == wanted:
+                return first, first + len(wanted) - 1
+        return inside[0], inside[-1]

@@ -1,0 +1,30 @@
+"""Synthetic data for each BERT program, with which `harness.benchmark` trains it."""
+
+import json
+from pathlib import Path
+
+from harness.cli.flagset import Flags
+
+_WORDS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "word")
+
+
+def for_pretraining(flags: Flags, directory: Path) -> None:
+    # Which of the two flags names the records decides the dialect.
+    if not (flags.input_file or flags.input_files_dir):
+        flags["input_files_dir"].parse(str(directory))
+
+
+def for_classifying(flags: Flags, directory: Path) -> None:
+    flags["train_file"].parse(str(directory / "records"))
+    if not (flags.task_name or flags.labels or flags.num_labels or flags.regression):
+        flags["num_labels"].parse("2")
+
+
+def for_answering(flags: Flags, directory: Path) -> None:
+    question = {"id": "0", "question": "word", "answers": [{"text": "word", "answer_start": 0}]}
+    article = {"paragraphs": [{"context": "word", "qas": [question]}]}
+    (path := directory / "questions.json").write_text(json.dumps({"data": [article]}))
+    flags["train_file"].parse(str(path))
+    if not (flags.vocab_file or flags.init_checkpoint or flags.model_name):
+        (path := directory / "vocab.txt").write_text("\n".join(_WORDS))
+        flags["vocab_file"].parse(str(path))

@@ -1,0 +1,192 @@
+"""Finds image files, and reads each as a person would see it."""
+
+import collections
+import io
+import itertools
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_IMAGE_BYTES = 1 << 28
+MAX_PIXELS = 1 << 27
+
+_SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".avif",
+}
+_NO_IMAGES = {".txt", ".xml", ".json", ".csv", ".md", ".yaml", ".pbtxt", ".db", ".ini"}
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF")
+_ORIENTATION_TAG = 0x112
+_JPEG_QUALITY = 95
+_PNG_END = b"IEND\xaeB`\x82"
+# Cameras and microscopes put this many bits in a 16-bit file.
+_DEPTHS = (8, 10, 12, 14, 16)
+
+
+class BrokenImage(Exception):
+    """A file cannot be used as an image. The message says why."""
+
+
+class LoadedImage(NamedTuple):
+    """An image in a form that TensorFlow decodes to what a viewer shows."""
+
+    content: bytes
+    # "JPEG" or "PNG".
+    kind: str
+    # (width, height)
+    size: tuple[int, int]
+    # The EXIF orientation that was applied. 1 is none.
+    orientation: int = 1
+    # What else was done to it, if a user should know.
+    note: str | None = None
+
+
+def is_image_name(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
+def images_under(folder: Path) -> list[Path]:
+    """Sorted, and without hidden files and folders."""
+    found = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        is_new = (os.path.realpath(os.path.join(parent, name)) not in visited for name in folders)
+        folders[:] = filter(is_visible, itertools.compress(folders, list(is_new)))
+        found += [Path(parent, name) for name in filter(is_visible, names)]
+    if others := [x for x in found if not is_image_name(x) and x.suffix.lower() not in _NO_IMAGES]:
+        kinds = collections.Counter(path.suffix.lower() or "no suffix" for path in others)
+        log.warning(
+            "%d file(s) in %s are passed over (%s). Convert any photos among them to JPEG or PNG.",
+            *(len(others), folder, ", ".join(f"{n} {kind}" for kind, n in kinds.most_common(5))),
+        )
+    return sorted(filter(is_image_name, found))
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise InputError(f"cannot list {error.filename}: {error.strerror}. Check its permissions.")
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def read_image(path: Path) -> bytes:
+    return load(path).content
+
+
+def load(path: Path, upright: bool = True) -> LoadedImage:
+    """Decodes the whole image to check it. A plain JPEG or PNG stays as it is."""
+    from PIL import UnidentifiedImageError
+
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_IMAGE_BYTES:
+            raise BrokenImage(f"it is not a file of at most {MAX_IMAGE_BYTES >> 20} MiB")
+        content = path.read_bytes()
+    except OSError as error:
+        raise BrokenImage(error.strerror) from None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _decoded(content, upright)
+    except UnidentifiedImageError:
+        if content[4:8] == b"ftyp":
+            raise BrokenImage("it is HEIC or AVIF, which this Pillow cannot read") from None
+        raise BrokenImage("it is not an image") from None
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise BrokenImage(f"it is cut short, or cannot be decoded ({error})") from None
+
+
+def _opened(content: bytes) -> Any:
+    from PIL import Image
+
+    Image.init()
+    return Image.open(io.BytesIO(content), formats=[x for x in _FORMATS if x in Image.OPEN])
+
+
+def _decoded(content: bytes, upright: bool) -> LoadedImage:
+    from PIL import ImageOps
+
+    image = _opened(content)
+    size, is_jpeg = image.size, image.format in ("JPEG", "MPO")
+    if size[0] * size[1] > MAX_PIXELS:
+        raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
+    # Pillow decodes a PNG that lacks its end, and TensorFlow does not.
+    _opened(content).verify()
+    if image.format == "PNG" and _PNG_END not in content:
+        raise ValueError("its last chunk is incomplete")
+    is_deep = ";16" in str(image.tile) or image.mode.startswith("I;16")
+    orientation = image.getexif().get(_ORIENTATION_TAG) if upright else 1
+    orientation = orientation if orientation in range(2, 9) else 1
+    if is_jpeg and orientation == 1 and content.rfind(b"\xff\xd9") > content.find(b"\xff\xda"):
+        image.draft(None, (1, 1))  # At an eighth of its size, it still reads every byte.
+        image.load()
+        return LoadedImage(content, "JPEG", size)
+    image.load()
+    is_png, flat, note = image.format == "PNG", _on_a_background(image), None
+    if is_deep or image.mode in ("I", "F"):
+        flat, note = _in_eight_bits(flat, is_deep)
+    if is_png and orientation == 1 and flat is image:
+        return LoadedImage(content, "PNG", size)
+    flat = flat.convert("RGB")
+    # Pillow turns a TIFF as it loads it, and then drops the tag.
+    if orientation > 1 and (left := image.getexif().get(_ORIENTATION_TAG)):
+        flat.getexif()[_ORIENTATION_TAG] = left
+        flat = ImageOps.exif_transpose(flat)
+    kind = "JPEG" if is_jpeg else "PNG"
+    flat.save(encoded := io.BytesIO(), kind, quality=_JPEG_QUALITY, exif=b"")
+    return LoadedImage(encoded.getvalue(), kind, flat.size, orientation, note)
+
+
+def _on_a_background(image: Any) -> Any:
+    """TensorFlow drops transparency, and black ink on it would vanish. So would white on white."""
+    from PIL import Image
+
+    if not image.has_transparency_data or image.mode.startswith("I"):
+        return image
+    pixels = np.asarray(with_alpha := image.convert("RGBA"))
+    if pixels[..., 3].min() == 255:
+        return image
+    visible = pixels[pixels[..., 3] > 127][:, :3]
+    is_light = visible.size and visible.mean() > 224
+    return Image.alpha_composite(
+        Image.new("RGBA", image.size, "black" if is_light else "white"), with_alpha
+    )
+
+
+def _in_eight_bits(image: Any, is_deep: bool) -> tuple[Any, str | None]:
+    from PIL import Image
+
+    pixels = np.asarray(image)
+    if not is_deep:
+        raise ValueError("its 32-bit values have no fixed range")
+    if pixels.dtype == np.uint8:  # Of colour, Pillow keeps only the high bytes.
+        if pixels[..., :3].max() < 16:
+            raise ValueError(
+                "its 16-bit colours use at most 12 bits, so it would be black; stretch it"
+            )
+        return image, None
+    depth = next(bits for bits in _DEPTHS if int(pixels.max()) < 1 << bits)
+    note = (
+        f"16-bit values were read as {depth}-bit ones, by the brightest pixel"
+        if depth < 16
+        else None
+    )
+    return Image.fromarray((pixels >> (depth - 8)).astype(np.uint8)), note

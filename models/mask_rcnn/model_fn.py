@@ -1,0 +1,62 @@
+"""Mask R-CNN's `model_fn`, and its inference graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from harness.compat import Tensor, estimator, tf
+from harness.models.detection import features as feature_maps
+from harness.models.detection import objects
+from harness.models.detection.backbones import Backbone
+from harness.models.mask_rcnn.config import Params, Training
+from harness.models.mask_rcnn.forward import Pass
+from harness.models.mask_rcnn.network import MaskRcnn
+from harness.optim.optimizers import Momentum
+from harness.optim.schedules import WarmUpThenSteps
+from harness.spec import ModelFn
+from harness.training.train_op import Recipe
+
+Decay = tuple[tuple[int, ...], tuple[float, ...]]
+
+
+def model_fn_builder(
+    params: Params, backbone: Backbone, training: Training, decay: Decay
+) -> ModelFn:
+    def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, given: Any) -> Any:
+        context = given["context"]
+        network = MaskRcnn(params, backbone, context.compute, training.finetune_bn)
+        batch = Pass(network, params, context.compute, features["image"], features["image_info"])
+        if mode != estimator.ModeKeys.TRAIN:
+            predictions = {**batch.outputs(skips_padding=True), **objects.truth_of(features)}
+            return estimator.EstimatorSpec(estimator.ModeKeys.PREDICT, predictions)
+        parts = batch.losses(features)
+        parts["L2 loss"] = l2_loss(training.l2_weight_decay)
+        loss = tf.reduce_sum(list(parts.values()))
+        sums = {
+            "Total loss": loss,
+            "RPN total loss": parts["RPN score loss"] + parts["RPN box loss"],
+            "FastRCNN total loss": parts["FastRCNN class loss"] + parts["FastRCNN box loss"],
+        }
+        train_op = context.train_op.minimize(loss, recipe(training, decay), {**parts, **sums})
+        return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    return model_fn
+
+
+def l2_loss(rate: float) -> Tensor:
+    return feature_maps.l2_loss(lambda name: rate * name.endswith("/kernel"))
+
+
+def recipe(training: Training, decay: Decay) -> Recipe:
+    schedule = WarmUpThenSteps(
+        training.init_learning_rate,
+        training.warmup_steps,
+        *decay,
+        first=training.warmup_learning_rate,
+    )
+    limit = training.global_gradient_clip_ratio
+    return Recipe(
+        Momentum(training.momentum),
+        schedule,
+        limit if limit > 0 else None,
+        lambda name: 2.0 if name.endswith(("/bias", "/beta")) else 1.0,
+    )

@@ -1,0 +1,28 @@
+"""Mask R-CNN's inference graph."""
+
+from collections.abc import Sequence
+
+from harness.compat import Tensor, tf
+from harness.models.detection import serving as detectors
+from harness.models.detection.backbones import Backbone
+from harness.models.detection.label_map import LabelMap
+from harness.models.mask_rcnn import data, inputs
+from harness.models.mask_rcnn.config import Params
+from harness.models.mask_rcnn.forward import Pass
+from harness.models.mask_rcnn.network import MaskRcnn
+from harness.nn.compute import Compute
+from harness.spec import Serving
+
+
+def serving(
+    params: Params, backbone: Backbone, names: LabelMap | None, size: Sequence[int | None]
+) -> Serving:
+    def from_images(images: Tensor) -> dict[str, Tensor]:
+        compute, (padded, info) = Compute(), inputs.fitted(images, params)
+        each = tf.tile(info[None], [tf.shape(images)[0], 1])
+        return Pass(MaskRcnn(params, backbone, compute), params, compute, padded, each).outputs(
+            False
+        )
+
+    usual_size = [int(side) for side in params.image_size]
+    return detectors.detector(from_images, data.layout(params, names), usual_size, size)

@@ -1,0 +1,198 @@
+"""Mask R-CNN as a `Model`: from flags, and the checkpoint that they lead to, to a `Job`."""
+
+import dataclasses
+import logging
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from harness import app
+from harness.checkpoints.info import CheckpointInfo
+from harness.checkpoints.saved_config import SavedConfig
+from harness.cli.flagset import Flags, FlagSet, fill
+from harness.errors import InputError
+from harness.models.detection import exporting, label_map, synthetic_data
+from harness.models.detection.backbones import Backbone
+from harness.models.mask_rcnn import config as parameters
+from harness.models.mask_rcnn import flags as own_flags
+from harness.models.mask_rcnn.config import Params, Training
+from harness.models.mask_rcnn.data import Data
+from harness.models.mask_rcnn.logs import MaskRcnnLog
+from harness.spec import (
+    Description,
+    Evaluation,
+    Job,
+    Model,
+    ModelFn,
+    Serving,
+    WarmStart,
+)
+from harness.training.run_flags import needs_eval_data
+
+log = logging.getLogger(__name__)
+
+MODEL_NAME = "mask_rcnn.detector"
+_MARK = "rpn_head/rpn/kernel"
+_BY_CLASS = ("box_head/class-predict/", "box_head/box-predict/", "mask_head/mask_fcn_logits/")
+# They give the weights their meaning, and so may not change during a run.
+_FIXED = (
+    "num_classes",
+    "min_level",
+    "max_level",
+    "num_scales",
+    "anchor_scale",
+    "aspect_ratios",
+    "bbox_reg_weights",
+)
+
+
+def plan(flags: Flags, ranks: int) -> Job:
+    own_flags.resolve_flags(flags)
+    saved = SavedConfig(flags)
+    earlier = next((x for x in saved.manifests() if x.model == MODEL_NAME), None)
+    params = Params.resolve(flags, earlier and earlier.serving.get("params"))
+    if earlier and flags.do_train and not params.include_mask and saved.resumed():
+        _refuse_to_drop_masks(Params.checked(earlier.serving.get("params", {})))
+    training, decay = fill(Training, flags), own_flags.decay(flags)
+    data, style = Data(flags, params, needs_eval_data(flags)), MaskRcnnLog()
+    train, evaluation = data.for_training(), data.for_evaluation()
+
+    def job_for(found: CheckpointInfo | None) -> Job:
+        backbone = _backbone(params, found, flags)
+
+        def model_fn_builder() -> ModelFn:
+            from harness.models.mask_rcnn import model_fn
+
+            return model_fn.model_fn_builder(params, backbone, training, decay)
+
+        config, serving = _described(params, backbone)
+        return Job(
+            config=config,
+            serving={**serving, "classes": data.names.to_json() if data.names else {}},
+            model_fn_builder=model_fn_builder,
+            train=train,
+            eval=evaluation,
+            logged_settings={
+                "backbone_form": backbone.form,
+                "padded_size": list(params.padded_size),
+            },
+            log_style=style,
+            with_checkpoint=with_checkpoint,
+            evaluation=Evaluation(validates_last_step=False),
+            warm_start=WarmStart(
+                replaceable=[scope + leaf for scope in _BY_CLASS for leaf in ("kernel", "bias")],
+                init_name=_init_name(flags, backbone, found),
+            ),
+        )
+
+    def with_checkpoint(found: CheckpointInfo | None) -> Job:
+        if found is None and flags.do_train:
+            log.warning("there is no --checkpoint, so the backbone's frozen layers stay random.")
+        if found and _MARK not in found.shapes and not (flags.do_train or flags.benchmark):
+            raise InputError(
+                f"--model_dir holds no checkpoint, and {found.prefix} is only a backbone, so "
+                "evaluation would score random weights. Train first, or correct --model_dir."
+            )
+        return job_for(found)
+
+    return job_for(None)
+
+
+def _refuse_to_drop_masks(trained: Params) -> None:
+    if trained.include_mask:
+        raise InputError(
+            "--noinclude_mask would leave the run's mask head out of its next checkpoints. Drop "
+            "the flag, or give the run as --checkpoint to a job with another --model_dir."
+        )
+
+
+def _backbone(params: Params, found: CheckpointInfo | None, flags: Flags) -> Backbone:
+    is_named = flags["backbone"].present
+    backbone = Backbone.of_checkpoint(found) or Backbone.usual("tpu", params.backbone)
+    if found and (
+        backbone.form == "slim" or (is_named and backbone.resnet.arch != params.backbone)
+    ):
+        raise InputError(
+            f"{found.prefix} holds a {backbone.scope}, which is not this job's backbone. "
+            "Drop --backbone, or give another checkpoint."
+        )
+    return backbone
+
+
+def _init_name(
+    flags: Flags, backbone: Backbone, found: CheckpointInfo | None
+) -> Callable[[str], str | None]:
+    scope, is_whole = f"{backbone.scope}/", found and _MARK in found.shapes
+
+    def stored(name: str) -> str | None:
+        if flags.skip_checkpoint_variables and re.match(
+            flags.skip_checkpoint_variables, name.removeprefix(scope)
+        ):
+            return None
+        if found is None or is_whole or not name.startswith(scope):
+            return name if is_whole else None
+        for candidate in (name.removeprefix(scope), name):
+            if candidate in found.shapes:
+                return candidate
+        raise InputError(
+            f"--checkpoint: {found.prefix} has no {name.removeprefix(scope)}. Give Cloud TPU's "
+            "ResNet-50, one that harness.resnet reads, or hf://timm/resnet50.a1_in1k."
+        )
+
+    return stored
+
+
+def _described(params: Params, backbone: Backbone) -> tuple[dict[str, Any], dict[str, Any]]:
+    stated = dataclasses.replace(params, backbone=backbone.resnet.arch).to_json()
+    return {"backbone": backbone.to_json(), **{name: stated[name] for name in _FIXED}}, {
+        "params": stated
+    }
+
+
+def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    from harness.models.mask_rcnn import serving
+
+    if not isinstance(stated := settings.get("params"), Mapping):
+        raise InputError("the checkpoint's manifest has no params. Restore it.")
+    names, size = (
+        label_map.from_json(settings.get("classes")),
+        settings.get("input_size", [None] * 2),
+    )
+    return serving.serving(
+        Params.checked(stated), Backbone.from_json(config.get("backbone")), names, size
+    )
+
+
+def _define_export_flags(flags: FlagSet) -> None:
+    flags.text("mask_rcnn_flags", None, "Model flags of harness.mask_rcnn, as one quoted string.")
+
+
+def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    if found is None or _MARK not in found.shapes:
+        return None
+    shapes = found.shapes
+    by_shape = {
+        "num_classes": shapes.get("box_head/class-predict/bias", [91])[0],
+        "include_mask": "mask_head/conv5-mask/kernel" in shapes,
+    }
+    try:
+        words = shlex.split(flags.mask_rcnn_flags or "")
+    except ValueError:
+        raise InputError("--mask_rcnn_flags has a quote that is not closed. Close it.") from None
+    given = app.parse(parameters.define_flags, words)
+    params = Params.resolve(given, found.serving.get("params", by_shape))
+    config, serving = _described(params, _backbone(params, found, given))
+    exporting.require_as_trained(found, config, "--mask_rcnn_flags")
+    return config, {**found.serving, **serving, **exporting.settings(flags)}
+
+
+MODEL = Model(
+    MODEL_NAME,
+    plan,
+    serving_fn,
+    recognise,
+    define_flags=own_flags.define_flags,
+    export_flags=(exporting.define_flags, _define_export_flags),
+    use_synthetic_data=synthetic_data.for_mask_rcnn,
+)

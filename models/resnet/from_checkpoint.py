@@ -1,0 +1,98 @@
+"""Finds which network the flags mean. The checkpoint fills in what they leave open."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from harness.checkpoints.info import CheckpointInfo
+from harness.cli.flagset import Flags, FlagSet
+from harness.errors import InputError
+from harness.models.resnet import config as configs
+from harness.models.resnet.config import ResNetConfig, ServingConfig
+
+log = logging.getLogger(__name__)
+
+_LAYOUTS = ("NCHW", "NHWC")
+
+
+def choose_network(
+    flags: Flags, found: CheckpointInfo | None, arch_flag: str = "arch"
+) -> tuple[ResNetConfig, ServingConfig]:
+    arch = flags[arch_flag].value
+    stored = ResNetConfig.of_checkpoint(found, flags.dali) if found else None
+    if found and stored and arch not in (None, stored.arch, stored.scope):
+        raise InputError(
+            f"--{arch_flag}={arch}, but {found.prefix} holds {stored.arch}. Drop --{arch_flag}, "
+            "or give another checkpoint or directory."
+        )
+    if found and stored and stored.scope == configs.FIRST_GENERATION and not found.model:
+        kind = "DALI's, as --use_dali says" if flags.dali else "tf.data's; --use_dali picks DALI's"
+        log.info("The checkpoint is of the first generation. Its normalisation is %s.", kind)
+    fresh = "resnet50" if arch in (None, configs.FIRST_GENERATION) else str(arch)
+    config = stored or ResNetConfig.fresh(fresh)
+    config = dataclasses.replace(config, num_classes=flags.num_classes or config.num_classes)
+
+    known = ServingConfig(32 if config.architecture.small else 224)
+    if found and found.model == configs.MODEL_NAME:
+        known = ServingConfig.from_json(found.serving, f"the manifest of {found.prefix}")
+    has_conv_head = bool(found and len(found.shapes.get(f"{config.head}/kernel", ())) == 4)
+    known = dataclasses.replace(known, use_final_conv=has_conv_head)
+    names = ("image_size", "use_final_conv", "quantize", "symmetric", "use_qdq")
+    given: dict[str, Any] = {name: flags[name].value for name in names if flags[name].present}
+    return config, dataclasses.replace(known, **given)
+
+
+def has_ranges(config: ResNetConfig, found: CheckpointInfo | None) -> bool:
+    return found is not None and f"{config.head}/weights_quant/max" in found.shapes
+
+
+def as_trained(
+    config: ResNetConfig, serving_config: ServingConfig, found: CheckpointInfo | None
+) -> ServingConfig:
+    """NVIDIA's loss bypassed the logits' quantizer, whose first range would then clip them."""
+    scope = f"{config.head}/act_quant"
+    names = (f"{scope}/min", f"{scope}/max", f"{scope}/{scope}/max/local_step")
+    if (
+        serving_config.quantize
+        and found
+        and [found.scalars.get(name, 0) for name in names] == [0, 6, 0]
+    ):
+        log.warning("the range of the logits was never trained, so they are left unquantized.")
+        return dataclasses.replace(serving_config, quantize_logits=False)
+    return serving_config
+
+
+def define_export_flags(flags: FlagSet) -> None:
+    flags.group("ResNet")
+    archs = (*configs.ARCHITECTURES, configs.FIRST_GENERATION)
+    flags.choice("model_name", None, archs, "Default: the checkpoint's, or resnet50.")
+    flags.integer(
+        "image_size", None, "Default: that of the run, or 224.", high=configs.MAX_IMAGE_SIZE
+    )
+    flags.integer(
+        "num_classes", None, "Default: the checkpoint's, or 1001.", high=configs.MAX_CLASSES
+    )
+    flags.choice("input_format", "NCHW", _LAYOUTS, "The layout of the input.")
+    flags.choice("compute_format", "NCHW", _LAYOUTS, "The layout of a convolutional head's output.")
+    flags.switch("use_final_conv", None, "Classify with a convolution. Default: as it was trained.")
+    flags.switch("dali", False, "DALI fed this first-generation checkpoint.")
+    flags.alias("use_dali", "dali")
+
+
+def recognise(
+    found: CheckpointInfo | None, flags: Flags
+) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
+    if found and ResNetConfig.of_checkpoint(found) is None:
+        return None
+    config, serving_config = choose_network(flags, found, "model_name")
+    serving_config = dataclasses.replace(
+        serving_config,
+        input_format=flags.input_format,
+        compute_format=flags.compute_format,
+        # A float checkpoint is quantized after training instead.
+        quantize=serving_config.quantize and (found is None or has_ranges(config, found)),
+    )
+    if has_ranges(config, found) and not serving_config.quantize:
+        log.warning("the checkpoint has trained quantizers, which only --quantize exports.")
+    return config.to_json(), dataclasses.asdict(as_trained(config, serving_config, found))

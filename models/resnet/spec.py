@@ -1,0 +1,139 @@
+"""ResNet as a `Model`: from flags, and the checkpoint that they lead to, to a `Job`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoints.info import CheckpointInfo
+from harness.cli.flagset import Flags, fill, require, set_if_unset
+from harness.data.input import Input
+from harness.data.schema import Bound
+from harness.errors import InputError
+from harness.export import labels
+from harness.models.images.datasets import Split
+from harness.models.resnet import config as configs
+from harness.models.resnet import data, from_checkpoint, hf_adapter
+from harness.models.resnet.config import ResNetConfig, Schedule, ServingConfig, Settings
+from harness.models.resnet.data import Images
+from harness.models.resnet.flags import define_flags, resolve_flags
+from harness.models.resnet.logs import ResNetLog
+from harness.models.resnet.optimization import resolve_schedule
+from harness.spec import Export, Job, Model, ModelFn, Serving, WarmStart
+from harness.training.run_flags import needs_eval_data
+
+_USUAL_BATCH = 16
+
+
+def plan(flags: Flags, ranks: int) -> Job:
+    resolve_flags(flags)
+    if flags.mode == "predict":
+        raise InputError("--mode=predict is not a training job. Run 'python -m harness.resnet'.")
+    require(flags, "batch_size")
+    train = data.find_images(flags, training=True) if flags.do_train else None
+    evaluation = data.find_images(flags, training=False) if needs_eval_data(flags) else None
+    schedule = resolve_schedule(flags, train, ranks) if train else Schedule()
+    return _job(flags, train, evaluation, schedule, found=None, looked=False)
+
+
+def _network(flags: Flags, found: CheckpointInfo | None) -> tuple[ResNetConfig, ServingConfig]:
+    config, serving_config = from_checkpoint.choose_network(flags, found)
+    if not flags.data_dir and flags["synthetic_data_size"].present and not flags.image_size:
+        serving_config = dataclasses.replace(serving_config, image_size=flags.synthetic_data_size)
+    if serving_config.quantize and found and not from_checkpoint.has_ranges(config, found):
+        is_own = Path(found.prefix).parent == Path(flags.output_dir).expanduser()
+        if is_own or not flags.do_train:
+            raise InputError(
+                f"--quantize: {found.prefix} is a float checkpoint. Train from it as "
+                "--finetune_checkpoint in a new directory, or quantize it with harness.freeze."
+            )
+    return config, serving_config if flags.do_train else from_checkpoint.as_trained(
+        config, serving_config, found
+    )
+
+
+def _job(
+    flags: Flags,
+    train: Images | None,
+    evaluation: Images | None,
+    schedule: Schedule,
+    found: CheckpointInfo | None,
+    looked: bool,
+) -> Job:
+    config, serving_config = _network(flags, found)
+    if any(isinstance(images, Split) for images in (train, evaluation)):
+        serving_config = dataclasses.replace(serving_config, whole_images=True)
+    elif flags.data_dir:
+        serving_config = dataclasses.replace(serving_config, whole_images=False)
+    forms = {
+        name: data.form_of(images) if images else None
+        for name, images in (("train_form", train), ("eval_form", evaluation))
+    }
+    settings = fill(
+        Settings, flags, config=config, serving_config=serving_config, schedule=schedule, **forms
+    )
+    # Until the runner has looked, a checkpoint may yet bring more classes than the default.
+    is_settled = looked or flags.num_classes
+    classes = Bound(config.num_classes if is_settled else configs.MAX_CLASSES, "--num_classes")
+
+    def read(images: Images | None, training: bool) -> Input | None:
+        size, small = serving_config.image_size, config.architecture.small
+        decoding = {"size": size, "small": small, "training": training and flags.augment}
+        return data.read(images, flags.batch_size, classes, **decoding) if images else None
+
+    def model_fn_builder() -> ModelFn:
+        from harness.models.resnet import model_fn
+
+        return model_fn.model_fn_builder(settings)
+
+    def saved_model() -> Serving:
+        from harness.models.resnet import serving
+
+        return serving.from_pixels(config, serving_config)
+
+    logged: dict[str, Any] = {"arch": config.arch, "num_classes": config.num_classes}
+    if train:
+        logged["steps_per_epoch"] = schedule.steps_per_epoch
+        logged["effective_learning_rate"] = schedule.peak_rate
+    every, warm_up = flags.display_loss_steps, flags.warmup_steps
+    export_dir = Path(flags.export_dir).expanduser() if flags.export_dir else None
+    return Job(
+        config=config.to_json(),
+        serving=dataclasses.asdict(serving_config),
+        model_fn_builder=model_fn_builder,
+        train=read(train, training=True),
+        eval=read(evaluation, training=False),
+        epoch_steps=schedule.steps_per_epoch if schedule.counts_epochs else None,
+        logged_settings=logged,
+        assets=labels.beside_data(flags.data_dir),
+        log_style=ResNetLog(flags.benchmark, every, schedule.steps_per_epoch, warm_up, warm_up),
+        export=Export("--export_dir", export_dir, saved_model) if export_dir else None,
+        with_checkpoint=lambda found: _job(flags, train, evaluation, schedule, found, looked=True),
+        warm_start=WarmStart(replaceable=(f"{config.head}/kernel", f"{config.head}/bias")),
+    )
+
+
+def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    from harness.models.resnet import serving
+
+    where = "the checkpoint's manifest"
+    return serving.from_normalised(
+        ResNetConfig.from_json(config, where), ServingConfig.from_json(settings, where)
+    )
+
+
+def _use_synthetic_data(flags: Flags, directory: Path) -> None:
+    """Without --data_dir, a benchmark already makes up its images."""
+    set_if_unset(flags, batch_size=_USUAL_BATCH)
+
+
+MODEL = Model(
+    configs.MODEL_NAME,
+    plan,
+    serving_fn,
+    from_checkpoint.recognise,
+    define_flags=define_flags,
+    export_flags=(from_checkpoint.define_export_flags,),
+    convert=hf_adapter.convert,
+    use_synthetic_data=_use_synthetic_data,
+)

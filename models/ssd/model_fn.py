@@ -1,0 +1,149 @@
+"""SSD's `model_fn`, with its losses and its schedule, and its inference graph."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from harness.compat import Tensor, estimator, tf
+from harness.models.detection import boxes as geometry
+from harness.models.detection import features as feature_maps
+from harness.models.detection import objects
+from harness.models.detection import serving as detectors
+from harness.models.ssd.config import EXTRACTOR, PREDICTOR, Settings, SsdConfig
+from harness.models.ssd.network import Ssd, detect
+from harness.nn import metrics
+from harness.optim import schedules
+from harness.optim.optimizers import Momentum
+from harness.spec import ModelFn
+from harness.training.train_op import Recipe
+
+_SLIMS_WEIGHT_DECAY = 1e-4
+
+
+def model_fn_builder(settings: Settings) -> ModelFn:
+    config, training = settings.config, settings.training
+
+    def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
+        context = params["context"]
+        network = Ssd(config, context.compute, settings.freezes_backbone_norms)
+        if settings.makes_up_images:
+            images = tf.random.uniform([tf.shape(features["row"])[0], *config.size, 3], 0, 255)
+            found = detect(*network.heads(network.pyramid(images)), config)
+            return estimator.EstimatorSpec(estimator.ModeKeys.PREDICT, detectors.outputs(found))
+        codes, logits = network.heads(network.pyramid(features["image"]))
+        parts = losses(codes, logits, features, config)
+        if training.add_regularization_loss:
+            parts["Loss/regularization_loss"] = feature_maps.l2_loss(
+                lambda name: _decay(name, config)
+            )
+        loss = tf.reduce_sum(list(parts.values()))
+        parts["Loss/total_loss"] = loss
+        if mode == estimator.ModeKeys.TRAIN:
+            train_op = context.train_op.minimize(loss, _recipe(training), parts)
+            return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+        predictions = {
+            **detectors.outputs(detect(codes, logits, config)),
+            **objects.truth_of(features),
+        }
+        parts["learning_rate"] = learning_rate(training)(tf.train.get_global_step())
+        means = {name: metrics.mean(value) for name, value in parts.items()}
+        return estimator.EstimatorSpec(mode, predictions, loss, eval_metric_ops=means)
+
+    return model_fn
+
+
+def losses(
+    codes: Tensor, logits: Tensor, targets: Mapping[str, Tensor], config: SsdConfig
+) -> dict[str, Tensor]:
+    ssd, stated = config.ssd, config.ssd.loss
+    gaps = geometry.huber(
+        codes - targets["box_targets"], stated.localization_loss.weighted_smooth_l1.delta
+    )
+    of_boxes = tf.reduce_sum(tf.reduce_sum(gaps, -1) * targets["box_weights"])
+    classes = targets["classes"]
+    is_wanted = tf.equal(classes[..., None], tf.range(ssd.num_classes + 1))
+    if ssd.encode_background_as_zeros:
+        is_wanted &= classes[..., None] > 0
+    each = _class_losses(logits, is_wanted, stated.classification_loss)
+    of_classes = tf.reduce_sum(tf.reduce_sum(each, -1) * targets["class_weights"])
+    count = (
+        tf.maximum(tf.reduce_sum(targets["box_weights"]), 1.0)
+        if ssd.normalize_loss_by_num_matches
+        else 1.0
+    )
+    code_size = 4 if ssd.normalize_loc_loss_by_codesize else 1
+    return {
+        "Loss/localization_loss": stated.localization_weight * of_boxes / (count * code_size),
+        "Loss/classification_loss": stated.classification_weight * of_classes / count,
+    }
+
+
+def _class_losses(logits: Tensor, is_wanted: Tensor, stated: Any) -> Tensor:
+    # The logit of the wrong answer gives both the cross-entropy and the chance of an error.
+    wrong = tf.where_v2(is_wanted, -logits, logits)
+    each = tf.nn.softplus(wrong)
+    if not stated.HasField("weighted_sigmoid_focal"):
+        return each
+    focal = stated.weighted_sigmoid_focal
+    if focal.gamma == 2:
+        each *= tf.square(tf.sigmoid(wrong))
+    else:  # A power of 0 would have no gradient.
+        each *= tf.exp(focal.gamma * (wrong - each))
+    return (
+        each * tf.where_v2(is_wanted, focal.alpha, 1 - focal.alpha)
+        if focal.HasField("alpha")
+        else each
+    )
+
+
+def _decay(name: str, config: SsdConfig) -> float:
+    if not name.endswith(("/weights", "/kernel")):
+        return 0.0
+    extractor = config.ssd.feature_extractor
+    is_backbone = name.startswith(EXTRACTOR) and "/fpn/" not in name
+    if is_backbone and not extractor.override_base_feature_extractor_hyperparams:
+        return _SLIMS_WEIGHT_DECAY
+    regularizer = (
+        config.predictor if name.startswith(PREDICTOR) else extractor
+    ).conv_hyperparams.regularizer
+    return float(regularizer.l2_regularizer.weight * regularizer.HasField("l2_regularizer"))
+
+
+def learning_rate(training: Any) -> Callable[[Tensor], Tensor]:
+    stated = training.optimizer.momentum_optimizer.learning_rate
+    if stated.HasField("cosine_decay_learning_rate"):
+        cosine = stated.cosine_decay_learning_rate
+        spans = (
+            cosine.warmup_steps,
+            cosine.total_steps,
+            cosine.warmup_steps + cosine.hold_base_rate_steps,
+        )
+        return schedules.WarmUpThenCosine(
+            cosine.learning_rate_base, *spans, first=cosine.warmup_learning_rate
+        )
+    if not stated.HasField("manual_step_learning_rate"):
+        return schedules.WarmUpThenSteps(stated.constant_learning_rate.learning_rate, 0)
+    manual = stated.manual_step_learning_rate
+    # Here a step at a boundary already has the new rate.
+    boundaries = tuple(entry.step - 1 for entry in manual.schedule)
+    rates, first = (
+        tuple(entry.learning_rate for entry in manual.schedule),
+        manual.initial_learning_rate,
+    )
+    if manual.warmup and rates:
+        return schedules.WarmUpThenSteps(
+            rates[0], boundaries[0] + 1, boundaries, rates, first=first
+        )
+    return schedules.WarmUpThenSteps(first, 0, boundaries, rates)
+
+
+def _recipe(training: Any) -> Recipe:
+    def is_trained(name: str) -> float:
+        wanted = training.update_trainable_variables or [""]
+        is_frozen = any(re.search(pattern, name) for pattern in training.freeze_variables)
+        return float(any(re.search(pattern, name) for pattern in wanted) and not is_frozen)
+
+    optimizer = Momentum(training.optimizer.momentum_optimizer.momentum_optimizer_value)
+    return Recipe(
+        optimizer, learning_rate(training), training.gradient_clipping_by_norm or None, is_trained
+    )

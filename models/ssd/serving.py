@@ -1,0 +1,22 @@
+"""SSD's inference graph."""
+
+from collections.abc import Sequence
+
+from harness.compat import Tensor
+from harness.models.detection import serving as detectors
+from harness.models.detection.label_map import LabelMap
+from harness.models.detection.records import Layout
+from harness.models.ssd import inputs
+from harness.models.ssd.config import SsdConfig
+from harness.models.ssd.network import Ssd, detect
+from harness.nn.compute import Compute
+from harness.spec import Serving
+
+
+def serving(config: SsdConfig, names: LabelMap | None, size: Sequence[int | None]) -> Serving:
+    def from_images(images: Tensor) -> dict[str, Tensor]:
+        network = Ssd(config, Compute())
+        codes, logits = network.heads(network.pyramid(inputs.resized(images, config)))
+        return detectors.outputs(detect(codes, logits, config))
+
+    return detectors.detector(from_images, Layout(config.ssd.num_classes, names), config.size, size)

@@ -1,0 +1,85 @@
+"""Runs that a released commit made, of every model, go on with today's code."""
+
+import io
+import json
+import subprocess
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+
+from harness.data.file_source import SMALL_CORPUS_BYTES
+from tests.support.detection_jobs import MaskRcnnJob, SsdJob
+from tests.support.image_jobs import ConvnetJob, ResNetJob
+from tests.support.jobs import Job
+from tests.support.processes import ROOT, Command, Forked
+from tests.support.text_jobs import ClassifierJob, SquadJob
+
+RELEASE = "cfee04d"
+# Each kind of job, with the flags that keep it from predicting.
+JOBS = {
+    Job: (),
+    ClassifierJob: (),
+    SquadJob: ("--nodo_predict",),
+    ResNetJob: (),
+    ConvnetJob: (),
+    SsdJob: (),
+    MaskRcnnJob: (),
+}
+# One process makes all the runs, so that the release imports TensorFlow once.
+TRAIN_ALL = """
+import json, os, sys, harness
+assert harness.__file__.startswith(os.getcwd()), harness.__file__
+for program, flags in json.loads(sys.argv[1]):
+    harness.run(program, flags)
+"""
+
+pytestmark = pytest.mark.xdist_group("released")
+
+
+@pytest.fixture(scope="module")
+def released_jobs(tmp_path_factory):
+    """Each has logged 3 steps, and has checkpoints of all three."""
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy of the project lacks the commit {RELEASE}")
+    tree = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as content:
+        content.extractall(tree)
+    jobs = {kind: kind(tmp_path_factory.mktemp(kind.program)) for kind in JOBS}
+    # Beyond the size from which a new run would take the sharded order.
+    (large := jobs[Job].data / "part-2").write_bytes(
+        (jobs[Job].data / "part-0").read_bytes() * 1200
+    )
+    assert large.stat().st_size > SMALL_CORPUS_BYTES
+    short = ("--run_steps=3", "--save_checkpoints_steps=1")
+    runs = [(job.program, job.flags(*short, *JOBS[kind])) for kind, job in jobs.items()]
+    Command(sys.executable, "-c", TRAIN_ALL, json.dumps(runs), cwd=tree).result().ok()
+    return jobs
+
+
+@pytest.mark.parametrize("kind", JOBS, ids=lambda kind: kind.program)
+def test_a_released_run_resumes_freezes_and_reports(kind, released_jobs):
+    job = released_jobs[kind]
+    before, stored_name = job.out.tensors(3), job.out.json()["model"]
+    positions = job.out.json("model.ckpt-3.json")["positions"]
+    for path in job.out.path.glob("model.ckpt-3.*"):
+        path.unlink()
+
+    frozen = job.root / "model.pb"
+    Forked("harness.freeze", f"--checkpoint={job.out}", f"--output_file={frozen}").result().ok()
+    assert json.loads((job.root / "model.pb.json").read_text())["model"] == stored_name
+
+    job.run("--run_steps=1", "--save_checkpoints_steps=1", *JOBS[kind]).says("(step 2)")
+    after = job.out.tensors(3)
+    assert job.out.json("model.ckpt-3.json")["positions"] == positions
+    assert after.keys() == before.keys()
+    for name, value in before.items():
+        np.testing.assert_allclose(after[name], value, rtol=1e-3, atol=1e-4, err_msg=name)
+    assert job.out.json()["model"] == stored_name
+    assert job.out.json()["attempt"] == 2
+
+    report = Forked("harness.report", job.out, "--json").result().ok().output
+    (run,) = json.JSONDecoder().raw_decode(report, report.index("{"))[0]["runs"]
+    assert run["last_step"] == 3

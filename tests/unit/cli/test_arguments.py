@@ -1,0 +1,146 @@
+"""Old command lines and flagfiles."""
+
+import logging
+import string
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import InputError, app
+from harness.cli import arguments, flagfile
+from harness.models.bert.pretrain.flags import define_flags
+
+
+def parse(*words):
+    return app.parse(define_flags, words)
+
+
+def parse_file(path, text, encoding="utf-8"):
+    path.write_bytes(text.encode(encoding))
+    return parse(f"--flagfile={path}")
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("harness"), "propagate", True)
+    return caplog
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--do_train", True),
+        ("--do_train False", False),
+        ("--do_train=false", False),
+        ("--do-train True", True),
+        ("-do_train", True),
+        ("--do_train --nodo_train", False),
+        ("--do_train --no-do-train", False),
+        ("--do_train=0 --do_train", True),
+        ("--do_train --seed 3", True),
+    ],
+)
+def test_boolean_spellings(line, expected):
+    assert parse(*line.split()).do_train is expected
+
+
+def test_hyphens_aliases_and_the_last_value():
+    flags = parse("--train-batch-size", "x", "--train-batch-size", "4", "--save_checkpoint_steps=9")
+    assert (flags.train_batch_size, flags.save_checkpoints_steps) == (4, 9)
+    assert (
+        parse("--save_checkpoint_steps=9", "--save_checkpoints_steps=3").save_checkpoints_steps == 3
+    )
+    assert parse("--herring", "").herring
+    assert parse("--optimizer_type=LAMB").optimizer_type == "lamb"
+
+
+def test_unknown_and_tpu_flags_warn(warnings):
+    flags = parse("--lerning_rate", "3", "--use_tpu", "--tpu_name", "x", "--nouse_tpu", "--seed=1")
+    assert (flags.learning_rate, flags.seed) == (5e-5, 1)
+    assert "--lerning_rate is ignored. Did you mean --learning_rate?" in warnings.text
+    assert "--tpu_name is ignored: TPUs" in warnings.text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--train_batch_size=0", "--train_batch_size=0 is not valid"),
+        ("--train_batch_size -4", "--train_batch_size=-4 is not valid"),
+        ("--learning_rate=nan", "--learning_rate=nan is not valid"),
+        ("--learning_rate=0,1", "--learning_rate=0,1 is not valid"),
+        ("--optimizer_type=sgd", "one of lamb, adam"),
+        ("--do_train maybe", "true or false"),
+        ("--output_dir --do_train", "--output_dir needs a value"),
+        ("--input_file a b", "quote a pattern"),
+        ("--flagfile=absent.flags", "cannot read absent.flags"),
+    ],
+)
+def test_bad_values_name_the_flag(line, message):
+    with pytest.raises(InputError, match=message):
+        parse(*line.split())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--output_dir=my run\n--seed=3\n--do_train",
+        "# note\n\n// note\n  --output_dir = my run  \n--seed 3 # why\n--do_train True\n\n",
+        "--output_dir='my run' \\\n  --seed=\"3\" \\\n  --do_train \\\n",
+        '--output_dir "my run" --seed=3 --do_train',
+        "--output_dir \\\n  'my run' \\ # note\n--seed\t3\\\n--do_train",
+        "--output_dir=\u201cmy run\u201d\n--seed=\u00a03\n--do_train",
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flagfiles_as_people_save_them(tmp_path, text, newline, encoding):
+    flags = parse_file(tmp_path / "a b.flags", text.replace("\n", newline), encoding)
+    assert (flags.output_dir, flags.seed, flags.do_train) == ("my run", 3, True)
+
+
+@given(st.text(string.ascii_letters + " '#=-\\$`;é", min_size=1))
+def test_a_quoted_value_is_kept_to_the_letter(tmp_path, value):
+    flags = parse_file(tmp_path / "f", f'--output_dir="{value}" \\\n--seed=1')
+    assert (flags.output_dir, flags.seed) == (value, 1)
+
+
+@given(st.lists(st.sampled_from(["--seed", "--x", "=", " ", "\n", '"', "'", "\\", "#", "1", "\0"])))
+def test_any_flagfile_is_read_or_refused_by_name(tmp_path, pieces):
+    try:
+        seed = parse_file(tmp_path / "f", "".join(pieces)).seed
+    except InputError as error:
+        assert str(tmp_path / "f") in str(error)
+    else:
+        assert seed is None or set(str(seed)) == {"1"}
+
+
+def test_nested_flagfiles_apply_in_order_and_find_their_neighbours(tmp_path):
+    (tmp_path / "model.json").touch()
+    (tmp_path / "inner").write_text("--seed=1\n--train_batch_size=2\n--bert_config_file=model.json")
+    flags = parse_file(tmp_path / "outer", "--train_batch_size=9\n--flagfile=inner\n--seed=5")
+    assert (flags.seed, flags.train_batch_size) == (5, 2)
+    assert flags.bert_config_file == str(tmp_path / "model.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("--flagfile=f", "includes itself"),
+        ("--seed=1\nseed=2", "line 2: 'seed=2' is not a flag"),
+        ("--output_dir='x", "line 1: the quote is never closed"),
+        ("\n--seed=x", "line 2: --seed=x is not valid"),
+        ("#" * (flagfile.MAX_BYTES + 1), "over the limit"),
+    ],
+    ids=range(5),
+)
+def test_bad_flagfiles(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        parse_file(tmp_path / "f", text)
+
+
+def test_nesting_has_a_limit(tmp_path):
+    for level in range(arguments.MAX_NESTING + 1):
+        (tmp_path / str(level)).write_text(f"--flagfile={level + 1}")
+    with pytest.raises(InputError, match="nested 16 deep"):
+        parse(f"--flagfile={tmp_path / '0'}")

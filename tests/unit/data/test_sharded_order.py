@@ -1,0 +1,208 @@
+"""The order in which each rank reads only its own share."""
+
+import collections
+import contextlib
+import gzip
+import itertools
+import json
+import random
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness.data import file_source
+from harness.data.corpus import Corpus
+from harness.data.corruption import CorruptRecordLimit
+from harness.data.discovery import FilePatterns
+from harness.data.file_source import FileSource
+from harness.data.formats import example
+from harness.data.formats.tfrecord import frame
+from harness.data.order import pieces, sharded
+from harness.data.order.pieces import Cursor
+from harness.data.order.sharded import ShardedOrder
+from harness.data.order.shared import SharedOrder
+from harness.data.schema import Schema
+from harness.data.streams import Position, Share
+from harness.errors import InputError
+from tests.support.corpora import corpus_of, numbers_in
+from tests.support.jobs import flip_byte
+
+SIZES = [700, 3, *[10] * 30, 497]
+COUNT = sum(SIZES)
+
+
+def uneven_corpus(directory, sizes, packs):
+    """Numbered records of many sizes, which compress little."""
+    rng, numbers = random.Random(0), itertools.count()
+    for shard, (size, pack) in enumerate(zip(sizes, itertools.cycle(packs))):
+        padded = ((n, rng.randbytes(rng.randint(0, 600))) for n in itertools.islice(numbers, size))
+        records = (example.encode({"n": [n]}, {}, {"pad": pad}) for n, pad in padded)
+        (directory / f"part-{shard:04}").write_bytes(pack(b"".join(map(frame, records))))
+    return Corpus(FilePatterns("--data", str(directory)), Schema(()), CorruptRecordLimit(0))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        (SIZES, [bytes]),
+        (SIZES, [gzip.compress, zlib.compress]),
+        ([COUNT], [gzip.compress]),
+        (SIZES, [bytes, gzip.compress, *[bytes] * 99]),
+    ],
+    ids=["plain", "compressed", "one compressed file", "a compressed file that no sample meets"],
+)
+def corpus(request, tmp_path_factory):
+    return uneven_corpus(tmp_path_factory.mktemp("corpus"), *request.param)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that a small corpus has several windows, and a compressed file several groups."""
+    monkeypatch.setattr(pieces, "_MIN_BLOCK_BYTES", 1)
+    monkeypatch.setattr(pieces, "PIECES_PER_WINDOW", 7)
+    monkeypatch.setattr(sharded, "_GROUP_BYTES", 40_000)
+
+
+def take(corpus, ranks, batch, steps, saved=(), seed=1):
+    """Each rank's numbers, and the cursors after them, as a checkpoint would give them back."""
+    seen, cursors = [], []
+    for rank in range(ranks):
+        stream = ShardedOrder(corpus, saved).training_batches(
+            Position(seed), batch, Share(rank, ranks)
+        )
+        with contextlib.closing(stream):
+            batches = list(itertools.islice(stream, steps))
+        seen.append([number for found in batches for number in numbers_in(found)])
+        cursors.append(Cursor.from_json(json.loads(json.dumps(batches[-1].cursor))))
+    return seen, cursors
+
+
+def by_epoch(monkeypatch):
+    """The numbers that are drawn from now on, by the epoch that each is of."""
+    drawn, draw = collections.defaultdict(list), sharded._PieceReader.next
+
+    def noting(reader):
+        if record := draw(reader):
+            drawn[reader.piece.epoch].append(example.decode(record.payload)["n"][1][0])
+        return record
+
+    monkeypatch.setattr(sharded._PieceReader, "next", noting)
+    return drawn
+
+
+def test_one_rank_gets_every_record_once_an_epoch_in_a_new_order(corpus, small_blocks):
+    ((seen,), _) = take(corpus, 1, 100, 2 * COUNT // 100)
+    assert sorted(seen[:COUNT]) == sorted(seen[COUNT:]) == list(range(COUNT))
+    assert sum(a == b for a, b in zip(seen[:COUNT], seen[COUNT:], strict=True)) < 30
+    assert take(corpus, 1, 100, 1, seed=2)[0] != [seen[:100]]
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 4), st.integers(1, 60), st.integers(1, 40))
+def test_resuming_gives_the_very_batches(corpus, small_blocks, ranks, batch, steps):
+    head, cursors = take(corpus, ranks, batch, steps)
+    tail, after = take(corpus, ranks, batch, 15, cursors)
+    straight, end = take(corpus, ranks, batch, steps + 15)
+    assert [a + b for a, b in zip(head, tail, strict=True)] == straight
+    assert [sorted(x.window) for x in after] == [sorted(x.window) for x in end]
+
+
+@settings(max_examples=8)
+@given(st.lists(st.tuples(st.integers(1, 7), st.integers(1, 45)), min_size=1, max_size=4))
+def test_no_epoch_loses_or_repeats_a_record_as_the_ranks_change(corpus, small_blocks, starts):
+    with pytest.MonkeyPatch.context() as patch:
+        drawn, cursors = by_epoch(patch), ()
+        for ranks, steps in starts:
+            cursors = take(corpus, ranks, 9, steps, cursors)[1]
+        begun = max(drawn)
+        take(corpus, 2, 500, 2 * (begun + 2), cursors)
+    for epoch in range(begun + 1):
+        assert sorted(drawn[epoch]) == list(range(COUNT)), epoch
+
+
+def test_a_record_comes_at_another_time_in_each_epoch(tmp_path):
+    ((seen,), _) = take(corpus_of(tmp_path, [8000], padding=900), 1, 1000, 16)
+    times = np.argsort(np.reshape(seen, (2, -1)))
+    assert abs(np.corrcoef(times)[0, 1]) < 0.3
+
+
+def test_ranks_reach_the_end_of_an_epoch_about_together(tmp_path):
+    corpus = corpus_of(tmp_path, [9000, 10, 2990], padding=900)
+    seen, _ = take(corpus, 6, 100, 20)
+    assert len(set(itertools.chain(*seen))) > 0.995 * 12000
+
+
+@pytest.mark.parametrize(
+    ("sizes", "pack"),
+    [
+        ([20000], bytes),
+        ([2000] * 10, bytes),
+        ([2000] * 10, gzip.compress),
+        ([20000], gzip.compress),
+    ],
+    ids=["one file", "a file a class", "compressed", "one compressed file"],
+)
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_records_sorted_by_class_come_out_mixed(tmp_path, sizes, pack, ranks):
+    corpus = corpus_of(tmp_path, sizes, padding=900, pack=pack)
+    seen, _ = take(corpus, ranks, 1000 // ranks, 12)
+    for start in (0, 11 * 1000 // ranks):
+        classes = [number // 2000 for own in seen for number in own[start:][: 1000 // ranks]]
+        assert all(50 < classes.count(label) < 160 for label in range(10))
+
+
+def test_the_order_that_saved_cursors_refer_to_never_changes(tmp_path):
+    corpus = corpus_of(tmp_path, [4000, 3, 997], padding=900)
+    seen, (_, cursor) = take(corpus, 2, 3, 2, seed=9)
+    assert (corpus.fingerprint, cursor.block_bytes) == ("9cfc574d45e69065", 262144)
+    assert seen == [[1487, 4477, 695, 4820, 4330, 1847], [2295, 2835, 262, 1163, 0, 3757]]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("place", [3, 40], ids=["header", "payload"])
+def test_damage_stops_every_restart_until_it_may_be_skipped(tmp_path, pack, place):
+    corpus_of(tmp_path, [100], padding=50)
+    path, size = tmp_path / "part-0000", len(frame(example.encode({"n": [1], "pad": [1] * 50}, {})))
+    flip_byte(path, 60 * size + place)
+    path.write_bytes(pack(path.read_bytes()))
+    seen, cursors = [], ()
+    for _ in range(100):
+        try:
+            (more,), cursors = take(corpus_of(tmp_path, []), 1, 1, 1, cursors)
+        except InputError as error:
+            assert f"offset {60 * size}" in str(error)
+            break
+        seen += more
+    else:
+        pytest.fail("the damage was passed over")
+    (rest,), _ = take(corpus_of(tmp_path, [], allowed=1), 1, 99 - len(seen), 1, cursors)
+    assert sorted(seen + rest) == [number for number in range(100) if number != 60]
+
+
+def test_more_ranks_than_records_and_no_records_at_all(tmp_path):
+    seen, _ = take(corpus_of(tmp_path, [3]), 8, 2, 3)
+    assert collections.Counter(itertools.chain(*seen)) == {0: 16, 1: 16, 2: 16}
+    (tmp_path / "part-0000").write_text("no records here, only words")
+    with pytest.raises(InputError, match="no intact record"):
+        take(corpus_of(tmp_path, [], allowed=9), 2, 2, 1)
+
+
+def test_a_run_keeps_the_order_that_it_began_in(tmp_path, monkeypatch):
+    corpus = corpus_of(tmp_path, [50])
+    assert isinstance(FileSource(corpus).order, SharedOrder)
+    old = {FileSource(corpus).fingerprint: [1, 0, 0, 5]}
+    new = {corpus.fingerprint: take(corpus, 1, 5, 1)[1]}
+    assert isinstance(FileSource(corpus).in_order(None, new).order, ShardedOrder)
+    monkeypatch.setattr(file_source, "SMALL_CORPUS_BYTES", 0)
+    cases = [
+        (None, {}),
+        (None, old),
+        (None, {"others": [1, 0, 0, 5]}),
+        ("shared", new),
+        ("sharded", old),
+    ]
+    kinds = [type(FileSource(corpus).in_order(*case).order) for case in cases]
+    assert kinds == [ShardedOrder, SharedOrder, ShardedOrder, SharedOrder, ShardedOrder]

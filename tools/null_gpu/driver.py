@@ -1,0 +1,61 @@
+"""Builds the null driver, and reads what processes did to it."""
+
+import collections
+import importlib.util
+import os
+import re
+import subprocess
+from pathlib import Path
+
+_TABLES = ("cuda", "cudart", "cublas", "cublasLt", "cudnn", "cufft", "cusolver", "cusparse", "nvml")
+_LIBRARIES = (
+    *("cuda.so.1", "cudart.so.12", "cublas.so.12", "cublasLt.so.12", "cudnn.so.9"),
+    *("cufft.so.11", "cusolver.so.11", "cusparse.so.12", "nvidia-ml.so.1"),
+)
+# Nothing can be timed, or captured in a CUDA graph, when kernels do nothing.
+_XLA_FLAGS = (
+    *("--xla_gpu_autotune_level=0", "--xla_gpu_enable_command_buffer="),
+    # These only make compiling quicker.
+    *("--xla_backend_optimization_level=0", "--xla_gpu_disable_gpuasm_optimizations"),
+    "--xla_gpu_enable_triton_gemm=false",
+)
+
+
+def build(directory: Path) -> Path:
+    """Writes it under the name of each library that TensorFlow loads. It needs no CUDA toolkit."""
+    spec = importlib.util.find_spec("tensorflow")
+    assert spec and spec.origin
+    include = Path(spec.origin).with_name("include")
+    tables = "".join((include / f"xla/tsl/cuda/{name}.inc").read_text() for name in _TABLES)
+    names = sorted(set(re.findall(r'"(\w+)"', tables)))
+    aliases = (f'int {name}(void) __attribute__((weak, alias("succeed")));' for name in names)
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / "rest.c").write_text("\n".join(["int succeed(void) { return 0; }", *aliases]))
+    sources = [Path(__file__).with_name("null_cuda.c"), directory / "rest.c"]
+    headers = [f"-I{include}/external/{name}/include" for name in ("cuda_cudart", "cuda_nvcc")]
+    options = ["-O1", "-fPIC", "-shared", "-Wl,-Bsymbolic", *headers]
+    subprocess.run(["cc", *options, *sources, "-o", directory / "libnull.so"], check=True)
+    for name in _LIBRARIES:
+        (directory / f"lib{name}").symlink_to("libnull.so")
+    return directory
+
+
+def environment(directory: Path, gpus: int, log: Path) -> dict[str, str]:
+    """The variables under which a new process finds that many GPUs."""
+    path = filter(None, [str(directory), os.environ.get("LD_LIBRARY_PATH")])
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(path),
+        "NULL_GPUS": str(gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
+        "NULL_LOG": str(log),
+        "XLA_FLAGS": " ".join(_XLA_FLAGS),
+    }
+
+
+def usage(log: Path) -> dict[int, dict[int, int]]:
+    """For each process that opened a GPU: the bytes that it reserved on each one that it opened."""
+    found: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    for line in log.read_text().splitlines() if log.exists() else ():
+        process, _, gpu, size = line.split()
+        found[int(process)][int(gpu)] += int(size)
+    return {process: dict(sizes) for process, sizes in found.items()}
