@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks import (
     amp_speed,
     bert_speed,
+    clicks_speed,
     common,
     data_speed,
     figures,
@@ -35,6 +36,8 @@ SECTIONS: dict[str, Callable[[Bench], list[figures.Figure]]] = {
     "bert_512": bert_speed.half_padded,
     "mrpc": mrpc_speed.mrpc,
     "resnet": resnet_speed.resnet,
+    "clicks": clicks_speed.clicks,
+    "table_size": clicks_speed.table_size,
     "amp": amp_speed.amp,
     "ranks": ranks_speed.ranks,
     "exchange": ranks_speed.exchange,

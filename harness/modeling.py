@@ -5,13 +5,14 @@ from harness.compat import estimator, tf
 from harness.data.discovery import FilePatterns
 from harness.data.input import Input
 from harness.data.schema import Bound, Feature, Schema
-from harness.optim.optimizers import Adam, AdamWeightDecay, Lamb, Momentum, RmsProp
+from harness.optim.optimizers import Adagrad, Adam, AdamWeightDecay, Ftrl, Lamb, Momentum, RmsProp
 from harness.optim.schedules import WarmUpThenCosine, WarmUpThenPolynomial, WarmUpThenSteps
 from harness.spec import Job, Model, Serving
 from harness.training.context import StepContext
 from harness.training.train_op import Recipe
 
 __all__ = [
+    "Adagrad",
     "Adam",
     "AdamWeightDecay",
     "Bound",
@@ -19,6 +20,7 @@ __all__ = [
     "FilePatterns",
     "FlagSet",
     "Flags",
+    "Ftrl",
     "Input",
     "Job",
     "Lamb",

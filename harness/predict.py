@@ -1,4 +1,4 @@
-"""Runs an export of harness.freeze, in any format, on images, text, tables or arrays.
+"""Runs an export of harness.freeze, or a SavedModel, on images, text, tables or arrays.
 
 python -m harness.predict --model=model.onnx photo.jpg photos/ [--labels_file=labels.txt]
 python -m harness.predict --model=model.pb 'Paris is in [MASK].' lines.txt table.tsv
@@ -15,11 +15,14 @@ from harness import app, registry
 from harness.cli.flagset import Flags, FlagSet, require
 from harness.errors import InputError
 from harness.export import formats, manifest
+from harness.export.options import is_saved_model, newest_version
 from harness.host import process
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.text("model", None, "The export, with its manifest beside it.")
+    flags.text(
+        "model", None, "An export with its manifest beside it, a SavedModel, or an --export_dir."
+    )
     flags.integer("top", 3, "Classes or tokens to show.")
     flags.input_file("labels_file", "Class names, one a line. Default: the export's.")
     flags.input_file("vocab_file", "For text: the WordPiece vocabulary. Default: the export's.")
@@ -55,14 +58,19 @@ def main(flags: Flags, operands: list[str]) -> None:
             raise InputError(
                 f"--output_file: {flags.output_file} is also an input. Name a new file."
             )
-    path = Path(flags.model).expanduser()
-    described = manifest.read(path, "--model")
-    formats.require_installed(described["format"])
+    path, described = Path(flags.model).expanduser(), None
+    if manifest.path_of(path).exists() or not is_saved_model(str(path := newest_version(path))):
+        described = manifest.read(path, "--model")
+        formats.require_installed(described["format"])
     process.prepare()
     process.hide_gpus()
     from harness.export import predict
 
-    predict.predict(path, described, flags, operands, registry.models)
+    if described:
+        predict.predict(path, described, flags, operands, registry.models)
+        return
+    with predict.opened_saved_model(path) as (found, runner):
+        predict.predict(path, found, flags, operands, registry.models, runner)
 
 
 if __name__ == "__main__":

@@ -129,6 +129,8 @@ class WarmStart:
     replaceable: Collection[str] = ()
     # A weight's name in the checkpoint. None leaves it out.
     init_name: Callable[[str], str | None] = lambda name: name
+    # For a run with no checkpoint at all. The chief calls it, to change variables' initializers.
+    otherwise: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,8 @@ class Job:
     # to an epoch then keeps its place in epochs.
     epoch_steps: int | None = None
     export: Export | None = None
+    # Writes the SavedModel of a checkpoint's prefix into a new directory, in place of `Serving`'s.
+    write_saved_model: Callable[[Path, Path], None] | None = None
     # Small files, such as a vocabulary, to keep beside the checkpoints.
     assets: Mapping[str, bytes] = field(default_factory=dict)
     # Returns the job again once the checkpoint that it starts from is known, or that it has none.

@@ -74,6 +74,8 @@ def verify(prefix: Path) -> Checkpoint:
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
         scalars = {}
         for name, dtype in dtypes.items():
+            if dtype == tf.variant:  # A saved iterator, which Python cannot read.
+                continue
             value = reader.get_tensor(name)
             if dtype.is_floating and not shapes[name]:
                 scalars[name] = float(value)

@@ -41,7 +41,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, content: Any, path: Path) -> "Manifest":
-        _check_version(content, MANIFEST_VERSION, path)
+        check_version(content, MANIFEST_VERSION, path)
         values = {}
         for field in dataclasses.fields(cls):
             kind: Any = getattr(field.type, "__origin__", field.type)
@@ -84,7 +84,7 @@ class CheckpointState:
         if not path.exists():
             return None
         content = _load(path)
-        _check_version(content, STATE_VERSION, path)
+        check_version(content, STATE_VERSION, path)
         positions, best = (_typed(content, key, dict, path) for key in ("positions", "best"))
         for position in positions.values():
             if not (_has_form(position, "nnnn") or _are_cursors(position)):
@@ -125,7 +125,7 @@ def _load(path: Path) -> dict[str, Any]:
         raise Unreadable(f"{path} is not readable JSON") from None
 
 
-def _check_version(content: Any, newest: int, path: Path) -> None:
+def check_version(content: Any, newest: int, path: Path) -> None:
     if (version := _typed(content, "version", int, path)) > newest:
         raise InputError(
             f"{path} has format version {version}, and this release reads up to {newest}. "

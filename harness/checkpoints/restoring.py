@@ -3,9 +3,10 @@
 import itertools
 import logging
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from harness.checkpoints.loading import Checkpoint
-from harness.compat import Session, Variable, tf
+from harness.compat import Session, Variable, slice_of, tf
 from harness.errors import HarnessError, InputError
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,9 @@ def allow_surplus() -> None:
 
 def require_weights(checkpoint: Checkpoint, flag: str) -> None:
     """The checkpoint must hold the default graph's model: no weight fewer, and none more."""
-    weights = set(model_weights())
-    _check_shapes(checkpoint, flag, [(v, name) for name, v in model_weights().items()])
+    wanted = [(variable, slice_of(variable).name) for variable in model_weights().values()]
+    weights = {name for _, name in wanted}
+    _check_shapes(checkpoint, flag, wanted)
     is_whole = not tf.get_collection(_ALLOWS_SURPLUS)
     scopes = {name.partition("/")[0] for name in weights if is_whole}
     surplus = [name for name in _unused(checkpoint, weights) if name.partition("/")[0] in scopes]
@@ -45,11 +47,12 @@ def require_weights(checkpoint: Checkpoint, flag: str) -> None:
 def for_resume(checkpoint: Checkpoint, flag: str) -> Loaded:
     """All weights must match. Training state that is absent starts afresh."""
     require_weights(checkpoint, flag)
-    variables = tf.global_variables()
-    loaded = [v for v in variables if checkpoint.dtypes.get(v.op.name) == v.dtype.base_dtype]
-    if fresh := {v.op.name for v in variables} - {v.op.name for v in loaded}:
+    wanted = [(variable, slice_of(variable).name) for variable in tf.global_variables()]
+    loaded = [(v, name) for v, name in wanted if checkpoint.dtypes.get(name) == v.dtype.base_dtype]
+    fresh = {name for _, name in wanted} - {name for _, name in loaded}
+    if fresh := fresh | {x.name for x in _saveables() if not _is_stored(checkpoint, x)}:
         log.warning("%s lacks %s, which start afresh.", checkpoint.prefix, _some(fresh))
-    return [(variable, variable.op.name) for variable in loaded]
+    return loaded
 
 
 def for_warm_start(
@@ -60,7 +63,7 @@ def for_warm_start(
 ) -> Loaded:
     """Only weights are loaded, by name. `replaceable` ones may have another shape."""
     weights = model_weights()
-    wanted = [(v, stored) for name, v in weights.items() if (stored := stored_name(name))]
+    wanted = [(v, stored) for v in weights.values() if (stored := stored_name(slice_of(v).name))]
     _check_shapes(checkpoint, flag, [pair for pair in wanted if pair[0].op.name not in replaceable])
     loaded = [pair for pair in wanted if _fits(checkpoint, *pair)]
     if not loaded:
@@ -70,7 +73,8 @@ def for_warm_start(
             "Give a checkpoint of this model."
         )
     new = weights.keys() - {variable.op.name for variable, _ in loaded}
-    unused = _unused(checkpoint, {stored for _, stored in wanted})
+    tables = {part.name for saveable in _saveables() for part in saveable.specs}
+    unused = _unused(checkpoint, tables | {stored for _, stored in wanted})
     counts = (len(loaded), len(new), len(unused))
     log.info("%s %s: %d loaded, %d new, %d unused.", flag, checkpoint.prefix, *counts)
     if new:
@@ -93,7 +97,7 @@ def scaffold(
             values = tf.raw_ops.RestoreV2(
                 prefix=str(checkpoint.prefix),
                 tensor_names=names,
-                shape_and_slices=[""] * len(names),
+                shape_and_slices=[slice_of(variable).spec for variable, _ in loaded],
                 dtypes=[checkpoint.dtypes[name] for name in names],
             )
         assignments = [
@@ -103,6 +107,7 @@ def scaffold(
             )
             for (variable, _), value in zip(loaded, values, strict=True)
         ]
+        assignments += _restore_saveables(checkpoint, resuming)
 
     def load(_: object, session: Session) -> None:
         if own.init_fn and not resuming:
@@ -123,6 +128,32 @@ def scaffold(
     )
 
 
+def _saveables() -> list[Any]:
+    """Mutable tables, and iterators that the model asked to have saved."""
+    return list(tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS))
+
+
+def _is_stored(checkpoint: Checkpoint, saveable: Any) -> bool:
+    return all(checkpoint.dtypes.get(part.name) == part.dtype for part in saveable.specs)
+
+
+def _restore_saveables(checkpoint: Checkpoint, resuming: bool) -> list[Any]:
+    """A table belongs to the weights, and an iterator only to its own run."""
+    restores = []
+    for saveable in _saveables():
+        parts = saveable.specs
+        if _is_stored(checkpoint, saveable) and (resuming or parts[0].dtype != tf.variant):
+            with tf.device("/cpu:0"):
+                values = tf.raw_ops.RestoreV2(
+                    prefix=str(checkpoint.prefix),
+                    tensor_names=[part.name for part in parts],
+                    shape_and_slices=[part.slice_spec for part in parts],
+                    dtypes=[part.dtype for part in parts],
+                )
+            restores.append(saveable.restore(values, None))
+    return restores
+
+
 def _fits(checkpoint: Checkpoint, variable: Variable, name: str) -> bool:
     """Leading ones do not count: a dense kernel and a 1x1 convolution's are the same weights."""
 
@@ -130,7 +161,7 @@ def _fits(checkpoint: Checkpoint, variable: Variable, name: str) -> bool:
         return list(itertools.dropwhile(lambda size: size == 1, shape))
 
     stored = checkpoint.shapes.get(name)
-    return stored is not None and core(stored) == core(variable.shape.as_list())
+    return stored is not None and core(stored) == core(slice_of(variable).shape)
 
 
 def _check_shapes(checkpoint: Checkpoint, flag: str, wanted: Loaded) -> None:
@@ -138,7 +169,7 @@ def _check_shapes(checkpoint: Checkpoint, flag: str, wanted: Loaded) -> None:
         if name in checkpoint.shapes and not _fits(checkpoint, variable, name):
             raise InputError(
                 f"{flag}: {name} has shape {checkpoint.shapes[name]} in {checkpoint.prefix}, but "
-                f"{variable.shape.as_list()} in the model. Use the config that the checkpoint was "
+                f"{slice_of(variable).shape} in the model. Use the config that the checkpoint was "
                 "trained with."
             )
 

@@ -3,14 +3,16 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from harness.checkpoints import rank_states
 from harness.checkpoints.directory import CheckpointDir
 from harness.checkpoints.loading import way_back
 from harness.checkpoints.manifest import CheckpointState
-from harness.compat import Session, Tensor, tf
+from harness.checkpoints.rank_states import RankState
+from harness.compat import Session, Tensor, slice_of, tf
 from harness.errors import DISK_FULL, HarnessError, InputError, first_line, raising_os_errors
 from harness.nn import onednn
 from harness.storage import outputs
@@ -22,7 +24,7 @@ _ON_THIS_THREAD = tf.RunOptions(inter_op_thread_pool=-1)
 
 
 class BackgroundSaver:
-    """Saves the global variables of the default graph, and the constants in `extras`.
+    """Saves the default graph's global variables and tables, and the constants in `extras`.
 
     A snapshot assigns each variable to a twin. On a CPU the two share a buffer until the next
     update, so taking it copies nothing.
@@ -37,43 +39,43 @@ class BackgroundSaver:
         self._meta_graph: bytes | None = None
 
         self.live_norm = _norm([variable.value() for variable in tf.trainable_variables()])
-        variables = {variable.op.name: variable for variable in tf.global_variables()}
+        trainable = {variable.op.name for variable in tf.trainable_variables()}
         with tf.name_scope("snapshot"), tf.device("/cpu:0"):
-            copies, releases, values = [], [], {}
-            for name, variable in variables.items():
-                dtype = variable.dtype.base_dtype
+            copies, releases, saved, weights = [], [], [], []
+            for number, (name, spec, value, owner) in enumerate(_contents()):
+                dtype = value.dtype.base_dtype
                 twin = tf.raw_ops.VarHandleOp(
-                    dtype=dtype, shape=variable.shape, shared_name=f"snapshot/{name}"
+                    dtype=dtype, shape=value.shape, shared_name=f"snapshot/{number}"
                 )
-                value = variable.value()
-                if variable.op.type == "VariableV2":  # The old kind is updated in place regardless.
-                    value = tf.raw_ops.DeepCopy(x=value)
                 copies.append(tf.raw_ops.AssignVariableOp(resource=twin, value=value))
                 releases.append(tf.raw_ops.DestroyResourceOp(resource=twin))
-                values[name] = tf.raw_ops.ReadVariableOp(resource=twin, dtype=dtype)
+                saved.append((name, spec, tf.raw_ops.ReadVariableOp(resource=twin, dtype=dtype)))
+                weights += [saved[-1][2]] * (owner in trainable)
             self._take, self._release = tf.group(copies), tf.group(releases)
-            self._sums = {k: tf.reduce_sum(v) for k, v in values.items() if v.dtype.is_floating}
-            self._norm = _norm(
-                [
-                    values[variable.op.name]
-                    for variable in tf.trainable_variables()
-                    if variable.op.name in values
-                ]
-            )
-            values.update(extras)
+            self._sums = {
+                f"{name} {spec}".strip(): tf.reduce_sum(value)
+                for name, spec, value in saved
+                if value.dtype.is_floating
+            }
+            self._norm = _norm(weights)
+            saved += [(name, "", value) for name, value in extras.items()]
+            names, specs, values = map(list, zip(*saved, strict=True))
             self._prefix = tf.placeholder(tf.string, [])
             self._save = tf.raw_ops.SaveV2(
-                prefix=self._prefix,
-                tensor_names=list(values),
-                shape_and_slices=[""] * len(values),
-                tensors=list(values.values()),
+                prefix=self._prefix, tensor_names=names, shape_and_slices=specs, tensors=values
             )
 
-    def start(self, session: Session, step: int, state: Callable[[float], CheckpointState]) -> None:
+    def start(
+        self,
+        session: Session,
+        step: int,
+        state: Callable[[float], CheckpointState],
+        ranks: Sequence[RankState] = (),
+    ) -> None:
         """Returns once the variables may change again. `state` is given the weights' norm."""
         self.wait()
         session.run(self._take)
-        self._pending = self._writer.submit(self._write, session, step, state)
+        self._pending = self._writer.submit(self._write, session, step, state, ranks)
 
     def check(self) -> None:
         """Raises the failure of a finished write."""
@@ -89,7 +91,11 @@ class BackgroundSaver:
         self._writer.shutdown()
 
     def _write(
-        self, session: Session, step: int, state_for: Callable[[float], CheckpointState]
+        self,
+        session: Session,
+        step: int,
+        state_for: Callable[[float], CheckpointState],
+        ranks: Sequence[RankState],
     ) -> None:
         try:
             self._refuse_non_finite(session, step)
@@ -100,6 +106,7 @@ class BackgroundSaver:
             session.run(self._release, options=_ON_THIS_THREAD)
             Path(f"{prefix}.meta").write_bytes(self._export_meta_graph(session))
             state.write(prefix)
+            rank_states.write(prefix, ranks)
             self._store.commit(step)
         except (OSError, tf.errors.OpError) as error:
             cause = error.strerror if isinstance(error, OSError) else _cause(error.message)
@@ -133,6 +140,18 @@ class BackgroundSaver:
             onednn.remove_detours(meta_graph.graph_def)
             self._meta_graph = meta_graph.SerializeToString()
         return self._meta_graph
+
+
+def _contents() -> Iterator[tuple[str, str, Tensor, str | None]]:
+    """What a Saver would write: each name, slice and value, and any variable's own name."""
+    for variable in {variable.op.name: variable for variable in tf.global_variables()}.values():
+        value, place = variable.value(), slice_of(variable)
+        if variable.op.type == "VariableV2":  # The old kind is updated in place regardless.
+            value = tf.raw_ops.DeepCopy(x=value)
+        yield place.name, place.spec, value, variable.op.name
+    for saveable in tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
+        for part in saveable.specs:
+            yield part.name, part.slice_spec, part.tensor, None
 
 
 def _norm(weights: list[Tensor]) -> Tensor:

@@ -134,6 +134,8 @@ class HorovodCluster(CollectiveCluster):
             "compression": self._compression(float16),
             "op": hvd.Adasum if self._adasum else hvd.Average,
         }
+        if self._adasum:  # It takes no sparse ones.
+            gradients = list(map(tf.convert_to_tensor, gradients))
         if self._adasum and not self._uses_nccl:
             with tf.device(_CPU):  # Horovod picks the form of Adasum by a tensor's stated device.
                 gradients = list(map(tf.identity, gradients))

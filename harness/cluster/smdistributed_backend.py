@@ -41,7 +41,7 @@ class SmdistributedCluster(CollectiveCluster):
             library.allreduce(
                 gradient, number, len(gradients), compression, library.ReduceOp.AVERAGE
             )
-            for number, gradient in enumerate(gradients)
+            for number, gradient in enumerate(map(tf.convert_to_tensor, gradients))
         ]
 
     def average(self, tensor: Tensor, name: str) -> Tensor:

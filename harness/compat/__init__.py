@@ -15,7 +15,7 @@ from harness.compat._devices import (
     pci_bus_id,
     use_only_gpu,
 )
-from harness.compat._estimator import change_training_specs, load_estimator, warm_start_checkpoint
+from harness.compat._estimator import change_training_specs, load_estimator, warm_start_settings
 from harness.compat._gradients import changing_gradients
 from harness.compat._graphs import (
     extend_graph,
@@ -36,6 +36,17 @@ from harness.compat._startup import (
     refuse_unusable_numpy,
     silence_deprecations,
 )
+from harness.compat._users_graphs import (
+    Slice,
+    after_tracing,
+    export_without_variables,
+    is_in_loop,
+    is_seeded_by_place,
+    iterator_handle,
+    own_collections,
+    set_attribute,
+    slice_of,
+)
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 with quiet_import(), collector_paused(), jax_hidden():
@@ -52,29 +63,38 @@ Session = Any
 
 __all__ = [
     "Session",
+    "Slice",
     "Tensor",
     "Variable",
+    "after_tracing",
     "change_training_specs",
     "changing_gradients",
     "enable_op_determinism",
     "estimator",
+    "export_without_variables",
     "extend_graph",
     "function_body",
+    "is_in_loop",
+    "is_seeded_by_place",
+    "iterator_handle",
     "keep_eager_context_off_gpus",
     "lite",
     "onednn_is_on",
     "op_definition",
     "optimization_barrier",
+    "own_collections",
     "parse_asset",
     "parse_saved_model",
     "pci_bus_id",
     "quiet_import",
     "reroute",
+    "set_attribute",
     "set_xla_scope",
     "side_graph",
+    "slice_of",
     "tf",
     "timestamp",
     "use_only_gpu",
     "wait_for",
-    "warm_start_checkpoint",
+    "warm_start_settings",
 ]

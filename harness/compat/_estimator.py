@@ -38,9 +38,9 @@ def load_estimator() -> Any:
     return estimator
 
 
-def warm_start_checkpoint(estimator: Any) -> str | None:
-    settings = getattr(estimator, "_warm_start_settings", None)
-    return str(settings.ckpt_to_initialize_from) if settings else None
+def warm_start_settings(estimator: Any) -> Any:
+    """An Estimator's `WarmStartSettings`, or None."""
+    return getattr(estimator, "_warm_start_settings", None)
 
 
 def change_training_specs(change: Callable[[Any, list[Any], Any], Any]) -> None:

@@ -2,40 +2,57 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# (gradients, what each is taken with respect to) -> gradients
-Change = Callable[[list[Any], list[Any]], list[Any]]
+# Takes the gradients, each multiplied by the factor that it is given, if any.
+Differentiate = Callable[[Any], list[Any]]
+# (that, what they are taken with respect to, whether Horovod will combine them) -> gradients
+Change = Callable[[Differentiate, list[Any], bool], list[Any]]
 
 
 @contextlib.contextmanager
 def changing_gradients(change: Change) -> Iterator[None]:
-    """Only outermost calls count, and none that Horovod makes: it combines those itself."""
+    """Only outermost calls count."""
     import tensorflow as tf
     from tensorflow.python.ops import gradients_util
 
     depth = 0
 
-    def wrapped(original: Any, place: int, name: str) -> Any:
-        def differentiate(*arguments: Any, **keywords: Any) -> Any:
-            nonlocal depth
-            depth += 1
-            try:
-                found = original(*arguments, **keywords)
-            finally:
-                depth -= 1
-            if depth or _is_called_by_horovod():
-                return found
-            sources = keywords[name] if name in keywords else arguments[place]
-            changed = change(tf.nest.flatten(found), tf.nest.flatten(sources))
+    def wrapped(original: Any, targets: str, sources: str, seeds: str) -> Any:
+        def gradients(*arguments: Any, **keywords: Any) -> Any:
+            if depth:
+                return original(*arguments, **keywords)
+            call = inspect.signature(original).bind(*arguments, **keywords)
+            given, found = call.arguments, None
+
+            def differentiate(factor: Any) -> list[Any]:
+                nonlocal depth, found
+                if factor is not None:
+                    ends = tf.nest.flatten(given[targets])
+                    own = given.get(seeds)
+                    given[seeds] = [
+                        (tf.ones_like(end) if x is None else x) * tf.cast(factor, end.dtype)
+                        for end, x in itertools.zip_longest(ends, tf.nest.flatten(own))
+                    ]
+                depth += 1
+                try:
+                    found = original(*call.args, **call.kwargs)
+                finally:
+                    depth -= 1
+                return list(tf.nest.flatten(found))
+
+            changed = change(
+                differentiate, tf.nest.flatten(given[sources]), _is_called_by_horovod()
+            )
             return tf.nest.pack_sequence_as(found, changed)
 
-        return differentiate
+        return gradients
 
     helper, tape = gradients_util._GradientsHelper, tf.GradientTape.gradient
-    gradients_util._GradientsHelper = wrapped(helper, 1, "xs")
-    tf.GradientTape.gradient = wrapped(tape, 2, "sources")
+    gradients_util._GradientsHelper = wrapped(helper, "ys", "xs", "grad_ys")
+    tf.GradientTape.gradient = wrapped(tape, "target", "sources", "output_gradients")
     try:
         yield
     finally:

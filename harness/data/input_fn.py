@@ -23,6 +23,10 @@ class InputFn:
     knows_rank: bool
     # Whether a resumed run skips the batches that were trained on.
     replays: bool
+    # Whether its iterator is saved with each checkpoint.
+    is_saved: bool = True
+    # Whether the ranks share out its batches in evaluation. None leaves it to the graph.
+    is_split: bool | None = None
 
     @property
     def schema(self) -> Schema:

@@ -3,11 +3,13 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, tf, timestamp
 from harness.data.input_fn import InputFn
+from harness.data.input_fn_graph import InputGraph
 from harness.data.pipeline import Feed
 from harness.data.streams import Position
 from harness.errors import InputError
@@ -23,13 +25,25 @@ def first_batch(returned: Any, flag: str) -> dict[str, Any]:
     return _named(returned, flag)
 
 
-def training_feed(source: InputFn, cluster: Cluster, seed: int, step: int) -> Feed:
-    """Unless the code asks for its rank, all ranks make one stream and take its batches in turn."""
-    # Without replay, another seed avoids the order that the run has already seen.
-    common = seed if source.replays else seed + step
+@dataclass(frozen=True)
+class DatasetFeed(Feed):
+    """The `Feed` of an `input_fn` that returns a Dataset."""
+
+    graph: InputGraph
+    iterator: Any
+    # In evaluation, the initializer may be fed [ranks, rank], to take only this rank's batches.
+    share: Tensor | None = None
+
+
+def training_feed(source: InputFn, cluster: Cluster, common: int, skipped: int) -> Feed:
+    """Unless the code asks for its rank, all ranks make one stream and take its batches in turn.
+
+    That stream has the seed `common`, and begins after `skipped` of this rank's batches.
+    """
     context = tf.distribute.InputContext(cluster.size, cluster.rank, cluster.size)
     with _seeded(common + cluster.rank * source.knows_rank), tf.device("/cpu:0"):
-        returned, asked = source.call(context), timestamp()
+        graph, asked = InputGraph(lambda: source.call(context)), timestamp()
+        returned = graph.returned
         is_dealt = cluster.size > 1 and not source.knows_rank
         if not _is_dataset(returned):
             if is_dealt or source.replays:
@@ -38,11 +52,11 @@ def training_feed(source: InputFn, cluster: Cluster, seed: int, step: int) -> Fe
                     "ranks nor replayed. Return the tf.data.Dataset itself, or take input_context "
                     "and give each rank its own data."
                 )
-            return _feed(returned, source.flag, asked, tf.no_op(), seed)
+            return _feed(returned, source.flag, asked, tf.no_op())
         if is_dealt:
             log.info("The ranks take turns at one stream. If input is slow, use input_context.")
             returned = returned.shard(cluster.size, cluster.rank)
-        iterator = tf.data.make_initializable_iterator(returned.skip(step * source.replays))
+        iterator = tf.data.make_initializable_iterator(returned.skip(skipped))
         with tf.control_dependencies([asked]):
             offered = iterator.get_next_as_optional()
         # One rank that ended alone would leave the others waiting for its gradients.
@@ -52,33 +66,36 @@ def training_feed(source: InputFn, cluster: Cluster, seed: int, step: int) -> Fe
             gate = counter.count_up_to(1)
         with tf.control_dependencies([gate]):
             batch = offered.get_value()
-        return _feed(batch, source.flag, asked, iterator.initializer, seed)
+        feed = _feed(batch, source.flag, asked, iterator.initializer)
+        return DatasetFeed(**vars(feed), graph=graph, iterator=iterator)
 
 
-def evaluation_feed(source: InputFn, max_batches: int, may_repeat: bool) -> Feed:
-    """Every rank reads all of it, since the user's metrics need not be sums."""
-    with tf.device("/cpu:0"):
-        returned, asked, counter = source.call(None), timestamp(), _counter()
-        starts = [counter.initializer]
-        if _is_dataset(returned):
-            iterator = tf.data.make_initializable_iterator(returned)
-            ends = tf.not_equal(returned.cardinality(), tf.data.INFINITE_CARDINALITY)
-            endless = f"{source.flag} repeats without end. Limit it with --max_eval_steps."
-            starts += [iterator.initializer, tf.Assert(ends | bool(max_batches), [endless])]
-            with tf.control_dependencies([asked]):
-                returned = iterator.get_next()
-        elif may_repeat:
-            raise InputError(
-                f"--eval_every_steps: {source.flag} returns tensors, which cannot begin again. "
-                "Return the tf.data.Dataset itself, or drop the flag."
-            )
-        gate = counter.count_up_to(max_batches or 2**62)
-        return _feed(returned, source.flag, asked, tf.group(starts), 0, gate)
+def evaluation_feed(source: InputFn, max_batches: int, may_repeat: bool, seed: int) -> Feed:
+    """All ranks make one stream from `seed`. Each takes all of it, unless it is given a share."""
+    with _seeded(seed), tf.device("/cpu:0"):
+        graph, asked = InputGraph(lambda: source.call(None)), timestamp()
+        if not _is_dataset(returned := graph.returned):
+            if may_repeat:
+                raise InputError(
+                    f"--eval_every_steps: {source.flag} returns tensors, which cannot begin again. "
+                    "Return the tf.data.Dataset itself, or drop the flag."
+                )
+            counter = _counter()
+            gate = counter.count_up_to(max_batches or 2**62)
+            return _feed(returned, source.flag, asked, counter.initializer, gate)
+        share = tf.placeholder_with_default(tf.constant([1, 0], tf.int64), [2])
+        own = returned.take(max_batches or -1).shard(share[0], share[1])
+        iterator = tf.data.make_initializable_iterator(own)
+        ends = tf.not_equal(returned.cardinality(), tf.data.INFINITE_CARDINALITY)
+        endless = f"{source.flag} repeats without end. Limit it with --max_eval_steps."
+        start = tf.group(iterator.initializer, tf.Assert(ends | bool(max_batches), [endless]))
+        with tf.control_dependencies([asked]):
+            batch = iterator.get_next()
+        feed = _feed(batch, source.flag, asked, start)
+        return DatasetFeed(**vars(feed), graph=graph, iterator=iterator, share=share)
 
 
-def _feed(
-    batch: Any, flag: str, asked: Tensor, initializer: Tensor, seed: int, *gates: Tensor
-) -> Feed:
+def _feed(batch: Any, flag: str, asked: Tensor, initializer: Tensor, *gates: Tensor) -> Feed:
     named = _named(batch, flag)
     first = tf.nest.flatten(named[FEATURES])[0]
     shape = first.bounding_shape() if isinstance(first, tf.RaggedTensor) else tf.shape(first)
@@ -91,7 +108,7 @@ def _feed(
         waited = timestamp() - asked
     with tf.control_dependencies([waited]):
         named = tf.nest.map_structure(tf.identity, named, expand_composites=True)
-    position = tf.constant(Position(seed), tf.int64)
+    position = tf.constant(Position(0), tf.int64)
     return Feed(named, examples, tf.constant(True), position, waited, initializer)
 
 

@@ -90,6 +90,8 @@ def _strings(values: list[Any]) -> NDArray[Any]:
 
 
 def _parser(feature: Feature) -> Any:
+    if feature.sparse:
+        return tf.io.VarLenFeature(_TYPES[feature.kind])
     if feature.length is None:
         return tf.io.FixedLenSequenceFeature([], _TYPES[feature.kind], allow_missing=True)
     default = None if feature.default is None else [feature.default] * feature.length.value
@@ -104,7 +106,7 @@ def _parse(records: Tensor, schema: Schema, batched: bool) -> dict[str, Tensor]:
         if feature.raw:
             value = tf.io.decode_raw(value[..., 0], feature.raw.dtype)
             parsed[feature.name] = tf.reshape(value, [-1] * batched + [feature.raw.count])
-        elif feature.kind == "int64":
+        elif feature.kind == "int64" and not feature.sparse:
             parsed[feature.name] = tf.cast(value, tf.int32)
     return dict(parsed)
 

@@ -49,6 +49,8 @@ class Feature:
     default: int | None = None
     # Set if the schema's audit deals with values that are not finite.
     may_be_nan: bool = False
+    # If set, the model gets a SparseTensor, and integers keep all 64 bits.
+    sparse: bool = False
 
     def problem(self, kind: str, values: list[Any]) -> str | None:
         if kind != self.kind:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,22 +14,30 @@ from harness.errors import HarnessError, first_line
 from harness.export import comparison, inference
 from harness.export.formats import saved_model
 from harness.export.formats.base import Signature
-from harness.spec import Export, Serving
+from harness.spec import Export, NoInferenceGraph, Serving
 from harness.storage import atomic, files
 
 log = logging.getLogger(__name__)
 
 
-def export(wanted: Export, checkpoint: Checkpoint) -> Path:
-    """Returns the numbered directory. One of a fixed number replaces an earlier one."""
+def export(
+    wanted: Export, checkpoint: Checkpoint, write: Callable[[Path, Path], None] | None = None
+) -> Path:
+    """Returns the numbered directory. One of a fixed number replaces an earlier one.
+
+    `write` is a job's `write_saved_model`.
+    """
     loading.refuse_unusable_path(wanted.directory, wanted.flag)
     files.make_directory(wanted.directory, wanted.flag)
-    newest = max(_versions(wanted.directory), default=0)
-    target = wanted.directory / str(wanted.version or max(int(time.time()), newest + 1))
+    last = max(_versions(wanted.directory), default=0)
+    target = wanted.directory / str(wanted.version or max(int(time.time()), last + 1))
     try:
         with atomic.replacing(target) as scratch:
-            _write(wanted.serving(), checkpoint, scratch, wanted.flag)
-            _add_extras(checkpoint, scratch / "assets.extra")
+            if write:
+                write(checkpoint.prefix, scratch)
+            else:
+                _write(wanted.serving(), checkpoint, scratch, wanted.flag)
+                _add_extras(checkpoint, scratch / "assets.extra")
     except tf.errors.OpError as error:
         raise HarnessError(
             f"{wanted.flag}: cannot export {checkpoint.prefix}: {first_line(error)}. "
@@ -36,6 +45,15 @@ def export(wanted: Export, checkpoint: Checkpoint) -> Path:
         ) from None
     log.info("Exported a SavedModel to %s", target)
     return target
+
+
+def rehearse(serving: Serving) -> None:
+    """Runs the graph with random weights, so that one that cannot be exported is found early."""
+    try:
+        with inference.restored(serving, None, "") as model:
+            model.run(serving.sample(2, np.random.default_rng(0)))
+    except tf.errors.OpError as error:
+        raise NoInferenceGraph(f"its graph fails on its sample ({first_line(error)})") from None
 
 
 def holding(wanted: Export, checkpoint: Checkpoint) -> Path | None:

@@ -65,4 +65,5 @@ def restored(
                 tf.train.Saver(reshape=True).restore(opened, str(checkpoint.prefix))
             else:
                 opened.run(tf.global_variables_initializer())
+            opened.run(tf.tables_initializer())
             yield Restored(opened, inputs, outputs)

@@ -162,7 +162,7 @@ def _output_file(flags: Flags) -> Path:
             "as it was written. Name a new file."
         )
     if (
-        output.suffix.startswith((".index", ".data-", ".meta", ".json"))
+        output.suffix.startswith((".index", ".data-", ".meta", ".json", ".ranks"))
         or output.name == "checkpoint"
     ):
         raise InputError(f"--output_file: {output} is named like a checkpoint's. Use .pb.")
@@ -211,6 +211,14 @@ def _check_combinations(flags: Flags) -> None:
 def is_saved_model(name: str) -> bool:
     path = Path(name).expanduser()
     return path.name == "saved_model.pb" or (path / "saved_model.pb").is_file()
+
+
+def newest_version(directory: Path) -> Path:
+    """The highest-numbered SavedModel of an Estimator's export directory. Any other path stays."""
+    found = (path.parent for path in directory.glob("*/saved_model.pb"))
+    return max(
+        (x for x in found if x.name.isdecimal()), key=lambda x: int(x.name), default=directory
+    )
 
 
 def is_graph_def(name: str) -> bool:

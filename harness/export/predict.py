@@ -16,11 +16,13 @@ import numpy as np
 from harness.checkpoints import assets
 from harness.cli.flagset import Flags, set_if_unset
 from harness.errors import InputError
-from harness.export import comparison, formats, input_files, labels
+from harness.export import comparison, describing, formats, input_files, labels
 from harness.export.features import Feature
 from harness.export.formats.base import Signature
 from harness.export.graph.editable import Arrays, Runner
 from harness.export.input_files import ARRAY_SUFFIXES, Inputs
+from harness.export.options import SubgraphSpec
+from harness.export.sources import graph_files, meta_graph
 from harness.spec import Answer, Model, Predictor
 from harness.storage import atomic, files
 
@@ -37,19 +39,37 @@ def opened(path: Path, described: Mapping[str, Any]) -> Iterator[Runner]:
         yield comparison.in_batches_of(_built_in_batch(described), run)
 
 
+@contextlib.contextmanager
+def opened_saved_model(path: Path) -> Iterator[tuple[Mapping[str, Any], Runner]]:
+    """One that has no manifest, such as an Estimator's: what that would say, and its runner."""
+    whole = SubgraphSpec((), (), (), {}, False, True, None, None, False)
+    with meta_graph.load(graph_files.read(str(path)), whole) as source:
+        inputs, outputs = source.graph.inputs, source.graph.outputs
+        keys = {name: source.signature_keys.get(name, name) for name in inputs + outputs}
+        for name in inputs if source.batch_size else ():
+            source.graph.nodes[name].attr["shape"].shape.dim[0].size = source.batch_size
+        described = describing.describe(source, Signature(inputs, outputs, keys), source.batch_size)
+        yield (
+            {**described, "assets": []},
+            comparison.in_batches_of(source.batch_size, source.reference),
+        )
+
+
 def predict(
     path: Path,
     described: Mapping[str, Any],
     flags: Flags,
     operands: list[str],
     models: Callable[[str], list[Model]],
+    runner: Runner | None = None,
 ) -> None:
-    """`models` gives the model that a manifest names."""
+    """`models` gives the model that a manifest names. `runner` is the export, if it is open."""
     are_arrays = all(Path(operand).suffix in ARRAY_SUFFIXES for operand in operands)
     predictor, inputs = None if are_arrays else _predictor(described, models), _inputs(described)
     _use_own_files(path, described, flags, predictor)
     target, kept = Path(flags.output_file or "").expanduser(), collections.defaultdict(list)
-    with opened(path, described) as export, tempfile.TemporaryDirectory() as scratch:
+    opening = contextlib.nullcontext(runner) if runner else opened(path, described)
+    with opening as export, tempfile.TemporaryDirectory() as scratch:
         operands = list(_with_stdin(operands, flags.stdin_format, predictor, inputs, Path(scratch)))
 
         def run(batch: Arrays) -> Arrays:

@@ -50,7 +50,7 @@ def environment() -> dict[str, str]:
     if not _version("keras").startswith("2."):
         release = _version("tensorflow").rpartition(".")[0]
         raise InputError(
-            "old scripts need Keras 2, which the 'legacy' extra brings. To add it without changing "
+            "this code needs Keras 2, which the 'legacy' extra brings. To add it without changing "
             f"TensorFlow, run: pip install tf-slim 'tf-keras{release and f'=={release}.*'}'"
         )
     return {}

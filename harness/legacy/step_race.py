@@ -8,6 +8,7 @@ import logging
 from typing import Any
 
 from harness.compat import Tensor, _tf1_private, reroute, tf
+from harness.nn.dependencies import ancestors
 
 log = logging.getLogger("tensorflow")
 
@@ -20,7 +21,7 @@ def mend(owner: Any, inputs: list[Tensor], spec: Any) -> Any:
     powers = [op for op in ops if op.type == "Pow" and _is_correction(op, step)]
     writes = [op for op in ops if op.type in ("Assign", "AssignVariableOp")] if powers else []
     writes = [op for op in writes if _reads(op, step) and op is not step.initializer]
-    if len(writes) == 1 and _ancestors(writes[0]).isdisjoint(powers):
+    if len(writes) == 1 and set(ancestors(writes)).isdisjoint(powers):
         log.warning(
             "The optimizer's bias correction raced with the step's increment. It now waits."
         )
@@ -44,12 +45,3 @@ def _is_correction(power: Any, step: Any) -> bool:
         op.type == "Sub" and tf.get_static_value(op.inputs[0]) == 1 for op in readers
     )
     return cast.type == "Cast" and _reads(cast, step) and is_subtracted
-
-
-def _ancestors(op: Any) -> set[Any]:
-    seen, waiting = set(), [op]
-    while waiting:
-        if (op := waiting.pop()) not in seen:
-            seen.add(op)
-            waiting += [*(x.op for x in op.inputs), *op.control_inputs]
-    return seen

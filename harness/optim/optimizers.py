@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from harness.compat import Tensor, Variable, tf
 from harness.nn.fusion import Fuser, Kernel
+from harness.optim import sparse
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-6
 # Keras's defaults, and the trust coefficient of the LARS paper.
@@ -130,6 +131,80 @@ class Lars(_Slotted):
     def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
         decay = None if self._skips(name) else self._weight_decay
         return _lars, {"momentum": self._momentum, "decay": decay}
+
+
+class _ByRows:
+    """Given a sparse gradient, it updates only those rows, with TensorFlow's own kernels."""
+
+    takes_sparse_gradients = True
+    # The kernel's name after "ResourceApply", and each slot's suffix and first value.
+    _rule: str
+    _slots: dict[str, float]
+
+    def create_slots(self, variables: Sequence[Variable]) -> None:
+        self._state = {
+            variable.op.name: [
+                tf.get_variable(
+                    f"{variable.op.name}/{suffix}",
+                    variable.shape,
+                    initializer=tf.constant_initializer(first),
+                    trainable=False,
+                )
+                for suffix, first in self._slots.items()
+            ]
+            for variable in variables
+        }
+
+    def apply(self, fuser: Fuser, variable: Variable, gradient: Tensor, scalars: Tensor) -> Tensor:
+        factor, rate, _ = tf.unstack(scalars, 3)
+        gradient = sparse.times(gradient, factor)
+        handles = [slot.handle for slot in self._state[variable.op.name]]
+        inputs = {"var": variable.handle, "grad": sparse.values_of(gradient), "lr": rate}
+        inputs |= self._inputs(*handles)
+        if sparse.is_sparse(gradient):
+            inputs["indices"] = gradient.indices
+        kind = "Sparse" * sparse.is_sparse(gradient)
+        kernel = getattr(tf.raw_ops, f"Resource{kind}Apply{self._rule}")
+        # A warm-up begins at 0, by which FTRL would divide.
+        return tf.cond(rate > 0, lambda: tf.group(kernel(**inputs)), tf.no_op)
+
+    def _inputs(self, *slots: Tensor) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class Adagrad(_ByRows):
+    """Adagrad, as `tf.train.AdagradOptimizer` has it."""
+
+    _rule = "Adagrad"
+
+    def __init__(self, initial_accumulator_value: float = 0.1) -> None:
+        self._slots = {"Adagrad": initial_accumulator_value}
+
+    def _inputs(self, *slots: Tensor) -> dict[str, Any]:
+        return {"accum": slots[0]}
+
+
+class Ftrl(_ByRows):
+    """FTRL-Proximal, as `tf.train.FtrlOptimizer` has it."""
+
+    _rule = "Ftrl"
+
+    def __init__(
+        self,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+    ) -> None:
+        self._slots = {"Ftrl": initial_accumulator_value, "Ftrl_1": 0.0}
+        self._settings = {
+            "lr_power": learning_rate_power,
+            "l1": l1_regularization_strength,
+            "l2": l2_regularization_strength,
+        }
+
+    def _inputs(self, *slots: Tensor) -> dict[str, Any]:
+        return {"accum": slots[0], "linear": slots[1], **self._settings}
 
 
 def _assign(rate: Tensor, *writes: tuple[Variable, Tensor]) -> Tensor:

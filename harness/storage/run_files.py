@@ -16,7 +16,7 @@ V1_SHARD = re.compile(r"-[\d?]{5}-of-(\d{5})$")
 BEST_NAME = "best"
 # A checkpoint's state holds about 15 kB for each rank.
 MAX_STATE_BYTES = 256 << 20
-_MEMBER = re.compile(r"model\.ckpt-(\d+)\.(index|meta|json|data-\d+-of-\d+)")
+_MEMBER = re.compile(r"model\.ckpt-(\d+)\.(index|meta|json|ranks|data-\d+-of-\d+)")
 
 
 def step_of(name: str) -> int | None:
@@ -35,7 +35,7 @@ def is_diverged(state: Path) -> bool:
 
 def prefix_of(path: Path) -> Path:
     """The prefix, given it or any file of the checkpoint."""
-    return Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
+    return Path(re.sub(r"\.(index|meta|ranks|data-\d+-of-\d+)$", "", str(path)))
 
 
 def meta_graph_of(prefix: Path) -> Path:

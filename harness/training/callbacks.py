@@ -32,13 +32,21 @@ def _imported(flags: Flags, flag: str) -> tuple[Callback, ...]:
 
 
 def run_callbacks(
-    callbacks: Sequence[Callback], gradients: Sequence[Any], variables: Sequence[Any]
+    callbacks: Sequence[Callback],
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    may_be_sparse: bool = False,
 ) -> tuple[list[Any], list[Any]]:
-    """Returns dense gradients and their variables, without those that have no gradient."""
+    """Returns the gradients and their variables, without those that have no gradient.
+
+    They are dense, unless they `may_be_sparse` and there is no callback.
+    """
     from harness.compat import tf
 
     def dense(pairs: Any) -> list[tuple[Any, Any]]:
         kept = [(g, variable) for g, variable in pairs if g is not None]
+        if may_be_sparse and not callbacks:
+            return kept
         kept = [(tf.convert_to_tensor(g, tf.float32), variable) for g, variable in kept]
         for gradient, variable in kept:
             gradient.set_shape(variable.shape)

@@ -12,6 +12,8 @@ from harness.training.options import RunOptions, SpeedOptions
 # Compiling takes some seconds, which a CPU wins back over about this much work.
 _MIN_FLOPS_FOR_XLA = 5e12
 
+LossScaling = Literal["amp", "manual", "static"] | None
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -31,7 +33,7 @@ class ComputeOptions:
     precision: str
     # Whether TensorFlow's graph rewrite inserts the casts, rather than the model.
     amp_rewrite: bool
-    loss_scaling: Literal["amp", "manual", "static"] | None
+    loss_scaling: LossScaling
     # Fused kernels on a CPU; the whole graph on a GPU.
     xla: bool
     onednn: bool
@@ -41,13 +43,13 @@ class ComputeOptions:
 def choose(
     options: RunOptions, hardware: Hardware, graph: GraphTraits, batch_size: int
 ) -> ComputeOptions:
-    speed, on_gpu, can_scale_loss = options.speed, hardware.gpus > 0, not graph.has_own_train_op
+    speed, on_gpu, is_plain = options.speed, hardware.gpus > 0, graph.has_own_train_op
     precision = "float32"
     if speed.manual_fp16:
         precision = "float16"
     elif speed.amp and speed.amp_dtype:
         precision = speed.amp_dtype
-    elif speed.amp and on_gpu and can_scale_loss:
+    elif speed.amp and on_gpu and not is_plain:
         precision = "float16"
     elif speed.amp and not on_gpu and hardware.bfloat16 and hardware.onednn:
         precision = "bfloat16"
@@ -62,7 +64,7 @@ def choose(
     return ComputeOptions(
         device="gpu" if on_gpu else "cpu",
         precision=precision,
-        amp_rewrite=speed.amp and (scaled if on_gpu else is_rewritten),
+        amp_rewrite=(is_plain and scaled) or (speed.amp and (scaled if on_gpu else is_rewritten)),
         loss_scaling=("static" if options.gradients.static_loss_scale > 0 else dynamic)
         if scaled
         else None,
@@ -76,7 +78,7 @@ def explain(chosen: ComputeOptions, speed: SpeedOptions) -> str:
     precision = chosen.precision + (" with loss scaling" if chosen.loss_scaling else "")
     if speed.amp and chosen.precision == "float32":
         on_gpu = chosen.device == "gpu"
-        reason = "needs loss scaling here" if on_gpu else "would not help on this processor"
+        reason = "needs --amp_dtype=float16 here" if on_gpu else "would not help on this processor"
         if on_gpu and speed.amp_dtype == "bfloat16":
             reason = "has no bfloat16 for this model on a GPU"
         precision += f" (--amp {reason})"

@@ -54,7 +54,8 @@ class Evaluator:
             eval_estimator = self._worker.estimator(
                 self._model_fn, self._state.start.seed, Path(scratch)
             )
-            returned = eval_estimator.evaluate(self._data.input_fn, hooks=cluster.broadcast_hooks())
+            hooks = self._worker.broadcast_hooks()
+            returned = eval_estimator.evaluate(self._data.input_fn, hooks=hooks)
             tf.summary.FileWriterCache.get(eval_estimator.eval_dir()).close()
         step, metrics = int(returned["global_step"]), self._metrics
         report = reporter.predicted if self._data.role == "predict" else reporter.evaluated

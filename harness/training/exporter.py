@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 
+from harness.checkpoints import assets
 from harness.errors import InputError
 from harness.export import export_dir
 from harness.spec import Export, NoInferenceGraph
@@ -16,7 +17,11 @@ log = logging.getLogger(__name__)
 
 def export(state: RunState, worker: Worker, step: int) -> None:
     """The chief writes them from the checkpoint of `step`."""
-    for wanted in exports(state.plan):
+    plan = state.plan
+    if plan.job.write_saved_model and plan.owns_output_dir:
+        # For `harness.freeze`, since the run may have been trained without that graph.
+        worker.cluster.from_chief(lambda: assets.write(plan.options.output_dir, plan.job.assets))
+    for wanted in exports(plan):
         worker.cluster.from_chief(functools.partial(_write, state, worker, wanted, step))
 
 
@@ -43,7 +48,8 @@ def _write(state: RunState, worker: Worker, wanted: Export, step: int) -> None:
         log.info("Its SavedModel is in %s.", found)
     else:
         try:
-            worker.reporter.exported(export_dir.export(wanted, checkpoint))
+            write = state.plan.job.write_saved_model
+            worker.reporter.exported(export_dir.export(wanted, checkpoint, write))
         except NoInferenceGraph as reason:
             if wanted is state.plan.job.export:  # The user asked for it, and not a platform.
                 raise InputError(f"{wanted.flag}: {reason}. Correct that, or drop it.") from None

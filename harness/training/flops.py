@@ -1,10 +1,11 @@
 """Counts the arithmetic of the matrix products and convolutions that a step really runs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from harness.compat import Tensor, tf
+from harness.nn.dependencies import ancestors
 
 # For each kind of convolution: its kernel, its output image, and how many of the kernel's last
 # axes count outputs.
@@ -26,7 +27,7 @@ def flops_behind(ends: Iterable[Any]) -> Tensor | None:
     """For the ops that these ones depend on. None if there are none, or some cannot be counted."""
     terms = []
     with tf.name_scope("flops"):
-        for op in _ancestors(ends):
+        for op in ancestors(ends):
             is_counted = op.type in _CONVOLUTIONS or op.type in _PRODUCTS
             if op.type in _UNCOUNTABLE or (is_counted and not op.graph.is_fetchable(op)):
                 return None
@@ -36,15 +37,6 @@ def flops_behind(ends: Iterable[Any]) -> Tensor | None:
             return None
         sizes, factors = (tf.cast(tf.stack(side), tf.float64) for side in zip(*terms, strict=True))
         return 2 * tf.reduce_sum(sizes * factors)
-
-
-def _ancestors(ends: Iterable[Any]) -> Iterator[Any]:
-    pending, seen = list(ends), set()
-    while pending:
-        if (op := pending.pop()) not in seen:
-            seen.add(op)
-            pending += [*(x.op for x in op.inputs), *op.control_inputs]
-            yield op
 
 
 def _convolution(op: Any) -> tuple[Tensor, Any]:

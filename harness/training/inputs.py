@@ -30,6 +30,8 @@ class RankInput:
     ) -> None:
         self._state, self._worker, self.records, self.role = state, worker, records, role
         self.source = self._training_source() if role == "train" else records.source
+        # For a user's `input_fn`: its seed, and the batches to pass over.
+        self.beginning = (state.start.seed, 0)
         share = self._share()
         if role == "train":
             position = self._position()
@@ -66,8 +68,9 @@ class RankInput:
         )
         if isinstance(source, InputFn):
             if trains:
-                return training_feed(source, cluster, start.seed, start.step)
-            return evaluation_feed(source, plan.options.max_eval_steps, self.role != "eval")
+                return training_feed(source, cluster, *self.beginning)
+            limit, may_repeat = plan.options.max_eval_steps, self.role != "eval"
+            return evaluation_feed(source, limit, may_repeat, start.seed)
         decoding = None
         if decode := self.records.wanted.decode:
             decoding = pipeline.Decoding(
@@ -80,7 +83,7 @@ class RankInput:
         if saved := start.positions.get(self.source.fingerprint):
             # The sharded order has taken its cursors already.
             return Position(*saved) if isinstance(saved[0], int) else Position(start.seed)
-        if start.step:
+        if start.step and not isinstance(self.source, InputFn):
             cause = (
                 "the files have changed, or --data_order" if start.positions else "none was saved"
             )

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,7 @@ class CheckpointFinder:
         self._damaged: list[int] = []
         self._diverged: list[int] = []
         self._replaceable: Collection[str] = ()
+        self._otherwise: Callable[[], None] | None = None
         self._ignores_directory = options.benchmark and options.do_train
 
     def find(self) -> CheckpointInfo | None:
@@ -96,6 +97,7 @@ class CheckpointFinder:
         # Without training, a head of another shape is an error, and is not made afresh.
         self._replaceable = job.warm_start.replaceable if options.do_train else ()
         self._init_name = job.warm_start.init_name
+        self._otherwise = None if self.checkpoint else job.warm_start.otherwise
         if checkpoint:
             self._resume(checkpoint, self._plan.model.name, job.config)
         else:
@@ -135,6 +137,8 @@ class CheckpointFinder:
             loaded = restoring.for_warm_start(
                 self.checkpoint, flag, self._replaceable, self._init_name
             )
+        elif self._otherwise:
+            self._otherwise()
         if self._options.debug.verbose_logging:
             names = {variable.op.name for variable, _ in loaded}
             for variable in tf.trainable_variables():
@@ -218,7 +222,8 @@ class CheckpointFinder:
             if source and (changed := describe_changes(source.config, config)):
                 log.warning("the config differs from that of %s: %s.", options.init_flag, changed)
         elif options.do_train:
-            log.info("Training from random weights.")
+            if not self._otherwise:
+                log.info("Training from random weights.")
         elif options.benchmark:
             log.warning("there is no checkpoint: the weights are random, and so are the scores.")
         else:

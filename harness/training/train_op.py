@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, Variable, tf, timestamp
 from harness.errors import InputError
 from harness.nn.compute import Compute
-from harness.optim.loss_scale import LossScale, StaticLossScale
+from harness.optim import loss_scale, sparse
 from harness.optim.optimizers import Optimizer, zeros_like_variable
 from harness.training import buckets
 from harness.training.callbacks import Callbacks, run_callbacks
+from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
 from harness.training.options import GradientOptions
 
@@ -72,7 +73,7 @@ class TrainOp(BaseTrainOp):
     def __init__(
         self,
         options: GradientOptions,
-        loss_scaling: Literal["amp", "manual", "static"] | None,
+        loss_scaling: LossScaling,
         cluster: Cluster,
         compute: Compute,
         callbacks: Callbacks,
@@ -88,11 +89,7 @@ class TrainOp(BaseTrainOp):
         self._part_counter = _local("local_step", tf.constant(0, tf.int64))
         self._part = self._part_counter.read_value()
         self.micro_step = self._step * self._parts + self._part
-        self._scale = (
-            LossScale(loss_scaling, options.init_loss_scale, options.loss_scale_window)
-            if loss_scaling == "amp" or loss_scaling == "manual"
-            else StaticLossScale(options.static_loss_scale if loss_scaling else 1.0)
-        )
+        self._scale = make_loss_scale(loss_scaling, options)
         self.saved_constants = {}
         self._waits: list[Tensor] = []
 
@@ -135,8 +132,8 @@ class TrainOp(BaseTrainOp):
         flops = flops_behind(x.op for x in (loss, *gradients))
         waited = tf.reduce_sum(tf.maximum(tf.stack(self._waits), 0))
         self.cost = Cost(waited, tf.constant(0.0) if flops is None else flops)
-        width = 2 if self._options.fp16_allreduce else 4
-        self.gradient_bytes = width * sum(v.shape.num_elements() for v in self._variables)
+        halved = self._options.fp16_allreduce
+        self.gradient_bytes = sparse.dense_bytes(gradients, self._variables, halved)
         return tf.group(tf.train.get_global_step().assign(step), counts, name="train_op")
 
     @property
@@ -164,10 +161,12 @@ class TrainOp(BaseTrainOp):
         if self._cluster.size > 1 and (self._parts == 1 or self._reduces_each_part):
             backward = loss.graph.get_operations()[before:]
             buckets.overlap_exchange(backward, found, variables, self._compute.on_gpu)
+        by_rows = getattr(self._recipe.optimizer, "takes_sparse_gradients", False)
         for place, variable in enumerate(variables):
-            if found[place] is not None and factors[variable.op.name] != 1:
-                found[place] = tf.convert_to_tensor(found[place]) * factors[variable.op.name]
-        gradients, self._variables = run_callbacks(self._callbacks.pre, found, variables)
+            if (gradient := found[place]) is not None and factors[variable.op.name] != 1:
+                gradient = gradient if by_rows else tf.convert_to_tensor(gradient)
+                found[place] = sparse.times(gradient, factors[variable.op.name])
+        gradients, self._variables = run_callbacks(self._callbacks.pre, found, variables, by_rows)
         return gradients
 
     def _average(self, gradients: list[Tensor], name: str) -> list[Tensor]:
@@ -189,12 +188,19 @@ class TrainOp(BaseTrainOp):
             gradients = self._average(gradients, "micro_gradient")
             self._waits.append(self._time_after(gradients) - ready)
         if clip_each:
+            gradients = list(map(sparse.merged, gradients))
             factor = self._checked_factor(gradients, factor, clip=True)
 
         self.saved_constants = {"local_step": tf.constant(0), "batch_finite": tf.constant(True)}
         first = tf.equal(self._part, 0)
-        sums = []
+        sums, stores = [], []
         for variable, gradient in zip(self._variables, gradients, strict=True):
+            if sparse.is_sparse(gradient):
+                shape = variable.shape.as_list()
+                rows = sparse.RunningSum(sparse.times(gradient, factor), shape, first)
+                sums.append(rows.total)
+                stores.append(rows.store)
+                continue
             total = zeros_like_variable(variable, "accum", tf.GraphKeys.LOCAL_VARIABLES)
             self.saved_constants[total.op.name] = total.initial_value
             with tf.control_dependencies([self._fuser.call(_add, total, gradient, factor, first)]):
@@ -211,7 +217,7 @@ class TrainOp(BaseTrainOp):
         )
         self._waits.append(result[2] - ready)
         advance = self._part_counter.assign((self._part + 1) % self._parts)
-        with tf.control_dependencies([advance, counts, *sums]):
+        with tf.control_dependencies([advance, counts, *sums, *stores]):
             return tf.identity(result[0]), tf.identity(result[1])
 
     def _update(
@@ -222,11 +228,12 @@ class TrainOp(BaseTrainOp):
             gradients = self._average(gradients, "gradient")
         counts = self._cluster.average(counts, "counts") * self._cluster.size
         arrived = self._time_after([counts, *gradients] if reduce else [counts])
+        gradients = list(map(sparse.merged, gradients))
         variables, state = self._variables, self._next_state()
         if self._callbacks.post:
             # A callback that clips must not hide an overflow.
             factor = self._checked_factor(gradients, factor, clip=False)
-            unscaled = [gradient * factor for gradient in gradients]
+            unscaled = [sparse.times(gradient, factor) for gradient in gradients]
             gradients, variables = run_callbacks(self._callbacks.post, unscaled, variables)
             factor = tf.where_v2(tf.is_finite(factor), 1.0, math.nan)
         # An overflow on one rank is in everyone's average by now, so all decide alike.
@@ -260,10 +267,19 @@ class TrainOp(BaseTrainOp):
 
     def _checked_factor(self, gradients: Sequence[Tensor], factor: Tensor, clip: bool) -> Tensor:
         """Folds clipping into `factor`, to spare a pass. NaN if any gradient is not finite."""
-        norm = tf.sqrt(2 * tf.reduce_sum([tf.nn.l2_loss(g) for g in gradients])) * factor
+        halves = [tf.nn.l2_loss(sparse.values_of(gradient)) for gradient in gradients]
+        norm = tf.sqrt(2 * tf.reduce_sum(halves)) * factor
         if clip and self._recipe.clip_norm is not None:
             factor /= tf.maximum(1.0, norm / self._recipe.clip_norm)
         return tf.where_v2(tf.is_finite(norm), factor, math.nan)
+
+
+def make_loss_scale(
+    kind: LossScaling, options: GradientOptions
+) -> loss_scale.LossScale | loss_scale.StaticLossScale:
+    if kind == "amp" or kind == "manual":
+        return loss_scale.LossScale(kind, options.init_loss_scale, options.loss_scale_window)
+    return loss_scale.StaticLossScale(options.static_loss_scale if kind else 1.0)
 
 
 def _local(name: str, value: Tensor) -> Variable:

@@ -9,6 +9,7 @@ from typing import Any, cast
 from harness.checkpoints import assets
 from harness.checkpoints.saving import BackgroundSaver
 from harness.compat import Session, Tensor, estimator, tf
+from harness.data.input_fn import InputFn
 from harness.errors import InputError
 from harness.logs.clock import Clock
 from harness.logs.progress import Progress
@@ -17,6 +18,7 @@ from harness.training import exporter, peak, run_config
 from harness.training.context import StepContext, call_model_fn
 from harness.training.evaluator import evaluation_spec
 from harness.training.hooks.checkpointer import Checkpointer
+from harness.training.hooks.exact_resume import ExactResumeHook
 from harness.training.hooks.graph_dump import GraphDumpHook
 from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.profiler import ProfilerHook
@@ -75,12 +77,16 @@ class Trainer:
         # On a GPU, a vote is counted one micro-batch after it is cast.
         lookahead = MAX_STEPS_BETWEEN_VOTES + 1 + (worker.compute_options.device == "gpu")
         self._data = RankInput(state, worker, records, "train", lookahead)
+        self._exact_resume = None
+        if isinstance(records.source, InputFn):
+            self._exact_resume = ExactResumeHook(state, records.source, worker.cluster)
+            self._data.beginning = self._exact_resume.beginning
 
     def train(self) -> int:
         # With saving off, `train` never creates its directory.
         scratch = self._options.output_dir / ".estimator"
         train_estimator = self._worker.estimator(self._model_fn, self._state.start.seed, scratch)
-        hooks = [*self._worker.cluster.broadcast_hooks(), *self._user_hooks]
+        hooks = [*self._worker.broadcast_hooks(), *self._user_hooks]
         with self._requests.listening(), self._cleanup:
             train_estimator.train(self._data.input_fn, hooks=hooks)
         control = self._control
@@ -118,6 +124,9 @@ class Trainer:
             self._cleanup.callback(saver.close)
         if self._options.debug.dump_graph:
             hooks.append(GraphDumpHook(self._options.output_dir, scaffold, cluster))
+        if self._exact_resume:
+            self._exact_resume.attach(self._data.feed, cast(UserTrainOp, train_op).random_ops)
+            hooks.insert(0, self._exact_resume)
         return estimator.EstimatorSpec(
             mode,
             # Estimator would abort one rank on a NaN. `SaveEvalStopHook` stops all, and saves.
@@ -130,9 +139,9 @@ class Trainer:
     def _train_op(self, compute: Compute) -> BaseTrainOp:
         plan, start, feed = self._state.plan, self._state.start, self._data.feed
         cluster, scaling = self._worker.cluster, self._worker.compute_options.loss_scaling
-        if plan.job.graph.has_own_train_op:
-            return UserTrainOp(self._options, cluster, feed.examples, start.step)
         options = self._options.gradients
+        if plan.job.graph.has_own_train_op:
+            return UserTrainOp(options, scaling, cluster, plan.callbacks, feed.examples, start.step)
         return TrainOp(
             options, scaling, cluster, compute, plan.callbacks, feed.usable, start.offset
         )
@@ -152,7 +161,7 @@ class Trainer:
         self._control = SaveEvalStopHook(
             train_op.outcome,
             self._data,
-            Checkpointer(saver, cluster, state),
+            Checkpointer(saver, cluster, state, self._exact_resume),
             self._validate,
             state=state,
             worker=worker,

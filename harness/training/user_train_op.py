@@ -6,12 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.cluster.base import Cluster
-from harness.compat import Session, Tensor, changing_gradients, tf
+from harness.compat import Session, Tensor, after_tracing, changing_gradients, tf
 from harness.errors import InputError
+from harness.nn.dependencies import ancestors, may_write
+from harness.training.callbacks import Callbacks
+from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
 from harness.training.hooks.replica_check import ReplicaCheck
-from harness.training.options import RunOptions
+from harness.training.options import GradientOptions
+from harness.training.random_ops import RandomOps
 from harness.training.train_op import BaseTrainOp, Cost, Outcome
+from harness.training.user_gradients import UserGradients, skip_unless
 
 log = logging.getLogger(__name__)
 
@@ -19,56 +24,85 @@ log = logging.getLogger(__name__)
 class UserTrainOp(BaseTrainOp):
     """The train op that a plain `model_fn` made itself. One run of it is one update."""
 
-    def __init__(self, options: RunOptions, cluster: Cluster, examples: Tensor, step: int) -> None:
-        self._options, self._cluster, self._examples = options, cluster, examples
+    def __init__(
+        self,
+        options: GradientOptions,
+        loss_scaling: LossScaling,
+        cluster: Cluster,
+        callbacks: Callbacks,
+        examples: Tensor,
+        step: int,
+    ) -> None:
+        self._cluster, self._examples = cluster, examples
+        self._parts, self._scaling = options.num_accumulation_steps, loss_scaling
+        self._gradients = UserGradients(options, loss_scaling, cluster, callbacks)
         # The model's op may count the step twice, or never, or in a run that finds no batch.
         self._steps = tf.get_local_variable(
             "steps_made", initializer=tf.constant(step, tf.int64), use_resource=True
         )
         self.micro_step = self._steps.read_value()
-        self.saved_constants, self._exchanges = {}, 0
+        self.saved_constants, self.random_ops = {}, RandomOps()
 
     def adopt(self, build: Callable[[], Any]) -> Any:
         """`build` returns the model's `EstimatorSpec`."""
-        with changing_gradients(self._combine):
+        gradients, global_step = self._gradients, tf.train.get_global_step()
+        with changing_gradients(gradients.take), after_tracing(self.random_ops.adopt_function):
             spec = build()
-        _require_plain_variables()
-        if self._exchanges:
+        if gradients.exchanges:
             log.info("Its gradients are combined over the ranks as it takes them.")
-        global_step, loss = tf.train.get_global_step(), tf.reshape(spec.loss, [])
-        with tf.control_dependencies([spec.train_op, loss]):
-            step = self._steps.assign(tf.maximum(global_step.read_value(), self.micro_step + 1))
-        counts = tf.stack([tf.cast(x, tf.float64) for x in (self._examples, tf.is_nan(loss))])
-        examples, failures = tf.unstack(
-            tf.round(self._cluster.average(counts, "counts") * self._cluster.size)
+        train_op, loss = tf.group(spec.train_op), tf.cast(tf.reshape(spec.loss, []), tf.float32)
+        self.random_ops.adopt(ancestors([train_op, loss.op]))
+        examples = gradients.summed(self._examples, [])
+        loss, hooks = gradients.summed(loss, []) / self._parts, []
+        if self._parts > 1:
+            hooks.append(_Accumulate(gradients.accumulation(train_op), gradients, self._parts))
+        applied, waits = tf.constant(True), [train_op, loss]
+        if self._scaling:
+            applied, loss, waits = self._skipping_overflows(train_op, loss)
+        # In float16 the loss may overflow too. `SaveEvalStopHook` ends a run where it always does.
+        examples, failures = self._sum_over_ranks([examples, applied & tf.is_nan(loss)], "counts")
+        with tf.control_dependencies(waits):
+            counted = tf.maximum(global_step.read_value(), self.micro_step + 1)
+            step = self._steps.assign(tf.where_v2(applied, counted, self.micro_step))
+        scale, unknown = gradients.scale.value, tf.constant(math.nan)
+        totals = {"examples": examples}
+        self.outcome = Outcome(step, applied, ~applied, loss, unknown, scale, totals, {})
+        flops, self.gradient_bytes = flops_behind([step.op]), gradients.bytes
+        self.cost = Cost(
+            tf.constant(0.0), tf.constant(0.0) if flops is None else flops * self._parts
         )
-        yes, no, unknown, one = map(tf.constant, (True, False, math.nan, 1.0))
-        self.outcome = Outcome(step, yes, no, loss, unknown, one, {"examples": examples}, {})
-        flops = flops_behind([step.op])
-        self.cost = Cost(tf.constant(0.0), tf.constant(0.0) if flops is None else flops)
         guard = _Guard(step, failures, global_step.assign(self._steps), self._cluster)
         return spec._replace(
-            loss=tf.cast(loss, tf.float32),
+            loss=loss,
             train_op=tf.group(global_step.assign(step), name="train_op"),
-            training_hooks=(guard, *spec.training_hooks),
+            training_hooks=(guard, *hooks, *spec.training_hooks),
         )
 
-    def _combine(self, gradients: list[Any], sources: list[Any]) -> list[Any]:
-        """Gradients with respect to anything but weights belong to this rank's examples."""
-        places = [n for n, x in enumerate(sources) if gradients[n] is not None and _is_variable(x)]
-        if self._cluster.size == 1 or not places:
-            return gradients
-        options = self._options
-        own = [gradients[place] for place in places]
-        if options.ranks.use_adasum or options.ranks.herring:  # Those take no sparse ones.
-            own = list(map(tf.convert_to_tensor, own))
-        self._exchanges += 1
-        width = 2 if options.gradients.fp16_allreduce else 4
-        self.gradient_bytes += width * sum(sources[n].shape.num_elements() or 0 for n in places)
-        name = f"gradient{self._exchanges}"
-        combined = self._cluster.combine_gradients(own, name, options.gradients.fp16_allreduce)
-        by_place = dict(zip(places, combined, strict=True))
-        return [by_place.get(place, gradient) for place, gradient in enumerate(gradients)]
+    def _sum_over_ranks(self, values: list[Tensor], name: str) -> list[Tensor]:
+        counts = tf.stack([tf.cast(x, tf.float64) for x in values])
+        return list(tf.unstack(tf.round(self._cluster.average(counts, name) * self._cluster.size)))
+
+    def _skipping_overflows(self, train_op: Any, loss: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
+        """Whether the update is applied, a loss that is there even if not, and what to await."""
+        finite = tf.equal(self._sum_over_ranks([self._gradients.overflowed()], "overflows")[0], 0)
+        late = set(ancestors([loss.op])) - set(ancestors([finite.op]))
+        done = skip_unless(finite, train_op)
+        if any(map(may_write, late)):
+            missing = tf.raw_ops.Switch(data=tf.constant(math.nan), pred=finite)[0]
+            loss = tf.raw_ops.Merge(inputs=[missing, loss])[0]
+        with tf.control_dependencies([done]):
+            return finite, loss, [self._gradients.scale.update(finite), done, loss]
+
+
+class _Accumulate(tf.train.SessionRunHook):
+    """Runs all micro-batches but an update's last, so Estimator and hooks see whole updates."""
+
+    def __init__(self, accumulation: Any, gradients: UserGradients, parts: int) -> None:
+        self._accumulation, self._is_first, self._parts = accumulation, gradients.is_first, parts
+
+    def before_run(self, run_context: Any) -> None:
+        for part in range(self._parts - 1):
+            run_context.session.run(self._accumulation, {self._is_first: part == 0})
 
 
 class _Guard(tf.train.SessionRunHook):
@@ -101,17 +135,3 @@ class _Guard(tf.train.SessionRunHook):
 
     def end(self, session: Session) -> None:
         session.run(self._store_step)
-
-
-def _is_variable(source: Any) -> bool:
-    return isinstance(source, tf.Variable) or source.op.type in ("VariableV2", "VarHandleOp")
-
-
-def _require_plain_variables() -> None:
-    parts = [v.op.name for v in tf.global_variables() if getattr(v, "_save_slice_info", None)]
-    others = [x.name for x in tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)]
-    if unsaved := parts + others:
-        raise InputError(
-            f"--model: {unsaved[0]} is a partitioned variable, table or iterator, which "
-            "harness.train cannot save. Run the script itself with harness.legacy."
-        )

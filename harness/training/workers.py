@@ -11,12 +11,13 @@ from typing import Any
 from harness.cluster.base import Cluster
 from harness.compat import enable_op_determinism, estimator, tf
 from harness.data.corruption import CorruptRecordLimit
-from harness.errors import InputError
+from harness.errors import InputError, os_error_in
 from harness.host import hardware, process
 from harness.logs.reporter import Reporter
 from harness.nn import onednn
 from harness.training import compute_options, gpus, run_config
 from harness.training.compute_options import ComputeOptions, Hardware
+from harness.training.hooks.table_broadcast import TableBroadcastHook
 from harness.training.resume import describe_changes
 from harness.training.run_plan import RunPlan
 
@@ -47,6 +48,9 @@ class Worker:
         config = run_config.run_config(self.session_config, seed, self.cluster.rank, scratch_dir)
         return estimator.Estimator(model_fn_with_detours, config=config)
 
+    def broadcast_hooks(self) -> list[Any]:
+        return [*self.cluster.broadcast_hooks(), TableBroadcastHook(self.cluster)]
+
     def report_corrupt_records(self, limit: CorruptRecordLimit) -> None:
         everyones = self.cluster.gather(sorted(limit.skipped.copy()))
         if skipped := {tuple(place) for places in everyones for place in places}:
@@ -76,7 +80,10 @@ def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
         _require_same_job(plan, cluster, compute)
         try:
             yield Worker(cluster, compute, config, reporter)
-        except (tf.errors.ResourceExhaustedError, MemoryError):
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            # TensorFlow has one kind of error for memory, disks and file descriptors.
+            if cause := os_error_in(error):
+                raise cause from None
             raise InputError(
                 "the job ran out of memory. Lower the batch size, and raise "
                 "--num_accumulation_steps to keep the global batch."

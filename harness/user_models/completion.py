@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from harness.checkpoints import restoring
 from harness.checkpoints.info import CheckpointInfo
 from harness.cli.flagset import Flags, set_if_unset
-from harness.compat import estimator, tf
+from harness.compat import estimator, slice_of, tf
 from harness.errors import InputError
+from harness.export import export_dir
 from harness.export.sources import stored_graph
 from harness.spec import (
     OWN_PREFIX,
@@ -55,7 +57,7 @@ def completed(model: Model) -> Model:
                 if job.with_checkpoint
                 else first
             )
-            return _with_stored_graph(adapted, flags, serving)
+            return _with_checked_variables(_with_stored_graph(adapted, flags, serving), flags)
 
         return dataclasses.replace(first, with_checkpoint=with_checkpoint)
 
@@ -90,16 +92,45 @@ def _completed_job(job: Job, flags: Flags, serving: Callable[..., Serving]) -> J
 
 def _with_stored_graph(job: Job, flags: Flags, serving: Callable[..., Serving]) -> Job:
     """`harness.freeze` reads it, and so never has to import the user's code."""
-    if flags.benchmark or not flags.do_train:
+    if flags.benchmark or not flags.do_train or stored_graph.NAME in job.assets:
         return job
     try:
-        content = stored_graph.serialise(serving(job.config, job.serving))
+        stored = stored_graph.assets_of(serving(job.config, job.serving))
+        if job.export:
+            export_dir.rehearse(job.export.serving())
     except NoInferenceGraph as reason:
-        if job.export and flags["export_dir"].present:
-            raise InputError(f"{job.export.flag}: {reason}. Correct that, or drop it.") from None
-        log.warning("harness.freeze will need --output_node_names, because %s.", reason)
+        _lack_inference_graph(reason, job, flags)
         return dataclasses.replace(job, export=None)
-    return dataclasses.replace(job, assets={**job.assets, stored_graph.NAME: content})
+    return dataclasses.replace(job, assets={**job.assets, **stored})
+
+
+def _lack_inference_graph(reason: NoInferenceGraph, job: Job, flags: Flags) -> None:
+    """It is an error if the user asked for an export."""
+    if job.write_saved_model:
+        raise InputError(f"--serving_input_fn: {reason}. Correct that, or drop it.") from None
+    is_plain = job.graph.has_own_train_op
+    if flags.export_dir and flags["export_dir"].present:
+        remedy = "Give --serving_input_fn" if is_plain else "Correct that"
+        raise InputError(f"--export_dir: {reason}. {remedy}, or drop it.") from None
+    wanted = "--serving_input_fn here, or " * is_plain + "--output_node_names"
+    log.warning("harness.freeze will need %s, because %s.", wanted, reason)
+
+
+def _with_checked_variables(job: Job, flags: Flags) -> Job:
+    """Only the training graph shows whether its checkpoints will fit the inference graph."""
+    if stored_graph.NAME not in job.assets:
+        return job
+
+    def model_fn(features: Any, labels: None, mode: str, params: Any) -> Any:
+        spec = job.model_fn_builder()(features, labels, mode, params)
+        try:
+            if mode == estimator.ModeKeys.TRAIN:
+                stored_graph.require_variables(job.assets[stored_graph.NAME])
+        except NoInferenceGraph as reason:
+            _lack_inference_graph(reason, job, flags)
+        return spec
+
+    return dataclasses.replace(job, model_fn_builder=lambda: model_fn)
 
 
 def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
@@ -138,11 +169,11 @@ def _refuse_second_weights(new: list[Any], flags: Flags) -> None:
 
 def _mark_statistics(new: list[Any]) -> None:
     """So that a warm start loads them, as it does the weights. Slots and counters are not."""
-    names = {variable.op.name for variable in tf.global_variables()}
+    names = {slice_of(variable).name for variable in tf.global_variables()}
     weights = restoring.model_weights()
     for variable in new:
-        name = variable.op.name
-        if variable.shape.rank and name not in weights and name.rpartition("/")[0] not in names:
+        owner = re.sub(r"/part_\d+$", "", slice_of(variable).name.rpartition("/")[0])
+        if variable.shape.rank and variable.op.name not in weights and owner not in names:
             tf.add_to_collection(tf.GraphKeys.MOVING_AVERAGE_VARIABLES, variable)
 
 

@@ -1,7 +1,12 @@
 """Loads the model that --model names, and defines the flags that come with it."""
 
+import importlib.machinery
 import importlib.metadata
+import os
+import re
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from absl import flags as absl_flags
@@ -11,11 +16,13 @@ from harness.cli import objects
 from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, Flags, FlagSet
 from harness.errors import InputError
 from harness.host import process
+from harness.legacy import old_keras
 from harness.spec import Model
 from harness.training import run_flags
 from harness.user_models import module_flags, user_errors
 
 ENTRY_POINTS = "harness.models"
+_CANNED = re.compile(rb"estimator\.(Baseline|DNN|Linear|RNN)\w*(Classifier|Estimator|Regressor)\(")
 
 
 def training_program(name: str) -> tuple[Callable[[FlagSet], None], Callable[[Flags], Model]]:
@@ -91,8 +98,22 @@ def _define_plain(flags: FlagSet) -> None:
     flags.text("eval_input_fn", None, "MODULE:NAME of the input_fn for evaluation.")
     flags.text("params", None, "The Estimator's params: a JSON object, or MODULE:NAME.")
     flags.integer("batch_size", None, "Sets params['batch_size'], the batch of one rank.")
+    flags.text(
+        "serving_input_fn", None, "MODULE:NAME of the serving_input_receiver_fn for exports."
+    )
     flags.switch(
-        "replay_input", False, "On resuming, read the input again up to where training stopped."
+        "save_input", True, "Save the input's iterator, and its buffers, with checkpoints."
+    )
+    flags.switch(
+        "replay_input",
+        False,
+        "On resuming without a saved iterator, read the input again up to where training stopped.",
+    )
+    flags.switch(
+        "split_eval",
+        None,
+        "Share out the evaluation's batches among the ranks. Default: if that is sure to give the "
+        "same results.",
     )
 
 
@@ -106,6 +127,8 @@ def _load(flags: Flags) -> Any:
         if len(targets) > 1:
             raise InputError(f"--model: {name} may be {' or '.join(targets)}. Give one of those.")
         name = targets[0]
+    if "tensorflow" not in sys.modules and _makes_canned_estimator(name.partition(":")[0]):
+        os.environ.update(old_keras.environment())
     _import_tensorflow(flags.tf1)
     user_errors.count_as_users(name.partition(":")[0])
     with user_errors.explained(flags):
@@ -116,6 +139,16 @@ def _load(flags: Flags) -> Any:
             "model_fn or an Estimator."
         )
     return thing
+
+
+def _makes_canned_estimator(module: str) -> bool:
+    """Those need Keras 2, and TensorFlow picks its Keras before the module can be imported."""
+    spec = None
+    for part in module.split("."):
+        places = list(spec.submodule_search_locations or ()) if spec else None
+        if not (spec := importlib.machinery.PathFinder.find_spec(part, places)):
+            return False
+    return bool(spec and spec.origin and _CANNED.search(Path(spec.origin).read_bytes()))
 
 
 def _import_tensorflow(as_tf1: bool) -> None:

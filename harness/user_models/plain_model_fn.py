@@ -5,34 +5,42 @@ import dataclasses
 import functools
 import inspect
 import logging
+import os
 import sys
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints import loading
 from harness.checkpoints.info import CheckpointInfo
 from harness.cli import objects
 from harness.cli.flagset import Flags
-from harness.compat import estimator, side_graph, tf, warm_start_checkpoint
+from harness.compat import (
+    estimator,
+    is_seeded_by_place,
+    set_attribute,
+    side_graph,
+    tf,
+    warm_start_settings,
+)
 from harness.data.input import Input
 from harness.data.input_fn import InputFn
 from harness.data.input_fn_feed import FEATURES, LABELS, first_batch
 from harness.data.schema import Schema
-from harness.errors import InputError
-from harness.spec import GraphTraits, Job, Model, Serving
+from harness.errors import InputError, first_line
+from harness.nn.dependencies import ancestors
+from harness.spec import GraphTraits, Job, Model, Serving, WarmStart
 from harness.storage import files
 from harness.training import run_config
+from harness.training.random_ops import is_random
 from harness.user_models import plain_serving
+from harness.user_models.serving_input import ServingInput
+from harness.user_models.weight_sharing import build_again
 
 log = logging.getLogger(__name__)
 
-_NEEDS_OUR_TRAIN_OP = (
-    "manual_fp16",
-    "pre_allreduce_callbacks",
-    "post_allreduce_callbacks",
-    "allreduce_post_accumulation",
-    "clip_after_accumulation",
-)
+_CANNED = "tensorflow_estimator.python.estimator.canned"
 
 
 def as_model(thing: Any, flags: Flags) -> Model:
@@ -49,41 +57,54 @@ class _Code:
             for name in ("input_fn", "eval_input_fn")
             if flags[name].value
         }
-        self._horovod = _users_horovod()
+        self._horovod, self._serving_input = _users_horovod(), None
+        if flags.serving_input_fn:
+            flag = "--serving_input_fn"
+            receive = objects.load_function(flags.serving_input_fn, flag)
+            self._serving_input = ServingInput(lambda: self._call(receive, flag), self._predict)
+        self._is_canned = type(thing).__module__.startswith(_CANNED)
+        if self._is_canned and not hasattr(tf.keras.layers, "DenseFeatures"):
+            raise InputError(
+                f"--model={flags.model} is a canned estimator, which needs Keras 2. Add --tf1, or "
+                "for TF2 code set TF_USE_LEGACY_KERAS=1."
+            )
 
     def plan(self, flags: Flags, ranks: int) -> Job:
-        _refuse_what_needs_our_train_op(flags)
-        _refuse_own_warm_start(self._thing, flags)
+        settings, served = warm_start_settings(self._thing), self._serving_input
         self._params = _params(self._thing, flags)
         job = Job(
             model_fn_builder=lambda: self._harness_model_fn,
             train=self._input("--input_fn"),
             eval=self._input("--eval_input_fn"),
             graph=GraphTraits(has_own_train_op=True),
+            warm_start=WarmStart(otherwise=settings and functools.partial(_warm_start, settings)),
+            write_saved_model=served.write if served else None,
         )
 
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
             if self._horovod:
                 self._horovod.init()  # The script's main() did that.
+            whole = dataclasses.replace(job, assets=served.rehearse()) if served else job
             if not (job.train and flags.do_train):
-                return job
-            _say_what_it_lacks(flags)
+                return whole
             with side_graph().as_default():
                 leading = tf.nest.flatten(self._first_batch()[FEATURES])[0].shape[:1]
             size = (leading.is_fully_defined() and leading.num_elements()) or flags.batch_size
             train = dataclasses.replace(job.train, batch_size=size or 0)
-            return dataclasses.replace(job, train=train)
+            return dataclasses.replace(whole, train=train)
 
         return dataclasses.replace(job, with_checkpoint=with_checkpoint)
 
     def serving(self) -> Serving:
-        def predict(features: Any) -> Any:
-            return self._spec(features, None, estimator.ModeKeys.PREDICT).predictions
+        return plain_serving.serving(
+            lambda: self._first_batch()[FEATURES], lambda x: self._predict(x).predictions
+        )
 
-        return plain_serving.serving(lambda: self._first_batch()[FEATURES], predict)
+    def _predict(self, features: Any) -> Any:
+        return self._spec(features, None, estimator.ModeKeys.PREDICT)
 
-    def _first_batch(self) -> dict[str, Any]:
-        flag = next(iter(self._input_fns))
+    def _first_batch(self, flag: str | None = None) -> dict[str, Any]:
+        flag = flag or next(iter(self._input_fns))
         return first_batch(self._call_input_fn(flag, None), flag)
 
     def _input(self, flag: str) -> Input | None:
@@ -91,7 +112,10 @@ class _Code:
             return None
         asks_for_rank = "input_context" in inspect.signature(self._input_fns[flag]).parameters
         call = functools.partial(self._call_input_fn, flag)
-        data = InputFn(flag, call, asks_for_rank or bool(self._horovod), self._flags.replay_input)
+        flags, knows_rank = self._flags, asks_for_rank or bool(self._horovod)
+        data = InputFn(
+            flag, call, knows_rank, flags.replay_input, flags.save_input, flags.split_eval
+        )
         return Input(data, Schema(()), self._flags.batch_size or 0)
 
     def _call_input_fn(self, flag: str, context: Any) -> Any:
@@ -100,11 +124,19 @@ class _Code:
         return self._call(self._input_fns[flag], flag, mode=mode, input_context=context)
 
     def _harness_model_fn(self, batch: Any, labels: None, mode: str, params: Any) -> Any:
-        build = functools.partial(self._spec, batch[FEATURES], batch.get(LABELS), mode)
+        def build(batch: Any = batch) -> Any:
+            return self._spec(batch[FEATURES], batch.get(LABELS), mode)
+
         if mode == estimator.ModeKeys.TRAIN:
-            return params["context"].train_op.adopt(build)
+            spec = params["context"].train_op.adopt(build)
+            if self._is_canned:
+                _seed_initializers_by_name()
+            return spec
         known = {variable.op.name for variable in tf.local_variables()}
-        spec = build()
+        if params["context"].role == "validation":
+            spec = build_again(build, lambda: build(self._first_batch("--eval_input_fn")))
+        else:
+            spec = build()
         listed = {variable.op.name for variable in tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)}
         for variable in tf.local_variables():
             if variable.op.name not in known | listed:  # Keras's metrics are not listed there.
@@ -165,33 +197,25 @@ def _params(thing: Any, flags: Flags) -> Any:
     return {**params, "batch_size": flags.batch_size}
 
 
-def _refuse_what_needs_our_train_op(flags: Flags) -> None:
-    given = [name for name in _NEEDS_OUR_TRAIN_OP if flags[name].value]
-    given += ["num_accumulation_steps"] * (flags.num_accumulation_steps > 1)
-    given += ["amp_dtype=float16"] * (flags.amp_dtype == "float16")
-    if given:
+def _warm_start(settings: Any) -> None:
+    """As the Estimator would, once the checkpoint is known to be sound."""
+    flag = "the Estimator's warm_start_from"
+    prefix = loading.locate(os.fsdecode(settings.ckpt_to_initialize_from), flag).prefix
+    try:
+        tf.train.warm_start(str(prefix), *settings[1:])
+    except (ValueError, tf.errors.OpError) as error:
         raise InputError(
-            f"--{given[0]} changes the train op, and a plain model_fn has its own. Drop the flag, "
-            "or make the model a Model (docs/guide/own-models.md)."
-        )
+            f"{flag}: {first_line(error)}. Give a checkpoint of this model, or narrow "
+            "vars_to_warm_start."
+        ) from None
+    log.info("Warm-starting from %s.", prefix)
 
 
-def _refuse_own_warm_start(thing: Any, flags: Flags) -> None:
-    if (checkpoint := warm_start_checkpoint(thing)) and not flags.init_checkpoint:
-        raise InputError(
-            f"--model={flags.model} has warm_start_from, which only Estimator's own training "
-            f"obeys. Add --init_checkpoint={checkpoint}."
-        )
-
-
-def _say_what_it_lacks(flags: Flags) -> None:
-    order = "" if flags.replay_input else "its input begins again (see --replay_input), and "
-    log.info(
-        "A plain model_fn has its own train op, so it lacks accumulation, float16 loss scaling, "
-        "gradient callbacks and checks of its records. When it resumes, %sits random ops draw "
-        "anew. A Model has all of those.",
-        order,
-    )
+def _seed_initializers_by_name() -> None:
+    """TensorFlow seeds an op by how many came before it, which the number of ranks changes."""
+    for op in filter(is_random, ancestors(x.initializer for x in tf.global_variables())):
+        if is_seeded_by_place(op):
+            set_attribute(op, "seed2", zlib.crc32(op.name.encode()))
 
 
 def _scalar_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from harness.cli.flagset import Flags
-from harness.errors import HarnessError, InputError
+from harness.errors import HarnessError, InputError, op_error_cause
 
 _FRAMES_SHOWN = 4
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -48,7 +48,7 @@ def explained(flags: Flags) -> Iterator[None]:
 def _describe(error: Exception, can_say_more: bool) -> str | None:
     tensorflow = sys.modules.get("tensorflow")
     if tensorflow and isinstance(error, tensorflow.errors.OpError):
-        return f"its graph failed with {type(error).__name__}: {_reason(error.message)}"
+        return f"its graph failed with {type(error).__name__}: {op_error_cause(error.message)}."
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: {error.msg}. Correct it."
     frames = [x for x in traceback.extract_tb(error.__traceback__) if _is_users(x.filename)]
@@ -66,11 +66,3 @@ def _is_users(path: str) -> bool:
         return installed[1] in _users_packages
     # Compiled extensions give relative paths.
     return os.path.isabs(path) and not path.startswith((_STANDARD, _OURS))
-
-
-def _reason(message: str) -> str:
-    """TensorFlow puts the cause between two copies of the stack that made the op."""
-    lines = message.partition("Original stack trace")[0].splitlines()
-    skipped = ("Graph execution", "Detected at", "Node:", " ", "\t")
-    kept = [line for line in lines if line and not line.startswith(skipped)] or [message]
-    return re.sub(r"\{\{.*?\}\} ?", "", kept[0])[:500]

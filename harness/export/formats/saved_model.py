@@ -40,9 +40,16 @@ def write(options: WriteOptions, path: Path) -> None:
 
 def save(session: Session, signatures: Mapping[str, Any], path: Path) -> None:
     """Writes the default graph and its variables. Training's exports are written by this too."""
+    has_tables = bool(tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
     builder = tf.saved_model.Builder(str(path))
     builder.add_meta_graph_and_variables(
-        session, ["serve"], signatures, clear_devices=True, strip_default_attrs=True
+        session,
+        ["serve"],
+        signatures,
+        assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
+        main_op=tf.tables_initializer() if has_tables else None,
+        clear_devices=True,
+        strip_default_attrs=True,
     )
     builder.save()
 

@@ -1,35 +1,70 @@
 """The inference graph that a run of a user's model keeps among its assets."""
 
+import os
+from pathlib import Path
+
 from harness.checkpoints import assets
 from harness.checkpoints.loading import Checkpoint
-from harness.compat import side_graph, tf
+from harness.compat import side_graph, slice_of, tf
 from harness.errors import InputError
 from harness.export import inference
+from harness.export.graph import folding
 from harness.export.sources import graph_files
 from harness.export.sources.graph_files import MetaGraph
 from harness.spec import NoInferenceGraph, Serving
+from harness.storage import files
 
 NAME = "inference.meta"
 
 
-def serialise(serving: Serving) -> bytes:
+def assets_of(serving: Serving) -> dict[str, bytes]:
+    """The graph, and any vocabulary files that fill its tables."""
     with side_graph().as_default():
         inputs, outputs = inference.build(serving)
         saver = tf.train.Saver(allow_empty=True)
         proto = saver.export_meta_graph(collection_list=[], clear_devices=True)
         signature = inference.signature(serving, inputs, outputs)
+        named = tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS)
     proto.signature_def["serving_default"].CopyFrom(signature)
+    found = {}
+    for number, tensor in enumerate(named):
+        path = Path(os.fsdecode(tf.get_static_value(tensor)))
+        if path.is_file():
+            name = f"{number}-{path.name}"
+            found[name] = files.read_bytes(path, name, assets.MAX_BYTES)
+            proto.asset_file_def.add(filename=name).tensor_info.name = tensor.name
     content: bytes = proto.SerializeToString()
     if len(content) > assets.MAX_BYTES:
         raise NoInferenceGraph(f"its graph is over {assets.MAX_BYTES >> 20} MB without its weights")
-    return content
+    return {**found, NAME: content}
+
+
+def require_variables(content: bytes) -> None:
+    """The stored graph must restore only what the default graph saves, in the same sizes."""
+    nodes = {node.name: node for node in tf.MetaGraphDef.FromString(content).graph_def.node}
+    saved = {slice_of(variable).name for variable in tf.global_variables()}
+    saved |= {
+        x.name for each in tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS) for x in each.specs
+    }
+    for node in (node for node in nodes.values() if node.op == "RestoreV2"):
+        for name in map(bytes.decode, nodes[node.input[1]].attr["value"].tensor.string_val):
+            if name not in saved:
+                raise NoInferenceGraph(f"it predicts with {name}, which training does not make")
+    for variable in tf.global_variables():
+        if (node := nodes.get(variable.op.name)) and node.op in folding.VARIABLES:
+            shape = tf.TensorShape(node.attr["shape"].shape)
+            if shape.num_elements() != variable.shape.num_elements():
+                raise NoInferenceGraph(
+                    f"{node.name} has shape {shape} in prediction and {variable.shape} in training"
+                )
 
 
 def read(checkpoint: Checkpoint) -> MetaGraph:
     path = assets.find(checkpoint.prefix.parent, NAME)
     if path is None:
         raise InputError(
-            f"--checkpoint: there is no assets/{NAME} beside {checkpoint.prefix}. Copy it too, or "
-            "name nodes of the training graph with --output_node_names; --list_nodes suggests some."
+            f"--checkpoint: there is no assets/{NAME} beside {checkpoint.prefix}. Copy it too; or "
+            "for a plain model_fn, run harness.train again with --serving_input_fn; or name nodes "
+            "of the training graph with --output_node_names; --list_nodes suggests some."
         )
     return graph_files.read_graph(path, checkpoint.prefix)

@@ -10,6 +10,7 @@ from harness.checkpoints.saving import BackgroundSaver
 from harness.cluster.base import Cluster
 from harness.compat import Session
 from harness.errors import HarnessError
+from harness.training.hooks.exact_resume import ExactResumeHook
 from harness.training.hooks.replica_check import ReplicaCheck
 from harness.training.run_state import RunState
 
@@ -20,7 +21,14 @@ class Checkpointer:
     Only the chief has a `saver`.
     """
 
-    def __init__(self, saver: BackgroundSaver | None, cluster: Cluster, run: RunState) -> None:
+    def __init__(
+        self,
+        saver: BackgroundSaver | None,
+        cluster: Cluster,
+        run: RunState,
+        exact_resume: ExactResumeHook | None,
+    ) -> None:
+        self._exact_resume = exact_resume
         self._saver, self._cluster, self._run = saver, cluster, run
         self._options = run.plan.options.checkpoints
         self._replicas = ReplicaCheck(cluster)
@@ -61,7 +69,8 @@ class Checkpointer:
         def state(norm: float) -> CheckpointState:
             return CheckpointState(self._run.manifest, merged, best, judge(norm))
 
-        self._cluster.together(lambda: saver.start(session, step, state) if saver else None)
+        ranks = self._exact_resume.collect(session) if self._exact_resume else []
+        self._cluster.together(lambda: saver.start(session, step, state, ranks) if saver else None)
         self.saved_step, self._improved = step, False
         self._saved_at = time.monotonic()
 

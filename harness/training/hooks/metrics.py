@@ -18,6 +18,7 @@ from harness.logs.clock import Clock, Timing
 from harness.logs.style import Lap
 from harness.nn import metrics
 from harness.training.inputs import RankInput
+from harness.training.splitting import Split
 
 
 class MetricsHook(tf.train.SessionRunHook):
@@ -37,8 +38,6 @@ class MetricsHook(tf.train.SessionRunHook):
         may_diverge: bool = False,
     ) -> None:
         feed, scorer = data.feed, data.records.wanted.scorer
-        # Each rank evaluates all of a user's `input_fn`, and the chief's results count.
-        self._is_split = not isinstance(data.records.source, InputFn)
         self._reader, self._cluster, self._on_batch = data.reader, cluster, on_batch
         self._scorer, self._directory = scorer, directory
         pairs = {} if spec.loss is None else {"loss": metrics.mean(spec.loss)}
@@ -51,8 +50,11 @@ class MetricsHook(tf.train.SessionRunHook):
         self._values = {name: value for name, (value, _) in pairs.items()}
         self.update = tf.group([update for _, update in pairs.values()])
         self._sums = tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)
-        self._reset = tf.group(tf.variables_initializer(self._sums), feed.initializer)
-        self._sums = self._sums if self._is_split else []
+        self._reset, self._rewind = tf.variables_initializer(self._sums), feed.initializer
+        self._split, self._is_split = None, True
+        if isinstance(source := data.records.source, InputFn):
+            self._split = Split(source, feed, spec, self.update, cluster)
+            self._sums = self._split.sums
         self._totals = [tf.placeholder(v.dtype.base_dtype, v.shape) for v in self._sums]
         self._assign_totals = tf.group(list(map(tf.assign, self._sums, self._totals)))
         self.clock = Clock(warm_up_batches)
@@ -64,6 +66,10 @@ class MetricsHook(tf.train.SessionRunHook):
         self._batches: list[list[Any]] = []
         self.pictures: list[bytes] = []
         session.run(self._reset)
+        feeds = self._split.feeds(session) if self._split else {}
+        # Otherwise each rank evaluates everything, and the chief's results count.
+        self._is_split = bool(feeds) or not self._split
+        session.run(self._rewind, feeds)
         self._cluster.note_progress("evaluating", is_first_run=not self.clock.laps)
         self.clock.start()
 
@@ -101,7 +107,7 @@ class MetricsHook(tf.train.SessionRunHook):
                     self.pictures += [scorer.draw(predictions, row) for row in rows]
 
     def _combine(self, session: Session, complete: bool) -> None:
-        sums = [value.tolist() for value in session.run(self._sums)]
+        sums = [value.tolist() for value in session.run(self._sums if self._is_split else [])]
         timing = dataclasses.astuple(self.clock.timing)
         part = [describe_failure(self._reader.failure), complete, sums, timing]
         failures, completes, all_sums, timings = zip(*self._cluster.gather(part), strict=True)
@@ -110,8 +116,9 @@ class MetricsHook(tf.train.SessionRunHook):
         self.results = {}
         if not all(completes):
             return
-        totals = [np.sum(parts, axis=0) for parts in zip(*all_sums, strict=True)]
-        session.run(self._assign_totals, dict(zip(self._totals, totals, strict=True)))
+        if self._is_split:
+            totals = [np.sum(parts, axis=0) for parts in zip(*all_sums, strict=True)]
+            session.run(self._assign_totals, dict(zip(self._totals, totals, strict=True)))
         self.results = {name: float(x) for name, x in session.run(self._values).items()}
         if not self._is_split:
             self.results, timings = self._cluster.gather(self.results)[0], timings[:1]

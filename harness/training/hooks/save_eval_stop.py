@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from harness.cluster.base import describe_failure, first_failure
 from harness.compat import Session, tf
+from harness.data.input_fn import InputFn
 from harness.errors import HarnessError, InputError, Stopped
 from harness.logs.clock import Clock
 from harness.training.hooks.checkpointer import Checkpointer
@@ -75,7 +76,8 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
             # Estimator's own recovery would restart this rank alone, from stale weights.
             raise HarnessError("TensorFlow aborted the session. Run the same command again.")
         self._has_session = True
-        session.run(self._data.feed.initializer)
+        if not isinstance(self._data.source, InputFn):  # `ExactResumeHook` starts that.
+            session.run(self._data.feed.initializer)
         self._checkpointer.begin(session)
 
     def before_run(self, run_context: Any) -> Any:

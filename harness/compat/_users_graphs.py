@@ -1,0 +1,87 @@
+"""What running a user's own `model_fn` and `input_fn` needs, and TensorFlow keeps private."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+
+class Slice(NamedTuple):
+    """Where a variable lies in a checkpoint."""
+
+    name: str
+    shape: list[int]
+    # SaveV2's `shape_and_slices`. It is empty for a variable that is not partitioned.
+    spec: str
+
+
+def slice_of(variable: Any) -> Slice:
+    if info := getattr(variable, "_save_slice_info", None):
+        return Slice(info.full_name, list(map(int, info.full_shape)), info.spec)
+    return Slice(variable.op.name, variable.shape.as_list() if variable.shape else [], "")
+
+
+def set_attribute(op: Any, name: str, value: int | str) -> None:
+    import tensorflow as tf
+
+    fields = {"i": value} if isinstance(value, int) else {"s": value.encode()}
+    op._set_attr(name, tf.compat.v1.AttrValue(**fields))
+
+
+def is_seeded_by_place(op: Any) -> bool:
+    """Whether a random op was given no seed, and so took the number of an op just before it."""
+    return bool(0 < op._id - op.get_attr("seed2") <= 4)
+
+
+def iterator_handle(iterator: Any) -> Any:
+    return iterator._iterator_resource
+
+
+def is_in_loop(op: Any) -> bool:
+    """Whether it lies in a `while_loop` of TF1's kind."""
+    from tensorflow.python.ops import control_flow_util
+
+    return bool(control_flow_util.IsInWhileLoop(op))
+
+
+@contextlib.contextmanager
+def after_tracing(change: Callable[[Any, bool], None]) -> Iterator[None]:
+    """Calls `change` with each function's graph, and whether that is only a loop or a branch."""
+    from tensorflow.python.framework import func_graph
+
+    original = func_graph.func_graph_from_py_func
+
+    def trace(*arguments: Any, **keywords: Any) -> Any:
+        outer = graph = original(*arguments, **keywords)
+        while getattr(outer, "is_control_flow_graph", False):
+            outer = outer.outer_graph
+        change(graph, not outer.building_function)
+        return graph
+
+    func_graph.func_graph_from_py_func = trace
+    try:
+        yield
+    finally:
+        func_graph.func_graph_from_py_func = original
+
+
+@contextlib.contextmanager
+def own_collections(graph: Any, inherited: list[str]) -> Iterator[dict[Any, list[Any]]]:
+    """The block sees only these collections, and no earlier variable. Yields what it collects."""
+    outer = graph._collections
+    graph._collections = {key: list(outer[key]) for key in inherited if key in outer}
+    try:
+        yield graph._collections
+    finally:
+        graph._collections = outer
+
+
+def export_without_variables(estimator: Any, serving_input_fn: Any, directory: str) -> None:
+    """Writes the graph and the assets that `export_saved_model` would. It needs no checkpoint."""
+    import tensorflow as tf
+
+    builder = tf.compat.v1.saved_model.Builder(directory)
+    builder._has_saved_variables = True
+    estimator._add_meta_graph_for_mode(
+        builder, {"infer": serving_input_fn}, None, save_variables=False, check_variables=False
+    )
+    builder.save()

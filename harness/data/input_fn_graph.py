@@ -1,0 +1,62 @@
+"""The part of a graph that a user's `input_fn` built: what it reads, and whether that repeats."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from harness.compat import Session, tf
+from harness.nn.dependencies import PYTHON_OPS
+
+# Longer lists are taken for data, and not for the names of files.
+_MAX_FILES = 10_000
+
+
+class InputGraph:
+    """Calls `build`, and notes the ops and the functions that it adds to the default graph."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        graph = tf.get_default_graph()
+        count = len(graph.get_operations())
+        known = {x.signature.name for x in graph.as_graph_def().library.function}
+        self.returned = build()
+        ops, functions = graph.get_operations()[count:], graph.as_graph_def().library.function
+        nodes = [op.node_def for op in ops]
+        nodes += [x for f in functions if f.signature.name not in known for x in f.node_def]
+        self._listings = [op.outputs[0] for op in ops if op.type == "MatchingFiles"]
+        self._digests = sorted(map(_digest, nodes))
+        with warnings.catch_warnings():  # It warns that a function might hide some.
+            warnings.simplefilter("ignore")
+            options = getattr(self.returned, "options", lambda: None)()
+        # Whether two processes that read the same files get the same batches in the same order.
+        self.is_repeatable = getattr(options, "deterministic", None) is not False and not any(
+            map(_is_unrepeatable, nodes)
+        )
+
+    def fingerprint(self, session: Session) -> str:
+        """It changes with the ops, their constants, and the names and sizes of the files."""
+        listed = [_describe_files(names) for names in session.run(self._listings)]
+        return hashlib.sha256(b"".join([*self._digests, *listed])).hexdigest()[:16]
+
+
+def _digest(node: Any) -> bytes:
+    """Names are left out, since those of functions count all that the process has made."""
+    total = hashlib.sha256(node.op.encode())
+    if node.op == "Const":
+        tensor = node.attr["value"].tensor
+        total.update(tensor.SerializeToString())
+        total.update(_describe_files(tensor.string_val))
+    return total.digest()
+
+
+def _describe_files(names: Any) -> bytes:
+    may_be_files = len(names) <= _MAX_FILES
+    sizes = [os.path.getsize(x) for x in names if may_be_files and os.path.isfile(x)]
+    return b"\0".join([*names, str(sizes).encode()])
+
+
+def _is_unrepeatable(node: Any) -> bool:
+    is_sloppy = "sloppy" in node.attr and node.attr["sloppy"].b
+    is_unordered = "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
+    return bool(node.op in PYTHON_OPS or is_sloppy or is_unordered)

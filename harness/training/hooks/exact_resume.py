@@ -1,0 +1,178 @@
+"""Saves and restores each rank's iterator and random ops, in a run of a plain `model_fn`."""
+
+import base64
+import logging
+from typing import Any
+
+from harness.checkpoints import rank_states
+from harness.checkpoints.rank_states import MAX_ITERATOR_BYTES, RankState
+from harness.cluster.base import Cluster
+from harness.compat import Session, Tensor, iterator_handle, tf
+from harness.data.input_fn import InputFn
+from harness.data.input_fn_feed import DatasetFeed
+from harness.data.pipeline import Feed
+from harness.errors import op_error_cause
+from harness.training.random_ops import RandomOps
+from harness.training.run_state import RunState
+
+log = logging.getLogger(__name__)
+
+# What SerializeIterator does about state in a pipeline's functions.
+_IGNORE, _FAIL = 1, 2
+
+
+class ExactResumeHook(tf.train.SessionRunHook):
+    """Every rank makes it before the graph, calls `attach`, and puts it before the other hooks."""
+
+    def __init__(self, state: RunState, source: InputFn, cluster: Cluster) -> None:
+        self._source, self._cluster, self._step = source, cluster, state.start.step
+        self._parts, seed = state.plan.options.gradients.num_accumulation_steps, state.start.seed
+        saved, ranks = _receive(state, cluster)
+        self._random_states = saved.random if saved else []
+        # The batches of one rank are not those of the same rank among more.
+        self._saved = saved = saved if ranks == cluster.size else None
+        self._batches = saved.batches if saved else self._step * self._parts
+        if saved and saved.iterator:
+            self.beginning = (saved.input_seed, 0)
+        elif source.replays:
+            self.beginning = (seed, self._batches)
+        else:  # Another seed avoids the order that the run has already seen.
+            self.beginning = (seed + self._step, 0)
+            if self._step:
+                cause = "none was saved" if ranks in (0, cluster.size) else "the ranks have changed"
+                log.warning("no data position to resume (%s), so the input begins again.", cause)
+        self._fingerprint, self._policy = "", _FAIL
+        self._is_probed = self._is_in_update = False
+
+    def attach(self, feed: Feed, random_ops: RandomOps) -> None:
+        self._random_ops, self._initializer = random_ops, feed.initializer
+        self._feed = feed if isinstance(feed, DatasetFeed) else None
+        self._can_save = self._source.is_saved
+        if kinds := ", ".join(sorted(random_ops.unsaved)):
+            log.warning("%s cannot be saved, so a resumed run draws other numbers there.", kinds)
+        if self._feed is None:
+            self._give_up("it returns tensors, and not a Dataset")
+            return
+        with tf.device("/cpu:0"):
+            handle, self._given = (
+                iterator_handle(self._feed.iterator),
+                tf.placeholder(tf.string, []),
+            )
+            self._serialized = {policy: _serialized(handle, policy) for policy in (_FAIL, _IGNORE)}
+            parsed = tf.io.parse_tensor(self._given, tf.variant)
+            self._restore = tf.raw_ops.DeserializeIterator(
+                resource_handle=handle, serialized=parsed
+            )
+            self._has_more = self._feed.iterator.get_next_as_optional().has_value()
+
+    def after_create_session(self, session: Session, coord: Any) -> None:
+        self._random_ops.start(session, self._random_states)
+        session.run(self._initializer)
+        saved, self._saved = self._saved, None
+        self._fingerprint = self._feed.graph.fingerprint(session) if self._feed else ""
+        if not any(self._cluster.gather(bool(saved and saved.iterator))):
+            return
+        obstacles = self._cluster.gather(self._try_restoring(session, saved))
+        if obstacle := next(filter(None, obstacles), None):
+            log.warning("the input begins again, because %s.", obstacle)
+            session.run(self._initializer)
+            self._batches = 0
+        elif saved:
+            session.run(self._restore, {self._given: saved.iterator})
+
+    def before_run(self, run_context: Any) -> None:
+        self._is_in_update = True
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._is_in_update = False
+        self._batches += self._parts
+        if not self._is_probed:  # So that the log says now what a resume would lack.
+            self._is_probed = True
+            self._iterator(run_context.session)
+
+    def collect(self, session: Session) -> list[RankState]:
+        """Every rank calls it between two updates, and the chief gets the states of all."""
+        # Only the end of the input cuts an update short. The next start then makes a new pass.
+        iterator = b"" if self._is_in_update else self._iterator(session)
+        random = self._random_ops.states(session)
+        own = RankState(random, self.beginning[0], self._batches, self._fingerprint, iterator)
+        states = [own]
+        for rank in range(1, self._cluster.size):
+            received = _pass_on(own, rank, self._cluster)
+            states += [received] * self._cluster.is_chief
+        return states
+
+    def _try_restoring(self, session: Session, saved: RankState | None) -> str | None:
+        """Says what stands in the way, if anything. It uses up a batch."""
+        if not (saved and saved.iterator):
+            return "one rank's could not be saved"
+        if saved.fingerprint != self._fingerprint:
+            return "its pipeline or its files have changed since the checkpoint"
+        try:
+            session.run(self._restore, {self._given: saved.iterator})
+            has_more = self._source.replays or session.run(self._has_more)
+        except tf.errors.OpError as error:
+            return f"TensorFlow cannot restore it ({op_error_cause(error.message)})"
+        return None if has_more else "it had ended"
+
+    def _iterator(self, session: Session) -> bytes:
+        if not self._can_save:
+            return b""
+        try:
+            content: bytes = session.run(self._serialized[self._policy])
+        except tf.errors.OpError as error:
+            cause = op_error_cause(error.message)
+            if self._policy == _IGNORE or self._source.replays:
+                return self._give_up(cause)
+            self._policy = _IGNORE
+            if content := self._iterator(session):
+                log.warning(
+                    "a resumed run keeps its place in %s, but not the state of its functions (%s). "
+                    "To resume bit for bit, use stateless ops there, or add --replay_input.",
+                    *(self._source.flag, cause),
+                )
+        if len(content) > MAX_ITERATOR_BYTES:
+            return self._give_up(f"its buffers hold over {MAX_ITERATOR_BYTES >> 20} MB")
+        return content
+
+    def _give_up(self, cause: str) -> bytes:
+        if self._can_save:
+            outcome = "begins it again (see --replay_input)"
+            outcome = "reads it again up to there" if self._source.replays else outcome
+            flag = self._source.flag
+            log.warning(
+                "the place in %s cannot be saved (%s), so a resume %s.", flag, cause, outcome
+            )
+        self._can_save = False
+        return b""
+
+
+def _serialized(handle: Tensor, policy: int) -> Tensor:
+    state = tf.raw_ops.SerializeIterator(resource_handle=handle, external_state_policy=policy)
+    return tf.io.serialize_tensor(state)
+
+
+def _receive(state: RunState, cluster: Cluster) -> tuple[RankState | None, int]:
+    """This rank's saved state, if it has one, and how many ranks saved theirs."""
+    finder, states = state.finder, []
+
+    def read() -> int:
+        is_same_seed = finder.earlier and finder.earlier.seed == state.start.seed
+        if finder.checkpoint and finder.resuming and is_same_seed:
+            states.extend(rank_states.read(finder.checkpoint.prefix))
+        return len(states)
+
+    ranks, own = cluster.from_chief(read), states[0] if states else None
+    for rank in range(1, min(ranks, cluster.size)):
+        received = _pass_on(states[rank] if states else None, 0, cluster)
+        own = received if rank == cluster.rank else own
+    return own, ranks
+
+
+def _pass_on(state: RankState | None, sender: int, cluster: Cluster) -> RankState:
+    """One at a time, so that no rank but the chief has to hold them all."""
+    message = None
+    if state and cluster.rank == sender:
+        message = [state.fields(), base64.b64encode(state.iterator).decode()]
+    fields, iterator = cluster.gather(message)[sender]
+    return RankState(**fields, iterator=base64.b64decode(iterator))

@@ -1,0 +1,88 @@
+"""Moves the state of a graph's random ops, such as dropout's, into variables that can be saved.
+
+TensorFlow's stateful ops run Philox from their two seeds, and advance it by 256 counts for each
+number drawn. `RngReadAndSkip` advances a variable alike, so the numbers stay the same.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from harness.compat import Session, Tensor, _tf1_private, reroute, tf
+
+_PHILOX = 1
+_STATELESS = {
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+
+
+class RandomOps:
+    """The random ops of a train op. Their state is each rank's own, and in no collection."""
+
+    def __init__(self) -> None:
+        self._first_states: list[list[int]] = []
+        self._handles: list[Tensor | None] = []
+        # The types of those whose state stays inside their kernel.
+        self.unsaved: set[str] = set()
+
+    def adopt_function(self, graph: Any, is_control_flow: bool) -> None:
+        """A `tf.function` may be compiled, or be called again in a graph without our variables."""
+        for op in filter(is_random, graph.get_operations()):
+            if is_control_flow and op.type in _STATELESS:
+                with graph.as_default(), tf.device("/cpu:0"):
+                    handle = _handle(len(self._handles))
+                self._replace(op, handle)
+                self._handles.append(None)
+            else:
+                self.unsaved.add(op.type)
+
+    def adopt(self, ops: Iterable[Any]) -> None:
+        """Call it once, with the ops of the default graph that training runs."""
+        with tf.device("/cpu:0"):
+            self._handles = list(map(_handle, range(len(self._handles))))
+        for op in sorted(filter(is_random, ops), key=lambda op: op.name):
+            if op.type in _STATELESS:
+                self._handles.append(_handle(len(self._handles)))
+                self._replace(op, self._handles[-1])
+            else:
+                self.unsaved.add(op.type)
+        self._reads = [tf.raw_ops.ReadVariableOp(resource=x, dtype=tf.int64) for x in self._handles]
+        self._given = tf.placeholder(tf.int64)
+        self._writes = [
+            tf.raw_ops.AssignVariableOp(resource=handle, value=self._given[number])
+            for number, handle in enumerate(self._handles)
+        ]
+
+    def start(self, session: Session, saved: list[list[int]]) -> None:
+        """States that were saved for other ops than these are passed over."""
+        states = saved if len(saved) == len(self._handles) else self._first_states
+        session.run(self._writes, {self._given: states})
+
+    def states(self, session: Session) -> list[list[int]]:
+        return [state.tolist() for state in session.run(self._reads)]
+
+    def _replace(self, op: Any, handle: Tensor) -> None:
+        self._first_states.append([0, op.get_attr("seed2"), op.get_attr("seed")])
+        shape, *bounds = op.inputs
+        own = dict(zip(("minval", "maxval"), bounds, strict=False)) or {
+            "dtype": op.get_attr("dtype")
+        }
+        with op.graph.as_default(), _tf1_private.in_branch_of(op):
+            count = tf.cast(tf.reduce_prod(tf.cast(shape, tf.int64)), tf.uint64)
+            state = tf.raw_ops.RngReadAndSkip(resource=handle, alg=_PHILOX, delta=count)
+            counter, key = (tf.bitcast(part, tf.uint64) for part in (state[:2], state[2:]))
+            draw = getattr(tf.raw_ops, _STATELESS[op.type])
+            drawn = draw(shape=shape, key=key, counter=counter, alg=_PHILOX, **own)
+        reroute(op.outputs[0], drawn)
+
+
+def is_random(op: Any) -> bool:
+    definition = op.op_def
+    return bool(definition.is_stateful and any(x.name == "seed2" for x in definition.attr))
+
+
+def _handle(number: int) -> Tensor:
+    """Handles of one name, on one device, are of one variable."""
+    return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[3], shared_name=f"random_state/{number}")

@@ -1,0 +1,74 @@
+"""Whether the ranks can share out an `input_fn`'s evaluation, and get the same results."""
+
+import logging
+from typing import Any
+
+from harness.cluster.base import Cluster
+from harness.compat import Session, tf
+from harness.data.input_fn import InputFn
+from harness.data.input_fn_feed import DatasetFeed
+from harness.data.pipeline import Feed
+from harness.nn.dependencies import PYTHON_OPS, ancestors, may_write
+
+log = logging.getLogger(__name__)
+
+_SUMS = ("AssignAdd", "AssignAddVariableOp", "AssignSub", "AssignSubVariableOp")
+
+
+class Split:
+    """Decides it from the graph. `sums` are the metric variables that `update` adds to."""
+
+    def __init__(
+        self, source: InputFn, feed: Feed, spec: Any, update: Any, cluster: Cluster
+    ) -> None:
+        self._source, self._feed, self._cluster = source, feed, cluster
+        ops = ancestors([update])
+        inputs = set(ancestors([feed.examples.op]))
+        writes = [op for op in ops if may_write(op) and op not in inputs]
+        written = {op.inputs[0].op for op in writes}
+        self.sums = [x for x in tf.get_collection(tf.GraphKeys.METRIC_VARIABLES) if x.op in written]
+        self._obstacle = self._obstacle_in_graph(spec, ops, writes)
+        self._is_told = False
+
+    def feeds(self, session: Session) -> dict[Any, Any]:
+        """For the feed's initializer; none if each rank reads all. The sums must be reset."""
+        cluster, feed, obstacle = self._cluster, self._feed, self._obstacle
+        if cluster.size == 1 or self._source.is_split is False:
+            return {}
+        if not obstacle and any(x.any() for x in session.run(self.sums)):
+            obstacle = "a metric does not start at 0"
+        if isinstance(feed, DatasetFeed) and not (obstacle or self._source.is_split):
+            differ = len(set(cluster.gather(feed.graph.fingerprint(session)))) > 1
+            obstacle = "their pipelines or files differ (see --split_eval)" if differ else None
+        if obstacle and not self._is_told:
+            log.info("Every rank evaluates all of %s, because %s.", self._source.flag, obstacle)
+        self._is_told = True
+        if obstacle or not isinstance(feed, DatasetFeed):
+            return {}
+        return {feed.share: [cluster.size, cluster.rank]}
+
+    def _obstacle_in_graph(self, spec: Any, ops: list[Any], writes: list[Any]) -> str | None:
+        if not isinstance(self._feed, DatasetFeed):
+            return "it returns tensors, and not a Dataset"
+        sums = {variable.op for variable in self.sums}
+        for op in writes:
+            is_sum = op.type in _SUMS and op.inputs[0].op in sums
+            if not (is_sum and sums.isdisjoint(_sources(op.inputs[1]))):
+                return f"{op.name} does not merely add to a metric"
+        if self._source.is_split:
+            return None
+        if spec.evaluation_hooks or any(op.type in PYTHON_OPS for op in ops):
+            return "Python code may be counting its batches (see --split_eval)"
+        if not self._feed.graph.is_repeatable:
+            return "its order may differ between them (see --split_eval)"
+        return None
+
+
+def _sources(tensor: Any) -> set[Any]:
+    """The ops whose values it is computed from, and not those that it only waits for."""
+    pending, seen = [tensor.op], set()
+    while pending:
+        if (op := pending.pop()) not in seen:
+            seen.add(op)
+            pending += [x.op for x in op.inputs]
+    return seen

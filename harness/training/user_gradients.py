@@ -1,0 +1,164 @@
+"""Scales, accumulates and combines a plain `model_fn`'s gradients, as it takes them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from harness.cluster.base import Cluster
+from harness.compat import Tensor, Variable, is_in_loop, tf, wait_for
+from harness.errors import InputError
+from harness.nn.dependencies import ancestors, may_write
+from harness.optim import sparse
+from harness.optim.sparse import Gradient, RunningSum
+from harness.training.callbacks import Callback, Callbacks, run_callbacks
+from harness.training.compute_options import LossScaling
+from harness.training.options import GradientOptions
+from harness.training.train_op import make_loss_scale
+
+
+class UserGradients:
+    """Hands the `model_fn` the gradient of the whole update: of all micro-batches and ranks.
+
+    An op's seed follows from how many came before it, so nothing is built until it is needed.
+    """
+
+    def __init__(
+        self, options: GradientOptions, scaling: LossScaling, cluster: Cluster, callbacks: Callbacks
+    ) -> None:
+        self._options, self._scaling = options, scaling
+        self._cluster, self._callbacks = cluster, callbacks
+        self._parts, self._graph = options.num_accumulation_steps, tf.get_default_graph()
+        self._scope = tf.get_variable_scope()
+        self._stores: list[Any] = []
+        self._handed_over: list[Any] = []
+        self._checks: list[Tensor] = []
+        self.exchanges = self.bytes = 0
+
+    @functools.cached_property
+    def scale(self) -> Any:
+        with tf.init_scope(), tf.variable_scope(self._scope):
+            return make_loss_scale(self._scaling, self._options)
+
+    @functools.cached_property
+    def is_first(self) -> Tensor:
+        """Fed as true with an update's first micro-batch."""
+        with tf.init_scope():
+            return tf.placeholder_with_default(False, [], "is_first_micro_batch")
+
+    def take(
+        self, differentiate: Callable[[Any], list[Any]], sources: list[Any], by_horovod: bool
+    ) -> list[Any]:
+        """Gradients with respect to anything but weights belong to this rank's examples."""
+        variables = list(map(_variable_of, sources))
+        is_scaled = bool(self._scaling) and any(x is not None for x in variables)
+        found = differentiate(self.scale.value if is_scaled else None)
+        own = {n: x for n, x in enumerate(found) if x is not None and variables[n] is not None}
+        found = [None if n in own else x for n, x in enumerate(found)]
+        if is_scaled:
+            found = [x if x is None else sparse.times(x, 1 / self.scale.value) for x in found]
+        if own:
+            own = self._whole(_called(self._callbacks.pre, own, variables), variables, by_horovod)
+            own = _called(self._callbacks.post, own, variables)
+        return [own.get(place, gradient) for place, gradient in enumerate(found)]
+
+    def summed(self, term: Gradient, shape: list[int]) -> Gradient:
+        """Over the micro-batches of an update."""
+        if self._parts == 1:
+            return term
+        running = RunningSum(term, shape, self.is_first)
+        self._stores.append(running.store)
+        return running.total
+
+    def accumulation(self, train_op: Any) -> Any:
+        """The op for each micro-batch but an update's last, which the model's train op takes."""
+        if not self._handed_over:
+            raise InputError(_not_accumulable("it takes no gradient of a variable"))
+        late = set(self._handed_over)
+        if late.intersection(ancestors(self._stores)):
+            raise InputError(
+                _not_accumulable("its loss, or one gradient, waits for another gradient")
+            )
+        used = set(ancestors([train_op]))
+        statistics = [getattr(x, "op", x) for x in tf.get_collection(tf.GraphKeys.UPDATE_OPS)]
+        statistics = [x for x in statistics if x in used and late.isdisjoint(ancestors([x]))]
+        return tf.group(self._stores, statistics, name="accumulate")
+
+    def overflowed(self) -> Tensor:
+        """Whether a scaled gradient is not finite, as this rank has it."""
+        return ~tf.reduce_all([True, *self._checks])
+
+    def _whole(
+        self, own: dict[int, Gradient], variables: Sequence[Variable], by_horovod: bool
+    ) -> dict[int, Gradient]:
+        gradients, halved = list(own.values()), self._options.fp16_allreduce
+        is_changed = self._parts > 1 or self._scaling
+        first = sparse.values_of(gradients[0]).op
+        if is_changed and not (first.graph is self._graph and self._graph.is_fetchable(first)):
+            raise InputError(
+                "accumulation and float16 need gradients that are taken outside any tf.cond, loop "
+                "or tf.function. Move that call out, or drop those flags."
+            )
+        gradients = [self.summed(x, variables[n].shape.as_list()) for n, x in own.items()]
+        if self._cluster.size > 1 and not by_horovod:
+            self.exchanges += 1
+            self.bytes += sparse.dense_bytes(gradients, [variables[n] for n in own], halved)
+            name = f"gradient{self.exchanges}"
+            gradients = self._cluster.combine_gradients(gradients, name, halved)
+        if is_changed:
+            factor = 1 / (self.scale.value * self._parts)
+            gradients = [sparse.times(gradient, factor) for gradient in gradients]
+            gradients = self._checked(gradients) if self._scaling else gradients
+            self._handed_over += [sparse.values_of(gradient).op for gradient in gradients]
+        return dict(zip(own, gradients, strict=True))
+
+    def _checked(self, gradients: list[Gradient]) -> list[Gradient]:
+        """After an overflow they are zeros, which no summary or check of the model's trips over."""
+        values = list(map(sparse.values_of, gradients))
+        finite = tf.reduce_all([tf.reduce_all(tf.is_finite(x)) for x in values])
+        self._checks.append(finite)
+        return [
+            sparse.with_values(gradient, tf.where_v2(finite, x, tf.zeros([], x.dtype)))
+            for gradient, x in zip(gradients, values, strict=True)
+        ]
+
+
+def skip_unless(condition: Tensor, train_op: Any) -> Any:
+    """Makes a finished train op write nothing unless `condition` holds. Returns an op to await.
+
+    Each write comes to wait for one side of a Switch, as if it had been built in a `tf.cond`.
+    """
+    untaken, taken = map(tf.identity, tf.raw_ops.Switch(data=condition, pred=condition))
+    earlier = set(ancestors([condition.op]))
+    for op in ancestors([train_op]):
+        if may_write(op) and op not in earlier and not is_in_loop(op):
+            wait_for(op, taken.op)
+    with tf.control_dependencies([train_op]):
+        done = tf.identity(taken)
+    return tf.raw_ops.Merge(inputs=[untaken, done])[0].op
+
+
+def _not_accumulable(reason: str) -> str:
+    return (
+        f"--num_accumulation_steps cannot split this model_fn's update, because {reason}. "
+        "Drop the flag."
+    )
+
+
+def _variable_of(source: Any) -> Variable | None:
+    """An optimizer may name a variable by its tensor."""
+    if isinstance(source, tf.Variable):
+        return source
+    if source.op.type not in ("VariableV2", "VarHandleOp"):
+        return None
+    known = (*tf.global_variables(), *tf.trainable_variables(), *tf.local_variables())
+    return next((variable for variable in known if variable.op is source.op), None)
+
+
+def _called(
+    callbacks: Sequence[Callback], own: dict[int, Gradient], variables: Sequence[Variable]
+) -> dict[int, Gradient]:
+    if not callbacks:
+        return own
+    places = {id(variables[place]): place for place in own}
+    gradients, kept = run_callbacks(callbacks, list(own.values()), [variables[n] for n in own])
+    return {places[id(v)]: gradient for gradient, v in zip(gradients, kept, strict=True)}
