@@ -70,9 +70,16 @@ class Bench:
         return self.paths["torch_python"] or common.torch_environment()
 
     def torch(self, script: str, *words: str | Path) -> Command:
-        """Like ours, it keeps freed memory, which spares it a page fault for each page it uses."""
+        """Like ours, it keeps freed memory, in huge pages, which spares it page faults."""
         keep = ("MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 40}")
-        return ["env", *keep, self.torch_python, HERE / script, *words]
+        return [
+            "env",
+            *keep,
+            "GLIBC_TUNABLES=glibc.malloc.hugetlb=1",
+            self.torch_python,
+            HERE / script,
+            *words,
+        ]
 
     def google(self, program: str, *flags: str) -> Command:
         script = HERE / "original_bert.py"

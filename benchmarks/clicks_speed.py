@@ -68,9 +68,10 @@ def _milliseconds(setup: Bench, jobs: Mapping[str, Contestant]) -> dict[str, lis
 
 
 def _train(setup: Bench, *flags: str) -> Command:
-    """Like the plain Estimator, it saves nothing within the timed steps."""
+    """Like the plain Estimator, it logs every 100 steps, and does not save within a round."""
     place = f"--output_dir={setup.directory()}"
-    return bench.ours("train", "--tf1", place, "--save_checkpoints_steps=0", *flags)
+    alike = ("--display_loss_steps=100", "--save_checkpoints_steps=0")
+    return bench.ours("train", "--tf1", place, *alike, *flags)
 
 
 def _click_model(setup: Bench, rows: int) -> Command:

@@ -43,6 +43,7 @@ def configure(
     timeout: int,
     deterministic: bool,
     cpu_flops: float | None,
+    is_users_model: bool = False,
 ) -> None:
     """Horovod reads these when it starts. `cpu_flops` are a step's: 0 if unknown, None on a GPU."""
     # The watchdog explains a stall better than Gloo does, so it must fire first.
@@ -51,7 +52,8 @@ def configure(
     if cpu_flops is not None:
         # The ranks poll each other once a cycle, by default of 1 ms, on the cores that train.
         cycle = min(max(cpu_flops / _FLOPS_PER_CYCLE_MS, _MIN_CYCLE_MS), _MAX_CYCLE_MS)
-        environment.setdefault("HOROVOD_CYCLE_TIME", str(round(cycle)))
+        # A user's model may take only milliseconds a step, and wait for three exchanges in it.
+        environment.setdefault("HOROVOD_CYCLE_TIME", "1" if is_users_model else str(round(cycle)))
         # Copying large tensors into one buffer and back takes a CPU as long as exchanging them.
         environment.setdefault("HOROVOD_FUSION_THRESHOLD", str(_CPU_FUSION_BYTES))
         # Open MPI spins while it waits for another rank.

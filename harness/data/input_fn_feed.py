@@ -30,9 +30,15 @@ class DatasetFeed(Feed):
     """The `Feed` of an `input_fn` that returns a Dataset."""
 
     graph: InputGraph
+    dataset: Any
     iterator: Any
     # In evaluation, the initializer may be fed [ranks, rank], to take only this rank's batches.
     share: Tensor | None = None
+
+    def threaded_initializer(self, threads: int) -> Any:
+        """Training builds it after the model, whose ops' seeds follow from how many came before."""
+        with tf.device("/cpu:0"):
+            return self.iterator.make_initializer(self.graph.on_own_threads(self.dataset, threads))
 
 
 def training_feed(source: InputFn, cluster: Cluster, common: int, skipped: int) -> Feed:
@@ -56,7 +62,7 @@ def training_feed(source: InputFn, cluster: Cluster, common: int, skipped: int) 
         if is_dealt:
             log.info("The ranks take turns at one stream. If input is slow, use input_context.")
             returned = returned.shard(cluster.size, cluster.rank)
-        iterator = tf.data.make_initializable_iterator(returned.skip(skipped))
+        iterator = tf.data.make_initializable_iterator(own := returned.skip(skipped))
         with tf.control_dependencies([asked]):
             offered = iterator.get_next_as_optional()
         # One rank that ended alone would leave the others waiting for its gradients.
@@ -67,10 +73,12 @@ def training_feed(source: InputFn, cluster: Cluster, common: int, skipped: int) 
         with tf.control_dependencies([gate]):
             batch = offered.get_value()
         feed = _feed(batch, source.flag, asked, iterator.initializer)
-        return DatasetFeed(**vars(feed), graph=graph, iterator=iterator)
+        return DatasetFeed(**vars(feed), graph=graph, dataset=own, iterator=iterator)
 
 
-def evaluation_feed(source: InputFn, max_batches: int, may_repeat: bool, seed: int) -> Feed:
+def evaluation_feed(
+    source: InputFn, max_batches: int, may_repeat: bool, seed: int, threads: int
+) -> Feed:
     """All ranks make one stream from `seed`. Each takes all of it, unless it is given a share."""
     with _seeded(seed), tf.device("/cpu:0"):
         graph, asked = InputGraph(lambda: source.call(None)), timestamp()
@@ -85,14 +93,14 @@ def evaluation_feed(source: InputFn, max_batches: int, may_repeat: bool, seed: i
             return _feed(returned, source.flag, asked, counter.initializer, gate)
         share = tf.placeholder_with_default(tf.constant([1, 0], tf.int64), [2])
         own = returned.take(max_batches or -1).shard(share[0], share[1])
-        iterator = tf.data.make_initializable_iterator(own)
+        iterator = tf.data.make_initializable_iterator(graph.on_own_threads(own, threads))
         ends = tf.not_equal(returned.cardinality(), tf.data.INFINITE_CARDINALITY)
         endless = f"{source.flag} repeats without end. Limit it with --max_eval_steps."
         start = tf.group(iterator.initializer, tf.Assert(ends | bool(max_batches), [endless]))
         with tf.control_dependencies([asked]):
             batch = iterator.get_next()
         feed = _feed(batch, source.flag, asked, start)
-        return DatasetFeed(**vars(feed), graph=graph, iterator=iterator, share=share)
+        return DatasetFeed(**vars(feed), graph=graph, dataset=own, iterator=iterator, share=share)
 
 
 def _feed(batch: Any, flag: str, asked: Tensor, initializer: Tensor, *gates: Tensor) -> Feed:

@@ -22,17 +22,27 @@ class InputGraph:
         known = {x.signature.name for x in graph.as_graph_def().library.function}
         self.returned = build()
         ops, functions = graph.get_operations()[count:], graph.as_graph_def().library.function
-        nodes = [op.node_def for op in ops]
-        nodes += [x for f in functions if f.signature.name not in known for x in f.node_def]
+        inner = [x for f in functions if f.signature.name not in known for x in f.node_def]
+        nodes = [*(op.node_def for op in ops), *inner]
         self._listings = [op.outputs[0] for op in ops if op.type == "MatchingFiles"]
         self._digests = sorted(map(_digest, nodes))
         with warnings.catch_warnings():  # It warns that a function might hide some.
             warnings.simplefilter("ignore")
             options = getattr(self.returned, "options", lambda: None)()
+        self._has_own_threads = bool(options and options.threading.private_threadpool_size)
         # Whether two processes that read the same files get the same batches in the same order.
         self.is_repeatable = getattr(options, "deterministic", None) is not False and not any(
             map(_is_unrepeatable, nodes)
         )
+        self._has_state = any(x.op in PYTHON_OPS or "seed2" in x.attr for x in inner)
+
+    def on_own_threads(self, dataset: Any, threads: int) -> Any:
+        """Otherwise its functions queue behind the step's ops. One thread keeps draws in order."""
+        if self._has_own_threads:
+            return dataset
+        options = tf.data.Options()
+        options.threading.private_threadpool_size = 1 if self._has_state else threads
+        return dataset.with_options(options)
 
     def fingerprint(self, session: Session) -> str:
         """It changes with the ops, their constants, and the names and sizes of the files."""

@@ -1,10 +1,14 @@
 """Settings of this process, most of which must precede TensorFlow's import."""
 
+import contextlib
 import ctypes
+import functools
+import mmap
 import os
 import platform
 import resource
 import signal
+from pathlib import Path
 
 _OPEN_FILES = 4096
 # glibc's mallopt parameters.
@@ -48,6 +52,26 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         for parameter, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
             mallopt(parameter, value)
+        _ask_for_huge_pages()
+
+
+@functools.cache
+def _ask_for_huge_pages() -> None:
+    """They spare page faults, and the TLB misses of looking up rows in a large embedding.
+
+    Advice holds only for pages that the heap has, so it is first grown by a block that is never
+    touched. That costs nothing, unless address space is rationed.
+    """
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    with contextlib.suppress(OSError):
+        if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2" or max(limits) >= 0:
+            return
+        libc, page = ctypes.CDLL(None), mmap.PAGESIZE
+        libc.malloc.restype, size = ctypes.c_void_p, os.sysconf("SC_PHYS_PAGES") // 2 * page
+        if block := libc.malloc(ctypes.c_size_t(size)):
+            start = ctypes.c_void_p(block - block % page)
+            libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+            libc.free(ctypes.c_void_p(block))
 
 
 def uses_onednn() -> bool:

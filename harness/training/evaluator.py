@@ -14,6 +14,7 @@ from harness.training import run_config
 from harness.training.context import Role, StepContext, call_model_fn
 from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.profiler import ProfilerHook
+from harness.training.hooks.table_broadcast import broadcast_hooks
 from harness.training.inputs import RankInput
 from harness.training.run_plan import OpenInput
 from harness.training.run_state import RunState
@@ -54,8 +55,7 @@ class Evaluator:
             eval_estimator = self._worker.estimator(
                 self._model_fn, self._state.start.seed, Path(scratch)
             )
-            hooks = self._worker.broadcast_hooks()
-            returned = eval_estimator.evaluate(self._data.input_fn, hooks=hooks)
+            returned = eval_estimator.evaluate(self._data.input_fn, hooks=broadcast_hooks(cluster))
             tf.summary.FileWriterCache.get(eval_estimator.eval_dir()).close()
         step, metrics = int(returned["global_step"]), self._metrics
         report = reporter.predicted if self._data.role == "predict" else reporter.evaluated

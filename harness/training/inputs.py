@@ -70,7 +70,7 @@ class RankInput:
             if trains:
                 return training_feed(source, cluster, *self.beginning)
             limit, may_repeat = plan.options.max_eval_steps, self.role != "eval"
-            return evaluation_feed(source, limit, may_repeat, start.seed)
+            return evaluation_feed(source, limit, may_repeat, start.seed, compute.threads)
         decoding = None
         if decode := self.records.wanted.decode:
             decoding = pipeline.Decoding(

@@ -23,9 +23,7 @@ def session_config(
         rewrites.disable_meta_optimizer = not wants_rewrites
         if wants_rewrites:
             rewrites.arithmetic_optimization = rewrites.OFF
-        if chosen.amp_rewrite and chosen.precision == "float16":
-            rewrites.auto_mixed_precision_cpu = rewrites.ON  # It rounds as a GPU would.
-        elif chosen.amp_rewrite:
+        if chosen.amp_rewrite and chosen.precision == "bfloat16":
             rewrites.auto_mixed_precision_onednn_bfloat16 = rewrites.ON
         return config
 

@@ -24,6 +24,7 @@ from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.profiler import ProfilerHook
 from harness.training.hooks.save_eval_stop import MAX_STEPS_BETWEEN_VOTES, SaveEvalStopHook
 from harness.training.hooks.stop_requests import StopRequests, UserHook
+from harness.training.hooks.table_broadcast import broadcast_hooks
 from harness.training.hooks.throughput import LogSettings, ThroughputHook
 from harness.training.hooks.time_breakdown import TimeBreakdown
 from harness.training.inputs import RankInput
@@ -86,7 +87,7 @@ class Trainer:
         # With saving off, `train` never creates its directory.
         scratch = self._options.output_dir / ".estimator"
         train_estimator = self._worker.estimator(self._model_fn, self._state.start.seed, scratch)
-        hooks = [*self._worker.broadcast_hooks(), *self._user_hooks]
+        hooks = [*broadcast_hooks(self._worker.cluster), *self._user_hooks]
         with self._requests.listening(), self._cleanup:
             train_estimator.train(self._data.input_fn, hooks=hooks)
         control = self._control
@@ -125,7 +126,9 @@ class Trainer:
         if self._options.debug.dump_graph:
             hooks.append(GraphDumpHook(self._options.output_dir, scaffold, cluster))
         if self._exact_resume:
-            self._exact_resume.attach(self._data.feed, cast(UserTrainOp, train_op).random_ops)
+            threads = self._worker.compute_options.threads
+            random_ops = cast(UserTrainOp, train_op).random_ops
+            self._exact_resume.attach(self._data.feed, random_ops, threads)
             hooks.insert(0, self._exact_resume)
         return estimator.EstimatorSpec(
             mode,

@@ -14,10 +14,11 @@ from harness.data.corruption import CorruptRecordLimit
 from harness.errors import InputError, os_error_in
 from harness.host import hardware, process
 from harness.logs.reporter import Reporter
-from harness.nn import onednn
+from harness.nn import float16, onednn
+from harness.optim import row_fetching
+from harness.spec import OWN_PREFIX
 from harness.training import compute_options, gpus, run_config
 from harness.training.compute_options import ComputeOptions, Hardware
-from harness.training.hooks.table_broadcast import TableBroadcastHook
 from harness.training.resume import describe_changes
 from harness.training.run_plan import RunPlan
 
@@ -41,15 +42,15 @@ class Worker:
 
         def model_fn_with_detours(features: Any, mode: str) -> Any:
             spec = model_fn(features, mode)
-            if self.compute_options.device == "cpu":
+            if (compute := self.compute_options).device == "cpu":
+                if compute.amp_rewrite and compute.precision == "float16":
+                    float16.round_products(tf.get_default_graph())
                 onednn.add_detours(tf.get_default_graph())
+                row_fetching.add_to(tf.get_default_graph())
             return spec
 
         config = run_config.run_config(self.session_config, seed, self.cluster.rank, scratch_dir)
         return estimator.Estimator(model_fn_with_detours, config=config)
-
-    def broadcast_hooks(self) -> list[Any]:
-        return [*self.cluster.broadcast_hooks(), TableBroadcastHook(self.cluster)]
 
     def report_corrupt_records(self, limit: CorruptRecordLimit) -> None:
         everyones = self.cluster.gather(sorted(limit.skipped.copy()))
@@ -100,7 +101,8 @@ def _cluster(plan: RunPlan, cpu_flops: float | None) -> Cluster:
         return SmdistributedCluster(launch, ranks.rank_timeout_secs)
     from harness.cluster.horovod_backend import HorovodCluster, configure
 
-    configure(os.environ, ranks.rank_timeout_secs, plan.options.deterministic, cpu_flops)
+    is_users, timeout = plan.model.name.startswith(OWN_PREFIX), ranks.rank_timeout_secs
+    configure(os.environ, timeout, plan.options.deterministic, cpu_flops, is_users)
     return HorovodCluster(launch, ranks.rank_timeout_secs, ranks.use_adasum)
 
 

@@ -31,7 +31,7 @@ def descend(steps, batch):
 
 def test_the_example_learns_and_freezes(job, tmp_path):
     flags = (job.evaluation, "--train_steps=600", "--eval_every_steps=300")
-    job.run(*flags).says("lacks accumulation")
+    job.run(*flags)
     assert job.out.results()["accuracy"] > 0.98
     assert min(job.out.column("input_wait")) > 0
     freeze(job.out, tmp_path / "model.pb", cwd=tmp_path).ok()
@@ -41,7 +41,7 @@ def test_the_example_learns_and_freezes(job, tmp_path):
 
 
 def test_it_resumes_exactly_with_its_input_replayed(job):
-    flags = ("--train_steps=30", "--save_checkpoints_steps=10", "--replay_input")
+    flags = ("--train_steps=30", "--save_checkpoints_steps=10", "--replay_input", "--nosave_input")
     job.run(*flags, out="whole")
     job.copy_run("whole", "out", last_step=10)
     job.run(*flags)
@@ -114,7 +114,6 @@ def test_tf1_code_with_its_own_flags_and_estimator(job, tmp_path):
     [
         (f"--model={CODE}:faulty", 'own_code.py:{line}: return features["no such feature"]'),
         (f"--model={CODE}:builder", "needs 'config_file'"),
-        ("--num_accumulation_steps=2", "make the model a Model"),
         ("--do_eval", "Give --eval_input_fn"),
         ('--params={"data": }', "--params"),
         ('--params={"data": "nowhere"}', "nowhere/train"),
@@ -127,15 +126,10 @@ def test_mistakes_are_explained(job, flag, words):
     job.attempt(flag, "--train_steps=2").fails(words.format(line=line))
 
 
-def test_an_estimators_warm_start_is_not_dropped_in_silence(job, tmp_path):
+def test_a_users_folder_is_not_taken_for_a_library(job, tmp_path):
     (folder := tmp_path / "tensorflow_models").mkdir()
-    (folder / "warm.py").write_text(
-        f"from {CODE} import by_hand, tf\n"
-        "estimator = tf.estimator.Estimator(by_hand, warm_start_from='old/model.ckpt')\n"
-    )
     (folder / "broken.py").write_text("1 / 0\n")
     options = {"prepare": job.with_path(folder)}
-    job.attempt("--model=warm:estimator", **options).fails("--init_checkpoint=old/model.ckpt")
     job.attempt("--model=broken:model_fn", **options).fails("broken.py:1", "Correct it.")
 
 

@@ -28,7 +28,7 @@ def assets_of(serving: Serving) -> dict[str, bytes]:
     proto.signature_def["serving_default"].CopyFrom(signature)
     found = {}
     for number, tensor in enumerate(named):
-        path = Path(os.fsdecode(tf.get_static_value(tensor)))
+        path = Path(os.fsdecode(tf.get_static_value(tensor).item()))
         if path.is_file():
             name = f"{number}-{path.name}"
             found[name] = files.read_bytes(path, name, assets.MAX_BYTES)

@@ -44,7 +44,7 @@ class ExactResumeHook(tf.train.SessionRunHook):
         self._fingerprint, self._policy = "", _FAIL
         self._is_probed = self._is_in_update = False
 
-    def attach(self, feed: Feed, random_ops: RandomOps) -> None:
+    def attach(self, feed: Feed, random_ops: RandomOps, threads: int) -> None:
         self._random_ops, self._initializer = random_ops, feed.initializer
         self._feed = feed if isinstance(feed, DatasetFeed) else None
         self._can_save = self._source.is_saved
@@ -53,6 +53,7 @@ class ExactResumeHook(tf.train.SessionRunHook):
         if self._feed is None:
             self._give_up("it returns tensors, and not a Dataset")
             return
+        self._initializer = self._feed.threaded_initializer(threads)
         with tf.device("/cpu:0"):
             handle, self._given = (
                 iterator_handle(self._feed.iterator),

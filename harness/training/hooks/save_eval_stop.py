@@ -12,6 +12,7 @@ from harness.data.input_fn import InputFn
 from harness.errors import HarnessError, InputError, Stopped
 from harness.logs.clock import Clock
 from harness.training.hooks.checkpointer import Checkpointer
+from harness.training.hooks.scalars import Scalars
 from harness.training.hooks.stop_requests import StopRequests
 from harness.training.inputs import RankInput
 from harness.training.run_state import RunState
@@ -53,7 +54,8 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         clock: Clock,
         vote_every_step: bool,
     ) -> None:
-        self._fetches = tf.train.SessionRunArgs((outcome, data.feed.position))
+        self._scalars = Scalars(outcome._replace(totals={}, logged={}))
+        self._fetches = tf.train.SessionRunArgs((self._scalars.tensor, data.feed.position))
         self._data, self._checkpointer, self._evaluate = data, checkpointer, evaluate
         self._options, self._cluster, self._requests = state.plan.options, worker.cluster, requests
         self._clock, self._loss_scaling = clock, worker.compute_options.loss_scaling
@@ -88,7 +90,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         return self._fetches
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        outcome, position = run_values.results
+        outcome, position = self._scalars.unpack(run_values.results[0]), run_values.results[1]
         options, self._step_seconds = self._options, time.monotonic() - self._began
         ballots, self._ballots = self._ballots, None
         self.step = step = int(outcome.step)

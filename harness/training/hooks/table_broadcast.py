@@ -30,3 +30,8 @@ class TableBroadcastHook(tf.train.SessionRunHook):
             sent = self._cluster.gather([base64.b64encode(x).decode() for x in own])[0]
             if not self._cluster.is_chief:
                 session.run(restore, {given: list(map(base64.b64decode, sent))})
+
+
+def broadcast_hooks(cluster: Cluster) -> list[Any]:
+    """For all that a checkpoint holds."""
+    return [*cluster.broadcast_hooks(), TableBroadcastHook(cluster)]

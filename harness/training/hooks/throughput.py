@@ -10,6 +10,7 @@ from harness.logs.clock import Clock
 from harness.logs.progress import Progress
 from harness.logs.reporter import Reporter
 from harness.logs.style import Lap, Update
+from harness.training.hooks.scalars import Scalars
 from harness.training.hooks.time_breakdown import TimeBreakdown
 from harness.training.train_op import BaseTrainOp, Cost, Outcome
 
@@ -49,9 +50,8 @@ class ThroughputHook(tf.train.SessionRunHook):
         progress: Progress,
         breakdown: TimeBreakdown,
     ) -> None:
-        self._fetches = tf.train.SessionRunArgs(
-            (train_op.outcome, train_op.cost, feed.wait_seconds)
-        )
+        self._scalars = Scalars((train_op.outcome, train_op.cost, feed.wait_seconds))
+        self._fetches = tf.train.SessionRunArgs(self._scalars.tensor)
         self._settings, self._clock, self._breakdown = settings, clock, breakdown
         self._reporter, self._progress = reporter, progress
         self._interval = _Interval()
@@ -67,7 +67,7 @@ class ThroughputHook(tf.train.SessionRunHook):
         return self._fetches
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        outcome, cost, waited = run_values.results
+        outcome, cost, waited = self._scalars.unpack(run_values.results)
         self._costs.append(cost)
         self._waited += float(waited)
         self._losses.append(float(outcome.loss))
