@@ -30,7 +30,7 @@ SMALL_LENGTH, SMALL_PREDICTIONS, SMALL_VOCABULARY = 32, 5, 200
 
 CACHE = Path.home() / ".cache/harness"
 _ORIGINAL_PACKAGES = ("tensorflow==1.15.5", "bert-tensorflow==1.0.1", "protobuf<3.21")
-_TORCH_PACKAGES = ("torch==2.13.0", "transformers")
+_TORCH_PACKAGES = ("torch==2.13.0", "transformers", "sentence-transformers", "seqeval")
 
 
 class Failure(SystemExit):

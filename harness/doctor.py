@@ -3,6 +3,7 @@
 import platform
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -12,10 +13,11 @@ from harness import app
 from harness.cli.flagset import Flags
 from harness.cluster.horovod_build import toolchain
 from harness.errors import HarnessError
-from harness.host import hardware, process
+from harness.host import hardware, load, process
 from harness.version import __version__
 
 _BUILD = "Run 'python -m harness.install_horovod'."
+_LOAD_SECONDS = 0.5
 
 
 class Finding(NamedTuple):
@@ -24,16 +26,19 @@ class Finding(NamedTuple):
     subject: str
     state: str
     remedy: str | None = None
+    # A fault that may pass by itself does not fail the check.
+    is_passing: bool = False
 
 
 def main(flags: Flags) -> None:
     process.prepare()
     faults = 0
-    for subject, state, remedy in _findings():
-        print(f"{'FAULT' if remedy else 'ok':<7}{subject:<12}{state}", flush=True)
+    for subject, state, remedy, is_passing in _findings():
+        verdict = "ok" if not remedy else "note" if is_passing else "FAULT"
+        print(f"{verdict:<7}{subject:<12}{state}", flush=True)
         if remedy:
             print(f"{'':<19}{remedy}")
-            faults += 1
+            faults += not is_passing
     if faults:
         raise HarnessError(f"{faults} fault(s) found.")
 
@@ -44,6 +49,7 @@ def _findings() -> Iterator[Finding]:
     bfloat16 = "with" if hardware.has_bfloat16() else "without"
     onednn = "on" if process.uses_onednn() else "off"
     yield Finding("CPU", f"{hardware.usable_cores()} cores, {bfloat16} bfloat16, oneDNN {onednn}")
+    yield _load_finding()
     try:
         from harness.compat import tf
     except Exception as error:  # A broken installation fails in every way there is.
@@ -58,6 +64,15 @@ def _findings() -> Iterator[Finding]:
     else:
         yield Finding("GPUs", str(gpus or "none"))
     yield from _horovod_findings(gpus)
+
+
+def _load_finding() -> Finding:
+    start = load.Usage.now()
+    time.sleep(_LOAD_SECONDS)
+    share = load.share_of_others([load.Usage.now().since(start)])
+    remedy = "A job would be slower now, and its timings uneven. 'top' shows who they are."
+    state = f"other programs take {share:.0%} of the cores"
+    return Finding("Load", state, remedy if share >= load.BUSY else None, is_passing=True)
 
 
 def _horovod_findings(gpus: int) -> Iterator[Finding]:

@@ -21,6 +21,7 @@ class Row(NamedTuple):
 # By the name that `harness.train --model` takes. A checkpoint with no manifest is offered to the
 # models in this order, so one that contains another comes before it.
 MODELS = {
+    "bert_tag": Row("bert.tag", "harness.models.bert.tag.spec"),
     "bert_classify": Row("bert.classify", "harness.models.bert.classify.spec"),
     "bert_squad": Row("bert.squad", "harness.models.bert.squad.spec"),
     "bert_pretrain": Row("bert.pretrain", "harness.models.bert.pretrain.spec"),
@@ -31,10 +32,13 @@ MODELS = {
 }
 PROGRAMS = {
     "demo": "Make records, pretrain a tiny model, evaluate it, freeze it and run it",
+    "bert_vocab": "Learn a WordPiece vocabulary, or a SentencePiece model, from text",
     "bert_data": "Turn text into BERT or ALBERT pretraining TFRecords",
     "bert_pretrain": "Pretrain and evaluate BERT or ALBERT, alone or under horovodrun",
     "bert_classify": "Fine-tune BERT or ALBERT on a GLUE task or on your own labelled text",
     "bert_squad": "Fine-tune BERT on SQuAD 1.1 or 2.0, and answer questions",
+    "bert_tag": "Fine-tune BERT or ALBERT to tag named entities",
+    "bert_features": "Write BERT's token features, or sentence embeddings, to a file",
     "resnet": "Train, evaluate and time ResNet, ResNeXt and SE-ResNeXt",
     "convnet": "Train small convolutional networks on MNIST and CIFAR-10",
     "ssd": "Train, evaluate and time SSD from a pipeline.config",

@@ -19,6 +19,7 @@ SCHEME = "hf://"
 CONFIG, WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "vocab.txt", "tokenizer.json")
 ALL_FILES = (CONFIG, WEIGHTS, _PREPROCESSOR, *_TOKENIZER_FILES)
+_REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 # Configs list every class name.
 _MAX_CONFIG_BYTES = 1 << 24
 
@@ -47,6 +48,22 @@ def locate(name: str) -> Path:
     return folder
 
 
+def fetch_file(name: str, usual: str, flag: str) -> Path:
+    """The file of hf://OWNER/MODEL/FILE, or the `usual` one of hf://OWNER/MODEL."""
+    import huggingface_hub
+
+    found = re.fullmatch(rf"({_REPOSITORY})(?:/(.*))?", name.removeprefix(SCHEME))
+    if not found:
+        raise InputError(f"{flag}: {name} is not a hub name such as hf://owner/model. Correct it.")
+    try:
+        return Path(huggingface_hub.hf_hub_download(found[1], found[2] or usual))
+    except Exception as error:  # The client passes on those of its HTTP library.
+        raise HarnessError(
+            f"{flag}: cannot fetch {found[2] or usual} of {SCHEME}{found[1]}: {first_line(error)}. "
+            "Check the name and the network, or give a file."
+        ) from None
+
+
 def write(folder: Path, tensors: Mapping[str, Any], others: Mapping[str, bytes]) -> None:
     from safetensors.numpy import save
 
@@ -59,7 +76,7 @@ def write(folder: Path, tensors: Mapping[str, Any], others: Mapping[str, bytes])
 
 def _download(name: str) -> Path:
     repository = name.removeprefix(SCHEME)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or Path(name).exists():
+    if not re.fullmatch(_REPOSITORY, repository) or Path(name).exists():
         raise InputError(f"{name} is neither a folder nor a hub name such as owner/model.")
     import huggingface_hub
     from huggingface_hub import constants, errors

@@ -15,6 +15,9 @@ from harness.version import __version__
 
 log = logging.getLogger(__name__)
 
+# Raise it when the same files import otherwise, so that cached imports are made again.
+_IMPORT_VERSION = 2
+
 
 def resolve(name: str, flag: str) -> str:
     """The directory of the imported checkpoint, or `name` itself if it is no such model."""
@@ -44,7 +47,7 @@ def is_hf_model(name: str) -> bool:
 def _identity(folder: Path) -> str:
     paths = [(folder / name).resolve() for name in hub.ALL_FILES if (folder / name).exists()]
     facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return hashlib.sha256(ascii([__version__, facts]).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii([__version__, _IMPORT_VERSION, facts]).encode()).hexdigest()[:16]
 
 
 def _import(folder: Path, directory: Path, flag: str) -> None:

@@ -20,7 +20,8 @@ class SavedConfig:
     """
 
     def __init__(self, flags: Flags) -> None:
-        self._output_dir, self._init = flags.output_dir, flags.init_checkpoint
+        self._output_dir = flags.output_dir if "output_dir" in flags else None
+        self._init = flags.init_checkpoint
         self._init_flag = spelling(flags, "init_checkpoint")
 
     def resumed(self) -> Manifest | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from harness.nn.dependencies import PYTHON_OPS
 
 # Longer lists are taken for data, and not for the names of files.
 _MAX_FILES = 10_000
+_PARALLEL = re.compile("Parallel|MapAndBatch|ParseExampleDataset")
 
 
 class InputGraph:
@@ -34,14 +36,16 @@ class InputGraph:
         self.is_repeatable = getattr(options, "deterministic", None) is not False and not any(
             map(_is_unrepeatable, nodes)
         )
-        self._has_state = any(x.op in PYTHON_OPS or "seed2" in x.attr for x in inner)
+        has_state = any(x.op in PYTHON_OPS or "seed2" in x.attr for x in inner)
+        self._uses_threads = not has_state and any(map(_PARALLEL.search, (x.op for x in nodes)))
 
     def on_own_threads(self, dataset: Any, threads: int) -> Any:
         """Otherwise its functions queue behind the step's ops. One thread keeps draws in order."""
         if self._has_own_threads:
             return dataset
         options = tf.data.Options()
-        options.threading.private_threadpool_size = 1 if self._has_state else threads
+        options.threading.private_threadpool_size = threads if self._uses_threads else 1
+        options.threading.max_intra_op_parallelism = 1
         return dataset.with_options(options)
 
     def fingerprint(self, session: Session) -> str:

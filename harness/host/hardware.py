@@ -64,10 +64,15 @@ def _features() -> frozenset[str]:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):  # A container's quota, if it has one.
+    return min(cores or 1, core_quota() or cores or 1)
+
+
+def core_quota() -> int | None:
+    """A container's, if it has one."""
+    with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+        return math.ceil(quota / period)
+    return None
 
 
 def threads_per_rank(launch: Launch) -> int:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.errors import InputError
-from harness.storage import atomic
+from harness.storage import atomic, files
 
-MAX_STEPS = 100
+MAX_STEPS, MAX_BYTES = 100, 256 << 20
 _KINDS_SHOWN, _NODES_SHOWN, _NAME_WIDTH = 12, 8, 90
 
 
@@ -71,6 +71,35 @@ def costliest(spans: Sequence[Span]) -> list[str]:
         *table("kind", lambda span: span.op, _KINDS_SHOWN),
         *table("node", lambda span: f"{span.node[-_NAME_WIDTH:]} ({span.op})", _NODES_SHOWN),
     ]
+
+
+def slowest(spans: Sequence[Span], count: int) -> list[tuple[str, float]]:
+    """The nodes that ran longest, each with its share of the time in which any op ran."""
+    groups, whole = collections.defaultdict(list), covered(spans) or 1
+    for span in spans:
+        groups[f"{span.node[-_NAME_WIDTH:]} ({span.op})"].append(span)
+    times = collections.Counter({name: covered(group) for name, group in groups.items()})
+    return [(name, time / whole) for name, time in times.most_common(count)]
+
+
+def read(path: Path) -> list[Span]:
+    """What `write` wrote."""
+    events = files.read_json_object(path, "the trace", MAX_BYTES).get("traceEvents")
+    try:
+        return [
+            Span(
+                int(x["args"]["step"]),
+                str(x["pid"]),
+                str(x["args"]["node"]),
+                str(x["name"]),
+                int(x["ts"]),
+                int(x["dur"]),
+            )
+            for x in list(events)  # type: ignore[arg-type]
+            if x["ph"] == "X"
+        ]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise InputError(f"{path} is not a trace of --profile_steps.") from None
 
 
 def write(path: Path, spans: Sequence[Span]) -> None:

@@ -23,6 +23,12 @@ class _WarmUp:
         rate = tf.where_v2(is_rising, self.first + rise, self._decayed(done))
         return tf.cast(rate, tf.float32)
 
+    def highest_if_unfinished(self, steps: int) -> float | None:
+        """The rate of the last of that many updates, if the warm-up has not ended by then."""
+        if not self.warmup_steps or steps >= self.delay + self.warmup_steps:
+            return None
+        return self.first + (self.peak - self.first) * (steps - 1 - self.delay) / self.warmup_steps
+
     def _decayed(self, done: Tensor) -> Tensor:
         raise NotImplementedError
 

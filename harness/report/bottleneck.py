@@ -1,14 +1,21 @@
 """One sentence on what holds a run back, and what to try."""
 
+from harness.host import load
+from harness.logs.text import plain
 from harness.report.history import whole_number
 from harness.report.summary import Summary
 
 # A smaller share of the time is not worth a change.
 _WORTH_NAMING = 0.1
-_GOOD_SHARE_OF_PEAK = 0.5
+_GOOD_SHARE_OF_PEAK = _MOST_OF_A_STEP = 0.5
 
 
 def sentence(run: Summary) -> str:
+    if (run.other_work or 0) >= load.BUSY and run.parameters.get("device") != "gpu":
+        return (
+            f"The machine was busy: other programs took {run.other_work:.0%} of the job's cores; "
+            "stop them, or move the job, and time it again."
+        )
     share, loss = max(_losses(run), key=lambda pair: pair[0])
     if share >= _WORTH_NAMING:
         return loss.format(share=f"{share:.0%} of the time")
@@ -76,10 +83,16 @@ def _computing(run: Summary, share: float) -> str:
     given, reached = run.parameters, run.share_of_peak
     found = f"Computing is the bottleneck: it takes {share:.0%} of the time"
     found += f", at {reached:.0%} of the device's peak" if reached else ""
+    slowest = list(run.slowest_ops.items())[:3]
+    if (taken := min(sum(x for _, x in slowest), 1)) >= _MOST_OF_A_STEP:
+        names = ", ".join(plain(name) for name, _ in slowest)
+        return f"{found}, and {len(slowest)} ops take {taken:.0%} of a step; look at {names}."
     if given.get("device") == "gpu" and given.get("precision") == "float32":
         return f"{found}; try --amp."
     if reached is None or reached < _GOOD_SHARE_OF_PEAK:
-        return f"{found}; try a larger batch, or --profile_steps=10:12 for the costliest ops."
+        if slowest:
+            return f"{found}, spread over many ops; try a larger batch."
+        return f"{found}; try --profile_steps=10:12 for the costliest ops, or a larger batch."
     if given.get("precision") == "float32" and not given.get("amp"):
         return f"{found}; try --amp if the processor has bfloat16, or add devices."
     return f"{found}; add devices, with a larger -np."

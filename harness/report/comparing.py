@@ -11,12 +11,16 @@ from harness.report.summary import Summary
 
 # These describe a start, and are nobody's choice.
 _NOT_FLAGS = {"attempt", "start_step", "log_version"}
+# Any two runs write in different places.
+_OUTPUTS = re.compile(
+    r"(output|model|results|tensorboard|export|model_output|cached|log)_dir"
+    r"|(dllog|log)_(path|filename)|raport_file"
+)
 # What may differ between runs of one job on different numbers of ranks: what follows from that
-# number, the length, the rate, and where results go.
+# number, the length, the rate, and the logs.
 _BESIDE_THE_JOB = re.compile(
     r"ranks|horovod|herring|seed|threads|batch|accumulation|learning_rate|^lr_|steps|_iter$|epochs"
-    r"|^(output|model|results|tensorboard|export|model_output|cached)_dir$|log_|raport|wandb"
-    r"|^do_|^keep_|^save_|step_offset"
+    r"|log_|wandb|^do_|^keep_|^save_|step_offset"
 )
 
 
@@ -47,9 +51,8 @@ def differing_flags(runs: Sequence[Summary]) -> list[str]:
     for run in runs:
         for name, value in run.parameters.items():
             values.setdefault(name, set()).add(_comparable(value))
-    return sorted(
-        name for name, found in values.items() if len(found) > 1 and name not in _NOT_FLAGS
-    )
+    chosen = (name for name in values if not (name in _NOT_FLAGS or _OUTPUTS.fullmatch(name)))
+    return sorted(name for name in chosen if len(values[name]) > 1)
 
 
 def _comparable(value: Any) -> str:

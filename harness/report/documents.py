@@ -41,7 +41,7 @@ def as_csv(report: Report) -> str:
     """A row for each run. Columns that depend on the logs come last."""
     rows = [dict(_row(run, report)) for run in report.runs]
     names = dict.fromkeys(name for row in rows for name in row)
-    ordered = sorted(names, key=lambda name: name.startswith(("scores.", "flags.")))
+    ordered = sorted(names, key=lambda name: name.startswith(("scores.", "slowest_ops.", "flags.")))
     writer = csv.DictWriter(text := io.StringIO(), ordered, lineterminator="\n")
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)

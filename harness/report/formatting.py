@@ -99,7 +99,7 @@ def _cells(run: Summary, report: Report) -> Iterator[tuple[str, dict[str, str]]]
         {
             **{label: ABSENT if count is None else f"{count:,}" for label, count in counts.items()},
             "Starts": str(run.starts),
-            "Last loss": figure(run.loss),
+            **_losses(run),
         },
     )
     training = {
@@ -114,9 +114,19 @@ def _cells(run: Summary, report: Report) -> Iterator[tuple[str, dict[str, str]]]
     shares = {label: percent(getattr(run.time_shares, key)) for key, label in SHARES.items()}
     slowest = run.slowest_rank
     lag = f"{slowest.rank}, by {slowest.delay:.1%}" if slowest else ABSENT
-    yield "Time in training", {**shares, "Slowest rank": lag}
+    others = {"Cores taken by others": percent(run.other_work)} if run.other_work else {}
+    yield "Time in training", {**shares, "Slowest rank": lag, **others}
+    yield "Slowest ops", {plain(name): percent(x) for name, x in run.slowest_ops.items()}
     yield "Evaluation", _speed(run.eval, run.unit, "Batch")
     yield "Last scores", {plain(name): figure(value) for name, value in run.scores.items()}
+
+
+def _losses(run: Summary) -> dict[str, str]:
+    found = {"Last loss": figure(run.loss)}
+    if run.loss is not None and run.weight_decay_loss:
+        found["Of that, weight decay"] = figure(run.weight_decay_loss)
+        found["Without weight decay"] = figure(run.loss - run.weight_decay_loss)
+    return found
 
 
 def _speed(speed: Speed, unit: str | None, lap: str) -> dict[str, str]:

@@ -18,6 +18,7 @@ _EVAL_RATES = (
     *("infer_throughput", "avg_inference_throughput"),
 )
 _LOSSES = ("avg_loss_step", "total_loss", "Total loss")
+_WEIGHT_DECAYS = ("l2_loss", "L2 loss", "Loss/regularization_loss")
 _LEARNING_RATES = ("learning_rate", "Learning rate")
 # The rate of a batch of any benchmark or evaluation, after its warm-up.
 _BATCH_RATE = "total_ips"
@@ -34,6 +35,8 @@ class Point(NamedTuple):
     learning_rate: float | None
     rate: float | None
     input_wait: float | None
+    # The part of `loss` that is weight decay.
+    weight_decay: float | None = None
 
 
 class Scores(NamedTuple):
@@ -165,7 +168,8 @@ class History:
             self._batch(step, positive(data[_BATCH_RATE]))
         elif not data.keys().isdisjoint((*_LOSSES, *_STEP_RATES, *_LEARNING_RATES)):
             rate, wait = positive(_first(data, _STEP_RATES)), finite(data.get("input_wait"))
-            self._add(Point(step, _first(data, _LOSSES), _first(data, _LEARNING_RATES), rate, wait))
+            loss, learning_rate = _first(data, _LOSSES), _first(data, _LEARNING_RATES)
+            self._add(Point(step, loss, learning_rate, rate, wait, _weight_decay(data)))
             start.train.closing_rate = None
         elif values := _scores(data):
             self.scores.append(Scores(step, values))
@@ -232,6 +236,12 @@ class History:
             return start.first_step
         stated = whole_number(start.train.timing.get("step"))
         return start.points[-1].step if stated is None and start.points else stated
+
+
+def _weight_decay(data: Mapping[str, Any]) -> float | None:
+    whole, bare = finite(data.get("total_loss")), finite(data.get("cross_entropy"))
+    stated = finite(_first(data, _WEIGHT_DECAYS))
+    return whole - bare if stated is None and whole is not None and bare is not None else stated
 
 
 def _scores(data: Mapping[str, Any]) -> dict[str, float]:

@@ -1,14 +1,22 @@
 """The figures of one run. What its log does not hold is None."""
 
 import itertools
+import logging
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from harness.errors import InputError
+from harness.logs import trace
 from harness.logs.clock import latency_figures, percentiles
 from harness.logs.style import LogStyle
 from harness.report.history import History, Point, Stage, Start, finite, positive, whole_number
+
+log = logging.getLogger(__name__)
+
+_OPS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,12 @@ class Summary:
     scores: Mapping[str, float]
     parameters: Mapping[str, Any]
     notes: Sequence[str]
+    # The part of `loss` that is weight decay.
+    weight_decay_loss: float | None = None
+    # The share of the cores that other programs took during training.
+    other_work: float | None = None
+    # Of the newest trace of --profile_steps: each node's share of the time.
+    slowest_ops: Mapping[str, float] = field(default_factory=dict)
 
 
 def summarise(name: str, history: History) -> Summary:
@@ -76,7 +90,7 @@ def summarise(name: str, history: History) -> Summary:
     timing, train = start.train.timing, _training_speed(start)
     flops, peak = _quotient(timing, "flops"), positive(timing.get("peak_flops_per_second"))
     shares, slowest = _shares(timing) or (Shares(input_wait=_logged_input_wait(start)), None)
-    losses = [point.loss for point in history.points if point.loss is not None]
+    last = next((point for point in reversed(history.points) if point.loss is not None), None)
     steps = [x.step for x in history.points[-1:]] + [
         whole_number(x.train.timing.get("step")) for x in trained[-1:]
     ]
@@ -88,7 +102,7 @@ def summarise(name: str, history: History) -> Summary:
         global_batch=_global_batch(start),
         last_step=max(filter(None, steps), default=None),
         starts=len(history.starts),
-        loss=losses[-1] if losses else history.closing_loss,
+        loss=last.loss if last else history.closing_loss,
         train=train,
         eval=_speed(evaluated[-1], evaluated[-1].warm_rates) if evaluated else Speed(),
         time_shares=shares,
@@ -99,7 +113,24 @@ def summarise(name: str, history: History) -> Summary:
         scores={key: value for scores in history.scores for key, value in scores.values.items()},
         parameters=start.parameters,
         notes=_notes(history, start, trained, train),
+        weight_decay_loss=last.weight_decay if last else None,
+        other_work=finite(timing.get("other_work")),
+        slowest_ops=_slowest_ops(history),
     )
+
+
+def _slowest_ops(history: History) -> dict[str, float]:
+    """Only if one of the log's own starts asked for a trace, since a folder may hold old ones."""
+    asking = [x.parameters for x in history.starts if x.parameters.get("profile_steps")]
+    folders = [history.path.parent, *(Path(str(x.get("output_dir"))) for x in asking[-1:])]
+    for folder in folders if asking else ():
+        if found := list(folder.glob("trace-*-*.json")):
+            try:
+                spans = trace.read(max(found, key=lambda path: path.stat().st_mtime))
+                return dict(trace.slowest(spans, _OPS_SHOWN))
+            except InputError as error:
+                log.warning("%s Its ops are left out.", error)
+    return {}
 
 
 def _global_batch(start: Start) -> int | None:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _BESIDE_TRAINING = re.compile(
     r"^(num_train_|train_|total_|run_)?(steps|epochs)$|_iter$|^steps_per|^do_|^mode$|horovod"
     r"|^(output|model|results|tensorboard|export)_dir$|log|display|save_|keep_|eval|predict"
-    r"|wandb|profile|timeout|threads|gpu_id"
+    r"|wandb|highest_|profile|timeout|threads|gpu_id"
 )
 
 

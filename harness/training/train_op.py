@@ -27,6 +27,8 @@ class Recipe:
     clip_norm: float | None
     # What a variable's gradient is multiplied by, given its name. With 0 it is not trained.
     gradient_factor: Callable[[str], float] = lambda name: 1.0
+    # How to shorten the warm-up, for the warning that it outlasts the run.
+    warm_up_remedy: str = "Shorten the warm-up"
 
 
 class Outcome(NamedTuple):
@@ -106,7 +108,7 @@ class TrainOp(BaseTrainOp):
         micro-batches and ranks.
         """
         totals = totals or {}
-        self._recipe = recipe
+        self.recipe = recipe
         self._rate = recipe.learning_rate(self._step + self._offset)
         scale = self._scale.value
         gradients = self._differentiate(loss * scale)
@@ -138,7 +140,7 @@ class TrainOp(BaseTrainOp):
 
     @property
     def _clips_each_part(self) -> bool:
-        return self._recipe.clip_norm is not None and not self._options.clip_after_accumulation
+        return self.recipe.clip_norm is not None and not self._options.clip_after_accumulation
 
     @property
     def _reduces_each_part(self) -> bool:
@@ -147,7 +149,7 @@ class TrainOp(BaseTrainOp):
 
     def _differentiate(self, loss: Tensor) -> list[Tensor]:
         factors = {
-            v.op.name: self._recipe.gradient_factor(v.op.name) for v in tf.trainable_variables()
+            v.op.name: self.recipe.gradient_factor(v.op.name) for v in tf.trainable_variables()
         }
         variables = [variable for variable in tf.trainable_variables() if factors[variable.op.name]]
         if not variables:
@@ -161,7 +163,7 @@ class TrainOp(BaseTrainOp):
         if self._cluster.size > 1 and (self._parts == 1 or self._reduces_each_part):
             backward = loss.graph.get_operations()[before:]
             buckets.overlap_exchange(backward, found, variables, self._compute.on_gpu)
-        by_rows = getattr(self._recipe.optimizer, "takes_sparse_gradients", False)
+        by_rows = getattr(self.recipe.optimizer, "takes_sparse_gradients", False)
         for place, variable in enumerate(variables):
             if (gradient := found[place]) is not None and factors[variable.op.name] != 1:
                 gradient = gradient if by_rows else tf.convert_to_tensor(gradient)
@@ -243,7 +245,7 @@ class TrainOp(BaseTrainOp):
 
         def apply() -> Tensor:
             updates = [
-                self._recipe.optimizer.apply(self._fuser, variable, gradient, scalars)
+                self.recipe.optimizer.apply(self._fuser, variable, gradient, scalars)
                 for variable, gradient in zip(variables, gradients, strict=True)
             ]
             updates += [variable.assign(value, read_value=False) for variable, value in state]
@@ -269,8 +271,8 @@ class TrainOp(BaseTrainOp):
         """Folds clipping into `factor`, to spare a pass. NaN if any gradient is not finite."""
         halves = [tf.nn.l2_loss(sparse.values_of(gradient)) for gradient in gradients]
         norm = tf.sqrt(2 * tf.reduce_sum(halves)) * factor
-        if clip and self._recipe.clip_norm is not None:
-            factor /= tf.maximum(1.0, norm / self._recipe.clip_norm)
+        if clip and self.recipe.clip_norm is not None:
+            factor /= tf.maximum(1.0, norm / self.recipe.clip_norm)
         return tf.where_v2(tf.is_finite(norm), factor, math.nan)
 
 

@@ -31,7 +31,7 @@ from harness.training.inputs import RankInput
 from harness.training.resume import describe_changes
 from harness.training.run_plan import OpenInput
 from harness.training.run_state import RunState
-from harness.training.train_op import BaseTrainOp, TrainOp
+from harness.training.train_op import BaseTrainOp, Recipe, TrainOp
 from harness.training.user_train_op import UserTrainOp
 from harness.training.workers import Worker
 
@@ -111,6 +111,8 @@ class Trainer:
                 "the Model's model_fn made a train op of its own, whose gradients would skip the "
                 'all-reduce. Return the one of params["context"].train_op.minimize.'
             )
+        if isinstance(train_op, TrainOp) and not self._options.benchmark:
+            _warn_of_long_warm_up(train_op.recipe, self._options.num_train_steps)
         if self._options.eval_every_steps:
             self._build_validation()
 
@@ -215,6 +217,17 @@ class Trainer:
             self._worker.reporter.validated(step, results)
             self._worker.reporter.pictured(step, self._validation.pictures)
         return results
+
+
+def _warn_of_long_warm_up(recipe: Recipe, steps: int) -> None:
+    schedule: Any = recipe.learning_rate
+    reached = getattr(schedule, "highest_if_unfinished", lambda steps: None)(steps)
+    if reached is not None:
+        log.warning(
+            "the warm-up takes %d steps and the run only %d, so the learning rate reaches %.3g, "
+            "and never %.3g. %s.",
+            *(schedule.warmup_steps, steps, reached, schedule.peak, recipe.warm_up_remedy),
+        )
 
 
 def _explain_no_steps(state: RunState) -> None:

@@ -43,7 +43,12 @@ class Optimization:
 
     @property
     def logged(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "effective_learning_rate": self.peak_rate}
+        found = {"optimizer": self.optimizer, "effective_learning_rate": self.peak_rate}
+        if (done := self.total_steps - self.first_step) < self.warmup_steps:
+            found["highest_learning_rate"] = float(
+                f"{self.peak_rate * (done - 1) / self.warmup_steps:.3g}"
+            )
+        return found
 
 
 def define_flags(flags: FlagSet) -> None:

@@ -23,17 +23,28 @@ class Encoder:
 
     def encode(self, features: Mapping[str, Tensor], wanted: Tensor | None = None) -> Tensor:
         """The last layer's float32 rows: the layout's, or only those at `wanted` [batch, count]."""
-        x = tf.cast(self._embed(features), self._layers.dtype)
-        if (size := self._config.hidden_size) != self._config.embedding_width:
-            x = self._layers.dense(x, "bert/encoder/embedding_hidden_mapping_in", units=size)
+        x = self._first_rows(features)
         *blocks, last = self._config.blocks()
         for block in blocks:
             x = self._layer(x, block, None)
         return tf.cast(self._layer(x, last, wanted), tf.float32)
 
+    def every_layer(self, features: Mapping[str, Tensor]) -> list[Tensor]:
+        """The layout's rows after each layer."""
+        found = [self._first_rows(features)]
+        for block in self._config.blocks():
+            found.append(self._layer(found[-1], block, None))
+        return found[1:]
+
     def pool(self, first_tokens: Tensor) -> Tensor:
         size = self._config.hidden_size
         return tf.tanh(self._layers.dense(first_tokens, "bert/pooler/dense", units=size))
+
+    def _first_rows(self, features: Mapping[str, Tensor]) -> Tensor:
+        x = tf.cast(self._embed(features), self._layers.dtype)
+        if (size := self._config.hidden_size) != self._config.embedding_width:
+            x = self._layers.dense(x, "bert/encoder/embedding_hidden_mapping_in", units=size)
+        return x
 
     def _embed(self, features: Mapping[str, Tensor]) -> Tensor:
         config, layers, layout = self._config, self._layers, self._layout

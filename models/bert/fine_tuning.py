@@ -1,8 +1,8 @@
-"""The flags, the length of training and the features of both fine-tuning programs."""
+"""The flags, the length of training and the features of every fine-tuning program."""
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from harness.models.bert import dialects, from_checkpoint, text
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import GOOGLE, NVIDIA, Dialect, Optimization
 from harness.models.bert.text import Text
-from harness.spec import GraphTraits, Job, WarmStart
+from harness.spec import Export, GraphTraits, Job, Serving, WarmStart
 from harness.storage import files
 from harness.training import options, run_flags
 
@@ -87,8 +87,14 @@ class FineTuning:
 
     @classmethod
     def read(
-        cls, flags: Flags, ranks: int, model: str, defaults: dict[Dialect, dict[str, Any]]
+        cls,
+        flags: Flags,
+        ranks: int,
+        model: str,
+        defaults: dict[Dialect, dict[str, Any]],
+        usual_case: bool = True,
     ) -> "FineTuning":
+        """`usual_case` is --do_lower_case where nothing says."""
         _forward_model_name(flags)
         if flags.use_trt:
             log.warning("--use_trt is ignored. For TensorRT, %s", ONNX_REMEDY)
@@ -106,7 +112,7 @@ class FineTuning:
         kept = (x for x in stored if x in flags and (not flags.do_train or x == "skip_padding"))
         set_if_unset(flags, **{name: stored[name] for name in kept})
         from_checkpoint.require_positions(config, flags.max_seq_length)
-        if found := Text.resolve(flags, saved, dialect is NVIDIA):
+        if found := Text.resolve(flags, saved, dialect is NVIDIA, usual_case):
             found.require_fit(config)
         return cls(flags, ranks, saved, config, dialect, found)
 
@@ -141,24 +147,35 @@ class FineTuning:
         return dialects.optimization(flags, self.dialect, self.ranks, warmup)
 
     def features(
-        self, name: str, flag: str, path: str, settings: Any, make: Callable[[], Iterable[bytes]]
+        self,
+        name: str,
+        flag: str,
+        paths: Sequence[str],
+        settings: Any,
+        make: Callable[[], Iterable[bytes]],
     ) -> FilePatterns:
-        """Records for the file at `path`, which also get the original's name in --output_dir."""
+        """Records for those files, which also get the original's name in --output_dir."""
         flags, vocabulary = self.flags, self.require_text()
         output_dir = Path(flags.output_dir).expanduser()
         is_read_only = options.is_read_only(flags)
         home = files.cache_directory() if is_read_only else output_dir
         directory = Path(flags.cached_dir or home / "features").expanduser()
         tokens = [vocabulary.stated, vocabulary.nvidia, flags.max_seq_length]
-        inputs = [_FEATURES_VERSION, files.digest(path, flag), tokens, settings]
+        inputs = [_FEATURES_VERSION, *(files.digest(x, flag) for x in paths), tokens, settings]
         where = "--cached_dir" if flags.cached_dir else "--output_dir"
         made = record_cache.cached(directory, where, name, inputs, make)
         if not is_read_only:
             record_cache.show(made, output_dir / f"{name}.tf_record")
         return FilePatterns(flag, str(made))
 
-    def job(self, job: Job, optimization: Optimization) -> Job:
-        """Adds what both programs state and check."""
+    def job(
+        self, job: Job, optimization: Optimization, served: Callable[..., Serving] | None = None
+    ) -> Job:
+        """Adds what every such program states and checks, and what `served` gives --export_dir."""
+        if served and self.flags.export_dir:
+            directory = Path(self.flags.export_dir).expanduser()
+            export = Export("--export_dir", directory, lambda: served(whole.config, whole.serving))
+            job = dataclasses.replace(job, export=export)
         logged: dict[str, Any] = {"dialect": self.dialect.name}
         if self.flags.do_train:
             steps = {"steps": optimization.total_steps, "warmup_steps": optimization.warmup_steps}
@@ -166,9 +183,8 @@ class FineTuning:
 
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
             from_checkpoint.require_encoder(self.config, self.flags, found)
-            names = WarmStart(
-                job.warm_start.replaceable, from_checkpoint.init_name(self.flags, found)
-            )
+            own, stored = job.warm_start, from_checkpoint.init_name(self.flags, found)
+            names = WarmStart(own.replaceable, lambda name: own.init_name(name) and stored(name))
             return dataclasses.replace(whole, warm_start=names)
 
         serving = {"max_seq_length": self.flags.max_seq_length, **job.serving}

@@ -45,7 +45,7 @@ def config_in(path: Path) -> BertConfig:
 
 
 def read_config(flags: Flags, saved: SavedConfig) -> BertConfig:
-    if given := given_config(flags, flags.dialect == "albert"):
+    if given := given_config(flags, "dialect" in flags and flags.dialect == "albert"):
         return given
     for manifest in saved.manifests():
         if manifest.model.startswith("bert."):
@@ -86,6 +86,15 @@ def require_encoder(config: BertConfig, flags: Flags, found: CheckpointInfo | No
             )
 
 
+def require_no_more_layers(config: BertConfig, found: CheckpointInfo) -> None:
+    """With a config of fewer, "the last layer" would be another one."""
+    if f"bert/encoder/layer_{config.num_hidden_layers}/output/dense/kernel" in found.shapes:
+        raise InputError(
+            f"{found.prefix} has more than the config's {config.num_hidden_layers} layers. Give "
+            "the config that it was trained with."
+        )
+
+
 _USUAL_LENGTH = 128
 
 
@@ -110,6 +119,24 @@ def define_export_flags(flags: FlagSet) -> None:
     define_config_flags(flags)
     text.define_flags(flags)
     flags.integer("max_seq_length", None, "Tokens in an input. Default: the run's, or 128.")
+    define_pooling_flags(flags)
+
+
+def define_pooling_flags(flags: FlagSet) -> None:
+    flags.choice(
+        "pooling",
+        None,
+        ("mean", "cls"),
+        "Give one embedding for each text: the mean of its tokens' rows, or the row of [CLS].",
+    )
+    flags.switch("normalize_embeddings", False, "With --pooling: scale each to a length of 1.")
+
+
+def pooling_settings(flags: Flags) -> dict[str, Any]:
+    if flags.normalize_embeddings and not flags.pooling:
+        raise InputError("--normalize_embeddings has no effect alone. Add --pooling.")
+    given = {"pooling": flags.pooling, "normalize_embeddings": flags.normalize_embeddings}
+    return given if flags.pooling else {}
 
 
 def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[str, Any]] | None:
@@ -122,9 +149,10 @@ def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[
         raise InputError(f"--max_seq_length exceeds the model's {most} positions. Lower it.")
     length = flags.max_seq_length or found.serving.get("max_seq_length", min(_USUAL_LENGTH, most))
     stated = {**found.config, **dataclasses.asdict(config)}
-    cases = (flags.do_lower_case, stated.get("do_lower_case"), text.release_case(found.prefix))
-    stated["do_lower_case"] = next(case for case in (*cases, True) if case is not None)
-    settings = {**found.serving, "max_seq_length": length}
+    cases = [flags.do_lower_case, stated.get("do_lower_case"), text.release_case(found.prefix)]
+    cases += [text.hub_case(flags), True]
+    stated["do_lower_case"] = next(case for case in cases if case is not None)
+    settings = {**found.serving, "max_seq_length": length, **pooling_settings(flags)}
     if given := text.Text.given(flags, stated["do_lower_case"]):
         given.require_fit(config)
         stated.update(given.stated)

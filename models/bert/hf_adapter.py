@@ -34,6 +34,8 @@ _OUR_ACTIVATION = {
 _HEADS = {
     "output_weights": "classifier.weight",
     "output_bias": "classifier.bias",
+    "cls/tags/output_weights": "classifier.weight",
+    "cls/tags/output_bias": "classifier.bias",
     "cls/squad/output_weights": "qa_outputs.weight",
     "cls/squad/output_bias": "qa_outputs.bias",
     "cls/predictions/output_bias": "cls.predictions.bias",
@@ -43,11 +45,14 @@ _HEADS = {
 # The first of these that a checkpoint has tells its class.
 _CLASSES = {
     "output_bias": "BertForSequenceClassification",
+    "cls/tags/output_bias": "BertForTokenClassification",
     "cls/squad/output_bias": "BertForQuestionAnswering",
     "cls/predictions/output_bias": "BertForPreTraining",
 }
 _WORDS, _DECODER = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder"
-_SERVING_LENGTHS = {"squad": 384, "classifier": 128, "pretraining": 128}
+_WITHOUT_POOLER = ("BertForQuestionAnswering", "BertForTokenClassification")
+_MULTI_LABEL = "multi_label_classification"
+_SERVING_LENGTHS = {"squad": 384, "classifier": 128, "tagger": 128, "pretraining": 128}
 
 
 def converter(head: str) -> Callable[[HfCheckpoint], ConvertedWeights | None]:
@@ -61,6 +66,9 @@ def converter(head: str) -> Callable[[HfCheckpoint], ConvertedWeights | None]:
         tensors = _our_tensors(source, config, head)
         if head == "classifier":
             stated["labels"] = _labels(source, len(tensors["output_bias"]))
+            stated["multi_label"] = source.config.get("problem_type") == _MULTI_LABEL
+        if head == "tagger":
+            stated["tags"] = _labels(source, len(tensors["cls/tags/output_bias"]))
         length = min(_SERVING_LENGTHS[head], config.max_position_embeddings)
         serving = {"max_seq_length": length, "heads": "cls/predictions/output_bias" in tensors}
         return ConvertedWeights(stated, serving, tensors, assets)
@@ -75,10 +83,13 @@ def publish(ours: ConvertedWeights) -> tuple[dict[str, Any], dict[str, bytes]]:
             "only BERT can be exported to Hugging Face. Use harness.freeze for ALBERT."
         )
     kind = next((name for key, name in _CLASSES.items() if key in ours.tensors), "BertModel")
+    kind = "BertForTokenClassification" if "tags" in ours.config else kind
+    if ours.serving.get("pooling"):
+        raise InputError("--pooling is for harness.freeze. Drop it.")
     tensors = {
         _their_name(name): x.T if name.endswith("/kernel") else x
         for name, x in ours.tensors.items()
-        if not (kind == "BertForQuestionAnswering" and name.startswith("bert/pooler/"))
+        if not (kind in _WITHOUT_POOLER and name.startswith("bert/pooler/"))
     }
     stated = {
         "architectures": [kind],
@@ -87,8 +98,10 @@ def publish(ours: ConvertedWeights) -> tuple[dict[str, Any], dict[str, bytes]]:
         "hidden_act": _ACTIVATIONS[config.hidden_act],
     }
     stated["layer_norm_eps"] = stated.pop("norm_epsilon")
-    if kind == "BertForSequenceClassification":
-        labels = ours.config["labels"] or ["score"]
+    if ours.config.get("multi_label"):
+        stated["problem_type"] = _MULTI_LABEL
+    if kind.endswith("Classification"):
+        labels = ours.config.get("tags") or ours.config["labels"] or ["score"]
         stated["id2label"] = dict(enumerate(labels))
         stated["label2id"] = {label: number for number, label in enumerate(labels)}
         stated["classifier_dropout"] = 0.1
@@ -120,8 +133,9 @@ def _head_of(source: HfCheckpoint) -> str:
         return "squad"
     # Token and multiple-choice classifiers give their last layer the same name.
     kinds = str(source.config.get("architectures") or "SequenceClassification")
-    is_classifier = "classifier.weight" in source.tensors and "SequenceClassification" in kinds
-    return "classifier" if is_classifier else "pretraining"
+    heads = {"SequenceClassification": "classifier", "TokenClassification": "tagger"}
+    found = (head for name, head in heads.items() if name in kinds)
+    return next(found, "pretraining") if "classifier.weight" in source.tensors else "pretraining"
 
 
 def _our_config(source: HfCheckpoint) -> BertConfig:
@@ -156,7 +170,7 @@ def _our_tensors(source: HfCheckpoint, config: BertConfig, head: str) -> dict[st
             tensors[name] = (found.T if name.endswith("/kernel") else found).astype(np.float32)
         elif name not in initial:
             raise InputError(f"{source.name} has no {_their_name(name)}. Give a whole BERT.")
-    if (absent := sorted(set(names) - set(tensors))) and head != "squad":
+    if (absent := sorted(set(names) - set(tensors))) and head not in ("squad", "tagger"):
         log.warning("%s lacks %s, which get initial values.", source.name, ", ".join(absent))
     if left:
         log.warning(
@@ -176,7 +190,7 @@ def _weight_names(config: BertConfig, head: str, has_words: bool) -> list[str]:
             block.output,
         ]
         norms += [block.attention_norm, block.output_norm]
-    scores = {"classifier": [""], "squad": ["cls/squad/"], "pretraining": []}[head]
+    scores = {"classifier": [""], "squad": ["cls/squad/"], "tagger": ["cls/tags/"]}.get(head, [])
     if head == "pretraining" and has_words:
         scores.append("cls/seq_relationship/")
         names.append("cls/predictions/output_bias")
@@ -203,8 +217,6 @@ def _initial_values(config: BertConfig) -> dict[str, Any]:
 
 def _labels(source: HfCheckpoint, count: int) -> list[str]:
     """None, for regression."""
-    if source.config.get("problem_type") == "multi_label_classification":
-        log.warning("%s scores each label alone; here the labels exclude each other.", source.name)
     names = source.config.get("id2label")
     names = names if isinstance(names, dict) else {}
     return [str(names.get(str(n), n)) for n in range(count)] if count > 1 else []

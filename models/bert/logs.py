@@ -41,6 +41,10 @@ class BertLog(LogStyle):
         return {**_METADATA, **shared}
 
     def timing_lines(self, stage: str, timing: Timing) -> list[str]:
+        """NVIDIA's benchmark scripts search for them with the prefix of TensorFlow's logger."""
+        return [f"INFO:tensorflow:{line}" for line in self._figures(stage, timing)]
+
+    def _figures(self, stage: str, timing: Timing) -> list[str]:
         overall, total = timing.all_examples / timing.all_seconds, f"Total {stage} Time"
         return [
             f"{total} = {timing.all_seconds:.2f} for Sentences = {timing.all_examples}",
@@ -56,8 +60,8 @@ class FineTuningLog(BertLog):
     def metadata(self) -> dict[str, dict[str, Any]]:
         return {**super().metadata(), **_FINE_TUNING}
 
-    def timing_lines(self, stage: str, timing: Timing) -> list[str]:
-        lines = super().timing_lines(stage, timing)
+    def _figures(self, stage: str, timing: Timing) -> list[str]:
+        lines = super()._figures(stage, timing)
         if timing.latencies:
             times = 1000 * np.array(timing.latencies)
             for level in (50, 90, 95, 99, 100):

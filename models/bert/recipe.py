@@ -17,7 +17,9 @@ def recipe(settings: Optimization) -> Recipe:
         settings.power,
         delay=settings.first_step,
     )
-    return Recipe(_OPTIMIZERS[settings.optimizer](_weight_decay), schedule, clip_norm=1.0)
+    optimizer = _OPTIMIZERS[settings.optimizer](_weight_decay)
+    remedy = "Give --warmup_proportion=0.1, and no --num_warmup_steps"
+    return Recipe(optimizer, schedule, clip_norm=1.0, warm_up_remedy=remedy)
 
 
 def _weight_decay(name: str) -> float:

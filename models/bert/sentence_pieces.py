@@ -11,6 +11,13 @@ _REQUIRED_TOKENS = ("[CLS]", "[SEP]", "[MASK]")
 _MARKS = frozenset(string.punctuation) - frozenset("'<=>")
 
 
+def plain(text: str, lower_case: bool) -> str:
+    """With single spaces, and without accents."""
+    parts = unicodedata.normalize("NFKD", " ".join(text.split()))
+    bare = "".join(part for part in parts if not unicodedata.combining(part))
+    return bare.lower() if lower_case else bare
+
+
 class SentencePieces:
     """ALBERT's tokenizer."""
 
@@ -36,7 +43,7 @@ class SentencePieces:
         return [
             [
                 part
-                for number in self._model.encode(self._plain(text))
+                for number in self._model.encode(plain(text, self._lower_case))
                 for part in self._split(number)
             ]
             for text in texts
@@ -46,11 +53,6 @@ class SentencePieces:
         """Only English letters and marks can continue one."""
         is_english = all(x in string.ascii_letters or x in _MARKS for x in token)
         return token in _MARKS or not is_english
-
-    def _plain(self, text: str) -> str:
-        parts = unicodedata.normalize("NFKD", " ".join(text.split()))
-        bare = "".join(part for part in parts if not unicodedata.combining(part))
-        return bare.lower() if self._lower_case else bare
 
     def _split(self, number: int) -> list[int]:
         """A comma after a digit is a token of its own."""

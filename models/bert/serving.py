@@ -31,7 +31,10 @@ _BATCH = 8
 def with_head(
     stored: ServingConfig, head: Head, answer: Answerer, scores: str | None = None
 ) -> Serving:
+    """With the setting `pooling`, sentence embeddings take the place of any head."""
     config, length = stored.config, stored.length
+    if stored.stated.get("pooling"):
+        head, answer, scores = *_embedding_head(stored), None
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
         mask = np.arange(length) < random.integers(1, length + 1, (batch, 1))
@@ -60,6 +63,31 @@ def with_head(
         predictor=Predictor(answer_text, asset_flags=text.FLAG_OF_ASSET, takes_text=True),
         assets=stored.stated.get("asset_files") or dict.fromkeys(text.FLAG_OF_ASSET),
     )
+
+
+def pooled(sequence: Tensor, mask: Tensor, settings: Mapping[str, Any]) -> Tensor:
+    """[batch, length, width] to an embedding for each text, as `pooling_settings` say."""
+    x, weights = sequence[:, 0], tf.cast(mask, tf.float32)[:, :, None]
+    if settings["pooling"] == "mean":
+        x = tf.reduce_sum(sequence * weights, 1) / tf.maximum(tf.reduce_sum(weights, 1), 1.0)
+    return tf.nn.l2_normalize(x, -1) if settings.get("normalize_embeddings") else x
+
+
+def _embedding_head(stored: ServingConfig) -> tuple[Head, Answerer]:
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+        rows = encoder.encode(inputs)
+        encoder.pool(rows)  # Nothing reads the pooler, but the checkpoint has it.
+        sequence = tf.reshape(rows, [-1, stored.length, rows.shape[-1]])
+        return {"embedding": pooled(sequence, inputs["input_mask"], stored.stated)}
+
+    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+        lines = [line for operand in operands for line in texts(operand)]
+        inputs = list(text.cut_inputs(([line] for line in lines), stored.length))
+        for line, outputs in zip(lines, run_all(run, inputs), strict=True):
+            numbers = " ".join(f"{x:.6g}" for x in outputs["embedding"])
+            yield Answer(f"{line}\t{numbers}", {"text": line, "embedding": outputs["embedding"]})
+
+    return head, answer
 
 
 def encoder_outputs(rows: Tensor, encoder: Encoder, length: int) -> dict[str, Tensor]:

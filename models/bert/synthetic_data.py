@@ -25,6 +25,16 @@ def for_answering(flags: Flags, directory: Path) -> None:
     article = {"paragraphs": [{"context": "word", "qas": [question]}]}
     (path := directory / "questions.json").write_text(json.dumps({"data": [article]}))
     flags["train_file"].parse(str(path))
+    _supply_vocabulary(flags, directory)
+
+
+def for_tagging(flags: Flags, directory: Path) -> None:
+    (path := directory / "sentences.conll").write_text("word O\nword B\n")
+    flags["train_file"].parse(str(path))
+    _supply_vocabulary(flags, directory)
+
+
+def _supply_vocabulary(flags: Flags, directory: Path) -> None:
     if not (flags.vocab_file or flags.init_checkpoint or flags.model_name):
         (path := directory / "vocab.txt").write_text("\n".join(_WORDS))
         flags["vocab_file"].parse(str(path))

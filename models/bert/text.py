@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints import hub
 from harness.checkpoints.saved_config import SavedConfig
 from harness.cli.flagset import Flags, FlagSet
 from harness.data.schema import Bound, Feature
-from harness.errors import InputError
+from harness.errors import HarnessError, InputError
 from harness.models.bert.config import BertConfig
 from harness.models.bert.sentence_pieces import SentencePieces
 from harness.models.bert.tokenization import MAX_VOCABULARY_BYTES, Tokenizer, read_vocabulary
@@ -28,7 +29,9 @@ _TEXTS_AT_ONCE = 1024
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.input_file("vocab_file", "The WordPiece vocabulary. Default: the checkpoint's.")
+    flags.input_file(
+        "vocab_file", "The WordPiece vocabulary, or hf://OWNER/MODEL. Default: the checkpoint's."
+    )
     flags.input_file("spm_model_file", "A SentencePiece model to use in its place.")
     flags.switch("do_lower_case", None, "Lower the case. Default: as the checkpoint, or else on.")
 
@@ -46,6 +49,8 @@ class Text:
     def given(cls, flags: Flags, lower_case: bool, nvidia: bool = False) -> "Text | None":
         for asset, flag in FLAG_OF_ASSET.items():
             if path := flags[flag].value:
+                is_on_hub = path.startswith(hub.SCHEME)
+                path = hub.fetch_file(path, asset, f"--{flag}") if is_on_hub else path
                 return cls(asset, Path(path).expanduser(), lower_case, nvidia)
         return None
 
@@ -63,8 +68,11 @@ class Text:
         )
 
     @classmethod
-    def resolve(cls, flags: Flags, saved: SavedConfig, nvidia: bool) -> "Text | None":
-        lower_case = _lower_case(flags, saved)
+    def resolve(
+        cls, flags: Flags, saved: SavedConfig, nvidia: bool, usual_case: bool = True
+    ) -> "Text | None":
+        """`usual_case` is --do_lower_case where nothing says."""
+        lower_case = _lower_case(flags, saved, usual_case)
         return cls.given(flags, lower_case, nvidia) or cls.inherited(saved, lower_case, nvidia)
 
     @functools.cached_property
@@ -154,7 +162,19 @@ def release_case(checkpoint: str) -> bool | None:
     return release[1] not in ("cased", "multi_cased") if release else None
 
 
-def _lower_case(flags: Flags, saved: SavedConfig) -> bool:
+def hub_case(flags: Flags) -> bool | None:
+    """Whether the model whose vocabulary is on the hub is uncased, if it says."""
+    name = flags.spm_model_file or flags.vocab_file or ""
+    if not name.startswith(hub.SCHEME):
+        return None
+    try:
+        path = hub.fetch_file("/".join(name.split("/")[:4]), "tokenizer_config.json", name)
+    except HarnessError:
+        return None
+    return bool(files.read_json_object(path, name, MAX_VOCABULARY_BYTES).get("do_lower_case", True))
+
+
+def _lower_case(flags: Flags, saved: SavedConfig, usual: bool) -> bool:
     given: bool | None = flags.do_lower_case
     known = release_case(flags.init_checkpoint or "")
     if None not in (given, known) and given != known:
@@ -164,7 +184,8 @@ def _lower_case(flags: Flags, saved: SavedConfig) -> bool:
         )
     if given is None and known is None:
         known = saved.stated("do_lower_case")
-    return next(choice for choice in (given, known, True) if choice is not None)
+        known = hub_case(flags) if known is None else known
+    return next(choice for choice in (given, known, usual) if choice is not None)
 
 
 def _cut(segments: list[list[int]], length: int) -> list[list[int]]:

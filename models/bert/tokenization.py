@@ -5,18 +5,19 @@ than the originals do, so words are prepared here, with translation tables.
 """
 
 import collections
+import re
 import string
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from harness.errors import InputError
 from harness.storage import files
 
 MAX_VOCABULARY_BYTES = 64 << 20
+SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
-_REQUIRED_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_REQUIRED_TOKENS = SPECIAL_TOKENS[1:]
 _ENDINGS = ("##ed", "##ing", "##ly", "##es", "##er")
 _IDEOGRAPHS = (
     (0x3400, 0x4DBF),
@@ -54,7 +55,7 @@ def learn_vocabulary(lines: Iterable[str], size: int, lower_case: bool) -> list[
     words = collections.Counter(word for line in lines for word in tokenizer.words(line))
     letters = collections.Counter("".join(words)).most_common(size // 8)
     pieces = [*(mark + letter for letter, _ in letters for mark in ("", "##")), *_ENDINGS]
-    tokens = ["[PAD]", *_REQUIRED_TOKENS, *pieces, *(word for word, _ in words.most_common())]
+    tokens = [*SPECIAL_TOKENS, *pieces, *(word for word, _ in words.most_common())]
     return list(dict.fromkeys(tokens))[:size]
 
 
@@ -84,10 +85,8 @@ class Tokenizer:
         self._cleaning, self._splitting = _Table(self._clean), _Table(self._split)
         longest = 100 if nvidia else 200
         pieces = models.WordPiece(vocabulary, unk_token="[UNK]", max_input_chars_per_word=longest)
-        library: Any = Library(pieces)
-        library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        # From its release 1.0, the library encodes only after compiling.
-        self._library = library.compile() if hasattr(library, "compile") else library
+        self._library = Library(pieces)
+        self._library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 
     def words(self, text: str) -> list[str]:
         text = text.translate(self._cleaning)
@@ -108,12 +107,35 @@ class Tokenizer:
             return " "
         if character == "\ufffd" or category.startswith(self._dropped):
             return ""
-        is_ideograph = any(low <= ord(character) <= high for low, high in _IDEOGRAPHS)
-        return f" {character} " if is_ideograph else character
+        return f" {character} " if _is_ideograph(character) else character
 
     def _split(self, character: str) -> str:
         category = unicodedata.category(character)
         if self._lower_case and category == "Mn":
             return ""
-        is_punctuation = character in string.punctuation or category.startswith("P")
-        return f" {character} " if is_punctuation else character
+        return f" {character} " if _is_punctuation(character) else character
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """Where each of BERT's words begins and ends in the text as it is."""
+    return [word.span() for word in re.finditer("p|w(?:-*w)*", text.translate(_KINDS))]
+
+
+def _kind(character: str) -> str:
+    """A space, a word of its own (p), a part of a word (w), or what is dropped (-)."""
+    if character in "\t\n\r" or unicodedata.category(character).startswith("Z"):
+        return " "
+    if character == "\ufffd" or unicodedata.category(character) in ("Cc", "Cf"):
+        return "-"
+    return "p" if _is_ideograph(character) or _is_punctuation(character) else "w"
+
+
+_KINDS = _Table(_kind)
+
+
+def _is_ideograph(character: str) -> bool:
+    return any(low <= ord(character) <= high for low, high in _IDEOGRAPHS)
+
+
+def _is_punctuation(character: str) -> bool:
+    return character in string.punctuation or unicodedata.category(character).startswith("P")

@@ -197,3 +197,5 @@ class Settings:
     momentum: float
     weight_decay: float
     single_l2_loss_op: bool
+    head_stddev: float | None = None
+    freeze_backbone: bool = False

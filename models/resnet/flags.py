@@ -124,6 +124,14 @@ def _define_additions(flags: FlagSet) -> None:
         ("step", "cosine", "polynomial"),
         "Default: step, or MLPerf's polynomial with LARS.",
     )
+    flags.number(
+        "head_stddev",
+        None,
+        "Deviation of a new last layer's weights, such as 0.01. Default: that of --weight_init.",
+    )
+    flags.switch(
+        "freeze_backbone", False, "Train only the last layer. Batch norms keep their statistics."
+    )
     flags.switch("single_l2_loss_op", False, "Compute the L2 loss of all weights in one op.")
 
 

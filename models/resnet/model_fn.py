@@ -1,5 +1,6 @@
 """The ResNet `model_fn`: pixels, loss, optimiser and metrics."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,12 +24,16 @@ def model_fn_builder(settings: Settings) -> ModelFn:
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, compute = params["context"], params["context"].compute
         # CPU kernels are fastest, and some only exist, with the channels last.
-        layers = ConvLayers(compute, settings.data_format == "NCHW" and compute.on_gpu)
+        is_nchw = settings.data_format == "NCHW" and compute.on_gpu
+        # Without a seed, layers are built as for evaluation.
+        layers = ConvLayers(
+            dataclasses.replace(compute, seed=None) if settings.freeze_backbone else compute,
+            is_nchw,
+        )
 
         def logits_of(images: Tensor) -> Tensor:
-            network = ResNet(
-                config, layers, settings.serving_config, settings.weight_init, settings.quant_delay
-            )
+            choices = (settings.weight_init, settings.quant_delay, settings.head_stddev)
+            network = ResNet(config, layers, settings.serving_config, *choices)
             return network.logits(normalise(images, config))
 
         images, classes = _pixels(features, settings, compute)
@@ -45,7 +50,13 @@ def model_fn_builder(settings: Settings) -> ModelFn:
         losses = tf.nn.softmax_cross_entropy_with_logits_v2(targets, logits_of(images))
         logged = {"cross_entropy": tf.reduce_mean(losses), "l2_loss": _l2_loss(settings)}
         loss = logged["cross_entropy"] + logged["l2_loss"]
-        recipe = Recipe(_optimizer(settings), learning_rate(settings.schedule), clip_norm=None)
+        recipe = Recipe(
+            _optimizer(settings),
+            learning_rate(settings.schedule),
+            clip_norm=None,
+            gradient_factor=lambda name: float(_is_trained(name, settings)),
+            warm_up_remedy="Lower --lr_warmup_epochs",
+        )
         train_op = context.train_op.minimize(loss, recipe, logged)
         return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
@@ -91,6 +102,10 @@ def _synthetic(count: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     return images, tf.cast(labels, tf.int32)
 
 
+def _is_trained(name: str, settings: Settings) -> bool:
+    return not settings.freeze_backbone or name.startswith(settings.config.head)
+
+
 def _is_norm(name: str) -> bool:
     return "/BatchNorm/" in name
 
@@ -99,7 +114,8 @@ def _l2_loss(settings: Settings) -> Tensor:
     """Biases are decayed too, as NVIDIA's were."""
     if settings.optimizer == "lars" or not settings.weight_decay:
         return tf.constant(0.0)
-    weights = [weight for weight in tf.trainable_variables() if not _is_norm(weight.name)]
+    trained = (x for x in tf.trainable_variables() if _is_trained(x.name, settings))
+    weights = [weight for weight in trained if not _is_norm(weight.name)]
     return settings.weight_decay * batches.half_square_sum(weights, settings.single_l2_loss_op)
 
 

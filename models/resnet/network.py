@@ -24,7 +24,9 @@ class ResNet:
         serving_config: ServingConfig,
         weight_init: str = "fan_out",
         quant_delay: int = 0,
+        head_stddev: float | None = None,
     ) -> None:
+        self._head_stddev = head_stddev
         self._config, self._architecture = config, config.architecture
         self._layers, self._interface, self._weight_init = layers, serving_config, weight_init
         settings = QuantizerSettings(serving_config.symmetric, serving_config.use_qdq, quant_delay)
@@ -55,7 +57,10 @@ class ResNet:
         layers, scope, is_conv = self._layers, self._config.head, self._interface.use_final_conv
         x = layers.spatial_mean(self.stages(images)[-1])
         shape = [1, 1] * is_conv + [int(x.shape[1]), self._config.num_classes]
-        kernel = weight(f"{scope}/kernel", shape, self._initializer(f"{scope}/kernel"))
+        initializer = self._initializer(f"{scope}/kernel")
+        if self._head_stddev is not None:
+            initializer = tf.random_normal_initializer(0, self._head_stddev, seed=1)
+        kernel = weight(f"{scope}/kernel", shape, initializer)
         if self._quantizers:
             kernel = self._quantizers.weights(kernel, f"{scope}/weights_quant")
         if is_conv:

@@ -1,6 +1,8 @@
 """ResNet as a `Model`: from flags, and the checkpoint that they lead to, to a `Job`."""
 
 import dataclasses
+import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ from harness.models.resnet.logs import ResNetLog
 from harness.models.resnet.optimization import resolve_schedule
 from harness.spec import Export, Job, Model, ModelFn, Serving, WarmStart
 from harness.training.run_flags import needs_eval_data
+
+log = logging.getLogger(__name__)
 
 _USUAL_BATCH = 16
 
@@ -52,6 +56,24 @@ def _network(flags: Flags, found: CheckpointInfo | None) -> tuple[ResNetConfig, 
     )
 
 
+def _check_fine_tuning(
+    flags: Flags, config: ResNetConfig, serving_config: ServingConfig, found: CheckpointInfo | None
+) -> None:
+    if flags.freeze_backbone and (serving_config.quantize or not (found or flags.benchmark)):
+        raise InputError(
+            "--freeze_backbone needs trained float weights. Give --finetune_checkpoint, and no "
+            "--quantize."
+        )
+    is_new = found and found.shapes.get(f"{config.head}/bias") != [config.num_classes]
+    deviation = math.sqrt(2 / config.num_classes)
+    if is_new and flags.head_stddev is None and flags.weight_init == "fan_out" and deviation > 0.1:
+        log.warning(
+            "the new head of %d classes starts with a deviation of %.2g, so the first losses will "
+            "be far above chance, and may harm the backbone. Add --head_stddev=0.01.",
+            *(config.num_classes, deviation),
+        )
+
+
 def _job(
     flags: Flags,
     train: Images | None,
@@ -61,6 +83,8 @@ def _job(
     looked: bool,
 ) -> Job:
     config, serving_config = _network(flags, found)
+    if looked and train:
+        _check_fine_tuning(flags, config, serving_config, found)
     if any(isinstance(images, Split) for images in (train, evaluation)):
         serving_config = dataclasses.replace(serving_config, whole_images=True)
     elif flags.data_dir:

@@ -10,6 +10,7 @@ from harness.models.detection import matching, objects
 from harness.models.detection.objects import Objects
 from harness.models.detection.records import Layout
 from harness.models.detection.text_protos import choice
+from harness.models.ssd import colours
 from harness.models.ssd.config import SsdConfig
 
 Example = tuple[Tensor, Objects]
@@ -72,6 +73,8 @@ def targets(found: Objects, config: SsdConfig) -> dict[str, Tensor]:
 
 
 def _augmented(name: str, settings: Any, example: Example, key: Tensor) -> Example:
+    if wanted := colours.changes(name, settings):
+        return colours.augmented(example[0], wanted, key), example[1]
     chance_key, crop_key = objects.split_key(key, 2)
     if name == "random_crop_image":
         chance, change = 1 - settings.random_coef, functools.partial(_cropped, settings, crop_key)

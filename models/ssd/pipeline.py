@@ -46,6 +46,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     ),
     **dict.fromkeys(("iou_threshold", "alpha", "decay", "momentum_optimizer_value"), (0, 1)),
     **dict.fromkeys(("min_object_covered", "overlap_thresh", "random_coef"), (0, 1)),
+    **dict.fromkeys(("probability", "color_ordering"), (0, 1)),
     "num_classes": (1, label_map.MAX_ID),
     "depth": (0, 1 << 14),
     "num_layers_before_predictor": (0, 64),
@@ -226,13 +227,17 @@ class Pipeline:
                 'must be "classification" or "detection"',
             )
         for option in training.data_augmentation_options:
-            crop = option.random_crop_image
+            path = "train_config.data_augmentation_options"
             if len(option.ListFields()) != 1:
-                yield "train_config.data_augmentation_options", "needs one step in each entry"
-            if crop.min_area > crop.max_area or crop.min_aspect_ratio > crop.max_aspect_ratio:
+                yield path, "needs one step in each entry"
+            for step, settings in option.ListFields():
+                for low in (x for x in step.message_type.fields_by_name if x.startswith("min")):
+                    if getattr(settings, low) > getattr(settings, f"max{low[3:]}", math.inf):
+                        yield f"{path}.{step.name}", "has a minimum above its maximum"
+            if option.random_adjust_hue.max_delta > 1:
                 yield (
-                    "train_config.data_augmentation_options.random_crop_image",
-                    "has a minimum above its maximum",
+                    f"{path}.random_adjust_hue.max_delta",
+                    "is a share of a full turn, so at most 1",
                 )
         for name in ("freeze_variables", "update_trainable_variables"):
             for pattern in getattr(training, name):

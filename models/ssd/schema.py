@@ -122,6 +122,13 @@ _AUGMENTATION: dict[str, Any] = {
     "random_horizontal_flip": {},
     "random_vertical_flip": {},
     "random_rotation90": {},
+    "random_adjust_brightness": {"max_delta": 0.2},
+    "random_adjust_contrast": {"min_delta": 0.8, "max_delta": 1.25},
+    "random_adjust_hue": {"max_delta": 0.02},
+    "random_adjust_saturation": {"min_delta": 0.8, "max_delta": 1.25},
+    "random_distort_color": {"color_ordering": 0},
+    "random_pixel_value_scale": {"minval": 0.9, "maxval": 1.1},
+    "random_rgb_to_gray": {"probability": 0.1},
     "random_crop_image": {
         "min_object_covered": 1.0,
         "min_aspect_ratio": 0.75,

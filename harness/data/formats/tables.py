@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 # A title, or a spreadsheet's notes, may stand above the header.
 MAX_LINES_ABOVE_HEADER = 20
 _DELIMITERS = {".tsv": "\t,;", ".txt": "\t,;", ".csv": ",;\t|"}
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def is_table(path: str) -> bool:
-    return Path(path).suffix.lower() in (*_DELIMITERS, *_JSON_SUFFIXES)
+    return Path(path).suffix.lower() in (*_DELIMITERS, *JSON_SUFFIXES)
 
 
 def find_columns(cells: Sequence[str], names: Sequence[str]) -> list[int] | None:
@@ -68,9 +68,10 @@ class Table:
             raise self.error(first.line, "this is not a header. Add a line that names the columns.")
         return names
 
-    def select(self, names: Sequence[str]) -> Iterator[Row]:
-        """The cells of those columns, in that order."""
-        for row in self._select_json(names) if self._is_json else self._select_delimited(names):
+    def select(self, names: Sequence[str], lists: Collection[str] = ()) -> Iterator[Row]:
+        """The cells of those columns, in that order. In `lists`, a JSON list comes as its JSON."""
+        rows = self._select_json(names, lists) if self._is_json else self._select_delimited(names)
+        for row in rows:
             for name, cell in zip(names, row.cells, strict=True):
                 if table_slips.SPREADSHEET_ERROR.fullmatch(cell.strip()):
                     raise self.error(
@@ -81,7 +82,7 @@ class Table:
 
     @property
     def _is_json(self) -> bool:
-        return Path(self.path).suffix.lower() in _JSON_SUFFIXES
+        return Path(self.path).suffix.lower() in JSON_SUFFIXES
 
     def objects(self) -> Iterator[tuple[int, dict[str, object]]]:
         for number, line in enumerate(files.read_lines(self.path, self.flag), 1):
@@ -91,14 +92,15 @@ class Table:
                 where = f"{self.flag}: {self.path}, line {number}"
                 yield number, files.parse_json_object(line, where)
 
-    def _select_json(self, names: Sequence[str]) -> Iterator[Row]:
+    def _select_json(self, names: Sequence[str], lists: Collection[str]) -> Iterator[Row]:
         for number, content in self.objects():
             keys, values = list(content), list(content.values())
             cells = []
             for name in names:
                 place = find_columns(keys, [name])
                 value = values[place[0]] if place else None
-                if value is None or value != value or isinstance(value, dict | list):
+                is_nested = isinstance(value, dict if name in lists else dict | list)
+                if value is None or value != value or is_nested:
                     raise self.error(
                         number,
                         f"{name!r} is missing, or is not text or a number. The line has "

@@ -1,10 +1,12 @@
 """Adds up where each rank's time goes, for the log's TIMING records."""
 
 import collections
+import socket
 from collections.abc import Callable
 from typing import Any
 
 from harness.cluster.base import Cluster
+from harness.host import load
 from harness.logs.clock import Clock, latency_figures
 from harness.logs.reporter import Reporter
 from harness.logs.style import Lap
@@ -38,11 +40,13 @@ class TimeBreakdown:
         self._peak_is_due = 0.0 if is_benchmark else _SECONDS_BEFORE_PEAK
         self._peak = self._all_reduce = self._flops = 0.0
         self._step = 0
+        self._usage: load.Usage | None = None
         self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
 
     def add(self, step: int, lap: Lap, costs: list[Cost]) -> None:
         """`costs` are those of the update's micro-batches."""
         self._step = step
+        self._usage = self._usage or load.Usage.now()
         if lap.is_warm:
             self._latencies.append(lap.seconds)
             self._all_reduce += sum(float(cost.all_reduce_seconds) for cost in costs)
@@ -80,4 +84,14 @@ class TimeBreakdown:
             "flops": sum(flops) or None,
             "peak_flops_per_second": self._peak or None,
             "gradient_bytes": self._gradient_bytes,
+            "other_work": self._other_work(),
         }
+
+    def _other_work(self) -> float | None:
+        """On the busiest host. The kernel counts in hundredths of a second, so it takes a while."""
+        assert self._usage is not None
+        usage, hosts = load.Usage.now().since(self._usage), collections.defaultdict(list)
+        message = [socket.gethostname(), list(usage.cores.items()), usage.own, usage.moment]
+        for host, cores, own, moment in self._cluster.gather(message):
+            hosts[host].append(load.Usage(dict(cores), own, moment))
+        return max(map(load.share_of_others, hosts.values())) if usage.moment >= 1 else None

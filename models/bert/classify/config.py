@@ -17,3 +17,4 @@ class Settings:
     metrics: Sequence[str]
     optimization: Optimization
     manual_fp16: bool
+    multi_label: bool = False

@@ -28,6 +28,11 @@ def define_flags(flags: FlagSet) -> None:
         "num_labels", None, "Means --labels=0,1,...; 1 means --regression.", high=MAX_LABELS
     )
     flags.switch("regression", False, "The labels are scores to predict.")
+    flags.switch(
+        "multi_label",
+        None,
+        "A text has any number of labels, with , ; or | between them. Default: as the checkpoint.",
+    )
     flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
     flags.output("export_dir", None, "Write a SavedModel in a numbered subdirectory of this.")
     fine_tuning.define_flags(flags, [dialect.name for dialect in DEFAULTS])

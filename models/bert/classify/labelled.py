@@ -5,21 +5,24 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from harness.data.formats import example
 from harness.data.formats.table_slips import Row
-from harness.data.formats.tables import Table
+from harness.data.formats.tables import JSON_SUFFIXES, Table
 from harness.errors import InputError
 from harness.models.bert.classify.glue import Layout
 from harness.models.bert.text import Text
+from harness.storage import files
 
 log = logging.getLogger(__name__)
 
 MAX_LABELS = 10000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_SEPARATOR = re.compile("[,;|]")
 _FLOAT32_MAX = 3e38
 # What data frames and databases write for a missing value.
 _NO_VALUE = {"nan", "na", "n/a", "null", "<na>", "-", "?"}
@@ -35,7 +38,7 @@ class Columns:
     is_labelled: bool
 
     def rows(self, table: Table, labels: Sequence[str]) -> Iterator[Row]:
-        for row in table.select(self.names):
+        for row in table.select(self.names, self.names[-1:] if self.is_labelled else ()):
             if self.is_labelled and not "".join(row.cells[:-1]).strip():
                 raise table.error(row.line, f"{self.names[0]!r} is empty. Fill or remove the row.")
             yield row
@@ -47,13 +50,17 @@ class LabelledFile:
 
     table: Table
     layout: Layout | Columns
+    multi_label: bool = False
 
     def labels(self) -> list[str]:
         """The classes that occur, sorted."""
         first_seen: dict[str, tuple[str, int]] = {}
         counts: collections.Counter[str] = collections.Counter()
-        for line, cells in self._rows(()):
-            if not (label := unicodedata.normalize("NFC", cells[-1].strip())):
+        found = (
+            (line, x) for line, cells in self._rows(()) for x in self._labels_in(cells[-1], line)
+        )
+        for line, label in found:
+            if not (label := unicodedata.normalize("NFC", label)):
                 raise self.table.error(line, "the label is empty. Fill or remove the row.")
             known, at = first_seen.setdefault(_plain(label), (label, line))
             counts[_plain(label)] += 1
@@ -71,6 +78,8 @@ class LabelledFile:
             raise InputError(
                 f"{self.table.flag}: {self.table.path} has only one class. Add examples of another."
             )
+        if not self.multi_label:
+            self._warn_of_lists(first_seen)
         is_large = counts.total() >= _ROWS_A_CLASS * len(counts)
         if odd := [x for x, count in counts.items() if x in _NO_VALUE or (count == 1 and is_large)]:
             label, line = first_seen[odd[0]]
@@ -85,30 +94,65 @@ class LabelledFile:
         return sorted(label for label, _ in first_seen.values())
 
     def examples(self, labels: Sequence[str]) -> Iterator[tuple[Sequence[str], Any]]:
-        """The texts and the target: a class's number, a score, or None if there is no label."""
+        """The texts and the target: a class's number, a score, or None if there is no label.
+
+        With `multi_label` it is a 0 or a 1 for each class.
+        """
         numbers = {_plain(label): number for number, label in enumerate(labels)}
-        for line, cells in self._rows(labels):
-            if not self.layout.is_labelled:
-                yield cells, None
-                continue
-            label = cells[-1].strip()
-            target = numbers.get(_plain(label)) if labels else _score(label)
-            if target is None:
+
+        def target(label: str, line: int) -> float:
+            if (found := numbers.get(_plain(label)) if labels else _score(label)) is None:
                 known = f"one of {', '.join(labels[:20])}" if labels else "a number such as 2.5"
                 raise self.table.error(
                     line, f"the label {label[:40]!r} is not {known}. Correct or remove the row."
                 )
-            yield cells[:-1], target
+            return found
+
+        for line, cells in self._rows(labels):
+            if not self.layout.is_labelled:
+                yield cells, None
+                continue
+            own = [target(label, line) for label in self._labels_in(cells[-1], line)]
+            yield (
+                cells[:-1],
+                [int(n in own) for n in range(len(labels))] if self.multi_label else own[0],
+            )
 
     def records(self, labels: Sequence[str], text: Text, length: int) -> Iterator[bytes]:
         examples = list(self.examples(labels))
         inputs = text.cut_inputs((texts for texts, _ in examples), length)
         for integers, (_, target) in zip(inputs, examples, strict=True):
             integers["is_real_example"] = [1]
-            label = {"label_ids": [target or 0]}
+            label = {"label_ids": target if isinstance(target, list) else [target or 0]}
             yield (
                 example.encode(integers | label, {}) if labels else example.encode(integers, label)
             )
+
+    def _labels_in(self, cell: str, line: int) -> list[str]:
+        cell = cell.strip()
+        if not self.multi_label:
+            is_json = Path(self.table.path).suffix.lower() in JSON_SUFFIXES
+            if is_json and re.match(r'\[[]"\d]', cell):
+                raise self.table.error(line, "the label is a list. Add --multi_label.")
+            return [cell]
+        # A list, as JSON or a data frame writes it.
+        if cell.startswith('["'):
+            where = f"{self.table.flag}: {self.table.path}, line {line}"
+            parts = list(map(str, files.parse_json_object(f'{{"": {cell}}}', where)[""]))
+        else:
+            parts = [
+                x.strip().strip("'")
+                for x in _SEPARATOR.split(cell.removeprefix("[").removesuffix("]"))
+            ]
+        return list(filter(None, map(str.strip, parts)))
+
+    def _warn_of_lists(self, first_seen: Mapping[str, tuple[str, int]]) -> None:
+        for label, line in first_seen.values():
+            parts = [_plain(x.strip(" []'\"")) for x in _SEPARATOR.split(label)]
+            if len(parts) > 1 and (label.startswith("[") or any(x in first_seen for x in parts)):
+                place = self.table.error(line, f"the label {label[:40]!r}")
+                log.warning("%s becomes one class. If it lists several, add --multi_label.", place)
+                return
 
     def _rows(self, labels: Sequence[str]) -> Iterator[Row]:
         row = None

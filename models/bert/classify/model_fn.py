@@ -19,6 +19,10 @@ def class_logits(pooled: Tensor, layers: Layers, labels: Sequence[str]) -> Tenso
     return layers.scores(layers.dropout(pooled, _DROPOUT), "", len(labels) or 1, HEAD_SPREAD)
 
 
+def probabilities(logits: Tensor, multi_label: bool) -> Tensor:
+    return tf.sigmoid(logits) if multi_label else tf.nn.softmax(logits)
+
+
 def model_fn_builder(settings: Settings) -> ModelFn:
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, mask = params["context"], features["input_mask"]
@@ -29,10 +33,16 @@ def model_fn_builder(settings: Settings) -> ModelFn:
         )
         is_real = tf.cast(features["is_real_example"][:, 0], tf.float32)
         if mode == estimator.ModeKeys.PREDICT:
-            scores = tf.nn.softmax(logits) if settings.labels else logits
+            scores = probabilities(logits, settings.multi_label) if settings.labels else logits
             return estimator.EstimatorSpec(mode, {"scores": scores, "is_real": is_real})
         targets = features["label_ids"][:, 0]
-        if settings.labels:
+        if settings.multi_label:
+            targets, answers = features["label_ids"], tf.cast(logits > 0, tf.int32)
+            each = tf.nn.sigmoid_cross_entropy_with_logits(
+                labels=tf.to_float(targets), logits=logits
+            )
+            losses = tf.reduce_mean(each, -1)
+        elif settings.labels:
             answers = tf.argmax(logits, -1, output_type=tf.int32)
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=targets, logits=logits)
         else:
@@ -52,6 +62,10 @@ def model_fn_builder(settings: Settings) -> ModelFn:
 
 
 def _metric(name: str, answers: Tensor, targets: Tensor, losses: Tensor, weights: Tensor) -> Any:
+    if answers.shape.rank == 2 and name == "eval_accuracy":  # All of a text's labels must be right.
+        return metrics.mean(tf.reduce_all(tf.equal(answers, targets), 1), weights)
+    if answers.shape.rank == 2 and name == "eval_f1":
+        return metrics.f1(answers, targets, tf.broadcast_to(weights[:, None], tf.shape(answers)))
     if name == "eval_accuracy":
         return metrics.mean(tf.equal(answers, targets), weights)
     if name == "eval_f1":

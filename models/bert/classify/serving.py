@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from harness.cli.flagset import Flags
-from harness.compat import Tensor, tf
+from harness.compat import Tensor
 from harness.data.formats import tables
 from harness.errors import InputError
 from harness.export.graph.editable import Runner
 from harness.export.labels import top
 from harness.models.bert.classify import glue
 from harness.models.bert.classify.labelled import Columns, LabelledFile
-from harness.models.bert.classify.model_fn import class_logits
+from harness.models.bert.classify.model_fn import class_logits, probabilities
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.layers import Layers
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def serving(stored: ServingConfig) -> Serving:
     if not isinstance(stated := stored.stated.get("labels"), list):
         raise InputError("the checkpoint's manifest has no valid labels. Restore it.")
-    labels = list(map(str, stated))
+    labels, multi_label = list(map(str, stated)), bool(stored.stated.get("multi_label"))
 
     def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
         outputs = {}
@@ -39,7 +39,9 @@ def serving(stored: ServingConfig) -> Serving:
         else:
             pooled = encoder.pool(encoder.encode(inputs, first_positions(inputs["input_ids"])))
         outputs["logits"] = class_logits(pooled, layers, labels)
-        return {**outputs, "probabilities": tf.nn.softmax(outputs["logits"])} if labels else outputs
+        if labels:
+            outputs["probabilities"] = probabilities(outputs["logits"], multi_label)
+        return outputs
 
     def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
         for operand in operands:
@@ -48,11 +50,16 @@ def serving(stored: ServingConfig) -> Serving:
             found = []
             for (parts, _), outputs in zip(examples, run_all(run, inputs), strict=True):
                 shares = outputs["probabilities" if labels else "logits"]
-                found.append(np.argmax(shares) if labels else shares[0])
+                found.append(
+                    shares > 0.5 if multi_label else np.argmax(shares) if labels else shares[0]
+                )
                 best: dict[str, Any] = (
                     top(shares, labels, flags.top) if labels else {"score": shares[0]}
                 )
-                ranked = zip(*best.values(), strict=True) if labels else [("", shares[0])]
+                ranked: Any = zip(*best.values(), strict=True) if labels else [("", shares[0])]
+                if multi_label:
+                    chosen = [(x, y) for x, y in zip(labels, shares, strict=True) if y > 0.5]
+                    ranked, best = chosen, {"labels": [name for name, _ in chosen], **best}
                 said = ", ".join(f"{name} {share:.4f}".strip() for name, share in ranked)
                 line = "\t".join([*(" ".join(part.split()) for part in parts), said])
                 yield Answer(line, {**dict(zip(("text", "pair"), parts, strict=False)), **best})
@@ -81,14 +88,14 @@ def _examples(
     else:
         names = tuple(map(str, stated.get("columns", ("text", "label"))))
         layout = Columns(names, True) if table.has(names) else Columns(names[:-1], False)
-    return list(LabelledFile(table, layout).examples(labels))
+    return list(LabelledFile(table, layout, bool(stated.get("multi_label"))).examples(labels))
 
 
 def _report(name: str, found: Any, targets: list[Any], labels: Sequence[str]) -> None:
     if not targets or None in targets:
         return
     if labels:
-        right = np.equal(found, targets)
+        right = np.equal(found, targets).reshape(len(targets), -1).all(1)
         log.info("%s: accuracy %.4f (%d of %d).", name, right.mean(), right.sum(), len(right))
     else:
         log.info("%s: mean squared error %.4f.", name, np.square(found - targets).mean())

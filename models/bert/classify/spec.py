@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.checkpoints.info import CheckpointInfo
-from harness.cli.flagset import Flags
+from harness.cli.flagset import Flags, set_if_unset
 from harness.data import channels
 from harness.data.discovery import FilePatterns
 from harness.data.formats import tables
@@ -36,7 +36,6 @@ from harness.models.bert.text import token_features
 from harness.spec import (
     Description,
     Evaluation,
-    Export,
     Job,
     Model,
     ModelFn,
@@ -59,21 +58,24 @@ def plan(flags: Flags, ranks: int) -> Job:
         )
     task = _task(flags)
     run = FineTuning.read(flags, ranks, MODEL.name, DEFAULTS)
+    _resolve_multi_label(run, task)
     wanted = {"train": flags.do_train, "eval": needs_eval_data(flags), "predict": flags.do_predict}
     data = {role: _data(flags, task, role) for role, needed in wanted.items() if needed}
     labels = _in_the_heads_order(_labels(run, task, data.get("train")), run, data)
     records = {role: _records(run, role, found, labels) for role, found in data.items()}
     optimization = run.optimization(lambda: channels.count(records["train"]))
     metrics = _metrics((flags.task_name or "").lower(), labels, run.dialect)
-    settings = Settings(run.config, labels, metrics, optimization, flags.manual_fp16)
+    multi_label = bool(flags.multi_label)
+    metrics = ["eval_accuracy", "eval_f1", "eval_loss"] if multi_label else metrics
+    settings = Settings(run.config, labels, metrics, optimization, flags.manual_fp16, multi_label)
 
     work = dialects.balanced_by(flags)
 
     def read(role: str, batch_size: int) -> Input | None:
         if role not in records:
             return None
-        layout = _schema(run.config, flags.max_seq_length, labels, role)
-        scorer = _results_writer(labels) if role == "predict" else None
+        layout = _schema(run.config, flags.max_seq_length, labels, role, multi_label)
+        scorer = _results_writer(labels, multi_label) if role == "predict" else None
         return Input(records[role], layout, batch_size, scorer=scorer, balanced_by=work)
 
     def model_fn_builder() -> ModelFn:
@@ -83,7 +85,7 @@ def plan(flags: Flags, ranks: int) -> Job:
 
     own_columns = {"columns": _columns(flags, True).names}
     job = Job(
-        config={"labels": labels},
+        config={"labels": labels, "multi_label": multi_label},
         serving={"task": flags.task_name.lower()} if task else own_columns,
         model_fn_builder=model_fn_builder,
         train=read("train", run.batch_size) if flags.do_train else None,
@@ -92,12 +94,7 @@ def plan(flags: Flags, ranks: int) -> Job:
         evaluation=Evaluation(predict=read("predict", flags.predict_batch_size)),
         warm_start=WarmStart(replaceable=("output_weights", "output_bias")),
     )
-    if flags.export_dir:
-        directory = Path(flags.export_dir).expanduser()
-        export = Export("--export_dir", directory, lambda: serving_fn(job.config, job.serving))
-        job = dataclasses.replace(job, export=export)
-    job = run.job(job, optimization)
-    return job
+    return run.job(job, optimization, serving_fn)
 
 
 def _task(flags: Flags) -> glue.Task | None:
@@ -105,6 +102,18 @@ def _task(flags: Flags) -> glue.Task | None:
     if flags.task_name and own:
         raise InputError(f"--task_name fixes the columns and labels. Drop it, or --{own[0]}.")
     return glue.find_task(flags.task_name) if flags.task_name else None
+
+
+def _resolve_multi_label(run: FineTuning, task: glue.Task | None) -> None:
+    """A new run on another's weights is not bound to its kind of labels."""
+    flags, resumed = run.flags, run.saved.resumed()
+    was = bool(resumed.config.get("multi_label") if resumed else run.saved.stated("multi_label"))
+    if resumed or not flags.do_train:
+        set_if_unset(flags, multi_label=was)
+    if resumed and flags.multi_label != was:
+        raise InputError("--multi_label differs from the run in --output_dir. Give a new one.")
+    if flags.multi_label and (task or flags.regression or flags.num_labels == 1):
+        raise InputError("--multi_label is for your own classes. Drop --task_name or --regression.")
 
 
 def _columns(flags: Flags, is_labelled: bool) -> Columns:
@@ -128,7 +137,9 @@ def _data(flags: Flags, task: glue.Task | None, role: str) -> Data:
         flag, path = "--data_dir", task.path(flags.data_dir, layout)
     if not path:
         raise InputError(f"there is no {role} data. Give {flag}, or --task_name and --data_dir.")
-    return LabelledFile(tables.Table(str(Path(path).expanduser()), flag), layout)
+    return LabelledFile(
+        tables.Table(str(Path(path).expanduser()), flag), layout, bool(flags.multi_label)
+    )
 
 
 def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list[str]:
@@ -176,20 +187,25 @@ def _records(run: FineTuning, role: str, data: Data, labels: Sequence[str]) -> F
         return data
     text, table = run.require_text(), data.table
     settings = [dataclasses.asdict(data.layout), Path(table.path).suffix.lower(), labels]
+    settings += ["multi_label"] * data.multi_label
     length = run.flags.max_seq_length
     return run.features(
-        role, table.flag, table.path, settings, lambda: data.records(labels, text, length)
+        role, table.flag, [table.path], settings, lambda: data.records(labels, text, length)
     )
 
 
-def _schema(config: BertConfig, length: int, labels: Sequence[str], role: str) -> Schema:
+def _schema(
+    config: BertConfig, length: int, labels: Sequence[str], role: str, multi_label: bool
+) -> Schema:
     one = Bound(1)
     # Records made for a TPU end with examples that only fill the batch.
     features = [
         *token_features(config, length),
         Feature("is_real_example", "int64", one, Bound(2), default=1),
     ]
-    if role != "predict":
+    if role != "predict" and multi_label:
+        features.append(Feature("label_ids", "int64", Bound(len(labels)), Bound(2)))
+    elif role != "predict":
         classes = Bound(len(labels), "the number of labels") if labels else None
         features.append(Feature("label_ids", "int64" if labels else "float", one, classes))
     return Schema(tuple(features))
@@ -207,7 +223,12 @@ def _metrics(task: str, labels: Sequence[str], dialect: Dialect) -> list[str]:
     return names
 
 
-def _results_writer(labels: Sequence[str]) -> Scorer:
+def _results_writer(labels: Sequence[str], multi_label: bool) -> Scorer:
+    def answer(row: Sequence[float]) -> Any:
+        if multi_label:
+            return ",".join(label for label, share in zip(labels, row, strict=True) if share > 0.5)
+        return labels[int(np.argmax(row))] if labels else np.float32(row[0])
+
     def rows(predictions: Mapping[str, Any]) -> list[Any]:
         return list(predictions["scores"][predictions["is_real"] > 0].tolist())
 
@@ -217,9 +238,7 @@ def _results_writer(labels: Sequence[str]) -> Scorer:
             atomic.write_text(
                 directory / "test_results.tsv", "".join("\t".join(x) + "\n" for x in texts)
             )
-            answers = (
-                labels[int(np.argmax(row))] if labels else np.float32(row[0]) for row in found
-            )
+            answers = map(answer, found)
             lines = "".join(f"{n}\t{' '.join(str(x).split())}\n" for n, x in enumerate(answers))
             atomic.write_text(directory / "submit_results.tsv", f"index\tprediction\n{lines}")
         return {}

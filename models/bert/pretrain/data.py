@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from harness.checkpoints import hub
 from harness.cli.flagset import Flags, FlagSet, fill, require, set_if_unset
 from harness.data import workers
 from harness.data.discovery import FilePatterns
@@ -18,7 +19,7 @@ from harness.host.hardware import usable_cores
 from harness.logs.progress import Progress
 from harness.models.bert.pretrain.albert_instances import AlbertInstanceMaker, AlbertSampling
 from harness.models.bert.pretrain.instances import Document, InstanceMaker, Sampling
-from harness.models.bert.text import Text
+from harness.models.bert.text import Text, hub_case
 from harness.models.bert.tokenization import learn_vocabulary
 from harness.storage import atomic, files, placeholders
 
@@ -44,7 +45,7 @@ def define_flags(flags: FlagSet) -> None:
         "output_file", None, "A comma list of record files, which are filled in turn."
     )
     flags.integer("num_shards", None, "Write OUTPUT_FILE-00000-of-N and so on.", high=99999)
-    flags.input_file("vocab_file", "The WordPiece vocabulary.")
+    flags.input_file("vocab_file", "The WordPiece vocabulary, or hf://OWNER/MODEL.")
     flags.integer(
         "vocab_size", None, "If --vocab_file is not there, make one this large from the text.", 64
     )
@@ -119,8 +120,11 @@ def create(flags: Flags) -> None:
         "spm_model_file" if flags.spm_model_file else "vocab_file",
     )
     sampling = _sampling(flags)
-    inputs = _text_files(flags.input_file)
-    if flags.vocab_size and not (path := Path(flags.vocab_file or ".").expanduser()).exists():
+    inputs = text_files(flags.input_file)
+    path = Path(flags.vocab_file or ".").expanduser()
+    if (known := hub_case(flags)) is not None:
+        set_if_unset(flags, do_lower_case=known)
+    if flags.vocab_size and not (path.exists() or flags.vocab_file.startswith(hub.SCHEME)):
         lines = itertools.chain.from_iterable(_documents(inputs, CHUNK_CHARACTERS))
         tokens = learn_vocabulary(lines, flags.vocab_size, flags.do_lower_case)
         atomic.write_text(path, "".join(f"{token}\n" for token in tokens))
@@ -151,7 +155,7 @@ def create(flags: Flags) -> None:
     log.info("Wrote %d records to %d file(s) in %s.", writer.count, len(outputs), outputs[0].parent)
 
 
-def _text_files(names: str) -> list[str]:
+def text_files(names: str) -> list[str]:
     found = FilePatterns("--input_file", names, in_directory="*.[tT][xX][tT]").expand()
     if others := sorted(set(FilePatterns("--input_file", names).expand()) - set(found)):
         log.warning(

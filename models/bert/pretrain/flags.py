@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, Flags, FlagSet
+from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, Flags, FlagSet, set_if_unset
 from harness.errors import InputError
 from harness.models.bert import dialects, from_checkpoint
 from harness.models.bert.config import BertConfig
@@ -50,6 +50,7 @@ def define_flags(flags: FlagSet) -> None:
     dialects.define_flags(flags)
     flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
     flags.integer("num_warmup_steps", 10000, "Updates over which the rate rises from 0.", low=0)
+    flags.number("warmup_proportion", None, "That share of the updates, in its place.", high=1)
     flags.integer("start_warmup_step", 0, "The step at which the warm-up begins.", low=0)
     flags.number("poly_power", None, "Power of the decay. Default: 0.5 for NVIDIA's LAMB, or 1.")
     flags.channel(TRAINING_CHANNELS, "input_files_dir", "input_file")
@@ -71,4 +72,9 @@ def resolve_dialect(flags: Flags, config: BertConfig) -> Dialect:
     likely = NVIDIA
     if flags.input_file:
         likely = NVIDIA_EARLY if flags.horovod or flags.herring or flags.use_fp16 else GOOGLE
-    return dialects.resolve_flags(flags, config, likely, _DEFAULTS)
+    dialect = dialects.resolve_flags(flags, config, likely, _DEFAULTS)
+    if (share := flags.warmup_proportion) is not None:
+        set_if_unset(
+            flags, num_warmup_steps=int(share * (flags.num_train_steps - flags.start_warmup_step))
+        )
+    return dialect

@@ -112,7 +112,7 @@ def _records(
     settings = [flags.doc_stride, flags.max_query_length, len(questions)]
     path = str(Path(getattr(flags, flag)).expanduser())
     return run.features(
-        name, f"--{flag}", path, settings, lambda: reader.records(questions, name == "train")
+        name, f"--{flag}", [path], settings, lambda: reader.records(questions, name == "train")
     )
 
 

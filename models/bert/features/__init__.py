@@ -1,0 +1,1 @@
+"""Features and embeddings of text, written to a file."""

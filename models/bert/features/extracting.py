@@ -1,0 +1,112 @@
+"""Runs the encoder on each line of a file, and writes what it gives."""
+
+import contextlib
+import itertools
+import json
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.checkpoints import hub_cache, loading, restoring
+from harness.compat import tf
+from harness.logs.progress import Progress
+from harness.models.bert import from_checkpoint
+from harness.models.bert.encoder import Encoder
+from harness.models.bert.features.flags import Extraction
+from harness.models.bert.layers import Layers
+from harness.models.bert.layout import PackedLayout, first_positions
+from harness.models.bert.serving import pooled
+from harness.models.bert.text import INPUTS
+from harness.nn.compute import Compute
+from harness.storage import atomic, files
+
+log = logging.getLogger(__name__)
+
+_FLAG, _PAIR, _DECIMALS = "--init_checkpoint", " ||| ", 6
+Inputs = dict[str, list[int]]
+
+
+def extract(job: Extraction) -> None:
+    """Every line gets a result, also an empty one, so that results keep their lines' numbers."""
+    count = sum(1 for _ in files.read_lines(job.flags.input_file, "--input_file"))
+    files.make_directory(job.output.parent, "--output_file")
+    with _encoder(job) as run, atomic.replacing(job.output) as scratch:
+        write = _write_array if job.output.suffix == ".npy" else _write_lines
+        write(_results(job, run, count), job, scratch, count)
+    log.info("Wrote the results of %d line(s) to %s.", count, job.output)
+
+
+@contextlib.contextmanager
+def _encoder(job: Extraction) -> Iterator[Callable[[list[Inputs]], Any]]:
+    """Gives [batch, length, layers * width], or with pooling [batch, layers * width]."""
+    checkpoint = loading.locate(hub_cache.resolve(job.flags.init_checkpoint, _FLAG), _FLAG)
+    with tf.Graph().as_default():
+        inputs = {name: tf.placeholder(tf.int32, [None, job.length]) for name in INPUTS}
+        mask, compute, size = inputs["input_mask"], Compute(), job.config.hidden_size
+        layout = PackedLayout(mask, first_positions(mask), compute)
+        every = Encoder(Layers(job.config, compute), layout).every_layer(inputs)
+        rows = layout.to_grid(tf.concat([every[number] for number in job.layers], 1))
+        result = tf.reshape(rows, [-1, layout.length, len(job.layers) * size])
+        if job.pooling:
+            result = pooled(result, layout.mask, job.pooling)
+        from_checkpoint.require_no_more_layers(job.config, checkpoint.describe())
+        restoring.allow_surplus()
+        restoring.require_weights(checkpoint, _FLAG)
+        config = tf.ConfigProto(allow_soft_placement=True, gpu_options={"allow_growth": True})
+        with tf.Session(config=config) as session:
+            tf.train.Saver().restore(session, str(checkpoint.prefix))
+            yield lambda batch: session.run(
+                result, {inputs[name]: [x[name] for x in batch] for name in INPUTS}
+            )
+
+
+def _results(
+    job: Extraction, run: Callable[[list[Inputs]], Any], count: int
+) -> Iterator[tuple[Inputs, Any]]:
+    lines = files.read_lines(job.flags.input_file, "--input_file")
+    examples = job.text.cut_inputs((x.strip().rsplit(_PAIR, 1) for x in lines), job.length)
+    done = full = 0
+    with Progress("Encoding", "lines", count) as progress:
+        while batch := list(itertools.islice(examples, job.flags.batch_size)):
+            yield from zip(batch, run(batch), strict=True)
+            full += sum(x["input_mask"][-1] for x in batch)
+            progress.update(done := done + len(batch))
+    if full:
+        log.warning("%d line(s) fill --max_seq_length=%d. Any more is cut off.", full, job.length)
+
+
+def _write_lines(
+    results: Iterator[tuple[Inputs, Any]], job: Extraction, path: Path, count: int
+) -> None:
+    tokens = {number: token for token, number in job.text.tokenizer.vocabulary.items()}
+
+    def features(inputs: Inputs, rows: Any) -> Iterator[dict[str, Any]]:
+        for number, row in zip(
+            inputs["input_ids"][: sum(inputs["input_mask"])], rows, strict=False
+        ):
+            parts = zip(job.layers, row.reshape(len(job.layers), -1).tolist(), strict=True)
+            yield {"token": tokens[number], "layers": [{"index": n, "values": x} for n, x in parts]}
+
+    with path.open("w", encoding="utf-8") as file:
+        for number, (inputs, values) in enumerate(results):
+            values = values.astype(np.float64).round(_DECIMALS)
+            own = (
+                {"embedding": values.tolist()}
+                if job.pooling
+                else {"features": list(features(inputs, values))}
+            )
+            # The first key is spelt as the original spells it.
+            print(json.dumps({"linex_index": number, **own}), file=file)
+
+
+def _write_array(
+    results: Iterator[tuple[Inputs, Any]], job: Extraction, path: Path, count: int
+) -> None:
+    shape = (count, len(job.layers) * job.config.hidden_size)
+    with path.open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call]
+        file.writelines(values.astype("<f4").tobytes() for _, values in results)

@@ -1,0 +1,58 @@
+"""The head that scores each token's tags, and its `model_fn`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from harness.compat import Tensor, estimator, tf
+from harness.models.bert.config import BertConfig
+from harness.models.bert.dialects import Optimization
+from harness.models.bert.encoder import Encoder
+from harness.models.bert.layers import HEAD_SPREAD, Layers
+from harness.models.bert.layout import PackedLayout, PaddedLayout, first_positions
+from harness.models.bert.recipe import recipe
+from harness.models.bert.tag.config import IGNORED, Head
+from harness.nn import metrics
+from harness.spec import ModelFn
+
+_DROPOUT = 0.1
+
+
+def tag_logits(
+    features: Mapping[str, Tensor], encoder: Encoder, layers: Layers, head: Head
+) -> Tensor:
+    """For each of the layout's rows."""
+    rows = encoder.encode(features)
+    encoder.pool(rows)  # Nothing reads the pooler, but the originals' checkpoints have it.
+    return layers.scores(layers.dropout(rows, _DROPOUT), head.prefix, len(head.rows), HEAD_SPREAD)
+
+
+def model_fn_builder(
+    config: BertConfig, head: Head, optimization: Optimization, manual_fp16: bool
+) -> ModelFn:
+    def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
+        context, mask = params["context"], features["input_mask"]
+        layers, layout = Layers(config, context.compute), PaddedLayout(mask)
+        if not head.is_nvidias:  # Its loss takes in the padding.
+            layout = PackedLayout(mask, first_positions(mask), context.compute)
+        logits = tag_logits(features, Encoder(layers, layout, manual_fp16), layers, head)
+        logits = tf.reshape(layout.to_grid(logits), [-1, layout.length, len(head.rows)])
+        targets = features["label_ids"][:, : layout.length]
+        weights = tf.cast(tf.not_equal(targets, IGNORED), tf.float32)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+            labels=tf.maximum(targets, 0), logits=logits
+        )
+        loss = tf.math.divide_no_nan(tf.reduce_sum(losses * weights), tf.reduce_sum(weights))
+        if mode == estimator.ModeKeys.TRAIN:
+            totals = {"tokens": tf.reduce_sum(mask)}
+            train_op = context.train_op.minimize(loss, recipe(optimization), totals=totals)
+            return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+        predictions = {
+            "tag_ids": tf.argmax(logits[:, :, head.tag_rows], -1),
+            "starts_word": features["starts_word"][:, : layout.length],
+        }
+        if mode == estimator.ModeKeys.PREDICT:
+            return estimator.EstimatorSpec(mode, predictions)
+        found = {"eval_loss": metrics.mean(losses, weights)}
+        return estimator.EstimatorSpec(mode, predictions, loss, eval_metric_ops=found)
+
+    return model_fn

@@ -1,0 +1,198 @@
+"""Reads tagged sentences from CoNLL files and JSON lines."""
+
+import collections
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.data.formats import tables
+from harness.data.formats.json_nodes import encodable
+from harness.data.formats.table_slips import SPREADSHEET_ERROR, Row
+from harness.errors import InputError
+from harness.models.bert.tag.entities import OUTSIDE, split
+from harness.models.bert.tokenization import word_spans
+from harness.storage import files
+
+_WORD_NAMES = ("tokens", "words", "token", "word", "form")
+_TAG_NAMES = ("tags", "ner_tags", "labels", "tag", "ner_tag", "label", "ner")
+_SENTENCE_NAMES = ("sentence #", "sentence_id", "sentence")
+_SPAN_NAMES = ("entities", "spans", "labels", "label")
+# "# O" is the word "#", with its tag.
+_COMMENT = re.compile(r"-DOCSTART-|###+\s*\S+$|#+ ?\w[\w.-]* ?= ")
+_QUOTED = re.compile(r'"((?:[^"]|"")+)"')
+
+
+class Sentence(NamedTuple):
+    """Its words, and a tag for each or for none."""
+
+    words: Sequence[str]
+    tags: Sequence[str]
+    # The flag, file and line, for messages.
+    place: str
+
+
+@dataclass(frozen=True)
+class TaggedFile:
+    """A file of sentences. `words_name` and `tags_name` pick columns, or keys, by name."""
+
+    table: tables.Table
+    words_name: str | None = None
+    tags_name: str | None = None
+
+    def sentences(self) -> list[Sentence]:
+        is_json = Path(self.table.path).suffix.lower() in tables.JSON_SUFFIXES
+        found = [x for x in (self._from_json() if is_json else self._from_columns()) if x.words]
+        if not found:
+            raise InputError(f"{self.table.flag}: {self.table.path} holds no sentence. Check it.")
+        return found
+
+    def _sentence(self, words: Sequence[str], tags: Sequence[str], line: int) -> Sentence:
+        place = f"{self.table.flag}: {self.table.path}, line {line}"
+        return Sentence(words, [_usual_spelling(tag) for tag in tags], place)
+
+    def _from_columns(self) -> Iterator[Sentence]:
+        rows = list(self._rows())
+        word, tag, number, rows = self._columns(rows)
+        widths = collections.Counter(len(row.cells) for row in rows if row.cells)
+        width = max(widths, key=widths.__getitem__, default=0)
+        current: list[Row] = []
+        for row in [*rows, Row(0, [])]:
+            if row.cells:
+                self._require_whole(row, width, [word] if tag is None else [word, tag])
+            if current and (not row.cells or _is_renumbered(row, current[0], number)):
+                tags = [x.cells[tag] for x in current] if tag is not None and width > 1 else []
+                yield self._sentence([x.cells[word] for x in current], tags, current[0].line)
+                current = []
+            current += [row] * bool(row.cells)
+
+    def _rows(self) -> Iterator[Row]:
+        """A blank line is a row of no cells. Comments are left out."""
+        lines = list(files.read_lines(self.table.path, self.table.flag))
+        delimiter = self._delimiter(lines)
+        for number, line in enumerate(lines, 1):
+            if _COMMENT.match(line.strip()):
+                continue
+            if delimiter in (",", ";"):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            else:
+                parts = (
+                    line.split("\t")
+                    if delimiter and "\t" in line.strip()
+                    else re.split("[ \t]+", line.strip(" \t"))
+                )
+                cells = [
+                    x[1].replace('""', '"') if (x := _QUOTED.fullmatch(part)) else part
+                    for part in parts
+                ]
+            cells = [cell.strip() for cell in cells]
+            while cells and not cells[-1]:
+                cells.pop()
+            yield Row(number, cells)
+
+    def _delimiter(self, lines: Sequence[str]) -> str | None:
+        """The one that most lines have. None means any spaces."""
+        filled = [line.strip() for line in itertools.islice(filter(str.strip, lines), 1000)]
+        is_csv = Path(self.table.path).suffix.lower() == ".csv"
+        counts = {x: sum(x in line for line in filled) for x in ("\t,;" if is_csv else "\t")}
+        best = max(counts, key=counts.__getitem__)
+        return best if 2 * counts[best] > len(filled) else None
+
+    def _columns(self, rows: list[Row]) -> tuple[int, int | None, int | None, list[Row]]:
+        """Those of the word, the tag and any sentence number, and the rows below any header."""
+        for place, row in enumerate(rows[: tables.MAX_LINES_ABOVE_HEADER + 1]):
+            word = _find(row.cells, self.words_name, _WORD_NAMES)
+            tag = _find(row.cells, self.tags_name, _TAG_NAMES)
+            if word is not None and (tag is not None or self.words_name):
+                # Joined files repeat their header.
+                below = [x if x.cells != row.cells else Row(x.line, []) for x in rows[place + 1 :]]
+                return word, tag, _find(row.cells, None, _SENTENCE_NAMES), below
+        if name := self.words_name or self.tags_name:
+            raise self.table.error(1, f"no header names {name!r}. Add one, or drop that flag.")
+        return 0, -1, None, rows
+
+    def _require_whole(self, row: Row, width: int, needed: Sequence[int]) -> None:
+        if len(row.cells) != width or max(needed) >= width or not all(row.cells[x] for x in needed):
+            raise self.table.error(
+                row.line,
+                f"the line has {sum(map(bool, row.cells))} column(s), and most have {width}. Give "
+                "one word on a line, with its tag last, and a blank line between sentences.",
+            )
+        if errors := [row.cells[x] for x in needed if SPREADSHEET_ERROR.fullmatch(row.cells[x])]:
+            raise self.table.error(row.line, f"{errors[0]} is a spreadsheet's error. Correct it.")
+
+    def _from_json(self) -> Iterator[Sentence]:
+        for line, content in self.table.objects():
+            words = _value(content, self.words_name, (*_WORD_NAMES, "text"))
+            if isinstance(words, str):
+                spans = _value(content, self.tags_name, _SPAN_NAMES)
+                yield self._sentence(*self._from_spans(encodable(words), spans, line), line)
+                continue
+            tags = _value(content, self.tags_name, _TAG_NAMES)
+            tags = [] if tags is None else tags
+            if not (_is_flat(words) and _is_flat(tags)):
+                raise self.table.error(
+                    line,
+                    '"tokens" and "tags" must be lists of text or numbers. Correct them, or name '
+                    "other keys with --text_columns and --label_column.",
+                )
+            if tags and len(tags) != len(words):
+                counts = f"{len(words)} word(s) and {len(tags)} tag(s)"
+                raise self.table.error(line, f"there are {counts}. Give each word one tag.")
+            words, tags = ([encodable(str(x)).strip() for x in side] for side in (words, tags))
+            yield self._sentence(words, tags, line)
+
+    def _from_spans(self, text: str, spans: Any, line: int) -> tuple[list[str], list[str]]:
+        places = word_spans(text)
+        tags = [OUTSIDE] * len(places) if spans is not None else []
+        for span in spans if isinstance(spans, list) else filter(None, [spans]):
+            parts = (
+                [span.get(x) for x in ("start", "end", "label")] if isinstance(span, dict) else span
+            )
+            if not (isinstance(parts, list) and list(map(type, parts)) == [int, int, str]):
+                raise self.table.error(line, "an entity is not [start, end, label]. Write it so.")
+            start, end, kind = parts
+            inside = [n for n, (first, last) in enumerate(places) if first < end and start < last]
+            whole = text[places[inside[0]][0] : places[inside[-1]][1]] if inside else None
+            if (
+                whole != text[start:end].strip()
+                or end > len(text)
+                or any(tags[n] != OUTSIDE for n in inside)
+            ):
+                raise self.table.error(
+                    line,
+                    f"the entity {text[start:end][:40]!r} at {start} to {end} cuts a word, or "
+                    "overlaps another. Correct its ends.",
+                )
+            for n in inside:
+                tags[n] = f"{'B' if n == inside[0] else 'I'}-{kind.strip()}"
+        return [text[first:last] for first, last in places], tags
+
+
+def _is_renumbered(row: Row, first: Row, column: int | None) -> bool:
+    """Some tables number only a sentence's first row."""
+    return column is not None and row.cells[column] not in ("", first.cells[column])
+
+
+def _usual_spelling(tag: str) -> str:
+    """b_per is B-per. A kind stays as it is."""
+    if re.match(r"[bieslu](?:[-_].|$)", tag, re.IGNORECASE):
+        return tag[0].upper() + (f"-{tag[2:]}" if tag[1:] else "")
+    return OUTSIDE if split(tag)[0] == OUTSIDE else tag
+
+
+def _find(cells: Sequence[str], given: str | None, usual: Sequence[str]) -> int | None:
+    places = (tables.find_columns(cells, [name]) for name in ([given] if given else usual))
+    return next((found[0] for found in places if found), None)
+
+
+def _value(content: Mapping[str, Any], given: str | None, usual: Sequence[str]) -> Any:
+    place = _find(list(content), given, usual)
+    return None if place is None else list(content.values())[place]
+
+
+def _is_flat(values: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(x, str | int | float) for x in values)

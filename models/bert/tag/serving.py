@@ -1,0 +1,56 @@
+"""The tagger's inference graph, and the entities that it finds in raw text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from harness.cli.flagset import Flags
+from harness.compat import Tensor, tf
+from harness.export.graph.editable import Runner
+from harness.models.bert.encoder import Encoder
+from harness.models.bert.from_checkpoint import ServingConfig
+from harness.models.bert.layers import Layers
+from harness.models.bert.serving import run_all, texts, with_head
+from harness.models.bert.tag.config import Head
+from harness.models.bert.tag.entities import entities
+from harness.models.bert.tag.model_fn import tag_logits
+from harness.models.bert.tag.windows import windows
+from harness.models.bert.text import Text
+from harness.models.bert.tokenization import word_spans
+from harness.spec import Answer, Serving
+
+
+def serving(stored: ServingConfig) -> Serving:
+    tagger = Head.read(stored.stated)
+
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+        logits = tag_logits(inputs, encoder, layers, tagger)
+        logits = tf.reshape(logits, [-1, stored.length, len(tagger.rows)])
+        return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
+
+    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+        for line in (line for operand in operands for line in texts(operand)):
+            spans = word_spans(line)
+            cut = list(windows([line[start:end] for start, end in spans], text, stored.length))
+            shares = [
+                row[tagger.tag_rows]
+                for window, outputs in zip(cut, run_all(run, [x.inputs for x in cut]), strict=True)
+                for row in outputs["probabilities"][window.positions]
+            ]
+            found: list[dict[str, Any]] = []
+            for kind, first, last in entities([tagger.tags[row.argmax()] for row in shares]):
+                start, end = spans[first][0], spans[last - 1][1]
+                score = sum(float(row.max()) for row in shares[first:last]) / (last - first)
+                found.append(
+                    {
+                        "text": line[start:end],
+                        "label": kind,
+                        "start": start,
+                        "end": end,
+                        "score": score,
+                    }
+                )
+            said = ("{text} ({label} {start}:{end}, {score:.4f})".format(**x) for x in found)
+            cells = (" ".join(cell.split()) for cell in (line, *said))
+            yield Answer("\t".join(cells), {"text": line, "entities": found})
+
+    return with_head(stored, head, answer)

@@ -1,0 +1,60 @@
+"""The Object Detection API's colour augmentations, on pixels from 0 to 255."""
+
+from typing import Any, NamedTuple
+
+from harness.compat import Tensor, tf
+from harness.models.detection import objects
+
+_LUMA = (0.2989, 0.5870, 0.1140)
+
+
+class Change(NamedTuple):
+    """One adjustment, by an amount that is drawn evenly between `low` and `high`."""
+
+    kind: str
+    low: float
+    high: float
+
+
+_DISTORTIONS = {
+    "brightness": (-32 / 255, 32 / 255),
+    "contrast": (0.5, 1.5),
+    "hue": (-0.2, 0.2),
+    "saturation": (0.5, 1.5),
+}
+_ORDERINGS = (
+    ("brightness", "saturation", "hue", "contrast"),
+    ("brightness", "contrast", "saturation", "hue"),
+)
+
+
+def changes(name: str, settings: Any) -> list[Change]:
+    """Those of one of `data_augmentation_options`. None, if it is not of colour."""
+    kind = name.removeprefix("random_").removeprefix("adjust_")
+    if kind == "distort_color":
+        return [Change(x, *_DISTORTIONS[x]) for x in _ORDERINGS[settings.color_ordering]]
+    if kind in ("brightness", "hue"):
+        return [Change(kind, -settings.max_delta, settings.max_delta)]
+    if kind in ("contrast", "saturation"):
+        return [Change(kind, settings.min_delta, settings.max_delta)]
+    if kind == "pixel_value_scale":
+        return [Change(kind, settings.minval, settings.maxval)]
+    if kind == "rgb_to_gray":  # An amount below 0 turns it grey.
+        return [Change(kind, -settings.probability, 1 - settings.probability)]
+    return []
+
+
+def augmented(image: Tensor, wanted: list[Change], key: Tensor) -> Tensor:
+    image = tf.cast(image, tf.float32)
+    for (kind, low, high), own in zip(wanted, objects.split_key(key, len(wanted)), strict=True):
+        shape = tf.shape(image) if kind == "pixel_value_scale" else []
+        image = adjusted(image, kind, tf.random.stateless_uniform(shape, own, low, high))
+    return tf.ensure_shape(image, [None, None, 3])
+
+
+def adjusted(image: Tensor, kind: str, amount: Tensor) -> Tensor:
+    if kind == "rgb_to_gray":
+        return tf.where_v2(amount < 0, tf.reduce_sum(image * _LUMA, -1, keepdims=True), image)
+    if kind == "pixel_value_scale":
+        return tf.clip_by_value(image * amount, 0, 255)
+    return tf.clip_by_value(255 * getattr(tf.image, f"adjust_{kind}")(image / 255, amount), 0, 255)
