@@ -3,6 +3,7 @@
 python -m benchmarks.text_parity TRAIN_CONLL DEV_CONLL [features] [embeddings] [imported] [trained]
 """
 
+import itertools
 import json
 import sys
 import tempfile
@@ -40,7 +41,7 @@ def features(scratch: Path, lines: Path, train: str, dev: str) -> None:
     (scratch / "config.json").write_text(json.dumps(config))
     texts = lines.read_text().splitlines()[:40]
     (scratch / "pairs.txt").write_text(
-        "\n".join([*texts, "", *map(" ||| ".join, zip(texts, texts[1:], strict=False))])
+        "\n".join([*texts, "", *map(" ||| ".join, itertools.pairwise(texts))])
     )
     flags = [f"--input_file={scratch}/pairs.txt", f"--bert_config_file={scratch}/config.json"]
     flags += [f"--init_checkpoint={folder}/model.ckpt-0", f"--vocab_file={folder}/assets/vocab.txt"]

@@ -39,7 +39,7 @@ def main(flags: Flags) -> None:
     _step(
         *(*_launcher(), "-m", "harness.bert_pretrain", f"--flagfile={_FLAGFILE}"),
         *(f"--input_files_dir={records / 'train'}", f"--eval_files_dir={records / 'eval'}"),
-        *(f"--output_dir={run}", f"--num_train_steps={steps}", f"--num_warmup_steps={steps // 10}"),
+        *(f"--output_dir={run}", f"--num_train_steps={steps}"),
     )
     _step("-m", "harness.freeze", f"--checkpoint={run}", f"--output_file={frozen}", vocabulary)
     _step("-m", "harness.report", str(run), f"--html={root / 'report.html'}")

@@ -16,7 +16,8 @@ PATH = Path(__file__).parents[1] / "tests/stored/interface.txt"
 
 # Classes that our own models use too, and their arguments that docs/guide/own-models.md gives.
 _PUBLIC_ARGUMENTS = {
-    "Feature": ("name", "kind", "length", "below"),
+    "Feature": ("name", "kind", "length", "below", "sparse"),
+    "Recipe": ("optimizer", "learning_rate", "clip_norm", "gradient_factor"),
     "Input": ("data", "schema", "batch_size", "decode"),
     "Job": ("model_fn_builder", "train", "eval", "config", "serving"),
     "Model": ("name", "plan", "serving", "define_flags"),

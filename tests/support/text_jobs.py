@@ -108,3 +108,41 @@ class SquadJob(_TextJob):
 
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+def tagged(count, seed, most=9):
+    """(words, tags). Colours are entities, and "very" before one begins it."""
+    rng, sentences = random.Random(seed), []
+    for _ in range(count):
+        pairs = []
+        for _ in range(rng.randint(2, most)):
+            colour = rng.choice([*COLOURS, "greenish"]).title()
+            plain = [(rng.choice(["the", "film", "was", "a", "."]), "O")]
+            pairs += rng.choice(
+                [plain, plain, [(colour, "B-HUE")], [("very", "B-HUE"), (colour, "I-HUE")]]
+            )
+        sentences.append(tuple(map(list, zip(*pairs, strict=True))))
+    return sentences
+
+
+def write_conll(path, sentences):
+    blocks = ("".join(f"{x} {y}\n" for x, y in zip(*each, strict=True)) for each in sentences)
+    path.write_text("\n".join(blocks))
+
+
+class TaggerJob(_TextJob):
+    program = "bert_tag"
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.held_out = tagged(21, 1, most=30)
+        write_conll(root / "train.conll", tagged(200, 0, most=14))
+        write_conll(root / "held out.conll", self.held_out)
+
+    def flags(self, *extra, out="out", seed=7):
+        return [
+            *self.common(out, seed),
+            *(f"--train_file={self.root / 'train.conll'}", "--num_train_epochs=40"),
+            *(f"--{role}_file={self.root / 'held out.conll'}" for role in ("eval", "predict")),
+            *extra,
+        ]
