@@ -10,7 +10,7 @@ import pytest
 from harness.models.bert.sentence_pieces import SentencePieces
 from harness.models.bert.tokenization import Tokenizer, read_vocabulary
 from tests.support.exports import freeze, run_export
-from tests.support.jobs import read_examples
+from tests.support.jobs import NO_DROPOUT, read_examples
 from tests.support.processes import Forked
 from tests.support.text_jobs import COLOURS, NEUTRAL, VOCABULARY, write_csv
 
@@ -127,7 +127,8 @@ def test_multi_label_classes_are_learnt_apart_and_exported(classifier, tmp_path)
         "".join(json.dumps({"text": text, "label": x}) + "\n" for text, x in held_out)
     )
     files = (f"--eval_file={path}", f"--predict_file={path}", "--do_eval", "--do_predict")
-    classifier.run(*files, "--multi_label", "--num_train_epochs=50")
+    classifier.configure(hidden_size=32, initializer_range=0.1, **NO_DROPOUT)
+    classifier.run(*files, "--multi_label", "--num_train_epochs=20", "--learning_rate=1e-3")
     assert classifier.out.json()["config"]["labels"] == sorted(COLOURS)
     assert classifier.out.results()["eval_f1"] == classifier.out.results()["eval_accuracy"] == 1
     written = (classifier.out / "submit_results.tsv").read_text().splitlines()[1:]

@@ -19,7 +19,7 @@ from harness.storage import files
 
 _WORD_NAMES = ("tokens", "words", "token", "word", "form")
 _TAG_NAMES = ("tags", "ner_tags", "labels", "tag", "ner_tag", "label", "ner")
-_SENTENCE_NAMES = ("sentence #", "sentence_id", "sentence")
+_SENTENCE_NUMBER = re.compile(r"sent(ence)?[ _-]?(#|id|idx|no|number)?", re.IGNORECASE)
 _SPAN_NAMES = ("entities", "spans", "labels", "label")
 # "# O" is the word "#", with its tag.
 _COMMENT = re.compile(r"-DOCSTART-|###+\s*\S+$|#+ ?\w[\w.-]* ?= ")
@@ -107,9 +107,12 @@ class TaggedFile:
             word = _find(row.cells, self.words_name, _WORD_NAMES)
             tag = _find(row.cells, self.tags_name, _TAG_NAMES)
             if word is not None and (tag is not None or self.words_name):
+                named = (n for n, cell in enumerate(row.cells) if _SENTENCE_NUMBER.fullmatch(cell))
+                number = next(named, None)
                 # Joined files repeat their header.
                 below = [x if x.cells != row.cells else Row(x.line, []) for x in rows[place + 1 :]]
-                return word, tag, _find(row.cells, None, _SENTENCE_NAMES), below
+                # Where sentences are numbered, a blank row parts none.
+                return word, tag, number, [x for x in below if x.cells or number is None]
         if name := self.words_name or self.tags_name:
             raise self.table.error(1, f"no header names {name!r}. Add one, or drop that flag.")
         return 0, -1, None, rows
