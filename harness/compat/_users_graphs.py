@@ -36,11 +36,13 @@ def iterator_handle(iterator: Any) -> Any:
     return iterator._iterator_resource
 
 
-def is_in_loop(op: Any) -> bool:
-    """Whether it lies in a `while_loop` of TF1's kind."""
-    from tensorflow.python.ops import control_flow_util
-
-    return bool(control_flow_util.IsInWhileLoop(op))
+def loops_around(op: Any) -> list[str]:
+    """The frame names of the `while_loop`s of TF1's kind that it lies in."""
+    context, names = op._get_control_flow_context(), []
+    while context is not None:
+        names += [context.name] * context.IsWhileContext()
+        context = context.outer_context
+    return names
 
 
 @contextlib.contextmanager

@@ -35,11 +35,6 @@ class DatasetFeed(Feed):
     # In evaluation, the initializer may be fed [ranks, rank], to take only this rank's batches.
     share: Tensor | None = None
 
-    def threaded_initializer(self, threads: int) -> Any:
-        """Training builds it after the model, whose ops' seeds follow from how many came before."""
-        with tf.device("/cpu:0"):
-            return self.iterator.make_initializer(self.graph.on_own_threads(self.dataset, threads))
-
 
 def training_feed(source: InputFn, cluster: Cluster, common: int, skipped: int) -> Feed:
     """Unless the code asks for its rank, all ranks make one stream and take its batches in turn.

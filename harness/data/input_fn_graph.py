@@ -41,11 +41,12 @@ class InputGraph:
 
     def on_own_threads(self, dataset: Any, threads: int) -> Any:
         """Otherwise its functions queue behind the step's ops. One thread keeps draws in order."""
-        if self._has_own_threads:
-            return dataset
         options = tf.data.Options()
-        options.threading.private_threadpool_size = threads if self._uses_threads else 1
-        options.threading.max_intra_op_parallelism = 1
+        # Nothing may read ahead while a saved state is only partly restored.
+        options.experimental_warm_start = False
+        if not self._has_own_threads:
+            options.threading.private_threadpool_size = threads if self._uses_threads else 1
+            options.threading.max_intra_op_parallelism = 1
         return dataset.with_options(options)
 
     def fingerprint(self, session: Session) -> str:

@@ -7,7 +7,7 @@ number drawn. `RngReadAndSkip` advances a variable alike, so the numbers stay th
 from collections.abc import Iterable
 from typing import Any
 
-from harness.compat import Session, Tensor, _tf1_private, reroute, tf
+from harness.compat import Session, Tensor, _tf1_private, loops_around, reroute, set_attribute, tf
 
 _PHILOX = 1
 _STATELESS = {
@@ -24,6 +24,7 @@ class RandomOps:
     def __init__(self) -> None:
         self._first_states: list[list[int]] = []
         self._handles: list[Tensor | None] = []
+        self._loops: set[str] = set()
         # The types of those whose state stays inside their kernel.
         self.unsaved: set[str] = set()
 
@@ -37,6 +38,7 @@ class RandomOps:
                 self._handles.append(None)
             else:
                 self.unsaved.add(op.type)
+        self._keep_iterations_in_order(graph)
 
     def adopt(self, ops: Iterable[Any]) -> None:
         """Call it once, with the ops of the default graph that training runs."""
@@ -48,6 +50,7 @@ class RandomOps:
                 self._replace(op, self._handles[-1])
             else:
                 self.unsaved.add(op.type)
+        self._keep_iterations_in_order(tf.get_default_graph())
         self._reads = [tf.raw_ops.ReadVariableOp(resource=x, dtype=tf.int64) for x in self._handles]
         self._given = tf.placeholder(tf.int64)
         self._writes = [
@@ -63,7 +66,17 @@ class RandomOps:
     def states(self, session: Session) -> list[list[int]]:
         return [state.tolist() for state in session.run(self._reads)]
 
+    def _keep_iterations_in_order(self, graph: Any) -> None:
+        """Otherwise which iteration gets which draw would depend on timing."""
+        for op in graph.get_operations() if self._handles else ():
+            is_entry = (
+                op.type.endswith("Enter") and op.get_attr("frame_name").decode() in self._loops
+            )
+            if is_entry or op.type == "While":
+                set_attribute(op, "parallel_iterations", 1)
+
     def _replace(self, op: Any, handle: Tensor) -> None:
+        self._loops.update(loops_around(op))
         self._first_states.append([0, op.get_attr("seed2"), op.get_attr("seed")])
         shape, *bounds = op.inputs
         own = dict(zip(("minval", "maxval"), bounds, strict=False)) or {

@@ -1,11 +1,12 @@
 """Scales, accumulates and combines a plain `model_fn`'s gradients, as it takes them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from harness.cluster.base import Cluster
-from harness.compat import Tensor, Variable, is_in_loop, tf, wait_for
+from harness.compat import Tensor, Variable, loops_around, tf, wait_for
 from harness.errors import InputError
 from harness.nn.dependencies import ancestors, may_write
 from harness.optim import sparse
@@ -73,15 +74,43 @@ class UserGradients:
         """The op for each micro-batch but an update's last, which the model's train op takes."""
         if not self._handed_over:
             raise InputError(_not_accumulable("it takes no gradient of a variable"))
-        late = set(self._handed_over)
-        if late.intersection(ancestors(self._stores)):
+        if not self._early([tf.group(self._stores)]):
             raise InputError(
                 _not_accumulable("its loss, or one gradient, waits for another gradient")
             )
         used = set(ancestors([train_op]))
-        statistics = [getattr(x, "op", x) for x in tf.get_collection(tf.GraphKeys.UPDATE_OPS)]
-        statistics = [x for x in statistics if x in used and late.isdisjoint(ancestors([x]))]
+        statistics = [x for x in self._early(_collected(tf.GraphKeys.UPDATE_OPS)) if x in used]
         return tf.group(self._stores, statistics, name="accumulate")
+
+    def skip_unless(self, condition: Tensor, train_op: Any, loss: Tensor) -> tuple[Any, Tensor]:
+        """Makes the finished train op change nothing but statistics, unless `condition` holds.
+
+        Each write comes to wait for one side of a Switch, as if it had been built in a `tf.cond`.
+        Returns an op to await, and a loss that has a value either way.
+        """
+        untaken, taken = map(tf.identity, tf.raw_ops.Switch(data=condition, pred=condition))
+        shown = [loss.op, *_collected(tf.GraphKeys.UPDATE_OPS), *_collected(tf.GraphKeys.SUMMARIES)]
+        spared = set(ancestors([condition.op, *self._early(shown)]))
+        for op in ancestors([train_op]):
+            if may_write(op) and op not in spared and not loops_around(op):
+                wait_for(op, taken.op)
+
+        def either_way(tensor: Tensor, otherwise: Any) -> Tensor:
+            if tensor.op in spared:
+                return tensor
+            with tf.control_dependencies([untaken]):
+                return tf.raw_ops.Merge(inputs=[tf.constant(otherwise), tensor])[0]
+
+        summaries = tf.get_collection_ref(tf.GraphKeys.SUMMARIES)
+        summaries[:] = [either_way(summary, "") for summary in summaries]
+        with tf.control_dependencies([train_op]):
+            done = tf.identity(taken)
+        return either_way(done, False).op, either_way(loss, math.nan)
+
+    def _early(self, ops: list[Any]) -> list[Any]:
+        """Those that wait for no gradient of the whole update."""
+        late = set(self._handed_over)
+        return [op for op in ops if late.isdisjoint(ancestors([op]))]
 
     def overflowed(self) -> Tensor:
         """Whether a scaled gradient is not finite, as this rank has it."""
@@ -122,19 +151,8 @@ class UserGradients:
         ]
 
 
-def skip_unless(condition: Tensor, train_op: Any) -> Any:
-    """Makes a finished train op write nothing unless `condition` holds. Returns an op to await.
-
-    Each write comes to wait for one side of a Switch, as if it had been built in a `tf.cond`.
-    """
-    untaken, taken = map(tf.identity, tf.raw_ops.Switch(data=condition, pred=condition))
-    earlier = set(ancestors([condition.op]))
-    for op in ancestors([train_op]):
-        if may_write(op) and op not in earlier and not is_in_loop(op):
-            wait_for(op, taken.op)
-    with tf.control_dependencies([train_op]):
-        done = tf.identity(taken)
-    return tf.raw_ops.Merge(inputs=[untaken, done])[0].op
+def _collected(key: str) -> list[Any]:
+    return [getattr(x, "op", x) for x in tf.get_collection(key)]
 
 
 def _not_accumulable(reason: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from harness.cluster.base import Cluster
 from harness.compat import Session, Tensor, after_tracing, changing_gradients, tf
 from harness.errors import InputError
-from harness.nn.dependencies import ancestors, may_write
+from harness.nn.dependencies import ancestors
 from harness.training.callbacks import Callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
@@ -16,7 +16,7 @@ from harness.training.hooks.replica_check import ReplicaCheck
 from harness.training.options import GradientOptions
 from harness.training.random_ops import RandomOps
 from harness.training.train_op import BaseTrainOp, Cost, Outcome
-from harness.training.user_gradients import UserGradients, skip_unless
+from harness.training.user_gradients import UserGradients
 
 log = logging.getLogger(__name__)
 
@@ -85,11 +85,7 @@ class UserTrainOp(BaseTrainOp):
     def _skipping_overflows(self, train_op: Any, loss: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
         """Whether the update is applied, a loss that is there even if not, and what to await."""
         finite = tf.equal(self._sum_over_ranks([self._gradients.overflowed()], "overflows")[0], 0)
-        late = set(ancestors([loss.op])) - set(ancestors([finite.op]))
-        done = skip_unless(finite, train_op)
-        if any(map(may_write, late)):
-            missing = tf.raw_ops.Switch(data=tf.constant(math.nan), pred=finite)[0]
-            loss = tf.raw_ops.Merge(inputs=[missing, loss])[0]
+        done, loss = self._gradients.skip_unless(finite, train_op, loss)
         with tf.control_dependencies([done]):
             return finite, loss, [self._gradients.scale.update(finite), done, loss]
 

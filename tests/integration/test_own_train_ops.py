@@ -1,12 +1,14 @@
 """What a plain model_fn gets around its own train op: accumulation, float16 and resuming."""
 
 import json
+import sys
 import zipfile
 
 import numpy as np
 import pytest
 
 from tests.support.own_jobs import PlainJob
+from tests.support.processes import horovodrun, python
 
 CODE = "tests.support.plain_code"
 WEIGHTS = ("table", "first", "second")
@@ -77,6 +79,13 @@ def test_an_overflow_changes_nothing_but_the_loss_scale(job):
     wide = job.output("float32").column("total_loss")
     assert job.out.column("total_loss") != wide
     assert job.out.column("total_loss") == pytest.approx(wide, abs=5e-3)
+
+
+def test_what_waits_for_a_skipped_write_still_has_a_value(job):
+    flags = ("--manual_fp16", "--save_summary_steps=1", "--train_steps=2")
+    job.run(*code(model="with_summaries_behind_writes"), *flags)
+    assert job.out.tensors()["loss_scale"] < 2**30
+    assert np.isfinite(job.out.column("total_loss")).all() and job.out.steps() == [2]
 
 
 def test_callbacks_see_its_gradients(job):
@@ -206,6 +215,19 @@ def test_evaluation_is_split_only_where_that_gives_the_same_results(job):
     assert job.out.results()["most"] == pytest.approx(
         np.random.default_rng(0).normal(size=(256, 4)).max()
     )
+
+
+@pytest.mark.ranks
+def test_keras_metrics_are_added_up_by_name(job):
+    pytest.importorskip("tf_keras")
+    flags = job.flags(
+        *code(model="with_heads_metrics", eval_input_fn="once"), "--tf1", "--train_steps=3"
+    )
+    python("harness.train", *flags).ok()
+    alone = job.out.results()
+    program = (sys.executable, "-m", "harness.train", *flags, "--do_eval")
+    assert "Every rank" not in horovodrun("--gloo", "-np", 2, *program).result().ok().output
+    assert job.out.results() == pytest.approx(alone, abs=1e-6) and len(alone) > 8
 
 
 def test_an_estimator_warm_starts_what_it_names_into_other_partitions(job):

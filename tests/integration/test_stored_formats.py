@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
+from harness.checkpoints import rank_states
 from tests.support.exports import run_export
 from tests.support.jobs import Output
 from tests.support.processes import ROOT, Forked
@@ -27,3 +28,10 @@ def test_a_stored_run_freezes_and_resumes_with_the_same_data_and_dropout(stored,
     Forked("harness.bert_pretrain", "--flagfile=job.flags", cwd=tmp_path).result().ok()
     losses = Output(tmp_path / "run").column("total_loss")
     assert losses[8:] == pytest.approx(losses[4:8], abs=5e-5)
+
+
+def test_stored_states_of_ranks_open():
+    """Of 3 steps on 2 ranks, with dropout."""
+    states = rank_states.read(ROOT / "tests/stored/ranks/v1")
+    assert [(x.input_seed, x.batches) for x in states] == [(7, 3), (7, 3)]
+    assert all(x.iterator and x.random for x in states) and states[0].random != states[1].random

@@ -151,3 +151,25 @@ def __getattr__(name):
         raise AttributeError(name)
     settings = tf.estimator.WarmStartSettings(os.environ["WARM"], "table|first")
     return tf.estimator.Estimator(model_fn, params={"parts": 3}, warm_start_from=settings)
+
+
+def with_heads_metrics(features, labels, mode, params):
+    """Its metrics are Keras's."""
+    logits = tf.matmul(_hidden(features, params), tf.get_variable("second", [8, 1]))
+    optimizer = tf.train.AdagradOptimizer(0.1)
+    return tf.estimator.BinaryClassHead().create_estimator_spec(
+        features, mode, logits, labels[:, None], train_op_fn=optimizer.minimize
+    )
+
+
+def with_summaries_behind_writes(features, labels, mode, params):
+    hidden = _hidden(features, params)
+    if mode != Modes.TRAIN:
+        return _finish(hidden, labels, mode, params)
+    level = tf.get_variable("level", [], trainable=False).assign(tf.reduce_mean(hidden))
+    tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, level)
+    spec = _finish(hidden, labels, mode, params)
+    with tf.control_dependencies([spec.train_op, level]):
+        loss = tf.identity(spec.loss)
+    tf.summary.scalar("level", level), tf.summary.scalar("afterwards", loss)
+    return spec._replace(loss=loss, train_op=loss)

@@ -49,7 +49,7 @@ def lines(*objects):
         ("a.csv", "My names;\ntoken;label\n" + CLEAN.replace(" ", ";").replace('"', '""""')),
         (
             "a.csv",
-            'Sentence Id,Word,Tag\n1,Zoë,B-PER\n,,\n,Li,I-PER\n,"""",O\n1,#,O\n2,Oslo,B-LOC\n,",",O',
+            'Sent Id,Word,Tag\n1,Zoë,B-PER\n,,\n,Li,I-PER\n,"""",O\n1,#,O\n2,Oslo,B-LOC\n,",",O',
         ),
         ("a.jsonl", lines(*({"tokens": x, "ner_tags": y} for x, y in EXPECTED))),
         (

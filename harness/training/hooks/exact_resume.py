@@ -7,18 +7,16 @@ from typing import Any
 from harness.checkpoints import rank_states
 from harness.checkpoints.rank_states import MAX_ITERATOR_BYTES, RankState
 from harness.cluster.base import Cluster
-from harness.compat import Session, Tensor, iterator_handle, tf
+from harness.compat import Session, tf
 from harness.data.input_fn import InputFn
 from harness.data.input_fn_feed import DatasetFeed
+from harness.data.iterator_state import IteratorState
 from harness.data.pipeline import Feed
 from harness.errors import op_error_cause
 from harness.training.random_ops import RandomOps
 from harness.training.run_state import RunState
 
 log = logging.getLogger(__name__)
-
-# What SerializeIterator does about state in a pipeline's functions.
-_IGNORE, _FAIL = 1, 2
 
 
 class ExactResumeHook(tf.train.SessionRunHook):
@@ -41,7 +39,7 @@ class ExactResumeHook(tf.train.SessionRunHook):
             if self._step:
                 cause = "none was saved" if ranks in (0, cluster.size) else "the ranks have changed"
                 log.warning("no data position to resume (%s), so the input begins again.", cause)
-        self._fingerprint, self._policy = "", _FAIL
+        self._fingerprint, self._is_whole = "", True
         self._is_probed = self._is_in_update = False
 
     def attach(self, feed: Feed, random_ops: RandomOps, threads: int) -> None:
@@ -53,18 +51,8 @@ class ExactResumeHook(tf.train.SessionRunHook):
         if self._feed is None:
             self._give_up("it returns tensors, and not a Dataset")
             return
-        self._initializer = self._feed.threaded_initializer(threads)
-        with tf.device("/cpu:0"):
-            handle, self._given = (
-                iterator_handle(self._feed.iterator),
-                tf.placeholder(tf.string, []),
-            )
-            self._serialized = {policy: _serialized(handle, policy) for policy in (_FAIL, _IGNORE)}
-            parsed = tf.io.parse_tensor(self._given, tf.variant)
-            self._restore = tf.raw_ops.DeserializeIterator(
-                resource_handle=handle, serialized=parsed
-            )
-            self._has_more = self._feed.iterator.get_next_as_optional().has_value()
+        self._state = IteratorState(self._feed, threads)
+        self._initializer = self._state.initializer
 
     def after_create_session(self, session: Session, coord: Any) -> None:
         self._random_ops.start(session, self._random_states)
@@ -79,7 +67,7 @@ class ExactResumeHook(tf.train.SessionRunHook):
             session.run(self._initializer)
             self._batches = 0
         elif saved:
-            session.run(self._restore, {self._given: saved.iterator})
+            self._state.restore(session, saved.iterator)
 
     def before_run(self, run_context: Any) -> None:
         self._is_in_update = True
@@ -110,8 +98,8 @@ class ExactResumeHook(tf.train.SessionRunHook):
         if saved.fingerprint != self._fingerprint:
             return "its pipeline or its files have changed since the checkpoint"
         try:
-            session.run(self._restore, {self._given: saved.iterator})
-            has_more = self._source.replays or session.run(self._has_more)
+            self._state.restore(session, saved.iterator)
+            has_more = self._source.replays or session.run(self._state.has_more)
         except tf.errors.OpError as error:
             return f"TensorFlow cannot restore it ({op_error_cause(error.message)})"
         return None if has_more else "it had ended"
@@ -120,12 +108,12 @@ class ExactResumeHook(tf.train.SessionRunHook):
         if not self._can_save:
             return b""
         try:
-            content: bytes = session.run(self._serialized[self._policy])
+            content = self._state.save(session, self._is_whole)
         except tf.errors.OpError as error:
             cause = op_error_cause(error.message)
-            if self._policy == _IGNORE or self._source.replays:
+            if not self._is_whole or self._source.replays:
                 return self._give_up(cause)
-            self._policy = _IGNORE
+            self._is_whole = False
             if content := self._iterator(session):
                 log.warning(
                     "a resumed run keeps its place in %s, but not the state of its functions (%s). "
@@ -146,11 +134,6 @@ class ExactResumeHook(tf.train.SessionRunHook):
             )
         self._can_save = False
         return b""
-
-
-def _serialized(handle: Tensor, policy: int) -> Tensor:
-    state = tf.raw_ops.SerializeIterator(resource_handle=handle, external_state_policy=policy)
-    return tf.io.serialize_tensor(state)
 
 
 def _receive(state: RunState, cluster: Cluster) -> tuple[RankState | None, int]:

@@ -55,6 +55,8 @@ class MetricsHook(tf.train.SessionRunHook):
         if isinstance(source := data.records.source, InputFn):
             self._split = Split(source, feed, spec, self.update, cluster)
             self._sums = self._split.sums
+        # Keras lists its metrics' variables in another order in each process.
+        self._sums = sorted(self._sums, key=lambda variable: variable.op.name)
         self._totals = [tf.placeholder(v.dtype.base_dtype, v.shape) for v in self._sums]
         self._assign_totals = tf.group(list(map(tf.assign, self._sums, self._totals)))
         self.clock = Clock(warm_up_batches)

@@ -1,0 +1,104 @@
+"""Ops that save and restore a user's iterator, with the seeds of its shuffles' coming passes."""
+
+from typing import Any
+
+from harness.compat import Session, Tensor, iterator_handle, reroute, tf
+from harness.data.input_fn_feed import DatasetFeed
+from harness.nn.dependencies import ancestors
+
+# What SerializeIterator does about state in a pipeline's functions.
+_IGNORE, _FAIL = 1, 2
+
+
+class IteratorState:
+    """The state of a feed's iterator. Build it after the model, whose ops' seeds count earlier ops.
+
+    TensorFlow saves a shuffle's seed generator with that shuffle's iterator, and drops both once it
+    has run out, although later stages still hold its elements. So each such generator is shared
+    with an iterator of ours, which is never read, and only saved.
+    """
+
+    def __init__(self, feed: DatasetFeed, threads: int) -> None:
+        with tf.device("/cpu:0"):
+            start = feed.iterator.make_initializer(feed.graph.on_own_threads(feed.dataset, threads))
+            shuffles = sorted(filter(_may_run_out, ancestors([start])), key=lambda op: op.name)
+            keepers = [_share_generator(op, start) for op in shuffles]
+            self.initializer = tf.group(start, [ready for _, ready in keepers])
+            own, others = iterator_handle(feed.iterator), [handle for handle, _ in keepers]
+            self._own = {x: _serialized(own, _FAIL if x else _IGNORE) for x in (True, False)}
+            self._others = [_serialized(handle, _FAIL) for handle in others]
+            self._parts = tf.placeholder(tf.string, [None])
+            self._joined = tf.io.serialize_tensor(self._parts)
+            self._given = tf.placeholder(tf.string, [])
+            parts = tf.io.parse_tensor(self._given, tf.string)
+            self._restore = _deserialize(own, parts[0])
+            # Afterwards, since restoring an iterator first draws new seeds.
+            with tf.control_dependencies([self._restore]):
+                rest = [_deserialize(handle, parts[n]) for n, handle in enumerate(others, 1)]
+            self._restore = tf.group(self._restore, rest)
+            self.has_more = feed.iterator.get_next_as_optional().has_value()
+
+    def save(self, session: Session, only_if_whole: bool) -> bytes:
+        """With `only_if_whole`, a pipeline whose functions have state is an OpError."""
+        while True:
+            before, own = session.run(self._others), session.run(self._own[only_if_whole])
+            if before == session.run(self._others):  # Prefetching may have begun another pass.
+                return bytes(session.run(self._joined, {self._parts: [own, *before]}))
+
+    def restore(self, session: Session, content: bytes) -> None:
+        session.run(self._restore, {self._given: content})
+
+
+def _may_run_out(op: Any) -> bool:
+    """One that is repeated at once is made anew in the same moment."""
+    if op.type != "ShuffleDataset" or not op.get_attr("reshuffle_each_iteration"):
+        return False
+    return any(reader.type != "RepeatDataset" for reader in op.outputs[0].consumers())
+
+
+def _share_generator(shuffle: Any, start: Any) -> tuple[Tensor, Any]:
+    """Returns our iterator, and the op that makes it once `start` has made the user's."""
+    source, size, seed, seed2 = shuffle.inputs
+    spec = {name: shuffle.get_attr(name) for name in ("output_types", "output_shapes")}
+
+    def generator() -> Tensor:
+        return tf.raw_ops.AnonymousSeedGenerator(seed=seed, seed2=seed2, reshuffle=True)[0]
+
+    def shuffled(dataset: Tensor, seeds: Tensor, **spec: Any) -> Tensor:
+        return tf.raw_ops.ShuffleDatasetV3(
+            input_dataset=dataset,
+            buffer_size=size,
+            seed=seed,
+            seed2=seed2,
+            seed_generator=seeds,
+            **spec,
+        )
+
+    def keeper(seeds: Tensor) -> tuple[Tensor, Any]:
+        empty = {"output_types": [tf.int64], "output_shapes": [[]]}
+        nothing = tf.raw_ops.RangeDataset(start=0, stop=0, step=1, **empty)
+        name = tf.get_default_graph().unique_name("seed_keeper")
+        with tf.control_dependencies(None):
+            handle = tf.raw_ops.IteratorV2(shared_name=name, container="", **empty)
+        return handle, tf.raw_ops.MakeIterator(
+            dataset=shuffled(nothing, seeds, **empty), iterator=handle
+        )
+
+    shared = generator()
+    reroute(shuffle.outputs[0], shuffled(source, shared, **spec))
+    with tf.control_dependencies([start]):
+        (handle, made), (twin, made_twin) = keeper(shared), keeper(generator())
+    # Making ours drew seeds. With the twin's state there has been one draw, as there was before,
+    # unless this shuffle feeds another and so begins later. That one then skips its first order.
+    with tf.control_dependencies([made, made_twin]):
+        return handle, _deserialize(handle, _serialized(twin, _FAIL))
+
+
+def _serialized(handle: Tensor, policy: int) -> Tensor:
+    state = tf.raw_ops.SerializeIterator(resource_handle=handle, external_state_policy=policy)
+    return tf.io.serialize_tensor(state)
+
+
+def _deserialize(handle: Tensor, content: Tensor) -> Any:
+    state = tf.io.parse_tensor(content, tf.variant)
+    return tf.raw_ops.DeserializeIterator(resource_handle=handle, serialized=state)
