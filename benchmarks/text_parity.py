@@ -54,7 +54,7 @@ def features(scratch: Path, lines: Path, train: str, dev: str) -> None:
         [layer.pop("values") for line in side for x in line["features"] for layer in x["layers"]]
         for side in (found, expected)
     ]
-    gap = np.abs(np.subtract(*values)).max()
+    gap = np.abs(np.subtract(values[0], values[1])).max()
     print(f"Features: all but the values equal: {found == expected}; largest difference {gap:.1e}")
 
 
