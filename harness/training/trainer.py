@@ -187,7 +187,8 @@ class Trainer:
         if worker.cluster.is_chief:
             self._cleanup.enter_context(progress)
         batch = state.manifest.settings.get("global_batch", 0)
-        settings = LogSettings(options.debug.display_loss_steps, batch, bool(compute.loss_scaling))
+        every, is_scaled = options.debug.display_loss_steps, bool(compute.loss_scaling)
+        settings = LogSettings(every, batch, is_scaled, compute.device)
         measure = functools.partial(peak.flops_per_second, worker.session_config, compute.precision)
         breakdown = TimeBreakdown(
             clock, worker.cluster, reporter, measure, options.benchmark, train_op.gradient_bytes

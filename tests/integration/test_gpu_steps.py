@@ -10,7 +10,7 @@ from benchmarks.gpu import dump
 from tests.support.detection_jobs import MaskRcnnJob, SsdJob
 from tests.support.image_jobs import ConvnetJob, ResNetJob
 from tests.support.jobs import NO_DROPOUT, Job, make_examples, only_weights, write_examples
-from tests.support.own_jobs import ModelJob
+from tests.support.own_jobs import ModelJob, PlainJob
 from tests.support.processes import Command
 from tests.support.text_jobs import ClassifierJob, SquadJob
 
@@ -67,6 +67,15 @@ def test_without_xla_every_kernel_allows_determinism(null_gpus, tmp_path, name):
 def test_a_users_model_says_that_it_stays_in_float32(null_gpus, tmp_path):
     result = null_gpus.run_job(ModelJob(tmp_path), "--amp", "--amp_dtype=bfloat16").ok()
     result.says("on GPU in float32 (--amp has no bfloat16")
+
+
+def test_a_plain_model_fn_with_dropout_gets_float16_products(null_gpus, tmp_path):
+    from tools.null_gpu.step_graph import StepGraph
+
+    code = "tests.support.plain_code"
+    flags = (f"--model={code}:with_dropout", f"--input_fn={code}:shuffled", "--amp")
+    null_gpus.run_job(PlainJob(tmp_path), *flags, "--amp_dtype=float16", options=["--dump"]).ok()
+    assert StepGraph(null_gpus.directory).product_types() == {TYPES["float16"]}
 
 
 def test_a_batchs_value_in_a_cache_key_is_noticed(null_gpus, tmp_path):

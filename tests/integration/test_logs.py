@@ -79,7 +79,8 @@ def test_a_terminal_gets_a_progress_bar_and_no_noise(job):
     assert process.wait() == 0
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
     assert re.search(r"Training .* 12/12 steps  ETA", text), text
-    assert not re.search("(?i)deprecat|warning|tensorflow|cuda", text), text
+    own = re.sub("INFO:tensorflow:(Total|Throughput) ", "", text)  # NVIDIA's scripts need these.
+    assert not re.search("(?i)deprecat|warning|tensorflow|cuda", own), text
 
 
 def test_a_users_hook_sees_every_step_and_a_backend_every_record(job):

@@ -54,8 +54,9 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         clock: Clock,
         vote_every_step: bool,
     ) -> None:
-        self._scalars = Scalars(outcome._replace(totals={}, logged={}))
-        self._fetches = tf.train.SessionRunArgs((self._scalars.tensor, data.feed.position))
+        device = worker.compute_options.device
+        self._scalars = Scalars(outcome._replace(totals={}, logged={}), device)
+        self._fetches = tf.train.SessionRunArgs((self._scalars.fetches, data.feed.position))
         self._data, self._checkpointer, self._evaluate = data, checkpointer, evaluate
         self._options, self._cluster, self._requests = state.plan.options, worker.cluster, requests
         self._clock, self._loss_scaling = clock, worker.compute_options.loss_scaling

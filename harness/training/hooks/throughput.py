@@ -35,6 +35,7 @@ class LogSettings:
     every: int
     global_batch: int
     loss_scaling: bool
+    device: str
 
 
 class ThroughputHook(tf.train.SessionRunHook):
@@ -50,8 +51,10 @@ class ThroughputHook(tf.train.SessionRunHook):
         progress: Progress,
         breakdown: TimeBreakdown,
     ) -> None:
-        self._scalars = Scalars((train_op.outcome, train_op.cost, feed.wait_seconds))
-        self._fetches = tf.train.SessionRunArgs(self._scalars.tensor)
+        self._scalars = Scalars(
+            (train_op.outcome, train_op.cost, feed.wait_seconds), settings.device
+        )
+        self._fetches = tf.train.SessionRunArgs(self._scalars.fetches)
         self._settings, self._clock, self._breakdown = settings, clock, breakdown
         self._reporter, self._progress = reporter, progress
         self._interval = _Interval()
