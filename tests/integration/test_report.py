@@ -87,7 +87,7 @@ def test_scaling_compares_only_runs_of_one_job(tmp_path):
     found = strict_json(report(*places, "--json").ok().printed)
     scaled = {run["name"]: run["scaling"] and run["scaling"]["efficiency"] for run in found["runs"]}
     assert scaled == {"one/run": None, "four/run": 0.9, "split": 0.75, "large": None}
-    assert found["differing_flags"] == ["global_batch", "output_dir", "ranks", "size"]
+    assert found["differing_flags"] == ["global_batch", "ranks", "size"]
 
 
 @settings(max_examples=25)
