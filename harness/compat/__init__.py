@@ -15,7 +15,12 @@ from harness.compat._devices import (
     pci_bus_id,
     use_only_gpu,
 )
-from harness.compat._estimator import change_training_specs, load_estimator, warm_start_settings
+from harness.compat._estimator import (
+    change_training_specs,
+    is_canned,
+    load_estimator,
+    warm_start_settings,
+)
 from harness.compat._gradients import changing_gradients
 from harness.compat._graphs import (
     extend_graph,
@@ -74,6 +79,7 @@ __all__ = [
     "export_without_variables",
     "extend_graph",
     "function_body",
+    "is_canned",
     "is_seeded_by_place",
     "iterator_handle",
     "keep_eager_context_off_gpus",

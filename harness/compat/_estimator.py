@@ -38,6 +38,11 @@ def load_estimator() -> Any:
     return estimator
 
 
+def is_canned(estimator: Any) -> bool:
+    """Whether it is one of the Estimators that TensorFlow supplies, such as `DNNClassifier`."""
+    return type(estimator).__module__.startswith(f"{_PACKAGE}.python.estimator.canned")
+
+
 def warm_start_settings(estimator: Any) -> Any:
     """An Estimator's `WarmStartSettings`, or None."""
     return getattr(estimator, "_warm_start_settings", None)

@@ -18,6 +18,7 @@ from harness.cli import objects
 from harness.cli.flagset import Flags
 from harness.compat import (
     estimator,
+    is_canned,
     is_seeded_by_place,
     set_attribute,
     side_graph,
@@ -40,8 +41,6 @@ from harness.user_models.weight_sharing import build_again
 
 log = logging.getLogger(__name__)
 
-_CANNED = "tensorflow_estimator.python.estimator.canned"
-
 
 def as_model(thing: Any, flags: Flags) -> Model:
     code = _Code(thing, flags)
@@ -62,7 +61,7 @@ class _Code:
             flag = "--serving_input_fn"
             receive = objects.load_function(flags.serving_input_fn, flag)
             self._serving_input = ServingInput(lambda: self._call(receive, flag), self._predict)
-        self._is_canned = type(thing).__module__.startswith(_CANNED)
+        self._is_canned = is_canned(thing)
         if self._is_canned and not hasattr(tf.keras.layers, "DenseFeatures"):
             raise InputError(
                 f"--model={flags.model} is a canned estimator, which needs Keras 2. Add --tf1, or "
