@@ -122,6 +122,14 @@ class FineTuning:
         return self.text
 
     @property
+    def roles(self) -> list[str]:
+        """Which of train, eval and predict the run needs data for."""
+        flags = self.flags
+        evaluates = run_flags.needs_eval_data(flags)
+        wanted = {"train": flags.do_train, "eval": evaluates, "predict": flags.do_predict}
+        return [role for role, needed in wanted.items() if needed]
+
+    @property
     def batch_size(self) -> int:
         return dialects.batch_per_rank(self.flags, self.dialect, self.ranks)
 

@@ -43,7 +43,6 @@ from harness.spec import (
     WarmStart,
 )
 from harness.storage import atomic
-from harness.training.run_flags import needs_eval_data
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +58,7 @@ def plan(flags: Flags, ranks: int) -> Job:
     task = _task(flags)
     run = FineTuning.read(flags, ranks, MODEL.name, DEFAULTS)
     _resolve_multi_label(run, task)
-    wanted = {"train": flags.do_train, "eval": needs_eval_data(flags), "predict": flags.do_predict}
-    data = {role: _data(flags, task, role) for role, needed in wanted.items() if needed}
+    data = {role: _data(flags, task, role) for role in run.roles}
     labels = _in_the_heads_order(_labels(run, task, data.get("train")), run, data)
     records = {role: _records(run, role, found, labels) for role, found in data.items()}
     optimization = run.optimization(lambda: channels.count(records["train"]))

@@ -20,7 +20,6 @@ from harness.models.bert.tag.config import Head
 from harness.models.bert.tag.flags import DEFAULTS, define_flags
 from harness.models.bert.tag.sentences import Sentence, TaggedFile
 from harness.spec import Description, Evaluation, Job, Model, ModelFn, Serving, WarmStart
-from harness.training.run_flags import needs_eval_data
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +29,7 @@ def plan(flags: Flags, ranks: int) -> Job:
         set_if_unset(flags, dialect=dialects.NVIDIA.name)
     run = FineTuning.read(flags, ranks, MODEL.name, DEFAULTS, usual_case=not task)
     flags["num_train_epochs"].parse(flags.num_train_epochs)  # For ALBERT too, it counts epochs.
-    wanted = {"train": flags.do_train, "eval": needs_eval_data(flags), "predict": flags.do_predict}
-    files = {role: _files(flags, task, role) for role, needed in wanted.items() if needed}
+    files = {role: _files(flags, task, role) for role in run.roles}
     sentences = {role: _sentences(found, task, role) for role, found in files.items()}
     head, is_inherited = _head(run, task, sentences.get("train"))
     made: dict[str, FilePatterns] = {}
