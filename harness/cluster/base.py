@@ -16,6 +16,9 @@ class Cluster:
     Every rank must call the methods that communicate, in the same order.
     """
 
+    # Whether `combine_gradients` treats each value by itself, in shapes that may change.
+    takes_parts_of_gradients = False
+
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.rank, self.size = launch.rank, launch.size

@@ -96,7 +96,7 @@ class HorovodCluster(CollectiveCluster):
                 "--use_adasum needs Horovod's MPI controller. Start the ranks with "
                 "'horovodrun --mpi', or drop the flag."
             )
-        self._adasum = adasum
+        self._adasum, self.takes_parts_of_gradients = adasum, not adasum
         self._uses_nccl = False
         self._sender = concurrent.futures.ThreadPoolExecutor(1)
         self._last_sent: concurrent.futures.Future[Any] | None = None

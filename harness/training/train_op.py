@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, Variable, tf, timestamp
@@ -11,7 +11,7 @@ from harness.errors import InputError
 from harness.nn.compute import Compute
 from harness.optim import loss_scale, sparse
 from harness.optim.optimizers import Optimizer, zeros_like_variable
-from harness.training import buckets
+from harness.training import buckets, tied_tables
 from harness.training.callbacks import Callbacks, run_callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
@@ -111,7 +111,7 @@ class TrainOp(BaseTrainOp):
         self.recipe = recipe
         self._rate = recipe.learning_rate(self._step + self._offset)
         scale = self._scale.value
-        gradients = self._differentiate(loss * scale)
+        whole, gradients = self._differentiate(loss * scale)
         recipe.optimizer.create_slots(self._variables)
         factor = 1 / (scale * self._parts)
         # One exchange carries the totals and, last, the number of unusable batches.
@@ -131,11 +131,11 @@ class TrainOp(BaseTrainOp):
         self.outcome = Outcome(
             step, applied, skipped, loss, self._rate, scale, summed, dict(logged or {})
         )
-        flops = flops_behind(x.op for x in (loss, *gradients))
+        flops = flops_behind(x.op for x in (loss, *whole))
         waited = tf.reduce_sum(tf.maximum(tf.stack(self._waits), 0))
         self.cost = Cost(waited, tf.constant(0.0) if flops is None else flops)
         halved = self._options.fp16_allreduce
-        self.gradient_bytes = sparse.dense_bytes(gradients, self._variables, halved)
+        self.gradient_bytes = sparse.dense_bytes(whole, self._variables, halved)
         return tf.group(tf.train.get_global_step().assign(step), counts, name="train_op")
 
     @property
@@ -147,7 +147,8 @@ class TrainOp(BaseTrainOp):
         """Unclipped gradients are linear, so one all-reduce gives the same sum as many."""
         return self._clips_each_part and not self._options.allreduce_post_accumulation
 
-    def _differentiate(self, loss: Tensor) -> list[Tensor]:
+    def _differentiate(self, loss: Tensor) -> tuple[list[Tensor], list[Any]]:
+        """The gradients, and the same as `_average` is to take them."""
         factors = {
             v.op.name: self.recipe.gradient_factor(v.op.name) for v in tf.trainable_variables()
         }
@@ -160,25 +161,32 @@ class TrainOp(BaseTrainOp):
         pairwise = tf.AggregationMethod.EXPERIMENTAL_TREE
         before = len(loss.graph.get_operations())
         found = tf.gradients(loss, variables, aggregation_method=pairwise)
-        if self._cluster.size > 1 and (self._parts == 1 or self._reduces_each_part):
-            backward = loss.graph.get_operations()[before:]
-            buckets.overlap_exchange(backward, found, variables, self._compute.on_gpu)
+        backward, weighted = loss.graph.get_operations()[before:], list(found)
         by_rows = getattr(self.recipe.optimizer, "takes_sparse_gradients", False)
         for place, variable in enumerate(variables):
             if (gradient := found[place]) is not None and factors[variable.op.name] != 1:
                 gradient = gradient if by_rows else tf.convert_to_tensor(gradient)
-                found[place] = sparse.times(gradient, factors[variable.op.name])
-        gradients, self._variables = run_callbacks(self._callbacks.pre, found, variables, by_rows)
-        return gradients
+                weighted[place] = sparse.times(gradient, factors[variable.op.name])
+        whole, self._variables = run_callbacks(self._callbacks.pre, weighted, variables, by_rows)
+        if self._cluster.size == 1 or (self._parts > 1 and not self._reduces_each_part):
+            return whole, whole
+        on_gpu, gradients = self._compute.on_gpu, whole
+        # On a GPU the parts' shapes, which change with each batch, would cost compilations.
+        if self._cluster.takes_parts_of_gradients and not on_gpu:
+            gradients = tied_tables.split(whole, backward, self._cluster)
+        early = [(x.source, x.early) for x in gradients if isinstance(x, tied_tables.SplitGradient)]
+        buckets.overlap_exchange(backward, found, variables, on_gpu, early)
+        return whole, gradients
 
-    def _average(self, gradients: list[Tensor], name: str) -> list[Tensor]:
-        return self._cluster.combine_gradients(gradients, name, self._options.fp16_allreduce)
+    def _average(self, gradients: list[Any], name: str) -> list[Tensor]:
+        pieces, halved = tied_tables.pieces(gradients), self._options.fp16_allreduce
+        return tied_tables.joined(gradients, self._cluster.combine_gradients(pieces, name, halved))
 
     def _time_after(self, tensors: Sequence[Tensor]) -> Tensor:
         """One rank waits for no other, so it is spared reading the clock."""
         if self._cluster.size == 1:
             return tf.constant(0, tf.float64)
-        with tf.control_dependencies(tensors):
+        with tf.control_dependencies(tied_tables.pieces(tensors)):
             return tf.reshape(timestamp(), [])
 
     def _accumulate(

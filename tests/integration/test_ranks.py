@@ -50,6 +50,23 @@ def test_two_ranks_match_one_at_twice_the_batch(job):
         assert tokens[0] == pytest.approx(tokens[1])
 
 
+@pytest.mark.parametrize("uses_every_row", [False, True])
+def test_exchanging_the_unused_words_early_changes_no_bit(job, uses_every_row):
+    flags = ["--num_train_steps=4"]
+    if uses_every_row:
+        job.configure(num_hidden_layers=1, embedding_size=44_000)
+        flags += ["--bert_config_file=", f"--albert_config_file={job.config}", "--fp16_allreduce"]
+        flags += ["--num_train_steps=2", "--num_accumulation_steps=2", "--train_batch_size=12"]
+    else:
+        job.configure(num_hidden_layers=1, vocab_size=1 << 17)
+    unsplit = "--pre_allreduce_callbacks=tests.support.callbacks:copied"
+    (split, _), (whole, _) = job.observe(
+        {"flags": job.flags(*flags)}, {"flags": job.flags(*flags, unsplit, out="whole")}, ranks=2
+    )
+    assert split["all_reduces"] == whole["all_reduces"] + 2
+    assert job.out.bits() == job.output("whole").bits()
+
+
 def test_balanced_ranks_share_the_same_records_evenly_and_resume_exactly(job):
     balanced = ("--balance_tokens", "--num_accumulation_steps=2")
     plain, straight, _, _ = job.observe(

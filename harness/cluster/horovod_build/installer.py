@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # Part of the cache key: raise it when a change here makes cached wheels stale.
-RECIPE = 3
+RECIPE = 4
 
 # Gloo's CMake files are too old for CMake 4. Ninja spares users a system 'make'.
 _BUILD_TOOLS = ("cmake>=3.25,<4", "ninja", "setuptools>=70.1,<80", "packaging")
@@ -49,6 +49,13 @@ _PATCHES = (
         "GpuStreamHandle AsGpuStreamValue(Stream* stream);",
         "template <typename S> GpuStreamHandle AsGpuStreamValue(S* stream) {\n"
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n}",
+    ),
+    # The op only queues a request. TensorFlow may put an expensive one off until the step's end.
+    (
+        "horovod/tensorflow/mpi_ops.cc",
+        "class HorovodAllreduceOp : public AsyncOpKernel {\npublic:",
+        "class HorovodAllreduceOp : public AsyncOpKernel {\npublic:\n"
+        "  bool IsExpensive() override { return false; }",
     ),
     # pip's NCCL has only this name. A cached wheel must find it in any environment.
     (
