@@ -35,6 +35,10 @@ class Launch:
     local_rank: int = 0
     local_size: int = 1
 
+    @property
+    def spans_hosts(self) -> bool:
+        return self.local_size < self.size
+
 
 def detect(environ: Mapping[str, str] = os.environ) -> Launch:
     for launcher, names in _VARIABLES.items():

@@ -8,6 +8,8 @@ import os
 import platform
 import resource
 import signal
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _OPEN_FILES = 4096
@@ -72,6 +74,17 @@ def _ask_for_huge_pages() -> None:
             start = ctypes.c_void_p(block - block % page)
             libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
             libc.free(ctypes.c_void_p(block))
+
+
+@contextlib.contextmanager
+def batch_scheduling() -> Iterator[None]:
+    """Threads that start in this block wait their turn on a busy core, and do not interrupt it."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):  # Some sandboxes refuse it.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def uses_onednn() -> bool:

@@ -171,8 +171,9 @@ class TrainOp(BaseTrainOp):
         if self._cluster.size == 1 or (self._parts > 1 and not self._reduces_each_part):
             return whole, whole
         on_gpu, gradients = self._compute.on_gpu, whole
-        # On a GPU the parts' shapes, which change with each batch, would cost compilations.
-        if self._cluster.takes_parts_of_gradients and not on_gpu:
+        # One host has no link to wait for, and on a GPU each shape would cost a compilation.
+        waits_for_link = self._cluster.launch.spans_hosts and not on_gpu
+        if waits_for_link and self._cluster.takes_parts_of_gradients:
             gradients = tied_tables.split(whole, backward, self._cluster)
         early = [(x.source, x.early) for x in gradients if isinstance(x, tied_tables.SplitGradient)]
         buckets.overlap_exchange(backward, found, variables, on_gpu, early)

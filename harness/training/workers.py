@@ -103,7 +103,10 @@ def _cluster(plan: RunPlan, cpu_flops: float | None) -> Cluster:
 
     is_users, timeout = plan.model.name.startswith(OWN_PREFIX), ranks.rank_timeout_secs
     configure(os.environ, timeout, plan.options.deterministic, cpu_flops, is_users)
-    return HorovodCluster(launch, ranks.rank_timeout_secs, ranks.use_adasum)
+    # Each packet would wake Horovod's threads, which take the core from a long step.
+    shares_cores = cpu_flops is not None and launch.spans_hosts and not is_users
+    with process.batch_scheduling() if shares_cores else contextlib.nullcontext():
+        return HorovodCluster(launch, timeout, ranks.use_adasum)
 
 
 def _require_same_job(plan: RunPlan, cluster: Cluster, compute: ComputeOptions) -> None:

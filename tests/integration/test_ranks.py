@@ -38,7 +38,7 @@ def test_two_ranks_match_one_at_twice_the_batch(job):
     job.run(*nvidia, "--learning_rate=1e-3", "--train_batch_size=8", out="nvidia1")
     for dialect, (chief, other) in zip(("google", "nvidia"), pairs, strict=True):
         one, two = job.output(f"{dialect}1"), job.output(f"{dialect}2")
-        assert chief["weights"] == other["weights"]
+        assert chief["weights"] == other["weights"] and not chief["batch_threads"]
         assert (chief["graph_seed"], other["graph_seed"]) == (7, 8)
         assert two.column("step") == list(range(1, 13))
         for name, value in two.tensors().items():
@@ -51,7 +51,7 @@ def test_two_ranks_match_one_at_twice_the_batch(job):
 
 
 @pytest.mark.parametrize("uses_every_row", [False, True])
-def test_exchanging_the_unused_words_early_changes_no_bit(job, uses_every_row):
+def test_two_hosts_exchange_the_unused_words_early_and_no_bit_changes(job, uses_every_row):
     flags = ["--num_train_steps=4"]
     if uses_every_row:
         job.configure(num_hidden_layers=1, embedding_size=44_000)
@@ -60,9 +60,9 @@ def test_exchanging_the_unused_words_early_changes_no_bit(job, uses_every_row):
     else:
         job.configure(num_hidden_layers=1, vocab_size=1 << 17)
     unsplit = "--pre_allreduce_callbacks=tests.support.callbacks:copied"
-    (split, _), (whole, _) = job.observe(
-        {"flags": job.flags(*flags)}, {"flags": job.flags(*flags, unsplit, out="whole")}, ranks=2
-    )
+    runs = ({"flags": job.flags(*flags)}, {"flags": job.flags(*flags, unsplit, out="whole")})
+    (split, _), (whole, _) = job.observe(*runs, ranks=2, apart=True)
+    assert split["batch_threads"] and "main" not in split["batch_threads"]
     assert split["all_reduces"] == whole["all_reduces"] + 2
     assert job.out.bits() == job.output("whole").bits()
 

@@ -207,7 +207,7 @@ class Job:
     def attempt_ranks(self, ranks, *extra, out="out"):
         return forked_ranks(ranks, f"harness.{self.program}", *self.flags(*extra, out=out))
 
-    def observe(self, *runs, ranks=1):
+    def observe(self, *runs, ranks=1, apart=False):
         """Does several runs in one launch (see `observer`). Returns [run][rank] reports."""
         plan = self.root / "plan.json"
         plan.write_text(
@@ -216,6 +216,6 @@ class Job:
         if ranks == 1:
             self.observed = Forked("tests.support.observer", plan).result().ok()
         else:
-            self.observed = forked_ranks(ranks, "tests.support.observer", plan).ok()
+            self.observed = forked_ranks(ranks, "tests.support.observer", plan, apart=apart).ok()
         reports = [json.loads((self.root / f"report-{r}.json").read_text()) for r in range(ranks)]
         return list(zip(*reports, strict=True))

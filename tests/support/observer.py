@@ -5,10 +5,14 @@ rank, "stop_after" requests a stop after that many micro-batches, and "spoil_aft
 "spoil_with" to a weight.
 """
 
+import contextlib
 import hashlib
 import json
+import os
 import sys
 from pathlib import Path
+
+import psutil
 
 import harness
 from harness.compat import tf
@@ -47,6 +51,13 @@ class Observer(tf.train.SessionRunHook):
             context.session.run(self.spoil)
 
     def end(self, session):
+        self.report["batch_threads"] = []
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(ProcessLookupError):
+                if os.sched_getscheduler(thread.id) == os.SCHED_BATCH:
+                    self.report["batch_threads"].append(
+                        "main" if thread.id == os.getpid() else "other"
+                    )
         content = b"".join(value.tobytes() for value in session.run(self.weights))
         self.report["weights"] = hashlib.sha256(content).hexdigest()
 

@@ -153,14 +153,16 @@ _SLOT = (
 )
 
 
-def forked_ranks(ranks, module, *arguments, **options):
+def forked_ranks(ranks, module, *arguments, apart=False, **options):
     """`horovodrun -np ranks python -m module`, with ranks that have TensorFlow imported already.
 
     horovodrun assigns the ranks and joins them. For tests of signals and exits, use it directly.
+    With `apart`, two ranks take each other for different hosts.
     """
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        slots = ("--gloo", "-np", ranks, "sh", "-c", _SLOT, directory)
+        hosts = ("-H", "localhost:1,127.0.0.1:1") if apart else ()
+        slots = ("--gloo", "-np", ranks, *hosts, "sh", "-c", _SLOT, directory)
         launcher = stack.enter_context(horovodrun(*slots, env=options.pop("env", None)))
         paths = [directory / str(rank) for rank in range(ranks)]
         wait_until(lambda: all(map(Path.exists, paths)) or not is_alive(launcher.process))
