@@ -62,8 +62,10 @@ def _ask_for_huge_pages() -> None:
     """They spare page faults, and the TLB misses of looking up rows in a large embedding.
 
     Advice holds only for pages that the heap has, so it is first grown by a block that is never
-    touched. That costs nothing, unless address space is rationed.
+    touched. That costs nothing, unless address space is rationed or glibc fills new blocks.
     """
+    if os.getenv("MALLOC_PERTURB_") or "malloc.perturb" in os.getenv("GLIBC_TUNABLES", ""):
+        return
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     with contextlib.suppress(OSError):
         if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2" or max(limits) >= 0:
