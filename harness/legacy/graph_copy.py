@@ -1,11 +1,12 @@
-"""Keeps a script's sessions clear of oneDNN's slow and wrong kernels, on a copy of the graph."""
+"""Keeps a script's sessions clear of slow and wrong kernels, on a copy of the graph."""
 
 from typing import Any
 
 from harness.compat import Session, extend_graph, tf
+from harness.legacy import histograms
 from harness.nn import onednn
 
-_ORIGINALS = "onednn_original/"
+_ORIGINALS = "detoured/"
 _PRODUCTS = {"MatMul", "BatchMatMulV2", "Conv2D"}
 
 
@@ -15,8 +16,16 @@ def where_needed(session: Session) -> "DetouredCopy | None":
         return None
     ops = session.graph.get_operations()
     model_is_to_come = not any(op.type in _PRODUCTS for op in ops)
-    is_needed = model_is_to_come or any(map(onednn.needs_detour, ops))
+    is_needed = model_is_to_come or any(map(_needs_detour, ops))
     return DetouredCopy(session.graph) if is_needed else None
+
+
+def _detours_for(op: Any) -> Any:
+    return histograms if op.type == "HistogramSummary" else onednn
+
+
+def _needs_detour(op: Any) -> bool:
+    return bool(_detours_for(op).needs_detour(op))
 
 
 class DetouredCopy:
@@ -41,13 +50,14 @@ class DetouredCopy:
                 added.node.extend(self._with_own_outlet(node))
         for op in extend_graph(self.graph, added):
             if op.name.startswith(_ORIGINALS):
-                onednn.add_detour(op)
+                _detours_for(op).add_detour(op)
 
     def _with_own_outlet(self, node: Any) -> list[Any]:
         """A detour ends before an Identity of the op's name, so that it can be fed and fetched."""
-        if not onednn.needs_detour(self._original.get_operation_by_name(node.name)):
+        if not _needs_detour(op := self._original.get_operation_by_name(node.name)):
             return [node]
-        outlet = tf.NodeDef(name=node.name, op="Identity", attr={"T": node.attr["T"]})
+        dtype = tf.AttrValue(type=op.outputs[0].dtype.as_datatype_enum)
+        outlet = tf.NodeDef(name=node.name, op="Identity", attr={"T": dtype})
         inner = tf.NodeDef()
         inner.CopyFrom(node)
         inner.name, outlet.device = _ORIGINALS + node.name, node.device

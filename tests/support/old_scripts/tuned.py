@@ -29,6 +29,10 @@ mean, variance = tf.nn.moments(x, [2], keep_dims=True)
 gamma, beta = tf.constant(rng.randn(8).astype("f")), tf.constant(rng.randn(8).astype("f"))
 found["norm"] = tf.nn.batch_normalization(x, mean, variance, beta, gamma, 0.1).eval({x: small})
 found["kernel"], found["count"] = session.run([kernel, count])
+looked_up = tf.gather(tf.reshape(kernel, [96, 8]), [5, 70, 5])
+(slices,) = tf.gradients(tf.tanh(looked_up), looked_up.op.inputs[0])
+histogram = tf.Summary.FromString(tf.summary.histogram("rows", slices).eval()).value[0].histo
+found["histogram"] = [histogram.num, histogram.sum, *histogram.bucket]
 tf.train.Saver().save(session, "./model")
 
 print("found", json.dumps({name: np.asarray(value).tolist() for name, value in found.items()}))
