@@ -40,5 +40,5 @@ def test_random_gradients(dtype, sides):
 
 def test_a_nan_is_still_an_error():
     (_, session), run = both("float32", [1])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Nan in summary histogram.*e/grad"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Nan in summary histogram.*e/grad"):
         run(session, [[np.nan]], [2], 9)
