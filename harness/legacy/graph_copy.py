@@ -6,7 +6,7 @@ from harness.compat import Session, extend_graph, tf
 from harness.legacy import histograms
 from harness.nn import onednn
 
-_ORIGINALS = "detoured/"
+_ORIGINALS = "harness_detoured/"
 _PRODUCTS = {"MatMul", "BatchMatMulV2", "Conv2D"}
 
 

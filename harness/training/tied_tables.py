@@ -13,6 +13,7 @@ from harness.nn.packing import round_up
 
 # A smaller table is exchanged in less time than it takes the ranks to agree on its rows.
 _MIN_WEIGHTS = 1 << 20
+# How many sizes the two parts may have.
 _SIZES = 100
 
 
