@@ -155,9 +155,12 @@ def test_tf2s_canned_estimators_get_keras_2(tmp_path):
         "def data(): return tf.data.Dataset.from_tensors(({'x': [[-1.], [1.]]}, [0, 1])).repeat()\n"
         "x = [tf.feature_column.numeric_column('x')]\n"
         "model = tf.estimator.DNNLinearCombinedClassifier(\n"
-        "    linear_feature_columns=x, dnn_feature_columns=x, dnn_hidden_units=[4])\n"
+        "    linear_feature_columns=x, dnn_feature_columns=x, dnn_hidden_units=[4],\n"
+        # At the default rate, the first weights would decide the accuracy.
+        "    linear_optimizer=lambda: tf.keras.optimizers.legacy.Ftrl(1.0))\n"
     )
     flags = (
+        "--seed=2",
         "--model=job:model",
         "--input_fn=job:data",
         "--eval_input_fn=job:data",
