@@ -38,17 +38,17 @@ class Packing:
             # Needed rows go first, in order, and the others after them.
             slots = tf.where_v2(needed, tf.cumsum(marks) - 1, count + tf.cumsum(1 - marks) - 1)
             packed_rows = tf.minimum(round_up(count, most, sizes), tf.size(needed))
-            self._selected = slots < packed_rows
+            self.selected = slots < packed_rows
             # For each packed row, the row that it came from; and the reverse.
             self.rows = tf.math.invert_permutation(slots)[:packed_rows]
-            self.slots = tf.where_v2(self._selected, slots, 0)
+            self.slots = tf.where_v2(self.selected, slots, 0)
 
     def pack(self, x: Tensor) -> Tensor:
         """[rows, width] to [packed rows, width]."""
 
         @tf.custom_gradient
         def pack(x: Tensor) -> Tensor:
-            selected = tf.cast(self._selected, x.dtype)[:, None]
+            selected = tf.cast(self.selected, x.dtype)[:, None]
             return tf.gather(x, self.rows), lambda dy: tf.gather(dy, self.slots) * selected
 
         return pack(x)

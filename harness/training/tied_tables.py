@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, tf
-from harness.nn.packing import round_up
+from harness.nn.packing import Packing
 
 # A smaller table is exchanged in less time than it takes the ranks to agree on its rows.
 _MIN_WEIGHTS = 1 << 20
-# How many sizes the two parts may have.
+# How many sizes the two parts may have. Ever new ones would fragment the heap.
 _SIZES = 100
 
 
@@ -45,19 +45,11 @@ def _split(gradient: Any, backward: Collection[Any], cluster: Cluster, name: str
     if ids.op in backward:  # The backward pass is to wait for `early`, and so for these.
         return gradient
     uses = tf.unsorted_segment_sum(tf.ones_like(ids, tf.float32), ids, count)
-    is_used = _rounded_up(cluster.average(uses, name) > 0)
+    is_used = tf.cast(Packing(cluster.average(uses, name) > 0, count, _SIZES).selected, tf.int32)
     unused, used = rows = tf.dynamic_partition(tf.range(count), is_used, 2)
     places = tf.gather(tf.cumsum(is_used, exclusive=True), ids)
     late = tf.gather(dense, used) + tf.unsorted_segment_sum(values, places, tf.size(used))
     return SplitGradient(dense.op, tf.gather(dense, unused), late, rows, gradient.shape)
-
-
-def _rounded_up(is_used: Tensor) -> Tensor:
-    """Ones for those rows and a few more. Ever new sizes would fragment the heap."""
-    marks = tf.cast(is_used, tf.int32)
-    count = tf.reduce_sum(marks)
-    filler = round_up(count, tf.size(marks), _SIZES) - count
-    return tf.cast(is_used | (tf.cumsum(1 - marks) <= filler), tf.int32)
 
 
 def pieces(gradients: Sequence[Any]) -> list[Any]:
