@@ -10,7 +10,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 venv=${VENV:-.venv}
 extras=
-[[ ! ${1:-} =~ ^(test|lint)$ ]] || extras=dev,legacy,onnx,tflite,wandb,platform-tests,gpu-tests
+[[ ! ${1:-} =~ ^(test|lint)$ ]] || extras=dev,legacy,onnx,tflite,mlflow,wandb,platform-tests,gpu-tests
 [[ $(nvidia-smi --list-gpus 2>/dev/null) != GPU* ]] || extras+=${extras:+,}gpu
 extras=${EXTRAS:-$extras}
 
@@ -40,7 +40,7 @@ require_compiler() {
 
 setup() {
   local recipe wanted python
-  recipe="$PWD ${TENSORFLOW:-any} $(cat pyproject.toml harness/cluster/horovod_build/installer.py | cksum)"
+  recipe="$PWD ${TENSORFLOW:-any} $(cat pyproject.toml harness/cluster/horovod_build/{*,*/*}.py | cksum)"
   wanted="[$extras] $recipe"
   # One line for each set of extras, so that tests and training do not undo each other's set-up.
   ! { [[ -x $venv/bin/python ]] && grep -qsxF "$wanted" "$venv/.ready"; } || return 0

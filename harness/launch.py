@@ -5,7 +5,6 @@
 All other arguments go to horovodrun. Bad input, or a signal to this launcher, ends it for good.
 """
 
-import contextlib
 import ctypes
 import logging
 import os
@@ -16,8 +15,6 @@ import tempfile
 import threading
 from pathlib import Path
 
-import psutil
-
 from harness import app
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import HarnessError, InputError, Stopped
@@ -26,7 +23,6 @@ from harness.host import launchers, process
 log = logging.getLogger("harness")
 
 _PR_SET_PDEATHSIG = 1
-_MPIRUN = ("mpirun", "orterun", "prterun")
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -71,7 +67,7 @@ class _Job:
                 self._stop()
             status = self._process.wait()
             self._raise_if_signalled()
-            # horovodrun exits with 1 whatever a rank did, and with 2 if its own flags are wrong.
+            # horovodrun exits like the first rank that failed, which need not have met the cause.
             if give_up.exists() or status == 2:
                 raise InputError("a restart would meet the same error; see above for the remedy.")
         return status == 0
@@ -82,13 +78,9 @@ class _Job:
         self._stop()
 
     def _stop(self) -> None:
-        """mpirun passes SIGUSR1 on. After its own SIGTERM, the ranks get no time to save."""
-        if self._process is None or self._process.returncode is not None:
-            return
-        with contextlib.suppress(psutil.Error):
-            job = psutil.Process(self._process.pid)
-            mpirun = next((x for x in (job, *job.children()) if x.name() in _MPIRUN), None)
-            (mpirun or job).send_signal(signal.SIGUSR1 if mpirun else signal.SIGTERM)
+        """horovodrun gives the ranks the time to save. Ctrl-C has reached it directly too."""
+        if self._process:
+            self._process.terminate()
 
     def _raise_if_signalled(self) -> None:
         if self._signal:

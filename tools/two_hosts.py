@@ -37,11 +37,12 @@ class TwoHosts(contextlib.ExitStack):
             subprocess.run(
                 [*self.on(host), "mount", "--bind", self.disks[host], self.disk], check=True
             )
-        # Like ssh, it drops its options and the host, and gives the rest to a shell there.
+        # Like ssh, it drops its options and the host, and gives the rest to a shell there. That
+        # shell gets neither this environment nor a signal that is sent to ssh.
         (self._bin / "ssh").write_text(
             f'#!/bin/sh\nwhile [ "$1" != {ADDRESSES[1]} ]; do shift; done; shift\n'
             'while [ "$1" = -o ]; do shift 2; done\n'
-            f'exec nsenter --target={self._holders[1]} --net --mount sh -c "$*"\n'
+            f'nsenter --target={self._holders[1]} --net --mount env -i PATH="$PATH" sh -c "$*"\n'
         )
         (self._bin / "ssh").chmod(0o755)
         return self

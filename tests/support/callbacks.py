@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 
 import numpy as np
 
@@ -48,3 +49,15 @@ def _kept(moment, pairs):
 
 
 kept_pre, kept_post = (functools.partial(_kept, moment) for moment in ("pre", "post"))
+
+
+def slow(pairs):
+    """Makes each micro-batch take STEP_SECONDS."""
+
+    def wait():
+        print("a slow step begins", flush=True)
+        time.sleep(float(os.environ["STEP_SECONDS"]))
+        return False
+
+    with tf.control_dependencies([tf.numpy_function(wait, [], tf.bool)]):
+        return [(tf.identity(gradient), variable) for gradient, variable in pairs]

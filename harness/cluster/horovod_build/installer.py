@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from harness.cluster.horovod_build import patches
 from harness.cluster.horovod_build.toolchain import COMPILER_REMEDY, Toolchain, find_compiler
 from harness.errors import HarnessError, InputError
 from harness.logs.progress import Progress
@@ -23,89 +24,38 @@ log = logging.getLogger(__name__)
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
-# Part of the cache key: raise it when a change here makes cached wheels stale.
-RECIPE = 4
+# Part of the cache key, beside a digest of the patches. Raise it when the build itself changes.
+RECIPE = 5
 
 # Gloo's CMake files are too old for CMake 4. Ninja spares users a system 'make'.
 _BUILD_TOOLS = ("cmake>=3.25,<4", "ninja", "setuptools>=70.1,<80", "packaging")
 _MEMORY_PER_JOB = 2 << 30
 
-# (file, old text, new text)
-_PATCHES = (
-    # The opt-in XLA all-reduce includes headers that TensorFlow has since moved.
-    (
-        "horovod/tensorflow/CMakeLists.txt",
-        'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
-        "",
-    ),
-    # The GPU path uses a stream header that moved and an accessor that was replaced.
-    (
-        "horovod/tensorflow/mpi_ops.cc",
-        '#include "tensorflow/compiler/xla/stream_executor/stream.h"',
-        '#include "xla/stream_executor/stream.h"',
-    ),
-    (
-        "horovod/tensorflow/mpi_ops.cc",
-        "GpuStreamHandle AsGpuStreamValue(Stream* stream);",
-        "template <typename S> GpuStreamHandle AsGpuStreamValue(S* stream) {\n"
-        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n}",
-    ),
-    # The op only queues a request. TensorFlow may put an expensive one off until the step's end.
-    (
-        "horovod/tensorflow/mpi_ops.cc",
-        "class HorovodAllreduceOp : public AsyncOpKernel {\npublic:",
-        "class HorovodAllreduceOp : public AsyncOpKernel {\npublic:\n"
-        "  bool IsExpensive() override { return false; }",
-    ),
-    # pip's NCCL has only this name. A cached wheel must find it in any environment.
-    (
-        "cmake/Modules/FindNCCL.cmake",
-        'set(NCCL_LIBNAME "nccl")',
-        'set(NCCL_LIBNAME libnccl.so.2)\nset(CMAKE_BUILD_RPATH "$ORIGIN/../../nvidia/nccl/lib")',
-    ),
-    # Gloo forgets the chosen network interface here, and binds the host name's address instead.
-    (
-        "horovod/common/gloo/gloo_context.cc",
-        "gloo_iface_;\n  device_attr.ai_family = AF_UNSPEC;\n"
-        "  auto dev = CreateDevice(device_attr);\n\n  global_ctx",
-        "global_context.gloo_iface_;\n  device_attr.ai_family = AF_UNSPEC;\n"
-        "  auto dev = CreateDevice(device_attr);\n\n  global_ctx",
-    ),
-    # Python 3.12 has no distutils.
-    (
-        "horovod/runner/js_run.py",
-        "from distutils.spawn import find_executable",
-        "from shutil import which as find_executable",
-    ),
-    # Debug symbols slow the build and swell the wheel.
-    ("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
-    # Ninja rejects this argument of make.
-    ("setup.py", "make_args.append('VERBOSE=1')", "pass"),
-    # These are run-time needs; the build would fetch them behind pip's back.
-    ("setup.py", "setup_requires=require_list if is_build_action() else [],", ""),
-)
-
 
 def install(toolchain: Toolchain, cache_dir: Path, rebuild: bool) -> Path:
     """Installs Horovod into this interpreter, and returns the cached wheel it came from."""
-    folder = cache_dir / f"horovod-{VERSION}-r{RECIPE}-{toolchain.cache_key}"
-    wheel = next(folder.glob("horovod-*.whl"), None)
-    if wheel is None or rebuild:
-        try:
-            wheel = _build(toolchain, folder)
-        except HarnessError as error:
-            if toolchain.nccl is None or os.environ.get("HOROVOD_GPU_OPERATIONS"):
-                raise
-            log.warning("%s\nTrying without NCCL; GPUs will then communicate via the CPU.", error)
-            return install(dataclasses.replace(toolchain, nccl=None), cache_dir, rebuild)
-    else:
-        log.info("Using the cached wheel %s", wheel)
+    try:
+        wheel = cached_wheel(toolchain, cache_dir, rebuild)
+    except HarnessError as error:
+        if toolchain.nccl is None or os.environ.get("HOROVOD_GPU_OPERATIONS"):
+            raise
+        log.warning("%s\nTrying without NCCL; GPUs will then communicate via the CPU.", error)
+        wheel = cached_wheel(dataclasses.replace(toolchain, nccl=None), cache_dir, rebuild)
     # Every build has one version number, so pip has to be told to replace the installed one.
-    log_path = folder / "install.log"
+    log_path = wheel.with_name("install.log")
     log_path.unlink(missing_ok=True)
     _pip("Installing Horovod", ["install", "--force-reinstall", "--no-deps", wheel], log_path)
     _pip("Installing its dependencies", ["install", wheel], log_path)
     return wheel
+
+
+def cached_wheel(toolchain: Toolchain, cache_dir: Path, rebuild: bool = False) -> Path:
+    """The wheel for this toolchain, which is built unless the cache has it."""
+    folder = cache_dir / f"horovod-{VERSION}-r{RECIPE}.{patches.digest()}-{toolchain.cache_key}"
+    if not rebuild and (wheel := next(folder.glob("horovod-*.whl"), None)):
+        log.info("Using the cached wheel %s", wheel)
+        return wheel
+    return _build(toolchain, folder)
 
 
 def _build(toolchain: Toolchain, folder: Path) -> Path:
@@ -123,7 +73,7 @@ def _build(toolchain: Toolchain, folder: Path) -> Path:
         _link_tensorflow(tools)
         environ = _build_environment(toolchain, tools, compiler)
         source = _fetch_source(scratch, log_path, environ)
-        _patch(source, toolchain)
+        patches.apply(source, with_mpi=toolchain.mpi is not None)
         command = [sys.executable, "setup.py", "bdist_wheel"]
         _run("Compiling Horovod", command, log_path, environ, cwd=source)
         built = next((source / "dist").glob("*.whl"))
@@ -159,6 +109,7 @@ def _build_environment(toolchain: Toolchain, tools: Path, compiler: str) -> dict
     if toolchain.nccl:
         environ["HOROVOD_GPU_OPERATIONS"] = "NCCL"
         environ["HOROVOD_CUDA_HOME"] = str(toolchain.nccl.cuda_home)
+        environ["HOROVOD_BUILD_CUDA_CC_LIST"] = ",".join(map(str, toolchain.nccl.architectures))
         environ["HOROVOD_NCCL_INCLUDE"] = str(toolchain.nccl.include_dir)
         environ.setdefault("HOROVOD_NCCL_LIB", str(toolchain.nccl.include_dir.with_name("lib")))
         environ.setdefault("HOROVOD_NCCL_LINK", "SHARED")
@@ -176,19 +127,6 @@ def _fetch_source(scratch: Path, log_path: Path, environ: Mapping[str, str]) -> 
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(scratch)
     return scratch / f"horovod-{VERSION}"
-
-
-def _patch(source: Path, toolchain: Toolchain) -> None:
-    # horovodrun would import TensorFlow twice at every launch to learn what is known here.
-    answers = [
-        ("horovod/common/util.py", definition, f"{definition}\n    return {built}")
-        for backend, built in (("gloo", True), ("mpi", toolchain.mpi is not None))
-        for definition in [f"def {backend}_built(verbose=False):"]
-    ]
-    for name, old, new in (*_PATCHES, *answers):
-        text = (source / name).read_text(encoding="utf-8")
-        assert old in text, f"{name} lacks {old!r}"
-        (source / name).write_text(text.replace(old, new), encoding="utf-8")
 
 
 def _pip(

@@ -20,6 +20,7 @@ NCCL_REMEDY = (
     "Install harness with its extra 'gpu', and the CUDA toolkit for its nvcc. Then run "
     "'python -m harness.install_horovod'."
 )
+_ARCHITECTURES_VARIABLE = "HOROVOD_BUILD_CUDA_CC_LIST"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Nccl:
     version: str
     include_dir: Path
     cuda_home: Path
+    cuda_version: str
+    # The compute capabilities that Horovod's kernels are compiled for, such as 80 and 90.
+    architectures: tuple[int, ...]
+
+    @property
+    def cache_key(self) -> str:
+        architectures = "_".join(map(str, self.architectures))
+        return f"nccl_{self.version}-cuda_{self.cuda_version}-sm_{architectures}"
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class Toolchain:
                 platform.machine(),
                 self.tensorflow,
                 f"mpi_{self.mpi or 'none'}",
-                f"nccl_{self.nccl.version if self.nccl else 'none'}",
+                self.nccl.cache_key if self.nccl else "nccl_none",
             ]
         )
 
@@ -97,8 +106,33 @@ def find_nccl() -> Nccl | None:
         header = Path(home, "include/nccl.h").absolute()
         if header.is_file():
             parts = re.findall(r"#define NCCL_(?:MAJOR|MINOR|PATCH) +(\d+)", header.read_text())
-            return Nccl(".".join(parts), header.parent, cuda_home)
+            compiler = (_cuda_version(cuda_home), _architectures(cuda_home))
+            return Nccl(".".join(parts), header.parent, cuda_home, *compiler)
     return None
+
+
+def _cuda_version(cuda_home: Path) -> str:
+    found = re.search(r"release (\d+\.\d+)", _ask_nvcc(cuda_home, "--version"))
+    return found[1] if found else "unknown"
+
+
+def _architectures(cuda_home: Path) -> tuple[int, ...]:
+    """Those that the user names, or else all that this nvcc knows."""
+    known = set(map(int, re.findall(r"sm_(\d+)", _ask_nvcc(cuda_home, "--list-gpu-code"))))
+    if not (given := os.environ.get(_ARCHITECTURES_VARIABLE)):
+        return tuple(sorted(known))
+    wanted = {int(word) if word.strip().isdecimal() else 0 for word in given.split(",")}
+    if not wanted <= known:
+        raise InputError(
+            f"{_ARCHITECTURES_VARIABLE}={given} names a GPU that the nvcc in {cuda_home} cannot "
+            f"compile for. Choose from {','.join(map(str, sorted(known)))}, or set "
+            "HOROVOD_CUDA_HOME to another CUDA toolkit."
+        )
+    return tuple(sorted(wanted))
+
+
+def _ask_nvcc(cuda_home: Path, option: str) -> str:
+    return subprocess.run([cuda_home / "bin/nvcc", option], capture_output=True, text=True).stdout
 
 
 def find_cuda_home() -> Path | None:
