@@ -6,12 +6,13 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from absl import flags as absl_flags
 
-from harness import platforms
+from harness import masking, platforms
 from harness.cli import arguments as argument_parser
 from harness.cli.arguments import OutputParser
 from harness.cli.flagset import Flags, FlagSet
@@ -62,8 +63,8 @@ def run(
     except OSError as error:
         _exit(explain_os_error(error), platform)
     except Exception as error:
-        platform.record_failure(url_map.with_urls(f"{type(error).__name__}: {error}"))
-        raise
+        platform.record_failure(_presentable(f"{type(error).__name__}: {error}"))
+        sys.exit(masking.masked_message(traceback.format_exc().rstrip()))
     sys.exit(0)
 
 
@@ -107,7 +108,9 @@ def staged(flags: Flags) -> Iterator[None]:
     remotes.sort(
         key=lambda flag: (not getattr(flag.parser, "is_directory", False), len(flag.value))
     )
-    with outputs.UploadDirs(launchers.detect().rank) as uploads:
+    # Only the ranks of a training job leave the uploading to one of them.
+    rank = launchers.detect().rank if "do_train" in flags else 0
+    with outputs.UploadDirs(rank) as uploads:
         for flag in remotes:
             what, parser = f"--{flag.name}", flag.parser
             if isinstance(parser, OutputParser):
@@ -165,8 +168,12 @@ def _exit(error: HarnessError, platform: Platform) -> NoReturn:
         with contextlib.suppress(OSError):
             open(marker, "w").close()
     log.log(logging.WARNING if isinstance(error, Stopped) else logging.ERROR, "%s", error)
-    platform.record_failure(url_map.with_urls(str(error)))
+    platform.record_failure(_presentable(str(error)))
     sys.exit(error.exit_code)
+
+
+def _presentable(message: str) -> str:
+    return masking.masked_message(url_map.with_urls(message))
 
 
 class _Handler(logging.Handler):
@@ -176,11 +183,13 @@ class _Handler(logging.Handler):
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         # A launcher that died has closed the pipe, and the last checkpoint is still to be saved.
         with contextlib.suppress(OSError):
-            print(prefix + url_map.with_urls(record.getMessage()), file=sys.stderr, flush=True)
+            print(prefix + _presentable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def start_logging() -> None:
     """Rank 0 speaks for the job. The others report only errors."""
+    # A flag with a harmless name may have been given a secret variable's value.
+    masking.remember(os.environ)
     logger = logging.getLogger("harness")
     if not logger.handlers:
         logger.addHandler(_Handler())

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from harness import app
 from harness.cli.flagset import Flags
-from harness.cluster.horovod_build import toolchain
+from harness.cluster.horovod_build import patches, toolchain
 from harness.errors import HarnessError
-from harness.host import hardware, load, process
+from harness.host import gpu_faults, hardware, load, process
 from harness.version import __version__
 
 _BUILD = "Run 'python -m harness.install_horovod'."
@@ -59,10 +59,12 @@ def _findings() -> Iterator[Finding]:
     yield Finding("TensorFlow", tf.__version__)
     yield Finding("Estimator", metadata.version("tensorflow-estimator"))
     gpus = len(tf.config.experimental.list_physical_devices("GPU"))
-    if not gpus and (fault := hardware.find_gpu_fault()):
+    if fault := gpu_faults.find(tensorflow_has_gpus=gpus > 0):
         yield Finding("GPUs", *fault)
     else:
         yield Finding("GPUs", str(gpus or "none"))
+    if fault := gpu_faults.find_hidden_peers():
+        yield Finding("Slurm", *fault)
     yield from _horovod_findings(gpus)
 
 
@@ -95,6 +97,8 @@ def _horovod_findings(gpus: int) -> Iterator[Finding]:
         yield Finding("MPI", f"{mpi} is installed, but Horovod was built without it", _BUILD)
     if gpus > 1 and not built["NCCL"]:
         yield Finding("NCCL", "GPUs will communicate through the CPU", toolchain.NCCL_REMEDY)
+    if fault := patches.find_launcher_fault():
+        yield Finding("horovodrun", *fault)
     launcher, folder = shutil.which("horovodrun"), Path(sys.executable).parent
     remedy = f"Activate this environment, or put {folder} on PATH."
     yield Finding("horovodrun", launcher or "not on PATH", None if launcher else remedy)

@@ -78,6 +78,9 @@ def explaining_tmpdir() -> Iterator[None]:
 
 def op_error_cause(message: str) -> str:
     """TensorFlow puts the cause of an op's failure between two copies of the stack that made it."""
+    # An error that several devices report is a numbered list.
+    first_of_several = re.search(r"^ +\(0\) [A-Z_]+: +(.+)", message, re.MULTILINE)
+    message = first_of_several[1] if first_of_several else message
     lines = message.partition("Original stack trace")[0].splitlines()
     skipped = ("Graph execution", "Detected at", "Node:", " ", "\t")
     kept = [line for line in lines if line and not line.startswith(skipped)] or [message]

@@ -4,9 +4,10 @@ import importlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from harness.checkpoints.manifest import OWN_PREFIX
 from harness.cli.flagset import FlagSet
 from harness.errors import InputError
-from harness.spec import OWN_PREFIX, Model
+from harness.spec import Model
 
 
 class Row(NamedTuple):

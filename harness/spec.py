@@ -15,9 +15,6 @@ from harness.data.input import Input
 from harness.errors import InputError
 from harness.logs.style import LogStyle
 
-# Begins the name that a user's model has in a manifest.
-OWN_PREFIX = "own:"
-
 # (features, labels, mode, params) -> EstimatorSpec, with a StepContext in params["context"].
 ModelFn = Callable[..., Any]
 # A batch of features -> the inputs of an inference graph.
@@ -119,6 +116,8 @@ class GraphTraits:
     wants_rewrites: bool = False
     # Set if the `model_fn` brings its own train op, and passes it to `UserTrainOp.adopt`.
     has_own_train_op: bool = False
+    # Set if the original ran in one of NVIDIA's containers, where TensorFloat-32 was the default.
+    original_used_tf32: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 import logging
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -143,6 +144,13 @@ def _null_driver(tmp_path_factory):
 @pytest.fixture
 def null_gpus(_null_driver, tmp_path):
     return NullGpus(_null_driver, tmp_path)
+
+
+@pytest.fixture
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
 
 
 @pytest.fixture

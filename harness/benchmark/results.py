@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from harness import masking
 from harness.benchmark.grid import Settings
 from harness.benchmark.sweep import Outcome, Sweep, describe
 from harness.logs.text import plain
@@ -52,7 +53,9 @@ def show(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
         table.add_row(*_cells(outcome), style="bold" if outcome.settings == best else None)
     out.print(table, "")
     launcher = ["horovodrun", "-np", str(best.ranks)] if best.ranks > 1 else []
-    program = ["python", "-m", f"harness.{sweep.program}", *sweep.arguments, *_flags(best, run)]
+    masking.remember(shlex.join(sweep.arguments))
+    given = map(masking.masked, sweep.arguments)
+    program = ["python", "-m", f"harness.{sweep.program}", *given, *_flags(best, run)]
     lines = [
         *(f"Failed with {describe(x.settings)}: {x.failure}" for x in outcomes if x.failure),
         f"Recommended: {describe(best)}, at {formatting.rate(run.train.throughput, run.unit)}.",

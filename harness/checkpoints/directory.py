@@ -42,7 +42,8 @@ class CheckpointDir:
 
     def stage(self, step: int) -> Path:
         """Returns the prefix to write a new checkpoint to."""
-        self._staging.mkdir()
+        self.discard_staged()
+        self._staging.mkdir(parents=True)
         return self._staging / self.prefix(step).name
 
     def discard_staged(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness import masking
 from harness.checkpoints.health import Health
 from harness.errors import InputError
 from harness.storage import atomic, files
@@ -13,6 +14,8 @@ from harness.storage.run_files import MANIFEST_NAME, MAX_STATE_BYTES
 
 MANIFEST_VERSION = 1
 STATE_VERSION = 2
+# Begins the name that a user's model has in a manifest.
+OWN_PREFIX = "own:"
 
 
 class Unreadable(Exception):
@@ -46,7 +49,15 @@ class Manifest:
         for field in dataclasses.fields(cls):
             kind: Any = getattr(field.type, "__origin__", field.type)
             values[field.name] = _typed(content, field.name, kind, path)
-        return cls(**values)
+        return cls(**values).masked()  # An earlier release may have recorded secrets.
+
+    def masked(self) -> "Manifest":
+        """Without the secrets in its flags, and in whatever a user's model says of itself."""
+        names = ["flags"]
+        if self.model.startswith(OWN_PREFIX):
+            names += ["config", "serving", "settings"]
+        changes = {name: masking.masked(getattr(self, name)) for name in names}
+        return dataclasses.replace(self, **changes)
 
     def write(self, directory: Path) -> None:
         atomic.write_text(directory / MANIFEST_NAME, json.dumps(self.to_json(), indent=2) + "\n")

@@ -71,11 +71,16 @@ class BackgroundSaver:
         step: int,
         state: Callable[[float], CheckpointState],
         ranks: Sequence[RankState] = (),
+        aside: str | None = None,
     ) -> None:
-        """Returns once the variables may change again. `state` is given the weights' norm."""
+        """Returns once the variables may change again. `state` is given the weights' norm.
+
+        `aside` names a subdirectory to write in, where resuming does not look.
+        """
         self.wait()
         session.run(self._take)
-        self._pending = self._writer.submit(self._write, session, step, state, ranks)
+        store = CheckpointDir(self._store.path / aside) if aside else self._store
+        self._pending = self._writer.submit(self._write, store, session, step, state, ranks)
 
     def check(self) -> None:
         """Raises the failure of a finished write."""
@@ -92,6 +97,7 @@ class BackgroundSaver:
 
     def _write(
         self,
+        store: CheckpointDir,
         session: Session,
         step: int,
         state_for: Callable[[float], CheckpointState],
@@ -100,30 +106,28 @@ class BackgroundSaver:
         try:
             self._refuse_non_finite(session, step)
             state = state_for(float(session.run(self._norm, options=_ON_THIS_THREAD)))
-            prefix = self._store.stage(step)
+            prefix = store.stage(step)
             with raising_os_errors():
                 session.run(self._save, {self._prefix: str(prefix)}, _ON_THIS_THREAD)
             session.run(self._release, options=_ON_THIS_THREAD)
             Path(f"{prefix}.meta").write_bytes(self._export_meta_graph(session))
             state.write(prefix)
             rank_states.write(prefix, ranks)
-            self._store.commit(step)
+            store.commit(step)
         except (OSError, tf.errors.OpError) as error:
             cause = error.strerror if isinstance(error, OSError) else _cause(error.message)
             is_full = getattr(error, "errno", None) in DISK_FULL
             remedy = "Free some space, or lower --keep_checkpoint_max" if is_full else "Mend that"
             raise HarnessError(
-                f"cannot save step {step} in {self._store.path}: {cause}. Earlier "
+                f"cannot save step {step} in {store.path}: {cause}. Earlier "
                 f"checkpoints are unharmed. {remedy}, and run again."
             ) from None
         finally:
-            self._store.discard_staged()
+            store.discard_staged()
         outputs.send()
-        log.info("Saved %s", self._store.prefix(step))
+        log.info("Saved %s", store.prefix(step))
         if state.diverged:
-            log.warning(
-                "the run seems to have diverged by step %d. %s", step, way_back(self._store)
-            )
+            log.warning("the run seems to have diverged by step %d. %s", step, way_back(store))
 
     def _refuse_non_finite(self, session: Session, step: int) -> None:
         for name, total in session.run(self._sums, options=_ON_THIS_THREAD).items():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from absl import flags as absl_flags
 
+from harness import masking
 from harness.cli import flagfile
 from harness.cli.flagfile import RawFlag
 from harness.errors import InputError
@@ -87,6 +88,7 @@ def _expand(
     flags: Iterable[RawFlag], parents: tuple[Path, ...], seen: list[Path]
 ) -> Iterator[RawFlag]:
     for given in flags:
+        masking.remember(given.value, given.name)
         if given.name != "flagfile":
             yield given
             continue

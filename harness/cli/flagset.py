@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from absl import flags as absl_flags
 
+from harness import masking
 from harness.cli.arguments import IgnoredParser, InputFileParser, OutputParser
 from harness.errors import InputError
 from harness.storage import url_map
@@ -108,7 +109,8 @@ class FlagSet:
             lines.append(f"\n{title}:")
             for flag in members:
                 names = ", ".join(f"--{name}" for name in self.values if self.values[name] is flag)
-                default = "" if flag.default is None else f" (default: {flag.default})"
+                shown = masking.masked(flag.default, flag.name)
+                default = "" if shown is None else f" (default: {shown})"
                 lines.append(f"  {names}{default}")
                 lines.append(textwrap.indent(textwrap.fill(flag.help or "", 90), " " * 6))
         return "\n".join(lines)
@@ -153,10 +155,12 @@ def spelling(flags: Flags, name: str) -> str:
 
 
 def resolved(flags: Flags) -> dict[str, Any]:
-    """The value of every flag that has an effect, under its main name."""
+    """The value of every flag that has an effect, under its main name, with secrets masked."""
     values = {
         name: url_map.with_urls(value) if isinstance(value := flags[name].value, str) else value
         for name in flags
         if flags[name].name == name and not isinstance(flags[name].parser, IgnoredParser)
     }
-    return dict(json.loads(json.dumps(values, default=str)))  # A user's flag may hold anything.
+    plain = json.loads(json.dumps(values, default=str))  # A user's flag may hold anything.
+    masking.remember(plain)
+    return dict(masking.masked(plain))

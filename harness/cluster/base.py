@@ -43,6 +43,9 @@ class Cluster:
     def place_collectives(self, own_gpus: bool) -> None:
         """`own_gpus` says that each rank has a GPU to itself. Call it before building a graph."""
 
+    def check_allreduce(self, session_config: Any) -> None:
+        """Raises if known tensors are not summed rightly, on the device that gradients will use."""
+
     def combine_gradients(self, gradients: Sequence[Any], name: str, float16: bool) -> list[Any]:
         """Ops for each one's mean over the ranks, or its Adasum. `float16` is how they travel."""
         return list(gradients)

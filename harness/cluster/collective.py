@@ -9,7 +9,7 @@ from typing import Any
 from harness.cluster import watchdog
 from harness.cluster.base import Cluster
 from harness.compat import tf
-from harness.errors import HarnessError, InputError, first_line
+from harness.errors import HarnessError, InputError, op_error_cause
 from harness.host.launchers import Launch
 
 
@@ -46,7 +46,7 @@ class CollectiveCluster(Cluster):
         except tf.errors.OpError as error:
             if not re.search("horovod|gloo|nccl|mpi_|herring|smddp", error.message, re.IGNORECASE):
                 raise
-            reason = first_line(re.sub(r"\{\{.*?\}\}", "", error.message))
+            reason = op_error_cause(error.message)
             cause = self._watchdog.lost_peers() or f"a rank has ended or is cut off ({reason})"
             raise HarnessError(
                 f"rank {self.rank} lost the job: {cause}. {watchdog.REMEDY}"

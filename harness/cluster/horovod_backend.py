@@ -3,14 +3,14 @@
 import concurrent.futures
 import functools
 import logging
-import os
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from harness.cluster import slurm
+from harness.cluster import allreduce_check
 from harness.cluster.collective import CollectiveCluster
+from harness.cluster.horovod_build import patches
 from harness.cluster.horovod_build.toolchain import NCCL_REMEDY
 from harness.compat import Tensor, Variable, tf
 from harness.errors import InputError, first_line
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _CPU = "/cpu:0"
 _REBUILD = "Run 'python -m harness.install_horovod'"
+JOIN_REMEDY = f"Start them with horovodrun or srun. For mpirun, install MPI. {_REBUILD}."
 # An exchange may wait a cycle to start. This makes that 1% of a step at 50 GFLOP/s.
 _FLOPS_PER_CYCLE_MS = 5e9
 _MIN_CYCLE_MS, _MAX_CYCLE_MS = 5, 50
@@ -36,6 +37,12 @@ def import_horovod() -> Any:
             f"{first_line(error)}. {_REBUILD}."
         ) from None
     return hvd
+
+
+def warn_of_unpatched_launcher(launch: Launch) -> None:
+    """Horovod may be the user's own build, or one that an earlier release installed."""
+    if launch.launcher in ("horovodrun", "Open MPI") and (fault := patches.find_launcher_fault()):
+        log.warning("%s. %s", *fault)
 
 
 def configure(
@@ -89,8 +96,8 @@ class HorovodCluster(CollectiveCluster):
     """A job of several ranks that communicate through Horovod."""
 
     def __init__(self, launch: Launch, timeout: int, adasum: bool) -> None:
-        remedy = f"Start them with horovodrun or srun. For mpirun, install MPI. {_REBUILD}."
-        super().__init__(hvd := import_horovod(), launch, timeout, remedy)
+        warn_of_unpatched_launcher(launch)
+        super().__init__(hvd := import_horovod(), launch, timeout, JOIN_REMEDY)
         if adasum and not hvd.mpi_enabled():
             raise InputError(
                 "--use_adasum needs Horovod's MPI controller. Start the ranks with "
@@ -113,6 +120,10 @@ class HorovodCluster(CollectiveCluster):
         self._uses_nccl = own_gpus and has_nccl
         if self._adasum:
             check_adasum(self.gather(self.launch.local_size), self._uses_nccl)
+
+    def check_allreduce(self, session_config: Any) -> None:
+        self.note_progress("checking the all-reduce")
+        allreduce_check.in_session(self._library, session_config, self._device_of)
 
     def gather(self, value: Any) -> list[Any]:
         if self._last_sent:  # Messages are matched by their order.
@@ -175,8 +186,6 @@ class HorovodCluster(CollectiveCluster):
         return _CPU if op.type.startswith("Horovod") and not self._uses_nccl else op.device
 
     def _join(self, launch: Launch) -> None:
-        if launch.launcher == "srun" and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "mpi":
-            slurm.prepare_gloo(launch)
         self._library.init()
 
     def _build_messages(self) -> None:

@@ -25,6 +25,7 @@ from harness.compat._gradients import changing_gradients
 from harness.compat._graphs import (
     extend_graph,
     function_body,
+    keep_out_of_xla,
     lite,
     op_definition,
     optimization_barrier,
@@ -83,6 +84,7 @@ __all__ = [
     "is_seeded_by_place",
     "iterator_handle",
     "keep_eager_context_off_gpus",
+    "keep_out_of_xla",
     "lite",
     "loops_around",
     "onednn_is_on",

@@ -49,6 +49,13 @@ def set_xla_scope(op: Any, scope: str) -> None:
     op._set_attr("_XlaInternalScope", attr_value_pb2.AttrValue(s=scope.encode()))
 
 
+def keep_out_of_xla(op: Any) -> None:
+    """Has a finished op run with TensorFlow's own kernel, between XLA's clusters."""
+    from tensorflow.core.framework import attr_value_pb2
+
+    op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
+
+
 def parse_saved_model(content: bytes) -> list[Any]:
     """The meta graphs of a saved_model.pb."""
     from tensorflow.core.protobuf import saved_model_pb2

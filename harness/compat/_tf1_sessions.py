@@ -1,6 +1,7 @@
-"""Lets a session run a rewritten copy of its graph, which the script neither sees nor stores.
+"""Lets us see a script's session before it runs, and have it run a rewritten copy of its graph.
 
-A session finds its feeds and fetches by name, so the tensors of the original serve for both.
+The script neither sees nor stores that copy. A session finds its feeds and fetches by name, so the
+tensors of the original serve for both.
 """
 
 import threading
@@ -19,6 +20,19 @@ class GraphCopy(Protocol):
 
     def catch_up(self) -> None:
         """Takes in the ops that the original has gained."""
+
+
+def before_running(visit: Callable[[Any, Any], None]) -> None:
+    """`visit` gets a session and its ConfigProto whenever that is about to take in new ops."""
+    extend, key = sessions.BaseSession._extend_graph, f"_visited_by_{id(visit)}"
+
+    def extend_graph(session: Any) -> None:
+        if vars(session).get(key) != session.graph.version:
+            vars(session)[key] = session.graph.version
+            visit(session, session._config)
+        extend(session)
+
+    sessions.BaseSession._extend_graph = extend_graph
 
 
 def run_copies(choose: Callable[[Any], GraphCopy | None]) -> None:

@@ -1,5 +1,6 @@
 """Estimator's export directory: numbered SavedModels, each checked before it appears."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
@@ -76,7 +77,8 @@ def _add_extras(checkpoint: Checkpoint, folder: Path) -> None:
     for name, content in assets.read_all(checkpoint.prefix.parent).items():
         (folder / name).write_bytes(content)
     if manifest := checkpoint.manifest():
-        manifest.write(folder)
+        # An export goes to other people, and flags name paths, hosts and accounts.
+        dataclasses.replace(manifest, flags={}, evaluated={}).write(folder)
 
 
 def _versions(directory: Path) -> list[int]:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from harness.checkpoints import hub_cache, loading
+from harness.checkpoints.manifest import OWN_PREFIX
 from harness.errors import InputError
 from harness.export import describing, examples, formats, labels, manifest, verify
 from harness.export.formats.base import Format, Mode, Signature, WriteOptions
@@ -18,7 +19,7 @@ from harness.export.options import ExportOptions, holds_its_ends, is_graph_def
 from harness.export.quantization import calibration, quantizers
 from harness.export.sources import earlier_export, graph_files, meta_graph, model, stored_graph
 from harness.export.sources.base import ExportSource
-from harness.spec import OWN_PREFIX, Model
+from harness.spec import Model
 
 log = logging.getLogger(__name__)
 

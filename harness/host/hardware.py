@@ -6,30 +6,40 @@ import functools
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 from harness.host.launchers import Launch
+
+# The numbers of the driver's attributes for a compute capability's major and minor part.
+_CAPABILITY_ATTRIBUTES = (75, 76)
+_AMPERE = (8, 0)
 
 
 def count_gpus() -> int:
     """The GPUs that NVIDIA's driver shows this process, whether TensorFlow can use them or not."""
-    count = ctypes.c_int(0)
+    return len(compute_capabilities())
+
+
+def compute_capabilities() -> list[tuple[int, ...]]:
+    """Of each of those GPUs, such as (7, 0) for a V100."""
+
+    def ask(function: Any, *arguments: int) -> int:
+        answer = ctypes.c_int(0)
+        function(ctypes.byref(answer), *arguments)
+        return answer.value
+
     with contextlib.suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1")
         if driver.cuInit(0) == 0:
-            driver.cuDeviceGetCount(ctypes.byref(count))
-    return count.value
+            gpus = [ask(driver.cuDeviceGet, n) for n in range(ask(driver.cuDeviceGetCount))]
+            read = driver.cuDeviceGetAttribute
+            return [tuple(ask(read, part, gpu) for part in _CAPABILITY_ATTRIBUTES) for gpu in gpus]
+    return []
 
 
-def find_gpu_fault() -> tuple[str, str] | None:
-    """For when TensorFlow finds no GPU: the cause and the remedy, if the machine has one."""
-    if count_gpus():
-        return (
-            "this machine has a GPU, but TensorFlow cannot load CUDA's libraries",
-            "Install harness with its extra 'gpu': pip install '/path/to/checkout[gpu]'.",
-        )
-    if Path("/dev/nvidia0").exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return "this machine has a GPU, but NVIDIA's driver does not start", "Check 'nvidia-smi'."
-    return None
+def has_tf32(gpu: int) -> bool:
+    """Whether CUDA's libraries can use TensorFloat-32 on that GPU."""
+    return compute_capabilities()[gpu] >= _AMPERE and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def has_avx512() -> bool:
@@ -77,6 +87,5 @@ def core_quota() -> int | None:
 
 def threads_per_rank(launch: Launch) -> int:
     cores = usable_cores()
-    # MPI and Slurm may have bound each rank to cores of its own. Gloo's launcher never does.
-    bound = launch.launcher != "horovodrun" and cores * launch.local_size <= (os.cpu_count() or 1)
+    bound = launch.may_bind_cores and cores * launch.local_size <= (os.cpu_count() or 1)
     return cores if bound else max(1, cores // launch.local_size)

@@ -1,13 +1,17 @@
 """Reads this process's place in a job from its launcher's environment."""
 
+import contextlib
 import importlib.util
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from harness.errors import InputError
+
+SRUN, TORCHRUN, TF_CONFIG = "srun", "torchrun or Kubernetes", "TF_CONFIG"
+_POD_INDEX = "JOB_COMPLETION_INDEX"
 
 # launcher: variables for (rank, size, local rank, local size)
 _VARIABLES = {
@@ -19,15 +23,18 @@ _VARIABLES = {
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
     "MPI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    TORCHRUN: ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     # A batch script has SLURM_NTASKS too, but only srun sets the step's count.
-    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+    SRUN: ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
 }
 
 
 @dataclass(frozen=True)
 class Launch:
-    """This process's rank, as `horovodrun`, MPI or Slurm set it."""
+    """This process's rank, as its launcher set it.
+
+    Where the launcher does not say which ranks share a host, that is known once they have joined.
+    """
 
     launcher: str | None = None
     rank: int = 0
@@ -39,21 +46,28 @@ class Launch:
     def spans_hosts(self) -> bool:
         return self.local_size < self.size
 
+    @property
+    def may_bind_cores(self) -> bool:
+        """Whether the launcher may have given each rank cores of its own."""
+        return self.launcher in ("Open MPI", "MPI", SRUN)
 
-def detect(environ: Mapping[str, str] = os.environ) -> Launch:
+
+def detect(environ: Mapping[str, str] = os.environ, reads_tf_config: bool = True) -> Launch:
+    """Never fails. `require_whole_job` refuses what is wrong or incomplete."""
     for launcher, names in _VARIABLES.items():
         rank, size, local_rank, local_size = (environ.get(name, "") for name in names)
         # With MpiDefault=pmi2, srun sets PMI's variables itself. mpiexec adds the local ones.
         if launcher == "MPI" and not local_rank and "SLURM_STEP_NUM_TASKS" in environ:
             continue
+        if launcher == TORCHRUN:
+            rank = rank or ("0" if size == "1" else environ.get(_POD_INDEX, ""))
+            if is_loopback(environ.get("MASTER_ADDR", "")):
+                local_rank, local_size = rank, size
+        if launcher == SRUN:
+            node, counts = environ.get("SLURM_NODEID", ""), tasks_by_node(environ)
+            if node.isdecimal() and int(node) < len(counts):
+                local_size = str(counts[int(node)])
         if rank.isdecimal() and size.isdecimal():
-            if launcher == "srun":
-                node, counts = environ.get("SLURM_NODEID", ""), tasks_by_node(environ)
-                local_size = (
-                    str(counts[int(node)])
-                    if node.isdecimal() and counts[int(node) :]
-                    else local_size
-                )
             return Launch(
                 launcher,
                 int(rank),
@@ -61,7 +75,87 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch:
                 int(local_rank) if local_rank.isdecimal() else 0,
                 int(local_size) if local_size.isdecimal() else 1,
             )
-    return Launch()
+    try:
+        rank_in_cluster, addresses = tf_config_tasks(environ if reads_tf_config else {})
+    except InputError:
+        return Launch()
+    if len(addresses) < 2:
+        return Launch()
+    local = (rank_in_cluster, len(addresses)) if all(map(is_loopback, addresses)) else (0, 1)
+    return Launch(TF_CONFIG, rank_in_cluster, len(addresses), *local)
+
+
+def require_whole_job(launch: Launch, reads_tf_config: bool = True) -> None:
+    """Refuses a process that seems to be one of several, but is not told how to join the others.
+
+    Each would train alone, on the same data, and take the others' checkpoints for its own.
+    """
+    environ = os.environ
+    if launch.rank >= launch.size:
+        raise InputError(
+            f"this process was given rank {launch.rank} in a job of {launch.size}. Ranks count "
+            "from 0; correct RANK or WORLD_SIZE."
+        )
+    if launch.size == 1 and reads_tf_config:
+        tf_config_tasks(environ)
+    if launch.launcher:
+        return
+    if "WORLD_SIZE" in environ:
+        raise InputError(
+            f"WORLD_SIZE={environ['WORLD_SIZE']} and RANK={environ.get('RANK', '')} do not give "
+            "this process a place in a job. Set both to numbers, or unset WORLD_SIZE."
+        )
+    if _POD_INDEX in environ:
+        raise InputError(
+            f"this is pod {environ[_POD_INDEX]} of an Indexed Job, and is not told how many there "
+            "are. To train them as one job, set WORLD_SIZE, MASTER_ADDR and MASTER_PORT. If each "
+            "pod is a job with its own output directory, set WORLD_SIZE=1."
+        )
+
+
+def tf_config_tasks(environ: Mapping[str, str]) -> tuple[int, list[str]]:
+    """This task's rank in TF_CONFIG, and the HOST:PORT of each rank. A chief is rank 0."""
+    try:
+        config = json.loads(environ.get("TF_CONFIG") or "{}")
+        jobs, task = config.get("cluster", {}), config.get("task", {})
+        if sum(map(len, jobs.values())) < 2:
+            return 0, []
+        tasks = {
+            (job, index): str(address)
+            for job in ("chief", "master", "worker")
+            for index, address in enumerate(jobs.get(job, ()))
+        }
+        own = (str(task.get("type")), int(task.get("index", 0)))
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        raise InputError(
+            "TF_CONFIG is not a JSON object with a 'cluster' and a 'task'. Correct it, or unset it."
+        ) from None
+    if jobs.get("ps") or own[0] == "evaluator":
+        raise InputError(
+            "TF_CONFIG has parameter servers or an evaluator, but the ranks of this program are "
+            "all workers. Remove those tasks, or run your own script with harness.legacy."
+        )
+    if own not in tasks:
+        raise InputError(
+            f"TF_CONFIG's task, {own[0]} {own[1]}, is not in its cluster. Correct its 'task'."
+        )
+    return list(tasks).index(own), list(tasks.values())
+
+
+@contextlib.contextmanager
+def tf_config_hidden() -> Iterator[None]:
+    """For making a RunConfig, which would take TF_CONFIG for a cluster of TensorFlow servers."""
+    tf_config = os.environ.pop("TF_CONFIG", None)
+    try:
+        yield
+    finally:
+        if tf_config is not None:
+            os.environ["TF_CONFIG"] = tf_config
+
+
+def is_loopback(address: str) -> bool:
+    """Whether HOST or HOST:PORT can only mean this machine."""
+    return bool(re.fullmatch(r"(localhost|127(\.\d+){3})(:\d+)?", address))
 
 
 def has_horovod() -> bool:
@@ -72,17 +166,3 @@ def tasks_by_node(environ: Mapping[str, str]) -> list[int]:
     """Slurm writes 2,2,2,1 as 2(x3),1."""
     found = re.findall(r"(\d+)(?:\(x(\d{1,5})\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     return [int(count) for count, times in found for _ in range(int(times or 1))]
-
-
-def refuse_tf_config_cluster(launch: Launch) -> None:
-    """The tasks of a TF_CONFIG cluster would each train alone, and overwrite one another."""
-    try:
-        jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-        tasks = sum(map(len, jobs.values()))
-    except (ValueError, AttributeError, TypeError):
-        raise InputError("the TF_CONFIG variable is not a valid JSON object. Unset it.") from None
-    if tasks > 1 and launch.size == 1:
-        raise InputError(
-            f"TF_CONFIG describes {tasks} tasks, which cannot be joined into one job. "
-            "Unset it, and start the ranks with horovodrun."
-        )

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.machinery
 import mmap
 import os
 import platform
@@ -12,7 +13,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.host import launchers
+
 _OPEN_FILES = 4096
+_FUSION_AUTOTUNER = "xla_gpu_experimental_enable_fusion_autotuner"
 # glibc's mallopt parameters.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -22,6 +26,8 @@ def prepare(wants_onednn: bool = True) -> None:
     if platform.machine() == "x86_64":
         # TensorFlow leaves oneDNN off on processors without AVX-512, where it still wins.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(wants_onednn)))
+    if launchers.detect().size > 1:
+        keep_ranks_alike()
     # Shuffling reads from hundreds of files at once.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:
@@ -42,10 +48,34 @@ def hide_gpus() -> None:
 
 def compile_before_running() -> None:
     """Makes XLA compile each new shape at once, where it would first run it unfused."""
-    flags, name = os.environ.get("TF_XLA_FLAGS", "--"), "--tf_xla_enable_lazy_compilation"
+    _turn_off("TF_XLA_FLAGS", "tf_xla_enable_lazy_compilation")
+
+
+def keep_ranks_alike() -> None:
+    """Makes each rank's GPU add numbers in the same order, so that their weights stay equal.
+
+    XLA would choose the kernel of each reduction, such as a gradient's norm, by timing several in
+    each process. Call it before anything is compiled.
+    """
+    os.environ.setdefault("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS", "1")
+    if _xla_has_flag(_FUSION_AUTOTUNER):
+        _turn_off("XLA_FLAGS", _FUSION_AUTOTUNER)
+
+
+@functools.cache
+def _xla_has_flag(name: str) -> bool:
+    """XLA aborts on a flag that it does not know. The header that TensorFlow ships lists them."""
+    package = importlib.machinery.PathFinder.find_spec("tensorflow")
+    header = Path(package.origin or "" if package else "").parent / "include/xla/xla.pb.h"
+    return header.is_file() and name.encode() in header.read_bytes()
+
+
+def _turn_off(variable: str, flag: str) -> None:
+    """Adds --FLAG=false to a variable of flags, unless the user has given that flag."""
+    flags = os.environ.get(variable, "").strip()
     # A value that starts otherwise is the name of a file of flags.
-    if name not in flags and (flags.strip() or "--").startswith("--"):
-        os.environ["TF_XLA_FLAGS"] = f"{os.environ.get('TF_XLA_FLAGS', '')} {name}=false".strip()
+    if flag not in flags and (flags or "--").startswith("--"):
+        os.environ[variable] = f"{flags} --{flag}=false".strip()
 
 
 def keep_freed_memory() -> None:

@@ -17,6 +17,7 @@ from harness import app
 from harness.cli import flagset
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
+from harness.host import process
 from harness.legacy import starting
 from harness.legacy.check import report
 from harness.legacy.options import Options
@@ -34,8 +35,11 @@ def define_flags(flags: FlagSet) -> None:
         "throughput_every_steps", Options.throughput_every_steps, "Steps between its records."
     )
     flags.switch(
-        "checkpoint_on_sigterm", False, "When a signal stops training, save a checkpoint first."
+        "checkpoint_on_sigterm",
+        Options.checkpoint_on_sigterm,
+        "When a signal that the script does not handle stops an Estimator, save first.",
     )
+    flags.switch("cpu", False, "Show the script no GPU.")
     flags.switch("check", False, "Run nothing. List what would not work in these sources.")
 
 
@@ -49,6 +53,8 @@ def main(flags: Flags, command: Sequence[str]) -> None:
     if options.throughput_log:
         log = _writable(options.throughput_log)
         options = dataclasses.replace(options, throughput_log=log)
+    if flags.cpu:
+        process.hide_gpus()
     starting.start(command, options)
 
 

@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import Any, NoReturn
 
 from harness.legacy import (
@@ -40,6 +41,7 @@ def activate_for_script() -> None:
     Until then the script can set variables, such as CUDA_VISIBLE_DEVICES, that libraries read once.
     """
     _bridge_python(Options.from_environment())
+    sys.meta_path.insert(0, importing.AfterImport({"horovod.tensorflow": _prepare_horovod}))
     sys.meta_path.insert(0, importing.FirstImport("tensorflow", _load_tensorflow_for_script))
 
 
@@ -75,6 +77,7 @@ def _load_tensorflow_for_script() -> None:
         return
     options = Options.from_environment()
     _bridge_tensorflow(options)
+    _guard_training(options)
     if options.tune:
         tuning.apply()
     # The script decides what is logged.
@@ -83,7 +86,7 @@ def _load_tensorflow_for_script() -> None:
 
 def _bridge_tensorflow(options: Options) -> None:
     from harness.compat import _tf1, change_training_specs, tf
-    from harness.legacy import automatic_precision, hooks, step_race
+    from harness.legacy import automatic_precision, step_race
     from harness.legacy.contrib import tpu
 
     _tf1.restore_estimator()
@@ -91,12 +94,30 @@ def _bridge_tensorflow(options: Options) -> None:
     sys.meta_path.append(importing.GoneModules())
     _yield_flag_names(tf.flags.FLAGS)
     _explain_missing_estimators()
-    hooks.add_to_estimators(options)
     if not options.tf2:
         tf.distribute.cluster_resolver.TPUClusterResolver = tpu.TPUClusterResolver
         _tf1.become_tf1()
         automatic_precision.follow_environment()
         change_training_specs(step_race.mend)
+
+
+def _guard_training(options: Options) -> None:
+    """What only a script gets. For a model under `harness.train`, the runner does all this."""
+    from harness.legacy import gpus, hooks, stopping
+
+    gpus.prepare()
+    if options.throughput_log:
+        hooks.log_throughput(Path(options.throughput_log), options.throughput_every_steps)
+    if options.checkpoint_on_sigterm:
+        stopping.add_to_estimators()
+
+
+def _prepare_horovod(hvd: Any) -> None:
+    # Importing it has imported TensorFlow. One of our own programs joins its ranks itself.
+    if "harness.legacy.gpus" in sys.modules:
+        from harness.legacy import ranks
+
+        ranks.prepare(hvd)
 
 
 def _explain_missing_estimators() -> None:

@@ -1,54 +1,35 @@
-"""What our opt-in flags add to the training of each of the script's Estimators."""
+"""Logs the training speed of each of the script's Estimators, for --throughput_log."""
 
 import contextlib
-import functools
-import os
-import signal
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from harness.compat import Session, Tensor, change_training_specs, estimator, tf
-from harness.legacy.options import Options
+from harness.compat import Session, Tensor, change_training_specs, tf
 from harness.logs import dllogger
 from harness.logs.clock import Clock
-from harness.training.hooks.stop_requests import StopRequests
+from harness.nn.dependencies import EXCHANGES
 
 
-def add_to_estimators(options: Options) -> None:
-    if not (options.throughput_log or options.checkpoint_on_sigterm):
-        return
-    requests = StopRequests()
-    original_train = estimator.Estimator.train
+def log_throughput(path: Path, every: int) -> None:
+    def add_hook(owner: Any, inputs: list[Tensor], spec: Any) -> Any:
+        hook = _ThroughputHook(inputs, spec.loss, path, every)
+        return spec._replace(training_hooks=[*spec.training_hooks, hook])
 
-    @functools.wraps(original_train)
-    def train(*arguments: Any, **keywords: Any) -> Any:
-        with requests.listening() if options.checkpoint_on_sigterm else contextlib.nullcontext():
-            result = original_train(*arguments, **keywords)
-        if requests.signal:  # It came after the last step.
-            sys.exit(128 + requests.signal)
-        return result
-
-    def add_hooks(owner: Any, inputs: list[Tensor], spec: Any) -> Any:
-        hooks = list(spec.training_hooks)
-        if options.throughput_log:
-            path, every = Path(options.throughput_log), options.throughput_every_steps
-            hooks.append(_ThroughputHook(inputs, spec.loss, path, every))
-        if options.checkpoint_on_sigterm:
-            hooks.append(_SignalHook(requests, spec.scaffold, owner.config))
-        return spec._replace(training_hooks=hooks)
-
-    estimator.Estimator.train = train
-    change_training_specs(add_hooks)
+    change_training_specs(add_hook)
 
 
-def _horovod() -> Any:
-    """Horovod, if the ranks train the current graph together."""
-    hvd: Any = sys.modules.get("horovod.tensorflow")
-    kinds = {op.type for op in tf.get_default_graph().get_operations()}
-    return (
-        hvd if kinds & {"HorovodAllreduce", "HorovodGroupedAllreduce", "HorovodAllgather"} else None
-    )
+def horovod_of_graph() -> Any:
+    """Horovod, if all its ranks train the default graph together, and otherwise None."""
+    graph, hvd = tf.get_default_graph(), sys.modules.get("horovod.tensorflow")
+    if hvd is None:
+        return None
+    # TF2 puts the branches of a tf.cond into functions.
+    functions = graph.as_graph_def().library.function if tf.control_flow_v2_enabled() else ()
+    nodes = [node for function in functions for node in function.node_def]
+    nodes += [op.node_def for op in graph.get_operations() if op.type in EXCHANGES]
+    is_shared = any(x.op in EXCHANGES and x.attr["process_set_id"].i == 0 for x in nodes)
+    return hvd if is_shared else None
 
 
 class _ThroughputHook(tf.train.SessionRunHook):
@@ -56,7 +37,7 @@ class _ThroughputHook(tf.train.SessionRunHook):
         self._inputs, self._loss, self._path, self._every = inputs, loss, path, every
 
     def begin(self) -> None:
-        hvd = _horovod()
+        hvd = horovod_of_graph()
         self._speaks: bool = hvd is None or hvd.rank() == 0
         self._ranks: int = hvd.size() if hvd else 1
         self._step = tf.train.get_global_step()
@@ -108,37 +89,3 @@ class _ThroughputHook(tf.train.SessionRunHook):
 
 def _label(step: Any) -> str:
     return f"Step {step[0]}" if step else "Summary"
-
-
-class _SignalHook(tf.train.SessionRunHook):
-    """The ranks vote with each step, so that all leave after the same one."""
-
-    def __init__(self, requests: StopRequests, scaffold: Any, config: Any) -> None:
-        self._requests, self._scaffold, self._config = requests, scaffold, config
-
-    def begin(self) -> None:
-        hvd = _horovod()
-        self._saves = hvd.rank() == 0 if hvd else self._config.is_chief
-        self._step = tf.train.get_global_step()
-        with tf.device("/cpu:0"):
-            self._own = tf.placeholder_with_default(0, [], name="harness_signal")
-            self._votes = hvd.allgather(self._own[None]) if hvd else self._own[None]
-
-    def before_run(self, run_context: Any) -> Any:
-        return tf.train.SessionRunArgs(self._votes, {self._own: self._requests.signal or 0})
-
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        if number := int(run_values.results.max()):
-            self._leave(run_context.session, number)
-
-    def _leave(self, session: Session, number: int) -> NoReturn:
-        """Ends the script, which would otherwise go on as if training were complete."""
-        if self._saves:
-            saver = self._scaffold.saver or session.graph.get_collection(tf.GraphKeys.SAVERS)[0]
-            prefix = os.path.join(self._config.model_dir, "model.ckpt")
-            saved = saver.save(session, prefix, global_step=self._step)
-            with contextlib.suppress(OSError):  # The launcher may be gone, with its pipe.
-                print(f"{signal.Signals(number).name}: saved {saved}", file=sys.stderr, flush=True)
-        # A launcher kills the other ranks once one has left, so none leaves before the save.
-        session.run(self._votes)
-        sys.exit(128 + number)

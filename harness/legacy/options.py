@@ -15,7 +15,7 @@ class Options:
     tune: bool = True
     throughput_log: str | None = None
     throughput_every_steps: int = 100
-    checkpoint_on_sigterm: bool = False
+    checkpoint_on_sigterm: bool = True
 
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self))}

@@ -12,7 +12,7 @@ _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS")
 def environment() -> dict[str, str]:
     """Defaults only: the user's variables and the script's ConfigProto both win over them."""
     chosen = {"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}
-    threads = hardware.threads_per_rank(launchers.detect())
+    threads = hardware.threads_per_rank(launchers.detect(reads_tf_config=False))
     if threads < (os.cpu_count() or 1):
         chosen |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
     return chosen

@@ -12,6 +12,7 @@ class LogOptions:
     dllog_path: Path
     tensorboard_dir: Path
     wandb_project: str | None
+    mlflow_experiment: str | None
     # False in a benchmark, which leaves no events or scores among those of a real run,
     # and where the run is read-only.
     keeps_results: bool

@@ -12,6 +12,7 @@ from harness.compat import tf
 from harness.errors import first_line
 from harness.logs import dllogger
 from harness.logs.clock import Timing, latency_figures
+from harness.logs.mlflow_backend import MlflowBackend
 from harness.logs.options import LogOptions
 from harness.logs.style import Lap, LogStyle, Metrics, Update
 from harness.logs.wandb_backend import WandbBackend
@@ -33,10 +34,11 @@ class Outputs:
         parameters: Mapping[str, Any],
     ) -> None:
         self._options = options
-        self._wandb = [WandbBackend(options, parameters)] if options.wandb_project else []
+        wanted = {WandbBackend: options.wandb_project, MlflowBackend: options.mlflow_experiment}
+        self._trackers = [kind(options, parameters) for kind, name in wanted.items() if name]
         self._json = dllogger.JsonBackend(options.dllog_path)
         stdout = dllogger.StdoutBackend(style.step_label)
-        self._logger = dllogger.Logger([self._json, stdout, *self._wandb, *backends])
+        self._logger = dllogger.Logger([self._json, stdout, *self._trackers, *backends])
         self._event_writers: dict[Path, Any] = {}
         self.attempt: Mapping[str, int] = {"attempt": parameters["attempt"]}
         self.step_offset: int = parameters.get("step_offset", 0)
@@ -70,11 +72,11 @@ class Outputs:
         start = tf.SessionLog(status=tf.SessionLog.START)
         self._add_event("", lambda writer: writer.add_session_log(start, step + 1))
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None) -> None:
         self._logger.flush()
         self._json.close()
-        for backend in self._wandb:
-            backend.close()
+        for tracker in self._trackers:
+            tracker.close(error)
         for writer in self._event_writers.values():
             with contextlib.suppress(tf.errors.OpError, RuntimeError):
                 writer.close()
@@ -110,9 +112,12 @@ class Reporter:
             self._out = Outputs(self._options, self._style, self._backends, parameters)
             self._style.opened(self._out, {"log_version": dllogger.LOG_VERSION, **parameters})
 
-    def close(self) -> None:
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._out:
-            self._out.close()
+            self._out.close(error)
 
     def training_started(self, step: int) -> None:
         if self._out:

@@ -1,50 +1,34 @@
 """A DLLogger backend that reports to Weights & Biases."""
 
-import contextlib
-import hashlib
-import importlib.util
-import logging
-from collections.abc import Iterator
-from datetime import datetime
+import sys
 from typing import Any
 
 from harness.errors import InputError, first_line
-from harness.logs import dllogger
-from harness.logs.dllogger import Data, Step
+from harness.logs.dllogger import Data
 from harness.logs.options import LogOptions
-
-log = logging.getLogger(__name__)
+from harness.logs.tracker import TrackerBackend
 
 _AXIS = "global_step"
 
 
-def require_installed() -> None:
-    spec = importlib.util.find_spec("wandb")
-    # The client's own wandb/ folder of runs looks like a package that has no files.
-    if spec is None or spec.origin is None:
-        raise InputError("--wandb_project needs the client. Run \"pip install 'harness[wandb]'\".")
+class WandbBackend(TrackerBackend):
+    """Sends DLLogger records to a Weights & Biases run."""
 
-
-class WandbBackend:
-    """Sends DLLogger records to a Weights & Biases run.
-
-    A job that is resumed continues its run there. Once started, no fault of it ends the job.
-    """
-
-    verbosity = dllogger.DEFAULT
+    title = "Weights & Biases"
 
     def __init__(self, options: LogOptions, parameters: Data) -> None:
-        import wandb
-
-        directory = options.output_dir.resolve()
-        identity = hashlib.sha256(ascii([directory, parameters["seed"]]).encode()).hexdigest()
+        super().__init__(options, parameters)
+        # The client would record the command line as it was typed. The config has its flags.
+        arguments, sys.argv = sys.argv, sys.argv[:1]
         try:
+            import wandb
+
             self._run: Any = wandb.init(
                 project=options.wandb_project,
-                id=identity[:16] if options.keeps_results else None,
-                name=directory.name,
+                id=self._identity,
+                name=self._name,
                 resume="allow",
-                dir=directory,
+                dir=options.output_dir.resolve(),
                 config=dict(parameters),
                 settings=wandb.Settings(console="off", silent=True),
             )
@@ -55,32 +39,14 @@ class WandbBackend:
                 f"--wandb_project: the run cannot start: {first_line(error)}. Run 'wandb login', "
                 "or set WANDB_MODE=offline."
             ) from None
+        finally:
+            sys.argv = arguments
 
-    def metadata(
-        self, timestamp: datetime, elapsedtime: float, metric: str, metadata: Data
-    ) -> None:
-        pass
+    def _send(self, step: int | None, data: Data) -> None:
+        if step is None:
+            self._run.summary.update(dict(data))
+        else:
+            self._run.log({**data, _AXIS: step})
 
-    def log(self, timestamp: datetime, elapsedtime: float, step: Step, data: Data) -> None:
-        place = step[-1] if isinstance(step, tuple) and len(step) > 1 else step
-        with self._surviving():
-            if self._run and isinstance(place, int):
-                self._run.log({**data, _AXIS: place})
-            elif self._run and not isinstance(step, str):
-                self._run.summary.update(dict(data))
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        with self._surviving():
-            if self._run:
-                self._run.finish()
-
-    @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            log.warning("Weights & Biases failed (%s), so it gets no more records.", error)
-            self._run = None
+    def _finish(self, error: BaseException | None) -> None:
+        self._run.finish()

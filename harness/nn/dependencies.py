@@ -7,6 +7,8 @@ from typing import Any
 from harness.compat import tf
 
 PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+# The collectives through which ranks combine their gradients.
+EXCHANGES = frozenset({"HorovodAllgather", "HorovodAllreduce", "HorovodGroupedAllreduce"})
 
 _WRITES = re.compile("Assign|Apply|Scatter|Inplace|LookupTable(Insert|Remove|Import)")
 _CALLS = frozenset({"Case", "If", "StatefulPartitionedCall", "While"})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.compat import Tensor, Variable, tf
+from harness.compat import Tensor, Variable, keep_out_of_xla, tf
 
 # A tensor, or an `IndexedSlices`.
 Gradient = Any
@@ -33,6 +33,9 @@ def merged(gradient: Gradient) -> Gradient:
         return gradient
     rows, places = tf.unique(gradient.indices)
     values = tf.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+    if not tf.executing_eagerly():
+        # On a GPU, XLA would add the rows in another order on each rank.
+        keep_out_of_xla(values.op)
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness import masking
 from harness.errors import InputError
 from harness.logs.dllogger import LOG_VERSION
 
@@ -108,7 +109,7 @@ class History:
         elif not isinstance(data, dict):
             return
         elif step == "PARAMETER":
-            self._begin(data)
+            self._begin(masking.masked(data))  # Another program may have logged secrets.
         elif step == "TIMING":
             self._timed(data)
         elif step == []:

@@ -12,14 +12,14 @@ from pathlib import Path, PurePosixPath
 
 from harness.errors import HarnessError
 from harness.storage import files, inputs, lock, remote, url_map
-from harness.storage.run_files import is_diverged, prefix_of, step_of
+from harness.storage.run_files import DISAGREED_NAME, is_diverged, prefix_of, step_of
 
 log = logging.getLogger(__name__)
 
 # The newest may turn out damaged, and the job then needs the one before.
 _CHECKPOINTS_FETCHED = 2
 _NEVER_SENT = ("features", "wandb")
-_NEVER_FETCHED = ("damaged", "diverged", *_NEVER_SENT)
+_NEVER_FETCHED = ("damaged", "diverged", DISAGREED_NAME, *_NEVER_SENT)
 # Others take these to mean that the files they belong to are there, so they go last, in this order.
 _MARKS = (".index", "saved_model.pb", "checkpoint")
 # Logs grow while they are sent, so smaller files are read at one stroke.

@@ -14,6 +14,8 @@ COMPANIONS = ("*config.json", "*.config", "*vocab.txt", "*.model")
 V1_SHARD = re.compile(r"-[\d?]{5}-of-(\d{5})$")
 # The subdirectory that holds the checkpoint of --keep_best.
 BEST_NAME = "best"
+# The subdirectory that holds rank 0's checkpoint of a step at which the ranks' weights differed.
+DISAGREED_NAME = "disagreed"
 # A checkpoint's state holds about 15 kB for each rank.
 MAX_STATE_BYTES = 256 << 20
 _MEMBER = re.compile(r"model\.ckpt-(\d+)\.(index|meta|json|ranks|data-\d+-of-\d+)")

@@ -23,6 +23,7 @@ class Hardware:
     bfloat16: bool
     onednn: bool
     threads: int
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class ComputeOptions:
 
     device: Literal["cpu", "gpu"]
     precision: str
+    # Whether float32 matmuls and convolutions round their inputs to TensorFloat-32.
+    tf32: bool
     # Whether TensorFlow's graph rewrite inserts the casts, rather than the model.
     amp_rewrite: bool
     loss_scaling: LossScaling
@@ -58,12 +61,14 @@ def choose(
         precision = "float32"
     scaled = precision == "float16"
     dynamic: Literal["amp", "manual"] = "manual" if speed.manual_fp16 else "amp"
+    wants_tf32 = (speed.amp or graph.original_used_tf32) if speed.tf32 is None else speed.tf32
 
     examples = batch_size * options.gradients.num_accumulation_steps * options.num_train_steps
     xla_helps = on_gpu or examples * graph.flops_per_example >= _MIN_FLOPS_FOR_XLA
     return ComputeOptions(
         device="gpu" if on_gpu else "cpu",
         precision=precision,
+        tf32=hardware.tf32 and wants_tf32,
         amp_rewrite=(is_plain and scaled) or (speed.amp and (scaled if on_gpu else is_rewritten)),
         loss_scaling=("static" if options.gradients.static_loss_scale > 0 else dynamic)
         if scaled
@@ -82,6 +87,8 @@ def explain(chosen: ComputeOptions, speed: SpeedOptions) -> str:
         if on_gpu and speed.amp_dtype == "bfloat16":
             reason = "has no bfloat16 for this model on a GPU"
         precision += f" (--amp {reason})"
+    if chosen.device == "gpu":
+        precision += f"; TF32 {'on' if chosen.tf32 else 'off'}"
     xla = "on" if chosen.xla else "off (it would not repay compiling)" if speed.use_xla else "off"
     onednn = "on" if chosen.onednn else "off"
     return (

@@ -1,4 +1,4 @@
-"""Gives each rank one GPU, and warns of GPUs that are unused or badly connected."""
+"""Gives each rank one GPU, and checks that the GPUs can be used and reach each other."""
 
 import logging
 import socket
@@ -6,7 +6,7 @@ import socket
 from harness.cluster.base import Cluster
 from harness.compat import pci_bus_id, tf, use_only_gpu
 from harness.errors import InputError
-from harness.host import hardware
+from harness.host import gpu_faults
 from harness.training.options import SpeedOptions
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,7 @@ def count_usable(options: SpeedOptions) -> int:
     if options.cpu:
         return 0
     count = len(tf.config.experimental.list_physical_devices("GPU"))
-    if not count and (fault := hardware.find_gpu_fault()):
-        log.warning("%s, so training uses the CPU. %s Or give --cpu.", *fault)
+    gpu_faults.require_usable(tensorflow_has_gpus=count > 0)
     if 0 < count <= options.gpu_id:
         raise InputError(f"--gpu_id={options.gpu_id}: the GPUs here are 0 to {count - 1}.")
     return count
@@ -39,7 +38,7 @@ def claim(options: SpeedOptions, cluster: Cluster, count: int) -> int | None:
 
 
 def choose_transport(cluster: Cluster, config: tf.ConfigProto, on_gpu: bool) -> None:
-    """Tells the cluster whether its collectives can run on the GPUs. Every rank must call it."""
+    """Puts the collectives on the GPUs if it can, and tries them. Every rank must call it."""
     if cluster.size == 1:
         return
     cards = cluster.gather(f"{socket.gethostname()} {pci_bus_id(config)}" if on_gpu else None)
@@ -56,4 +55,7 @@ def choose_transport(cluster: Cluster, config: tf.ConfigProto, on_gpu: bool) -> 
             len(cards),
             len(set(cards)),
         )
+    elif on_gpu and (fault := gpu_faults.find_hidden_peers()):
+        log.warning("%s. %s", *fault)
     cluster.place_collectives(own_gpus=on_gpu and not is_shared)
+    cluster.check_allreduce(config)

@@ -34,6 +34,7 @@ class SpeedOptions:
     amp: bool
     manual_fp16: bool
     amp_dtype: str | None
+    tf32: bool | None
     use_xla: bool
     force_xla: bool
     intra_op_threads: int | None
@@ -158,7 +159,14 @@ def read(flags: Flags) -> RunOptions:
         flags,
         output_dir=output_dir,
         do_predict=do_predict,
-        logs=LogOptions(output_dir, log_path, events, flags.wandb_project, keeps_results),
+        logs=fill(
+            LogOptions,
+            flags,
+            output_dir=output_dir,
+            dllog_path=log_path,
+            tensorboard_dir=events,
+            keeps_results=keeps_results,
+        ),
         debug=fill(DebugOptions, flags, profile_steps=trace.read_steps(flags.profile_steps)),
         output_flag=spelling(flags, "output_dir"),
         init_flag=spelling(flags, "init_checkpoint"),

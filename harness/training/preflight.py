@@ -5,11 +5,12 @@ import logging
 from harness import platforms
 from harness.cli import flagset
 from harness.cli.flagset import Flags
+from harness.cluster.rendezvous import meeting
 from harness.data import channels
 from harness.data.corruption import CorruptRecordLimit
 from harness.errors import InputError
 from harness.host import launchers, process
-from harness.logs import wandb_backend
+from harness.logs import tracker
 from harness.spec import Job, Model
 from harness.storage import files, url_map
 from harness.training import options as run_options
@@ -22,7 +23,9 @@ log = logging.getLogger(__name__)
 def check(model: Model, flags: Flags, callbacks: Callbacks) -> RunPlan:
     """Has the model plan its job, and refuses what could only fail later."""
     launch, platform = launchers.detect(), platforms.current()
-    launchers.refuse_tf_config_cluster(launch)
+    launchers.require_whole_job(launch)
+    if launch.size > 1:
+        meeting.find(launch)  # It refuses variables that are incomplete.
     limit = CorruptRecordLimit(flags.max_corrupt_records)
     channels.configure(platform, flags.pipe_timeout_secs, limit)
     job = model.plan(flags, launch.size)
@@ -49,7 +52,9 @@ def _require_libraries(options: run_options.RunOptions, launch: launchers.Launch
             "one process."
         )
     if options.logs.wandb_project:
-        wandb_backend.require_installed()
+        tracker.require_installed("wandb", "--wandb_project")
+    if options.logs.mlflow_experiment:
+        tracker.require_installed("mlflow", "--mlflow_experiment")
 
 
 def _require_directories(job: Job, options: run_options.RunOptions) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from harness import masking
 from harness.checkpoints import hub_cache, loading, restoring
 from harness.checkpoints.directory import CheckpointDir
 from harness.checkpoints.info import CheckpointInfo
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 _BESIDE_TRAINING = re.compile(
     r"^(num_train_|train_|total_|run_)?(steps|epochs)$|_iter$|^steps_per|^do_|^mode$|horovod"
     r"|^(output|model|results|tensorboard|export)_dir$|log|display|save_|keep_|eval|predict"
-    r"|wandb|highest_|profile|timeout|threads|gpu_id"
+    r"|mlflow|wandb|highest_|profile|timeout|threads|gpu_id"
 )
 
 
@@ -259,5 +260,6 @@ class CheckpointFinder:
 
 def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     """Keys that only one side has are passed over, since releases add them."""
+    before, after = masking.masked(before), masking.masked(after)
     changed = [key for key in after if key in before and before[key] != after[key]]
     return ", ".join(f"{key} {before[key]} -> {after[key]}" for key in changed)

@@ -1,10 +1,10 @@
 """Builds one rank's `tf.estimator.RunConfig`: its seed, visible_device_list, XLA and AMP."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from harness.compat import estimator, tf
+from harness.host import launchers
 from harness.nn.compute import Compute
 from harness.nn.fusion import Fuser
 from harness.training.compute_options import ComputeOptions
@@ -61,13 +61,8 @@ def for_users_code(output_dir: Path) -> Any:
 
 
 def _alone(**settings: Any) -> Any:
-    # RunConfig would take SageMaker's TF_CONFIG for a parameter-server cluster.
-    tf_config = os.environ.pop("TF_CONFIG", None)
-    try:
+    with launchers.tf_config_hidden():
         return estimator.RunConfig(**settings)
-    finally:
-        if tf_config is not None:
-            os.environ["TF_CONFIG"] = tf_config
 
 
 def make_compute(chosen: ComputeOptions, training: bool) -> Compute:

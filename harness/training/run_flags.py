@@ -10,8 +10,8 @@ def define(flags: FlagSet) -> None:
     flags.text(
         "init_checkpoint",
         None,
-        "Where to take weights from: a checkpoint's prefix or directory, hf://OWNER/MODEL, or a "
-        "folder of Hugging Face files.",
+        "Where to take weights from: a checkpoint's prefix or directory, "
+        "hf://OWNER/MODEL[@REVISION], or a folder of Hugging Face files.",
     )
     flags.switch("do_train", False, "Train.")
     flags.switch("do_eval", False, "Evaluate the last checkpoint, or else --init_checkpoint.")
@@ -73,6 +73,12 @@ def define(flags: FlagSet) -> None:
     flags.choice(
         "amp_dtype", None, ("float16", "bfloat16"), "With --amp, use this type on any device."
     )
+    flags.switch(
+        "tf32",
+        None,
+        "Let float32 matmuls and convolutions use TensorFloat-32 on GPUs that have it. Default: "
+        "with --amp, or if the original program did.",
+    )
     flags.integer("init_loss_scale", 2**32, "First loss scale for float16.", high=2**64)
     flags.integer("loss_scale_window", 1000, "Good updates after which the loss scale doubles.")
     flags.number("static_loss_scale", -1, "A fixed loss scale for float16; -1 is dynamic.", low=-1)
@@ -117,6 +123,7 @@ def define(flags: FlagSet) -> None:
     )
     flags.alias("modeling", "dump_graph")
     flags.text("wandb_project", None, "Also report to this Weights & Biases project.")
+    flags.text("mlflow_experiment", None, "Also report to this experiment of MLFLOW_TRACKING_URI.")
 
 
 def needs_eval_data(flags: Flags) -> bool:

@@ -5,6 +5,7 @@ import platform
 from dataclasses import dataclass
 from typing import Any
 
+from harness import masking
 from harness.checkpoints.info import CheckpointInfo
 from harness.checkpoints.manifest import Manifest
 from harness.compat import tf
@@ -68,7 +69,7 @@ def find_start(plan: RunPlan, worker: Worker, finder: CheckpointFinder) -> RunSt
             "python": platform.python_version(),
         },
     )
-    return RunState(plan, finder, start, manifest)
+    return RunState(plan, finder, start, manifest.masked())
 
 
 def _settings(plan: RunPlan, worker: Worker) -> dict[str, Any]:
@@ -76,6 +77,7 @@ def _settings(plan: RunPlan, worker: Worker) -> dict[str, Any]:
     if plan.train and plan.train.batch_size:
         micro_batches = plan.options.gradients.num_accumulation_steps * worker.cluster.size
         settings["global_batch"] = plan.train.batch_size * micro_batches
-    log.info("%s.", ", ".join(f"{key.replace('_', ' ')} {v}" for key, v in settings.items()))
+    shown = masking.masked(settings)
+    log.info("%s.", ", ".join(f"{key.replace('_', ' ')} {v}" for key, v in shown.items()))
     log.info("%s", compute_options.explain(worker.compute_options, plan.options.speed))
     return {**settings, **vars(worker.compute_options)}

@@ -1,4 +1,4 @@
-"""Wraps the train op of a plain `model_fn`, and keeps its ranks from drifting apart."""
+"""Wraps the train op of a plain `model_fn` for accumulation, loss scaling and several ranks."""
 
 import logging
 import math
@@ -12,7 +12,6 @@ from harness.nn.dependencies import ancestors
 from harness.training.callbacks import Callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
-from harness.training.hooks.replica_check import ReplicaCheck
 from harness.training.options import GradientOptions
 from harness.training.random_ops import RandomOps
 from harness.training.train_op import BaseTrainOp, Cost, Outcome
@@ -71,7 +70,7 @@ class UserTrainOp(BaseTrainOp):
         self.cost = Cost(
             tf.constant(0.0), tf.constant(0.0) if flops is None else flops * self._parts
         )
-        guard = _Guard(step, failures, global_step.assign(self._steps), self._cluster)
+        guard = _Guard(step, failures, global_step.assign(self._steps))
         return spec._replace(
             loss=loss,
             train_op=tf.group(global_step.assign(step), name="train_op"),
@@ -104,11 +103,8 @@ class _Accumulate(tf.train.SessionRunHook):
 class _Guard(tf.train.SessionRunHook):
     """What it raises, every rank raises. The update is made by then, so nothing is saved."""
 
-    def __init__(
-        self, step: Tensor, failures: Tensor, store_step: Tensor, cluster: Cluster
-    ) -> None:
+    def __init__(self, step: Tensor, failures: Tensor, store_step: Tensor) -> None:
         self._fetches, self._store_step = tf.train.SessionRunArgs((step, failures)), store_step
-        self._replicas, self._runs = ReplicaCheck(cluster), 0
 
     def before_run(self, run_context: Any) -> Any:
         return self._fetches
@@ -119,14 +115,6 @@ class _Guard(tf.train.SessionRunHook):
             raise InputError(
                 f"the loss of step {step} is NaN, so training stopped. Earlier checkpoints are "
                 "unharmed. Lower the learning rate."
-            )
-        # At each doubling, since a warm-up may move nothing at first. Each save checks too.
-        self._runs += 1
-        if self._runs.bit_count() == 1 and (who := self._replicas.difference(run_context.session)):
-            raise InputError(
-                f"{who} after step {step}: the model_fn changes it by something other than "
-                "gradients, so the ranks would drift apart. Pass that change through "
-                "hvd.allreduce, or train on one rank."
             )
 
     def end(self, session: Session) -> None:

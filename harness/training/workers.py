@@ -16,8 +16,7 @@ from harness.host import hardware, process
 from harness.logs.reporter import Reporter
 from harness.nn import float16, onednn
 from harness.optim import row_fetching
-from harness.spec import OWN_PREFIX
-from harness.training import compute_options, gpus, run_config
+from harness.training import compute_options, equal_updates, gpus, run_config
 from harness.training.compute_options import ComputeOptions, Hardware
 from harness.training.resume import describe_changes
 from harness.training.run_plan import RunPlan
@@ -36,17 +35,21 @@ class Worker:
     compute_options: ComputeOptions
     session_config: tf.ConfigProto
     reporter: Reporter
+    has_users_model: bool
 
     def estimator(self, model_fn: Any, seed: int, scratch_dir: Path) -> Any:
         """An Estimator with this rank's RunConfig."""
 
         def model_fn_with_detours(features: Any, mode: str) -> Any:
-            spec = model_fn(features, mode)
+            batch = tf.nest.flatten(features, expand_composites=True)
+            spec, is_training = model_fn(features, mode), mode == estimator.ModeKeys.TRAIN
             if (compute := self.compute_options).device == "cpu":
                 if compute.amp_rewrite and compute.precision == "float16":
                     float16.round_products(tf.get_default_graph())
                 onednn.add_detours(tf.get_default_graph())
                 row_fetching.add_to(tf.get_default_graph())
+            elif self.has_users_model and self.cluster.size > 1 and is_training:
+                equal_updates.edit_graph(batch)
             return spec
 
         config = run_config.run_config(self.session_config, seed, self.cluster.rank, scratch_dir)
@@ -71,16 +74,18 @@ def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
         process.keep_freed_memory()
     if options.deterministic:
         enable_op_determinism()
-    threads = hardware.threads_per_rank(plan.launch)
-    found = Hardware(gpu_count, hardware.has_bfloat16(), process.uses_onednn(), threads)
+    threads = hardware.threads_per_rank(cluster.launch)
+    tf32 = gpu is not None and hardware.has_tf32(gpu)
+    found = Hardware(gpu_count, hardware.has_bfloat16(), process.uses_onednn(), threads, tf32)
     compute = compute_options.choose(options, found, graph, batch_size)
+    tf.config.experimental.enable_tensor_float_32_execution(compute.tf32)
     config = run_config.session_config(compute, gpu, graph.wants_rewrites)
     reporter = Reporter(plan.job.log_style, options.logs, log_backends)
-    with cluster.connected(config, compute.xla), contextlib.closing(reporter):
+    with cluster.connected(config, compute.xla), reporter:
         gpus.choose_transport(cluster, config, on_gpu=gpu is not None)
         _require_same_job(plan, cluster, compute)
         try:
-            yield Worker(cluster, compute, config, reporter)
+            yield Worker(cluster, compute, config, reporter, plan.has_users_model)
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             # TensorFlow has one kind of error for memory, disks and file descriptors.
             if cause := os_error_in(error):
@@ -100,8 +105,10 @@ def _cluster(plan: RunPlan, cpu_flops: float | None) -> Cluster:
 
         return SmdistributedCluster(launch, ranks.rank_timeout_secs)
     from harness.cluster.horovod_backend import HorovodCluster, configure
+    from harness.cluster.rendezvous import joining
 
-    is_users, timeout = plan.model.name.startswith(OWN_PREFIX), ranks.rank_timeout_secs
+    is_users, timeout = plan.has_users_model, ranks.rank_timeout_secs
+    launch = joining.prepare_gloo(launch, timeout)
     configure(os.environ, timeout, plan.options.deterministic, cpu_flops, is_users)
     # Each packet would wake Horovod's threads, which take the core from a long step.
     shares_cores = cpu_flops is not None and launch.spans_hosts and not is_users

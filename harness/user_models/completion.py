@@ -9,13 +9,13 @@ from typing import Any
 
 from harness.checkpoints import restoring
 from harness.checkpoints.info import CheckpointInfo
+from harness.checkpoints.manifest import OWN_PREFIX
 from harness.cli.flagset import Flags, set_if_unset
 from harness.compat import estimator, slice_of, tf
 from harness.errors import InputError
 from harness.export import export_dir
 from harness.export.sources import stored_graph
 from harness.spec import (
-    OWN_PREFIX,
     Export,
     Job,
     Model,

@@ -15,7 +15,7 @@ from harness import registry
 from harness.cli import objects
 from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, Flags, FlagSet
 from harness.errors import InputError
-from harness.host import process
+from harness.host import launchers, process
 from harness.legacy import old_keras
 from harness.spec import Model
 from harness.training import run_flags
@@ -131,7 +131,7 @@ def _load(flags: Flags) -> Any:
         os.environ.update(old_keras.environment())
     _import_tensorflow(flags.tf1)
     user_errors.count_as_users(name.partition(":")[0])
-    with user_errors.explained(flags):
+    with user_errors.explained(flags), launchers.tf_config_hidden():
         thing = objects.load(name, "--model")
     if not (isinstance(thing, Model) or callable(getattr(thing, "model_fn", thing))):
         raise InputError(

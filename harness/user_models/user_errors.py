@@ -8,6 +8,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 
+from harness import masking
 from harness.cli.flagset import Flags
 from harness.errors import HarnessError, InputError, op_error_cause
 
@@ -37,7 +38,7 @@ def explained(flags: Flags) -> Iterator[None]:
         # The model's module is imported before that flag is defined.
         can_say_more = "verbose_logging" in flags
         if can_say_more and flags.verbose_logging:
-            traceback.print_exc()
+            print(masking.masked_message(traceback.format_exc()), end="", file=sys.stderr)
         if "model" in flags and (message := _describe(error, can_say_more)):
             may_pass = isinstance(error, OSError) or type(error).__name__ in _TRANSIENT
             kind = HarnessError if may_pass else InputError

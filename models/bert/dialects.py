@@ -19,10 +19,11 @@ class Dialect:
     # Whether Adam's decay is raised to meet the end of the warm-up.
     continuous_decay: bool = False
     best_name: str | None = None
+    used_tf32: bool = False
 
 
 GOOGLE = Dialect("google")
-NVIDIA = Dialect("nvidia", True, True, True)
+NVIDIA = Dialect("nvidia", True, True, True, used_tf32=True)
 NVIDIA_EARLY = Dialect("nvidia_early", True)
 ALBERT = Dialect("albert", best_name="model.ckpt-best")
 _BY_NAME = {dialect.name: dialect for dialect in (GOOGLE, NVIDIA, NVIDIA_EARLY, ALBERT)}

@@ -207,7 +207,10 @@ class FineTuning:
             logged_settings={**logged, **job.logged_settings},
             assets=self.text.assets if self.text else {},
             with_checkpoint=with_checkpoint,
-            graph=GraphTraits(3 * self.config.forward_flops(self.flags.max_seq_length)),
+            graph=GraphTraits(
+                3 * self.config.forward_flops(self.flags.max_seq_length),
+                original_used_tf32=self.dialect.used_tf32,
+            ),
             evaluation=dataclasses.replace(job.evaluation, best_name=self.dialect.best_name),
         )
         return whole

@@ -22,6 +22,7 @@ from harness.models.mask_rcnn.logs import MaskRcnnLog
 from harness.spec import (
     Description,
     Evaluation,
+    GraphTraits,
     Job,
     Model,
     ModelFn,
@@ -73,6 +74,7 @@ def plan(flags: Flags, ranks: int) -> Job:
             model_fn_builder=model_fn_builder,
             train=train,
             eval=evaluation,
+            graph=GraphTraits(original_used_tf32=True),
             logged_settings={
                 "backbone_form": backbone.form,
                 "padded_size": list(params.padded_size),

@@ -21,7 +21,7 @@ from harness.models.resnet.data import Images
 from harness.models.resnet.flags import define_flags, resolve_flags
 from harness.models.resnet.logs import ResNetLog
 from harness.models.resnet.optimization import resolve_schedule
-from harness.spec import Export, Job, Model, ModelFn, Serving, WarmStart
+from harness.spec import Export, GraphTraits, Job, Model, ModelFn, Serving, WarmStart
 from harness.training.run_flags import needs_eval_data
 
 log = logging.getLogger(__name__)
@@ -129,6 +129,7 @@ def _job(
         eval=read(evaluation, training=False),
         epoch_steps=schedule.steps_per_epoch if schedule.counts_epochs else None,
         logged_settings=logged,
+        graph=GraphTraits(original_used_tf32=True),
         assets=labels.beside_data(flags.data_dir),
         log_style=ResNetLog(flags.benchmark, every, schedule.steps_per_epoch, warm_up, warm_up),
         export=Export("--export_dir", export_dir, saved_model) if export_dir else None,

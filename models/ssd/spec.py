@@ -17,6 +17,7 @@ from harness.models.ssd.pipeline import Pipeline
 from harness.spec import (
     Description,
     Evaluation,
+    GraphTraits,
     Job,
     Model,
     ModelFn,
@@ -65,6 +66,7 @@ def plan(flags: Flags, ranks: int) -> Job:
             model_fn_builder=model_fn_builder,
             train=train,
             eval=evaluation,
+            graph=GraphTraits(original_used_tf32=True),
             logged_settings={
                 "backbone_form": chosen.backbone.form,
                 "anchor_count": len(config.anchors),

@@ -6,6 +6,7 @@ import pytest
 
 from tests.integration import (
     test_faults,
+    test_gpu_agreement,
     test_gpu_ranks,
     test_gpu_steps,
     test_onednn,
@@ -42,6 +43,11 @@ def test_eight_gpus(null_gpus, tmp_path, kind):
 
 def test_an_old_script_on_eight_gpus(null_gpus, tmp_path):
     test_gpu_ranks.test_an_old_script_gets_the_gpu_of_its_local_rank(null_gpus, tmp_path, 8)
+
+
+def test_two_ranks_compile_berts_update_alike(null_gpus, tmp_path):
+    bert = test_gpu_agreement.bert
+    test_gpu_agreement.test_two_ranks_compile_the_same_update(null_gpus, tmp_path, bert)
 
 
 @pytest.mark.parametrize("case", sorted(STEPS), ids="-".join)

@@ -44,15 +44,6 @@ def test_work_on_the_cpu_opens_no_gpu(null_gpus, job):
     assert null_gpus.usage() == {}
 
 
-def test_a_gpu_without_its_libraries_is_warned_of(null_gpus, job):
-    (job.root / "libcuda.so.1").symlink_to(null_gpus.built / "libnull.so")
-    env = {"LD_LIBRARY_PATH": str(job.root), "CUDA_VISIBLE_DEVICES": "0"}
-    result = python("harness.bert_pretrain", *job.flags(), env=env).ok()
-    if "Computing on GPU" in result.output:
-        pytest.skip("CUDA's libraries are installed")
-    result.says("this machine has a GPU", "training uses the CPU", "[gpu]")
-
-
 @pytest.mark.ranks
 def test_ranks_that_share_a_card_communicate_through_the_cpu(null_gpus, job):
     from tools.null_gpu.step_graph import StepGraph

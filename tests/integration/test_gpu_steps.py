@@ -99,6 +99,7 @@ def test_bert_compiles_few_shapes_and_does_not_grow(null_gpus, job):
     logs = {
         "TF_CPP_MIN_LOG_LEVEL": "0",
         "TF_CPP_VMODULE": "device_compilation_profiler=1,xla_ops=3",
+        "XLA_FLAGS": null_gpus.QUICK_COMPILING,
     }
     flags = ("--amp", "--num_train_steps=1000")
     result = null_gpus.run_job(job, *flags, options=["--runs=260"], env=logs).ok()

@@ -1,18 +1,15 @@
 """Two ranks under each launcher and backend. All must compute what Gloo on one host does."""
 
+import contextlib
 import json
 import shutil
-import socket
 import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from harness.cluster import slurm
 from harness.cluster.horovod_build import toolchain
-from harness.host import launchers
+from harness.host import hardware
 from tests.support.hosts import Hosts
 from tests.support.jobs import Job, Output
 from tests.support.processes import ROOT, Command
@@ -38,19 +35,19 @@ def assert_same(found, wanted):
     assert found.bits() == wanted.bits() and found.results() == wanted.results()
 
 
-def srun(command, nodes, places, prefix=lambda node: (), **env):
-    """Starts the tasks with Slurm's variables. `places` has each one's node and local rank."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        env["HOROVOD_GLOO_RENDEZVOUS_PORT"] = probe.getsockname()[1]
-    tasks = []
-    for rank, (node, local_rank) in enumerate(places):
-        own = {"PROCID": rank, "NODEID": node, "LOCALID": local_rank, "STEP_NODELIST": nodes}
-        own = {f"SLURM_{name}": x for name, x in {**own, "STEP_NUM_TASKS": len(places)}.items()}
-        variables = {name: str(value) for name, value in {**own, **env}.items()}
-        tasks.append(Command(*prefix(node), *command, env=variables))
-    with tasks[0], tasks[1]:
-        return [task.result() for task in tasks]
+def together(command, *environments, prefix=lambda rank: ()):
+    """Starts a process for each set of variables, with no launcher."""
+    with contextlib.ExitStack() as stack:
+        started = [
+            stack.enter_context(Command(*prefix(rank), *command, env=variables))
+            for rank, variables in enumerate(environments)
+        ]
+        return [process.result() for process in started]
+
+
+def four_variables(port, address="127.0.0.1", size=2):
+    common = {"WORLD_SIZE": str(size), "MASTER_ADDR": address, "MASTER_PORT": port}
+    return [{**common, "RANK": str(rank)} for rank in range(size)]
 
 
 @needs_mpi
@@ -72,7 +69,7 @@ def test_our_launcher_gives_ranks_under_mpi_the_time_to_save(job):
     with job.start_ranks(2, *job.endless, "--display_loss_steps=5", launcher=launcher) as running:
         running.wait_for("total_loss", 2)
         running.process.terminate()
-        running.result().says("SIGUSR1")
+        running.result().says("which is saved")
     assert job.out.steps()[-1] >= 5
 
 
@@ -99,11 +96,13 @@ def test_adasum_is_refused_where_it_would_not_communicate(job):
     assert job.out.steps() == []
 
 
-def test_the_tasks_of_srun_join(job, on_gloo):
-    command = (*PROGRAM, *job.flags(*FLAGS))
-    for result in srun(command, "localhost", [(0, 0), (0, 1)], SLURM_STEP_TASKS_PER_NODE=2):
+def test_two_processes_with_only_four_variables_equal_horovodrun(job, on_gloo, free_port):
+    # Without --intra_op_threads, so that they must find out that they share a host.
+    command = (*PROGRAM, *job.flags(*FLAGS[1:]))
+    for result in together(command, *four_variables(free_port)):
         result.ok()
     assert_same(job.out, on_gloo)
+    assert job.out.json()["settings"]["threads"] == max(1, hardware.usable_cores() // 2)
 
 
 def test_smdistributed(job, on_gloo, monkeypatch):
@@ -126,13 +125,57 @@ def test_two_hosts_equal_one(job, on_gloo):
     assert not (hosts.disks[1] / "out").exists()
 
 
-def test_the_tasks_of_srun_join_across_hosts(job, on_gloo):
+def test_the_workers_of_tf_config_join_across_hosts(job, on_gloo):
+    cluster = {"worker": [f"{ADDRESSES[1]}:2222"], "chief": [f"{ADDRESSES[0]}:2222"]}
+    configs = [{"cluster": cluster, "task": {"type": x, "index": 0}} for x in ("chief", "worker")]
     with Hosts(job.root) as hosts:
-        command, places = on_two_disks(job, hosts), [(0, 0), (1, 0)]
-        nodes = f"{ADDRESSES[0][:-1]}[1-2]"
-        for result in srun(command, nodes, places, hosts.on, SLURM_STEP_TASKS_PER_NODE="1(x2)"):
+        variables = ({"TF_CONFIG": json.dumps(config)} for config in configs)
+        for result in together(on_two_disks(job, hosts), *variables, prefix=hosts.on):
             result.ok()
     assert_same(Output(hosts.disks[0] / "out"), on_gloo)
+
+
+def test_an_old_script_joins_by_those_variables_but_keeps_its_tf_config(tmp_path, free_port):
+    (script := tmp_path / "size.py").write_text(
+        "import os, horovod.tensorflow as hvd\n"
+        "hvd.init()\n"
+        "print('rank', hvd.rank(), 'of', hvd.size(), os.environ.get('TF_CONFIG'))\n"
+    )
+    command = (sys.executable, "-m", "harness.legacy", script)
+    for rank, result in enumerate(together(command, *four_variables(free_port))):
+        result.ok().says(f"rank {rank} of 2")
+    config = json.dumps({"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker"}})
+    together(command, {"TF_CONFIG": config})[0].ok().says(f"rank 0 of 1 {config}")
+
+
+def tf_config(own, **jobs):
+    return {"TF_CONFIG": json.dumps({"cluster": jobs, "task": {"type": own, "index": 0}})}
+
+
+@pytest.mark.parametrize(
+    ("variables", "phrase"),
+    [
+        ({"JOB_COMPLETION_INDEX": "0"}, "pod 0 of an Indexed Job"),
+        ({"JOB_COMPLETION_INDEX": "1", "MASTER_ADDR": "localhost"}, "set WORLD_SIZE=1"),
+        ({"WORLD_SIZE": "2"}, "WORLD_SIZE=2 and RANK="),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "Set MASTER_ADDR"),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, "rank 2 in a job of 2"),
+        (four_variables("http")[0], "MASTER_PORT is 'http'"),
+        ({"TF_CONFIG": "[1]"}, "TF_CONFIG is not a JSON object"),
+        (tf_config("worker", worker=["a:1"], ps=["b:1"]), "parameter servers"),
+        (tf_config("chief", worker=["a:1", "b:1"]), "chief 0, is not in its cluster"),
+        (tf_config("worker", worker=["a", "b"]), "the port of TF_CONFIG's first task"),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, "do not describe 2 tasks"),
+    ],
+)
+def test_a_process_that_cannot_join_its_job_is_refused(job, variables, phrase):
+    job.attempt(env=variables).fails(phrase)
+    assert not job.out.path.exists()
+
+
+def test_a_pod_that_is_told_to_be_alone_trains(job):
+    job.run(env={"JOB_COMPLETION_INDEX": "3", "WORLD_SIZE": "1"})
+    assert job.out.steps() == [12]
 
 
 @pytest.mark.faults
@@ -146,22 +189,3 @@ def test_a_cut_link_ends_the_job_with_a_checkpoint(job):
     step = job.out.steps()[-1]
     job.run(*flags, "--run_steps=1").says(f"(step {step})")
     assert job.out.steps()[-1] == step + 1
-
-
-def test_slurms_lists():
-    assert slurm.host_names("a[08-10,3]x,b,c[1-2]-[4-5]") == [
-        *("a08x", "a09x", "a10x", "a3x", "b", "c1-4", "c1-5", "c2-4", "c2-5")
-    ]
-    step = {"SLURM_PROCID": "6", "SLURM_STEP_NUM_TASKS": "7", "SLURM_NODEID": "3"}
-    launch = launchers.detect({**step, "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"})
-    assert (launch.rank, launch.size, launch.local_size) == (6, 7, 1)
-
-
-@given(st.text("ab[]-,019", max_size=12))
-def test_any_list_of_nodes_is_read(listing):
-    assert not any("[" in name for name in slurm.host_names(listing))
-
-
-def test_tasks_that_slurm_does_not_describe_are_refused(job):
-    step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}
-    job.attempt(env=step).fails("do not describe 2 tasks")

@@ -1,4 +1,4 @@
-"""Whole old jobs: Horovod, pipes, dllogger, and what our opt-in flags add to them."""
+"""Whole old jobs: Horovod, pipes, dllogger, stops, and the throughput log."""
 
 import json
 import re
@@ -9,8 +9,8 @@ import pytest
 
 from harness.data.formats import example, tfrecord
 from tests.support.fifos import Feeder
-from tests.support.jobs import GLOO, read_checkpoint
-from tests.support.old_code import SCRIPTS, legacy, printed, start
+from tests.support.jobs import GLOO, Output, read_checkpoint
+from tests.support.old_code import SCRIPTS, legacy, printed, start, write
 from tests.support.processes import python
 
 BATCH = 8
@@ -74,7 +74,7 @@ def test_a_horovod_script_trains_on_two_ranks(job, tmp_path, library):
 @pytest.mark.faults
 def test_sigterm_saves_and_the_next_start_goes_on(job, tmp_path):
     smdistributed = "--library=smdistributed.dataparallel.tensorflow"
-    with start("--checkpoint_on_sigterm", *job, smdistributed, *ENDLESS, cwd=tmp_path) as running:
+    with start(*job, smdistributed, *ENDLESS, cwd=tmp_path) as running:
         running.wait_for("stepped", 3)
         running.process.terminate()
         step = saved_step(running.result().fails(status=128 + signal.SIGTERM), tmp_path, ranks=1)
@@ -93,14 +93,56 @@ def test_sigterm_saves_and_the_next_start_goes_on(job, tmp_path):
 @pytest.mark.faults
 @pytest.mark.parametrize("target", [1, "launcher"])
 def test_sigterm_stops_all_ranks_at_one_saved_step(job, tmp_path, target):
-    arguments = ("--checkpoint_on_sigterm", *job, *ENDLESS)
+    arguments = (*job, *ENDLESS)
     with start(*arguments, cwd=tmp_path, launcher=TWO_RANKS) as running:
         running.wait_for("stepped", 6)
         (running.process if target == "launcher" else running.rank(target)).terminate()
         result = running.result()
     assert saved_step(result, tmp_path, ranks=2) >= 3
-    # A signalled horovodrun may leave with 0, before it has heard from its ranks.
-    assert result.status != 0 or target == "launcher"
+    assert result.status == 128 + signal.SIGTERM
+
+
+HANDLING = """
+    import multiprocessing, os, signal, sys, time
+    import tensorflow as tf
+
+    class Stop(tf.train.SessionRunHook):
+        def after_run(self, context, values):
+            # A pool ends its workers with SIGTERM, which must still work.
+            if "own_handler" not in sys.argv:
+                with multiprocessing.get_context("fork").Pool(1) as pool:
+                    pool.apply(os.getpid), pool.apply_async(time.sleep, [600]), time.sleep(0.1)
+            if context.session.run(tf.train.get_global_step()) == 2:
+                os.kill(os.getpid(), getattr(signal, sys.argv[1]))
+
+    def model_fn(features, mode):
+        step = tf.train.get_global_step().assign_add(1)
+        return tf.estimator.EstimatorSpec(mode, loss=features, train_op=step)
+
+    if "own_handler" in sys.argv:
+        signal.signal(signal.SIGTERM, lambda *_: print("its own handler"))
+    try:
+        tf.estimator.Estimator(model_fn, "model").train(lambda: tf.zeros([]), [Stop()], max_steps=5)
+        print("finished")
+    except KeyboardInterrupt if "catches" in sys.argv else ():
+        print("caught")
+"""
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    ("ours", "theirs", "status", "phrases", "steps"),
+    [
+        ((), ["SIGINT"], 130, ["SIGINT: saved"], [0, 2]),
+        ((), ["SIGINT", "catches"], 0, ["caught"], [0, 2]),
+        ((), ["SIGTERM", "own_handler"], 0, ["its own handler", "finished"], [0, 5]),
+        (["--nocheckpoint_on_sigterm"], ["SIGTERM"], -signal.SIGTERM, [], [0]),
+    ],
+)
+def test_a_script_keeps_its_own_way_with_a_signal(tmp_path, ours, theirs, status, phrases, steps):
+    script = write(tmp_path / "handling.py", HANDLING)
+    legacy(*ours, script, *theirs, cwd=tmp_path).fails(*phrases, status=status)
+    assert Output(tmp_path / "model").steps() == steps
 
 
 def test_a_script_reads_pipes_and_writes_dllogger(tmp_path):

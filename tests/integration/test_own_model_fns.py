@@ -66,8 +66,9 @@ def test_two_ranks_equal_one_however_gradients_are_taken_and_never_drift(job):
     for name in names:
         assert job.output(name).steps()[-1:] == [5], result.output
         np.testing.assert_allclose(job.output(name).tensors()["w"], descend(5, 16), rtol=1e-5)
-    result.says("ranks 0 and 1 disagree about w after step 1", "hvd.allreduce")
+    result.says("ranks 0 and 1 disagree about w at step 1", "hvd.allreduce")
     assert result.status and not any(job.out.steps())
+    assert job.output("out/disagreed").steps() == [1]
 
 
 def test_a_nan_leaves_the_last_good_checkpoint(job):

@@ -193,7 +193,8 @@ def test_trouble_on_one_rank_ends_all_with_its_cause(job):
         ranks=2,
     )
     assert all("disagree about cls/predictions/output_bias" in report["error"] for report in drift)
-    assert job.out.steps() == [3]
+    assert job.out.steps() == [3] and "set aside in" in drift[0]["error"]
+    assert job.output("out/disagreed").tensors()["global_step"] == 6
     assert all("--num_train_steps 10 -> 11" in report["error"] for report in flags)
     assert all("on rank 1" in report["error"] and "holds 99" in report["error"] for report in data)
     assert job.output("data").steps() == [len(data[0]["batches"])]
@@ -222,10 +223,8 @@ def test_horovod_polls_less_on_a_cpu_unless_told_otherwise(given, flops, cycle):
 
 
 def test_a_launcher_that_horovod_cannot_join_is_refused(job):
-    job.attempt(env={"RANK": "0", "WORLD_SIZE": "2"}).fails(
-        "torchrun started 2 ranks", "horovodrun"
-    )
-    job.attempt(env={"TF_CONFIG": '{"cluster": {"worker": ["a", "b"]}}'}).fails("TF_CONFIG")
+    mpirun = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    job.attempt(env={**mpirun, "HOROVOD_CONTROLLER": "gloo"}).fails("started 2 ranks", "horovodrun")
     assert job.out.steps() == []
 
 

@@ -1,6 +1,7 @@
 """Starts programs on null GPUs."""
 
 import json
+import re
 import sys
 
 from tests.support.jobs import GLOO
@@ -12,6 +13,12 @@ GIB = 1 << 30
 
 
 class NullGpus:
+    # For tests that compile much, and look at nothing that autotuning decides.
+    QUICK_COMPILING = (
+        "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+        "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations"
+    )
+
     def __init__(self, built, root):
         self.built, self.directory, self._log = built, root / "step", root / "driver.log"
 
@@ -32,6 +39,16 @@ class NullGpus:
 
     def usage(self):
         return driver.usage(self._log)
+
+    def events(self, rank=0):
+        """The kinds of that rank's calls to the driver, in order."""
+        own = self.report(rank)["process"]
+        return [event for process, event, *_ in driver.events(self._log) if process == own]
+
+    def compiled(self, rank, stage="after_optimizations"):
+        """The HLO modules of a run with --hlo, without their clusters' numbers."""
+        paths = sorted((self.directory / f"hlo-{rank}").glob(f"*{stage}.txt"))
+        return [re.sub(r"cluster_\d+\S*|fingerprint_\S*", "", path.read_text()) for path in paths]
 
     def assert_opened(self, gpus_by_rank):
         """Each rank opened only that GPU, and took little of its 80 GiB."""

@@ -7,17 +7,13 @@ import re
 import subprocess
 from pathlib import Path
 
-_TABLES = ("cuda", "cudart", "cublas", "cublasLt", "cudnn", "cufft", "cusolver", "cusparse", "nvml")
+_TABLES = (
+    *("cuda", "cudart", "cublas", "cublasLt", "cudnn", "cufft", "cusolver", "cusparse"),
+    *("nvml", "nccl"),
+)
 _LIBRARIES = (
     *("cuda.so.1", "cudart.so.12", "cublas.so.12", "cublasLt.so.12", "cudnn.so.9"),
-    *("cufft.so.11", "cusolver.so.11", "cusparse.so.12", "nvidia-ml.so.1"),
-)
-# Nothing can be timed, or captured in a CUDA graph, when kernels do nothing.
-_XLA_FLAGS = (
-    *("--xla_gpu_autotune_level=0", "--xla_gpu_enable_command_buffer="),
-    # These only make compiling quicker.
-    *("--xla_backend_optimization_level=0", "--xla_gpu_disable_gpuasm_optimizations"),
-    "--xla_gpu_enable_triton_gemm=false",
+    *("cufft.so.11", "cusolver.so.11", "cusparse.so.12", "nvidia-ml.so.1", "nccl.so.2"),
 )
 
 
@@ -34,7 +30,7 @@ def build(directory: Path) -> Path:
     sources = [Path(__file__).with_name("null_cuda.c"), directory / "rest.c"]
     headers = [f"-I{include}/external/{name}/include" for name in ("cuda_cudart", "cuda_nvcc")]
     options = ["-O1", "-fPIC", "-shared", "-Wl,-Bsymbolic", *headers]
-    subprocess.run(["cc", *options, *sources, "-o", directory / "libnull.so"], check=True)
+    subprocess.run(["cc", *options, *sources, "-ldl", "-o", directory / "libnull.so"], check=True)
     for name in _LIBRARIES:
         (directory / f"lib{name}").symlink_to("libnull.so")
     return directory
@@ -48,14 +44,21 @@ def environment(directory: Path, gpus: int, log: Path) -> dict[str, str]:
         "NULL_GPUS": str(gpus),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
         "NULL_LOG": str(log),
-        "XLA_FLAGS": " ".join(_XLA_FLAGS),
+        # Horovod's all-reduce runs here, but its kernels and NCCL compute no sums.
+        "HARNESS_SKIP_ALLREDUCE_COMPARISON": "1",
     }
 
 
 def usage(log: Path) -> dict[int, dict[int, int]]:
     """For each process that opened a GPU: the bytes that it reserved on each one that it opened."""
     found: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
-    for line in log.read_text().splitlines() if log.exists() else ():
-        process, _, gpu, size = line.split()
-        found[int(process)][int(gpu)] += int(size)
+    for process, event, gpu, size in events(log):
+        if event in ("context", "memory"):
+            found[process][gpu] += size
     return {process: dict(sizes) for process, sizes in found.items()}
+
+
+def events(log: Path) -> list[tuple[int, str, int, int]]:
+    """What the driver was asked to do: the process, the kind of call, the GPU and the size."""
+    lines = map(str.split, log.read_text().splitlines() if log.exists() else ())
+    return [(int(process), event, int(gpu), int(size)) for process, event, gpu, size in lines]

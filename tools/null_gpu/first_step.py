@@ -47,11 +47,9 @@ def run_until_step(
             tensors = list(map(graph._get_tensor_by_tf_output, fetches))
             behind = {op.type for op in _ancestors(ops + [x.op for x in tensors])}
             if not any(map(PRODUCT.search, behind)):
-                # NCCL cannot run here, and there are no values to broadcast.
-                is_skipped = "HorovodBroadcast" in behind and not fetches
-                return [] if is_skipped else run(session, options, feeds, fetches, *rest)
+                return run(session, options, feeds, fetches, *rest)
             module.BaseSession._call_tf_sessionrun = run
-            for earlier in graphs.iterdir():
+            for earlier in [*graphs.iterdir(), *_hlo_directory(directory).glob("*")]:
                 earlier.unlink()
             step = module.config_pb2.CallableOptions(
                 feed=[graph._get_tensor_by_tf_output(x).name for x in feeds],
@@ -77,6 +75,10 @@ def run_until_step(
     else:
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
     sys.exit(f"error: {command[0]} ended without running a model.")
+
+
+def _hlo_directory(directory: Path) -> Path:
+    return directory / f"hlo-{os.environ.get('HOROVOD_RANK', 0)}"
 
 
 def _append(variable: str, separator: str, value: str) -> None:
@@ -147,9 +149,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dump", action="store_true", help="keep the step's graphs")
     parser.add_argument("--runs", type=int, default=0, help="also compile it, and run it so often")
+    parser.add_argument("--hlo", action="store_true", help="keep the step's HLO, in hlo-RANK")
     parser.add_argument("directory", type=Path)
     parser.add_argument("command", nargs=argparse.REMAINDER)
     given = parser.parse_args()
+    if given.hlo:
+        _append("XLA_FLAGS", " ", f"--xla_dump_to={_hlo_directory(given.directory)}")
     run_until_step(
         given.command, given.directory, functools.partial(_repeat, runs=given.runs), given.dump
     )

@@ -1,10 +1,16 @@
-/* A null CUDA driver and runtime. Its NULL_GPUS devices look like H100s, their memory is host
-   memory, and their kernels do nothing. Copies are real. TensorFlow then places, rewrites, clusters
-   and compiles as it does on a GPU. Contexts and allocations are appended to the file NULL_LOG.
+/* A null CUDA driver, runtime and NCCL. Its NULL_GPUS devices look like H100s, their memory is host
+   memory, and their kernels and collectives do nothing. Copies are real. TensorFlow then places,
+   rewrites, clusters, autotunes and compiles as it does on a GPU. Contexts, allocations, CUDA
+   graphs and Horovod's calls are appended to the file NULL_LOG.
+
+   For tests of faults, NULL_COMPUTE_CAPABILITY (90) and NULL_CUDNN_VERSION (91002) change what it
+   reports, and NULL_LAUNCH_ERROR and NULL_NCCL_ERROR are returned to Horovod.
 
    Functions take only the leading arguments that they use. Those that are missing return 0. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <driver_types.h>
+#include <limits.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,13 +30,19 @@ static int visible[MAX_GPUS], visible_count;
 static size_t used[MAX_GPUS];
 static __thread intptr_t context;
 
+static int setting(const char *name, int otherwise) {
+  return getenv(name) ? atoi(getenv(name)) : otherwise;
+}
+
+#define CAPABILITY setting("NULL_COMPUTE_CAPABILITY", 90)
+
 /* Devices */
 
 int cuInit(void) {
   static int is_done;
   if (!is_done) {
     const char *shown = getenv("CUDA_VISIBLE_DEVICES");
-    int count = getenv("NULL_GPUS") ? atoi(getenv("NULL_GPUS")) : 1, gpu, length;
+    int count = setting("NULL_GPUS", 1), gpu, length;
     while (!shown && visible_count < count) visible[visible_count] = visible_count, visible_count++;
     while (shown && sscanf(shown, "%d%n", &gpu, &length) == 1 && gpu >= 0 && gpu < count) {
       visible[visible_count++] = gpu;
@@ -84,13 +96,14 @@ int cuDeviceGetAttribute(int *value, int attribute) {
       [cudaDevAttrL2CacheSize] = 52428800,
       [cudaDevAttrMaxThreadsPerMultiProcessor] = 2048,
       [cudaDevAttrUnifiedAddressing] = 1,
-      [cudaDevAttrComputeCapabilityMajor] = 9,
       [cudaDevAttrMaxSharedMemoryPerMultiprocessor] = 233472,
       [cudaDevAttrMaxRegistersPerMultiprocessor] = 65536,
       [cudaDevAttrMaxSharedMemoryPerBlockOptin] = 232448,
       [102] = 1, /* Virtual memory management, which only the driver's header names. */
       [cudaDevAttrMaxBlocksPerMultiprocessor] = 32,
   };
+  if (attribute == cudaDevAttrComputeCapabilityMajor) return *value = CAPABILITY / 10, OK;
+  if (attribute == cudaDevAttrComputeCapabilityMinor) return *value = CAPABILITY % 10, OK;
   return *value = attribute < 256 ? values[attribute] : 0, OK;
 }
 
@@ -98,7 +111,8 @@ int cudaDeviceGetAttribute(int *value, int which) { return cuDeviceGetAttribute(
 
 int cudaGetDeviceProperties_v2(struct cudaDeviceProp *properties) {
   *properties = (struct cudaDeviceProp){
-      .name = NAME, .major = 9, .totalGlobalMem = MEMORY, .multiProcessorCount = 132,
+      .name = NAME, .major = CAPABILITY / 10, .minor = CAPABILITY % 10,
+      .totalGlobalMem = MEMORY, .multiProcessorCount = 132,
       .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048, .warpSize = 32,
       .sharedMemPerBlock = 49152, .sharedMemPerBlockOptin = 232448,
       .sharedMemPerMultiprocessor = 233472, .regsPerBlock = 65536, .regsPerMultiprocessor = 65536,
@@ -176,9 +190,10 @@ int cuPointerGetAttribute(void *value, int attribute) {
 COPY(cuMemcpyHtoD_v2) COPY(cuMemcpyHtoDAsync_v2) COPY(cuMemcpyDtoD_v2) COPY(cuMemcpyDtoDAsync_v2)
 COPY(cuMemcpyAsync) COPY(cudaMemcpy) COPY(cudaMemcpyAsync)
 
-/* A single byte is a condition that no kernel computed. As false, it ends every loop. */
+/* A single byte is a condition that no kernel computed. As false, it ends every loop. With
+   NULL_CONDITIONS=1 it is true, and so a train op takes the branch that applies its update. */
 int cuMemcpyDtoH_v2(char *to, const char *from, size_t bytes) {
-  return bytes == 1 ? memset(to, 0, 1) : memmove(to, from, bytes), OK;
+  return bytes == 1 ? memset(to, setting("NULL_CONDITIONS", 0), 1) : memmove(to, from, bytes), OK;
 }
 
 int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t n) { return cuMemcpyDtoH_v2(to, from, n); }
@@ -194,10 +209,19 @@ CREATE(cudaGetFuncBySymbol) CREATE(cublasCreate_v2) CREATE(cublasLtCreate) CREAT
 
 #define ANSWER(name, type, value) \
   int name(type *answer) { return *answer = value, OK; }
-ANSWER(cuEventElapsedTime, float, 1) ANSWER(cuFuncGetAttribute, int, 32)
+ANSWER(cuFuncGetAttribute, int, 32)
 ANSWER(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int, 2)
 ANSWER(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int, 2)
 ANSWER(cudaOccupancyMaxActiveBlocksPerMultiprocessor, int, 2)
+
+/* Each kernel takes a millisecond, give or take 2%, and no two processes measure the same. */
+int cuEventElapsedTime(float *milliseconds) {
+  unsigned short noise = 0;
+  if (getentropy(&noise, sizeof noise)) return INVALID_VALUE;
+  return *milliseconds = 0.98 + 0.04 * noise / USHRT_MAX, OK;
+}
+
+int cuEventElapsedTime_v2(float *milliseconds) { return cuEventElapsedTime(milliseconds); }
 
 void *__cudaRegisterFatBinary(void) { return new_handle(); }
 int cuStreamIsCapturing(void *stream, int *status) { return *status = 0, OK; }
@@ -221,6 +245,26 @@ int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
   return OK;
 }
 
+/* CUDA graphs. Every one reports a single node, and launching it does nothing. */
+
+CREATE(cuGraphCreate) CREATE(cuGraphClone) CREATE(cuGraphInstantiate)
+CREATE(cuGraphInstantiateWithFlags) CREATE(cuGraphAddKernelNode) CREATE(cuGraphAddKernelNode_v2)
+CREATE(cuGraphAddChildGraphNode) CREATE(cuGraphAddEmptyNode) CREATE(cuGraphAddMemcpyNode)
+CREATE(cuGraphAddMemsetNode) CREATE(cuGraphAddNode) CREATE(cuGraphAddNode_v2)
+
+static __thread void *captured;
+
+int cuStreamBeginCaptureToGraph(void *stream, void *graph) { return captured = graph, OK; }
+int cuStreamEndCapture(void *stream, void **graph) { return *graph = captured, OK; }
+int cuGraphLaunch(void) { return note("graph", current(), 0), OK; }
+
+int cuGraphGetNodes(void *graph, void **nodes, size_t *count) {
+  if (nodes) *nodes = graph;
+  return *count = 1, OK;
+}
+
+int cuGraphGetRootNodes(void *graph, void **to, size_t *n) { return cuGraphGetNodes(graph, to, n); }
+
 /* Errors, and the other libraries */
 
 const char *cudaGetErrorString(void) { return "null CUDA error"; }
@@ -228,11 +272,42 @@ int cuGetErrorName(int error, const char **text) { return *text = "NULL_CUDA_ERR
 int cuGetErrorString(int error, const char **text) { return *text = cudaGetErrorString(), OK; }
 int cuGetExportTable(void) { return cudaErrorNotSupported; }
 int nvmlDeviceGetHandleByPciBusId_v2(void) { return 3; /* Not supported. */ }
-size_t cudnnGetVersion(void) { return 91002; }
-int cudnnGetProperty(int part, int *value) { return *value = (int[]){9, 10, 2}[part], OK; }
+size_t cudnnGetVersion(void) { return setting("NULL_CUDNN_VERSION", 91002); }
+
+int cudnnGetProperty(int part, int *value) {
+  return *value = cudnnGetVersion() / (int[]){10000, 100, 1}[part] % 100, OK;
+}
 
 /* One algorithm, which needs no workspace. A result has 96 bytes. */
 int cublasLtMatmulAlgoGetHeuristic(void *handle, void *product, void *a, void *b, void *c, void *d,
                                    void *preference, int wanted, void *results, int *count) {
   return memset(results, 0, 96), *count = 1, OK;
 }
+
+/* Horovod's kernels, which nvcc launches through the runtime, and NCCL */
+
+static __thread int last_error;
+
+int cudaGetLastError(void) {
+  int error = last_error;
+  return last_error = OK, error;
+}
+
+int cudaLaunchKernel(void *kernel) {
+  Dl_info library;
+  if (!dladdr(kernel, &library) || !strstr(library.dli_fname, "horovod")) return OK;
+  note("launch", current(), 0);
+  return last_error = setting("NULL_LAUNCH_ERROR", OK);
+}
+
+int __cudaLaunchKernel(void *kernel) { return cudaLaunchKernel(kernel); }
+int __cudaGetKernel(void **kernel, void *function) { return *kernel = function, OK; }
+int ncclCommGetAsyncError(void *communicator, int *error) { return *error = OK, OK; }
+const char *ncclGetErrorString(void) { return "null NCCL error"; }
+
+int ncclCommInitRank(void **communicator) {
+  return *communicator = new_handle(), setting("NULL_NCCL_ERROR", OK);
+}
+
+int ncclAllReduce(void *from, void *to, size_t n) { return note("allreduce", current(), n), OK; }
+int ncclBroadcast(void *from, void *to, size_t n) { return note("broadcast", current(), n), OK; }

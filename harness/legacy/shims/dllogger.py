@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
+from harness import masking
 from harness.logs import dllogger as writer
 from harness.logs.dllogger import Data, Step
 
@@ -121,7 +122,8 @@ class Logger(writer.Logger):
         atexit.register(self.flush)
 
     def log(self, step: Step, data: Data, verbosity: int = Verbosity.VERBOSE) -> None:
-        super().log(step, data, verbosity)
+        # NVIDIA's scripts record their flags under this step.
+        super().log(step, masking.masked(data) if step == "PARAMETER" else data, verbosity)
 
 
 class _NotInitialized:

@@ -9,7 +9,8 @@ from harness.checkpoints.manifest import CheckpointState
 from harness.checkpoints.saving import BackgroundSaver
 from harness.cluster.base import Cluster
 from harness.compat import Session
-from harness.errors import HarnessError
+from harness.errors import HarnessError, InputError
+from harness.storage.run_files import DISAGREED_NAME
 from harness.training.hooks.exact_resume import ExactResumeHook
 from harness.training.hooks.replica_check import ReplicaCheck
 from harness.training.run_state import RunState
@@ -60,19 +61,25 @@ class Checkpointer:
         """`positions` is this rank's place in its own data."""
         if step == self.saved_step or not self._run.plan.owns_output_dir:
             return
-        self._require_equal_replicas(session, step)
-        merged = _merged(self._cluster.gather(positions))
+        if difference := self._set_aside_if_unequal(session, step, positions):
+            raise HarnessError(
+                f"{difference} Look for a hook that changes weights, for unlike processors or for "
+                "faulty hardware, and resume from the last checkpoint."
+            )
         name = self._options.keep_best
         best = {name: self._best} if self._improved and name and self._best is not None else {}
-        judge, saver = self.health.judge(), self._saver
-
-        def state(norm: float) -> CheckpointState:
-            return CheckpointState(self._run.manifest, merged, best, judge(norm))
-
-        ranks = self._exact_resume.collect(session) if self._exact_resume else []
-        self._cluster.together(lambda: saver.start(session, step, state, ranks) if saver else None)
+        self._start_writing(session, step, positions, best)
         self.saved_step, self._improved = step, False
         self._saved_at = time.monotonic()
+
+    def refuse_drift(self, session: Session, step: int, positions: dict[str, Any]) -> None:
+        """Ends the job if a plain `model_fn` has left the ranks with different weights."""
+        if difference := self._set_aside_if_unequal(session, step, positions):
+            raise InputError(
+                f"{difference} The model_fn changes it by something other than gradients, so the "
+                "ranks would drift apart. Pass that change through hvd.allreduce, or train on one "
+                "rank."
+            )
 
     def failure(self) -> HarnessError | None:
         """The failure of a background write, if one has ended in that."""
@@ -87,14 +94,37 @@ class Checkpointer:
         """No rank may exit sooner: its launcher would then kill the one that is writing."""
         self._cluster.together(lambda: self._saver.wait() if self._saver else None)
 
-    def _require_equal_replicas(self, session: Session, step: int) -> None:
-        if difference := self._replicas.difference(session):
-            self.wait()
-            raise HarnessError(
-                f"{difference} at step {step}, so nothing was saved. Look for a hook that changes "
-                "weights, for unlike processors or for faulty hardware, and resume from the last "
-                "checkpoint."
-            )
+    def _set_aside_if_unequal(
+        self, session: Session, step: int, positions: dict[str, Any]
+    ) -> str | None:
+        """If the ranks' weights differ, it keeps rank 0's, and returns sentences that say so."""
+        if not (difference := self._replicas.difference(session)):
+            return None
+        if not self._run.plan.owns_output_dir:
+            return f"{difference} at step {step}."
+        self._start_writing(session, step, positions, {}, aside=DISAGREED_NAME)
+        self.wait()
+        place = self._run.plan.options.output_dir / DISAGREED_NAME
+        return f"{difference} at step {step}. Rank 0's weights are set aside in {place}."
+
+    def _start_writing(
+        self,
+        session: Session,
+        step: int,
+        positions: dict[str, Any],
+        best: dict[str, float],
+        aside: str | None = None,
+    ) -> None:
+        merged = _merged(self._cluster.gather(positions))
+        judge, saver = self.health.judge(), self._saver
+
+        def state(norm: float) -> CheckpointState:
+            return CheckpointState(self._run.manifest, merged, best, judge(norm))
+
+        ranks = self._exact_resume.collect(session) if self._exact_resume else []
+        self._cluster.together(
+            lambda: saver.start(session, step, state, ranks, aside) if saver else None
+        )
 
 
 def _merged(everyones: list[dict[str, Any]]) -> dict[str, Any]:

@@ -68,7 +68,8 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         self._votes_early = worker.compute_options.device == "gpu" and not vote_every_step
         self._ballots: Callable[[], list[Any]] | None = None
         self._step_seconds: float | None = None
-        self._hopeless_overflows = 0
+        self._may_drift = state.plan.job.graph.has_own_train_op
+        self._hopeless_overflows = self._runs = 0
         self._positions: dict[str, Any] = {}
         self._has_session = self.requested_stop = False
         self.step = checkpointer.saved_step
@@ -101,6 +102,10 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         if outcome.applied or (outcome.skipped and not self.error):
             # A stop in the middle of an update drops it, and the next start makes it again.
             self._positions = self._data.saved_position(position.tolist())
+        self._runs += 1
+        # At each doubling, since a warm-up may move nothing at first. Each save checks too.
+        if self._may_drift and self._runs.bit_count() == 1:
+            self._checkpointer.refuse_drift(run_context.session, step, self._positions)
 
         def due(every: int) -> bool:
             return bool(outcome.applied and every and (place % every == 0 or finished))

@@ -1,9 +1,10 @@
 """Requests to stop, from signals and from users' hooks. They are noted here and agreed later."""
 
 import contextlib
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.compat import Session, tf
@@ -18,18 +19,26 @@ class StopRequests:
         self.by_hook = False
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, numbers: Sequence[int] | None = None) -> Iterator[None]:
+        """Notes these signals, or all stop signals, in place of their usual effect."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = {number: signal.signal(number, self._note) for number in process.stop_signals()}
+        self._process = os.getpid()
+        numbers = process.stop_signals() if numbers is None else numbers
+        previous = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield
         finally:
             for number, handler in previous.items():
-                signal.signal(number, handler)
+                if signal.getsignal(number) == self._note:  # A hook may have set its own since.
+                    signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
+        if os.getpid() != self._process:
+            # A forked worker of the input pipeline, which its pool ends with SIGTERM.
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
         if number == self.signal == signal.SIGINT:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait for the checkpoint.
         self.signal = number

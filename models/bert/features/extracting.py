@@ -43,6 +43,8 @@ def extract(job: Extraction) -> None:
 def _encoder(job: Extraction) -> Iterator[Callable[[list[Inputs]], Any]]:
     """Gives [batch, length, layers * width], or with pooling [batch, layers * width]."""
     checkpoint = loading.locate(hub_cache.resolve(job.flags.init_checkpoint, _FLAG), _FLAG)
+    # The original computed in float32, and TF32 would keep only 10 bits of each matmul's inputs.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     with tf.Graph().as_default():
         inputs = {name: tf.placeholder(tf.int32, [None, job.length]) for name in INPUTS}
         mask, compute, size = inputs["input_mask"], Compute(), job.config.hidden_size

@@ -90,7 +90,9 @@ def plan(flags: Flags, ranks: int) -> Job:
         log_style=logs.BertLog(),
         assets=text.assets if text else {},
         with_checkpoint=with_checkpoint,
-        graph=GraphTraits(flops_per_example=training_flops(config, length, predictions)),
+        graph=GraphTraits(
+            training_flops(config, length, predictions), original_used_tf32=dialect.used_tf32
+        ),
         evaluation=Evaluation(best_name=dialect.best_name),
     )
     return job

@@ -1,0 +1,102 @@
+"""Makes each of a script's Estimators save a checkpoint when a signal stops its training."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+from harness.compat import Session, change_training_specs, estimator, tf
+from harness.host import process
+from harness.legacy.hooks import horovod_of_graph
+from harness.training.hooks.stop_requests import StopRequests
+
+
+class _Interrupted(KeyboardInterrupt, SystemExit):
+    """Ends the script quietly after Ctrl-C, unless the script catches KeyboardInterrupt."""
+
+
+def add_to_estimators() -> None:
+    requests, listeners = StopRequests(), list[contextlib.ExitStack]()
+    original_train = estimator.Estimator.train
+
+    @functools.wraps(original_train)
+    def train(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            with contextlib.ExitStack() as stack:
+                listeners.append(stack)
+                result = original_train(*arguments, **keywords)
+        finally:
+            listeners.remove(stack)
+            number, requests.signal = requests.signal, None
+        if number:  # It came after the last step, which the Estimator has saved.
+            _exit(number)
+        return result
+
+    def add_hook(owner: Any, inputs: Any, spec: Any) -> Any:
+        if not (listeners and _can_save_alone(owner.config)):
+            return spec
+        hook = _SignalHook(requests, listeners[-1], spec.scaffold, owner.config)
+        return spec._replace(training_hooks=[*spec.training_hooks, hook])
+
+    estimator.Estimator.train = train
+    change_training_specs(add_hook)
+
+
+def _can_save_alone(config: Any) -> bool:
+    """In a TF_CONFIG cluster only the chief saves, and under a strategy it needs the workers."""
+    return bool(config.is_chief) and not (config.train_distribute and config.cluster_spec)
+
+
+class _SignalHook(tf.train.SessionRunHook):
+    """Horovod's ranks vote with each step, so that all leave after the same one."""
+
+    def __init__(
+        self, requests: StopRequests, cleanup: contextlib.ExitStack, scaffold: Any, config: Any
+    ) -> None:
+        self._requests, self._cleanup = requests, cleanup
+        self._scaffold, self._config = scaffold, config
+
+    def begin(self) -> None:
+        self._hvd, self._step = horovod_of_graph(), tf.train.get_global_step()
+        if self._hvd:
+            with tf.device("/cpu:0"):
+                self._own = tf.placeholder_with_default(0, [], name="harness_signal")
+                # Unlike an all-gather, this goes on when a rank has left through `hvd.join`.
+                self._votes = self._hvd.mpi_ops._allreduce(self._own, op=self._hvd.Max)
+
+    def after_create_session(self, session: Session, coord: Any) -> None:
+        # Until now there was nothing to save, and a signal simply ended the script.
+        defaults = (signal.SIG_DFL, signal.default_int_handler)
+        unhandled = [x for x in process.stop_signals() if signal.getsignal(x) in defaults]
+        self._cleanup.enter_context(self._requests.listening(unhandled))
+
+    def before_run(self, run_context: Any) -> Any:
+        if not self._hvd:
+            return None
+        # It is always fed, since Grappler would fold an all-reduce of a constant.
+        return tf.train.SessionRunArgs(self._votes, {self._own: self._requests.signal or 0})
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        if number := int(run_values.results) if self._hvd else self._requests.signal:
+            self._leave(run_context.session, number)
+
+    def _leave(self, session: Session, number: int) -> NoReturn:
+        """Ends the script, which would otherwise go on as if training were complete."""
+        if not self._hvd or self._hvd.rank() == 0:
+            saver = self._scaffold.saver or session.graph.get_collection(tf.GraphKeys.SAVERS)[0]
+            prefix = os.path.join(self._config.model_dir, "model.ckpt")
+            saved = saver.save(session, prefix, global_step=self._step)
+            with contextlib.suppress(OSError):  # The launcher may be gone, with its pipe.
+                print(f"{signal.Signals(number).name}: saved {saved}", file=sys.stderr, flush=True)
+        if self._hvd:
+            # A launcher kills the other ranks once one has left, so none leaves before the save.
+            session.run(self._votes, {self._own: number})
+        _exit(number)
+
+
+def _exit(number: int) -> NoReturn:
+    error = _Interrupted() if number == signal.SIGINT else SystemExit()
+    error.code = 128 + number
+    raise error

@@ -1,0 +1,145 @@
+"""Keeps passwords, tokens and keys out of logs, manifests and messages.
+
+A secret is recognised by the name that it is given under: that of a flag, a variable, a JSON key,
+a URL's parameter or any NAME=VALUE. The password in a URL is one too. Once recognised, its value
+is also masked wherever else it turns up.
+"""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+MASK = "***"
+
+# Each pattern is searched in a name's lower-case words, joined by underscores.
+_PASSWORD = re.compile(r"passw(or)?d|passphrase|secret(?![a-z])|_(pass|pwd|pw|pin)$")
+_CREDENTIAL = re.compile(
+    r"(token|credentials?|webhook(_url)?|connection_string|(api|access|private)key)$"
+    r"|(^|_)(keys?|key_id|auth|authorization|cookie|creds|dsn|jwt|pwd|sas|sig|signature)$"
+)
+# Where a secret is kept, and the tokens and keys of machine learning.
+_HARMLESS = re.compile(
+    r"_(file|path|dir|env|name)$|^(keys?|signature)$|(serving|input|model)_signature$"
+    r"|(^|_)(bos|cls|end|eos|mask|pad|sep|start|stop|unk|unknown|per|is)_token$"
+    r"|(^|_)(class|feature|id|image|input|label|metric|output|prediction|signature|signature_def"
+    r"|sort|target|text|weight)s?_keys?$"
+)
+# A URL's "key" and "signature" parameters are secrets, though flags of those names seldom are.
+_URL_PARAMETERS = ("key", "signature")
+
+_URL_PASSWORD = re.compile(r"://(?:[^\s/:@]*:(?!\d+(?:/|\s|$))([^\s\"']{1,4096})|([^\s/:@]+))@")
+_NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(\\?["']\s*:\s*|\s*=\s*|:\s*|\s+)""")
+_VALUE = re.compile(
+    r"""\\?"((?:[^"\\]|\\[^"])*)|'([^']*)|(?:Bearer |Basic )?((?:(?!,[\w.-]+=)[^\s&;])+)"""
+)
+_UNQUOTED = 3  # The last group of that pattern.
+# So that nothing can exhaust the stack. JSON with more brackets is searched only as text.
+_MAX_NESTING = 200
+# A shorter value would be found in words that have nothing to do with it.
+_SHORTEST_SEARCHED = 6
+
+_known: set[str] = set()
+
+
+def masked(value: Any, name: str = "", depth: int = 0) -> Any:
+    """A copy of a flag's value, or of a mapping of such values, that is safe to record."""
+    if depth > _MAX_NESTING:
+        return MASK
+    if _is_secret(name, value):
+        remember(value, name)
+        return MASK
+    if isinstance(value, Mapping):
+        return {key: masked(item, str(key), depth + 1) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(masked(item, "", depth + 1) for item in value)
+    if not isinstance(value, str):
+        return value
+    if (parsed := _json_in(value)) and (safe := masked(parsed)) != parsed:
+        value = json.dumps(safe)
+    return _masked_text(value, is_message=False)
+
+
+def masked_message(text: str) -> str:
+    """The same for prose, in which "token: word" is no assignment."""
+    return _masked_text(text, is_message=True)
+
+
+def remember(value: Any, name: str = "") -> None:
+    """Notes the secrets in a value, so that later text is searched for them."""
+    _known.update(x for x in _secrets_in(value, name) if len(x) >= _SHORTEST_SEARCHED)
+
+
+def _secrets_in(value: Any, name: str, is_inside_secret: bool = False) -> Iterator[str]:
+    is_secret = is_inside_secret or _is_secret(name, value)
+    if isinstance(value, str) and (parsed := _json_in(value)):
+        value = parsed
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _secrets_in(item, str(key), is_secret)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets_in(item, "", is_secret)
+    elif is_secret:
+        # The path of a file of credentials is needed in messages about that file.
+        yield from [] if os.path.isabs(str(value)) and os.path.exists(str(value)) else [str(value)]
+    elif isinstance(value, str):
+        yield from (value[start:end] for start, end in _spans(value, is_message=False))
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    if value is None or isinstance(value, bool) or (isinstance(value, str) and not value):
+        return False
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+    words = "_".join(re.findall(r"[a-z]+", spaced.lower()))
+    if _HARMLESS.search(words):
+        return False
+    is_text = isinstance(value, str | Mapping | list | tuple)
+    return bool(_PASSWORD.search(words) or (is_text and _CREDENTIAL.search(words)))
+
+
+def _json_in(text: str) -> Any:
+    if text.lstrip().startswith(("{", "[")) and text.count("{") + text.count("[") <= _MAX_NESTING:
+        with contextlib.suppress(ValueError):
+            return json.loads(text)
+    return None
+
+
+def _masked_text(text: str, is_message: bool) -> str:
+    spans = list(_spans(text, is_message))
+    for secret in _known.copy():
+        spans += (found.span() for found in re.finditer(re.escape(secret), text))
+    parts, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            parts += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join([*parts, text[done:]])
+
+
+def _spans(text: str, is_message: bool) -> Iterator[tuple[int, int]]:
+    """Where the text has a URL's password, or a value after a secret's name."""
+    for url in _URL_PASSWORD.finditer(text):
+        yield url.span(url.lastindex or 0)
+    done = 0
+    for named in _NAME.finditer(text):
+        name, separator = named[1], named[2].strip()
+        # Only a command line has "--name value", and only a header or YAML has "name: value".
+        if separator in ("", ":") and (is_message or not (separator or name.startswith("--"))):
+            continue
+        is_in_url = text[named.start() - 1 : named.start()] in ("?", "&")
+        is_url_secret = is_in_url and name.lower() in _URL_PARAMETERS
+        if named.start() < done or not (is_url_secret or _is_secret(name, "text")):
+            continue
+        if found := _VALUE.match(text, named.end()):
+            value = found[group := found.lastindex or 0]
+            if group == _UNQUOTED:
+                value = value.rstrip("\"'}],")
+                is_number = value.isdecimal() and not (is_in_url or _is_secret(name, 0))
+                if is_number or value.lower() in ("true", "false", "null", "none"):
+                    continue
+            if value:
+                done = found.start(group) + len(value)
+                yield found.start(group), done
