@@ -21,6 +21,8 @@ from harness.storage.run_files import step_of
 
 log = logging.getLogger(__name__)
 PROGRAM = "program"
+# It holds the key with which deploy/sagemaker/start.py lets the hosts log in to each other.
+SSH_CHANNEL = "ssh_key"
 # The toolkit forwards no signal, so only what is saved periodically survives an interruption.
 _SECONDS_BETWEEN_SAVES = 300
 _SMDISTRIBUTED = "sagemaker_distributed_dataparallel_enabled"
@@ -191,7 +193,7 @@ def _connect_channels(
     channels: dict[str, Channel], flag_set: FlagSet, launch: launchers.Launch
 ) -> None:
     flags = flag_set.values
-    for stem in sorted({channel.stem for channel in channels.values()}):
+    for stem in sorted({channel.stem for channel in channels.values()} - {SSH_CHANNEL}):
         targets = flag_set.channels.get(stem, [stem] if stem in flags else [])
         if not targets:
             if not any(f"/{stem}" in str(flags[name].value) for name in flags):
