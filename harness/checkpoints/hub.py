@@ -1,8 +1,10 @@
 """A model's config and safetensors, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import importlib
 import logging
 import re
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,10 @@ log = logging.getLogger(__name__)
 SCHEME = "hf://"
 CONFIG, WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "vocab.txt", "tokenizer.json")
-ALL_FILES = (CONFIG, WEIGHTS, _PREPROCESSOR, *_TOKENIZER_FILES)
-_REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
+_OPTIONAL_FILES = (_PREPROCESSOR, *_TOKENIZER_FILES)
+ALL_FILES = (CONFIG, WEIGHTS, *_OPTIONAL_FILES)
+# OWNER/MODEL, then any @REVISION, then any /FILE.
+_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
 # Configs list every class name.
 _MAX_CONFIG_BYTES = 1 << 24
 
@@ -49,17 +53,15 @@ def locate(name: str) -> Path:
 
 
 def fetch_file(name: str, usual: str, flag: str) -> Path:
-    """The file of hf://OWNER/MODEL/FILE, or the `usual` one of hf://OWNER/MODEL."""
-    import huggingface_hub
-
-    found = re.fullmatch(rf"({_REPOSITORY})(?:/(.*))?", name.removeprefix(SCHEME))
-    if not found:
+    """The file of hf://OWNER/MODEL[@REVISION]/FILE, or the `usual` one if it names none."""
+    if not (found := _NAME.fullmatch(name.removeprefix(SCHEME))):
         raise InputError(f"{flag}: {name} is not a hub name such as hf://owner/model. Correct it.")
+    file_name = found[3] or usual
     try:
-        return Path(huggingface_hub.hf_hub_download(found[1], found[2] or usual))
+        return _Repository(found[1], found[2], file_name).fetch(file_name)
     except Exception as error:  # The client passes on those of its HTTP library.
         raise HarnessError(
-            f"{flag}: cannot fetch {found[2] or usual} of {SCHEME}{found[1]}: {first_line(error)}. "
+            f"{flag}: cannot fetch {file_name} of {SCHEME}{found[1]}: {first_line(error)}. "
             "Check the name and the network, or give a file."
         ) from None
 
@@ -75,36 +77,77 @@ def write(folder: Path, tensors: Mapping[str, Any], others: Mapping[str, bytes])
 
 
 def _download(name: str) -> Path:
-    repository = name.removeprefix(SCHEME)
-    if not re.fullmatch(_REPOSITORY, repository) or Path(name).exists():
-        raise InputError(f"{name} is neither a folder nor a hub name such as owner/model.")
-    import huggingface_hub
-    from huggingface_hub import constants, errors
-
+    found = _NAME.fullmatch(name.removeprefix(SCHEME))
+    if not found or found[3] or Path(name).exists():
+        raise InputError(
+            f"{name} is neither a folder nor a hub name, which is OWNER/MODEL[@REVISION]."
+        )
+    file_name = CONFIG
     try:
-        for file_name in ALL_FILES:
-            try:
-                folder = Path(huggingface_hub.hf_hub_download(repository, file_name)).parent
-            except errors.EntryNotFoundError as error:
-                # That kind is a lost connection, or a mirror's plain 404. The cache may know more.
-                answer = getattr(error.__cause__, "response", None)
-                is_unknown = (
-                    isinstance(error, errors.LocalEntryNotFoundError)
-                    and getattr(answer, "status_code", None) != 404
-                    and huggingface_hub.try_to_load_from_cache(repository, file_name) is None
-                )
-                if file_name in (CONFIG, WEIGHTS) or (is_unknown and not constants.HF_HUB_OFFLINE):
-                    raise
-                if is_unknown:
-                    log.warning(
-                        "HF_HUB_OFFLINE is set, and the cache has no %s for %s.", file_name, name
-                    )
+        repository = _Repository(found[1], found[2], CONFIG)
+        folder = repository.fetch(CONFIG).parent
+        for file_name in _OPTIONAL_FILES:
+            repository.fetch_if_present(file_name, folder)
+        # These come last, so a cache that has them is not that of an interrupted download.
+        repository.fetch(file_name := WEIGHTS)
         return folder
     except Exception as error:  # The client passes on those of its HTTP library.
         raise HarnessError(
             f"{name} is not a folder, and its {file_name} cannot be fetched from the "
             f"hub: {first_line(error)}. Check the name and the network, or give a folder."
         ) from None
+
+
+class _Repository:
+    """One revision of a model, read from the hub, or from the cache if the hub is out of reach."""
+
+    def __init__(self, name: str, revision: str | None, first_file: str) -> None:
+        import huggingface_hub
+
+        self._hub, self._name = huggingface_hub, name
+        self._revision = urllib.parse.unquote(revision or "main")
+        self._is_offline = False
+        cached = (x for x in (first_file, *ALL_FILES) if isinstance(self._cached(x), str))
+        if known_file := next(cached, None):
+            # One request decides. The client would wait, and try again, for each file in turn.
+            url = huggingface_hub.hf_hub_url(name, known_file, revision=self._revision)
+            try:
+                huggingface_hub.get_hf_file_metadata(url)
+            except Exception:  # A firewall may refuse, drop or answer it.
+                self._is_offline = True
+
+    def fetch(self, file_name: str) -> Path:
+        options: dict[str, Any] = {"revision": self._revision, "local_files_only": self._is_offline}
+        return Path(self._hub.hf_hub_download(self._name, file_name, **options))
+
+    def fetch_if_present(self, file_name: str, snapshot: Path) -> None:
+        """A lost connection is an error, and is never taken for a file that the model lacks."""
+        from huggingface_hub import errors
+
+        try:
+            self.fetch(file_name)
+        except errors.LocalEntryNotFoundError as error:
+            answer = getattr(error.__cause__, "response", None)
+            if getattr(answer, "status_code", None) == 404:
+                # A mirror's plain 404. The client notes only the hub's own, in this way.
+                note = snapshot.parents[1] / ".no_exist" / snapshot.name / file_name
+                with contextlib.suppress(OSError):
+                    note.parent.mkdir(parents=True, exist_ok=True)
+                    note.touch()
+            elif self._cached(file_name) is None:
+                if not (self._is_offline and (snapshot / WEIGHTS).exists()):
+                    raise
+                log.warning(
+                    "the hub is out of reach, and the cache has no %s for %s.",
+                    file_name,
+                    self._name,
+                )
+        except errors.EntryNotFoundError:
+            pass
+
+    def _cached(self, file_name: str) -> object:
+        """Its path, or a mark that the model lacks it, or None if the cache does not know."""
+        return self._hub.try_to_load_from_cache(self._name, file_name, revision=self._revision)
 
 
 def _tensors(path: Path) -> dict[str, Any]:

@@ -72,7 +72,9 @@ def _listed(url: str) -> tuple[str, list[Object]]:
     if root.endswith(":/"):
         return url, []
     pattern = PurePosixPath(url.removeprefix(f"{root}/"))
-    siblings = {x: place_of(root, x) for x in store.under(root, len(pattern.parts))}
+    # Only an object that is needed has to have a valid file name, which `local` checks.
+    listed = store.under(root, len(pattern.parts))
+    siblings = {x: PurePosixPath(x.url.removeprefix(f"{root}/")) for x in listed}
     stem = str(prefix_of(Path(pattern)))
     wanted = [
         each

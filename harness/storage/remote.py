@@ -24,7 +24,9 @@ _RETRY_SECONDS = 300
 # A store that has never answered is more likely misnamed than down.
 _FIRST_RETRY_SECONDS = 10
 _LONGEST_PAUSE, _MIN_ATTEMPTS = 8.0, 3
-_HOPELESS = re.compile("NoSuchBucket|bucket does not exist|Invalid bucket", re.IGNORECASE)
+_HOPELESS = re.compile(
+    "NoSuchBucket|bucket does not exist|Invalid bucket|Bad Request: |requester pays", re.IGNORECASE
+)
 _CREDENTIALS = re.compile("credential|token|refresh", re.IGNORECASE)
 
 
@@ -71,6 +73,7 @@ def _store(scheme: str) -> "ObjectStore":
         ) from None
     if scheme == "s3":
         system.retries = 1  # Its client retries each part of an upload, and we retry the whole.
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs each error that it raises.
     # A dropped connection fails its request, and is also logged there with a traceback.
     logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in str(record.msg))
     return ObjectStore(scheme, system)
@@ -97,8 +100,8 @@ class ObjectStore:
         self._has_answered = False
 
     def under(self, url: str, depth: int | None = None) -> list[Object]:
-        """The objects below a directory. The library follows the pages of a long listing."""
-        found = self._repeated(f"list {url}", lambda: self._system.find(url, depth, detail=True))
+        """The objects below a directory, in all its subdirectories or down to `depth`."""
+        found = self._repeated(f"list {url}", lambda: self._listing(url, depth))
         return sorted(
             Object(f"{self._scheme}://{name.lstrip('/')}", int(facts["size"]), _tag(facts))
             for name, facts in found.items()
@@ -133,6 +136,20 @@ class ObjectStore:
                 self._system.rm_file(url)
 
         self._repeated(f"delete {url}", remove)
+
+    def _listing(self, url: str, depth: int | None) -> dict[str, Any]:
+        """The library follows the pages of a long listing."""
+        if depth is None:
+            return dict(self._system.find(url, detail=True))
+        # Given a depth, gcsfs's `find` would still list all that lies deeper, perhaps a bucket.
+        try:
+            found = {facts["name"]: facts for facts in self._system.ls(url, detail=True)}
+        except FileNotFoundError:
+            return {}
+        for name, facts in found.copy().items():
+            if depth > 1 and facts["type"] == "directory":
+                found |= self._listing(name, depth - 1)
+        return found
 
     def _repeated(self, what: str, request: Callable[[], T]) -> T:
         import tenacity  # Only jobs that use a store pay for its import.
@@ -173,9 +190,12 @@ class ObjectStore:
         return result
 
     def _is_hopeless(self, error: BaseException) -> bool:
+        # These two quote the object's name, which may hold any word. The second is gcsfs's 403.
+        if isinstance(error, FileNotFoundError) or str(error).startswith("Forbidden: "):
+            return True
         if _CREDENTIALS.search(repr(error)):  # Those that worked once may be being refreshed.
             return not self._has_answered
-        is_refusal = isinstance(error, FileNotFoundError | PermissionError)
+        is_refusal = isinstance(error, PermissionError) or getattr(error, "code", 0) in (400, 401)
         return is_refusal or bool(_HOPELESS.search(repr(error)))
 
     def _may_pass(self, error: BaseException) -> bool:

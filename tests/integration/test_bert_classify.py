@@ -13,6 +13,7 @@ from tests.support.exports import freeze, json_lines, manifest_of, predict_with
 from tests.support.jobs import read_examples, write_examples
 from tests.support.processes import Forked
 from tests.support.text_jobs import VOCABULARY, write_csv
+from tests.support.trackers import tracker_environment
 
 
 def plan(job, *extra, ranks=1):
@@ -208,8 +209,7 @@ def test_a_checkpoint_without_a_manifest_keeps_the_encoders_outputs(trained_clas
 def test_weights_and_biases_gets_the_run(classifier):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    homes = {f"WANDB_{x}_DIR": str(classifier.root / "home") for x in ("CONFIG", "CACHE", "DATA")}
-    environ = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **homes}
+    environ = tracker_environment(classifier.root)
     for steps in (2, 4):
         classifier.run("--wandb_project=p", f"--num_train_steps={steps}", "--do_eval", env=environ)
     paths = sorted(classifier.out.path.glob("wandb/offline-run-*/*.wandb"))

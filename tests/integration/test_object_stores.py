@@ -72,23 +72,14 @@ def test_a_listing_of_several_pages_is_read_whole(job, s3):
     Command(sys.executable, "-c", script, env=s3.env).result().ok().says("1001 objects")
 
 
-def serve_gs_from_s3():
-    import fsspec
-    import s3fs
-
-    fsspec.register_implementation(
-        "gs", type("StandIn", (s3fs.S3FileSystem,), {"protocol": "gs"}), clobber=True
-    )
-
-
-def test_weights_flagfiles_and_logs_through_another_scheme(trained, s3):
+def test_weights_flagfiles_and_logs_on_a_store(trained, s3):
     for path in trained.out.path.glob("model.ckpt-12.*"):
         s3.put(path, f"old/{path.name}")
-    root = f"gs://{s3.bucket}"
+    root = f"s3://{s3.bucket}"
     s3.fill(["job.flags"], b"--bert_config_file=config.json --nodo_train --do_eval")
     places = (f"--init_checkpoint={root}/old/model.ckpt-12", f"--dllog_path={root}/logs/run.json")
     flags = (f"--flagfile={root}/job.flags", *places)
-    trained.run(*flags, out="scored", env=s3.env, prepare=serve_gs_from_s3)
+    trained.run(*flags, out="scored", env=s3.env)
     assert trained.output("scored").results() == {**trained.out.results(), "global_step": 0}
     s3.fetch("logs", trained.root)
     assert "masked_lm_loss" in (trained.root / "logs/run.json").read_text()
