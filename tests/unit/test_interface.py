@@ -6,7 +6,7 @@ from harness import modeling
 from tests.support.processes import ROOT
 from tools import flag_reference, interface
 
-DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+DOCS = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_nothing_that_was_promised_has_changed():
