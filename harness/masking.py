@@ -15,18 +15,24 @@ from typing import Any
 MASK = "***"
 
 # Each pattern is searched in a name's lower-case words, joined by underscores.
-_PASSWORD = re.compile(r"passw(or)?d|passphrase|secret(?![a-z])|_(pass|pwd|pw|pin)$")
+_PASSWORD = re.compile(r"passw(or)?d|passphrase|secret(?![a-z])|_(pwd|pw|pin)$")
 _CREDENTIAL = re.compile(
-    r"(token|credentials?|webhook(_url)?|connection_string|(api|access|private)key)$"
-    r"|(^|_)(keys?|key_id|auth|authorization|cookie|creds|dsn|jwt|pwd|sas|sig|signature)$"
+    r"(token|credentials?|webhook(_url)?|connection_string|(?<!by)pass)$"
+    r"|(access|account|api|app|auth|encryption|license|master|private|signing|ssh|wandb)_?key"
+    r"|(^|_)(auth|authorization|cookie|creds|dsn|jwt|pat|pwd|sas|sig)$|_signature$"
 )
+# Such a name may as well be that of a feature or a setting, so its value decides.
+_DOUBTFUL = re.compile(r"(^|_)(keys?|token|auth|credentials?)(_|$)")
+_RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{8,}|[A-Za-z]{24,}")
 # Where a secret is kept, and the tokens and keys of machine learning.
 _HARMLESS = re.compile(
-    r"_(file|path|dir|env|name)$|^(keys?|signature)$|(serving|input|model)_signature$"
-    r"|(^|_)(bos|cls|end|eos|mask|pad|sep|start|stop|unk|unknown|per|is)_token$"
+    r"_(file|path|dir|env|name)$|(serving|input|model)_signature$"
+    r"|(^|_)(bos|cls|end|eos|mask|oov|pad|sep|start|stop|unk|unknown|per|is)_token$"
     r"|(^|_)(class|feature|id|image|input|label|metric|output|prediction|signature|signature_def"
     r"|sort|target|text|weight)s?_keys?$"
 )
+_ANY_SECRET = "a1" * 8
+_SPECIAL_TOKEN = re.compile(r"<[^<>]+>|\[[A-Z]+\]")
 # A URL's "key" and "signature" parameters are secrets, though flags of those names seldom are.
 _URL_PARAMETERS = ("key", "signature")
 
@@ -96,8 +102,13 @@ def _is_secret(name: str, value: Any) -> bool:
     words = "_".join(re.findall(r"[a-z]+", spaced.lower()))
     if _HARMLESS.search(words):
         return False
-    is_text = isinstance(value, str | Mapping | list | tuple)
-    return bool(_PASSWORD.search(words) or (is_text and _CREDENTIAL.search(words)))
+    if _PASSWORD.search(words):
+        return True
+    if not isinstance(value, str):
+        return isinstance(value, Mapping | list | tuple) and bool(_CREDENTIAL.search(words))
+    if _CREDENTIAL.search(words):
+        return not _SPECIAL_TOKEN.fullmatch(value)
+    return bool(_DOUBTFUL.search(words) and _RANDOM_LOOKING.fullmatch(value))
 
 
 def _json_in(text: str) -> Any:
@@ -131,7 +142,7 @@ def _spans(text: str, is_message: bool) -> Iterator[tuple[int, int]]:
             continue
         is_in_url = text[named.start() - 1 : named.start()] in ("?", "&")
         is_url_secret = is_in_url and name.lower() in _URL_PARAMETERS
-        if named.start() < done or not (is_url_secret or _is_secret(name, "text")):
+        if named.start() < done or not (is_url_secret or _is_secret(name, _ANY_SECRET)):
             continue
         if found := _VALUE.match(text, named.end()):
             value = found[group := found.lastindex or 0]
@@ -140,6 +151,6 @@ def _spans(text: str, is_message: bool) -> Iterator[tuple[int, int]]:
                 is_number = value.isdecimal() and not (is_in_url or _is_secret(name, 0))
                 if is_number or value.lower() in ("true", "false", "null", "none"):
                     continue
-            if value:
+            if value and (is_url_secret or _is_secret(name, value)):
                 done = found.start(group) + len(value)
                 yield found.start(group), done

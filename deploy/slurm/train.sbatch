@@ -19,8 +19,8 @@
 # The script must wait for them to save.
 trap : TERM
 
-# Rank 0 is the last to finish, and gets two minutes after the first rank has ended.
-srun --kill-on-bad-exit=0 --wait=120 "$@"
+# Rank 0 may still be uploading or exporting when the others have ended.
+srun --kill-on-bad-exit=0 --wait=0 "$@"
 status=$?
 
 if ((status == 128 + $(kill -l USR1))); then

@@ -49,7 +49,8 @@ class Manifest:
         for field in dataclasses.fields(cls):
             kind: Any = getattr(field.type, "__origin__", field.type)
             values[field.name] = _typed(content, field.name, kind, path)
-        return cls(**values).masked()  # An earlier release may have recorded secrets.
+        # An earlier release may have recorded secrets.
+        return cls(**values | {"flags": masking.masked(values["flags"])})
 
     def masked(self) -> "Manifest":
         """Without the secrets in its flags, and in whatever a user's model says of itself."""

@@ -22,17 +22,27 @@ class GraphCopy(Protocol):
         """Takes in the ops that the original has gained."""
 
 
-def before_running(visit: Callable[[Any, Any], None]) -> None:
-    """`visit` gets a session and its ConfigProto whenever that is about to take in new ops."""
-    extend, key = sessions.BaseSession._extend_graph, f"_visited_by_{id(visit)}"
+def before_running(visit: Callable[[Any, Any, list[Any]], None]) -> None:
+    """`visit` gets a session, its ConfigProto and the ops to fetch, before their first run."""
+    base, key = sessions.BaseSession, f"_visited_by_{id(visit)}"
+    run, make_callable = base._do_run, base._make_callable_from_options
 
-    def extend_graph(session: Any) -> None:
-        if vars(session).get(key) != session.graph.version:
-            vars(session)[key] = session.graph.version
-            visit(session, session._config)
-        extend(session)
+    def announce(session: Any, ends: list[Any]) -> None:
+        ops = [getattr(end, "op", end) for end in ends]
+        if (names := frozenset(op.name for op in ops)) not in vars(session).setdefault(key, set()):
+            vars(session)[key].add(names)
+            visit(session, session._config, ops)
 
-    sessions.BaseSession._extend_graph = extend_graph
+    def do_run(session: Any, handle: Any, targets: Any, fetches: Any, *rest: Any) -> Any:
+        announce(session, [*targets, *fetches])
+        return run(session, handle, targets, fetches, *rest)
+
+    def make_callable_from_options(session: Any, options: Any) -> Any:  # As Keras does.
+        names = [*options.target, *options.fetch]
+        announce(session, list(map(session.graph.as_graph_element, names)))
+        return make_callable(session, options)
+
+    base._do_run, base._make_callable_from_options = do_run, make_callable_from_options
 
 
 def run_copies(choose: Callable[[Any], GraphCopy | None]) -> None:

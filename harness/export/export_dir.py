@@ -78,7 +78,7 @@ def _add_extras(checkpoint: Checkpoint, folder: Path) -> None:
         (folder / name).write_bytes(content)
     if manifest := checkpoint.manifest():
         # An export goes to other people, and flags name paths, hosts and accounts.
-        dataclasses.replace(manifest, flags={}, evaluated={}).write(folder)
+        dataclasses.replace(manifest.masked(), flags={}, evaluated={}).write(folder)
 
 
 def _versions(directory: Path) -> list[int]:

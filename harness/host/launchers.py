@@ -61,7 +61,9 @@ def detect(environ: Mapping[str, str] = os.environ, reads_tf_config: bool = True
             continue
         if launcher == TORCHRUN:
             rank = rank or ("0" if size == "1" else environ.get(_POD_INDEX, ""))
-            if is_loopback(environ.get("MASTER_ADDR", "")):
+            # Some operators tell only rank 0 that the master is "localhost".
+            may_be_told_so = rank == "0" and "KUBERNETES_SERVICE_HOST" in environ
+            if is_loopback(environ.get("MASTER_ADDR", "")) and not (local_size or may_be_told_so):
                 local_rank, local_size = rank, size
         if launcher == SRUN:
             node, counts = environ.get("SLURM_NODEID", ""), tasks_by_node(environ)

@@ -17,7 +17,7 @@ from harness import app
 from harness.cli import flagset
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
-from harness.host import process
+from harness.host import launchers, process
 from harness.legacy import starting
 from harness.legacy.check import report
 from harness.legacy.options import Options
@@ -55,6 +55,8 @@ def main(flags: Flags, command: Sequence[str]) -> None:
         options = dataclasses.replace(options, throughput_log=log)
     if flags.cpu:
         process.hide_gpus()
+    if launchers.detect(reads_tf_config=False).size > 1:
+        process.keep_ranks_alike()
     starting.start(command, options)
 
 

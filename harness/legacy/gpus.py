@@ -6,6 +6,7 @@ from typing import Any
 from harness.compat import Session, _tf1_sessions, tf
 from harness.host import gpu_faults
 from harness.legacy.refusals import ending_script
+from harness.nn.dependencies import ancestors
 
 
 def prepare() -> None:
@@ -24,12 +25,12 @@ def prepare() -> None:
     tf.GradientTape.__enter__ = check_and_enter
 
 
-def _check_session(session: Session, config: Any) -> None:
+def _check_session(session: Session, config: Any, fetched: list[Any]) -> None:
     # A session that is given no config gets one that counts the devices which TensorFlow found.
     counts = dict(config.device_count)
     wants_gpu = counts.get("GPU", 1) > 0 or counts == {"CPU": 1, "GPU": 0}
     # A script that only converts data or predicts may as well use the CPU.
-    if wants_gpu and _has_fault() and any(map(_is_gradient, session.graph.get_operations())):
+    if wants_gpu and _has_fault() and any(map(_is_gradient, ancestors(fetched))):
         _refuse()
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from harness.cluster import allreduce_check, horovod_backend
 from harness.cluster.rendezvous import joining
-from harness.compat import Session, _tf1_sessions, tf
+from harness.compat import Session, Tensor, _tf1_sessions, tf
 from harness.errors import InputError
 from harness.host import launchers, process
 from harness.legacy.refusals import ending_script
+from harness.nn.dependencies import ancestors
 
 _JOIN_TIMEOUT_SECONDS = 600
 
@@ -46,45 +47,43 @@ def _joining(hvd: Any, init: Any) -> Any:
 
 
 class _FirstAllreduce:
-    """Runs the check once, before the script's first all-reduce and on the same device.
+    """Runs the check once, just before the script's first all-reduce and on the same device.
 
-    It cannot run at `hvd.init`, because only the script's session says which GPU is this rank's.
+    Only then is it sure that every rank takes part, and that the script has chosen its GPU.
     """
 
     def __init__(self, hvd: Any) -> None:
         self._hvd, self._is_done = hvd, False
-        self._devices: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        # The names of each graph's all-reduces.
+        self._built: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
     def watching(self, allreduce: Any) -> Any:
         @tf.autograph.experimental.do_not_convert
         @functools.wraps(allreduce)
         def watched(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
-            result = allreduce(tensors, *arguments, **keywords)
-            everyone = self._hvd.global_process_set
-            is_global = keywords.get("process_set", everyone) is everyone
-            if not self._is_done and is_global and self._has_ranks():
-                self._note(tf.nest.flatten(result)[0].device)
+            result, hvd = allreduce(tensors, *arguments, **keywords), self._hvd
+            is_global = keywords.get("process_set", hvd.global_process_set).process_set_id == 0
+            if not self._is_done and is_global and hvd.is_initialized() and hvd.size() > 1:
+                self._note(tf.nest.flatten(result)[0])
             return result
 
         return watched
 
-    def before_running(self, session: Session, config: Any) -> None:
-        if not self._is_done and session.graph in self._devices:
-            self._is_done = True
-            with ending_script():
-                allreduce_check.in_session(self._hvd, config, self._devices[session.graph])
-
-    def _has_ranks(self) -> bool:
-        return bool(self._hvd.is_initialized() and self._hvd.size() > 1)
-
-    def _note(self, device: str) -> None:
-        process.keep_ranks_alike()
-        if "CPU" in device.upper():  # As an eager call is. Only a GPU has kernels to doubt.
+    def before_running(self, session: Session, config: Any, fetched: list[Any]) -> None:
+        if self._is_done or not (names := self._built.get(session.graph)):
             return
-        with tf.init_scope():
-            if not tf.executing_eagerly():
-                self._devices.setdefault(tf.get_default_graph(), device)
-                return
+        if first := next((op for op in ancestors(fetched) if op.name in names), None):
             self._is_done = True
             with ending_script():
-                allreduce_check.in_function(self._hvd, device)
+                allreduce_check.in_session(self._hvd, config, first.device)
+
+    def _note(self, result: Tensor) -> None:
+        process.keep_ranks_alike()  # The script may have set XLA_FLAGS since it started.
+        if "CPU" in result.device.upper():  # As an eager call is. Only a GPU has kernels to doubt.
+            return
+        if not tf.executing_eagerly_outside_functions():
+            self._built.setdefault(result.graph, set()).add(result.op.name)
+            return
+        self._is_done = True
+        with ending_script(), tf.init_scope():
+            allreduce_check.in_function(self._hvd, result.device)

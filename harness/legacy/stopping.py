@@ -5,12 +5,17 @@ import functools
 import os
 import signal
 import sys
+import threading
+from pathlib import Path
 from typing import Any, NoReturn
 
 from harness.compat import Session, change_training_specs, estimator, tf
 from harness.host import process
 from harness.legacy.hooks import horovod_of_graph
 from harness.training.hooks.stop_requests import StopRequests
+
+# What a chief has, after a signal, to finish its step and read the variables from their servers.
+_SECONDS_FOR_SERVERS = 60
 
 
 class _Interrupted(KeyboardInterrupt, SystemExit):
@@ -49,6 +54,17 @@ def _can_save_alone(config: Any) -> bool:
     return bool(config.is_chief) and not (config.train_distribute and config.cluster_spec)
 
 
+def _is_handled(number: int) -> bool:
+    """Whether the script has a handler of its own for a signal, or ignores it."""
+    if signal.getsignal(number) not in (signal.SIG_DFL, signal.default_int_handler):
+        return True
+    if number not in (signal.SIGUSR1, signal.SIGUSR2) or sys.platform != "linux":
+        return False
+    # Only the kernel knows of a handler that `faulthandler.register` has installed.
+    caught = Path("/proc/self/status").read_text().partition("SigCgt:")[2].split()[0]
+    return bool(int(caught, 16) >> (number - 1) & 1)
+
+
 class _SignalHook(tf.train.SessionRunHook):
     """Horovod's ranks vote with each step, so that all leave after the same one."""
 
@@ -68,9 +84,18 @@ class _SignalHook(tf.train.SessionRunHook):
 
     def after_create_session(self, session: Session, coord: Any) -> None:
         # Until now there was nothing to save, and a signal simply ended the script.
-        defaults = (signal.SIG_DFL, signal.default_int_handler)
-        unhandled = [x for x in process.stop_signals() if signal.getsignal(x) in defaults]
+        unhandled = [number for number in process.stop_signals() if not _is_handled(number)]
         self._cleanup.enter_context(self._requests.listening(unhandled))
+        if self._config.num_ps_replicas:
+            self._cleanup.callback((has_ended := threading.Event()).set)
+            threading.Thread(target=self._end_if_stuck, args=(has_ended,), daemon=True).start()
+
+    def _end_if_stuck(self, has_ended: threading.Event) -> None:
+        """If the parameter servers were stopped too, Estimator would wait for them for ever."""
+        while not has_ended.wait(1):
+            if (number := self._requests.signal) and not has_ended.wait(_SECONDS_FOR_SERVERS):
+                print("The parameter servers do not answer; nothing is saved.", file=sys.stderr)
+                os._exit(128 + number)
 
     def before_run(self, run_context: Any) -> Any:
         if not self._hvd:

@@ -33,7 +33,7 @@ class ComputeOptions:
     device: Literal["cpu", "gpu"]
     precision: str
     # Whether float32 matmuls and convolutions round their inputs to TensorFloat-32.
-    tf32: bool
+    uses_tf32: bool
     # Whether TensorFlow's graph rewrite inserts the casts, rather than the model.
     amp_rewrite: bool
     loss_scaling: LossScaling
@@ -68,7 +68,7 @@ def choose(
     return ComputeOptions(
         device="gpu" if on_gpu else "cpu",
         precision=precision,
-        tf32=hardware.tf32 and wants_tf32,
+        uses_tf32=hardware.tf32 and wants_tf32,
         amp_rewrite=(is_plain and scaled) or (speed.amp and (scaled if on_gpu else is_rewritten)),
         loss_scaling=("static" if options.gradients.static_loss_scale > 0 else dynamic)
         if scaled
@@ -88,7 +88,7 @@ def explain(chosen: ComputeOptions, speed: SpeedOptions) -> str:
             reason = "has no bfloat16 for this model on a GPU"
         precision += f" (--amp {reason})"
     if chosen.device == "gpu":
-        precision += f"; TF32 {'on' if chosen.tf32 else 'off'}"
+        precision += f"; TF32 {'on' if chosen.uses_tf32 else 'off'}"
     xla = "on" if chosen.xla else "off (it would not repay compiling)" if speed.use_xla else "off"
     onednn = "on" if chosen.onednn else "off"
     return (

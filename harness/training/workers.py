@@ -78,7 +78,7 @@ def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
     tf32 = gpu is not None and hardware.has_tf32(gpu)
     found = Hardware(gpu_count, hardware.has_bfloat16(), process.uses_onednn(), threads, tf32)
     compute = compute_options.choose(options, found, graph, batch_size)
-    tf.config.experimental.enable_tensor_float_32_execution(compute.tf32)
+    tf.config.experimental.enable_tensor_float_32_execution(compute.uses_tf32)
     config = run_config.session_config(compute, gpu, graph.wants_rewrites)
     reporter = Reporter(plan.job.log_style, options.logs, log_backends)
     with cluster.connected(config, compute.xla), reporter:

@@ -75,7 +75,7 @@ def test_a_dead_rank_is_named_and_the_launcher_restarts_the_job(some_job):
         result = running.result()
     result.says("Process 1 exit with status code 137", "restart 1 of 2", "Resuming from")
     # On a busy machine, horovodrun may end rank 0 before that has spoken.
-    if "[0]<stderr>:Terminated" not in result.output.partition("restart 1 of 2")[0]:
+    if "Process 0 exit with status code 143" not in result.output.partition("restart 1 of 2")[0]:
         result.says(f"rank 1 (process {victim.pid}) has died")
     assert result.status == 128 + signal.SIGTERM and "restart 2" not in result.output
     assert not any(map(is_alive, ranks))

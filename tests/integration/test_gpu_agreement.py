@@ -26,8 +26,8 @@ OLD_LARS = """
     import tensorflow as tf
     hvd.init()
     x = tf.random_normal([4, 256])
-    weights = [tf.get_variable(f"weight_{rows}", [rows, 256]) for rows in range(16, 200, 16)]
-    x = tf.tanh(x * tf.reduce_sum(tf.concat(weights, 0), 0))
+    weights = [tf.get_variable(f"weight_{rows}", [rows]) for rows in range(8, 136, 8)]
+    x = tf.tanh(x * tf.reduce_sum(tf.concat(weights, 0) ** 2))
     optimizer = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1))
     pairs = optimizer.compute_gradients(tf.reduce_mean(x @ tf.get_variable("last", [256, 1])))
     train_op = optimizer.apply_gradients([(g * tf.norm(w) / tf.norm(g), w) for g, w in pairs])

@@ -81,7 +81,7 @@ def test_tf32_is_logged_and_reaches_xla(null_gpus, tmp_path, kind, flags, is_on)
         job.configure(num_hidden_layers=1)
     result = null_gpus.run_job(job, *flags, options=["--runs=1", "--hlo"], env=quick).ok()
     result.says(f"in float32; TF32 {'on' if is_on else 'off'}")
-    assert job.out.json()["settings"]["tf32"] is is_on
+    assert job.out.json()["settings"]["uses_tf32"] is is_on
     given = "".join(null_gpus.compiled(0, "before_optimizations"))
     matmuls = [line for line in given.splitlines() if " dot(" in line]
     assert matmuls and {"operand_precision={highest,highest}" in x for x in matmuls} == {not is_on}

@@ -102,15 +102,15 @@ def test_bert_compiles_few_shapes_and_does_not_grow(null_gpus, job):
         "XLA_FLAGS": null_gpus.QUICK_COMPILING,
     }
     flags = ("--amp", "--num_train_steps=1000")
-    result = null_gpus.run_job(job, *flags, options=["--runs=260"], env=logs).ok()
+    result = null_gpus.run_job(job, *flags, options=["--runs=800"], env=logs).ok()
     runs = re.split(r"^run \d+$", result.output, flags=re.MULTILINE)[1:]
     shapes = [int(n) for n in re.findall(r"Compiled cluster_\d+ (\d+) times", result.output)]
-    assert len(runs) == 260 and 1 < max(shapes) <= 8
+    assert len(runs) == 800 and 1 < max(shapes) <= 8
     assert all(0 < x.count("XlaCompileOp cluster") == x.count("XlaRunOp cluster") for x in runs)
 
-    # The reader's buffer rises and falls over 64 batches.
+    # The reader's buffer rises and falls over 64 batches, and XLA's caches of CUDA graphs fill up.
     steady = ["Compiled cluster_" not in run for run in runs[1:]]
-    heap = np.cumsum(np.diff(null_gpus.report()["heap_bytes"])[steady])
+    heap = np.cumsum(np.diff(null_gpus.report()["heap_bytes"])[steady])[-260:]
     assert (heap[-70:].min() - heap[10:80].min()) / (len(heap) - 80) < 1000
 
 

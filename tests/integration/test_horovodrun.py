@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from harness.cluster.horovod_build import toolchain
+from harness.cluster.horovod_build.supervision import supervisor
 from tests.support.hosts import Hosts
 from tests.support.jobs import Job
 from tests.support.old_code import write
@@ -27,7 +28,7 @@ RANK = """
     rank = os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
     subprocess.Popen(["sleep", "600"], start_new_session=True)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    print("ready", len(os.environ.get("AWS_SECRET_ACCESS_KEY", "")), flush=True)
+    print(f"ready {len(os.environ.get('AWS_SECRET_ACCESS_KEY', ''))}", flush=True)
     signal.sigwait([signal.SIGTERM])
     for _ in range(int(sys.argv[1]) * 20):
         print("saving " * 200, flush=True)
@@ -123,6 +124,11 @@ def test_it_exits_like_the_rank_that_failed(backend):
     horovodrun(backend, "sh", "-c", line).result().fails(status=3)
     horovodrun(backend, "no-such-program").result().fails("cannot run no-such-program", status=127)
     horovodrun(backend, "true").result().ok()
+
+
+def test_a_rank_keeps_the_descriptor_that_mpich_gives_it():
+    supervised = (sys.executable, supervisor.__file__, "--", "sh", "-c", "echo kept >&9")
+    Command("sh", "-c", '"$@" 9>&1', "sh", *supervised).result().ok().says("kept")
 
 
 def assert_in_no_command_line(processes):

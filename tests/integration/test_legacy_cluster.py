@@ -60,6 +60,19 @@ def test_a_parameter_server_job_goes_on_after_a_worker_is_killed(starter, tmp_pa
     assert saved["global_step"] > steps[0] and saved["weight"] == pytest.approx(3, abs=1e-3)
 
 
+@pytest.mark.faults
+@pytest.mark.parametrize("with_server", [False, True])
+def test_a_stopped_chief_saves_or_ends_if_its_server_is_gone(starter, monkeypatch, with_server):
+    monkeypatch.setenv("SECONDS_FOR_SERVERS", "3" if with_server else "60")
+    server, chief = map(starter(["chief", "ps"], 10**6), ("ps", "chief"))
+    chief.wait_for("stepped", 3)
+    if with_server:
+        server.process.kill()
+    chief.process.terminate()
+    result = chief.result()
+    assert result.says("do not answer" if with_server else "SIGTERM: saved").status == 143
+
+
 def test_a_mirrored_strategy_keeps_two_hosts_in_step(starter, tmp_path):
     start_task = starter(["chief", "worker"], 8, "MultiWorkerMirroredStrategy")
     for task in list(map(start_task, ("chief", "worker"))):

@@ -102,8 +102,34 @@ def test_sigterm_stops_all_ranks_at_one_saved_step(job, tmp_path, target):
     assert result.status == 128 + signal.SIGTERM
 
 
+ALONE_FIRST = """
+    import horovod.tensorflow as hvd
+    import tensorflow as tf
+    hvd.init()
+    weight = tf.get_variable("weight", [], initializer=tf.ones_initializer())
+    train_op = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.25)).minimize(weight**2)
+    saver = tf.train.Saver()
+    if hvd.rank() == 0:
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            saver.save(session, "./start")
+    with tf.Graph().as_default():
+        tf.Session().run(hvd.broadcast(tf.timestamp(), 0, name="barrier"))
+    with tf.Session() as session:
+        saver.restore(session, "./start")
+        session.run(train_op)
+        print(f"weight {session.run(weight)}")
+"""
+
+
+@pytest.mark.ranks
+def test_one_rank_may_use_the_training_graph_alone(tmp_path):
+    script = write(tmp_path / "alone.py", ALONE_FIRST)
+    assert printed(legacy(script, cwd=tmp_path, launcher=TWO_RANKS).ok(), "weight") == [0.5, 0.5]
+
+
 HANDLING = """
-    import multiprocessing, os, signal, sys, time
+    import faulthandler, multiprocessing, os, signal, sys, time
     import tensorflow as tf
 
     class Stop(tf.train.SessionRunHook):
@@ -121,6 +147,7 @@ HANDLING = """
 
     if "own_handler" in sys.argv:
         signal.signal(signal.SIGTERM, lambda *_: print("its own handler"))
+    faulthandler.register(signal.SIGUSR1)
     try:
         tf.estimator.Estimator(model_fn, "model").train(lambda: tf.zeros([]), [Stop()], max_steps=5)
         print("finished")
@@ -136,6 +163,7 @@ HANDLING = """
         ((), ["SIGINT"], 130, ["SIGINT: saved"], [0, 2]),
         ((), ["SIGINT", "catches"], 0, ["caught"], [0, 2]),
         ((), ["SIGTERM", "own_handler"], 0, ["its own handler", "finished"], [0, 5]),
+        ((), ["SIGUSR1"], 0, ["most recent call first", "finished"], [0, 5]),
         (["--nocheckpoint_on_sigterm"], ["SIGTERM"], -signal.SIGTERM, [], [0]),
     ],
 )

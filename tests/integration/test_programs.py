@@ -82,6 +82,7 @@ def test_the_wheel_cache_follows_mpi_and_nccl(tmp_path, monkeypatch):
         "bin/mpirun": "#!/bin/sh\necho 'mpirun (Open MPI) 4.1.4'",
         "bin/mpicxx": "",
         "bin/nvcc": f"#!/bin/sh\necho '#$ _HERE_={tmp_path}/cuda/bin' >&2",
+        "cuda/bin/nvcc": "#!/bin/sh\necho 'release 12.8, sm_80 sm_90'",
         "site/nvidia/nccl/include/nccl.h": "#define NCCL_MAJOR 2\n#define NCCL_MINOR 21\n"
         "#define NCCL_PATCH 5\n",
     }.items():
@@ -89,10 +90,12 @@ def test_the_wheel_cache_follows_mpi_and_nccl(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.delenv("HOROVOD_BUILD_CUDA_CC_LIST", raising=False)
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert toolchain.detect().nccl.cuda_home == tmp_path / "cuda"
     key = toolchain.detect().cache_key
-    assert re.fullmatch(r"py3\.\d+-\w+-tensorflow_2[\d.]+-mpi_openmpi4.1.4-nccl_2.21.5", key)
+    parts = "mpi_openmpi4.1.4-nccl_2.21.5-cuda_12.8-sm_80_90"
+    assert re.fullmatch(rf"py3\.\d+-\w+-tensorflow_2[\d.]+-{parts}", key)
 
 
 @pytest.mark.parametrize("origin", ["wheel"])

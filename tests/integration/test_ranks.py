@@ -224,7 +224,7 @@ def test_horovod_polls_less_on_a_cpu_unless_told_otherwise(given, flops, cycle):
 
 def test_a_launcher_that_horovod_cannot_join_is_refused(job):
     mpirun = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
-    job.attempt(env={**mpirun, "HOROVOD_CONTROLLER": "gloo"}).fails("started 2 ranks", "horovodrun")
+    job.attempt(env=mpirun).fails("started 2 ranks", "horovodrun")
     assert job.out.steps() == []
 
 

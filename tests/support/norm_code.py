@@ -5,13 +5,14 @@ from harness.modeling import estimator, tf
 from harness.optim.optimizers import Lars
 
 WIDTH = 256
-OPTIMIZERS = {"lamb": hm.Lamb(lambda name: 0.01), "lars": Lars(0.9, 1e-4, lambda name: False)}
+# With weight decay, XLA fuses LAMB's two norms into one kernel, which it does not autotune.
+OPTIMIZERS = {"lamb": hm.Lamb(lambda name: 0.0), "lars": Lars(0.9, 1e-4, lambda name: False)}
 
 
 def _loss(x):
     # XLA autotunes each shape of reduction once, so every weight has another.
-    weights = [tf.get_variable(f"weight_{rows}", [rows, WIDTH]) for rows in range(16, 200, 16)]
-    x = tf.tanh(x * tf.reduce_sum(tf.concat(weights, 0), 0))
+    weights = [tf.get_variable(f"weight_{size}", [size]) for size in range(8, 136, 8)]
+    x = tf.tanh(x * tf.reduce_sum(tf.concat(weights, 0) ** 2))
     return tf.reduce_mean(x @ tf.get_variable("last", [WIDTH, 1]))
 
 

@@ -51,11 +51,11 @@ class NullGpus:
         return [re.sub(r"cluster_\d+\S*|fingerprint_\S*", "", path.read_text()) for path in paths]
 
     def assert_opened(self, gpus_by_rank):
-        """Each rank opened only that GPU, and took little of its 80 GiB."""
+        """Each rank opened only that GPU, and took little of its 80 GiB. Autotuning takes one."""
         usage = self.usage()
         assert len(usage) == len(gpus_by_rank)
         for rank, gpu in enumerate(gpus_by_rank):
             report = self.report(rank)
             assert report["visible_device_list"] == str(gpu)
             assert list(usage[report["process"]]) == [gpu]
-            assert usage[report["process"]][gpu] < GIB
+            assert usage[report["process"]][gpu] < 4 * GIB

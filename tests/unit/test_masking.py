@@ -15,6 +15,8 @@ FORMS = [
     lambda x: {"hf-token": x},
     lambda x: {"AWS_SECRET_ACCESS_KEY": x},
     lambda x: {"wandb_key": x},
+    lambda x: {"dbpass": x},
+    lambda x: {"params": json.dumps({"api_key_prod": x})},
     lambda x: {"headers": [{"Authorization": x}]},
     lambda x: {"params": json.dumps({"db": {"apiKey": x}, "depth": 2})},
     lambda x: {"params": json.dumps({"inner": json.dumps({"token": x})})},
@@ -58,9 +60,18 @@ def test_the_rest_of_a_value_stays(given, safe):
     assert masking.masked(given) == safe
 
 
+@pytest.mark.parametrize("name", ["HF_TOKEN_RO", "slack_token_v2", "openai_key", "key"])
+def test_under_a_doubtful_name_a_random_value_is_a_secret_and_a_word_is_not(name):
+    assert masking.masked({name: "user_id"}) == {name: "user_id"}
+    assert masking.masked(f"{name}=user_id") == f"{name}=user_id"
+    assert masking.masked({name: "xoxb-41a7Kq"}) == {name: "***"}
+    assert masking.masked(f"{name}=xoxc-52b8Lr") == f"{name}=***"
+
+
 def test_the_words_of_machine_learning_are_no_secrets():
     flags = {"mask_token": "[MASK]", "eos_token": "</s>", "tokenizer": "wordpiece", "token": 5}
     flags |= {"max_tokens": 512, "label_key": "income", "signature_def_key": "serving_default"}
+    flags |= {"blank_token": "<b>", "num_pass": 3, "token_level": "word"}
     flags |= {"token_file": "a.txt", "use_auth_token": True, "password": "", "second_pass": None}
     flags |= {"init": "hf://owner/model@v1", "url": "http://host:8080/a@b", "x": "pad_token=0"}
     assert masking.masked(flags) == flags

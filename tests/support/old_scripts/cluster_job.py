@@ -8,6 +8,8 @@ import time
 import tensorflow as tf
 
 MODEL_DIR, LAST_STEP, *STRATEGY = sys.argv[1:]
+if seconds := os.environ.get("SECONDS_FOR_SERVERS"):
+    sys.modules["harness.legacy.stopping"]._SECONDS_FOR_SERVERS = int(seconds)
 
 
 class Pace(tf.train.SessionRunHook):

@@ -104,6 +104,13 @@ def test_torchruns_own_port_is_left_to_it():
         assert meeting.find(launch, variables).port not in (int(port), *range(32768, 65536))
 
 
+def test_a_master_that_only_rank_0_calls_localhost_may_have_other_hosts():
+    variables = {"RANK": "0", "WORLD_SIZE": "16", "MASTER_ADDR": "localhost"}
+    assert not launchers.detect(variables).spans_hosts
+    assert launchers.detect({**variables, "LOCAL_WORLD_SIZE": "8"}).spans_hosts
+    assert launchers.detect({**variables, "KUBERNETES_SERVICE_HOST": "10.0.0.1"}).spans_hosts
+
+
 def test_slurms_lists():
     firsts = {"a[08-10,3]x,b": "a08x", "b,c[1-2]": "b", "c[1-2]-[4,5],d": "c1-4"}
     assert {listing: meeting.first_node(listing) for listing in firsts} == firsts

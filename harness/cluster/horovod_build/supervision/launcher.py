@@ -24,6 +24,8 @@ _SUPERVISOR = [sys.executable, supervisor.__file__]
 _POLL_SECONDS = 0.05
 # `timeout` sends its signal twice at once, which must not pass for a second Ctrl-C.
 _SECONDS_BETWEEN_CTRL_C = 1
+# After a rank has failed, the others have this long to end by themselves and say what they saw.
+_SECONDS_TO_EXPLAIN = 2
 
 
 class _Stop:
@@ -171,10 +173,12 @@ def _started(
 def _wait(
     process: "subprocess.Popen[bytes]", requests: int, events: Sequence[threading.Event]
 ) -> int:
-    requested = deadline = math.inf
+    requested = deadline = failed_at = math.inf
     while process.poll() is None:
+        if any(event.is_set() for event in events):
+            failed_at = min(failed_at, time.monotonic())
         # After a stop signal, a rank that has ended must not hurry those that are still saving.
-        has_failed = any(event.is_set() for event in events) and not _STOP.signal
+        has_failed = time.monotonic() > failed_at + _SECONDS_TO_EXPLAIN and not _STOP.signal
         seconds = SECONDS_AFTER_FAILURE if has_failed else _STOP.seconds
         if seconds < requested:
             _send(requests, requested := seconds)

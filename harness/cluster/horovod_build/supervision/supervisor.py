@@ -81,7 +81,10 @@ def main(arguments: list[str]) -> int:
     with contextlib.suppress(OSError):  # Another host need not have the launcher's directory.
         os.chdir(task.directory)
     try:
-        child = subprocess.Popen(task.command, stdin=stdin, preexec_fn=lambda: _prepare(task))
+        # MPICH gives each rank a descriptor through which it reaches the others.
+        child = subprocess.Popen(
+            task.command, stdin=stdin, close_fds=bool(lines), preexec_fn=lambda: _prepare(task)
+        )
     except OSError as error:
         print(f"error: cannot run {task.command[0]}: {error.strerror}.", file=sys.stderr)
         return _COMMAND_NOT_RUN
