@@ -8,16 +8,25 @@ from harness.nn import onednn
 
 _ORIGINALS = "harness_detoured/"
 _PRODUCTS = {"MatMul", "BatchMatMulV2", "Conv2D"}
+_GPU_AT_TARGET: dict[bytes, bool] = {}
 
 
 def where_needed(session: Session) -> "DetouredCopy | None":
     """A copy costs time and memory, and cannot be brought in once the session holds variables."""
-    if not onednn.is_in_use() or any(x.device_type == "GPU" for x in session.list_devices()):
+    if not onednn.is_in_use() or _has_gpu(session):
         return None
     ops = session.graph.get_operations()
     model_is_to_come = not any(op.type in _PRODUCTS for op in ops)
     is_needed = model_is_to_come or any(map(_needs_detour, ops))
     return DetouredCopy(session.graph) if is_needed else None
+
+
+def _has_gpu(session: Session) -> bool:
+    """A cluster is asked only once. While a server is down, the call would hold the GIL."""
+    target = session.sess_str
+    if not target or target not in _GPU_AT_TARGET:
+        _GPU_AT_TARGET[target] = any(x.device_type == "GPU" for x in session.list_devices())
+    return _GPU_AT_TARGET[target]
 
 
 def _detours_for(op: Any) -> Any:

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -65,6 +66,32 @@ def _is_handled(number: int) -> bool:
     return bool(int(caught, 16) >> (number - 1) & 1)
 
 
+@contextlib.contextmanager
+def _ending_if_stuck(numbers: Collection[int]) -> Iterator[None]:
+    """If the parameter servers were stopped too, `session.run` would wait for them for ever.
+
+    No Python handler runs meanwhile, so a thread learns of the signal through a pipe.
+    """
+    has_ended, (reading, writing) = threading.Event(), os.pipe()
+
+    def watch() -> None:
+        with open(reading, "rb", buffering=0) as pipe:
+            while received := pipe.read(1):
+                if received[0] in numbers and not has_ended.wait(_SECONDS_FOR_SERVERS):
+                    print("The parameter servers do not answer; nothing is saved.", file=sys.stderr)
+                    os._exit(128 + received[0])
+
+    threading.Thread(target=watch, daemon=True).start()
+    os.set_blocking(writing, False)
+    previous = signal.set_wakeup_fd(writing)
+    try:
+        yield
+    finally:
+        has_ended.set()
+        signal.set_wakeup_fd(previous)
+        os.close(writing)
+
+
 class _SignalHook(tf.train.SessionRunHook):
     """Horovod's ranks vote with each step, so that all leave after the same one."""
 
@@ -86,16 +113,8 @@ class _SignalHook(tf.train.SessionRunHook):
         # Until now there was nothing to save, and a signal simply ended the script.
         unhandled = [number for number in process.stop_signals() if not _is_handled(number)]
         self._cleanup.enter_context(self._requests.listening(unhandled))
-        if self._config.num_ps_replicas:
-            self._cleanup.callback((has_ended := threading.Event()).set)
-            threading.Thread(target=self._end_if_stuck, args=(has_ended,), daemon=True).start()
-
-    def _end_if_stuck(self, has_ended: threading.Event) -> None:
-        """If the parameter servers were stopped too, Estimator would wait for them for ever."""
-        while not has_ended.wait(1):
-            if (number := self._requests.signal) and not has_ended.wait(_SECONDS_FOR_SERVERS):
-                print("The parameter servers do not answer; nothing is saved.", file=sys.stderr)
-                os._exit(128 + number)
+        if self._config.num_ps_replicas and threading.current_thread() is threading.main_thread():
+            self._cleanup.enter_context(_ending_if_stuck(unhandled))
 
     def before_run(self, run_context: Any) -> Any:
         if not self._hvd:
