@@ -20,9 +20,9 @@ def log_throughput(path: Path, every: int) -> None:
 
 
 def horovod_of_graph() -> Any:
-    """Horovod, if all its ranks train the default graph together, and otherwise None."""
+    """Horovod, if it has several ranks and all train the default graph together, or else None."""
     graph, hvd = tf.get_default_graph(), sys.modules.get("horovod.tensorflow")
-    if hvd is None:
+    if hvd is None or not hvd.is_initialized() or hvd.size() == 1:
         return None
     # TF2 puts the branches of a tf.cond into functions.
     functions = graph.as_graph_def().library.function if tf.control_flow_v2_enabled() else ()

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +18,8 @@ from harness.training.hooks.stop_requests import StopRequests
 
 # What a chief has, after a signal, to finish its step and read the variables from their servers.
 _SECONDS_FOR_SERVERS = 60
+# A vote takes a millisecond or two, which short steps should not pay each time.
+_SECONDS_BETWEEN_VOTES, _MAX_STEPS_BETWEEN_VOTES = 0.25, 64
 
 
 class _Interrupted(KeyboardInterrupt, SystemExit):
@@ -93,7 +96,7 @@ def _ending_if_stuck(numbers: Collection[int]) -> Iterator[None]:
 
 
 class _SignalHook(tf.train.SessionRunHook):
-    """Horovod's ranks vote with each step, so that all leave after the same one."""
+    """Horovod's ranks vote between steps, so that all leave after the same one."""
 
     def __init__(
         self, requests: StopRequests, cleanup: contextlib.ExitStack, scaffold: Any, config: Any
@@ -105,9 +108,11 @@ class _SignalHook(tf.train.SessionRunHook):
         self._hvd, self._step = horovod_of_graph(), tf.train.get_global_step()
         if self._hvd:
             with tf.device("/cpu:0"):
-                self._own = tf.placeholder_with_default(0, [], name="harness_signal")
+                self._ballot = tf.placeholder_with_default([0, 0], [2], name="harness_signal")
                 # Unlike an all-gather, this goes on when a rank has left through `hvd.join`.
-                self._votes = self._hvd.mpi_ops._allreduce(self._own, op=self._hvd.Max)
+                self._result = self._hvd.mpi_ops._allreduce(self._ballot, op=self._hvd.Max)
+        self._steps_to_vote = self._steps_between_votes = 1
+        self._voted_at = time.monotonic()
 
     def after_create_session(self, session: Session, coord: Any) -> None:
         # Until now there was nothing to save, and a signal simply ended the script.
@@ -116,15 +121,22 @@ class _SignalHook(tf.train.SessionRunHook):
         if self._config.num_ps_replicas and threading.current_thread() is threading.main_thread():
             self._cleanup.enter_context(_ending_if_stuck(unhandled))
 
-    def before_run(self, run_context: Any) -> Any:
-        if not self._hvd:
-            return None
-        # It is always fed, since Grappler would fold an all-reduce of a constant.
-        return tf.train.SessionRunArgs(self._votes, {self._own: self._requests.signal or 0})
-
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        if number := int(run_values.results) if self._hvd else self._requests.signal:
+        self._steps_to_vote -= 1
+        if self._steps_to_vote == 0 and (number := self._vote(run_context.session)):
             self._leave(run_context.session, number)
+
+    def _vote(self, session: Session) -> int:
+        """Returns the signal that any rank has received, or 0, and agrees on the next vote."""
+        number, steps = self._requests.signal or 0, 1
+        if self._hvd:
+            step_seconds = (time.monotonic() - self._voted_at) / self._steps_between_votes
+            steps = min(int(_SECONDS_BETWEEN_VOTES / step_seconds), _MAX_STEPS_BETWEEN_VOTES)
+            # The maximum of the negated counts is that of the slowest rank.
+            number, negated = session.run(self._result, {self._ballot: [number, -steps]})
+            steps, self._voted_at = max(1, -negated), time.monotonic()
+        self._steps_to_vote = self._steps_between_votes = steps
+        return int(number)
 
     def _leave(self, session: Session, number: int) -> NoReturn:
         """Ends the script, which would otherwise go on as if training were complete."""
@@ -134,9 +146,8 @@ class _SignalHook(tf.train.SessionRunHook):
             saved = saver.save(session, prefix, global_step=self._step)
             with contextlib.suppress(OSError):  # The launcher may be gone, with its pipe.
                 print(f"{signal.Signals(number).name}: saved {saved}", file=sys.stderr, flush=True)
-        if self._hvd:
-            # A launcher kills the other ranks once one has left, so none leaves before the save.
-            session.run(self._votes, {self._own: number})
+        # A launcher kills the other ranks once one has left, so none leaves before the save.
+        self._vote(session)
         _exit(number)
 
 
