@@ -50,6 +50,9 @@ def compare(path: Path) -> str:
         found = session.run(None, batch)
         events = json.loads(Path(session.end_profiling()).read_text())
     providers = collections.Counter(x["args"]["provider"] for x in events if x["cat"] == "Node")
+    # ONNX Runtime falls back to the CPU, which would then be compared with itself.
+    if set(providers) <= {"CPUExecutionProvider"}:
+        sys.exit(f"error: no node of {path} ran on a GPU. Check that ONNX Runtime can open one.")
     gaps = {
         output.name: f"{np.abs(np.float64(a) - b).max() / max(1, np.abs(b).max()):.2g}"
         for output, a, b in zip(session.get_outputs(), found, expected, strict=True)
