@@ -117,6 +117,11 @@ def test_the_input_is_never_overwritten(make):
     make("--output_file=./text.txt").fails("is an input")
 
 
+def test_a_new_vocabulary_gets_its_directory(make, tmp_path):
+    make("--vocab_size=200", "--vocab_file=runs/new/vocab.txt").ok()
+    assert "[MASK]" in (tmp_path / "runs/new/vocab.txt").read_text().split()
+
+
 def test_a_vocabulary_is_made_once_and_spells_all_of_the_text(make, tmp_path):
     (tmp_path / "vocab.txt").unlink()
     (tmp_path / "text.txt").write_text("The cat, the hat.\n" + " ".join(map(str, range(99))) + "\n")

@@ -127,6 +127,7 @@ def create(flags: Flags) -> None:
     if flags.vocab_size and not (path.exists() or flags.vocab_file.startswith(hub.SCHEME)):
         lines = itertools.chain.from_iterable(_documents(inputs, CHUNK_CHARACTERS))
         tokens = learn_vocabulary(lines, flags.vocab_size, flags.do_lower_case)
+        files.make_directory(path.parent, "--vocab_file")
         atomic.write_text(path, "".join(f"{token}\n" for token in tokens))
     text = Text.given(flags, flags.do_lower_case, flags.dialect == "nvidia")
     assert text is not None
