@@ -68,6 +68,7 @@ def predict(
     predictor, inputs = None if are_arrays else _predictor(described, models), _inputs(described)
     _use_own_files(path, described, flags, predictor)
     target, kept = Path(flags.output_file or "").expanduser(), collections.defaultdict(list)
+    files.make_directory(target.parent, "--output_file")
     opening = contextlib.nullcontext(runner) if runner else opened(path, described)
     with opening as export, tempfile.TemporaryDirectory() as scratch:
         operands = list(_with_stdin(operands, flags.stdin_format, predictor, inputs, Path(scratch)))

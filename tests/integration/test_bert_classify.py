@@ -188,8 +188,8 @@ def test_text_comes_from_standard_input_and_answers_go_to_files(trained_classifi
     job, model = trained_classifier, trained_classifier.root / "model.pb"
     freeze(job.out, model).ok()
     (text := job.root / "in").write_text("It was BAD.\n\n")
-    predict_with(model, "-", "--output_file", job.root / "out.jsonl", stdin=text).ok()
-    (row,) = json_lines((job.root / "out.jsonl").read_text())
+    predict_with(model, "-", "--output_file", job.root / "new/out.jsonl", stdin=text).ok()
+    (row,) = json_lines((job.root / "new/out.jsonl").read_text())
     assert (row["text"], row["top_classes"][0]) == ("It was BAD.", "blame")
     flags = ("--stdin_format=csv", "--output_file", job.root / "out.npz")
     predict_with(model, "-", *flags, stdin=job.root / "held out.csv").ok().says("21 of 21")
