@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -19,6 +20,12 @@ process.prepare()
 # The expected values are those of a CPU. Tests of the GPU path bring null GPUs of their own.
 process.hide_gpus()
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+# Under nohup, or in the background of a script, these signals are ignored, and the programs that
+# the tests signal would inherit that. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 hypothesis.settings.register_profile(
     "repeatable",

@@ -64,7 +64,6 @@ def test_a_log_that_cannot_be_written_does_not_end_training(trained):
 
 
 def close_the_terminal():
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
 
 
