@@ -31,6 +31,7 @@ _HARMLESS = re.compile(
     r"|(^|_)(class|feature|id|image|input|label|metric|output|prediction|signature|signature_def"
     r"|sort|target|text|weight)s?_keys?$"
 )
+# A value that looks random, for asking whether a name could hold a secret at all.
 _ANY_SECRET = "a1" * 8
 _SPECIAL_TOKEN = re.compile(r"<[^<>]+>|\[[A-Z]+\]")
 # A URL's "key" and "signature" parameters are secrets, though flags of those names seldom are.

@@ -81,7 +81,13 @@ def _ending_if_stuck(numbers: Collection[int]) -> Iterator[None]:
         with open(reading, "rb", buffering=0) as pipe:
             while received := pipe.read(1):
                 if received[0] in numbers and not has_ended.wait(_SECONDS_FOR_SERVERS):
-                    print("The parameter servers do not answer; nothing is saved.", file=sys.stderr)
+                    print(
+                        f"error: the chief has not saved within {_SECONDS_FOR_SERVERS} s of the "
+                        "stop signal, probably because its parameter servers do not answer. The "
+                        "next start resumes from the last checkpoint. Stop the chief before its "
+                        "servers to keep the steps since then.",
+                        file=sys.stderr,
+                    )
                     os._exit(128 + received[0])
 
     threading.Thread(target=watch, daemon=True).start()
