@@ -1,7 +1,6 @@
 """The private parts of TensorFlow that `tf.contrib` and NVIDIA's containers were built on."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tensorflow.python.training import moving_averages
@@ -18,14 +17,3 @@ def rewrite_to_float16_when(is_wanted: Callable[[], bool]) -> None:
     state = mixed_precision_global_state
     is_enabled = state.is_mixed_precision_graph_rewrite_enabled
     state.is_mixed_precision_graph_rewrite_enabled = lambda: is_enabled() or is_wanted()
-
-
-@contextlib.contextmanager
-def in_branch_of(op: Any) -> Iterator[None]:
-    """New ops go into the same branch of a `tf.cond` as this one."""
-    outer = op.graph._get_control_flow_context()
-    op.graph._set_control_flow_context(op._get_control_flow_context())
-    try:
-        yield
-    finally:
-        op.graph._set_control_flow_context(outer)

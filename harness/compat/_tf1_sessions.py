@@ -5,6 +5,7 @@ tensors of the original serve for both.
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -43,6 +44,26 @@ def before_running(visit: Callable[[Any, Any, list[Any]], None]) -> None:
         return make_callable(session, options)
 
     base._do_run, base._make_callable_from_options = do_run, make_callable_from_options
+
+
+def before_extending(change: Callable[[Any, Callable[[Any], bool]], None]) -> None:
+    """Calls `change` with a graph whenever a session is about to take in ops that no session has.
+
+    The second argument of `change` tells whether an op is one of those. Call this after
+    `run_copies`, so that a copy has the changes too.
+    """
+    extend, lock = sessions.BaseSession._extend_graph, threading.Lock()
+    versions = weakref.WeakKeyDictionary[Any, int]()
+
+    def extend_graph(session: Any) -> None:
+        graph = session.graph
+        with lock:
+            if (seen := versions.get(graph, 0)) != graph.version:
+                change(graph, lambda op: op._id > seen)
+                versions[graph] = graph.version
+        extend(session)
+
+    sessions.BaseSession._extend_graph = extend_graph
 
 
 def run_copies(choose: Callable[[Any], GraphCopy | None]) -> None:

@@ -45,6 +45,34 @@ def loops_around(op: Any) -> list[str]:
     return names
 
 
+def runs_whenever(op: Any, other: Any) -> bool:
+    """Whether each TF1 branch and loop that holds the outputs of `op` also holds `other`."""
+    from tensorflow.python.ops import control_flow_util
+
+    own, context = control_flow_util.GetOutputContext(op), other._get_control_flow_context()
+    return bool(control_flow_util.IsContainingContext(context, own))
+
+
+def successors(op: Any) -> list[Any]:
+    """The ops that read an output of this one, or have it as a control input."""
+    return [*(x for output in op.outputs for x in output.consumers()), *op._control_outputs]
+
+
+@contextlib.contextmanager
+def in_branch_of(op: Any) -> Iterator[None]:
+    """New ops go into the graph and the `tf.cond` branch of this one, even if it is finalized."""
+    graph = op.graph
+    with graph.as_default(), graph.control_dependencies(None):
+        outer = graph._get_control_flow_context(), graph._finalized
+        graph._set_control_flow_context(op._get_control_flow_context())
+        graph._finalized = False
+        try:
+            yield
+        finally:
+            graph._set_control_flow_context(outer[0])
+            graph._finalized = outer[1]
+
+
 @contextlib.contextmanager
 def after_tracing(change: Callable[[Any, bool], None]) -> Iterator[None]:
     """Calls `change` with each function's graph, and whether that is only a loop or a branch."""

@@ -56,6 +56,7 @@ def activate() -> None:
     os.environ.update(old_keras.environment())
     _bridge_python(Options())
     _bridge_tensorflow(Options())
+    _mend_step_races()
 
 
 def _bridge_python(options: Options) -> None:
@@ -80,13 +81,14 @@ def _load_tensorflow_for_script() -> None:
     _guard_training(options)
     if options.tune:
         tuning.apply()
+    _mend_step_races()
     # The script decides what is logged.
     logging.getLogger("tensorflow").setLevel(logging.NOTSET)
 
 
 def _bridge_tensorflow(options: Options) -> None:
-    from harness.compat import _tf1, change_training_specs, tf
-    from harness.legacy import automatic_precision, step_race
+    from harness.compat import _tf1, tf
+    from harness.legacy import automatic_precision
     from harness.legacy.contrib import tpu
 
     _tf1.restore_estimator()
@@ -98,7 +100,18 @@ def _bridge_tensorflow(options: Options) -> None:
         tf.distribute.cluster_resolver.TPUClusterResolver = tpu.TPUClusterResolver
         _tf1.become_tf1()
         automatic_precision.follow_environment()
-        change_training_specs(step_race.mend)
+
+
+def _mend_step_races() -> None:
+    from harness.compat import _tf1_sessions, change_training_specs
+    from harness.training import step_race
+
+    def mend(owner: Any, inputs: list[Any], spec: Any) -> Any:
+        step_race.mend_spec(spec)
+        return spec
+
+    change_training_specs(mend)
+    _tf1_sessions.before_extending(step_race.mend_graph)
 
 
 def _guard_training(options: Options) -> None:

@@ -5,7 +5,7 @@ Grappler's own emulation, `auto_mixed_precision_cpu`, crashes on ordinary traini
 
 from typing import Any
 
-from harness.compat import Tensor, _tf1_private, reroute, tf
+from harness.compat import Tensor, in_branch_of, reroute, tf
 
 _PRODUCTS = ("BatchMatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "Einsum", "MatMul")
 
@@ -15,7 +15,7 @@ def round_products(graph: Any) -> None:
     for op in graph.get_operations():
         if op.type.startswith(_PRODUCTS) and op.outputs[0].dtype == tf.float32:
             result, readers = op.outputs[0], op.outputs[0].consumers()
-            with _tf1_private.in_branch_of(op):
+            with in_branch_of(op):
                 for tensor in [x for x in op.inputs if x.dtype.base_dtype == tf.float32]:
                     reroute(tensor, _rounded(tensor), [op])
                 reroute(result, _rounded(result), readers)

@@ -6,7 +6,7 @@ The update's kernels wait for memory row by row, and a gather asks for many rows
 from collections.abc import Sequence
 from typing import Any
 
-from harness.compat import Tensor, _tf1_private, reroute, tf
+from harness.compat import Tensor, in_branch_of, reroute, tf
 
 # A smaller table is in the cache already.
 _MIN_BYTES = 4 << 20
@@ -30,5 +30,5 @@ def add_to(graph: Any) -> None:
     for op in graph.get_operations():
         if op.type.startswith("ResourceSparseApply"):
             named = dict(zip((x.name for x in op.op_def.input_arg), op.inputs, strict=True))
-            with _tf1_private.in_branch_of(op):
+            with in_branch_of(op):
                 reroute(named["indices"], after_fetching(named["indices"], op.inputs), [op])

@@ -7,7 +7,7 @@ number drawn. `RngReadAndSkip` advances a variable alike, so the numbers stay th
 from collections.abc import Iterable
 from typing import Any
 
-from harness.compat import Session, Tensor, _tf1_private, loops_around, reroute, set_attribute, tf
+from harness.compat import Session, Tensor, in_branch_of, loops_around, reroute, set_attribute, tf
 
 _PHILOX = 1
 _STATELESS = {
@@ -82,7 +82,7 @@ class RandomOps:
         own = dict(zip(("minval", "maxval"), bounds, strict=False)) or {
             "dtype": op.get_attr("dtype")
         }
-        with op.graph.as_default(), _tf1_private.in_branch_of(op):
+        with in_branch_of(op):
             count = tf.cast(tf.reduce_prod(tf.cast(shape, tf.int64)), tf.uint64)
             state = tf.raw_ops.RngReadAndSkip(resource=handle, alg=_PHILOX, delta=count)
             counter, key = (tf.bitcast(part, tf.uint64) for part in (state[:2], state[2:]))

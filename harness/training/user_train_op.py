@@ -9,6 +9,7 @@ from harness.cluster.base import Cluster
 from harness.compat import Session, Tensor, after_tracing, changing_gradients, tf
 from harness.errors import InputError
 from harness.nn.dependencies import ancestors
+from harness.training import step_race
 from harness.training.callbacks import Callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
@@ -47,6 +48,7 @@ class UserTrainOp(BaseTrainOp):
         gradients, global_step = self._gradients, tf.train.get_global_step()
         with changing_gradients(gradients.take), after_tracing(self.random_ops.adopt_function):
             spec = build()
+        step_race.mend_spec(spec)
         if gradients.exchanges:
             log.info("Its gradients are combined over the ranks as it takes them.")
         train_op, loss = tf.group(spec.train_op), tf.cast(tf.reshape(spec.loss, []), tf.float32)

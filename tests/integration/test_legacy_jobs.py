@@ -188,3 +188,9 @@ def test_a_script_reads_pipes_and_writes_dllogger(tmp_path):
     assert [record["step"] for record in steps] == [[n] for n in range(1, 13)]
     losses = [record["data"]["loss"] for record in steps]
     assert losses[0] == pytest.approx(8 * np.log(2)) and losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("flags", [(), ("--notune",)])
+def test_the_update_reads_the_step_before_its_increment(tmp_path, flags):
+    result = legacy(*flags, "-m", "tests.support.racing_code", cwd=tmp_path).ok()
+    assert printed(result, "totals") == [{"session": 0 + 1 + 2, "estimator": 0 + 1 + 2}]

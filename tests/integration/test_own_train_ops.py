@@ -12,6 +12,7 @@ from tests.support.processes import horovodrun, python
 
 CODE = "tests.support.plain_code"
 WEIGHTS = ("table", "first", "second")
+RACING = {"model": "model_fn", "input_fn": "input_fn"}
 
 
 class Job(PlainJob):
@@ -265,3 +266,9 @@ def test_a_full_disk_is_not_called_a_lack_of_memory(job):
 def test_an_export_that_cannot_work_is_refused_before_training(job, names, words):
     job.attempt(*code(**names), "--train_steps=1").fails("--serving_input_fn", words)
     assert not job.out.steps()
+
+
+def test_the_update_reads_the_step_before_its_increment(job):
+    names = (f"--{flag}=tests.support.racing_code:{name}" for flag, name in RACING.items())
+    job.run(*names, "--train_steps=3")
+    assert job.out.tensors()["total"] == 0 + 1 + 2
