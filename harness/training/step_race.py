@@ -1,8 +1,8 @@
 """Makes a user's train op read the global step before it increments it.
 
-Google's BERT, and the code that was copied from it, groups the update with
-`global_step.assign(global_step + 1)`. Nothing orders the two, so the update from step s gets the
-learning rate of s or of s + 1, as the threads happen to run. Here it always gets that of s.
+Code with a hand-written optimizer often groups its update with `global_step.assign(step + 1)`.
+Nothing orders the two, so the update from step s gets the learning rate of s or of s + 1, as the
+threads happen to run. Here it always gets that of s.
 
 NVIDIA's LAMB also divides by `1 - beta ** global_step`, which is 0 at step 0. It works only where
 the increment wins the race, so such a bias correction is given s + 1.

@@ -35,6 +35,12 @@ RANK = """
         time.sleep(0.05)
     pathlib.Path(__file__).with_name(f"saved-{rank}").touch()
 """
+# As a sitecustomize, it keeps the probe for network interfaces alive after it has answered.
+SLOW_PROBE = """
+    import atexit, os, time
+    if "HOROVOD_PROBE_SETTINGS" in os.environ:
+        atexit.register(time.sleep, 600)
+"""
 
 
 @pytest.fixture
@@ -157,12 +163,14 @@ def test_a_gloo_job_on_one_host_listens_only_on_loopback(job):
 
 @pytest.mark.parametrize("probes", [False, True])
 def test_a_rank_on_another_host_gets_the_environment_and_the_stop(tmp_path, rank, probes):
+    site = write(tmp_path / "site/sitecustomize.py", SLOW_PROBE).parent
+    env = {"AWS_SECRET_ACCESS_KEY": SECRET, "PYTHONPATH": str(site)}
     with Hosts(tmp_path) as hosts:
         # Without that option, horovodrun first asks each host for its network interfaces.
         launcher = [
             x for x in hosts.on_both() if not (probes and x in ("--network-interface", LINK))
         ]
-        with Command(*launcher, *rank, 6, env={"AWS_SECRET_ACCESS_KEY": SECRET}) as running:
+        with Command(*launcher, *rank, 6, env=env) as running:
             running.wait_for(f"ready {len(SECRET)}", 2)
             assert_in_no_command_line(running.descendants())
             running.process.terminate()

@@ -208,6 +208,13 @@ _LAUNCHER = (
         "safe_shell_exec.execute(command,",
         "launcher.execute(command, remote,",
     ),
+    # A probe that has answered may still be running when a stop signal ends it. That counted as a
+    # failure, on which horovodrun exited at once, while the ranks were saving.
+    (
+        "horovod/runner/driver/driver_service.py",
+        "if exit_code != 0:",
+        "if exit_code != 0 and not launcher.has_begun():",
+    ),
     (
         "horovod/runner/task_fn.py",
         "    if len(sys.argv) != 5:",

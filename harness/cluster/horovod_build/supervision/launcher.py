@@ -35,8 +35,10 @@ class _Stop:
         self.event = threading.Event()
         self.signal = 0
         self.seconds = math.inf
+        self.is_listening = False
 
     def listen(self) -> None:
+        self.is_listening = True
         self._timeout = supervisor.stop_timeout()
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -63,6 +65,11 @@ def listen() -> threading.Event:
     """Handles the stop signals from now on, and returns the event that the first one sets."""
     _STOP.listen()
     return _STOP.event
+
+
+def has_begun() -> bool:
+    """Whether horovodrun is past its preparations, and is starting or running the ranks."""
+    return _STOP.is_listening
 
 
 def execute(
