@@ -73,9 +73,7 @@ def report(output: Path, content: dict[str, Any], gain: str | None) -> None:
     gain = "" if mode == "float32" else f" {gain or _USUAL_GAIN}"
     log.info("One run takes %.1f ms here.%s", content["latency_ms"], gain)
     if content["source"] is None:
-        log.warning(
-            "THE WEIGHTS ARE RANDOM, because no --checkpoint was given. Only time this file."
-        )
+        log.warning("THE WEIGHTS ARE RANDOM, as --random_weights asks. Only time this file.")
 
 
 def warn_of_little_gain(

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,18 @@ def describes_an_export(path: Path) -> bool:
         return "sha256" in files.read_json_object(path, "")
     except InputError:
         return False
+
+
+def asset_files(
+    export: Path, described: Mapping[str, Any], usual: Iterable[str]
+) -> dict[str, Path]:
+    """The files, such as a vocabulary, that belong to an export, by their names.
+
+    A file that the manifest does not list is left over from an earlier export of the same name.
+    The first release's manifests have no list, so there each of the `usual` files counts.
+    """
+    found = (name for name in usual if beside_export(export, name).exists())
+    return {name: beside_export(export, name) for name in described.get("assets", found)}
 
 
 def members(export: Path) -> list[Path]:

@@ -19,6 +19,8 @@ RUNTIMES: dict[str, tuple[tuple[str, ...], bool | None]] = {
     "tensorrt": (("onnx",), True),
     "litert": (("tflite",), None),
 }
+# The file endings that promise a format. Any protocol buffer may be called .pb.
+_FORMAT_OF_SUFFIX = {".onnx": "onnx", ".tflite": "tflite", ".pbtxt": "graphdef"}
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -27,15 +29,23 @@ def define_flags(flags: FlagSet) -> None:
         "checkpoint",
         None,
         "A checkpoint's prefix, a directory for its newest good one, a SavedModel or a frozen "
-        "graph. Without it, random weights are frozen.",
+        "graph.",
+    )
+    flags.switch(
+        "random_weights", False, "Freeze a network of random weights, to time it. No checkpoint."
     )
     flags.output_file("output_file", None, "The export. Its manifest gets this name and .json.")
-    flags.choice("format", "graphdef", list(formats.FORMATS), "What to write.")
+    flags.choice(
+        "format",
+        "graphdef",
+        list(formats.FORMATS),
+        "What to write. An --output_file that ends in .onnx or .tflite picks that format.",
+    )
     flags.choice(
         "runtime", None, list(RUNTIMES), "What will serve it. It picks the format and the ranges."
     )
     flags.input_file("labels_file", "Class names to carry along, one a line. Default: the run's.")
-    flags.switch("write_text_graphdef", False, "Write the GraphDef as text.")
+    flags.switch("write_text_graphdef", False, "Write the GraphDef as text. On for a .pbtxt file.")
     flags.integer("batch_size", None, "A fixed batch size. Default: any.")
 
     flags.group("Quantization")
@@ -130,7 +140,9 @@ class ExportOptions:
 
 def read(flags: Flags) -> ExportOptions:
     _suit_runtime(flags)
+    _suit_file_name(flags)
     output = _output_file(flags)
+    _require_weights(flags)
     formats.require_installed(flags.format)
     _check_combinations(flags)
     return fill(ExportOptions, flags, output_file=output, subgraph=_subgraph(flags))
@@ -146,8 +158,34 @@ def _suit_runtime(flags: Flags) -> None:
             )
 
 
-def _output_file(flags: Flags) -> Path:
+def _suit_file_name(flags: Flags) -> None:
+    """Picks the format that the output's name promises, and refuses flags that contradict it."""
     require(flags, "output_file")
+    suffix = Path(flags.output_file).suffix.lower()
+    if (promised := _FORMAT_OF_SUFFIX.get(suffix)) is None:
+        return
+    if not flags.runtime:
+        set_if_unset(flags, format=promised)
+    if flags.format != promised:
+        flag = "format" if flags["format"].present else "runtime"
+        raise InputError(
+            f"--output_file ends in {suffix}, but --{flag}={flags[flag].value} writes the "
+            f"{flags.format} format. Rename the file, or drop that flag."
+        )
+    set_if_unset(flags, write_text_graphdef=suffix == ".pbtxt")
+
+
+def _require_weights(flags: Flags) -> None:
+    if flags.checkpoint and flags.random_weights:
+        raise InputError("--checkpoint and --random_weights exclude each other. Drop one.")
+    if not (flags.checkpoint or flags.random_weights):
+        raise InputError(
+            "--checkpoint is required. Give it, or give --random_weights for an untrained network "
+            "that is only to be timed."
+        )
+
+
+def _output_file(flags: Flags) -> Path:
     output = Path(flags.output_file).expanduser()
     if "://" in flags.output_file or output.name in ("", ".."):
         raise InputError(

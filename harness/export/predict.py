@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.checkpoints import assets
 from harness.cli.flagset import Flags, set_if_unset
 from harness.errors import InputError
-from harness.export import comparison, describing, formats, input_files, labels
+from harness.export import comparison, describing, formats, input_files, labels, manifest
 from harness.export.features import Feature
 from harness.export.formats.base import Signature
 from harness.export.graph.editable import Arrays, Runner
@@ -121,14 +120,10 @@ def _use_own_files(
     path: Path, described: Mapping[str, Any], flags: Flags, predictor: Predictor | None
 ) -> None:
     """The export's files stand in for those that no flag names."""
-    for name, flag in {
-        labels.NAME: "labels_file",
-        **(predictor.asset_flags if predictor else {}),
-    }.items():
-        # A file that the manifest does not list is left from an earlier export of that name.
-        is_listed = name in described.get("assets", [name])
-        if is_listed and (beside := assets.beside_export(path, name)).exists():
-            set_if_unset(flags, **{flag: str(beside)})
+    flag_of = {labels.NAME: "labels_file", **(predictor.asset_flags if predictor else {})}
+    for name, beside in manifest.asset_files(path, described, flag_of).items():
+        if name in flag_of and beside.exists():
+            set_if_unset(flags, **{flag_of[name]: str(beside)})
 
 
 def _with_stdin(

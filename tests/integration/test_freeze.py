@@ -1,12 +1,13 @@
 """`harness.freeze`."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 from tests.support import reference
-from tests.support.exports import freeze, manifest_of, nodes_of, run_export
+from tests.support.exports import freeze, manifest_of, nodes_of, predict_with, run_export
 from tests.support.jobs import LENGTH, only_weights, write_checkpoint
 from tests.support.processes import Forked
 
@@ -98,7 +99,7 @@ def test_bad_arguments(trained):
 
 def test_the_manifest_describes_the_export(trained):
     path = trained.root / "model.pbtxt"
-    freeze(trained.out, path, "--write_text_graphdef").ok()
+    freeze(trained.out, path).ok()
     content = manifest_of(path)
     assert path.read_text().startswith("node {") and content["size_bytes"] == path.stat().st_size
     assert (content["version"], content["format"], content["mode"]) == (1, "graphdef", "float32")
@@ -128,9 +129,12 @@ def test_the_size_limit_is_foreseen_and_both_ways_out_work(trained_resnet):
     assert (path / "saved_model.pb").stat().st_size < 400_000
 
 
-def test_without_a_checkpoint_the_weights_are_loudly_random(tmp_path):
+def test_random_weights_must_be_asked_for(tmp_path):
     flags = ("--model_name=resnet20", "--num_classes=3", "--image_size=12")
-    result = freeze("", tmp_path / "model.pb", *flags).ok()
+    freeze("", tmp_path / "model.pb", *flags).fails("--checkpoint is required", "--random_weights")
+    freeze("run", tmp_path / "model.pb", "--random_weights").fails("exclude each other")
+    assert not any(tmp_path.iterdir())
+    result = freeze("", tmp_path / "model.pb", "--random_weights", *flags).ok()
     result.says("WEIGHTS ARE RANDOM", "[None, 3, 12, 12]", "resnet20/output/softmax")
     assert manifest_of(tmp_path / "model.pb")["source"] is None
 
@@ -140,3 +144,21 @@ def test_an_earlier_exports_vocabulary_is_not_used_for_a_later_one(trained):
     (trained.root / "model.pb.vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nstale\n")
     Forked("harness.freeze", f"--checkpoint={trained.out}", f"--output_file={model}").result().ok()
     Forked("harness.predict", f"--model={model}", "stale [MASK]").result().fails("--vocab_file")
+
+
+def test_the_output_files_name_picks_the_format(trained):
+    onnx = pytest.importorskip("onnx")
+    path = trained.root / "model.onnx"
+    freeze(trained.out, path, "--format=graphdef").fails("ends in .onnx", "--format=graphdef")
+    freeze(trained.out, path, "--runtime=litert").fails("ends in .onnx", "--runtime=litert")
+    freeze(trained.out, path).ok()
+    onnx.checker.check_model(str(path))
+
+
+def test_an_export_whose_manifest_lists_no_files_keeps_them_when_quantized(trained_classifier):
+    old, new = (trained_classifier.root / name for name in ("old.pb", "new.pb"))
+    freeze(trained_classifier.out, old).ok()
+    first_releases = {key: x for key, x in manifest_of(old).items() if key != "assets"}
+    old.with_name("old.pb.json").write_text(json.dumps(first_releases))
+    freeze(old, new, "--quantize").ok()
+    predict_with(new, "a good film").ok().says("a good film\tpraise")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoints import assets
-from harness.export import manifest
+from harness.export import labels, manifest
 from harness.export.options import SubgraphSpec
 from harness.export.sources import graph_files, meta_graph
 from harness.export.sources.base import ExportSource
@@ -31,7 +31,9 @@ def load(
     if stated:
         serving = models(stated["model"])[0].serving(stated["config"], stated["serving"])
     keys = {end["name"]: end["key"] for end in described["inputs"] + described["outputs"]}
-    beside = {name: assets.beside_export(path, name) for name in described.get("assets", ())}
+    beside = manifest.asset_files(
+        path, described, [labels.NAME, *(serving.assets if serving else ())]
+    )
     carried = {k: files.read_bytes(x, "--checkpoint", assets.MAX_BYTES) for k, x in beside.items()}
     with meta_graph.load(graph_files.read(str(path)), subgraph) as source:
         yield dataclasses.replace(
