@@ -28,6 +28,8 @@ _BOOLEANS = {
 }
 # absl's own flags, which old launch scripts pass out of habit.
 _HARMLESS = {"logtostderr", "alsologtostderr", "stderrthreshold", "verbosity", "v", "undefok"}
+# By difflib's measure, a name this similar to a flag's is taken for a misspelling of it.
+_MISSPELT_SIMILARITY = 0.75
 
 
 class InputFileParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
@@ -50,9 +52,14 @@ def apply(
 ) -> None:
     """Sets `flags` from a command line. The last value of a repeated flag wins."""
     latest: dict[str, RawFlag] = {}
-    for given in _expand(_split_command_line(arguments), (), []):
+    expanded = list(_expand(_split_command_line(arguments), (), []))
+    listed = ",".join(given.value or "" for given in expanded if given.name == "undefok")
+    may_be_undefined = {name.strip() for name in listed.replace("-", "_").split(",")}
+    for given in expanded:
         if known := _canonical(flags, given, abbreviable):
             latest[known.name] = known
+        elif _spellings(given).isdisjoint(may_be_undefined | _HARMLESS):
+            _report_unknown(flags, given)
     for given in latest.values():
         _assign(flags[given.name], given)
     flags.mark_as_parsed()
@@ -62,9 +69,7 @@ def apply_known(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     """The same for a part of a program's flags. It passes over the others in silence."""
     given = _expand(_split_command_line(arguments), (), [])
     for one in given:
-        name = one.name.replace("-", "_")
-        is_known = name in flags or re.sub("^no_?", "", name) in flags
-        if is_known and (known := _canonical(flags, one, ())):
+        if known := _canonical(flags, one, ()):
             _assign(flags[known.name], known)
     flags.mark_as_parsed()
 
@@ -122,7 +127,7 @@ def _locate(given: RawFlag) -> str:
 def _canonical(
     flags: absl_flags.FlagValues, given: RawFlag, abbreviable: Sequence[str]
 ) -> RawFlag | None:
-    """Resolves hyphens, aliases, abbreviations and --no prefixes. Warns of an unknown flag."""
+    """Resolves hyphens, aliases, abbreviations and --no prefixes. None for an unknown flag."""
     name, value = given.name.replace("-", "_"), given.value
     positive = re.sub("^no_?", "", name)
     if name not in flags and positive in flags and _is_switch(flags[positive]):
@@ -138,10 +143,37 @@ def _canonical(
         )
     if meant:
         return replace(given, name=meant[0])
-    nearest = difflib.get_close_matches(name.lower(), list(flags), n=1)
-    hint = f" Did you mean --{nearest[0]}?" if nearest else ""
-    log.warning("%sunknown flag --%s is ignored.%s", given.where, given.name, hint)
     return None
+
+
+def _spellings(given: RawFlag) -> set[str]:
+    """The flag's name with underscores, and the same without a --no prefix."""
+    name = given.name.replace("-", "_")
+    return {name, re.sub("^no_?", "", name)}
+
+
+def _report_unknown(flags: absl_flags.FlagValues, given: RawFlag) -> None:
+    """Refuses what looks like a slip for a known flag, since the job would run without that one.
+
+    Any other gets a warning: `tf.app.run` ignored unknown flags, and launchers rely on that.
+    """
+    names = {name.lower() for name in _spellings(given)}
+    near = [known for known in flags if any(_resembles(name, known.lower()) for name in names)]
+    if nearest := difflib.get_close_matches(max(names, key=len), near, n=1, cutoff=0):
+        raise InputError(
+            f"{given.where}there is no flag --{given.name}. Did you mean --{nearest[0]}? Correct "
+            f"it, or give --undefok={given.name} to have it ignored."
+        )
+    log.warning("%sunknown flag --%s is ignored.", given.where, given.name)
+
+
+def _resembles(name: str, known: str) -> bool:
+    """Whether `name` is `known` misspelt, with letters swapped, or with words left out."""
+    return (
+        difflib.SequenceMatcher(None, name, known).ratio() >= _MISSPELT_SIMILARITY
+        or sorted(name) == sorted(known)
+        or set(name.split("_")) <= set(known.split("_"))
+    )
 
 
 def _is_switch(flag: absl_flags.Flag) -> bool:  # type: ignore[type-arg]

@@ -55,10 +55,40 @@ def test_hyphens_aliases_and_the_last_value():
     assert parse("--optimizer_type=LAMB").optimizer_type == "lamb"
 
 
-def test_unknown_and_tpu_flags_warn(warnings):
-    flags = parse("--lerning_rate", "3", "--use_tpu", "--tpu_name", "x", "--nouse_tpu", "--seed=1")
-    assert (flags.learning_rate, flags.seed) == (5e-5, 1)
-    assert "--lerning_rate is ignored. Did you mean --learning_rate?" in warnings.text
+@pytest.mark.parametrize(
+    ("slip", "meant"),
+    [
+        ("init_checkpont", "init_checkpoint"),
+        ("Learning-Rate", "learning_rate"),
+        ("apm", "amp"),
+        ("nouse_xal", "use_xla"),
+        ("warmup_steps", "num_warmup_steps"),
+        ("batch_size", "eval_batch_size|--train_batch_size"),
+    ],
+)
+def test_a_slip_for_a_known_flag_is_refused_unless_undefok_lists_it(slip, meant):
+    with pytest.raises(InputError, match=rf"no flag --{slip}\. Did you mean --{meant}"):
+        parse(f"--{slip}=1")
+    assert parse(f"--{slip}=1", "--seed=1", f"--undefok=other,{slip}").seed == 1
+
+
+@given(st.data())
+def test_no_slip_of_one_letter_in_a_long_name_goes_unnoticed(data):
+    names = set(parse())
+    name = data.draw(st.sampled_from(sorted(name for name in names if len(name) > 4)))
+    place = data.draw(st.integers(1, len(name) - 1))
+    slip = (
+        name[:place] + data.draw(st.sampled_from(["", "q", "q" + name[place]])) + name[place + 1 :]
+    )
+    if slip not in names:
+        with pytest.raises(InputError, match="Did you mean"):
+            parse(f"--{slip}=1")
+
+
+def test_a_launchers_flags_and_tpu_flags_warn(warnings):
+    theirs = ("--local_rank", "3", "--job-dir=x", "--task_index=0", "--sagemaker_program=a.py")
+    flags = parse(*theirs, "--use_tpu", "--tpu_name", "x", "--nouse_tpu", "--seed=1")
+    assert flags.seed == 1 and "unknown flag --local_rank is ignored" in warnings.text
     assert "--tpu_name is ignored: TPUs" in warnings.text
 
 
