@@ -7,7 +7,7 @@ import os
 import sys
 
 from benchmarks import common, turns
-from harness.host import launchers, process
+from harness.host import heap, launchers, process
 
 # As large as a matrix of BERT-Base's feed-forward layers.
 _TENSOR_BYTES = 4 * 768 * 3072
@@ -16,7 +16,7 @@ _TENSOR_BYTES = 4 * 768 * 3072
 def main(size: int, float16: bool) -> None:
     common.pin_to_core(0)
     process.prepare()
-    process.keep_freed_memory()
+    heap.keep_freed_memory()
     from harness.cluster import horovod_backend
     from harness.compat import tf
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from benchmarks import turns
-from harness.host import process
+from harness.host import heap, process
 
 _SHAPES = ((1024, 768, 3072), (2048, 2048, 2048))
 # In a row, so that the other library's threads have stopped spinning by the last.
@@ -38,7 +38,7 @@ def _products() -> list[Callable[[], object]]:
 
 def main() -> None:
     process.prepare()
-    process.keep_freed_memory()
+    heap.keep_freed_memory()
     products = _products()
     if turns.SOCKET_VARIABLE in os.environ:
         in_turn = itertools.cycle(products)

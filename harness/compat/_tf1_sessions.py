@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from tensorflow.python.client import session as sessions
+from tensorflow.python.ops import script_ops
 
 from harness.compat import tf
 
@@ -44,6 +45,41 @@ def before_running(visit: Callable[[Any, Any, list[Any]], None]) -> None:
         return make_callable(session, options)
 
     base._do_run, base._make_callable_from_options = do_run, make_callable_from_options
+
+
+def on_empty_feeds(extend: Callable[[Any, list[Any]], tuple[Any, list[Any]]]) -> None:
+    """Lets `extend` add to each `session.run` that feeds an array with no elements.
+
+    It gets the feeds and the fetched ops, and returns more feeds and more ops to run.
+    """
+    run = sessions.BaseSession._do_run
+
+    def do_run(session: Any, handle: Any, targets: Any, fetches: Any, fed: Any, *rest: Any) -> Any:
+        # A partial run has declared its feeds in advance.
+        if handle is not None or all(value.size for value in fed.values()):
+            return run(session, handle, targets, fetches, fed, *rest)
+        feeds = {reference.deref(): value for reference, value in fed.items()}
+        values, ops = extend(feeds, [*targets, *(tensor.op for tensor in fetches)])
+        fed = {**fed, **{tensor.ref(): value for tensor, value in values.items()}}
+        # TensorFlow refuses to fetch a tensor that is fed.
+        computed = [tensor for tensor in fetches if tensor not in values]
+        if targets or ops or computed:
+            results = run(session, handle, [*targets, *ops], computed, fed, *rest)
+            values.update(zip(computed, results, strict=True))
+        return [values[tensor] for tensor in fetches]
+
+    sessions.BaseSession._do_run = do_run
+
+
+def before_py_funcs(prepare: Callable[[], None]) -> None:
+    """Calls `prepare` on whichever of the session's threads is about to run a `tf.py_func`."""
+    call = script_ops.FuncRegistry.__call__
+
+    def prepared_call(*arguments: Any) -> Any:
+        prepare()
+        return call(*arguments)
+
+    script_ops.FuncRegistry.__call__ = prepared_call
 
 
 def before_extending(change: Callable[[Any, Callable[[Any], bool]], None]) -> None:

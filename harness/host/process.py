@@ -1,10 +1,8 @@
 """Settings of this process, most of which must precede TensorFlow's import."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.machinery
-import mmap
 import os
 import platform
 import resource
@@ -17,8 +15,6 @@ from harness.host import launchers
 
 _OPEN_FILES = 4096
 _FUSION_AUTOTUNER = "xla_gpu_experimental_enable_fusion_autotuner"
-# glibc's mallopt parameters.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def prepare(wants_onednn: bool = True) -> None:
@@ -76,36 +72,6 @@ def _turn_off(variable: str, flag: str) -> None:
     # A value that starts otherwise is the name of a file of flags.
     if flag not in flags and (flags or "--").startswith("--"):
         os.environ[variable] = f"{flags} --{flag}=false".strip()
-
-
-def keep_freed_memory() -> None:
-    """Otherwise glibc returns large tensors to the kernel, and each step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        for parameter, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
-            mallopt(parameter, value)
-        _ask_for_huge_pages()
-
-
-@functools.cache
-def _ask_for_huge_pages() -> None:
-    """They spare page faults, and the TLB misses of looking up rows in a large embedding.
-
-    Advice holds only for pages that the heap has, so it is first grown by a block that is never
-    touched. That costs nothing, unless address space is rationed or glibc fills new blocks.
-    """
-    if os.getenv("MALLOC_PERTURB_") or "malloc.perturb" in os.getenv("GLIBC_TUNABLES", ""):
-        return
-    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    with contextlib.suppress(OSError):
-        if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2" or max(limits) >= 0:
-            return
-        libc, page = ctypes.CDLL(None), mmap.PAGESIZE
-        libc.malloc.restype, size = ctypes.c_void_p, os.sysconf("SC_PHYS_PAGES") // 2 * page
-        if block := libc.malloc(ctypes.c_size_t(size)):
-            start = ctypes.c_void_p(block - block % page)
-            libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-            libc.free(ctypes.c_void_p(block))
 
 
 @contextlib.contextmanager

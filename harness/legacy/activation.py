@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from harness.host import heap
 from harness.legacy import (
     advice,
     importing,
@@ -40,7 +41,9 @@ def activate_for_script() -> None:
 
     Until then the script can set variables, such as CUDA_VISIBLE_DEVICES, that libraries read once.
     """
-    _bridge_python(Options.from_environment())
+    _bridge_python(options := Options.from_environment())
+    if options.tune:  # The script may run `from numpy import *` before it imports TensorFlow.
+        sys.meta_path.insert(0, importing.AfterImport({"numpy": lambda _: heap.keep_zeros_lazy()}))
     sys.meta_path.insert(0, importing.AfterImport({"horovod.tensorflow": _prepare_horovod}))
     sys.meta_path.insert(0, importing.FirstImport("tensorflow", _load_tensorflow_for_script))
 
@@ -82,16 +85,19 @@ def _load_tensorflow_for_script() -> None:
     if options.tune:
         tuning.apply()
     _mend_step_races()
+    _allow_empty_batches()
     # The script decides what is logged.
     logging.getLogger("tensorflow").setLevel(logging.NOTSET)
 
 
 def _bridge_tensorflow(options: Options) -> None:
-    from harness.compat import _tf1, tf
+    from harness.compat import _tf1, _tf1_sessions, tf
     from harness.legacy import automatic_precision
     from harness.legacy.contrib import tpu
 
     _tf1.restore_estimator()
+    if switch := old_numpy.switch_for_each_thread():
+        _tf1_sessions.before_py_funcs(switch)
     sys.meta_path.insert(0, importing.OldModules(with_contrib=not options.tf2))
     sys.meta_path.append(importing.GoneModules())
     _yield_flag_names(tf.flags.FLAGS)
@@ -112,6 +118,15 @@ def _mend_step_races() -> None:
 
     change_training_specs(mend)
     _tf1_sessions.before_extending(step_race.mend_graph)
+
+
+def _allow_empty_batches() -> None:
+    """Also under --notune, since TensorFlow turns oneDNN on by itself on many processors."""
+    from harness.compat import _tf1_sessions, onednn_is_on
+    from harness.legacy import empty_batches
+
+    if onednn_is_on():
+        _tf1_sessions.on_empty_feeds(empty_batches.bypass_kernels)
 
 
 def _guard_training(options: Options) -> None:

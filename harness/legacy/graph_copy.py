@@ -59,7 +59,14 @@ class DetouredCopy:
                 added.node.extend(self._with_own_outlet(node))
         for op in extend_graph(self.graph, added):
             if op.name.startswith(_ORIGINALS):
+                self._copy_shapes(op)
                 _detours_for(op).add_detour(op)
+
+    def _copy_shapes(self, op: Any) -> None:
+        """The script may have called `set_shape` on an input since that was copied."""
+        original = self._original.get_operation_by_name(op.name.removeprefix(_ORIGINALS))
+        for copied, tensor in zip(op.inputs, original.inputs, strict=True):
+            copied.set_shape(tensor.shape)
 
     def _with_own_outlet(self, node: Any) -> list[Any]:
         """A detour ends before an Identity of the op's name, so that it can be fed and fetched."""

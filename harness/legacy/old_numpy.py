@@ -3,11 +3,15 @@
 import ctypes
 import functools
 import gc
-import sys
+import importlib
+import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator, ValuesView
 from typing import Any
 
+from harness.errors import InputError
+from harness.legacy import refusals
 from harness.legacy.old_python import add_names
 
 _BUILTINS = {"unicode": str, "long": int} | {
@@ -44,17 +48,49 @@ NAMES = {*_BUILTINS, *_RENAMED, "NINF", "alen", "asfarray", "asscalar", "in1d", 
 
 
 def promotion_fault(version: str) -> str | None:
-    """NumPy 2.0 has a switch for the old rules. In 2.1 it holds only in the main thread."""
-    if version.startswith(("1.", "2.0.")):
+    """Why this NumPy would change an old script's numbers, if it would."""
+    # The variable is NumPy's own way to ask for the new rules.
+    if version.startswith(("1.", "2.0.", "2.1.")) or _wants_new_promotion():
         return None
-    place = "outside the main thread, " if version.startswith("2.1.") else ""
     return (
-        f"{place}NumPy {version} does not widen types as NumPy 1 did, so a uint8 200 plus 100 is "
-        "44. For the old numbers, run \"pip install 'numpy==2.0.*'\" on Python 3.12 or earlier."
+        f"NumPy {version} does not widen types as NumPy 1 did, so a uint8 200 plus 100 is 44. For "
+        "the old numbers, run \"pip install 'numpy<2.2'\". If the code is written for NumPy 2, "
+        "set NPY_PROMOTION_STATE=weak."
     )
 
 
+def switch_for_each_thread() -> Callable[[], None] | None:
+    """What each thread must call to get NumPy 1's promotion. Only NumPy 2.1 needs that."""
+    np: Any = importlib.import_module("numpy")
+    if not np.__version__.startswith("2.1.") or _wants_new_promotion():
+        return None
+    return functools.partial(np._set_promotion_state, "legacy")
+
+
+def _wants_new_promotion() -> bool:
+    return os.environ.get("NPY_PROMOTION_STATE") == "weak"
+
+
+def _restore_promotion(np: Any) -> None:
+    if fault := promotion_fault(np.__version__):
+        with refusals.ending_script():
+            raise InputError(fault)
+    if not (np.__version__.startswith("1.") or _wants_new_promotion()):
+        np._set_promotion_state("legacy")
+    if switch := switch_for_each_thread():
+        threads: Any = threading.Thread
+        # Not `run`, which subclasses replace.
+        bootstrap = threads._bootstrap_inner
+
+        def switch_and_bootstrap(thread: threading.Thread) -> None:
+            switch()
+            bootstrap(thread)
+
+        threads._bootstrap_inner = switch_and_bootstrap
+
+
 def restore(np: Any) -> None:
+    _restore_promotion(np)
     add_names(np, **_BUILTINS)
     add_names(np, **{old: vars(np)[new] for old, new in _RENAMED.items() if new in vars(np)})
     add_names(
@@ -71,12 +107,8 @@ def restore(np: Any) -> None:
     _accept_ragged_rows(np)
     for name in ("column_stack", "dstack", "hstack", "stack", "vstack"):
         setattr(np, name, _accepting_iterators(getattr(np, name)))
-    if fault := promotion_fault(np.__version__):
-        print(f"warning: {fault}", file=sys.stderr)
     if not np.__version__.startswith("1."):
         np.set_printoptions(legacy="1.25")
-    if switch := getattr(np, "_set_promotion_state", None):
-        switch("legacy")
 
 
 def _accept_ragged_rows(np: Any) -> None:

@@ -3,7 +3,7 @@
 import os
 import platform
 
-from harness.host import hardware, launchers, process
+from harness.host import hardware, heap, launchers
 
 # Not the inter-op threads: a script whose py_funcs wait for each other hangs with too few.
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS")
@@ -23,5 +23,5 @@ def apply() -> None:
     from harness.compat import _tf1_sessions
     from harness.legacy import graph_copy
 
-    process.keep_freed_memory()
+    heap.keep_freed_memory()
     _tf1_sessions.run_copies(graph_copy.where_needed)

@@ -160,7 +160,8 @@ def _plainer_filter_gradient(op: Any) -> Tensor:
     elif op.get_attr("padding") == b"SAME":
         margins = [[0, 0]] * image.shape.rank
         for axis in _axes(op):
-            side = tf.shape(image)[axis.place] if axis.side is None else axis.side
+            # Not the static shape, since nothing checks what a script has said in `set_shape`.
+            side = tf.raw_ops.Shape(input=image)[axis.place]
             total = tf.maximum(axis.reach - 1 - (side - 1) % axis.stride, 0)
             margins[axis.place] = [total // 2, total - total // 2]
         image = tf.pad(image, margins)

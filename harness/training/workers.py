@@ -12,7 +12,7 @@ from harness.cluster.base import Cluster
 from harness.compat import enable_op_determinism, estimator, tf
 from harness.data.corruption import CorruptRecordLimit
 from harness.errors import InputError, os_error_in
-from harness.host import hardware, process
+from harness.host import hardware, heap, process
 from harness.logs.reporter import Reporter
 from harness.nn import float16, onednn
 from harness.optim import row_fetching
@@ -71,7 +71,7 @@ def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
     cluster = _cluster(plan, cpu_flops=None if gpu_count else graph.flops_per_example * batch_size)
     gpu = gpus.claim(options.speed, cluster, gpu_count)
     if not gpu_count:
-        process.keep_freed_memory()
+        heap.keep_freed_memory()
     if options.deterministic:
         enable_op_determinism()
     threads = hardware.threads_per_rank(cluster.launch)

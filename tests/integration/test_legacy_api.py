@@ -152,4 +152,4 @@ def test_a_numpy_that_would_crash_or_change_numbers_is_named():
     with pytest.raises(InputError, match=r"crashes on NumPy 1\.26"):
         refuse_unusable_numpy("2.22.1", "1.26.4")
     faults = list(map(promotion_fault, ("1.26.4", "2.0.2", "2.1.3", "2.3.5")))
-    assert faults[:2] == [None, None] and "main thread" in faults[2] and "is 44" in faults[3]
+    assert faults[:3] == [None] * 3 and "is 44" in faults[3]

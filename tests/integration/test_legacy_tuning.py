@@ -34,6 +34,28 @@ def test_a_tuned_script_computes_and_stores_the_same(tmp_path):
         np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-5, err_msg=name)
 
 
+def test_an_empty_batch_gives_what_it_does_without_onednn(tmp_path):
+    script = SCRIPTS / "empty_batches.py"
+    plain = legacy("--notune", script, cwd=tmp_path, env=OFF).ok()
+    found = printed(legacy(script, cwd=tmp_path).ok(), "found")
+    assert found == printed(plain, "found") and found[0] == [[0, 2], 0.0, 1]
+
+
+def test_zeros_take_memory_only_where_they_are_written(tmp_path):
+    source = """
+        from numpy import zeros
+        import psutil, tensorflow as tf
+
+        tf.Session().run(tf.constant(1))
+        before = psutil.Process().memory_info().rss
+        replay = zeros((1000, 1000, 1000), "uint8")
+        replay[:10] = replay[:, 0, 0] = 1
+        print("megabytes", (psutil.Process().memory_info().rss - before) >> 20)
+    """
+    result = legacy(write(tmp_path / "replay.py", source), cwd=tmp_path).ok()
+    assert printed(result, "megabytes")[0] < 50
+
+
 def test_random_convolutions_are_right_with_onednn(tmp_path):
     script = (ROOT / "tests/support/convolution_sweep.py", 60)
     legacy("--notune", *script, "plain.npz", cwd=tmp_path, env=OFF).ok()

@@ -33,6 +33,13 @@ looked_up = tf.gather(tf.reshape(kernel, [96, 8]), [5, 70, 5])
 (slices,) = tf.gradients(tf.tanh(looked_up), looked_up.op.inputs[0])
 histogram = tf.Summary.FromString(tf.summary.histogram("rows", slices).eval()).value[0].histo
 found["histogram"] = [histogram.num, histogram.sum, *histogram.bucket]
+# A shape that is stated only after the session has seen the tensor.
+given = tf.placeholder(tf.float32)
+late, pixels = given / 2, rng.randn(2, 8, 8, 3)
+late.set_shape(session.run(late, {given: pixels}).shape)
+thin = tf.constant(rng.randn(1, 1, 3, 4).astype("f"))
+(gradient,) = tf.gradients(tf.nn.conv2d(late, thin, [1, 2, 2, 1], "SAME"), thin)
+found["late shape"] = gradient.eval({given: pixels})
 tf.train.Saver().save(session, "./model")
 
 print("found", json.dumps({name: np.asarray(value).tolist() for name, value in found.items()}))

@@ -1,0 +1,93 @@
+"""Tunes glibc's allocator for a process that allocates the same large tensors in every step."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import resource
+from pathlib import Path
+from typing import Any
+
+# The parameters of mallopt.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_HUGE_PAGE = 2 << 20
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Otherwise glibc returns large tensors to the kernel, and each step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for parameter, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
+            libc.mallopt(parameter, value)
+        _ask_for_huge_pages(libc)
+        keep_zeros_lazy()
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """They spare page faults, and the TLB misses of looking up rows in a large embedding.
+
+    Advice holds only for pages that the heap has, so it is first grown by a block that is never
+    touched. That costs nothing, unless address space is rationed or glibc fills new blocks.
+    """
+    if os.getenv("MALLOC_PERTURB_") or "malloc.perturb" in os.getenv("GLIBC_TUNABLES", ""):
+        return
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    with contextlib.suppress(OSError):
+        if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2" or max(limits) >= 0:
+            return
+        libc.malloc.restype = ctypes.c_void_p
+        size = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
+        if block := libc.malloc(ctypes.c_size_t(size)):
+            libc.madvise(*_pages_around(block, size), mmap.MADV_HUGEPAGE)
+            libc.free(ctypes.c_void_p(block))
+
+
+@functools.cache
+def keep_zeros_lazy() -> None:
+    """Makes a large `np.zeros` take memory only where it is written, as it does without tuning.
+
+    Replay buffers and co-occurrence matrices rely on that. `calloc` leaves pages untouched only in
+    a mapping of their own, and `keep_freed_memory` allows it none.
+    """
+    import numpy as np
+
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc, eager_zeros = ctypes.CDLL(None), np.zeros
+
+    @functools.wraps(eager_zeros)
+    def zeros(*arguments: Any, **options: Any) -> Any:
+        array = np.empty(*arguments, **options)
+        if type(array) is not np.ndarray or array.nbytes < _HUGE_PAGE or array.dtype.hasobject:
+            return eager_zeros(*arguments, **options)
+        _clear(libc, array.ctypes.data, array.nbytes)
+        return array
+
+    np.zeros = zeros
+
+
+def _clear(libc: ctypes.CDLL, address: int, size: int) -> None:
+    """Fills a block of the heap with zeros, without making more of it resident."""
+    start, length = _pages_around(address, size)
+    resident = ctypes.create_string_buffer(length.value // mmap.PAGESIZE)
+    libc.mincore(start, length, resident)
+    if b"\0" in resident.raw:
+        # With huge pages, writing a single element would take 2 MiB.
+        libc.madvise(start, length, mmap.MADV_NOHUGEPAGE)
+        # A discarded page reads as zeros. The first and the last are shared with other blocks.
+        head, tail = -address % mmap.PAGESIZE, (address + size) % mmap.PAGESIZE
+        own_pages = _pages_around(address + head, size - head - tail)
+        if libc.madvise(*own_pages, mmap.MADV_DONTNEED) == 0:
+            ctypes.memset(address, 0, head)
+            ctypes.memset(address + size - tail, 0, tail)
+            return
+    ctypes.memset(address, 0, size)
+
+
+def _pages_around(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    """The start and the length of the whole pages that a block lies in."""
+    start, end = address - address % mmap.PAGESIZE, address + size
+    return ctypes.c_void_p(start), ctypes.c_size_t(end + -end % mmap.PAGESIZE - start)

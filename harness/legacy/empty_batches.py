@@ -1,0 +1,68 @@
+"""Lets a script feed an empty batch, as many do when the batch size divides the data.
+
+On an empty batch, oneDNN's convolutions return a tensor of the wrong shape and its pooling aborts
+the process. What those ops should return is known without running them: an empty tensor, or zeros
+for the gradient of a kernel. So such a `session.run` also feeds their outputs.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.compat import Tensor, tf
+
+_MISHANDLES_EMPTY_BATCHES = re.compile(r"Conv\dD|DepthwiseConv2d|(Max|Avg)Pool(3D)?(Grad)?$|LRN")
+
+
+def bypass_kernels(
+    feeds: Mapping[Tensor, Any], fetched: Sequence[Any]
+) -> tuple[dict[Tensor, Any], list[Any]]:
+    """For a run of the ops `fetched` with an empty feed: the feeds to add, and the ops to add.
+
+    The added ops are those that only a bypassed op needed, which may have side effects.
+    """
+    suspects = [
+        op
+        for op in _ancestors(fetched, feeds)
+        if _MISHANDLES_EMPTY_BATCHES.match(op.type)
+        and op.graph.is_fetchable(op)
+        and op.outputs[0] not in feeds
+    ]
+    if not suspects:
+        return {}, []
+    shaped, added = _with_fed_shapes(suspects[0].graph, feeds), {}
+    for op in suspects:
+        known = shaped.get_operation_by_name(op.name)
+        result = known.outputs[0]
+        if result.shape.is_fully_defined() and any(0 in _dimensions(x) for x in known.inputs):
+            added[op.outputs[0]] = np.zeros(result.shape.as_list(), result.dtype.as_numpy_dtype)
+    fed = {tensor.op for tensor in (*feeds, *added)}
+    return added, list({source for x in added for source in _sources(x.op, feeds)} - fed)
+
+
+def _dimensions(tensor: Tensor) -> list[int | None]:
+    return tensor.shape.as_list() if tensor.shape.rank else []
+
+
+def _sources(op: Any, feeds: Mapping[Tensor, Any]) -> list[Any]:
+    return [*(tensor.op for tensor in op.inputs if tensor not in feeds), *op.control_inputs]
+
+
+def _ancestors(fetched: Sequence[Any], feeds: Mapping[Tensor, Any]) -> Iterator[Any]:
+    pending, seen = list(fetched), set()
+    while pending:
+        if (op := pending.pop()) not in seen:
+            seen.add(op)
+            pending += _sources(op, feeds)
+            yield op
+
+
+def _with_fed_shapes(graph: Any, feeds: Mapping[Tensor, Any]) -> Any:
+    """A scratch copy of the graph, in which TensorFlow has inferred shapes from the fed values."""
+    with tf.Graph().as_default() as shaped:
+        with tf.name_scope("harness_fed"):
+            inputs = {x.name: tf.placeholder(x.dtype, np.shape(feeds[x])) for x in feeds}
+        tf.import_graph_def(graph.as_graph_def(), inputs, name="")
+    return shaped
