@@ -17,7 +17,7 @@ import numpy as np
 from harness.checkpoints import hub_cache
 from harness.checkpoints.directory import CheckpointDir
 from harness.checkpoints.info import CheckpointInfo
-from harness.checkpoints.manifest import CheckpointState, Manifest, Unreadable
+from harness.checkpoints.manifest import OWN_PREFIX, CheckpointState, Manifest, Unreadable
 from harness.compat import tf
 from harness.errors import InputError, first_line
 from harness.storage import url_map
@@ -72,22 +72,27 @@ def verify(prefix: Path) -> Checkpoint:
     try:
         reader = tf.train.NewCheckpointReader(str(prefix))
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-        scalars = {}
+        scalars, with_nan = {}, []
         for name, dtype in dtypes.items():
             if dtype == tf.variant:  # A saved iterator, which Python cannot read.
                 continue
             value = reader.get_tensor(name)
             if dtype.is_floating and not shapes[name]:
                 scalars[name] = float(value)
-            # The originals' accumulators rightly hold infinities after a float16 overflow.
-            if dtype.is_floating and not name.endswith("/accum") and not np.isfinite(value).all():
-                raise Unreadable(f"{name} is not finite")
+            # Infinities may be deliberate, as in a mask. The originals' accumulators rightly hold
+            # anything after a float16 overflow.
+            if dtype.is_floating and not name.endswith("/accum") and np.isnan(value).any():
+                with_nan.append(name)
     except READ_ERRORS as error:
         if "Permission denied" in str(error):
             raise InputError(f"cannot read {prefix}: permission denied. Grant access.") from None
         raise Unreadable(first_line(error)) from None
     step = int(reader.get_tensor("global_step")) if shapes.get("global_step") == [] else None
-    return Checkpoint(prefix, step, shapes, dtypes, scalars, CheckpointState.read(prefix))
+    state = CheckpointState.read(prefix)
+    # A user's model may keep a NaN on purpose, and its weights were checked as they were saved.
+    if with_nan and not (state and state.manifest.model.startswith(OWN_PREFIX)):
+        raise Unreadable(f"{with_nan[0]} is not finite")
+    return Checkpoint(prefix, step, shapes, dtypes, scalars, state)
 
 
 def newest_intact(

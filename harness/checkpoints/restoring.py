@@ -5,9 +5,11 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from harness.checkpoints import stored_names
 from harness.checkpoints.loading import Checkpoint
 from harness.compat import Session, Variable, slice_of, tf
 from harness.errors import HarnessError, InputError
+from harness.nn.dependencies import ancestors
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,8 @@ def allow_surplus() -> None:
 
 def require_weights(checkpoint: Checkpoint, flag: str) -> None:
     """The checkpoint must hold the default graph's model: no weight fewer, and none more."""
-    wanted = [(variable, slice_of(variable).name) for variable in model_weights().values()]
+    names = _stored_names()
+    wanted = [(v, names.get(key, slice_of(v).name)) for key, v in model_weights().items()]
     weights = {name for _, name in wanted}
     _check_shapes(checkpoint, flag, wanted)
     is_whole = not tf.get_collection(_ALLOWS_SURPLUS)
@@ -47,12 +50,26 @@ def require_weights(checkpoint: Checkpoint, flag: str) -> None:
 def for_resume(checkpoint: Checkpoint, flag: str) -> Loaded:
     """All weights must match. Training state that is absent starts afresh."""
     require_weights(checkpoint, flag)
-    wanted = [(variable, slice_of(variable).name) for variable in tf.global_variables()]
+    wanted = stored_names.of_variables()
     loaded = [(v, name) for v, name in wanted if checkpoint.dtypes.get(name) == v.dtype.base_dtype]
     fresh = {name for _, name in wanted} - {name for _, name in loaded}
     if fresh := fresh | {x.name for x in _saveables() if not _is_stored(checkpoint, x)}:
         log.warning("%s lacks %s, which start afresh.", checkpoint.prefix, _some(fresh))
     return loaded
+
+
+def for_evaluation(checkpoint: Checkpoint, flag: str) -> Loaded:
+    """As in Estimator, the checkpoint must have every variable that the model's Saver lists."""
+    wanted, listed = stored_names.of_variables(), stored_names.chosen()
+    _check_shapes(checkpoint, flag, wanted)
+    step = tf.train.get_global_step()
+    required = {n for v, n in wanted if v is not step and (listed is None or v.op.name in listed)}
+    if lacking := required - checkpoint.shapes.keys():
+        raise InputError(
+            f"{flag}: the model evaluates with {_some(lacking)}, which {checkpoint.prefix} lacks. "
+            "Make those variables in training too, or give a checkpoint of this model."
+        )
+    return [(variable, name) for variable, name in wanted if name in checkpoint.shapes]
 
 
 def for_warm_start(
@@ -63,7 +80,10 @@ def for_warm_start(
 ) -> Loaded:
     """Only weights are loaded, by name. `replaceable` ones may have another shape."""
     weights = model_weights()
-    wanted = [(v, stored) for v in weights.values() if (stored := stored_name(slice_of(v).name))]
+    # The checkpoint may come from a model that did not rename its variables as this one does.
+    names = {key: name for key, name in _stored_names().items() if name in checkpoint.shapes}
+    offered = [(v, stored_name(names.get(key, slice_of(v).name))) for key, v in weights.items()]
+    wanted = [(variable, name) for variable, name in offered if name]
     _check_shapes(checkpoint, flag, [pair for pair in wanted if pair[0].op.name not in replaceable])
     loaded = [pair for pair in wanted if _fits(checkpoint, *pair)]
     if not loaded:
@@ -119,13 +139,45 @@ def scaffold(
                 f"the checkpoint changed while it was being loaded ({error.message}). Run again."
             ) from None
 
-    is_standard = resuming or own.init_op is None
-    return tf.train.Scaffold(
-        init_op=tf.variables_initializer(rest) if is_standard else own.init_op,
-        init_feed_dict=own.init_feed_dict,
+    if resuming or own.init_op is None:
+        init_op = tf.variables_initializer(rest)
+    else:
+        init_op = _also_initializing(own.init_op, rest)
+    local_init_op = own.local_init_op
+    if local_init_op is not None:
+        local_init_op = _also_initializing(local_init_op, tf.local_variables())
+    has_own_saver = own.saver is not None or stored_names.chosen() is not None
+    return _Scaffold(
+        own,
+        init_op=init_op,
         init_fn=load,
-        local_init_op=own.local_init_op,
+        local_init_op=local_init_op,
+        saver=stored_names.saver(sharded=True) if has_own_saver else None,
     )
+
+
+class _Scaffold(tf.train.Scaffold):
+    """The model's own Scaffold with some parts replaced."""
+
+    def __init__(self, own: tf.train.Scaffold, **replaced: Any) -> None:
+        super().__init__(copy_from_scaffold=own, **replaced)
+        self._own = own
+
+    def finalize(self) -> Any:
+        # The model's hooks and its init_fn hold the original, and may use its default Saver.
+        self._own.finalize()
+        return super().finalize()
+
+
+def _also_initializing(op: Any, variables: Sequence[Variable]) -> Any:
+    """Adds the variables that a model's own op leaves out, such as those we made after it."""
+    own = tf.group(op)
+    covered = set(ancestors([own]))
+    return tf.group(own, [v.initializer for v in variables if v.op not in covered])
+
+
+def _stored_names() -> dict[str, str]:
+    return {variable.op.name: name for variable, name in stored_names.of_variables()}
 
 
 def _saveables() -> list[Any]:

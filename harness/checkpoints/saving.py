@@ -1,17 +1,18 @@
 """Writes checkpoints in the background, while training goes on."""
 
+import functools
 import logging
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from harness.checkpoints import rank_states
+from harness.checkpoints import rank_states, stored_names
 from harness.checkpoints.directory import CheckpointDir
 from harness.checkpoints.loading import way_back
 from harness.checkpoints.manifest import CheckpointState
 from harness.checkpoints.rank_states import RankState
+from harness.checkpoints.weight_checks import WeightCheck
 from harness.compat import Session, Tensor, slice_of, tf
 from harness.errors import DISK_FULL, HarnessError, InputError, first_line, raising_os_errors
 from harness.nn import onednn
@@ -38,10 +39,9 @@ class BackgroundSaver:
         self._pending: Future[None] | None = None
         self._meta_graph: bytes | None = None
 
-        self.live_norm = _norm([variable.value() for variable in tf.trainable_variables()])
-        trainable = {variable.op.name for variable in tf.trainable_variables()}
+        self._live_check = WeightCheck({v.op.name: v.value() for v in tf.global_variables()})
         with tf.name_scope("snapshot"), tf.device("/cpu:0"):
-            copies, releases, saved, weights = [], [], [], []
+            copies, releases, saved, variables = [], [], [], {}
             for number, (name, spec, value, owner) in enumerate(_contents()):
                 dtype = value.dtype.base_dtype
                 twin = tf.raw_ops.VarHandleOp(
@@ -50,20 +50,22 @@ class BackgroundSaver:
                 copies.append(tf.raw_ops.AssignVariableOp(resource=twin, value=value))
                 releases.append(tf.raw_ops.DestroyResourceOp(resource=twin))
                 saved.append((name, spec, tf.raw_ops.ReadVariableOp(resource=twin, dtype=dtype)))
-                weights += [saved[-1][2]] * (owner in trainable)
+                if owner:
+                    variables[owner] = saved[-1][2]
             self._take, self._release = tf.group(copies), tf.group(releases)
-            self._sums = {
-                f"{name} {spec}".strip(): tf.reduce_sum(value)
-                for name, spec, value in saved
-                if value.dtype.is_floating
-            }
-            self._norm = _norm(weights)
+            self._check = WeightCheck(variables)
             saved += [(name, "", value) for name, value in extras.items()]
             names, specs, values = map(list, zip(*saved, strict=True))
             self._prefix = tf.placeholder(tf.string, [])
             self._save = tf.raw_ops.SaveV2(
                 prefix=self._prefix, tensor_names=names, shape_and_slices=specs, tensors=values
             )
+
+    def begin(self, session: Session) -> float:
+        """Call it once the variables are loaded. Returns the norm of the weights."""
+        # Values that are not finite from the start are deliberate, as in a mask.
+        norm, self._non_finite_at_first = self._live_check.measure(session.run)
+        return norm
 
     def start(
         self,
@@ -104,8 +106,7 @@ class BackgroundSaver:
         ranks: Sequence[RankState],
     ) -> None:
         try:
-            self._refuse_non_finite(session, step)
-            state = state_for(float(session.run(self._norm, options=_ON_THIS_THREAD)))
+            state = state_for(self._checked_norm(session, step))
             prefix = store.stage(step)
             with raising_os_errors():
                 session.run(self._save, {self._prefix: str(prefix)}, _ON_THIS_THREAD)
@@ -129,13 +130,17 @@ class BackgroundSaver:
         if state.diverged:
             log.warning("the run seems to have diverged by step %d. %s", step, way_back(store))
 
-    def _refuse_non_finite(self, session: Session, step: int) -> None:
-        for name, total in session.run(self._sums, options=_ON_THIS_THREAD).items():
-            if not math.isfinite(total):
+    def _checked_norm(self, session: Session, step: int) -> float:
+        """The norm of the snapshot's weights. Raises if training has made any non-finite."""
+        run = functools.partial(session.run, options=_ON_THIS_THREAD)
+        norm, non_finite = self._check.measure(run)
+        for name, count in non_finite.items():
+            if count > self._non_finite_at_first[name]:
                 raise InputError(
                     f"{name} is not finite at step {step}, so it was not saved. "
                     "Lower the learning rate, and resume from the last checkpoint."
                 )
+        return norm
 
     def _export_meta_graph(self, session: Session) -> bytes:
         if self._meta_graph is None:
@@ -148,19 +153,14 @@ class BackgroundSaver:
 
 def _contents() -> Iterator[tuple[str, str, Tensor, str | None]]:
     """What a Saver would write: each name, slice and value, and any variable's own name."""
-    for variable in {variable.op.name: variable for variable in tf.global_variables()}.values():
-        value, place = variable.value(), slice_of(variable)
+    for variable, name in stored_names.of_variables():
+        value = variable.value()
         if variable.op.type == "VariableV2":  # The old kind is updated in place regardless.
             value = tf.raw_ops.DeepCopy(x=value)
-        yield place.name, place.spec, value, variable.op.name
+        yield name, slice_of(variable).spec, value, variable.op.name
     for saveable in tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
         for part in saveable.specs:
             yield part.name, part.slice_spec, part.tensor, None
-
-
-def _norm(weights: list[Tensor]) -> Tensor:
-    halves = [tf.nn.l2_loss(tf.cast(x, tf.float32)) for x in weights if x.dtype.is_floating]
-    return tf.sqrt(2 * tf.reduce_sum([0.0, *halves]))
 
 
 def _cause(message: str) -> str:

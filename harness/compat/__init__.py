@@ -35,6 +35,7 @@ from harness.compat._graphs import (
     set_xla_scope,
     wait_for,
 )
+from harness.compat._savers import saver_names, saver_of_hook
 from harness.compat._startup import (
     collector_paused,
     jax_hidden,
@@ -101,6 +102,8 @@ __all__ = [
     "quiet_import",
     "reroute",
     "runs_whenever",
+    "saver_names",
+    "saver_of_hook",
     "set_attribute",
     "set_xla_scope",
     "side_graph",

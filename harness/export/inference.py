@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.checkpoints import restoring
+from harness.checkpoints import restoring, stored_names
 from harness.checkpoints.loading import Checkpoint
 from harness.compat import Session, Tensor, tf
 from harness.export.graph import editable as graphs
@@ -62,7 +62,7 @@ def restored(
         with graphs.session() as opened:
             if checkpoint:
                 restoring.require_weights(checkpoint, flag)
-                tf.train.Saver(reshape=True).restore(opened, str(checkpoint.prefix))
+                stored_names.saver(reshape=True).restore(opened, str(checkpoint.prefix))
             else:
                 opened.run(tf.global_variables_initializer())
             opened.run(tf.tables_initializer())

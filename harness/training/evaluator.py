@@ -77,7 +77,8 @@ class Evaluator:
             # Random weights can overflow float16, and are timed all the same.
             may_diverge=options.benchmark,
         )
-        scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold))
+        is_plain = job.graph.has_own_train_op
+        scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold, is_plain))
         cluster.from_chief(lambda: reporter.open(state.log_parameters))
         hooks = [*spec.evaluation_hooks, self._metrics]
         if (steps := options.debug.profile_steps) and cluster.is_chief and not options.do_train:

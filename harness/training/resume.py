@@ -128,13 +128,19 @@ class CheckpointFinder:
         if checkpoint := loading.newest_intact(self.directory, self._options.output_flag)[0]:
             self.checkpoint, self.resuming = checkpoint, True
 
-    def scaffold(self, own: tf.train.Scaffold) -> tf.train.Scaffold:
-        """Loads the variables of the default graph. `own` is that of the model's spec."""
+    def scaffold(self, own: tf.train.Scaffold, is_strict: bool = False) -> tf.train.Scaffold:
+        """Loads the variables of the default graph. `own` is that of the model's spec.
+
+        With `is_strict`, every variable is loaded, as `Estimator.evaluate` does.
+        """
         loaded: restoring.Loaded = []
-        if self.checkpoint and self.resuming:
-            loaded = restoring.for_resume(self.checkpoint, self._flag)
+        is_initial = self._options.init_checkpoint and not self.resuming
+        flag = self._options.init_flag if is_initial else self._flag
+        if self.checkpoint and is_strict and (self.resuming or not self._options.do_train):
+            loaded = restoring.for_evaluation(self.checkpoint, flag)
+        elif self.checkpoint and self.resuming:
+            loaded = restoring.for_resume(self.checkpoint, flag)
         elif self.checkpoint:
-            flag = self._options.init_flag if self._options.init_checkpoint else self._flag
             loaded = restoring.for_warm_start(
                 self.checkpoint, flag, self._replaceable, self._init_name
             )

@@ -14,7 +14,7 @@ from harness.errors import InputError
 from harness.logs.clock import Clock
 from harness.logs.progress import Progress
 from harness.nn.compute import Compute
-from harness.training import exporter, peak, run_config
+from harness.training import exporter, peak, run_config, user_savers
 from harness.training.context import StepContext, call_model_fn
 from harness.training.evaluator import evaluation_spec
 from harness.training.hooks.checkpointer import Checkpointer
@@ -88,7 +88,8 @@ class Trainer:
         scratch = self._options.output_dir / ".estimator"
         train_estimator = self._worker.estimator(self._model_fn, self._state.start.seed, scratch)
         hooks = [*broadcast_hooks(self._worker.cluster), *self._user_hooks]
-        with self._requests.listening(), self._cleanup:
+        savers = user_savers.redirected(self._options.output_dir, self._worker.cluster.is_chief)
+        with self._requests.listening(), savers, self._cleanup:
             train_estimator.train(self._data.input_fn, hooks=hooks)
         control = self._control
         if control.error:
@@ -119,7 +120,9 @@ class Trainer:
         scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold))
         # Only now is the checkpoint known to fit, and so only now is anything written.
         cluster.from_chief(self._write_first_files)
-        own_hooks = (*spec.training_hooks, *spec.training_chief_hooks * cluster.is_chief)
+        own_hooks = [*spec.training_hooks, *spec.training_chief_hooks]
+        if not cluster.is_chief:
+            own_hooks = [x for x in spec.training_hooks if not user_savers.is_saver_hook(x)]
         self._may_be_stopped |= bool(own_hooks)
         saver, hooks = None, [UserHook(hook, self._requests) for hook in own_hooks]
         if cluster.is_chief:

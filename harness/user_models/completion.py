@@ -24,11 +24,10 @@ from harness.spec import (
     Serving,
 )
 from harness.training.train_op import TrainOp
+from harness.training.user_savers import MODELS_FOLDER
 from harness.user_models import module_flags
 
 log = logging.getLogger(__name__)
-
-_SUMMARIES = "model"
 
 
 def completed(model: Model) -> Model:
@@ -152,7 +151,8 @@ def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
             _warn_of_stateful_randomness()
             updates = tf.get_collection(tf.GraphKeys.UPDATE_OPS)
             spec = spec._replace(train_op=tf.group(spec.train_op, updates))
-        return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, *_summaries(flags)))
+        summaries = _summaries(spec.scaffold, flags)
+        return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, *summaries))
 
     return model_fn
 
@@ -188,10 +188,10 @@ def _warn_of_stateful_randomness() -> None:
             return
 
 
-def _summaries(flags: Flags) -> list[Any]:
-    merged = tf.summary.merge_all()
+def _summaries(scaffold: Any, flags: Flags) -> list[Any]:
+    merged = tf.summary.merge_all() if scaffold.summary_op is None else scaffold.summary_op
     if merged is None or flags.benchmark or not flags.save_summary_steps:
         return []
-    directory = Path(flags.tensorboard_dir or flags.output_dir).expanduser() / _SUMMARIES
+    directory = Path(flags.tensorboard_dir or flags.output_dir).expanduser() / MODELS_FOLDER
     every = flags.save_summary_steps
     return [tf.train.SummarySaverHook(every, output_dir=str(directory), summary_op=merged)]

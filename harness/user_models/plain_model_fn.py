@@ -8,11 +8,11 @@ import logging
 import os
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoints import loading
+from harness.checkpoints import loading, stored_names
 from harness.checkpoints.info import CheckpointInfo
 from harness.cli import objects
 from harness.cli.flagset import Flags
@@ -33,13 +33,16 @@ from harness.errors import InputError, first_line
 from harness.nn.dependencies import ancestors
 from harness.spec import GraphTraits, Job, Model, Serving, WarmStart
 from harness.storage import files
-from harness.training import run_config
+from harness.training import run_config, user_savers
 from harness.training.random_ops import is_random
 from harness.user_models import plain_serving
 from harness.user_models.serving_input import ServingInput
 from harness.user_models.weight_sharing import build_again
 
 log = logging.getLogger(__name__)
+
+# The key of the job's config that says whether its checkpoints use the names of the model's Saver.
+_FOLLOWS_SAVER = "follows_saver"
 
 
 def as_model(thing: Any, flags: Flags) -> Model:
@@ -61,6 +64,8 @@ class _Code:
             flag = "--serving_input_fn"
             receive = objects.load_function(flags.serving_input_fn, flag)
             self._serving_input = ServingInput(lambda: self._call(receive, flag), self._predict)
+        # What the checkpoint holds, in a run that was begun without the names of the model's Saver.
+        self._own_names: Collection[str] | None = None
         self._is_canned = is_canned(thing)
         if self._is_canned and not hasattr(tf.keras.layers, "DenseFeatures"):
             raise InputError(
@@ -83,7 +88,13 @@ class _Code:
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
             if self._horovod:
                 self._horovod.init()  # The script's main() did that.
-            whole = dataclasses.replace(job, assets=served.rehearse()) if served else job
+            is_resumed = found and found.resumed_step is not None and found.model
+            if found and is_resumed and not found.config.get(_FOLLOWS_SAVER):
+                self._own_names = found.shapes.keys()
+            config = {_FOLLOWS_SAVER: self._own_names is None}
+            whole = dataclasses.replace(
+                job, config=config, assets=served.rehearse() if served else {}
+            )
             if not (job.train and flags.do_train):
                 return whole
             with side_graph().as_default():
@@ -95,9 +106,7 @@ class _Code:
         return dataclasses.replace(job, with_checkpoint=with_checkpoint)
 
     def serving(self) -> Serving:
-        return plain_serving.serving(
-            lambda: self._first_batch()[FEATURES], lambda x: self._predict(x).predictions
-        )
+        return plain_serving.serving(lambda: self._first_batch()[FEATURES], self._predict)
 
     def _predict(self, features: Any) -> Any:
         return self._spec(features, None, estimator.ModeKeys.PREDICT)
@@ -148,7 +157,17 @@ class _Code:
         spec = spec.as_estimator_spec() if hasattr(spec, "as_estimator_spec") else spec
         if not isinstance(spec, estimator.EstimatorSpec):
             raise InputError(f"--model={self._flags.model} must return an EstimatorSpec.")
+        self._follow_saver(spec)
         return spec
+
+    def _follow_saver(self, spec: Any) -> None:
+        names = user_savers.names_chosen_by(spec, Path(self._flags.output_dir).expanduser())
+        if names is None:
+            return
+        if self._own_names is None:
+            stored_names.choose(names)
+        elif spec.mode != estimator.ModeKeys.TRAIN:
+            stored_names.choose({key: x for key, x in names.items() if x in self._own_names})
 
     def _call(self, function: Callable[..., Any], flag: str, **offered: Any) -> Any:
         """As Estimator does, it passes the arguments that the function has names for."""

@@ -9,10 +9,12 @@ from harness.compat import Tensor, side_graph, tf
 from harness.errors import first_line
 from harness.export.graph.editable import Graph
 from harness.export.sources.noise import noise
+from harness.nn.dependencies import ancestors, may_write
 from harness.spec import NoInferenceGraph, Serving
 
 
 def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> Serving:
+    """`predict` maps features to the model's `EstimatorSpec` in PREDICT mode."""
     with side_graph().as_default():
         features = make_features()
     is_named = isinstance(features, Mapping)
@@ -27,7 +29,9 @@ def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> 
             name: inputs[name] if name in inputs else tf.placeholder(spec.dtype, spec.shape)
             for name, spec in specs.items()
         }
-        return _outputs(predict(whole if is_named else whole["features"]), inputs)
+        spec = predict(whole if is_named else whole["features"])
+        _require_restoring_to_suffice(spec.scaffold)
+        return _outputs(spec.predictions, inputs)
 
     needed = _needed(specs, build)
 
@@ -39,6 +43,16 @@ def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> 
         for name in needed
     }
     return Serving(sample, build, free_axes=free)
+
+
+def _require_restoring_to_suffice(scaffold: Any) -> None:
+    """This graph gets its variables from the checkpoint alone, and runs no `local_init_op`."""
+    if scaffold.local_init_op is None:
+        return
+    variables = {variable.op for variable in tf.global_variables()}
+    for op in filter(may_write, ancestors([tf.group(scaffold.local_init_op)])):
+        if op.inputs[0].op in variables:
+            raise NoInferenceGraph(f"its Scaffold's local_init_op changes {op.inputs[0].op.name}")
 
 
 def _outputs(predictions: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -56,6 +70,8 @@ def _needed(specs: Mapping[str, Any], build: Callable[[Any], Any]) -> list[str]:
         inputs = {name: tf.placeholder(x.dtype, x.shape) for name, x in specs.items()}
         try:
             ends = [x.op.name for x in build(inputs).values()]
+        except NoInferenceGraph:
+            raise
         except Exception as error:  # Many a model_fn was only ever trained and evaluated.
             raise NoInferenceGraph(
                 f"in PREDICT mode the model_fn raises {type(error).__name__} ({first_line(error)})"

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from harness.checkpoints import assets
+from harness.checkpoints import assets, stored_names
 from harness.checkpoints.loading import Checkpoint
-from harness.compat import side_graph, slice_of, tf
+from harness.compat import side_graph, tf
 from harness.errors import InputError
 from harness.export import inference
 from harness.export.graph import folding
@@ -21,7 +21,7 @@ def assets_of(serving: Serving) -> dict[str, bytes]:
     """The graph, and any vocabulary files that fill its tables."""
     with side_graph().as_default():
         inputs, outputs = inference.build(serving)
-        saver = tf.train.Saver(allow_empty=True)
+        saver = stored_names.saver(allow_empty=True)
         proto = saver.export_meta_graph(collection_list=[], clear_devices=True)
         signature = inference.signature(serving, inputs, outputs)
         named = tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS)
@@ -42,7 +42,7 @@ def assets_of(serving: Serving) -> dict[str, bytes]:
 def require_variables(content: bytes) -> None:
     """The stored graph must restore only what the default graph saves, in the same sizes."""
     nodes = {node.name: node for node in tf.MetaGraphDef.FromString(content).graph_def.node}
-    saved = {slice_of(variable).name for variable in tf.global_variables()}
+    saved = {name for _, name in stored_names.of_variables()}
     saved |= {
         x.name for each in tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS) for x in each.specs
     }

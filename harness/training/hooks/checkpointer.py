@@ -40,7 +40,7 @@ class Checkpointer:
     def begin(self, session: Session) -> None:
         """Call it once the variables are loaded."""
         health, saver = self._run.start.health, self._saver
-        norm = float(session.run(saver.live_norm)) if saver else 0.0
+        norm = saver.begin(session) if saver else 0.0
         self.health = HealthMonitor(Health(**health) if health else None, norm)
         self._saved_at = time.monotonic()
 

@@ -1,0 +1,52 @@
+"""Measures a model's weights before they are saved: their norm, and whether they are finite."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.compat import Tensor, tf
+
+
+class Measures(NamedTuple):
+    """`norm` is that of the finite values of the trainable variables."""
+
+    norm: float
+    # For each watched variable, how many of its values are infinite or NaN.
+    non_finite: dict[str, int]
+
+
+class WeightCheck:
+    """Watches the variables that divergence ruins: weights, their slots and moving statistics.
+
+    Other variables may rightly become infinite, as a running minimum of no values does.
+    """
+
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        """`values` has a tensor for each global variable, by the name of its op."""
+        self._trainable = {variable.op.name for variable in tf.trainable_variables()}
+        self._values = {
+            name: value
+            for name, value in values.items()
+            if value.dtype.is_floating and self._is_watched(name)
+        }
+        self._halved_squares = {
+            name: tf.nn.l2_loss(tf.cast(value, tf.float32)) for name, value in self._values.items()
+        }
+
+    def measure(self, run: Callable[[Any], Any]) -> Measures:
+        """`run` is a session's. Only a variable whose norm is not finite has to be fetched."""
+        squares, non_finite = 0.0, dict.fromkeys(self._values, 0)
+        for name, halved in run(self._halved_squares).items():
+            if not math.isfinite(halved):
+                value = np.asarray(run(self._values[name]), np.float64)
+                finite = value[np.isfinite(value)]
+                halved, non_finite[name] = finite @ finite / 2, value.size - finite.size
+            if name in self._trainable:
+                squares += 2 * float(halved)
+        return Measures(math.sqrt(squares), non_finite)
+
+    def _is_watched(self, name: str) -> bool:
+        owner, _, last = name.rpartition("/")
+        return name in self._trainable or owner in self._trainable or last.startswith("moving_")

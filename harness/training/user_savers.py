@@ -1,0 +1,63 @@
+"""Lets a user's own Saver write checkpoints without disturbing those of the run."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.compat import saver_names, saver_of_hook, tf
+from harness.storage import files
+
+# The subdirectory of the output directory for what the model's own code writes.
+MODELS_FOLDER = "model"
+_RUNS_PREFIX = re.compile(r"model\.ckpt(-\d+)?")
+
+
+def names_chosen_by(spec: Any, output_dir: Path) -> dict[str, str] | None:
+    """The checkpoint names that a plain Estimator would use for the variables of this spec.
+
+    Returns None if the model leaves them to Estimator's default Saver.
+    """
+    hooks = (*spec.training_hooks, *spec.training_chief_hooks)
+    of_hooks = [saver_of_hook(hook) for hook in hooks if is_saver_hook(hook)]
+    savers = [
+        spec.scaffold.saver,
+        *(saver for saver, prefix in of_hooks if _is_runs_prefix(prefix, output_dir)),
+        *tf.get_collection(tf.GraphKeys.SAVERS),
+    ]
+    return saver_names(next(filter(None, savers), None))
+
+
+def is_saver_hook(hook: Any) -> bool:
+    return isinstance(hook, tf.train.CheckpointSaverHook)
+
+
+@contextlib.contextmanager
+def redirected(output_dir: Path, is_chief: bool) -> Iterator[None]:
+    """Makes a Saver that would write `OUTPUT_DIR/model.ckpt` write in `MODELS_FOLDER` instead.
+
+    Its files would otherwise replace the run's checkpoints, and its `max_to_keep` delete them.
+    This wraps `Saver.save`, because a hook or a listener of any class may call that.
+    """
+    original = tf.train.Saver.save
+
+    def save(self: Any, sess: Any, save_path: Any, *arguments: Any, **keywords: Any) -> Any:
+        if _is_runs_prefix(save_path, output_dir):
+            if not is_chief:
+                return None
+            files.make_directory(output_dir / MODELS_FOLDER, "--output_dir")
+            save_path = str(output_dir / MODELS_FOLDER / os.path.basename(os.fsdecode(save_path)))
+        return original(self, sess, save_path, *arguments, **keywords)
+
+    tf.train.Saver.save = save
+    try:
+        yield
+    finally:
+        tf.train.Saver.save = original
+
+
+def _is_runs_prefix(prefix: Any, output_dir: Path) -> bool:
+    path = Path(os.fsdecode(prefix))
+    return bool(_RUNS_PREFIX.fullmatch(path.name)) and path.parent.resolve() == output_dir.resolve()
