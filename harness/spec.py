@@ -33,6 +33,10 @@ class Answer(NamedTuple):
     line: str
     # The same, for a line of JSON. A summary has none.
     fields: Mapping[str, Any]
+    # How many rows of the model's outputs it was made from, as when a text is read in windows.
+    rows: int = 1
+    # How many of the input's tokens did not fit into the model, and were left out.
+    truncated: int = 0
 
 
 @dataclass(frozen=True)
