@@ -24,6 +24,16 @@ class SavedConfig:
         self._init = flags.init_checkpoint
         self._init_flag = spelling(flags, "init_checkpoint")
 
+    @property
+    def has_run(self) -> bool:
+        """Whether the output directory holds checkpoints, of ours or of another program."""
+        return self._run is not None
+
+    def recorded_flag(self, name: str) -> Any:
+        """The value that a flag had when the run last saved. None if that is not on record."""
+        manifest = self.resumed()
+        return manifest.flags.get(name) if manifest else None
+
     def resumed(self) -> Manifest | None:
         return _manifest(self._run) if self._run else None
 

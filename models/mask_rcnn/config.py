@@ -206,3 +206,4 @@ class Training:
     l2_weight_decay: float
     global_gradient_clip_ratio: float
     finetune_bn: bool
+    train_whole_backbone: bool = False

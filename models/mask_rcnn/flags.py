@@ -3,6 +3,7 @@
 import logging
 import re
 
+from harness.checkpoints.saved_config import SavedConfig
 from harness.cli.flagset import (
     EVALUATION_CHANNELS,
     TRAINING_CHANNELS,
@@ -14,7 +15,7 @@ from harness.cli.flagset import (
 from harness.errors import InputError
 from harness.models.detection import records
 from harness.models.mask_rcnn import config
-from harness.training import run_flags
+from harness.training import run_flags, warm_up
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,12 @@ def define_flags(flags: FlagSet) -> None:
     flags.switch("eval_after_training", True, "With --mode=train, evaluate at the end.")
     flags.number("init_learning_rate", 0.0025, "The rate after the warm-up.")
     flags.number("warmup_learning_rate", 0.0, "The rate at step 0.")
-    flags.integer("warmup_steps", 1000, "Steps between the two.", low=0)
+    flags.integer(
+        "warmup_steps",
+        1000,
+        "Steps between the two. A run no longer than the default takes a tenth of its length.",
+        low=0,
+    )
     flags.text("learning_rate_steps", "480000,640000", "Steps after which the rate changes.")
     flags.text("learning_rate_decay_levels", "0.1,0.01", "What --init_learning_rate is then times.")
     flags.number("momentum", 0.9, "Of the optimiser.", high=1)
@@ -58,6 +64,12 @@ def define_flags(flags: FlagSet) -> None:
         "global_gradient_clip_ratio", -1, "The largest gradient norm; 0 or less is any.", low=-1e9
     )
     flags.switch("finetune_bn", False, "Train the batch norms of the backbone's last three stages.")
+    flags.switch(
+        "train_whole_backbone",
+        None,
+        "Train the backbone's stem, its first stage and all its batch norms too. Default: only if "
+        "the run began with no --checkpoint.",
+    )
     flags.group("Model")
     config.define_flags(flags)
     flags.channel(TRAINING_CHANNELS, "training_file_pattern")
@@ -99,10 +111,22 @@ def resolve_flags(flags: Flags) -> None:
     if flags.mode == "train_and_eval" and flags.do_eval:
         cycle = flags.num_steps_per_eval
         set_if_unset(flags, eval_every_steps=cycle, save_checkpoints_steps=cycle)
+    warm_up.fit_to_run(flags, "warmup_steps", flags.num_train_steps)
+    set_if_unset(flags, train_whole_backbone=_has_random_backbone(flags))
     try:
         re.compile(flags.skip_checkpoint_variables or "")
     except re.error as error:
         raise InputError(f"--skip_checkpoint_variables: {error}. Correct it.") from None
+
+
+def _has_random_backbone(flags: Flags) -> bool:
+    """Freezing suits only pretrained layers. A benchmark times the job that has those."""
+    if flags.benchmark:
+        return False
+    saved = SavedConfig(flags)
+    if saved.has_run:
+        return bool(saved.recorded_flag("train_whole_backbone"))
+    return not flags.init_checkpoint
 
 
 def decay(flags: Flags) -> tuple[tuple[int, ...], tuple[float, ...]]:

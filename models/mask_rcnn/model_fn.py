@@ -23,7 +23,7 @@ def model_fn_builder(
 ) -> ModelFn:
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, given: Any) -> Any:
         context = given["context"]
-        network = MaskRcnn(params, backbone, context.compute, training.finetune_bn)
+        network = MaskRcnn(params, backbone, context.compute, training)
         batch = Pass(network, params, context.compute, features["image"], features["image_info"])
         if mode != estimator.ModeKeys.TRAIN:
             predictions = {**batch.outputs(skips_padding=True), **objects.truth_of(features)}

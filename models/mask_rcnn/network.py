@@ -8,24 +8,29 @@ from harness.compat import Tensor, tf
 from harness.models.detection import features
 from harness.models.detection.backbones import Backbone
 from harness.models.detection.features import BackboneNetwork, Levels, SharedWeights, Treatment
-from harness.models.mask_rcnn.config import Params
+from harness.models.mask_rcnn.config import Params, Training
 from harness.models.resnet.network import normalise
 from harness.nn.compute import Compute
 from harness.nn.convolution import ConvLayers, variance_scaling
 
 BOX_CROP = 7
 _MASK_LAYERS = 4
+_COCO_CLASSES = 91
 
 
 class MaskRcnn:
     """Builds the backbone, the pyramid and the three heads."""
 
     def __init__(
-        self, params: Params, backbone: Backbone, compute: Compute, trains_norms: bool = False
+        self, params: Params, backbone: Backbone, compute: Compute, training: Training | None = None
     ) -> None:
         self._params, self._backbone, self._layers = params, backbone, ConvLayers(compute)
         self._weights = SharedWeights(self._layers)
-        self._treatment = Treatment(frozen_stages=1, trains_norms=trains_norms)
+        self._treatment = Treatment(frozen_stages=1, trains_norms=False)
+        if training and training.train_whole_backbone:
+            self._treatment = Treatment()
+        elif training and training.finetune_bn:
+            self._treatment = Treatment(frozen_stages=1)
 
     def normalised(self, images: Tensor, info: Tensor) -> Tensor:
         """The padding is 0 after normalising, not before."""
@@ -95,9 +100,9 @@ class MaskRcnn:
         taps = tf.reshape(tf.transpose(kernel, [3, 0, 1, 2]), [1, 1, channels, 4 * channels])
         x = tf.depth_to_space(self._layers.conv(x, taps), 2)
         x = tf.nn.relu(self._weights.add_bias(x, f"{name}/bias"))
-        logits = tf.cast(
-            self._conv(x, "mask_head/mask_fcn_logits", count, 1, math.sqrt(2 / count)), tf.float32
-        )
+        # The original divides by the number of classes, which gives a few classes huge logits.
+        spread = math.sqrt(2 / max(count, _COCO_CLASSES))
+        logits = tf.cast(self._conv(x, "mask_head/mask_fcn_logits", count, 1, spread), tf.float32)
         return tf.reduce_sum(logits * tf.one_hot(classes, count)[:, None, None], -1)
 
     def _conv(

@@ -1,7 +1,6 @@
 """Mask R-CNN as a `Model`: from flags, and the checkpoint that they lead to, to a `Job`."""
 
 import dataclasses
-import logging
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -30,8 +29,6 @@ from harness.spec import (
     WarmStart,
 )
 from harness.training.run_flags import needs_eval_data
-
-log = logging.getLogger(__name__)
 
 MODEL_NAME = "mask_rcnn.detector"
 _MARK = "rpn_head/rpn/kernel"
@@ -89,8 +86,6 @@ def plan(flags: Flags, ranks: int) -> Job:
         )
 
     def with_checkpoint(found: CheckpointInfo | None) -> Job:
-        if found is None and flags.do_train:
-            log.warning("there is no --checkpoint, so the backbone's frozen layers stay random.")
         if found and _MARK not in found.shapes and not (flags.do_train or flags.benchmark):
             raise InputError(
                 f"--model_dir holds no checkpoint, and {found.prefix} is only a backbone, so "

@@ -70,7 +70,13 @@ def _define_job(flags: FlagSet) -> None:
 def _define_training(flags: FlagSet) -> None:
     flags.group("Optimisation")
     flags.number("lr_init", 0.1, "Peak learning rate for a global batch of 256.")
-    flags.number("lr_warmup_epochs", 5, "Epochs over which the rate rises from 0.", high=1e6)
+    flags.number(
+        "lr_warmup_epochs",
+        5,
+        "Epochs over which the rate rises from 0. A run no longer than the default takes a tenth "
+        "of its length.",
+        high=1e6,
+    )
     flags.switch("cosine_lr", False, "Means --lr_schedule=cosine.")
     for alias in ("cosine", "use_cosine", "use_cosine_lr"):
         flags.alias(alias, "cosine_lr")
@@ -127,7 +133,8 @@ def _define_additions(flags: FlagSet) -> None:
     flags.number(
         "head_stddev",
         None,
-        "Deviation of a new last layer's weights, such as 0.01. Default: that of --weight_init.",
+        "Standard deviation of a new last layer's weights. Default: 0.01 for fewer than 1,000 "
+        "classes, and otherwise that of --weight_init.",
     )
     flags.switch(
         "freeze_backbone", False, "Train only the last layer. Batch norms keep their statistics."

@@ -6,6 +6,7 @@ from harness.cli.flagset import MAX_INTEGER, Flags, set_if_unset
 from harness.errors import InputError
 from harness.models.resnet.config import Schedule
 from harness.models.resnet.data import Images, Synthetic
+from harness.training import warm_up
 
 _REFERENCE_BATCH = 256
 _STOCK_EPOCHS = 90
@@ -40,9 +41,11 @@ def resolve_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
     kind = flags.lr_schedule or ("cosine" if flags.cosine_lr else usual)
     if flags["num_train_steps"].present:
         decay_steps = flags.num_train_steps
-    peak, warmup_epochs = flags.lr_init * batch / _REFERENCE_BATCH, flags.lr_warmup_epochs
+    peak = flags.lr_init * batch / _REFERENCE_BATCH
     if is_lars and not flags["lr_init"].present:
         _, peak, epochs = next(row for row in _LARS_DEFAULTS if batch < row[0])
-        warmup_epochs = warmup_epochs if flags["lr_warmup_epochs"].present else epochs
+        set_if_unset(flags, lr_warmup_epochs=float(epochs))
+    warm_up.fit_to_run(flags, "lr_warmup_epochs", flags.num_train_steps / epoch)
+    warmup_steps = int(epoch * flags.lr_warmup_epochs)
     counts_epochs = flags.iter_unit == "epoch" and not flags["num_train_steps"].present
-    return Schedule(kind, epoch, peak, int(epoch * warmup_epochs), decay_steps, counts_epochs)
+    return Schedule(kind, epoch, peak, warmup_steps, decay_steps, counts_epochs)

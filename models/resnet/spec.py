@@ -1,11 +1,9 @@
 """ResNet as a `Model`: from flags, and the checkpoint that they lead to, to a `Job`."""
 
 import dataclasses
-import logging
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from harness.checkpoints.info import CheckpointInfo
 from harness.cli.flagset import Flags, fill, require, set_if_unset
@@ -24,9 +22,9 @@ from harness.models.resnet.optimization import resolve_schedule
 from harness.spec import Export, GraphTraits, Job, Model, ModelFn, Serving, WarmStart
 from harness.training.run_flags import needs_eval_data
 
-log = logging.getLogger(__name__)
-
 _USUAL_BATCH = 16
+_IMAGENET_CLASSES = 1000
+_NARROW_HEAD_STDDEV = 0.01
 
 
 def plan(flags: Flags, ranks: int) -> Job:
@@ -57,21 +55,26 @@ def _network(flags: Flags, found: CheckpointInfo | None) -> tuple[ResNetConfig, 
 
 
 def _check_fine_tuning(
-    flags: Flags, config: ResNetConfig, serving_config: ServingConfig, found: CheckpointInfo | None
+    flags: Flags, serving_config: ServingConfig, found: CheckpointInfo | None
 ) -> None:
     if flags.freeze_backbone and (serving_config.quantize or not (found or flags.benchmark)):
         raise InputError(
             "--freeze_backbone needs trained float weights. Give --finetune_checkpoint, and no "
             "--quantize."
         )
-    is_new = found and found.shapes.get(f"{config.head}/bias") != [config.num_classes]
-    deviation = math.sqrt(2 / config.num_classes)
-    if is_new and flags.head_stddev is None and flags.weight_init == "fan_out" and deviation > 0.1:
-        log.warning(
-            "the new head of %d classes starts with a deviation of %.2g, so the first losses will "
-            "be far above chance, and may harm the backbone. Add --head_stddev=0.01.",
-            *(config.num_classes, deviation),
-        )
+
+
+def _head_stddev(flags: Flags, config: ResNetConfig, found: CheckpointInfo | None) -> float | None:
+    """The standard deviation of a new head's weights. None leaves them to --weight_init.
+
+    NVIDIA's fan_out initializer suits ImageNet. With few classes it gives weights so large that
+    the first losses are far above chance, and their gradients harm a pretrained backbone.
+    """
+    is_asked_for = flags["weight_init"].present and found is None
+    is_too_wide = flags.weight_init == "fan_out" and config.num_classes < _IMAGENET_CLASSES
+    if flags.head_stddev is None and is_too_wide and not is_asked_for:
+        return _NARROW_HEAD_STDDEV
+    return cast(float | None, flags.head_stddev)
 
 
 def _job(
@@ -84,7 +87,7 @@ def _job(
 ) -> Job:
     config, serving_config = _network(flags, found)
     if looked and train:
-        _check_fine_tuning(flags, config, serving_config, found)
+        _check_fine_tuning(flags, serving_config, found)
     if any(isinstance(images, Split) for images in (train, evaluation)):
         serving_config = dataclasses.replace(serving_config, whole_images=True)
     elif flags.data_dir:
@@ -94,7 +97,13 @@ def _job(
         for name, images in (("train_form", train), ("eval_form", evaluation))
     }
     settings = fill(
-        Settings, flags, config=config, serving_config=serving_config, schedule=schedule, **forms
+        Settings,
+        flags,
+        config=config,
+        serving_config=serving_config,
+        schedule=schedule,
+        head_stddev=_head_stddev(flags, config, found),
+        **forms,
     )
     # Until the runner has looked, a checkpoint may yet bring more classes than the default.
     is_settled = looked or flags.num_classes

@@ -26,7 +26,7 @@ def _learnt(tmp_path_factory):
         "--num_steps_per_eval=100",
         "--finetune_bn",
     )
-    job.run(*flags, "--init_learning_rate=0.02", "--train_batch_size=3").says("stay random")
+    job.run(*flags, "--init_learning_rate=0.02", "--train_batch_size=3")
     return job
 
 

@@ -1,4 +1,4 @@
-"""Defaults of the originals that spoil a short run or a small job, and what warns of each."""
+"""Defaults of the originals that spoil a short run or a small job."""
 
 import math
 import re
@@ -9,28 +9,47 @@ import pytest
 from tests.support.processes import Forked
 
 
-def test_a_warm_up_that_outlasts_the_run(job):
+def test_a_short_run_warms_up_for_a_tenth_of_its_steps_and_keeps_that_when_it_is_extended(job):
+    flags = [x for x in job.flags("--num_train_steps=40") if "num_warmup_steps" not in x]
+    Forked("harness.bert_pretrain", *flags, "--run_steps=2").result().ok().says("a tenth")
+    Forked("harness.bert_pretrain", *flags, "--num_train_steps=80", "--run_steps=2").result().ok()
+    assert job.out.column("learning_rate") == pytest.approx([0, 0.0025, 0.005, 0.0075])
+
+
+def test_a_long_warm_up_that_was_asked_for_or_recorded_is_kept(job):
+    job.run("--num_warmup_steps=10000", "--run_steps=6").says("takes 10000 steps and the run only")
     flags = [x for x in job.flags() if "num_warmup_steps" not in x]
-    result = Forked("harness.bert_pretrain", *flags).result().ok()
-    result.says("takes 10000 steps and the run only 12", "reaches 1.1e-05", "--warmup_proportion")
-    result.says("highest learning rate 1.1e-05")
+    Forked("harness.bert_pretrain", *flags).result().ok().says("highest learning rate 1.1e-05")
     assert job.out.column("learning_rate")[-1] == pytest.approx(1.1e-5)
-    better = (f"--output_dir={job.root / 'better'}", "--warmup_proportion=0.25")
-    assert (
-        "warm-up takes" not in Forked("harness.bert_pretrain", *flags, *better).result().ok().output
-    )
-    assert job.output("better").column("learning_rate")[1] == pytest.approx(0.01 / 3)
+
+
+def test_a_short_resnet_run_reaches_its_rate(resnet):
+    flags = [x for x in resnet.flags("--display_every=1") if "lr_warmup_epochs" not in x]
+    Forked("harness.resnet", *flags).result().ok()
+    assert max(resnet.out.column("learning_rate")) == pytest.approx(0.32 * 4 / 256)
+
+
+def test_mask_rcnn_without_a_checkpoint_trains_every_layer_at_its_rate(mask_rcnn):
+    job = mask_rcnn
+    flags = [x for x in job.flags("--total_steps=10") if "warmup_steps" not in x]
+    tensors = []
+    for _ in range(2):
+        Forked("harness.mask_rcnn", *flags, "--run_steps=2").result().ok()
+        tensors.append(job.out.tensors())
+    backbone = [name for name in tensors[0] if name.startswith("resnet18/")]
+    assert any("moving_mean" in name for name in backbone)
+    assert [name for name in backbone if np.array_equal(*(x[name] for x in tensors))] == []
+    assert job.out.column("learning_rate")[-1] == pytest.approx(0.0025)
 
 
 def test_a_new_head_of_few_classes_and_a_frozen_backbone(trained_resnet):
     job, classes = trained_resnet, 12
     flags = (f"--finetune_checkpoint={job.out}", f"--num_classes={classes}", "--display_every=1")
-    job.run(*flags, out="wide").says("deviation of 0.41", "--head_stddev=0.01")
-    result = job.run(*flags, "--head_stddev=0.01", out="narrow")
-    assert "deviation" not in result.output
+    job.run(*flags, "--head_stddev=0.41", out="wide")
+    job.run(*flags, out="narrow")
     wide, narrow = (job.output(x).column("cross_entropy")[0] for x in ("wide", "narrow"))
     assert narrow == pytest.approx(math.log(classes), abs=0.3) and wide > narrow + 0.5
-    job.run(*flags, "--head_stddev=0.01", "--freeze_backbone", out="frozen")
+    job.run(*flags, "--freeze_backbone", out="frozen")
     before, after = job.out.tensors(), job.output("frozen").tensors()
     kept = [name for name in after if "/" in name and "/output/" not in name]
     assert any("moving_mean" in name for name in kept)

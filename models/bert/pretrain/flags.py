@@ -7,7 +7,7 @@ from harness.errors import InputError
 from harness.models.bert import dialects, from_checkpoint
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import ALBERT, GOOGLE, NVIDIA, NVIDIA_EARLY, Dialect
-from harness.training import run_flags
+from harness.training import run_flags, warm_up
 
 _LONG = {"max_seq_length": 512, "max_predictions_per_seq": 80}
 _DEFAULTS: dict[Dialect, dict[str, Any]] = {
@@ -49,7 +49,13 @@ def define_flags(flags: FlagSet) -> None:
     )
     dialects.define_flags(flags)
     flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
-    flags.integer("num_warmup_steps", 10000, "Updates over which the rate rises from 0.", low=0)
+    flags.integer(
+        "num_warmup_steps",
+        10000,
+        "Updates over which the rate rises from 0. A run no longer "
+        "than the default takes a tenth of its length.",
+        low=0,
+    )
     flags.number("warmup_proportion", None, "That share of the updates, in its place.", high=1)
     flags.integer("start_warmup_step", 0, "The step at which the warm-up begins.", low=0)
     flags.number("poly_power", None, "Power of the decay. Default: 0.5 for NVIDIA's LAMB, or 1.")
@@ -73,8 +79,9 @@ def resolve_dialect(flags: Flags, config: BertConfig) -> Dialect:
     if flags.input_file:
         likely = NVIDIA_EARLY if flags.horovod or flags.herring or flags.use_fp16 else GOOGLE
     dialect = dialects.resolve_flags(flags, config, likely, _DEFAULTS)
-    if (share := flags.warmup_proportion) is not None:
-        set_if_unset(
-            flags, num_warmup_steps=int(share * (flags.num_train_steps - flags.start_warmup_step))
-        )
+    steps = flags.num_train_steps - flags.start_warmup_step
+    if flags.warmup_proportion is None:
+        warm_up.fit_to_run(flags, "num_warmup_steps", steps)
+    else:
+        set_if_unset(flags, num_warmup_steps=int(flags.warmup_proportion * steps))
     return dialect

@@ -67,7 +67,10 @@ def test_dialects_on_four_ranks(line, dialect, batch, rate, optimizer, length, p
         ("--input_file=x --output_dir=", "--output_dir is required"),
         ("--input_file=x --output_dir=hdfs://bucket", "is a URL"),
         ("--input_files_dir=x --do_eval", "--eval_files_dir"),
-        ("--input_files_dir=x --optimizer_type=adam --num_train_steps=10000", "Shorten"),
+        (
+            "--input_files_dir=x --optimizer=adam --num_train_steps=9 --num_warmup_steps=9",
+            "Shorten",
+        ),
         ("", "--input_files_dir or --input_file"),
     ],
 )
