@@ -10,6 +10,7 @@ FOLDER holds one folder a class, or train/ and val/ that do. VOC_FOLDER holds An
 JPEGImages/ and perhaps ImageSets/Main/SPLIT.txt.
 """
 
+import logging
 import re
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from harness.models.detection import coco_files, converting, voc_files
 from harness.models.images import image_folders
 from harness.storage import placeholders
 from harness.storage.files import require_local_directory
+
+log = logging.getLogger(__name__)
 
 
 def define_flags(flags: FlagSet) -> None:
@@ -63,7 +66,11 @@ def main(flags: Flags, operands: list[str]) -> None:
 
 def _inspect(flags: Flags, names: list[str]) -> None:
     paths = [path for name in names for path in FilePatterns("inspect", name).expand()]
-    discovery.warn_of_gaps("inspect", {path: placeholders.size_of(path) for path in paths})
+    sizes = {path: placeholders.size_of(path) for path in paths}
+    if missing := discovery.missing_shards(sizes):
+        log.warning("%s", discovery.describe_missing(missing))
+    if mixed := discovery.describe_mixed_sets(paths):
+        log.warning("%s", mixed)
     inspection = Inspection(flags.samples)
     for path in paths:
         print(*inspection.add(path), sep="\n", flush=True)

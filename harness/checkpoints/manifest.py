@@ -13,7 +13,7 @@ from harness.storage import atomic, files
 from harness.storage.run_files import MANIFEST_NAME, MAX_STATE_BYTES
 
 MANIFEST_VERSION = 1
-STATE_VERSION = 2
+STATE_VERSION = 3
 # Begins the name that a user's model has in a manifest.
 OWN_PREFIX = "own:"
 
@@ -124,9 +124,19 @@ def _has_form(values: Any, form: str) -> bool:
 def _are_cursors(values: Any) -> bool:
     return (
         isinstance(values, list)
-        and all(_has_form(x, "nnnnnnll") and x[1] == len(values) and x[3] for x in values)
+        and all(_is_cursor(x) and x[1] == len(values) for x in values)
         and [cursor[0] for cursor in values] == list(range(max(len(values), 1)))
         and all(_has_form(piece, "nnnnnnnf") for x in values for piece in x[6] + x[7])
+    )
+
+
+def _is_cursor(cursor: Any) -> bool:
+    if _has_form(cursor, "nnnnnnll"):  # Version 2 has a block size in place of the layouts.
+        return bool(cursor[3])
+    return (
+        _has_form(cursor, "nnnlnnlln")
+        and bool(cursor[3])
+        and all(_has_form(layout, "nnnn") and layout[1] for layout in cursor[3])
     )
 
 

@@ -8,7 +8,7 @@ from harness.data.formats.tfrecord import OnCorrupt
 from harness.data.pipes import fifos
 from harness.data.pipes.source import PipeReader
 from harness.errors import InputError
-from harness.platforms.base import Platform
+from harness.platforms.base import Channel, Platform
 
 _platform = Platform()
 # By directory. A pass that a check has begun must go on in the job, so each pipe has one reader.
@@ -30,15 +30,22 @@ def pipe_of(records: FilePatterns) -> PipeReader | None:
     return _pipes.get(Path(records.value))
 
 
-def count(records: FilePatterns, estimate: bool = False) -> int:
-    """The estimate takes every file but the last for as long as the first."""
+def holding_a_part(path: str) -> Channel | None:
+    """The channel that this path lies in, if by design it does not hold all of the data."""
     for channel in _platform.channels.values():
         is_partial = channel.pipe_state or channel.is_sharded or channel.stem != channel.name
-        if is_partial and Path(records.value).is_relative_to(channel.directory):
-            raise InputError(
-                f"{records.flag}: the channel {channel.name} is a pipe, or holds only a part of "
-                "the data, so an epoch cannot be counted. Give --num_train_examples."
-            )
+        if is_partial and Path(path).is_relative_to(channel.directory):
+            return channel
+    return None
+
+
+def count(records: FilePatterns, estimate: bool = False) -> int:
+    """The estimate takes every file but the last for as long as the first."""
+    if channel := holding_a_part(records.value):
+        raise InputError(
+            f"{records.flag}: the channel {channel.name} is a pipe, or holds only a part of "
+            "the data, so an epoch cannot be counted. Give --num_train_examples."
+        )
     paths = records.expand()
     try:
         if estimate:

@@ -2,21 +2,31 @@
 
 import bisect
 import hashlib
+import io
 import itertools
+import logging
 import os
+import weakref
 from collections.abc import Iterator
+from typing import IO
 
-from harness.data import discovery, records
+from harness.data import records
 from harness.data.corruption import CorruptRecordLimit
 from harness.data.discovery import FilePatterns
 from harness.data.formats import tfrecord
 from harness.data.schema import Schema
 from harness.errors import InputError
 from harness.storage import placeholders
+from harness.storage.shared_files import Section, SharedFile
 
+log = logging.getLogger(__name__)
+
+# Up to this size it costs nothing for every rank to read all of a corpus.
+SMALL_CORPUS_BYTES = 8 << 20
 SAMPLED_FILES = 8
 # Every rank reads the sample, so it takes no more records once it has this much.
 _SAMPLED_BYTES = 128 << 10
+_MAX_BUFFER_BYTES = 8 << 10
 
 
 class Corpus:
@@ -30,11 +40,17 @@ class Corpus:
     ) -> None:
         self.flag, self.schema, self.corrupt_limit = patterns.flag, schema, corrupt_limit
         self._is_compressed: dict[str, bool] = {}
+        self._open: weakref.WeakValueDictionary[str, SharedFile] = weakref.WeakValueDictionary()
         try:
             listed = [(path, placeholders.size_of(path)) for path in patterns.expand()]
             if not any(size for _, size in listed):
                 raise InputError(f"{self.flag}: the files are empty. Make the records again.")
-            discovery.warn_of_gaps(self.flag, dict(listed))
+            if empty := [path for path, size in listed if not size]:
+                log.warning(
+                    "%s: %d file(s) are empty, such as %s.", self.flag, len(empty), empty[0]
+                )
+            # The size of every file by its path, with the empty ones that `paths` leaves out.
+            self.listed = dict(listed)
             self.paths, self.sizes = zip(*(pair for pair in listed if pair[1]), strict=True)
             first_record = self._sample()
         except OSError as error:
@@ -57,8 +73,35 @@ class Corpus:
 
     def is_compressed(self, path: str) -> bool:
         if path not in self._is_compressed:
-            self._is_compressed[path] = bool(tfrecord.compression_of(records.head_of(path)))
+            self.head(path)
         return self._is_compressed[path]
+
+    def head(self, path: str) -> bytes:
+        """The first bytes of a file as it is stored, as many as the smallest request fetches."""
+        with placeholders.open_binary(path, placeholders.SMALL_READ_BYTES) as file:
+            head = file.raw.read(placeholders.SMALL_READ_BYTES) or b""
+        self._is_compressed[path] = bool(tfrecord.compression_of(head[: tfrecord.HEADER_BYTES]))
+        return head
+
+    def broken_stream(self, path: str) -> str | None:
+        """The compression of a file that has been inflated, if damage cut that short."""
+        return None
+
+    def section(self, path: str) -> Section | None:
+        """The content of a local file, without a buffer. A file in a store has none."""
+        if placeholders.is_remote(path):
+            return None
+        if not (file := self._open.get(path)):
+            file = self._open[path] = SharedFile(os.open(path, os.O_RDONLY))
+        return Section(file, 0, self.listed[path])
+
+    def open(self, path: str, part: range, max_request: int) -> IO[bytes]:
+        """Opens a file for one of many readers, which will read about that part of it in order."""
+        least = placeholders.SMALL_READ_BYTES
+        if section := self.section(path):
+            return io.BufferedReader(section, min(max(len(part) // 8, least), _MAX_BUFFER_BYTES))
+        # The part's last record ends after the part does.
+        return placeholders.open_binary(path, max_request, part.stop + least)
 
     def spans(self, start: int, stop: int) -> Iterator[tuple[str, int, int, int]]:
         """For each file in that part of the line: its path, its place, and the part of it."""
@@ -73,9 +116,7 @@ class Corpus:
         payloads: list[bytes] = []
         lengths = []
         for path in self.sampled_paths:
-            head = records.head_of(path)
-            self._is_compressed[path] = bool(tfrecord.compression_of(head))
-            lengths.append(tfrecord.length_in(head) or 0)
+            lengths.append(tfrecord.length_in(self.head(path)[: tfrecord.HEADER_BYTES]) or 0)
             if sum(map(len, payloads)) < _SAMPLED_BYTES:
                 for offset, payload in records.sample(path, 1, self.corrupt_limit):
                     self.schema.check(payload, path, offset)

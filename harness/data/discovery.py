@@ -1,18 +1,18 @@
 """Expands the paths that a flag names into a sorted list of files."""
 
 import glob
-import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.errors import InputError
 from harness.storage import inputs, placeholders, remote
 
-log = logging.getLogger(__name__)
-
 NUMBERED = re.compile(r"(?P<stem>.*\D)(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<end>\D[^/]*|)")
+
+# Writers leave a shard empty only if there are too few records to go round.
+_FULL_SHARD_BYTES = 1 << 20
 
 _COMPANION_PREFIXES = (".", "_SUCCESS", "_committed_", "_started_", "_metadata", "_temporary")
 _COMPANION_SUFFIXES = (".idx", ".index", ".tfindex", ".crc", ".pbtxt", "_$folder$")
@@ -55,30 +55,50 @@ class FilePatterns:
         return sorted(paths)
 
 
-def warn_of_gaps(flag: str, sizes: Mapping[str, int]) -> None:
-    """Given each file's size, it warns of empty files, and of numbered sets that are not whole."""
-    if empty := [path for path, size in sizes.items() if not size]:
-        log.warning("%s: %d file(s) are empty, such as %s.", flag, len(empty), empty[0])
-    sets: dict[tuple[str, str], dict[str, set[int]]] = {}
-    for found in filter(None, map(NUMBERED.fullmatch, sizes)):
-        by_count = sets.setdefault((found["stem"], found["end"]), {})
-        by_count.setdefault(found["count"], set()).add(int(found["number"]))
-    for (stem, end), by_count in sets.items():
+def missing_shards(sizes: Mapping[str, int]) -> list[str]:
+    """Given each file's size, the paths that its sets of numbered shards lack.
+
+    A shard that a pattern left out on purpose is still there, and is not missing. An empty one
+    beside full ones is what a failed copy leaves, and is.
+    """
+    missing = []
+    for (stem, end), by_count in _sets(sizes).items():
+        for count, paths in by_count.items():
+            first = int(int(count) in paths)  # Some tools count from 1.
+            absent = sorted(set(range(first, first + int(count))) - paths.keys())
+            names = (f"{stem}{number:0{len(count)}}-of-{count}{end}" for number in absent)
+            if len(paths) < int(count):
+                missing += [name for name in names if not os.path.lexists(name)]
+            if max(sizes[path] for path in paths.values()) >= _FULL_SHARD_BYTES:
+                missing += [path for path in paths.values() if not sizes[path]]
+    return missing
+
+
+def describe_missing(paths: Sequence[str]) -> str:
+    """For the result of `missing_shards`."""
+    found = NUMBERED.fullmatch(paths[0])
+    assert found
+    state = "empty" if os.path.lexists(paths[0]) else "missing"
+    count = sum(path.startswith(found["stem"]) for path in paths)
+    return f"{count} of {int(found['count'])} shards are {state}, such as {paths[0]}."
+
+
+def describe_mixed_sets(paths: Iterable[str]) -> str | None:
+    """Two sets of one name are what is left when the data was made again with another count."""
+    for (stem, _), by_count in _sets(paths).items():
         if len(by_count) > 1:
-            log.warning(
-                "%s: %s* holds sets of %s shards, and all are read. Remove any leftover.",
-                *(flag, stem, " and of ".join(str(int(count)) for count in by_count)),
-            )
-        for count, numbers in by_count.items():
-            first = int(int(count) in numbers)  # Some tools count from 1.
-            absent = set(range(first, first + int(count))) - numbers
-            names = (f"{stem}{number:0{len(count)}}-of-{count}{end}" for number in sorted(absent))
-            # Those that a pattern left out on purpose are still there.
-            if len(numbers) < int(count) and (lost := [x for x in names if not os.path.lexists(x)]):
-                log.warning(
-                    "%s: %d of %d shards are missing, such as %s. The others are read.",
-                    *(flag, len(lost), int(count), lost[0]),
-                )
+            counts = " and of ".join(str(int(count)) for count in by_count)
+            return f"{stem}* holds sets of {counts} shards, which would be read together."
+    return None
+
+
+def _sets(paths: Iterable[str]) -> dict[tuple[str, str], dict[str, dict[int, str]]]:
+    """Each numbered path, by the rest of its name, its set's count as written, and its number."""
+    sets: dict[tuple[str, str], dict[str, dict[int, str]]] = {}
+    for found in filter(None, map(NUMBERED.fullmatch, paths)):
+        by_count = sets.setdefault((found["stem"], found["end"]), {})
+        by_count.setdefault(found["count"], {})[int(found["number"])] = found[0]
+    return sets
 
 
 def _is_companion(path: str) -> bool:

@@ -6,29 +6,25 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from harness.data import records as record_files
-from harness.data.corpus import Corpus
+from harness.data.corpus import SMALL_CORPUS_BYTES, Corpus
 from harness.data.order.pieces import Cursor
 from harness.data.order.sharded import ShardedOrder
 from harness.data.order.shared import SharedOrder
 from harness.data.streams import Batch, Batches, Position, Record, Share
 from harness.errors import InputError
 
-# Up to this size every rank reads all of a corpus, which costs nothing and keeps epochs exact.
-SMALL_CORPUS_BYTES = 8 << 20
-
 
 class FileSource:
     """A set of record files as a `Source`."""
 
     def __init__(self, corpus: Corpus, order: SharedOrder | ShardedOrder | None = None) -> None:
-        is_small = corpus.edges[-1] <= SMALL_CORPUS_BYTES
-        self.order = order or (SharedOrder(corpus) if is_small else ShardedOrder(corpus))
-        self._corpus, self.flag, self.schema = corpus, corpus.flag, corpus.schema
+        self.order = order or _usual_order(corpus)
+        self.corpus, self.flag, self.schema = corpus, corpus.flag, corpus.schema
         self.fingerprint = self.order.fingerprint
 
     def in_order(self, name: str | None, positions: Mapping[str, Any]) -> "FileSource":
         """The source in the order of --data_order, or else in that of a checkpoint's positions."""
-        corpus, order = self._corpus, self.order
+        corpus, order = self.corpus, self.order
         cursors = positions.get(corpus.fingerprint)
         if name == "sharded" or (cursors and not name):
             return FileSource(
@@ -49,7 +45,7 @@ class FileSource:
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
         """At most one pass in file order. Ranks take whole batches in turn, so each is the same."""
-        corpus, batch, seen = self._corpus, list[Record](), 0
+        corpus, batch, seen = self.corpus, list[Record](), 0
         for path, offset, read in itertools.islice(self._usable(), 0, None, stride):
             if seen // batch_size % share.among == share.number:
                 batch.append(Record(read(), path, offset))
@@ -66,11 +62,18 @@ class FileSource:
             yield Batch(batch)
 
     def _usable(self) -> Iterator[tuple[str, int, Callable[[], Any]]]:
-        limit = self._corpus.corrupt_limit
-        for path in self._corpus.paths:
+        limit = self.corpus.corrupt_limit
+        for path in self.corpus.paths:
             for offset, read in record_files.in_order(path, limit):
                 # Ranks must agree on which records exist, so skipping means that each checks all.
                 if not limit.allowed:
                     yield path, offset, read
                 elif (payload := read()) is not None:
                     yield path, offset, functools.partial(bytes, payload)
+
+
+def _usual_order(corpus: Corpus) -> SharedOrder | ShardedOrder:
+    """The shared order is a uniform shuffle, if the whole corpus fits one of its windows."""
+    if corpus.edges[-1] <= SMALL_CORPUS_BYTES and (shared := SharedOrder(corpus)).windows == 1:
+        return shared
+    return ShardedOrder(corpus)

@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 
-from harness.data.formats import compressed_records, tfrecord
+from harness.data.formats import compressed_records, compression, tfrecord
 from harness.data.formats.tfrecord import HEADER_BYTES, OnCorrupt, RecordFile
 from harness.storage import placeholders
+from harness.storage.streaming import USUAL_MAX_REQUEST
 
 # In a store, records from this size are counted by fetching only their headers.
 _LARGE_RECORD_BYTES = 32 << 10
@@ -25,7 +26,9 @@ def in_order(
     path: str, on_corrupt: OnCorrupt, stop: int | None = None
 ) -> Generator[tuple[int, Callable[[], bytes | None]], None, None]:
     """Each record's offset, and a function that reads it or reports that it is corrupt."""
-    with RecordFile(path, opened=(opened := placeholders.open_binary(path))) as file:
+    # A reader that is only after the first records should fetch little more than those.
+    opened = placeholders.open_binary(path, compression.CHUNK_BYTES if stop else USUAL_MAX_REQUEST)
+    with RecordFile(path, opened=opened) as file:
         if not file.compression:
             for offset, length in file.walk(on_corrupt, stop=stop):
                 yield offset, functools.partial(file.read, offset, length, on_corrupt)

@@ -92,6 +92,7 @@ class RunOptions:
     seed: int | None
     deterministic: bool
     data_order: str | None
+    allow_missing_shards: bool
 
     gradients: GradientOptions
     speed: SpeedOptions

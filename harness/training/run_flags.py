@@ -29,6 +29,11 @@ def define(flags: FlagSet) -> None:
         "Whether each rank reads only its own share of the files, or all follow one stream, so "
         "that N ranks get the batches of one. Default: the checkpoint's, or sharded from 8 MiB.",
     )
+    flags.switch(
+        "allow_missing_shards",
+        False,
+        "Read a set of numbered shards, such as part-00002-of-00008, though some are missing.",
+    )
     flags.integer("max_corrupt_records", 0, "Damaged records to skip before stopping.", low=0)
 
     flags.integer(

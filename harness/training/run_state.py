@@ -9,7 +9,7 @@ from harness import masking
 from harness.checkpoints.info import CheckpointInfo
 from harness.checkpoints.manifest import Manifest
 from harness.compat import tf
-from harness.training import compute_options
+from harness.training import compute_options, shard_sets
 from harness.training.resume import CheckpointFinder, ResumeState
 from harness.training.run_plan import RunPlan
 from harness.training.workers import Worker
@@ -55,6 +55,7 @@ def find_start(plan: RunPlan, worker: Worker, finder: CheckpointFinder) -> RunSt
         plan = cluster.together(lambda: plan.with_job(complete(found and CheckpointInfo(**found))))
     settings = _settings(plan, worker)
     start = ResumeState(**cluster.from_chief(lambda: vars(finder.resume_state(plan.job))))
+    settings |= shard_sets.require_whole(plan, cluster, finder.earlier, start.positions)
     manifest = Manifest(
         model=plan.model.name,
         config=dict(plan.job.config),

@@ -90,9 +90,9 @@ def test_resume_needs_neither_the_checkpoint_file_nor_the_manifest(trained, cont
 
 
 def test_a_newer_format_is_refused_and_left_alone(trained):
-    state = {**trained.out.json("model.ckpt-12.json"), "version": 3}
+    state = {**trained.out.json("model.ckpt-12.json"), "version": 4}
     (trained.out / "model.ckpt-12.json").write_text(json.dumps(state))
-    trained.attempt().fails("format version 3", "Upgrade")
+    trained.attempt().fails("format version 4", "Upgrade")
     assert trained.out.steps() == [4, 8, 12]
 
 

@@ -172,14 +172,6 @@ def test_texts_are_found_in_any_case_and_others_are_named(make_records, tmp_path
     assert {5, 6} < {n for x in read_examples(tmp_path / "r/part") for n in x["input_ids"]}
 
 
-def test_a_lost_shard_is_named_in_training(job):
-    (job.data / "part-0").rename(job.data / "part-00000-of-00003")
-    (job.data / "part-00002-of-00003").touch()
-    job.run("--num_train_steps=1").says(
-        "missing, such as", "part-00001-of-00003", "1 file(s) are empty"
-    )
-
-
 class FailingHub(http.server.BaseHTTPRequestHandler):
     """It has a config and weights, and then the connection drops."""
 

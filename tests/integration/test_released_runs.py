@@ -1,19 +1,17 @@
 """Runs that a released commit made, of every model, go on with today's code."""
 
-import io
 import json
-import subprocess
 import sys
-import tarfile
 
 import numpy as np
 import pytest
 
-from harness.data.file_source import SMALL_CORPUS_BYTES
+from harness.data.corpus import SMALL_CORPUS_BYTES
 from tests.support.detection_jobs import MaskRcnnJob, SsdJob
 from tests.support.image_jobs import ConvnetJob, ResNetJob
 from tests.support.jobs import Job
-from tests.support.processes import ROOT, Command, Forked
+from tests.support.processes import Command, Forked
+from tests.support.releases import check_out
 from tests.support.text_jobs import ClassifierJob, SquadJob
 
 RELEASE = "cfee04d"
@@ -41,15 +39,10 @@ pytestmark = pytest.mark.xdist_group("released")
 @pytest.fixture(scope="module")
 def released_jobs(tmp_path_factory):
     """Each has logged 3 steps, and has checkpoints of all three."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy of the project lacks the commit {RELEASE}")
-    tree = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as content:
-        content.extractall(tree)
+    tree = check_out(RELEASE, tmp_path_factory.mktemp("release"))
     jobs = {kind: kind(tmp_path_factory.mktemp(kind.program)) for kind in JOBS}
-    # Beyond the size from which a new run would take the sharded order.
-    (large := jobs[Job].data / "part-2").write_bytes(
+    # A new run would take the sharded order at this size, and refuse the missing shards.
+    (large := jobs[Job].data / "part-2-of-8").write_bytes(
         (jobs[Job].data / "part-0").read_bytes() * 1200
     )
     assert large.stat().st_size > SMALL_CORPUS_BYTES

@@ -10,7 +10,7 @@ MAX_INFLATED_BYTES = 16 << 30
 
 # It inflates to 17 MB at the very most. Saved data positions count in these; never change it.
 CHUNK_BYTES = 1 << 14
-_EITHER_HEADER = 32 + zlib.MAX_WBITS
+EITHER_HEADER = 32 + zlib.MAX_WBITS
 
 
 def detect(head: bytes) -> str | None:
@@ -23,13 +23,13 @@ def detect(head: bytes) -> str | None:
 
 def chunks(source: IO[bytes]) -> Iterator[bytes]:
     """What each CHUNK_BYTES of the source inflate to. Raises `zlib.error` if it is damaged."""
-    stream = zlib.decompressobj(_EITHER_HEADER)
+    stream = zlib.decompressobj(EITHER_HEADER)
     while pending := source.read(CHUNK_BYTES):
         parts = []
         try:
             while pending:
                 if stream.eof:  # GZIP files may be joined end to end.
-                    stream = zlib.decompressobj(_EITHER_HEADER)
+                    stream = zlib.decompressobj(EITHER_HEADER)
                 parts.append(stream.decompress(pending))
                 pending = stream.unused_data
         except zlib.error:
@@ -42,14 +42,15 @@ def chunks(source: IO[bytes]) -> Iterator[bytes]:
 
 def inflate(source: IO[bytes], target: IO[bytes], enough: int | None = None) -> bool:
     """Copies all that can be inflated, or about `enough` bytes. False if the stream is damaged."""
+    start = target.tell()
     try:
         for chunk in chunks(source):
             with explaining_tmpdir():
                 target.write(chunk)
                 target.flush()
-            if enough is not None and target.tell() >= enough:
+            if enough is not None and target.tell() - start >= enough:
                 return True
-            if target.tell() > MAX_INFLATED_BYTES:
+            if target.tell() - start > MAX_INFLATED_BYTES:
                 raise InputError(
                     f"{source.name} inflates past the limit of {MAX_INFLATED_BYTES >> 30} GiB. "
                     "Split it, or store it uncompressed."

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import struct
@@ -25,7 +26,7 @@ TRUNCATED = "the file is truncated in the middle of a record"
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
-_SEARCH_BYTES = 1 << 13
+_FIRST_SEARCH_BYTES, _SEARCH_BYTES = 1 << 10, 1 << 13
 # The upper half of a length, and the checksum after it.
 _HEADER_HINT = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")
 
@@ -46,6 +47,8 @@ def is_intact(payload: bytes, checksum: bytes) -> bool:
     return checksum == _CHECKSUM.pack(_checksum(payload))
 
 
+# Records of one length have one header, and most files have few lengths.
+@functools.lru_cache(4096)
 def length_in(header: bytes) -> int | None:
     if len(header) < _HEADER.size:
         return None
@@ -72,6 +75,10 @@ class CorruptRecord:
 OnCorrupt = Callable[[CorruptRecord], None]
 
 
+def broken_stream(kind: str | None) -> str:
+    return f"the {kind} stream is truncated or damaged"
+
+
 def too_long(path: str, offset: int) -> InputError:
     return InputError(
         f"{path}, offset {offset}: the record is over the limit of {MAX_RECORD_BYTES >> 30} GiB. "
@@ -88,13 +95,19 @@ class RecordFile:
         head_bytes: int | None = None,
         opened: IO[bytes] | None = None,
         is_plain: bool = False,
+        broken: str | None = None,
     ) -> None:
-        """`is_plain` spares a look at the file's start, if it is known not to be compressed."""
+        """`is_plain` spares a look at the file's start, if it is known not to be compressed.
+
+        `broken` names the compression, if `opened` is what a damaged stream was inflated to.
+        """
         self.path, self._is_plain = path, is_plain
         self._file = opened or placeholders.open_binary(path)
         self._head_bytes = head_bytes
-        self._stream_is_whole = True
+        self._broken = broken
         self._size: int | None = None
+        # Where the last read ended. Reading straight on from there needs no seek.
+        self._place: int | None = None
 
     def __enter__(self) -> "RecordFile":
         return self
@@ -118,8 +131,8 @@ class RecordFile:
                     source.seek(0)
                     self._file = tempfile.TemporaryFile()  # noqa: SIM115
                     whole = compression.inflate(source, self._file, self._head_bytes)
-                    self._stream_is_whole = whole
-            self._size = self._file.seek(0, os.SEEK_END)
+                    self._broken = None if whole else self.compression
+            self._size = self._place = self._file.seek(0, os.SEEK_END)
         return self._size
 
     def prefetch(self, start: int, stop: int) -> None:
@@ -154,7 +167,7 @@ class RecordFile:
                 raise too_long(self.path, offset)
             yield offset, length
             offset += length + FRAMING_BYTES
-        if offset == size and not self._stream_is_whole:
+        if offset == size and self._broken:
             on_corrupt(self._framing_damage(size))
         # The next range starts at the first record it can recognise, so it would miss this.
         elif offset is not None and offset < size and not self._starts_record(offset):
@@ -168,16 +181,19 @@ class RecordFile:
         return payload
 
     def _bytes(self, offset: int, count: int) -> bytes:
-        self._file.seek(offset)
-        return self._file.read(count)
+        if offset != self._place:
+            self._file.seek(offset)
+        content = self._file.read(count)
+        self._place = offset + len(content)
+        return content
 
     def _length_at(self, offset: int) -> int | None:
         return length_in(self._bytes(offset, _HEADER.size))
 
     def _payload(self, offset: int, length: int) -> bytes | None:
         payload = self._bytes(offset + _HEADER.size, length)
-        intact = is_intact(payload, self._file.read(_CHECKSUM.size))
-        return payload if intact else None
+        checksum = self._bytes(offset + _HEADER.size + length, _CHECKSUM.size)
+        return payload if is_intact(payload, checksum) else None
 
     def _starts_record(self, offset: int) -> bool:
         """One checksum matches by chance in a large corpus, so ask for a second sign."""
@@ -192,8 +208,10 @@ class RecordFile:
         return length <= MAX_RECORD_BYTES and self._payload(offset, length) is not None
 
     def _find_record(self, start: int, stop: int) -> int | None:
-        for base in range(start, stop, _SEARCH_BYTES):
-            count = min(_SEARCH_BYTES, stop - base)
+        # Most records are small, so a short search comes first.
+        bases = itertools.chain([start], range(start + _FIRST_SEARCH_BYTES, stop, _SEARCH_BYTES))
+        for base in bases:
+            count = min(_FIRST_SEARCH_BYTES if base == start else _SEARCH_BYTES, stop - base)
             data = self._bytes(base, count + _HEADER.size)
             at = 0
             while (hint := _HEADER_HINT.search(data, at + 4)) and (at := hint.start() - 4) < count:
@@ -209,8 +227,6 @@ class RecordFile:
             cause = NO_TFRECORD
         elif offset + (length or 0) + FRAMING_BYTES <= self.size:
             cause = BAD_HEADER
-        elif self._stream_is_whole:
-            cause = TRUNCATED
         else:
-            cause = f"the {self.compression} stream is truncated or damaged"
+            cause = broken_stream(self._broken) if self._broken else TRUNCATED
         return CorruptRecord(self.path, offset, cause)

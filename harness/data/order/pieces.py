@@ -1,28 +1,21 @@
-"""The sharded order's bookkeeping: which bytes of each epoch are whose, and which are left.
+"""The sharded order's bookkeeping: which bytes of each epoch a rank has yet to read.
 
-An epoch cuts the corpus into blocks, and lays them end to end in a shuffled order. All places here
-are on that shuffled line, and a record belongs to the piece in which it begins. Saved positions
-refer to all of this, so it must never change.
+All places here are on an epoch's line (see `lines`), and a record belongs to the piece in which it
+begins.
 """
 
-import functools
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from harness.data import shuffle
+from harness.data import inflated
 from harness.data.corpus import Corpus
+from harness.data.order.layouts import Blocks, Epochs, Layout
 from harness.data.streams import Share
 
-# A rank draws from this many pieces at a time, which is what mixes its batches.
-PIECES_PER_WINDOW = 256
-_MIN_BLOCK_BYTES, _USUAL_BLOCK_BYTES = 256 << 10, 8 << 20
-# Finding a block's first record wastes half a record.
-_MIN_RECORDS_PER_BLOCK = 16
-# Shuffling this many takes no time worth noting, whatever the size of the corpus.
-_MAX_BLOCKS = 1 << 16
+# Up to this size, every rank can afford to read all that is left of an epoch.
+_MAX_COMMON_BYTES = 256 << 20
 
 
 class Piece(NamedTuple):
@@ -47,7 +40,7 @@ class Cursor(NamedTuple):
     rank: int
     ranks: int
     seed: int
-    block_bytes: int
+    layouts: tuple[Layout, ...]
     # The rank's shares of this epoch and all later ones are untouched.
     next_epoch: int
     # Records so far. It seeds their augmentation.
@@ -55,99 +48,69 @@ class Cursor(NamedTuple):
     # The pieces that it is drawing from, each within one block, and those that come next.
     window: tuple[Piece, ...] = ()
     queue: tuple[Piece, ...] = ()
+    # Pieces of the epochs before this one are common to all ranks, which take records in turn.
+    common_until: int = 0
 
     @classmethod
     def from_json(cls, content: Sequence[Any]) -> "Cursor":
         saved = cls(*content)
         window, queue = (tuple(Piece(*x) for x in side) for side in (saved.window, saved.queue))
-        return saved._replace(window=window, queue=queue)
+        if isinstance(stated := content[3], int):  # Format version 2 has a block size there.
+            stated = [Layout(0, saved.ranks, old_block_bytes=stated)]
+        return saved._replace(layouts=tuple(Layout(*x) for x in stated), window=window, queue=queue)
 
 
-def choose_block_bytes(corpus: Corpus, ranks: int) -> int:
-    """Large enough for large requests, and small enough to give each rank two windows."""
-    size = corpus.edges[-1]
-    fitting = min(size // (2 * PIECES_PER_WINDOW * ranks), _USUAL_BLOCK_BYTES)
-    floor = max(_MIN_BLOCK_BYTES, _MIN_RECORDS_PER_BLOCK * corpus.record_bytes)
-    return max(fitting, floor, size // _MAX_BLOCKS)
+def share_of(epochs: Epochs, cursor: Cursor, epoch: int) -> tuple[Piece, ...]:
+    """The rank's whole part of an epoch, unless that is empty."""
+    start, stop = epochs.blocks(epoch, cursor.layouts).line(epoch).shares[cursor.rank]
+    return (Piece(epoch, start, stop, start),) if start < stop else ()
 
 
-class Blocks:
-    """A corpus cut into blocks, and their order in each epoch."""
-
-    def __init__(self, corpus: Corpus, seed: int, block_bytes: int) -> None:
-        self._seed, self._size = seed, corpus.edges[-1]
-        # A compressed file can be read only from its start, so it is one block.
-        self._are_files = corpus.has_compressed_files
-        count = -(-self._size // block_bytes)
-        even = (self._size * number // count for number in range(count + 1))
-        self._edges = np.array(corpus.edges if self._are_files else list(even), np.int64)
-        self._line = functools.lru_cache(2)(self._shuffled)
-
-    def __len__(self) -> int:
-        return len(self._edges) - 1
-
-    def shift(self, piece: Piece) -> int:
-        """What to add to a place in a piece of one block, to get its place in the corpus."""
-        starts, edges = self._line(piece.epoch)
-        number = np.searchsorted(edges, piece.start, "right") - 1
-        return int(starts[number] - edges[number])
-
-    def share(self, epoch: int, share: Share) -> Piece:
-        """A rank's part of an epoch. The parts go round, so unequal ones even out."""
-        number, among = (share.number + epoch) % share.among, share.among
-        if self._are_files and len(self) >= among:
-            edges = self._line(epoch)[1]
-            start, stop = (int(edges[len(self) * n // among]) for n in (number, number + 1))
-        else:
-            start, stop = (self._size * n // among for n in (number, number + 1))
-        return Piece(epoch, start, stop, start)
-
-    def next_window(self, queue: Sequence[Piece]) -> tuple[list[Piece], tuple[Piece, ...]]:
-        """Takes pieces of one block each from the queue's first epoch. Also returns the rest."""
-        epoch, queue = queue[0].epoch, list(queue)
-        edges = self._line(epoch)[1]
-        bounds = np.array([(x.place, x.stop) for x in queue if x.epoch == epoch]).T
-        left = int(
-            np.sum(
-                np.searchsorted(edges, bounds[1]) - np.searchsorted(edges, bounds[0], "right") + 1
-            )
-        )
-        # Windows of equal size, since a small last one would mix badly.
-        wanted = -(-left // -(-left // PIECES_PER_WINDOW))
-        window: list[Piece] = []
-        while len(window) < wanted:
-            piece = queue.pop(0)
-            edge = int(edges[np.searchsorted(edges, piece.place, "right")])
-            window.append(piece._replace(start=piece.place, stop=min(edge, piece.stop)))
-            if edge < piece.stop:
-                queue.insert(0, Piece(epoch, edge, piece.stop, edge))
-        return window, tuple(queue)
-
-    def _shuffled(self, epoch: int) -> tuple[Any, Any]:
-        """Where the blocks begin, in that epoch's order: in the corpus, and on the line."""
-        key, cuts = int(shuffle.hash_of(self._seed, epoch)[0]), self._edges.copy()
-        if not self._are_files:
-            # With the same cuts, the same records would come first in every window of every epoch.
-            span = self._size // len(self)
-            moves = shuffle.hash_of(key, cuts[1:-1]) % np.uint64(span)
-            cuts[1:-1] += moves.astype(np.int64) - span // 2
-        order = shuffle.permutation_slice(len(self), key, 0, len(self))
-        return cuts[order], np.concatenate([[0], np.cumsum(np.diff(cuts)[order])])
+def next_window(blocks: Blocks, queue: Sequence[Piece]) -> tuple[list[Piece], tuple[Piece, ...]]:
+    """Takes pieces of one block each from the queue's first epoch. Also returns the rest."""
+    epoch, waiting = queue[0].epoch, list(reversed(queue))
+    edges = blocks.line(epoch).edges
+    left = sum(
+        bisect.bisect_left(edges, x.stop) - bisect.bisect_right(edges, x.place) + 1
+        for x in queue
+        if x.epoch == epoch
+    )
+    # Windows of equal size, since a small last one would mix badly.
+    wanted = -(-left // -(-left // blocks.per_window))
+    window: list[Piece] = []
+    while len(window) < wanted:
+        piece = waiting.pop()
+        edge = edges[bisect.bisect_right(edges, piece.place)]
+        window.append(Piece(epoch, piece.place, min(edge, piece.stop), *piece[3:]))
+        if edge < piece.stop:
+            waiting.append(Piece(epoch, edge, piece.stop, edge))
+    return window, tuple(reversed(waiting))
 
 
-def resumed(saved: Sequence[Cursor], blocks: Blocks, share: Share) -> Cursor:
-    """This rank's cursor. On another number of ranks, all that is left is dealt out again."""
-    if len(saved) == share.among:
+def resumed(saved: Sequence[Cursor], corpus: Corpus, epochs: Epochs, share: Share) -> Cursor:
+    """This rank's cursor.
+
+    On another number of ranks, all that is left is dealt out again. So it is for a checkpoint of
+    format version 2, whose ranks may have very unequal numbers of records left.
+    """
+    layouts, next_epoch = saved[0].layouts, max(cursor.next_epoch for cursor in saved)
+    if len(saved) == share.among and not layouts[-1].old_block_bytes:
         return saved[share.number]
-    next_epoch = max(cursor.next_epoch for cursor in saved)
-    left = [piece for cursor in saved for piece in (*cursor.window, *cursor.queue)]
+    layouts += (Layout.chosen_for(corpus, next_epoch, share.among),)
+    if len(saved) == share.among == 1:
+        return saved[0]._replace(layouts=layouts)
+
+    left = {piece for cursor in saved for piece in (*cursor.window, *cursor.queue)}
     for cursor in saved:  # Those that lag still have whole shares of the epochs in between.
-        epochs = range(cursor.next_epoch, next_epoch)
-        left += [blocks.share(epoch, Share(cursor.rank, cursor.ranks)) for epoch in epochs]
-    by_epoch = itertools.groupby(sorted(left), lambda piece: piece.epoch)
-    queue = tuple(piece for _, pieces in by_epoch for piece in _dealt(list(pieces), share))
-    drawn = max(cursor.drawn for cursor in saved)
-    return Cursor(*share, saved[0].seed, saved[0].block_bytes, next_epoch, drawn, (), queue)
+        for epoch in range(cursor.next_epoch, next_epoch):
+            left.update(share_of(epochs, cursor, epoch))
+    queue, drawn = tuple(sorted(left)), max(cursor.drawn for cursor in saved)
+    cursor = Cursor(*share, saved[0].seed, layouts, next_epoch, drawn)
+    # Only taking records in turn is exact, since it is not known how many a piece holds.
+    if corpus.edges[-1] <= _MAX_COMMON_BYTES or inflated.is_worthwhile(corpus):
+        return cursor._replace(queue=queue, common_until=next_epoch)
+    by_epoch = (list(pieces) for _, pieces in itertools.groupby(queue, lambda piece: piece.epoch))
+    return cursor._replace(queue=tuple(x for pieces in by_epoch for x in _dealt(pieces, share)))
 
 
 def _dealt(pieces: Sequence[Piece], share: Share) -> Iterator[Piece]:

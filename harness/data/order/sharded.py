@@ -16,17 +16,15 @@ from harness.data.corpus import Corpus
 from harness.data.formats import compressed_records, compression
 from harness.data.formats.tfrecord import FRAMING_BYTES, RecordFile
 from harness.data.order import pieces
-from harness.data.order.pieces import Blocks, Cursor, Piece
+from harness.data.order.layouts import Blocks, Epochs, Layout
+from harness.data.order.pieces import Cursor, Piece
 from harness.data.streams import Batch, Batches, Position, Record, Share
 from harness.errors import InputError
 from harness.storage import placeholders
 
-# The records of compressed files are shuffled in memory, this much at a time over a window.
-# It shapes the order, so it must never change.
-_GROUP_BYTES = 32 << 20
-# A window's pieces hold up to one and a half such requests each.
-_MAX_REQUEST_BYTES = 1 << 20
 _OPENING_THREADS = 16
+# A smaller corpus is soon in the page cache, where threads would only slow the opening down.
+_MIN_BYTES_FOR_THREADS = 2 << 30
 _MAX_EMPTY_EPOCHS_A_RANK = 20
 
 Drawn = tuple[Record, Piece]
@@ -40,12 +38,13 @@ class ShardedOrder:
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
         """`position` gives the seed and the first epoch, unless there are saved cursors."""
-        size = pieces.choose_block_bytes(self.corpus, share.among)
-        cursor = next(iter(self._saved), Cursor(*share, position.seed, size, position.epoch))
-        blocks = Blocks(self.corpus, cursor.seed, cursor.block_bytes)
+        epochs = Epochs(self.corpus, self._saved[0].seed if self._saved else position.seed)
         if self._saved:
-            cursor = pieces.resumed(self._saved, blocks, share)
-        stream = _Stream(self.corpus, blocks, cursor)
+            cursor = pieces.resumed(self._saved, self.corpus, epochs, share)
+        else:
+            layout = Layout.chosen_for(self.corpus, position.epoch, share.among)
+            cursor = Cursor(*share, position.seed, (layout,), position.epoch)
+        stream = _Stream(self.corpus, epochs, cursor)
         try:
             while True:
                 records, cursor = stream.draw(batch_size), stream.cursor()
@@ -56,10 +55,9 @@ class ShardedOrder:
 
 
 class _Stream:
-    def __init__(self, corpus: Corpus, blocks: Blocks, cursor: Cursor) -> None:
-        self._corpus, self._blocks, self._cursor = corpus, blocks, cursor
-        open_files = min(-(-len(blocks) // cursor.ranks), pieces.PIECES_PER_WINDOW)
-        self._group_bytes = _GROUP_BYTES // open_files
+    def __init__(self, corpus: Corpus, epochs: Epochs, cursor: Cursor) -> None:
+        self._corpus, self._epochs, self._cursor = corpus, epochs, cursor
+        self._is_remote = placeholders.is_remote(corpus.paths[0])
         self._touched: set[_PieceReader] = set()
         self._open(cursor.window)
 
@@ -67,16 +65,21 @@ class _Stream:
         records: list[Record] = []
         fruitful_epoch = self._cursor.next_epoch
         while (before := len(records)) < count:
-            if not self._heap:
+            if self._has_common_pieces():
+                records += self._draw_round()[self._cursor.rank :][:1]
+            elif self._heap:
+                self._draw_from_window(records, count)
+            else:
                 self._next_window(fruitful_epoch)
-            self._draw_from_window(records, count)
             if len(records) > before:
                 fruitful_epoch = self._cursor.next_epoch
+        for record in records:
+            self._corpus.schema.check(*record)
         self._cursor = self._cursor._replace(drawn=self._cursor.drawn + count)
         return records
 
     def cursor(self) -> Cursor:
-        return self._cursor._replace(window=tuple(reader.piece for *_, reader in self._heap))
+        return self._cursor._replace(window=tuple(self._window.values()))
 
     def read_ahead(self) -> None:
         while self._touched:
@@ -86,11 +89,30 @@ class _Stream:
         for *_, reader in self._heap:
             reader.close()
 
+    def _has_common_pieces(self) -> bool:
+        following = (self._heap[0][2].piece,) if self._heap else self._cursor.queue
+        return bool(following) and following[0].epoch < self._cursor.common_until
+
+    def _draw_round(self) -> list[Record]:
+        """One record for each rank. After whole rounds, all ranks have the same pieces left."""
+        records: list[Record] = []
+        while len(records) < self._cursor.ranks and self._has_common_pieces():
+            if not self._heap:
+                self._next_window(self._cursor.next_epoch)
+            self._draw_from_window(records, self._cursor.ranks)
+        return records
+
+    def _blocks(self, epoch: int) -> Blocks:
+        return self._epochs.blocks(epoch, self._cursor.layouts)
+
     def _open(self, window: Sequence[Piece]) -> None:
-        settings = (self._corpus, self._cursor.seed, self._group_bytes)
-        readers = (_PieceReader(piece, self._blocks.shift(piece), *settings) for piece in window)
+        readers = (_PieceReader(x, self._blocks(x.epoch), self._cursor.seed) for x in window)
+        # What is left of each piece, by its start.
+        self._window = {piece.start: piece for piece in window}
         self._heap = sorted((x.piece.due, x.piece.start, x) for x in readers)
-        self._unopened = len(self._heap)
+        is_slow = self._is_remote or self._corpus.edges[-1] > _MIN_BYTES_FOR_THREADS
+        # How many readers are still to be opened by threads.
+        self._unopened = len(self._heap) if is_slow else 0
 
     def _next_window(self, last_fruitful_epoch: int) -> None:
         cursor = self._cursor
@@ -99,16 +121,21 @@ class _Stream:
                 raise InputError(
                     f"{self._corpus.flag}: the files hold no intact record. Replace them."
                 )
-            own = self._blocks.share(cursor.next_epoch, Share(cursor.rank, cursor.ranks))
-            queue: tuple[Piece, ...] = (own,) if own.start < own.stop else ()
+            queue = pieces.share_of(self._epochs, cursor, cursor.next_epoch)
             cursor = cursor._replace(next_epoch=cursor.next_epoch + 1, queue=queue)
-        window, queue = self._blocks.next_window(cursor.queue)
+        blocks = self._blocks(epoch := cursor.queue[0].epoch)
+        window, queue = pieces.next_window(blocks, cursor.queue)
         self._cursor = cursor._replace(queue=queue)
-        step = self._corpus.record_bytes
-        self._open([_with_due(piece, cursor.seed, piece.place, step) for piece in window])
+        steps = blocks.record_bytes(epoch, [(piece.place, piece.stop) for piece in window])
+        self._open(
+            [
+                Piece(*piece[:-1], _due(piece, cursor.seed, piece.place, step))
+                for piece, step in zip(window, steps, strict=True)
+            ]
+        )
 
     def _draw_from_window(self, records: list[Record], count: int) -> None:
-        if self._unopened:
+        if self._unopened > 0:
             # A piece's first record takes several requests, so those of a batch go together.
             next_up = heapq.nsmallest(count - len(records), self._heap)
             closed = [reader for *_, reader in next_up if not reader.is_open]
@@ -116,26 +143,26 @@ class _Stream:
                 list(pool.map(_PieceReader.open, closed))
             self._unopened -= len(closed)
         while self._heap and len(records) < count:
-            reader = self._heap[0][-1]
+            _, start, reader = self._heap[0]
             self._unopened -= not reader.is_open
             if record := reader.next():
-                self._corpus.schema.check(*record)
                 records.append(record)
             if reader.is_spent:
                 heapq.heappop(self._heap)
+                del self._window[start]
             else:
-                heapq.heapreplace(self._heap, (reader.piece.due, reader.piece.start, reader))
-                self._touched.add(reader)
+                self._window[start] = piece = reader.piece
+                heapq.heapreplace(self._heap, (piece.due, start, reader))
+                if self._is_remote:
+                    self._touched.add(reader)
 
 
 class _PieceReader:
     """Reads one piece from front to back. `piece` is what is left of it."""
 
-    def __init__(
-        self, piece: Piece, shift: int, corpus: Corpus, seed: int, group_bytes: int
-    ) -> None:
-        self.piece, self._shift, self._corpus = piece, shift, corpus
-        self._seed, self._group_bytes = seed, group_bytes
+    def __init__(self, piece: Piece, blocks: Blocks, seed: int) -> None:
+        self.piece, self._blocks, self._corpus, self._seed = piece, blocks, blocks.corpus, seed
+        self._shift = blocks.shift(piece.epoch, piece.start)
         self.is_open = self.is_spent = False
         self._file: IO[bytes] | None = None
         self._records = self._read()
@@ -167,22 +194,25 @@ class _PieceReader:
         for path, place, start, stop in corpus.spans(
             piece.place + self._shift, piece.stop + self._shift
         ):
-            beyond = stop + placeholders.SMALL_READ_BYTES  # The last record ends after `stop`.
-            with placeholders.open_binary(path, _MAX_REQUEST_BYTES, beyond) as self._file:
+            part = range(start, stop)
+            with corpus.open(path, part, self._blocks.max_request) as self._file:
                 read = self._read_compressed if corpus.is_compressed(path) else self._read_plain
-                yield from read(self._file, path, piece, place - self._shift, range(start, stop))
+                yield from read(self._file, path, piece, place - self._shift, part)
             piece = Piece(piece.epoch, piece.start, piece.stop, piece.place)
 
     def _read_plain(
         self, opened: IO[bytes], path: str, piece: Piece, base: int, part: range
     ) -> Iterator[Drawn]:
         """`base` is the place of the file's first byte on the epoch's line."""
-        file, report = RecordFile(path, opened=opened, is_plain=True), self._corpus.corrupt_limit
+        report, broken = self._corpus.corrupt_limit, self._corpus.broken_stream(path)
+        file = RecordFile(path, opened=opened, is_plain=True, broken=broken)
+        epoch, start, stop = piece[:3]
         for offset, length in file.walk(report, part.start, part.stop, piece.is_aligned):
             if (payload := file.read(offset, length, report)) is not None:
                 size = length + FRAMING_BYTES
-                rest = Piece(piece.epoch, piece.start, piece.stop, base + offset + size, True)
-                yield Record(payload, path, offset), _with_due(rest, self._seed, rest.place, size)
+                due = _due(piece, self._seed, place := base + offset + size, size)
+                rest = Piece(epoch, start, stop, place, True, 0, 0, due)
+                yield Record(payload, path, offset), rest
 
     def _read_compressed(
         self, opened: IO[bytes], path: str, piece: Piece, base: int, part: range
@@ -196,13 +226,10 @@ class _PieceReader:
             order = np.argsort(keys, kind="stable").tolist()
             step = (stop - start) / max(len(group), 1)
             for done, number in enumerate(order[used:], used + 1):
-                where = (stop,) if done == len(group) else (start, False, stop, done)
-                rest = Piece(piece.epoch, piece.start, piece.stop, *where)
+                where = (stop, False, 0, 0) if done == len(group) else (start, False, stop, done)
+                due = _due(piece, self._seed, start + done * step, step)
                 offset, payload = group[number]
-                yield (
-                    Record(payload, path, offset),
-                    _with_due(rest, self._seed, start + done * step, step),
-                )
+                yield Record(payload, path, offset), Piece(*piece[:3], *where, due)
             start, used = stop, 0
 
     def _groups(
@@ -221,14 +248,16 @@ class _PieceReader:
             group += chunk.records
             size += sum(len(payload) for _, payload in chunk.records)
             end = chunk.start + compression.CHUNK_BYTES
-            if end < part.stop and (end >= first_stop if first_stop else size >= self._group_bytes):
+            if end < part.stop and (
+                end >= first_stop if first_stop else size >= self._blocks.group_bytes
+            ):
                 yield end, group
                 group, size, first_stop = [], 0, None
         yield part.stop, group
 
 
-def _with_due(piece: Piece, seed: int, place: float, step: float) -> Piece:
+def _due(piece: Piece, seed: int, place: float, step: float) -> float:
     """A jitter of up to one record makes the pieces take their turns in a new order each time."""
     mixed = (int(place * 64) + (piece.epoch << 52) + seed) * 0x9E3779B97F4A7C15 % 2**64
     jitter = ((mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64) / 2**64
-    return piece._replace(due=(place - piece.start + jitter * step) / (piece.stop - piece.start))
+    return (place - piece.start + jitter * step) / (piece.stop - piece.start)

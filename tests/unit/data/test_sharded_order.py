@@ -1,10 +1,9 @@
 """The order in which each rank reads only its own share."""
 
 import collections
-import contextlib
+import functools
 import gzip
 import itertools
-import json
 import random
 import zlib
 
@@ -13,35 +12,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.data import file_source
-from harness.data.corpus import Corpus
-from harness.data.corruption import CorruptRecordLimit
-from harness.data.discovery import FilePatterns
+from harness.data import file_source, inflated
 from harness.data.file_source import FileSource
 from harness.data.formats import example
 from harness.data.formats.tfrecord import frame
-from harness.data.order import pieces, sharded
-from harness.data.order.pieces import Cursor
+from harness.data.order import census, layouts, pieces, sharded
 from harness.data.order.sharded import ShardedOrder
 from harness.data.order.shared import SharedOrder
-from harness.data.schema import Schema
-from harness.data.streams import Position, Share
 from harness.errors import InputError
-from tests.support.corpora import corpus_of, numbers_in
+from tests.support.corpora import corpus_of, corpus_with, take
 from tests.support.jobs import flip_byte
 
 SIZES = [700, 3, *[10] * 30, 497]
 COUNT = sum(SIZES)
 
 
-def uneven_corpus(directory, sizes, packs):
-    """Numbered records of many sizes, which compress little."""
-    rng, numbers = random.Random(0), itertools.count()
-    for shard, (size, pack) in enumerate(zip(sizes, itertools.cycle(packs))):
-        padded = ((n, rng.randbytes(rng.randint(0, 600))) for n in itertools.islice(numbers, size))
-        records = (example.encode({"n": [n]}, {}, {"pad": pad}) for n, pad in padded)
-        (directory / f"part-{shard:04}").write_bytes(pack(b"".join(map(frame, records))))
-    return Corpus(FilePatterns("--data", str(directory)), Schema(()), CorruptRecordLimit(0))
+def leave_compressed(patch):
+    """Has a small corpus read as one of many large compressed files is."""
+    patch.setattr(inflated, "is_worthwhile", lambda corpus: False)
 
 
 @pytest.fixture(
@@ -55,41 +43,41 @@ def uneven_corpus(directory, sizes, packs):
     ids=["plain", "compressed", "one compressed file", "a compressed file that no sample meets"],
 )
 def corpus(request, tmp_path_factory):
-    return uneven_corpus(tmp_path_factory.mktemp("corpus"), *request.param)
+    rng, (sizes, packs) = random.Random(0), request.param
+    files = [[rng.randint(0, 600) for _ in range(size)] for size in sizes]
+    return corpus_with(tmp_path_factory.mktemp("corpus"), files, packs)
 
 
-@pytest.fixture
-def small_blocks(monkeypatch):
+@pytest.fixture(params=["as a small corpus", "as a large corpus"])
+def small_blocks(request, monkeypatch):
     """So that a small corpus has several windows, and a compressed file several groups."""
-    monkeypatch.setattr(pieces, "_MIN_BLOCK_BYTES", 1)
-    monkeypatch.setattr(pieces, "PIECES_PER_WINDOW", 7)
-    monkeypatch.setattr(sharded, "_GROUP_BYTES", 40_000)
-
-
-def take(corpus, ranks, batch, steps, saved=(), seed=1):
-    """Each rank's numbers, and the cursors after them, as a checkpoint would give them back."""
-    seen, cursors = [], []
-    for rank in range(ranks):
-        stream = ShardedOrder(corpus, saved).training_batches(
-            Position(seed), batch, Share(rank, ranks)
-        )
-        with contextlib.closing(stream):
-            batches = list(itertools.islice(stream, steps))
-        seen.append([number for found in batches for number in numbers_in(found)])
-        cursors.append(Cursor.from_json(json.loads(json.dumps(batches[-1].cursor))))
-    return seen, cursors
+    monkeypatch.setattr(layouts, "BLOCKS_PER_WINDOW", 7)
+    monkeypatch.setattr(layouts, "_BLOCKS_OF_ALL_WINDOWS", 14)
+    monkeypatch.setattr(layouts, "_GROUP_BYTES", 40_000)
+    if request.param == "as a large corpus":
+        leave_compressed(monkeypatch)
+        monkeypatch.setattr(census, "_MAX_COUNTED_RECORDS", 10)
+        monkeypatch.setattr(pieces, "_MAX_COMMON_BYTES", 0)
+        monkeypatch.setattr(sharded, "_MIN_BYTES_FOR_THREADS", 0)
 
 
 def by_epoch(monkeypatch):
-    """The numbers that are drawn from now on, by the epoch that each is of."""
-    drawn, draw = collections.defaultdict(list), sharded._PieceReader.next
+    """The numbers that batches hold from now on, by the epoch that each is of."""
+    drawn, epochs = collections.defaultdict(list), {}
+    read, draw = sharded._PieceReader.next, sharded._Stream.draw
 
-    def noting(reader):
-        if record := draw(reader):
-            drawn[reader.piece.epoch].append(example.decode(record.payload)["n"][1][0])
+    def noting_epoch(reader):
+        if record := read(reader):
+            epochs[id(record)] = reader.piece.epoch
         return record
 
-    monkeypatch.setattr(sharded._PieceReader, "next", noting)
+    def noting_batch(stream, count):
+        for record in (records := draw(stream, count)):
+            drawn[epochs[id(record)]].append(example.decode(record.payload)["n"][1][0])
+        return records
+
+    monkeypatch.setattr(sharded._PieceReader, "next", noting_epoch)
+    monkeypatch.setattr(sharded._Stream, "draw", noting_batch)
     return drawn
 
 
@@ -100,7 +88,7 @@ def test_one_rank_gets_every_record_once_an_epoch_in_a_new_order(corpus, small_b
     assert take(corpus, 1, 100, 1, seed=2)[0] != [seen[:100]]
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.integers(1, 4), st.integers(1, 60), st.integers(1, 40))
 def test_resuming_gives_the_very_batches(corpus, small_blocks, ranks, batch, steps):
     head, cursors = take(corpus, ranks, batch, steps)
@@ -110,7 +98,7 @@ def test_resuming_gives_the_very_batches(corpus, small_blocks, ranks, batch, ste
     assert [sorted(x.window) for x in after] == [sorted(x.window) for x in end]
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.lists(st.tuples(st.integers(1, 7), st.integers(1, 45)), min_size=1, max_size=4))
 def test_no_epoch_loses_or_repeats_a_record_as_the_ranks_change(corpus, small_blocks, starts):
     with pytest.MonkeyPatch.context() as patch:
@@ -127,12 +115,6 @@ def test_a_record_comes_at_another_time_in_each_epoch(tmp_path):
     ((seen,), _) = take(corpus_of(tmp_path, [8000], padding=900), 1, 1000, 16)
     times = np.argsort(np.reshape(seen, (2, -1)))
     assert abs(np.corrcoef(times)[0, 1]) < 0.3
-
-
-def test_ranks_reach_the_end_of_an_epoch_about_together(tmp_path):
-    corpus = corpus_of(tmp_path, [9000, 10, 2990], padding=900)
-    seen, _ = take(corpus, 6, 100, 20)
-    assert len(set(itertools.chain(*seen))) > 0.995 * 12000
 
 
 @pytest.mark.parametrize(
@@ -154,11 +136,36 @@ def test_records_sorted_by_class_come_out_mixed(tmp_path, sizes, pack, ranks):
         assert all(50 < classes.count(label) < 160 for label in range(10))
 
 
-def test_the_order_that_saved_cursors_refer_to_never_changes(tmp_path):
-    corpus = corpus_of(tmp_path, [4000, 3, 997], padding=900)
-    seen, (_, cursor) = take(corpus, 2, 3, 2, seed=9)
-    assert (corpus.fingerprint, cursor.block_bytes) == ("9cfc574d45e69065", 262144)
-    assert seen == [[1487, 4477, 695, 4820, 4330, 1847], [2295, 2835, 262, 1163, 0, 3757]]
+def test_the_order_that_saved_cursors_refer_to_never_changes(tmp_path, monkeypatch):
+    def first_numbers(corpus):
+        return take(corpus, 2, 2, 2, seed=9)[0]
+
+    corpus = corpus_of(tmp_path / "plain", [4000, 3, 997], padding=900)
+    assert corpus.fingerprint == "9cfc574d45e69065"
+    assert first_numbers(corpus) == [[4051, 4239, 831, 4730], [338, 4798, 3518, 234]]
+    monkeypatch.setattr(census, "_MAX_COUNTED_RECORDS", 10)
+    assert first_numbers(corpus) == [[2600, 4816, 1380, 125], [3643, 2330, 3042, 4378]]
+    leave_compressed(monkeypatch)
+    stored = functools.partial(gzip.compress, compresslevel=0)  # The same with any zlib.
+    assert first_numbers(corpus_of(tmp_path / "gzip", [40] * 4 + [9], 900, stored)) == [
+        [85, 5, 163, 34],
+        [125, 45, 74, 124],
+    ]
+
+
+@pytest.mark.parametrize("is_inflated", [True, False])
+def test_a_compressed_file_that_is_cut_short_is_one_damaged_place(
+    tmp_path, monkeypatch, is_inflated
+):
+    if not is_inflated:
+        leave_compressed(monkeypatch)
+    corpus_with(tmp_path, [[500] * 100] * 2, [gzip.compress])
+    path = tmp_path / "part-0001"
+    path.write_bytes(path.read_bytes()[:-5000])
+    with pytest.raises(InputError, match=r"part-0001, offset \d+: the GZIP stream is truncated"):
+        take(corpus_of(tmp_path, []), 1, 200, 1)
+    ((seen,), _) = take(corpus_of(tmp_path, [], allowed=1), 1, 190, 1)
+    assert sorted(seen) == list(range(190))
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

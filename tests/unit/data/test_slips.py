@@ -123,24 +123,28 @@ def test_a_file_over_its_limit_is_refused_unread(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("present", "warning"),
+    ("present", "fault"),
     [
         ({"00000-of-00002": 1, "00001-of-00002": 1}, None),
         ({"00001-of-00002": 1, "00002-of-00002": 1}, None),
         ({"00000-of-00003.gz": 1, "00002-of-00003.gz": 1}, "1 of 3 shards are missing, such as"),
-        ({"00000-of-00002": 1, "00001-of-00002": 0}, "1 file(s) are empty"),
+        ({"00000-of-00002": 1, "00001-of-00002": 0}, None),
+        ({"00000-of-00002": 1 << 20, "00001-of-00002": 0}, "1 of 2 shards are empty"),
         ({"00000-of-00001": 1, "00000-of-00002": 1, "00001-of-00002": 1}, "sets of 1 and of 2"),
     ],
 )
-def test_a_set_of_shards_that_is_not_whole_is_warned_of(tmp_path, logged, present, warning):
-    discovery.warn_of_gaps("--data", {f"{tmp_path}/part-{x}": size for x, size in present.items()})
-    assert warning in logged.text if warning else not logged.text
+def test_a_set_of_shards_that_is_not_whole_is_found(tmp_path, present, fault):
+    for name in present:
+        (tmp_path / f"part-{name}").touch()
+    sizes = {f"{tmp_path}/part-{name}": size for name, size in present.items()}
+    missing = discovery.missing_shards(sizes)
+    found = discovery.describe_missing(missing) if missing else discovery.describe_mixed_sets(sizes)
+    assert fault in found if fault else not found
 
 
-def test_shards_that_a_pattern_leaves_out_are_not_missing(tmp_path, logged):
+def test_shards_that_a_pattern_leaves_out_are_not_missing(tmp_path):
     (tmp_path / "part-1-of-2").touch()
-    discovery.warn_of_gaps("--data", {f"{tmp_path}/part-0-of-2": 1})
-    assert not logged.text
+    assert not discovery.missing_shards({f"{tmp_path}/part-0-of-2": 1})
 
 
 @pytest.mark.parametrize(("before", "after"), [(4, 2), (None, 2), (2, None)])

@@ -1,0 +1,43 @@
+"""Lets thousands of readers read the same local files, with one descriptor for each file."""
+
+import io
+import os
+import weakref
+from typing import Any
+
+
+class SharedFile:
+    """Owns a file descriptor, and closes it when the last of its readers is gone."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+
+class Section(io.RawIOBase):
+    """`size` bytes of a shared file from `start` on, as a file with a position of its own."""
+
+    def __init__(self, file: SharedFile, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._place = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._size - self._place, 0)
+        count = left if size < 0 else min(size, left)
+        content = os.pread(self._file.descriptor, count, self._start + self._place)
+        self._place += len(content)
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)

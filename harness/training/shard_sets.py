@@ -1,0 +1,77 @@
+"""Stops a run whose numbered shards, such as `part-00002-of-00008`, are not one whole set.
+
+The ranks decide this together, since each host may hold a part of the set on its own disk.
+"""
+
+import functools
+import logging
+import os
+from typing import Any
+
+from harness.checkpoints.manifest import Manifest
+from harness.cluster.base import Cluster
+from harness.data import channels, discovery
+from harness.data.corpus import Corpus
+from harness.data.file_source import FileSource
+from harness.errors import InputError
+from harness.training.run_plan import RunPlan
+
+log = logging.getLogger(__name__)
+
+_FLAG = "allow_missing_shards"
+# In the manifest of a run that a release without this check began on such files.
+_SETTING = "keeps_its_shards"
+
+
+def require_whole(
+    plan: RunPlan, cluster: Cluster, earlier: Manifest | None, positions: dict[str, Any]
+) -> dict[str, bool]:
+    """Checks every input, and returns the settings that the manifest must record.
+
+    A run that an earlier release began goes on with the files that it began on. `earlier` is the
+    manifest of its checkpoint, which only the chief has, and `positions` are its data positions.
+    """
+    inputs = (plan.train, plan.validation, plan.eval, plan.predict)
+    sources = dict.fromkeys(x.source for x in inputs if x and isinstance(x.source, FileSource))
+    settings = {}
+    for source in sources:
+        faults = cluster.gather(own := _fault(source.corpus, plan, cluster))
+        if not any(faults):
+            continue
+        began_so = cluster.from_chief(lambda: plan.options.do_train and _is_older(earlier))
+        if plan.train and source is plan.train.source:
+            began_so = began_so and source.in_order(None, positions).fingerprint in positions
+        settings[_SETTING] = True
+        cluster.together(functools.partial(_report, own, began_so))
+    return settings
+
+
+def _is_older(manifest: Manifest | None) -> bool:
+    return bool(manifest and (_FLAG not in manifest.flags or manifest.settings.get(_SETTING)))
+
+
+def _report(fault: tuple[str, str] | None, began_so: bool) -> None:
+    if fault and not began_so:
+        raise InputError(" ".join(fault))
+    if fault:
+        log.warning("%s The run began on these files, and goes on with them.", fault[0])
+
+
+def _fault(corpus: Corpus, plan: RunPlan, cluster: Cluster) -> tuple[str, str] | None:
+    """What is wrong with this rank's files, and the remedy."""
+    is_meant = plan.options.allow_missing_shards or channels.holding_a_part(corpus.paths[0])
+    absent = [] if is_meant else discovery.missing_shards(corpus.listed)
+    if any(cluster.gather(bool(absent))):
+        names = [os.path.basename(path) for path in corpus.paths]
+        held = {name for theirs in cluster.gather(names) for name in theirs}
+        # This rank's own names do not count, since another of its directories may have a namesake.
+        elsewhere = held - set(names)
+        absent = [path for path in absent if os.path.basename(path) not in elsewhere]
+    if absent:
+        return (
+            f"{corpus.flag}: {discovery.describe_missing(absent)}",
+            f"Restore them, or add --{_FLAG} to use only the others.",
+        )
+    if mixed := discovery.describe_mixed_sets(corpus.listed):
+        return f"{corpus.flag}: {mixed}", "Remove the old set, or give each its own directory."
+    return None
