@@ -37,7 +37,12 @@ def define_flags(flags: FlagSet) -> None:
     flags.text("split", "train", "The start of the shards' names. For images: train or validation.")
     flags.integer("num_shards", None, "Files a split. Default: one for each 128 MiB.", high=99999)
     flags.integer("num_workers", None, "Processes. Default: one a core.", high=1024)
-    flags.switch("skip_broken", False, "Name and leave out images that cannot be decoded.")
+    flags.switch("skip_broken", False, "Name and leave out broken images and impossible boxes.")
+    flags.switch(
+        "scale_each_image",
+        False,
+        "Scale each 16-bit image by its own brightest pixel, though they differ.",
+    )
     flags.switch("ignore_exif", False, "For coco and voc: the boxes were drawn on unturned photos.")
     flags.switch("include_masks", True, "For coco: store each object's mask.")
     flags.input_file("label_map_path", "For voc: the classes. Default: those of all annotations.")
@@ -90,7 +95,13 @@ def _target(flags: Flags) -> converting.Target:
         raise InputError(f"--split={flags.split} is not valid. Give letters, digits and _.")
     workers = flags.num_workers or hardware.usable_cores()
     return converting.Target(
-        output_dir, flags.split, flags.num_shards, workers, flags.skip_broken, flags.ignore_exif
+        output_dir,
+        flags.split,
+        flags.num_shards,
+        workers,
+        flags.skip_broken,
+        flags.ignore_exif,
+        flags.scale_each_image,
     )
 
 

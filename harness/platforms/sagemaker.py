@@ -1,6 +1,7 @@
 """Amazon SageMaker as a `Platform`. Hyperparameters and channels become flags."""
 
 import contextlib
+import difflib
 import json
 import logging
 import os
@@ -197,6 +198,7 @@ def _connect_channels(
         targets = flag_set.channels.get(stem, [stem] if stem in flags else [])
         if not targets:
             if not any(f"/{stem}" in str(flags[name].value) for name in flags):
+                _refuse_misspelling(stem, channels, flag_set)
                 log.warning(
                     "the channel %s is not read. Name it after a flag, such as %s.",
                     stem,
@@ -204,6 +206,23 @@ def _connect_channels(
                 )
         elif not any(flags[name].value for name in targets):
             flags[targets[0]].value = _path(_own(channels, stem, launch), flags, targets[0])
+
+
+def _refuse_misspelling(stem: str, channels: dict[str, Channel], flag_set: FlagSet) -> None:
+    """A channel that no flag reads may be for the user's own code, unless it nearly names one."""
+    flags, stems = flag_set.values, {channel.stem for channel in channels.values()}
+    known = {name: [name] for name in flags if isinstance(flags[name].parser, InputFileParser)}
+    known |= {"init_checkpoint": ["init_checkpoint"], **flag_set.channels}
+    supplied = {target for name in stems for target in known.get(name, ())}
+    unset = [
+        name
+        for name, targets in known.items()
+        if not any(x in supplied or x not in flags or flags[x].value for x in targets)
+    ]
+    if nearest := difflib.get_close_matches(stem.lower(), unset, n=1, cutoff=0.8):
+        raise InputError(
+            f"the channel {stem} would not be read, and seems to mean {nearest[0]}. Rename it."
+        )
 
 
 def _own(channels: dict[str, Channel], stem: str, launch: launchers.Launch) -> Channel:

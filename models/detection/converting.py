@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 
 _IMAGES_PER_TASK = 16
 _MAX_WARNINGS = 50
-# Annotation tools round, and some count pixels from 1.
-_MAX_OVERSHOOT_PIXELS = 1
 
 
 class Annotation(NamedTuple):
@@ -73,6 +71,7 @@ class Target:
     num_workers: int
     skip_broken: bool
     ignore_exif: bool
+    scale_each_image: bool = False
 
     @property
     def existing_label_map(self) -> Path | None:
@@ -88,6 +87,9 @@ class _Result(NamedTuple):
     notes: list[str]
     # What was done to the image, if a user should know.
     change: str | None = None
+    depth: int | None = None
+    # The first note that may be passed over only with --skip_broken.
+    refusal: str | None = None
 
 
 def write(collection: Collection, target: Target) -> None:
@@ -103,13 +105,15 @@ def write(collection: Collection, target: Target) -> None:
     results = workers.map_in_order(_Encoder(classes, target.ignore_exif), tasks, target.num_workers)
     objects = notes = 0
     changes = collections.Counter[str | None]()
+    depths = image_files.OneDepth(target.scale_each_image)
     with (
         shards.writing(names, "--output_dir") as writer,
         Progress("Writing", "images", len(images)) as bar,
     ):
         for done, result in enumerate((result for part in results for result in part), 1):
-            if result.record is None and not target.skip_broken:
-                raise InputError(f"{result.notes[0]}. Correct it, or add --skip_broken.")
+            if result.refusal and not target.skip_broken:
+                raise InputError(f"{result.refusal}. Correct it, or add --skip_broken.")
+            depths.check(paths[done - 1], result.depth)
             for note in result.notes[: max(0, _MAX_WARNINGS - notes)]:
                 log.warning("%s; left out.", note)
             objects, notes = objects + result.objects, notes + len(result.notes)
@@ -168,16 +172,19 @@ class _Encoder:
 
     def _encode(self, image: Annotated) -> _Result:
         try:
-            content, kind, (width, height), _, change = _as_annotated(image, self.ignore_exif)
+            content, kind, (width, height), _, change, depth = _as_annotated(
+                image, self.ignore_exif
+            )
             if image.size not in (None, (width, height)):
                 stated = "x".join(map(str, image.size or ()))
                 raise BrokenImage(f"it is {width}x{height}, but is annotated as {stated}")
         except BrokenImage as error:
-            return _Result(None, 0, [f"{image.path}: {error}"])
+            return _Result(None, 0, [note := f"{image.path}: {error}"], refusal=note)
         faults = [_fault(each.box, width, height) for each in image.objects]
         pairs = list(zip(image.objects, faults, strict=True))
-        notes = [f"{each.name} {fault}" for each, fault in pairs if fault]
-        kept = [each for each, fault in pairs if not fault]
+        notes = [f"{each.name} {fault}" for each, (fault, _) in pairs if fault]
+        grave = (f"{each.name} {fault}" for each, (fault, is_grave) in pairs if is_grave)
+        kept = [each for each, (fault, _) in pairs if not fault]
         x, y, across, down = np.reshape([each.box for each in kept], (-1, 4)).T
         edges = np.clip([y / height, x / width, (y + down) / height, (x + across) / width], 0, 1)
         integers = {
@@ -199,21 +206,28 @@ class _Encoder:
         }
         if any(each.outline for each in kept):
             strings[records.MASK] = [_mask(each.outline, width, height) for each in kept]
-        return _Result(
-            tfrecord.frame(example.encode(integers, floats, strings)), len(kept), notes, change
-        )
+        record = tfrecord.frame(example.encode(integers, floats, strings))
+        return _Result(record, len(kept), notes, change, depth, next(grave, None))
 
 
-def _fault(box: Sequence[float], width: int, height: int) -> str | None:
+def _fault(box: Sequence[float], width: int, height: int) -> tuple[str, bool]:
+    """Why a box cannot be used, and whether a real object would be lost with it.
+
+    A box that reaches a little outside its image has no fault, and is clipped as in training.
+    """
     x, y, across, down = box
     shown = f"(x, y, width, height = {', '.join(f'{value:g}' for value in box)})"
     if not all(map(math.isfinite, box)) or across < 0 or down < 0:
-        return f"is inverted, or is not finite {shown}"
-    if max(-x, -y, x + across - width, y + down - height) > _MAX_OVERSHOOT_PIXELS:
-        return f"reaches outside its image of {width}x{height} {shown}"
+        return f"is inverted, or is not finite {shown}", True
+    sides = ((x, across, width), (y, down, height))
+    # Annotation tools round, and some count pixels from 1, so one pixel is always allowed.
+    if any(
+        max(-at, at + size - end) > max(records.MAX_OVERSHOOT * end, 1) for at, size, end in sides
+    ):
+        return f"reaches far outside its image of {width}x{height} {shown}", True
     if min(x + across, width) <= max(x, 0) or min(y + down, height) <= max(y, 0):
-        return f"is empty {shown}"
-    return None
+        return f"is empty {shown}", False
+    return "", False
 
 
 def _mask(outline: Any, width: int, height: int) -> bytes:

@@ -42,10 +42,14 @@ def read(folder: str, split: str, known: str | Path | None) -> Collection:
             raise InputError(
                 f"the files of {annotations} hold no object. Check that they are VOC's."
             )
-        if len({name.casefold() for name in names}) < len(names):
-            log.warning(
-                "some of the classes differ only in case: %s.", ", ".join(sorted(names)[:50])
-            )
+        spellings: dict[str, str] = {}
+        for name in sorted(names):
+            if (other := spellings.setdefault(name.casefold(), name)) != name:
+                raise InputError(
+                    f"{annotations} has the classes {other[:60]!r} and {name[:60]!r}, which differ "
+                    "only in case. Correct them, or give a --label_map_path in which they have one "
+                    "id or two."
+                )
         classes = LabelMap.of(dict(enumerate(sorted(names), 1)))
     by_stem = collections.defaultdict(list)
     for path in image_files.images_under(pictures):

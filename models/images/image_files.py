@@ -30,9 +30,14 @@ _SUFFIXES = {
     ".tif",
     ".tiff",
     ".avif",
+    ".ppm",
+    ".pgm",
 }
+# Photos that cannot be decoded here. They are listed all the same, so that none is lost unnoticed.
+_OTHER_PHOTOS = {".heic", ".heif", ".jp2", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"}
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 _NO_IMAGES = {".txt", ".xml", ".json", ".csv", ".md", ".yaml", ".pbtxt", ".db", ".ini"}
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
 _ORIENTATION_TAG = 0x112
 _JPEG_QUALITY = 95
 _PNG_END = b"IEND\xaeB`\x82"
@@ -56,6 +61,8 @@ class LoadedImage(NamedTuple):
     orientation: int = 1
     # What else was done to it, if a user should know.
     note: str | None = None
+    # For a grey image of 16 bits, how many of them it was taken to use.
+    depth: int | None = None
 
 
 def is_image_name(path: Path) -> bool:
@@ -71,13 +78,27 @@ def images_under(folder: Path) -> list[Path]:
         is_new = (os.path.realpath(os.path.join(parent, name)) not in visited for name in folders)
         folders[:] = filter(is_visible, itertools.compress(folders, list(is_new)))
         found += [Path(parent, name) for name in filter(is_visible, names)]
-    if others := [x for x in found if not is_image_name(x) and x.suffix.lower() not in _NO_IMAGES]:
+    images = set(filter(is_image_name, found))
+    # A camera's raw file or a backup that lies beside its image is not another image.
+    names = images | {path.with_suffix("") for path in images}
+    others = [x for x in found if x not in images and x.suffix.lower() not in _NO_IMAGES]
+    lone = (path for path in others if path.with_suffix("") not in names)
+    images.update(x for x in lone if x.suffix.lower() in _OTHER_PHOTOS or _has_signature(x))
+    if others := [path for path in others if path not in images]:
         kinds = collections.Counter(path.suffix.lower() or "no suffix" for path in others)
         log.warning(
             "%d file(s) in %s are passed over (%s). Convert any photos among them to JPEG or PNG.",
             *(len(others), folder, ", ".join(f"{n} {kind}" for kind, n in kinds.most_common(5))),
         )
-    return sorted(filter(is_image_name, found))
+    return sorted(images)
+
+
+def _has_signature(path: Path) -> bool:
+    """Whether a file holds a JPEG or a PNG, whatever its name says."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4).startswith(_SIGNATURES)
 
 
 def _refuse_folder(error: OSError) -> None:
@@ -96,6 +117,8 @@ def load(path: Path, upright: bool = True) -> LoadedImage:
     """Decodes the whole image to check it. A plain JPEG or PNG stays as it is."""
     from PIL import UnidentifiedImageError
 
+    if path.suffix.lower() in _OTHER_PHOTOS and not _has_signature(path):
+        raise BrokenImage(f"{path.suffix} files cannot be read; convert it to JPEG or PNG")
     try:
         if not path.is_file() or path.stat().st_size > MAX_IMAGE_BYTES:
             raise BrokenImage(f"it is not a file of at most {MAX_IMAGE_BYTES >> 20} MiB")
@@ -140,9 +163,9 @@ def _decoded(content: bytes, upright: bool) -> LoadedImage:
         image.load()
         return LoadedImage(content, "JPEG", size)
     image.load()
-    is_png, flat, note = image.format == "PNG", _on_a_background(image), None
+    is_png, flat, depth = image.format == "PNG", _on_a_background(image), None
     if is_deep or image.mode in ("I", "F"):
-        flat, note = _in_eight_bits(flat, is_deep)
+        flat, depth = _in_eight_bits(flat, is_deep)
     if is_png and orientation == 1 and flat is image:
         return LoadedImage(content, "PNG", size)
     flat = flat.convert("RGB")
@@ -152,7 +175,10 @@ def _decoded(content: bytes, upright: bool) -> LoadedImage:
         flat = ImageOps.exif_transpose(flat)
     kind = "JPEG" if is_jpeg else "PNG"
     flat.save(encoded := io.BytesIO(), kind, quality=_JPEG_QUALITY, exif=b"")
-    return LoadedImage(encoded.getvalue(), kind, flat.size, orientation, note)
+    note = None
+    if depth and depth < _DEPTHS[-1]:
+        note = f"16-bit values were read as {depth}-bit ones, by the brightest pixel"
+    return LoadedImage(encoded.getvalue(), kind, flat.size, orientation, note, depth)
 
 
 def _on_a_background(image: Any) -> Any:
@@ -171,7 +197,7 @@ def _on_a_background(image: Any) -> Any:
     )
 
 
-def _in_eight_bits(image: Any, is_deep: bool) -> tuple[Any, str | None]:
+def _in_eight_bits(image: Any, is_deep: bool) -> tuple[Any, int | None]:
     from PIL import Image
 
     pixels = np.asarray(image)
@@ -184,9 +210,27 @@ def _in_eight_bits(image: Any, is_deep: bool) -> tuple[Any, str | None]:
             )
         return image, None
     depth = next(bits for bits in _DEPTHS if int(pixels.max()) < 1 << bits)
-    note = (
-        f"16-bit values were read as {depth}-bit ones, by the brightest pixel"
-        if depth < 16
-        else None
-    )
-    return Image.fromarray((pixels >> (depth - 8)).astype(np.uint8)), note
+    return Image.fromarray((pixels >> (depth - 8)).astype(np.uint8)), depth
+
+
+class OneDepth:
+    """Stops a conversion that would brighten some 16-bit images more than others.
+
+    A file does not say how many of its bits the camera used, so each image is scaled by its own
+    brightest pixel. That keeps their relative brightness only while all come out alike.
+    """
+
+    def __init__(self, may_differ: bool) -> None:
+        self._may_differ = may_differ
+        self._first: tuple[int, Path] | None = None
+
+    def check(self, path: Path, depth: int | None) -> None:
+        if not depth or self._may_differ:
+            return
+        first_depth, first_path = self._first = self._first or (depth, path)
+        if depth != first_depth:
+            raise InputError(
+                f"{first_path} uses {first_depth} of its 16 bits and {path} uses {depth}, so one "
+                "would be brightened more than the other. Convert all to 8 bits by one scale, or "
+                "add --scale_each_image if their brightness does not matter."
+            )

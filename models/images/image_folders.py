@@ -19,6 +19,7 @@ from harness.export import labels
 from harness.logs.progress import Progress
 from harness.models.images.image_files import (
     BrokenImage,
+    OneDepth,
     images_under,
     is_visible,
     load,
@@ -42,6 +43,15 @@ class _Item(NamedTuple):
     label: int
 
 
+class _Encoded(NamedTuple):
+    """An item's framed record, and what was done to its image."""
+
+    record: bytes
+    path: Path
+    note: str | None
+    depth: int | None
+
+
 @dataclass(frozen=True)
 class Conversion:
     """The folder to convert, and the flags that say how."""
@@ -52,6 +62,7 @@ class Conversion:
     num_shards: int | None
     num_workers: int
     skip_broken: bool
+    scale_each_image: bool = False
 
 
 def convert(job: Conversion) -> None:
@@ -62,10 +73,11 @@ def convert(job: Conversion) -> None:
         split: shard_paths(job.output_dir, split, [item.path for item in items], job.num_shards)
         for split, items in listed.items()
     }
+    depths = OneDepth(job.scale_each_image)
     with contextlib.ExitStack() as stack:
         for split, items in listed.items():
             writer = stack.enter_context(shards.writing(names[split], "--output_dir"))
-            _write(job, split, items, writer)
+            _write(job, split, items, writer, depths)
             counts = (writer.count, len({item.label for item in items}), len(names[split]))
             log.info("%s: %d images of %d classes, in %d shard(s).", split, *counts)
         atomic.write_text(job.output_dir / labels.NAME, "".join(f"{name}\n" for name in classes))
@@ -90,8 +102,13 @@ def _splits(job: Conversion) -> dict[str, Path]:
     for folder in folders if splits else ():
         if folder not in splits.values() and folder.resolve() != job.output_dir.resolve():
             log.warning("%s is passed over; convert it by itself, with --split.", folder)
-    if not splits and len(inner) > 1 and len(inner[0]) > 1 and all(x == inner[0] for x in inner):
-        log.warning("the classes are %s and its siblings, not the folders in them.", folders[0])
+    is_nested = len(inner) > 1 and len(inner[0]) > 1 and all(x == inner[0] for x in inner)
+    if is_nested and not splits and not (listing := job.output_dir / labels.NAME).exists():
+        raise InputError(
+            f"{folders[0]} and the folders beside it each hold the same folders, such as "
+            f"{min(inner[0])}, so either may be the classes. If the outer ones are splits, call "
+            f"them train and val. If they are the classes, list them in {listing}, one a line."
+        )
     return dict(sorted(splits.items())) or {job.split: job.folder}
 
 
@@ -126,7 +143,12 @@ def _class_folders(folder: Path, known: Sequence[str]) -> dict[str, Path]:
     def plain(name: str) -> str:
         return unicodedata.normalize("NFC", name).casefold()
 
-    own = {path.name.strip(): path for path in _subfolders(folder)}
+    own: dict[str, Path] = {}
+    for path in _subfolders(folder):
+        if (other := own.setdefault(path.name.strip(), path)) != path:
+            raise InputError(
+                f"{str(other)!r} and {str(path)!r} differ only in spaces. Merge or rename them."
+            )
     absent = {plain(name): name for name in known if name not in own}
     return {name if name in known else absent.pop(plain(name), name): x for name, x in own.items()}
 
@@ -162,17 +184,22 @@ def shard_paths(
     return paths
 
 
-def _write(job: Conversion, split: str, items: list[_Item], writer: shards.ShardWriter) -> None:
+def _write(
+    job: Conversion, split: str, items: list[_Item], writer: shards.ShardWriter, depths: OneDepth
+) -> None:
     tasks = (items[at : at + _IMAGES_PER_TASK] for at in range(0, len(items), _IMAGES_PER_TASK))
     done, notes = 0, collections.Counter[str | None]()
     with Progress(split.capitalize(), "images", len(items)) as progress:
         for results in workers.map_in_order(_encode_all, tasks, job.num_workers):
-            notes.update(result[1] for result in results if isinstance(result, tuple))
+            encoded = [result for result in results if isinstance(result, _Encoded)]
+            for each in encoded:
+                depths.check(each.path, each.depth)
+                notes[each.note] += 1
             for problem in (result for result in results if isinstance(result, str)):
                 if not job.skip_broken:
                     raise InputError(f"{problem}. Replace or remove it, or add --skip_broken.")
                 log.warning("%s; skipped.", problem)
-            writer.write([result[0] for result in results if isinstance(result, tuple)])
+            writer.write([each.record for each in encoded])
             done += len(results)
             progress.update(done)
     warn_of_changes(notes)
@@ -186,15 +213,15 @@ def warn_of_changes(notes: Mapping[str | None, int]) -> None:
             log.warning("in %d image(s), %s.", count, note)
 
 
-def _encode_all(items: Sequence[_Item]) -> list[tuple[bytes, str | None] | str]:
+def _encode_all(items: Sequence[_Item]) -> list[_Encoded | str]:
     return list(_encoded(items))
 
 
-def _encoded(items: Sequence[_Item]) -> Iterator[tuple[bytes, str | None] | str]:
-    """For each item, its framed record and any note, or what is wrong with it."""
+def _encoded(items: Sequence[_Item]) -> Iterator[_Encoded | str]:
+    """For each item, its record, or what is wrong with it."""
     for item in items:
         try:
-            content, kind, (width, height), _, note = load(item.path)
+            content, kind, (width, height), _, note, depth = load(item.path)
         except BrokenImage as error:
             yield f"{item.path}: {error}"
             continue
@@ -208,4 +235,4 @@ def _encoded(items: Sequence[_Item]) -> Iterator[tuple[bytes, str | None] | str]
         }
         integers = {f"image/{name}": [number] for name, number in numbers.items()}
         named = {f"image/{name}": string for name, string in strings.items()}
-        yield tfrecord.frame(example.encode(integers, {}, named)), note
+        yield _Encoded(tfrecord.frame(example.encode(integers, {}, named)), item.path, note, depth)

@@ -29,7 +29,8 @@ def test_coco_to_records(tmp_path):
         tmp_path,
         f"--output_dir={tmp_path / 'out'}",
     )
-    python(*command).ok().says(
+    python(*command).fails("annotations[4], of 0.png, is inverted", "--skip_broken")
+    python(*command, "--skip_broken").ok().says(
         "annotations[4], of 0.png, is inverted", "3 images with 4 objects", "raised by 1"
     )
     assert LabelMap.read(tmp_path / "out/label_map.pbtxt", "").names == {1: "red", 6: "blue"}
@@ -50,6 +51,7 @@ def test_coco_to_records(tmp_path):
                 right - left
             )
     (tmp_path / "1.png").write_bytes(png(picture(2)[0]))
+    (tmp_path / "a.json").write_text(json.dumps({**content, "annotations": []}))
     python(*command).fails("1.png: it is", "but is annotated as", "--skip_broken")
 
 

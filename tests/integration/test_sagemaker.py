@@ -281,3 +281,8 @@ def test_a_number_in_a_channels_name_does_not_make_it_one_ranks(tmp_path):
     container(tmp_path, dict.fromkeys(("train_2017", "eval_0", "eval_1"), "File"))
     stems = [channel.stem for channel in SageMaker(tmp_path).channels.values()]
     assert stems == ["train_2017", "eval", "eval"]
+
+
+def test_a_misspelt_channel_is_refused(job):
+    env = container(job.root / "ml", {"init_checkpont": "File"})
+    job.attempt(env=env).fails("channel init_checkpont", "seems to mean init_checkpoint")

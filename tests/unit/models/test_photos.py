@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageOps, features
 
 from harness.compat import tf
 from harness.errors import InputError
-from harness.models.detection import coco_files, converting, records
+from harness.models.detection import coco_files, converting, records, voc_files
 from harness.models.images import image_files, image_folders
 from harness.models.images.batches import decode_rgb
 from tests.support.jobs import read_examples
@@ -140,9 +140,54 @@ def test_classes_of_one_split_that_differ_in_case_stay_apart(tmp_path):
     assert classes_of(tmp_path, "train/A", "train/a", "val/a") == ["A", "a"]
 
 
-def test_heic_is_counted_and_avif_is_read(tmp_path, logged):
-    photo(tmp_path / "a.avif" if features.check("avif") else tmp_path / "a.png")
-    for name in ("IMG_1.HEIC", "IMG_2.heic", "notes.txt"):
+def test_no_photo_is_passed_over_whatever_its_name(tmp_path, logged):
+    photo(first := tmp_path / ("a.avif" if features.check("avif") else "a.png"))
+    photo(tmp_path / "b.ppm")
+    photo(tmp_path / "c.jpg")
+    (tmp_path / "c.jpg").rename(tmp_path / "c")
+    for name in ("a.HEIC", "d.heic", "notes.txt"):
         (tmp_path / name).touch()
-    (path,) = image_files.images_under(tmp_path)
-    assert seen_by_the_model(path).shape == (48, 80, 3) and "(2 .heic)" in logged.text
+    *readable, heic = image_files.images_under(tmp_path)
+    assert [path.name for path in readable] == [first.name, "b.ppm", "c"]
+    assert {seen_by_the_model(path).shape for path in readable} == {(48, 80, 3)}
+    assert "(1 .heic)" in logged.text
+    with pytest.raises(image_files.BrokenImage, match="convert it to JPEG"):
+        image_files.load(heic)
+
+
+def test_folders_that_may_be_splits_or_classes_are_refused_until_the_classes_are_listed(tmp_path):
+    folders = ("day/cat", "day/dog", "night/cat", "night/dog")
+    with pytest.raises(InputError, match="either may be the classes"):
+        classes_of(tmp_path, *folders)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/labels.txt").write_text("day\nnight\n")
+    assert classes_of(tmp_path, *folders) == ["day", "night"]
+
+
+def test_classes_that_differ_by_a_slip_are_refused(tmp_path):
+    with pytest.raises(InputError, match="differ only in spaces"):
+        classes_of(tmp_path, "cat", "cat ", "dog")
+    objects = "".join(f"<object><name>{name}</name></object>" for name in ("Dog", "dog"))
+    (tmp_path / "a.xml").write_text(f"<annotation>{objects}</annotation>")
+    with pytest.raises(InputError, match="'Dog' and 'dog', which differ only in case"):
+        voc_files.read(str(tmp_path), "train", None)
+
+
+def test_a_dark_16_bit_image_is_not_brightened_beyond_the_others(tmp_path):
+    for name, brightest in (("dark", 200), ("light", 4000)):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        pixels = np.full((8, 8), brightest, np.uint16)
+        Image.fromarray(pixels).save(tmp_path / "photos" / name / "a.png")
+    with pytest.raises(InputError, match=r"brightened more than the other.*--scale_each_image"):
+        classes_of(tmp_path)
+    assert not list(tmp_path.glob("out/train-*"))
+    job = (tmp_path / "photos", tmp_path / "out", "train", 1, 1, False)
+    image_folders.convert(image_folders.Conversion(*job, scale_each_image=True))
+
+
+def test_a_box_a_little_outside_its_image_is_clipped_and_one_far_outside_is_refused(tmp_path):
+    photo(tmp_path / "a.jpg")
+    record = convert(tmp_path, (80, 48), [[40, 24, 45, 27]])
+    assert [record[edge] for edge in records.EDGES] == [[0.5], [0.5], [1], [1]]
+    with pytest.raises(InputError, match=r"far outside its image.*--skip_broken"):
+        convert(tmp_path, (80, 48), [[40, 24, 70, 40]])
