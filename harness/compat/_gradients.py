@@ -8,8 +8,9 @@ from typing import Any
 
 # Takes the gradients, each multiplied by the factor that it is given, if any.
 Differentiate = Callable[[Any], list[Any]]
-# (that, what they are taken with respect to, whether Horovod will combine them) -> gradients
-Change = Callable[[Differentiate, list[Any], bool], list[Any]]
+# Returns the gradients that the caller is to get. It is given that function, the tensors to be
+# differentiated, their sources, and whether Horovod will combine the gradients.
+Change = Callable[[Differentiate, list[Any], list[Any], bool], list[Any]]
 
 
 @contextlib.contextmanager
@@ -43,12 +44,11 @@ def changing_gradients(change: Change) -> Iterator[None]:
                     depth -= 1
                 return list(tf.nest.flatten(found))
 
-            changed = change(
-                differentiate, tf.nest.flatten(given[sources]), _is_called_by_horovod()
-            )
+            ends, starts = tf.nest.flatten(given[targets]), tf.nest.flatten(given[sources])
+            changed = change(differentiate, ends, starts, _is_called_by_horovod())
             return tf.nest.pack_sequence_as(found, changed)
 
-        return gradients
+        return tf.autograph.experimental.do_not_convert(gradients)
 
     helper, tape = gradients_util._GradientsHelper, tf.GradientTape.gradient
     gradients_util._GradientsHelper = wrapped(helper, "ys", "xs", "grad_ys")

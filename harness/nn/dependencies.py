@@ -12,12 +12,18 @@ EXCHANGES = frozenset({"HorovodAllgather", "HorovodAllreduce", "HorovodGroupedAl
 # The ops that run a function which may touch state.
 CALLS = frozenset({"Case", "If", "StatefulPartitionedCall", "While"})
 
+_READS_ONLY_SHAPE = frozenset({"OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike"})
 _WRITES = re.compile("Assign|Apply|Scatter|Inplace|LookupTable(Insert|Remove|Import)")
 
 
 def predecessors(op: Any) -> list[Any]:
     """The ops that give this one its inputs, and its control inputs."""
     return [*(x.op for x in op.inputs), *op.control_inputs]
+
+
+def consumers(op: Any) -> list[Any]:
+    """The ops that read an output of this one."""
+    return [consumer for output in op.outputs for consumer in output.consumers()]
 
 
 def ancestors(ends: Iterable[Any]) -> list[Any]:
@@ -42,5 +48,32 @@ def reachable(ops: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> lis
 
 def may_write(op: Any) -> bool:
     """Whether it changes a variable or a table, or hands one to a function."""
-    takes_state = any(x.dtype == tf.resource or x.dtype != x.dtype.base_dtype for x in op.inputs)
-    return takes_state and (op.type in CALLS or bool(_WRITES.search(op.type)))
+    return bool(_state_inputs(op)) and (op.type in CALLS or bool(_WRITES.search(op.type)))
+
+
+def variables_written_by(ops: Iterable[Any], variables: Iterable[Any]) -> list[Any]:
+    """Those of the variables that any of these ops may change."""
+    # A variable enters a loop or a branch through ops that pass its handle or reference on.
+    holders = set(reachable(filter(may_write, ops), _state_inputs))
+    return [variable for variable in variables if variable.op in holders]
+
+
+def unfoldable(tensor: Any) -> Any:
+    """The same value, in a form that TensorFlow cannot fold into a constant.
+
+    Horovod's ops are not marked as stateful. TensorFlow would run an all-reduce of a constant
+    whenever one rank optimizes its graph for new fetches, and wait for the others for ever.
+    """
+    pending, seen = [tensor.op], set()
+    while pending:
+        op = pending.pop()
+        if op.op_def.is_stateful or op.type == "Placeholder":
+            return tensor
+        if op not in seen and op.type not in _READS_ONLY_SHAPE:
+            seen.add(op)
+            pending += [x.op for x in op.inputs]
+    return tensor + tf.cast(tf.minimum(tf.train.get_global_step().read_value(), 0), tensor.dtype)
+
+
+def _state_inputs(op: Any) -> list[Any]:
+    return [x.op for x in op.inputs if x.dtype == tf.resource or x.dtype != x.dtype.base_dtype]

@@ -27,6 +27,8 @@ from harness.training.hooks.stop_requests import StopRequests, UserHook
 from harness.training.hooks.table_broadcast import broadcast_hooks
 from harness.training.hooks.throughput import LogSettings, ThroughputHook
 from harness.training.hooks.time_breakdown import TimeBreakdown
+from harness.training.hooks.whole_updates import WholeUpdatesHook
+from harness.training.inner_gradients import InnerGradientsFound
 from harness.training.inputs import RankInput
 from harness.training.resume import describe_changes
 from harness.training.run_plan import OpenInput
@@ -73,7 +75,7 @@ class Trainer:
     ) -> None:
         self._state, self._worker, self._options = state, worker, state.plan.options
         self._requests, self._may_be_stopped = StopRequests(), bool(user_hooks)
-        self._user_hooks = [UserHook(hook, self._requests) for hook in user_hooks]
+        self._user_hooks, self._inner_calls = user_hooks, frozenset[int]()
         self._cleanup = contextlib.ExitStack()
         # On a GPU, a vote is counted one micro-batch after it is cast.
         lookahead = MAX_STEPS_BETWEEN_VOTES + 1 + (worker.compute_options.device == "gpu")
@@ -87,10 +89,15 @@ class Trainer:
         # With saving off, `train` never creates its directory.
         scratch = self._options.output_dir / ".estimator"
         train_estimator = self._worker.estimator(self._model_fn, self._state.start.seed, scratch)
-        hooks = [*broadcast_hooks(self._worker.cluster), *self._user_hooks]
+        hooks = broadcast_hooks(self._worker.cluster)
         savers = user_savers.redirected(self._options.output_dir, self._worker.cluster.is_chief)
         with self._requests.listening(), savers, self._cleanup:
-            train_estimator.train(self._data.input_fn, hooks=hooks)
+            try:
+                train_estimator.train(self._data.input_fn, hooks=hooks)
+            except InnerGradientsFound as found:
+                log.info("The model has inner gradients, which stay those of each micro-batch.")
+                self._inner_calls = found.calls
+                train_estimator.train(self._data.input_fn, hooks=hooks)
         control = self._control
         if control.error:
             raise control.error
@@ -124,17 +131,19 @@ class Trainer:
         if not cluster.is_chief:
             own_hooks = [x for x in spec.training_hooks if not user_savers.is_saver_hook(x)]
         self._may_be_stopped |= bool(own_hooks)
-        saver, hooks = None, [UserHook(hook, self._requests) for hook in own_hooks]
+        saver, hooks = (
+            None,
+            [UserHook(hook, self._requests) for hook in (*self._user_hooks, *own_hooks)],
+        )
         if cluster.is_chief:
             saver = BackgroundSaver(state.finder.directory, scaffold, train_op.saved_constants)
             self._cleanup.callback(saver.close)
         if self._options.debug.dump_graph:
             hooks.append(GraphDumpHook(self._options.output_dir, scaffold, cluster))
-        if self._exact_resume:
+        if self._exact_resume and isinstance(train_op, UserTrainOp):
             threads = self._worker.compute_options.threads
-            random_ops = cast(UserTrainOp, train_op).random_ops
-            self._exact_resume.attach(self._data.feed, random_ops, threads)
-            hooks.insert(0, self._exact_resume)
+            self._exact_resume.attach(self._data.feed, train_op.random_ops, threads)
+            hooks = WholeUpdatesHook(train_op, [self._exact_resume, *hooks]).hooks
         return estimator.EstimatorSpec(
             mode,
             # Estimator would abort one rank on a NaN. `SaveEvalStopHook` stops all, and saves.
@@ -149,7 +158,9 @@ class Trainer:
         cluster, scaling = self._worker.cluster, self._worker.compute_options.loss_scaling
         options = self._options.gradients
         if plan.job.graph.has_own_train_op:
-            return UserTrainOp(options, scaling, cluster, plan.callbacks, feed.examples, start.step)
+            return UserTrainOp(
+                options, scaling, cluster, plan.callbacks, feed, start.step, self._inner_calls
+            )
         return TrainOp(
             options, scaling, cluster, compute, plan.callbacks, feed.usable, start.offset
         )

@@ -2,18 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, Variable, loops_around, tf, wait_for
 from harness.errors import InputError
-from harness.nn.dependencies import ancestors, may_write
+from harness.nn.dependencies import ancestors, consumers, may_write, reachable, unfoldable
 from harness.optim import sparse
 from harness.optim.sparse import Gradient, RunningSum
 from harness.training.callbacks import Callback, Callbacks, run_callbacks
 from harness.training.compute_options import LossScaling
+from harness.training.inner_gradients import GradientCalls, InnerGradientsFound
 from harness.training.options import GradientOptions
+from harness.training.shared_tables import WRITES as TABLE_WRITES
 from harness.training.train_op import make_loss_scale
 
 
@@ -24,8 +26,15 @@ class UserGradients:
     """
 
     def __init__(
-        self, options: GradientOptions, scaling: LossScaling, cluster: Cluster, callbacks: Callbacks
+        self,
+        options: GradientOptions,
+        scaling: LossScaling,
+        cluster: Cluster,
+        callbacks: Callbacks,
+        inner_calls: Collection[int],
     ) -> None:
+        """The gradients of `inner_calls` are left as they are. See `inner_gradients`."""
+        self.calls, self._inner_calls, self._is_misplaced = GradientCalls(), inner_calls, False
         self._options, self._scaling = options, scaling
         self._cluster, self._callbacks = cluster, callbacks
         self._parts, self._graph = options.num_accumulation_steps, tf.get_default_graph()
@@ -34,6 +43,7 @@ class UserGradients:
         self._handed_over: list[Any] = []
         self._checks: list[Tensor] = []
         self.exchanges = self.bytes = 0
+        self.running_sums: list[Variable] = []
 
     @functools.cached_property
     def scale(self) -> Any:
@@ -47,30 +57,52 @@ class UserGradients:
             return tf.placeholder_with_default(False, [], "is_first_micro_batch")
 
     def take(
-        self, differentiate: Callable[[Any], list[Any]], sources: list[Any], by_horovod: bool
+        self,
+        differentiate: Callable[[Any], list[Any]],
+        targets: list[Any],
+        sources: list[Any],
+        by_horovod: bool,
     ) -> list[Any]:
         """Gradients with respect to anything but weights belong to this rank's examples."""
         variables = list(map(_variable_of, sources))
         is_scaled = bool(self._scaling) and any(x is not None for x in variables)
         found = differentiate(self.scale.value if is_scaled else None)
         own = {n: x for n, x in enumerate(found) if x is not None and variables[n] is not None}
+        if len(self.calls) in self._inner_calls:
+            own = {}
         found = [None if n in own else x for n, x in enumerate(found)]
         if is_scaled:
             found = [x if x is None else sparse.times(x, 1 / self.scale.value) for x in found]
         if own:
             own = self._whole(_called(self._callbacks.pre, own, variables), variables, by_horovod)
             own = _called(self._callbacks.post, own, variables)
-        return [own.get(place, gradient) for place, gradient in enumerate(found)]
+        results = [own.get(place, gradient) for place, gradient in enumerate(found)]
+        self.calls.add(targets, results, is_of_variables=bool(own))
+        return results
+
+    def check(self) -> None:
+        """Call it once the model is built. Raises `InnerGradientsFound` if it must be rebuilt."""
+        has_callbacks = self._callbacks.pre or self._callbacks.post
+        is_changed = self.exchanges or self._parts > 1 or self._scaling or has_callbacks
+        if is_changed and not self._inner_calls and (inner := self.calls.inner()):
+            raise InnerGradientsFound(inner)
+        if self._is_misplaced:
+            raise InputError(
+                "accumulation and float16 need gradients that are taken outside any tf.cond, loop "
+                "or tf.function. Move that call out, or drop those flags."
+            )
 
     def summed(self, term: Gradient, shape: list[int]) -> Gradient:
         """Over the micro-batches of an update."""
         if self._parts == 1:
             return term
+        known = len(tf.local_variables())
         running = RunningSum(term, shape, self.is_first)
+        self.running_sums += tf.local_variables()[known:]
         self._stores.append(running.store)
         return running.total
 
-    def accumulation(self, train_op: Any) -> Any:
+    def accumulation(self, train_op: Any, batch: Sequence[Tensor]) -> Any:
         """The op for each micro-batch but an update's last, which the model's train op takes."""
         if not self._handed_over:
             raise InputError(_not_accumulable("it takes no gradient of a variable"))
@@ -80,19 +112,26 @@ class UserGradients:
             )
         used = set(ancestors([train_op]))
         statistics = [x for x in self._early(_collected(tf.GraphKeys.UPDATE_OPS)) if x in used]
-        return tf.group(self._stores, statistics, name="accumulate")
+        from_batch = reachable([tensor.op for tensor in batch], consumers)
+        entries = self._early([x for x in from_batch if x.type in TABLE_WRITES and x in used])
+        entries = list(filter(self._graph.is_fetchable, entries))
+        return tf.group(self._stores, statistics, entries, name="accumulate")
 
     def skip_unless(self, condition: Tensor, train_op: Any, loss: Tensor) -> tuple[Any, Tensor]:
-        """Makes the finished train op change nothing but statistics, unless `condition` holds.
+        """Makes the finished train op skip its writes, unless `condition` holds.
 
         Each write comes to wait for one side of a Switch, as if it had been built in a `tf.cond`.
-        Returns an op to await, and a loss that has a value either way.
+        Returns an op to await, and a loss that has a value either way. The writes that cannot wait
+        are listed in `unconditional_writes`.
         """
         untaken, taken = map(tf.identity, tf.raw_ops.Switch(data=condition, pred=condition))
         shown = [loss.op, *_collected(tf.GraphKeys.UPDATE_OPS), *_collected(tf.GraphKeys.SUMMARIES)]
         spared = set(ancestors([condition.op, *self._early(shown)]))
-        for op in ancestors([train_op]):
-            if may_write(op) and op not in spared and not loops_around(op):
+        self.unconditional_writes = []
+        for op in filter(may_write, ancestors([train_op])):
+            if op in spared or loops_around(op):
+                self.unconditional_writes.append(op)
+            else:
                 wait_for(op, taken.op)
 
         def either_way(tensor: Tensor, otherwise: Any) -> Tensor:
@@ -123,15 +162,14 @@ class UserGradients:
         is_changed = self._parts > 1 or self._scaling
         first = sparse.values_of(gradients[0]).op
         if is_changed and not (first.graph is self._graph and self._graph.is_fetchable(first)):
-            raise InputError(
-                "accumulation and float16 need gradients that are taken outside any tf.cond, loop "
-                "or tf.function. Move that call out, or drop those flags."
-            )
+            self._is_misplaced = True  # That is no fault if they turn out to be inner gradients.
+            return own
         gradients = [self.summed(x, variables[n].shape.as_list()) for n, x in own.items()]
         if self._cluster.size > 1 and not by_horovod:
             self.exchanges += 1
             self.bytes += sparse.dense_bytes(gradients, [variables[n] for n in own], halved)
             name = f"gradient{self.exchanges}"
+            gradients = [sparse.with_values(x, unfoldable(sparse.values_of(x))) for x in gradients]
             gradients = self._cluster.combine_gradients(gradients, name, halved)
         if is_changed:
             factor = 1 / (self.scale.value * self._parts)

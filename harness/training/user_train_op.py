@@ -2,14 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from harness.cluster.base import Cluster
-from harness.compat import Session, Tensor, after_tracing, changing_gradients, tf
+from harness.compat import Session, Tensor, Variable, after_tracing, changing_gradients, tf
+from harness.data.pipeline import Feed
 from harness.errors import InputError
-from harness.nn.dependencies import ancestors
-from harness.training import step_race
+from harness.nn.dependencies import ancestors, variables_written_by
+from harness.training import shared_tables, step_race
 from harness.training.callbacks import Callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
@@ -30,12 +31,22 @@ class UserTrainOp(BaseTrainOp):
         loss_scaling: LossScaling,
         cluster: Cluster,
         callbacks: Callbacks,
-        examples: Tensor,
+        feed: Feed,
         step: int,
+        inner_calls: Collection[int],
     ) -> None:
-        self._cluster, self._examples = cluster, examples
-        self._parts, self._scaling = options.num_accumulation_steps, loss_scaling
-        self._gradients = UserGradients(options, loss_scaling, cluster, callbacks)
+        self._cluster, self._examples = cluster, feed.examples
+        self.parts, self._scaling = options.num_accumulation_steps, loss_scaling
+        self._gradients = UserGradients(options, loss_scaling, cluster, callbacks, inner_calls)
+        # A run that is fed all of these takes nothing from the input.
+        self.batch = tf.nest.flatten(
+            [feed.features, feed.examples, feed.wait_seconds], expand_composites=True
+        )
+        # Whether an update that overflows can be made again at a lower loss scale.
+        self.may_repeat = loss_scaling in ("amp", "manual")
+        # The model's variables that no optimizer trains, and those that even a skipped update sets.
+        self.untrained: list[Variable] = []
+        self.written_early: list[Variable] = []
         # The model's op may count the step twice, or never, or in a run that finds no batch.
         self._steps = tf.get_local_variable(
             "steps_made", initializer=tf.constant(step, tf.int64), use_resource=True
@@ -46,17 +57,26 @@ class UserTrainOp(BaseTrainOp):
     def adopt(self, build: Callable[[], Any]) -> Any:
         """`build` returns the model's `EstimatorSpec`."""
         gradients, global_step = self._gradients, tf.train.get_global_step()
-        with changing_gradients(gradients.take), after_tracing(self.random_ops.adopt_function):
+        known = [*tf.global_variables(), *tf.local_variables()]
+        with changing_gradients(gradients.take), after_tracing(self._adopt_function):
             spec = build()
+        gradients.check()
+        others = {x.op for x in (*known, *gradients.running_sums, *tf.trainable_variables())}
+        variables = {x.op: x for x in (*tf.global_variables(), *tf.local_variables())}
+        self.untrained = [variable for op, variable in variables.items() if op not in others]
         step_race.mend_spec(spec)
         if gradients.exchanges:
             log.info("Its gradients are combined over the ranks as it takes them.")
         train_op, loss = tf.group(spec.train_op), tf.cast(tf.reshape(spec.loss, []), tf.float32)
-        self.random_ops.adopt(ancestors([train_op, loss.op]))
+        self.random_ops.adopt(ops := ancestors([train_op, loss.op]))
+        if self._cluster.size > 1 and any(op.type in shared_tables.WRITES for op in ops):
+            local = gradients.calls.of_other_tensors()
+            shared_tables.TableExchange(self._cluster, ops, self.batch, local).edit()
         examples = gradients.summed(self._examples, [])
-        loss, hooks = gradients.summed(loss, []) / self._parts, []
-        if self._parts > 1:
-            hooks.append(_Accumulate(gradients.accumulation(train_op), gradients, self._parts))
+        loss = gradients.summed(loss, []) / self.parts
+        if self.parts > 1:
+            self.accumulation = gradients.accumulation(train_op, self.batch)
+            self.is_first = gradients.is_first
         applied, waits = tf.constant(True), [train_op, loss]
         if self._scaling:
             applied, loss, waits = self._skipping_overflows(train_op, loss)
@@ -70,14 +90,19 @@ class UserTrainOp(BaseTrainOp):
         self.outcome = Outcome(step, applied, ~applied, loss, unknown, scale, totals, {})
         flops, self.gradient_bytes = flops_behind([step.op]), gradients.bytes
         self.cost = Cost(
-            tf.constant(0.0), tf.constant(0.0) if flops is None else flops * self._parts
+            tf.constant(0.0), tf.constant(0.0) if flops is None else flops * self.parts
         )
         guard = _Guard(step, failures, global_step.assign(self._steps))
         return spec._replace(
             loss=loss,
             train_op=tf.group(global_step.assign(step), name="train_op"),
-            training_hooks=(guard, *hooks, *spec.training_hooks),
+            training_hooks=(guard, *spec.training_hooks),
         )
+
+    def _adopt_function(self, graph: Any, is_control_flow: bool) -> None:
+        self.random_ops.adopt_function(graph, is_control_flow)
+        if self._cluster.size > 1:
+            shared_tables.refuse_writes_in(graph)
 
     def _sum_over_ranks(self, values: list[Tensor], name: str) -> list[Tensor]:
         counts = tf.stack([tf.cast(x, tf.float64) for x in values])
@@ -87,19 +112,10 @@ class UserTrainOp(BaseTrainOp):
         """Whether the update is applied, a loss that is there even if not, and what to await."""
         finite = tf.equal(self._sum_over_ranks([self._gradients.overflowed()], "overflows")[0], 0)
         done, loss = self._gradients.skip_unless(finite, train_op, loss)
+        writes = self._gradients.unconditional_writes
+        self.written_early = variables_written_by(writes, self.untrained)
         with tf.control_dependencies([done]):
             return finite, loss, [self._gradients.scale.update(finite), done, loss]
-
-
-class _Accumulate(tf.train.SessionRunHook):
-    """Runs all micro-batches but an update's last, so Estimator and hooks see whole updates."""
-
-    def __init__(self, accumulation: Any, gradients: UserGradients, parts: int) -> None:
-        self._accumulation, self._is_first, self._parts = accumulation, gradients.is_first, parts
-
-    def before_run(self, run_context: Any) -> None:
-        for part in range(self._parts - 1):
-            run_context.session.run(self._accumulation, {self._is_first: part == 0})
 
 
 class _Guard(tf.train.SessionRunHook):

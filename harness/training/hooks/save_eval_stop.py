@@ -114,7 +114,8 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         finished = place >= options.num_train_steps
         stop = step >= self._stop_step or self.error is not None
         save = due(options.checkpoints.save_checkpoints_steps)
-        self._steps_to_vote -= 1
+        # A plain model_fn's skipped update is made again, and a stop before that would lose it.
+        self._steps_to_vote -= not (outcome.skipped and self._may_drift)
         if self._steps_to_vote == 0 and not stop:
             stop, timer_is_due = self._vote(ballots)
             save |= timer_is_due

@@ -1,0 +1,128 @@
+"""Shows the hooks of a plain `model_fn` one run for each update, however many runs that takes.
+
+An update takes several runs of the session if it has several micro-batches, or if it overflows
+float16 and is made again at a lower loss scale.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.compat import Session, Variable, tf
+from harness.errors import InputError
+from harness.nn.dependencies import ancestors
+from harness.training.user_train_op import UserTrainOp
+
+# How often an update is made again before its batch is given up. The first has no limit, because
+# it has to bring the loss scale down from --init_loss_scale.
+_MAX_REPEATS = 8
+
+
+class WholeUpdatesHook(tf.train.SessionRunHook):
+    """Runs the early micro-batches of each update, and repeats an update that has overflowed."""
+
+    def __init__(self, train_op: UserTrainOp, hooks: Sequence[Any]) -> None:
+        self._train_op, self._held = train_op, [_Held(hook, self) for hook in hooks]
+        outcome, graph = train_op.outcome, tf.get_default_graph()
+        self._outcome = (outcome.skipped, outcome.step, outcome.loss_scale)
+        self._inputs = {
+            x.name for op in ancestors(x.op for x in train_op.batch) for x in op.outputs
+        }
+        # Each batch is fetched, so that it can be fed to a repeat in place of the next one.
+        self._batch = [x for x in train_op.batch if train_op.may_repeat and graph.is_feedable(x)]
+        self._backup = _Backup(train_op.written_early) if train_op.written_early else None
+        self._batches: list[dict[Any, Any]] = []
+        self.repeats = 0
+
+    @property
+    def hooks(self) -> list[Any]:
+        """For Estimator. This hook comes last, since it needs the feeds of the others."""
+        return [*self._held, self]
+
+    def before_run(self, run_context: Any) -> Any:
+        session, train_op = run_context.session, self._train_op
+        if not self.repeats:
+            self._batches = [{} for _ in range(train_op.parts)]
+            if self._backup:
+                session.run(self._backup.take)
+            if train_op.may_repeat:
+                self._random_states = train_op.random_ops.states(session)
+        feeds = {key: value for hook in self._held for key, value in hook.feeds.items()}
+        self._fetched = [tensor for tensor in self._batch if tensor not in feeds]
+        if train_op.parts > 1:
+            self._refuse_fed_batches(feeds)
+        for part, batch in enumerate(self._batches[:-1]):
+            given = {**feeds, **batch, train_op.is_first: part == 0}
+            values = session.run([train_op.accumulation, self._fetched], given)[1]
+            batch.update(zip(self._fetched, values, strict=True))
+        return tf.train.SessionRunArgs((self._outcome, self._fetched), self._batches[-1])
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        (skipped, step, scale), values = run_values.results
+        session, train_op = run_context.session, self._train_op
+        if skipped and self._backup:
+            session.run(self._backup.restore)
+        may_fit = train_op.may_repeat and scale > 1 and (step == 0 or self.repeats < _MAX_REPEATS)
+        if skipped and may_fit:
+            self.repeats += 1
+            self._batches[-1] = dict(zip(self._fetched, values, strict=True))
+            train_op.random_ops.start(session, self._random_states)
+            return
+        self.repeats = 0
+        for hook in self._held:
+            hook.finish()
+
+    def _refuse_fed_batches(self, feeds: dict[Any, Any]) -> None:
+        for key, value in feeds.items():
+            if (name := getattr(key, "name", key)) in self._inputs and np.ndim(value):
+                raise InputError(
+                    f"--num_accumulation_steps: a hook feeds the input {name} once an update, so "
+                    "every micro-batch would be the same. Have the input_fn return a Dataset, or "
+                    "drop the flag."
+                )
+
+
+class _Held(tf.train.SessionRunHook):
+    """Passes on the first `before_run` of an update, and its last `after_run`."""
+
+    def __init__(self, hook: Any, updates: WholeUpdatesHook) -> None:
+        self._hook, self._updates = hook, updates
+        self.feeds: dict[Any, Any] = {}
+
+    def begin(self) -> None:
+        self._hook.begin()
+
+    def after_create_session(self, session: Session, coord: Any) -> None:
+        self._hook.after_create_session(session, coord)
+
+    def before_run(self, run_context: Any) -> Any:
+        if not self._updates.repeats:
+            self._request = self._hook.before_run(run_context)
+            self.feeds = (self._request and self._request.feed_dict) or {}
+        return self._request
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._last_run = (run_context, run_values)
+
+    def finish(self) -> None:
+        self._hook.after_run(*self._last_run)
+
+    def end(self, session: Session) -> None:
+        self._hook.end(session)
+
+
+class _Backup:
+    """Ops that copy some variables aside, and put those values back."""
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        takes, restores = [], []
+        for number, variable in enumerate(variables):
+            dtype, name = variable.dtype.base_dtype, f"before_update/{number}"
+            copy = tf.raw_ops.VarHandleOp(dtype=dtype, shape=variable.shape, shared_name=name)
+            value = variable.value()
+            if variable.op.type == "VariableV2":  # This kind is updated in place.
+                value = tf.raw_ops.DeepCopy(x=value)
+            takes.append(tf.raw_ops.AssignVariableOp(resource=copy, value=value))
+            restores.append(variable.assign(tf.raw_ops.ReadVariableOp(resource=copy, dtype=dtype)))
+        self.take, self.restore = tf.group(takes), tf.group(restores)
