@@ -34,6 +34,7 @@ from harness.compat._graphs import (
     reroute,
     set_xla_scope,
     wait_for,
+    wrap_gradient,
 )
 from harness.compat._savers import saver_names, saver_of_hook
 from harness.compat._startup import (
@@ -114,4 +115,5 @@ __all__ = [
     "use_only_gpu",
     "wait_for",
     "warm_start_settings",
+    "wrap_gradient",
 ]

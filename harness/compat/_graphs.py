@@ -1,5 +1,7 @@
 """What rewriting a GraphDef needs, and TensorFlow keeps private."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -98,3 +100,11 @@ def extend_graph(graph: Any, graph_def: Any) -> list[Any]:
         results = c_api.TF_GraphImportGraphDefWithResults(inner, data, scoped.options)
     c_api.TF_DeleteImportGraphDefResults(results)
     return list(graph._add_new_tf_operations(compute_devices=False))
+
+
+def wrap_gradient(op_type: str, wrapper: Callable[..., Any]) -> None:
+    """Puts `wrapper` in the place of an op type's gradient function, which it is given first."""
+    from tensorflow.python.framework import ops
+
+    entry = ops._gradient_registry._registry[op_type]
+    entry["type"] = functools.partial(wrapper, entry["type"])

@@ -85,7 +85,7 @@ def _load_tensorflow_for_script() -> None:
     if options.tune:
         tuning.apply()
     _mend_step_races()
-    _allow_empty_batches()
+    _avoid_onednns_faults()
     # The script decides what is logged.
     logging.getLogger("tensorflow").setLevel(logging.NOTSET)
 
@@ -120,11 +120,13 @@ def _mend_step_races() -> None:
     _tf1_sessions.before_extending(step_race.mend_graph)
 
 
-def _allow_empty_batches() -> None:
+def _avoid_onednns_faults() -> None:
     """Also under --notune, since TensorFlow turns oneDNN on by itself on many processors."""
     from harness.compat import _tf1_sessions, onednn_is_on
     from harness.legacy import empty_batches
+    from harness.nn import strided_gradients
 
+    strided_gradients.mend(also_in_plain_graphs=True)
     if onednn_is_on():
         _tf1_sessions.on_empty_feeds(empty_batches.bypass_kernels)
 

@@ -17,7 +17,7 @@ _FILTER_GRADIENTS = (
     "DepthwiseConv2dNativeBackpropFilter",
 )
 _WIDEST_FAST_KERNEL = 13
-_CHANNELS_IN_A_BLOCK = 16
+CHANNELS_IN_A_BLOCK = 16
 # TensorFlow keeps a gradient with explicit padding for its own kernel.
 _WITHOUT_ONEDNN = {"padding": "EXPLICIT", "explicit_paddings": [0] * 8}
 
@@ -127,7 +127,7 @@ def _has_bad_filter_gradient(op: Any) -> bool:
 def _skips_thin_pixels(op: Any) -> bool:
     """With a strided 1x1 kernel and less than a block of channels, oneDNN writes out of bounds."""
     axes = _axes(op)
-    is_thin = op.outputs[0].shape[-2] < _CHANNELS_IN_A_BLOCK
+    is_thin = op.outputs[0].shape[-2] < CHANNELS_IN_A_BLOCK
     return bool(is_thin) and all(x.taps == 1 for x in axes) and any(x.stride > 1 for x in axes)
 
 
@@ -180,7 +180,7 @@ def _has_slow_input_gradient(op: Any) -> bool:
         return False
     form = [op.get_attr(name) for name in ("data_format", "padding", "dilations")]
     _, width, channels, _ = kernel.as_list()
-    is_wide_and_thin = width > _WIDEST_FAST_KERNEL and channels < _CHANNELS_IN_A_BLOCK
+    is_wide_and_thin = width > _WIDEST_FAST_KERNEL and channels < CHANNELS_IN_A_BLOCK
     return bool(is_wide_and_thin) and form == [b"NHWC", b"VALID", [1] * 4]
 
 

@@ -14,7 +14,7 @@ from harness.data.corruption import CorruptRecordLimit
 from harness.errors import InputError, os_error_in
 from harness.host import hardware, heap, process
 from harness.logs.reporter import Reporter
-from harness.nn import float16, onednn
+from harness.nn import float16, onednn, strided_gradients
 from harness.optim import row_fetching
 from harness.training import compute_options, equal_updates, gpus, run_config
 from harness.training.compute_options import ComputeOptions, Hardware
@@ -39,6 +39,8 @@ class Worker:
 
     def estimator(self, model_fn: Any, seed: int, scratch_dir: Path) -> Any:
         """An Estimator with this rank's RunConfig."""
+        if self.has_users_model and self.compute_options.device == "cpu":
+            strided_gradients.mend(also_in_plain_graphs=False)
 
         def model_fn_with_detours(features: Any, mode: str) -> Any:
             batch = tf.nest.flatten(features, expand_composites=True)

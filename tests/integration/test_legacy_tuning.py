@@ -41,6 +41,12 @@ def test_an_empty_batch_gives_what_it_does_without_onednn(tmp_path):
     assert found == printed(plain, "found") and found[0] == [[0, 2], 0.0, 1]
 
 
+def test_a_thin_strided_gradient_is_right_eagerly_in_a_function_and_in_a_loop(tmp_path):
+    result = legacy("--tf2", SCRIPTS / "thin_convolutions.py", cwd=tmp_path, env=WATCHED).ok()
+    errors = printed(result.says("convolution,"), "error")
+    assert len(errors) == 6 and max(errors) < 1e-5
+
+
 def test_zeros_take_memory_only_where_they_are_written(tmp_path):
     source = """
         from numpy import zeros

@@ -35,10 +35,10 @@ histogram = tf.Summary.FromString(tf.summary.histogram("rows", slices).eval()).v
 found["histogram"] = [histogram.num, histogram.sum, *histogram.bucket]
 # A shape that is stated only after the session has seen the tensor.
 given = tf.placeholder(tf.float32)
-late, pixels = given / 2, rng.randn(2, 8, 8, 3)
+late, pixels = given / 2, rng.randn(2, 4, 16, 3)
 late.set_shape(session.run(late, {given: pixels}).shape)
-thin = tf.constant(rng.randn(1, 1, 3, 4).astype("f"))
-(gradient,) = tf.gradients(tf.nn.conv2d(late, thin, [1, 2, 2, 1], "SAME"), thin)
+wide = tf.constant(rng.randn(2, 14, 3, 4).astype("f"))
+(gradient,) = tf.gradients(tf.nn.conv2d(late, wide, [1, 2, 2, 1], "SAME"), wide)
 found["late shape"] = gradient.eval({given: pixels})
 tf.train.Saver().save(session, "./model")
 
