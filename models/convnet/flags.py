@@ -1,13 +1,11 @@
 """The flags of the old MNIST and CIFAR-10 scripts."""
 
-import logging
 import os
 
 from harness.cli.flagset import TRAINING_CHANNELS, Flags, FlagSet, copy_flag
+from harness.errors import InputError
 from harness.models.convnet.config import MAX_CLASSES, PROGRAMS
 from harness.training import run_flags
-
-log = logging.getLogger(__name__)
 
 # The scripts took these defaults from SageMaker.
 _FROM_ENVIRONMENT = (
@@ -56,7 +54,7 @@ def define_flags(flags: FlagSet) -> None:
     )
     flags.allow_prefixes()
     flags.group("Old flags")
-    flags.text("model_type", None, "Means --network, if it names one.")
+    flags.text("model_type", None, "Means --network. With custom, the data decides the network.")
     flags.ignored(("hosts", "current_host"), "the launcher says which ranks there are.")
     flags.ignored(("max_steps",), "it never had an effect. Use --num_train_steps.")
     flags.ignored(("throttle_secs", "export_model_during_training"), "it never had an effect.")
@@ -71,9 +69,13 @@ def resolve_flags(flags: Flags) -> None:
     for name, variable in _FROM_ENVIRONMENT:
         flags[name].value = flags[name].value or os.environ.get(variable)
     flags["optimizer"].value = flags.optimizer.lower()
-    if flags.optimizer not in ("adam", "rmsprop", "sgd"):
-        log.warning("--optimizer=%s means sgd, as it did in the old script.", flags.optimizer)
+    if flags.optimizer == "momentum":
         flags["optimizer"].value = "sgd"
+    if flags.optimizer not in ("adam", "rmsprop", "sgd"):
+        raise InputError(
+            f"--optimizer={flags.optimizer} is not supported. Give adam, rmsprop or sgd, which is "
+            "what the old script used for any other name."
+        )
     copy_flag(flags, "model_dir", "output_dir")
     if (flags.model_type or "").lower() in PROGRAMS:
         flags.network = flags.network or flags.model_type.lower()

@@ -1,7 +1,6 @@
 """The convnets as a `Model`: from flags to a `Job`."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,8 +29,6 @@ from harness.spec import (
     Serving,
     WarmStart,
 )
-
-log = logging.getLogger(__name__)
 
 # In so small a step, oneDNN's cost for each op outweighs its faster kernels.
 _MAX_BATCH_WITHOUT_ONEDNN = 2
@@ -90,8 +87,11 @@ def plan(flags: Flags, ranks: int) -> Job:
 def _config(flags: Flags, layout: Layout) -> ConvnetConfig:
     usual = "deterministic" if flags.synthetic else "cifar10" if layout.channels == 3 else "mnist"
     network = flags.network or usual
-    if flags.model_type and flags.model_type.lower() != network:
-        log.warning("--model_type=%s is ignored: the network is %s.", flags.model_type, network)
+    if not flags.network and (flags.model_type or "custom").lower() != "custom":
+        raise InputError(
+            f"--model_type={flags.model_type} is not one of this program's networks. Choose one "
+            f"with --network, such as --network={usual}, or train a ResNet with harness.resnet."
+        )
     if min(layout.height, layout.width) < (side := PROGRAMS[network].min_side):
         raise InputError(
             f"the images are {layout.height}x{layout.width}, and {network} needs at least "

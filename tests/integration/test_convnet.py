@@ -148,9 +148,14 @@ def test_two_ranks_share_the_data_and_resume_exactly(convnet):
 
 
 def test_evaluating_within_epochs(convnet):
-    result = convnet.run("--eval_every_steps=5", "--optimizer=momentum").says("means sgd")
+    result = convnet.run("--eval_every_steps=5", "--optimizer=momentum")
     assert numbers("Epoch N, Train Loss: N", result)[:, 0].tolist() == [1, 2]
     assert [update["step"] for update in convnet.out.updates("eval_loss")] == [5, 10, 14]
+
+
+@pytest.mark.parametrize("flag", ["--optimizer=adagrad", "--model_type=resnet"])
+def test_no_other_optimizer_or_network_stands_in_for_the_one_named(convnet, flag):
+    convnet.attempt(flag).fails(flag)
 
 
 def test_the_test_split_is_never_taken_for_training(convnet):
