@@ -12,6 +12,8 @@ _UPDATES_A_LEVEL = 9
 _MIN_RISE = 1.0
 # A checkpoint's last updates show in no loss yet, but a ruinous one shows in the weights' norm.
 _MAX_GROWTH = 10.0
+# Where the loss tells little, the norm alone must leave no doubt.
+_MAX_GROWTH_IF_LOSS_MAY_RISE = 100.0
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,13 @@ class Health:
 class HealthMonitor:
     """Watches the chief's losses, and judges each checkpoint."""
 
-    def __init__(self, resumed: Health | None, norm: float) -> None:
-        """`norm` is that of the weights that this start begins with."""
+    def __init__(self, resumed: Health | None, norm: float, loss_may_rise: bool = False) -> None:
+        """`norm` is that of the weights that training begins or resumes with.
+
+        Set `loss_may_rise` for a model that may be healthy while its loss climbs, as a GAN, a
+        reinforcement learner or a model with an annealed loss term is.
+        """
+        self._loss_may_rise = loss_may_rise
         self._was_diverged = bool(resumed and resumed.diverged)
         self._norm = resumed.norm if resumed and resumed.diverged else norm
         self._best = resumed.loss if resumed else -math.inf
@@ -50,9 +57,11 @@ class HealthMonitor:
 
         def with_norm(norm: float) -> Health:
             best = self._best if math.isfinite(self._best) else 0.0
-            has_risen = level > best + max(abs(best), _MIN_RISE)
+            has_risen, max_growth = level > best + max(abs(best), _MIN_RISE), _MAX_GROWTH
+            if self._loss_may_rise:
+                has_risen, max_growth = math.isinf(level), _MAX_GROWTH_IF_LOSS_MAY_RISE
             has_learnt = updates >= _UPDATES_A_LEVEL and level < best
-            has_grown = not norm <= _MAX_GROWTH * max(self._norm, 1.0) and not has_learnt
+            has_grown = not norm <= max_growth * max(self._norm, 1.0) and not has_learnt
             if not (has_risen or has_grown):
                 is_whole = len(recent) == _UPDATES_A_LEVEL
                 self._best, self._norm = min(best, level) if is_whole else best, norm

@@ -104,6 +104,15 @@ def for_warm_start(
     return loaded
 
 
+def require_all_loaded(checkpoint: Checkpoint, flag: str, loaded: Loaded) -> None:
+    """For a job that does not train, whose results would otherwise come from random weights."""
+    if absent := model_weights().keys() - {variable.op.name for variable, _ in loaded}:
+        raise InputError(
+            f"{flag}: {checkpoint.prefix} has no values for {_some(absent)}, so the results "
+            "would come from random weights. Train first, or give a checkpoint of this very model."
+        )
+
+
 def scaffold(
     checkpoint: Checkpoint | None, loaded: Loaded, own: tf.train.Scaffold, resuming: bool
 ) -> tf.train.Scaffold:

@@ -23,11 +23,10 @@ from harness.training.run_plan import RunPlan
 
 log = logging.getLogger(__name__)
 
-# Flags and settings whose change corrects nothing: lengths, places, logs, saving and evaluation.
-_BESIDE_TRAINING = re.compile(
-    r"^(num_train_|train_|total_|run_)?(steps|epochs)$|_iter$|^steps_per|^do_|^mode$|horovod"
-    r"|^(output|model|results|tensorboard|export)_dir$|log|display|save_|keep_|eval|predict"
-    r"|mlflow|wandb|highest_|profile|timeout|threads|gpu_id"
+# The flags and settings that decide how large an update is. Changing one may correct a divergence.
+_SHAPES_UPDATES = re.compile(
+    r"(^|_)(lr|learning_rate|optimizer|momentum|decay|poly_power|clip|loss_scale|amp|fp16|adasum"
+    r"|num_warmup_steps|warmup_proportion|global_batch)(_|$)"
 )
 
 
@@ -144,6 +143,8 @@ class CheckpointFinder:
             loaded = restoring.for_warm_start(
                 self.checkpoint, flag, self._replaceable, self._init_name
             )
+            if not (self._options.do_train or self._options.benchmark):
+                restoring.require_all_loaded(self.checkpoint, flag, loaded)
         elif self._otherwise:
             self._otherwise()
         if self._options.debug.verbose_logging:
@@ -160,7 +161,7 @@ class CheckpointFinder:
             return
         manifest, plan = newest.state.manifest, self._plan
         now = {**plan.flags, **plan.job.logged_settings}
-        decisive = {key: value for key, value in now.items() if not _BESIDE_TRAINING.search(key)}
+        decisive = {key: value for key, value in now.items() if _SHAPES_UPDATES.search(key)}
         changed = describe_changes({**manifest.flags, **manifest.settings}, decisive)
         if not (changed and self._options.do_train):
             loading.warn_if_diverged(newest)

@@ -77,6 +77,13 @@ def test_a_nan_leaves_the_last_good_checkpoint(job):
     assert np.isfinite(job.out.tensors()["w"]).all()
 
 
+def test_a_loss_that_rises_is_no_divergence(job):
+    flags = (f"--model={CODE}:rising", "--save_checkpoints_steps=10")
+    first = job.run(*flags, "--train_steps=30")
+    second = job.run(*flags, "--train_steps=31", "--dump_graph", "--num_accumulation_steps=2")
+    assert "diverged" not in first.output + second.says("(step 30)").output
+
+
 OLD_CODE = """
 import tensorflow as tf
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.processes import Forked
+from tests.support.text_jobs import ClassifierJob
 
 
 def test_a_short_run_warms_up_for_a_tenth_of_its_steps_and_keeps_that_when_it_is_extended(job):
@@ -56,6 +57,23 @@ def test_a_new_head_of_few_classes_and_a_frozen_backbone(trained_resnet):
     assert all(np.array_equal(before[name], after[name]) for name in kept)
     assert after["resnet20/output/dense/bias"].any()
     job.attempt("--freeze_backbone", out="new").fails("Give --finetune_checkpoint")
+
+
+def test_only_a_change_to_the_updates_sends_a_diverged_run_back(job):
+    slip = ("--num_train_steps=100", "--num_warmup_steps=0", "--learning_rate=3", "--run_steps=4")
+    job.run(*slip, "--optimizer_type=adam").says("seems to have diverged")
+    others = ("--dump_graph", "--max_corrupt_records=3", "--verbose_logging", "--cpu")
+    job.run(*slip, "--optimizer_type=adam", *others).says("(step 4)")
+    assert job.out.steps()[-1] == 8
+
+
+def test_a_head_that_was_never_trained_is_not_evaluated(trained):
+    (root := trained.root / "classifier").mkdir()
+    flags = (f"--init_checkpoint={trained.out}", f"--bert_config_file={trained.config}")
+    result = ClassifierJob(root).attempt(
+        *flags, "--labels=praise,blame", "--nodo_train", "--do_eval"
+    )
+    result.fails("has no values for", "output_weights", "random weights")
 
 
 def test_nvidias_inference_benchmark_finds_each_figure_once(squad):

@@ -61,6 +61,13 @@ def diverging(features):
     return _spec(loss, tf.train.GradientDescentOptimizer(0.1).minimize(loss, step))
 
 
+def rising(features):
+    """Healthy, though the loss that it reports climbs, as a GAN's may."""
+    loss, step = _loss(features), tf.train.get_global_step()
+    train_op = tf.train.GradientDescentOptimizer(0.1).minimize(loss, step)
+    return _spec(loss + tf.cast(step, tf.float32), train_op)
+
+
 def faulty(features):
     return features["no such feature"]
 

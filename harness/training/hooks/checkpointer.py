@@ -41,7 +41,9 @@ class Checkpointer:
         """Call it once the variables are loaded."""
         health, saver = self._run.start.health, self._saver
         norm = saver.begin(session) if saver else 0.0
-        self.health = HealthMonitor(Health(**health) if health else None, norm)
+        self.health = HealthMonitor(
+            Health(**health) if health else None, norm, loss_may_rise=self._run.plan.has_users_model
+        )
         self._saved_at = time.monotonic()
 
     def timer_is_due(self) -> bool:

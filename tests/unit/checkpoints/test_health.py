@@ -51,3 +51,15 @@ def test_a_noisy_descent_is_sound_and_a_slow_rise_is_not(seed):
 
     assert not any(verdicts(8 * 0.995**step for step in range(500)))
     assert list(verdicts(0.65 * 1.005**step for step in range(500)))[-1]
+
+
+@pytest.mark.parametrize(
+    ("losses", "norm", "diverged"),
+    [([0.7] + [900.0] * 19, 600, False), ([0.7, math.inf], 55, True), ([0.7] * 20, 1e5, True)],
+    ids=["rising", "not finite", "ruined weights"],
+)
+def test_a_model_whose_loss_may_rise(losses, norm, diverged):
+    monitor = HealthMonitor(None, 50.0, loss_may_rise=True)
+    for loss in losses:
+        monitor.add(loss)
+    assert monitor.judge()(norm).diverged == diverged
