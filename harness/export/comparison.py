@@ -37,12 +37,12 @@ class Difference:
     agreement: float | None
     examples: int
 
-    def require_within(self, limit: float, what: str) -> None:
+    def require_within(self, limit: float, what: str, original: str) -> None:
         if not self.scaled <= limit:
             raise HarnessError(
-                f"{what}'s {self.worst_output} differs from the checkpoint's by "
-                f"{self.largest:.3g}, so no file was written. Evaluate the checkpoint to see "
-                "whether it is sound."
+                f"{what}'s {self.worst_output} differs by {self.largest:.3g} from that of "
+                f"{original}, so no file was written. Evaluate the model to see whether it is "
+                "sound."
             )
 
 

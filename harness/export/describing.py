@@ -50,7 +50,7 @@ def describe(source: ExportSource, signature: Signature, batch_size: int | None)
     }
 
 
-def report(output: Path, content: dict[str, Any], gain: str | None) -> None:
+def report(output: Path, content: dict[str, Any], gain: str | None, compared_with: str) -> None:
     mode, error = content["mode"], content["error"]
     size = f"{content['format']}, {mode}, {content['size_bytes'] / 1e6:.1f} MB"
     log.info("Froze %s into %s (%s).", content["source"] or "random weights", output, size)
@@ -61,15 +61,11 @@ def report(output: Path, content: dict[str, Any], gain: str | None) -> None:
         "" if error["agreement"] is None else f"; same top class in {error['agreement']:.1%}"
     )
     log.info(
-        "Largest difference from the checkpoint, on %d %s examples: %.2g (relative error %.2g%s).",
+        "Compared with %s. Largest difference on %d %s examples: %.2g (relative error %.2g%s).",
+        compared_with,
         *(error[key] for key in ("examples", "measured_on", "largest", "relative")),
         agreement,
     )
-    if content.get("compared_with") == "rewritten":
-        log.info(
-            "The saved graph cannot run in inference form, so that is against its rewritten form. "
-            "Score the export on data that you know."
-        )
     gain = "" if mode == "float32" else f" {gain or _USUAL_GAIN}"
     log.info("One run takes %.1f ms here.%s", content["latency_ms"], gain)
     if content["source"] is None:

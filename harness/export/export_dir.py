@@ -95,4 +95,5 @@ def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str)
         outputs = [output.op.name for output in model.outputs]
         with saved_model.opened(directory, Signature((), outputs, {})) as run:
             difference = comparison.compare(model.run, run, samples, align=serving.align)
-    difference.require_within(comparison.TOLERANCE, "the SavedModel")
+    original = f"the model restored from the checkpoint {checkpoint.prefix}"
+    difference.require_within(comparison.TOLERANCE, "the SavedModel", original)

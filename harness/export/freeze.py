@@ -34,9 +34,9 @@ def freeze(options: ExportOptions, recognise: model.Recogniser, models: Models) 
         graph, mode = source.graph, _mode(options, source)
         calibrating, held_out = examples.read(options, source)
 
-        log.info("Simplifying the graph, and comparing it with the checkpoint.")
+        log.info("Simplifying the graph, and comparing it with %s.", source.compared_with)
         folding.simplify(graph, copies_kernels=bool(calibrating) and format_.quantizes_products)
-        verify.require_faithful(source, mode)
+        verify.require_faithful(source, mode, options.batch_size or source.usual_batch_size)
 
         # Only the ranges are found here. Each format puts in quantizers of its own kind.
         symmetric = format_.is_symmetric(options.symmetric, bool(options.use_qdq))
@@ -59,7 +59,7 @@ def freeze(options: ExportOptions, recognise: model.Recogniser, models: Models) 
                 content |= verify.require_close(
                     source, run, batch_size, mode, held_out, options.max_error
                 )
-    describing.report(options.output_file, content, gain)
+    describing.report(options.output_file, content, gain, source.compared_with)
     describing.warn_of_little_gain(content, float_bytes, options, symmetric)
 
 

@@ -84,8 +84,18 @@ def define_flags(flags: FlagSet) -> None:
     flags.text("input_node_names", None, "Comma list of tensors that become placeholders.")
     flags.text("input_shapes", None, "Their shapes, if the graph lacks them: ?,224,224,3:?,10")
     flags.text("constants", None, "Values for other placeholders: keep_prob=1,is_test=true")
-    flags.switch("use_moving_averages", None, "Take each weight's ExponentialMovingAverage.")
-    flags.switch("allow_sampling", False, "Keep random ops, for a model that is meant to sample.")
+    flags.switch(
+        "use_moving_averages",
+        None,
+        "Export each weight's moving average in its place. A checkpoint that has such averages "
+        "needs this or --nouse_moving_averages.",
+    )
+    flags.switch(
+        "allow_sampling",
+        None,
+        "Keep random ops, for a model that is meant to sample. --noallow_sampling replaces added "
+        "and Gaussian noise by its mean. Default: refuse a graph that has any.",
+    )
     flags.switch(
         "batched",
         None,
@@ -106,7 +116,7 @@ class SubgraphSpec:
     shapes: Sequence[list[int | None]]
     constants: Mapping[str, float]
     use_moving_averages: bool | None
-    allow_sampling: bool
+    allow_sampling: bool | None
     batched: bool | None
     # A file of inputs, in case the graph does not run on made-up ones.
     real_inputs: str | None

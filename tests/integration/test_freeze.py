@@ -80,7 +80,7 @@ def test_a_graph_that_fails_its_check_never_appears(trained):
     path.parent.mkdir()
     path.write_text("earlier")
     freeze(trained.out, path, prepare=misread_weights).fails(
-        "differs from the checkpoint", status=1
+        "from that of the model restored from the checkpoint", status=1
     )
     assert [(found, found.read_text()) for found in path.parent.iterdir()] == [(path, "earlier")]
 

@@ -47,20 +47,18 @@ def test_nested_loops_and_branches(tmp_path, version, kind):
 def wrong_dropout_removal():
     from harness.export.sources import dropouts
 
-    find = dropouts._feed
+    find = dropouts.Noise.dropouts
 
-    def keeping_the_scale(graph, original, scaling, mask):
-        fed = find(graph, original, scaling, mask)
-        scaling.input[0] = graph.put("kept", scaling.op, scaling.input, **scaling.attr)
-        return fed
+    def keeping_the_scale(noise):
+        return [x._replace(start=noise.graph.nodes[x.join].input[1]) for x in find(noise)]
 
-    dropouts._feed = keeping_the_scale
+    dropouts.Noise.dropouts = keeping_the_scale
 
 
 def test_a_wrong_rewrite_is_caught_even_in_a_small_output(tmp_path):
     prefix = save(tmp_path, lambda x: 1e-5 * tf.nn.dropout(x, rate=0.01))
     flags = (prefix, tmp_path / "y.pb", "--output_node_names=y")
-    freeze(*flags, prepare=wrong_dropout_removal).fails("differs from the checkpoint", status=1)
+    freeze(*flags, prepare=wrong_dropout_removal).fails("y differs by", "old.meta", status=1)
     freeze(*flags).ok()
 
 

@@ -206,7 +206,8 @@ def test_constants_and_moving_averages_are_never_passed_over(tmp_path):
 
     prefix = save(tmp_path, build)
     frozen(prefix, "--constants=heat/input=2").fails("Name a placeholder")
-    frozen(prefix, "--constants=heat:0=2").ok().says("add --use_moving_averages")
+    frozen(prefix).fails("Add --use_moving_averages, or --nouse_moving_averages")
+    frozen(prefix, "--constants=heat:0=2", "--nouse_moving_averages").ok()
     assert_computes(prefix, 2 * X @ KERNEL)
     frozen(prefix, "--use_moving_averages").ok()
     assert_computes(prefix, 3 * X @ KERNEL)

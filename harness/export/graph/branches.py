@@ -1,24 +1,22 @@
 """Flattens a graph: inlines its functions, and removes the branches that a constant rules out."""
 
 from harness.errors import InputError
-from harness.export.graph import flow, inlining
+from harness.export.graph import flow, inlining, scalars
 from harness.export.graph.editable import Graph, Node, data_inputs, node_of, port_of
 
 MAX_CALL_DEPTH = 32
 
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _IFS, _WHILES = {"If", "StatelessIf"}, {"While", "StatelessWhile"}
-_SAME_TRUTH = {"Identity", "Cast", "Squeeze", "Reshape", "StopGradient"}
 
 
 def resolve(graph: Graph) -> None:
-    """Side effects are left behind: nothing depends on what a function did but for its results."""
+    """Control edges stay, so that the order of writes can still be told."""
     functions = {function.signature.name for function in graph.library.function}
     for _ in range(MAX_CALL_DEPTH):
         _resolve_switches(graph)
         nested = _CALLS | _IFS | _WHILES | functions
         if not (calls := [node for node in graph.ancestors(graph.outputs) if node.op in nested]):
-            flow.drop_control_edges(graph)
             return
         for node in calls:
             _flatten(graph, node)
@@ -28,14 +26,26 @@ def resolve(graph: Graph) -> None:
 
 
 def _truth(graph: Graph, tensor: str) -> bool | None:
-    node = graph.producer(tensor)
-    if node.name in graph.values and graph.values[node.name].size == 1:
-        return bool(graph.values[node.name])
-    is_entry = node.op == "Switch" or (node.op == "Enter" and node.attr["is_constant"].b)
-    if is_entry or node.op in _SAME_TRUTH or node.op == "LogicalNot":
-        known = _truth(graph, node.input[0])
-        return known if known is None else known != (node.op == "LogicalNot")
-    return None
+    """The value of a condition, if constants decide it."""
+    node = graph.producer(graph.origin(tensor))
+    if node.op in ("LogicalAnd", "LogicalOr"):
+        deciding = node.op == "LogicalOr"
+        if deciding in (_truth(graph, x) for x in node.input[:2]):
+            return deciding
+    try:
+        return bool(scalars.evaluate(graph, tensor))
+    except scalars.Unknown:
+        return None
+
+
+def _is_plain_choice(graph: Graph, node: Node) -> bool:
+    """Whether it is a `tf.where` outside any loop, whose result has the shape of both choices."""
+    if node.op not in ("Select", "SelectV2"):
+        return False
+    shapes = [graph.saved_shape(tensor) for tensor in (node.name, *node.input[1:3])]
+    is_alike = shapes[0].rank is not None and len(set(map(str, shapes))) == 1
+    is_in_loop = any(graph.producer(x).op.endswith("Enter") for x in node.input)
+    return (node.op == "Select" or is_alike) and not is_in_loop
 
 
 def _flatten(graph: Graph, node: Node) -> None:
@@ -68,7 +78,9 @@ def _resolve_switches(graph: Graph) -> None:
         is_other_port = tensor[0] != "^" and taken.get(name, port_of(tensor)) != port_of(tensor)
         return name in dead or is_other_port
 
-    for node in graph.ancestors(graph.outputs):
+    # The updates of moving averages are read later, also where the outputs do not wait for them.
+    assignments = [node.name for node in graph.nodes.values() if node.op.startswith("Assign")]
+    for node in graph.ancestors([*graph.outputs, *assignments]):
         # A loop that is never entered is dead, whatever its next iteration would bring.
         if flow.is_loop_merge(graph, node):
             dead.update([node.name] * any(map(is_dead, node.input)))
@@ -79,11 +91,16 @@ def _resolve_switches(graph: Graph) -> None:
             dead.add(node.name)
             continue
         node.input[:] = [node_of(x) if node_of(x) in taken and x[0] != "^" else x for x in live]
-        if is_merge and len(live) == 1:
+        if is_merge and len(data_inputs(node)) == 1:
             graph.put(node.name, "Identity", node.input, T=node.attr["T"])
         elif is_switch and (known := _truth(graph, node.input[1])) is not None:
             taken[node.name] = int(known)
-            graph.put(node.name, "Identity", node.input[:1], T=node.attr["T"])
+            graph.put(node.name, "Identity", [node.input[0], *_waits(node)], T=node.attr["T"])
+        elif _is_plain_choice(graph, node) and (known := _truth(graph, node.input[0])) is not None:
+            chosen = node.input[1 if known else 2]
+            graph.put(node.name, "Identity", [chosen, *_waits(node)], T=node.attr["T"])
+    for name in dead.intersection(assignments):
+        graph.put(name, "NoOp")
     if lost := dead.intersection(graph.outputs):
         raise InputError(
             f"--output_node_names: {min(lost)} lies in a branch that inference does not take. "

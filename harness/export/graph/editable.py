@@ -221,10 +221,10 @@ class Graph:
     def replace(self, name: str, results: Sequence[str]) -> None:
         """Puts `results` in place of a node's outputs. The first keeps the node's name."""
         self.redirect({f"{name}:{port}": tensor for port, tensor in enumerate(results) if port})
-        if results:
+        if results and results[0][0] != "^":
             self.put(name, "Identity", results[:1], T=self.type_of(results[0]))
         else:
-            self.put(name, "NoOp")
+            self.put(name, "NoOp", results)
 
     def ancestors(self, tensors: Iterable[str]) -> list[Node]:
         """The nodes behind these tensors, each after its inputs but for a loop's next iteration."""

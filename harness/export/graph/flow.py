@@ -1,6 +1,6 @@
 """TF1's loops and branches: which of them each node lies in, and the edges that keep it there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from harness.compat import tf
@@ -63,8 +63,8 @@ def scope_of(graph: Graph, known: Mapping[str, Scope], tensor: str) -> Scope:
     return known[node.name]
 
 
-def drop_control_edges(graph: Graph) -> None:
-    """Keeps only those without which a node would leave its loop or its branch."""
+def drop_control_edges(graph: Graph, awaited: Collection[str] = ()) -> None:
+    """Keeps those that hold a node in its loop or its branch, and those from `awaited` nodes."""
     known = scopes(graph) if has_flow(graph) else {}
     pivots = _pivots(graph, known)
     for node in list(graph.nodes.values()):
@@ -73,7 +73,8 @@ def drop_control_edges(graph: Graph) -> None:
         scope = known.get(node.name, ())
         if scope and all(len(scope_of(graph, known, x)) < len(scope) for x in inputs):
             inputs = [*inputs, f"^{pivots[scope]}"] if scope in pivots else list(node.input)
-        node.input[:] = inputs
+        kept = [x for x in node.input if x[0] == "^" and x[1:] in awaited and x not in inputs]
+        node.input[:] = [*inputs, *kept]
 
 
 def tie_constants(graph: Graph) -> None:
@@ -101,11 +102,9 @@ def _pivots(graph: Graph, known: Mapping[str, Scope]) -> dict[Scope, str]:
     return pivots
 
 
-def constant_values(
-    graph: Graph, tensors: Sequence[str], given: Mapping[str, Any] | None = None
-) -> list[Any]:
-    """Their values, also inside a loop, if constants and `given` decide them. Otherwise none."""
-    values, wanted = {**graph.values, **(given or {})}, list(map(graph.origin, tensors))
+def constant_values(graph: Graph, tensors: Sequence[str]) -> list[Any]:
+    """Their values, also inside a loop, if constants decide them. Otherwise none."""
+    values, wanted = graph.values, list(map(graph.origin, tensors))
     part, pending = Graph(tf.GraphDef(), [], wanted), list(wanted)
     while pending:
         node = graph.producer(pending.pop())

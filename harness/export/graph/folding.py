@@ -9,8 +9,8 @@ from harness.compat import op_definition, tf
 from harness.export.graph import flow
 from harness.export.graph.editable import COPIES, Graph, Node, node_of, port_of
 from harness.export.graph.layout import channels_last
+from harness.export.graph.writes import VARIABLES as VARIABLES
 
-VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
 QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize")
 

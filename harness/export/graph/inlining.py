@@ -5,13 +5,17 @@ from typing import Any
 
 from harness.compat import function_body, op_definition, tf
 from harness.errors import InputError
+from harness.export.graph import writes
 from harness.export.graph.editable import Graph, Node, data_inputs, node_of
 
 
 def call(
     graph: Graph, callee: str, given: Sequence[str], scope: str, waits: Sequence[str]
 ) -> list[str]:
-    """`waits` are the control edges that hold the call inside a loop or a branch."""
+    """`waits` are the control edges of the call, such as those that hold it inside a loop.
+
+    A function that writes and returns nothing gives a control edge in place of results.
+    """
     function = function_of(graph, callee)
     body, results = function_body(function, graph.library)
     arguments = dict(zip((a.name for a in function.signature.input_arg), given, strict=True))
@@ -19,12 +23,23 @@ def call(
     def outside(tensor: str) -> str:
         return arguments.get(node_of(tensor)) or f"{scope}/{tensor.removesuffix(':0')}"
 
+    # The order of a function's ops matters only if some of them write.
+    has_writes = callee in writes.writing_functions(graph)
     for node in body.node:
         if node.name not in arguments:
+            edges = (x[1:] for x in node.input if x[0] == "^" and x[1:] not in arguments)
+            own_waits = [f"^{scope}/{name}" for name in edges if has_writes]
             node.name = f"{scope}/{node.name}"
-            node.input[:] = [*map(outside, data_inputs(node)), *waits]
+            node.input[:] = [*map(outside, data_inputs(node)), *own_waits, *waits]
             graph.adopt(node)
-    return list(map(outside, results))
+    if not has_writes:
+        return list(map(outside, results))
+    effects = [f"^{scope}/{name}" for name in function.control_ret.values()]
+    done = graph.put(graph.unused_name(f"{scope}/done"), "NoOp", [*effects, *waits])
+    return [
+        graph.put(graph.unused_name(f"{done}_{n}"), "Identity", [x, f"^{done}"], T=graph.type_of(x))
+        for n, x in enumerate(map(outside, results))
+    ] or [f"^{done}"]
 
 
 def branch(graph: Graph, node: Node) -> list[str]:
@@ -40,7 +55,13 @@ def branch(graph: Graph, node: Node) -> list[str]:
     for port, side in (("", "else_branch"), (":1", "then_branch")):
         taken = graph.put(f"{name}/{side}", "Identity", [pivot + port], T=tf.bool)
         arguments = [switch + port for switch in switches]
-        sides.append(call(graph, node.attr[side].func.name, arguments, taken, [f"^{taken}"]))
+        results = call(graph, node.attr[side].func.name, arguments, taken, [f"^{taken}"])
+        if results and results[0][0] == "^":
+            results = [graph.put(f"{taken}/wrote", "Identity", [taken, *results], T=tf.bool)]
+        sides.append(results)
+    # Of two branches with no results, only one may write.
+    pivots = ([f"{name}/{side}"] for side in ("else_branch", "then_branch"))
+    sides = [x or pivot for x, pivot in zip(sides, pivots, strict=True)] if any(sides) else sides
     return [
         graph.put(f"{name}/Merge_{n}", "Merge", pair, T=graph.type_of(pair[0]), N=2)
         for n, pair in enumerate(zip(*sides, strict=True))

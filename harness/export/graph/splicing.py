@@ -24,13 +24,14 @@ def expand(graph: Graph, builders: Mapping[str, Builder], flatten: bool = True) 
     nodes = [node for node in graph.ancestors(graph.outputs) if node.op in builders]
     if not nodes:
         return False
-    shapes = _shapes(graph, [tensor for node in nodes for tensor in data_inputs(node)])
+    shapes = inferred_shapes(graph, [tensor for node in nodes for tensor in data_inputs(node)])
     # Replacing one node renames the inputs of another.
     inputs = {node.name: [shapes[tensor] for tensor in data_inputs(node)] for node in nodes}
     for node in nodes:
         splice(graph, node, builders[node.op], inputs[node.name])
     if flatten:
         branches.resolve(graph)
+        flow.drop_control_edges(graph)
     return True
 
 
@@ -75,7 +76,7 @@ def _waits(graph: Graph, node: Node) -> list[str]:
     return [f"^{graph.put(name, 'Identity', [deepest], T=graph.type_of(deepest))}"]
 
 
-def _shapes(graph: Graph, tensors: Sequence[str]) -> dict[str, Any]:
+def inferred_shapes(graph: Graph, tensors: Sequence[str]) -> dict[str, Any]:
     """As TensorFlow infers them. A saved shape fills in the rank and the last side."""
     shapes = dict.fromkeys(tensors, tf.TensorShape(None))
     with contextlib.suppress(InputError):

@@ -20,11 +20,13 @@ class ExportSource:
     """A model on its way to an export, wherever it came from."""
 
     graph: Graph
-    # Runs the checkpoint, with real variables.
+    # Runs what the export must match, with real variables. `compared_with` says what that is.
     reference: Runner
     sample: Sampler
     # For the manifest: where it came from, and how to build the model again.
     origin: Mapping[str, Any]
+    # The reference in words, for messages: "the model restored from runs/a/model.ckpt-9".
+    compared_with: str
     signature_keys: Mapping[str, str] = field(default_factory=dict)
     # Only our own models have one.
     serving: Serving | None = None

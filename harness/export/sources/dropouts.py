@@ -1,135 +1,309 @@
-"""Finds dropout, in the form of any version of TensorFlow, and takes it out."""
+"""Finds dropout and other noise for training, and takes it out.
 
+A formula is taken out only if evaluating it, over all the values of its random draw, shows that it
+gives back its input on average. That is what makes leaving it out the inference form.
+"""
+
+import collections
+import contextlib
+import enum
+import itertools
 import logging
+import re
+import statistics
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.export.graph import flow
-from harness.export.graph.editable import COPIES, Graph, Node, data_inputs
+from harness.export.graph import draws, flow, scalars, writes
+from harness.export.graph.editable import Graph, Node, data_inputs, node_of
 
 log = logging.getLogger(__name__)
 
-_THRESHOLDS = ("GreaterEqual", "Floor")
-_MAX_NOISE_OPS = 6
+_UNIFORM = {"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"}
+_NORMAL = {
+    *("RandomStandardNormal", "StatelessRandomNormal", "StatelessRandomNormalV2"),
+    *("TruncatedNormal", "StatelessTruncatedNormal", "StatelessTruncatedNormalV2"),
+}
+_QUANTILES = np.array([statistics.NormalDist().inv_cdf((n + 0.5) / 32) for n in range(32)])
+# The inputs on which a formula is evaluated.
+_INPUTS = np.array([[0.0], [1.0], [-2.7]])
+# The values that stand for a rate which is fed or scheduled.
+_RATES = (0.3, 0.6)
+# A float16 scale is rounded by nearly this much.
+_TOLERANCE = 2e-3
+_MAX_OPS_BEFORE, _MAX_OPS_AFTER, _MAX_SETTINGS = 2, 4, 16
+# Keras documents this layer as active in training only.
+_KERAS_NOISE = re.compile(r"(^|/)gaussian_noise(_\d+)*/")
 
 
-class _Mask(NamedTuple):
-    """`floor(keep + noise)` or `noise >= rate`."""
+class _Kind(enum.Enum):
+    """What a tensor depends on."""
 
-    threshold: Node
-    # The node that reads that keep or that rate, and at which of its inputs.
-    reader: Node
+    SETTING = "single numbers"
+    NOISE = "those, and one draw"
+    DATA = "anything else"
+
+
+class Dropout(NamedTuple):
+    """A formula from `start` to `end` that gives back `start` on average."""
+
+    start: str
+    end: str
+    # The node at which the noise meets the data, and the input by which it does.
+    join: str
     place: int
+    draw: str
+    # Added noise may as well be meant for sampling. Noise that scales its input never is.
+    is_added: bool
+    # The mean of the noise at the join, if that is known and stands for the whole formula.
+    mean: float | None
 
     @property
-    def level(self) -> str:
-        return str(self.reader.input[self.place])
-
-    def keeps(self, level: Any) -> Any:
-        return level if self.threshold.op == "Floor" else 1 - level
+    def is_for_training(self) -> bool:
+        return not self.is_added or bool(_KERAS_NOISE.search(self.join))
 
 
-def remove(graph: Graph, original: Graph) -> bool:
-    """`original` keeps its dropout, and is fed a rate of 0. Returns whether it could be."""
-    count, is_fed = 0, True
-    for node in graph.ancestors(graph.outputs):
-        if found := _dropout(graph, node):
-            is_fed &= _feed(graph, original, *found)
-            graph.put(node.name, "Identity", found[0].input[:1], T=node.attr["T"])
-            count += 1
-    # Any other mask that keeps everything, as that of a sparse dropout, needs no draw.
-    for mask in filter(None, (_mask(graph, node) for node in graph.ancestors(graph.outputs))):
-        if any(np.all(mask.keeps(x) == 1) for x in flow.constant_values(graph, [mask.level])):
-            draw = _noise(graph, mask.threshold)
-            zero = np.zeros([], graph.type_of(draw.name).as_numpy_dtype)
-            value = graph.constant(graph.unused_name(f"{draw.name}/zero"), zero)
-            graph.put(
-                draw.name,
-                "Fill",
-                [draw.input[0], value],
-                T=draw.attr["dtype"],
-                index_type=draw.attr["T"],
-            )
+def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
+    """Takes the noise out of `graph`. `original` keeps its formulas, and is fed for inference.
+
+    Returns whether it could be. If `allow_sampling` is False, added noise goes too, and so does
+    any other normal draw, which becomes 0.
+    """
+    noise = Noise(graph)
+    found = [x for x in noise.dropouts() if x.is_for_training or allow_sampling is False]
+    is_fed = all([_feed(noise, original, x) for x in found])  # noqa: C419 (each must be fed)
+    for dropout in found:
+        graph.put(dropout.end, "Identity", [dropout.start], T=graph.type_of(dropout.end))
+    if found:
+        log.info("%d dropout(s) and other noise for training are left out.", len(found))
+    noise = Noise(graph) if found else noise
+    for name in noise.idle_draws():
+        _fill_with_zeros(graph, name)
+    for name in noise.draws(_NORMAL) if allow_sampling is False else ():
+        log.info("The draw %s is replaced by its mean, 0.", name)
+        _fill_with_zeros(graph, name)
+        if is_fed := is_fed and name in original.nodes:
+            _fill_with_zeros(original, name)
     flow.tie_constants(graph)
-    if count:
-        log.info("%d dropout(s) are left out.", count)
     return is_fed
 
 
-def _dropout(graph: Graph, node: Node) -> tuple[Node, _Mask] | None:
-    """The scaling and the mask of `x / keep * mask` or `where(mask, x * scale, 0)`."""
-    if node.op not in ("Mul", "Select", "SelectV2"):
+class Noise:
+    """The random draws that a graph's outputs need, and the formulas around them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, graph.ancestors(graph.outputs)
+        self.kinds: dict[str, _Kind] = {}
+        self.draw_of: dict[str, str] = {}
+        self.readers: dict[str, list[Node]] = collections.defaultdict(list)
+        # A placeholder of no stated shape may hold a rate or the data. Only data is measured.
+        measured = {x.input[0] for x in self.nodes if x.op == "Shape"} | set(graph.inputs)
+        for node in self.nodes:
+            kind = self._classify(node)
+            is_data = kind is _Kind.SETTING and node.name in measured
+            self.kinds[node.name] = _Kind.DATA if is_data else kind
+            for tensor in self._operands(node):
+                self.readers[node_of(tensor)].append(node)
+
+    def draws(self, ops: set[str]) -> list[str]:
+        return [node.name for node in self.nodes if node.op in ops]
+
+    def dropouts(self) -> Iterator[Dropout]:
+        for node in self.nodes:
+            kinds = [self._kind(x) for x in self._operands(node)]
+            is_join = kinds.count(_Kind.DATA) == 1 and _Kind.NOISE in kinds
+            if is_join and node.op in scalars.OPS and (found := self._dropout(node, kinds)):
+                yield found
+
+    def idle_draws(self) -> list[str]:
+        """Those that make no difference, as in a sparse dropout that keeps everything."""
+        exits = collections.defaultdict(list)
+        for name, draw in self.draw_of.items():
+            is_read = any(self.kinds[x.name] is _Kind.DATA for x in self.readers[name])
+            if is_read or name in self.graph.outputs:
+                exits[draw].append(name)
+        idle = []
+        for draw, names in exits.items():
+            with contextlib.suppress(scalars.Unknown):
+                if not any(np.ptp(self.sampled(x, draw, x, {})[0]) for x in names):
+                    idle.append(draw)
+        return idle
+
+    def settings(self, tensors: list[str]) -> list[str]:
+        """The tensors behind a formula that are single numbers, nearest first, but no constants."""
+        found, pending, seen = [], collections.deque(tensors), set()
+        while pending and len(found) < _MAX_SETTINGS:
+            tensor = pending.popleft()
+            if tensor in seen or self._kind(tensor) is _Kind.DATA or tensor in self.graph.values:
+                continue
+            seen.add(tensor)
+            found += [tensor] * (self._kind(tensor) is _Kind.SETTING)
+            if (node := self.graph.producer(tensor)).op not in _UNIFORM | _NORMAL:
+                pending += self._operands(node)
+        return found
+
+    def sampled(self, tensor: str, draw: str, noise: str, given: Mapping[str, Any]) -> Any:
+        """A tensor's values over all the values of a draw, and the probability of each."""
+        if self.graph.nodes[draw].op in _NORMAL:
+            points, weights = _QUANTILES, np.full(len(_QUANTILES), 1 / len(_QUANTILES))
+        else:
+            points = cell = np.linspace(0, 1 - 1e-12, 65)
+            # A mask jumps at its rate. Closing in on that place gives its mean exactly.
+            for _ in range(4):
+                values = scalars.evaluate(self.graph, noise, {**given, draw: cell})
+                jump = int(np.argmax(np.abs(np.diff(values + 0 * cell))))
+                points = np.union1d(points, cell := np.linspace(*cell[jump : jump + 2], 65))
+            edges = np.concatenate([[0], (points[1:] + points[:-1]) / 2, [1]])
+            weights = np.diff(edges)
+        return scalars.evaluate(self.graph, tensor, {**given, draw: points}) + 0 * points, weights
+
+    def _operands(self, node: Node) -> list[str]:
+        return scalars.operands(node) if node.op in scalars.OPS else data_inputs(node)
+
+    def _kind(self, tensor: str) -> _Kind:
+        # What a loop's next iteration brings has not been seen yet.
+        return self.kinds.get(node_of(tensor), _Kind.DATA)
+
+    def _classify(self, node: Node) -> _Kind:
+        if node.op in _UNIFORM | _NORMAL:
+            self.draw_of[node.name] = node.name
+            return _Kind.NOISE
+        if node.op == "Const":
+            return _Kind.SETTING if scalars.is_number(self.graph.values[node.name]) else _Kind.DATA
+        if node.op == "Placeholder" or node.op in writes.VARIABLES:
+            return _Kind.DATA if node.attr["shape"].shape.dim else _Kind.SETTING
+        operands = self._operands(node)
+        kinds = set(map(self._kind, operands))
+        is_source = not operands and node.op != "ZerosLike"
+        if _Kind.DATA in kinds or is_source or node.op in draws.BUILDERS:
+            return _Kind.DATA
+        if _Kind.NOISE not in kinds:
+            return _Kind.SETTING
+        sources = {self.draw_of[x] for x in map(node_of, operands) if x in self.draw_of}
+        if node.op not in scalars.OPS or len(sources) > 1:
+            return _Kind.DATA
+        self.draw_of[node.name] = sources.pop()
+        return _Kind.NOISE
+
+    def _data(self, node: Node) -> list[str]:
+        return [x for x in self._operands(node) if self._kind(x) is _Kind.DATA]
+
+    def _is_step(self, node: Node) -> bool:
+        """Whether it is arithmetic on one tensor of data, which keeps that tensor's shape."""
+        is_arithmetic = node.op in scalars.OPS and node.op not in {*scalars.CARRIERS, "Cast"}
+        return (is_arithmetic or node.op == "Identity") and len(self._data(node)) == 1
+
+    def _dropout(self, join: Node, kinds: list[_Kind]) -> Dropout | None:
+        """Tries each stretch of arithmetic around the join, and takes the most exact one."""
+        place = kinds.index(_Kind.NOISE)
+        noise, starts, ends = join.input[place], self._data(join), [join]
+        draw = self.draw_of[node_of(noise)]
+        for _ in range(_MAX_OPS_BEFORE):
+            if self._is_step(before := self.graph.producer(starts[-1])):
+                starts += self._data(before)
+        for _ in range(_MAX_OPS_AFTER):
+            ends += [x for x in self.readers[ends[-1].name] if self._is_step(x)][:1]
+        results = []
+        for start, end in itertools.product(starts, ends):
+            if found := self._shown(start, end, draw, noise):
+                results.append((round(found[0], 6), len(results), start, end.name, *found[1:]))
+        if not results:
+            return None
+        _, _, start, last, is_added, mean = min(results)
+        return Dropout(start, last, join.name, place, draw, is_added, mean)
+
+    def _shown(
+        self, start: str, end: Node, draw: str, noise: str
+    ) -> tuple[float, bool, float | None] | None:
+        """The error of the formula's mean, whether it adds noise, and the mean of that noise."""
+        try:
+            values, weights = self.sampled(end.name, draw, noise, {start: _INPUTS})
+        except scalars.Unknown:
+            return self._shown_at_any_rate(start, end, draw, noise)
+        if (error := _bias(values, weights)) <= _TOLERANCE:
+            mean = float(np.dot(*self.sampled(noise, draw, noise, {})))
+            return error, bool(np.ptp(values[0])), mean
+        return (_TOLERANCE, False, None) if _is_alpha_dropout(values, weights) else None
+
+    def _shown_at_any_rate(
+        self, start: str, end: Node, draw: str, noise: str
+    ) -> tuple[float, bool, None] | None:
+        for rate in self.settings([noise]):
+            with contextlib.suppress(scalars.Unknown):
+                tried = [
+                    self.sampled(end.name, draw, noise, {start: _INPUTS, rate: x}) for x in _RATES
+                ]
+                error = max(_bias(*each) for each in tried)
+                # A rate that comes out as nearly 0 would pass whatever the formula is.
+                is_noisy = all(np.sqrt(np.square(x[1] - 1) @ w) > 0.05 for x, w in tried)
+                if error <= _TOLERANCE and is_noisy:
+                    return error, bool(np.ptp(tried[0][0][0])), None
         return None
-    scaled, kept = node.input[:2] if node.op == "Mul" else (node.input[1], node.input[0])
-    scaling, mask = (
-        _skipping(graph, scaled, "Identity"),
-        _mask(graph, _skipping(graph, kept, "Cast", *COPIES)),
+
+
+def _is_linear(values: Any) -> bool:
+    zero, one, other = values
+    return bool(np.allclose(other - zero, (one - zero) * _INPUTS[2], atol=1e-6))
+
+
+def _bias(values: Any, weights: Any) -> float:
+    """How far the mean of a formula is from its input."""
+    if not _is_linear(values):
+        return np.inf
+    return float(
+        np.abs((values @ weights - _INPUTS[:, 0]) / np.maximum(1, abs(_INPUTS[:, 0]))).max()
     )
-    if scaling.op not in ("Mul", "RealDiv", "Div") or mask is None:
-        return None
-    settings = _settings(graph, scaling.input[1])
-    if any(x.op not in ("Placeholder", "VariableV2", "VarHandleOp") for x in settings):
-        return None
-    if any(x.name in graph.inputs or x.attr["shape"].shape.dim for x in settings):
-        return None
-    if known := flow.constant_values(graph, [scaling.input[1], mask.level]):
-        factor = known[0] if scaling.op == "Mul" else 1 / known[0]
-        if not np.allclose(factor * mask.keeps(known[1]), 1, atol=0.01):
-            return None  # The factor does something else than make up for the dropped values.
-    return scaling, mask
 
 
-def _feed(graph: Graph, original: Graph, scaling: Node, mask: _Mask) -> bool:
-    """Through its placeholder if it has one, and else in place of its two constants."""
-    free = [x for x in _settings(graph, mask.level) if x.op == "Placeholder"]
-    for value in (1, 0) if len(free) == 1 else ():
-        given = {free[0].name: graph.type_of(free[0].name).as_numpy_dtype(value)}
-        if any(
-            np.all(mask.keeps(x) == 1) for x in flow.constant_values(graph, [mask.level], given)
-        ):
-            original.constant(free[0].name, given[free[0].name])
-            return True
-    if any(np.all(mask.keeps(x) == 1) for x in flow.constant_values(graph, [mask.level])):
-        return True
-    if not (scaling.name in original.nodes and mask.reader.name in original.nodes):
+def _is_alpha_dropout(values: Any, weights: Any) -> bool:
+    """It sets some values to a constant, and keeps a mean of 0 and a variance of 1."""
+    shift, gain = values[0], values[1] - values[0]
+    if not _is_linear(values) or len(np.unique(gain.round(6))) != 2 or gain.min() != 0:
         return False
-    level = "OnesLike" if mask.threshold.op == "Floor" else "ZerosLike"
-    for node, place, op in ((scaling, 1, "OnesLike"), (mask.reader, mask.place, level)):
-        node, name = original.nodes[node.name], original.unused_name(f"{node.name}/fed")
-        node.input[place] = original.put(name, op, [node.input[place]], T=node.attr["T"])
+    moments = [shift @ weights, (np.square(shift) + np.square(gain)) @ weights]
+    return bool(np.ptp(shift) > 0 and np.allclose(moments, [0, 1], atol=_TOLERANCE))
+
+
+def _feed(noise: Noise, original: Graph, dropout: Dropout) -> bool:
+    """Through the placeholder of its rate if it has one, and else with the mean of its noise."""
+    graph = noise.graph
+    tensor = graph.nodes[dropout.join].input[dropout.place]
+    free = [x for x in noise.settings([tensor]) if graph.producer(x).op == "Placeholder"]
+    for value in (1, 0) if len(free) == 1 else ():
+        with contextlib.suppress(scalars.Unknown):
+            given = {dropout.start: _INPUTS, free[0]: value}
+            if np.allclose(noise.sampled(dropout.end, dropout.draw, tensor, given)[0], _INPUTS):
+                original.constant(free[0], graph.type_of(free[0]).as_numpy_dtype(value))
+                return True
+    if dropout.mean is None or dropout.join not in original.nodes:
+        return False
+    join, place = original.nodes[dropout.join], dropout.place
+    kind = original.type_of(join.name)
+
+    def put(op: str, *inputs: str) -> str:
+        return original.put(original.unused_name(f"{join.name}/fed"), op, inputs, T=kind)
+
+    def number(value: float, beside: str) -> str:
+        name = original.unused_name(f"{join.name}/mean")
+        original.constant(name, np.asarray(value, kind.as_numpy_dtype))
+        # The edge puts the constant into the same loop and branch.
+        original.nodes[name].input.append(f"^{put('ZerosLike', beside)}")
+        return name
+
+    if join.op.startswith("Select") and place == 0:
+        data = next(x for x in join.input[1:3] if noise.kinds.get(node_of(x)) is _Kind.DATA)
+        shares = (number(x, data) for x in (dropout.mean, 1 - dropout.mean))
+        terms = [put("Mul", x, share) for x, share in zip(join.input[1:3], shares, strict=True)]
+        original.put(join.name, "Add", terms, T=kind)
+    else:
+        join.input[place] = number(dropout.mean, join.input[place])
     return True
 
 
-def _mask(graph: Graph, node: Node) -> _Mask | None:
-    if node.op not in _THRESHOLDS or _noise(graph, node) is None:
-        return None
-    if node.op == "GreaterEqual":
-        return _Mask(node, node, 1)
-    if (total := graph.producer(node.input[0])).op not in ("Add", "AddV2"):
-        return None
-    return _Mask(node, total, int(_noise(graph, graph.producer(total.input[0])) is not None))
-
-
-def _noise(graph: Graph, node: Node, depth: int = _MAX_NOISE_OPS) -> Node:
-    """The uniform draw just behind the node, or None."""
-    if "RandomUniform" in node.op:
-        return node
-    is_step = depth and node.op in (*_THRESHOLDS, "Add", "AddV2", "Mul")
-    sources = (graph.producer(graph.origin(x)) for x in data_inputs(node) if is_step)
-    return next(filter(None, (_noise(graph, source, depth - 1) for source in sources)), None)
-
-
-def _skipping(graph: Graph, tensor: str, *ops: str) -> Node:
-    node = graph.producer(tensor)
-    return _skipping(graph, node.input[0], *ops) if node.op in ops else node
-
-
-def _settings(graph: Graph, tensor: str) -> list[Node]:
-    """The nodes behind a tensor that have no inputs, but for constants."""
-    seen, pending = {}, [tensor]
-    while pending:
-        if (node := graph.producer(graph.origin(pending.pop()))).name not in seen:
-            seen[node.name] = node
-            pending += data_inputs(node)
-    return [node for node in seen.values() if node.op != "Const" and not data_inputs(node)]
+def _fill_with_zeros(graph: Graph, name: str) -> None:
+    draw = graph.nodes[name]
+    shape, kind = draw.input[0], graph.type_of(name)
+    zero = graph.constant(graph.unused_name(f"{name}/zero"), np.zeros([], kind.as_numpy_dtype))
+    graph.put(name, "Fill", [shape, zero], T=kind, index_type=graph.type_of(shape))

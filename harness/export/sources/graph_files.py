@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from harness.compat import parse_asset, parse_saved_model, tf
 from harness.errors import InputError
 from harness.export.detections import POST_PROCESS
 from harness.export.graph.editable import Graph, Node, node_of, port_of
-from harness.export.options import is_graph_def, is_saved_model
+from harness.export.options import holds_its_ends, is_graph_def, is_saved_model
 from harness.storage import files
 from harness.storage.run_files import meta_graph_of
 
@@ -24,11 +23,14 @@ log = logging.getLogger(__name__)
 
 MAX_BYTES = 2**31 - 1
 PLACEHOLDERS = {"Placeholder", "PlaceholderWithDefault"}
+LAYERS = {
+    *("MatMul", "BatchMatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "Conv2DBackpropInput"),
+    "DepthwiseConv2dNative",
+}
 
 Shape = list[int | None]
 
 _FEEDERS = ("IteratorGetNext", "QueueDequeue", "Unstage")
-_TRAINING_SWITCH = re.compile(r"train|phase", re.IGNORECASE)
 _SPARSE_PARTS = ("indices", "values", "dense_shape")
 
 
@@ -40,6 +42,8 @@ class MetaGraph:
     # The file or directory, and the prefix of the variables, which may have none.
     path: Path
     variables: Path | None
+    # Set if the graph is not the checkpoint's own, but was named with --input_graph.
+    is_borrowed: bool = False
 
     @functools.cached_property
     def signature(self) -> Any:
@@ -68,6 +72,11 @@ class MetaGraph:
 
 def read(name: str, input_graph: str | None = None) -> MetaGraph:
     given = Path(name).expanduser()
+    if input_graph and holds_its_ends(name):
+        raise InputError(
+            f"--input_graph takes its weights from a checkpoint, and {name} is a whole graph. Give "
+            "a checkpoint, or drop --input_graph."
+        )
     if is_saved_model(name):
         directory = given if given.is_dir() else given.parent
         loading.refuse_unusable_path(directory, "--checkpoint")
@@ -112,7 +121,7 @@ def read_graph(path: Path, prefix: Path | None, flag: str = "--checkpoint") -> M
             proto.graph_def.ParseFromString(content)
         return [proto]
 
-    return MetaGraph(_parsed(path, parse, flag)[0], path, prefix)
+    return MetaGraph(_parsed(path, parse, flag)[0], path, prefix, flag == "--input_graph")
 
 
 def _parsed(path: Path, parse: Any, flag: str) -> Any:
@@ -153,11 +162,6 @@ def shape_of(graph: Graph, tensor: str) -> Shape | None:
     elif tensor in graph.values:
         return list(graph.values[tensor].shape)
     return None if shape.rank is None else list(shape.as_list())
-
-
-def is_training_switch(node: Node) -> bool:
-    is_flag = node.op in PLACEHOLDERS and node.attr["dtype"].type == tf.bool
-    return is_flag and not node.attr["shape"].shape.dim and bool(_TRAINING_SWITCH.search(node.name))
 
 
 def feeders(node: Node) -> list[str]:

@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 
 from harness.errors import InputError
-from harness.export import detections, features, input_files, plain_ops
-from harness.export.graph import branches, draws, folding, splicing, tables
+from harness.export import comparison, detections, features, independence, input_files, plain_ops
+from harness.export.graph import branches, draws, flow, folding, splicing, tables
 from harness.export.graph.editable import Arrays, Graph, Runner
 from harness.export.options import SubgraphSpec
 from harness.export.sources import (
     batch_norms,
+    dependence,
     dropouts,
     ends,
     inference_form,
     parsers,
     reference,
+    side_effects,
     state,
+    switches,
+    weight_averages,
 )
+from harness.export.sources.averages import Averages
 from harness.export.sources.base import ExportSource, Sampler
 from harness.export.sources.graph_files import MetaGraph, Shape
 from harness.export.sources.noise import Noise
@@ -39,12 +44,17 @@ class _Cut:
     keys: dict[str, str]
     # Those of the inputs, as the graph had them.
     shapes: Mapping[str, Shape]
+    # The numbers of batch statistics, and of weights, that moving averages have replaced.
+    statistics: int
+    averaged_weights: int
 
 
 @contextlib.contextmanager
 def load(meta: MetaGraph, subgraph: SubgraphSpec) -> Iterator[ExportSource]:
     cut, saved = _cut(meta, subgraph)
     graph, is_batched = cut.graph, _is_batched(cut.shapes, subgraph.batched)
+    if not is_batched and subgraph.batched is None:
+        _require_no_batch_norm(graph)
     for each in filter(None, (graph, cut.original)):
         each.inputs = list(graph.inputs)
         for name in graph.inputs if is_batched else ():
@@ -52,20 +62,25 @@ def load(meta: MetaGraph, subgraph: SubgraphSpec) -> Iterator[ExportSource]:
     with contextlib.ExitStack() as stack:
         run, sample, is_original = _open_reference(cut, saved, subgraph, is_batched, stack)
         batch_size = _built_in_batch(cut, run, sample) if is_batched else None
+        origin, compared_with = _described(meta, cut, is_original)
         tables.freeze(graph, saved.tables)
         graph.prune()
         folding.freeze_variables(graph, saved.variables)
         graph.prune()
         graph.prune_library()
         saved.variables.clear()
-        origin = {
-            "source": str(meta.path),
-            "compared_with": "original" if is_original else "rewritten",
-        }
-        source = ExportSource(graph, run, sample, origin, cut.keys, batch_size=batch_size)
-        source = dataclasses.replace(
-            source, is_batched=is_batched, aligner=detections.aligner(cut.keys)
+        source = ExportSource(
+            graph,
+            run,
+            sample,
+            origin,
+            compared_with,
+            cut.keys,
+            batch_size=batch_size,
+            is_batched=is_batched,
+            aligner=detections.aligner(cut.keys),
         )
+        source = _kept_to_one_example(source, cut)
         yield _with_features(source, as_inputs=subgraph.features_as_inputs)
 
 
@@ -76,12 +91,16 @@ def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
     inputs = ends.named(subgraph.inputs, meta.signature.inputs)
     shapes = ends.input_shapes(graph, inputs, subgraph.shapes) if inputs else []
     ends.cut_inputs(graph, inputs, shapes)
-    inference_form.drop_side_effects(graph)
-    inference_form.fix_switches(graph, subgraph.constants)
+    side_effects.keep_only_writes(graph)
+    switched = switches.fix(graph, subgraph.constants)
     # TensorFlow itself runs the branches, loops and calls of this one, which checks our rewrites.
     original = graph.copy()
     branches.resolve(graph)
-    is_original = dropouts.remove(graph, original)
+    effects = side_effects.take_out(graph)
+    # The reference keeps the writes that the outputs read, and so checks how they are followed.
+    if not side_effects.follow_overwrites(graph, effects):
+        flow.drop_control_edges(original)
+    is_original = dropouts.remove(graph, original, subgraph.allow_sampling)
     if not inputs:
         inputs = ends.found_inputs(graph)
         shapes = ends.input_shapes(graph, inputs, subgraph.shapes)
@@ -93,9 +112,22 @@ def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
     saved = state.read(
         meta, [x.name for x in graph.ancestors(graph.outputs) if x.op in tables.TABLES]
     )
-    state.choose_averages(saved.variables, subgraph.use_moving_averages)
+    saved.variables.update({k: np.bool_(x) for k, x in switched.items() if k in saved.variables})
+    averages = Averages(graph, saved.variables)
+    shadows = weight_averages.find_shadows(averages)
     is_alone = subgraph.batched is False or all(shape[:1] == [1] for shape in shapes)
-    is_original &= not batch_norms.use_moving_averages(graph, saved.variables, is_alone)
+    norms = batch_norms.plan(averages, shadows, is_alone)
+    is_original &= norms.fits(original)
+    for each in (graph, original)[: 1 + is_original]:
+        batch_norms.apply(norms, each)
+    if norms.averages:
+        log.info("%d batch statistic(s) now come from moving averages.", len(norms.averages))
+    # Programs often update batch norm's averages outside the branch that is for training.
+    learned = [name for name in effects.writes if switched and averages.statistics(name)]
+    side_effects.require_none_left(graph, effects, {*learned, *norms.averages.values()})
+    _require_weights(meta, graph)
+    wanted = subgraph.use_moving_averages
+    averaged = weight_averages.choose(meta, graph, saved.variables, shadows, wanted)
     is_original &= not splicing.expand(graph, plain_ops.NOT_ON_A_CPU)
     # A draw inside a function cannot be fixed.
     is_original &= all(x.name in original.nodes for x in draws.find(graph))
@@ -103,7 +135,66 @@ def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
     ends.drop_unused_inputs(graph, was_named=bool(subgraph.inputs))
     graph.prune()
     stated = {name: stated[name] for name in graph.inputs}
-    return _Cut(graph, original if is_original else None, keys, stated), saved
+    kept = original if is_original else None
+    return _Cut(graph, kept, keys, stated, len(norms.averages), averaged), saved
+
+
+def _holds_state(graph: Graph) -> bool:
+    nodes = graph.ancestors(graph.outputs)
+    return any(x.op in folding.VARIABLES or x.op.startswith("Mutable") for x in nodes)
+
+
+def _require_weights(meta: MetaGraph, graph: Graph) -> None:
+    """A graph that is frozen already would ship its own weights under the checkpoint's name."""
+    if meta.is_borrowed and not _holds_state(graph):
+        raise InputError(
+            f"--input_graph: the outputs of {meta.path} need no variable, so they take nothing "
+            f"from the checkpoint {meta.variables}. Give a graph that is not frozen, or to convert "
+            "this one with its own weights, give it as --checkpoint."
+        )
+
+
+def _described(meta: MetaGraph, cut: _Cut, is_original: bool) -> tuple[dict[str, str], str]:
+    """The manifest's account of the source, and in words what the export is compared with."""
+    if meta.variables is None:
+        whole = f"the frozen graph {meta.path}"
+    elif meta.path.is_dir():
+        whole = f"the SavedModel {meta.path}"
+    elif _holds_state(cut.graph):
+        whole = f"the graph {meta.path} restored from the checkpoint {meta.variables}"
+    else:
+        whole = f"the graph {meta.path}, whose outputs need none of its variables"
+    changes = {
+        "moving averages in place of its weights": cut.averaged_weights,
+        "moving averages in place of its batch statistics": cut.statistics,
+        "fixed numbers in place of the random draws of both": draws.find(cut.graph),
+    }
+    if listed := " and ".join(change for change, is_made in changes.items() if is_made):
+        whole += f", with {listed}"
+    if not is_original:
+        whole = f"our own rewrite for inference of {whole}"
+    kind = "original" if is_original and not cut.statistics else "rewritten"
+    return {"source": str(meta.path), "compared_with": kind}, whole
+
+
+def _require_no_batch_norm(graph: Graph) -> None:
+    """Without a batch, no check would find one. Keras's layer norm is a batch norm of one row."""
+    norms = list(filter(dependence.is_training_norm, graph.nodes.values()))
+    for node in norms:
+        if splicing.inferred_shapes(graph, node.input[:1])[node.input[0]][:1] != [1]:
+            cause = "is batch norm in training mode, with no moving averages"
+            raise inference_form.refusal(node, cause)
+
+
+def _kept_to_one_example(source: ExportSource, cut: _Cut) -> ExportSource:
+    """A graph that was built for one example may well reduce over its first axis."""
+    is_for_one = source.is_batched and all(shape[0] == 1 for shape in cut.shapes.values())
+    if not is_for_one or source.batch_size or cut.statistics:
+        return source
+    if not independence.mixing(source, comparison.TOLERANCE):
+        return source
+    log.info("The graph was built for one example and would mix several, so its batch stays 1.")
+    return dataclasses.replace(source, batch_size=1)
 
 
 def _is_batched(shapes: Mapping[str, Shape], asked: bool | None) -> bool:
@@ -150,12 +241,16 @@ def _open_reference(
 def _built_in_batch(cut: _Cut, run: Runner, sample: Sampler) -> int | None:
     if not (stated := next((shape[0] for shape in cut.shapes.values() if shape[0]), None)):
         return None
-    if not batch_norms.uses_batch_statistics(cut.graph):
-        with contextlib.suppress(InputError):
-            found = run(sample(3, np.random.default_rng(0)))
-            if all(np.shape(value)[:1] in ((), (3,)) for value in found.values()):
-                return None
-    log.warning("the batch size %d is built into the graph, so the export keeps it.", stated)
+    with contextlib.suppress(InputError):
+        # A constant of the stated size would still broadcast against a batch of that size.
+        sizes = [size for size in (1, 3, 5) if size != stated][:2]
+        found = [run(sample(size, np.random.default_rng(0))) for size in sizes]
+        shapes = (
+            (np.shape(x), n) for n, each in zip(sizes, found, strict=True) for x in each.values()
+        )
+        if all(shape[:1] in ((), (size,)) for shape, size in shapes):
+            return None
+    log.info("The batch size %d is built into the graph, so the export keeps it.", stated)
     return stated
 
 

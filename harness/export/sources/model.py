@@ -25,6 +25,8 @@ def load(checkpoint: Checkpoint | None, recognise: Recogniser) -> Iterator[Expor
     serving = model.serving(config, settings)
     source = str(checkpoint.prefix) if checkpoint else None
     origin = {"source": source, "model": model.name, "config": config, "serving": settings}
+    origin["compared_with"] = "model" if checkpoint else "random_weights"
+    reference = f"restored from the checkpoint {source}" if checkpoint else "with the same weights"
     carried = assets.read(checkpoint.prefix.parent, serving.assets) if checkpoint else {}
     with inference.restored(serving, checkpoint, "--checkpoint") as restored:
         ends = ([x.op.name for x in side] for side in (restored.inputs, restored.outputs))
@@ -32,5 +34,14 @@ def load(checkpoint: Checkpoint | None, recognise: Recogniser) -> Iterator[Expor
         graph.prune()
         variables = {variable.op.name: variable for variable in tf.global_variables()}
         folding.freeze_variables(graph, restored.session.run(variables))
-        parts = (graph, restored.run, serving.sample, origin, serving.signature_keys, serving)
-        yield ExportSource(*parts, assets=carried, usual_batch_size=settings.get("batch_size"))
+        yield ExportSource(
+            graph,
+            restored.run,
+            serving.sample,
+            origin,
+            f"the model {reference}",
+            serving.signature_keys,
+            serving,
+            assets=carried,
+            usual_batch_size=settings.get("batch_size"),
+        )

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from harness.compat import tf
 from harness.errors import InputError
 from harness.export.graph import editable as graphs
-from harness.export.graph import folding, layout, tables
+from harness.export.graph import folding, layout, tables, writes
 from harness.export.graph.editable import Arrays, Graph
 from harness.export.sources.state import State
 from harness.host import process
@@ -24,9 +25,15 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
     with imported.as_default():
         session = graphs.session()
         with graphs.explained("--checkpoint: its values do not fit the graph", "Give one save."):
-            _fill(graph, state, session)
+            fill, values = _filling(graph, state, session)
+            session.run(fill, values)
+    # A graph that changes its variables starts each run from the checkpoint, as its export does.
+    refills = [(fill, values)] * bool(writes.followers(graph))
+    del values
 
     def run(batch: Arrays) -> Arrays:
+        for refill in refills:
+            session.run(*refill)
         shapes = {name: list(value.shape) for name, value in batch.items()}
         remedy = "Give --input_shapes, or real inputs in --validation_files."
         with graphs.explained(f"the graph does not run on inputs of shape {shapes}", remedy):
@@ -36,8 +43,9 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
         yield run
 
 
-def _fill(graph: Graph, state: State, session: tf.Session) -> None:
-    writes, feeds = [], {}
+def _filling(graph: Graph, state: State, session: tf.Session) -> tuple[Any, Arrays]:
+    """The op that gives the variables and the tables their values, and its feeds."""
+    loads, feeds = [], {}
 
     def fed(value: object, kind: int) -> tf.Tensor:
         feeds[placeholder := tf.placeholder(tf.as_dtype(kind))] = value
@@ -51,16 +59,16 @@ def _fill(graph: Graph, state: State, session: tf.Session) -> None:
             kinds = (node.attr[f"{part}_dtype"].type for part in ("key", "value"))
             keys, values = map(fed, state.tables[node.name], kinds)
             load = ops.LookupTableImportV2 if node.op.endswith("V2") else ops.LookupTableImport
-            writes.append(load(table_handle=target, keys=keys, values=values))
+            loads.append(load(table_handle=target, keys=keys, values=values))
         elif node.name in state.variables:
             value = fed(state.variables[node.name], node.attr["dtype"].type)
             if node.op == "VarHandleOp":
-                writes.append(ops.AssignVariableOp(resource=target, value=value))
+                loads.append(ops.AssignVariableOp(resource=target, value=value))
             else:
-                writes.append(ops.Assign(ref=target, value=value, validate_shape=False))
+                loads.append(ops.Assign(ref=target, value=value, validate_shape=False))
         else:
             raise InputError(
                 f"the outputs need the variable {node.name}, which was never saved. Choose other "
                 "--output_node_names, or name it in --input_node_names."
             )
-    session.run(tf.group(writes), feeds)
+    return tf.group(loads), feeds

@@ -12,14 +12,13 @@ from harness.compat import tf
 from harness.errors import InputError
 from harness.export import plain_ops
 from harness.export.graph import editable as graphs
-from harness.export.graph import folding, splicing
+from harness.export.graph import folding, splicing, writes
 from harness.export.graph.editable import Graph, Node, node_of
 from harness.export.graph.tables import Contents
 from harness.export.sources.graph_files import MetaGraph
 
 log = logging.getLogger(__name__)
 
-_AVERAGE = "ExponentialMovingAverage"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 
@@ -36,9 +35,11 @@ def read(meta: MetaGraph, tables: Collection[str]) -> State:
     saver, part = meta.proto.saver_def, Graph(meta.proto.graph_def, [], [])
     restoring = [saver.restore_op_name] if saver.restore_op_name in part.nodes else []
     restored = {node.name: node for node in part.ancestors(restoring)}
-    reads = {name: _read(part, x) for name, x in restored.items() if x.op in folding.VARIABLES}
+    assignments = list(_assignments_at_loading(meta, part, restored))
+    held = [*restored.values(), *(writes.holder(part, x) for x in assignments)]
+    reads = {x.name: _read(part, x) for x in held if x.op in folding.VARIABLES}
     unsaved = [name for name in tables if name not in restored]
-    initializers = list(_initializers(meta, part, unsaved))
+    initializers = [*_initializers(meta, part, unsaved), *assignments]
     exports = {name: _export(part, part.nodes[name]) for name in tables}
     wanted = [*reads.values(), *(tensor for pair in exports.values() for tensor in pair)]
     if not wanted:
@@ -88,12 +89,27 @@ def _export(graph: Graph, table: Node) -> tuple[str, str]:
     return name, f"{name}:1"
 
 
+def _init_ops(meta: MetaGraph) -> list[str]:
+    """The ops that TensorFlow runs when it has restored a SavedModel."""
+    collections, signatures = meta.proto.collection_def, meta.proto.signature_def
+    found = [x for key in _INIT_COLLECTIONS for x in collections[key].node_list.value]
+    return found + [x.name for x in signatures["__saved_model_init_op"].outputs.values()]
+
+
+def _assignments_at_loading(
+    meta: MetaGraph, graph: Graph, restored: Collection[str]
+) -> Iterator[str]:
+    """Those ops may fill local variables, or copy averages into the weights."""
+    for node in graph.ancestors(x for x in _init_ops(meta) if node_of(x) in graph.nodes):
+        if writes.is_write(node) and (variable := writes.variable_read(graph, node.input[0])):
+            # `main_op()` holds every initializer, which would put random weights back.
+            is_initializer = node.name == f"{variable.name}/Assign"
+            if not (is_initializer and variable.name in restored):
+                yield node.name
+
+
 def _initializers(meta: MetaGraph, graph: Graph, tables: Collection[str]) -> Iterator[str]:
-    consumers, signatures = graph.consumers(), meta.proto.signature_def
-    general = [
-        x for key in _INIT_COLLECTIONS for x in meta.proto.collection_def[key].node_list.value
-    ]
-    general += [x.name for x in signatures["__saved_model_init_op"].outputs.values()]
+    consumers, general = graph.consumers(), _init_ops(meta)
     for name in tables:
         own = [
             x.name for x in consumers[name] if x.op.startswith(("InitializeT", "LookupTableImp"))
@@ -127,18 +143,3 @@ def _vocabulary_files(meta: MetaGraph, graph: Graph, initializers: list[str]) ->
         log.info("A table is filled from %s.", path)
         found[f"{name}:0"] = str(path)
     return found
-
-
-def choose_averages(values: dict[str, Any], wanted: bool | None) -> None:
-    averaged = [name for name in values if f"{name}/{_AVERAGE}" in values]
-    if wanted and not averaged:
-        raise InputError(f"--use_moving_averages: no variable has an {_AVERAGE}. Drop the flag.")
-    if wanted:
-        values.update({name: values[f"{name}/{_AVERAGE}"] for name in averaged})
-    elif averaged and wanted is None:
-        log.warning(
-            "%d variables have an %s, which is not used. If the model was evaluated with those, "
-            "add --use_moving_averages.",
-            len(averaged),
-            _AVERAGE,
-        )

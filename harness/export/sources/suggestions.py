@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from harness.export.graph import flow
 from harness.export.graph.editable import Graph, Node, data_inputs, node_of
 from harness.export.sources.graph_files import (
+    LAYERS,
     MetaGraph,
     feeders,
-    is_training_switch,
     shape_of,
     tensors_of,
 )
+from harness.export.sources.switches import value_by_name
 
 _SCORING_OPS = {"Softmax", "Sigmoid", "ArgMax", "TopKV2", "LogSoftmax"}
 _SCORING_NAME = re.compile(r"(logit|prob|pred|score|output|class|embedding)[^/]*$", re.IGNORECASE)
@@ -19,7 +20,6 @@ _TRAINING_SCOPE = re.compile(
     r"gradient|^save|loss|xent|cross_?entropy|accuracy|metric|summar", re.IGNORECASE
 )
 _NOT_FORWARD = re.compile(r"gradient|^save|summar", re.IGNORECASE)
-_LAYERS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "Conv2D", "Conv2DBackpropInput"}
 _MAX_SUGGESTED = 20
 
 
@@ -34,11 +34,11 @@ def describe(meta: MetaGraph) -> Iterator[str]:
             [tensor for _, tensor in tensors_of(side)]
             for side in (meta.signature.inputs, meta.signature.outputs)
         )
-    switches = [node.name for node in nodes if is_training_switch(node)]
+    switches = [node.name for node in nodes if value_by_name(node) is not None]
     yield f"{meta.path} has {len(nodes)} nodes."
     for title, tensors in (
         ("Likely inputs", inputs),
-        ("Training switches, which become False", switches),
+        ("Training switches, which are set for inference", switches),
         ("Likely outputs", outputs),
     ):
         yield f"\n{title}:" + " none" * (not tensors)
@@ -51,7 +51,7 @@ def describe(meta: MetaGraph) -> Iterator[str]:
 
 
 def _likely_inputs(nodes: list[Node]) -> list[str]:
-    plain = [node for node in nodes if node.op == "Placeholder" and not is_training_switch(node)]
+    plain = [node for node in nodes if node.op == "Placeholder" and value_by_name(node) is None]
     names = [node.name for node in plain if not _TRAINING_SCOPE.search(node.name)]
     return names + [tensor for node in nodes for tensor in feeders(node)]
 
@@ -65,7 +65,7 @@ def _likely_outputs(graph: Graph, inputs: list[str]) -> list[str]:
         if is_reached and not _NOT_FORWARD.search(f"{node.name} {node.op}"):
             reached.add(node.name)
             forward.append(node)
-    layers = [node for node in forward if node.op in _LAYERS]
+    layers = [node for node in forward if node.op in LAYERS]
     inner = {node.name for node in graph.ancestors(x for node in layers for x in node.input)}
     last = {x.name for x in forward if x.name not in inner and not scopes[x.name]}
     kept = [x for x in graph.nodes.values() if x.name in last and "pred_id" not in x.name]
@@ -73,7 +73,7 @@ def _likely_outputs(graph: Graph, inputs: list[str]) -> list[str]:
     scoring = [x.name for x in plain if x.op in _SCORING_OPS or _SCORING_NAME.search(x.name)]
     ending = [x.name for x in kept if x.op in ("Softmax", "Tanh")]
     sums = [node.name for node in kept if node.op == "BiasAdd"]
-    return scoring or ending or sums or [node.name for node in kept if node.op in _LAYERS]
+    return scoring or ending or sums or [node.name for node in kept if node.op in LAYERS]
 
 
 def _behind(nodes: dict[str, Node], tensors: list[str]) -> set[str]:

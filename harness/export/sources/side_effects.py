@@ -1,0 +1,125 @@
+"""Leaves out what a stored graph does besides computing its outputs, where that changes nothing.
+
+An export holds no state. Most writes to variables, such as the updates of moving averages, make no
+difference to the outputs and are dropped. One that does is either followed through, or refused.
+"""
+
+import collections
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from harness.export.graph import flow, tables, writes
+from harness.export.graph.editable import COPIES, Graph, Node, data_inputs, node_of
+from harness.export.sources import dependence
+from harness.export.sources.inference_form import refusal
+
+
+@dataclass(frozen=True)
+class Effects:
+    """The writes that run along with a graph's outputs."""
+
+    # By the variable or table that they change.
+    writes: dict[str, list[Node]]
+    # For each node, the names of the writes that it waits for.
+    awaited: dict[str, frozenset[str]]
+    # The variables that are given a value for each example, as a recurrent state is.
+    carried: frozenset[str]
+
+
+def keep_only_writes(graph: Graph) -> None:
+    """Drops assertions, summaries and the like. The control edges that lead to a write stay."""
+    flow.drop_control_edges(graph, writes.followers(graph))
+    for node in list(graph.nodes.values()):
+        if node.op in ("HorovodBroadcast", "Print"):
+            graph.put(node.name, "Identity", node.input[:1], T=node.attr["T"])
+
+
+def take_out(graph: Graph) -> Effects:
+    """Notes the order of the writes in a flat graph, and then drops the edges that gave it."""
+    nodes = graph.ancestors(graph.outputs)
+    running = collections.defaultdict(list)
+    for node in filter(writes.is_write, nodes):
+        running[writes.holder(graph, node.input[0]).name].append(node)
+    awaited: dict[str, frozenset[str]] = {}
+    carried: frozenset[str] = frozenset()
+    if running:
+        # A second pass lets a write in a loop reach the next iteration, and what follows the loop.
+        for node in nodes * (1 + 2 * flow.has_flow(graph)):
+            awaited[node.name] = _awaited(graph, node, awaited)
+        per_example = dependence.analyse(graph).is_per_example
+        carried = frozenset(
+            name
+            for name, each in running.items()
+            if any(per_example(x) for n in each if "Apply" not in n.op for x in data_inputs(n)[1:])
+        )
+    flow.drop_control_edges(graph)
+    return Effects(dict(running), awaited, carried)
+
+
+def follow_overwrites(graph: Graph, effects: Effects) -> bool:
+    """Where a variable is only read after one plain assignment, reads the assigned value instead.
+
+    Returns whether there was any such variable.
+    """
+    is_changed = False
+    while found := next(_overwritten(graph, effects), None):
+        write, readers = found
+        for node, place in readers:
+            if node.op == "ReadVariableOp":
+                graph.put(node.name, "Identity", write.input[1:2], T=node.attr["dtype"])
+            else:
+                node.input[place] = write.input[1]
+        is_changed = True
+    return is_changed
+
+
+def require_none_left(graph: Graph, effects: Effects, learned: Collection[str]) -> None:
+    """The variables in `learned` are updated for training's sake, and keep their saved values."""
+    for name, readers in _readers(graph, effects).items():
+        for write in effects.writes[name] if name not in learned else ():
+            if any(write.name in effects.awaited.get(node.name, ()) for node, _ in readers):
+                cause = f"changes {name} before it is read, and a frozen graph holds no such state"
+                raise refusal(write, cause)
+        if name in effects.carried:
+            cause = f"keeps state in {name} for the next run, which a frozen graph cannot do"
+            raise refusal(effects.writes[name][0], cause)
+
+
+def _awaited(graph: Graph, node: Node, known: dict[str, frozenset[str]]) -> frozenset[str]:
+    found: frozenset[str] = frozenset()
+    for source in map(graph.producer, node.input):
+        more = known.get(source.name, frozenset())
+        more = more | {source.name} if writes.is_write(source) else more
+        # Most nodes share the set of their input, which saves copying it.
+        found = more if found <= more else found | more
+    return found
+
+
+def _readers(graph: Graph, effects: Effects) -> dict[str, list[tuple[Node, int]]]:
+    """For each variable or table that is written, the nodes that use it, and at which input."""
+    found = collections.defaultdict(list)
+    for node in graph.ancestors(graph.outputs) if effects.writes else ():
+        if node.op in COPIES and node.name not in graph.outputs:
+            continue
+        for place, tensor in enumerate(data_inputs(node)):
+            source = writes.holder(graph, tensor)
+            is_state = source.op in writes.VARIABLES or source.op in tables.TABLES
+            is_target = place == 0 and writes.is_write(node)
+            if is_state and source.name in effects.writes and not is_target:
+                found[source.name].append((node, place))
+    return found
+
+
+def _overwritten(graph: Graph, effects: Effects) -> Iterator[tuple[Node, list[tuple[Node, int]]]]:
+    for name, readers in _readers(graph, effects).items():
+        write, *others = effects.writes[name]
+        if others or write.op not in writes.OVERWRITES:
+            continue
+        if not all(write.name in effects.awaited.get(node.name, ()) for node, _ in readers):
+            continue
+        scopes = flow.scopes(graph) if flow.has_flow(graph) else {}
+        is_flat = not any(scopes.get(node.name) for node in (write, *(x for x, _ in readers)))
+        is_whole = not any(node.op.startswith(("Resource", "Variable")) for node, _ in readers)
+        sources = {node.name for node in graph.ancestors([node_of(write.input[1])])}
+        if is_flat and is_whole and sources.isdisjoint(effects.writes):
+            yield write, readers

@@ -1,0 +1,1 @@
+"""Seeded networks that are built twice, to check `harness.freeze` against plain TensorFlow."""
