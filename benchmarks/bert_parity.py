@@ -44,7 +44,7 @@ def compare(name: str, folder: Path, table: Path, python: Path, scratch: Path) -
         glue.TASKS["mrpc"].eval.rows(Table(str(table), ""), ()), len(theirs["input_ids"])
     )
     tokens = text.Text(text.WORD_PIECES, vocabulary, found.config["do_lower_case"])
-    examples = list(tokens.cut_inputs((row.cells[:2] for row in rows), LENGTH))
+    examples = [x.inputs for x in tokens.encode((row.cells[:2] for row in rows), LENGTH)]
     batch = {key: np.array([example[key] for example in examples], np.int32) for key in INPUTS}
     same = all(np.array_equal(batch[key], theirs[other]) for key, other in INPUTS.items())
     print(f"{name}: the token ids {'are the same' if same else 'DIFFER'}")

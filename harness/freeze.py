@@ -32,9 +32,23 @@ def main(flags: Flags) -> None:
         print(*suggestions.describe(stored), sep="\n")
         return
     chosen = options.read(flags)
+    if chosen.checkpoint and options.holds_its_ends(chosen.checkpoint):
+        _refuse_model_flags(flags)
     from harness.export.freeze import freeze  # It imports TensorFlow, so the flags come first.
 
     freeze(chosen, lambda checkpoint: recognise(checkpoint, flags), registry.models)
+
+
+def _refuse_model_flags(flags: Flags) -> None:
+    """A finished graph is not built again, so a flag such as --pooling would be ignored."""
+    options.define_flags(shared := FlagSet())
+    define_flags(every := FlagSet())
+    for name in every.values:
+        if flags[name].present and flags[name].name not in shared.values:
+            raise InputError(
+                f"--{name} has no effect on {flags.checkpoint}, which is a finished graph. Drop "
+                "it, or give the checkpoint that the graph was made from."
+            )
 
 
 def recognise(checkpoint: CheckpointInfo | None, flags: Flags) -> tuple[Model, Description]:

@@ -19,8 +19,14 @@ log = logging.getLogger(__name__)
 
 SCHEME = "hf://"
 CONFIG, WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
-_TOKENIZER_FILES = ("tokenizer_config.json", "vocab.txt", "tokenizer.json")
-_OPTIONAL_FILES = (_PREPROCESSOR, *_TOKENIZER_FILES)
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER_FILES = (_TOKENIZER_CONFIG, "vocab.txt", "tokenizer.json", "added_tokens.json")
+# A model of `sentence-transformers` has the first of these, and only such a model has the others.
+MODULES, POOLING_CONFIG = "modules.json", "1_Pooling/config.json"
+ENCODER_CONFIG, SENTENCE_CONFIG = "sentence_bert_config.json", "config_sentence_transformers.json"
+_MODULE_FILES = (POOLING_CONFIG, ENCODER_CONFIG, SENTENCE_CONFIG)
+_TEXT_FILES = (*_TOKENIZER_FILES, MODULES, *_MODULE_FILES)
+_OPTIONAL_FILES = (_PREPROCESSOR, *_TEXT_FILES)
 ALL_FILES = (CONFIG, WEIGHTS, *_OPTIONAL_FILES)
 # OWNER/MODEL, then any @REVISION, then any /FILE.
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
@@ -35,7 +41,7 @@ def read(name: str) -> HfCheckpoint:
         return files.read_json_object(folder / file_name, name, _MAX_CONFIG_BYTES)
 
     preprocessor = config(_PREPROCESSOR) if (folder / _PREPROCESSOR).exists() else {}
-    others = {each: folder / each for each in _TOKENIZER_FILES if (folder / each).exists()}
+    others = {each: folder / each for each in _TEXT_FILES if (folder / each).exists()}
     return HfCheckpoint(name, config(CONFIG), preprocessor, _tensors(folder / WEIGHTS), others)
 
 
@@ -73,6 +79,7 @@ def write(folder: Path, tensors: Mapping[str, Any], others: Mapping[str, bytes])
     packed = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     folder.mkdir()
     for name, content in {WEIGHTS: save(packed, {"format": "pt"}), **others}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
 
 
@@ -87,7 +94,8 @@ def _download(name: str) -> Path:
         repository = _Repository(found[1], found[2], CONFIG)
         folder = repository.fetch(CONFIG).parent
         for file_name in _OPTIONAL_FILES:
-            repository.fetch_if_present(file_name, folder)
+            if file_name not in _MODULE_FILES or (folder / MODULES).exists():
+                repository.fetch_if_present(file_name, folder)
         # These come last, so a cache that has them is not that of an interrupted download.
         repository.fetch(file_name := WEIGHTS)
         return folder
@@ -135,7 +143,8 @@ class _Repository:
                     note.parent.mkdir(parents=True, exist_ok=True)
                     note.touch()
             elif self._cached(file_name) is None:
-                if not (self._is_offline and (snapshot / WEIGHTS).exists()):
+                is_usable = (snapshot / WEIGHTS).exists() and not _may_need(snapshot, file_name)
+                if not (self._is_offline and is_usable):
                     raise
                 log.warning(
                     "the hub is out of reach, and the cache has no %s for %s.",
@@ -148,6 +157,15 @@ class _Repository:
     def _cached(self, file_name: str) -> object:
         """Its path, or a mark that the model lacks it, or None if the cache does not know."""
         return self._hub.try_to_load_from_cache(self._name, file_name, revision=self._revision)
+
+
+def _may_need(snapshot: Path, file_name: str) -> bool:
+    """Whether a file of which the cache knows nothing could change the model's results."""
+    if file_name == MODULES:  # Only a model with no head can be an embedding model.
+        classes = files.read_json_object(snapshot / CONFIG, "", _MAX_CONFIG_BYTES)
+        return any(str(name).endswith("Model") for name in classes.get("architectures") or ())
+    has_vocabulary = any((snapshot / name).exists() for name in _TOKENIZER_FILES)
+    return file_name in _MODULE_FILES or (file_name == _TOKENIZER_CONFIG and has_vocabulary)
 
 
 def _tensors(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from harness.version import __version__
 log = logging.getLogger(__name__)
 
 # Raise it when the same files import otherwise, so that cached imports are made again.
-_IMPORT_VERSION = 2
+_IMPORT_VERSION = 3
 
 
 def resolve(name: str, flag: str) -> str:

@@ -31,7 +31,7 @@ class HfCheckpoint:
     config: Mapping[str, Any]
     preprocessor: Mapping[str, Any]
     tensors: Mapping[str, Any]
-    # The tokenizer's files, by name.
+    # The files of its tokenizer and of `sentence-transformers`, by name.
     files: Mapping[str, Path] = field(default_factory=dict)
 
 

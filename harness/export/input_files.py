@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,7 @@ from harness.storage import files
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_INPUT = "the text"
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,13 @@ class Inputs:
             return iter(
                 [array_files.read_inputs(path, flag, self.takes, self.keys, self.is_batched)]
             )
-        if path.suffix.lower() in _JSON_SUFFIXES:
+        if path.suffix.lower() in tables.JSON_SUFFIXES:
             rows: Iterable[tuple[int, Any]] = tables.Table(str(path), flag).objects()
-        elif self.takes_text and path.suffix == ".txt":
+        elif self.takes_text and path.suffix.lower() == ".txt":
             lines = enumerate(files.read_lines(path, flag), 1)
-            rows = ((number, dict.fromkeys(self.takes, x)) for number, x in lines if x.strip())
+            rows = ((number, dict.fromkeys(self.takes, x)) for number, x in lines)
         elif tables.is_table(operand):
-            rows = self._cells(tables.Table(str(path), flag))
+            rows = self._cells(tables.Table(str(path), flag, keeps_empty_rows=True))
         elif self.features:
             return self._records(path, flag)
         else:
@@ -106,6 +107,31 @@ class Inputs:
                 yield {self.examples: np.array(examples, object)}
             else:
                 yield features.columns(inputs, examples)
+
+
+def is_text(operand: str) -> bool:
+    """Whether an operand of a text model is the text itself, and not the name of a file."""
+    if tables.is_table(operand):
+        return False
+    if os.path.isfile(operand):
+        raise InputError(
+            f"{operand} is a file, but only .txt, .csv, .tsv and .jsonl files are read as text. "
+            "Rename it, or give it on standard input, as -."
+        )
+    return True
+
+
+def texts(operand: str) -> list[str]:
+    """The operand itself, the lines of a .txt file, or the column "text" of a table.
+
+    Blank ones are kept, so that the results can be joined to the input by their order.
+    """
+    if is_text(operand):
+        return [operand]
+    if Path(operand).suffix.lower() == ".txt":
+        return list(files.read_lines(operand, _INPUT))
+    table = tables.Table(operand, _INPUT, keeps_empty_rows=True)
+    return [row.cells[0] for row in table.select(["text"])]
 
 
 def _feature(feature: Feature, value: Any, where: str) -> Any:

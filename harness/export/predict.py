@@ -4,9 +4,11 @@ import collections
 import contextlib
 import itertools
 import json
+import logging
 import shutil
 import sys
 import tempfile
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ from harness.export.options import SubgraphSpec
 from harness.export.sources import graph_files, meta_graph
 from harness.spec import Answer, Model, Predictor
 from harness.storage import atomic, files
+
+log = logging.getLogger(__name__)
 
 _BATCH = 16
 _INPUT = "the input"
@@ -79,18 +83,40 @@ def predict(
             return outputs
 
         if predictor:
-            answers = predictor.answer(run, flags, operands)
+            answers = _with_cuts_marked(predictor.answer(run, flags, operands))
         else:
             show = _arrays if are_arrays and not target.name else _answers
             answers = show(map(run, _batches(described, inputs, operands)), described, flags)
         if target.suffix == ".jsonl":
             _write_lines(answers, target)
             return
+        rows = []
         for answer in answers:
+            rows += [answer.rows] if answer.fields else []
             if not (target.name and answer.fields):
                 print(answer.line, flush=True)
     if target.name:
+        if any(count != 1 for count in rows):
+            kept["input_index"] = [np.repeat(np.arange(len(rows)), rows)]
         _write_arrays(kept, target)
+
+
+def _with_cuts_marked(answers: Iterable[Answer]) -> Iterator[Answer]:
+    """Each answer for a text that was cut says so, and a closing warning lists them."""
+    cut = []
+    for number, answer in enumerate(answers, 1):
+        if count := answer.truncated:
+            cut.append(number)
+            line = f"{answer.line}\t(truncated: {count} tokens left out)"
+            answer = answer._replace(line=line, fields={**answer.fields, "truncated_tokens": count})
+        yield answer
+    if cut:
+        log.warning(
+            "%d input(s) are longer than the model takes, and were truncated: number %s. Split "
+            "them, or freeze with a larger --max_seq_length.",
+            len(cut),
+            textwrap.shorten(", ".join(map(str, cut)), 200),
+        )
 
 
 def _built_in_batch(described: Mapping[str, Any]) -> int | None:
@@ -149,15 +175,8 @@ def _with_stdin(
 
 def _batches(described: Mapping[str, Any], inputs: Inputs, operands: list[str]) -> Iterator[Arrays]:
     def read(operand: str) -> Iterable[Arrays]:
-        is_file = Path(operand).suffix in (
-            *ARRAY_SUFFIXES,
-            ".txt",
-            ".csv",
-            ".tsv",
-            ".jsonl",
-            ".json",
-        )
-        if inputs.takes_text and not is_file:
+        is_array = Path(operand).suffix in ARRAY_SUFFIXES
+        if inputs.takes_text and not is_array and input_files.is_text(operand):
             return [inputs.batch_of(dict.fromkeys(inputs.takes, operand), _INPUT)]
         return inputs.read(operand, _INPUT)
 

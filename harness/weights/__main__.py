@@ -28,6 +28,7 @@ def define_flags(flags: FlagSet) -> None:
     flags.output("output_dir", None, "Where import, export and strip write. They replace nothing.")
     flags.switch("all", False, "Let show and diff cover the state of training too.")
     flags.number("tolerance", 0, "The largest absolute difference that diff passes over.")
+    flags.input_file("labels_file", "For export: class names, one a line. Default: the run's.")
     registry.define_export_flags(flags, (model for model in registry.models() if model.publish))
 
 

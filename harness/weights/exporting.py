@@ -15,6 +15,7 @@ from harness.compat import tf
 from harness.errors import InputError
 from harness.export import inference
 from harness.storage import atomic, files, lock
+from harness.storage.run_files import meta_graph_of
 from harness.weights import importing, inspecting
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,11 @@ def strip(name: str, store: CheckpointDir) -> None:
     tensors, step = dict(loading.read_tensors(checkpoint, kept)), checkpoint.step or 0
     with (
         lock.exclusive(store.path, "--output_dir"),
-        importing.staged(store, step, tensors, checkpoint.manifest()),
+        importing.staged(store, step, tensors, checkpoint.manifest()) as prefix,
     ):
+        # Without a manifest, only the graph says what the weights compute.
+        if not checkpoint.manifest() and (graph := meta_graph_of(checkpoint.prefix)).is_file():
+            shutil.copyfile(graph, meta_graph_of(prefix))
         assets.write(store.path, assets.read_all(checkpoint.prefix.parent))
         for path in () if checkpoint.manifest() else assets.companions(checkpoint.prefix.parent):
             if not (store.path / path.name).exists():

@@ -87,4 +87,7 @@ def _summary(value: Any) -> str:
 def _largest_gap(first: Any, second: Any) -> float:
     if _is_text(first) or _is_text(second):
         return 0.0 if np.array_equal(first, second) else float("inf")
-    return float(np.abs(first.astype(float) - second).max(initial=0))
+    differs = (first != second) & ~(np.isnan(first) & np.isnan(second))
+    gaps = np.abs(first[differs].astype(complex) - second[differs].astype(complex))
+    # A NaN on one side only is a difference that no tolerance passes over.
+    return float("inf") if np.isnan(gaps).any() else float(gaps.max(initial=0))

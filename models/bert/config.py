@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,6 @@ from typing import Any, NamedTuple
 
 from harness.errors import InputError
 from harness.storage import files
-
-log = logging.getLogger(__name__)
 
 _ACTIVATIONS = ("gelu", "gelu_erf", "relu", "tanh", "linear")
 # DistilBERT, GPT-2, XLNet and T5 have these, and would otherwise be read as BERT-Base.
@@ -90,10 +87,13 @@ class BertConfig:
                     f"{min(theirs)!r} in place of {ours!r}. Give a BERT's or an ALBERT's."
                 )
         for key in content.keys() - kinds.keys():
-            # Released configs carry other keys, so only a near miss is worth a warning.
+            # Released configs carry other keys, so only a near miss is taken for a slip.
             absent = kinds.keys() - content.keys()
             if nearest := difflib.get_close_matches(key.lower(), absent, 1, cutoff=0.85):
-                log.warning("%s: %r is ignored. Did you mean %r?", where, key, nearest[0])
+                raise InputError(
+                    f"{where} has the unknown key {key!r}, and no {nearest[0]!r}. Correct the "
+                    "spelling, or give both."
+                )
         if "vocab_size" not in content:
             raise InputError(f"{where} has no 'vocab_size'. Add the size of the vocabulary.")
         given = {key: content[key] for key in kinds if key in content}

@@ -14,7 +14,7 @@ from harness.cli.flagset import MAX_INTEGER, Flags, FlagSet, copy_flag, require,
 from harness.data import record_cache
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
-from harness.models.bert import dialects, from_checkpoint, text
+from harness.models.bert import dialects, from_checkpoint, hf_tokenizer, text
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import GOOGLE, NVIDIA, Dialect, Optimization
 from harness.models.bert.text import Text
@@ -28,7 +28,7 @@ ONNX_REMEDY = (
     "run 'python -m harness.freeze --checkpoint=DIRECTORY --format=onnx --output_file=model.onnx'."
 )
 # Raise it when the same inputs give other features, so that cached ones are made again.
-_FEATURES_VERSION = 1
+_FEATURES_VERSION = 2
 # Google's programs have none of these. NVIDIA's scripts always pass both --amp and --use_xla.
 _NVIDIAS_FLAGS = (
     "horovod",
@@ -118,6 +118,7 @@ class FineTuning:
 
     def require_text(self) -> Text:
         if self.text is None:
+            hf_tokenizer.require_supported({hf_tokenizer.KEY: self.saved.stated(hf_tokenizer.KEY)})
             raise InputError("--vocab_file is required, since no checkpoint supplies one. Give it.")
         return self.text
 
@@ -128,6 +129,12 @@ class FineTuning:
         evaluates = run_flags.needs_eval_data(flags)
         wanted = {"train": flags.do_train, "eval": evaluates, "predict": flags.do_predict}
         return [role for role, needed in wanted.items() if needed]
+
+    @property
+    def features_version(self) -> int:
+        """That of the training features. A resumed run's data position refers to its own file."""
+        resumed = self.saved.resumed()
+        return int(resumed.settings.get("features_version", 1)) if resumed else _FEATURES_VERSION
 
     @property
     def batch_size(self) -> int:
@@ -169,7 +176,8 @@ class FineTuning:
         home = files.cache_directory() if is_read_only else output_dir
         directory = Path(flags.cached_dir or home / "features").expanduser()
         tokens = [vocabulary.stated, vocabulary.nvidia, flags.max_seq_length]
-        inputs = [_FEATURES_VERSION, *(files.digest(x, flag) for x in paths), tokens, settings]
+        version = self.features_version if name == "train" else _FEATURES_VERSION
+        inputs = [version, *(files.digest(x, flag) for x in paths), tokens, settings]
         where = "--cached_dir" if flags.cached_dir else "--output_dir"
         made = record_cache.cached(directory, where, name, inputs, make)
         if not is_read_only:
@@ -187,7 +195,7 @@ class FineTuning:
         logged: dict[str, Any] = {"dialect": self.dialect.name}
         if self.flags.do_train:
             steps = {"steps": optimization.total_steps, "warmup_steps": optimization.warmup_steps}
-            logged.update(**optimization.logged, **steps)
+            logged.update(**optimization.logged, **steps, features_version=self.features_version)
 
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
             from_checkpoint.require_encoder(self.config, self.flags, found)

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints import assets
 from harness.checkpoints.info import CheckpointInfo
 from harness.checkpoints.saved_config import SavedConfig
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
+from harness.export import labels
 from harness.models.bert import config as configs
-from harness.models.bert import text
+from harness.models.bert import embeddings, hf_tokenizer, stored_head, text
 from harness.models.bert.config import AlbertConfig, BertConfig
 
 CONFIG_FILES = {"bert_config.json": BertConfig, "albert_config.json": AlbertConfig}
@@ -118,31 +120,19 @@ def define_export_flags(flags: FlagSet) -> None:
     flags.group("BERT")
     define_config_flags(flags)
     text.define_flags(flags)
-    flags.integer("max_seq_length", None, "Tokens in an input. Default: the run's, or 128.")
-    define_pooling_flags(flags)
-
-
-def define_pooling_flags(flags: FlagSet) -> None:
-    flags.choice(
-        "pooling",
-        None,
-        ("mean", "cls"),
-        "Give one embedding for each text: the mean of its tokens' rows, or the row of [CLS].",
+    flags.integer(
+        "max_seq_length", None, "Tokens in an input. Default: the run's or the model's, or 128."
     )
-    flags.switch("normalize_embeddings", False, "With --pooling: scale each to a length of 1.")
-
-
-def pooling_settings(flags: Flags) -> dict[str, Any]:
-    if flags.normalize_embeddings and not flags.pooling:
-        raise InputError("--normalize_embeddings has no effect alone. Add --pooling.")
-    given = {"pooling": flags.pooling, "normalize_embeddings": flags.normalize_embeddings}
-    return given if flags.pooling else {}
+    stored_head.define_flags(flags)
+    embeddings.define_flags(flags)
 
 
 def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[str, Any]] | None:
     """The config and the serving settings that all of BERT's heads share."""
     if "bert/embeddings/word_embeddings" not in found.shapes:
         return None
+    if found.model and flags.bert_head:
+        raise InputError(f"--bert_head: {found.prefix} has a manifest that says. Drop the flag.")
     config = _config(found, flags)
     most = config.max_position_embeddings
     if (flags.max_seq_length or 0) > most:
@@ -150,10 +140,15 @@ def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[
     length = flags.max_seq_length or found.serving.get("max_seq_length", min(_USUAL_LENGTH, most))
     stated = {**found.config, **dataclasses.asdict(config)}
     cases = [flags.do_lower_case, stated.get("do_lower_case"), text.release_case(found.prefix)]
-    cases += [text.hub_case(flags), True]
+    if all(case is None for case in cases):
+        beside = assets.find(Path(found.prefix).parent, text.WORD_PIECES)
+        cases += [text.vocabulary_case(flags, beside), True]
     stated["do_lower_case"] = next(case for case in cases if case is not None)
-    settings = {**found.serving, "max_seq_length": length, **pooling_settings(flags)}
+    pooling = embeddings.settings(flags, found.serving)
+    settings = {**found.serving, "max_seq_length": length, **pooling}
     if given := text.Text.given(flags, stated["do_lower_case"]):
+        given = given.as_used_by(found.config)
+        stated.pop(hf_tokenizer.KEY, None)
         given.require_fit(config)
         stated.update(given.stated)
         settings["asset_files"] = {given.asset: str(given.path)}
@@ -161,6 +156,18 @@ def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[
         # Nothing says what such a checkpoint was frozen for, so it gets the encoder's outputs too.
         settings["encoder_outputs"] = True
     return stated, settings
+
+
+def row_names(flags: Flags, count: int, otherwise: list[str] | None = None) -> list[str]:
+    """A name for each row of a head: from --labels_file, or `otherwise`, or else its number."""
+    if not flags.labels_file:
+        return otherwise or list(map(str, range(count)))
+    if len(names := labels.read(flags.labels_file)) != count:
+        raise InputError(
+            f"--labels_file: {flags.labels_file} has {len(names)} names, and the model's head has "
+            f"{count} rows. Give one name a line for each row."
+        )
+    return names
 
 
 def _config(found: CheckpointInfo, flags: Flags) -> BertConfig:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,8 @@ import numpy as np
 from harness.checkpoints.info import ConvertedWeights, HfCheckpoint
 from harness.errors import InputError
 from harness.models.bert import config as configs
-from harness.models.bert import text
+from harness.models.bert import embeddings, hf_tokenizer, text
 from harness.models.bert.config import AlbertConfig, BertConfig
-from harness.models.bert.tokenization import MAX_VOCABULARY_BYTES
-from harness.storage import files
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +50,11 @@ _CLASSES = {
 _WORDS, _DECODER = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder"
 _WITHOUT_POOLER = ("BertForQuestionAnswering", "BertForTokenClassification")
 _MULTI_LABEL = "multi_label_classification"
-_SERVING_LENGTHS = {"squad": 384, "classifier": 128, "tagger": 128, "pretraining": 128}
+# These heads never cut a text: they read a long one in windows, or refuse it.
+_SERVING_LENGTHS = {"squad": 384, "tagger": 128, "pretraining": 128}
+_POOLER, _SENTENCE_HEAD = "bert/pooler/", "cls/seq_relationship/"
+# Constants that `transformers` stores among the weights.
+_BUFFERS = ("bert.embeddings.position_ids", "bert.embeddings.token_type_ids")
 
 
 def converter(head: str) -> Callable[[HfCheckpoint], ConvertedWeights | None]:
@@ -60,17 +62,23 @@ def converter(head: str) -> Callable[[HfCheckpoint], ConvertedWeights | None]:
         if source.config.get("model_type") != "bert" or _head_of(source) != head:
             return None
         config = _our_config(source)
-        stated, assets = dataclasses.asdict(config), _vocabulary(source)
-        if assets:
-            stated.update(text.describe(assets[text.WORD_PIECES], _is_uncased(source)))
-        tensors = _our_tensors(source, config, head)
+        stated, assets = dataclasses.asdict(config), {}
+        vocabulary, tokenizer = hf_tokenizer.read(source, embeddings.adds_lower_case(source))
+        if vocabulary:
+            stated.update(text.describe(vocabulary, tokenizer["do_lower_case"]))
+            assets[text.WORD_PIECES] = vocabulary
+        stated.update(tokenizer)
+        tensors, serving = _our_tensors(source, config, head)
         if head == "classifier":
             stated["labels"] = _labels(source, len(tensors["output_bias"]))
             stated["multi_label"] = source.config.get("problem_type") == _MULTI_LABEL
         if head == "tagger":
             stated["tags"] = _labels(source, len(tensors["cls/tags/output_bias"]))
-        length = min(_SERVING_LENGTHS[head], config.max_position_embeddings)
-        serving = {"max_seq_length": length, "heads": "cls/predictions/output_bias" in tensors}
+        positions = config.max_position_embeddings
+        length = _SERVING_LENGTHS.get(head) or hf_tokenizer.length(source, positions)
+        serving["max_seq_length"] = min(length, positions)
+        serving["heads"] = "cls/predictions/output_bias" in tensors
+        serving.update(embeddings.read(source, positions))
         return ConvertedWeights(stated, serving, tensors, assets)
 
     return convert
@@ -83,13 +91,16 @@ def publish(ours: ConvertedWeights) -> tuple[dict[str, Any], dict[str, bytes]]:
             "only BERT can be exported to Hugging Face. Use harness.freeze for ALBERT."
         )
     kind = next((name for key, name in _CLASSES.items() if key in ours.tensors), "BertModel")
-    kind = "BertForTokenClassification" if "tags" in ours.config else kind
-    if ours.serving.get("pooling"):
-        raise InputError("--pooling is for harness.freeze. Drop it.")
+    if kind == "BertForSequenceClassification" and "tags" in ours.config:
+        kind = "BertForTokenClassification"
+    untrained = ours.serving.get("untrained_outputs", ())
+    left_out = [_POOLER] if kind in _WITHOUT_POOLER or "pooled_output" in untrained else []
+    if kind == "BertForPreTraining" and "next_sentence_logits" in untrained:
+        kind, left_out = "BertForMaskedLM", [*left_out, _SENTENCE_HEAD]
     tensors = {
         _their_name(name): x.T if name.endswith("/kernel") else x
         for name, x in ours.tensors.items()
-        if not (kind in _WITHOUT_POOLER and name.startswith("bert/pooler/"))
+        if not name.startswith(tuple(left_out))
     }
     stated = {
         "architectures": [kind],
@@ -98,27 +109,25 @@ def publish(ours: ConvertedWeights) -> tuple[dict[str, Any], dict[str, bytes]]:
         "hidden_act": _ACTIVATIONS[config.hidden_act],
     }
     stated["layer_norm_eps"] = stated.pop("norm_epsilon")
-    if ours.config.get("multi_label"):
+    if ours.config.get("multi_label") and kind != "BertModel":
         stated["problem_type"] = _MULTI_LABEL
     if kind.endswith("Classification"):
         labels = ours.config.get("tags") or ours.config["labels"] or ["score"]
         stated["id2label"] = dict(enumerate(labels))
         stated["label2id"] = {label: number for number, label in enumerate(labels)}
         stated["classifier_dropout"] = 0.1
-    others = {"config.json": _json(stated)}
+    settings = {"config.json": stated, **embeddings.published(ours.serving, config.hidden_size)}
+    others = {name: _json(content) for name, content in settings.items()}
     if vocabulary := ours.assets.get(text.WORD_PIECES):
-        tokenizer = {
-            "tokenizer_class": "BertTokenizer",
-            "do_lower_case": ours.config["do_lower_case"],
-            "model_max_length": config.max_position_embeddings,
-        }
+        vocabulary, tokenizer = hf_tokenizer.published(vocabulary, ours.config)
+        tokenizer["model_max_length"] = config.max_position_embeddings
         others.update({"vocab.txt": vocabulary, "tokenizer_config.json": _json(tokenizer)})
     else:
         log.warning("the checkpoint has no vocabulary, so there is no tokenizer. Add --vocab_file.")
     return tensors, others
 
 
-def _json(content: Mapping[str, Any]) -> bytes:
+def _json(content: Any) -> bytes:
     return f"{json.dumps(content, indent=2)}\n".encode()
 
 
@@ -152,7 +161,13 @@ def _our_config(source: HfCheckpoint) -> BertConfig:
     )
 
 
-def _our_tensors(source: HfCheckpoint, config: BertConfig, head: str) -> dict[str, Any]:
+def _our_tensors(
+    source: HfCheckpoint, config: BertConfig, head: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the weights, and the serving settings that say what the source lacks or has besides.
+
+    Fine-tuning needs only the encoder, so neither case stops the import. An export heeds them.
+    """
     left = {}
     for name, tensor in source.tensors.items():
         name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
@@ -162,21 +177,25 @@ def _our_tensors(source: HfCheckpoint, config: BertConfig, head: str) -> dict[st
         raise InputError(f"{source.name} has an output matrix of its own. Give a plain BERT.")
     if f"{_DECODER}.bias" in left:
         left.setdefault("cls.predictions.bias", left.pop(f"{_DECODER}.bias"))
-    left.pop("bert.embeddings.position_ids", None)
+    left = {name: tensor for name, tensor in left.items() if name not in _BUFFERS}
     names = _weight_names(config, head, has_words="cls.predictions.bias" in left)
     tensors, initial = {}, _initial_values(config)
     for name in names:
         if (found := left.pop(_their_name(name), None)) is not None:
             tensors[name] = (found.T if name.endswith("/kernel") else found).astype(np.float32)
-        elif name not in initial:
+        elif name not in initial or head == "classifier":
             raise InputError(f"{source.name} has no {_their_name(name)}. Give a whole BERT.")
-    if (absent := sorted(set(names) - set(tensors))) and head not in ("squad", "tagger"):
-        log.warning("%s lacks %s, which get initial values.", source.name, ", ".join(absent))
-    if left:
-        log.warning(
-            "%s: %s cannot be used, and are left out.", source.name, ", ".join(sorted(left)[:8])
-        )
-    return {**tensors, **{name: initial[name] for name in absent}}
+    absent = sorted(set(names) - set(tensors))
+    serving: dict[str, Any] = {}
+    if absent:
+        has_pooler = not any(name.startswith(_POOLER) for name in absent)
+        serving["untrained_outputs"] = ["next_sentence_logits", "pooled_output"][: 2 - has_pooler]
+    # Some fine-tuned models still hold the pretraining heads, which nothing reads.
+    unused = ("cls.predictions.", "cls.seq_relationship.")
+    if others := ", ".join(sorted(name for name in left if not name.startswith(unused))[:8]):
+        log.warning("%s: %s cannot be used, and are left out.", source.name, others)
+        serving[embeddings.UNSUPPORTED] = f"has a head with the weights {others}"
+    return {**tensors, **{name: initial[name] for name in absent}}, serving
 
 
 def _weight_names(config: BertConfig, head: str, has_words: bool) -> list[str]:
@@ -220,30 +239,3 @@ def _labels(source: HfCheckpoint, count: int) -> list[str]:
     names = source.config.get("id2label")
     names = names if isinstance(names, dict) else {}
     return [str(names.get(str(n), n)) for n in range(count)] if count > 1 else []
-
-
-def _vocabulary(source: HfCheckpoint) -> dict[str, bytes]:
-    if path := source.files.get("vocab.txt"):
-        return text.Text(text.WORD_PIECES, path, True).assets
-    model = _read(source, "tokenizer.json").get("model")
-    ids = (
-        model.get("vocab") if isinstance(model, dict) and model.get("type") == "WordPiece" else None
-    )
-    if not isinstance(ids, dict) or set(map(str, ids.values())) != set(map(str, range(len(ids)))):
-        log.warning("%s has no WordPiece vocabulary, so text will need --vocab_file.", source.name)
-        return {}
-    return {text.WORD_PIECES: "".join(f"{x}\n" for x in sorted(ids, key=ids.__getitem__)).encode()}
-
-
-def _is_uncased(source: HfCheckpoint) -> bool:
-    stated = _read(source, "tokenizer_config.json")
-    lower_case = bool(stated.get("do_lower_case", True))
-    strips_accents = stated.get("strip_accents") in (None, lower_case)
-    if not strips_accents or stated.get("tokenize_chinese_chars") is False:
-        log.warning("%s treats accents or Chinese otherwise than BERT's tokenizer.", source.name)
-    return lower_case
-
-
-def _read(source: HfCheckpoint, name: str) -> dict[str, Any]:
-    path = source.files.get(name)
-    return files.read_json_object(path, source.name, MAX_VOCABULARY_BYTES) if path else {}

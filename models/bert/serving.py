@@ -8,11 +8,11 @@ import numpy as np
 from harness.cli.flagset import Flags
 from harness.compat import Tensor, tf
 from harness.data.discovery import FilePatterns
-from harness.data.formats import tables
 from harness.data.input import Input
 from harness.data.schema import Schema
 from harness.export.graph.editable import Arrays, Runner
-from harness.models.bert import text
+from harness.export.input_files import texts
+from harness.models.bert import embeddings, hf_tokenizer, text
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.layers import Layers
@@ -20,18 +20,19 @@ from harness.models.bert.layout import PaddedLayout
 from harness.models.bert.text import INPUTS, Text
 from harness.nn.compute import Compute
 from harness.spec import Answer, Predictor, Serving, ToInputs
-from harness.storage import files
 
 Head = Callable[[Mapping[str, Tensor], Encoder, Layers], dict[str, Tensor]]
 Answerer = Callable[[Runner, Text, Flags, list[str]], Iterator[Answer]]
 
 _BATCH = 8
+# Added to padding, so that it is never the largest. It still fits into a float16.
+_FAR_BELOW = 1e4
 
 
 def with_head(
     stored: ServingConfig, head: Head, answer: Answerer, scores: str | None = None
 ) -> Serving:
-    """With the setting `pooling`, sentence embeddings take the place of any head."""
+    """With the setting `pooling`, embeddings or the encoder's outputs replace any head."""
     config, length = stored.config, stored.length
     if stored.stated.get("pooling"):
         head, answer, scores = *_embedding_head(stored), None
@@ -54,6 +55,8 @@ def with_head(
         return answer(run, text.for_export(flags, stored.stated, config), flags, operands)
 
     tokens = "token ids of [CLS] A [SEP] or [CLS] A [SEP] B [SEP], padded with 0"
+    if "unsupported" in stored.stated.get(hf_tokenizer.KEY, {}):
+        tokens = "token ids from the imported model's own tokenizer"
     return Serving(
         sample,
         build,
@@ -66,26 +69,47 @@ def with_head(
 
 
 def pooled(sequence: Tensor, mask: Tensor, settings: Mapping[str, Any]) -> Tensor:
-    """[batch, length, width] to an embedding for each text, as `pooling_settings` say."""
-    x, weights = sequence[:, 0], tf.cast(mask, tf.float32)[:, :, None]
-    if settings["pooling"] == "mean":
-        x = tf.reduce_sum(sequence * weights, 1) / tf.maximum(tf.reduce_sum(weights, 1), 1.0)
+    """[batch, length, width] to an embedding for each text, as `embeddings.settings` say."""
+    real = tf.cast(mask, tf.float32)[:, :, None]
+    x = tf.concat([_pool(mode, sequence, real) for mode in embeddings.modes(settings)], 1)
     return tf.nn.l2_normalize(x, -1) if settings.get("normalize_embeddings") else x
 
 
+def _pool(mode: str, sequence: Tensor, real: Tensor) -> Tensor:
+    """One of the pooling modes of `sentence-transformers`. `real` is 0 for padding, and else 1."""
+    if mode == "cls":
+        return sequence[:, 0]
+    if mode == "max":
+        return tf.reduce_max(sequence * real - _FAR_BELOW * (1 - real), 1)
+    weights = real
+    if mode in ("weightedmean", "lasttoken"):
+        weights *= tf.cast(tf.range(1, tf.shape(real)[1] + 1), tf.float32)[:, None]
+    if mode == "lasttoken":
+        weights = tf.cast(tf.equal(weights, tf.reduce_max(weights, 1, keepdims=True)), tf.float32)
+    total = tf.maximum(tf.reduce_sum(weights, 1), 1.0)
+    divisor = tf.sqrt(total) if mode == "mean_sqrt_len_tokens" else total
+    return tf.reduce_sum(sequence * weights, 1) / divisor
+
+
 def _embedding_head(stored: ServingConfig) -> tuple[Head, Answerer]:
+    is_pooled = bool(embeddings.modes(stored.stated))
+
     def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
-        rows = encoder.encode(inputs)
-        encoder.pool(rows)  # Nothing reads the pooler, but the checkpoint has it.
-        sequence = tf.reshape(rows, [-1, stored.length, rows.shape[-1]])
+        outputs = encoder_outputs(encoder.encode(inputs), encoder, stored.length)
+        if not is_pooled:
+            return trained(outputs, stored)
+        sequence = outputs["sequence_output"]
         return {"embedding": pooled(sequence, inputs["input_mask"], stored.stated)}
 
     def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
         lines = [line for operand in operands for line in texts(operand)]
-        inputs = list(text.cut_inputs(([line] for line in lines), stored.length))
-        for line, outputs in zip(lines, run_all(run, inputs), strict=True):
-            numbers = " ".join(f"{x:.6g}" for x in outputs["embedding"])
-            yield Answer(f"{line}\t{numbers}", {"text": line, "embedding": outputs["embedding"]})
+        encoded = list(text.encode(([x, flags.pair or ""] for x in lines), stored.length))
+        results = run_all(run, [each.inputs for each in encoded])
+        for line, (inputs, truncated), outputs in zip(lines, encoded, results, strict=True):
+            if not is_pooled:
+                outputs["sequence_output"] = outputs["sequence_output"][: sum(inputs["input_mask"])]
+            numbers = " ".join(f"{x:.6g}" for x in [*outputs.values()][-1].ravel())
+            yield Answer(tab_separated(line, numbers), {"text": line, **outputs}, 1, truncated)
 
     return head, answer
 
@@ -95,6 +119,17 @@ def encoder_outputs(rows: Tensor, encoder: Encoder, length: int) -> dict[str, Te
     return {"sequence_output": sequence, "pooled_output": encoder.pool(sequence[:, 0])}
 
 
+def trained(outputs: Mapping[str, Tensor], stored: ServingConfig) -> dict[str, Tensor]:
+    """Without the outputs of the layers that an imported model lacked, which are random."""
+    untrained = stored.stated.get("untrained_outputs", ())
+    return {name: value for name, value in outputs.items() if name not in untrained}
+
+
+def tab_separated(*cells: str) -> str:
+    """One printed line. A tab or a line break inside a cell would shift the results."""
+    return "\t".join(" ".join(cell.split()) for cell in cells)
+
+
 def run_all(run: Runner, examples: Sequence[Mapping[str, list[int]]]) -> Iterator[Arrays]:
     """Each example's outputs."""
     for first in range(0, len(examples), _BATCH):
@@ -102,12 +137,3 @@ def run_all(run: Runner, examples: Sequence[Mapping[str, list[int]]]) -> Iterato
         outputs = run({name: np.array([x[name] for x in batch], np.int32) for name in INPUTS})
         for row in range(len(batch)):
             yield {name: values[row] for name, values in outputs.items()}
-
-
-def texts(operand: str) -> list[str]:
-    """The operand itself, the lines of a .txt file, or the column "text" of a table."""
-    if operand.endswith((".csv", ".tsv", ".jsonl")):
-        return [row.cells[0] for row in tables.Table(operand, "the text").select(["text"])]
-    if operand.endswith(".txt"):
-        return list(filter(str.strip, files.read_lines(operand, "the text")))
-    return [operand]

@@ -1,5 +1,7 @@
 """A model's vocabulary, and texts as its three inputs."""
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -7,16 +9,22 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.checkpoints import hub
 from harness.checkpoints.saved_config import SavedConfig
 from harness.cli.flagset import Flags, FlagSet
 from harness.data.schema import Bound, Feature
 from harness.errors import HarnessError, InputError
+from harness.models.bert import hf_tokenizer
 from harness.models.bert.config import BertConfig
 from harness.models.bert.sentence_pieces import SentencePieces
-from harness.models.bert.tokenization import MAX_VOCABULARY_BYTES, Tokenizer, read_vocabulary
+from harness.models.bert.tokenization import (
+    MAX_VOCABULARY_BYTES,
+    Tokenizer,
+    is_cased,
+    read_vocabulary,
+)
 from harness.storage import files
 
 INPUTS = ("input_ids", "input_mask", "segment_ids")
@@ -33,7 +41,18 @@ def define_flags(flags: FlagSet) -> None:
         "vocab_file", "The WordPiece vocabulary, or hf://OWNER/MODEL. Default: the checkpoint's."
     )
     flags.input_file("spm_model_file", "A SentencePiece model to use in its place.")
-    flags.switch("do_lower_case", None, "Lower the case. Default: as the checkpoint, or else on.")
+    flags.switch(
+        "do_lower_case",
+        None,
+        "Lower the case. Default: as the checkpoint or the vocabulary implies, or else on.",
+    )
+
+
+class Encoded(NamedTuple):
+    """A text or a pair as the model's inputs, and the number of its tokens that did not fit."""
+
+    inputs: dict[str, list[int]]
+    truncated: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +63,8 @@ class Text:
     path: Path
     lower_case: bool
     nvidia: bool = False
+    # The settings of an imported model's own tokenizer. They take the place of Google's rules.
+    hf_settings: Mapping[str, Any] | None = None
 
     @classmethod
     def given(cls, flags: Flags, lower_case: bool, nvidia: bool = False) -> "Text | None":
@@ -63,9 +84,8 @@ class Text:
         path = saved.file(SENTENCE_PIECES, _ALBERTS_NAME, WORD_PIECES)
         if path is None or lower_case is None:
             return None
-        return cls(
-            WORD_PIECES if path.name == WORD_PIECES else SENTENCE_PIECES, path, lower_case, nvidia
-        )
+        asset = WORD_PIECES if path.name == WORD_PIECES else SENTENCE_PIECES
+        return cls(asset, path, lower_case, nvidia).as_used_by(_config_of_text(saved))
 
     @classmethod
     def resolve(
@@ -73,7 +93,16 @@ class Text:
     ) -> "Text | None":
         """`usual_case` is --do_lower_case where nothing says."""
         lower_case = _lower_case(flags, saved, usual_case)
-        return cls.given(flags, lower_case, nvidia) or cls.inherited(saved, lower_case, nvidia)
+        if given := cls.given(flags, lower_case, nvidia):
+            return given.as_used_by(_config_of_text(saved))
+        return cls.inherited(saved, lower_case, nvidia)
+
+    def as_used_by(self, config: Mapping[str, Any]) -> "Text":
+        """With the tokenizer settings in a stored config, if that is of this vocabulary."""
+        hf_tokenizer.require_supported(config)
+        settings = config.get(hf_tokenizer.KEY)
+        is_its_own = settings and config.get("vocabulary") == self.stated["vocabulary"]
+        return dataclasses.replace(self, hf_settings=settings) if is_its_own else self
 
     @functools.cached_property
     def assets(self) -> dict[str, bytes]:
@@ -89,14 +118,18 @@ class Text:
     @property
     def stated(self) -> dict[str, Any]:
         """For `Job.config`, so that a run is never continued with other ids."""
-        return describe(self.assets[self.asset], self.lower_case)
+        settings = {hf_tokenizer.KEY: self.hf_settings} if self.hf_settings else {}
+        return {**describe(self.assets[self.asset], self.lower_case), **settings}
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | SentencePieces:
         if self.asset == SENTENCE_PIECES:
             where = f"--spm_model_file: {self.path}"
             return SentencePieces(self.assets[self.asset], self.lower_case, where)
-        return Tokenizer(read_vocabulary(self.path), self.lower_case, self.nvidia)
+        vocabulary = read_vocabulary(self.path)
+        if self.hf_settings:
+            return hf_tokenizer.HfTokenizer(vocabulary, self.lower_case, self.hf_settings)
+        return Tokenizer(vocabulary, self.lower_case, self.nvidia)
 
     def require_fit(self, config: BertConfig) -> None:
         if max(self.tokenizer.vocabulary.values()) >= config.vocab_size:
@@ -116,15 +149,14 @@ class Text:
         rows = (ids, [1] * len(ids), types)
         return {name: row + padding for name, row in zip(INPUTS, rows, strict=True)}
 
-    def cut_inputs(
-        self, examples: Iterable[Sequence[str]], length: int
-    ) -> Iterator[dict[str, list[int]]]:
+    def encode(self, examples: Iterable[Sequence[str]], length: int) -> Iterator[Encoded]:
         """For each text or pair. What is too long loses the end of its longer text."""
         remaining = iter(examples)
         while batch := list(itertools.islice(remaining, _TEXTS_AT_ONCE)):
             encoded = iter(self.tokenizer.encode([text for texts in batch for text in texts]))
             for texts in batch:
-                yield self.inputs(_cut([next(encoded) for _ in texts], length), length)
+                kept = _cut(whole := [next(encoded) for _ in texts], length)
+                yield Encoded(self.inputs(kept, length), sum(map(len, whole)) - sum(map(len, kept)))
 
 
 def describe(content: bytes, lower_case: bool) -> dict[str, Any]:
@@ -145,7 +177,9 @@ def for_export(flags: Flags, stated: Mapping[str, Any], config: BertConfig) -> T
     lower_case = lower_case if flags.do_lower_case is None else flags.do_lower_case
     text = Text.given(flags, lower_case, stated.get("tokenizer") == "nvidia")
     if text is None:
+        hf_tokenizer.require_supported(stated)
         raise InputError("--vocab_file is required, since none lies beside the export. Give it.")
+    text = text.as_used_by(stated)
     text.require_fit(config)
     if stated.get("vocabulary") not in (None, text.stated["vocabulary"]):
         raise InputError(
@@ -162,16 +196,29 @@ def release_case(checkpoint: str) -> bool | None:
     return release[1] not in ("cased", "multi_cased") if release else None
 
 
-def hub_case(flags: Flags) -> bool | None:
-    """Whether the model whose vocabulary is on the hub is uncased, if it says."""
-    name = flags.spm_model_file or flags.vocab_file or ""
-    if not name.startswith(hub.SCHEME):
+def vocabulary_case(flags: Flags, inherited: Path | None = None) -> bool | None:
+    """The --do_lower_case that the vocabulary implies, if it implies any.
+
+    One on the hub has its model's setting, and one with capitals is for cased text. `inherited`
+    is the WordPiece file that counts if no flag names a vocabulary.
+    """
+    name = flags.spm_model_file or flags.vocab_file or str(inherited or "")
+    if name.startswith(hub.SCHEME):
+        with contextlib.suppress(HarnessError):  # Not every model has that file.
+            path = hub.fetch_file("/".join(name.split("/")[:4]), "tokenizer_config.json", name)
+            stated = files.read_json_object(path, name, MAX_VOCABULARY_BYTES)
+            return bool(stated.get("do_lower_case", True))
+    if flags.spm_model_file:
         return None
-    try:
-        path = hub.fetch_file("/".join(name.split("/")[:4]), "tokenizer_config.json", name)
-    except HarnessError:
-        return None
-    return bool(files.read_json_object(path, name, MAX_VOCABULARY_BYTES).get("do_lower_case", True))
+    given = Text.given(flags, lower_case=True)
+    path = given.path if given else Path(name)
+    return False if path.is_file() and is_cased(path) else None
+
+
+def _config_of_text(saved: SavedConfig) -> Mapping[str, Any]:
+    """The stored config that says how text is tokenized. A run's own comes before its source's."""
+    configs = (manifest.config for manifest in saved.manifests())
+    return next((x for x in configs if x.keys() & {"vocabulary", hf_tokenizer.KEY}), {})
 
 
 def _lower_case(flags: Flags, saved: SavedConfig, usual: bool) -> bool:
@@ -184,7 +231,7 @@ def _lower_case(flags: Flags, saved: SavedConfig, usual: bool) -> bool:
         )
     if given is None and known is None:
         known = saved.stated("do_lower_case")
-        known = hub_case(flags) if known is None else known
+        known = vocabulary_case(flags, saved.file(WORD_PIECES)) if known is None else known
     return next(choice for choice in (given, known, usual) if choice is not None)
 
 

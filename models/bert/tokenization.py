@@ -18,6 +18,8 @@ MAX_VOCABULARY_BYTES = 64 << 20
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 _REQUIRED_TOKENS = SPECIAL_TOKENS[1:]
+# Of the tokens of a cased vocabulary. An uncased one may have a few that were added by hand.
+_FEWEST_CAPITALS = 0.01
 _ENDINGS = ("##ed", "##ing", "##ly", "##es", "##er")
 _IDEOGRAPHS = (
     (0x3400, 0x4DBF),
@@ -49,6 +51,12 @@ def read_vocabulary(path: str | Path) -> dict[str, int]:
     return vocabulary
 
 
+def is_cased(path: str | Path) -> bool:
+    """Whether a vocabulary has words with capitals, which lowering the case would never reach."""
+    words = [token for token in read_vocabulary(path) if not token.startswith(("[", "<"))]
+    return sum(word != word.lower() for word in words) > _FEWEST_CAPITALS * len(words)
+
+
 def learn_vocabulary(lines: Iterable[str], size: int, lower_case: bool) -> list[str]:
     """The special tokens, pieces that can spell the text, and then its commonest words."""
     tokenizer = Tokenizer({"[UNK]": 0}, lower_case)
@@ -76,14 +84,20 @@ class Tokenizer:
     NVIDIA's variant drops more kinds of control character, and allows shorter words.
     """
 
-    def __init__(self, vocabulary: dict[str, int], lower_case: bool, nvidia: bool = False) -> None:
+    def __init__(
+        self,
+        vocabulary: dict[str, int],
+        lower_case: bool,
+        nvidia: bool = False,
+        longest_word: int = 200,
+    ) -> None:
         from tokenizers import Tokenizer as Library
         from tokenizers import models, pre_tokenizers
 
         self.vocabulary, self._lower_case = vocabulary, lower_case
         self._dropped = ("C",) if nvidia else ("Cc", "Cf")
         self._cleaning, self._splitting = _Table(self._clean), _Table(self._split)
-        longest = 100 if nvidia else 200
+        longest = 100 if nvidia else longest_word
         pieces = models.WordPiece(vocabulary, unk_token="[UNK]", max_input_chars_per_word=longest)
         self._library = Library(pieces)
         self._library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

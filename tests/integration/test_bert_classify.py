@@ -187,10 +187,13 @@ def test_an_export_answers_raw_text(trained_classifier, line):
 def test_text_comes_from_standard_input_and_answers_go_to_files(trained_classifier):
     job, model = trained_classifier, trained_classifier.root / "model.pb"
     freeze(job.out, model).ok()
-    (text := job.root / "in").write_text("It was BAD.\n\n")
-    predict_with(model, "-", "--output_file", job.root / "new/out.jsonl", stdin=text).ok()
-    (row,) = json_lines((job.root / "new/out.jsonl").read_text())
+    (text := job.root / "in").write_text("It was BAD.\n\n" + "good " * 20)
+    result = predict_with(model, "-", "--output_file", job.root / "new/out.jsonl", stdin=text)
+    result.ok().says("were truncated: number 3.")
+    row, blank, long = json_lines((job.root / "new/out.jsonl").read_text())
     assert (row["text"], row["top_classes"][0]) == ("It was BAD.", "blame")
+    assert blank["text"] == "" and "truncated_tokens" not in row and long["truncated_tokens"] == 6
+    predict_with(model, text).fails("is a file, but only .txt")
     flags = ("--stdin_format=csv", "--output_file", job.root / "out.npz")
     predict_with(model, "-", *flags, stdin=job.root / "held out.csv").ok().says("21 of 21")
     found = np.load(job.root / "out.npz")["probabilities"]

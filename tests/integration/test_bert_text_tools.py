@@ -82,10 +82,11 @@ def test_features_and_embeddings_are_those_of_the_frozen_encoder(trained, tmp_pa
         flags = (f"--init_checkpoint={trained.out}", vocabulary, *places, *flags)
         return Forked("harness.bert_features", *flags).result()
 
-    features("out.jsonl", "--layers=-1,0", "--batch_size=2").ok().says("1 line(s) fill")
+    features("out.jsonl", "--layers=-1,0", "--batch_size=2").ok().says("are truncated: line 3.")
     lines = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     tokens = [[x["token"] for x in line["features"]] for line in lines]
     assert [line["linex_index"] for line in lines] == [0, 1, 2]
+    assert [line.get("truncated_tokens") for line in lines] == [None, None, 26]
     assert tokens[:2] == [
         ["[CLS]", "the", "film", "[SEP]", "good", "##ish", "[SEP]"],
         ["[CLS]", "[SEP]"],
@@ -140,8 +141,7 @@ def test_multi_label_classes_are_learnt_apart_and_exported(classifier, tmp_path)
     assert re.search(r"a film red blue\tblue [\d.]+, red [\d.]+\n", output)
 
 
-def test_a_list_of_labels_without_the_flag_is_a_warning(classifier, tmp_path):
+def test_a_list_of_labels_is_one_class_only_on_request(classifier, tmp_path):
     write_csv(tmp_path / "train.csv", [("a", "sport"), ("the", "sport,politics")] * 8)
-    classifier.run("--num_train_steps=1").says(
-        "'sport,politics' becomes one class", "--multi_label"
-    )
+    classifier.attempt().fails("'sport,politics' may be several", "--multi_label")
+    classifier.run("--num_train_steps=1", "--nomulti_label").says("The 2 classes")

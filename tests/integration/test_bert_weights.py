@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from harness.weights import inspecting
 from tests.support import reference
 from tests.support.exports import freeze, run_export
 from tests.support.jobs import make_examples, only_weights, write_checkpoint
@@ -122,6 +123,11 @@ def test_strip_show_and_diff(trained_classifier):
         "output_bias: differs by up to 0.25", status=1
     )
     weights("diff", job.out, job.root / "moved", "--tolerance=0.3").ok()
+
+
+def test_an_infinite_weight_hides_no_difference():
+    first, second = np.array([-np.inf, 1]), np.array([-np.inf, 3])
+    assert inspecting._largest_gap(first, second) == 2
 
 
 @pytest.mark.parametrize("words", [["show"], ["diff", "a"], ["melt", "a"]])

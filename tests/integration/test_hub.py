@@ -75,3 +75,16 @@ def test_an_interrupted_download_does_not_pass_for_a_model(hub):
     hub.shutdown()
     hub.server_close()
     read(hub, "hf://a/b").says("refused", "vocab.txt cannot be fetched")
+
+
+def test_a_cached_encoder_that_may_be_an_embedding_model_needs_the_hub(hub, tmp_path):
+    read(hub, "hf://a/b")
+    hub.shutdown()
+    hub.server_close()
+    cached = tmp_path / "hub/models--a--b"
+    (cached / ".no_exist" / COMMITS["main"] / "modules.json").unlink()
+    config = cached / "snapshots" / COMMITS["main"] / "config.json"
+    config.write_text('{"architectures": ["BertModel"]}')
+    read(hub, "hf://a/b").says("refused", "modules.json cannot be fetched")
+    config.write_text('{"architectures": ["BertForMaskedLM"]}')
+    read(hub, "hf://a/b").says("found main")

@@ -31,6 +31,14 @@ def read(tmp_path, name, text, encoding="utf-8", **names):
     return [(list(x.words), list(x.tags)) for x in found]
 
 
+def laid_out(row):
+    sentences = (enumerate(zip(*sentence, strict=True), 1) for sentence in EXPECTED)
+    return "\n".join(
+        "".join(row.format(number=n, word=word, tag=tag) + "\n" for n, (word, tag) in sentence)
+        for sentence in sentences
+    )
+
+
 def lines(*objects):
     return "".join(f"{json.dumps(x)}\n" for x in objects)
 
@@ -46,6 +54,10 @@ def lines(*objects):
         ("a.tsv", "Word\tTag\n" + CLEAN.replace(" ", "\t").replace("\n\n", "\n\nWord\tTag\n")),
         ("a.conll", CLEAN.replace("B-", "b_").replace(" O", "  o")),
         ("a.csv", SHEET),
+        ("a.conll", "#\tsource\t[2009]\n" + laid_out("{number}\t{word}\t{tag}\tO")),
+        ("a.conll", laid_out("{number} {word} NN {tag} -").replace("\n\n", "\n")),
+        ("a.conll", "1-2 ZoëLi _\n" + laid_out("{number} {word} {tag}")),
+        ("a.bio", laid_out("{tag}\t{word}")),
         ("a.csv", "My names;\ntoken;label\n" + CLEAN.replace(" ", ";").replace('"', '""""')),
         (
             "a.csv",
@@ -90,6 +102,32 @@ def test_faults_are_named(tmp_path, name, text, words):
         read(tmp_path, name, text)
 
 
+@pytest.mark.parametrize(
+    ("row", "word", "tag", "cause"),
+    [
+        ("{number} {word} {tag} {tag}", "2", "3", "several columns could be their tags"),
+        ("7 {word} {tag}", "2", "3", "column 1 holds only numbers"),
+        ("story {word} {tag}", "2", "3", "column 2 looks more like words"),
+        ("{word} {tag} NN", "1", "2", "column 2 looks like tags"),
+        ("{tag} {word} NN", "2", "1", "column 1 looks like tags"),
+    ],
+)
+def test_columns_that_are_in_doubt_must_be_given(tmp_path, row, word, tag, cause):
+    with pytest.raises(InputError, match=f"a.conll, line 1: .*{cause}.*--label_column"):
+        read(tmp_path, "a.conll", laid_out(row))
+    assert read(tmp_path, "a.conll", laid_out(row), words_name=word, tags_name=tag) == EXPECTED
+
+
+def test_numbered_words_need_no_tags(tmp_path):
+    found = read(tmp_path, "a.conll", laid_out("{number} {word}"))
+    assert found == [(words, []) for words, _ in EXPECTED]
+
+
+def test_a_word_that_looks_like_a_comment_stays(tmp_path):
+    found = read(tmp_path, "a.conll", "### 1.txt\na O\n### O\nb B-X\n")
+    assert found == [(["a", "###", "b"], ["O", "O", "B-X"])]
+
+
 def sentence(*tags):
     return Sentence(["word"] * len(tags), tags, "--train_file: a, line 1")
 
@@ -99,6 +137,8 @@ def test_tags_are_found_checked_and_named(logged):
     for tags, words in ((("B-A", "B-a"), "one spelling"), (("B-A", "0"), "the letter O")):
         with pytest.raises(InputError, match=words):
             tag_sets.found_in([sentence(*tags)])
+    with pytest.raises(InputError, match="no known scheme"):
+        tag_sets.found_in([sentence("B-A", "C-A", "O")])
     (named,) = tag_sets.named([sentence("1", "B-a", "B-C")], ["O", "B-A"], must_be_known=False)
     assert named.tags == ["B-A", "B-A", "B-C"] and "no tag 'B-C'" in logged.text
     with pytest.raises(InputError, match="is not one of"):
@@ -112,6 +152,9 @@ def test_tags_are_found_checked_and_named(logged):
         "I-A I-A B-A O I-B I-C I-C I-C",
         "B-A E-A S-A O S-B B-C I-C E-C",
         "B-A L-A U-A O U-B B-C I-C L-C",
+        "B-A E-A S-A O S-B B-C M-C E-C",
+        "B_A E_A W_A O W_B B_C M_C E_C",
+        "A-B A-I A-B O S-B C_B C_I C_I",
         "A A B-A O S-B C C C",
     ],
 )

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 SPREADSHEET_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|ERROR!)")
-_TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
-_CLOSING_FIGURE = re.compile(r"(sum|average|mean|count):?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*%?")
 
 
@@ -15,13 +13,6 @@ class Row(NamedTuple):
 
     line: int
     cells: Sequence[str]
-
-
-def is_total(row: Row, is_last: bool) -> bool:
-    """Whether it has a word such as Total, and beside that only numbers."""
-    word, *others = [cell.strip() for cell in row.cells if cell.strip()] or [""]
-    has_word = _TOTAL.fullmatch(word) or (is_last and _CLOSING_FIGURE.fullmatch(word))
-    return bool(has_word and len(row.cells) > 1 and all(map(_NUMBER.fullmatch, others)))
 
 
 def first_merged(rows: Sequence[Row], delimiter: str) -> Row | None:

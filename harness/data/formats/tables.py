@@ -42,6 +42,8 @@ class Table:
 
     path: str
     flag: str
+    # For prediction, where the results are joined to the rows by their order.
+    keeps_empty_rows: bool = False
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.flag}: {self.path}, line {line}: {problem}")
@@ -146,14 +148,39 @@ class Table:
                 "a quote opens here and takes in lines that look like rows. Close or double it; if "
                 "they are one text, use .jsonl.",
             )
+        if self.keeps_empty_rows:
+            rows = list(self._with_empty_rows(rows, delimiter, header))
         for row in rows:
-            if table_slips.is_total(row, is_last=row is rows[-1]):
-                log.warning("%s is a total, and is left out.", self.error(row.line, "this row"))
-            elif problem := _misfit(row, header, max(places)):
+            if problem := _misfit(row, header, max(places)):
                 raise self.error(row.line, problem)
-            # Joined files repeat their header.
-            elif _plain_cells(row) != _plain_cells(header):
+            if not self._repeats_header(row, header):
                 yield Row(row.line, [row.cells[place] for place in places])
+
+    def _repeats_header(self, row: Row, header: Row) -> bool:
+        """Joined files repeat their header. With one column, that is as likely to be an example."""
+        cells, names = ([x.strip() for x in side.cells if x.strip()] for side in (row, header))
+        if len(names) < 2 or list(map(str.casefold, cells)) != list(map(str.casefold, names)):
+            return False
+        if cells != names:
+            raise self.error(
+                row.line,
+                "this may be an example, or the header in other capitals. Remove it, or "
+                "rename a column.",
+            )
+        log.info("%s: line %d of %s repeats the header.", self.flag, row.line, self.path)
+        return True
+
+    def _with_empty_rows(self, rows: list[Row], delimiter: str, header: Row) -> Iterator[Row]:
+        """Puts back the rows of empty cells that lie above the last row that holds anything."""
+        lines, width = list(files.read_lines(self.path, self.flag)), len(header.cells)
+        following = header.line + 1
+        for row in rows:
+            for number in range(following, row.line):
+                # A spreadsheet of one column writes an empty cell as a blank line.
+                if width == 1 or delimiter in lines[number - 1]:
+                    yield Row(number, [""] * width)
+            yield row
+            following = row.line + 1 + sum(cell.count("\n") for cell in row.cells)
 
     def _body(self, delimiter: str, header: Row) -> Iterator[Row]:
         """Most TSV files have no quoting, and a text there may open a quote that it never ends."""
@@ -206,10 +233,6 @@ def _misfit(row: Row, header: Row, last_needed: int) -> str | None:
     if "".join(row.cells[len(header.cells) :]).strip():
         return f"{counts} Put quotes around a cell that holds the delimiter."
     return None
-
-
-def _plain_cells(row: Row) -> list[str]:
-    return [cell.strip().casefold() for cell in row.cells if cell.strip()]
 
 
 def _unquoted(cell: str) -> str:

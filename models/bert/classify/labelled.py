@@ -26,6 +26,8 @@ _SEPARATOR = re.compile("[,;|]")
 _FLOAT32_MAX = 3e38
 # What data frames and databases write for a missing value.
 _NO_VALUE = {"nan", "na", "n/a", "null", "<na>", "-", "?"}
+# One entry of a vector that has a place for each class, as Python, NumPy or JSON writes it.
+_BIT = re.compile(r"[01](\.0*)?|true|false", re.IGNORECASE)
 # With this many rows a class, a class of one row is likely a slip.
 _ROWS_A_CLASS = 10
 
@@ -39,7 +41,8 @@ class Columns:
 
     def rows(self, table: Table, labels: Sequence[str]) -> Iterator[Row]:
         for row in table.select(self.names, self.names[-1:] if self.is_labelled else ()):
-            if self.is_labelled and not "".join(row.cells[:-1]).strip():
+            is_kept = table.keeps_empty_rows or "".join(row.cells[:-1]).strip()
+            if self.is_labelled and not is_kept:
                 raise table.error(row.line, f"{self.names[0]!r} is empty. Fill or remove the row.")
             yield row
 
@@ -52,13 +55,17 @@ class LabelledFile:
     layout: Layout | Columns
     multi_label: bool = False
 
-    def labels(self) -> list[str]:
-        """The classes that occur, sorted."""
+    def labels(self, may_be_lists: bool = True) -> list[str]:
+        """The classes that occur, sorted. Vectors of 0 and 1 have a numbered class at each place.
+
+        `may_be_lists` is False if the user has said that each cell is one label.
+        """
+        rows = list(self._rows(()))
+        if width := _vector_width(rows):
+            return list(map(str, range(width)))
         first_seen: dict[str, tuple[str, int]] = {}
         counts: collections.Counter[str] = collections.Counter()
-        found = (
-            (line, x) for line, cells in self._rows(()) for x in self._labels_in(cells[-1], line)
-        )
+        found = ((line, x) for line, cells in rows for x in self._labels_in(cells[-1], line))
         for line, label in found:
             if not (label := unicodedata.normalize("NFC", label)):
                 raise self.table.error(line, "the label is empty. Fill or remove the row.")
@@ -78,17 +85,19 @@ class LabelledFile:
             raise InputError(
                 f"{self.table.flag}: {self.table.path} has only one class. Add examples of another."
             )
-        if not self.multi_label:
-            self._warn_of_lists(first_seen)
+        if may_be_lists or self.multi_label:
+            self._refuse_lists(first_seen)
         is_large = counts.total() >= _ROWS_A_CLASS * len(counts)
-        if odd := [x for x, count in counts.items() if x in _NO_VALUE or (count == 1 and is_large)]:
-            label, line = first_seen[odd[0]]
-            place = self.table.error(line, f"the label {label[:40]!r}")
-            log.warning(
-                "%s becomes a class, with %d row(s). Remove those if it is a slip.",
-                place,
-                counts[odd[0]],
-            )
+        for key, (label, line) in first_seen.items():
+            if key in _NO_VALUE and not (key == "-" and "+" in counts):
+                raise self.table.error(
+                    line,
+                    f"the label {label!r} may be a missing value. Fill or remove its "
+                    f"{counts[key]} row(s), or list all classes in --labels if it is one.",
+                )
+        if is_large and (rare := [first_seen[x] for x, count in counts.items() if count == 1]):
+            place = self.table.error(rare[0][1], f"the label {rare[0][0][:40]!r}")
+            log.warning("%s becomes a class, with one row. Remove that if it is a slip.", place)
         if all(map(_NUMBER.fullmatch, first_seen)):
             return sorted(first_seen, key=float)
         return sorted(label for label, _ in first_seen.values())
@@ -108,11 +117,23 @@ class LabelledFile:
                 )
             return found
 
-        for line, cells in self._rows(labels):
+        rows = list(self._rows(labels))
+        # With more classes, the rows of a small file may all happen to list the classes 0 and 1.
+        are_vectors = self.layout.is_labelled and _vector_width(rows) == len(labels) > 0
+        for line, cells in rows:
             if not self.layout.is_labelled:
                 yield cells, None
                 continue
-            own = [target(label, line) for label in self._labels_in(cells[-1], line)]
+            if self.table.keeps_empty_rows and not (cells[-1].strip() or self.multi_label):
+                yield cells[:-1], None
+                continue
+            own: Sequence[float]
+            if are_vectors:
+                own = [place for place, bit in enumerate(_bits(cells[-1])) if bit]
+            else:
+                own = [target(label, line) for label in self._labels_in(cells[-1], line)]
+            if len(own) != 1 and not self.multi_label:
+                raise self.table.error(line, f"the row has {len(own)} labels. Add --multi_label.")
             yield (
                 cells[:-1],
                 [int(n in own) for n in range(len(labels))] if self.multi_label else own[0],
@@ -120,12 +141,18 @@ class LabelledFile:
 
     def records(self, labels: Sequence[str], text: Text, length: int) -> Iterator[bytes]:
         examples = list(self.examples(labels))
-        inputs = text.cut_inputs((texts for texts, _ in examples), length)
-        for integers, (_, target) in zip(inputs, examples, strict=True):
+        encoded, cut = text.encode((texts for texts, _ in examples), length), 0
+        for (integers, truncated), (_, target) in zip(encoded, examples, strict=True):
+            cut += bool(truncated)
             integers["is_real_example"] = [1]
             label = {"label_ids": target if isinstance(target, list) else [target or 0]}
             yield (
                 example.encode(integers | label, {}) if labels else example.encode(integers, label)
+            )
+        if cut:
+            log.warning(
+                "%s: %d of %d examples have over %d tokens (--max_seq_length), and are truncated.",
+                *(self.table.path, cut, len(examples), length),
             )
 
     def _labels_in(self, cell: str, line: int) -> list[str]:
@@ -135,6 +162,12 @@ class LabelledFile:
             if is_json and re.match(r'\[[]"\d]', cell):
                 raise self.table.error(line, "the label is a list. Add --multi_label.")
             return [cell]
+        if (bits := _bits(cell)) and len(set(bits)) < len(bits):
+            raise self.table.error(
+                line,
+                f"the label is a vector of {len(bits)} zeros and ones. Give such a vector in every "
+                "row, with one place for each class.",
+            )
         # A list, as JSON or a data frame writes it.
         if cell.startswith('["'):
             where = f"{self.table.flag}: {self.table.path}, line {line}"
@@ -146,13 +179,19 @@ class LabelledFile:
             ]
         return list(filter(None, map(str.strip, parts)))
 
-    def _warn_of_lists(self, first_seen: Mapping[str, tuple[str, int]]) -> None:
+    def _refuse_lists(self, first_seen: Mapping[str, tuple[str, int]]) -> None:
+        """Stops at a label that looks like several, which would become a class of its own."""
         for label, line in first_seen.values():
-            parts = [_plain(x.strip(" []'\"")) for x in _SEPARATOR.split(label)]
-            if len(parts) > 1 and (label.startswith("[") or any(x in first_seen for x in parts)):
-                place = self.table.error(line, f"the label {label[:40]!r}")
-                log.warning("%s becomes one class. If it lists several, add --multi_label.", place)
-                return
+            if self.multi_label:
+                parts = list(map(_plain, label.split()))
+                is_list = all(part in first_seen for part in parts)
+                remedy = "Put commas between them, or list all classes in --labels."
+            else:
+                parts = [_plain(x.strip(" []'\"")) for x in _SEPARATOR.split(label)]
+                is_list = label.startswith("[") or any(part in first_seen for part in parts)
+                remedy = "Add --multi_label, or --nomulti_label if it is one class."
+            if len(parts) > 1 and is_list:
+                raise self.table.error(line, f"the label {label[:40]!r} may be several. {remedy}")
 
     def _rows(self, labels: Sequence[str]) -> Iterator[Row]:
         row = None
@@ -173,6 +212,20 @@ def reordered(labels: list[str], like: Sequence[str]) -> list[str]:
     """In the order of `like`, if that has the same classes."""
     by_key, keys = {_plain(label): label for label in labels}, [_plain(str(x)) for x in like]
     return [by_key[key] for key in keys] if sorted(keys) == sorted(by_key) else labels
+
+
+def _bits(cell: str) -> list[bool]:
+    """The entries of a vector such as [0, 1, 0]. Any other cell has none."""
+    parts = re.split(r"[\s,;|]+", cell.strip().strip("[]()").strip())
+    is_vector = len(parts) > 1 and all(map(_BIT.fullmatch, parts))
+    return [part[0] in "1tT" for part in parts] if is_vector else []
+
+
+def _vector_width(rows: Sequence[Row]) -> int:
+    """The length of the vector of 0 and 1 that every filled row has as its label, or else 0."""
+    widths = (len(_bits(row.cells[-1])) for row in rows if "".join(row.cells).strip())
+    first = next(widths, 0)
+    return first if first and all(width == first for width in widths) else 0
 
 
 def _plain(label: str) -> str:

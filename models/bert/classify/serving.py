@@ -11,15 +11,16 @@ from harness.compat import Tensor
 from harness.data.formats import tables
 from harness.errors import InputError
 from harness.export.graph.editable import Runner
+from harness.export.input_files import texts
 from harness.export.labels import top
 from harness.models.bert.classify import glue
 from harness.models.bert.classify.labelled import Columns, LabelledFile
 from harness.models.bert.classify.model_fn import class_logits, probabilities
 from harness.models.bert.encoder import Encoder
-from harness.models.bert.from_checkpoint import ServingConfig
+from harness.models.bert.from_checkpoint import ServingConfig, row_names
 from harness.models.bert.layers import Layers
 from harness.models.bert.layout import first_positions
-from harness.models.bert.serving import encoder_outputs, run_all, texts, with_head
+from harness.models.bert.serving import encoder_outputs, run_all, tab_separated, with_head
 from harness.models.bert.text import Text
 from harness.spec import Answer, Serving
 
@@ -44,25 +45,27 @@ def serving(stored: ServingConfig) -> Serving:
         return outputs
 
     def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+        names = row_names(flags, len(labels), labels) if labels else []
         for operand in operands:
             examples = _examples(operand, flags.pair, stored.stated, labels)
-            inputs = list(text.cut_inputs((parts for parts, _ in examples), stored.length))
+            encoded = list(text.encode((parts for parts, _ in examples), stored.length))
+            results = run_all(run, [each.inputs for each in encoded])
             found = []
-            for (parts, _), outputs in zip(examples, run_all(run, inputs), strict=True):
+            for (parts, _), each, outputs in zip(examples, encoded, results, strict=True):
                 shares = outputs["probabilities" if labels else "logits"]
                 found.append(
                     shares > 0.5 if multi_label else np.argmax(shares) if labels else shares[0]
                 )
                 best: dict[str, Any] = (
-                    top(shares, labels, flags.top) if labels else {"score": shares[0]}
+                    top(shares, names, flags.top) if labels else {"score": shares[0]}
                 )
                 ranked: Any = zip(*best.values(), strict=True) if labels else [("", shares[0])]
                 if multi_label:
-                    chosen = [(x, y) for x, y in zip(labels, shares, strict=True) if y > 0.5]
+                    chosen = [(x, y) for x, y in zip(names, shares, strict=True) if y > 0.5]
                     ranked, best = chosen, {"labels": [name for name, _ in chosen], **best}
                 said = ", ".join(f"{name} {share:.4f}".strip() for name, share in ranked)
-                line = "\t".join([*(" ".join(part.split()) for part in parts), said])
-                yield Answer(line, {**dict(zip(("text", "pair"), parts, strict=False)), **best})
+                fields = {**dict(zip(("text", "pair"), parts, strict=False)), **best}
+                yield Answer(tab_separated(*parts, said), fields, truncated=each.truncated)
             _report(operand, np.array(found), [target for _, target in examples], labels)
 
     return with_head(stored, head, answer, "logits" if labels else None)
@@ -71,11 +74,11 @@ def serving(stored: ServingConfig) -> Serving:
 def _examples(
     operand: str, pair: str | None, stated: Mapping[str, Any], labels: Sequence[str]
 ) -> list[tuple[Sequence[str], Any]]:
-    if operand.endswith(".txt") or not tables.is_table(operand):
+    if operand.lower().endswith(".txt") or not tables.is_table(operand):
         return [
             (line.split("\t", 1) if pair is None else [line, pair], None) for line in texts(operand)
         ]
-    table = tables.Table(operand, "the table")
+    table = tables.Table(operand, "the table", keeps_empty_rows=True)
     layout: glue.Layout | Columns
     if "task" in stated:
         task = glue.find_task(str(stated["task"]))
@@ -88,12 +91,16 @@ def _examples(
     else:
         names = tuple(map(str, stated.get("columns", ("text", "label"))))
         layout = Columns(names, True) if table.has(names) else Columns(names[:-1], False)
-    return list(LabelledFile(table, layout, bool(stated.get("multi_label"))).examples(labels))
+    found = list(LabelledFile(table, layout, bool(stated.get("multi_label"))).examples(labels))
+    if pair is not None and len(found[0][0]) > 1:
+        raise InputError(f"--pair: each row of {operand} is a pair already. Drop the flag.")
+    return found if pair is None else [([first, pair], target) for (first,), target in found]
 
 
 def _report(name: str, found: Any, targets: list[Any], labels: Sequence[str]) -> None:
-    if not targets or None in targets:
+    if not (known := [row for row, target in enumerate(targets) if target is not None]):
         return
+    found, targets = found[known], [targets[row] for row in known]
     if labels:
         right = np.equal(found, targets).reshape(len(targets), -1).all(1)
         log.info("%s: accuracy %.4f (%d of %d).", name, right.mean(), right.sum(), len(right))

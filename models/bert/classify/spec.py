@@ -22,6 +22,7 @@ from harness.models.bert import (
     from_checkpoint,
     hf_adapter,
     logs,
+    stored_head,
     synthetic_data,
 )
 from harness.models.bert.classify import glue, labelled
@@ -135,9 +136,8 @@ def _data(flags: Flags, task: glue.Task | None, role: str) -> Data:
         flag, path = "--data_dir", task.path(flags.data_dir, layout)
     if not path:
         raise InputError(f"there is no {role} data. Give {flag}, or --task_name and --data_dir.")
-    return LabelledFile(
-        tables.Table(str(Path(path).expanduser()), flag), layout, bool(flags.multi_label)
-    )
+    table = tables.Table(str(Path(path).expanduser()), flag, keeps_empty_rows=role == "predict")
+    return LabelledFile(table, layout, bool(flags.multi_label))
 
 
 def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list[str]:
@@ -155,7 +155,7 @@ def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list
     if flags.num_labels:
         return list(map(str, range(flags.num_labels)))
     if isinstance(train, LabelledFile) and not run.saved.resumed():
-        found = train.labels()
+        found = train.labels(may_be_lists=flags.multi_label is None)
         log.info("The %d classes are %s.", len(found), textwrap.shorten(", ".join(found), 200))
         return found
     if not isinstance(stated := run.saved.stated("labels"), list):
@@ -253,9 +253,15 @@ def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servin
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
     if found is None or len(found.shapes.get("output_weights", ())) != 2:
         return None
+    head = None if found.model else stored_head.kind(found, flags)
+    if not (found.model or head in (stored_head.CLASSIFIER, stored_head.MULTI_LABEL)):
+        return None
     if described := from_checkpoint.describe(found, flags):
-        count = found.shapes["output_weights"][0]
-        described[0].setdefault("labels", list(map(str, range(count))) if count > 1 else [])
+        stated, count = described[0], found.shapes["output_weights"][0]
+        stated.setdefault("multi_label", head == stored_head.MULTI_LABEL)
+        is_regression = count == 1 and not stated["multi_label"]
+        names = from_checkpoint.row_names(flags, count, stated.get("labels"))
+        stated["labels"] = [] if is_regression else names
     return described
 
 

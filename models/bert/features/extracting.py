@@ -1,9 +1,11 @@
 """Runs the encoder on each line of a file, and writes what it gives."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import logging
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,13 @@ import numpy as np
 from harness.checkpoints import hub_cache, loading, restoring
 from harness.compat import tf
 from harness.logs.progress import Progress
-from harness.models.bert import from_checkpoint
+from harness.models.bert import embeddings, from_checkpoint
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.features.flags import Extraction
 from harness.models.bert.layers import Layers
 from harness.models.bert.layout import PackedLayout, first_positions
 from harness.models.bert.serving import pooled
-from harness.models.bert.text import INPUTS
+from harness.models.bert.text import INPUTS, Encoded
 from harness.nn.compute import Compute
 from harness.storage import atomic, files
 
@@ -31,7 +33,19 @@ Inputs = dict[str, list[int]]
 
 def extract(job: Extraction) -> None:
     """Every line gets a result, also an empty one, so that results keep their lines' numbers."""
-    count = sum(1 for _ in files.read_lines(job.flags.input_file, "--input_file"))
+    count, longest, cut = 0, 0, []
+    for count, (inputs, truncated) in enumerate(_encoded(job), 1):
+        longest = max(longest, sum(inputs["input_mask"]))
+        cut += [count] if truncated else []
+    if cut:
+        log.warning(
+            "%d line(s) have over %d tokens (--max_seq_length), and are truncated: line %s.",
+            len(cut),
+            job.length,
+            textwrap.shorten(", ".join(map(str, cut)), 200),
+        )
+    else:  # Padding beyond the longest line would only cost time.
+        job = dataclasses.replace(job, length=longest)
     files.make_directory(job.output.parent, "--output_file")
     with _encoder(job) as run, atomic.replacing(job.output) as scratch:
         write = _write_array if job.output.suffix == ".npy" else _write_lines
@@ -65,23 +79,23 @@ def _encoder(job: Extraction) -> Iterator[Callable[[list[Inputs]], Any]]:
             )
 
 
+def _encoded(job: Extraction) -> Iterator[Encoded]:
+    lines = files.read_lines(job.flags.input_file, "--input_file")
+    return job.text.encode((line.strip().rsplit(_PAIR, 1) for line in lines), job.length)
+
+
 def _results(
     job: Extraction, run: Callable[[list[Inputs]], Any], count: int
-) -> Iterator[tuple[Inputs, Any]]:
-    lines = files.read_lines(job.flags.input_file, "--input_file")
-    examples = job.text.cut_inputs((x.strip().rsplit(_PAIR, 1) for x in lines), job.length)
-    done = full = 0
+) -> Iterator[tuple[Encoded, Any]]:
+    examples, done = _encoded(job), 0
     with Progress("Encoding", "lines", count) as progress:
         while batch := list(itertools.islice(examples, job.flags.batch_size)):
-            yield from zip(batch, run(batch), strict=True)
-            full += sum(x["input_mask"][-1] for x in batch)
+            yield from zip(batch, run([example.inputs for example in batch]), strict=True)
             progress.update(done := done + len(batch))
-    if full:
-        log.warning("%d line(s) fill --max_seq_length=%d. Any more is cut off.", full, job.length)
 
 
 def _write_lines(
-    results: Iterator[tuple[Inputs, Any]], job: Extraction, path: Path, count: int
+    results: Iterator[tuple[Encoded, Any]], job: Extraction, path: Path, count: int
 ) -> None:
     tokens = {number: token for token, number in job.text.tokenizer.vocabulary.items()}
 
@@ -93,21 +107,23 @@ def _write_lines(
             yield {"token": tokens[number], "layers": [{"index": n, "values": x} for n, x in parts]}
 
     with path.open("w", encoding="utf-8") as file:
-        for number, (inputs, values) in enumerate(results):
+        for number, ((inputs, truncated), values) in enumerate(results):
             values = values.astype(np.float64).round(_DECIMALS)
-            own = (
+            own: dict[str, Any] = (
                 {"embedding": values.tolist()}
                 if job.pooling
                 else {"features": list(features(inputs, values))}
             )
+            own |= {"truncated_tokens": truncated} if truncated else {}
             # The first key is spelt as the original spells it.
             print(json.dumps({"linex_index": number, **own}), file=file)
 
 
 def _write_array(
-    results: Iterator[tuple[Inputs, Any]], job: Extraction, path: Path, count: int
+    results: Iterator[tuple[Encoded, Any]], job: Extraction, path: Path, count: int
 ) -> None:
-    shape = (count, len(job.layers) * job.config.hidden_size)
+    parts = len(embeddings.modes(job.pooling)) * len(job.layers)
+    shape = (count, parts * job.config.hidden_size)
     with path.open("wb") as file:
         header = {"descr": "<f4", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call]

@@ -19,7 +19,7 @@ from harness.host.hardware import usable_cores
 from harness.logs.progress import Progress
 from harness.models.bert.pretrain.albert_instances import AlbertInstanceMaker, AlbertSampling
 from harness.models.bert.pretrain.instances import Document, InstanceMaker, Sampling
-from harness.models.bert.text import Text, hub_case
+from harness.models.bert.text import Text, vocabulary_case
 from harness.models.bert.tokenization import learn_vocabulary
 from harness.storage import atomic, files, placeholders
 
@@ -122,7 +122,7 @@ def create(flags: Flags) -> None:
     sampling = _sampling(flags)
     inputs = text_files(flags.input_file)
     path = Path(flags.vocab_file or ".").expanduser()
-    if (known := hub_case(flags)) is not None:
+    if (known := vocabulary_case(flags)) is not None:
         set_if_unset(flags, do_lower_case=known)
     if flags.vocab_size and not (path.exists() or flags.vocab_file.startswith(hub.SCHEME)):
         lines = itertools.chain.from_iterable(_documents(inputs, CHUNK_CHARACTERS))

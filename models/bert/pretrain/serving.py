@@ -9,11 +9,12 @@ from harness.cli.flagset import Flags
 from harness.compat import Tensor, tf
 from harness.errors import InputError
 from harness.export.graph.editable import Runner
+from harness.export.input_files import texts
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.layers import Layers
 from harness.models.bert.pretrain import model_fn
-from harness.models.bert.serving import encoder_outputs, run_all, texts, with_head
+from harness.models.bert.serving import encoder_outputs, run_all, tab_separated, trained, with_head
 from harness.models.bert.text import Text
 from harness.spec import Answer, Serving
 
@@ -28,7 +29,7 @@ def serving(stored: ServingConfig) -> Serving:
             outputs["masked_lm_logits"] = tf.reshape(words, shape)
             pooled = outputs["pooled_output"]
             outputs["next_sentence_logits"] = model_fn.sentence_logits(pooled, layers)
-        return outputs
+        return trained(outputs, stored)
 
     def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
         """Guesses for each [MASK], or else the pooled output."""
@@ -42,11 +43,16 @@ def serving(stored: ServingConfig) -> Serving:
                     _guesses(x, tokens, flags.top) for x in outputs["masked_lm_logits"][gaps]
                 ]
                 said = (", ".join(f"{k} {x:.4f}" for k, x in gap.items()) for gap in guesses)
-                yield Answer("\t".join([line, *said]), {"text": line, "guesses": guesses})
+                yield Answer(tab_separated(line, *said), {"text": line, "guesses": guesses})
+            elif "pooled_output" not in outputs:
+                raise InputError(
+                    f"there is nothing to say of {line[:40]!r}, since the model has no trained "
+                    "pooler. Ask for a [MASK], or freeze it with --pooling."
+                )
             else:
                 pooled = outputs["pooled_output"]
                 numbers = " ".join(f"{x:.6g}" for x in pooled)
-                yield Answer(f"{line}\t{numbers}", {"text": line, "pooled_output": pooled})
+                yield Answer(tab_separated(line, numbers), {"text": line, "pooled_output": pooled})
 
     return with_head(stored, head, answer)
 

@@ -108,8 +108,8 @@ def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
     if found is None or not (described := from_checkpoint.describe(found, flags)):
         return None
     heads = {"cls/predictions/output_bias", "cls/seq_relationship/output_bias"} <= set(found.shapes)
-    if not heads:
-        log.warning("the checkpoint lacks the pretraining heads, so only its encoder is exported.")
+    if not (heads or described[1].get("pooling")):
+        log.info("The checkpoint lacks the pretraining heads, so only its encoder is exported.")
     return described[0], {**described[1], "heads": heads}
 
 

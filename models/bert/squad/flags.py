@@ -35,6 +35,12 @@ def define_flags(flags: FlagSet) -> None:
     flags.input_file("train_file", "SQuAD JSON to train on.")
     flags.input_file("predict_file", "SQuAD JSON to answer. It is scored if it has answers.")
     flags.switch("version_2_with_negative", False, "SQuAD 2.0: some questions have no answer.")
+    flags.switch(
+        "skip_misplaced_answers",
+        False,
+        "Leave out the training questions whose answer is not at its answer_start, as the "
+        "originals do.",
+    )
     flags.integer("doc_stride", 128, "Tokens from one window of a long context to the next.")
     flags.integer("max_query_length", 64, "Tokens of a question to keep.")
     flags.switch(

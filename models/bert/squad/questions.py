@@ -46,10 +46,12 @@ class Question:
     span: tuple[int, int] | None = None
 
 
-def read(path: str, flag: str, for_training: bool, allows_none: bool) -> list[Question]:
-    """`allows_none` is SQuAD 2.0."""
+def read(
+    path: str, flag: str, for_training: bool, allows_none: bool, skips_misplaced: bool = False
+) -> list[Question]:
+    """`allows_none` is SQuAD 2.0. `skips_misplaced` is --skip_misplaced_answers."""
     questions: dict[str, Question] = {}
-    misplaced = []
+    misplaced, moved = [], 0
     for entry, context in _entries(Node.read(path, flag, MAX_BYTES)):
         key = str(entry.get("id", str, int))
         if key in questions:
@@ -66,7 +68,11 @@ def read(path: str, flag: str, for_training: bool, allows_none: bool) -> list[Qu
                     f"a training question needs one answer, and {key[:60]!r} has {len(answers)}. "
                     'Keep one, or mark it "is_impossible".'
                 )
-            if not (span := context.words_at(answers[0].get("answer_start", int), texts[0])):
+            span = context.words_at(answers[0].get("answer_start", int), texts[0])
+            if not span and not skips_misplaced:
+                span = _only_place(entry, context, texts[0])
+                moved += 1
+            if not span:
                 misplaced.append(key)
         is_scored = texts or is_impossible or (allows_none and "answers" in entry.content)
         questions[key] = Question(key, text, context, texts if is_scored else None, span)
@@ -78,7 +84,20 @@ def read(path: str, flag: str, for_training: bool, allows_none: bool) -> list[Qu
         raise InputError(f"{flag}: {path} holds no usable question: {cause}. Correct the file.")
     if misplaced:
         log.warning("%s: %s, and are left out. The first is %s.", path, lost, misplaced[0])
+    if moved:
+        log.info("%s: %d answer(s) were found elsewhere than at their answer_start.", path, moved)
     return list(questions.values())
+
+
+def _only_place(entry: Node, context: Context, answer: str) -> tuple[int, int]:
+    """The words of an answer whose offset is wrong, if the context leaves no doubt."""
+    start = context.text.find(answer)
+    if start != context.text.rfind(answer) or not (span := context.words_at(start, answer)):
+        raise entry.error(
+            f"the answer {answer[:40]!r} is not at its answer_start, and the context does not have "
+            "it exactly once. Correct it, or give --skip_misplaced_answers."
+        )
+    return span
 
 
 def _entries(root: Node) -> Iterator[tuple[Node, Context]]:

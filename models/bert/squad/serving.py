@@ -7,11 +7,12 @@ from harness.cli.flagset import Flags
 from harness.compat import Tensor
 from harness.errors import InputError
 from harness.export.graph.editable import Runner
+from harness.export.input_files import texts
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.layers import Layers
 from harness.models.bert.layout import PaddedLayout
-from harness.models.bert.serving import encoder_outputs, run_all, texts, with_head
+from harness.models.bert.serving import encoder_outputs, run_all, tab_separated, with_head
 from harness.models.bert.squad import questions
 from harness.models.bert.squad import scores as squad_scores
 from harness.models.bert.squad.answers import Decoder, Decoding, Peaks, word_pieces
@@ -56,7 +57,10 @@ def serving(stored: ServingConfig) -> Serving:
                 share = next(x["probability"] for x in found.candidates if x["text"] == found.text)
                 question = " ".join(reading.question.text.split())
                 fields = {"question": question, "answer": found.text, "probability": share}
-                yield Answer(f"{question}\t{found.text}\t{share:.4f}", fields)
+                fields |= {"id": reading.question.id} if reading.question.id else {}
+                line = tab_separated(question, found.text, f"{share:.4f}")
+                whole = text.tokenizer.encode([reading.question.text])[0]
+                yield Answer(line, fields, len(reading.windows), len(whole) - len(reading.query))
             if scores := squad_scores.score(said, decoding.version_2_with_negative):
                 log.info("%s: F1 %.2f, exact match %.2f.", operand, *scores.values())
 
@@ -64,7 +68,7 @@ def serving(stored: ServingConfig) -> Serving:
 
 
 def _questions(operand: str, context: str | None, decoding: Decoding) -> list[Question]:
-    if operand.endswith(".json"):
+    if operand.lower().endswith(".json"):
         return questions.read(operand, "the questions", False, decoding.version_2_with_negative)
     if not (context and context.strip()):
         raise InputError("a question needs its context. Add --pair=TEXT, or --pair=FILE.txt.")

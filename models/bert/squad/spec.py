@@ -54,6 +54,9 @@ def plan(flags: Flags, ranks: int) -> Job:
             f"--max_query_length={flags.max_query_length} and 3 marks. Change one of them."
         )
     set_if_unset(flags, skip_padding=bool(flags.skip_padding))
+    if resumed := run.saved.resumed():  # Runs from before the flag always left such answers out.
+        skips = resumed.serving.get("skip_misplaced_answers", True)
+        set_if_unset(flags, skip_misplaced_answers=skips)
     windowing, decoding = fill(Windowing, flags), fill(Decoding, flags)
     reader = Reader(run.require_text(), windowing)
     decoder = Decoder(word_pieces(reader.text), decoding)
@@ -91,7 +94,12 @@ def plan(flags: Flags, ranks: int) -> Job:
         )
 
     job = Job(
-        serving={**vars(windowing), **vars(decoding), "skip_padding": flags.skip_padding},
+        serving={
+            **vars(windowing),
+            **vars(decoding),
+            "skip_padding": flags.skip_padding,
+            "skip_misplaced_answers": flags.skip_misplaced_answers,
+        },
         model_fn_builder=model_fn_builder,
         train=train,
         log_style=logs.FineTuningLog(),
@@ -102,7 +110,13 @@ def plan(flags: Flags, ranks: int) -> Job:
 
 def _questions(flags: Flags, name: str) -> list[Question]:
     path = str(Path(getattr(flags, name)).expanduser())
-    return questions.read(path, f"--{name}", name == "train_file", flags.version_2_with_negative)
+    return questions.read(
+        path,
+        f"--{name}",
+        name == "train_file",
+        flags.version_2_with_negative,
+        flags.skip_misplaced_answers,
+    )
 
 
 def _records(

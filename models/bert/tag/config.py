@@ -27,13 +27,15 @@ class Head:
         return f"{self.prefix}output_weights", f"{self.prefix}output_bias"
 
     @property
-    def tag_rows(self) -> slice:
-        """Those that a word may get."""
-        return slice(1, self.rows.index(nvidia.CONTINUATION)) if self.is_nvidias else slice(None)
+    def tag_rows(self) -> list[int]:
+        """The rows that a word may get. A TF1 tagger often has others, for [CLS] and its like."""
+        has_marks = self.is_nvidias and nvidia.FIRST in self.rows
+        marks = (nvidia.PADDING, nvidia.CONTINUATION, nvidia.FIRST, nvidia.LAST) * has_marks
+        return [number for number, tag in enumerate(self.rows) if tag not in marks]
 
     @property
     def tags(self) -> Sequence[str]:
-        return self.rows[self.tag_rows]
+        return [self.rows[number] for number in self.tag_rows]
 
     @property
     def stated(self) -> dict[str, Any]:

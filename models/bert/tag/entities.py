@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 OUTSIDE = "O"
-_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
-# BILOU's letters, as IOBES has them.
-_ALIASES = {"L": "E", "U": "S"}
+_PREFIXED = re.compile(r"(?P<letter>[BIESLUMW])(?:[-_](?P<kind>.+))?", re.IGNORECASE)
+_SUFFIXED = re.compile(r"(?P<kind>.+)[-_](?P<letter>[BIESM])")
+# The letters of BILOU, BMES and BMEWO, as IOBES has them.
+_ALIASES = {"L": "E", "U": "S", "M": "I", "W": "S"}
 
 
 class Entity(NamedTuple):
@@ -24,14 +25,19 @@ def split(tag: str) -> tuple[str, str]:
     """Its letter and its kind. A bare kind, such as PER, is inside one."""
     if tag.upper() == OUTSIDE:
         return OUTSIDE, ""
-    found = _TAG.fullmatch(tag)
-    return (
-        (_ALIASES.get(found[1].upper(), found[1].upper()), found[2] or "") if found else ("I", tag)
-    )
+    if not (found := _PREFIXED.fullmatch(tag) or _SUFFIXED.fullmatch(tag)):
+        return "I", tag
+    letter = found["letter"].upper()
+    return _ALIASES.get(letter, letter), found["kind"] or ""
+
+
+def has_letter(tag: str) -> bool:
+    """Whether it is O, or says where in an entity its word is, as B-PER and PER-B do."""
+    return split(tag)[1] != tag
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """In IOB1, IOB2, IOBES or BILOU. An I that continues nothing begins an entity."""
+    """In IOB1, IOB2, IOBES, BILOU or BMES. An I that continues nothing begins an entity."""
     found: list[Entity] = []
     is_open = False
     for place, (letter, kind) in enumerate(map(split, tags)):

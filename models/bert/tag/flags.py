@@ -20,8 +20,12 @@ def define_flags(flags: FlagSet) -> None:
     flags.group("Data")
     for role in ("train", "eval", "predict"):
         flags.input_file(f"{role}_file", "A CoNLL file, or a .jsonl file.")
-    flags.text("text_columns", None, "The words' column or key. Default: the first, or tokens.")
-    flags.text("label_column", None, "The tags' column or key. Default: the last, or tags.")
+    flags.text(
+        "text_columns",
+        None,
+        "The words' key or column, by name or counted from 1. Default: tokens, or the first.",
+    )
+    flags.text("label_column", None, "The same for the tags. Default: tags, or the last.")
     flags.text("labels", None, "The tags, as a comma list. Default: those of --train_file.")
     flags.text("task_name", None, f"One of {', '.join(nvidia.TASKS)}, in the nvidia dialect.")
     flags.text("data_dir", None, "The directory of that task's files.")

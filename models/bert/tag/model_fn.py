@@ -47,7 +47,7 @@ def model_fn_builder(
             train_op = context.train_op.minimize(loss, recipe(optimization), totals=totals)
             return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
         predictions = {
-            "tag_ids": tf.argmax(logits[:, :, head.tag_rows], -1),
+            "tag_ids": tf.argmax(tf.gather(logits, head.tag_rows, axis=2), -1),
             "starts_word": features["starts_word"][:, : layout.length],
         }
         if mode == estimator.ModeKeys.PREDICT:

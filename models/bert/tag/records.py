@@ -66,7 +66,7 @@ def scorer(sentences: Sequence[Sentence], head: Head, role: str) -> Scorer:
         return list(predictions["tag_ids"][predictions["starts_word"] > 0].tolist())
 
     def conclude(found: list[Any], directory: Path | None) -> dict[str, float]:
-        remaining = (head.tags[number] for number in found)
+        remaining = map(head.tags.__getitem__, found)
         tagged = ((x, list(itertools.islice(remaining, len(x.words)))) for x in sentences)
         # With --max_eval_steps, the last ones are not reached.
         pairs = [(x, tags) for x, tags in tagged if len(tags) == len(x.words)]

@@ -1,6 +1,5 @@
 """Reads tagged sentences from CoNLL files and JSON lines."""
 
-import collections
 import csv
 import itertools
 import re
@@ -13,6 +12,7 @@ from harness.data.formats import tables
 from harness.data.formats.json_nodes import encodable
 from harness.data.formats.table_slips import SPREADSHEET_ERROR, Row
 from harness.errors import InputError
+from harness.models.bert.tag import columns
 from harness.models.bert.tag.entities import OUTSIDE, split
 from harness.models.bert.tokenization import word_spans
 from harness.storage import files
@@ -37,7 +37,7 @@ class Sentence(NamedTuple):
 
 @dataclass(frozen=True)
 class TaggedFile:
-    """A file of sentences. `words_name` and `tags_name` pick columns, or keys, by name."""
+    """A file of sentences. `words_name` and `tags_name` pick its columns or keys."""
 
     table: tables.Table
     words_name: str | None = None
@@ -55,10 +55,8 @@ class TaggedFile:
         return Sentence(words, [_usual_spelling(tag) for tag in tags], place)
 
     def _from_columns(self) -> Iterator[Sentence]:
-        rows = list(self._rows())
-        word, tag, number, rows = self._columns(rows)
-        widths = collections.Counter(len(row.cells) for row in rows if row.cells)
-        width = max(widths, key=widths.__getitem__, default=0)
+        word, tag, number, rows = self._columns(self._without_comments(list(self._rows())))
+        width = columns.usual_width(rows)
         current: list[Row] = []
         for row in [*rows, Row(0, [])]:
             if row.cells:
@@ -69,13 +67,22 @@ class TaggedFile:
                 current = []
             current += [row] * bool(row.cells)
 
-    def _rows(self) -> Iterator[Row]:
-        """A blank line is a row of no cells. Comments are left out."""
+    def _without_comments(self, rows: list[tuple[Row, bool]]) -> list[Row]:
+        """A line such as `### O` looks like a comment, but is a word if it ends like the others."""
+        plain = [row for row, is_doubtful in rows if not is_doubtful]
+        width, endings = columns.usual_width(plain), {x.cells[-1] for x in plain if x.cells}
+
+        def is_word(cells: Sequence[str]) -> bool:
+            has_tag = cells[-1] in endings if width > 1 else not cells[0].strip("#")
+            return len(cells) == width and has_tag and cells[0].startswith("#")
+
+        return [row for row, is_doubtful in rows if not is_doubtful or is_word(row.cells)]
+
+    def _rows(self) -> Iterator[tuple[Row, bool]]:
+        """Each line's cells, and whether it looks like a comment. A blank line has no cells."""
         lines = list(files.read_lines(self.table.path, self.table.flag))
         delimiter = self._delimiter(lines)
         for number, line in enumerate(lines, 1):
-            if _COMMENT.match(line.strip()):
-                continue
             if delimiter in (",", ";"):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             else:
@@ -91,38 +98,46 @@ class TaggedFile:
             cells = [cell.strip() for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
-            yield Row(number, cells)
+            yield Row(number, cells), bool(_COMMENT.match(line.strip()))
 
     def _delimiter(self, lines: Sequence[str]) -> str | None:
         """The one that most lines have. None means any spaces."""
         filled = [line.strip() for line in itertools.islice(filter(str.strip, lines), 1000)]
-        is_csv = Path(self.table.path).suffix.lower() == ".csv"
-        counts = {x: sum(x in line for line in filled) for x in ("\t,;" if is_csv else "\t")}
+        is_table = Path(self.table.path).suffix.lower() in (".csv", ".tsv")
+        counts = {x: sum(x in line for line in filled) for x in ("\t,;" if is_table else "\t")}
         best = max(counts, key=counts.__getitem__)
         return best if 2 * counts[best] > len(filled) else None
 
     def _columns(self, rows: list[Row]) -> tuple[int, int | None, int | None, list[Row]]:
         """Those of the word, the tag and any sentence number, and the rows below any header."""
+        given_word, given_tag = map(columns.numbered, (self.words_name, self.tags_name))
+        words_name = self.words_name if given_word is None else None
+        tags_name = self.tags_name if given_tag is None else None
         for place, row in enumerate(rows[: tables.MAX_LINES_ABOVE_HEADER + 1]):
-            word = _find(row.cells, self.words_name, _WORD_NAMES)
-            tag = _find(row.cells, self.tags_name, _TAG_NAMES)
-            if word is not None and (tag is not None or self.words_name):
+            word = _find(row.cells, words_name, _WORD_NAMES)
+            tag = _find(row.cells, tags_name, _TAG_NAMES)
+            if word is not None and (tag is not None or words_name):
+                word = word if given_word is None else given_word
+                tag = tag if given_tag is None else given_tag
                 named = (n for n, cell in enumerate(row.cells) if _SENTENCE_NUMBER.fullmatch(cell))
                 number = next(named, None)
                 # Joined files repeat their header.
                 below = [x if x.cells != row.cells else Row(x.line, []) for x in rows[place + 1 :]]
                 # Where sentences are numbered, a blank row parts none.
                 return word, tag, number, [x for x in below if x.cells or number is None]
-        if name := self.words_name or self.tags_name:
-            raise self.table.error(1, f"no header names {name!r}. Add one, or drop that flag.")
-        return 0, -1, None, rows
+        if name := words_name or tags_name:
+            raise self.table.error(
+                1, f"no header names {name!r}. Add one, or give the column's number."
+            )
+        word, tag, rows = columns.without_header(self.table, rows, given_word, given_tag)
+        return word, tag, None, rows
 
     def _require_whole(self, row: Row, width: int, needed: Sequence[int]) -> None:
         if len(row.cells) != width or max(needed) >= width or not all(row.cells[x] for x in needed):
             raise self.table.error(
                 row.line,
                 f"the line has {sum(map(bool, row.cells))} column(s), and most have {width}. Give "
-                "one word on a line, with its tag last, and a blank line between sentences.",
+                "one word on a line, with its tag, and a blank line between sentences.",
             )
         if errors := [row.cells[x] for x in needed if SPREADSHEET_ERROR.fullmatch(row.cells[x])]:
             raise self.table.error(row.line, f"{errors[0]} is a spreadsheet's error. Correct it.")

@@ -6,10 +6,11 @@ from typing import Any
 from harness.cli.flagset import Flags
 from harness.compat import Tensor, tf
 from harness.export.graph.editable import Runner
+from harness.export.input_files import texts
 from harness.models.bert.encoder import Encoder
-from harness.models.bert.from_checkpoint import ServingConfig
+from harness.models.bert.from_checkpoint import ServingConfig, row_names
 from harness.models.bert.layers import Layers
-from harness.models.bert.serving import run_all, texts, with_head
+from harness.models.bert.serving import run_all, tab_separated, with_head
 from harness.models.bert.tag.config import Head
 from harness.models.bert.tag.entities import entities
 from harness.models.bert.tag.model_fn import tag_logits
@@ -28,16 +29,18 @@ def serving(stored: ServingConfig) -> Serving:
         return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
 
     def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+        named = Head(row_names(flags, len(tagger.rows), list(tagger.rows)), tagger.is_nvidias)
+        tag_rows, tags = named.tag_rows, named.tags
         for line in (line for operand in operands for line in texts(operand)):
             spans = word_spans(line)
             cut = list(windows([line[start:end] for start, end in spans], text, stored.length))
             shares = [
-                row[tagger.tag_rows]
+                row[tag_rows]
                 for window, outputs in zip(cut, run_all(run, [x.inputs for x in cut]), strict=True)
                 for row in outputs["probabilities"][window.positions]
             ]
             found: list[dict[str, Any]] = []
-            for kind, first, last in entities([tagger.tags[row.argmax()] for row in shares]):
+            for kind, first, last in entities([tags[row.argmax()] for row in shares]):
                 start, end = spans[first][0], spans[last - 1][1]
                 score = sum(float(row.max()) for row in shares[first:last]) / (last - first)
                 found.append(
@@ -50,7 +53,6 @@ def serving(stored: ServingConfig) -> Serving:
                     }
                 )
             said = ("{text} ({label} {start}:{end}, {score:.4f})".format(**x) for x in found)
-            cells = (" ".join(cell.split()) for cell in (line, *said))
-            yield Answer("\t".join(cells), {"text": line, "entities": found})
+            yield Answer(tab_separated(line, *said), {"text": line, "entities": found}, len(cut))
 
     return with_head(stored, head, answer)

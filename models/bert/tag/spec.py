@@ -12,7 +12,14 @@ from harness.data.discovery import FilePatterns
 from harness.data.formats.tables import Table
 from harness.data.input import Input
 from harness.errors import InputError
-from harness.models.bert import dialects, from_checkpoint, hf_adapter, logs, synthetic_data
+from harness.models.bert import (
+    dialects,
+    from_checkpoint,
+    hf_adapter,
+    logs,
+    stored_head,
+    synthetic_data,
+)
 from harness.models.bert.fine_tuning import FineTuning
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.tag import nvidia, records, tag_sets
@@ -130,8 +137,14 @@ def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servin
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
-    """Only by its manifest, since nothing else names its tags."""
-    return from_checkpoint.describe(found, flags) if found and found.model == MODEL.name else None
+    if found is None or not (found.model or stored_head.kind(found, flags) == stored_head.TAGGER):
+        return None
+    if described := from_checkpoint.describe(found, flags):
+        stated, is_ours = described[0], "cls/tags/output_weights" in found.shapes
+        stated.setdefault("labels_every_position", not is_ours)
+        shape = found.shapes.get("cls/tags/output_weights" if is_ours else "output_weights", [0])
+        stated["tags"] = from_checkpoint.row_names(flags, shape[0], stated.get("tags"))
+    return described
 
 
 MODEL: Model = Model(

@@ -1,15 +1,17 @@
 """The tags that a model tells apart, and the check of a file's tags against them."""
 
 import logging
+import re
 from collections.abc import Iterable, Sequence
 
 from harness.errors import InputError
-from harness.models.bert.tag.entities import OUTSIDE, split
+from harness.models.bert.tag.entities import OUTSIDE, has_letter, split
 from harness.models.bert.tag.sentences import Sentence
 
 log = logging.getLogger(__name__)
 
 MAX_TAGS = 1000
+_LETTERED = re.compile(r"[A-Za-z]\d?[-_](.+)")
 
 
 def found_in(sentences: Iterable[Sentence]) -> list[str]:
@@ -31,6 +33,13 @@ def found_in(sentences: Iterable[Sentence]) -> list[str]:
                 )
     if len(first) < 2:
         raise InputError("the training data has only one tag. Add sentences with entities.")
+    kinds = {split(tag)[1] for tag, _ in first.values() if has_letter(tag)}
+    for tag, place in first.values():
+        if not has_letter(tag) and (found := _LETTERED.fullmatch(tag)) and found[1] in kinds:
+            raise InputError(
+                f"{place}: the first letter of the tag {tag[:40]!r} belongs to no known scheme, so "
+                "its entities cannot be counted. Use IOB, IOBES, BILOU or BMES."
+            )
     return sorted((tag for tag, _ in first.values()), key=lambda x: (x != OUTSIDE, *split(x)[::-1]))
 
 

@@ -40,15 +40,8 @@ def test_a_text_of_several_lines_with_commas_is_one_example(tmp_path):
     assert rows[2:] == [["Well, really\nI would, again", "good"]]
 
 
-@pytest.mark.parametrize(
-    "slip", ["Text,Label", "\ufefftext, label", "Total,", "Grand Total,42", "Average,3.5"]
-)
-def test_a_repeated_header_or_a_total_is_no_example(tmp_path, slip):
-    assert examples(tmp_path, f"{PLAIN}{slip}\n") == examples(tmp_path, PLAIN)
-
-
-def test_a_review_that_says_total_stays(tmp_path):
-    assert examples(tmp_path, f"{PLAIN}Total,bad\n")[2] == ["Total", "bad"]
+def test_a_repeated_header_is_no_example(tmp_path):
+    assert examples(tmp_path, f"{PLAIN}\ufefftext, label\n") == examples(tmp_path, PLAIN)
 
 
 @pytest.mark.parametrize("slip", ["hm,#N/A", "#REF!,good"])
@@ -57,13 +50,12 @@ def test_a_spreadsheets_error_is_refused(tmp_path, slip):
         examples(tmp_path, f"{PLAIN}{slip}\n")
 
 
-@pytest.mark.parametrize("label", ["NaN", "goood"])
-def test_a_doubtful_class_is_warned_of(tmp_path, logged, label):
-    (tmp_path / "t.csv").write_text(PLAIN + "meh,bad\nok,good\n" * 20 + f"hm,{label}\n")
+def test_a_class_of_one_row_is_warned_of(tmp_path, logged):
+    (tmp_path / "t.csv").write_text(PLAIN + "meh,bad\nok,good\n" * 20 + "hm,goood\n")
     LabelledFile(
         Table(str(tmp_path / "t.csv"), "--file"), Columns(("text", "label"), True)
     ).labels()
-    assert f"line 44: the label {label!r} becomes a class" in logged.text
+    assert "line 44: the label 'goood' becomes a class" in logged.text
 
 
 def flags_of(tmp_path, content):

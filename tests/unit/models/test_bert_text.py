@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.errors import InputError
+from harness.models.bert.config import BertConfig
 from harness.models.bert.pretrain import instances
 from harness.models.bert.tokenization import Tokenizer, read_vocabulary
 from harness.storage import files
@@ -30,6 +32,11 @@ def test_words_and_pieces():
     texts = ["a" * 101, "a" * 201, "a\ue000"]
     assert google.encode(texts) == [[5] + [6] * 100, [1], [1]]
     assert nvidia.encode(texts) == [[1], [1], [5]]
+
+
+def test_a_misspelt_key_of_the_config_is_refused():
+    with pytest.raises(InputError, match="'num_atention_heads', and no 'num_attention_heads'"):
+        BertConfig.checked({"vocab_size": 9, "num_atention_heads": 4}, "config.json")
 
 
 @given(st.integers(0, 2**32), st.integers(0, 600))

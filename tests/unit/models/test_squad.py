@@ -95,10 +95,17 @@ def test_a_bad_question_is_named(tmp_path, change, message):
 
 
 @pytest.mark.parametrize("start", [-4, 0, 999])
-def test_a_misplaced_answer_is_left_out(tmp_path, start):
+def test_a_misplaced_answer_is_found_or_refused_and_left_out_only_on_request(tmp_path, start):
     content = squad_file(2, 0)
     paragraph = content["data"][0]["paragraphs"][1]
     paragraph["context"] = "it was so Red"
     paragraph["qas"][0]["answers"] = [{"text": "Red", "answer_start": start}]
     (tmp_path / "a.json").write_text(json.dumps(content))
-    assert [x.id for x in questions.read(str(tmp_path / "a.json"), "", True, False)] == ["q0"]
+    path = str(tmp_path / "a.json")
+    assert questions.read(path, "", True, False)[1].span == (3, 3)
+    assert [x.id for x in questions.read(path, "", True, False, skips_misplaced=True)] == ["q0"]
+    for context in ("it was Red so Red", "it was so Blue"):
+        paragraph["context"] = context
+        (tmp_path / "a.json").write_text(json.dumps(content))
+        with pytest.raises(InputError, match="--skip_misplaced_answers"):
+            questions.read(path, "", True, False)

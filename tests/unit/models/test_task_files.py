@@ -21,9 +21,9 @@ OWN = Columns(("text", "label"), True)
 EXPECTED = [(['He said "no", twice'], 1), (["Fine"], 0)]
 
 
-def read(path, content, layout=OWN, labels=("0", "1")):
+def read(path, content, layout=OWN, labels=("0", "1"), multi_label=False, for_prediction=False):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    file = LabelledFile(Table(str(path), "--file"), layout)
+    file = LabelledFile(Table(str(path), "--file", for_prediction), layout, multi_label)
     return list(file.examples(file.labels() if labels is None else labels))
 
 
@@ -88,6 +88,11 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, texts, kind
         ("a.jsonl", '{"text": "a", "label": 0}\n{"text": \n', "line 2 is not valid JSON"),
         ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: 'label' is missing"),
         ("a.tsv", 'text\tlabel\n"a\t0\nb\tc\t1\nd"\t1\n', "line 3: the row has 3 column"),
+        ("a.csv", "text,label\na,x\nb,NaN\n", "line 3: the label 'NaN' may be a missing value"),
+        ("a.csv", "text,label\na,x\nb,x|y\n", "line 3: .* may be several. Add --multi_label"),
+        ("a.csv", "text,label\na,1 0\nb,1 1\n", "line 3: the row has 2 labels"),
+        ("a.csv", "text,label\na,x\nText,Label\n", "line 3: this may be an example"),
+        ("a.csv", "text,label\na,0\nb,1\nTotal,\n", "line 4: the label is empty"),
         ("a.json", '[{"text": "a", "label": 0}]', "not JSON Lines"),
     ],
 )
@@ -98,10 +103,13 @@ def test_a_bad_row_is_named(tmp_path, name, content, message):
 
 def test_no_row_to_predict_is_lost_or_added(tmp_path):
     def texts(name, content):
-        return [x for (x,), _ in read(tmp_path / name, content, Columns(("text",), False))]
+        found = read(tmp_path / name, content, Columns(("text",), False), for_prediction=True)
+        return [x for (x,), _ in found]
 
     assert texts("a.csv", "id,text\n1,a\n2,text\n") == ["a", "text"]
-    assert texts("a.csv", 'text\na\n""\n\nb\n') == ["a", "", "b"]
+    assert texts("a.csv", 'text\na\n""\n\nb\n') == ["a", "", "", "b"]
+    assert texts("a.tsv", "text\na\n\ntext\nTotal\n\n") == ["a", "", "text", "Total"]
+    assert texts("a.csv", 'id,text\n1,"a\n,\nb"\n,\n\n3,c\n,\n') == ["a\n,\nb", "", "c"]
     assert texts("a.jsonl", '{"text": "a \\ud83d"}') == ["a \ufffd"]
     with pytest.raises(InputError, match="line 3: this may continue"):
         texts("a.tsv", 'text\n"two\nlines"\n')
@@ -111,6 +119,47 @@ def test_no_row_to_predict_is_lost_or_added(tmp_path):
 def test_a_score_is_a_plain_number(tmp_path, score):
     with pytest.raises(InputError, match="line 2: the label"):
         read(tmp_path / "a.tsv", f"text\tlabel\na\t{score}\n", labels=())
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["total", "Average", "Grand Total:", "sum"]), st.integers(0, 1)),
+        min_size=1,
+    )
+)
+def test_rows_that_read_like_totals_are_examples(tmp_path_factory, rows):
+    content = "text,label\n" + "".join(f"{text},{label}\n" for text, label in rows)
+    assert read(tmp_path_factory.getbasetemp() / "a.csv", content) == [([x], y) for x, y in rows]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        json.dumps,
+        lambda bits: str(np.float32(bits)),
+        lambda bits: str(tuple(map(bool, bits))),
+        lambda bits: " ".join(map(str, bits)),
+    ],
+)
+def test_vectors_of_zeros_and_ones_have_a_place_for_each_class(tmp_path, spelling):
+    def targets(vectors, labels=None, multi_label=True):
+        content = "text\tlabel\n" + "".join(f"a\t{spelling(x)}\n" for x in vectors)
+        return [target for _, target in read(tmp_path / "a.tsv", content, OWN, labels, multi_label)]
+
+    vectors = [[1, 0, 0], [1, 1, 0], [0, 0, 0]]
+    assert targets(vectors) == targets(vectors, ("x", "y", "z")) == vectors
+    assert targets([[0, 1], [1, 0]]) == [[0, 1], [1, 0]]
+    assert targets([[0, 0, 1], [1, 0, 0]], multi_label=False) == [2, 0]
+    for others, labels in (([[1, 0, 0, 1]], None), ([], ("0", "1"))):
+        with pytest.raises(InputError, match="line 2: the label is a vector of 3"):
+            targets(vectors + others, labels)
+
+
+def test_lists_of_class_numbers_are_not_vectors(tmp_path):
+    content = '{"text": "a", "label": [0, 1]}\n'
+    assert read(tmp_path / "a.jsonl", content, OWN, "012", True) == [(["a"], [1, 1, 0])]
+    content += '{"text": "b", "label": [1]}\n'
+    assert [x for _, x in read(tmp_path / "a.jsonl", content, OWN, None, True)] == [[1, 1], [0, 1]]
 
 
 def test_numbered_classes_sort_as_numbers(tmp_path):
