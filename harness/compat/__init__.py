@@ -36,6 +36,7 @@ from harness.compat._graphs import (
     wait_for,
     wrap_gradient,
 )
+from harness.compat._iterators import element_tensors, noting_iterators, replacing_array_queues
 from harness.compat._savers import saver_names, saver_of_hook
 from harness.compat._startup import (
     collector_paused,
@@ -80,6 +81,7 @@ __all__ = [
     "after_tracing",
     "change_training_specs",
     "changing_gradients",
+    "element_tensors",
     "enable_op_determinism",
     "estimator",
     "export_without_variables",
@@ -93,6 +95,7 @@ __all__ = [
     "keep_out_of_xla",
     "lite",
     "loops_around",
+    "noting_iterators",
     "onednn_is_on",
     "op_definition",
     "optimization_barrier",
@@ -101,6 +104,7 @@ __all__ = [
     "parse_saved_model",
     "pci_bus_id",
     "quiet_import",
+    "replacing_array_queues",
     "reroute",
     "runs_whenever",
     "saver_names",

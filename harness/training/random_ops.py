@@ -4,12 +4,21 @@ TensorFlow's stateful ops run Philox from their two seeds, and advance it by 256
 number drawn. `RngReadAndSkip` advances a variable alike, so the numbers stay the same.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from harness.cluster.base import Cluster
 from harness.compat import Session, Tensor, in_branch_of, loops_around, reroute, set_attribute, tf
+from harness.nn.dependencies import (
+    EXCHANGES,
+    ancestors,
+    consumers,
+    reachable,
+    variables_written_by,
+)
 
 _PHILOX = 1
+_SEEDS = ("seed", "seed2")
 _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormalV2",
     "RandomUniform": "StatelessRandomUniformV2",
@@ -89,6 +98,22 @@ class RandomOps:
             draw = getattr(tf.raw_ops, _STATELESS[op.type])
             drawn = draw(shape=shape, key=key, counter=counter, alg=_PHILOX, **own)
         reroute(op.outputs[0], drawn)
+
+
+def seed_updates_alike(ops: Sequence[Any], loss: Tensor, cluster: Cluster) -> None:
+    """Gives all ranks the chief's seeds for noise that goes straight into the weights.
+
+    Each rank has its own dropout. But with its own noise on the averaged gradient, as in Langevin
+    dynamics, each would come to have its own weights.
+    """
+    exchanges = [op for op in ops if op.type in EXCHANGES]
+    own, weights = set(ancestors([loss.op, *exchanges])), tf.trainable_variables()
+    draws = [op for op in sorted(ops, key=lambda op: op.name) if is_random(op) and op not in own]
+    shared = [op for op in draws if variables_written_by(reachable([op], consumers), weights)]
+    chiefs = cluster.gather({op.name: [op.get_attr(x) for x in _SEEDS] for op in shared})[0]
+    for op in shared:
+        for name, seed in zip(_SEEDS, chiefs.get(op.name, ()), strict=False):
+            set_attribute(op, name, seed)
 
 
 def is_random(op: Any) -> bool:

@@ -8,14 +8,14 @@ from typing import Any
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, Variable, loops_around, tf, wait_for
 from harness.errors import InputError
-from harness.nn.dependencies import ancestors, consumers, may_write, reachable, unfoldable
+from harness.nn.dependencies import ancestors, may_write, unfoldable
 from harness.optim import sparse
 from harness.optim.sparse import Gradient, RunningSum
 from harness.training.callbacks import Callback, Callbacks, run_callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.inner_gradients import GradientCalls, InnerGradientsFound
+from harness.training.micro_batch_writes import MicroBatchWrites, not_accumulable
 from harness.training.options import GradientOptions
-from harness.training.shared_tables import WRITES as TABLE_WRITES
 from harness.training.train_op import make_loss_scale
 
 
@@ -102,20 +102,15 @@ class UserGradients:
         self._stores.append(running.store)
         return running.total
 
-    def accumulation(self, train_op: Any, batch: Sequence[Tensor]) -> Any:
-        """The op for each micro-batch but an update's last, which the model's train op takes."""
+    def accumulation(
+        self, train_op: Any, batch: Sequence[Tensor], untrained: Sequence[Variable]
+    ) -> MicroBatchWrites:
+        """What each micro-batch runs but an update's last, which the model's train op takes."""
         if not self._handed_over:
-            raise InputError(_not_accumulable("it takes no gradient of a variable"))
-        if not self._early([tf.group(self._stores)]):
-            raise InputError(
-                _not_accumulable("its loss, or one gradient, waits for another gradient")
-            )
-        used = set(ancestors([train_op]))
-        statistics = [x for x in self._early(_collected(tf.GraphKeys.UPDATE_OPS)) if x in used]
-        from_batch = reachable([tensor.op for tensor in batch], consumers)
-        entries = self._early([x for x in from_batch if x.type in TABLE_WRITES and x in used])
-        entries = list(filter(self._graph.is_fetchable, entries))
-        return tf.group(self._stores, statistics, entries, name="accumulate")
+            raise not_accumulable("it takes no gradient of a variable")
+        if not self._early([sums := tf.group(self._stores)]):
+            raise not_accumulable("its loss, or one gradient, waits for another gradient")
+        return MicroBatchWrites(train_op, batch, self._handed_over, sums, untrained)
 
     def skip_unless(self, condition: Tensor, train_op: Any, loss: Tensor) -> tuple[Any, Tensor]:
         """Makes the finished train op skip its writes, unless `condition` holds.
@@ -191,13 +186,6 @@ class UserGradients:
 
 def _collected(key: str) -> list[Any]:
     return [getattr(x, "op", x) for x in tf.get_collection(key)]
-
-
-def _not_accumulable(reason: str) -> str:
-    return (
-        f"--num_accumulation_steps cannot split this model_fn's update, because {reason}. "
-        "Drop the flag."
-    )
 
 
 def _variable_of(source: Any) -> Variable | None:

@@ -15,7 +15,7 @@ from harness.training.callbacks import Callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
 from harness.training.options import GradientOptions
-from harness.training.random_ops import RandomOps
+from harness.training.random_ops import RandomOps, seed_updates_alike
 from harness.training.train_op import BaseTrainOp, Cost, Outcome
 from harness.training.user_gradients import UserGradients
 
@@ -47,6 +47,8 @@ class UserTrainOp(BaseTrainOp):
         # The model's variables that no optimizer trains, and those that even a skipped update sets.
         self.untrained: list[Variable] = []
         self.written_early: list[Variable] = []
+        # Those that `accumulation` cannot help writing, and that only the train op should.
+        self.written_once_an_update: list[Variable] = []
         # The model's op may count the step twice, or never, or in a run that finds no batch.
         self._steps = tf.get_local_variable(
             "steps_made", initializer=tf.constant(step, tf.int64), use_resource=True
@@ -68,14 +70,18 @@ class UserTrainOp(BaseTrainOp):
         if gradients.exchanges:
             log.info("Its gradients are combined over the ranks as it takes them.")
         train_op, loss = tf.group(spec.train_op), tf.cast(tf.reshape(spec.loss, []), tf.float32)
-        self.random_ops.adopt(ops := ancestors([train_op, loss.op]))
+        ops = ancestors([train_op, loss.op])
+        if self._cluster.size > 1:
+            seed_updates_alike(ops, loss, self._cluster)
+        self.random_ops.adopt(ops)
         if self._cluster.size > 1 and any(op.type in shared_tables.WRITES for op in ops):
             local = gradients.calls.of_other_tensors()
             shared_tables.TableExchange(self._cluster, ops, self.batch, local).edit()
         examples = gradients.summed(self._examples, [])
         loss = gradients.summed(loss, []) / self.parts
         if self.parts > 1:
-            self.accumulation = gradients.accumulation(train_op, self.batch)
+            writes = gradients.accumulation(train_op, self.batch, self.untrained)
+            self.accumulation, self.written_once_an_update = writes.op, writes.undone
             self.is_first = gradients.is_first
         applied, waits = tf.constant(True), [train_op, loss]
         if self._scaling:

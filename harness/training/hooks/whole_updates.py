@@ -31,7 +31,10 @@ class WholeUpdatesHook(tf.train.SessionRunHook):
         }
         # Each batch is fetched, so that it can be fed to a repeat in place of the next one.
         self._batch = [x for x in train_op.batch if train_op.may_repeat and graph.is_feedable(x)]
-        self._backup = _Backup(train_op.written_early) if train_op.written_early else None
+        early = train_op.written_early
+        self._backup = _Backup(early, "before_update") if early else None
+        once = train_op.written_once_an_update
+        self._undo = _Backup(once, "before_micro_batch") if once else None
         self._batches: list[dict[Any, Any]] = []
         self.repeats = 0
 
@@ -52,10 +55,14 @@ class WholeUpdatesHook(tf.train.SessionRunHook):
         self._fetched = [tensor for tensor in self._batch if tensor not in feeds]
         if train_op.parts > 1:
             self._refuse_fed_batches(feeds)
+        if self._undo:
+            session.run(self._undo.take)
         for part, batch in enumerate(self._batches[:-1]):
             given = {**feeds, **batch, train_op.is_first: part == 0}
             values = session.run([train_op.accumulation, self._fetched], given)[1]
             batch.update(zip(self._fetched, values, strict=True))
+            if self._undo:
+                session.run(self._undo.restore)
         return tf.train.SessionRunArgs((self._outcome, self._fetched), self._batches[-1])
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
@@ -115,10 +122,10 @@ class _Held(tf.train.SessionRunHook):
 class _Backup:
     """Ops that copy some variables aside, and put those values back."""
 
-    def __init__(self, variables: Sequence[Variable]) -> None:
+    def __init__(self, variables: Sequence[Variable], scope: str) -> None:
         takes, restores = [], []
         for number, variable in enumerate(variables):
-            dtype, name = variable.dtype.base_dtype, f"before_update/{number}"
+            dtype, name = variable.dtype.base_dtype, f"{scope}/{number}"
             copy = tf.raw_ops.VarHandleOp(dtype=dtype, shape=variable.shape, shared_name=name)
             value = variable.value()
             if variable.op.type == "VariableV2":  # This kind is updated in place.

@@ -1,0 +1,125 @@
+"""Decides which of a model's writes belong to each micro-batch, and which to a whole update.
+
+With accumulation the model's train op runs once an update, and its gradients once a micro-batch.
+Where a write stands in the graph says nothing about how often it should run, so this goes by what
+it writes. Statistics, a carried state or a count of tokens are computed from the batch, and must
+see every micro-batch. The weights' moving averages or a step of spectral normalization are not,
+and must happen once an update, as they would with one large batch.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from harness.compat import Tensor, Variable, successors, tf
+from harness.errors import InputError
+from harness.nn.copying import copy_ops
+from harness.nn.dependencies import (
+    CALLS,
+    ancestors,
+    consumers,
+    descendants,
+    may_write,
+    reachable,
+    variables_written_by,
+)
+
+
+class MicroBatchWrites:
+    """The op for each micro-batch but an update's last, and the variables to put back after it.
+
+    Args:
+        train_op: The model's finished train op.
+        batch: The tensors of a micro-batch.
+        gradients: The ops that hand the model the gradients of a whole update.
+        sums: The op that adds a micro-batch to the running sums.
+        untrained: The model's variables that no optimizer trains.
+    """
+
+    def __init__(
+        self,
+        train_op: Any,
+        batch: Sequence[Tensor],
+        gradients: Sequence[Any],
+        sums: Any,
+        untrained: Sequence[Variable],
+    ) -> None:
+        self._used, self._untrained = set(ancestors([train_op, sums])), untrained
+        self._waiting = set(descendants(gradients))
+        self._from_gradients = self._computed_from(gradients)
+        writes = self._writes_from(tensor.op for tensor in batch)
+        self._refuse_writes_of_weights(writes.difference(ancestors([sums])))
+        self.op = tf.group(sums, self._without_waiting(writes, sums), name="accumulate")
+        self.undone = self._written_too_often(writes)
+
+    def _computed_from(self, ops: Iterable[Any]) -> set[Any]:
+        return set(reachable(ops, lambda op: [x for x in consumers(op) if x in self._used]))
+
+    def _writes_from(self, batch: Iterable[Any]) -> set[Any]:
+        """The writes of values that come from the batch, and not from the update's gradients."""
+        sources, writes = set(batch), set[Any]()
+        while found := set(filter(may_write, self._computed_from(sources) - self._from_gradients)):
+            if found == writes:
+                break
+            # A variable that is read after such a write has a value from the batch too.
+            for write in found - writes:
+                written = variables_written_by([write], self._untrained)
+                readers = {op for variable in written for op in consumers(variable.op)}
+                after = set(descendants([write])) if readers else set()
+                sources |= (readers & after & self._used) - self._waiting
+            writes = found
+        return writes
+
+    def _refuse_writes_of_weights(self, writes: set[Any]) -> None:
+        direct = [op for op in writes if op.type not in CALLS]
+        if weights := variables_written_by(direct, tf.trainable_variables()):
+            raise not_accumulable(f"it sets {weights[0].op.name} from the batch, with no gradient")
+
+    def _without_waiting(self, writes: set[Any], sums: Any) -> list[Any]:
+        """Ops that make these writes. Those that were put behind the update are copied."""
+        is_outside = tf.get_default_graph().is_fetchable
+
+        def onward(op: Any) -> list[Any]:
+            """A write in a TF1 branch or loop is run by what comes out of that."""
+            return [] if is_outside(op) else [x for x in successors(op) if x in self._used]
+
+        ends = sorted(filter(is_outside, reachable(writes, onward)), key=lambda op: op.name)
+        late = reachable(
+            filter(self._waiting.__contains__, ends),
+            lambda op: [x.op for x in op.inputs if x.op in self._waiting],
+        )
+        for op in late:
+            if op in self._from_gradients or not is_outside(op):
+                raise not_accumulable(
+                    f"{op.name} keeps state of the batch in a branch or loop that waits for the "
+                    "gradients"
+                )
+        with tf.control_dependencies([sums, *(op for op in ends if op not in self._waiting)]):
+            copies = copy_ops(set(late), {})
+        return [copies.get(op, op) for op in ends]
+
+    def _written_too_often(self, writes: set[Any]) -> list[Variable]:
+        """The variables that a micro-batch writes, although no batch goes into them."""
+        variables = [*self._untrained, *tf.trainable_variables(), tf.train.get_global_step()]
+        # A loop or a call may have been handed the weights only to read them.
+        direct = [op for op in writes if op.type not in CALLS]
+        kept = variables_written_by(writes, self._untrained) + variables_written_by(
+            direct, variables
+        )
+        others = [op for op in ancestors([self.op]) if op in self._used and op not in writes]
+        return [
+            variable
+            for variable in variables_written_by(others, variables)
+            if not any(variable is x for x in kept) and not self._only_serves(variable, writes)
+        ]
+
+    def _only_serves(self, variable: Variable, writes: set[Any]) -> bool:
+        """Whether it is like the counter of a debiased average, which must keep in step with it."""
+        reached = self._computed_from([variable.op])
+        return not reached.isdisjoint(writes) and reached.isdisjoint(self._from_gradients)
+
+
+def not_accumulable(reason: str) -> InputError:
+    return InputError(
+        f"--num_accumulation_steps cannot split this model_fn's update, because {reason}. "
+        "Drop the flag."
+    )
