@@ -1,0 +1,1 @@
+"""Generates plain `model_fn`s from a seed, and compares harness.train with a plain Estimator."""

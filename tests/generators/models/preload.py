@@ -1,0 +1,13 @@
+"""What the fork server imports, so that no run of a seed has to.
+
+Today's TensorFlow has no `tf.estimator`, so even the judge needs it put back.
+"""
+
+import importlib
+
+from harness.compat import _startup, _tf1
+
+with _startup.collector_paused():
+    _tf1.restore_estimator()
+    for name in ("tf_keras", "tf_slim", "harness.training.trainer", "harness.export.freeze"):
+        importlib.import_module(name)
