@@ -115,7 +115,7 @@ def require_all_loaded(checkpoint: Checkpoint, flag: str, loaded: Loaded) -> Non
 
 def scaffold(
     checkpoint: Checkpoint | None, loaded: Loaded, own: tf.train.Scaffold, resuming: bool
-) -> tf.train.Scaffold:
+) -> "LoadingScaffold":
     """Loads `loaded` from the checkpoint, and initialises the rest as the model's `own` says."""
     names = [stored for _, stored in loaded]
     taken = {variable.op.name for variable, _ in loaded}
@@ -138,7 +138,7 @@ def scaffold(
         ]
         assignments += _restore_saveables(checkpoint, resuming)
 
-    def load(_: object, session: Session) -> None:
+    def load(session: Session) -> None:
         if own.init_fn and not resuming:
             own.init_fn(session)
         try:
@@ -156,26 +156,37 @@ def scaffold(
     if local_init_op is not None:
         local_init_op = _also_initializing(local_init_op, tf.local_variables())
     has_own_saver = own.saver is not None or stored_names.chosen() is not None
-    return _Scaffold(
+    return LoadingScaffold(
         own,
+        load,
         init_op=init_op,
-        init_fn=load,
         local_init_op=local_init_op,
         saver=stored_names.saver(sharded=True) if has_own_saver else None,
     )
 
 
-class _Scaffold(tf.train.Scaffold):
-    """The model's own Scaffold with some parts replaced."""
+class LoadingScaffold(tf.train.Scaffold):
+    """The model's own Scaffold, with the parts that load a checkpoint replaced."""
 
-    def __init__(self, own: tf.train.Scaffold, **replaced: Any) -> None:
-        super().__init__(copy_from_scaffold=own, **replaced)
-        self._own = own
+    def __init__(
+        self, own: tf.train.Scaffold, load: Callable[[Session], None], **replaced: Any
+    ) -> None:
+        super().__init__(copy_from_scaffold=own, init_fn=self._initialize, **replaced)
+        self._own, self._load = own, load
+        self._known = {variable.op for variable in tf.global_variables()}
+        # It is called between loading the variables and running `local_init_op`.
+        self.after_loading: Callable[[Session], None] = lambda session: None
 
     def finalize(self) -> Any:
         # The model's hooks and its init_fn hold the original, and may use its default Saver.
         self._own.finalize()
         return super().finalize()
+
+    def _initialize(self, scaffold: Any, session: Session) -> None:
+        self._load(session)
+        # A hook may make variables in `begin`, which comes after `init_op` was built.
+        session.run([x.initializer for x in tf.global_variables() if x.op not in self._known])
+        self.after_loading(session)
 
 
 def _also_initializing(op: Any, variables: Sequence[Variable]) -> Any:

@@ -20,11 +20,12 @@ def slice_of(variable: Any) -> Slice:
     return Slice(variable.op.name, variable.shape.as_list() if variable.shape else [], "")
 
 
-def set_attribute(op: Any, name: str, value: int | str) -> None:
+def set_attribute(op: Any, name: str, value: Any) -> None:
+    """Changes a finished op. The value is a bool, an int, a string or a `TensorProto`."""
     import tensorflow as tf
 
-    fields = {"i": value} if isinstance(value, int) else {"s": value.encode()}
-    op._set_attr(name, tf.compat.v1.AttrValue(**fields))
+    field = {bool: "b", int: "i", str: "s"}.get(type(value), "tensor")
+    op._set_attr(name, tf.compat.v1.AttrValue(**{field: value.encode() if field == "s" else value}))
 
 
 def is_seeded_by_place(op: Any) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from harness.data.python_random import PythonRandom
 from harness.data.schema import Schema
 
 if TYPE_CHECKING:
@@ -19,14 +20,15 @@ class InputFn:
     flag: str
     # Given a `tf.distribute.InputContext` or None, it returns what the `input_fn` does.
     call: Callable[[Any], Any]
-    # Whether the code gives each rank its own data.
-    knows_rank: bool
+    # Whether the ranks take turns at its batches in training. None leaves it to what they read.
+    takes_turns: bool | None
     # Whether a resumed run skips the batches that were trained on.
     replays: bool
     # Whether its iterator is saved with each checkpoint.
     is_saved: bool = True
     # Whether the ranks share out its batches in evaluation. None leaves it to the graph.
     is_split: bool | None = None
+    python_random: PythonRandom = field(default_factory=PythonRandom)
 
     @property
     def schema(self) -> Schema:

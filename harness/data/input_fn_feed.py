@@ -2,12 +2,15 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from harness.cluster.base import Cluster
-from harness.compat import Tensor, tf, timestamp
+from harness.compat import Tensor, side_graph, tf, timestamp
+from harness.data import generators, input_fn_shares
 from harness.data.input_fn import InputFn
 from harness.data.input_fn_graph import InputGraph
 from harness.data.pipeline import Feed
@@ -36,27 +39,59 @@ class DatasetFeed(Feed):
     share: Tensor | None = None
 
 
-def training_feed(source: InputFn, cluster: Cluster, common: int, skipped: int) -> Feed:
-    """Unless the code asks for its rank, all ranks make one stream and take its batches in turn.
+class Beginning(NamedTuple):
+    """Where a rank's training input begins."""
 
-    That stream has the seed `common`, and begins after `skipped` of this rank's batches.
-    """
+    # The same on all ranks.
+    seed: int
+    # How many of this rank's batches to pass over.
+    skipped: int = 0
+    # Set in a run that began with a stream for each rank, whatever they read.
+    keeps_own_stream: bool = False
+
+
+def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Feed:
+    """Ranks that would read the same data make one stream, and take its batches in turn."""
     context = tf.distribute.InputContext(cluster.size, cluster.rank, cluster.size)
-    with _seeded(common + cluster.rank * source.knows_rank), tf.device("/cpu:0"):
-        graph, asked = InputGraph(lambda: source.call(context)), timestamp()
-        returned = graph.returned
-        is_dealt = cluster.size > 1 and not source.knows_rank
+    common, skipped = beginning.seed, beginning.skipped
+    takes_turns = False if beginning.keeps_own_stream or cluster.size == 1 else source.takes_turns
+    python_seed = common + cluster.rank * (takes_turns is False)
+
+    def build() -> InputGraph:
+        with source.python_random.restored_afterwards() as restoring:
+            source.python_random.start_training_input(python_seed)
+            graph = InputGraph(lambda: source.call(context))
+            if graph.has_generator:  # It draws later.
+                restoring.pop_all()
+        return graph
+
+    everyone = list(range(cluster.size))
+    seed, alike = (
+        _rehearse(build, cluster, common) if takes_turns is None else (python_seed, everyone)
+    )
+    with _seeded(seed), tf.device("/cpu:0"):
+        if takes_turns is False:
+            graph, peers = build(), [cluster.rank]
+        else:
+            with generators.captured() as found:
+                graph = build()
+            peers = [x for x in input_fn_shares.join_peers(graph, cluster) if x in alike]
+            peers = input_fn_shares.compare_generators(found, peers, cluster, common)
+            peers = everyone if takes_turns else peers
+        returned, asked = graph.returned, timestamp()
         if not _is_dataset(returned):
-            if is_dealt or source.replays:
+            if source.replays or (len(peers) > 1 and not _is_random(graph)):
                 raise InputError(
                     f"{source.flag} returns tensors, whose batches can be neither dealt out to the "
-                    "ranks nor replayed. Return the tf.data.Dataset itself, or take input_context "
-                    "and give each rank its own data."
+                    "ranks nor replayed. Return the tf.data.Dataset itself; or if it gives each "
+                    "rank its own data, add --nosplit_input."
                 )
             return _feed(returned, source.flag, asked, tf.no_op())
-        if is_dealt:
+        if len(peers) > 1:
             log.info("The ranks take turns at one stream. If input is slow, use input_context.")
-            returned = returned.shard(cluster.size, cluster.rank)
+            returned = _in_fixed_order(graph).shard(len(peers), peers.index(cluster.rank))
+        elif cluster.size > 1:
+            log.info("Each rank reads all of its own stream from %s.", source.flag)
         iterator = tf.data.make_initializable_iterator(own := returned.skip(skipped))
         with tf.control_dependencies([asked]):
             offered = iterator.get_next_as_optional()
@@ -76,7 +111,9 @@ def evaluation_feed(
 ) -> Feed:
     """All ranks make one stream from `seed`. Each takes all of it, unless it is given a share."""
     with _seeded(seed), tf.device("/cpu:0"):
-        graph, asked = InputGraph(lambda: source.call(None)), timestamp()
+        with source.python_random.restored_afterwards():
+            source.python_random.start_evaluation_input(seed)
+            graph, asked = InputGraph(lambda: source.call(None)), timestamp()
         if not _is_dataset(returned := graph.returned):
             if may_repeat:
                 raise InputError(
@@ -96,6 +133,54 @@ def evaluation_feed(
             batch = iterator.get_next()
         feed = _feed(batch, source.flag, asked, start)
         return DatasetFeed(**vars(feed), graph=graph, dataset=own, iterator=iterator, share=share)
+
+
+def _rehearse(
+    build: Callable[[], InputGraph], cluster: Cluster, common: int
+) -> tuple[int, list[int]]:
+    """Compares pipelines that are built on the side, since an op's seed is fixed as it is made.
+
+    Returns the graph seed for this rank, which differs between ranks with different data, and the
+    ranks that may be its peers.
+    """
+    with side_graph().as_default(), _seeded(common):
+        tf.train.create_global_step()
+        graph = build()
+        peers = input_fn_shares.join_peers(graph, cluster)
+        # Only running a `py_func` shows whether it picks rows by the rank.
+        is_opaque = graph.calls_python and not graph.has_generator and len(peers) > 1
+        batch = _sample(graph.returned) if is_opaque and _is_dataset(graph.returned) else []
+        peers = input_fn_shares.compare_batches(batch, peers, cluster)
+    if not _is_dataset(graph.returned):
+        return common + cluster.rank, peers
+    return common + (0 if input_fn_shares.divides_after_shuffling(graph) else peers[0]), peers
+
+
+def _sample(dataset: Any) -> list[Any]:
+    """The arrays of the first batch, or none if that takes more than the input_fn has set up."""
+    iterator = tf.data.make_initializable_iterator(dataset)
+    batch = tf.nest.flatten(iterator.get_next(), expand_composites=True)
+    with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
+        try:
+            session.run([tf.global_variables_initializer(), tf.tables_initializer()])
+            session.run(iterator.initializer)
+            values = session.run(batch)
+        except tf.errors.OpError:
+            return []
+    return [np.asarray(x, object if isinstance(x, bytes) else None) for x in values]
+
+
+def _is_random(graph: InputGraph) -> bool:
+    kinds = [*(op.type for op in graph.ops), *(node.op for node in graph.inner_nodes)]
+    return any("Random" in kind or "Shuffle" in kind for kind in kinds)
+
+
+def _in_fixed_order(graph: InputGraph) -> Any:
+    if not graph.waives_order:
+        return graph.returned
+    options = tf.data.Options()
+    options.deterministic = True
+    return graph.returned.with_options(options)
 
 
 def _feed(batch: Any, flag: str, asked: Tensor, initializer: Tensor, *gates: Tensor) -> Feed:

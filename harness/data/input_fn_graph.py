@@ -11,7 +11,7 @@ from harness.compat import Session, tf
 from harness.nn.dependencies import PYTHON_OPS
 
 # Longer lists are taken for data, and not for the names of files.
-_MAX_FILES = 10_000
+MAX_FILES = 10_000
 _PARALLEL = re.compile("Parallel|MapAndBatch|ParseExampleDataset")
 
 
@@ -26,16 +26,18 @@ class InputGraph:
         ops, functions = graph.get_operations()[count:], graph.as_graph_def().library.function
         inner = [x for f in functions if f.signature.name not in known for x in f.node_def]
         nodes = [*(op.node_def for op in ops), *inner]
+        self.ops, self.inner_nodes = ops, inner
         self._listings = [op.outputs[0] for op in ops if op.type == "MatchingFiles"]
-        self._digests = sorted(map(_digest, nodes))
+        self._digests = sorted(map(digest_of, nodes))
         with warnings.catch_warnings():  # It warns that a function might hide some.
             warnings.simplefilter("ignore")
             options = getattr(self.returned, "options", lambda: None)()
         self._has_own_threads = bool(options and options.threading.private_threadpool_size)
+        self.waives_order = getattr(options, "deterministic", None) is False
         # Whether two processes that read the same files get the same batches in the same order.
-        self.is_repeatable = getattr(options, "deterministic", None) is not False and not any(
-            map(_is_unrepeatable, nodes)
-        )
+        self.is_repeatable = not self.waives_order and not any(map(_is_unrepeatable, nodes))
+        self.has_generator = any(node.op == "GeneratorDataset" for node in nodes)
+        self.calls_python = any(node.op in PYTHON_OPS for node in inner)
         has_state = any(x.op in PYTHON_OPS or "seed2" in x.attr for x in inner)
         self._uses_threads = not has_state and any(map(_PARALLEL.search, (x.op for x in nodes)))
 
@@ -55,7 +57,7 @@ class InputGraph:
         return hashlib.sha256(b"".join([*self._digests, *listed])).hexdigest()[:16]
 
 
-def _digest(node: Any) -> bytes:
+def digest_of(node: Any) -> bytes:
     """Names are left out, since those of functions count all that the process has made."""
     total = hashlib.sha256(node.op.encode())
     if node.op == "Const":
@@ -66,7 +68,7 @@ def _digest(node: Any) -> bytes:
 
 
 def _describe_files(names: Any) -> bytes:
-    may_be_files = len(names) <= _MAX_FILES
+    may_be_files = len(names) <= MAX_FILES
     sizes = [os.path.getsize(x) for x in names if may_be_files and os.path.isfile(x)]
     return b"\0".join([*names, str(sizes).encode()])
 

@@ -14,7 +14,7 @@ from harness.training import run_config
 from harness.training.context import Role, StepContext, call_model_fn
 from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.profiler import ProfilerHook
-from harness.training.hooks.table_broadcast import broadcast_hooks
+from harness.training.hooks.table_broadcast import BroadcastHook
 from harness.training.inputs import RankInput
 from harness.training.run_plan import OpenInput
 from harness.training.run_state import RunState
@@ -55,7 +55,7 @@ class Evaluator:
             eval_estimator = self._worker.estimator(
                 self._model_fn, self._state.start.seed, Path(scratch)
             )
-            returned = eval_estimator.evaluate(self._data.input_fn, hooks=broadcast_hooks(cluster))
+            returned = eval_estimator.evaluate(self._data.input_fn)
             tf.summary.FileWriterCache.get(eval_estimator.eval_dir()).close()
         step, metrics = int(returned["global_step"]), self._metrics
         report = reporter.predicted if self._data.role == "predict" else reporter.evaluated
@@ -80,7 +80,7 @@ class Evaluator:
         is_plain = job.graph.has_own_train_op
         scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold, is_plain))
         cluster.from_chief(lambda: reporter.open(state.log_parameters))
-        hooks = [*spec.evaluation_hooks, self._metrics]
+        hooks = [*spec.evaluation_hooks, self._metrics, BroadcastHook(cluster, scaffold)]
         if (steps := options.debug.profile_steps) and cluster.is_chief and not options.do_train:
             hooks.append(ProfilerHook(steps, options.output_dir, self._metrics.clock))
         return estimator.EstimatorSpec(

@@ -11,7 +11,7 @@ from harness.data import pipeline
 from harness.data.balancing import BalancedSource
 from harness.data.file_source import FileSource
 from harness.data.input_fn import InputFn
-from harness.data.input_fn_feed import evaluation_feed, training_feed
+from harness.data.input_fn_feed import Beginning, evaluation_feed, training_feed
 from harness.data.reader import Reader
 from harness.data.streams import Batches, Position, Share, Source, repeating_first
 from harness.training.context import Role
@@ -30,8 +30,8 @@ class RankInput:
     ) -> None:
         self._state, self._worker, self.records, self.role = state, worker, records, role
         self.source = self._training_source() if role == "train" else records.source
-        # For a user's `input_fn`: its seed, and the batches to pass over.
-        self.beginning = (state.start.seed, 0)
+        # Only a user's `input_fn` reads it.
+        self.beginning = Beginning(state.start.seed)
         share = self._share()
         if role == "train":
             position = self._position()
@@ -68,7 +68,7 @@ class RankInput:
         )
         if isinstance(source, InputFn):
             if trains:
-                return training_feed(source, cluster, *self.beginning)
+                return training_feed(source, cluster, self.beginning)
             limit, may_repeat = plan.options.max_eval_steps, self.role != "eval"
             return evaluation_feed(source, limit, may_repeat, start.seed, compute.threads)
         decoding = None

@@ -7,6 +7,7 @@ from harness.cluster.base import Cluster
 from harness.compat import Session, tf
 from harness.data.input_fn import InputFn
 from harness.data.input_fn_feed import DatasetFeed
+from harness.data.input_fn_shares import join_peers
 from harness.data.pipeline import Feed
 from harness.nn.dependencies import PYTHON_OPS, ancestors, may_write
 
@@ -28,6 +29,11 @@ class Split:
         written = {op.inputs[0].op for op in writes}
         self.sums = [x for x in tf.get_collection(tf.GraphKeys.METRIC_VARIABLES) if x.op in written]
         self._obstacle = self._obstacle_in_graph(spec, ops, writes)
+        # The ranks that read the same data as this one. The sums are added up over all ranks.
+        self._peers = list(range(cluster.size))
+        if isinstance(feed, DatasetFeed) and cluster.size > 1 and source.is_split is not False:
+            peers = join_peers(feed.graph, cluster)
+            self._peers = self._peers if source.is_split else peers
         self._is_told = False
 
     def feeds(self, session: Session) -> dict[Any, Any]:
@@ -37,15 +43,12 @@ class Split:
             return {}
         if not obstacle and any(x.any() for x in session.run(self.sums)):
             obstacle = "a metric does not start at 0"
-        if isinstance(feed, DatasetFeed) and not (obstacle or self._source.is_split):
-            differ = len(set(cluster.gather(feed.graph.fingerprint(session)))) > 1
-            obstacle = "their pipelines or files differ (see --split_eval)" if differ else None
         if obstacle and not self._is_told:
             log.info("Every rank evaluates all of %s, because %s.", self._source.flag, obstacle)
         self._is_told = True
         if obstacle or not isinstance(feed, DatasetFeed):
             return {}
-        return {feed.share: [cluster.size, cluster.rank]}
+        return {feed.share: [len(self._peers), self._peers.index(cluster.rank)]}
 
     def _obstacle_in_graph(self, spec: Any, ops: list[Any], writes: list[Any]) -> str | None:
         if not isinstance(self._feed, DatasetFeed):

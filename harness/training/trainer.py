@@ -24,7 +24,7 @@ from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.profiler import ProfilerHook
 from harness.training.hooks.save_eval_stop import MAX_STEPS_BETWEEN_VOTES, SaveEvalStopHook
 from harness.training.hooks.stop_requests import StopRequests, UserHook
-from harness.training.hooks.table_broadcast import broadcast_hooks
+from harness.training.hooks.table_broadcast import BroadcastHook
 from harness.training.hooks.throughput import LogSettings, ThroughputHook
 from harness.training.hooks.time_breakdown import TimeBreakdown
 from harness.training.hooks.whole_updates import WholeUpdatesHook
@@ -89,15 +89,14 @@ class Trainer:
         # With saving off, `train` never creates its directory.
         scratch = self._options.output_dir / ".estimator"
         train_estimator = self._worker.estimator(self._model_fn, self._state.start.seed, scratch)
-        hooks = broadcast_hooks(self._worker.cluster)
         savers = user_savers.redirected(self._options.output_dir, self._worker.cluster.is_chief)
         with self._requests.listening(), savers, self._cleanup:
             try:
-                train_estimator.train(self._data.input_fn, hooks=hooks)
+                train_estimator.train(self._data.input_fn)
             except InnerGradientsFound as found:
                 log.info("The model has inner gradients, which stay those of each micro-batch.")
                 self._inner_calls = found.calls
-                train_estimator.train(self._data.input_fn, hooks=hooks)
+                train_estimator.train(self._data.input_fn)
         control = self._control
         if control.error:
             raise control.error
@@ -142,15 +141,20 @@ class Trainer:
             hooks.append(GraphDumpHook(self._options.output_dir, scaffold, cluster))
         if self._exact_resume and isinstance(train_op, UserTrainOp):
             threads = self._worker.compute_options.threads
-            self._exact_resume.attach(self._data.feed, train_op.random_ops, threads)
-            hooks = WholeUpdatesHook(train_op, [self._exact_resume, *hooks]).hooks
+            self._exact_resume.attach(self._data.feed, train_op, threads)
+            around = [self._exact_resume, *hooks, self._exact_resume.variables]
+            hooks = WholeUpdatesHook(train_op, around).hooks
         return estimator.EstimatorSpec(
             mode,
             # Estimator would abort one rank on a NaN. `SaveEvalStopHook` stops all, and saves.
             loss=tf.where_v2(tf.is_nan(spec.loss), float("inf"), spec.loss),
             train_op=spec.train_op,
             scaffold=scaffold,
-            training_hooks=[*hooks, *self._hooks(train_op, saver)],
+            training_hooks=[
+                *hooks,
+                *self._hooks(train_op, saver),
+                BroadcastHook(cluster, scaffold),
+            ],
         )
 
     def _train_op(self, compute: Compute) -> BaseTrainOp:

@@ -110,6 +110,12 @@ def _define_plain(flags: FlagSet) -> None:
         "On resuming without a saved iterator, read the input again up to where training stopped.",
     )
     flags.switch(
+        "split_input",
+        None,
+        "Have the ranks take turns at the training batches. Default: those do that read the same "
+        "data.",
+    )
+    flags.switch(
         "split_eval",
         None,
         "Share out the evaluation's batches among the ranks. Default: if that is sure to give the "
@@ -131,6 +137,10 @@ def _load(flags: Flags) -> Any:
         os.environ.update(old_keras.environment())
     _import_tensorflow(flags.tf1)
     user_errors.count_as_users(name.partition(":")[0])
+    if name.partition(":")[0] not in sys.modules:
+        from harness.data import python_random
+
+        python_random.note_states_before_import()
     with user_errors.explained(flags), launchers.tf_config_hidden():
         thing = objects.load(name, "--model")
     if not (isinstance(thing, Model) or callable(getattr(thing, "model_fn", thing))):

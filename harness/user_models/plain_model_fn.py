@@ -28,9 +28,10 @@ from harness.compat import (
 from harness.data.input import Input
 from harness.data.input_fn import InputFn
 from harness.data.input_fn_feed import FEATURES, LABELS, first_batch
+from harness.data.python_random import PythonRandom
 from harness.data.schema import Schema
 from harness.errors import InputError, first_line
-from harness.nn.dependencies import ancestors
+from harness.nn.dependencies import ancestors, variables_written_by
 from harness.spec import GraphTraits, Job, Model, Serving, WarmStart
 from harness.storage import files
 from harness.training import run_config, user_savers
@@ -66,6 +67,7 @@ class _Code:
             self._serving_input = ServingInput(lambda: self._call(receive, flag), self._predict)
         # What the checkpoint holds, in a run that was begun without the names of the model's Saver.
         self._own_names: Collection[str] | None = None
+        self._python_random = PythonRandom()
         self._is_canned = is_canned(thing)
         if self._is_canned and not hasattr(tf.keras.layers, "DenseFeatures"):
             raise InputError(
@@ -118,11 +120,15 @@ class _Code:
     def _input(self, flag: str) -> Input | None:
         if flag not in self._input_fns:
             return None
-        asks_for_rank = "input_context" in inspect.signature(self._input_fns[flag]).parameters
-        call = functools.partial(self._call_input_fn, flag)
-        flags, knows_rank = self._flags, asks_for_rank or bool(self._horovod)
+        call, flags = functools.partial(self._call_input_fn, flag), self._flags
         data = InputFn(
-            flag, call, knows_rank, flags.replay_input, flags.save_input, flags.split_eval
+            flag,
+            call,
+            takes_turns=flags.split_input,
+            replays=flags.replay_input,
+            is_saved=flags.save_input,
+            is_split=flags.split_eval,
+            python_random=self._python_random,
         )
         return Input(data, Schema(()), self._flags.batch_size or 0)
 
@@ -132,24 +138,34 @@ class _Code:
         return self._call(self._input_fns[flag], flag, mode=mode, input_context=context)
 
     def _harness_model_fn(self, batch: Any, labels: None, mode: str, params: Any) -> Any:
-        def build(batch: Any = batch) -> Any:
-            return self._spec(batch[FEATURES], batch.get(LABELS), mode)
-
         if mode == estimator.ModeKeys.TRAIN:
-            spec = params["context"].train_op.adopt(build)
+            train_op = params["context"].train_op
+            spec = train_op.adopt(lambda: self._spec(batch[FEATURES], batch.get(LABELS), mode))
             if self._is_canned:
                 _seed_initializers_by_name()
             return spec
-        known = {variable.op.name for variable in tf.local_variables()}
         if params["context"].role == "validation":
-            spec = build_again(build, lambda: build(self._first_batch("--eval_input_fn")))
+            spec = build_again(
+                lambda: self._evaluation_spec(batch),
+                lambda: self._evaluation_spec(self._first_batch("--eval_input_fn")),
+            )
         else:
-            spec = build()
-        listed = {variable.op.name for variable in tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)}
-        for variable in tf.local_variables():
-            if variable.op.name not in known | listed:  # Keras's metrics are not listed there.
-                tf.add_to_collection(tf.GraphKeys.METRIC_VARIABLES, variable)
+            spec = self._evaluation_spec(batch)
         return spec._replace(eval_metric_ops=_scalar_metrics(spec.eval_metric_ops))
+
+    def _evaluation_spec(self, batch: Any) -> Any:
+        known = len(tf.local_variables())
+        spec = self._spec(batch[FEATURES], batch.get(LABELS), estimator.ModeKeys.EVAL)
+        pairs = {
+            name: x if isinstance(x, tuple) else (x.result(), x.updates)
+            for name, x in spec.eval_metric_ops.items()
+        }
+        updates = ancestors([tf.group([update for _, update in pairs.values()])])
+        listed = {variable.op for variable in tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)}
+        for variable in variables_written_by(updates, tf.local_variables()[known:]):
+            if variable.op not in listed:  # Keras's metrics are not listed there.
+                tf.add_to_collection(tf.GraphKeys.METRIC_VARIABLES, variable)
+        return spec._replace(eval_metric_ops=pairs)
 
     def _spec(self, features: Any, labels: Any, mode: str) -> Any:
         offered = {"features": features, "labels": labels, "mode": mode}
@@ -238,8 +254,7 @@ def _seed_initializers_by_name() -> None:
 
 def _scalar_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
     kept = {}
-    for name, metric in metrics.items():
-        value, update = metric if isinstance(metric, tuple) else (metric.result(), metric.updates)
+    for name, (value, update) in metrics.items():
         value = tf.convert_to_tensor(value)
         if value.dtype != tf.string and value.shape.is_compatible_with([]):
             kept[name] = (value, update)

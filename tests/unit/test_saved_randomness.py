@@ -6,7 +6,7 @@ import pytest
 from harness.cluster.base import Cluster
 from harness.compat import after_tracing, tf
 from harness.data.input_fn import InputFn
-from harness.data.input_fn_feed import FEATURES, training_feed
+from harness.data.input_fn_feed import FEATURES, Beginning, training_feed
 from harness.data.iterator_state import IteratorState
 from harness.host.launchers import Launch
 from harness.nn.dependencies import ancestors
@@ -38,7 +38,7 @@ def batches(name, saved=None, is_plain=False):
     """Each batch, with the state before it."""
     source = InputFn("--input_fn", lambda context: PIPELINES[name](), False, False)
     with tf.Graph().as_default(), tf.Session() as session:
-        feed = training_feed(source, Cluster(Launch("none", 0, 1, 0, 1)), 5, 0)
+        feed = training_feed(source, Cluster(Launch("none", 0, 1, 0, 1)), Beginning(5))
         state = None if is_plain else IteratorState(feed, 2)
         session.run([tf.local_variables_initializer(), (state or feed).initializer])
         if saved:

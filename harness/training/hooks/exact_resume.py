@@ -1,4 +1,4 @@
-"""Saves and restores each rank's iterator and random ops, in a run of a plain `model_fn`."""
+"""Saves and restores each rank's iterator, random ops and variables, for a plain `model_fn`."""
 
 import base64
 import logging
@@ -9,12 +9,13 @@ from harness.checkpoints.rank_states import MAX_ITERATOR_BYTES, RankState
 from harness.cluster.base import Cluster
 from harness.compat import Session, tf
 from harness.data.input_fn import InputFn
-from harness.data.input_fn_feed import DatasetFeed
+from harness.data.input_fn_feed import Beginning, DatasetFeed
 from harness.data.iterator_state import IteratorState
 from harness.data.pipeline import Feed
 from harness.errors import op_error_cause
-from harness.training.random_ops import RandomOps
+from harness.training.hooks.rank_variables import RankVariablesHook
 from harness.training.run_state import RunState
+from harness.training.user_train_op import UserTrainOp
 
 log = logging.getLogger(__name__)
 
@@ -26,27 +27,32 @@ class ExactResumeHook(tf.train.SessionRunHook):
         self._source, self._cluster, self._step = source, cluster, state.start.step
         self._parts, seed = state.plan.options.gradients.num_accumulation_steps, state.start.seed
         saved, ranks = _receive(state, cluster)
-        self._random_states = saved.random if saved else []
+        self._saved_variables = saved.variables if saved else {}
+        if not cluster.from_chief(lambda: _has_same_seed(state)):
+            saved, ranks = None, 0
+        self._random_states = saved.random if saved and cluster.rank < ranks else []
         # The batches of one rank are not those of the same rank among more.
         self._saved = saved = saved if ranks == cluster.size else None
         self._batches = saved.batches if saved else self._step * self._parts
         if saved and saved.iterator:
-            self.beginning = (saved.input_seed, 0)
+            self.beginning = Beginning(saved.input_seed, 0, saved.keeps_own_stream)
         elif source.replays:
-            self.beginning = (seed, self._batches)
+            self.beginning = Beginning(seed, self._batches)
         else:  # Another seed avoids the order that the run has already seen.
-            self.beginning = (seed + self._step, 0)
+            self.beginning = Beginning(seed + self._step)
             if self._step:
                 cause = "none was saved" if ranks in (0, cluster.size) else "the ranks have changed"
                 log.warning("no data position to resume (%s), so the input begins again.", cause)
         self._fingerprint, self._is_whole = "", True
         self._is_probed = self._is_in_update = False
 
-    def attach(self, feed: Feed, random_ops: RandomOps, threads: int) -> None:
-        self._random_ops, self._initializer = random_ops, feed.initializer
+    def attach(self, feed: Feed, train_op: UserTrainOp, threads: int) -> None:
+        """Call it once the graph is built. `variables` is then a hook, to follow the user's."""
+        self.variables = RankVariablesHook(train_op.untrained, self._saved_variables, self._cluster)
+        self._random_ops, self._initializer = train_op.random_ops, feed.initializer
         self._feed = feed if isinstance(feed, DatasetFeed) else None
         self._can_save = self._source.is_saved
-        if kinds := ", ".join(sorted(random_ops.unsaved)):
+        if kinds := ", ".join(sorted(self._random_ops.unsaved)):
             log.warning("%s cannot be saved, so a resumed run draws other numbers there.", kinds)
         if self._feed is None:
             self._give_up("it returns tensors, and not a Dataset")
@@ -84,7 +90,15 @@ class ExactResumeHook(tf.train.SessionRunHook):
         # Only the end of the input cuts an update short. The next start then makes a new pass.
         iterator = b"" if self._is_in_update else self._iterator(session)
         random = self._random_ops.states(session)
-        own = RankState(random, self.beginning[0], self._batches, self._fingerprint, iterator)
+        own = RankState(
+            random,
+            self.beginning.seed,
+            self._batches,
+            self._fingerprint,
+            iterator,
+            self.variables.collect(session),
+            self.beginning.keeps_own_stream,
+        )
         states = [own]
         for rank in range(1, self._cluster.size):
             received = _pass_on(own, rank, self._cluster)
@@ -136,19 +150,22 @@ class ExactResumeHook(tf.train.SessionRunHook):
         return b""
 
 
+def _has_same_seed(state: RunState) -> bool:
+    return bool(state.finder.earlier and state.finder.earlier.seed == state.start.seed)
+
+
 def _receive(state: RunState, cluster: Cluster) -> tuple[RankState | None, int]:
-    """This rank's saved state, if it has one, and how many ranks saved theirs."""
+    """This rank's saved state, or the chief's if it is new, and how many ranks saved theirs."""
     finder, states = state.finder, []
 
     def read() -> int:
-        is_same_seed = finder.earlier and finder.earlier.seed == state.start.seed
-        if finder.checkpoint and finder.resuming and is_same_seed:
+        if finder.checkpoint and finder.resuming:
             states.extend(rank_states.read(finder.checkpoint.prefix))
         return len(states)
 
     ranks, own = cluster.from_chief(read), states[0] if states else None
-    for rank in range(1, min(ranks, cluster.size)):
-        received = _pass_on(states[rank] if states else None, 0, cluster)
+    for rank in range(1, cluster.size if ranks else 0):
+        received = _pass_on(states[rank if rank < ranks else 0] if states else None, 0, cluster)
         own = received if rank == cluster.rank else own
     return own, ranks
 
@@ -157,6 +174,6 @@ def _pass_on(state: RankState | None, sender: int, cluster: Cluster) -> RankStat
     """One at a time, so that no rank but the chief has to hold them all."""
     message = None
     if state and cluster.rank == sender:
-        message = [state.fields(), base64.b64encode(state.iterator).decode()]
-    fields, iterator = cluster.gather(message)[sender]
-    return RankState(**fields, iterator=base64.b64decode(iterator))
+        message = [state.fields(), [base64.b64encode(x).decode() for x in state.contents()]]
+    fields, contents = cluster.gather(message)[sender]
+    return RankState.from_parts(fields, list(map(base64.b64decode, contents)))

@@ -20,6 +20,9 @@ from harness.nn import metrics
 from harness.training.inputs import RankInput
 from harness.training.splitting import Split
 
+# The collection of the variables that a plain `model_fn`'s validation copies from training.
+VALIDATION_COPIES = "validation_copies"
+
 
 class MetricsHook(tf.train.SessionRunHook):
     """Adds up the ranks' metric variables, which must hold sums, and then reads the metrics.
@@ -45,7 +48,11 @@ class MetricsHook(tf.train.SessionRunHook):
         self._may_diverge = may_diverge
         self._figures = (feed.examples, feed.wait_seconds, spec.predictions if scorer else {})
         # Each rank keeps moving statistics of its own, and the chief's are the ones saved.
-        self._share_statistics = cluster.copy_from_chief(tf.moving_average_variables())
+        is_plain = isinstance(data.records.source, InputFn)
+        own = tf.get_collection(VALIDATION_COPIES) if is_plain else tf.moving_average_variables()
+        self._share_statistics = cluster.copy_from_chief(own)
+        self._scaffold = spec.scaffold if is_plain else None
+        self._hooks = spec.evaluation_hooks if is_plain else ()
         self.names = sorted([*pairs, *(scorer.metric_names if scorer else ())])
         self._values = {name: value for name, (value, _) in pairs.items()}
         self.update = tf.group([update for _, update in pairs.values()])
@@ -86,13 +93,31 @@ class MetricsHook(tf.train.SessionRunHook):
 
     def run(self, session: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
         """Returns the metrics, or none if any rank was interrupted."""
+        if self._scaffold:
+            session.run(self._scaffold.init_op)
         session.run(self._share_statistics)
-        self.after_create_session(session)
+        if self._scaffold:
+            session.run(self._scaffold.local_init_op, self._scaffold.local_init_feed_dict)
+        for hook in (*self._hooks, self):
+            hook.after_create_session(session, None)
+        context = tf.train.SessionRunContext(tf.train.SessionRunArgs(self.update), session)
         with contextlib.suppress(tf.errors.OutOfRangeError):
-            while not interrupted():
-                self._count(*session.run([self.update, self._figures])[1])
+            while not (interrupted() or context.stop_requested):
+                self._run_batch(context)
+        for hook in self._hooks:
+            hook.end(session)
         self._combine(session, complete=not interrupted())
         return self.results
+
+    def _run_batch(self, context: Any) -> None:
+        """As a MonitoredSession would, which cannot be made around an existing session."""
+        hooks = (*self._hooks, self)
+        asked = [hook.before_run(context) or tf.train.SessionRunArgs(None) for hook in hooks]
+        fetches = {n: x.fetches for n, x in enumerate(asked) if x.fetches is not None}
+        feeds = {key: value for x in asked for key, value in (x.feed_dict or {}).items()}
+        results = context.session.run([self.update, fetches], feeds)[1]
+        for number, hook in enumerate(hooks):
+            hook.after_run(context, tf.train.SessionRunValues(results.get(number), None, None))
 
     def _count(self, examples: int, waited: float, predictions: Mapping[str, Any]) -> None:
         clock, number = self.clock, self.clock.laps

@@ -1,8 +1,9 @@
-"""Gives every rank the chief's mutable tables, which Horovod's broadcast hook leaves out."""
+"""Gives every rank the chief's variables, and the mutable tables that Horovod leaves out."""
 
 import base64
 from typing import Any
 
+from harness.checkpoints.restoring import LoadingScaffold
 from harness.cluster.base import Cluster
 from harness.compat import Session, tf
 
@@ -32,6 +33,20 @@ class TableBroadcastHook(tf.train.SessionRunHook):
                 session.run(restore, {given: list(map(base64.b64decode, sent))})
 
 
-def broadcast_hooks(cluster: Cluster) -> list[Any]:
-    """For all that a checkpoint holds."""
-    return [*cluster.broadcast_hooks(), TableBroadcastHook(cluster)]
+class BroadcastHook(tf.train.SessionRunHook):
+    """Gives every rank all that the chief has loaded, as soon as the Scaffold has loaded it.
+
+    `after_create_session` would be too late, since `local_init_op` may read those variables.
+    """
+
+    def __init__(self, cluster: Cluster, scaffold: LoadingScaffold) -> None:
+        self._hooks = [*cluster.broadcast_hooks(), TableBroadcastHook(cluster)]
+        scaffold.after_loading = self._broadcast
+
+    def begin(self) -> None:
+        for hook in self._hooks:
+            hook.begin()
+
+    def _broadcast(self, session: Session) -> None:
+        for hook in self._hooks:
+            hook.after_create_session(session, None)

@@ -1,0 +1,96 @@
+"""Looks at what the Python generators behind an `input_fn` yield, and loses none of it."""
+
+import contextlib
+import copy
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from harness.compat import tf
+
+_MAX_BYTES_AHEAD = 64 << 20
+
+
+class Generator:
+    """Stands in for the function that `Dataset.from_generator` is given."""
+
+    def __init__(self, begin: Callable[[], Any]) -> None:
+        self._begin, self._passes, self._bytes = begin, 0, 0
+        self._rest: Iterator[Any] | None = None
+        self._ahead: list[Any] = []
+        self._seed: int | None = None
+        # One for each element that was read ahead, and whether those are a whole pass.
+        self.digests: list[str] = []
+        self.has_ended = False
+
+    def __call__(self, *arguments: Any) -> Iterator[Any]:
+        ahead, rest, self._ahead, self._rest = self._ahead, self._rest, [], None
+        elements = itertools.chain(ahead, self._begin() if rest is None else rest)
+        self._passes += 1
+        if self._seed is None:
+            return elements
+        ordered = sorted(map(copy.deepcopy, elements), key=lambda x: _digest(x)[0])
+        places = np.random.default_rng([self._seed, self._passes]).permutation(len(ordered))
+        return (ordered[place] for place in places)
+
+    def read_ahead(self, count: int) -> None:
+        """Reads until it holds this many elements. The first pass will still yield them."""
+        # On another thread, as in tf.data, since this one is building a graph.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._read, count).result()
+
+    def shuffle_by(self, seed: int) -> None:
+        """Gives each pass an order that follows from its elements and this seed alone."""
+        self._seed = seed
+
+    def _read(self, count: int) -> None:
+        self._rest = iter(self._begin()) if self._rest is None else self._rest
+        while len(self._ahead) < count and self._bytes < _MAX_BYTES_AHEAD:
+            try:
+                element = copy.deepcopy(next(self._rest))  # It may fill one array again and again.
+            except StopIteration:
+                self.has_ended = True
+                return
+            digest, size = _digest(element)
+            self._ahead.append(element)
+            self.digests.append(digest)
+            self._bytes += size
+
+
+@contextlib.contextmanager
+def captured() -> Iterator[list[Generator]]:
+    """Lists the generators that the block makes Datasets of, but for those that take tensors."""
+    found: list[Generator] = []
+    datasets = tf.compat.v2.data.Dataset  # The TF1 class calls this one.
+    original = datasets.from_generator
+
+    def from_generator(
+        generator: Any, output_types: Any = None, output_shapes: Any = None, *rest: Any, **more: Any
+    ) -> Any:
+        arguments = (rest[0] if rest else more.get("args")) or ()
+        if callable(generator) and not any(map(tf.is_tensor, tf.nest.flatten(arguments))):
+            values = [tf.make_ndarray(tf.make_tensor_proto(x))[()] for x in arguments]
+            own = generator
+            found.append(generator := Generator(lambda: own(*values)))
+        return original(generator, output_types, output_shapes, *rest, **more)
+
+    datasets.from_generator = staticmethod(tf.autograph.experimental.do_not_convert(from_generator))
+    try:
+        yield found
+    finally:
+        datasets.from_generator = staticmethod(original)
+
+
+def _digest(element: Any) -> tuple[str, int]:
+    """A hash of an element's values, and how many bytes those take."""
+    total, size = hashlib.sha256(), 0
+    for leaf in tf.nest.flatten(element, expand_composites=True):
+        array = np.asarray(leaf)
+        content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        total.update(content)
+        size += len(content)
+    return total.hexdigest()[:16], size

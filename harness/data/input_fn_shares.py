@@ -1,0 +1,233 @@
+"""Decides which ranks share the stream of a user's `input_fn`, from what each rank would read.
+
+Ranks whose pipelines have the same ops, arrays, files and generated elements are *peers*, and take
+the batches of one stream in turn. A rank that differs from all others has been given its own data
+by the user's code, and reads all of that. A difference of order alone is removed first, because
+ranks that took turns at differently ordered streams would miss some rows and repeat others.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.cluster.base import Cluster
+from harness.compat import set_attribute, tf
+from harness.data.generators import Generator
+from harness.data.input_fn_graph import MAX_FILES, InputGraph, digest_of
+from harness.nn.dependencies import consumers, reachable
+
+# The ops that keep some elements, according to their places in the stream.
+_SELECTS = re.compile("(Filter|Shard|Skip|Take)Dataset|Gather|Slice$|Split")
+# tf.data gives these names to the constants that hold a shuffle's seeds.
+_SEED = re.compile(r"(^|/)seed2?(_\d+)?(/|$)")
+_SAMPLED_BYTES = 4096
+# How many of a generator's elements are compared, and how long a pass can be put in order.
+_COMPARED, _REORDERED = 32, 10_000
+
+
+def join_peers(graph: InputGraph, cluster: Cluster) -> list[int]:
+    """Returns this rank's peers, itself included, and edits its graph to read in their order."""
+    types = [op.type for op in graph.ops]
+    # Ranks may take the first rows of deliberately different orders.
+    may_reorder = "ShardDataset" in types or "TakeDataset" not in types
+    is_alike = len(set(cluster.gather(_hash(*map(str.encode, types))))) == 1
+    if is_alike and may_reorder:
+        _copy_row_orders(graph, cluster)
+    peers = _find_peers(graph, cluster, by_seeds=not may_reorder)
+    needs_one_order = divides_after_shuffling(graph)
+    if is_alike and may_reorder:
+        _copy_seeds(graph, cluster, 0 if needs_one_order else peers[0])
+    if len(peers) > 1 or needs_one_order:
+        _fix_parallel_order(graph)
+    return peers
+
+
+def _find_peers(graph: InputGraph, cluster: Cluster, by_seeds: bool) -> list[int]:
+    """The ranks whose graphs read the same data as this one's, which is among them."""
+    parts = sorted(map(digest_of, graph.inner_nodes))
+    for op in graph.ops:
+        parts.append(op.type.encode())
+        if op.type == "MatchingFiles" and (patterns := _constant(op.inputs[0])) is not None:
+            names = [x for pattern in patterns.ravel() for x in sorted(tf.io.gfile.glob(pattern))]
+            parts += _described(np.array(names, object))
+        elif op.type == "Const" and _is_data(op):
+            parts += _described(_constant(op.outputs[0]))
+        elif op.type == "PipeModeDataset":  # SageMaker sends each host its own stream.
+            parts.append(str(cluster.rank).encode())
+    if by_seeds:
+        parts.append(str(_seeds(graph)).encode())
+    return _ranks_with(_hash(*parts), cluster)
+
+
+def compare_generators(
+    generators: Sequence[Generator], peers: list[int], cluster: Cluster, seed: int
+) -> list[int]:
+    """Those of the peers whose generators yield the same elements. Every rank must call it."""
+    if len(peers) == 1:
+        generators = ()
+    for generator in generators:
+        generator.read_ahead(_COMPARED)
+    firsts = cluster.gather([x.digests for x in generators])
+    differing = [x for n, x in enumerate(generators) if _varies([firsts[r][n] for r in peers])]
+    for generator in differing:
+        generator.read_ahead(_REORDERED)
+    passes = cluster.gather([x.has_ended and _hash_of_set(x.digests) for x in differing])
+    if all(passes[cluster.rank]) and not _varies([passes[rank] for rank in peers]):
+        for generator in differing:
+            generator.shuffle_by(seed)
+        return peers
+    return [rank for rank in peers if firsts[rank] == firsts[cluster.rank]]
+
+
+def compare_batches(batch: Sequence[Any], peers: list[int], cluster: Cluster) -> list[int]:
+    """Those of the peers whose first batch is of the same rows. Every rank must call it.
+
+    Random augmentation may change some of a batch's arrays, so it is enough that one agrees, such
+    as the labels, provided that it tells rows apart.
+    """
+    own = [_hash(*_described(array)) for array in batch]
+    telling = [n for n, x in enumerate(batch) if x.ndim and len(np.unique(_row_keys(x))) > 1]
+    everyones = cluster.gather([own, telling])
+
+    def are_alike(one: int, other: int) -> bool:
+        (first, places), (second, _) = everyones[one], everyones[other]
+        return bool(first == second or any(first[n : n + 1] == second[n : n + 1] for n in places))
+
+    leaders = {rank: next(x for x in peers if are_alike(x, rank)) for rank in peers}
+    return [rank for rank in peers if leaders[rank] == leaders[cluster.rank]]
+
+
+def divides_after_shuffling(graph: InputGraph) -> bool:
+    """Whether it may pick its share from a shuffled stream, which all must then shuffle alike."""
+    shuffles = [op for op in graph.ops if "Shuffle" in op.type]
+    is_picked = any(_SELECTS.search(op.type) for op in reachable(shuffles, consumers))
+    return is_picked or any(node.op == "ShardDataset" for node in graph.inner_nodes)
+
+
+def _copy_row_orders(graph: InputGraph, cluster: Cluster) -> None:
+    """Where ranks hold the same rows in a constant, all take the order of the first of them."""
+    arrays = [x for x in graph.ops if x.type == "Const" and x.outputs[0].shape.rank]
+    own = [_hash(*_described(_constant(op.outputs[0]))) for op in arrays]
+    everyones = cluster.gather(own)
+    if _varies([len(digests) for digests in everyones]):
+        return
+    for op, digests in zip(arrays, zip(*everyones, strict=True), strict=True):
+        if not _varies(digests):
+            continue
+        value = _constant(op.outputs[0])
+        keys = _row_keys(value)
+        order = np.argsort(keys, kind="stable")
+        alike = _ranks_with(_hash(str(value.shape).encode(), keys[order].tobytes()), cluster)
+        is_copied = alike[0] == cluster.rank and len(alike) > 1
+        wanted = cluster.gather(order.tolist() if is_copied else None)[alike[0]]
+        if alike[0] != cluster.rank and value.size:
+            reordered = np.empty_like(value)
+            reordered[wanted] = value[order]
+            set_attribute(op, "value", tf.make_tensor_proto(reordered, op.outputs[0].dtype))
+
+
+def _copy_seeds(graph: InputGraph, cluster: Cluster, source: int) -> None:
+    """For a shuffle that was seeded with the rank, or with the time."""
+    own = _seeds(graph)
+    wanted = cluster.gather(own)[source]
+    for (op, name), old, new in zip(_seed_places(graph), own, wanted, strict=False):
+        if new != old:
+            is_constant = op.type == "Const"
+            set_attribute(op, name, tf.make_tensor_proto(new, tf.int64) if is_constant else new)
+
+
+def _seed_places(graph: InputGraph) -> list[tuple[Any, str]]:
+    """Each op that holds a seed, with the name of the attribute that it is in."""
+    constants = [(op, "value") for op in graph.ops if op.type == "Const" and _is_seed(op)]
+    random_ops = [op for op in graph.ops if op.type != "Const" and "seed2" in op.node_def.attr]
+    return constants + [(op, name) for op in random_ops for name in ("seed", "seed2")]
+
+
+def _seeds(graph: InputGraph) -> list[int]:
+    return [
+        int(_constant(op.outputs[0]) if op.type == "Const" else op.get_attr(name))
+        for op, name in _seed_places(graph)
+    ]
+
+
+def _fix_parallel_order(graph: InputGraph) -> None:
+    """A sloppy interleave or map yields whatever is ready first, which differs between ranks."""
+    for op in (op for op in graph.ops if "Parallel" in op.type or "ParseExample" in op.type):
+        if "sloppy" in op.node_def.attr:
+            set_attribute(op, "sloppy", False)
+        if "deterministic" in op.node_def.attr:
+            set_attribute(op, "deterministic", "true")
+
+
+def _is_seed(op: Any) -> bool:
+    tensor = op.outputs[0]
+    return tensor.dtype == tf.int64 and tensor.shape.rank == 0 and bool(_SEED.search(op.name))
+
+
+def _is_data(op: Any) -> bool:
+    """Seeds are not, nor the place of a cache, nor a pattern, whose files are compared instead."""
+    is_place = any(x.type.startswith(("CacheDataset", "MatchingFiles")) for x in consumers(op))
+    return not (_is_seed(op) or (is_place and op.outputs[0].dtype == tf.string))
+
+
+def _constant(tensor: Any) -> Any:
+    value = tf.get_static_value(tensor)
+    return (
+        None if value is None else np.asarray(value, object if tensor.dtype == tf.string else None)
+    )
+
+
+def _row_keys(value: Any) -> Any:
+    """For each row of an array, bytes that are equal where the rows are."""
+    if not value.size:
+        return np.zeros(0, "S1")
+    if value.dtype == object:
+        value = np.array(
+            [hashlib.sha256(x).digest()[:16] for x in _described(value)], "S16"
+        ).reshape(value.shape)
+    rows = np.ascontiguousarray(value).reshape(len(value), -1)
+    return rows.view(f"V{rows.shape[1] * rows.itemsize}").ravel()
+
+
+def _described(value: Any) -> list[bytes]:
+    """What to compare of an array. A string that names a file stands for that file's content."""
+    if value.dtype != object:
+        return [value.tobytes()]
+    texts = list(map(os.fsencode, value.ravel()))
+    return list(map(_describe_file, texts)) if len(texts) <= MAX_FILES else texts
+
+
+def _describe_file(name: bytes) -> bytes:
+    """Hosts may keep different data under one name, or copies of a file in different folders."""
+    with contextlib.suppress(OSError, ValueError):  # Most strings are not the names of files.
+        if os.path.isfile(name):
+            with open(name, "rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(size - _SAMPLED_BYTES, 0) // 2)
+                return b"%b %d %b" % (os.path.basename(name), size, file.read(_SAMPLED_BYTES))
+    return name
+
+
+def _ranks_with(own: str, cluster: Cluster) -> list[int]:
+    return [rank for rank, theirs in enumerate(cluster.gather(own)) if theirs == own]
+
+
+def _varies(values: Sequence[Any]) -> bool:
+    return any(value != values[0] for value in values)
+
+
+def _hash_of_set(digests: list[str]) -> str:
+    return _hash(*sorted(map(str.encode, digests)))
+
+
+def _hash(*parts: bytes) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(b"%d:" % len(part))
+        total.update(part)
+    return total.hexdigest()[:16]

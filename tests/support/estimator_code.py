@@ -1,0 +1,280 @@
+"""Estimator code with scaffolds, hooks, state and tables, and a plain Estimator to judge it by."""
+
+import json
+import os
+import random
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+_RNG = np.random.default_rng(0)
+X = _RNG.normal(size=(96, 4)).astype(np.float32)
+Y = (np.tanh(X @ [1, -2, 3, 4]) + _RNG.normal(size=96)).astype(np.float32)
+WORDS = np.array([f"w{n}" for n in _RNG.integers(0, 30, 96)], object)
+Spec, Modes = tf.estimator.EstimatorSpec, tf.estimator.ModeKeys
+
+
+def once(params):
+    rows = tf.data.Dataset.from_tensor_slices(({"x": X, "word": WORDS}, Y))
+    return rows.batch(params.get("batch_size", 8), drop_remainder=True)
+
+
+def in_order(params):
+    return once(params).repeat()
+
+
+def _weights(name="w", shape=(4, 1), **options):
+    values = np.linspace(-0.5, 0.5, int(np.prod(shape)), dtype=np.float32).reshape(shape)
+    return tf.get_variable(name, initializer=values, use_resource=True, **options)
+
+
+def _error(weights, x, labels):
+    return tf.reduce_mean(tf.square(tf.tanh(tf.matmul(x, weights))[:, 0] - labels))
+
+
+def _descend(loss):
+    return tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss, tf.train.get_global_step())
+
+
+class Feed(tf.train.SessionRunHook):
+    """Feeds a value that depends on how many runs it has seen."""
+
+    def __init__(self, tensor):
+        self.tensor, self.runs = tensor, 0
+
+    def after_create_session(self, session, coord):
+        self.runs = 0
+
+    def before_run(self, context):
+        self.runs += 1
+        return tf.train.SessionRunArgs(None, {self.tensor: 1 + 0.2 * self.runs})
+
+
+def averaged(features, labels, mode, params):
+    """It evaluates and predicts with moving averages, in the way that `params["by"]` names."""
+    weights, ema, by = _weights(), tf.train.ExponentialMovingAverage(0.8), params["by"]
+    scaffold, used = None, weights
+    if mode == Modes.TRAIN:
+        loss = _error(weights, features["x"], labels)
+        with tf.control_dependencies([_descend(loss)]):
+            train_op = ema.apply([weights])
+        if by == "swapping":
+            average = ema.average(weights)
+            names = {"w": average, average.op.name: weights}
+            names["global_step"] = tf.train.get_global_step()
+            scaffold = tf.train.Scaffold(saver=tf.train.Saver(names))
+        return Spec(mode, loss=loss, train_op=train_op, scaffold=scaffold)
+    if by == "saver":
+        scaffold = tf.train.Scaffold(saver=tf.train.Saver(ema.variables_to_restore()))
+    elif by in ("assigning", "local"):
+        ema.apply([weights])
+        if by == "local":
+            used = tf.get_local_variable("used", [4, 1])
+    if mode == Modes.PREDICT:
+        outputs = {"predictions": {"y": tf.matmul(features["x"], used)}}
+    else:
+        factor = tf.placeholder_with_default(0.0, [])
+        metrics = {"sum": tf.metrics.mean(tf.reduce_sum(used)), "fed": tf.metrics.mean(factor)}
+        outputs = {"loss": _error(used, features["x"], labels), "eval_metric_ops": metrics}
+        outputs["evaluation_hooks"] = [Feed(factor)] * (by == "saver")
+    if by in ("assigning", "local"):
+        with tf.control_dependencies([tf.local_variables_initializer()]):
+            copy = used.assign(ema.average(weights), read_value=False)
+        scaffold = tf.train.Scaffold(local_init_op=copy)
+    return Spec(mode, scaffold=scaffold, **outputs)
+
+
+def serving_input():
+    inputs = {"x": tf.placeholder(tf.float32, [None, 4])}
+    return tf.estimator.export.ServingInputReceiver(inputs, inputs)
+
+
+class Counter(tf.train.SessionRunHook):
+    """Makes a variable as late as a hook may, and feeds it to the model."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def begin(self):
+        self.count = tf.Variable(0.0, trainable=False, name="count").assign_add(0.1)
+
+    def before_run(self, context):
+        return tf.train.SessionRunArgs(None, {self.tensor: context.session.run(self.count)})
+
+
+def stateful(features, labels, mode, params, config):
+    """It has infinities, a saver hook of its own, and each kind of state that is not trained."""
+    mask = np.triu(np.full((4, 4), -np.inf, np.float32), 1)
+    mixing = tf.nn.softmax(tf.get_variable("mixing", initializer=mask))
+    lowest = tf.get_variable("lowest", initializer=np.inf, trainable=False)
+    tf.get_variable("unset", initializer=[np.nan], trainable=False)
+    centre = _weights("centre", (4,), trainable=False)
+    carried = tf.get_local_variable("carried", initializer=np.zeros(4, np.float32))
+    shift = tf.placeholder_with_default(0.0, [])
+    hidden = tf.matmul(features["x"], mixing) + carried - centre + shift
+    loss = _error(_weights(), hidden, 0.0 if labels is None else labels)
+    if mode != Modes.TRAIN:
+        return Spec(mode, {"y": hidden}, loss)
+    mean = tf.reduce_mean(hidden, 0)
+    with tf.control_dependencies([_descend(loss), mean]):
+        writes = [carried.assign(hidden[-1] / 2), centre.assign_add(0.3 * mean)]
+        train_op = tf.group(writes, lowest.assign(tf.minimum(lowest, loss)))
+    scaffold = tf.train.Scaffold(saver=tf.train.Saver(tf.trainable_variables(), max_to_keep=1))
+    saving = tf.train.CheckpointSaverHook(config.model_dir, save_steps=1, scaffold=scaffold)
+    hooks = [Counter(shift), saving]
+    return Spec(mode, loss=loss, train_op=train_op, training_hooks=hooks, scaffold=scaffold)
+
+
+def fed(features, labels, mode, params):
+    """A hook feeds its loss's weight. The gradient of its offset is a constant."""
+    hidden = tf.matmul(features["x"], _weights("first", (4, 4)))
+    factor, offset = tf.placeholder_with_default(0.0, []), _weights("offset", ())
+    if mode != Modes.TRAIN:
+        return Spec(mode, {"y": hidden})
+    waits = []
+    if params.get("noisy"):
+        waits.append(_weights("level", (), trainable=False).assign_add(tf.reduce_mean(hidden)))
+        hidden = tf.nn.dropout(hidden, rate=0.3, seed=1)
+    with tf.control_dependencies(waits):
+        loss = factor * _error(_weights(), hidden, labels) + offset
+    tf.summary.scalar("loss", loss)
+    return Spec(mode, loss=loss, train_op=_descend(loss), training_hooks=[Feed(factor)])
+
+
+def meta(features, labels, mode, params):
+    """MAML. Each 8 rows are a task, whose first half adapts the weights for its second."""
+    weights, by = _weights(), params["by"]
+    if mode != Modes.TRAIN:
+        return Spec(mode, {"y": tf.matmul(features["x"], weights)})
+
+    def adapted_loss(task):
+        x, y = task
+        with tf.GradientTape() as tape:
+            first = _error(weights, x[:4], y[:4])
+        (inner,) = tape.gradient(first, [weights]) if by == "tape" else tf.gradients(first, weights)
+        return _error(weights - 0.5 * inner, x[4:], y[4:])
+
+    tasks = tf.reshape(features["x"], [-1, 8, 4]), tf.reshape(labels, [-1, 8])
+    with tf.GradientTape() as tape:
+        if by == "loop":
+            loss = tf.reduce_mean(tf.map_fn(adapted_loss, tasks, tf.float32))
+        else:
+            losses = [adapted_loss(task) for task in zip(*map(tf.unstack, tasks), strict=True)]
+            loss = tf.reduce_mean(losses)
+    (outer,) = tape.gradient(loss, [weights]) if by == "tape" else tf.gradients(loss, weights)
+    step = tf.train.get_global_step().assign_add(1)
+    return Spec(mode, loss=loss, train_op=tf.group(weights.assign_sub(0.3 * outer), step))
+
+
+def penalized(features, labels, mode, params):
+    """Its first gradient is applied as well as differentiated, so that one is no inner gradient."""
+    weights = _weights()
+    if mode != Modes.TRAIN:
+        return Spec(mode, {"y": tf.matmul(features["x"], weights)})
+    loss = _error(weights, features["x"], labels)
+    (first,) = tf.gradients(loss, weights)
+    (second,) = tf.gradients(tf.nn.l2_loss(first), weights)
+    step = tf.train.get_global_step().assign_add(1)
+    return Spec(
+        mode, loss=loss, train_op=tf.group(weights.assign_sub(0.1 * (first + second)), step)
+    )
+
+
+def with_tables(features, labels, mode, params):
+    """It counts words, numbers new ones, and remembers each one's last label."""
+    if mode != Modes.TRAIN:
+        return Spec(mode, {"y": features["x"] + 1})
+    loss, words = _error(_weights(), features["x"], labels), features["word"]
+
+    def table(name, default):
+        kind = tf.lookup.experimental.MutableHashTable
+        return kind(tf.string, tf.as_dtype(default.dtype), default, name=name)
+
+    counts, last = table("counts", np.int32(0)), table("last", np.float32(0))
+    seen, _, times = tf.unique_with_counts(words)
+    writes = [counts.insert(seen, counts.lookup(seen) + times), last.insert(words, labels)]
+    ids = table("ids", np.int64(-1))
+    new = tf.unique(tf.boolean_mask(words, ids.lookup(words) < 0))[0]
+    writes.append(ids.insert(new, ids.size() + tf.range(tf.size(new, out_type=tf.int64))))
+    if params.get("total"):
+        writes.append(
+            last.insert("total", last.lookup(tf.constant("total")) + tf.reduce_sum(labels))
+        )
+    return Spec(mode, loss=loss, train_op=tf.group(_descend(loss), writes))
+
+
+class Note(tf.train.SessionRunHook):
+    """Writes the rows that this process trains on to a file in the output directory."""
+
+    def __init__(self, rows, directory):
+        self.tensor, self.rows, self.directory = rows, [], directory
+
+    def before_run(self, context):
+        return tf.train.SessionRunArgs(self.tensor)
+
+    def after_run(self, context, values):
+        self.rows += values.results.tolist()
+
+    def end(self, session):
+        with open(f"{self.directory}/rows-{os.getpid()}.json", "w") as file:
+            json.dump(self.rows, file)
+
+
+def noting(features, mode, config):
+    y = _weights("w", ()) * tf.cast(features, tf.float32) / 100
+    loss = tf.reduce_mean(y**2)
+    if mode != Modes.TRAIN:
+        ones = tf.ones_like(y)
+        metrics = {"mean": tf.metrics.mean(features), "rows": tf.metrics.true_positives(ones, ones)}
+        return Spec(mode, {"y": y}, loss, eval_metric_ops=metrics)
+    hooks = [Note(features, config.model_dir)]
+    return Spec(mode, loss=loss, train_op=_descend(loss), training_hooks=hooks)
+
+
+ROWS = 80
+
+
+def one_pass(params, input_context):
+    """The numbers below ROWS, once each, from the source that `params["by"]` names."""
+    import horovod.tensorflow  # noqa: F401 (An import alone must decide nothing.)
+
+    Dataset, rank, ranks = tf.data.Dataset, int(os.environ.get("HOROVOD_RANK", 0)), 2
+    rows = list(range(ROWS))
+
+    def shuffled(shuffle):
+        shuffle(copy := list(rows))
+        return copy
+
+    def generated(make):
+        return Dataset.from_generator(lambda: iter(make()), tf.int32, [])
+
+    def through_python(dataset, function):
+        return dataset.map(lambda n: tf.ensure_shape(tf.py_func(function, [n], tf.int32), []))
+
+    whole = Dataset.from_tensor_slices(rows)
+    sources = {
+        "unused_horovod": lambda: whole.shuffle(ROWS),
+        "random": lambda: Dataset.from_tensor_slices(shuffled(random.shuffle)),
+        "own_entropy": lambda: Dataset.from_tensor_slices(shuffled(random.Random().shuffle)),
+        "seeded_by_rank": lambda: whole.shuffle(ROWS, seed=rank),
+        "generator": lambda: generated(lambda: shuffled(np.random.shuffle)),
+        "generator_own_entropy": lambda: generated(lambda: shuffled(random.Random().shuffle)),
+        "generator_by_rank": lambda: generated(lambda: rows[rank::ranks]),
+        "environment": lambda: Dataset.from_tensor_slices(rows[rank::ranks]),
+        "shuffled_then_sliced": lambda: Dataset.from_tensor_slices(
+            shuffled(np.random.shuffle)[input_context.input_pipeline_id :: ranks]
+        ),
+        "shuffled_then_sharded": lambda: whole.shuffle(ROWS, seed=3).shard(ranks, rank),
+        "own_entropy_then_sharded": lambda: sources["own_entropy"]().shard(ranks, rank),
+        "py_func": lambda: through_python(whole, lambda n: n),
+        "py_func_by_rank": lambda: through_python(
+            whole.take(ROWS // ranks), lambda n: np.int32(n * ranks + rank)
+        ),
+    }
+    return sources[params["by"]]().batch(4)
+
+
+def judge(model_fn, directory, steps, **params):
+    """A plain Estimator that has trained for these steps."""
+    estimator = tf.estimator.Estimator(model_fn, str(directory), params=params)
+    return estimator.train(in_order, steps=steps)
