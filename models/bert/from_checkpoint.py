@@ -48,7 +48,9 @@ def config_in(path: Path) -> BertConfig:
 
 def read_config(flags: Flags, saved: SavedConfig) -> BertConfig:
     if given := given_config(flags, "dialect" in flags and flags.dialect == "albert"):
-        return given
+        # On resuming, the runner refuses any change to the config.
+        heads = None if saved.has_run else saved.stated("num_attention_heads")
+        return _with_heads_as_trained(given, heads)
     for manifest in saved.manifests():
         if manifest.model.startswith("bert."):
             return configs.from_manifest(manifest.config)
@@ -58,6 +60,17 @@ def read_config(flags: Flags, saved: SavedConfig) -> BertConfig:
         "--bert_config_file is required, since no checkpoint supplies the model's config. Give it, "
         "--albert_config_file, or --init_checkpoint=hf://google-bert/bert-base-uncased."
     )
+
+
+def _with_heads_as_trained(config: BertConfig, trained_heads: int | None) -> BertConfig:
+    """Weights fit any number of attention heads, and compute something else with another."""
+    if trained_heads not in (None, config.num_attention_heads):
+        raise InputError(
+            f"num_attention_heads is {config.num_attention_heads} in the config file, but the "
+            f"checkpoint was trained with {trained_heads}. Correct the file, or leave it out to "
+            "use the checkpoint's own config."
+        )
+    return config
 
 
 def require_positions(config: BertConfig, length: int) -> None:
@@ -173,7 +186,7 @@ def row_names(flags: Flags, count: int, otherwise: list[str] | None = None) -> l
 def _config(found: CheckpointInfo, flags: Flags) -> BertConfig:
     is_albert = any(name.startswith("bert/encoder/transformer/") for name in found.shapes)
     if given := given_config(flags, is_albert):
-        return given
+        return _with_heads_as_trained(given, found.config.get("num_attention_heads"))
     if found.config:
         return configs.from_manifest(found.config)
     for name in CONFIG_FILES:

@@ -76,6 +76,15 @@ def test_a_head_that_was_never_trained_is_not_evaluated(trained):
     result.fails("has no values for", "output_weights", "random weights")
 
 
+def test_weights_are_not_split_into_another_number_of_heads(trained):
+    trained.configure(num_attention_heads=1)
+    start = f"--init_checkpoint={trained.out}"
+    trained.attempt(start, out="other").fails("num_attention_heads is 1", "trained with 2")
+    flags = (f"--checkpoint={trained.out}", f"--output_file={trained.root / 'model.pb'}")
+    freezing = Forked("harness.freeze", *flags, f"--bert_config_file={trained.config}")
+    freezing.result().fails("num_attention_heads is 1")
+
+
 def test_nvidias_inference_benchmark_finds_each_figure_once(squad):
     flags = ("--num_train_steps=1", "--predict_batch_size=2", "--num_eval_iterations=1024")
     output = squad.run(*flags, "--noamp", "--use_xla").output

@@ -25,6 +25,8 @@ from harness.storage import atomic, files, placeholders
 
 log = logging.getLogger(__name__)
 
+# How large a folder's other files may be, beside its *.txt files, and still be passed over.
+_MOST_NOTES_SHARE = 0.1
 CHUNK_CHARACTERS = 1 << 20
 # Longer documents are cut, so that a chunk has others to draw second segments from.
 _MIN_DOCUMENTS_PER_CHUNK = 4
@@ -159,6 +161,13 @@ def create(flags: Flags) -> None:
 def text_files(names: str) -> list[str]:
     found = FilePatterns("--input_file", names, in_directory="*.[tT][xX][tT]").expand()
     if others := sorted(set(FilePatterns("--input_file", names).expand()) - set(found)):
+        # A few small files are a corpus's notes. Otherwise the *.txt files may be the notes.
+        passed_over, read = (sum(map(placeholders.size_of, paths)) for paths in (others, found))
+        if passed_over > _MOST_NOTES_SHARE * read:
+            raise InputError(
+                f"--input_file: a folder holds much besides its *.txt files, such as {others[0]}. "
+                "Say which files are the text, with a pattern such as 'FOLDER/*.txt' or 'FOLDER/*'."
+            )
         log.warning(
             "--input_file: %d file(s) that are not *.txt are passed over, such as %s. To read "
             "those too, name them by a pattern.",
@@ -175,7 +184,10 @@ def _sampling(flags: Flags) -> Sampling:
         log.info("The dialect is albert.")
         set_if_unset(flags, do_whole_word_mask=True, max_seq_length=512, dupe_factor=40)
     elif given:
-        log.warning("--%s is ignored in the %s dialect.", given[0], flags.dialect)
+        raise InputError(
+            f"--{given[0]} is ALBERT's, and --dialect={flags.dialect} has no such masking. "
+            "Drop one of the two."
+        )
     return fill(AlbertSampling if is_albert else Sampling, flags)
 
 
