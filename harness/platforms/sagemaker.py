@@ -211,8 +211,9 @@ def _connect_channels(
 def _refuse_misspelling(stem: str, channels: dict[str, Channel], flag_set: FlagSet) -> None:
     """A channel that no flag reads may be for the user's own code, unless it nearly names one."""
     flags, stems = flag_set.values, {channel.stem for channel in channels.values()}
-    known = {name: [name] for name in flags if isinstance(flags[name].parser, InputFileParser)}
-    known |= {"init_checkpoint": ["init_checkpoint"], **flag_set.channels}
+    named = [name for name in flags if isinstance(flags[name].parser, InputFileParser)]
+    known: dict[str, Sequence[str]] = {name: [name] for name in (*named, "init_checkpoint")}
+    known |= flag_set.channels
     supplied = {target for name in stems for target in known.get(name, ())}
     unset = [
         name

@@ -80,9 +80,9 @@ def images_under(folder: Path) -> list[Path]:
         found += [Path(parent, name) for name in filter(is_visible, names)]
     images = set(filter(is_image_name, found))
     # A camera's raw file or a backup that lies beside its image is not another image.
-    names = images | {path.with_suffix("") for path in images}
+    taken = images | {path.with_suffix("") for path in images}
     others = [x for x in found if x not in images and x.suffix.lower() not in _NO_IMAGES]
-    lone = (path for path in others if path.with_suffix("") not in names)
+    lone = (path for path in others if path.with_suffix("") not in taken)
     images.update(x for x in lone if x.suffix.lower() in _OTHER_PHOTOS or _has_signature(x))
     if others := [path for path in others if path not in images]:
         kinds = collections.Counter(path.suffix.lower() or "no suffix" for path in others)

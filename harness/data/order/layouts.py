@@ -17,13 +17,13 @@ from harness.data.order.lines import BlockCount, Line
 from harness.storage import placeholders
 
 # A rank draws from this many blocks at a time, which is what mixes its batches. Few ranks draw
-# from more blocks of plain files, so that a global batch always comes from the second number.
+# from more blocks of plain files, up to the second number together, as far as memory allows.
 BLOCKS_PER_WINDOW, _BLOCKS_OF_ALL_WINDOWS = 256, 2048
 # A window's blocks cover up to this much of the corpus, so that requests to a store are large.
 _WINDOW_BYTES = 2 << 30
 # A window's readers hold up to one and a half times this much of what they have requested.
 _REQUESTED_BYTES = 256 << 20
-_MIN_REMOTE_BLOCK_BYTES = 32 << 10
+_MIN_REMOTE_BLOCK_BYTES, _MIN_RECORDS_PER_REQUEST = 32 << 10, 4
 # Finding a block's first record wastes half a record.
 _MIN_RECORDS_PER_BLOCK = 12
 # Shuffling this many takes no time worth noting, whatever the size of the corpus.
@@ -106,9 +106,12 @@ class Blocks:
     def _block_count(self) -> BlockCount:
         """Two windows a rank, or more if the corpus is large, or less if blocks would be tiny."""
         size, ranks = self.corpus.edges[-1], self._layout.ranks
-        per_window = max(BLOCKS_PER_WINDOW, _BLOCKS_OF_ALL_WINDOWS // ranks)
         known = self._offsets
         records = size // self.corpus.record_bytes if known is None else len(known)
+        # Each open block holds a record in memory, or in a store a request's worth of them.
+        held = _MIN_RECORDS_PER_REQUEST if self._layout.is_remote else 1
+        affordable = _REQUESTED_BYTES * records // max(held * size, 1)
+        per_window = max(BLOCKS_PER_WINDOW, min(_BLOCKS_OF_ALL_WINDOWS // ranks, affordable))
         most = min(records // _MIN_RECORDS_PER_BLOCK, max(_MAX_BLOCKS, per_window * ranks))
         if self._layout.is_remote:
             most = min(most, size // _MIN_REMOTE_BLOCK_BYTES)

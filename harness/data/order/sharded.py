@@ -229,7 +229,7 @@ class _PieceReader:
                 where = (stop, False, 0, 0) if done == len(group) else (start, False, stop, done)
                 due = _due(piece, self._seed, start + done * step, step)
                 offset, payload = group[number]
-                yield Record(payload, path, offset), Piece(*piece[:3], *where, due)
+                yield Record(payload, path, offset), Piece._make((*piece[:3], *where, due))
             start, used = stop, 0
 
     def _groups(
