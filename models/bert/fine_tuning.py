@@ -134,7 +134,7 @@ class FineTuning:
     def features_version(self) -> int:
         """That of the training features. A resumed run's data position refers to its own file."""
         resumed = self.saved.resumed()
-        return int(resumed.settings.get("features_version", 1)) if resumed else _FEATURES_VERSION
+        return int(resumed.serving.get("features_version", 1)) if resumed else _FEATURES_VERSION
 
     @property
     def batch_size(self) -> int:
@@ -195,7 +195,7 @@ class FineTuning:
         logged: dict[str, Any] = {"dialect": self.dialect.name}
         if self.flags.do_train:
             steps = {"steps": optimization.total_steps, "warmup_steps": optimization.warmup_steps}
-            logged.update(**optimization.logged, **steps, features_version=self.features_version)
+            logged.update(**optimization.logged, **steps)
 
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
             from_checkpoint.require_encoder(self.config, self.flags, found)
@@ -204,6 +204,7 @@ class FineTuning:
             return dataclasses.replace(whole, warm_start=names)
 
         serving = {"max_seq_length": self.flags.max_seq_length, **job.serving}
+        serving["features_version"] = self.features_version
         whole = dataclasses.replace(
             job,
             config={

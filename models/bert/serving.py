@@ -107,7 +107,8 @@ def _embedding_head(stored: ServingConfig) -> tuple[Head, Answerer]:
         results = run_all(run, [each.inputs for each in encoded])
         for line, (inputs, truncated), outputs in zip(lines, encoded, results, strict=True):
             if not is_pooled:
-                outputs["sequence_output"] = outputs["sequence_output"][: sum(inputs["input_mask"])]
+                real = outputs["sequence_output"][: sum(inputs["input_mask"])]
+                outputs = {**outputs, "sequence_output": real}
             numbers = " ".join(f"{x:.6g}" for x in [*outputs.values()][-1].ravel())
             yield Answer(tab_separated(line, numbers), {"text": line, **outputs}, 1, truncated)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from harness import InputError, app
+from harness.models.bert import fine_tuning
 from harness.models.bert.classify.flags import define_flags
 from harness.models.bert.classify.spec import MODEL
 from tests.support.exports import freeze, json_lines, manifest_of, predict_with
@@ -198,6 +199,14 @@ def test_text_comes_from_standard_input_and_answers_go_to_files(trained_classifi
     predict_with(model, "-", *flags, stdin=job.root / "held out.csv").ok().says("21 of 21")
     found = np.load(job.root / "out.npz")["probabilities"]
     np.testing.assert_allclose(found, scores(job.out), atol=1e-4)
+
+
+def test_a_resumed_run_keeps_the_features_that_its_data_position_refers_to(classifier, monkeypatch):
+    classifier.run("--num_train_steps=1")
+    made = list((classifier.out / "features").glob("train-*"))
+    monkeypatch.setattr(fine_tuning, "_FEATURES_VERSION", 99)
+    plan(classifier)
+    assert list((classifier.out / "features").glob("train-*")) == made
 
 
 def test_a_checkpoint_without_a_manifest_keeps_the_encoders_outputs(trained_classifier):

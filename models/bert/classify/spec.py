@@ -107,9 +107,9 @@ def _resolve_multi_label(run: FineTuning, task: glue.Task | None) -> None:
     """A new run on another's weights is not bound to its kind of labels."""
     flags, resumed = run.flags, run.saved.resumed()
     was = bool(resumed.config.get("multi_label") if resumed else run.saved.stated("multi_label"))
-    if resumed or not flags.do_train:
-        set_if_unset(flags, multi_label=was)
-    if resumed and flags.multi_label != was:
+    if was and (resumed or not flags.do_train):
+        set_if_unset(flags, multi_label=True)
+    if resumed and bool(flags.multi_label) != was:
         raise InputError("--multi_label differs from the run in --output_dir. Give a new one.")
     if flags.multi_label and (task or flags.regression or flags.num_labels == 1):
         raise InputError("--multi_label is for your own classes. Drop --task_name or --regression.")

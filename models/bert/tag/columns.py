@@ -26,7 +26,8 @@ def usual_width(rows: Sequence[Row]) -> int:
 
 def numbered(flag_value: str | None) -> int | None:
     """The place of the column that a flag gives by its number, which counts from 1."""
-    return int(flag_value) - 1 if re.fullmatch(r"[1-9]\d{0,3}", flag_value or "") else None
+    found = re.fullmatch(r"[1-9]\d{0,3}", flag_value or "")
+    return int(found[0]) - 1 if found else None
 
 
 def without_header(
