@@ -139,7 +139,7 @@ def _changes(
     run: Runner, example: Arrays, usual: Arrays, tensor: str, outputs: list[str], limit: float
 ) -> bool:
     value = np.asarray(usual[tensor])
-    for other in (value + 1, (np.abs(value) + 1) * 1e4):
+    for other in (value + 1, *((np.abs(value) + 1) * factor for factor in (1e4, 1e12))):
         with contextlib.suppress(InputError):
             found = run({**example, tensor: other})
             # A value that overflows, or that changes a shape, is not one that the graph could get.

@@ -39,28 +39,32 @@ def writing_functions(graph: Graph) -> set[str]:
         function.signature.name
         for function in graph.library.function
         if function.signature.name not in found
-        if any(may_write(node, found) for node in function.node_def)
+        if any(_may_write(node, found) for node in function.node_def)
     }:
         found |= more
     return found
 
 
-def may_write(node: Node, functions: Collection[str]) -> bool:
+def _may_write(node: Node, functions: Collection[str]) -> bool:
     if is_write(node) or not functions:
         return is_write(node)
     called = (f.name for x in node.attr.values() for f in (x.func, *x.list.func))
     return any(name in functions for name in (node.op, *called))
 
 
-def followers(graph: Graph) -> set[str]:
-    """The nodes that write, and those that wait for one that does."""
+def writers(graph: Graph) -> list[str]:
+    """The nodes that write, or that call a function which does."""
     functions = writing_functions(graph)
+    return [node.name for node in graph.nodes.values() if _may_write(node, functions)]
+
+
+def followers(graph: Graph, sources: Collection[str]) -> set[str]:
+    """These nodes, and those that wait for one of them."""
     readers: dict[str, list[str]] = {}
     for node in graph.nodes.values():
         for tensor in node.input:
             readers.setdefault(node_of(tensor), []).append(node.name)
-    pending = [node.name for node in graph.nodes.values() if may_write(node, functions)]
-    found = set(pending)
+    found = set(pending := list(sources))
     while pending:
         new = set(readers.get(pending.pop(), ())) - found
         found |= new

@@ -7,7 +7,7 @@ or through further variables as in batch renormalization.
 
 import collections
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,12 +93,12 @@ class Averages:
                 seen |= update.reads
         return found
 
-    def statistics(self, variable: str) -> set[str]:
-        """The statistics of a batch that a variable averages."""
+    def statistics(self, variable: str, nodes: Collection[str]) -> set[str]:
+        """The statistics of a batch that a variable averages, among the results of these nodes."""
         return {
             tensor
             for tensor in self.sources(variable)
-            if self.dependence.is_statistic(tensor)
+            if node_of(tensor) in nodes and self.dependence.is_statistic(tensor)
             if self.is_average(variable, tensor, _MAX_CORRECTION)
         }
 

@@ -102,6 +102,21 @@ def apply(found: Plan, graph: Graph) -> None:
             graph.put(node.name, "Identity", [read], T=kind)
 
 
+def require_understood(averages: Averages, found: Plan) -> None:
+    """Refuses a statistic that goes into a variable in some way other than as an average.
+
+    A graph for one example needs this, since no batch could show that it is in training mode.
+    """
+    graph = averages.graph
+    needed = {node.name for node in graph.ancestors(graph.outputs)}
+    for variable in averages.updates if not found.averages else ():
+        sources = (x for x in averages.sources(variable) if node_of(x) in needed)
+        statistic = min(filter(averages.dependence.is_statistic, sources), default=None)
+        if statistic and variable not in needed and not averages.statistics(variable, needed):
+            cause = f"is a statistic of the batch that goes into {variable}, but not as an average"
+            raise refusal(graph.producer(statistic), cause)
+
+
 def _statistics(averages: Averages, node: Node) -> list[str]:
     if is_training_norm(node):
         return [f"{node.name}:1", f"{node.name}:2"]
@@ -114,7 +129,7 @@ def _trackers(
     """For each statistic that the outputs need, the variables that average it."""
     graph, found = averages.graph, collections.defaultdict(list)
     for variable in (name for name in averages.updates if name not in shadows):
-        tracked = {x for x in averages.statistics(variable) if node_of(x) in needed}
+        tracked = averages.statistics(variable, needed)
         # Of a statistic and its copies or multiples, the average is that of the last one.
         earlier = {x for tensor in tracked for x in _formula(graph, tensor)}
         for tensor in tracked - earlier:

@@ -46,6 +46,14 @@ class _Kind(enum.Enum):
     DATA = "anything else"
 
 
+class _Form(enum.Enum):
+    """What noise does to its input."""
+
+    MASK = "drops some of it"
+    SCALE = "multiplies it"
+    SHIFT = "is added to it"
+
+
 class Dropout(NamedTuple):
     """A formula from `start` to `end` that gives back `start` on average."""
 
@@ -55,14 +63,15 @@ class Dropout(NamedTuple):
     join: str
     place: int
     draw: str
-    # Added noise may as well be meant for sampling. Noise that scales its input never is.
-    is_added: bool
+    form: _Form
     # The mean of the noise at the join, if that is known and stands for the whole formula.
     mean: float | None
 
-    @property
-    def is_for_training(self) -> bool:
-        return not self.is_added or bool(_KERAS_NOISE.search(self.join))
+    def is_for_training(self, allow_sampling: bool | None) -> bool:
+        """Added noise may as well be meant for sampling, so that takes the user's word."""
+        if allow_sampling is not None:
+            return self.form is _Form.MASK or not allow_sampling
+        return self.form is not _Form.SHIFT or bool(_KERAS_NOISE.search(self.join))
 
 
 def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
@@ -72,8 +81,8 @@ def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
     any other normal draw, which becomes 0.
     """
     noise = Noise(graph)
-    found = [x for x in noise.dropouts() if x.is_for_training or allow_sampling is False]
-    is_fed = all([_feed(noise, original, x) for x in found])  # noqa: C419 (each must be fed)
+    found = [x for x in noise.dropouts() if x.is_for_training(allow_sampling)]
+    is_fed = all(_feed(noise, original, x) for x in found)
     for dropout in found:
         graph.put(dropout.end, "Identity", [dropout.start], T=graph.type_of(dropout.end))
     if found:
@@ -111,10 +120,12 @@ class Noise:
         return [node.name for node in self.nodes if node.op in ops]
 
     def dropouts(self) -> Iterator[Dropout]:
+        taken: set[str] = set()
         for node in self.nodes:
             kinds = [self._kind(x) for x in self._operands(node)]
             is_join = kinds.count(_Kind.DATA) == 1 and _Kind.NOISE in kinds
-            if is_join and node.op in scalars.OPS and (found := self._dropout(node, kinds)):
+            if is_join and node.op in scalars.OPS and (found := self._dropout(node, kinds, taken)):
+                taken.add(found.end)
                 yield found
 
     def idle_draws(self) -> list[str]:
@@ -195,41 +206,44 @@ class Noise:
         is_arithmetic = node.op in scalars.OPS and node.op not in {*scalars.CARRIERS, "Cast"}
         return (is_arithmetic or node.op == "Identity") and len(self._data(node)) == 1
 
-    def _dropout(self, join: Node, kinds: list[_Kind]) -> Dropout | None:
-        """Tries each stretch of arithmetic around the join, and takes the most exact one."""
+    def _dropout(self, join: Node, kinds: list[_Kind], taken: set[str]) -> Dropout | None:
+        """Tries each stretch of arithmetic around the join, and takes the most exact one.
+
+        `taken` are the ends of earlier dropouts, whose scaling this one must not count as its own.
+        """
         place = kinds.index(_Kind.NOISE)
         noise, starts, ends = join.input[place], self._data(join), [join]
         draw = self.draw_of[node_of(noise)]
         for _ in range(_MAX_OPS_BEFORE):
-            if self._is_step(before := self.graph.producer(starts[-1])):
+            if starts[-1] not in taken and self._is_step(before := self.graph.producer(starts[-1])):
                 starts += self._data(before)
         for _ in range(_MAX_OPS_AFTER):
             ends += [x for x in self.readers[ends[-1].name] if self._is_step(x)][:1]
         results = []
-        for start, end in itertools.product(starts, ends):
+        for end, start in itertools.product(ends, starts):
             if found := self._shown(start, end, draw, noise):
                 results.append((round(found[0], 6), len(results), start, end.name, *found[1:]))
         if not results:
             return None
-        _, _, start, last, is_added, mean = min(results)
-        return Dropout(start, last, join.name, place, draw, is_added, mean)
+        _, _, start, last, form, mean = min(results)
+        return Dropout(start, last, join.name, place, draw, form, mean)
 
     def _shown(
         self, start: str, end: Node, draw: str, noise: str
-    ) -> tuple[float, bool, float | None] | None:
-        """The error of the formula's mean, whether it adds noise, and the mean of that noise."""
+    ) -> tuple[float, _Form, float | None] | None:
+        """The error of the formula's mean, its form, and the mean of its noise."""
         try:
             values, weights = self.sampled(end.name, draw, noise, {start: _INPUTS})
         except scalars.Unknown:
             return self._shown_at_any_rate(start, end, draw, noise)
         if (error := _bias(values, weights)) <= _TOLERANCE:
             mean = float(np.dot(*self.sampled(noise, draw, noise, {})))
-            return error, bool(np.ptp(values[0])), mean
-        return (_TOLERANCE, False, None) if _is_alpha_dropout(values, weights) else None
+            return error, _form(values), mean
+        return (_TOLERANCE, _Form.MASK, None) if _is_alpha_dropout(values, weights) else None
 
     def _shown_at_any_rate(
         self, start: str, end: Node, draw: str, noise: str
-    ) -> tuple[float, bool, None] | None:
+    ) -> tuple[float, _Form, None] | None:
         for rate in self.settings([noise]):
             with contextlib.suppress(scalars.Unknown):
                 tried = [
@@ -239,8 +253,14 @@ class Noise:
                 # A rate that comes out as nearly 0 would pass whatever the formula is.
                 is_noisy = all(np.sqrt(np.square(x[1] - 1) @ w) > 0.05 for x, w in tried)
                 if error <= _TOLERANCE and is_noisy:
-                    return error, bool(np.ptp(tried[0][0][0])), None
+                    return error, _form(tried[0][0]), None
         return None
+
+
+def _form(values: Any) -> _Form:
+    if np.ptp(values[0]):
+        return _Form.SHIFT
+    return _Form.MASK if len(np.unique(values[1].round(6))) <= 2 else _Form.SCALE
 
 
 def _is_linear(values: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.errors import InputError
 from harness.export import comparison, detections, features, independence, input_files, plain_ops
-from harness.export.graph import branches, draws, flow, folding, splicing, tables
+from harness.export.graph import branches, draws, folding, splicing, tables
 from harness.export.graph.editable import Arrays, Graph, Runner
 from harness.export.options import SubgraphSpec
 from harness.export.sources import (
@@ -97,9 +97,7 @@ def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
     original = graph.copy()
     branches.resolve(graph)
     effects = side_effects.take_out(graph)
-    # The reference keeps the writes that the outputs read, and so checks how they are followed.
-    if not side_effects.follow_overwrites(graph, effects):
-        flow.drop_control_edges(original)
+    side_effects.follow_overwrites(graph, original, effects)
     is_original = dropouts.remove(graph, original, subgraph.allow_sampling)
     if not inputs:
         inputs = ends.found_inputs(graph)
@@ -115,15 +113,19 @@ def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
     saved.variables.update({k: np.bool_(x) for k, x in switched.items() if k in saved.variables})
     averages = Averages(graph, saved.variables)
     shadows = weight_averages.find_shadows(averages)
-    is_alone = subgraph.batched is False or all(shape[:1] == [1] for shape in shapes)
-    norms = batch_norms.plan(averages, shadows, is_alone)
+    is_for_one = all(shape[:1] == [1] for shape in shapes)
+    norms = batch_norms.plan(averages, shadows, is_for_one or subgraph.batched is False)
+    if is_for_one and subgraph.batched is not False:
+        batch_norms.require_understood(averages, norms)
     is_original &= norms.fits(original)
     for each in (graph, original)[: 1 + is_original]:
         batch_norms.apply(norms, each)
     if norms.averages:
         log.info("%d batch statistic(s) now come from moving averages.", len(norms.averages))
     # Programs often update batch norm's averages outside the branch that is for training.
-    learned = [name for name in effects.writes if switched and averages.statistics(name)]
+    learned = [
+        name for name in effects.writes if switched and averages.statistics(name, graph.nodes)
+    ]
     side_effects.require_none_left(graph, effects, {*learned, *norms.averages.values()})
     _require_weights(meta, graph)
     wanted = subgraph.use_moving_averages

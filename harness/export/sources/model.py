@@ -26,7 +26,9 @@ def load(checkpoint: Checkpoint | None, recognise: Recogniser) -> Iterator[Expor
     source = str(checkpoint.prefix) if checkpoint else None
     origin = {"source": source, "model": model.name, "config": config, "serving": settings}
     origin["compared_with"] = "model" if checkpoint else "random_weights"
-    reference = f"restored from the checkpoint {source}" if checkpoint else "with the same weights"
+    reference = (
+        f"restored from the checkpoint {source}" if checkpoint else "with the same random weights"
+    )
     carried = assets.read(checkpoint.prefix.parent, serving.assets) if checkpoint else {}
     with inference.restored(serving, checkpoint, "--checkpoint") as restored:
         ends = ([x.op.name for x in side] for side in (restored.inputs, restored.outputs))

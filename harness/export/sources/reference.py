@@ -28,7 +28,7 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
             fill, values = _filling(graph, state, session)
             session.run(fill, values)
     # A graph that changes its variables starts each run from the checkpoint, as its export does.
-    refills = [(fill, values)] * bool(writes.followers(graph))
+    refills = [(fill, values)] * bool(writes.writers(graph))
     del values
 
     def run(batch: Arrays) -> Arrays:

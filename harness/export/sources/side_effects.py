@@ -28,7 +28,7 @@ class Effects:
 
 def keep_only_writes(graph: Graph) -> None:
     """Drops assertions, summaries and the like. The control edges that lead to a write stay."""
-    flow.drop_control_edges(graph, writes.followers(graph))
+    flow.drop_control_edges(graph, writes.followers(graph, writes.writers(graph)))
     for node in list(graph.nodes.values()):
         if node.op in ("HorovodBroadcast", "Print"):
             graph.put(node.name, "Identity", node.input[:1], T=node.attr["T"])
@@ -56,12 +56,12 @@ def take_out(graph: Graph) -> Effects:
     return Effects(dict(running), awaited, carried)
 
 
-def follow_overwrites(graph: Graph, effects: Effects) -> bool:
+def follow_overwrites(graph: Graph, original: Graph, effects: Effects) -> None:
     """Where a variable is only read after one plain assignment, reads the assigned value instead.
 
-    Returns whether there was any such variable.
+    `original` keeps those assignments and their order, so that it checks this. It loses the others.
     """
-    is_changed = False
+    followed, reading = [], []
     while found := next(_overwritten(graph, effects), None):
         write, readers = found
         for node, place in readers:
@@ -69,8 +69,12 @@ def follow_overwrites(graph: Graph, effects: Effects) -> bool:
                 graph.put(node.name, "Identity", write.input[1:2], T=node.attr["dtype"])
             else:
                 node.input[place] = write.input[1]
-        is_changed = True
-    return is_changed
+        followed.append(write.name)
+        reading += [node.name for node, _ in readers]
+    # The order of what lay inside a function is that of the calls, so all of them stay.
+    if all(name in original.nodes for name in (*followed, *reading)):
+        before = {node.name for node in original.ancestors(reading)}
+        flow.drop_control_edges(original, before & writes.followers(original, followed))
 
 
 def require_none_left(graph: Graph, effects: Effects, learned: Collection[str]) -> None:

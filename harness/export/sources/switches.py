@@ -41,12 +41,11 @@ def value_by_name(node: Node) -> bool | None:
         return None
     kind, words = tf.as_dtype(node.attr["dtype"].type), _words(node)
     said = words - _FILLERS
-    if not kind.is_bool:
-        # A number of that name is a flag only if it says so in full, unlike `train` or `test`.
-        is_flag = words >= {"is"} or words >= {"learning", "phase"} or said == {"training"}
-        is_flag &= kind.is_integer or kind.is_floating
-        if not (is_flag and node.op in PLACEHOLDERS):
-            return None
+    # A number is a switch only if it says so in full, unlike `training_input` or `test`.
+    is_flag = "is" in words or words >= {"learning", "phase"}
+    is_number = (kind.is_integer or kind.is_floating) and node.op in PLACEHOLDERS
+    if not (kind.is_bool or (is_number and is_flag)):
+        return None
     if said <= _TRAINING and (said or "phase" in words):
         return False
     return True if said and said <= _INFERENCE else None

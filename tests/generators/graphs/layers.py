@@ -95,6 +95,18 @@ def refined(net, x):
     return tf.while_loop(lambda n, _: n < 3, step, (0, x))[1]
 
 
+def running_scale(net, x):
+    """An observation filter: training follows the size of its inputs, and inference only reads."""
+    scale = net.state("scale", x.shape[-1:], 1)
+    y = x / (scale + 0.1)
+    if net.is_training:
+        size = tf.reduce_mean(tf.abs(x), list(range(x.shape.rank - 1)))
+        with tf.control_dependencies([y]):
+            update = tf.assign(scale, 0.7 * scale + 0.3 * size)
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
+    return y
+
+
 def stable_softmax(net, x):
     """The maximum is that of the whole batch, but it cancels."""
     powers = tf.exp((y := tf.tanh(x)) - tf.reduce_max(y))
@@ -153,6 +165,7 @@ ODD_PARTS = {
     temperature: 2,
     observed: 3,
     refined: 2,
+    running_scale: 1,
     stable_softmax: 1,
     batch_scaled: 0.3,
 }

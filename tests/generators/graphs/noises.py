@@ -75,6 +75,21 @@ def written_dropout(net, x):
     return net.either(in_training, lambda: x)
 
 
+def traced_dropout(net, x):
+    rate = _rate(net)
+    dropped = tf.function(lambda x: tf.nn.dropout(x, rate=rate), autograph=False)
+    return net.either(lambda: dropped(x), lambda: x)
+
+
+def zoneout(net, x):
+    """As Tacotron writes it: a dropout whose scaling is undone."""
+    old, keep = tf.tanh(x), 1 - _rate(net)
+    return net.either(
+        lambda: keep * tf.nn.dropout(x - old, keep_prob=keep) + old,
+        lambda: keep * x + (1 - keep) * old,
+    )
+
+
 def added_noise(net, x):
     """Without a switch, nothing but its author can tell this from sampling."""
     if net.is_baked:
@@ -106,6 +121,8 @@ NOISES = {
     keras_noise: 6,
     fed_dropout: 5,
     written_dropout: 6,
+    traced_dropout: 1,
+    zoneout: 1,
     added_noise: 1,
     variational: 1,
     papers_dropout: 0.5,

@@ -166,6 +166,82 @@ def deviation_norm(net, x):
     return net.either(in_training, lambda: (x - mean) / deviation) * gamma + beta
 
 
+def early_renorm(net, x):
+    """Batch renormalization as TensorFlow had it until 1.13, with a weight for each average."""
+    (beta, gamma), averages, decay = _affine(net, x), _averages(net, x), _decay(net)
+    sums = [net.state(f"renorm_{name}", x.shape[-1:], 0) for name in ("mean", "stddev")]
+    weights = [net.state(f"renorm_{name}_weight", [], 0) for name in ("mean", "stddev")]
+
+    def debiased(total, weight, value):
+        total = assign_moving_average(total, value, 0.9, zero_debias=False)
+        return total / assign_moving_average(weight, tf.constant(1.0), 0.9, zero_debias=False)
+
+    def in_training():
+        mean, variance = tf.nn.moments(x, _axes(x))
+        own = [mean, tf.sqrt(variance + EPSILON)]
+        mixed = [s + (1 - w) * value for s, w, value in zip(sums, weights, own, strict=True)]
+        r, d = map(tf.stop_gradient, (own[1] / mixed[1], (mean - mixed[0]) / mixed[1]))
+        y = tf.nn.batch_normalization(x, mean, variance, d * gamma + beta, r * gamma, EPSILON)
+        with tf.control_dependencies([r, d]):
+            new_mean, new_deviation = map(debiased, sums, weights, map(tf.identity, own))
+        pairs = zip(averages, (new_mean, tf.square(new_deviation) - EPSILON), strict=True)
+        updates = [assign_moving_average(*pair, decay, zero_debias=False) for pair in pairs]
+        return _after(net, updates, [y], is_collected=True)[0]
+
+    return net.either(
+        in_training, lambda: tf.nn.batch_normalization(x, *averages, beta, gamma, EPSILON)
+    )
+
+
+def early_moments_norm(net, x):
+    """TensorFlow 1.0 summed around the moving mean. The decay follows the step, as PointNet's."""
+    (beta, gamma), averages = _affine(net, x), _averages(net, x)
+    is_traced = net.pick(False, True) and net.use_resource
+
+    def in_training():
+        shift = tf.stop_gradient(averages[0] + 0)
+        counts, sums, squares, _ = tf.nn.sufficient_statistics(x, _axes(x), shift)
+        moments = tf.nn.normalize_moments(counts, sums, squares, shift)
+        step = tf.cast(tf.train.get_global_step(), tf.float32)
+        decay = tf.minimum(0.99, 1 - 0.5 * tf.pow(0.5, tf.floor(step / 4)))
+
+        def normalize(x, mean, variance, decay):
+            pairs = zip(averages, (mean, variance), strict=True)
+            updates = [old.assign_sub((old - new) * (1 - decay)) for old, new in pairs]
+            y = tf.nn.batch_normalization(x, mean, variance, beta, gamma, EPSILON)
+            return _after(net, updates, [y], is_collected=False)[0]
+
+        if is_traced and net.is_baked:
+            normalize = tf.function(normalize, autograph=False)
+        return normalize(x, *moments, decay)
+
+    return net.either(
+        in_training, lambda: tf.nn.batch_normalization(x, *averages, beta, gamma, EPSILON)
+    )
+
+
+def blended_norm(net, x):
+    """It chooses its statistics with `tf.where`, and averages the first two raw moments."""
+    (beta, gamma), averages = _affine(net, x), _averages(net, x)
+    raw = list(averages)
+    if net.is_training:
+        own = [tf.reduce_mean(each, _axes(x)) for each in (x, tf.square(x))]
+        for old, new in zip(averages, own, strict=True):
+            tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.assign(old, 0.8 * old + 0.2 * new))
+        raw = [tf.where(net.training, *pair) for pair in zip(own, averages, strict=True)]
+    return (x - raw[0]) * tf.rsqrt(raw[1] - tf.square(raw[0]) + EPSILON) * gamma + beta
+
+
+def channels_first_norm(net, x):
+    if x.shape.rank == 2:
+        return layers_norm(net, x)
+    order = [0, x.shape.rank - 1, *range(1, x.shape.rank - 1)]
+    y = tf.layers.batch_normalization(
+        tf.transpose(x, order), 1, _decay(net), fused=False, training=net.training
+    )
+    return tf.transpose(y, [0, *range(2, x.shape.rank), 1])
+
+
 def keras_layer_norm(net, x):
     return net.keras(tf_keras.layers.LayerNormalization(name="layer_norm"), x)
 
@@ -196,6 +272,10 @@ NORMS = {
     assigned_norm: 6,
     ema_norm: 2,
     deviation_norm: 2,
+    early_renorm: 1,
+    early_moments_norm: 2,
+    blended_norm: 1,
+    channels_first_norm: 1,
     keras_layer_norm: 2,
     slim_layer_norm: 2,
     instance_norm: 1,
