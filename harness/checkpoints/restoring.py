@@ -59,11 +59,22 @@ def for_resume(checkpoint: Checkpoint, flag: str) -> Loaded:
 
 
 def for_evaluation(checkpoint: Checkpoint, flag: str) -> Loaded:
-    """As in Estimator, the checkpoint must have every variable that the model's Saver lists."""
+    """As in Estimator, the checkpoint must have every variable that the model's Saver lists.
+
+    Only a scalar that no other variable owns, such as a counter, may begin at its initial value.
+    """
     wanted, listed = stored_names.of_variables(), stored_names.chosen()
     _check_shapes(checkpoint, flag, wanted)
-    step = tf.train.get_global_step()
-    required = {n for v, n in wanted if v is not step and (listed is None or v.op.name in listed)}
+    required = {
+        name
+        for variable, name in wanted
+        if (listed is None or variable.op.name in listed)
+        and (
+            variable.trainable
+            or variable.shape.rank
+            or name.rpartition("/")[0] in checkpoint.shapes
+        )
+    }
     if lacking := required - checkpoint.shapes.keys():
         raise InputError(
             f"{flag}: the model evaluates with {_some(lacking)}, which {checkpoint.prefix} lacks. "

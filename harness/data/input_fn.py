@@ -22,8 +22,9 @@ class InputFn:
     call: Callable[[Any], Any]
     # Whether the ranks take turns at its batches in training. None leaves it to what they read.
     takes_turns: bool | None
-    # Whether a resumed run skips the batches that were trained on.
-    replays: bool
+    # Whether a resumed run reads past the batches that were trained on. None does so if its
+    # iterator could not be saved, and True also if the state of its functions could not.
+    replays: bool | None
     # Whether its iterator is saved with each checkpoint.
     is_saved: bool = True
     # Whether the ranks share out its batches in evaluation. None leaves it to the graph.

@@ -44,8 +44,6 @@ class Beginning(NamedTuple):
 
     # The same on all ranks.
     seed: int
-    # How many of this rank's batches to pass over.
-    skipped: int = 0
     # Set in a run that began with a stream for each rank, whatever they read.
     keeps_own_stream: bool = False
 
@@ -53,7 +51,7 @@ class Beginning(NamedTuple):
 def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Feed:
     """Ranks that would read the same data make one stream, and take its batches in turn."""
     context = tf.distribute.InputContext(cluster.size, cluster.rank, cluster.size)
-    common, skipped = beginning.seed, beginning.skipped
+    common = beginning.seed
     takes_turns = False if beginning.keeps_own_stream or cluster.size == 1 else source.takes_turns
     python_seed = common + cluster.rank * (takes_turns is False)
 
@@ -92,7 +90,7 @@ def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Fe
             returned = _in_fixed_order(graph).shard(len(peers), peers.index(cluster.rank))
         elif cluster.size > 1:
             log.info("Each rank reads all of its own stream from %s.", source.flag)
-        iterator = tf.data.make_initializable_iterator(own := returned.skip(skipped))
+        iterator = tf.data.make_initializable_iterator(returned)
         with tf.control_dependencies([asked]):
             offered = iterator.get_next_as_optional()
         # One rank that ended alone would leave the others waiting for its gradients.
@@ -103,7 +101,7 @@ def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Fe
         with tf.control_dependencies([gate]):
             batch = offered.get_value()
         feed = _feed(batch, source.flag, asked, iterator.initializer)
-        return DatasetFeed(**vars(feed), graph=graph, dataset=own, iterator=iterator)
+        return DatasetFeed(**vars(feed), graph=graph, dataset=returned, iterator=iterator)
 
 
 def evaluation_feed(
@@ -215,7 +213,8 @@ def _is_dataset(returned: Any) -> bool:
 def _counter() -> Any:
     """Its `count_up_to` ends a loop the way an empty iterator does."""
     local = [tf.GraphKeys.LOCAL_VARIABLES]
-    return tf.Variable(tf.constant(0, tf.int64), False, local, name="batches", use_resource=True)
+    zero = tf.constant(0, tf.int64)
+    return tf.Variable(zero, trainable=False, collections=local, name="batches", use_resource=True)
 
 
 @contextlib.contextmanager

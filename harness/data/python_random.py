@@ -17,22 +17,25 @@ _GENERATORS: tuple[tuple[Any, Any, Any], ...] = (
     (random.getstate, random.setstate, random.seed),
     (np.random.get_state, np.random.set_state, lambda seed: np.random.seed(seed % 2**32)),
 )
-_before_import: list[Any] = []
+# By the name of a model's module: the states before its import, and then which of them it changed.
+_before_import: dict[str, list[Any]] = {}
+_changed_by: dict[str, list[bool]] = {}
 
 
-def note_states_before_import() -> None:
-    """Call it just before the user's module is first imported."""
-    _before_import[:] = _states()
+def note_states_before_import(model: str) -> None:
+    """Call it just before the module that --model names is imported, unless it already was."""
+    _before_import[model.partition(":")[0]] = _states()
 
 
 class PythonRandom:
     """The generators as the user's modules left them. Make it once those are imported."""
 
-    def __init__(self) -> None:
-        self._after_import = _states()
-        before = _before_import or [None] * len(_GENERATORS)
-        self._is_users = list(map(_differ, before, self._after_import))
-        _before_import.clear()
+    def __init__(self, model: str = "") -> None:
+        self._after_import, module = _states(), model.partition(":")[0]
+        if before := _before_import.pop(module, None):
+            _changed_by[module] = list(map(_differ, before, self._after_import))
+        # A script that imported the module itself may have seeded either.
+        self._is_users = _changed_by.get(module, [True] * len(_GENERATORS))
 
     def start_training_input(self, seed: int) -> None:
         """Sets the generators for a call of the training `input_fn`, whatever was called before."""
@@ -69,4 +72,4 @@ def _states() -> list[Any]:
 
 
 def _differ(before: Any, after: Any) -> bool:
-    return before is None or not all(map(np.array_equal, before, after))
+    return not all(map(np.array_equal, before, after))

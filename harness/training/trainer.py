@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from harness.checkpoints import assets
+from harness.checkpoints.directory import CheckpointDir
 from harness.checkpoints.saving import BackgroundSaver
 from harness.compat import Session, Tensor, estimator, tf
 from harness.data.input_fn import InputFn
@@ -97,6 +98,9 @@ class Trainer:
                 log.info("The model has inner gradients, which stay those of each micro-batch.")
                 self._inner_calls = found.calls
                 train_estimator.train(self._data.input_fn)
+            if self._exact_resume and self._exact_resume.was_replayed_to_its_end:
+                log.info("The input had ended, so it begins again.")
+                train_estimator.train(self._data.input_fn)
         control = self._control
         if control.error:
             raise control.error
@@ -135,7 +139,9 @@ class Trainer:
             [UserHook(hook, self._requests) for hook in (*self._user_hooks, *own_hooks)],
         )
         if cluster.is_chief:
-            saver = BackgroundSaver(state.finder.directory, scaffold, train_op.saved_constants)
+            keep = self._options.checkpoints.keep_checkpoint_max
+            store = CheckpointDir(self._options.output_dir, user_savers.number_to_keep(spec, keep))
+            saver = BackgroundSaver(store, scaffold, train_op.saved_constants)
             self._cleanup.callback(saver.close)
         if self._options.debug.dump_graph:
             hooks.append(GraphDumpHook(self._options.output_dir, scaffold, cluster))

@@ -12,6 +12,7 @@ from harness.storage import files
 
 # The subdirectory of the output directory for what the model's own code writes.
 MODELS_FOLDER = "model"
+_SAVERS_DEFAULT = 5
 _RUNS_PREFIX = re.compile(r"model\.ckpt(-\d+)?")
 
 
@@ -28,6 +29,14 @@ def names_chosen_by(spec: Any, output_dir: Path) -> dict[str, str] | None:
         *tf.get_collection(tf.GraphKeys.SAVERS),
     ]
     return saver_names(next(filter(None, savers), None))
+
+
+def number_to_keep(spec: Any, by_flag: int) -> int:
+    """How many checkpoints to keep, or 0 for all. The Scaffold's Saver may ask for more."""
+    saver_def = getattr(spec.scaffold.saver, "saver_def", None)
+    if saver_def is None or saver_def.max_to_keep == _SAVERS_DEFAULT:
+        return by_flag
+    return max(by_flag, int(saver_def.max_to_keep)) if by_flag and saver_def.max_to_keep else 0
 
 
 def is_saver_hook(hook: Any) -> bool:

@@ -106,8 +106,9 @@ def _define_plain(flags: FlagSet) -> None:
     )
     flags.switch(
         "replay_input",
-        False,
-        "On resuming without a saved iterator, read the input again up to where training stopped.",
+        None,
+        "On resuming, read the input again up to where training stopped. Default: if its iterator "
+        "could not be saved.",
     )
     flags.switch(
         "split_input",
@@ -140,7 +141,7 @@ def _load(flags: Flags) -> Any:
     if name.partition(":")[0] not in sys.modules:
         from harness.data import python_random
 
-        python_random.note_states_before_import()
+        python_random.note_states_before_import(flags.model)
     with user_errors.explained(flags), launchers.tf_config_hidden():
         thing = objects.load(name, "--model")
     if not (isinstance(thing, Model) or callable(getattr(thing, "model_fn", thing))):

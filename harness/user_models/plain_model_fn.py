@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from harness.checkpoints import loading, stored_names
 from harness.checkpoints.info import CheckpointInfo
 from harness.cli import objects
@@ -27,6 +29,7 @@ from harness.compat import (
 )
 from harness.data.input import Input
 from harness.data.input_fn import InputFn
+from harness.data.input_fn_datasets import as_dataset
 from harness.data.input_fn_feed import FEATURES, LABELS, first_batch
 from harness.data.python_random import PythonRandom
 from harness.data.schema import Schema
@@ -44,6 +47,8 @@ log = logging.getLogger(__name__)
 
 # The key of the job's config that says whether its checkpoints use the names of the model's Saver.
 _FOLLOWS_SAVER = "follows_saver"
+# The size of the largest metric that is reported, number by number.
+_MAX_METRIC_SIZE = 1024
 
 
 def as_model(thing: Any, flags: Flags) -> Model:
@@ -67,7 +72,7 @@ class _Code:
             self._serving_input = ServingInput(lambda: self._call(receive, flag), self._predict)
         # What the checkpoint holds, in a run that was begun without the names of the model's Saver.
         self._own_names: Collection[str] | None = None
-        self._python_random = PythonRandom()
+        self._python_random = PythonRandom(flags.model)
         self._is_canned = is_canned(thing)
         if self._is_canned and not hasattr(tf.keras.layers, "DenseFeatures"):
             raise InputError(
@@ -135,7 +140,8 @@ class _Code:
     def _call_input_fn(self, flag: str, context: Any) -> Any:
         mode = estimator.ModeKeys.TRAIN if flag == "--input_fn" else estimator.ModeKeys.EVAL
         context = context or tf.distribute.InputContext()
-        return self._call(self._input_fns[flag], flag, mode=mode, input_context=context)
+        function = self._input_fns[flag]
+        return as_dataset(lambda: self._call(function, flag, mode=mode, input_context=context))
 
     def _harness_model_fn(self, batch: Any, labels: None, mode: str, params: Any) -> Any:
         if mode == estimator.ModeKeys.TRAIN:
@@ -253,11 +259,18 @@ def _seed_initializers_by_name() -> None:
 
 
 def _scalar_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """An array, such as a confusion matrix, becomes a metric for each of its numbers."""
     kept = {}
     for name, (value, update) in metrics.items():
         value = tf.convert_to_tensor(value)
-        if value.dtype != tf.string and value.shape.is_compatible_with([]):
-            kept[name] = (value, update)
-        else:
+        if value.dtype == tf.string:
             log.warning("the metric %s is not a number, so it is left out.", name)
+        elif value.shape.is_compatible_with([]):
+            kept[name] = (value, update)
+        elif value.shape.is_fully_defined() and value.shape.num_elements() <= _MAX_METRIC_SIZE:
+            places = np.ndindex(*value.shape.as_list())
+            for place, number in zip(places, tf.unstack(tf.reshape(value, [-1])), strict=True):
+                kept["_".join([name, *map(str, place)])] = (number, update)
+        else:
+            log.warning("the metric %s has too many numbers to report, so it is left out.", name)
     return kept

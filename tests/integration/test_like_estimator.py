@@ -60,11 +60,15 @@ EVALUATED = (f"--eval_input_fn={CODE}:once", "--eval_every_steps=3", "--keep_bes
 @pytest.mark.parametrize("by", ["saver", "swapping"])
 def test_a_scaffolds_saver_decides_what_is_saved_evaluated_and_exported(tmp_path, code, by):
     out, export = tmp_path / "out", tmp_path / "export"
-    words = flags(out, "averaged", *EVALUATED, by=by)
+    words = flags(out, "averaged", *EVALUATED, "--save_checkpoints_steps=1", by=by)
     run([*words, "--run_steps=2", "--nodo_eval"], [*words, f"--export_dir={export}"])
     judge = code.judge(code.averaged, tmp_path / "judge", 6, by=by)
     assert_weights(out, judge)
     assert_evaluation(out, judge, code)
+    results, means = Output(out).results(), judge.evaluate(code.once)["means"]
+    assert [results[f"means_{n}"] for n in range(4)] == pytest.approx(means)
+    assert np.isnan(results["undefined"])
+    assert Output(out).steps() == ([1, 2, 3, 4, 5, 6] if by == "swapping" else [2, 3, 4, 5, 6])
     expected = [x["y"] for x in judge.predict(code.once)]
     freeze(out, tmp_path / "m.pb", cwd=tmp_path).ok()
     np.testing.assert_allclose(run_export(tmp_path / "m.pb", {"x": code.X})["y"], expected, 1e-4)
@@ -181,11 +185,14 @@ def test_two_ranks_train_on_each_row_once_however_the_input_is_ordered_or_divide
     assert (results["rows"], results["mean"]) == (code.ROWS, (code.ROWS - 1) / 2)
 
 
-def test_an_input_that_is_shuffled_in_python_resumes_at_its_place(tmp_path, code):
-    words = flags(tmp_path / "out", "noting", input_fn="one_pass", steps=99, by="random")
-    run([*words, "--run_steps=7"]), run(words)
-    first, second = rows_by_rank(tmp_path / "out")
+@pytest.mark.parametrize("by", ["random", "generator"])
+def test_an_input_that_is_shuffled_in_python_resumes_at_its_place(tmp_path, code, by):
+    out = tmp_path / "out"
+    words = flags(out, "noting", input_fn="one_pass", steps=99, by=by)
+    run([*words, "--run_steps=7"], [*words, "--run_steps=13"])
+    first, second = rows_by_rank(out)
     assert sorted(first + second) == list(range(code.ROWS))
+    run(words, words).says("had ended", "ended at step 40", "ended at step 60")
 
 
 @pytest.mark.ranks

@@ -170,9 +170,9 @@ def test_the_log_says_what_a_resume_would_lack(job, names, words):
     job.run(*code(**names), "--train_steps=2").says(words)
 
 
-@pytest.mark.parametrize("name", ["generated", "augmented"])
-def test_replaying_makes_up_for_it(job, name):
-    assert resumed_is_whole(job, *code(input_fn=name), "--replay_input")[0]
+@pytest.mark.parametrize(("name", "extra"), [("generated", ()), ("augmented", ("--replay_input",))])
+def test_replaying_makes_up_for_it(job, name, extra):
+    assert resumed_is_whole(job, *code(input_fn=name), *extra)[0]
 
 
 def test_new_files_and_an_ended_input_are_read_from_their_start(job, tmp_path):
@@ -193,7 +193,7 @@ def test_a_damaged_or_newer_file_of_ranks(job):
     job.run("--train_steps=2")
     path = job.out / "model.ckpt-2.ranks"
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("ranks.json", '{"version": 2}')
+        archive.writestr("ranks.json", '{"version": 3}')
     job.attempt("--train_steps=3").fails("Upgrade harness")
     path.write_bytes(path.read_bytes()[:40])
     job.run("--train_steps=3", "--keep_checkpoint_max=1").says("ranks is damaged")

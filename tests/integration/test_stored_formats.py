@@ -35,3 +35,12 @@ def test_stored_states_of_ranks_open():
     states = rank_states.read(ROOT / "tests/stored/ranks/v1")
     assert [(x.input_seed, x.batches) for x in states] == [(7, 3), (7, 3)]
     assert all(x.iterator and x.random for x in states) and states[0].random != states[1].random
+    assert not any(x.keeps_own_stream or x.variables for x in states)
+
+
+def test_stored_variables_of_ranks_open():
+    """Of 3 steps on 2 ranks, with a local variable and an untrained one that differs by rank."""
+    chief, other = rank_states.read(ROOT / "tests/stored/ranks/v2")
+    assert set(chief.variables) == {"carried", "count_1"}
+    assert set(other.variables) >= {"carried", "centre", "count_1"}
+    assert chief.variables["carried"] != other.variables["carried"] and other.iterator

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import uuid
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -62,7 +63,7 @@ def averaged(features, labels, mode, params):
             average = ema.average(weights)
             names = {"w": average, average.op.name: weights}
             names["global_step"] = tf.train.get_global_step()
-            scaffold = tf.train.Scaffold(saver=tf.train.Saver(names))
+            scaffold = tf.train.Scaffold(saver=tf.train.Saver(names, max_to_keep=None))
         return Spec(mode, loss=loss, train_op=train_op, scaffold=scaffold)
     if by == "saver":
         scaffold = tf.train.Scaffold(saver=tf.train.Saver(ema.variables_to_restore()))
@@ -75,6 +76,8 @@ def averaged(features, labels, mode, params):
     else:
         factor = tf.placeholder_with_default(0.0, [])
         metrics = {"sum": tf.metrics.mean(tf.reduce_sum(used)), "fed": tf.metrics.mean(factor)}
+        metrics["means"] = tf.metrics.mean_tensor(features["x"][0])
+        metrics["undefined"] = tf.metrics.mean(np.nan)
         outputs = {"loss": _error(used, features["x"], labels), "eval_metric_ops": metrics}
         outputs["evaluation_hooks"] = [Feed(factor)] * (by == "saver")
     if by in ("assigning", "local"):
@@ -216,7 +219,7 @@ class Note(tf.train.SessionRunHook):
         self.rows += values.results.tolist()
 
     def end(self, session):
-        with open(f"{self.directory}/rows-{os.getpid()}.json", "w") as file:
+        with open(f"{self.directory}/rows-{uuid.uuid4()}.json", "w") as file:
             json.dump(self.rows, file)
 
 

@@ -19,32 +19,39 @@ from harness.training.user_train_op import UserTrainOp
 
 log = logging.getLogger(__name__)
 
+_OTHER_SEED = "the seed has changed"
+
 
 class ExactResumeHook(tf.train.SessionRunHook):
     """Every rank makes it before the graph, calls `attach`, and puts it before the other hooks."""
 
     def __init__(self, state: RunState, source: InputFn, cluster: Cluster) -> None:
-        self._source, self._cluster, self._step = source, cluster, state.start.step
+        self._source, self._cluster, step = source, cluster, state.start.step
         self._parts, seed = state.plan.options.gradients.num_accumulation_steps, state.start.seed
         saved, ranks = _receive(state, cluster)
         self._saved_variables = saved.variables if saved else {}
-        if not cluster.from_chief(lambda: _has_same_seed(state)):
-            saved, ranks = None, 0
+        obstacle = cluster.from_chief(lambda: _change_of_run(state))
         self._random_states = saved.random if saved and cluster.rank < ranks else []
-        # The batches of one rank are not those of the same rank among more.
-        self._saved = saved = saved if ranks == cluster.size else None
-        self._batches = saved.batches if saved else self._step * self._parts
-        if saved and saved.iterator:
-            self.beginning = Beginning(saved.input_seed, 0, saved.keeps_own_stream)
-        elif source.replays:
-            self.beginning = Beginning(seed, self._batches)
+        if obstacle == _OTHER_SEED:
+            self._random_states = []
+        if saved is None:  # The ranks' file is lost, but the step tells how much was read.
+            saved = RankState([], seed, step * self._parts, "")
+        if not (obstacle or saved.iterator) and source.replays is False:
+            obstacle = "its place was not saved"
+        self._place = saved if saved.batches and not obstacle else None
+        if self._place:
+            self.beginning = Beginning(saved.input_seed, saved.keeps_own_stream)
         else:  # Another seed avoids the order that the run has already seen.
-            self.beginning = Beginning(seed + self._step)
-            if self._step:
-                cause = "none was saved" if ranks in (0, cluster.size) else "the ranks have changed"
-                log.warning("no data position to resume (%s), so the input begins again.", cause)
+            self.beginning = Beginning(seed + step)
+            if step and saved.batches:
+                log.warning("the input begins again, because %s.", obstacle)
         self._fingerprint, self._is_whole = "", True
-        self._is_probed = self._is_in_update = False
+        self._is_probed = self._is_in_update = self._has_replayed = False
+
+    @property
+    def was_replayed_to_its_end(self) -> bool:
+        """Whether training found nothing left after the batches that were passed over."""
+        return self._has_replayed and self._is_in_update
 
     def attach(self, feed: Feed, train_op: UserTrainOp, threads: int) -> None:
         """Call it once the graph is built. `variables` is then a hook, to follow the user's."""
@@ -63,23 +70,24 @@ class ExactResumeHook(tf.train.SessionRunHook):
     def after_create_session(self, session: Session, coord: Any) -> None:
         self._random_ops.start(session, self._random_states)
         session.run(self._initializer)
-        saved, self._saved = self._saved, None
+        place, self._place, self._batches = self._place, None, 0
+        self._is_in_update = self._has_replayed = False
         self._fingerprint = self._feed.graph.fingerprint(session) if self._feed else ""
-        if not any(self._cluster.gather(bool(saved and saved.iterator))):
+        if place is None:
             return
-        obstacles = self._cluster.gather(self._try_restoring(session, saved))
-        if obstacle := next(filter(None, obstacles), None):
+        obstacle = self._shared(self._why_unreachable(place))
+        if obstacle := obstacle or self._shared(self._go_to(place, session)):
             log.warning("the input begins again, because %s.", obstacle)
             session.run(self._initializer)
-            self._batches = 0
-        elif saved:
-            self._state.restore(session, saved.iterator)
+        else:
+            self._has_replayed = not all(self._cluster.gather(bool(place.iterator)))
+            self._batches = place.batches
 
     def before_run(self, run_context: Any) -> None:
         self._is_in_update = True
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._is_in_update = False
+        self._is_in_update = self._has_replayed = False
         self._batches += self._parts
         if not self._is_probed:  # So that the log says now what a resume would lack.
             self._is_probed = True
@@ -93,7 +101,7 @@ class ExactResumeHook(tf.train.SessionRunHook):
         own = RankState(
             random,
             self.beginning.seed,
-            self._batches,
+            0 if self._is_in_update else self._batches,
             self._fingerprint,
             iterator,
             self.variables.collect(session),
@@ -105,18 +113,38 @@ class ExactResumeHook(tf.train.SessionRunHook):
             states += [received] * self._cluster.is_chief
         return states
 
-    def _try_restoring(self, session: Session, saved: RankState | None) -> str | None:
-        """Says what stands in the way, if anything. It uses up a batch."""
-        if not (saved and saved.iterator):
-            return "one rank's could not be saved"
-        if saved.fingerprint != self._fingerprint:
+    def _shared(self, obstacle: str | None) -> str | None:
+        return next(filter(None, self._cluster.gather(obstacle)), None)
+
+    def _why_unreachable(self, place: RankState) -> str | None:
+        if self._feed is None:
+            return "it is not a Dataset"
+        if place.fingerprint not in ("", self._fingerprint):
             return "its pipeline or its files have changed since the checkpoint"
+        return None
+
+    def _go_to(self, place: RankState, session: Session) -> str | None:
+        """Moves the iterator to its saved place, or says why it could not."""
+        if not place.iterator:
+            return self._replay(place.batches, session)
         try:
-            self._state.restore(session, saved.iterator)
-            has_more = self._source.replays or session.run(self._state.has_more)
+            self._state.restore(session, place.iterator)
+            has_more = session.run(self._state.has_more)  # That uses up a batch.
+            self._state.restore(session, place.iterator)
         except tf.errors.OpError as error:
-            return f"TensorFlow cannot restore it ({op_error_cause(error.message)})"
+            if self._source.replays is False:
+                return f"TensorFlow cannot restore it ({op_error_cause(error.message)})"
+            session.run(self._initializer)
+            return self._replay(place.batches, session)
         return None if has_more else "it had ended"
+
+    def _replay(self, batches: int, session: Session) -> str | None:
+        log.info("Reading past the %d batches already used. --noreplay_input omits that.", batches)
+        for _ in range(batches):
+            self._cluster.note_progress("reading its input up to the checkpoint")
+            if not session.run(self._state.has_more):
+                return "it had ended"
+        return None
 
     def _iterator(self, session: Session) -> bytes:
         if not self._can_save:
@@ -140,18 +168,25 @@ class ExactResumeHook(tf.train.SessionRunHook):
 
     def _give_up(self, cause: str) -> bytes:
         if self._can_save:
-            outcome = "begins it again (see --replay_input)"
-            outcome = "reads it again up to there" if self._source.replays else outcome
-            flag = self._source.flag
-            log.warning(
-                "the place in %s cannot be saved (%s), so a resume %s.", flag, cause, outcome
-            )
+            problem = f"the place in {self._source.flag} cannot be saved ({cause})"
+            if self._feed is None or self._source.replays is False:
+                log.warning("%s, so a resume begins it again.", problem)
+            else:
+                log.info("Note that %s, so a resume reads it again up to there.", problem)
         self._can_save = False
         return b""
 
 
-def _has_same_seed(state: RunState) -> bool:
-    return bool(state.finder.earlier and state.finder.earlier.seed == state.start.seed)
+def _change_of_run(state: RunState) -> str | None:
+    """What makes this start's batches other than those of the checkpoint's run, if anything."""
+    earlier = state.finder.earlier
+    if earlier is None:
+        return "the checkpoint has no data position"
+    if earlier.seed != state.start.seed:
+        return _OTHER_SEED
+    # The batches of one rank are not those of the same rank among more.
+    is_same = earlier.settings.get("ranks") == state.manifest.settings["ranks"]
+    return None if is_same else "the ranks have changed"
 
 
 def _receive(state: RunState, cluster: Cluster) -> tuple[RankState | None, int]:

@@ -149,7 +149,9 @@ class MetricsHook(tf.train.SessionRunHook):
         self.results = {name: float(x) for name, x in session.run(self._values).items()}
         if not self._is_split:
             self.results, timings = self._cluster.gather(self.results)[0], timings[:1]
-        if not (self._may_diverge or np.isfinite(list(self.results.values())).all()):
+        # A plain model_fn's own metric may be undefined, as the precision of no predictions is.
+        checked = [x for name, x in self.results.items() if name == "loss" or not self._split]
+        if not (self._may_diverge or np.isfinite(checked).all()):
             raise InputError(
                 f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."
             )
