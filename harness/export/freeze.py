@@ -85,7 +85,7 @@ def _load(
 def _opened(
     name: str, written: WriteOptions, twin: Graph, signature: Signature, path: Path, sample: Arrays
 ) -> Iterator[Runner]:
-    """An export that samples is only tried. Its twin with fixed draws is written and compared."""
+    """An export that samples is only tried. A copy with fixed draws is written and compared."""
     with tempfile.TemporaryDirectory() as scratch:
         if twin is not written.graph:
             with formats.opened(name, path, signature) as run:

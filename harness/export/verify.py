@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from harness.errors import HarnessError, InputError
-from harness.export import comparison, independence
+from harness.export import comparison
 from harness.export.formats.base import Mode
 from harness.export.graph import draws
 from harness.export.graph.editable import Arrays, Runner
+from harness.export.sources import independence
 from harness.export.sources.base import ExportSource
 
 # Rounding to a quantizer's grid magnifies the last bits of whatever is folded before it.

@@ -359,6 +359,13 @@ def test_other_noise_is_refused(tmp_path, build):
         exported(save(tmp_path, build), "--noallow_sampling")
 
 
+def test_dropout_in_float16_is_left_out_exactly(tmp_path):
+    def build(x):
+        return tf.cast(tf.nn.dropout(tf.cast(x, tf.float16), rate=0.1), tf.float32)
+
+    assert_gives(save(tmp_path, build), np.float16(Y))
+
+
 def test_added_noise_is_left_out_only_on_request(tmp_path):
     def build(x):
         return x + tf.exp(x) * tf.random_normal(tf.shape(x)) + tf.random_uniform([4], -1, 1)
@@ -405,6 +412,13 @@ def save_model(directory, main_op=lambda *_: None):
 def test_what_a_saved_model_assigns_when_it_is_loaded_counts(tmp_path):
     assert_gives(save_model(tmp_path / "a", lambda kernel, other: kernel.assign(other).op), 3 * Y)
     assert_gives(save_model(tmp_path / "b", lambda *_: tf.global_variables_initializer()), Y)
+
+
+def test_a_saved_model_may_have_no_variables(tmp_path):
+    with tf.Graph().as_default(), tf.Session() as session:
+        y = tf.matmul(x := tf.placeholder(tf.float32, [None, 4], "x"), KERNEL, name="y")
+        tf.saved_model.simple_save(session, str(tmp_path / "saved"), {"x": x}, {"y": y})
+    assert_gives(tmp_path / "saved", Y)
 
 
 def test_each_source_says_what_it_was_compared_with(tmp_path, logged, trained_resnet):

@@ -29,7 +29,7 @@ def _truth(graph: Graph, tensor: str) -> bool | None:
     """The value of a condition, if constants decide it."""
     node = graph.producer(graph.origin(tensor))
     if node.op in ("LogicalAnd", "LogicalOr"):
-        deciding = node.op == "LogicalOr"
+        deciding = bool(node.op == "LogicalOr")
         if deciding in (_truth(graph, x) for x in node.input[:2]):
             return deciding
     try:

@@ -15,7 +15,8 @@ _WRITES = (
 
 def is_write(node: Node) -> bool:
     """Each of these takes what it changes as its first input."""
-    return node.op.removeprefix("Resource").startswith(_WRITES) and node.op != "ScatterNd"
+    is_pure = node.op in ("ScatterNd", "ScatterNdNonAliasingAdd")
+    return str(node.op).removeprefix("Resource").startswith(_WRITES) and not is_pure
 
 
 def holder(graph: Graph, tensor: str) -> Node:

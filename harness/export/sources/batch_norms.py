@@ -90,7 +90,7 @@ def apply(found: Plan, graph: Graph) -> None:
         else:
             read = graph.put(graph.unused_name(name), "Identity", [read], T=stored)
         if tensor in found.shapes:
-            shape = graph.constant(graph.unused_name(name), np.int32(found.shapes[tensor]))
+            shape = graph.constant(graph.unused_name(name), np.array(found.shapes[tensor], "i4"))
             graph.nodes[shape].input.append(f"^{read}")
             read = graph.put(graph.unused_name(name), "Reshape", [read, shape], T=stored)
         if stored.type != kind.as_datatype_enum:
@@ -179,7 +179,7 @@ def _shapes(averages: Averages, chosen: Mapping[str, str]) -> dict[str, list[int
     if unknown := [tensor for tensor, shape in shapes.items() if shape.rank is None]:
         shapes |= splicing.inferred_shapes(graph, unknown)
     for tensor, shape in shapes.items():
-        if shape.rank not in (None, np.ndim(averages.values.get(chosen[tensor]))):
+        if shape.rank not in (None, np.ndim(averages.values.get(chosen[tensor], ()))):
             found[tensor] = [side or -1 for side in shape.as_list()]
     return found
 

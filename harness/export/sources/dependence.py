@@ -21,7 +21,7 @@ def pools_first_axis(graph: Graph, node: Node) -> bool:
     if node.op == "MatMul":
         return "transpose_a" in node.attr and bool(node.attr["transpose_a"].b)
     if node.op not in REDUCTIONS:
-        return node.op == "UnsortedSegmentSum"
+        return bool(node.op == "UnsortedSegmentSum")
     # Axes that are computed are those of a reduction over everything.
     axes = np.ravel(graph.values.get(graph.origin(node.input[1]), 0))
     return 0 in axes or -(graph.saved_shape(node.input[0]).rank or 0) in axes

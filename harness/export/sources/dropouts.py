@@ -144,7 +144,8 @@ class Noise:
 
     def settings(self, tensors: list[str]) -> list[str]:
         """The tensors behind a formula that are single numbers, nearest first, but no constants."""
-        found, pending, seen = [], collections.deque(tensors), set()
+        found: list[str] = []
+        pending, seen = collections.deque(tensors), set()
         while pending and len(found) < _MAX_SETTINGS:
             tensor = pending.popleft()
             if tensor in seen or self._kind(tensor) is _Kind.DATA or tensor in self.graph.values:
@@ -165,7 +166,8 @@ class Noise:
             for _ in range(4):
                 values = scalars.evaluate(self.graph, noise, {**given, draw: cell})
                 jump = int(np.argmax(np.abs(np.diff(values + 0 * cell))))
-                points = np.union1d(points, cell := np.linspace(*cell[jump : jump + 2], 65))
+                cell = np.linspace(cell[jump], cell[jump + 1], 65)
+                points = np.union1d(points, cell)
             edges = np.concatenate([[0], (points[1:] + points[:-1]) / 2, [1]])
             weights = np.diff(edges)
         return scalars.evaluate(self.graph, tensor, {**given, draw: points}) + 0 * points, weights
@@ -219,7 +221,7 @@ class Noise:
                 starts += self._data(before)
         for _ in range(_MAX_OPS_AFTER):
             ends += [x for x in self.readers[ends[-1].name] if self._is_step(x)][:1]
-        results = []
+        results: list[tuple[Any, ...]] = []
         for end, start in itertools.product(ends, starts):
             if found := self._shown(start, end, draw, noise):
                 results.append((round(found[0], 6), len(results), start, end.name, *found[1:]))
@@ -300,7 +302,9 @@ def _feed(noise: Noise, original: Graph, dropout: Dropout) -> bool:
     if dropout.mean is None or dropout.join not in original.nodes:
         return False
     join, place = original.nodes[dropout.join], dropout.place
-    kind = original.type_of(join.name)
+    # In 16 bits, the product of a scale and a mask's mean is rounded too far from 1.
+    if (kind := original.type_of(join.name)).size < 4:
+        return False
 
     def put(op: str, *inputs: str) -> str:
         return original.put(original.unused_name(f"{join.name}/fed"), op, inputs, T=kind)

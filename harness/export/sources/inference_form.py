@@ -52,7 +52,7 @@ def _is_seeded_by_a_variable(graph: Graph, node: Node) -> bool:
 def refusal(node: Node, cause: str) -> InputError:
     return InputError(
         f"the node {node.name} ({node.op}) {cause}. Cut it off with --input_node_names, choose "
-        "other --output_node_names, or save a graph that was built for inference."
+        "other --output_node_names, or give a graph that was built for inference in --input_graph."
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.errors import InputError
-from harness.export import comparison, detections, features, independence, input_files, plain_ops
+from harness.export import comparison, detections, features, input_files, plain_ops
 from harness.export.graph import branches, draws, folding, splicing, tables
 from harness.export.graph.editable import Arrays, Graph, Runner
 from harness.export.options import SubgraphSpec
@@ -18,6 +18,7 @@ from harness.export.sources import (
     dependence,
     dropouts,
     ends,
+    independence,
     inference_form,
     parsers,
     reference,

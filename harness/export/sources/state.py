@@ -68,8 +68,8 @@ def read(meta: MetaGraph, tables: Collection[str]) -> State:
 
 
 def _by_name(meta: MetaGraph) -> dict[str, Any]:
-    """For a GraphDef that comes without a Saver."""
-    if meta.variables is None or meta.proto.saver_def.restore_op_name:
+    """For a GraphDef that comes without a Saver. A SavedModel without one has no variables."""
+    if meta.variables is None or meta.proto.saver_def.restore_op_name or meta.path.is_dir():
         return {}
     reader = tf.train.NewCheckpointReader(str(meta.variables))
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}

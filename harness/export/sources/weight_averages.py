@@ -27,7 +27,7 @@ def find_shadows(averages: Averages) -> dict[str, str]:
     for name, updates in averages.updates.items():
         for update in updates:
             for other in update.reads:
-                is_alike = np.shape(values.get(other)) == np.shape(values.get(name))
+                is_alike = np.shape(values.get(other, ())) == np.shape(values.get(name, ()))
                 # Zero-debiasing and batch renormalization divide a variable by a weight.
                 is_divided = any(
                     writes.variable_read(graph, scalars.operands(node)[0]) is graph.nodes[other]
@@ -103,7 +103,7 @@ def _in_checkpoint(
     meta: MetaGraph, names: Collection[str], values: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Averages whose updates the graph lacks, by TensorFlow's names for them."""
-    if not names:
+    if not names or (meta.path.is_dir() and not meta.proto.saver_def.restore_op_name):
         return {}
     reader = tf.train.NewCheckpointReader(str(meta.variables))
     stored, keys = reader.get_variable_to_shape_map(), collections.defaultdict(list)

@@ -1,7 +1,7 @@
 """Breaks one of freeze's rewrites on purpose, to show that the generator notices."""
 
-from harness.export import comparison, independence
-from harness.export.sources import batch_norms, dropouts, switches, weight_averages
+from harness.export import comparison
+from harness.export.sources import batch_norms, dropouts, independence, switches, weight_averages
 
 
 def install(name):

@@ -1,0 +1,163 @@
+"""Checks that a graph gives each example the same results whatever else is in its batch."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.errors import InputError
+from harness.export import comparison
+from harness.export.graph import draws, flow
+from harness.export.graph.editable import Arrays, Graph, Node, Runner
+from harness.export.sources import dependence
+from harness.export.sources.base import ExportSource
+from harness.spec import Aligner
+
+_BATCH = 3
+
+
+def mixing(source: ExportSource, limit: float, is_exact: bool = True) -> str | None:
+    """Says how an example depends on its neighbours, or None if it does not."""
+    graph = draws.fixed(source.graph, is_same_everywhere=True)
+    # Made-up examples are too much alike to show a maximum or a minimum over the batch.
+    is_foreign = not (source.serving or source.align)
+    (batch,) = source.samples(_BATCH)
+    batch = _varied(batch) if is_foreign else batch
+    if is_foreign:
+        graph = _with_scores(graph)
+    with graph.running() as run:
+        run_any = comparison.in_batches_of(source.batch_size, run)
+        together = run_any(batch)
+        for row in (0, _BATCH - 1)[: 1 + is_foreign]:
+            alone = run_any(_row(batch, row))
+            rows = _rows_of(together, alone, row)
+            if not rows or (source.align and len(rows) < len(alone)):
+                continue
+            found = _difference(rows, alone, source.align, is_exact)
+            if not found.scaled <= limit:
+                return (
+                    f"{found.worst_output} scores an example differently alone and in a batch, by "
+                    f"{found.largest:.3g}{_suspect(graph)}"
+                )
+    if is_foreign and not source.batch_size and (node := _deciding_pool(graph, batch, limit)):
+        return (
+            f"the node {node.name} ({node.op}) works across the batch, and can change the results"
+        )
+    return None
+
+
+def _difference(
+    expected: Arrays, found: Arrays, align: Aligner | None = None, is_exact: bool = True
+) -> comparison.Difference:
+    return comparison.compare(
+        lambda _: expected, lambda _: found, [{}], None, align, is_exact, is_batched=False
+    )
+
+
+def _row(batch: Arrays, row: int) -> Arrays:
+    return {name: value[row : row + 1] for name, value in batch.items()}
+
+
+def _varied(batch: Arrays) -> Arrays:
+    """The same batch with a bright first example and a dark last one, within the same range."""
+    varied = dict(batch)
+    for name, value in batch.items():
+        if value.dtype.kind == "f" or value.dtype == np.uint8:
+            bright = (value[0] / 2 + value.max(initial=0) / 2).astype(value.dtype)
+            varied[name] = np.stack([bright, value[1], (value[2] / 8).astype(value.dtype)])
+    return varied
+
+
+def _with_scores(graph: Graph) -> Graph:
+    """A class seldom changes when its scores do, so those become outputs too."""
+    choices = (x for x in graph.ancestors(graph.outputs) if x.op in ("ArgMax", "TopKV2"))
+    scopes = flow.scopes(graph) if flow.has_flow(graph) else {}
+    scores = [x.input[0] for x in choices if not scopes.get(x.name)]
+    if any(graph.type_of(x).is_floating for x in graph.outputs) or not scores:
+        return graph
+    return graph.part(list(dict.fromkeys([*graph.outputs, *scores])))
+
+
+def _rows_of(together: Arrays, alone: Arrays, row: int) -> Arrays:
+    """One example's part of each output that has one axis for the batch."""
+    found = {}
+    for name, value in together.items():
+        whole, single = np.shape(value), np.shape(alone[name])
+        axes = [n for n, pair in enumerate(zip(whole, single, strict=False)) if len(set(pair)) > 1]
+        if len(whole) == len(single) and [(whole[n], single[n]) for n in axes] == [(_BATCH, 1)]:
+            found[name] = np.take(value, [row], axes[0])
+    # An example that the graph cannot score even alone says nothing about its neighbours.
+    return {name: x for name, x in found.items() if not _has_nan(alone[name])}
+
+
+def _has_nan(value: object) -> bool:
+    array = np.asarray(value)
+    return array.dtype.kind == "f" and bool(np.isnan(array).any())
+
+
+def _is_finite(value: object) -> bool:
+    array = np.asarray(value)
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+
+
+def _pools(graph: Graph) -> Iterator[Node]:
+    """Reductions of the inputs along their first axis, outside loops and branches."""
+    scopes = flow.scopes(graph) if flow.has_flow(graph) else {}
+    per_example = dependence.analyse(graph).is_per_example
+    for node in graph.ancestors(graph.outputs):
+        is_reduction = node.op in dependence.REDUCTIONS and per_example(node.input[0])
+        if is_reduction and not scopes.get(node.name) and dependence.pools_first_axis(graph, node):
+            yield node
+
+
+def _suspect(graph: Graph) -> str:
+    if node := next(filter(dependence.is_training_norm, graph.nodes.values()), None):
+        return (
+            f": the node {node.name} ({node.op}) is batch norm in training mode, with no moving "
+            "averages"
+        )
+    pools = (node for node in _pools(graph) if graph.type_of(node.name).is_floating)
+    node = next(pools, None)
+    return f": the node {node.name} ({node.op}) works across the batch" if node else ""
+
+
+def _deciding_pool(graph: Graph, batch: Arrays, limit: float) -> Node | None:
+    """A reduction across the batch that matters only to inputs unlike the made-up ones.
+
+    Clipping by the whole batch's norm is one. Each reduction is fed the result that other
+    neighbours could give it. One that cancels, as in a softmax, leaves the outputs as they are.
+    """
+    consumers, suspects = graph.consumers(), {}
+    for node in _pools(graph):
+        # An integer, such as the longest length, counts only where it becomes a float.
+        casts = (x.name for x in consumers[node.name] if x.op == "Cast")
+        for name in (node.name, *casts):
+            if graph.type_of(name).is_floating:
+                suspects[name] = node
+    if not suspects:
+        return None
+    watched = [*graph.outputs, *suspects, *(node.input[0] for node in suspects.values())]
+    with graph.running(list(dict.fromkeys(watched))) as run:
+        together, alone = run(batch), run(_row(batch, 0))
+        rows = [x for x in graph.outputs if x in _rows_of(together, alone, 0)]
+        for name, node in suspects.items() if rows else ():
+            sizes = [[np.shape(x[t]) for x in (together, alone)] for t in (name, node.input[0])]
+            is_across_batch = sizes[0][0] == sizes[0][1] and sizes[1][0] != sizes[1][1]
+            if is_across_batch and _changes(run, _row(batch, 0), alone, name, rows, limit):
+                return node
+    return None
+
+
+def _changes(
+    run: Runner, example: Arrays, usual: Arrays, tensor: str, outputs: list[str], limit: float
+) -> bool:
+    value = np.asarray(usual[tensor])
+    for other in (value + 1, *((np.abs(value) + 1) * factor for factor in (1e4, 1e12))):
+        with contextlib.suppress(InputError):
+            found = run({**example, tensor: other})
+            # A value that overflows, or that changes a shape, is not one that the graph could get.
+            same = [x for x in outputs if np.shape(found[x]) == np.shape(usual[x])]
+            expected = {x: usual[x] for x in same if _is_finite(found[x])}
+            if expected and not _difference(expected, found).scaled <= limit:
+                return True
+    return False
