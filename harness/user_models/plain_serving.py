@@ -29,6 +29,7 @@ def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> 
             name: inputs[name] if name in inputs else tf.placeholder(spec.dtype, spec.shape)
             for name, spec in specs.items()
         }
+        tf.train.get_or_create_global_step()  # Estimator makes it in every mode.
         spec = predict(whole if is_named else whole["features"])
         _require_restoring_to_suffice(spec.scaffold)
         return _outputs(spec.predictions, inputs)
@@ -66,7 +67,6 @@ def _outputs(predictions: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor
 
 def _needed(specs: Mapping[str, Any], build: Callable[[Any], Any]) -> list[str]:
     with side_graph().as_default() as probe:
-        tf.train.create_global_step()
         inputs = {name: tf.placeholder(x.dtype, x.shape) for name, x in specs.items()}
         try:
             ends = [x.op.name for x in build(inputs).values()]

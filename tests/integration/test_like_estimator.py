@@ -77,6 +77,18 @@ def test_a_scaffolds_saver_decides_what_is_saved_evaluated_and_exported(tmp_path
     np.testing.assert_allclose(code.X @ weights, expected, atol=1e-5)
 
 
+def test_a_saver_may_list_partitioned_and_reference_variables(tmp_path, code):
+    run(flags(tmp_path / "out", "in_parts", *EVALUATED))
+    assert_evaluation(tmp_path / "out", code.judge(code.in_parts, tmp_path / "judge", 6), code)
+
+
+def test_a_new_infinity_is_not_saved_and_a_hook_that_restores_is_refused(tmp_path):
+    words = flags(tmp_path / "out", "refusable", "--save_checkpoints_steps=1")
+    Forked("harness.train", *words, *EVALUATED).result().fails("can restore a checkpoint")
+    Forked("harness.train", *words).result().fails("w is not finite at step 2")
+    assert Output(tmp_path / "out").steps() == [1]
+
+
 def test_a_run_that_began_without_its_savers_names_keeps_its_own(tmp_path, code):
     out = tmp_path / "out"
     run(flags(out, "averaged", steps=3, by="saver"))
@@ -167,7 +179,7 @@ def test_two_ranks_train_on_each_row_once_however_the_input_is_ordered_or_divide
         *("unused_horovod", "random", "own_entropy", "seeded_by_rank", "py_func"),
         *("generator", "generator_own_entropy", "generator_by_rank", "py_func_by_rank"),
         *("environment", "shuffled_then_sliced", "shuffled_then_sharded"),
-        "own_entropy_then_sharded",
+        *("own_entropy_then_sharded", "sloppy"),
     ]
 
     def words(name, by, *extra):

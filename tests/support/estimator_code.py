@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import time
 import uuid
 
 import numpy as np
@@ -183,6 +184,37 @@ def penalized(features, labels, mode, params):
     )
 
 
+class Restore(tf.train.SessionRunHook):
+    def begin(self):
+        self.saver = tf.train.Saver()
+
+
+def refusable(features, labels, mode, params):
+    """Its evaluation hook could restore a checkpoint, and its weight overflows at step 2."""
+    weight = tf.get_variable("w", initializer=[1.0, -np.inf])
+    loss = tf.reduce_mean(features["x"])
+    if mode != Modes.TRAIN:
+        return Spec(mode, {"y": features["x"] + 1}, loss, evaluation_hooks=[Restore()])
+    train_op = tf.group(weight.assign(weight * 1e30), tf.train.get_global_step().assign_add(1))
+    return Spec(mode, loss=loss, train_op=train_op)
+
+
+def in_parts(features, labels, mode):
+    """Its Saver lists a partitioned variable, a reference variable and a moving average."""
+    parts, initializer = tf.fixed_size_partitioner(2), tf.constant_initializer(0.1)
+    weights = tf.get_variable("w", [4, 1], initializer=initializer, partitioner=parts)
+    bias, gain = _weights("bias", ()), tf.get_variable("gain", initializer=1.0, use_resource=False)
+    loss = _error(weights, gain * features["x"] + bias, 0.0 if labels is None else labels)
+    ema = tf.train.ExponentialMovingAverage(0.8)
+    if mode == Modes.TRAIN:
+        with tf.control_dependencies([_descend(loss)]):
+            return Spec(mode, loss=loss, train_op=ema.apply([bias]))
+    names = {"w": weights, "gain": gain, "global_step": tf.train.get_global_step()}
+    scaffold = tf.train.Scaffold(saver=tf.train.Saver({**names, ema.average_name(bias): bias}))
+    metrics = {"sum": tf.metrics.mean(tf.reduce_sum(weights)), "fed": tf.metrics.mean(bias)}
+    return Spec(mode, {"y": features["x"] + bias}, loss, eval_metric_ops=metrics, scaffold=scaffold)
+
+
 def with_tables(features, labels, mode, params):
     """It counts words, numbers new ones, and remembers each one's last label."""
     if mode != Modes.TRAIN:
@@ -254,6 +286,10 @@ def one_pass(params, input_context):
     def through_python(dataset, function):
         return dataset.map(lambda n: tf.ensure_shape(tf.py_func(function, [n], tf.int32), []))
 
+    def slowed(row, is_slow):
+        time.sleep(0.02 * is_slow)
+        return row
+
     whole = Dataset.from_tensor_slices(rows)
     sources = {
         "unused_horovod": lambda: whole.shuffle(ROWS),
@@ -269,6 +305,12 @@ def one_pass(params, input_context):
         ),
         "shuffled_then_sharded": lambda: whole.shuffle(ROWS, seed=3).shard(ranks, rank),
         "own_entropy_then_sharded": lambda: sources["own_entropy"]().shard(ranks, rank),
+        "sloppy": lambda: Dataset.range(2).interleave(
+            lambda part: through_python(whole.shard(2, part), lambda n: slowed(n, n % 2 == rank)),
+            cycle_length=2,
+            num_parallel_calls=2,
+            deterministic=False,
+        ),
         "py_func": lambda: through_python(whole, lambda n: n),
         "py_func_by_rank": lambda: through_python(
             whole.take(ROWS // ranks), lambda n: np.int32(n * ranks + rank)
