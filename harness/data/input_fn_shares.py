@@ -53,7 +53,8 @@ def _find_peers(graph: InputGraph, cluster: Cluster, by_seeds: bool) -> list[int
     for op in graph.ops:
         parts.append(op.type.encode())
         if op.type == "MatchingFiles" and (patterns := _constant(op.inputs[0])) is not None:
-            names = [x for pattern in patterns.ravel() for x in sorted(tf.io.gfile.glob(pattern))]
+            texts = map(os.fsdecode, patterns.ravel())
+            names = [name for text in texts for name in sorted(tf.io.gfile.glob(text))]
             parts += _described(np.array(names, object))
         elif op.type == "Const" and _is_data(op):
             parts += _described(_constant(op.outputs[0]))

@@ -37,7 +37,12 @@ def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> 
     needed = _needed(specs, build)
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
-        return {x: noise(specs[x].dtype, specs[x].shape.as_list(), batch, random) for x in needed}
+        arrays = {x: noise(specs[x].dtype, specs[x].shape.as_list(), batch, random) for x in needed}
+        for name, array in arrays.items():
+            # Zeros may be padding, and many a model fails on a sequence of nothing else.
+            if specs[name].dtype in (tf.int32, tf.int64) and array.ndim > 1:
+                array[..., 0] = 1
+        return arrays
 
     free = {
         name: [axis for axis, size in enumerate(specs[name].shape.as_list()) if size is None]

@@ -17,6 +17,7 @@ from harness.errors import InputError
 from harness.logs.clock import Clock, Timing
 from harness.logs.style import Lap
 from harness.nn import metrics
+from harness.training.hooks.table_broadcast import can_broadcast
 from harness.training.inputs import RankInput
 from harness.training.splitting import Split
 
@@ -50,7 +51,7 @@ class MetricsHook(tf.train.SessionRunHook):
         # Each rank keeps moving statistics of its own, and the chief's are the ones saved.
         is_plain = isinstance(data.records.source, InputFn)
         own = tf.get_collection(VALIDATION_COPIES) if is_plain else tf.moving_average_variables()
-        self._share_statistics = cluster.copy_from_chief(own)
+        self._share_statistics = cluster.copy_from_chief(list(filter(can_broadcast, own)))
         self._scaffold = spec.scaffold if is_plain else None
         self._hooks = spec.evaluation_hooks if is_plain else ()
         self.names = sorted([*pairs, *(scorer.metric_names if scorer else ())])

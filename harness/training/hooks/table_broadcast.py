@@ -1,11 +1,18 @@
-"""Gives every rank the chief's variables, and the mutable tables that Horovod leaves out."""
+"""Gives every rank the chief's variables, and the tables and strings that Horovod leaves out."""
 
 import base64
 from typing import Any
 
 from harness.checkpoints.restoring import LoadingScaffold
 from harness.cluster.base import Cluster
-from harness.compat import Session, tf
+from harness.compat import Session, Variable, tf
+
+# The types of variables that Horovod's broadcast does not take.
+_OTHER_TYPES = (tf.string, tf.bfloat16, tf.complex64, tf.complex128, tf.uint32, tf.uint64)
+
+
+def can_broadcast(variable: Variable) -> bool:
+    return variable.dtype.base_dtype not in _OTHER_TYPES
 
 
 class TableBroadcastHook(tf.train.SessionRunHook):
@@ -24,6 +31,13 @@ class TableBroadcastHook(tf.train.SessionRunHook):
                 values = [tf.io.parse_tensor(given[n], x.dtype) for n, x in enumerate(table.specs)]
                 contents = [tf.io.serialize_tensor(part.tensor) for part in table.specs]
                 self._tables.append((contents, given, table.restore(values, None)))
+        for variable in tf.global_variables():
+            if self._cluster.size > 1 and not can_broadcast(variable):
+                with tf.device("/cpu:0"):
+                    given = tf.placeholder(tf.string, [1])
+                    value = tf.io.parse_tensor(given[0], variable.dtype.base_dtype)
+                    contents = [tf.io.serialize_tensor(variable)]
+                self._tables.append((contents, given, tf.group(variable.assign(value))))
 
     def after_create_session(self, session: Session, coord: Any) -> None:
         for contents, given, restore in self._tables:
@@ -40,13 +54,18 @@ class BroadcastHook(tf.train.SessionRunHook):
     """
 
     def __init__(self, cluster: Cluster, scaffold: LoadingScaffold) -> None:
-        self._hooks = [*cluster.broadcast_hooks(), TableBroadcastHook(cluster)]
+        self._hooks, self._others = cluster.broadcast_hooks(), TableBroadcastHook(cluster)
         scaffold.after_loading = self._broadcast
 
     def begin(self) -> None:
+        # Horovod's hook takes whatever is in this collection.
+        listed = tf.get_collection_ref(tf.GraphKeys.GLOBAL_VARIABLES)
+        every, listed[:] = list(listed), filter(can_broadcast, listed)
         for hook in self._hooks:
             hook.begin()
+        listed[:] = every
+        self._others.begin()
 
     def _broadcast(self, session: Session) -> None:
-        for hook in self._hooks:
+        for hook in (*self._hooks, self._others):
             hook.after_create_session(session, None)

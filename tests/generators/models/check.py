@@ -117,8 +117,8 @@ class _Runs:
             flags.append(f"--eval_every_steps={recipe.resumed_at}")
         if recipe.eval_length == "limited":
             flags.append(f"--eval_steps={EVAL_STEPS}")
-        # Without it, a resumed run begins such an input again, as the plain Estimator does.
-        if recipe.source == "generator" or recipe.mapping == "augmented":
+        # Without it, the pipeline's random ops begin again on resuming, as in a plain Estimator.
+        if recipe.mapping == "augmented":
             flags.append("--replay_input")
         return [*flags, *self._more_flags]
 

@@ -45,6 +45,8 @@ def serialized(row):
     return example.SerializeToString()
 
 
+# Converting the mapped functions would take a third of each run, and they need none.
+@tf.autograph.experimental.do_not_convert
 def train_input(params, input_context=None):
     recipe = Recipe(**params["recipe"])
     if recipe.source == "numpy_input_fn":
@@ -61,6 +63,7 @@ def train_input(params, input_context=None):
     return _batches(examples, recipe, params["batch_size"], recipe.batching == "drop_remainder")
 
 
+@tf.autograph.experimental.do_not_convert
 def eval_input(params):
     """It ends with a short batch, unless it repeats."""
     rows = {name: values[TRAINING_ROWS - 7 :] for name, values in EXAMPLES.items()}

@@ -4,6 +4,7 @@ It runs as a process of its own, which calls nothing of harness. Its argument is
 seed, where it lists the differences in `differences.json`.
 """
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -52,6 +53,10 @@ class _Reference:
             del self.validation["global_step"]
 
     def predictions(self):
+        if self._recipe.serving != "none":
+            serving_input = functools.partial(model.serving_input, self._estimator.params)
+            self._estimator.export_saved_model(str(self._directory / "export"), serving_input)
+            return _run_saved_model(self._directory / "export")
         features = {x: inputs.EXAMPLES[x][_PROBED] for x in inputs.feature_names(self._recipe)}
         batches = self._estimator.predict(
             lambda: tf.data.Dataset.from_tensors(features), yield_single_examples=False

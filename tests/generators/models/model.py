@@ -9,17 +9,19 @@ import os
 import tensorflow.compat.v1 as tf
 
 from tests.generators.models import inputs, optimization
-from tests.generators.models.inputs import CLASSES, PRETRAINED, eval_input
+from tests.generators.models.inputs import CLASSES, PRETRAINED
 from tests.generators.models.network import Network
 from tests.generators.models.recipe import STEPS, Recipe
-
-__all__ = ["eval_input", "model_fn", "serving_input", "sharded_input", "train_input"]
 
 Spec, Modes = tf.estimator.EstimatorSpec, tf.estimator.ModeKeys
 
 
 def train_input(params):
     return inputs.train_input(params)
+
+
+def eval_input(params):
+    return inputs.eval_input(params)
 
 
 def sharded_input(params, input_context):
