@@ -199,7 +199,7 @@ def refusable(features, labels, mode, params):
     return Spec(mode, loss=loss, train_op=train_op)
 
 
-def in_parts(features, labels, mode):
+def in_parts(features, labels, mode, params):
     """Its Saver lists a partitioned variable, a reference variable and a moving average."""
     parts, initializer = tf.fixed_size_partitioner(2), tf.constant_initializer(0.1)
     weights = tf.get_variable("w", [4, 1], initializer=initializer, partitioner=parts)
