@@ -47,12 +47,12 @@ def test_nested_loops_and_branches(tmp_path, version, kind):
 def wrong_dropout_removal():
     from harness.export.sources import dropouts
 
-    find = dropouts.Noise.dropouts
+    find = dropouts.Formulas.dropouts
 
-    def keeping_the_scale(noise):
-        return [x._replace(start=noise.graph.nodes[x.join].input[1]) for x in find(noise)]
+    def keeping_the_scale(formulas):
+        return [x._replace(start=formulas.graph.nodes[x.join].input[1]) for x in find(formulas)]
 
-    dropouts.Noise.dropouts = keeping_the_scale
+    dropouts.Formulas.dropouts = keeping_the_scale
 
 
 def test_a_wrong_rewrite_is_caught_even_in_a_small_output(tmp_path):

@@ -1,77 +1,15 @@
-"""Finds dropout and other noise for training, and takes it out.
+"""Takes dropout and other noise for training out of a graph, and feeds its reference to match."""
 
-A formula is taken out only if evaluating it, over all the values of its random draw, shows that it
-gives back its input on average. That is what makes leaving it out the inference form.
-"""
-
-import collections
 import contextlib
-import enum
-import itertools
 import logging
-import re
-import statistics
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.export.graph import draws, flow, scalars, writes
-from harness.export.graph.editable import Graph, Node, data_inputs, node_of
+from harness.export.graph import flow, scalars
+from harness.export.graph.editable import Graph
+from harness.export.sources.dropout_formulas import INPUTS, NORMAL, Dropout, Formulas
 
 log = logging.getLogger(__name__)
-
-_UNIFORM = {"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"}
-_NORMAL = {
-    *("RandomStandardNormal", "StatelessRandomNormal", "StatelessRandomNormalV2"),
-    *("TruncatedNormal", "StatelessTruncatedNormal", "StatelessTruncatedNormalV2"),
-}
-_QUANTILES = np.array([statistics.NormalDist().inv_cdf((n + 0.5) / 32) for n in range(32)])
-# The inputs on which a formula is evaluated.
-_INPUTS = np.array([[0.0], [1.0], [-2.7]])
-# The values that stand for a rate which is fed or scheduled.
-_RATES = (0.3, 0.6)
-# A float16 scale is rounded by nearly this much.
-_TOLERANCE = 2e-3
-_MAX_OPS_BEFORE, _MAX_OPS_AFTER, _MAX_SETTINGS = 2, 4, 16
-# Keras documents this layer as active in training only.
-_KERAS_NOISE = re.compile(r"(^|/)gaussian_noise(_\d+)*/")
-
-
-class _Kind(enum.Enum):
-    """What a tensor depends on."""
-
-    SETTING = "single numbers"
-    NOISE = "those, and one draw"
-    DATA = "anything else"
-
-
-class _Form(enum.Enum):
-    """What noise does to its input."""
-
-    MASK = "drops some of it"
-    SCALE = "multiplies it"
-    SHIFT = "is added to it"
-
-
-class Dropout(NamedTuple):
-    """A formula from `start` to `end` that gives back `start` on average."""
-
-    start: str
-    end: str
-    # The node at which the noise meets the data, and the input by which it does.
-    join: str
-    place: int
-    draw: str
-    form: _Form
-    # The mean of the noise at the join, if that is known and stands for the whole formula.
-    mean: float | None
-
-    def is_for_training(self, allow_sampling: bool | None) -> bool:
-        """Added noise may as well be meant for sampling, so that takes the user's word."""
-        if allow_sampling is not None:
-            return self.form is _Form.MASK or not allow_sampling
-        return self.form is not _Form.SHIFT or bool(_KERAS_NOISE.search(self.join))
 
 
 def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
@@ -80,17 +18,17 @@ def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
     Returns whether it could be. If `allow_sampling` is False, added noise goes too, and so does
     any other normal draw, which becomes 0.
     """
-    noise = Noise(graph)
-    found = [x for x in noise.dropouts() if x.is_for_training(allow_sampling)]
-    is_fed = all(_feed(noise, original, x) for x in found)
+    formulas = Formulas(graph)
+    found = [x for x in formulas.dropouts() if x.is_for_training(allow_sampling)]
+    is_fed = all(_feed(formulas, original, x) for x in found)
     for dropout in found:
         graph.put(dropout.end, "Identity", [dropout.start], T=graph.type_of(dropout.end))
     if found:
         log.info("%d dropout(s) and other noise for training are left out.", len(found))
-    noise = Noise(graph) if found else noise
-    for name in noise.idle_draws():
+    formulas = Formulas(graph) if found else formulas
+    for name in formulas.idle_draws():
         _fill_with_zeros(graph, name)
-    for name in noise.draws(_NORMAL) if allow_sampling is False else ():
+    for name in formulas.draws(NORMAL) if allow_sampling is False else ():
         log.info("The draw %s is replaced by its mean, 0.", name)
         _fill_with_zeros(graph, name)
         if is_fed := is_fed and name in original.nodes:
@@ -99,204 +37,15 @@ def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
     return is_fed
 
 
-class Noise:
-    """The random draws that a graph's outputs need, and the formulas around them."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.nodes = graph, graph.ancestors(graph.outputs)
-        self.kinds: dict[str, _Kind] = {}
-        self.draw_of: dict[str, str] = {}
-        self.readers: dict[str, list[Node]] = collections.defaultdict(list)
-        # A placeholder of no stated shape may hold a rate or the data. Only data is measured.
-        measured = {x.input[0] for x in self.nodes if x.op == "Shape"} | set(graph.inputs)
-        for node in self.nodes:
-            kind = self._classify(node)
-            is_data = kind is _Kind.SETTING and node.name in measured
-            self.kinds[node.name] = _Kind.DATA if is_data else kind
-            for tensor in self._operands(node):
-                self.readers[node_of(tensor)].append(node)
-
-    def draws(self, ops: set[str]) -> list[str]:
-        return [node.name for node in self.nodes if node.op in ops]
-
-    def dropouts(self) -> Iterator[Dropout]:
-        taken: set[str] = set()
-        for node in self.nodes:
-            kinds = [self._kind(x) for x in self._operands(node)]
-            is_join = kinds.count(_Kind.DATA) == 1 and _Kind.NOISE in kinds
-            if is_join and node.op in scalars.OPS and (found := self._dropout(node, kinds, taken)):
-                taken.add(found.end)
-                yield found
-
-    def idle_draws(self) -> list[str]:
-        """Those that make no difference, as in a sparse dropout that keeps everything."""
-        exits = collections.defaultdict(list)
-        for name, draw in self.draw_of.items():
-            is_read = any(self.kinds[x.name] is _Kind.DATA for x in self.readers[name])
-            if is_read or name in self.graph.outputs:
-                exits[draw].append(name)
-        idle = []
-        for draw, names in exits.items():
-            with contextlib.suppress(scalars.Unknown):
-                if not any(np.ptp(self.sampled(x, draw, x, {})[0]) for x in names):
-                    idle.append(draw)
-        return idle
-
-    def settings(self, tensors: list[str]) -> list[str]:
-        """The tensors behind a formula that are single numbers, nearest first, but no constants."""
-        found: list[str] = []
-        pending, seen = collections.deque(tensors), set()
-        while pending and len(found) < _MAX_SETTINGS:
-            tensor = pending.popleft()
-            if tensor in seen or self._kind(tensor) is _Kind.DATA or tensor in self.graph.values:
-                continue
-            seen.add(tensor)
-            found += [tensor] * (self._kind(tensor) is _Kind.SETTING)
-            if (node := self.graph.producer(tensor)).op not in _UNIFORM | _NORMAL:
-                pending += self._operands(node)
-        return found
-
-    def sampled(self, tensor: str, draw: str, noise: str, given: Mapping[str, Any]) -> Any:
-        """A tensor's values over all the values of a draw, and the probability of each."""
-        if self.graph.nodes[draw].op in _NORMAL:
-            points, weights = _QUANTILES, np.full(len(_QUANTILES), 1 / len(_QUANTILES))
-        else:
-            points = cell = np.linspace(0, 1 - 1e-12, 65)
-            # A mask jumps at its rate. Closing in on that place gives its mean exactly.
-            for _ in range(4):
-                values = scalars.evaluate(self.graph, noise, {**given, draw: cell})
-                jump = int(np.argmax(np.abs(np.diff(values + 0 * cell))))
-                cell = np.linspace(cell[jump], cell[jump + 1], 65)
-                points = np.union1d(points, cell)
-            edges = np.concatenate([[0], (points[1:] + points[:-1]) / 2, [1]])
-            weights = np.diff(edges)
-        return scalars.evaluate(self.graph, tensor, {**given, draw: points}) + 0 * points, weights
-
-    def _operands(self, node: Node) -> list[str]:
-        return scalars.operands(node) if node.op in scalars.OPS else data_inputs(node)
-
-    def _kind(self, tensor: str) -> _Kind:
-        # What a loop's next iteration brings has not been seen yet.
-        return self.kinds.get(node_of(tensor), _Kind.DATA)
-
-    def _classify(self, node: Node) -> _Kind:
-        if node.op in _UNIFORM | _NORMAL:
-            self.draw_of[node.name] = node.name
-            return _Kind.NOISE
-        if node.op == "Const":
-            return _Kind.SETTING if scalars.is_number(self.graph.values[node.name]) else _Kind.DATA
-        if node.op == "Placeholder" or node.op in writes.VARIABLES:
-            return _Kind.DATA if node.attr["shape"].shape.dim else _Kind.SETTING
-        operands = self._operands(node)
-        kinds = set(map(self._kind, operands))
-        is_source = not operands and node.op != "ZerosLike"
-        if _Kind.DATA in kinds or is_source or node.op in draws.BUILDERS:
-            return _Kind.DATA
-        if _Kind.NOISE not in kinds:
-            return _Kind.SETTING
-        sources = {self.draw_of[x] for x in map(node_of, operands) if x in self.draw_of}
-        if node.op not in scalars.OPS or len(sources) > 1:
-            return _Kind.DATA
-        self.draw_of[node.name] = sources.pop()
-        return _Kind.NOISE
-
-    def _data(self, node: Node) -> list[str]:
-        return [x for x in self._operands(node) if self._kind(x) is _Kind.DATA]
-
-    def _is_step(self, node: Node) -> bool:
-        """Whether it is arithmetic on one tensor of data, which keeps that tensor's shape."""
-        is_arithmetic = node.op in scalars.OPS and node.op not in {*scalars.CARRIERS, "Cast"}
-        return (is_arithmetic or node.op == "Identity") and len(self._data(node)) == 1
-
-    def _dropout(self, join: Node, kinds: list[_Kind], taken: set[str]) -> Dropout | None:
-        """Tries each stretch of arithmetic around the join, and takes the most exact one.
-
-        `taken` are the ends of earlier dropouts, whose scaling this one must not count as its own.
-        """
-        place = kinds.index(_Kind.NOISE)
-        noise, starts, ends = join.input[place], self._data(join), [join]
-        draw = self.draw_of[node_of(noise)]
-        for _ in range(_MAX_OPS_BEFORE):
-            if starts[-1] not in taken and self._is_step(before := self.graph.producer(starts[-1])):
-                starts += self._data(before)
-        for _ in range(_MAX_OPS_AFTER):
-            ends += [x for x in self.readers[ends[-1].name] if self._is_step(x)][:1]
-        results: list[tuple[Any, ...]] = []
-        for end, start in itertools.product(ends, starts):
-            if found := self._shown(start, end, draw, noise):
-                results.append((round(found[0], 6), len(results), start, end.name, *found[1:]))
-        if not results:
-            return None
-        _, _, start, last, form, mean = min(results)
-        return Dropout(start, last, join.name, place, draw, form, mean)
-
-    def _shown(
-        self, start: str, end: Node, draw: str, noise: str
-    ) -> tuple[float, _Form, float | None] | None:
-        """The error of the formula's mean, its form, and the mean of its noise."""
-        try:
-            values, weights = self.sampled(end.name, draw, noise, {start: _INPUTS})
-        except scalars.Unknown:
-            return self._shown_at_any_rate(start, end, draw, noise)
-        if (error := _bias(values, weights)) <= _TOLERANCE:
-            mean = float(np.dot(*self.sampled(noise, draw, noise, {})))
-            return error, _form(values), mean
-        return (_TOLERANCE, _Form.MASK, None) if _is_alpha_dropout(values, weights) else None
-
-    def _shown_at_any_rate(
-        self, start: str, end: Node, draw: str, noise: str
-    ) -> tuple[float, _Form, None] | None:
-        for rate in self.settings([noise]):
-            with contextlib.suppress(scalars.Unknown):
-                tried = [
-                    self.sampled(end.name, draw, noise, {start: _INPUTS, rate: x}) for x in _RATES
-                ]
-                error = max(_bias(*each) for each in tried)
-                # A rate that comes out as nearly 0 would pass whatever the formula is.
-                is_noisy = all(np.sqrt(np.square(x[1] - 1) @ w) > 0.05 for x, w in tried)
-                if error <= _TOLERANCE and is_noisy:
-                    return error, _form(tried[0][0]), None
-        return None
-
-
-def _form(values: Any) -> _Form:
-    if np.ptp(values[0]):
-        return _Form.SHIFT
-    return _Form.MASK if len(np.unique(values[1].round(6))) <= 2 else _Form.SCALE
-
-
-def _is_linear(values: Any) -> bool:
-    zero, one, other = values
-    return bool(np.allclose(other - zero, (one - zero) * _INPUTS[2], atol=1e-6))
-
-
-def _bias(values: Any, weights: Any) -> float:
-    """How far the mean of a formula is from its input."""
-    if not _is_linear(values):
-        return np.inf
-    return float(
-        np.abs((values @ weights - _INPUTS[:, 0]) / np.maximum(1, abs(_INPUTS[:, 0]))).max()
-    )
-
-
-def _is_alpha_dropout(values: Any, weights: Any) -> bool:
-    """It sets some values to a constant, and keeps a mean of 0 and a variance of 1."""
-    shift, gain = values[0], values[1] - values[0]
-    if not _is_linear(values) or len(np.unique(gain.round(6))) != 2 or gain.min() != 0:
-        return False
-    moments = [shift @ weights, (np.square(shift) + np.square(gain)) @ weights]
-    return bool(np.ptp(shift) > 0 and np.allclose(moments, [0, 1], atol=_TOLERANCE))
-
-
-def _feed(noise: Noise, original: Graph, dropout: Dropout) -> bool:
+def _feed(formulas: Formulas, original: Graph, dropout: Dropout) -> bool:
     """Through the placeholder of its rate if it has one, and else with the mean of its noise."""
-    graph = noise.graph
-    tensor = graph.nodes[dropout.join].input[dropout.place]
-    free = [x for x in noise.settings([tensor]) if graph.producer(x).op == "Placeholder"]
+    graph = formulas.graph
+    tensor = (known := graph.nodes[dropout.join]).input[dropout.place]
+    free = [x for x in formulas.settings([tensor]) if graph.producer(x).op == "Placeholder"]
     for value in (1, 0) if len(free) == 1 else ():
         with contextlib.suppress(scalars.Unknown):
-            given = {dropout.start: _INPUTS, free[0]: value}
-            if np.allclose(noise.sampled(dropout.end, dropout.draw, tensor, given)[0], _INPUTS):
+            given = {dropout.start: INPUTS, free[0]: value}
+            if np.allclose(formulas.sampled(dropout.end, dropout.draw, tensor, given)[0], INPUTS):
                 original.constant(free[0], graph.type_of(free[0]).as_numpy_dtype(value))
                 return True
     if dropout.mean is None or dropout.join not in original.nodes:
@@ -317,7 +66,7 @@ def _feed(noise: Noise, original: Graph, dropout: Dropout) -> bool:
         return name
 
     if join.op.startswith("Select") and place == 0:
-        data = next(x for x in join.input[1:3] if noise.kinds.get(node_of(x)) is _Kind.DATA)
+        data = join.input[list(known.input).index(formulas.data(known)[0])]
         shares = (number(x, data) for x in (dropout.mean, 1 - dropout.mean))
         terms = [put("Mul", x, share) for x, share in zip(join.input[1:3], shares, strict=True)]
         original.put(join.name, "Add", terms, T=kind)

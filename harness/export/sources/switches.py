@@ -10,7 +10,8 @@ from harness.errors import InputError
 from harness.export.graph import branches, flow, scalars, writes
 from harness.export.graph.editable import Graph, Node, data_inputs
 from harness.export.graph.folding import BATCH_NORMS
-from harness.export.sources import dependence, dropouts
+from harness.export.sources import dependence
+from harness.export.sources.dropout_formulas import Formulas
 from harness.export.sources.graph_files import LAYERS, PLACEHOLDERS
 
 log = logging.getLogger(__name__)
@@ -37,12 +38,13 @@ class _Form(NamedTuple):
 
 def value_by_name(node: Node) -> bool | None:
     """A switch's value for inference, if its whole name says so, as `is_training` does."""
-    if node.op not in PLACEHOLDERS | writes.VARIABLES or node.attr["shape"].shape.dim:
+    if node.op not in PLACEHOLDERS | writes.VARIABLES or (shape := node.attr["shape"].shape).dim:
         return None
     kind, words = tf.as_dtype(node.attr["dtype"].type), _words(node)
     said = words - _FILLERS
     # A number is a switch only if it says so in full, unlike `training_input` or `test`.
     is_flag = "is" in words or words >= {"learning", "phase"}
+    is_flag |= words - {"mode", "phase", "flag"} == {"training"} and not shape.unknown_rank
     is_number = (kind.is_integer or kind.is_floating) and node.op in PLACEHOLDERS
     if not (kind.is_bool or (is_number and is_flag)):
         return None
@@ -145,7 +147,7 @@ def _form(graph: Graph, switch: str, value: bool) -> _Form:
     nodes = list(graph.nodes.values())
     return _Form(
         sum(node.op in LAYERS for node in nodes),
-        len(list(dropouts.Noise(graph).dropouts())),
+        len(list(Formulas(graph).dropouts())),
         sum(dependence.is_training_norm(x) or dependence.pools_first_axis(graph, x) for x in nodes),
         frozenset(x.name for x in nodes if x.op in writes.VARIABLES and x.attr["shape"].shape.dim),
         sum(x.op in BATCH_NORMS and not dependence.is_training_norm(x) for x in nodes),

@@ -232,6 +232,27 @@ def blended_norm(net, x):
     return (x - raw[0]) * tf.rsqrt(raw[1] - tf.square(raw[0]) + EPSILON) * gamma + beta
 
 
+def looped_norm(net, x):
+    """Batch norm inside a loop, which updates its averages in each iteration."""
+    (beta, gamma), averages = _affine(net, x), _averages(net, x)
+
+    def in_training(y):
+        moments = tf.nn.moments(y, _axes(y))
+        pairs = zip(averages, moments, strict=True)
+        with tf.control_dependencies([tf.assign_sub(old, 0.2 * (old - new)) for old, new in pairs]):
+            return tf.identity(tf.nn.batch_normalization(y, *moments, beta, gamma, EPSILON))
+
+    def step(n, y):
+        y = net.either(
+            lambda: in_training(y),
+            lambda: tf.nn.batch_normalization(y, *averages, beta, gamma, EPSILON),
+        )
+        return n + 1, tf.reshape(tf.tanh(y) + x, tf.shape(x))
+
+    shapes = (tf.TensorShape([]), tf.TensorShape([None, *x.shape[1:]]))
+    return tf.ensure_shape(tf.while_loop(lambda n, _: n < 2, step, (0, x), shapes)[1], x.shape)
+
+
 def channels_first_norm(net, x):
     if x.shape.rank == 2:
         return layers_norm(net, x)
@@ -275,6 +296,7 @@ NORMS = {
     early_renorm: 1,
     early_moments_norm: 2,
     blended_norm: 1,
+    looped_norm: 1,
     channels_first_norm: 1,
     keras_layer_norm: 2,
     slim_layer_norm: 2,

@@ -12,13 +12,13 @@ def install(name):
     if name == "batch_norm":
         batch_norms.apply = lambda *_: None
     elif name == "dropout":
-        find = dropouts.Noise.dropouts
+        find = dropouts.Formulas.dropouts
 
-        def keeping_the_scale(noise):
-            for found in find(noise):
-                yield found._replace(start=noise.graph.nodes[found.join].input[found.place == 0])
+        def keeping_the_scale(formulas):
+            for found in find(formulas):
+                yield found._replace(start=formulas.graph.nodes[found.join].input[found.place == 0])
 
-        dropouts.Noise.dropouts = keeping_the_scale
+        dropouts.Formulas.dropouts = keeping_the_scale
     elif name == "switch":
         by_name = switches.value_by_name
         switches.value_by_name = lambda x: (
