@@ -20,7 +20,7 @@ def fit_to_run(flags: Flags, name: str, length: float) -> None:
     if saved.has_run:
         if (recorded := saved.recorded_flag(name)) not in (None, flag.default):
             flag.value = recorded
-    elif flag.value >= length > 0:
-        usual, flag.value = flag.value, type(flag.value)(length / 10)
+    elif (usual := getattr(flags, name)) >= length > 0:
+        flag.value = type(usual)(length / 10)
         message = "The default --%s=%g would outlast the run, so it is %g, a tenth of the run."
         log.info(message, name, usual, flag.value)

@@ -21,7 +21,9 @@ def gradients(x, kernel):
 
 def in_a_loop(x, kernel):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        inputs = [tf.compat.v1.placeholder_with_default(value, value.shape) for value in (x, kernel)]
+        inputs = [
+            tf.compat.v1.placeholder_with_default(value, value.shape) for value in (x, kernel)
+        ]
         y = tf.map_fn(lambda each: convolve(each, inputs[1]), inputs[0][None])
         return session.run(tf.gradients(tf.nn.l2_loss(y), inputs))
 
