@@ -145,6 +145,11 @@ def test_micro_batches_get_the_hooks_feeds_and_their_own_inner_gradients(tmp_pat
         assert_weights(tmp_path / f"{model}{by}", judge)
 
 
+def test_micro_batches_that_a_hook_would_make_alike_are_refused(tmp_path):
+    words = flags(tmp_path, "fed_its_input", "--num_accumulation_steps=2")
+    Forked("harness.train", *words).result().fails("a hook feeds the input", "drop the flag")
+
+
 @pytest.mark.parametrize("parts", [1, 2])
 def test_a_dynamic_loss_scale_loses_no_batch_and_leaves_no_trace(tmp_path, parts):
     def words(name, *extra):

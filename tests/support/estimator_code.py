@@ -145,6 +145,21 @@ def fed(features, labels, mode, params):
     return Spec(mode, loss=loss, train_op=_descend(loss), training_hooks=[Feed(factor)])
 
 
+class FeedRows(tf.train.SessionRunHook):
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def before_run(self, context):
+        return tf.train.SessionRunArgs(None, {self.tensor: X[:8]})
+
+
+def fed_its_input(features, labels, mode):
+    if mode != Modes.TRAIN:
+        return Spec(mode, {"y": tf.matmul(features["x"], _weights())})
+    loss, hooks = _error(_weights(), features["x"], labels), [FeedRows(features["x"])]
+    return Spec(mode, loss=loss, train_op=_descend(loss), training_hooks=hooks)
+
+
 def meta(features, labels, mode, params):
     """MAML. Each 8 rows are a task, whose first half adapts the weights for its second."""
     weights, by = _weights(), params["by"]
