@@ -147,8 +147,10 @@ def _rehearse(
         peers = input_fn_shares.join_peers(graph, cluster)
         # Only running a `py_func` shows whether it picks rows by the rank.
         is_opaque = graph.calls_python and not graph.has_generator and len(peers) > 1
-        batch = _sample(graph.returned) if is_opaque and _is_dataset(graph.returned) else []
-        peers = input_fn_shares.compare_batches(batch, peers, cluster)
+        is_sampled = is_opaque and _is_dataset(graph.returned)
+        peers = input_fn_shares.compare_batches(
+            lambda: _sample(graph.returned) if is_sampled else [], peers, cluster
+        )
     if not _is_dataset(graph.returned):
         return common + cluster.rank, peers
     return common + (0 if input_fn_shares.divides_after_shuffling(graph) else peers[0]), peers

@@ -10,7 +10,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from harness.cluster.base import Cluster
 from harness.compat import set_attribute, tf
 from harness.data.generators import Generator
 from harness.data.input_fn_graph import MAX_FILES, InputGraph, digest_of
-from harness.nn.dependencies import consumers, reachable
+from harness.nn.dependencies import ancestors, consumers, reachable
 
 # The ops that keep some elements, according to their places in the stream.
 _SELECTS = re.compile("(Filter|Shard|Skip|Take)Dataset|Gather|Slice$|Split")
@@ -52,13 +52,8 @@ def _find_peers(graph: InputGraph, cluster: Cluster, by_seeds: bool) -> list[int
     parts = sorted(map(digest_of, graph.inner_nodes))
     for op in graph.ops:
         parts.append(op.type.encode())
-        if op.type == "MatchingFiles" and (patterns := _constant(op.inputs[0])) is not None:
-            texts = map(os.fsdecode, patterns.ravel())
-            names = [name for text in texts for name in sorted(tf.io.gfile.glob(text))]
-            parts += _described(np.array(names, object))
-        elif op.type == "Const" and _is_data(op):
-            parts += _described(_constant(op.outputs[0]))
-        elif op.type == "PipeModeDataset":  # SageMaker sends each host its own stream.
+        parts += _data_of(op)
+        if op.type == "PipeModeDataset":  # SageMaker sends each host its own stream.
             parts.append(str(cluster.rank).encode())
     if by_seeds:
         parts.append(str(_seeds(graph)).encode())
@@ -85,19 +80,32 @@ def compare_generators(
     return [rank for rank in peers if firsts[rank] == firsts[cluster.rank]]
 
 
-def compare_batches(batch: Sequence[Any], peers: list[int], cluster: Cluster) -> list[int]:
+def compare_batches(
+    sample: Callable[[], Sequence[Any]], peers: list[int], cluster: Cluster
+) -> list[int]:
     """Those of the peers whose first batch is of the same rows. Every rank must call it.
 
-    Random augmentation may change some of a batch's arrays, so it is enough that one agrees, such
-    as the labels, provided that it tells rows apart.
+    `sample` reads that batch anew. Random augmentation may change some of its arrays, which shows
+    when it is read twice. All others must agree, and so must one that tells the rows apart.
     """
+    batch = sample()
     own = [_hash(*_described(array)) for array in batch]
     telling = [n for n, x in enumerate(batch) if x.ndim and len(np.unique(_row_keys(x))) > 1]
-    everyones = cluster.gather([own, telling])
+    firsts = cluster.gather(own)
+
+    def agree(one: int, other: int, places: Iterable[int]) -> list[bool]:
+        return [firsts[one][n : n + 1] == firsts[other][n : n + 1] for n in places]
+
+    # A function that reads from an iterator loses a batch each time, so it is seldom read twice.
+    is_in_doubt = any(firsts[x] != own and any(agree(cluster.rank, x, telling)) for x in peers)
+    again = [_hash(*_described(array)) for array in sample()] if is_in_doubt else own
+    steady = [n for n, digest in enumerate(again) if digest == own[n]]
+    places = cluster.gather([telling, steady])
 
     def are_alike(one: int, other: int) -> bool:
-        (first, places), (second, _) = everyones[one], everyones[other]
-        return bool(first == second or any(first[n : n + 1] == second[n : n + 1] for n in places))
+        telling, steady = places[one]
+        is_augmented = any(agree(one, other, telling)) and all(agree(one, other, steady))
+        return firsts[one] == firsts[other] or is_augmented
 
     leaders = {rank: next(x for x in peers if are_alike(x, rank)) for rank in peers}
     return [rank for rank in peers if leaders[rank] == leaders[cluster.rank]]
@@ -111,25 +119,53 @@ def divides_after_shuffling(graph: InputGraph) -> bool:
 
 
 def _copy_row_orders(graph: InputGraph, cluster: Cluster) -> None:
-    """Where ranks hold the same rows in a constant, all take the order of the first of them."""
+    """Where ranks hold the same rows in their constants, all take the order of the first of them.
+
+    A row spans all the arrays of one length. Ranks with different examples may well have equally
+    many of each label, and reordering the labels alone would part them from their examples.
+    """
     arrays = [x for x in graph.ops if x.type == "Const" and x.outputs[0].shape.rank]
-    own = [_hash(*_described(_constant(op.outputs[0]))) for op in arrays]
-    everyones = cluster.gather(own)
-    if _varies([len(digests) for digests in everyones]):
+    everyones = cluster.gather([_hash(*_data_of(op)) for op in arrays])
+    if not _varies(everyones) or _varies([len(digests) for digests in everyones]):
         return
-    for op, digests in zip(arrays, zip(*everyones, strict=True), strict=True):
-        if not _varies(digests):
-            continue
-        value = _constant(op.outputs[0])
-        keys = _row_keys(value)
-        order = np.argsort(keys, kind="stable")
-        alike = _ranks_with(_hash(str(value.shape).encode(), keys[order].tobytes()), cluster)
-        is_copied = alike[0] == cluster.rank and len(alike) > 1
-        wanted = cluster.gather(order.tolist() if is_copied else None)[alike[0]]
-        if alike[0] != cluster.rank and value.size:
+    if graph.calls_python and any(op.type == "ZipDataset" for op in graph.ops):
+        return  # A part of each row may come from Python, in an order that cannot be changed.
+    varying = [op for op, *digests in zip(arrays, *everyones, strict=True) if _varies(digests)]
+    sliced = set(ancestors(op for op in _ops_in_use(graph) if op.type == "TensorSliceDataset"))
+    orders, parts = {}, _other_data(graph, varying)
+    for length in sorted(set(map(_length, varying))):
+        columns = [x for x in arrays if _length(x) == length and (x in varying or x in sliced)]
+        keys = _row_keys(*(_constant(op.outputs[0]) for op in columns))
+        orders[length] = np.argsort(keys, kind="stable")
+        parts += [b"%d" % length, keys[orders[length]].tobytes()]
+    leader, *others = _ranks_with(_hash(*parts), cluster)
+    is_copied = leader == cluster.rank and others
+    wanted = cluster.gather([x.tolist() for x in orders.values()] if is_copied else None)[leader]
+    for op in varying if leader != cluster.rank else ():
+        if (value := _constant(op.outputs[0])).size:
             reordered = np.empty_like(value)
-            reordered[wanted] = value[order]
+            reordered[wanted[list(orders).index(len(value))]] = value[orders[len(value)]]
             set_attribute(op, "value", tf.make_tensor_proto(reordered, op.outputs[0].dtype))
+
+
+def _other_data(graph: InputGraph, known: Sequence[Any]) -> list[bytes]:
+    """The files and arrays besides `known`. Single numbers are left out, as one may be the rank."""
+    inner = [x for x in graph.inner_nodes if x.op == "Const"]
+    parts = sorted(digest_of(x) for x in inner if x.attr["value"].tensor.tensor_shape.dim)
+    for op in (op for op in graph.ops if op not in known):
+        if op.type != "Const" or op.outputs[0].shape.rank or op.outputs[0].dtype == tf.string:
+            parts += _data_of(op)
+    return parts
+
+
+def _ops_in_use(graph: InputGraph) -> list[Any]:
+    if not isinstance(graph.returned, tf.compat.v2.data.Dataset):
+        return list(graph.ops)
+    return ancestors([tf.data.experimental.to_variant(graph.returned).op])
+
+
+def _length(op: Any) -> int:
+    return int(op.outputs[0].shape[0])
 
 
 def _copy_seeds(graph: InputGraph, cluster: Cluster, source: int) -> None:
@@ -170,6 +206,15 @@ def _is_seed(op: Any) -> bool:
     return tensor.dtype == tf.int64 and tensor.shape.rank == 0 and bool(_SEED.search(op.name))
 
 
+def _data_of(op: Any) -> list[bytes]:
+    """What to compare of the files that an op lists, or of the constant that it holds."""
+    if op.type == "MatchingFiles" and (patterns := _constant(op.inputs[0])) is not None:
+        texts = map(os.fsdecode, patterns.ravel())
+        names = [name for text in texts for name in sorted(tf.io.gfile.glob(text))]
+        return _described(np.array(names, object))
+    return _described(_constant(op.outputs[0])) if op.type == "Const" and _is_data(op) else []
+
+
 def _is_data(op: Any) -> bool:
     """Seeds are not, nor the place of a cache, nor a pattern, whose files are compared instead."""
     is_place = any(x.type.startswith(("CacheDataset", "MatchingFiles")) for x in consumers(op))
@@ -183,16 +228,20 @@ def _constant(tensor: Any) -> Any:
     )
 
 
-def _row_keys(value: Any) -> Any:
-    """For each row of an array, bytes that are equal where the rows are."""
-    if not value.size:
+def _row_keys(*arrays: Any) -> Any:
+    """For each row of these arrays side by side, bytes that are equal where the rows are."""
+    columns = [_row_bytes(value) for value in arrays if value.size]
+    if not columns:
         return np.zeros(0, "S1")
+    rows = np.concatenate(columns, axis=1)
+    return rows.view(f"V{rows.shape[1]}").ravel()
+
+
+def _row_bytes(value: Any) -> Any:
+    length = len(value)
     if value.dtype == object:
-        value = np.array(
-            [hashlib.sha256(x).digest()[:16] for x in _described(value)], "S16"
-        ).reshape(value.shape)
-    rows = np.ascontiguousarray(value).reshape(len(value), -1)
-    return rows.view(f"V{rows.shape[1] * rows.itemsize}").ravel()
+        value = np.array([hashlib.sha256(x).digest()[:16] for x in _described(value)], "S16")
+    return np.ascontiguousarray(value).reshape(length, -1).view(np.uint8)
 
 
 def _described(value: Any) -> list[bytes]:

@@ -202,6 +202,17 @@ def test_two_ranks_train_on_each_row_once_however_the_input_is_ordered_or_divide
     assert (results["rows"], results["mean"]) == (code.ROWS, (code.ROWS - 1) / 2)
 
 
+@pytest.mark.ranks
+def test_ranks_whose_labels_alone_are_alike_keep_their_own_rows_and_labels(tmp_path, code):
+    sources = ("arrays", "places", "zipped", "loaded", "augmented")
+    runs = (flags(tmp_path / by, "noting", input_fn="own_rows", steps=99, by=by) for by in sources)
+    run(*runs, ranks=2)
+    found = {
+        by: sorted(int(x) for part in rows_by_rank(tmp_path / by) for x in part) for by in sources
+    }
+    assert [by for by in sources if found[by] != list(range(code.ROWS))] == []
+
+
 @pytest.mark.parametrize("by", ["random", "generator"])
 def test_an_input_that_is_shuffled_in_python_resumes_at_its_place(tmp_path, code, by):
     out = tmp_path / "out"

@@ -334,6 +334,39 @@ def one_pass(params, input_context):
     return sources[params["by"]]().batch(4)
 
 
+def own_rows(params):
+    """Each rank has its own rows, whose labels are another rank's too, in its order or another.
+
+    It gives the number of a row if that comes with its own label, and otherwise -1.
+    """
+    Dataset, rank, by = tf.data.Dataset, int(os.environ["HOROVOD_RANK"]), params["by"]
+    rows = np.arange(ROWS, dtype=np.int32).reshape(2, -1)[rank]
+    if by in ("arrays", "places", "zipped"):
+        np.random.RandomState(rank).shuffle(rows)
+    labels, places = rows % 5, np.arange(len(rows), dtype=np.int32)
+
+    def row_at(place):
+        return tf.ensure_shape(tf.py_func(lambda n: rows[n], [place], tf.int32), [])
+
+    def jittered(row):
+        noise = tf.py_func(lambda: np.float32(random.Random().random()), [], tf.float32)
+        return tf.cast(row, tf.float32) + tf.ensure_shape(noise, []) / 2
+
+    if by == "augmented":  # Here all ranks have all rows.
+        return Dataset.range(ROWS).map(lambda n: (jittered(n), n % 5)).batch(4)
+    if by == "arrays":
+        pairs = Dataset.from_tensor_slices((rows, labels))
+    elif by == "zipped":
+        pairs = Dataset.zip(
+            (Dataset.range(len(rows)).map(row_at), Dataset.from_tensor_slices(labels))
+        )
+    elif by == "places":
+        pairs = Dataset.from_tensor_slices((places, labels)).map(lambda n, y: (row_at(n), y))
+    else:
+        pairs = Dataset.from_tensor_slices(places).map(row_at).map(lambda row: (row, row % 5))
+    return pairs.map(lambda row, y: (tf.where(tf.equal(row % 5, y), row, -1), y)).batch(4)
+
+
 def judge(model_fn, directory, steps, **params):
     """A plain Estimator that has trained for these steps."""
     estimator = tf.estimator.Estimator(model_fn, str(directory), params=params)
