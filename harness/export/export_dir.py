@@ -88,10 +88,13 @@ def _versions(directory: Path) -> list[int]:
 def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str) -> None:
     # The graph is stored as it runs here, so it takes no detours, and batch 1 could be slow.
     samples = [serving.sample(batch, np.random.default_rng(batch)) for batch in (2, 3)]
-    with inference.restored(serving, checkpoint, flag, detours=False) as model:
+    with inference.restored(serving, checkpoint, flag, for_saving=True) as model:
         signature = inference.signature(serving, model.inputs, model.outputs)
         keys = ("serving_default", "predict")
-        saved_model.save(model.session, dict.fromkeys(keys, signature), directory)
+        saved_model.save(
+            model.session, dict.fromkeys(keys, signature), directory, inference.init_op()
+        )
+        inference.initialize(model.session)
         outputs = [output.op.name for output in model.outputs]
         with saved_model.opened(directory, Signature((), outputs, {})) as run:
             difference = comparison.compare(model.run, run, samples, align=serving.align)

@@ -15,6 +15,8 @@ from harness.export.graph.editable import Arrays
 from harness.nn import onednn
 from harness.spec import Serving
 
+_INIT_OP = "inference_init_op"
+
 
 @dataclass(frozen=True)
 class Restored:
@@ -42,6 +44,20 @@ def build(serving: Serving) -> tuple[list[Tensor], list[Tensor]]:
     return list(inputs.values()), named
 
 
+def set_init_op(op: Any) -> None:
+    """For a `Serving.build` whose graph needs more after restoring than to fill its tables."""
+    tf.add_to_collection(_INIT_OP, tf.group(op))
+
+
+def init_op() -> Any:
+    """What `set_init_op` was given for the default graph, or None."""
+    return next(iter(tf.get_collection(_INIT_OP)), None)
+
+
+def initialize(session: Session) -> None:
+    session.run(init_op() or tf.tables_initializer())
+
+
 def signature(serving: Serving, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
     def keyed(tensors: list[Tensor]) -> dict[str, Tensor]:
         return {serving.signature_keys.get(x.op.name, x.op.name): x for x in tensors}
@@ -51,13 +67,16 @@ def signature(serving: Serving, inputs: list[Tensor], outputs: list[Tensor]) -> 
 
 @contextlib.contextmanager
 def restored(
-    serving: Serving, checkpoint: Checkpoint | None, flag: str, detours: bool = True
+    serving: Serving, checkpoint: Checkpoint | None, flag: str, for_saving: bool = False
 ) -> Iterator[Restored]:
-    """Ordinary variables in the default graph, restored by TensorFlow's own Saver, or random."""
+    """Ordinary variables in the default graph, restored by TensorFlow's own Saver, or random.
+
+    A graph `for_saving` takes no detours, and is left to be initialized once it has been saved.
+    """
     with tf.Graph().as_default():
         tf.set_random_seed(0)
         inputs, outputs = build(serving)
-        if detours:
+        if not for_saving:
             onednn.add_detours(tf.get_default_graph())
         with graphs.session() as opened:
             if checkpoint:
@@ -65,5 +84,6 @@ def restored(
                 stored_names.saver(reshape=True).restore(opened, str(checkpoint.prefix))
             else:
                 opened.run(tf.global_variables_initializer())
-            opened.run(tf.tables_initializer())
+            if not for_saving:
+                initialize(opened)
             yield Restored(opened, inputs, outputs)

@@ -44,6 +44,7 @@ class MicroBatchWrites:
         untrained: Sequence[Variable],
     ) -> None:
         self._used, self._untrained = set(ancestors([train_op, sums])), untrained
+        self._sum_stores = set(reachable([sums], _grouped))
         self._waiting = set(descendants(gradients))
         self._from_gradients = self._computed_from(gradients)
         writes = self._writes_from(tensor.op for tensor in batch)
@@ -105,17 +106,23 @@ class MicroBatchWrites:
         kept = variables_written_by(writes, self._untrained) + variables_written_by(
             direct, variables
         )
+        # The running sums are ours. A variable that only enters the loss is no counter of theirs.
+        own = writes - self._sum_stores
         others = [op for op in ancestors([self.op]) if op in self._used and op not in writes]
         return [
             variable
             for variable in variables_written_by(others, variables)
-            if not any(variable is x for x in kept) and not self._only_serves(variable, writes)
+            if not any(variable is x for x in kept) and not self._only_serves(variable, own)
         ]
 
     def _only_serves(self, variable: Variable, writes: set[Any]) -> bool:
         """Whether it is like the counter of a debiased average, which must keep in step with it."""
         reached = self._computed_from([variable.op])
         return not reached.isdisjoint(writes) and reached.isdisjoint(self._from_gradients)
+
+
+def _grouped(op: Any) -> list[Any]:
+    return list(op.control_inputs) if op.type == "NoOp" else []
 
 
 def not_accumulable(reason: str) -> InputError:

@@ -7,9 +7,9 @@ import numpy as np
 
 from harness.compat import Tensor, side_graph, tf
 from harness.errors import first_line
+from harness.export import inference
 from harness.export.graph.editable import Graph
 from harness.export.sources.noise import noise
-from harness.nn.dependencies import ancestors, may_write
 from harness.spec import NoInferenceGraph, Serving
 
 
@@ -31,34 +31,22 @@ def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> 
         }
         tf.train.get_or_create_global_step()  # Estimator makes it in every mode.
         spec = predict(whole if is_named else whole["features"])
-        _require_restoring_to_suffice(spec.scaffold)
+        if spec.scaffold.local_init_op is not None:
+            inference.set_init_op(spec.scaffold.local_init_op)
+        elif tf.local_variables():
+            inference.set_init_op(tf.train.Scaffold.default_local_init_op())
         return _outputs(spec.predictions, inputs)
 
     needed = _needed(specs, build)
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
-        arrays = {x: noise(specs[x].dtype, specs[x].shape.as_list(), batch, random) for x in needed}
-        for name, array in arrays.items():
-            # Zeros may be padding, and many a model fails on a sequence of nothing else.
-            if specs[name].dtype in (tf.int32, tf.int64) and array.ndim > 1:
-                array[..., 0] = 1
-        return arrays
+        return {x: noise(specs[x].dtype, specs[x].shape.as_list(), batch, random) for x in needed}
 
     free = {
         name: [axis for axis, size in enumerate(specs[name].shape.as_list()) if size is None]
         for name in needed
     }
     return Serving(sample, build, free_axes=free)
-
-
-def _require_restoring_to_suffice(scaffold: Any) -> None:
-    """This graph gets its variables from the checkpoint alone, and runs no `local_init_op`."""
-    if scaffold.local_init_op is None:
-        return
-    variables = {variable.op for variable in tf.global_variables()}
-    for op in filter(may_write, ancestors([tf.group(scaffold.local_init_op)])):
-        if op.inputs[0].op in variables:
-            raise NoInferenceGraph(f"its Scaffold's local_init_op changes {op.inputs[0].op.name}")
 
 
 def _outputs(predictions: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from harness.compat import _tf1
+from harness.compat import _tf1, tf
 from tests.support.exports import freeze, run_export
 from tests.support.jobs import Output, read_checkpoint
 from tests.support.processes import Forked, forked_ranks
@@ -99,10 +99,19 @@ def test_a_run_that_began_without_its_savers_names_keeps_its_own(tmp_path, code)
     assert_weights(out, code.judge(code.averaged, tmp_path / "judge", 6, by="saver"))
 
 
-def test_what_cannot_be_evaluated_or_exported_rightly_is_refused(tmp_path):
-    export = f"--export_dir={tmp_path / 'export'}"
-    words = flags(tmp_path / "a", "averaged", export, by="assigning")
-    Forked("harness.train", *words).result().fails("local_init_op changes w", "--serving_input_fn")
+@pytest.mark.parametrize("by", ["assigning", "local"])
+def test_exports_run_the_scaffolds_local_init_op(tmp_path, code, by):
+    run(flags(tmp_path / "out", "averaged", f"--export_dir={tmp_path / 'export'}", by=by))
+    judge = code.judge(code.averaged, tmp_path / "judge", 6, by=by)
+    expected = [x["y"] for x in judge.predict(code.once)]
+    freeze(tmp_path / "out", tmp_path / "m.pb", cwd=tmp_path).ok()
+    np.testing.assert_allclose(run_export(tmp_path / "m.pb", {"x": code.X})["y"], expected, 1e-4)
+    with tf.Graph().as_default(), tf.Session() as session:
+        tf.saved_model.load(session, ["serve"], str(next((tmp_path / "export").iterdir())))
+        np.testing.assert_allclose(session.run("y:0", {"x:0": code.X}), expected, 1e-4)
+
+
+def test_a_checkpoint_without_the_averages_that_evaluation_needs_is_refused(tmp_path):
     run(flags(tmp_path / "b", "penalized", steps=1))
     words = flags(tmp_path / "b", "averaged", EVALUATED[0], "--do_eval", by="saver")
     Forked("harness.train", *words).result().fails("evaluates with w/ExponentialMovingAverage")

@@ -38,7 +38,7 @@ def write(options: WriteOptions, path: Path) -> None:
         )
 
 
-def save(session: Session, signatures: Mapping[str, Any], path: Path) -> None:
+def save(session: Session, signatures: Mapping[str, Any], path: Path, init_op: Any = None) -> None:
     """Writes the default graph and its variables. Training's exports are written by this too."""
     has_tables = bool(tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
     builder = tf.saved_model.Builder(str(path))
@@ -47,7 +47,7 @@ def save(session: Session, signatures: Mapping[str, Any], path: Path) -> None:
         ["serve"],
         signatures,
         assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
-        main_op=tf.tables_initializer() if has_tables else None,
+        main_op=init_op or (tf.tables_initializer() if has_tables else None),
         clear_devices=True,
         strip_default_attrs=True,
     )

@@ -43,9 +43,15 @@ def _numbers(kind: Any, high: int | None = None) -> _Draw:
         return lambda size, random: np.asarray(random.random(size)).astype(kind.as_numpy_dtype)
     # Integers other than pixels may be indices or masks.
     high = high or (256 if kind.name == "uint8" else 2)
-    return lambda size, random: np.asarray(random.integers(0, high, size)).astype(
-        kind.as_numpy_dtype
-    )
+
+    def draw(size: Sequence[int], random: np.random.Generator) -> Any:
+        values = np.asarray(random.integers(0, high, size))
+        # Zeros may be padding, and many a model fails on a sequence of nothing else.
+        if values.ndim and values.shape[-1] > 1 and high > 1:
+            values[..., 0] += ~values.any(axis=-1)
+        return values.astype(kind.as_numpy_dtype)
+
+    return draw
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ def assets_of(serving: Serving) -> dict[str, bytes]:
         saver = stored_names.saver(allow_empty=True)
         proto = saver.export_meta_graph(collection_list=[], clear_devices=True)
         signature = inference.signature(serving, inputs, outputs)
+        if init_op := inference.init_op():
+            proto.collection_def[tf.saved_model.MAIN_OP_KEY].node_list.value.append(init_op.name)
         named = tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS)
     proto.signature_def["serving_default"].CopyFrom(signature)
     found = {}

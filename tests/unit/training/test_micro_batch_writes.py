@@ -22,13 +22,13 @@ class Model:
         return self._untrained.setdefault(name, tf.get_variable(name, **options))
 
     def descend(self, factor=1.0):
-        self._sums = tf.identity(self.batch * self.weight * factor)
-        self.gradient = tf.identity(self._sums)
+        total = tf.identity(self.batch * self.weight * factor)
+        self.sums, self.gradient = total.op, tf.identity(total)
         return self.weight.assign_sub(self.gradient)
 
     def after_one_micro_batch(self, train_op):
         """The variables' values, and the names of those that are to be put back."""
-        parts = ([self.batch], [self.gradient.op], self._sums.op, list(self._untrained.values()))
+        parts = ([self.batch], [self.gradient.op], self.sums, list(self._untrained.values()))
         writes = MicroBatchWrites(tf.group(train_op), *parts)
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
@@ -63,6 +63,13 @@ def test_other_writes_that_the_gradient_waits_for_are_undone(model):
     with tf.control_dependencies(first):
         train_op = model.descend(u.assign_add(1))
     assert model.after_one_micro_batch(train_op)[1] == {"u", "average", "global_step"}
+
+
+def test_a_write_that_only_the_loss_waits_for_is_undone(model):
+    train_op, loss = model.descend(), model.batch * model.state("target").assign_add(model.weight)
+    running_sum = tf.get_variable("running_sum", initializer=0.0, use_resource=True)
+    model.sums = tf.group(model.sums, running_sum.assign_add(loss, read_value=False))
+    assert model.after_one_micro_batch(train_op)[1] == {"target"}
 
 
 def test_a_weight_that_is_set_from_the_batch_alone_is_refused(model):
