@@ -7,6 +7,20 @@ from harness.compat import Tensor, Variable, keep_out_of_xla, tf
 # A tensor, or an `IndexedSlices`.
 Gradient = Any
 
+# What an embedding lookup does to its ids, also to find their places in a partitioned variable.
+_RENUMBERS_ROWS = frozenset(
+    {
+        "Cast",
+        "DynamicPartition",
+        "FloorDiv",
+        "FloorMod",
+        "Identity",
+        "Reshape",
+        "Select",
+        "SelectV2",
+    }
+)
+
 
 def is_sparse(gradient: Gradient) -> bool:
     return isinstance(gradient, tf.IndexedSlices)
@@ -37,6 +51,16 @@ def merged(gradient: Gradient) -> Gradient:
         # On a GPU, XLA would add the rows in another order on each rank.
         keep_out_of_xla(values.op)
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
+
+
+def has_each_row_once(gradient: Gradient) -> bool:
+    """Whether its rows come from `tf.unique`, as those of `embedding_lookup_sparse` do."""
+    if not is_sparse(gradient):
+        return False
+    rows = gradient.indices
+    while rows.op.type in _RENUMBERS_ROWS:
+        rows = rows.op.inputs[int(rows.op.type.startswith("Select"))]
+    return bool(rows.op.type == "Unique" and rows.value_index == 0)
 
 
 def dense_bytes(gradients: list[Gradient], variables: list[Variable], float16: bool) -> int:

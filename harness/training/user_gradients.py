@@ -166,6 +166,10 @@ class UserGradients:
             name = f"gradient{self.exchanges}"
             gradients = [sparse.with_values(x, unfoldable(sparse.values_of(x))) for x in gradients]
             gradients = self._cluster.combine_gradients(gradients, name, halved)
+        if self._parts > 1 or self._cluster.size > 1:
+            # One large batch would have each of these rows once, which a norm of the values shows.
+            pairs = zip(gradients, map(sparse.has_each_row_once, own.values()), strict=True)
+            gradients = [sparse.merged(x) if is_merged else x for x, is_merged in pairs]
         if is_changed:
             factor = 1 / (self.scale.value * self._parts)
             gradients = [sparse.times(gradient, factor) for gradient in gradients]

@@ -22,8 +22,9 @@ def test_untrained_state_gradient_noise_and_an_input_fn_that_returns_tensors():
     generate("--seeds=0", "--simplest", "--parts", *parts).ok().says("1 match")
 
 
-def test_listed_files_a_string_variable_and_a_model_that_fails_on_empty_sequences():
+def test_listed_files_a_string_variable_and_a_clipped_lookup_that_fails_on_empty_sequences():
     parts = ("source=tfrecords", "state=odd_types", "encoder=sparse_lookup")
+    parts += ("clipping=norm", "accumulation=2")
     generate("--seeds=0", "--simplest", "--parts", *parts).ok().says("1 match")
 
 

@@ -136,6 +136,10 @@ def _make_consistent(recipe):
         recipe.accumulation = "1"
     if recipe.has_unknown_order and (recipe.depends_on_batching or recipe.sharding != "none"):
         recipe.order = "shuffle"
+    looks_up_once = recipe.encoder in ("sparse_lookup", "feature_columns")
+    if looks_up_once and recipe.sharding == "horovod" and recipe.clipping != "none":
+        # Horovod's own optimizer repeats a row for each rank, which changes the gradient's norm.
+        recipe.sharding = "input_context"
     if recipe.mapping == "augmented" and (recipe.has_unknown_order or recipe.sharding != "none"):
         recipe.mapping = "parallel"
     if recipe.source == "numpy_input_fn":
