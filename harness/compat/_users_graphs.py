@@ -1,6 +1,7 @@
 """What running a user's own `model_fn` and `input_fn` needs, and TensorFlow keeps private."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -72,6 +73,28 @@ def in_branch_of(op: Any) -> Iterator[None]:
         finally:
             graph._set_control_flow_context(outer[0])
             graph._finalized = outer[1]
+
+
+@contextlib.contextmanager
+def noting_static_shapes() -> Iterator[dict[Any, Any]]:
+    """Maps each constant that `tf.shape` or `tf.size` gives in the block to the op it measured."""
+    import tensorflow as tf
+    from tensorflow.python.ops import array_ops
+
+    found: dict[Any, Any] = {}
+
+    def noting(measure: Callable[..., Any], input: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = measure(input, *arguments, **keywords)
+        if all(map(tf.is_symbolic_tensor, (input, result))) and result.op.type == "Const":
+            found[result.op] = input.op
+        return result
+
+    originals = {name: getattr(array_ops, name) for name in ("shape_internal", "size_internal")}
+    vars(array_ops).update({name: functools.partial(noting, x) for name, x in originals.items()})
+    try:
+        yield found
+    finally:
+        vars(array_ops).update(originals)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ see every micro-batch. The weights' moving averages or a step of spectral normal
 and must happen once an update, as they would with one large batch.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from harness.compat import Tensor, Variable, successors, tf
@@ -33,6 +33,7 @@ class MicroBatchWrites:
         gradients: The ops that hand the model the gradients of a whole update.
         sums: The op that adds a micro-batch to the running sums.
         untrained: The model's variables that no optimizer trains.
+        shapes: For each constant that stands for a static shape or size, the op that has it.
     """
 
     def __init__(
@@ -42,12 +43,16 @@ class MicroBatchWrites:
         gradients: Sequence[Any],
         sums: Any,
         untrained: Sequence[Variable],
+        shapes: Mapping[Any, Any],
     ) -> None:
         self._used, self._untrained = set(ancestors([train_op, sums])), untrained
         self._sum_stores = set(reachable([sums], _grouped))
         self._waiting = set(descendants(gradients))
         self._from_gradients = self._computed_from(gradients)
-        writes = self._writes_from(tensor.op for tensor in batch)
+        sources = [tensor.op for tensor in batch]
+        # A count of examples comes from the batch, even if its size is known beforehand.
+        measured = set(reachable(sources, consumers)).difference(reachable(gradients, consumers))
+        writes = self._writes_from([*sources, *(x for x, op in shapes.items() if op in measured)])
         self._refuse_writes_of_weights(writes.difference(ancestors([sums])))
         self.op = tf.group(sums, self._without_waiting(writes, sums), name="accumulate")
         self.undone = self._written_too_often(writes)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from harness.cluster.base import Cluster
@@ -103,14 +103,18 @@ class UserGradients:
         return running.total
 
     def accumulation(
-        self, train_op: Any, batch: Sequence[Tensor], untrained: Sequence[Variable]
+        self,
+        train_op: Any,
+        batch: Sequence[Tensor],
+        untrained: Sequence[Variable],
+        shapes: Mapping[Any, Any],
     ) -> MicroBatchWrites:
         """What each micro-batch runs but an update's last, which the model's train op takes."""
         if not self._handed_over:
             raise not_accumulable("it takes no gradient of a variable")
         if not self._early([sums := tf.group(self._stores)]):
             raise not_accumulable("its loss, or one gradient, waits for another gradient")
-        return MicroBatchWrites(train_op, batch, self._handed_over, sums, untrained)
+        return MicroBatchWrites(train_op, batch, self._handed_over, sums, untrained, shapes)
 
     def skip_unless(self, condition: Tensor, train_op: Any, loss: Tensor) -> tuple[Any, Tensor]:
         """Makes the finished train op skip its writes, unless `condition` holds.

@@ -6,7 +6,15 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from harness.cluster.base import Cluster
-from harness.compat import Session, Tensor, Variable, after_tracing, changing_gradients, tf
+from harness.compat import (
+    Session,
+    Tensor,
+    Variable,
+    after_tracing,
+    changing_gradients,
+    noting_static_shapes,
+    tf,
+)
 from harness.data.pipeline import Feed
 from harness.errors import InputError
 from harness.nn.dependencies import ancestors, variables_written_by
@@ -60,7 +68,11 @@ class UserTrainOp(BaseTrainOp):
         """`build` returns the model's `EstimatorSpec`."""
         gradients, global_step = self._gradients, tf.train.get_global_step()
         known = [*tf.global_variables(), *tf.local_variables()]
-        with changing_gradients(gradients.take), after_tracing(self._adopt_function):
+        with (
+            changing_gradients(gradients.take),
+            after_tracing(self._adopt_function),
+            noting_static_shapes() as shapes,
+        ):
             spec = build()
         gradients.check()
         others = {x.op for x in (*known, *gradients.running_sums, *tf.trainable_variables())}
@@ -80,7 +92,7 @@ class UserTrainOp(BaseTrainOp):
         examples = gradients.summed(self._examples, [])
         loss = gradients.summed(loss, []) / self.parts
         if self.parts > 1:
-            writes = gradients.accumulation(train_op, self.batch, self.untrained)
+            writes = gradients.accumulation(train_op, self.batch, self.untrained, shapes)
             self.accumulation, self.written_once_an_update = writes.op, writes.undone
             self.is_first = gradients.is_first
         applied, waits = tf.constant(True), [train_op, loss]

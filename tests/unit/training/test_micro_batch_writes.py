@@ -3,7 +3,7 @@
 import pytest
 from tensorflow.python.ops import control_flow_util
 
-from harness.compat import tf
+from harness.compat import noting_static_shapes, tf
 from harness.errors import InputError
 from harness.training.micro_batch_writes import MicroBatchWrites
 
@@ -26,10 +26,10 @@ class Model:
         self.sums, self.gradient = total.op, tf.identity(total)
         return self.weight.assign_sub(self.gradient)
 
-    def after_one_micro_batch(self, train_op):
+    def after_one_micro_batch(self, train_op, shapes=()):
         """The variables' values, and the names of those that are to be put back."""
         parts = ([self.batch], [self.gradient.op], self.sums, list(self._untrained.values()))
-        writes = MicroBatchWrites(tf.group(train_op), *parts)
+        writes = MicroBatchWrites(tf.group(train_op), *parts, dict(shapes))
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
             session.run(writes.op, {self.batch: 3})
@@ -70,6 +70,17 @@ def test_a_write_that_only_the_loss_waits_for_is_undone(model):
     running_sum = tf.get_variable("running_sum", initializer=0.0, use_resource=True)
     model.sums = tf.group(model.sums, running_sum.assign_add(loss, read_value=False))
     assert model.after_one_micro_batch(train_op)[1] == {"target"}
+
+
+def test_a_static_size_of_the_batch_is_counted_with_each_micro_batch(model):
+    train_op = model.descend()
+    measured = {"examples": model.batch, "weights": model.weight + 0, "slopes": model.gradient}
+    with noting_static_shapes() as shapes:
+        writes = [
+            model.state(x).assign_add(tf.size(y, out_type=tf.float32)) for x, y in measured.items()
+        ]
+    values, _ = model.after_one_micro_batch([train_op, *writes], shapes)
+    assert values == {"weight": 1, "examples": 1, "weights": 0, "slopes": 0}
 
 
 def test_a_weight_that_is_set_from_the_batch_alone_is_refused(model):
