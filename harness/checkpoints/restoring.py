@@ -165,7 +165,7 @@ def scaffold(
         init_op = _also_initializing(own.init_op, rest)
     local_init_op = own.local_init_op
     if local_init_op is not None:
-        local_init_op = _also_initializing(local_init_op, tf.local_variables())
+        local_init_op = _also_initializing(local_init_op, tf.local_variables(), _unfed_tables())
     has_own_saver = own.saver is not None or stored_names.chosen() is not None
     return LoadingScaffold(
         own,
@@ -200,11 +200,18 @@ class LoadingScaffold(tf.train.Scaffold):
         self.after_loading(session)
 
 
-def _also_initializing(op: Any, variables: Sequence[Variable]) -> Any:
-    """Adds the variables that a model's own op leaves out, such as those we made after it."""
+def _also_initializing(op: Any, variables: Sequence[Variable], tables: Sequence[Any] = ()) -> Any:
+    """Adds the variables and tables that a model's own op leaves out, such as our later ones."""
     own = tf.group(op)
     covered = set(ancestors([own]))
-    return tf.group(own, [v.initializer for v in variables if v.op not in covered])
+    left_out = [v.initializer for v in variables if v.op not in covered]
+    return tf.group(own, left_out, [x for x in tables if x not in covered])
+
+
+def _unfed_tables() -> list[Any]:
+    """The initializers of tables, such as validation's, but for those that a hook has to feed."""
+    initializers = [getattr(x, "op", x) for x in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)]
+    return [x for x in initializers if not any(op.type == "Placeholder" for op in ancestors([x]))]
 
 
 def _stored_names() -> dict[str, str]:

@@ -16,8 +16,9 @@ def test_a_sample_matches():
     generate("--seeds=1,6").ok().says("2 seeds: 2 match")
 
 
-def test_untrained_state_gradient_noise_and_an_input_fn_that_returns_tensors():
+def test_untrained_state_gradient_noise_validations_tables_and_an_input_fn_that_returns_tensors():
     parts = ("layer=spectral_norm", "state=centers", "updates=state_last", "gradients=noisy")
+    parts += ("encoder=feature_columns", "initialization=local_init_op")
     parts += ("returns=one_shot_iterator", "validation=yes", "accumulation=2")
     generate("--seeds=0", "--simplest", "--parts", *parts).ok().says("1 match")
 

@@ -97,10 +97,10 @@ def _training_spec(net, features, labels, config, wrap):
     train = optimization.TrainOp(net, loss_fn, wrap)
     if recipe.hook == "summaries":
         tf.summary.histogram("logits", net.last_logits)
-    hooks = _hooks(recipe, train.loss, config.model_dir)
+    scaffold = _training_scaffold(net)
+    hooks = _hooks(recipe, train.loss, config.model_dir, scaffold)
     if net.feeds or train.assigned_rate is not None:
         hooks.append(_ScheduleHook(net.feeds, train.assigned_rate))
-    scaffold = _training_scaffold(net)
     return Spec(Modes.TRAIN, None, train.loss, train.op, training_hooks=hooks, scaffold=scaffold)
 
 
@@ -120,13 +120,15 @@ def _training_scaffold(net):
     return tf.train.Scaffold(init_op=load, init_feed_dict={given: PRETRAINED})
 
 
-def _hooks(recipe, loss, directory):
+def _hooks(recipe, loss, directory, scaffold):
     makers = {
         "logging": lambda: tf.train.LoggingTensorHook({"loss": loss}, every_n_iter=2),
         "summaries": lambda: tf.train.SummarySaverHook(
             2, output_dir=f"{directory}/own", summary_op=tf.summary.scalar("own_loss", loss)
         ),
-        "saver": lambda: tf.train.CheckpointSaverHook(directory, save_steps=int(recipe.resumed_at)),
+        "saver": lambda: tf.train.CheckpointSaverHook(
+            directory, save_steps=int(recipe.resumed_at), scaffold=scaffold
+        ),
         "stop_at_step": lambda: tf.train.StopAtStepHook(last_step=STEPS - 1),
         "nan_check": lambda: tf.train.NanTensorHook(loss),
         "step_counter": lambda: tf.train.StepCounterHook(2, output_dir=f"{directory}/own"),

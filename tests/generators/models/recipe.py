@@ -137,9 +137,11 @@ def _make_consistent(recipe):
     if recipe.has_unknown_order and (recipe.depends_on_batching or recipe.sharding != "none"):
         recipe.order = "shuffle"
     looks_up_once = recipe.encoder in ("sparse_lookup", "feature_columns")
-    if looks_up_once and recipe.sharding == "horovod" and recipe.clipping != "none":
-        # Horovod's own optimizer repeats a row for each rank, which changes the gradient's norm.
-        recipe.sharding = "input_context"
+    if looks_up_once and (recipe.sharding == "horovod" or recipe.depends_on_batching):
+        # Towers and Horovod's own optimizer repeat a row of the gradient, where one lookup has it
+        # once. Its norm then has two answers.
+        recipe.clipping = recipe.clipping if recipe.clipping == "none" else "value"
+        recipe.gradients = "compute_gradients" if recipe.gradients == "slim" else recipe.gradients
     if recipe.mapping == "augmented" and (recipe.has_unknown_order or recipe.sharding != "none"):
         recipe.mapping = "parallel"
     if recipe.source == "numpy_input_fn":
