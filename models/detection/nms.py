@@ -52,11 +52,13 @@ def suppress(
     return Detections(kept, best, (tf.reshape(classes, [-1, total]) + 1) * is_real)
 
 
-def suppress_in_order(boxes: Tensor, scores: Tensor, most: int, overlap: float) -> Detections:
-    """For one class, and scores above 0. Of equal scores the first wins, in every runtime."""
+def _suppress_in_order(
+    boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float
+) -> Detections:
+    """Suppresses by rank, because each runtime's own op orders equal scores in another way."""
     rows = int(scores.shape[1])
     scores, order = tf.nn.top_k(scores, rows)
-    ranks = tf.cast(scores > 0, tf.float32) * tf.range(rows, 0, -1, tf.float32)
+    ranks = tf.cast(scores > min_score, tf.float32) * tf.range(rows, 0, -1, tf.float32)
     found = suppress(take(boxes, order), ranks[..., None], most, most, overlap, 0.0)
     places = tf.minimum(rows - tf.cast(found.scores, tf.int32), rows - 1)
     return found._replace(scores=take(scores[..., None], places)[..., 0] * found.classes)
@@ -65,9 +67,15 @@ def suppress_in_order(boxes: Tensor, scores: Tensor, most: int, overlap: float) 
 def suppress_one_class(
     boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float, compute: Compute
 ) -> Detections:
-    """`scores` is [batch, rows]. On a GPU it stays there, and of equal scores the first wins."""
-    if not compute.on_gpu:
+    """Suppresses boxes by `scores` [batch, rows], on the device that computed them.
+
+    Of equal scores, which flat parts of an image give, the first wins. Only training on a CPU
+    leaves their order to TensorFlow's op.
+    """
+    if compute.training and not compute.on_gpu:
         return suppress(boxes, scores[..., None], most, most, overlap, min_score)
+    if not compute.on_gpu:
+        return _suppress_in_order(boxes, scores, most, overlap, min_score)
     rows = int(scores.shape[1])
     scores, order = tf.nn.top_k(tf.stop_gradient(scores), rows)
     boxes = take(tf.stop_gradient(boxes), order)

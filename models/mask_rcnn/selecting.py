@@ -43,12 +43,7 @@ def proposals(
         )
         if params.rpn_min_size > 0 or not params.use_batched_nms:
             scores *= tf.cast(_is_usable(boxes, info, params.rpn_min_size), tf.float32)
-        # Flat parts of an image give many equal scores, which an export must order as we do.
-        by_level.append(
-            nms.suppress_one_class(boxes, scores, after, overlap or 1.0, 0.0, compute)
-            if compute.training or compute.on_gpu
-            else nms.suppress_in_order(boxes, scores, after, overlap or 1.0)
-        )
+        by_level.append(nms.suppress_one_class(boxes, scores, after, overlap or 1.0, 0.0, compute))
     joined = (tf.stop_gradient(tf.concat(part, 1)) for part in zip(*by_level, strict=True))
     return Detections(*joined).best(after)
 

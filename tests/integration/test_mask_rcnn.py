@@ -24,7 +24,8 @@ def _learnt(tmp_path_factory):
         "--mode=train_and_eval",
         "--total_steps=150",
         "--num_steps_per_eval=100",
-        "--finetune_bn",
+        # A head of 16 units often loses most of them at this rate.
+        "--fast_rcnn_mlp_head_dim=64",
     )
     job.run(*flags, "--init_learning_rate=0.02", "--train_batch_size=3")
     return job

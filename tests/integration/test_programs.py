@@ -57,7 +57,8 @@ def test_the_spine_knows_no_model():
         # These give old scripts TensorFlow's own names, such as that of its MNIST reader.
         if "contrib" not in p.parts
         and p != ROOT / "harness/legacy/catalogue.py"
-        and re.search("(?i)bert|masked_lm|resnet|convnet|mnist", p.read_text())
+        # sentence-transformers has a sentence_bert_config.json, whatever the model.
+        and re.search("(?i)(?<!sentence_)bert|masked_lm|resnet|convnet|mnist", p.read_text())
     ]
     private = [
         p for p in [*spine, *ROOT.glob("models/**/*.py")] if "tensorflow.python" in p.read_text()

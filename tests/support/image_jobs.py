@@ -70,7 +70,7 @@ class ResNetJob(Job):
     program, watched = "resnet", "label:0"
     endless = ("--num_train_steps=1000000", "--lr_warmup_epochs=1000", "--nouse_xla")
     third_step = ", 3) imgs_per_sec"
-    overflowing_scale = 2**14
+    overflowing_scale = 2**20
 
     def __init__(self, root):
         self.root, self.data, self.out = root, root / "image data", None

@@ -81,7 +81,8 @@ def test_the_words_of_machine_learning_are_no_secrets():
 
 def test_no_flag_of_ours_is_taken_for_a_secret():
     lines = map(str.split, (ROOT / "tests/stored/interface.txt").read_text().splitlines())
-    flags = {words[1]: "value" for words in lines if words[1:] and words[1].startswith("--")}
+    names = [words[1].partition("=")[0] for words in lines if words[1:]]
+    flags = {name: "value" for name in names if name.startswith("--")}
     assert len(flags) > 200 and masking.masked(flags) == flags
 
 

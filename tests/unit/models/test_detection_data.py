@@ -27,6 +27,7 @@ from harness.models.detection.label_map import LabelMap
 from harness.models.detection.records import Layout
 from harness.models.ssd import inputs as ssd_inputs
 from harness.models.ssd.schema import Pipeline
+from harness.nn.compute import Compute
 from tests.support.annotations import coco_folder, voc_folder
 from tests.support.detection_jobs import LABEL_MAP, png, record, write_records
 
@@ -274,6 +275,14 @@ def test_the_check_of_an_export_passes_swaps_and_catches_faults():
 def test_of_equal_proposals_the_first_wins():
     corners = np.float32([[0, n, 10, n + 10] for n in (0, 1, 2, 30, 31, 60)])
     scores = tf.constant([[0.5, 0.5, 0.5, 0.25, 0.75, 0.0]])
-    found = nms.suppress_in_order(tf.constant(corners[None]), scores, 3, 0.5)
+    found = nms.suppress_one_class(tf.constant(corners[None]), scores, 3, 0.5, 0.0, Compute())
     assert found.boxes.numpy()[0, :, 1].tolist() == [31, 0, 0]
     assert found.scores.numpy().tolist() == [[0.75, 0.5, 0.0]]
+
+
+def test_of_equal_detections_the_first_wins():
+    corners = np.float32([[0, n, 10, n + 10] for n in (0, 1, 2, 30, 31, 32, 60, 61, 62, 90)])
+    scores = tf.constant([[[0.5]] * 9 + [[0.04]]])
+    found = nms.suppress_each_class(corners[None, :, None], scores, 4, 0.5, 0.05, Compute())
+    assert found.boxes.numpy()[0, :, 1].tolist() == [0, 30, 60, 0]
+    assert found.scores.numpy().tolist() == [[0.5, 0.5, 0.5, 0.0]]

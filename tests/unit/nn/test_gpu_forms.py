@@ -69,7 +69,10 @@ def test_tiled_suppression_keeps_what_tensorflows_op_keeps(
     with tf.Graph().as_default(), tf.Session() as session:
         inputs = tf.constant(boxes), tf.constant(scores), most, overlap, min_score
         forms = Compute(), Compute(on_gpu=True, whole_graph_compiled=compiled)
-        expected, found = session.run([nms.suppress_one_class(*inputs, form) for form in forms])
+        plain = nms.suppress(inputs[0], inputs[1][..., None], most, most, overlap, min_score)
+        expected, ranked, found = session.run(
+            [plain, *(nms.suppress_one_class(*inputs, form) for form in forms)]
+        )
     assert expected.classes.any() == (min_score < 1)
-    for wanted, got in zip(expected, found, strict=True):
+    for wanted, got in zip([*expected, *expected], [*ranked, *found], strict=True):
         np.testing.assert_array_equal(got, wanted)
