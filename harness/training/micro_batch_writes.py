@@ -32,6 +32,7 @@ class MicroBatchWrites:
         batch: The tensors of a micro-batch.
         gradients: The ops that hand the model the gradients of a whole update.
         sums: The op that adds a micro-batch to the running sums.
+        running_sums: The variables that hold those sums.
         untrained: The model's variables that no optimizer trains.
         shapes: For each constant that stands for a static shape or size, the op that has it.
     """
@@ -42,11 +43,12 @@ class MicroBatchWrites:
         batch: Sequence[Tensor],
         gradients: Sequence[Any],
         sums: Any,
+        running_sums: Sequence[Variable],
         untrained: Sequence[Variable],
         shapes: Mapping[Any, Any],
     ) -> None:
         self._used, self._untrained = set(ancestors([train_op, sums])), untrained
-        self._sum_stores = set(reachable([sums], _grouped))
+        self._running_sums = running_sums
         self._waiting = set(descendants(gradients))
         self._from_gradients = self._computed_from(gradients)
         sources = [tensor.op for tensor in batch]
@@ -112,7 +114,7 @@ class MicroBatchWrites:
             direct, variables
         )
         # The running sums are ours. A variable that only enters the loss is no counter of theirs.
-        own = writes - self._sum_stores
+        own = {op for op in writes if not variables_written_by([op], self._running_sums)}
         others = [op for op in ancestors([self.op]) if op in self._used and op not in writes]
         return [
             variable
@@ -124,10 +126,6 @@ class MicroBatchWrites:
         """Whether it is like the counter of a debiased average, which must keep in step with it."""
         reached = self._computed_from([variable.op])
         return not reached.isdisjoint(writes) and reached.isdisjoint(self._from_gradients)
-
-
-def _grouped(op: Any) -> list[Any]:
-    return list(op.control_inputs) if op.type == "NoOp" else []
 
 
 def not_accumulable(reason: str) -> InputError:

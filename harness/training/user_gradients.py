@@ -114,7 +114,9 @@ class UserGradients:
             raise not_accumulable("it takes no gradient of a variable")
         if not self._early([sums := tf.group(self._stores)]):
             raise not_accumulable("its loss, or one gradient, waits for another gradient")
-        return MicroBatchWrites(train_op, batch, self._handed_over, sums, untrained, shapes)
+        return MicroBatchWrites(
+            train_op, batch, self._handed_over, sums, self.running_sums, untrained, shapes
+        )
 
     def skip_unless(self, condition: Tensor, train_op: Any, loss: Tensor) -> tuple[Any, Tensor]:
         """Makes the finished train op skip its writes, unless `condition` holds.

@@ -182,6 +182,14 @@ def test_bad_flags(mask_rcnn, flag, message):
         plan(mask_rcnn, flag)
 
 
+@pytest.mark.parametrize("flag", ["--finetune_bn", "--nofinetune_bn"])
+def test_a_frozen_backbone_trains_only_its_later_stages(mask_rcnn, flag):
+    mask_rcnn.run("--total_steps=1", "--notrain_whole_backbone", flag)
+    trained = [x for x in mask_rcnn.out.tensors() if re.fullmatch("resnet18/.*/Momentum", x)]
+    assert {re.search(r"block_(\d)", name)[1] for name in trained} == {"1", "2", "3"}
+    assert any("gamma" in name for name in trained) == (flag == "--finetune_bn")
+
+
 def test_the_published_recipe(mask_rcnn):
     data = (f"--{role}_file_pattern={mask_rcnn.data}" for role in ("training", "validation"))
     flags = app.parse(

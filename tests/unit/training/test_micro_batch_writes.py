@@ -13,6 +13,7 @@ class Model:
 
     def __init__(self, is_resource):
         self._is_resource, self._untrained = is_resource, {}
+        self.running_sums = []
         self.step = tf.train.create_global_step()
         self.batch = tf.placeholder(tf.float32, [])
         self.weight = tf.get_variable("weight", initializer=1.0, use_resource=is_resource)
@@ -26,10 +27,16 @@ class Model:
         self.sums, self.gradient = total.op, tf.identity(total)
         return self.weight.assign_sub(self.gradient)
 
+    def add_to_a_running_sum(self, term):
+        total = tf.get_variable("running_sum", initializer=0.0, use_resource=True)
+        self.running_sums.append(total)
+        self.sums = tf.group(self.sums, total.assign_add(term, read_value=False))
+
     def after_one_micro_batch(self, train_op, shapes=()):
         """The variables' values, and the names of those that are to be put back."""
-        parts = ([self.batch], [self.gradient.op], self.sums, list(self._untrained.values()))
-        writes = MicroBatchWrites(tf.group(train_op), *parts, dict(shapes))
+        parts = ([self.batch], [self.gradient.op], self.sums, self.running_sums)
+        untrained = list(self._untrained.values())
+        writes = MicroBatchWrites(tf.group(train_op), *parts, untrained, dict(shapes))
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
             session.run(writes.op, {self.batch: 3})
@@ -62,13 +69,13 @@ def test_other_writes_that_the_gradient_waits_for_are_undone(model):
     first = [debiased, average.assign_add(model.weight), model.step.assign_add(1)]
     with tf.control_dependencies(first):
         train_op = model.descend(u.assign_add(1))
+        model.add_to_a_running_sum(model.batch)
     assert model.after_one_micro_batch(train_op)[1] == {"u", "average", "global_step"}
 
 
 def test_a_write_that_only_the_loss_waits_for_is_undone(model):
     train_op, loss = model.descend(), model.batch * model.state("target").assign_add(model.weight)
-    running_sum = tf.get_variable("running_sum", initializer=0.0, use_resource=True)
-    model.sums = tf.group(model.sums, running_sum.assign_add(loss, read_value=False))
+    model.add_to_a_running_sum(loss)
     assert model.after_one_micro_batch(train_op)[1] == {"target"}
 
 
