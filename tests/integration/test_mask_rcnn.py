@@ -88,13 +88,15 @@ def test_an_instances_file_gives_the_records_scores(learnt):
     (learnt.root / "a.json").write_text(json.dumps(content))
     evaluate(learnt, "--val_json_file=a.json").ok()
     assert learnt.out.results() == pytest.approx(before, abs=1e-6)
+    evaluate(learnt, "--eval_samples=1").ok()
+    first_image = learnt.out.results()
     for annotation in content["annotations"][2:]:
         annotation["category_id"] = 3 - annotation["category_id"]
     (learnt.root / "a.json").write_text(json.dumps(content))
     evaluate(learnt, "--val_json_file=a.json", "--use_batched_nms").ok()
-    assert learnt.out.results()["AP50"] < 0.4
+    assert learnt.out.results()["AP50"] < 0.4 < first_image["AP50"]
     evaluate(learnt, "--val_json_file=a.json", "--eval_samples=1").ok()
-    assert learnt.out.results()["AP50"] > 0.6
+    assert learnt.out.results() == pytest.approx(first_image, abs=1e-6)
     for annotation in content["annotations"]:
         del annotation["segmentation"]
     (learnt.root / "a.json").write_text(json.dumps(content))
