@@ -1,14 +1,18 @@
 """`StepContext`, which a `model_fn` finds in `params["context"]`, and the call that passes it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from harness.compat import tf
+from harness.compat import Variable, tf
 from harness.nn.compute import Compute
 from harness.spec import Job
 from harness.training.train_op import TrainOp
 
 Role = Literal["train", "validation", "eval", "predict"]
+
+# A true `use_resource`, which tells our choice of resource variables from the model's own.
+_IN_PLACE_OF_REFERENCES = "in place of reference variables"
 
 
 @dataclass(frozen=True)
@@ -24,5 +28,21 @@ class StepContext:
 
 def call_model_fn(job: Job, features: Any, mode: str, context: StepContext) -> Any:
     """Builds the job's graph. A second call in one graph shares the variables of the first."""
-    with tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, use_resource=True):
+    use_resource = tf.resource_variables_enabled() or _IN_PLACE_OF_REFERENCES
+    with (
+        tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, use_resource=use_resource),
+        tf.variable_creator_scope(_read_as_references_are),
+    ):
         return job.model_fn_builder()(features, None, mode, {"context": context})
+
+
+def _read_as_references_are(create: Callable[..., Variable], **options: Any) -> Variable:
+    """Makes a variable, without the cached value that `tf.nn.dynamic_rnn` and its kin ask for.
+
+    A reference variable's cached value shares its memory, and so shows the update. A resource
+    variable's does not, so an average or a clip after the update would get the old weights.
+    """
+    use_resource = options.get("use_resource") or tf.get_variable_scope().use_resource
+    if use_resource == _IN_PLACE_OF_REFERENCES:
+        options["caching_device"] = None
+    return create(**options)

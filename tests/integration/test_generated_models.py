@@ -16,6 +16,11 @@ def test_a_sample_matches():
     generate("--seeds=1,6").ok().says("2 seeds: 2 match")
 
 
+def test_what_follows_the_update_reads_the_new_weights_of_an_rnn():
+    parts = ("encoder=static_rnn", "afterwards=clip_weights", "average=after")
+    generate("--seeds=0", "--simplest", "--parts", *parts).ok().says("1 match")
+
+
 def test_untrained_state_gradient_noise_validations_tables_and_an_input_fn_that_returns_tensors():
     parts = ("layer=spectral_norm", "state=centers", "updates=state_last", "gradients=noisy")
     parts += ("encoder=feature_columns", "initialization=local_init_op")
