@@ -83,7 +83,8 @@ def test_a_saver_may_list_partitioned_and_reference_variables(tmp_path, code):
 
 
 def test_a_new_infinity_is_not_saved_and_a_hook_that_restores_is_refused(tmp_path):
-    words = flags(tmp_path / "out", "refusable", "--save_checkpoints_steps=1")
+    # A longer run may try one more save before it stops, and then names that step.
+    words = flags(tmp_path / "out", "refusable", "--save_checkpoints_steps=1", steps=2)
     Forked("harness.train", *words, *EVALUATED).result().fails("can restore a checkpoint")
     Forked("harness.train", *words).result().fails("w is not finite at step 2")
     assert Output(tmp_path / "out").steps() == [1]
