@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import common
-from tools.null_gpu import driver
+from tools.null_gpu import driver, first_step
 
 _FLAGS = Path(__file__).parents[2] / "flags"
 _LENGTH, _PREDICTIONS = 128, 20
@@ -48,7 +48,7 @@ def store_step(command: Sequence[str], directory: Path, null_driver: Path) -> No
     done = subprocess.run(lowering, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise common.Failure.of(lowering, done.stdout + done.stderr)
-    shutil.rmtree(directory / "graphs")
+    shutil.rmtree(first_step.graph_directory(directory))
 
 
 def main() -> None:

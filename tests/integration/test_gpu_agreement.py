@@ -89,13 +89,14 @@ def test_a_users_update_leaves_to_xla_nothing_that_depends_on_timing(null_gpus, 
 
     flags = (f"--model={CODE}:whitened", "--input_fn=tests.support.plain_code:in_order")
     null_gpus.run_job(PlainJob(tmp_path), *flags, ranks=2, options=["--dump"]).ok()
-    step = StepGraph(null_gpus.directory)
-    nodes = {node.name: node for node in step.graph.node}
-    (scatter,) = (node for node in nodes.values() if "Scatter" in node.op)
-    indices, values = (nodes[producer(name)] for name in scatter.input[1:3])
-    assert (indices.op, values.op, cluster_of(values)) == ("Unique", "UnsortedSegmentSum", None)
-    assert {cluster_of(x) for x in nodes.values() if x.op in ("L2Loss", "Sqrt")} == {None}
-    assert "gram" in step.products_outside_xla() and len(step.products_outside_xla()) == 2
+    for rank in (0, 1):
+        step = StepGraph(null_gpus.directory, rank)
+        nodes = {node.name: node for node in step.graph.node}
+        (scatter,) = (node for node in nodes.values() if "Scatter" in node.op)
+        indices, values = (nodes[producer(name)] for name in scatter.input[1:3])
+        assert (indices.op, values.op, cluster_of(values)) == ("Unique", "UnsortedSegmentSum", None)
+        assert {cluster_of(x) for x in nodes.values() if x.op in ("L2Loss", "Sqrt")} == {None}
+        assert "gram" in step.products_outside_xla() and len(step.products_outside_xla()) == 2
 
 
 def test_merging_rows_changes_no_sum():

@@ -31,7 +31,8 @@ def run_until_step(
     command: Sequence[str], directory: Path, visit: Visitor | None = None, dumps: bool = False
 ) -> NoReturn:
     """With `dumps`, the step's graphs are left in `directory`, for `StepGraph`."""
-    graphs = directory / "graphs"
+    # Each rank empties its directories before the step, while the others may be writing to theirs.
+    graphs = graph_directory(directory, _rank())
     graphs.mkdir(parents=True, exist_ok=True)
     if dumps:
         _append("TF_XLA_FLAGS", " ", "--tf_xla_clustering_debug")
@@ -77,8 +78,17 @@ def run_until_step(
     sys.exit(f"error: {command[0]} ended without running a model.")
 
 
+def graph_directory(directory: Path, rank: int = 0) -> Path:
+    """Where TensorFlow dumps the graphs of one rank's step."""
+    return directory / f"graphs-{rank}"
+
+
 def _hlo_directory(directory: Path) -> Path:
-    return directory / f"hlo-{os.environ.get('HOROVOD_RANK', 0)}"
+    return directory / f"hlo-{_rank()}"
+
+
+def _rank() -> int:
+    return int(os.environ.get("HOROVOD_RANK", 0))
 
 
 def _append(variable: str, separator: str, value: str) -> None:
@@ -95,7 +105,7 @@ def _ancestors(ops: list[Any]) -> Iterator[Any]:
 
 
 def _finish(directory: Path, report: dict[str, Any]) -> NoReturn:
-    rank, ranks = (int(os.environ.get(f"HOROVOD_{x}", n)) for n, x in enumerate(("RANK", "SIZE")))
+    rank, ranks = _rank(), int(os.environ.get("HOROVOD_SIZE", 1))
     (directory / f"rank-{rank}.json").write_text(json.dumps({"process": os.getpid(), **report}))
     while len(list(directory.glob("rank-*.json"))) < ranks:
         time.sleep(0.05)
@@ -147,7 +157,9 @@ def _repeat(session: Any, step: list[Any], runs: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dump", action="store_true", help="keep the step's graphs")
+    parser.add_argument(
+        "--dump", action="store_true", help="keep the step's graphs, in graphs-RANK"
+    )
     parser.add_argument("--runs", type=int, default=0, help="also compile it, and run it so often")
     parser.add_argument("--hlo", action="store_true", help="keep the step's HLO, in hlo-RANK")
     parser.add_argument("directory", type=Path)

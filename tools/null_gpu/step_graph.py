@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorflow.core.framework import graph_pb2, types_pb2
 
-from tools.null_gpu.first_step import PRODUCT
+from tools.null_gpu.first_step import PRODUCT, graph_directory
 
 # What comes out of these says nothing of their input's values.
 _SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank"}
@@ -24,8 +24,8 @@ def cluster_of(node: Any) -> bytes | None:
 
 
 class StepGraph:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory / "graphs"
+    def __init__(self, directory: Path, rank: int = 0) -> None:
+        self._directory = graph_directory(directory, rank)
         # After Grappler and placement, with each node's cluster named.
         self.graph = self._largest("mark_for_compilation")
 
