@@ -12,6 +12,7 @@ from harness.checkpoints import stored_names
 from harness.compat import own_collections, set_attribute, side_graph, slice_of, tf
 from harness.errors import InputError
 from harness.nn.dependencies import ancestors, holders_written_by
+from harness.training.context import model_variable_scope
 from harness.training.hooks.metrics import VALIDATION_COPIES
 
 _KEYS = tf.GraphKeys
@@ -72,7 +73,7 @@ def build_again(build: Callable[[], Any], build_alone: Callable[[], Any]) -> Any
 def _made_by(build: Callable[[], Any], graph: Any) -> tuple[Any, list[Any]]:
     """The spec, and the ops that it and its hooks add to the graph."""
     count = len(graph.get_operations())
-    with tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, use_resource=True):
+    with model_variable_scope():
         spec = build()
         for hook in spec.evaluation_hooks:
             hook.begin()
