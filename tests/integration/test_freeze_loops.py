@@ -5,8 +5,8 @@ import pytest
 import tensorflow
 
 from harness.compat import tf
-from tests.integration.test_freeze_meta_graphs import KERNEL, X, frozen, save
 from tests.support.exports import freeze, manifest_of, nodes_of, run_export
+from tests.support.small_graphs import KERNEL, X, frozen, save
 
 RNG = np.random.default_rng(1)
 

@@ -1,7 +1,5 @@
 """Strangers' graphs: old and new control flow, training forms, Horovod ops and SavedModels."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import tensorflow
@@ -10,40 +8,18 @@ from tensorflow.core.protobuf import saved_model_pb2
 from harness.compat import tf
 from tests.support.exports import freeze, manifest_of, nodes_of, run_export
 from tests.support.processes import Forked
-
-RNG = np.random.default_rng(0)
-X, KERNEL = RNG.standard_normal((5, 4), np.float32), RNG.standard_normal((4, 4), np.float32)
-MEAN, VARIANCE = np.float32([1, 2, 3, 4]), np.float32([4, 3, 2, 1])
-NORMED = (X @ KERNEL - MEAN) / np.sqrt(VARIANCE + 1e-3)
-
-
-@contextlib.contextmanager
-def control_flow(version):
-    tf.disable_control_flow_v2() if version == 1 else tf.enable_control_flow_v2()
-    try:
-        yield
-    finally:
-        tf.enable_control_flow_v2()
-
-
-def save(directory, build, version=1, batch=None, edit=lambda node: None):
-    """A checkpoint whose graph maps `x` to `y`."""
-    with control_flow(version), tf.Graph().as_default(), tf.Session() as session:
-        with tf.variable_scope(tf.get_variable_scope(), use_resource=version == 2):
-            x = tf.placeholder(tf.float32, [batch, 4], "x")
-            tf.identity(build(x @ tf.get_variable("kernel", initializer=KERNEL)), "y")
-        session.run(tf.global_variables_initializer())
-        saver = tf.train.Saver()
-        saver.save(session, str(directory / "old"), write_meta_graph=False)
-        meta = saver.export_meta_graph()
-    for node in meta.graph_def.node:
-        edit(node)
-    (directory / "old.meta").write_bytes(meta.SerializeToString())
-    return directory / "old"
-
-
-def frozen(prefix, *flags):
-    return freeze(prefix, prefix.with_name("y.pb"), "--output_node_names=y", *flags)
+from tests.support.small_graphs import (
+    KERNEL,
+    MEAN,
+    NORMED,
+    VARIANCE,
+    X,
+    frozen,
+    save,
+    statistics,
+    tracked,
+    unfused_norm,
+)
 
 
 def assert_computes(prefix, expected):
@@ -51,22 +27,6 @@ def assert_computes(prefix, expected):
     np.testing.assert_allclose(run_export(path, {"x": X})["y"], expected, atol=1e-5)
     banned = ("Var", "Assign", "Random", "Switch", "Merge", "If", "Call", "Horovod", "Norm")
     assert not [n.op for n in nodes_of(path).values() if any(word in n.op for word in banned)]
-
-
-def statistics():
-    return [tf.get_variable(k, initializer=x) for k, x in (("mean", MEAN), ("variance", VARIANCE))]
-
-
-def tracked(y, variables, values):
-    pairs = zip(variables, values, strict=True)
-    with tf.control_dependencies([tf.assign_sub(v, (v - x) * 0.1) for v, x in pairs]):
-        return tf.identity(y)
-
-
-def unfused_norm(x, variables=None):
-    moments = tf.nn.moments(x, [0])
-    y = tf.nn.batch_normalization(x, *moments, None, None, 1e-3)
-    return tracked(y, variables or statistics(), moments)
 
 
 def fused_norm(x):

@@ -7,7 +7,6 @@ import pytest
 from google.protobuf import text_format
 
 from harness.compat import tf
-from tests.integration.test_freeze_meta_graphs import KERNEL, X
 from tests.support.exports import (
     freeze,
     json_lines,
@@ -16,6 +15,7 @@ from tests.support.exports import (
     run_export,
 )
 from tests.support.processes import Forked
+from tests.support.small_graphs import KERNEL, X
 
 
 def save(prefix, shape=(None, 4), step=None, **options):
