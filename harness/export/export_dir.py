@@ -15,6 +15,8 @@ from harness.errors import HarnessError, first_line
 from harness.export import comparison, inference
 from harness.export.formats import saved_model
 from harness.export.formats.base import Signature
+from harness.export.graph.editable import Arrays
+from harness.export.sources.noise import SHORTER_SIZES
 from harness.spec import Export, NoInferenceGraph, Serving
 from harness.storage import atomic, files
 
@@ -52,7 +54,7 @@ def rehearse(serving: Serving) -> None:
     """Runs the graph with random weights, so that one that cannot be exported is found early."""
     try:
         with inference.restored(serving, None, "") as model:
-            model.run(serving.sample(2, np.random.default_rng(0)))
+            _accepted_sample(serving, model, 2)
     except tf.errors.OpError as error:
         raise NoInferenceGraph(f"its graph fails on its sample ({first_line(error)})") from None
 
@@ -87,7 +89,6 @@ def _versions(directory: Path) -> list[int]:
 
 def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str) -> None:
     # The graph is stored as it runs here, so it takes no detours, and batch 1 could be slow.
-    samples = [serving.sample(batch, np.random.default_rng(batch)) for batch in (2, 3)]
     with inference.restored(serving, checkpoint, flag, for_saving=True) as model:
         signature = inference.signature(serving, model.inputs, model.outputs)
         keys = ("serving_default", "predict")
@@ -95,8 +96,26 @@ def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str)
             model.session, dict.fromkeys(keys, signature), directory, inference.init_op()
         )
         inference.initialize(model.session)
+        samples = [_accepted_sample(serving, model, batch) for batch in (2, 3)]
         outputs = [output.op.name for output in model.outputs]
         with saved_model.opened(directory, Signature((), outputs, {})) as run:
             difference = comparison.compare(model.run, run, samples, align=serving.align)
     original = f"the model restored from the checkpoint {checkpoint.prefix}"
     difference.require_within(comparison.TOLERANCE, "the SavedModel", original)
+
+
+def _accepted_sample(serving: Serving, model: inference.Restored, batch: int) -> Arrays:
+    """A sample that the model runs on, with its free axes shortened if the model limits them."""
+    whole, failures = serving.sample(batch, np.random.default_rng(batch)), []
+    for size in (None, *SHORTER_SIZES):
+        sample = dict(whole)
+        for name, axes in serving.free_axes.items():
+            kept = [slice(size if n and n in axes else None) for n in range(whole[name].ndim)]
+            sample[name] = whole[name][tuple(kept)]
+        try:
+            model.run(sample)
+        except tf.errors.OpError as error:
+            failures.append(error)
+        else:
+            return sample
+    raise failures[0]

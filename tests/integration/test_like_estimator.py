@@ -112,6 +112,20 @@ def test_exports_run_the_scaffolds_local_init_op(tmp_path, code, by):
         np.testing.assert_allclose(session.run("y:0", {"x:0": code.X}), expected, 1e-4)
 
 
+@pytest.mark.parametrize("positions", [4, 30])
+def test_a_model_that_takes_only_short_sequences_is_exported(tmp_path, code, positions):
+    out, export = tmp_path / "out", f"--export_dir={tmp_path / 'export'}"
+    run(flags(out, "with_positions", export, input_fn="sequences", positions=positions))
+    freeze(out, tmp_path / "m.pb", cwd=tmp_path).ok()
+    with tf.Graph().as_default(), tf.Session() as session:
+        tf.saved_model.load(session, ["serve"], str(next((tmp_path / "export").iterdir())))
+        for length in (2, positions):
+            x = np.resize(code.X, (3, length))
+            expected = np.tanh(x + Output(out).tensors()["w"][:length]).sum(1)
+            for y in session.run("y:0", {"x:0": x}), run_export(tmp_path / "m.pb", {"x": x})["y"]:
+                np.testing.assert_allclose(y, expected, atol=1e-5)
+
+
 def test_a_checkpoint_without_the_averages_that_evaluation_needs_is_refused(tmp_path):
     run(flags(tmp_path / "b", "penalized", steps=1))
     words = flags(tmp_path / "b", "averaged", EVALUATED[0], "--do_eval", by="saver")

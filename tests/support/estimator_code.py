@@ -371,3 +371,21 @@ def judge(model_fn, directory, steps, **params):
     """A plain Estimator that has trained for these steps."""
     estimator = tf.estimator.Estimator(model_fn, str(directory), params=params)
     return estimator.train(in_order, steps=steps)
+
+
+def sequences(params):
+    """Of 1 to 4 numbers, padded to the longest of each batch."""
+    rows = tf.data.Dataset.from_tensor_slices((X, Y, np.arange(len(X)) % 4 + 1))
+    rows = rows.map(lambda x, y, length: ({"x": x[:length]}, y))
+    return rows.padded_batch(8, ({"x": [None]}, []))
+
+
+def with_positions(features, labels, mode, params):
+    """Like a Transformer, it takes no sequence that is longer than its table of positions."""
+    x = features["x"]
+    positions = _weights(shape=(params["positions"],))[: tf.shape(x)[1]]
+    y = tf.reduce_sum(tf.tanh(x + positions), 1)
+    if mode == Modes.PREDICT:
+        return Spec(mode, predictions={"y": y})
+    loss = tf.reduce_mean(tf.square(y - labels))
+    return Spec(mode, loss=loss, train_op=_descend(loss))

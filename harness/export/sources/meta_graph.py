@@ -30,7 +30,7 @@ from harness.export.sources import (
 from harness.export.sources.averages import Averages
 from harness.export.sources.base import ExportSource, Sampler
 from harness.export.sources.graph_files import MetaGraph, Shape
-from harness.export.sources.noise import Noise
+from harness.export.sources.noise import SHORTER_SIZES, Noise
 
 log = logging.getLogger(__name__)
 
@@ -216,11 +216,12 @@ def _open_reference(
     cut: _Cut, saved: state.State, subgraph: SubgraphSpec, is_batched: bool, stack: Any
 ) -> tuple[Runner, Sampler, bool]:
     """The best graph to compare with, inputs that it runs on, and whether it is the original."""
-    noises = (Noise(cut.graph, saved, cut.shapes, is_batched, timid) for timid in (False, True))
+    noises = [Noise(cut.graph, saved, cut.shapes, is_batched, timid) for timid in (False, True)]
     samplers: list[Callable[[], Sampler]] = [noise.sampler for noise in noises]
     if place := subgraph.real_inputs:
         inputs = input_files.Inputs(cut.graph.takes, cut.keys, is_batched)
         samplers.append(lambda: input_files.sampler(inputs, place, "--validation_files"))
+    shorter = [dataclasses.replace(x, open_size=n).sampler for n in SHORTER_SIZES for x in noises]
     size, failures = next((x[0] for x in cut.shapes.values() if x and x[0]), 2), []
     for graph in filter(None, (cut.original, cut.graph)):
         with contextlib.ExitStack() as own:
@@ -230,11 +231,13 @@ def _open_reference(
             except InputError as error:
                 failures = [error]
                 continue
-            for sample in (make() for make in samplers):
+            for make in (*samplers, *([] if subgraph.real_inputs else shorter)):
+                sample = make()
                 try:
                     run(sample(size, np.random.default_rng(0)))
                 except InputError as error:
-                    failures.append(error)
+                    if make in samplers:  # An error about a tiny input would mislead.
+                        failures.append(error)
                     continue
                 stack.push(own.pop_all())
                 return run, sample, graph is cut.original

@@ -19,6 +19,8 @@ from harness.export.sources.state import State
 
 # What a sample takes for a side that the graph leaves open.
 _OPEN_SIZE, _OPEN_LIST = 64, 3
+# The sizes to try next, since a table of position embeddings may have fewer rows than that.
+SHORTER_SIZES = (16, 4)
 # They hand on the values of an input, in another order or another shape.
 _CARRIERS = COPIES | {
     *("Cast", "ConcatV2", "ExpandDims", "GatherNd", "Merge", "Pack", "Reshape", "Split"),
@@ -63,6 +65,7 @@ class Noise:
     shapes: Mapping[str, Shape]
     is_batched: bool
     is_timid: bool = False
+    open_size: int = _OPEN_SIZE
 
     def sampler(self) -> Callable[[int, np.random.Generator], Arrays]:
         consumers = self.graph.consumers()
@@ -74,7 +77,7 @@ class Noise:
         return sample
 
     def _size(self, name: str, batch: int) -> list[int]:
-        size = [side or _OPEN_SIZE for side in self.shapes[name]]
+        size = [side or self.open_size for side in self.shapes[name]]
         return [batch, *size[1:]] if self.is_batched else size
 
     def _for_input(self, name: str, consumers: Any) -> _Draw:
