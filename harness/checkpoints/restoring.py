@@ -165,7 +165,7 @@ def scaffold(
         init_op = _also_initializing(own.init_op, rest)
     local_init_op = own.local_init_op
     if local_init_op is not None:
-        local_init_op = _also_initializing(local_init_op, tf.local_variables(), _unfed_tables())
+        local_init_op = completed_local_init_op(local_init_op)
     has_own_saver = own.saver is not None or stored_names.chosen() is not None
     return LoadingScaffold(
         own,
@@ -174,6 +174,11 @@ def scaffold(
         local_init_op=local_init_op,
         saver=stored_names.saver(sharded=True) if has_own_saver else None,
     )
+
+
+def completed_local_init_op(own: Any) -> Any:
+    """Runs a model's `local_init_op`, if any, and initializes whatever that leaves out."""
+    return _also_initializing([] if own is None else own, tf.local_variables(), _unfed_tables())
 
 
 class LoadingScaffold(tf.train.Scaffold):
@@ -209,7 +214,7 @@ def _also_initializing(op: Any, variables: Sequence[Variable], tables: Sequence[
 
 
 def _unfed_tables() -> list[Any]:
-    """The initializers of tables, such as validation's, but for those that a hook has to feed."""
+    """The initializers of tables, but for those that a hook has to feed."""
     initializers = [getattr(x, "op", x) for x in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)]
     return [x for x in initializers if not any(op.type == "Placeholder" for op in ancestors([x]))]
 

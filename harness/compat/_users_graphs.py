@@ -118,17 +118,6 @@ def after_tracing(change: Callable[[Any, bool], None]) -> Iterator[None]:
         func_graph.func_graph_from_py_func = original
 
 
-@contextlib.contextmanager
-def own_collections(graph: Any, inherited: list[str]) -> Iterator[dict[Any, list[Any]]]:
-    """The block sees only these collections, and no earlier variable. Yields what it collects."""
-    outer = graph._collections
-    graph._collections = {key: list(outer[key]) for key in inherited if key in outer}
-    try:
-        yield graph._collections
-    finally:
-        graph._collections = outer
-
-
 def export_without_variables(estimator: Any, serving_input_fn: Any, directory: str) -> None:
     """Writes the graph and the assets that `export_saved_model` would. It needs no checkpoint."""
     import tensorflow as tf

@@ -51,15 +51,10 @@ def may_write(op: Any) -> bool:
     return bool(_state_inputs(op)) and (op.type in CALLS or bool(_WRITES.search(op.type)))
 
 
-def holders_written_by(ops: Iterable[Any]) -> set[Any]:
-    """A set that has the op of each variable and table that any of these ops may change."""
-    # A variable enters a loop or a branch through ops that pass its handle or reference on.
-    return set(reachable(filter(may_write, ops), _state_inputs))
-
-
 def variables_written_by(ops: Iterable[Any], variables: Iterable[Any]) -> list[Any]:
     """Those of the variables that any of these ops may change."""
-    holders = holders_written_by(ops)
+    # A variable enters a loop or a branch through ops that pass its handle or reference on.
+    holders = set(reachable(filter(may_write, ops), _state_inputs))
     return [variable for variable in variables if variable.op in holders]
 
 

@@ -1,7 +1,6 @@
 """`StepContext`, which a `model_fn` finds in `params["context"]`, and the call that passes it."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,19 +28,12 @@ class StepContext:
 
 def call_model_fn(job: Job, features: Any, mode: str, context: StepContext) -> Any:
     """Builds the job's graph. A second call in one graph shares the variables of the first."""
-    with model_variable_scope():
-        return job.model_fn_builder()(features, None, mode, {"context": context})
-
-
-@contextlib.contextmanager
-def model_variable_scope() -> Iterator[None]:
-    """The scope for a model's code, where `tf.get_variable` makes or reuses resource variables."""
     use_resource = tf.resource_variables_enabled() or _IN_PLACE_OF_REFERENCES
     with (
         tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, use_resource=use_resource),
         tf.variable_creator_scope(_read_as_references_are),
     ):
-        yield
+        return job.model_fn_builder()(features, None, mode, {"context": context})
 
 
 def _read_as_references_are(create: Callable[..., Variable], **options: Any) -> Variable:

@@ -15,13 +15,11 @@ from harness.errors import InputError
 from harness.logs.clock import Clock
 from harness.logs.progress import Progress
 from harness.nn.compute import Compute
-from harness.training import exporter, peak, run_config, user_savers
+from harness.training import exporter, peak, run_config, user_savers, validation
 from harness.training.context import StepContext, call_model_fn
-from harness.training.evaluator import evaluation_spec
 from harness.training.hooks.checkpointer import Checkpointer
 from harness.training.hooks.exact_resume import ExactResumeHook
 from harness.training.hooks.graph_dump import GraphDumpHook
-from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.profiler import ProfilerHook
 from harness.training.hooks.save_eval_stop import MAX_STEPS_BETWEEN_VOTES, SaveEvalStopHook
 from harness.training.hooks.stop_requests import StopRequests, UserHook
@@ -221,16 +219,14 @@ class Trainer:
         return ThroughputHook(train_op, feed, settings, clock, reporter, progress, breakdown)
 
     def _build_validation(self) -> None:
-        """It shares the training graph's variables, so it is built once and loads nothing."""
         plan, worker, best = self._state.plan, self._worker, self._options.checkpoints.keep_best
         assert plan.validation is not None
         data = RankInput(self._state, worker, plan.validation, "validation")
-        with tf.name_scope("evaluation"):
-            data.input_fn()
-            spec = evaluation_spec(plan.job, worker, data)
-            self._validation = MetricsHook(spec, data, worker.cluster)
-        if best and best not in self._validation.names:
-            names = ", ".join(self._validation.names)
+        kind = validation.InOwnGraph if plan.has_users_model else validation.InTrainingGraph
+        self._validation = kind(self._state, worker, data)
+        self._cleanup.callback(self._validation.close)
+        if best and best not in self._validation.metrics.names:
+            names = ", ".join(self._validation.metrics.names)
             raise InputError(f"--keep_best={best} is not a metric. Give one of {names}.")
 
     def _validate(self, session: Session, step: int, is_last: bool) -> dict[str, float]:
@@ -240,7 +236,7 @@ class Trainer:
         results = self._validation.run(session, lambda: self._requests.signal is not None)
         if results:
             self._worker.reporter.validated(step, results)
-            self._worker.reporter.pictured(step, self._validation.pictures)
+            self._worker.reporter.pictured(step, self._validation.metrics.pictures)
         return results
 
 

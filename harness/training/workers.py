@@ -45,17 +45,24 @@ class Worker:
         def model_fn_with_detours(features: Any, mode: str) -> Any:
             batch = tf.nest.flatten(features, expand_composites=True)
             spec, is_training = model_fn(features, mode), mode == estimator.ModeKeys.TRAIN
-            if (compute := self.compute_options).device == "cpu":
-                if compute.amp_rewrite and compute.precision == "float16":
-                    float16.round_products(tf.get_default_graph())
-                onednn.add_detours(tf.get_default_graph())
-                row_fetching.add_to(tf.get_default_graph())
-            elif self.has_users_model and self.cluster.size > 1 and is_training:
+            self.adapt_graph_to_cpu()
+            on_gpus = self.compute_options.device != "cpu" and self.cluster.size > 1
+            if on_gpus and self.has_users_model and is_training:
                 equal_updates.edit_graph(batch)
             return spec
 
         config = run_config.run_config(self.session_config, seed, self.cluster.rank, scratch_dir)
         return estimator.Estimator(model_fn_with_detours, config=config)
+
+    def adapt_graph_to_cpu(self) -> None:
+        """If this rank computes on the CPU, edits the finished default graph for that."""
+        compute, graph = self.compute_options, tf.get_default_graph()
+        if compute.device != "cpu":
+            return
+        if compute.amp_rewrite and compute.precision == "float16":
+            float16.round_products(graph)
+        onednn.add_detours(graph)
+        row_fetching.add_to(graph)
 
     def report_corrupt_records(self, limit: CorruptRecordLimit) -> None:
         everyones = self.cluster.gather(sorted(limit.skipped.copy()))

@@ -142,8 +142,6 @@ def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
         if not isinstance(spec, estimator.EstimatorSpec):
             raise InputError(f"--model={flags.model}: its model_fn must return an EstimatorSpec.")
         new = [v for v in tf.global_variables() if v.op.name not in known]
-        if mode != estimator.ModeKeys.TRAIN:
-            _refuse_second_weights(new, flags)
         _mark_statistics(new)
         if mode != estimator.ModeKeys.TRAIN:
             return spec
@@ -155,16 +153,6 @@ def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
         return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, *summaries))
 
     return model_fn
-
-
-def _refuse_second_weights(new: list[Any], flags: Flags) -> None:
-    trainable = {variable.op.name for variable in tf.trainable_variables()}
-    made = trainable & {variable.op.name for variable in new}
-    if made and made != trainable:
-        raise InputError(
-            f"--eval_every_steps: called again to evaluate, {flags.model} makes new weights, such "
-            f"as {min(made)}. Make them with tf.get_variable or tf.layers, or drop the flag."
-        )
 
 
 def _mark_statistics(new: list[Any]) -> None:

@@ -41,7 +41,6 @@ from harness.training import run_config, user_savers
 from harness.training.random_ops import is_random
 from harness.user_models import plain_serving
 from harness.user_models.serving_input import ServingInput
-from harness.user_models.weight_sharing import build_again
 
 log = logging.getLogger(__name__)
 
@@ -118,8 +117,8 @@ class _Code:
     def _predict(self, features: Any) -> Any:
         return self._spec(features, None, estimator.ModeKeys.PREDICT)
 
-    def _first_batch(self, flag: str | None = None) -> dict[str, Any]:
-        flag = flag or next(iter(self._input_fns))
+    def _first_batch(self) -> dict[str, Any]:
+        flag = next(iter(self._input_fns))
         return first_batch(self._call_input_fn(flag, None), flag)
 
     def _input(self, flag: str) -> Input | None:
@@ -150,13 +149,7 @@ class _Code:
             if self._is_canned:
                 _seed_initializers_by_name()
             return spec
-        if params["context"].role == "validation":
-            spec = build_again(
-                lambda: self._evaluation_spec(batch),
-                lambda: self._evaluation_spec(self._first_batch("--eval_input_fn")),
-            )
-        else:
-            spec = self._evaluation_spec(batch)
+        spec = self._evaluation_spec(batch)
         return spec._replace(eval_metric_ops=_scalar_metrics(spec.eval_metric_ops))
 
     def _evaluation_spec(self, batch: Any) -> Any:

@@ -77,6 +77,16 @@ def test_a_scaffolds_saver_decides_what_is_saved_evaluated_and_exported(tmp_path
     np.testing.assert_allclose(code.X @ weights, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("by", ["get_variable", "scope", "name_scope"])
+def test_validation_sees_the_names_that_evaluation_does(tmp_path, code, by):
+    run(flags(tmp_path / "out", "chosen_by_name", *EVALUATED, by=by))
+    judge = code.judge(code.chosen_by_name, tmp_path / "judge", 6, by=by)
+    assert_weights(tmp_path / "out", judge)
+    expected, found = judge.evaluate(code.once), Output(tmp_path / "out").updates("eval_loss")[-1]
+    for name in ("loss", "product"):
+        assert found[f"eval_{name}"] == pytest.approx(expected[name], abs=1e-5)
+
+
 def test_a_saver_may_list_partitioned_and_reference_variables(tmp_path, code):
     run(flags(tmp_path / "out", "in_parts", *EVALUATED))
     assert_evaluation(tmp_path / "out", code.judge(code.in_parts, tmp_path / "judge", 6), code)

@@ -44,6 +44,15 @@ def test_it_resumes_exactly_with_accumulation(job):
     job.attempt(*flags, "--width=8").fails("width")
 
 
+def test_validation_finds_only_its_own_losses_and_leaves_training_alone(job):
+    flags = ("--model=tests.support.own_code:COLLECTING", "--train_steps=30")
+    job.run(*flags, out="plain")
+    job.run(*flags, "--eval_every_steps=10", "--keep_best=loss")
+    assert job.out.bits() == job.output("plain").bits()
+    expected = job.output("plain").results()["loss"]
+    assert job.out.updates("eval_loss")[-1]["eval_loss"] == pytest.approx(expected, abs=1e-6)
+
+
 def test_amp_changes_the_arithmetic_and_not_the_curve(job):
     flags = ("--train_steps=20", "--display_loss_steps=5", "--nodo_eval")
     job.run(*flags, "--noamp", out="exact")

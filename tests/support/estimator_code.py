@@ -389,3 +389,24 @@ def with_positions(features, labels, mode, params):
         return Spec(mode, predictions={"y": y})
     loss = tf.reduce_mean(tf.square(y - labels))
     return Spec(mode, loss=loss, train_op=_descend(loss))
+
+
+def chosen_by_name(features, labels, mode, params):
+    """It picks the variables for its weight decay by name, and so too a tensor for a metric."""
+    x = features["x"]
+    if params["by"] == "get_variable":
+        y = tf.matmul(x, _weights("kernel"), name="product")
+    elif params["by"] == "scope":
+        with tf.variable_scope("body"):
+            y = tf.matmul(x, _weights("kernel"), name="product")
+    else:
+        with tf.name_scope("body"):
+            y = tf.matmul(x, tf.Variable(X[:4, :1], name="kernel"), name="product")
+    if mode == Modes.PREDICT:
+        return Spec(mode, predictions={"y": y})
+    prefix = "" if params["by"] == "get_variable" else "body/"
+    decayed = [each for each in tf.trainable_variables() if each.name == f"{prefix}kernel:0"]
+    loss = tf.reduce_mean(tf.square(y[:, 0] - labels)) + sum(map(tf.nn.l2_loss, decayed))
+    product = tf.get_default_graph().get_tensor_by_name(f"{prefix}product:0")
+    metrics = {"product": tf.metrics.mean(product)}
+    return Spec(mode, loss=loss, train_op=_descend(loss), eval_metric_ops=metrics)

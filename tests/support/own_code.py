@@ -5,6 +5,7 @@ import dataclasses
 import tensorflow.compat.v1 as tf
 
 from examples import plain_spirals, spirals
+from harness import modeling as hm
 
 train_input, eval_input = plain_spirals.train_input, plain_spirals.eval_input
 
@@ -82,3 +83,21 @@ def _plan_with_own_train_op(flags, ranks):
 
 
 BYPASSING = dataclasses.replace(spirals.MODEL, plan=_plan_with_own_train_op)
+
+
+def _plan_with_collected_losses(flags, ranks):
+    """Its loss comes from a collection, and one of its weights from `tf.Variable`."""
+
+    def model_fn(features, labels, mode, params):
+        logits = spirals.network(features["point"], flags.width) + tf.Variable([0.5, -0.5])
+        tf.losses.sparse_softmax_cross_entropy(features["arm"], logits)
+        loss = tf.losses.get_total_loss()
+        if mode == "eval":
+            return tf.estimator.EstimatorSpec(mode, loss=loss)
+        recipe = hm.Recipe(hm.Adam(), lambda step: tf.constant(0.01), None)
+        return _spec(loss, params["context"].train_op.minimize(loss, recipe))
+
+    return dataclasses.replace(spirals.plan(flags, ranks), model_fn_builder=lambda: model_fn)
+
+
+COLLECTING = dataclasses.replace(spirals.MODEL, plan=_plan_with_collected_losses)

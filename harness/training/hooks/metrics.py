@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,14 @@ from harness.errors import InputError
 from harness.logs.clock import Clock, Timing
 from harness.logs.style import Lap
 from harness.nn import metrics
-from harness.training.hooks.table_broadcast import can_broadcast
 from harness.training.inputs import RankInput
 from harness.training.splitting import Split
-
-# The collection of the variables that a plain `model_fn`'s validation copies from training.
-VALIDATION_COPIES = "validation_copies"
 
 
 class MetricsHook(tf.train.SessionRunHook):
     """Adds up the ranks' metric variables, which must hold sums, and then reads the metrics.
 
-    It is a hook for `Estimator.evaluate`. During training, `run` drives it in that session.
+    It is a hook for `Estimator.evaluate`. During training, `run` drives it instead.
     """
 
     def __init__(
@@ -48,12 +44,6 @@ class MetricsHook(tf.train.SessionRunHook):
         pairs.update(spec.eval_metric_ops)
         self._may_diverge = may_diverge
         self._figures = (feed.examples, feed.wait_seconds, spec.predictions if scorer else {})
-        # Each rank keeps moving statistics of its own, and the chief's are the ones saved.
-        is_plain = isinstance(data.records.source, InputFn)
-        own = tf.get_collection(VALIDATION_COPIES) if is_plain else tf.moving_average_variables()
-        self._share_statistics = cluster.copy_from_chief(list(filter(can_broadcast, own)))
-        self._scaffold = spec.scaffold if is_plain else None
-        self._hooks = spec.evaluation_hooks if is_plain else ()
         self.names = sorted([*pairs, *(scorer.metric_names if scorer else ())])
         self._values = {name: value for name, (value, _) in pairs.items()}
         self.update = tf.group([update for _, update in pairs.values()])
@@ -92,27 +82,23 @@ class MetricsHook(tf.train.SessionRunHook):
     def end(self, session: Session) -> None:
         self._combine(session, complete=True)
 
-    def run(self, session: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
-        """Returns the metrics, or none if any rank was interrupted."""
-        if self._scaffold:
-            session.run(self._scaffold.init_op)
-        session.run(self._share_statistics)
-        if self._scaffold:
-            session.run(self._scaffold.local_init_op, self._scaffold.local_init_feed_dict)
-        for hook in (*self._hooks, self):
+    def run(
+        self, session: Session, interrupted: Callable[[], bool], hooks: Sequence[Any] = ()
+    ) -> dict[str, float]:
+        """Returns the metrics, or none if any rank was interrupted. `hooks` are the model's."""
+        for hook in (*hooks, self):
             hook.after_create_session(session, None)
         context = tf.train.SessionRunContext(tf.train.SessionRunArgs(self.update), session)
         with contextlib.suppress(tf.errors.OutOfRangeError):
             while not (interrupted() or context.stop_requested):
-                self._run_batch(context)
-        for hook in self._hooks:
+                self._run_batch(context, (*hooks, self))
+        for hook in hooks:
             hook.end(session)
         self._combine(session, complete=not interrupted())
         return self.results
 
-    def _run_batch(self, context: Any) -> None:
+    def _run_batch(self, context: Any, hooks: Sequence[Any]) -> None:
         """As a MonitoredSession would, which cannot be made around an existing session."""
-        hooks = (*self._hooks, self)
         asked = [hook.before_run(context) or tf.train.SessionRunArgs(None) for hook in hooks]
         fetches = {n: x.fetches for n, x in enumerate(asked) if x.fetches is not None}
         feeds = {key: value for x in asked for key, value in (x.feed_dict or {}).items()}

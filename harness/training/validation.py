@@ -1,0 +1,134 @@
+"""Evaluation in the middle of training, on the weights that the training session holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+from harness.checkpoints import restoring, stored_names
+from harness.compat import Session, Variable, slice_of, tf
+from harness.errors import InputError
+from harness.nn.dependencies import ancestors
+from harness.training.evaluator import evaluation_spec
+from harness.training.hooks.metrics import MetricsHook
+from harness.training.hooks.table_broadcast import can_broadcast
+from harness.training.inputs import RankInput
+from harness.training.run_state import RunState
+from harness.training.workers import Worker
+
+
+class InTrainingGraph:
+    """Validates one of our models, which can share its variables with training and copy nothing."""
+
+    def __init__(self, state: RunState, worker: Worker, data: RankInput) -> None:
+        with tf.name_scope("evaluation"):
+            data.input_fn()
+            spec = evaluation_spec(state.plan.job, worker, data)
+            self.metrics = MetricsHook(spec, data, worker.cluster)
+            self._share_statistics = _copy_from_chief(worker, tf.moving_average_variables())
+
+    def run(self, training: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
+        """Returns the metrics, or none if any rank was interrupted."""
+        training.run(self._share_statistics)
+        return self.metrics.run(training, interrupted)
+
+    def close(self) -> None:
+        """There is nothing to release, since the session is training's."""
+
+
+class InOwnGraph:
+    """Validates a user's model as `Estimator.evaluate` would, but builds its graph only once.
+
+    Users' code finds variables, tensors and losses by name or in collections. In the training graph
+    it would find those of training, so it gets its own graph, with copies of the weights.
+    """
+
+    def __init__(self, state: RunState, worker: Worker, data: RankInput) -> None:
+        trained, tables, seed = _stored_variables(), _stored_tables(), tf.get_default_graph().seed
+        trainable = {variable.op for variable in tf.trainable_variables()}
+        statistics = {name for name, variable in trained.items() if variable.op not in trainable}
+        contents = {name: [part.tensor for part in table.specs] for name, table in tables.items()}
+        with tf.Graph().as_default() as self._graph:
+            tf.set_random_seed(seed)
+            tf.train.create_global_step()
+            data.input_fn()
+            spec = self._spec = evaluation_spec(state.plan.job, worker, data)
+            for hook in spec.evaluation_hooks:
+                hook.begin()
+            _refuse_hooks_that_restore(spec)
+            self.metrics = MetricsHook(spec, data, worker.cluster)
+            # Each placeholder of this graph takes the value of a tensor of the training graph.
+            self._sources: dict[Any, Any] = {}
+            own = _stored_variables()
+            loads = [self._load_variable(name, x, trained) for name, x in own.items()]
+            loads += [self._load_table(name, x, contents) for name, x in _stored_tables().items()]
+            self._load = tf.group(loads)
+            shared = [variable for name, variable in own.items() if name in statistics]
+            self._share_statistics = _copy_from_chief(worker, shared)
+            self._local_init_op = restoring.completed_local_init_op(spec.scaffold.local_init_op)
+            worker.adapt_graph_to_cpu()
+            self._session = tf.Session(config=worker.session_config)
+
+    def run(self, training: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
+        """Returns the metrics, or none if any rank was interrupted."""
+        self._session.run(self._load, training.run(self._sources))
+        with self._graph.as_default():
+            self._session.run(self._share_statistics)
+            self._session.run(self._local_init_op, self._spec.scaffold.local_init_feed_dict)
+            return self.metrics.run(self._session, interrupted, self._spec.evaluation_hooks)
+
+    def close(self) -> None:
+        """Releases the copies of the weights."""
+        self._session.close()
+
+    def _load_variable(self, name: str, variable: Variable, trained: dict[str, Variable]) -> Any:
+        source = trained.get(name)
+        if source is None or not variable.shape.is_compatible_with(source.shape):
+            raise _not_trained(f"{name} of shape {variable.shape}")
+        value = tf.placeholder(variable.dtype.base_dtype, variable.shape)
+        self._sources[value] = source
+        return variable.assign(value, read_value=False)
+
+    def _load_table(self, name: str, table: Any, contents: dict[str, list[Any]]) -> Any:
+        if name not in contents:
+            raise _not_trained(f"the table {name}")
+        values = [tf.placeholder(part.dtype) for part in table.specs]
+        self._sources.update(zip(values, contents[name], strict=True))
+        return table.restore(values, None)
+
+
+def _copy_from_chief(worker: Worker, statistics: list[Variable]) -> Any:
+    """Each rank keeps moving statistics of its own, and the chief's are the ones saved."""
+    return worker.cluster.copy_from_chief(list(filter(can_broadcast, statistics)))
+
+
+def _stored_variables() -> dict[str, Variable]:
+    """The default graph's variables, each by its name in a checkpoint and any slice there."""
+    pairs = stored_names.of_variables()
+    return {f"{name} {slice_of(variable).spec}".strip(): variable for variable, name in pairs}
+
+
+def _stored_tables() -> dict[str, Any]:
+    """The default graph's mutable tables by name, without the iterators that are saved too."""
+    saveables = tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
+    return {table.name: table for table in saveables if table.specs[0].dtype != tf.variant}
+
+
+def _not_trained(what: str) -> InputError:
+    return InputError(
+        f"--eval_every_steps: the model evaluates with {what}, which training does not make. "
+        "Make it in both modes."
+    )
+
+
+def _refuse_hooks_that_restore(spec: Any) -> None:
+    if not spec.evaluation_hooks:
+        return
+    graph, loading = tf.get_default_graph(), [x.initializer for x in tf.global_variables()]
+    if saver_def := getattr(spec.scaffold.saver, "saver_def", None):
+        loading.append(graph.as_graph_element(saver_def.restore_op_name))
+    others = set(graph.get_operations()).difference(ancestors(loading))
+    if any(op.type == "RestoreV2" for op in others):
+        raise InputError(
+            "--eval_every_steps: an evaluation hook of the model can restore a checkpoint, which "
+            "would be older than the weights. Give its Saver as Scaffold(saver=...), or drop the "
+            "flag."
+        )
