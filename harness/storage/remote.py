@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import logging
 import os
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -24,10 +23,14 @@ _RETRY_SECONDS = 300
 # A store that has never answered is more likely misnamed than down.
 _FIRST_RETRY_SECONDS = 10
 _LONGEST_PAUSE, _MIN_ATTEMPTS = 8.0, 3
-_HOPELESS = re.compile(
-    "NoSuchBucket|bucket does not exist|Invalid bucket|Bad Request: |requester pays", re.IGNORECASE
-)
-_CREDENTIALS = re.compile("credential|token|refresh", re.IGNORECASE)
+# Errors are known by the names of their classes, because the client libraries are optional, and by
+# their S3 error codes or HTTP status codes.
+_BAD_REQUESTS = {"ParamValidationError", "InvalidBucketName", 400}
+_BAD_CREDENTIALS = {
+    *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "SSOError"),
+    *("TokenRetrievalError", "LoginError", "ExpiredToken", "InvalidToken", "TokenRefreshRequired"),
+    *("GoogleAuthError", "NonRetryableError", 401),
+}
 
 
 class Object(NamedTuple):
@@ -101,7 +104,7 @@ class ObjectStore:
 
     def under(self, url: str, depth: int | None = None) -> list[Object]:
         """The objects below a directory, in all its subdirectories or down to `depth`."""
-        found = self._repeated(f"list {url}", lambda: self._listing(url, depth))
+        found = self._with_retries(f"list {url}", lambda: self._listing(url, depth))
         return sorted(
             Object(f"{self._scheme}://{name.lstrip('/')}", int(facts["size"]), _tag(facts))
             for name, facts in found.items()
@@ -109,7 +112,7 @@ class ObjectStore:
         )
 
     def read(self, url: str, start: int, stop: int) -> bytes:
-        content: bytes = self._repeated(
+        content: bytes = self._with_retries(
             f"read {url}", lambda: self._system.cat_file(url, start=start, end=stop)
         )
         if len(content) != stop - start:
@@ -118,7 +121,7 @@ class ObjectStore:
 
     def download(self, url: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._repeated(f"read {url}", lambda: self._system.get_file(url, str(path)))
+        self._with_retries(f"read {url}", lambda: self._system.get_file(url, str(path)))
 
     def upload(self, source: Path | bytes, url: str) -> None:
         """The object appears whole or not at all."""
@@ -128,14 +131,14 @@ class ObjectStore:
             if isinstance(source, bytes)
             else lambda url, x: system.put_file(str(x), url)
         )
-        self._repeated(f"write {url}", lambda: send(url, source))
+        self._with_retries(f"write {url}", lambda: send(url, source))
 
     def delete(self, url: str) -> None:
         def remove() -> None:
             with contextlib.suppress(FileNotFoundError):
                 self._system.rm_file(url)
 
-        self._repeated(f"delete {url}", remove)
+        self._with_retries(f"delete {url}", remove)
 
     def _listing(self, url: str, depth: int | None) -> dict[str, Any]:
         """The library follows the pages of a long listing."""
@@ -151,7 +154,7 @@ class ObjectStore:
                 found |= self._listing(name, depth - 1)
         return found
 
-    def _repeated(self, what: str, request: Callable[[], T]) -> T:
+    def _with_retries(self, what: str, request: Callable[[], T]) -> T:
         import tenacity  # Only jobs that use a store pay for its import.
 
         def warn(state: tenacity.RetryCallState) -> None:
@@ -167,7 +170,7 @@ class ObjectStore:
 
         failed_at: list[float] = []
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self._may_pass),
+            retry=tenacity.retry_if_exception(self._is_transient),
             wait=tenacity.wait_exponential(0.25, max=_LONGEST_PAUSE),
             stop=is_time_up,
             before_sleep=warn,
@@ -176,11 +179,11 @@ class ObjectStore:
         try:
             result = retrying(request)
         except Exception as error:  # Each client has kinds of its own.
-            if self._is_hopeless(error):
+            if self._is_permanent(error):
                 raise InputError(
                     f"cannot {what}: {first_line(error)}. Check the name and your credentials."
                 ) from None
-            if not self._may_pass(error):
+            if not self._is_transient(error):
                 raise
             raise HarnessError(
                 f"cannot {what}, after trying for {self._time_limit():g} s: {first_line(error)}. "
@@ -189,18 +192,22 @@ class ObjectStore:
         self._has_answered = True
         return result
 
-    def _is_hopeless(self, error: BaseException) -> bool:
-        # These two quote the object's name, which may hold any word. The second is gcsfs's 403.
-        if isinstance(error, FileNotFoundError) or str(error).startswith("Forbidden: "):
-            return True
-        if _CREDENTIALS.search(repr(error)):  # Those that worked once may be being refreshed.
+    def _is_permanent(self, error: BaseException) -> bool:
+        """Returns whether the request was refused for a reason that retrying cannot change."""
+        # s3fs raises a built-in error, whose cause is botocore's error with the S3 error code.
+        response = getattr(error.__cause__ or error, "response", None)
+        code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+        kinds = {code, getattr(error, "code", None), *(x.__name__ for x in type(error).__mro__)}
+        if kinds & _BAD_CREDENTIALS:  # Credentials that worked before may be about to be renewed.
             return not self._has_answered
-        is_refusal = isinstance(error, PermissionError) or getattr(error, "code", 0) in (400, 401)
-        return is_refusal or bool(_HOPELESS.search(repr(error)))
+        # gcsfs raises a bare OSError for status 403, and a bare ValueError for an invalid request.
+        is_bare = type(error) in (OSError, ValueError) and not getattr(error, "errno", None)
+        is_refused = isinstance(error, FileNotFoundError | PermissionError)
+        return is_bare or is_refused or bool(kinds & _BAD_REQUESTS)
 
-    def _may_pass(self, error: BaseException) -> bool:
-        is_local_disks = getattr(error, "errno", None) and getattr(error, "filename", None)
-        return isinstance(error, Exception) and not (is_local_disks or self._is_hopeless(error))
+    def _is_transient(self, error: BaseException) -> bool:
+        is_local = getattr(error, "errno", None) and getattr(error, "filename", None)
+        return isinstance(error, Exception) and not (is_local or self._is_permanent(error))
 
     def _time_limit(self) -> float:
         if (given := os.environ.get(PATIENCE_VARIABLE, "")).isdecimal():
