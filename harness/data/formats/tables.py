@@ -1,4 +1,9 @@
-"""Reads named columns of TSV, CSV and JSON Lines files."""
+"""Reads named columns of TSV, CSV and JSON Lines files.
+
+The header is the first line that has the requested names, and it decides the delimiter. The lines
+below it are parsed once, with the usual CSV quoting. The one exception is a TSV file in which every
+line has the header's number of columns: each line is then a row, and a stray quote is plain text.
+"""
 
 import csv
 import itertools
@@ -9,9 +14,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.data.formats import table_slips
 from harness.data.formats.json_nodes import encodable
-from harness.data.formats.table_slips import Row
+from harness.data.formats.table_slips import SPREADSHEET_ERROR, Row
 from harness.errors import InputError
 from harness.storage import files
 
@@ -22,6 +26,7 @@ MAX_LINES_ABOVE_HEADER = 20
 _DELIMITERS = {".tsv": "\t,;", ".txt": "\t,;", ".csv": ",;\t|"}
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_QUOTED_LINES = re.compile(r'^"(?:[^"\n]|"")*\n(?:[^"]|"")*"$', re.MULTILINE)
 
 
 def is_table(path: str) -> bool:
@@ -62,9 +67,7 @@ class Table:
     def columns(self) -> list[str]:
         """The names in the first line of a TSV or CSV file."""
         first = next(self.split(), Row(1, []))
-        line = "\t".join(first.cells).replace("\0", "")
-        delimiters = _DELIMITERS[Path(self.path).suffix.lower()]
-        splits = (next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in delimiters)
+        splits = (cells for _, cells in self._splits("\t".join(first.cells)))
         names = [name.strip() for name in max(splits, key=len) if name.strip()]
         if not any(re.search(r"[^\d\s.,eE+-]", name) for name in names):
             raise self.error(first.line, "this is not a header. Add a line that names the columns.")
@@ -75,7 +78,7 @@ class Table:
         rows = self._select_json(names, lists) if self._is_json else self._select_delimited(names)
         for row in rows:
             for name, cell in zip(names, row.cells, strict=True):
-                if table_slips.SPREADSHEET_ERROR.fullmatch(cell.strip()):
+                if SPREADSHEET_ERROR.fullmatch(cell.strip()):
                     raise self.error(
                         row.line,
                         f"{name!r} is the error {cell.strip()}. Fill or remove the row.",
@@ -111,128 +114,133 @@ class Table:
                 cells.append(encodable(value) if isinstance(value, str) else json.dumps(value))
             yield Row(number, cells)
 
-    def _header(self, names: Sequence[str]) -> tuple[str, Row] | None:
-        """The delimiter, and the first row that has all the names."""
-        top = itertools.islice(files.read_lines(self.path, self.flag), MAX_LINES_ABOVE_HEADER + 1)
+    def _splits(self, line: str) -> Iterator[tuple[str, list[str]]]:
+        """Yields each delimiter that this kind of file may use, with the cells it gives `line`."""
         csv.field_size_limit(files.MAX_LINE_CHARACTERS)
+        text = [line.replace("\0", "")]
+        for delimiter in _DELIMITERS[Path(self.path).suffix.lower()]:
+            yield delimiter, next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), [])
+
+    def _header(self, names: Sequence[str]) -> tuple[str, Row] | None:
+        """Returns the delimiter and the header, which is the first line that has all the names."""
+        top = itertools.islice(files.read_lines(self.path, self.flag), MAX_LINES_ABOVE_HEADER + 1)
         for number, line in enumerate(top, 1):
-            for delimiter in _DELIMITERS[Path(self.path).suffix.lower()]:
-                plain = line.replace("\0", "")
-                cells = next(csv.reader([plain], delimiter=delimiter, skipinitialspace=True), [])
+            for delimiter, cells in self._splits(line):
                 if find_columns(cells, names):
                     return delimiter, Row(number, cells)
         return None
 
     def _select_delimited(self, names: Sequence[str]) -> Iterator[Row]:
-        found = self._header(names)
-        if found is None:
-            first = next(self.split(), Row(1, ["nothing"]))
+        first = next(self.split(), Row(1, []))
+        if not (found := self._header(names)):
             raise self.error(
                 first.line,
                 f"no header names the column(s) {_some(names)}. The file starts with "
-                f"{_some(first.cells)}. Name its columns, or add a header.",
+                f"{_some(first.cells) or 'nothing'}. Add a header line with those names, or "
+                "select columns that the file has.",
             )
         delimiter, header = found
         places = find_columns(header.cells, names) or []
-        for place in places:
-            if header.cells.count(header.cells[place]) > 1:
-                raise self.error(
-                    header.line, f"{header.cells[place]!r} names two columns. Keep one."
-                )
-        if any(row.line < header.line for row in itertools.islice(self.split(delimiter), 1)):
+        for name in (header.cells[place] for place in places):
+            if header.cells.count(name) > 1:
+                raise self.error(header.line, f"{name!r} names two columns. Rename one of them.")
+        if first.line < header.line:
             log.info("%s: the header is line %d of %s.", self.flag, header.line, self.path)
-        rows = list(self._body(delimiter, header))
-        if merged := table_slips.first_merged(rows, delimiter):
-            raise self.error(
-                merged.line,
-                "a quote opens here and takes in lines that look like rows. Close or double it; if "
-                "they are one text, use .jsonl.",
-            )
-        if self.keeps_empty_rows:
-            rows = list(self._with_empty_rows(rows, delimiter, header))
-        for row in rows:
-            if problem := _misfit(row, header, max(places)):
-                raise self.error(row.line, problem)
+        for row in self._parse(delimiter, header):
             if not self._repeats_header(row, header):
                 yield Row(row.line, [row.cells[place] for place in places])
 
     def _repeats_header(self, row: Row, header: Row) -> bool:
-        """Joined files repeat their header. With one column, that is as likely to be an example."""
-        cells, names = ([x.strip() for x in side.cells if x.strip()] for side in (row, header))
+        """Returns whether the row repeats the header, as happens when files are concatenated.
+
+        In a table of one column such a row is as likely to be an example, so it is kept.
+        """
+        cells, names = ([x.strip() for x in each.cells if x.strip()] for each in (row, header))
         if len(names) < 2 or list(map(str.casefold, cells)) != list(map(str.casefold, names)):
             return False
         if cells != names:
             raise self.error(
                 row.line,
-                "this may be an example, or the header in other capitals. Remove it, or "
-                "rename a column.",
+                "this may be an example or a repeat of the header: it differs from the header "
+                "only in upper and lower case. Remove the line, or rename a column to keep it.",
             )
         log.info("%s: line %d of %s repeats the header.", self.flag, row.line, self.path)
         return True
 
-    def _with_empty_rows(self, rows: list[Row], delimiter: str, header: Row) -> Iterator[Row]:
-        """Puts back the rows of empty cells that lie above the last row that holds anything."""
-        lines, width = list(files.read_lines(self.path, self.flag)), len(header.cells)
-        following = header.line + 1
-        for row in rows:
-            for number in range(following, row.line):
-                # A spreadsheet of one column writes an empty cell as a blank line.
-                if width == 1 or delimiter in lines[number - 1]:
-                    yield Row(number, [""] * width)
-            yield row
-            following = row.line + 1 + sum(cell.count("\n") for cell in row.cells)
-
-    def _body(self, delimiter: str, header: Row) -> Iterator[Row]:
-        """Most TSV files have no quoting, and a text there may open a quote that it never ends."""
-        if delimiter != "\t":
-            return self._parsed(delimiter, header)
-        plain, width = [row for row in self.split() if row.line > header.line], len(header.cells)
-        whole = {row.line for row in plain if len(row.cells) == width}
-        starts = self._starts_if_quoted(header)
-        if width == 1 and starts and len(starts) < len(plain):
-            line = next(row.line for row in plain if row.line not in starts)
-            raise self.error(line, "this may continue a quoted text, or not. Use .csv or .jsonl.")
-        # A quoted row that spans several whole ones is rather two stray quotes.
-        spans = itertools.pairwise([*starts, plain[-1].line + 1] if starts else [])
-        is_quoted = starts and all(len(whole.intersection(range(*span))) < 2 for span in spans)
-        if len(whole) < len(plain) and is_quoted:
-            return self._parsed(delimiter, header)
-        return (Row(row.line, list(map(_unquoted, row.cells))) for row in plain)
-
-    def _starts_if_quoted(self, header: Row) -> list[int]:
-        """The first line of each row, if the TSV can be read with quotes."""
-        try:
-            rows = [(row.line, len(row.cells)) for row in self._parsed("\t", header)]
-        except InputError:
-            return []
-        is_even = all(width == len(header.cells) for _, width in rows)
-        return [line for line, _ in rows] if is_even else []
-
-    def _parsed(self, delimiter: str, header: Row) -> Iterator[Row]:
-        lines = itertools.islice(files.read_lines(self.path, self.flag), header.line, None)
-        plain = (line + "\n" for line in lines)
-        reader = csv.reader(plain, delimiter=delimiter, strict=True, skipinitialspace=True)
-        start = header.line + 1
+    def _parse(self, delimiter: str, header: Row) -> Iterator[Row]:
+        """Parses the lines below the header, and yields rows that have all its named columns."""
+        lines = list(files.read_lines(self.path, self.flag))[header.line :]
+        width = max(place for place, cell in enumerate(header.cells) if cell.strip()) + 1
+        why = _why_quotes_count(lines, header, width) if delimiter == "\t" else ""
+        is_quoted = delimiter != "\t" or bool(why)
+        reader = csv.reader(
+            (f"{line}\n" for line in lines),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+            skipinitialspace=is_quoted,
+            strict=True,
+        )
+        # Empty rows are held back until a filled one follows, so that trailing ones are dropped.
+        empty: list[Row] = []
+        start, is_one_column = 0, len(header.cells) == 1
         try:
             for cells in reader:
-                # In a file of one column, that is how an empty text is written.
-                if "".join(cells).strip() or (cells == [""] and len(header.cells) == 1):
-                    yield Row(start, cells)
-                start = header.line + reader.line_num + 1
+                number, source = header.line + start + 1, lines[start : reader.line_num]
+                start = reader.line_num
+                # With one column, csv writes an empty text as "" and a spreadsheet as a blank line.
+                if not ("".join(cells).strip() or (is_one_column and source == ['""'])):
+                    if self.keeps_empty_rows and (is_one_column or len(cells) > 1):
+                        empty.append(Row(number, [""] * width))
+                    continue
+                if source[1:] and _may_be_rows(source, delimiter, width):
+                    raise self.error(
+                        number,
+                        f"a quote opens here and closes on line {header.line + start}, but these "
+                        "lines could also be separate rows. If they are, remove the stray quote; "
+                        f"if they are one text, save the table as .jsonl.{why}",
+                    )
+                if len(cells) < width or "".join(cells[len(header.cells) :]).strip():
+                    raise self.error(
+                        number,
+                        f"the row has {len(cells)} column(s), but the header has {width}. Add any "
+                        f"missing cell, and put quotes around a cell that contains {delimiter!r}.",
+                    )
+                yield from empty
+                yield Row(number, cells if is_quoted else list(map(_unquoted, cells)))
+                empty.clear()
         except csv.Error as error:
             raise self.error(
-                start, f"the quotes do not match ({error}). Double each quote inside a quoted cell."
+                header.line + start + 1,
+                f"the quotes do not match ({error}). End each quoted cell with a quote, and write "
+                f'a quote inside it as "".{why}',
             ) from None
 
 
-def _misfit(row: Row, header: Row, last_needed: int) -> str | None:
-    named = max(place for place, cell in enumerate(header.cells) if cell.strip()) + 1
-    counts = f"the row has {len(row.cells)} column(s), and the header has {named}."
-    if len(row.cells) < max(named, last_needed + 1):
-        return f"{counts} Add the missing one, or remove the row."
-    if "".join(row.cells[len(header.cells) :]).strip():
-        return f"{counts} Put quotes around a cell that holds the delimiter."
-    return None
+def _why_quotes_count(lines: Sequence[str], header: Row, width: int) -> str:
+    """Returns a sentence on why a TSV file cannot be read as one row per line, or "" if it can."""
+    for number, line in enumerate(lines, header.line + 1):
+        if line.strip() and not width <= (count := line.count("\t") + 1) <= len(header.cells):
+            return (
+                f" Quotes are interpreted in this TSV file because line {number} has {count} "
+                f"column(s) and the header has {width}, so check that line too."
+            )
+    if width == 1 and _QUOTED_LINES.search("\n".join(lines)):
+        return " A TSV file of one column cannot hold a text of several lines."
+    return ""
+
+
+def _may_be_rows(lines: Sequence[str], delimiter: str, width: int) -> bool:
+    """Returns whether the lines that one quoted cell spans could also be rows of `width` cells.
+
+    Two stray quotes would otherwise merge all the rows between them without any error.
+    """
+    if delimiter == "\t":
+        return sum(line.count("\t") + 1 >= width for line in lines if line.strip()) > 1
+    # A delimiter before a space is punctuation, unless the row's own delimiters are written so.
+    is_spaced = f'{delimiter} "' in lines[0] or f'"{delimiter} ' in lines[-1]
+    separator = re.escape(delimiter) + ("" if is_spaced else "(?! )")
+    rows = [re.split(separator, line) for line in lines if line.strip(f"{delimiter} ")]
+    return all(len(cells) >= width > 1 and any(cells[1:]) for cells in rows)
 
 
 def _unquoted(cell: str) -> str:

@@ -28,6 +28,8 @@ def examples(tmp_path, content, names=("text", "label")):
         PLAIN + '"Best ever,good\nawful,bad\nfine,good\nscreen is 15",bad\n',
         'label,text\ngood,ok\nbad,meh\ngood,"Best ever\nbad,a screen of 15"\n',
         'text,label\nok,1.5\n"Best,4\nof 15",2\n',
+        'text,label\nok, good\n"Best ever, good\n\nof 15", bad\n',
+        'text;label;note\nok;good;\n"Best ever;good;\n;;\nof 15";bad;seen\n',
     ],
 )
 def test_a_stray_quote_is_refused(tmp_path, content):
@@ -35,9 +37,10 @@ def test_a_stray_quote_is_refused(tmp_path, content):
         examples(tmp_path, content)
 
 
-def test_a_text_of_several_lines_with_commas_is_one_example(tmp_path):
-    rows = examples(tmp_path, PLAIN + '"Well, really\nI would, again",good\n')
-    assert rows[2:] == [["Well, really\nI would, again", "good"]]
+@pytest.mark.parametrize("text", ["Well, really\nI would, again", "Well, so\nno", "Hi,\nthanks"])
+def test_a_text_of_several_lines_with_commas_is_one_example(tmp_path, text):
+    assert examples(tmp_path, f'{PLAIN}"{text}",good\n')[2:] == [[text, "good"]]
+    assert examples(tmp_path, f'id,text,label\n7,"{text}",good\n') == [[text, "good"]]
 
 
 def test_a_repeated_header_is_no_example(tmp_path):

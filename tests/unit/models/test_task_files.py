@@ -59,12 +59,16 @@ def test_an_open_quote_in_a_tsv_swallows_no_row(tmp_path):
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, texts, kind, quoting):
-    # A TSV that may be read either way is refused.
-    assume(kind[1] == "csv" or not any("\t" in x and "\n" in x for x in texts))
+    # A text whose lines could also be rows is refused, or in a TSV is read as those rows.
+    is_ambiguous = any(kind[0] in x and "\n" in x for x in texts)
+    assume(kind[1] == "csv" or not is_ambiguous)
     writer = csv.writer(content := io.StringIO(), delimiter=kind[0], quoting=quoting)
     writer.writerows([("id", "text", "label"), *((7, x, 1) for x in texts)])
     path = tmp_path_factory.getbasetemp() / f"property.{kind[1]}"
-    assert read(path, content.getvalue()) == [([x], 1) for x in texts]
+    try:
+        assert read(path, content.getvalue()) == [([x], 1) for x in texts]
+    except InputError as error:
+        assert is_ambiguous and "quote opens" in str(error)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +91,9 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, texts, kind
         ("a.jsonl", '{"text": "a", "label": 0}\n{"text": "b"}\n', "line 2: 'label' is missing"),
         ("a.jsonl", '{"text": "a", "label": 0}\n{"text": \n', "line 2 is not valid JSON"),
         ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: 'label' is missing"),
-        ("a.tsv", 'text\tlabel\n"a\t0\nb\tc\t1\nd"\t1\n', "line 3: the row has 3 column"),
+        ("a.tsv", 'text\tlabel\n"a\t0\nb\tc\t1\nd"\t1\n', "line 2: .*quote.*line 3 has 3 column"),
+        ("a.tsv", 'text\tlabel\n"a\t0\nb\nd"\t1\n', "line 2: .*quote.*line 3 has 1 column"),
+        ("a.tsv", 'text\tlabel\n"a" b\t0\nc\n', "line 2: .*quotes.*line 3 has 1 column"),
         ("a.csv", "text,label\na,x\nb,NaN\n", "line 3: the label 'NaN' may be a missing value"),
         ("a.csv", "text,label\na,x\nb,x|y\n", "line 3: .* may be several. Add --multi_label"),
         ("a.csv", "text,label\na,1 0\nb,1 1\n", "line 3: the row has 2 labels"),
@@ -110,8 +116,10 @@ def test_no_row_to_predict_is_lost_or_added(tmp_path):
     assert texts("a.csv", 'text\na\n""\n\nb\n') == ["a", "", "", "b"]
     assert texts("a.tsv", "text\na\n\ntext\nTotal\n\n") == ["a", "", "text", "Total"]
     assert texts("a.csv", 'id,text\n1,"a\n,\nb"\n,\n\n3,c\n,\n') == ["a\n,\nb", "", "c"]
+    assert texts("a.tsv", 'text\n"open\n"a" b\n""\n') == ['"open', '"a" b', ""]
+    assert texts("a.tsv", 'text\tnote\n"a\tb"\t\n\t\nc\t\n') == ["a\tb", "", "c"]
     assert texts("a.jsonl", '{"text": "a \\ud83d"}') == ["a \ufffd"]
-    with pytest.raises(InputError, match="line 3: this may continue"):
+    with pytest.raises(InputError, match=r"line 2: .*quote opens.*one column"):
         texts("a.tsv", 'text\n"two\nlines"\n')
 
 
