@@ -2,7 +2,7 @@
 # ./run.sh                    set up, then run the main job (python -m harness.demo)
 # ./run.sh setup              make the environment and build Horovod
 # ./run.sh test [ARGS]        set up, then run pytest
-# ./run.sh lint               set up, then run ruff, import-linter and mypy
+# ./run.sh lint               set up, then run ruff, import-linter, mypy and actionlint
 #
 # PYTHON picks the interpreter, VENV the environment's directory (.venv), EXTRAS what to
 # install (see docs/guide/installing.md), and TENSORFLOW a requirement such as 'tensorflow==2.15.*'.
@@ -65,10 +65,24 @@ prepare() {
   PATH="$(cd "$venv" && pwd)/bin:$PATH"
 }
 
+# actionlint is no Python package, so the set-up cannot install it. CI must have it.
+lint_workflows() {
+  local PATH=$PATH:$PWD/.venv-tools/bin
+  local missing="actionlint is not installed, so .github/workflows was not checked."
+  missing+=" To install it, run 'micromamba create -p ./.venv-tools -c conda-forge actionlint'."
+  if command -v actionlint >/dev/null; then
+    actionlint .github/workflows/*.yml
+  elif [[ -n ${CI:-} ]]; then
+    fail "$missing"
+  else
+    echo "warning: $missing" >&2
+  fi
+}
+
 case ${1:-} in
   setup)
     setup
-    echo "Ready. Run 'source $venv/bin/activate', then 'python -m harness'."
+    echo "Ready. Run 'source $venv/bin/activate', then 'harness --help'."
     ;;
   test)
     prepare
@@ -80,11 +94,12 @@ case ${1:-} in
     ruff format --check .
     lint-imports --no-cache
     mypy
+    lint_workflows
     ;;
   -h | --help | help) sed -n '2,8s/^# \?//p' run.sh ;;
   '' | --*)
     prepare
     exec python -m harness.demo --num_train_steps=1500 "$@"
     ;;
-  *) fail "unknown command '$1'. Use setup, test, lint or none." ;;
+  *) fail "unknown command '$1'. Use setup, test or lint, or no command to run the demo." ;;
 esac

@@ -13,19 +13,26 @@ def run(
     pre_allreduce_callbacks: Sequence[Callable[..., Any]] = (),
     post_allreduce_callbacks: Sequence[Callable[..., Any]] = (),
 ) -> dict[str, float]:
-    """Does what `python -m harness.<program> <arguments>` does, but raises where that exits.
+    """Runs a training program in this process, as `harness <program> <arguments>` would.
 
     Args:
         program: The name of a training program, such as "bert_pretrain".
-        arguments: Its command line, without the program's name.
-        hooks: `SessionRunHook`s for `Estimator.train`. They see every micro-batch.
+        arguments: The program's command line, without the program's name.
+        hooks: `SessionRunHook`s for `Estimator.train`. They run for every micro-batch, or with a
+            plain `model_fn` for every update. Pass hooks on all ranks or on none.
         log_backends: DLLogger backends. On rank 0 they receive every record.
-        pre_allreduce_callbacks: Each maps (gradient, variable) pairs to such pairs. They see this
-            rank's gradients, still multiplied by the loss scale.
-        post_allreduce_callbacks: The same for the averaged and unscaled gradients.
+        pre_allreduce_callbacks: Functions that take a list of (gradient, variable) pairs and
+            return such a list. They get this rank's gradients, still multiplied by the loss scale.
+        post_allreduce_callbacks: Functions of the same kind, which get the gradients after they
+            have been averaged over the ranks and unscaled.
 
     Returns:
         The results of the final evaluation, or an empty dictionary if none ran.
+
+    Raises:
+        InputError: A flag, a file or the installation is wrong.
+        Stopped: A signal ended training before its last step.
+        HarnessError: The run failed for another known reason.
     """
     # Every program imports this package, and few of them need these.
     from harness import app, platforms

@@ -1,7 +1,8 @@
-"""What surrounds every program's `main`: flags, --help, URLs, messages and the exit code."""
+"""Runs a program's `main`: parses flags, stages URLs, prints errors and sets the exit code."""
 
 import contextlib
 import functools
+import io
 import logging
 import os
 import signal
@@ -37,7 +38,13 @@ def run(
 ) -> NoReturn:
     """Like `absl.app.run`: parses the command line, calls `main` with the flags, and exits.
 
-    `adjust_flags` may change them before any URL among them is opened.
+    A `HarnessError` or `OSError` is printed as one message, without a traceback.
+
+    Args:
+        main: The program. The docstring of its module is the top of --help.
+        define_flags: Defines the program's flags in the `FlagSet` that it is given.
+        arguments: The command line without the program's name. Default: that of this process.
+        adjust_flags: May change the parsed flags, before any URL among them is opened.
     """
     arguments = sys.argv[1:] if arguments is None else arguments
     start_logging()
@@ -59,7 +66,8 @@ def run(
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
     except MemoryError:
-        _exit(HarnessError("it ran out of memory. Give it more, or split its input."), platform)
+        remedy = "Run it with more memory, or split its input into smaller files."
+        _exit(HarnessError(f"the program ran out of memory. {remedy}"), platform)
     except OSError as error:
         _exit(explain_os_error(error), platform)
     except Exception as error:
@@ -71,7 +79,7 @@ def run(
 def run_with_operands(
     main: Callable[[Flags, list[str]], None], define_flags: Callable[[FlagSet], None]
 ) -> NoReturn:
-    """`run`, for a `main` that also takes the words which are not its flags."""
+    """Like `run`, but also passes `main` the command-line arguments that are not its flags."""
     own, others = split_arguments(sys.argv[1:], define_flags)
     run(functools.wraps(main)(lambda flags: main(flags, others)), define_flags, own)
 
@@ -81,7 +89,10 @@ def parse(
     arguments: Sequence[str],
     platform: Platform | None = None,
 ) -> Flags:
-    """Returns the flags. Only those of a training program are added to by the platform."""
+    """Parses a command line, and returns the values of the flags that `define_flags` defines.
+
+    For a training program, `platform` adds its own values, such as SageMaker's channels.
+    """
     flag_set = _define(define_flags)
     if platform is None or not (flag_set.define_rest or "do_train" in flag_set.values):
         platform = Platform()
@@ -100,7 +111,7 @@ def staged(flags: Flags) -> Iterator[None]:
         for name in flags
         if flags[name].name == name
         and isinstance(flags[name].value, str)
-        # A flag of the user's own module is opened by that, which knows nothing of placeholders.
+        # The user's code opens the paths in its own absl flags, and cannot read our placeholders.
         and not (name in absl_flags.FLAGS and absl_flags.FLAGS[name] is flags[name])
     ]
     remotes = [flag for flag in texts if any(map(remote.is_url, _entries(flag.value)))]
@@ -108,7 +119,7 @@ def staged(flags: Flags) -> Iterator[None]:
     remotes.sort(
         key=lambda flag: (not getattr(flag.parser, "is_directory", False), len(flag.value))
     )
-    # Only the ranks of a training job leave the uploading to one of them.
+    # In a training job only rank 0 uploads. In other programs every process does.
     rank = launchers.detect().rank if "do_train" in flags else 0
     with outputs.UploadDirs(rank) as uploads:
         for flag in remotes:
@@ -133,7 +144,10 @@ def _entries(value: str) -> list[str]:
 def split_arguments(
     arguments: Sequence[str], define_flags: Callable[[FlagSet], None]
 ) -> tuple[list[str], list[str]]:
-    """Parts a program's own flags from the other words. A switch takes no separate value."""
+    """Returns the arguments that are the program's own flags, and then all other arguments.
+
+    A flag that is not boolean takes the next argument as its value, unless it has an `=`.
+    """
     names = _define(define_flags).values
     own: list[str] = []
     others: list[str] = []
@@ -177,17 +191,23 @@ def _presentable(message: str) -> str:
 
 
 class _Handler(logging.Handler):
-    """Looks up stderr each time, because a progress bar replaces it."""
+    """Prints log messages to the current `sys.stderr`, which a progress bar may have replaced."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         # A launcher that died has closed the pipe, and the last checkpoint is still to be saved.
         with contextlib.suppress(OSError):
-            print(prefix + _presentable(record.getMessage()), file=sys.stderr, flush=True)
+            # The line and its end go in one write, so that no other thread comes between them.
+            text = f"{prefix}{_presentable(record.getMessage())}\n"
+            print(text, end="", file=sys.stderr, flush=True)
 
 
 def start_logging() -> None:
-    """Rank 0 speaks for the job. The others report only errors."""
+    """Sends harness's log messages to stderr. Ranks other than 0 print only errors."""
+    # Unbuffered, `print` writes the newline separately, and mpirun tags that as another line.
+    for stream in (sys.stdout, sys.stderr):
+        if launchers.detect().launcher and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
     # A flag with a harmless name may have been given a secret variable's value.
     masking.remember(os.environ)
     logger = logging.getLogger("harness")

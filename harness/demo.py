@@ -1,4 +1,4 @@
-"""Runs the main job from end to end: a tiny BERT learns from Python's own documentation."""
+"""Pretrains a tiny BERT on Python's own documentation, then freezes it and runs the export."""
 
 import datetime
 import shlex
@@ -24,7 +24,9 @@ _GAPS = (
 
 def define_flags(flags: FlagSet) -> None:
     flags.text("output_dir", None, "Directory for all results. Default: runs/demo-<time>.")
-    flags.integer("num_train_steps", 100, "Updates to train for. Sentences need 1500.", low=10)
+    flags.integer(
+        "num_train_steps", 100, "Steps to train for. Sensible guesses take about 1500.", low=10
+    )
 
 
 def main(flags: Flags) -> None:
@@ -44,19 +46,19 @@ def main(flags: Flags) -> None:
     _step("-m", "harness.freeze", f"--checkpoint={run}", f"--output_file={frozen}", vocabulary)
     _step("-m", "harness.report", str(run), f"--html={root / 'report.html'}")
     _step("-m", "harness.predict", f"--model={frozen}", *_GAPS)
-    print(f"\nThose are its guesses for each [MASK]. The results are in {root.absolute()}:")
+    print(f"\nThose are the model's guesses for each [MASK]. The results are in {root.absolute()}:")
     print("  report.html   curves, speed and where the time went")
     print("  run/          checkpoints, held-out scores, the DLLogger log and TensorBoard events")
     print("  model.pb      the frozen graph")
 
 
 def count_ranks() -> int:
-    """Two, unless they would share a GPU."""
+    """Returns how many ranks the demo trains on: two, unless they would have to share a GPU."""
     return 1 if hardware.count_gpus() == 1 else 2
 
 
 def _paragraphs() -> dict[str, list[str]]:
-    """The prose of `help()`. Every twentieth paragraph is held out."""
+    """Returns the paragraphs of Python's `help()` topics, with every twentieth held out."""
     from pydoc_data.topics import topics
 
     prose = (part.strip() for topic in topics.values() for part in topic.split("\n\n"))
@@ -66,7 +68,7 @@ def _paragraphs() -> dict[str, list[str]]:
 
 def _launcher() -> list[str]:
     if not launchers.has_horovod():
-        print("\nOne process will train: run 'python -m harness.install_horovod' for more.")
+        print("\nOne process will train. To train on several, run 'harness install_horovod'.")
     elif (ranks := count_ranks()) > 1:
         return ["-m", "harness.launch", "-np", str(ranks), sys.executable]
     return []
@@ -75,7 +77,10 @@ def _launcher() -> list[str]:
 def _step(*arguments: str) -> None:
     print(f"\n$ python {shlex.join(arguments)}", flush=True)
     if subprocess.run([sys.executable, *arguments]).returncode:
-        raise HarnessError("that step failed. 'python -m harness.doctor' checks the installation.")
+        raise HarnessError(
+            f"the demo stopped because {arguments[1]} failed; its error is printed above. Run "
+            "'python -m harness.doctor' to check the installation."
+        )
 
 
 if __name__ == "__main__":

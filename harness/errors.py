@@ -1,4 +1,4 @@
-"""The failures that a program reports in one message, without a traceback."""
+"""Exceptions that programs print without a traceback, and helpers that word their messages."""
 
 import contextlib
 import errno
@@ -9,25 +9,34 @@ from collections.abc import Iterator
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REMEDIES = {
-    **dict.fromkeys(DISK_FULL, "Free some space and run again."),
-    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Open fewer at once, or raise 'ulimit -n'."),
+    **dict.fromkeys(DISK_FULL, "Free some space on that disk and run again."),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Raise the limit on open files: 'ulimit -n'."),
 }
 
 
 class HarnessError(Exception):
-    """A run failed for a known reason. Starting it again may succeed."""
+    """Raised when a run fails for a known reason. Running it again may succeed.
+
+    Attributes:
+        exit_code: The status with which a program exits after it has printed this error.
+    """
 
     exit_code = 1
 
 
 class InputError(HarnessError):
-    """A flag, a file or the installation is wrong. Starting again cannot help."""
+    """Raised when a flag, a file or the installation is wrong, so that a restart cannot help."""
 
     exit_code = 2
 
 
 class Stopped(HarnessError):
-    """A signal ended the run before its last step."""
+    """Raised when a signal ends a run before its last step.
+
+    Args:
+        message: What to tell the user.
+        signal_number: The signal. The exit code is 128 plus this number.
+    """
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -35,12 +44,16 @@ class Stopped(HarnessError):
 
 
 def explain_os_error(error: OSError) -> HarnessError:
+    """Returns a `HarnessError` that gives the file, the cause and a remedy for an `OSError`."""
     remedy = _REMEDIES.get(error.errno or 0, "Check the path and its permissions.")
     return HarnessError(f"{error.filename or 'a file'}: {error.strerror or error}. {remedy}")
 
 
 def os_error_in(error: BaseException) -> OSError | None:
-    """TensorFlow reports a failed write in words only. This is the `OSError` behind it."""
+    """Returns the `OSError` that a TensorFlow error's text describes, or None if there is none.
+
+    TensorFlow reports a failed write, such as on a full disk, as text without an errno.
+    """
     for number in (*_REMEDIES, errno.EIO, errno.EROFS, errno.EACCES, errno.ESTALE):
         before, found, _ = str(error).partition(f"; {os.strerror(number)}")
         if found:
@@ -51,7 +64,10 @@ def os_error_in(error: BaseException) -> OSError | None:
 
 @contextlib.contextmanager
 def raising_os_errors() -> Iterator[None]:
-    """Turns a library's error into its `os_error_in`. The caller knows the file's proper name."""
+    """Re-raises a TensorFlow error about a failed write as an `OSError` with the same errno.
+
+    The `OSError` has no file name, because TensorFlow's is often that of a temporary file.
+    """
     try:
         yield
     except (OSError, HarnessError):
@@ -64,7 +80,7 @@ def raising_os_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explaining_tmpdir() -> Iterator[None]:
-    """For writes to a temporary file, whose errors name no path."""
+    """Re-raises an `OSError` from writing a temporary file as an error that names TMPDIR."""
     try:
         yield
     except OSError as error:
@@ -77,7 +93,10 @@ def explaining_tmpdir() -> Iterator[None]:
 
 
 def op_error_cause(message: str) -> str:
-    """TensorFlow puts the cause of an op's failure between two copies of the stack that made it."""
+    """Returns the line of a TensorFlow `OpError` message that says why the op failed.
+
+    TensorFlow prints that line between two copies of the Python stack that created the op.
+    """
     # An error that several devices report is a numbered list.
     first_of_several = re.search(r"^ +\(0\) [A-Z_]+: +(.+)", message, re.MULTILINE)
     message = first_of_several[1] if first_of_several else message
@@ -88,7 +107,7 @@ def op_error_cause(message: str) -> str:
 
 
 def first_line(error: BaseException | str) -> str:
-    """A library's error, cut to a clause that fits in a message of ours."""
+    """Returns the first line of a library's error, shortened for quoting in our own message."""
     text = str(getattr(error, "message", None) or error).strip() or type(error).__name__
     if text.startswith("Graph execution error"):
         text = op_error_cause(text)

@@ -1,4 +1,7 @@
-"""The public names for writing a `Model` (docs/guide/own-models.md). It imports TensorFlow."""
+"""The public classes with which users describe their own `Model` for `harness train`.
+
+docs/guide/own-models.md explains them. Importing this module imports TensorFlow.
+"""
 
 from harness.cli.flagset import Flags, FlagSet
 from harness.compat import estimator, tf

@@ -1,4 +1,4 @@
-"""The table of models, and that of programs."""
+"""Lists the built-in models and the programs, and imports them on demand."""
 
 import importlib
 from collections.abc import Iterable
@@ -11,16 +11,16 @@ from harness.spec import Model
 
 
 class Row(NamedTuple):
-    """Where a model is found."""
+    """One entry of `MODELS`: a built-in model's stored name, and the module that defines it."""
 
-    # Its `Model.name`, which manifests store.
+    # The model's `Model.name`, which manifests store.
     stored_name: str
-    # The module that holds it as `MODEL`.
+    # The module whose `MODEL` variable is the model.
     module: str
 
 
-# By the name that `harness.train --model` takes. A checkpoint with no manifest is offered to the
-# models in this order, so one that contains another comes before it.
+# The keys are the names that `harness.train --model` takes. A checkpoint with no manifest is tried
+# against the models in this order, so a model whose variables include another's comes first.
 MODELS = {
     "bert_tag": Row("bert.tag", "harness.models.bert.tag.spec"),
     "bert_classify": Row("bert.classify", "harness.models.bert.classify.spec"),
@@ -45,10 +45,10 @@ PROGRAMS = {
     "ssd": "Train, evaluate and time SSD from a pipeline.config",
     "mask_rcnn": "Train and evaluate Mask R-CNN",
     "train": "Train your own model: a Model, or a plain model_fn",
-    "legacy": "Run an unmodified TF1 script, or --check what in it would not work",
+    "legacy": "Run an unmodified TF1 script, or with --check list what in it would not work",
     "weights": "Import, export, strip, show and compare checkpoints",
     "freeze": "Export a checkpoint as a GraphDef, SavedModel, ONNX or TFLite file",
-    "predict": "Run such an export on images or text",
+    "predict": "Run an exported model on images or text",
     "records": "Inspect TFRecord files, or make them from image folders, COCO or Pascal VOC",
     "report": "Show speed, where the time goes and curves, from DLLogger files",
     "benchmark": "Time a model with several settings, and recommend the fastest",
@@ -57,25 +57,46 @@ PROGRAMS = {
     "install_horovod": "Build and install Horovod for this TensorFlow",
     "doctor": "Report versions and devices, with a remedy for each fault",
 }
-# Those that `harness.run`, SageMaker and the benchmark can start.
+# The programs that `harness.run`, SageMaker and the benchmark can start.
 TRAINING_PROGRAMS = tuple(name for name in PROGRAMS if name in (*MODELS, "train"))
 
 
 def load(name: str) -> Model:
+    """Imports and returns the built-in model that has this name in `MODELS`."""
     model: Model = importlib.import_module(MODELS[name].module).MODEL
     return model
 
 
 def models(stored_name: str = "") -> list[Model]:
-    """The one model that a manifest names, or else all."""
+    """Returns the built-in model that manifests call `stored_name`, or all if that is empty."""
     names = [name for name, row in MODELS.items() if stored_name in ("", row.stored_name)]
     if stored_name.startswith(OWN_PREFIX):
-        raise InputError(f"{stored_name} is a user's model, and this program takes only harness's.")
+        raise InputError(
+            f"the checkpoint is of a user's model ({stored_name}), but this program supports only "
+            "the built-in models. To export it, run 'harness freeze --checkpoint=DIRECTORY'."
+        )
     if not names:
-        raise InputError(f"this release has no model named {stored_name!r}. Upgrade harness.")
+        raise InputError(
+            f"this release of harness has no model named {stored_name!r}, so a later release "
+            "probably wrote the manifest that names it. Upgrade harness."
+        )
     return list(map(load, names))
 
 
 def define_export_flags(flags: FlagSet, of: Iterable[Model]) -> None:
+    """Adds the export flags of the models in `of` to `flags`, defining each shared group once."""
     for define in dict.fromkeys(group for model in of for group in model.export_flags):
         define(flags)
+
+
+def program_flags(program: str) -> FlagSet:
+    """Returns the flags that `harness PROGRAM --help` lists, with their default values."""
+    module, flag_set = importlib.import_module(f"harness.{program}"), FlagSet()
+    if hasattr(module, "__path__"):
+        module = importlib.import_module(f"harness.{program}.__main__")
+    if hasattr(owner := getattr(module, "MODEL", module), "define_flags"):
+        owner.define_flags(flag_set)
+    flag_set.values.mark_as_parsed()
+    if flag_set.define_rest:
+        flag_set.define_rest(flag_set)
+    return flag_set

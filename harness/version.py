@@ -1,3 +1,3 @@
-"""The release number."""
+"""The version of harness. CONTRIBUTING.md says when it changes."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"

@@ -1,4 +1,4 @@
-"""docs/reference/flags.md"""
+"""Generates docs/reference/flags.md, the table of every program's flags."""
 
 import collections
 import html
@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.cli.flagset import FlagSet
-from harness.registry import PROGRAMS, TRAINING_PROGRAMS
+from harness.registry import PROGRAMS, TRAINING_PROGRAMS, program_flags
 from harness.training import run_flags
-from tools.program_flags import flag_sets
 
 PATH = Path(__file__).parents[1] / "docs/reference/flags.md"
 _INTRODUCTION = """# Flags
@@ -27,20 +26,23 @@ class _Row(NamedTuple):
 
 
 def text() -> str:
+    """Returns the page as Markdown."""
     run_flags.define(common := FlagSet())
     shared = list(_rows(common))
     sections = [_INTRODUCTION, _section("Every training program", "", shared)]
-    for program, flag_set in flag_sets().items():
+    for program in PROGRAMS:
         trains = program in TRAINING_PROGRAMS
-        rows = [row for row in _rows(flag_set) if not (trains and row in shared)]
-        note = " It has the shared flags too; one that is repeated here differs." * trains
+        rows = [row for row in _rows(program_flags(program)) if not (trains and row in shared)]
+        note = (
+            " It also takes the shared flags. Any of those listed here differs from above." * trains
+        )
         if rows:
             sections.append(_section(f"harness.{program}", f"{PROGRAMS[program]}.{note}\n\n", rows))
     return "\n".join(sections)
 
 
 def _rows(flag_set: FlagSet) -> Iterator[_Row]:
-    """Flags that are described alike share a row, as those do that are accepted and ignored."""
+    """Yields the table's rows. Flags with the same default and help text share a row."""
     values = flag_set.values
     names: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
     for members in values.flags_by_module_dict().values():

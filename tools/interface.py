@@ -1,4 +1,8 @@
-"""What users may rely on, one promise to a line. After a release, lines may only be added."""
+"""Generates tests/stored/interface.txt, which lists the public programs, flags and Python names.
+
+Each line is one thing that users may rely on. A line may leave the file only if CHANGELOG.md
+quotes it, beside the upgrade step.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
@@ -6,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import harness
-from harness import modeling
+from harness import modeling, registry
 from harness.cli.arguments import IgnoredParser
 from harness.nn.compute import Compute
 from harness.training.train_op import TrainOp
-from tools.program_flags import flag_sets
 
 PATH = Path(__file__).parents[1] / "tests/stored/interface.txt"
+CHANGELOG = Path(__file__).parents[1] / "CHANGELOG.md"
 
-# Classes that our own models use too, and their arguments that docs/guide/own-models.md gives.
+# The built-in models pass these classes further arguments. Only those that
+# docs/guide/own-models.md describes are public.
 _PUBLIC_ARGUMENTS = {
     "Feature": ("name", "kind", "length", "below", "sparse"),
     "Recipe": ("optimizer", "learning_rate", "clip_norm", "gradient_factor"),
@@ -27,7 +32,7 @@ _PUBLIC_ARGUMENTS = {
     "WarmUpThenPolynomial": ("peak", "warmup_steps", "total_steps", "decay_from", "power"),
     "WarmUpThenSteps": ("peak", "warmup_steps", "boundaries", "rates"),
     "FilePatterns": ("flag", "value"),
-    # Users are handed these.
+    # Users receive instances of these, and never construct them.
     "Flags": (),
     "FlagSet": (),
     "StepContext": (),
@@ -36,7 +41,17 @@ _FLAG_METHODS = ("text", "switch", "integer", "number", "choice", "default")
 
 
 def text() -> str:
-    return "".join(f"{line}\n" for line in (*_python_names(), *_flags()))
+    """Returns the new content of the file. Exits if it drops a line that the changelog omits."""
+    lines = [*_python_names(), *_flags()]
+    newest_section = CHANGELOG.read_text().split("\n## ")[1]
+    leaving = set(PATH.read_text().splitlines()).difference(lines)
+    if unnamed := sorted(f"`{line}`" for line in leaving if f"`{line}`" not in newest_section):
+        raise SystemExit(
+            f"error: users may rely on these lines of {PATH.name}, which the code no longer "
+            f"offers. Restore them, or quote each in the first section of {CHANGELOG.name} with "
+            "its upgrade step:\n" + "\n".join(unnamed)
+        )
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _python_names() -> Iterator[str]:
@@ -58,7 +73,7 @@ def _python_names() -> Iterator[str]:
 def _arguments(
     name: str, function: Callable[..., Any], public: Collection[str] | None = None
 ) -> Iterator[str]:
-    """An argument's place is promised only if all before it are public."""
+    """Yields a line for each public argument, with its position if all before it are public."""
     has_place = True
     for place, argument in enumerate(inspect.signature(function).parameters.values()):
         is_public = public is None or argument.name in public
@@ -69,7 +84,8 @@ def _arguments(
 
 
 def _flags() -> Iterator[str]:
-    for program, flag_set in flag_sets().items():
+    for program in registry.PROGRAMS:
+        flag_set = registry.program_flags(program)
         yield f"harness.{program}"
         for name in sorted(flag_set.values):
             flag = flag_set.values[name]

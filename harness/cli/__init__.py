@@ -1,1 +1,1 @@
-"""Command lines: flagfiles, old spellings, shared flags, errors and exit codes."""
+"""Defines flags, and parses command lines and flagfiles as the original programs did."""

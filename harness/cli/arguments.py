@@ -1,4 +1,4 @@
-"""Turns old command lines into absl flag values."""
+"""Parses command lines into absl flags, accepting absl's, argparse's and TF1's spellings."""
 
 import difflib
 import logging
@@ -50,7 +50,13 @@ class IgnoredParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
 def apply(
     flags: absl_flags.FlagValues, arguments: Sequence[str], abbreviable: Sequence[str] = ()
 ) -> None:
-    """Sets `flags` from a command line. The last value of a repeated flag wins."""
+    """Sets `flags` from a command line and its flagfiles. A repeated flag keeps its last value.
+
+    Args:
+        flags: The defined flags, which are changed in place.
+        arguments: The command line, without the program's name.
+        abbreviable: The flags that may be shortened to an unambiguous prefix, as in argparse.
+    """
     latest: dict[str, RawFlag] = {}
     expanded = list(_expand(_split_command_line(arguments), (), []))
     listed = ",".join(given.value or "" for given in expanded if given.name == "undefok")
@@ -66,7 +72,7 @@ def apply(
 
 
 def apply_known(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
-    """The same for a part of a program's flags. It passes over the others in silence."""
+    """Sets `flags` from a command line, and silently skips the flags that are not defined."""
     given = _expand(_split_command_line(arguments), (), [])
     for one in given:
         if known := _canonical(flags, one, ()):
@@ -99,26 +105,26 @@ def _expand(
             continue
         what = f"{given.where}--flagfile"
         if not given.value:
-            raise InputError(f"{what} needs a path.")
+            raise InputError(f"{what} needs a path: --flagfile=PATH.")
         path = Path(inputs.local(_locate(given), what))
         seen.append(path)
         if path.resolve() in parents:
-            raise InputError(f"{what}: {path} includes itself. Remove that line.")
+            raise InputError(f"{what}: {path} includes itself. Remove that --flagfile.")
         if len(parents) >= MAX_NESTING or len(seen) > MAX_FLAGFILES:
             raise InputError(
-                f"{what}: the limit is {MAX_FLAGFILES} flagfiles, nested {MAX_NESTING} deep. "
-                "Merge some."
+                f"{what}: too many flagfiles include each other. The limit is {MAX_FLAGFILES} "
+                f"flagfiles, nested {MAX_NESTING} deep. Merge some of them into one file."
             )
         yield from _expand(flagfile.read(path, what), (*parents, path.resolve()), seen)
 
 
 def _locate(given: RawFlag) -> str:
-    """The working directory comes first, as in absl, and then the flagfile's own."""
+    """Returns the path that a flag names: in the working directory, or else by its flagfile."""
     path = given.value or ""
     if not (given.file and path) or "://" in path or Path(path).exists():
         return path
     beside = given.file.parent / path
-    # A flagfile from a store has only its own copy here, so its neighbours are asked for there.
+    # A flagfile from an object store was downloaded alone, so files beside it need their URLs.
     if remote.is_url(url := url_map.with_urls(str(beside))):
         return url
     return str(beside) if beside.exists() else path
@@ -127,7 +133,10 @@ def _locate(given: RawFlag) -> str:
 def _canonical(
     flags: absl_flags.FlagValues, given: RawFlag, abbreviable: Sequence[str]
 ) -> RawFlag | None:
-    """Resolves hyphens, aliases, abbreviations and --no prefixes. None for an unknown flag."""
+    """Returns the flag under its defined name, or None if it is unknown.
+
+    This resolves hyphens, aliases, abbreviations and --no prefixes.
+    """
     name, value = given.name.replace("-", "_"), given.value
     positive = re.sub("^no_?", "", name)
     if name not in flags and positive in flags and _is_switch(flags[positive]):
@@ -139,7 +148,8 @@ def _canonical(
     meant = sorted({flags[whole].name for whole in abbreviable if whole.startswith(name)})
     if len(meant) > 1:
         raise InputError(
-            f"{given.where}--{given.name} could mean --{' or --'.join(meant)}. Write it in full."
+            f"{given.where}--{given.name} could mean --{' or --'.join(meant)}. Write the flag's "
+            "full name."
         )
     if meant:
         return replace(given, name=meant[0])
@@ -147,28 +157,29 @@ def _canonical(
 
 
 def _spellings(given: RawFlag) -> set[str]:
-    """The flag's name with underscores, and the same without a --no prefix."""
+    """Returns the flag's name with underscores for hyphens, with and without a --no prefix."""
     name = given.name.replace("-", "_")
     return {name, re.sub("^no_?", "", name)}
 
 
 def _report_unknown(flags: absl_flags.FlagValues, given: RawFlag) -> None:
-    """Refuses what looks like a slip for a known flag, since the job would run without that one.
+    """Raises if an unknown flag looks like a misspelling of a known one, and otherwise warns.
 
-    Any other gets a warning: `tf.app.run` ignored unknown flags, and launchers rely on that.
+    `tf.app.run` ignored unknown flags, and launchers rely on that. But after a misspelling, the
+    job would run without the setting that the user meant.
     """
     names = {name.lower() for name in _spellings(given)}
     near = [known for known in flags if any(_resembles(name, known.lower()) for name in names)]
     if nearest := difflib.get_close_matches(max(names, key=len), near, n=1, cutoff=0):
         raise InputError(
             f"{given.where}there is no flag --{given.name}. Did you mean --{nearest[0]}? Correct "
-            f"it, or give --undefok={given.name} to have it ignored."
+            f"the name, or pass --undefok={given.name} to ignore the flag."
         )
     log.warning("%sunknown flag --%s is ignored.", given.where, given.name)
 
 
 def _resembles(name: str, known: str) -> bool:
-    """Whether `name` is `known` misspelt, with letters swapped, or with words left out."""
+    """Returns whether `name` is `known` misspelt, with letters swapped, or with words left out."""
     return (
         difflib.SequenceMatcher(None, name, known).ratio() >= _MISSPELT_SIMILARITY
         or sorted(name) == sorted(known)
@@ -183,7 +194,9 @@ def _is_switch(flag: absl_flags.Flag) -> bool:  # type: ignore[type-arg]
 def _boolean(given: RawFlag) -> str:
     word = (given.value or "true").lower()
     if word not in _BOOLEANS:
-        raise InputError(f"{given.where}--{given.name} is true or false, not {given.value!r}.")
+        raise InputError(
+            f"{given.where}--{given.name} must be true or false, but is {given.value!r}."
+        )
     return _BOOLEANS[word]
 
 
@@ -197,7 +210,10 @@ def _assign(flag: absl_flags.Flag, given: RawFlag) -> None:  # type: ignore[type
     elif value is None:
         raise InputError(f"{given.where}--{given.name} needs a value: --{given.name}=VALUE.")
     elif "\0" in value:
-        raise InputError(f"{given.where}--{given.name} holds a null character. Remove it.")
+        raise InputError(
+            f"{given.where}the value of --{given.name} contains a null character. Remove that "
+            "character."
+        )
     elif isinstance(flag.parser, InputFileParser):
         value = _locate(given)
     try:
@@ -208,6 +224,8 @@ def _assign(flag: absl_flags.Flag, given: RawFlag) -> None:  # type: ignore[type
     if not valid:
         choices = getattr(flag.parser, "enum_values", None)
         expected = f"one of {', '.join(choices)}" if choices else flag.parser.syntactic_help
-        raise InputError(f"{given.where}--{given.name}={value} is not valid. Give {expected}.")
+        raise InputError(
+            f"{given.where}--{given.name}={value} is not valid. The value must be {expected}."
+        )
     if isinstance(flag.parser, absl_flags.EnumParser) and flag.value != value:
         log.info("--%s=%s is read as %s.", given.name, value, flag.value)

@@ -30,10 +30,12 @@ class RawFlag:
 
     @property
     def where(self) -> str:
+        """The flagfile and line, as the start of a message. Empty for the command line."""
         return f"{self.file}, line {self.line}: " if self.file else ""
 
 
 def read(path: Path, what: str) -> list[RawFlag]:
+    """Returns the flags in a flagfile, in order. `what` names the file's flag in errors."""
     found: list[RawFlag] = []
     continued = False
     for number, line in enumerate(files.read_lines(path, what, MAX_BYTES), 1):
@@ -51,8 +53,8 @@ def _split(text: str, place: RawFlag) -> Iterator[RawFlag]:
     while text and not text.startswith(("#", "//")):
         if _SHELL.match(text):
             raise InputError(
-                f"{place.where}{text[:60]!r} is for a shell, and a flagfile has none. Remove it, "
-                "or put quotes around a value that holds it."
+                f"{place.where}{text[:60]!r} is for a shell, but no shell reads a flagfile. Remove "
+                "that text, or if it is part of a value, put quotes around the value."
             )
         name = _NAME.match(text)
         if name is None:
@@ -73,7 +75,9 @@ def _take_value(text: str, place: RawFlag) -> tuple[str | None, str]:
     if closing := _CLOSING_QUOTE.get(bare[:1]):
         value, closed, rest = bare[1:].partition(closing)
         if not closed:
-            raise InputError(f"{place.where}the quote is never closed. Add a {closing}.")
+            raise InputError(
+                f"{place.where}the quote is never closed. Add a {closing} at the end of the value."
+            )
         return value, re.sub(r"^\\\s+", "", rest.strip())
     # As in absl, an unquoted value may hold spaces.
     value, *remainder = _END_OF_VALUE.split(text, maxsplit=1)

@@ -1,4 +1,4 @@
-"""A program's own absl flags, apart from the global ones that a user's script may define."""
+"""Defines a program's absl flags, separately from the global `FLAGS` that user code may use."""
 
 import dataclasses
 import inspect
@@ -22,7 +22,14 @@ TRAINING_CHANNELS, EVALUATION_CHANNELS = ("train", "training"), ("validation", "
 
 
 class FlagSet:
-    """Defines flags in titled groups, which --help shows in order."""
+    """Collects a program's flag definitions, in titled groups that --help shows in order.
+
+    Each method that defines a flag takes its `name` without dashes, its `default` value, and its
+    `meaning`, which is the text that --help shows.
+
+    Attributes:
+        values: The absl `FlagValues` that holds the flags.
+    """
 
     def __init__(self) -> None:
         self.values = Flags()
@@ -33,6 +40,7 @@ class FlagSet:
         self.define_rest: Callable[[FlagSet], None] | None = None
 
     def group(self, title: str) -> None:
+        """Starts a section of --help, which holds the flags that are defined next."""
         self._title = title
 
     @property
@@ -40,9 +48,11 @@ class FlagSet:
         return {"flag_values": self.values, "module_name": self._title}
 
     def text(self, name: str, default: str | None, meaning: str) -> None:
+        """Defines a flag whose value is a string."""
         absl_flags.DEFINE_string(name, default, meaning, **self._place)
 
     def switch(self, name: str, default: bool | None, meaning: str) -> None:
+        """Defines a boolean flag, which --NAME turns on and --noNAME turns off."""
         absl_flags.DEFINE_boolean(name, default, meaning, **self._place)
 
     def integer(
@@ -53,6 +63,7 @@ class FlagSet:
         low: int | None = 1,
         high: int | None = MAX_INTEGER,
     ) -> None:
+        """Defines an integer flag that accepts `low` to `high` inclusive. None means no limit."""
         self._parsed(absl_flags.IntegerParser(low, high), name, default, meaning)
 
     def number(
@@ -63,40 +74,49 @@ class FlagSet:
         low: float = 0,
         high: float | None = None,
     ) -> None:
+        """Defines a float flag that accepts finite values from `low` to `high` inclusive."""
         self._parsed(absl_flags.FloatParser(low, high), name, default, meaning)
 
     def choice(self, name: str, default: str | None, choices: Sequence[str], meaning: str) -> None:
+        """Defines a flag whose value is one of `choices`, in upper or lower case."""
         parser = absl_flags.EnumParser(choices, case_sensitive=False)
         self._parsed(parser, name, default, f"{' | '.join(choices)}. {meaning}")
 
     def input_file(self, name: str, meaning: str) -> None:
+        """Defines a flag for a file to read, which may also be found beside the flagfile."""
         self._parsed(InputFileParser(), name, None, meaning)
 
     def output(self, name: str, default: str | None, meaning: str) -> None:
-        """A directory to write in. It may be a URL."""
+        """Defines a flag for a directory to write in, which may be an object store's URL."""
         self._parsed(OutputParser(True), name, default, meaning)
 
     def output_file(self, name: str, default: str | None, meaning: str) -> None:
+        """Defines a flag for a file to write, which may be an object store's URL."""
         self._parsed(OutputParser(False), name, default, meaning)
 
     def channel(self, names: Sequence[str], *flags: str) -> None:
-        """A platform's channel of one of these names goes to the first flag, unless any is set."""
+        """Makes a SageMaker input channel with one of `names` the value of the first of `flags`.
+
+        The channel is not used if the user has set any of `flags`.
+        """
         self.channels.update(dict.fromkeys(names, flags))
 
     def ignored(self, names: Sequence[str], reason: str) -> None:
+        """Defines flags that are accepted but have no effect. Using one warns with `reason`."""
         for name in names:
             self._parsed(IgnoredParser(), name, None, reason)
 
     def alias(self, old_name: str, name: str) -> None:
+        """Makes `old_name` a second name for the flag `name`."""
         self.values[old_name] = self.values[name]
 
     def default(self, **values: Any) -> None:
-        """Changes the defaults of flags that are already defined."""
+        """Changes the defaults of flags that are already defined, given as `name=value`."""
         for name, value in values.items():
             self.values.set_default(name, value)
 
     def allow_prefixes(self) -> None:
-        """The flags defined so far came from argparse, which takes any unambiguous prefix."""
+        """Lets the flags defined so far be shortened to an unambiguous prefix, as in argparse."""
         self.abbreviable = list(self.values)
 
     def _parsed(self, parser: Any, name: str, default: Any, meaning: str) -> None:
@@ -104,6 +124,7 @@ class FlagSet:
         absl_flags.DEFINE(parser, name, default, meaning, serializer=serializer, **self._place)
 
     def help_text(self) -> str:
+        """Returns the list of flags that --help prints, with secret defaults masked."""
         lines = []
         for title, members in self.values.flags_by_module_dict().items():
             lines.append(f"\n{title}:")
@@ -117,6 +138,7 @@ class FlagSet:
 
 
 def require(flags: Flags, *names: str) -> None:
+    """Raises `InputError`, quoting the flag's help, if one of the named flags has no value."""
     for name in names:
         if not flags[name].value:
             raise InputError(f"--{name} is required. {flags[name].help}")
@@ -130,19 +152,25 @@ def set_if_unset(flags: Flags, **values: Any) -> None:
 
 
 def copy_flag(flags: Flags, own: str, shared: str) -> None:
-    """Passes a model's flag to a shared one, unless only that is set. Messages name the former."""
+    """Copies a model's flag `own` to the equivalent flag `shared` of all training programs.
+
+    Messages about `shared` then name `own`. Nothing changes if only `shared` has a value.
+    """
     if flags[own].value or not flags[shared].value:
         flags[shared].value = flags[own].value
         rename(flags, shared, f"--{own}")
 
 
 def rename(flags: Flags, name: str, words: str) -> None:
-    """Sets what messages call a flag."""
+    """Makes error messages refer to the flag `name` as `words`. See `spelling`."""
     vars(flags[name])["given_as"] = words
 
 
 def fill(kind: type[T], flags: Flags, **given: Any) -> T:
-    """Makes a dataclass. A field that is not given is the flag of its name, or a group of flags."""
+    """Returns an instance of the dataclass `kind`, with each field set from the flag of its name.
+
+    Values in `given` take precedence. A field that is itself a dataclass is filled recursively.
+    """
     for name, field in inspect.signature(kind).parameters.items():
         if name not in given:
             is_group = dataclasses.is_dataclass(group := field.annotation)
@@ -151,11 +179,12 @@ def fill(kind: type[T], flags: Flags, **given: Any) -> T:
 
 
 def spelling(flags: Flags, name: str) -> str:
+    """Returns how error messages refer to a flag: as --NAME, unless `rename` changed that."""
     return getattr(flags[name], "given_as", f"--{name}")
 
 
 def resolved(flags: Flags) -> dict[str, Any]:
-    """The value of every flag that has an effect, under its main name, with secrets masked."""
+    """Returns each flag's value for recording, without aliases, ignored flags or secrets."""
     values = {
         name: url_map.with_urls(value) if isinstance(value := flags[name].value, str) else value
         for name in flags

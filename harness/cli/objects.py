@@ -9,9 +9,13 @@ from harness.errors import InputError
 
 
 def load(name: str, flag: str) -> Any:
+    """Imports and returns the object that `name` gives as MODULE:NAME. Errors mention `flag`."""
     module, _, path = name.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *path.split("."))):
-        raise InputError(f"{flag}: {name!r} is not of the form MODULE:NAME. Correct it.")
+        raise InputError(
+            f"{flag}: {name!r} is not of the form MODULE:NAME. For the object `fn` in the file "
+            "project/job.py, write project.job:fn."
+        )
     try:
         imported = importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -25,11 +29,18 @@ def load(name: str, flag: str) -> Any:
 
 
 def load_function(name: str, flag: str) -> Callable[..., Any]:
+    """Imports and returns the function that `name` gives as MODULE:NAME. Errors mention `flag`."""
     function: Callable[..., Any] = load(name, flag)
     if not callable(function):
-        raise InputError(f"{flag}: {name} is not a function. Name one.")
+        raise InputError(
+            f"{flag}: {name} is not a function, but of type {type(function).__name__}. Pass the "
+            "MODULE:NAME of a function."
+        )
     return function
 
 
 def _missing(name: str, flag: str, error: Exception) -> InputError:
-    return InputError(f"{flag}: cannot load {name}: {error}. Check the name and PYTHONPATH.")
+    return InputError(
+        f"{flag}: cannot load {name}: {error}. Check the spelling, and that the module is in the "
+        "working directory or on PYTHONPATH."
+    )

@@ -1,1 +1,1 @@
-"""What a run tells its user: DLLogger records, TensorBoard events, timing and progress."""
+"""Writes a run's DLLogger records, TensorBoard events, timings and progress bars."""

@@ -1,4 +1,4 @@
-"""A clock for throughput: examples really timed, over their own time."""
+"""Measures throughput and latency, leaving out warm-up steps, saving and evaluation."""
 
 import collections
 import contextlib
@@ -10,13 +10,14 @@ PERCENTILES = (50, 90, 95, 99)
 
 
 def percentiles(values: Sequence[float], levels: Sequence[int]) -> list[float]:
+    """Returns the percentile of `values` at each of `levels`, which run from 0 to 100."""
     import numpy as np  # Every program imports this file, and many need no NumPy.
 
     return [float(value) for value in np.percentile(values, levels)]
 
 
 def latency_figures(seconds: Iterable[float]) -> dict[str, float]:
-    """The mean and the percentiles, in milliseconds."""
+    """Returns the mean and the percentiles of these latencies, converted to milliseconds."""
     times = [1000 * float(value) for value in seconds]
     levels = zip(PERCENTILES, percentiles(times, PERCENTILES), strict=True)
     return {"mean": sum(times) / len(times), **{f"p{level}": value for level, value in levels}}
@@ -24,11 +25,11 @@ def latency_figures(seconds: Iterable[float]) -> dict[str, float]:
 
 @dataclass
 class Timing:
-    """The examples and seconds of a stage, without its warm-up and with it."""
+    """How many examples training or inference processed in how long, without and with warm-up."""
 
     examples: int = 0
     seconds: float = 0.0
-    # The same with warm-up, saving and evaluation included.
+    # The examples and seconds with warm-up, saving and evaluation included.
     all_examples: int = 0
     all_seconds: float = 0.0
     # The part of `seconds` spent waiting for data.
@@ -38,7 +39,7 @@ class Timing:
 
     @classmethod
     def side_by_side(cls, ranks: Sequence["Timing"]) -> "Timing":
-        """The examples of all, in the time of the slowest."""
+        """Returns the timing of ranks that ran in parallel: all examples, in the longest time."""
         slowest = max(ranks, key=lambda rank: rank.seconds)
         return cls(
             sum(rank.examples for rank in ranks),
@@ -51,13 +52,15 @@ class Timing:
 
     @property
     def throughput(self) -> float | None:
+        """Examples per second after the warm-up, or None if the run ended during it."""
         return self.examples / self.seconds if self.examples else None
 
 
 class Clock:
-    """A stopwatch for updates and batches.
+    """A stopwatch that accumulates a `Timing`. One lap is a training step or an inference batch.
 
-    Times laps. The first `warm_up_laps` and all pauses count only towards the totals.
+    The first `warm_up_laps` laps and all pauses count only towards `all_examples` and
+    `all_seconds`, and not towards the throughput.
     """
 
     def __init__(self, warm_up_laps: int, now: Callable[[], float] = time.perf_counter) -> None:
@@ -66,6 +69,7 @@ class Clock:
         self.start()
 
     def start(self) -> None:
+        """Resets the clock, and begins the first lap."""
         self.timing = Timing()
         self.laps = 0
         # Seconds, by the reason for the pause.
@@ -74,11 +78,11 @@ class Clock:
 
     @property
     def is_warm(self) -> bool:
-        """Whether the last lap was timed."""
+        """Whether the last lap came after the warm-up, and so counts towards the throughput."""
         return self.laps > self.warm_up_laps
 
     def lap(self, examples: int, input_wait: float = 0.0) -> float:
-        """Ends a lap, and returns its seconds."""
+        """Ends a lap, which spent `input_wait` seconds waiting for data, and returns its length."""
         now = self._now()
         seconds, self._lap_started = now - self._lap_started, now
         self.laps += 1
@@ -92,6 +96,7 @@ class Clock:
 
     @contextlib.contextmanager
     def paused(self, reason: str = "other") -> Iterator[None]:
+        """Leaves the time spent in this context out of the lap, and adds it to `pauses`."""
         began = self._now()
         try:
             yield

@@ -1,4 +1,4 @@
-"""Writes NVIDIA DLLogger's two formats, through its backend interface."""
+"""Writes log records in the JSON file format and the stdout format of NVIDIA's DLLogger."""
 
 import contextlib
 import functools
@@ -43,14 +43,17 @@ class Backend(Protocol):
 
 @functools.cache
 def warn_of_lost_records(place: str, cause: str) -> None:
-    """Once for each place and cause."""
+    """Warns that log records cannot be written to `place`, once for each place and cause."""
     log.warning(
-        "cannot write to %s: %s. The job goes on, but records are lost there.", place, cause
+        "cannot write to %s: %s. The job continues, but log records are lost there until you fix "
+        "that, for example by freeing disk space.",
+        place,
+        cause,
     )
 
 
 class Logger:
-    """Passes each record to the backends that want it."""
+    """Passes each log record to the DLLogger backends whose verbosity is high enough for it."""
 
     def __init__(self, backends: Sequence[Backend]) -> None:
         self.backends = backends
@@ -75,7 +78,7 @@ class Logger:
 
     @contextlib.contextmanager
     def _surviving(self, backend: Backend) -> Iterator[None]:
-        """A log that cannot be written is no reason to lose the run. Later records try again."""
+        """Turns a backend's `OSError` into a warning, so that a failed log does not end the run."""
         try:
             yield
         except OSError as error:
@@ -89,7 +92,7 @@ class Logger:
 
 
 class JsonBackend:
-    """A backend that appends to a file, one unbuffered line a record."""
+    """A DLLogger backend that appends each record to a file, as one unbuffered `DLLL` line."""
 
     verbosity = VERBOSE
 
@@ -150,14 +153,14 @@ def _mend_last_line(path: Path) -> None:
 
 
 def print_line(text: str) -> None:
-    # Losing the reader of stdout is no reason to lose the run.
+    """Prints a line to stdout. A closed stdout is ignored, so that it does not end the run."""
     with contextlib.suppress(OSError):
-        # In one write, or mpirun may tag the line's end as another line.
+        # The line and its end go in one write, so that nothing comes between them.
         print(f"{text}\n", end="", flush=True)
 
 
 class StdoutBackend:
-    """A backend that prints `DLL` lines."""
+    """A DLLogger backend that prints each record in full to stdout, as a `DLL` line."""
 
     verbosity = DEFAULT
 

@@ -33,11 +33,11 @@ class MlflowBackend(TrackerBackend):
             self._run = self._open_run(str(options.mlflow_experiment), parameters)
         except Exception as error:  # The client raises many kinds.
             raise InputError(
-                f"--mlflow_experiment: the run cannot start: {first_line(error)}. Check "
+                f"--mlflow_experiment: MLflow cannot start a run: {first_line(error)}. Check "
                 "MLFLOW_TRACKING_URI and your credentials."
             ) from None
         self._step: int = parameters["start_step"]
-        # Metrics, and at last the run's status.
+        # Holds metrics, and at the end the run's final status.
         self._pending: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sender = threading.Thread(target=self._send_pending, daemon=True)
         self._sender.start()
@@ -54,7 +54,7 @@ class MlflowBackend(TrackerBackend):
             tags = {_IDENTITY_TAG: self._identity} if self._identity else {}
             run = client.create_run(experiment, tags=tags, run_name=self._name)
         for name, text in ((_key(name), _text(value)) for name, value in parameters.items()):
-            # A parameter can never change, so what a later start changes becomes a tag.
+            # A parameter can never change, so what a resumed run changes becomes a tag.
             if run.data.params.get(name, text) != text or name in run.data.tags:
                 client.set_tag(run.info.run_id, name, text)
         new = [
@@ -77,7 +77,7 @@ class MlflowBackend(TrackerBackend):
         self._pending.put("KILLED" if is_stopped else "FAILED" if error else "FINISHED")
         self._sender.join(_CLOSING_SECONDS)
         if self._sender.is_alive():
-            raise TimeoutError(f"it did not answer for {_CLOSING_SECONDS} s")
+            raise TimeoutError(f"the server did not answer for {_CLOSING_SECONDS} s")
 
     def _send_pending(self) -> None:
         with self._surviving():
@@ -92,7 +92,7 @@ class MlflowBackend(TrackerBackend):
 
 
 def _key(name: str) -> str:
-    """MLflow refuses such characters as those of 'mAP@.50IOU' and 'mAP (large)'."""
+    """Returns `name` with an underscore for each character that MLflow refuses, such as @ or (."""
     return re.sub(r"[^\w./ -]", "_", name)
 
 

@@ -1,11 +1,12 @@
-"""A progress bar on a terminal, and an occasional line anywhere else."""
+"""Shows progress as a bar on a terminal, and as an occasional line anywhere else."""
 
 import contextlib
 import datetime
 import logging
+import os
 import sys
 import time
-from typing import Any
+from typing import Any, ClassVar
 
 log = logging.getLogger(__name__)
 
@@ -13,7 +14,16 @@ _SECONDS_BETWEEN_LINES = 30.0
 
 
 class Progress:
-    """A progress bar. Use as a context manager, and call `update` with the amount done so far."""
+    """A context manager that shows a task's progress on stderr, with the time that remains.
+
+    Args:
+        title: The task, such as "Training".
+        unit: What is counted, such as "steps".
+        total: The count at which the task ends, if that is known.
+        done: The count at which it begins.
+    """
+
+    _on_screen: ClassVar[list["Progress"]] = []
 
     def __init__(self, title: str, unit: str, total: int | None = None, done: int = 0) -> None:
         self._title, self._unit, self._total, self._initial = title, unit, total, done
@@ -22,7 +32,7 @@ class Progress:
         self._last_line = time.monotonic()
 
     def __enter__(self) -> "Progress":
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
             from rich import console, progress
 
             self._bar = progress.Progress(
@@ -31,22 +41,35 @@ class Progress:
                 progress.MofNCompleteColumn(),
                 progress.TextColumn(f"{self._unit}  ETA"),
                 progress.TimeRemainingColumn(),
+                progress.TextColumn("{task.fields[status]}", markup=False),
                 console=console.Console(stderr=True, soft_wrap=True, highlight=False),
                 transient=True,
                 redirect_stdout=sys.stdout.isatty(),
                 refresh_per_second=2,
                 speed_estimate_period=300,
             )
-            self._task = self._bar.add_task(self._title, total=self._total, completed=self._initial)
+            self._task = self._bar.add_task(
+                self._title, total=self._total, completed=self._initial, status=""
+            )
             self._bar.start()
+            self._on_screen.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._bar:
+            self._on_screen.remove(self)
             with contextlib.suppress(OSError):  # The terminal may have hung up.
                 self._bar.stop()
 
+    @classmethod
+    def show_status(cls, status: str) -> bool:
+        """Shows `status` beside the progress bar, and returns whether a bar is on the screen."""
+        for shown in cls._on_screen:
+            shown._bar.update(shown._task, status=status)
+        return bool(cls._on_screen)
+
     def update(self, done: int, total: int | None = None) -> None:
+        """Sets the count that is done so far, and the total if that is given."""
         self._total = total or self._total
         if self._bar:
             self._bar.update(self._task, completed=done, total=self._total)

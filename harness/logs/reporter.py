@@ -1,4 +1,4 @@
-"""Sends a run's figures to DLLogger, TensorBoard and `eval_results.txt`, from the chief alone."""
+"""Sends a run's metrics and timings to DLLogger, TensorBoard and `eval_results.txt` on rank 0."""
 
 import contextlib
 import logging
@@ -12,6 +12,7 @@ from harness.compat import tf
 from harness.errors import first_line
 from harness.logs import dllogger
 from harness.logs.clock import Timing, latency_figures
+from harness.logs.console import QuietBackend
 from harness.logs.mlflow_backend import MlflowBackend
 from harness.logs.options import LogOptions
 from harness.logs.style import Lap, LogStyle, Metrics, Update
@@ -24,7 +25,7 @@ RESULTS_NAME = "eval_results.txt"
 
 
 class Outputs:
-    """The open log and event files."""
+    """The `Sink` of a run: its open DLLogger file, console, trackers and TensorBoard writers."""
 
     def __init__(
         self,
@@ -37,7 +38,8 @@ class Outputs:
         wanted = {WandbBackend: options.wandb_project, MlflowBackend: options.mlflow_experiment}
         self._trackers = [kind(options, parameters) for kind, name in wanted.items() if name]
         self._json = dllogger.JsonBackend(options.dllog_path)
-        stdout = dllogger.StdoutBackend(style.step_label)
+        console = dllogger.StdoutBackend if options.verbose_logging else QuietBackend
+        stdout = console(style.step_label)
         self._logger = dllogger.Logger([self._json, stdout, *self._trackers, *backends])
         self._event_writers: dict[Path, Any] = {}
         self.attempt: Mapping[str, int] = {"attempt": parameters["attempt"]}
@@ -59,6 +61,7 @@ class Outputs:
         self._summarise(step, points, subdirectory)
 
     def pictures(self, step: int, pictures: Sequence[bytes], subdirectory: str) -> None:
+        """Writes encoded images to TensorBoard."""
         images = (tf.Summary.Image(encoded_image_string=picture) for picture in pictures)
         points = [tf.Summary.Value(tag=f"examples/{n}", image=x) for n, x in enumerate(images)]
         self._summarise(step, points, subdirectory)
@@ -68,11 +71,12 @@ class Outputs:
         self._add_event(subdirectory, lambda writer: writer.add_summary(summary, step))
 
     def forget_after(self, step: int) -> None:
-        """TensorBoard drops the points that an earlier start wrote after this step."""
+        """Tells TensorBoard to drop the points that an earlier attempt wrote after `step`."""
         start = tf.SessionLog(status=tf.SessionLog.START)
         self._add_event("", lambda writer: writer.add_session_log(start, step + 1))
 
     def close(self, error: BaseException | None) -> None:
+        """Closes every output. `error` is the exception that ended the run, if any."""
         self._logger.flush()
         self._json.close()
         for tracker in self._trackers:
@@ -98,7 +102,7 @@ class Outputs:
 class Reporter:
     """Receives a run's events, and has the model's `LogStyle` write them.
 
-    It writes nothing until `open`, which only the chief calls.
+    Every rank calls its methods, but it writes nothing until `open`, which only rank 0 calls.
     """
 
     def __init__(
@@ -108,6 +112,7 @@ class Reporter:
         self._out: Outputs | None = None
 
     def open(self, parameters: Mapping[str, Any]) -> None:
+        """Opens the logs, and records `parameters`: the run's flags, settings and versions."""
         if not self._out:
             self._out = Outputs(self._options, self._style, self._backends, parameters)
             self._style.opened(self._out, {"log_version": dllogger.LOG_VERSION, **parameters})
@@ -120,47 +125,58 @@ class Reporter:
             self._out.close(error)
 
     def training_started(self, step: int) -> None:
+        """Reports that training begins or resumes at `step`."""
         if self._out:
             self._out.forget_after(step)
 
     def updated(self, update: Update) -> None:
+        """Reports one training step."""
         if self._out:
             self._style.updated(self._out, update)
             if data := update.interval:
                 self._out.scalars(update.step, {"loss": data["total_loss"], **data})
 
     def timed(self, stage: str, timing: Timing, figures: Mapping[str, Any]) -> None:
-        """Only the file gets it, and before the closing figures, which scripts expect last."""
+        """Writes a TIMING record, which says where the time went, to the log file only.
+
+        Call this before `trained` or `evaluated`, whose records the originals' scripts expect last.
+        """
         if self._out:
             whole = {"stage": stage, "examples": timing.examples, "seconds": timing.seconds}
             data = {**whole, **figures}
             self._out.record("TIMING", data, dllogger.VERBOSE)
 
     def trained(self, timing: Timing, last_average_loss: float | None) -> None:
+        """Reports the throughput and the last loss at the end of training."""
         if self._out:
-            _explain("Training", timing, f"{self._style.warm_up_updates} update(s)")
+            _explain("Training", timing, f"{self._style.warm_up_updates} step(s)")
             self._style.trained(self._out, timing, last_average_loss)
 
     def validated(self, step: int, metrics: Metrics) -> None:
+        """Reports the metrics of an evaluation made during training."""
         if self._out:
             self._style.validated(self._out, step, metrics)
             self._out.scalars(step, metrics, self._style.eval_events)
 
     def pictured(self, step: int, pictures: Sequence[bytes]) -> None:
+        """Reports encoded images of an evaluation's examples to TensorBoard."""
         if self._out and pictures:
             self._out.pictures(step, pictures, self._style.eval_events)
 
     def evaluated_batch(self, lap: Lap) -> None:
+        """Reports the time that one batch of an evaluation took."""
         if self._out:
             self._style.evaluated_batch(self._out, lap)
 
     def evaluated(self, step: int, metrics: Metrics, timing: Timing) -> None:
+        """Reports the final evaluation, and writes its metrics to `eval_results.txt`."""
         if self._out:
             self._inferred(timing)
             self._style.evaluated(self._out, step, metrics, timing)
             self._keep(self._out, step, metrics)
 
     def predicted(self, step: int, metrics: Metrics, timing: Timing) -> None:
+        """Reports a finished prediction, and writes any metrics to `eval_results.txt`."""
         if self._out:
             self._inferred(timing)
             self._style.predicted(self._out, metrics, timing)
@@ -181,10 +197,12 @@ class Reporter:
             atomic.write_text(self._options.output_dir / RESULTS_NAME, "".join(lines))
 
     def exported(self, directory: Path) -> None:
+        """Reports the directory of an exported SavedModel."""
         if self._out:
             self._style.exported(self._out, directory)
 
     def skipped_records(self, count: int) -> None:
+        """Reports how many corrupt input records were skipped."""
         if self._out:
             self._out.record((), {"corrupt_records": count})
 
@@ -192,7 +210,8 @@ class Reporter:
 def _explain(stage: str, timing: Timing, warm_up: str) -> None:
     if timing.throughput is None:
         log.info(
-            "%s was too short to time: the warm-up is %s, so its throughput is left out.",
+            "%s was too short to time, so no throughput is reported. Timing begins after a "
+            "warm-up of %s.",
             stage,
             warm_up,
         )

@@ -1,6 +1,6 @@
-"""Users' text, made safe to show."""
+"""Makes text from users' files safe to print on a terminal or in a report."""
 
 
 def plain(text: str) -> str:
-    """Control characters, and those that reverse the text around them, are spelled out."""
+    """Returns `text` with unprintable characters, such as control codes, as backslash escapes."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)

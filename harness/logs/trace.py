@@ -1,4 +1,4 @@
-"""Writes traced steps as a file for trace viewers, and as a table of the costliest ops."""
+"""Reads and writes the op traces of --profile_steps, and lists the ops that took longest."""
 
 import collections
 import json
@@ -15,7 +15,7 @@ _KINDS_SHOWN, _NODES_SHOWN, _NAME_WIDTH = 12, 8, 90
 
 
 class Span(NamedTuple):
-    """One run of one op. Times are in microseconds."""
+    """One execution of one op in a traced step. Times are in microseconds."""
 
     step: int
     device: str
@@ -30,21 +30,21 @@ class Span(NamedTuple):
 
 
 def read_steps(text: str | None) -> range | None:
-    """The value of --profile_steps."""
+    """Returns the steps that a value of --profile_steps names, or None if the flag is empty."""
     if not text:
         return None
-    ends = re.fullmatch(r"\s*([0-9]{1,10})\s*(?:[:,]\s*([0-9]{1,10})\s*)?", text)
-    steps = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
+    given = re.fullmatch(r"\s*([0-9]{1,10})\s*(?:[:,]\s*([0-9]{1,10})\s*)?", text)
+    steps = range(int(given[1]), int(given[2] or given[1]) + 1) if given else range(0)
     if not 0 < len(steps) <= MAX_STEPS or steps[0] < 1:
         raise InputError(
             f"--profile_steps={text} is not valid. Give the first and the last step, as in 10:12. "
-            f"They count from 1, and at most {MAX_STEPS} can be traced."
+            f"Steps count from 1, and at most {MAX_STEPS} can be traced."
         )
     return steps
 
 
 def covered(spans: Iterable[Span]) -> int:
-    """The time in which any of them ran. All-reduces overlap, so a sum would overstate it."""
+    """Returns the microseconds in which at least one of the ops ran, counting overlaps once."""
     total = reached = 0
     for span in sorted(spans, key=lambda span: span.start):
         total += max(0, span.end - max(span.start, reached))
@@ -53,37 +53,44 @@ def covered(spans: Iterable[Span]) -> int:
 
 
 def costliest(spans: Sequence[Span]) -> list[str]:
+    """Returns the lines of two tables: the op types and the nodes that took the most time."""
     steps, whole = len({span.step for span in spans}), covered(spans) or 1
 
     def table(title: str, name: Callable[[Span], str], most: int) -> list[str]:
-        groups = collections.defaultdict(list)
-        for span in spans:
-            groups[name(span)].append(span)
-        times = collections.Counter({key: covered(group) for key, group in groups.items()})
         return [f"{'ms a step':>11}{'share':>8}{'runs':>7}  {title}"] + [
-            f"{time / steps / 1000:11.3f}{time / whole:8.1%}{len(groups[key]) / steps:7.0f}  {key}"
-            for key, time in times.most_common(most)
+            f"{time / steps / 1000:11.3f}{time / whole:8.1%}{runs / steps:7.0f}  {key}"
+            for key, time, runs in _longest(spans, name)[:most]
         ]
 
     return [
         f"The costliest ops of steps {spans[0].step} to {spans[-1].step}, in which ops ran for "
         f"{whole / steps / 1000:.3f} ms a step:",
         *table("kind", lambda span: span.op, _KINDS_SHOWN),
-        *table("node", lambda span: f"{span.node[-_NAME_WIDTH:]} ({span.op})", _NODES_SHOWN),
+        *table("node", _node_name, _NODES_SHOWN),
     ]
 
 
 def slowest(spans: Sequence[Span], count: int) -> list[tuple[str, float]]:
-    """The nodes that ran longest, each with its share of the time in which any op ran."""
-    groups, whole = collections.defaultdict(list), covered(spans) or 1
+    """Returns the `count` nodes that ran longest, each with its share of the time that ops ran."""
+    whole = covered(spans) or 1
+    return [(name, time / whole) for name, time, _ in _longest(spans, _node_name)[:count]]
+
+
+def _longest(spans: Sequence[Span], name: Callable[[Span], str]) -> list[tuple[str, int, int]]:
+    """Groups spans by `name`, and returns each group's name, time and size, longest first."""
+    groups = collections.defaultdict(list)
     for span in spans:
-        groups[f"{span.node[-_NAME_WIDTH:]} ({span.op})"].append(span)
-    times = collections.Counter({name: covered(group) for name, group in groups.items()})
-    return [(name, time / whole) for name, time in times.most_common(count)]
+        groups[name(span)].append(span)
+    rows = [(key, covered(group), len(group)) for key, group in groups.items()]
+    return sorted(rows, key=lambda row: -row[1])
+
+
+def _node_name(span: Span) -> str:
+    return f"{span.node[-_NAME_WIDTH:]} ({span.op})"
 
 
 def read(path: Path) -> list[Span]:
-    """What `write` wrote."""
+    """Returns the op executions in a trace file that `write` made."""
     events = files.read_json_object(path, "the trace", MAX_BYTES).get("traceEvents")
     try:
         return [
@@ -99,11 +106,14 @@ def read(path: Path) -> list[Span]:
             if x["ph"] == "X"
         ]
     except (KeyError, TypeError, ValueError, OverflowError):
-        raise InputError(f"{path} is not a trace of --profile_steps.") from None
+        raise InputError(
+            f"{path} is not a trace that --profile_steps wrote, or is damaged. Delete the file, "
+            "or run with --profile_steps again."
+        ) from None
 
 
 def write(path: Path, spans: Sequence[Span]) -> None:
-    """In Chrome's trace event format. Ops that overlap get lanes of their own."""
+    """Writes op executions in Chrome's trace event format, overlapping ops in separate rows."""
     devices = {name: n for n, name in enumerate(sorted({span.device for span in spans}))}
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": number, "args": {"name": name}}

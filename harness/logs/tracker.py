@@ -1,4 +1,4 @@
-"""What the DLLogger backends of experiment trackers share."""
+"""The base class of the DLLogger backends for MLflow and Weights & Biases."""
 
 import contextlib
 import hashlib
@@ -17,17 +17,21 @@ log = logging.getLogger(__name__)
 
 
 def require_installed(package: str, flag: str) -> None:
-    """Each tracker's extra has the name of its package."""
+    """Raises `InputError` if the tracker's client `package`, which `flag` needs, is missing."""
     spec = importlib.util.find_spec(package)
     # A client's own folder of runs may look like a package that has no files.
     if spec is None or spec.origin is None:
-        raise InputError(f"{flag} needs the client. Run \"pip install 'harness[{package}]'\".")
+        raise InputError(
+            f"{flag} needs the package {package}, which is not installed. Run "
+            f"\"pip install 'harness[{package}]'\"."
+        )
 
 
 class TrackerBackend:
     """Sends DLLogger records to one run of a tracker.
 
-    A job that is resumed continues its run there. Once started, no fault of it ends the job.
+    A resumed job continues the same run in the tracker. If the tracker fails after it has
+    started, the backend warns and sends no more, and the job continues.
     """
 
     verbosity = dllogger.DEFAULT
@@ -36,7 +40,7 @@ class TrackerBackend:
     def __init__(self, options: LogOptions, parameters: Data) -> None:
         directory = options.output_dir.resolve()
         digest = hashlib.sha256(ascii([directory, parameters["seed"]]).encode()).hexdigest()
-        # It is the same at every start of a job. A benchmark is a new run each time.
+        # This is the same at every launch of a job. A benchmark is a new run each time.
         self._identity = digest[:16] if options.keeps_results else None
         self._name = url_map.with_urls(str(directory)).rpartition("/")[2]
         self._has_failed = False
@@ -56,13 +60,13 @@ class TrackerBackend:
         pass
 
     def close(self, error: BaseException | None) -> None:
-        """`error` is what ended the job early, if anything did."""
+        """Ends the tracker's run. `error` is the exception that ended the job early, if any."""
         if not self._has_failed:
             with self._surviving():
                 self._finish(error)
 
     def _send(self, step: int | None, data: Data) -> None:
-        """A record without a step holds closing figures."""
+        """Sends one record to the tracker. `step` is None for the final results."""
         raise NotImplementedError
 
     def _finish(self, error: BaseException | None) -> None:
@@ -74,6 +78,9 @@ class TrackerBackend:
             yield
         except Exception as error:  # The clients raise many kinds.
             log.warning(
-                "%s failed (%s), so it gets no more records.", self.title, first_line(error)
+                "%s failed (%s), so it gets no more records. The job continues, and its DLLogger "
+                "file still gets them all.",
+                self.title,
+                first_line(error),
             )
             self._has_failed = True

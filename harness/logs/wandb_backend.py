@@ -18,7 +18,7 @@ class WandbBackend(TrackerBackend):
 
     def __init__(self, options: LogOptions, parameters: Data) -> None:
         super().__init__(options, parameters)
-        # The client would record the command line as it was typed. The config has its flags.
+        # The client would record the command line, with any secrets. The config has masked flags.
         arguments, sys.argv = sys.argv, sys.argv[:1]
         try:
             import wandb
@@ -32,12 +32,12 @@ class WandbBackend(TrackerBackend):
                 config=dict(parameters),
                 settings=wandb.Settings(console="off", silent=True),
             )
-            # Its own step may only rise, and a resumed job repeats those after the checkpoint.
+            # W&B's own step may only rise, but a resumed job repeats steps after its checkpoint.
             self._run.define_metric("*", step_metric=_AXIS)
         except Exception as error:  # The client raises many kinds.
             raise InputError(
-                f"--wandb_project: the run cannot start: {first_line(error)}. Run 'wandb login', "
-                "or set WANDB_MODE=offline."
+                f"--wandb_project: Weights & Biases cannot start a run: {first_line(error)}. Run "
+                "'wandb login', or set WANDB_MODE=offline."
             ) from None
         finally:
             sys.argv = arguments

@@ -23,7 +23,7 @@ def test_the_list_of_programs_is_complete():
     runnable = {p.stem for p in ROOT.glob("harness/*.py") if '== "__main__"' in p.read_text()}
     runnable |= {path.parent.name for path in ROOT.glob("harness/*/__main__.py")}
     assert runnable - {"__main__"} == PROGRAMS.keys()
-    python("harness").ok().says(*(f"harness.{name}" for name in PROGRAMS))
+    python("harness").ok().says(*(f"\n  {name} " for name in PROGRAMS))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -126,7 +126,7 @@ def test_an_install_runs_the_main_job_beside_a_users_own_modules(tmp_path, origi
     (work / "models").mkdir(parents=True)
     for name in ("models/__init__.py", "flags.py"):
         (work / name).write_text("raise SystemExit('a module of the user was imported')")
-    demo = (venv / "bin/python", "-m", "harness.demo", "--num_train_steps=200", "--output_dir=a b")
+    demo = (venv / "bin/harness", "demo", "--num_train_steps=200", "--output_dir=a b")
     Command(*demo, cwd=work).result().ok().says(
         f"--flagfile={venv}", "ranks 2", "positional [MASK].\t"
     )

@@ -1,6 +1,6 @@
 """Old command lines and flagfiles."""
 
-import logging
+import contextlib
 import string
 
 import pytest
@@ -21,10 +21,11 @@ def parse_file(path, text, encoding="utf-8"):
     return parse(f"--flagfile={path}")
 
 
-@pytest.fixture
-def warnings(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("harness"), "propagate", True)
-    return caplog
+@contextlib.contextmanager
+def refused(*phrases):
+    with pytest.raises(InputError) as caught:
+        yield
+    assert all(phrase in str(caught.value) for phrase in phrases), caught.value
 
 
 @pytest.mark.parametrize(
@@ -63,11 +64,11 @@ def test_hyphens_aliases_and_the_last_value():
         ("apm", "amp"),
         ("nouse_xal", "use_xla"),
         ("warmup_steps", "num_warmup_steps"),
-        ("batch_size", "eval_batch_size|--train_batch_size"),
+        ("batch_size", "eval_batch_size|train_batch_size"),
     ],
 )
 def test_a_slip_for_a_known_flag_is_refused_unless_undefok_lists_it(slip, meant):
-    with pytest.raises(InputError, match=rf"no flag --{slip}\. Did you mean --{meant}"):
+    with pytest.raises(InputError, match=rf"no flag --{slip}\b.*--({meant})\b"):
         parse(f"--{slip}=1")
     assert parse(f"--{slip}=1", "--seed=1", f"--undefok=other,{slip}").seed == 1
 
@@ -81,33 +82,34 @@ def test_no_slip_of_one_letter_in_a_long_name_goes_unnoticed(data):
         name[:place] + data.draw(st.sampled_from(["", "q", "q" + name[place]])) + name[place + 1 :]
     )
     if slip not in names:
-        with pytest.raises(InputError, match="Did you mean"):
+        with pytest.raises(InputError, match=f"no flag --{slip}"):
             parse(f"--{slip}=1")
 
 
-def test_a_launchers_flags_and_tpu_flags_warn(warnings):
+def test_a_launchers_flags_and_tpu_flags_warn(logged):
     theirs = ("--local_rank", "3", "--job-dir=x", "--task_index=0", "--sagemaker_program=a.py")
     flags = parse(*theirs, "--use_tpu", "--tpu_name", "x", "--nouse_tpu", "--seed=1")
-    assert flags.seed == 1 and "unknown flag --local_rank is ignored" in warnings.text
-    assert "--tpu_name is ignored: TPUs" in warnings.text
+    assert flags.seed == 1
+    for phrases in (("unknown flag", "--local_rank", "ignored"), ("--tpu_name", "ignored", "TPU")):
+        assert any(all(phrase in line for phrase in phrases) for line in logged.messages)
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "phrases"),
     [
-        ("--train_batch_size=0", "--train_batch_size=0 is not valid"),
-        ("--train_batch_size -4", "--train_batch_size=-4 is not valid"),
-        ("--learning_rate=nan", "--learning_rate=nan is not valid"),
-        ("--learning_rate=0,1", "--learning_rate=0,1 is not valid"),
-        ("--optimizer_type=sgd", "one of lamb, adam"),
-        ("--do_train maybe", "true or false"),
-        ("--output_dir --do_train", "--output_dir needs a value"),
-        ("--input_file a b", "quote a pattern"),
-        ("--flagfile=absent.flags", "cannot read absent.flags"),
+        ("--train_batch_size=0", ("--train_batch_size=0", "not valid")),
+        ("--train_batch_size -4", ("--train_batch_size=-4", "not valid")),
+        ("--learning_rate=nan", ("--learning_rate=nan", "not valid")),
+        ("--learning_rate=0,1", ("--learning_rate=0,1", "not valid")),
+        ("--optimizer_type=sgd", ("--optimizer_type=sgd", "lamb, adam")),
+        ("--do_train maybe", ("--do_train", "true or false", "maybe")),
+        ("--output_dir --do_train", ("--output_dir", "needs a value")),
+        ("--input_file a b", ("'b'", "not a flag", "pattern")),
+        ("--flagfile=absent.flags", ("cannot read", "absent.flags")),
     ],
 )
-def test_bad_values_name_the_flag(line, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_values_name_the_flag(line, phrases):
+    with refused(*phrases):
         parse(*line.split())
 
 
@@ -154,23 +156,23 @@ def test_nested_flagfiles_apply_in_order_and_find_their_neighbours(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "phrases"),
     [
-        ("--flagfile=f", "includes itself"),
-        ("--seed=1\nseed=2", "line 2: 'seed=2' is not a flag"),
-        ("--output_dir='x", "line 1: the quote is never closed"),
-        ("\n--seed=x", "line 2: --seed=x is not valid"),
-        ("#" * (flagfile.MAX_BYTES + 1), "over the limit"),
+        ("--flagfile=f", ("includes itself",)),
+        ("--seed=1\nseed=2", ("line 2", "'seed=2'", "not a flag")),
+        ("--output_dir='x", ("line 1", "quote", "never closed")),
+        ("\n--seed=x", ("line 2", "--seed=x", "not valid")),
+        ("#" * (flagfile.MAX_BYTES + 1), ("over the limit",)),
     ],
     ids=range(5),
 )
-def test_bad_flagfiles(tmp_path, text, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_flagfiles(tmp_path, text, phrases):
+    with refused(str(tmp_path / "f"), *phrases):
         parse_file(tmp_path / "f", text)
 
 
 def test_nesting_has_a_limit(tmp_path):
     for level in range(arguments.MAX_NESTING + 1):
         (tmp_path / str(level)).write_text(f"--flagfile={level + 1}")
-    with pytest.raises(InputError, match="nested 16 deep"):
+    with refused("--flagfile", "nested", "16 deep"):
         parse(f"--flagfile={tmp_path / '0'}")
