@@ -1,6 +1,7 @@
-"""Builds Horovod for the installed TensorFlow, and installs it into this environment.
+"""Builds Horovod for the installed TensorFlow, and installs it into this Python environment.
 
-It always has Gloo, and MPI and NCCL when they are found. The wheel is cached.
+The build always includes Gloo. It includes MPI and NCCL if they are installed. The built wheel is
+cached, so installing it again is quick.
 """
 
 import logging
@@ -21,23 +22,29 @@ _LOAD = "from harness.cluster.horovod_backend import import_horovod; import_horo
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.text("cache_dir", None, "Where wheels are kept. Default: ~/.cache/harness.")
-    flags.switch("rebuild", False, "Build even if a wheel is cached.")
+    """Defines the flags that control the cache of built wheels."""
+    flags.text("cache_dir", None, "Directory of built wheels. Default: ~/.cache/harness.")
+    flags.switch("rebuild", False, "Build Horovod again even if the cache has a matching wheel.")
 
 
 def main(flags: Flags) -> None:
+    """Builds and installs Horovod, and then checks in a new process that it can be imported."""
     cache_dir = Path(flags.cache_dir or files.cache_directory()).expanduser().absolute()
     found = toolchain.detect()
     if found.nccl is None and hardware.count_gpus() > 1:
         log.warning(
-            "building without NCCL, so this machine's GPUs will communicate through the CPU. %s",
+            "building Horovod without NCCL, so this machine's GPUs will communicate through the "
+            "CPU, which is slow. %s",
             toolchain.NCCL_REMEDY,
         )
     installer.install(found, cache_dir, flags.rebuild)
     loaded = subprocess.run([sys.executable, "-c", _LOAD], capture_output=True, text=True)
     if loaded.returncode:
         cause = (loaded.stderr.splitlines() or ["it crashed"])[-1]
-        raise HarnessError(f"Horovod is installed but does not load ({cause}). Try --rebuild.")
+        raise HarnessError(
+            f"Horovod is installed but does not load ({cause}). Run 'python -m "
+            "harness.install_horovod --rebuild' to build it again."
+        )
     log.info("Horovod %s is installed.", installer.VERSION)
 
 

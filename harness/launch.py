@@ -1,8 +1,9 @@
-"""Runs horovodrun, and starts the job again when it fails. It resumes from its last checkpoint.
+"""Runs horovodrun, and restarts the job when it fails. The job resumes from its last checkpoint.
 
     python -m harness.launch --max_restarts=3 -np 8 python -m harness.bert_pretrain ...
 
-All other arguments go to horovodrun. Bad input, or a signal to this launcher, ends it for good.
+All arguments other than the flags below are passed to horovodrun. The job is not restarted after an
+error in its flags or input files (exit status 2), or after this launcher gets a stop signal.
 """
 
 import ctypes
@@ -26,13 +27,18 @@ _PR_SET_PDEATHSIG = 1
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.integer("max_restarts", 0, "How many times to start the job again.", low=0)
-    flags.number("restart_delay_secs", 1, "Pause before each restart.", high=86400)
+    """Defines the flags that control restarts."""
+    flags.integer("max_restarts", 0, "How many times to restart the job after it fails.", low=0)
+    flags.number("restart_delay_secs", 1, "Seconds to wait before each restart.", high=86400)
 
 
 def main(flags: Flags, arguments: list[str]) -> None:
+    """Runs horovodrun with `arguments` until it succeeds, at most 1 + --max_restarts times."""
     if not arguments:
-        raise InputError("give horovodrun's arguments: -np 2 python -m harness.PROGRAM ...")
+        raise InputError(
+            "there is no command to launch. Add horovodrun's arguments, such as: -np 2 python -m "
+            "harness.bert_pretrain --flagfile=job.flags"
+        )
     if not launchers.has_horovod():
         raise InputError("Horovod is not installed. Run 'python -m harness.install_horovod'.")
     job = _Job([sys.executable, "-m", "horovod.runner.launch", *arguments])
@@ -42,10 +48,17 @@ def main(flags: Flags, arguments: list[str]) -> None:
             job.signalled.wait(flags.restart_delay_secs)
         if job.run():
             return
-    raise HarnessError(f"the job failed after {flags.max_restarts} restart(s); see above for why.")
+    raise HarnessError(
+        f"the job failed after {flags.max_restarts} restart(s), the limit set by --max_restarts. "
+        "The cause is in the job's output above."
+    )
 
 
 class _Job:
+    """A horovodrun command that can be run several times, and that stop signals are
+    forwarded to.
+    """
+
     def __init__(self, command: list[str]) -> None:
         self._command = command
         self._process: subprocess.Popen[bytes] | None = None
@@ -55,7 +68,12 @@ class _Job:
             signal.signal(number, self._forward)
 
     def run(self) -> bool:
-        """Whether the job succeeded. Raises if it must not be started again."""
+        """Runs the command once, and returns whether it succeeded.
+
+        Raises:
+            Stopped: If this process has received a stop signal.
+            InputError: If the job failed on bad input, so that a restart cannot help.
+        """
         self._raise_if_signalled()
         with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
             give_up = Path(scratch) / "give-up"
@@ -67,9 +85,13 @@ class _Job:
                 self._stop()
             status = self._process.wait()
             self._raise_if_signalled()
-            # horovodrun exits like the first rank that failed, which need not have met the cause.
+            # horovodrun's status is that of the first rank to fail, which may not be the rank that
+            # found the bad input. That rank creates the give-up file.
             if give_up.exists() or status == 2:
-                raise InputError("a restart would meet the same error; see above for the remedy.")
+                raise InputError(
+                    "the job failed on a bad flag or input, so a restart would meet the same "
+                    "error. Fix the error that is printed above, and run the command again."
+                )
         return status == 0
 
     def _forward(self, number: int, frame: object) -> None:
@@ -78,7 +100,10 @@ class _Job:
         self._stop()
 
     def _stop(self) -> None:
-        """horovodrun gives the ranks the time to save. Ctrl-C has reached it directly too."""
+        """Sends SIGTERM to horovodrun, which then gives the ranks time to save a checkpoint.
+
+        This is harmless after Ctrl-C, which horovodrun also receives directly.
+        """
         if self._process:
             self._process.terminate()
 
@@ -88,6 +113,7 @@ class _Job:
 
 
 def _end_with_parent() -> None:
+    """Asks Linux to send SIGTERM to this child process when its parent dies."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 

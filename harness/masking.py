@@ -1,8 +1,8 @@
 """Keeps passwords, tokens and keys out of logs, manifests and messages.
 
-A secret is recognised by the name that it is given under: that of a flag, a variable, a JSON key,
-a URL's parameter or any NAME=VALUE. The password in a URL is one too. Once recognised, its value
-is also masked wherever else it turns up.
+A secret is recognized by its name: that of a flag, an environment variable, a JSON key, a URL's
+query parameter or any NAME=VALUE. The password in a URL is a secret too. Once a value has been
+remembered as a secret, it is also masked wherever else it appears.
 """
 
 import contextlib
@@ -21,10 +21,12 @@ _CREDENTIAL = re.compile(
     r"|(access|account|api|app|auth|encryption|license|master|private|signing|ssh|wandb)_?key"
     r"|(^|_)(auth|authorization|cookie|creds|dsn|jwt|pat|pwd|sas|sig)$|_signature$"
 )
-# Such a name may as well be that of a feature or a setting, so its value decides.
+# These names are also common for features and settings, so they count as secrets only if the value
+# looks random.
 _DOUBTFUL = re.compile(r"(^|_)(keys?|token|auth|credentials?)(_|$)")
 _RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{8,}|[A-Za-z]{24,}")
-# Where a secret is kept, and the tokens and keys of machine learning.
+# Names that are never secrets: those that say where a secret is kept (token_file), and the tokens
+# and keys of machine learning (mask_token, label_key).
 _HARMLESS = re.compile(
     r"_(file|path|dir|env|name)$|(serving|input|model)_signature$"
     r"|(^|_)(bos|cls|end|eos|mask|oov|pad|sep|start|stop|unk|unknown|per|is)_token$"
@@ -42,17 +44,24 @@ _NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(\\?["']\s*:\s*|\s*=\s*|:\s*|\s+)""")
 _VALUE = re.compile(
     r"""\\?"((?:[^"\\]|\\[^"])*)|'([^']*)|(?:Bearer |Basic )?((?:(?!,[\w.-]+=)[^\s&;])+)"""
 )
-_UNQUOTED = 3  # The last group of that pattern.
-# So that nothing can exhaust the stack. JSON with more brackets is searched only as text.
+_UNQUOTED = 3  # The group of _VALUE that matches an unquoted value.
+# Limits recursion. JSON with more brackets than this is searched as plain text.
 _MAX_NESTING = 200
-# A shorter value would be found in words that have nothing to do with it.
+# Shorter secrets are not searched for in other text, where they would match unrelated words.
 _SHORTEST_SEARCHED = 6
 
 _known: set[str] = set()
 
 
 def masked(value: Any, name: str = "", depth: int = 0) -> Any:
-    """A copy of a flag's value, or of a mapping of such values, that is safe to record."""
+    """Returns a copy of a value with every secret in it replaced by `***`, safe to log or store.
+
+    Args:
+        value: A flag's value, or a nested mapping, list or tuple of such values.
+        name: The name of the flag or key that holds `value`. If it is a secret's name, such as
+            `db_password`, the whole value is masked.
+        depth: The current depth of recursion. Callers leave it at 0.
+    """
     if depth > _MAX_NESTING:
         return MASK
     if _is_secret(name, value):
@@ -70,12 +79,21 @@ def masked(value: Any, name: str = "", depth: int = 0) -> Any:
 
 
 def masked_message(text: str) -> str:
-    """The same for prose, in which "token: word" is no assignment."""
+    """Returns a log or error message with every secret in it replaced by `***`.
+
+    Unlike `masked`, it does not treat "token: word" or "--token word" as an assignment, since those
+    occur in ordinary sentences.
+    """
     return _masked_text(text, is_message=True)
 
 
 def remember(value: Any, name: str = "") -> None:
-    """Notes the secrets in a value, so that later text is searched for them."""
+    """Records the secrets in `value`, so that they are masked wherever they appear later.
+
+    Args:
+        value: A string, or a nested mapping, list or tuple.
+        name: The name of the flag or key that holds `value`, if any.
+    """
     _known.update(x for x in _secrets_in(value, name) if len(x) >= _SHORTEST_SEARCHED)
 
 
@@ -90,7 +108,7 @@ def _secrets_in(value: Any, name: str, is_inside_secret: bool = False) -> Iterat
         for item in value:
             yield from _secrets_in(item, "", is_secret)
     elif is_secret:
-        # The path of a file of credentials is needed in messages about that file.
+        # Do not mask the path of a credentials file, which messages about that file need.
         yield from [] if os.path.isabs(str(value)) and os.path.exists(str(value)) else [str(value)]
     elif isinstance(value, str):
         yield from (value[start:end] for start, end in _spans(value, is_message=False))
@@ -132,7 +150,7 @@ def _masked_text(text: str, is_message: bool) -> str:
 
 
 def _spans(text: str, is_message: bool) -> Iterator[tuple[int, int]]:
-    """Where the text has a URL's password, or a value after a secret's name."""
+    """Yields the start and end index of each URL password, and each value after a secret's name."""
     for url in _URL_PASSWORD.finditer(text):
         yield url.span(url.lastindex or 0)
     done = 0

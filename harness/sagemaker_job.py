@@ -1,8 +1,8 @@
-"""Runs a SageMaker training job: the program that its hyperparameter `program` names.
+"""Runs a SageMaker training job. The hyperparameter `program` names the training program.
 
 python -m harness.sagemaker_job train
 
-The other hyperparameters are that program's flags. docs/guide/platforms.md has the rest.
+The other hyperparameters become that program's flags. See docs/guide/platforms.md.
 """
 
 import importlib
@@ -16,18 +16,29 @@ from harness.user_models import loader
 
 
 def main(flags: Flags) -> None:
+    """Runs the training program that the container's `program` hyperparameter names."""
     container = SageMaker.find()
     if container is None:
-        raise InputError("this is not a SageMaker training container. Run the program itself.")
+        raise InputError(
+            "this is not a SageMaker training container. Outside SageMaker, run the training "
+            "program directly, such as 'python -m harness.resnet'."
+        )
     name = container.hyperparameters.get(PROGRAM)
     if name is None:
-        raise InputError(f"the hyperparameter '{PROGRAM}' is missing. Name one, such as resnet.")
+        raise InputError(
+            f"the hyperparameter '{PROGRAM}' is missing. In the SageMaker estimator's "
+            "hyperparameters, set it to the training program to run, such as 'resnet'."
+        )
     define_flags, _ = loader.training_program(str(name))
     app.run(importlib.import_module(f"harness.{name}").main, define_flags, [])
 
 
 def start() -> None:
-    """The hyperparameters are read from their file, so the command line's copy is not needed."""
+    """Runs the SageMaker job and exits. This is what the estimator's entry script calls.
+
+    Command-line arguments other than --help are ignored: they only repeat the hyperparameters,
+    which are read from SageMaker's config file.
+    """
     app.run(main, lambda flags: None, [word for word in sys.argv[1:] if word == "--help"])
 
 

@@ -2,13 +2,13 @@
 #
 #   kubectl apply -f deploy/kubernetes/indexed-job.yaml
 #
-# When a pod is pre-empted, all ranks save and exit. Their replacements go on from that checkpoint.
+# When a pod is pre-empted, all ranks save and exit. Their replacements resume from that checkpoint.
 apiVersion: v1
 kind: Service
 metadata:
   name: bert
 spec:
-  # It gives each pod a name, such as bert-0.bert.
+  # A headless Service gives each pod a DNS name, such as bert-0.bert.
   clusterIP: None
   publishNotReadyAddresses: true
   selector:
@@ -22,7 +22,7 @@ spec:
   completionMode: Indexed
   completions: 8
   parallelism: 8
-  # One crash fails all 8 pods, so this allows ten.
+  # One crash fails all 8 pods, so this limit allows ten crashes.
   backoffLimit: 80
   # A new rank 0 must not start while the old one is still saving.
   podReplacementPolicy: Failed
@@ -32,10 +32,10 @@ spec:
         onPodConditions:
           - type: DisruptionTarget
             status: "True"
-      # Every rank exits with 143 once SIGTERM to any of them has led to a checkpoint.
+      # When any rank gets SIGTERM, all ranks save a checkpoint and exit with 143.
       - action: Ignore
         onExitCodes: {operator: In, values: [143]}
-      # Bad input, which a restart cannot mend.
+      # Exit status 2 means a bad flag or input file, which a restart cannot fix.
       - action: FailJob
         onExitCodes: {operator: In, values: [2]}
   template:

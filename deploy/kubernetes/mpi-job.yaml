@@ -4,7 +4,7 @@
 #   kubectl apply -f deploy/kubernetes/mpi-job.yaml
 #
 # When a worker or the launcher is pre-empted, all ranks save and exit. The launcher is then started
-# again, and the job goes on from that checkpoint.
+# again, and the job resumes from that checkpoint.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
@@ -14,7 +14,7 @@ spec:
   launcherCreationPolicy: WaitForWorkersReady
   runPolicy:
     cleanPodPolicy: Running
-    # The launcher also fails each time that it finds a worker not yet replaced.
+    # This is high because the launcher also fails each time it starts before a worker is replaced.
     backoffLimit: 50
   mpiReplicaSpecs:
     Launcher:
@@ -43,12 +43,14 @@ spec:
           containers:
             - name: worker
               image: harness-gpu
-              # The operator mounts the job's key in a directory that sshd would find too open.
+              # StrictModes is off because sshd would reject the permissions of the directory in
+              # which the operator mounts the job's key.
               command: [sh, -c, "ssh-keygen -A && exec /usr/sbin/sshd -De -o StrictModes=no"]
               readinessProbe:
                 tcpSocket: {port: 22}
               lifecycle:
-                # Kubernetes signals only sshd, and kills the ranks once that has ended.
+                # Kubernetes signals only sshd, and kills the ranks once sshd has exited. So this
+                # hook signals the ranks first, and waits until they have saved.
                 preStop:
                   exec:
                     command:

@@ -3,7 +3,7 @@
 FROM python:3.11-bookworm
 
 # The mpi distribution starts its ranks with Open MPI, over ssh. The image holds no key, since
-# whoever can pull it could then log in to every job. start.py provides them when a job starts.
+# whoever can pull it could then log in to every job. start.py installs keys when a job starts.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends libopenmpi-dev openmpi-bin openssh-server \
  && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \

@@ -16,10 +16,11 @@
 #SBATCH --open-mode=append
 
 # On pre-emption, Slurm sends SIGTERM to this script and to the ranks, and requeues the job itself.
-# The script must wait for them to save.
+# This script ignores the signal, so that the ranks have time to save.
 trap : TERM
 
-# Rank 0 may still be uploading or exporting when the others have ended.
+# These options keep srun from killing rank 0, which may still be uploading or exporting when the
+# other ranks have exited.
 srun --kill-on-bad-exit=0 --wait=0 "$@"
 status=$?
 

@@ -1,1 +1,4 @@
-"""Times a training program under several settings, on synthetic data."""
+"""Times a training program on synthetic data under several settings, to find the fastest.
+
+Each combination of settings is a trial, and all trials together are a sweep.
+"""

@@ -3,7 +3,8 @@
 python -m harness.benchmark bert_pretrain --flagfile=flags/bert_tiny.flags
 python -m harness.benchmark --batch_sizes=16,32 --rank_counts=1,2 resnet --arch=resnet50
 
-Flags that are not listed here go to the program. Nothing is saved.
+It runs one short trial for each combination of batch size, precision, XLA and number of ranks.
+Flags that are not listed here are passed to the training program. No files are kept.
 """
 
 from harness import app
@@ -17,17 +18,25 @@ from harness.user_models.loader import training_program
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags for the settings to try, and for the output format."""
     grid.define_flags(flags)
-    flags.switch("json", False, "Print JSON in place of the table.")
+    flags.switch("json", False, "Print the results as JSON instead of a table.")
 
 
 def main(flags: Flags, arguments: list[str]) -> None:
+    """Runs the trials and prints their results. `arguments` is the program's name and its flags."""
     choices = grid.Choices.read(flags)
     if not arguments:
-        raise InputError(f"no program is named. Begin with one of {', '.join(TRAINING_PROGRAMS)}.")
+        raise InputError(
+            "no training program is named. Pass its name before its flags: one of "
+            f"{', '.join(TRAINING_PROGRAMS)}."
+        )
     training_program(name := arguments[0])
     if launchers.detect().size > 1:
-        raise InputError("the benchmark starts its own ranks. Run it alone, with --rank_counts.")
+        raise InputError(
+            "harness.benchmark launches its own ranks. Run it without horovodrun or srun, and "
+            "pass the numbers of ranks to try as --rank_counts."
+        )
     sweep = Sweep(name, arguments[1:], flags.untimed_steps, flags.timed_steps)
     outcomes: list[Outcome] = []
     try:

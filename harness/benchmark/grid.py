@@ -1,6 +1,7 @@
-"""The combinations of batch size, precision, XLA and ranks that a sweep tries."""
+"""The combinations of batch size, precision, XLA and number of ranks that the benchmark tries."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -17,33 +18,46 @@ _XLA = {"off": False, "on": True}
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.group("What to try (comma lists)")
+    """Defines the flags that list the settings to try, and the number of steps in each trial."""
+    flags.group("Settings to try (comma-separated lists)")
     flags.text(
-        "batch_sizes", None, "Values of the program's batch flag. Default: its own, and twice that."
+        "batch_sizes",
+        None,
+        "Values to try for the program's --train_batch_size or --batch_size. Default: the "
+        "program's own batch size, and twice that.",
     )
     flags.text(
         "precisions",
         None,
-        f"Of {', '.join(PRECISIONS)}. Default: float32, and the type that this device is fast in.",
+        f"Data types to try, out of {', '.join(PRECISIONS)}. Default: float32, and also float16 "
+        "on a GPU, or bfloat16 on a CPU that supports it.",
     )
-    flags.text("xla_modes", "off,on", "Of off and on.")
-    flags.text("rank_counts", None, "Default: 1, and 2 if Horovod and 2 cores are there for a CPU.")
+    flags.text("xla_modes", "off,on", "Whether to try without XLA (off), with XLA (on), or both.")
+    flags.text(
+        "rank_counts",
+        None,
+        "Numbers of ranks (processes) to try on this machine. Default: 1, and also 2 when "
+        "training on a CPU with Horovod and at least 2 cores.",
+    )
     flags.group("Each trial")
-    flags.integer("timed_steps", 10, "Updates to time.", low=2, high=100_000)
-    flags.integer("untimed_steps", 3, "Updates before those, for compiling.", high=100_000)
+    flags.integer("timed_steps", 10, "Number of training steps to time.", low=2, high=100_000)
+    flags.integer("untimed_steps", 3, "Number of warm-up steps, which are not timed.", high=100_000)
 
 
 class Settings(NamedTuple):
-    """One combination to time."""
+    """The batch size, precision, XLA setting and number of ranks of one benchmark trial."""
 
-    # None is the program's own.
+    # None keeps the training program's own batch size.
     batch_size: int | None
     precision: str
     xla: bool
     ranks: int
 
     def flags(self) -> list[str]:
-        """All but the batch, whose flag only the program knows."""
+        """Returns the training flags that select this precision and XLA setting.
+
+        The batch size is not included, because the name of its flag depends on the program.
+        """
         mixed = ["--amp", f"--amp_dtype={self.precision}"]
         precision = ["--noamp"] if self.precision == "float32" else mixed
         return [*precision, *(["--use_xla", "--force_xla"] if self.xla else ["--nouse_xla"])]
@@ -51,9 +65,10 @@ class Settings(NamedTuple):
 
 @dataclass(frozen=True)
 class Choices:
-    """The values to try for each setting.
+    """The values that the benchmark tries for each setting.
 
-    Those that are empty get their defaults from what the first trial finds.
+    An empty list stands for the default values, which depend on the batch size and device that the
+    first trial reports.
     """
 
     batch_sizes: Sequence[int]
@@ -63,6 +78,9 @@ class Choices:
 
     @classmethod
     def read(cls, flags: Flags) -> "Choices":
+        """Returns the values to try, parsed from the benchmark's flags. Raises if one is
+        invalid.
+        """
         choices = cls(
             sorted(_listed(flags, "batch_sizes", _count, "whole numbers from 1")),
             _listed(flags, "precisions", _precision, ", ".join(PRECISIONS)),
@@ -71,25 +89,31 @@ class Choices:
         )
         if max(choices.rank_counts, default=1) > 1 and not launchers.has_horovod():
             raise InputError(
-                "--rank_counts needs Horovod. Run 'python -m harness.install_horovod'."
+                "--rank_counts above 1 needs Horovod. Run 'python -m harness.install_horovod'."
             )
-        most = 1
-        for values in vars(choices).values():
-            most *= len(values) or 2
+        most = math.prod(len(values) or 2 for values in vars(choices).values())
         if most > MAX_TRIALS:
             raise InputError(
-                f"{most} trials are over the limit of {MAX_TRIALS}. Shorten the lists."
+                f"the benchmark would run up to {most} trials, which is over the limit of "
+                f"{MAX_TRIALS}. List fewer values in --batch_sizes, --precisions, --xla_modes or "
+                "--rank_counts."
             )
         return choices
 
     @property
     def first(self) -> Settings:
+        """The settings of the first trial, which is run before the default values are known."""
         batch = self.batch_sizes[0] if self.batch_sizes else None
         precision, ranks = (*self.precisions, "float32")[0], (*self.rank_counts, 1)[0]
         return Settings(batch, precision, self.xla_modes[0], ranks)
 
     def all(self, batch_size: int, on_gpu: bool) -> list[Settings]:
-        """They begin with `first`, whose batch and device these are."""
+        """Returns every combination of settings to time, beginning with that of the first trial.
+
+        Args:
+            batch_size: The batch size that the first trial used.
+            on_gpu: Whether the first trial ran on a GPU.
+        """
         faster = ["float16"] if on_gpu else ["bfloat16"] * hardware.has_bfloat16()
         can_share = not on_gpu and hardware.usable_cores() > 1 and launchers.has_horovod()
         combinations = itertools.product(
@@ -102,18 +126,20 @@ class Choices:
 
 
 def _listed(flags: Flags, name: str, read: Callable[[str], T | None], expected: str) -> list[T]:
+    """Parses a comma-separated flag with `read`, which returns None for an invalid item."""
     if (text := flags[name].value) is None:
         return []
     found = [read(word) for word in text.lower().replace(",", " ").split()]
     if not found or None in found:
-        raise InputError(f"--{name}={text} is not valid. Give a comma list of {expected}.")
+        raise InputError(
+            f"--{name}={text} is not valid. Pass a comma-separated list of {expected}."
+        )
     return [value for value in dict.fromkeys(found) if value is not None]
 
 
 def _count(word: str) -> int | None:
-    return (
-        int(word) if word.isdecimal() and len(word) < 11 and 0 < int(word) <= MAX_INTEGER else None
-    )
+    is_valid = word.isdecimal() and len(word) < 11 and 0 < int(word) <= MAX_INTEGER
+    return int(word) if is_valid else None
 
 
 def _precision(word: str) -> str | None:

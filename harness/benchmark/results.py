@@ -1,4 +1,4 @@
-"""A sweep's table, and the settings that it recommends."""
+"""Prints the benchmark's results as a table or JSON, and chooses the settings to recommend."""
 
 import dataclasses
 import shlex
@@ -12,7 +12,7 @@ from harness.logs.text import plain
 from harness.report import bottleneck, documents, formatting, terminal
 from harness.report.summary import Summary
 
-# Trials this close to the fastest count as its equals, since repeated timings differ as much.
+# Trials within this fraction of the fastest count as tied, since repeated timings vary as much.
 TOLERANCE = 0.03
 
 _HEADINGS = (
@@ -22,7 +22,10 @@ _HEADINGS = (
 
 
 def recommend(outcomes: Sequence[Outcome]) -> tuple[Settings, Summary]:
-    """The plainest of the fastest: in float32, on few ranks, with a small batch, uncompiled."""
+    """Returns the settings and results of the simplest trial that is within 3% of the fastest.
+
+    It prefers float32, then fewer ranks, then a smaller batch, and then no XLA.
+    """
     timed = [(x.settings, x.summary) for x in outcomes if x.summary]
     enough = (1 - TOLERANCE) * max(run.train.throughput or 0 for _, run in timed)
     return min(
@@ -32,6 +35,7 @@ def recommend(outcomes: Sequence[Outcome]) -> tuple[Settings, Summary]:
 
 
 def as_json(sweep: Sweep, outcomes: Sequence[Outcome]) -> str:
+    """Returns the results of all trials, and the recommended settings, as a JSON document."""
     best, run = recommend(outcomes)
     recommended = {**best._asdict(), "flags": _flags(best, run)}
     trials = [{**x.settings._asdict(), "failure": x.failure, **_figures(x)} for x in outcomes]
@@ -47,6 +51,7 @@ def _figures(outcome: Outcome) -> dict[str, Any]:
 
 
 def show(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
+    """Prints a table of the trials, any failures, the recommended command and its bottleneck."""
     best, run = recommend(outcomes)
     table, out = terminal.table(_HEADINGS), terminal.console()
     for outcome in outcomes:
@@ -64,8 +69,8 @@ def show(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
     ]
     if len({x.summary.global_batch for x in outcomes if x.summary}) > 1:
         lines.append(
-            f"Its global batch is {run.global_batch}. A change in that changes what is learnt, "
-            "unless --num_accumulation_steps makes up for it."
+            f"The recommended global batch size is {run.global_batch}. Changing the global batch "
+            "size changes what the model learns, unless --num_accumulation_steps makes up for it."
         )
     out.print(*lines, sep="\n", soft_wrap=True)
 

@@ -1,4 +1,4 @@
-"""Runs each trial as a process of its own, and reads its log."""
+"""Runs each benchmark trial in a separate process, and reads its speed from its log."""
 
 import logging
 import re
@@ -24,17 +24,25 @@ _LINES_OF_A_CRASH = 20
 
 @dataclass(frozen=True)
 class Outcome:
-    """The result of one trial."""
+    """The result of one benchmark trial: the `summary` of its log, or else its `failure`
+    message.
+    """
 
     settings: Settings
-    # One of these two is set.
     summary: Summary | None = None
     failure: str | None = None
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """A training program's command line, to be timed under several settings."""
+    """A training command that is timed under several combinations of settings.
+
+    Attributes:
+        program: The training program's name, such as "resnet".
+        arguments: The flags that the program gets in every trial.
+        untimed_steps: The number of warm-up steps in each trial.
+        timed_steps: The number of steps that are timed after the warm-up.
+    """
 
     program: str
     arguments: Sequence[str]
@@ -42,7 +50,11 @@ class Sweep:
     timed_steps: int
 
     def outcomes(self, choices: Choices) -> Iterator[Outcome]:
-        """If the first trial fails, the fault is taken to be in the command, and the sweep ends."""
+        """Runs a trial for each combination of settings, and yields each result as it finishes.
+
+        If the first trial fails, its error is raised, since the command itself is probably wrong. A
+        later failure is yielded as an outcome.
+        """
         signal.signal(signal.SIGTERM, _stop)
         log.info("Trial 1: %s.", describe(choices.first))
         summary = self._time(choices.first)
@@ -61,50 +73,52 @@ class Sweep:
 
     def _command(self, settings: Settings) -> list[str]:
         launcher = ["-m", "harness.launch", "-np", str(settings.ranks), sys.executable]
-        program = [
-            "-m",
-            "harness.benchmark.trial",
-            self.program,
-            *self.arguments,
-            *settings.flags(),
-        ]
-        return [sys.executable, *(launcher if settings.ranks > 1 else ()), *program]
+        trial = ["-m", "harness.benchmark.trial", self.program, *self.arguments, *settings.flags()]
+        return [sys.executable, *(launcher if settings.ranks > 1 else ()), *trial]
 
     def _time(self, settings: Settings) -> Summary:
         with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
             trial = Trial(scratch, self.untimed_steps, self.timed_steps, settings.batch_size)
             _run(self._command(settings), trial)
             if not trial.log.exists():
-                raise InputError(f"{self.program} did not train. Drop the flags that prevent it.")
+                raise InputError(
+                    f"{self.program} did not train, so there is nothing to time. Remove any flag "
+                    "that makes it only evaluate, predict or export."
+                )
             summary = summarise(describe(settings), History(trial.log, log_file.records(trial.log)))
         if (used := summary.parameters["precision"]) != settings.precision:
-            raise InputError(f"the program's flags chose {used}. Leave precision to --precisions.")
+            raise InputError(
+                f"the trial was meant to use {settings.precision}, but the program's flags chose "
+                f"{used}. Remove its precision flags, and use --precisions instead."
+            )
         if summary.train.throughput is None:
-            raise HarnessError("the trial ended before any update was timed. Run it again.")
+            raise HarnessError("the trial ended before any step was timed. Rerun the benchmark.")
         log.info("  %s", formatting.rate(summary.train.throughput, summary.unit))
         return summary
 
 
 def describe(settings: Settings) -> str:
+    """Returns a trial's settings as text, such as "batch 8, float32, XLA off, 1 rank(s)"."""
     batch = f"batch {settings.batch_size}" if settings.batch_size else "the program's batch"
     xla = "on" if settings.xla else "off"
     return f"{batch}, {settings.precision}, XLA {xla}, {settings.ranks} rank(s)"
 
 
 def _stop(number: int, frame: object) -> NoReturn:
-    raise Stopped(f"{signal.Signals(number).name} ended the sweep.", number)
+    raise Stopped(f"{signal.Signals(number).name} stopped the benchmark.", number)
 
 
 def _run(command: Sequence[str], trial: Trial) -> None:
+    """Runs a trial's command. If it fails, raises an error with the message that it printed."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=trial.environment, **streams) as process:  # type: ignore[call-overload]
         try:
             messages = process.communicate()[1].decode(errors="replace")
         except BaseException:
             process.terminate()
-            process.communicate()  # Its directory is removed next.
+            process.communicate()  # Wait for it to exit before its directory is removed.
             raise
-    # A launcher marks each line with its rank.
+    # Remove the rank prefix that horovodrun or mpirun adds to each line.
     lines = [re.sub(r"\[\d+,\d+\]<stderr>:|\[\d+\]<stderr>:", "", x) for x in messages.splitlines()]
     for line in dict.fromkeys(x for x in lines if x.startswith("warning: unknown flag")):
         log.warning("%s", line.removeprefix("warning: "))
@@ -112,6 +126,6 @@ def _run(command: Sequence[str], trial: Trial) -> None:
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
         crash = [f"the trial ended with status {process.returncode}:", *lines[-_LINES_OF_A_CRASH:]]
         if process.returncode == -signal.SIGKILL:
-            crash = ["the trial was killed, most likely for lack of memory. Lower the batch size."]
+            crash = ["the trial was killed, probably for lack of memory. Lower --batch_sizes."]
         kind = InputError if process.returncode == InputError.exit_code else HarnessError
         raise kind(errors[0] if errors else "\n".join(crash))

@@ -1,4 +1,4 @@
-"""Records made up from a schema alone."""
+"""Generates random `tf.train.Example` records that match a model's input schema."""
 
 import itertools
 from pathlib import Path
@@ -14,7 +14,11 @@ _DISTINCT_RECORDS = 64
 
 
 def is_possible(wanted: Input) -> bool:
-    """A schema does not say what an encoded image holds, or how long a list is."""
+    """Returns whether valid random records can be generated from this input's schema alone.
+
+    They cannot if it has encoded bytes such as JPEGs, variable-length features, or a check across
+    features (`audit`).
+    """
     features = wanted.schema.features
     return (
         bool(features)
@@ -24,6 +28,9 @@ def is_possible(wanted: Input) -> bool:
 
 
 def write(wanted: Input, path: Path, at_least: int) -> None:
+    """Writes a TFRecord file of `at_least` or more random examples that match the input's
+    schema.
+    """
     rng = np.random.default_rng(0)
     distinct = [_record(wanted.schema.features, rng) for _ in range(_DISTINCT_RECORDS)]
     with path.open("wb") as file:
@@ -44,8 +51,9 @@ def _values(feature: Feature, rng: np.random.Generator) -> Any:
         scale = 256 if raw.dtype == "uint8" else 1
         return (scale * rng.random(raw.count)).astype(raw.dtype).tobytes()
     if feature.kind == "float":
-        return rng.uniform(0.5, 1, count).tolist()  # It may be a weight, which 0 would turn off.
+        # Avoid 0, since the feature may be a loss weight.
+        return rng.uniform(0.5, 1, count).tolist()
     choices = feature.below.value if feature.below else 1
-    # A list of 0 and 1 may be a mask, and a model may skip the work for each 0.
+    # A list of 0s and 1s may be a mask. Use only 1s, since a model may skip the work for each 0.
     lowest = 1 if choices == 2 and count > 1 else 0
     return (feature.first + rng.integers(lowest, choices, count)).tolist()

@@ -1,4 +1,4 @@
-"""One trial of a sweep: a process that trains a program's model for a few timed steps."""
+"""The process of one benchmark trial, which trains a program's model for a few timed steps."""
 
 import dataclasses
 import functools
@@ -24,27 +24,30 @@ from harness.user_models import loader, user_errors
 _VARIABLE = "HARNESS_TRIAL"
 
 _BATCH_FLAGS = ("train_batch_size", "batch_size")
-# Longer than any trial, and unlike any warm-up, which some schedules must not equal.
+# The value for --num_train_steps. It is longer than any trial, and an unusual number because some
+# learning rate schedules reject a total that equals their warm-up steps.
 _ENDLESS = 1_000_003
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What a sweep asks of one trial. It travels to the ranks in an environment variable."""
+    """The parameters of one benchmark trial, passed to its ranks in an environment variable."""
 
     # Everything that the program writes goes here.
     directory: str
     warm_up_steps: int
     timed_steps: int
-    # None leaves the program's own.
+    # None keeps the training program's own batch size.
     batch_size: int | None
 
     @property
     def environment(self) -> dict[str, str]:
+        """The environment for the trial's process: this one's, plus the trial's parameters."""
         return {**os.environ, _VARIABLE: json.dumps(dataclasses.asdict(self))}
 
     @property
     def log(self) -> Path:
+        """The path of the DLLogger file that the trial writes."""
         return Path(self.directory, dllogger.USUAL_NAME)
 
 
@@ -65,11 +68,20 @@ def main() -> None:
 
 
 def plan(model: Model, trial: Trial, directory: Path, flags: Flags, ranks: int) -> Job:
-    """The model's own plan, at the trial's batch size, on synthetic data and with no evaluation."""
+    """Returns the model's `Job`, changed to train on synthetic data with no evaluation or export.
+
+    Args:
+        model: The model to time.
+        trial: Gives the batch size and the number of warm-up steps.
+        directory: This rank's scratch directory, for the synthetic data.
+        flags: The training program's flags. The batch size and data flags are changed.
+        ranks: The number of ranks in the trial.
+    """
     batch_flag = next((name for name in _BATCH_FLAGS if name in flags), None)
     if batch_flag is None:
         raise InputError(
-            f"{model.name} has no --{' or --'.join(_BATCH_FLAGS)} to sweep. Define one of them."
+            f"{model.name} has no --{' or --'.join(_BATCH_FLAGS)} flag, so the benchmark cannot "
+            "set its batch size. Define one of these flags in the model's define_flags."
         )
     if trial.batch_size:
         flags[batch_flag].parse(str(trial.batch_size))
@@ -85,7 +97,7 @@ def plan(model: Model, trial: Trial, directory: Path, flags: Flags, ranks: int) 
     style.unit, style.warm_up_updates = job.log_style.unit, trial.warm_up_steps
     batch = flags[batch_flag].value or train.batch_size
     if not batch:
-        raise InputError(f"the model has no --{batch_flag} of its own. Give --batch_sizes.")
+        raise InputError(f"--{batch_flag} has no value. Pass the sizes to try as --batch_sizes.")
     logged = {"batch_flag": batch_flag, "batch_flag_value": batch}
 
     def timed(job: Job) -> Job:
@@ -105,18 +117,25 @@ def plan(model: Model, trial: Trial, directory: Path, flags: Flags, ranks: int) 
 
 
 def _refuse_overrides(flags: Flags) -> None:
-    """These would undo a trial's own flags, and those that are recommended."""
+    """Raises an `InputError` for training flags that would override the settings being timed."""
     for name, is_set, remedy in (
-        ("manual_fp16", flags.manual_fp16, "give --precisions=float16"),
-        ("amp_dtype", flags.amp_dtype and not flags.amp, "give --precisions"),
-        ("force_xla", flags.force_xla and not flags.use_xla, "give --xla_modes=on"),
-        ("profile_steps", flags.profile_steps, "give it to the program alone"),
+        ("manual_fp16", flags.manual_fp16, "pass --precisions=float16 instead"),
+        ("amp_dtype", flags.amp_dtype and not flags.amp, "pass --precisions instead"),
+        ("force_xla", flags.force_xla and not flags.use_xla, "pass --xla_modes=on instead"),
+        ("profile_steps", flags.profile_steps, "profile the training program in a separate run"),
     ):
         if is_set:
-            raise InputError(f"--{name} does not go with a sweep. Drop it, and {remedy}.")
+            raise InputError(
+                f"harness.benchmark does not accept --{name}. Remove it, and {remedy}."
+            )
 
 
 def only_time(flags: Flags, trial: Trial, directory: Path) -> None:
+    """Changes a training program's flags so that it only trains for the trial's few steps.
+
+    Evaluation, prediction and experiment tracking are turned off, and output paths are moved into
+    `directory`.
+    """
     _refuse_overrides(flags)
     for name in flags:
         flag = flags[name]
@@ -130,6 +149,7 @@ def only_time(flags: Flags, trial: Trial, directory: Path) -> None:
         "eval_every_steps": 0,
         "keep_best": "",
         "wandb_project": "",
+        "mlflow_experiment": "",
         "num_train_steps": _ENDLESS,
         "run_steps": trial.warm_up_steps + trial.timed_steps,
         "display_loss_steps": 1,

@@ -1,7 +1,8 @@
-"""Checks, before training, that an all-reduce of known tensors gives their sum.
+"""Checks, before training, that an all-reduce of known tensors returns their sum.
 
-On a GPU, Horovod copies tensors into one buffer with kernels of its own. If those were compiled
-for another card or a newer driver, gradients would be memory that was never written.
+On a GPU, Horovod copies tensors into a fusion buffer with its own CUDA kernels. If those were
+compiled for another GPU or a newer driver they do not run, and the gradients would be uninitialized
+memory.
 """
 
 import functools
@@ -15,21 +16,30 @@ from harness.compat import Tensor, tf
 from harness.errors import HarnessError, InputError, op_error_cause
 from harness.host import gpu_faults
 
-# For a driver whose kernels compute nothing. The all-reduce still has to run without an error.
+# Set to 1 to skip the comparison of the sums, for a fake CUDA driver whose kernels compute nothing.
+# The all-reduce must still run without an error.
 WAIVER_VARIABLE = "HARNESS_SKIP_ALLREDUCE_COMPARISON"
 
 _SIZES = (1000, 77)
 _REBUILD = (
     "Horovod was probably compiled for another GPU, or by an nvcc that is newer than the driver. "
-    "Compare 'nvcc --version' with 'nvidia-smi', set HOROVOD_CUDA_HOME to a toolkit that suits "
-    "both, and run 'python -m harness.install_horovod'."
+    "Compare 'nvcc --version' with 'nvidia-smi', set HOROVOD_CUDA_HOME to a CUDA toolkit that "
+    "supports this GPU and driver, and run 'python -m harness.install_horovod'."
 )
 
 
 def in_session(hvd: Any, config: tf.ConfigProto, device: Any) -> None:
-    """Runs the check in a graph of its own. Every rank must call it.
+    """Checks that a test all-reduce gives the right sums, in a separate graph and session.
 
-    `device` places the all-reduce, as the argument of `tf.device`.
+    Every rank must call it.
+
+    Args:
+        hvd: The initialized `horovod.tensorflow` module.
+        config: The training session's config. The check uses a copy with soft placement.
+        device: Where to place the all-reduce: a device name or function for `tf.device`.
+
+    Raises:
+        HarnessError: If NCCL or one of Horovod's CUDA kernels fails, or the sums are wrong.
     """
     config = tf.ConfigProto.FromString(config.SerializeToString())
     config.allow_soft_placement = True
@@ -44,19 +54,27 @@ def in_session(hvd: Any, config: tf.ConfigProto, device: Any) -> None:
 
 
 def in_function(hvd: Any, device: str) -> None:
-    """The same for a program that has no sessions. Call it with eager execution on."""
+    """Checks that a test all-reduce gives the right sums, in a `tf.function`.
+
+    This is for TF2 programs, which have no session. Every rank must call it, with eager execution
+    on.
+
+    Args:
+        hvd: The initialized `horovod.tensorflow` module.
+        device: The name of the device to run on, or "" to let TensorFlow choose.
+    """
     sums = tf.function(functools.partial(_sums, hvd), autograph=False)
     with tf.device(device or None):
         _check(hvd, lambda values: [x.numpy() for x in sums(list(map(tf.constant, values)))])
 
 
 def _sums(hvd: Any, tensors: list[Tensor]) -> Any:
-    """A group is fused whatever the timing."""
+    """Sums the tensors over all ranks, as one group so that Horovod always fuses them."""
     return hvd.grouped_allreduce(tensors, op=hvd.Sum, name="check", ignore_name_scope=True)
 
 
 def _check(hvd: Any, run: Callable[[list[Any]], list[Any]]) -> None:
-    # Small whole numbers have the same sum in any order.
+    # Small integers sum exactly in float32, in any order.
     patterns = [np.arange(size, dtype=np.float32) % 13 + 1 for size in _SIZES]
     factors = [rank % 8 + 1 for rank in range(hvd.size())]
     try:
@@ -68,11 +86,11 @@ def _check(hvd: Any, run: Callable[[list[Any]], list[Any]]) -> None:
             raise InputError(f"{failure} {_REBUILD}") from None
         if "nccl" not in cause.lower():
             raise
-        hint = ". ".join(gpu_faults.find_hidden_peers() or ["NCCL_DEBUG=WARN shows the cause."])
+        hint = ". ".join(gpu_faults.find_hidden_peers() or ["set NCCL_DEBUG=WARN to see why."])
         raise HarnessError(f"{failure} NCCL failed: {hint}") from None
     is_right = all(np.array_equal(x, y * sum(factors)) for x, y in zip(sums, patterns, strict=True))
     if not (is_right or os.environ.get(WAIVER_VARIABLE) == "1"):
         raise InputError(
-            f"an all-reduce of known tensors gave rank {hvd.rank()} wrong sums, so gradients "
+            f"a test all-reduce of known tensors gave rank {hvd.rank()} wrong sums, so gradients "
             f"would be wrong too. {_REBUILD}"
         )

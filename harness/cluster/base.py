@@ -1,4 +1,4 @@
-"""`Cluster`: the ranks of a job, and how they communicate."""
+"""Defines `Cluster`, the interface through which the ranks of a job communicate."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,12 +11,15 @@ T = TypeVar("T")
 
 
 class Cluster:
-    """The ranks of a job. This class is a job of one process, and the backends extend it.
+    """The ranks (processes) of a training job, and the collective operations between them.
 
-    Every rank must call the methods that communicate, in the same order.
+    This base class implements a job of one process, in which each operation is trivial. The Horovod
+    and smdistributed backends subclass it. Every rank must call the methods that communicate, in
+    the same order.
     """
 
-    # Whether `combine_gradients` treats each value by itself, in shapes that may change.
+    # Whether `combine_gradients` is element-wise and accepts dynamic shapes, so that it can be
+    # given a slice of a gradient.
     takes_parts_of_gradients = False
 
     def __init__(self, launch: Launch) -> None:
@@ -26,46 +29,79 @@ class Cluster:
 
     @contextlib.contextmanager
     def connected(self, session_config: Any, compiles: bool = False) -> Iterator[None]:
-        """Ranks can communicate inside this block, which explains the loss of one.
+        """Returns a context manager inside which the ranks can communicate.
 
-        With `compiles`, the time-out leaves room for XLA.
+        If another rank is lost inside the block, this rank fails with a message that says so.
+
+        Args:
+            session_config: The `ConfigProto` of the session that carries messages between ranks.
+            compiles: Whether the job uses XLA. The timeout then leaves extra time for compilation.
         """
         yield
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, by rank. It must be a JSON value."""
+        """All-gathers a JSON-serializable value, and returns every rank's value in rank order."""
         return [value]
 
     def gather_later(self, value: Any) -> Callable[[], list[Any]]:
-        """Like `gather`, but where the library can, the exchange goes on until the call."""
+        """Starts a `gather`, and returns a function that waits for the result and returns it.
+
+        With Horovod the exchange runs in the background meanwhile. Other backends do the whole
+        exchange when the function is called.
+        """
         return lambda: self.gather(value)
 
     def place_collectives(self, own_gpus: bool) -> None:
-        """`own_gpus` says that each rank has a GPU to itself. Call it before building a graph."""
+        """Chooses whether collective ops run on the GPU with NCCL, or on the CPU.
+
+        Call it before building a graph.
+
+        Args:
+            own_gpus: Whether each rank has a GPU to itself, which NCCL requires.
+        """
 
     def check_allreduce(self, session_config: Any) -> None:
-        """Raises if known tensors are not summed rightly, on the device that gradients will use."""
+        """Runs a test all-reduce on the device that gradients will use, and raises if it is
+        wrong.
+        """
 
     def combine_gradients(self, gradients: Sequence[Any], name: str, float16: bool) -> list[Any]:
-        """Ops for each one's mean over the ranks, or its Adasum. `float16` is how they travel."""
+        """Returns tensors that hold each gradient's mean over all ranks, or its Adasum.
+
+        Args:
+            gradients: This rank's gradients, in the same order on every rank.
+            name: A unique prefix for the names by which Horovod matches tensors between ranks.
+            float16: Whether to cast the gradients to float16 while they are sent.
+        """
         return list(gradients)
 
     def average(self, tensor: Any, name: str) -> Any:
+        """Returns the mean of `tensor` over all ranks. `name` must be the same on every rank."""
         return tensor
 
     def copy_from_chief(self, variables: Sequence[Any]) -> list[Any]:
-        """Graph ops that give these variables the chief's values."""
+        """Returns ops that broadcast rank 0's values of these variables to every rank."""
         return []
 
     def broadcast_hooks(self) -> list[Any]:
-        """Hooks that give every rank the chief's variables when a session starts."""
+        """Returns hooks that broadcast rank 0's global variables when a session is created."""
         return []
 
     def note_progress(self, activity: str, is_first_run: bool = False) -> None:
-        """Restarts the time-out. `activity` is what this rank does next, perhaps in a new graph."""
+        """Tells the watchdog that this rank is making progress, which restarts its timeout.
+
+        Args:
+            activity: What this rank does next, such as "evaluating". A timeout message quotes it.
+            is_first_run: Whether that is the first run of a graph, which XLA may need extra time to
+                compile.
+        """
 
     def together(self, action: Callable[[], T]) -> T:
-        """Runs `action` on every rank. If it fails on one, it raises on all."""
+        """Runs `action` on every rank, and returns this rank's result.
+
+        If `action` raises a `HarnessError` or an `OSError` on any rank, all ranks raise that error,
+        so that none is left waiting for the others.
+        """
         failure = None
         try:
             result = action()
@@ -78,15 +114,24 @@ class Cluster:
         return result
 
     def from_chief(self, action: Callable[[], Any]) -> Any:
-        """Runs `action` on the chief, and gives every rank its JSON result or its failure."""
+        """Runs `action` on rank 0 only, and returns its JSON-serializable result on every rank.
+
+        If `action` raises a `HarnessError` or an `OSError`, all ranks raise that error.
+        """
         return self.gather(self.together(lambda: action() if self.is_chief else None))[0]
 
 
 def describe_failure(failure: HarnessError | None) -> list[Any] | None:
+    """Converts an error, or None, to a JSON value that can be sent to the other ranks."""
     return None if failure is None else [isinstance(failure, InputError), str(failure)]
 
 
 def first_failure(by_rank: Sequence[list[Any] | None]) -> HarnessError | None:
+    """Returns the error of the lowest rank that failed, or None if no rank failed.
+
+    Args:
+        by_rank: Each rank's result of `describe_failure`, in rank order.
+    """
     for rank, described in enumerate(by_rank):
         if described:
             is_input_error, message = described

@@ -1,4 +1,4 @@
-"""Several ranks, joined by a library of collective ops."""
+"""The base class of the clusters whose ranks communicate through a collective-ops library."""
 
 import contextlib
 import json
@@ -14,16 +14,22 @@ from harness.host.launchers import Launch
 
 
 class CollectiveCluster(Cluster):
-    """What Horovod's cluster and smdistributed's share.
+    """A job of several ranks: the code that the Horovod and smdistributed backends share.
 
-    `library` has Horovod's functions for ranks, and its broadcast hook.
+    Creating it initializes the library, which waits for all ranks to start.
+
+    Args:
+        library: A module with Horovod's API: `init`, `rank`, `size`, the broadcast hook and so on.
+        launch: The rank and job size that the launcher gave this process.
+        timeout: The seconds without progress after which this rank exits.
+        remedy: The advice to give if the library's job size is not the launcher's.
     """
 
     def __init__(self, library: Any, launch: Launch, timeout: int, remedy: str) -> None:
         self._library = library
         self._watchdog = watchdog.Watchdog(launch.rank, timeout)
         with self._watchdog.watching("waiting for the other ranks to start"):
-            self._join(launch)
+            self._join()
         if library.size() != launch.size:
             raise InputError(
                 f"{launch.launcher} started {launch.size} ranks, but {library.size()} joined, so "
@@ -35,7 +41,7 @@ class CollectiveCluster(Cluster):
     @contextlib.contextmanager
     def connected(self, session_config: Any, compiles: bool = False) -> Iterator[None]:
         self._compiles = compiles
-        # Messages have a graph of their own, because Estimator's is finalised.
+        # Messages between ranks need a separate graph, because Estimator finalizes its own.
         with tf.Graph().as_default() as graph, tf.device("/cpu:0"):
             self._build_messages()
         self._session = tf.Session(graph=graph, config=session_config)
@@ -47,9 +53,9 @@ class CollectiveCluster(Cluster):
             if not re.search("horovod|gloo|nccl|mpi_|herring|smddp", error.message, re.IGNORECASE):
                 raise
             reason = op_error_cause(error.message)
-            cause = self._watchdog.lost_peers() or f"a rank has ended or is cut off ({reason})"
+            cause = self._watchdog.lost_peers() or f"a rank has exited or is cut off ({reason})"
             raise HarnessError(
-                f"rank {self.rank} lost the job: {cause}. {watchdog.REMEDY}"
+                f"rank {self.rank} lost contact with the other ranks: {cause}. {watchdog.REMEDY}"
             ) from None
         finally:
             self._session.close()
@@ -72,11 +78,13 @@ class CollectiveCluster(Cluster):
     def _compression(self, float16: bool) -> Any:
         return self._library.Compression.fp16 if float16 else self._library.Compression.none
 
-    def _join(self, launch: Launch) -> None:
-        raise NotImplementedError
+    def _join(self) -> None:
+        self._library.init()
 
     def _build_messages(self) -> None:
+        """Adds the ops that `_exchange` runs to the default graph."""
         raise NotImplementedError
 
     def _exchange(self, message: bytes) -> Sequence[bytes]:
+        """All-gathers a byte string, and returns every rank's string in rank order."""
         raise NotImplementedError

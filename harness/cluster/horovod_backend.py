@@ -1,4 +1,4 @@
-"""Several ranks, joined by Horovod."""
+"""The Horovod backend: imports and configures Horovod, and builds its collective ops."""
 
 import concurrent.futures
 import functools
@@ -19,28 +19,38 @@ from harness.host.launchers import Launch
 log = logging.getLogger(__name__)
 
 _CPU = "/cpu:0"
-_REBUILD = "Run 'python -m harness.install_horovod'"
-JOIN_REMEDY = f"Start them with horovodrun or srun. For mpirun, install MPI. {_REBUILD}."
-# An exchange may wait a cycle to start. This makes that 1% of a step at 50 GFLOP/s.
+JOIN_REMEDY = (
+    "Launch the ranks with horovodrun or srun. To use mpirun, first install MPI and rebuild "
+    "Horovod with 'python -m harness.install_horovod'."
+)
+# An all-reduce may wait for one of Horovod's cycles before it starts. This ratio keeps a cycle at
+# 1% of a step's time, on a CPU that reaches 50 GFLOP/s.
 _FLOPS_PER_CYCLE_MS = 5e9
 _MIN_CYCLE_MS, _MAX_CYCLE_MS = 5, 50
 _CPU_FUSION_BYTES = 2 << 20
 
 
 def import_horovod() -> Any:
-    """Imports Horovod after `harness.compat`, without which it has no broadcast hook."""
+    """Imports and returns `horovod.tensorflow`, or raises an `InputError` if it does not load.
+
+    Horovod defines its broadcast hook only if `tf.estimator` exists, so `harness.compat` has to be
+    imported first. This module does that.
+    """
     try:
         import horovod.tensorflow as hvd
     except (ImportError, OSError, tf.errors.NotFoundError) as error:
         raise InputError(
-            f"Horovod does not load with TensorFlow {tf.__version__}: "
-            f"{first_line(error)}. {_REBUILD}."
+            f"Horovod does not load with TensorFlow {tf.__version__}: {first_line(error)}. Run "
+            "'python -m harness.install_horovod' to build Horovod for this TensorFlow."
         ) from None
     return hvd
 
 
 def warn_of_unpatched_launcher(launch: Launch) -> None:
-    """Horovod may be the user's own build, or one that an earlier release installed."""
+    """Warns if the ranks were launched with a Horovod that lacks our fixes to `horovodrun`.
+
+    That happens when Horovod is the user's own build, or one that an earlier release installed.
+    """
     if launch.launcher in ("horovodrun", "Open MPI") and (fault := patches.find_launcher_fault()):
         log.warning("%s. %s", *fault)
 
@@ -52,18 +62,32 @@ def configure(
     cpu_flops: float | None,
     is_users_model: bool = False,
 ) -> None:
-    """Horovod reads these when it starts. `cpu_flops` are a step's: 0 if unknown, None on a GPU."""
+    """Sets the environment variables that tune Horovod. Call it before `hvd.init`.
+
+    Variables that the user has set are kept, except that `deterministic` always turns off tensor
+    fusion.
+
+    Args:
+        environment: The mapping to change, usually `os.environ`.
+        timeout: The value of --rank_timeout_secs.
+        deterministic: Whether results must be reproducible bit for bit.
+        cpu_flops: The FLOPs of one training step on a CPU, or 0 if unknown. None on a GPU.
+        is_users_model: Whether the model is the user's own, and not a built-in one.
+    """
     # The watchdog explains a stall better than Gloo does, so it must fire first.
     environment.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(timeout + 30))
     environment.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(max(1, timeout // 2)))
     if cpu_flops is not None:
-        # The ranks poll each other once a cycle, by default of 1 ms, on the cores that train.
+        # The ranks poll each other once a cycle (1 ms by default), which takes CPU time from
+        # training. Longer steps can afford a longer cycle.
         cycle = min(max(cpu_flops / _FLOPS_PER_CYCLE_MS, _MIN_CYCLE_MS), _MAX_CYCLE_MS)
-        # A user's model may take only milliseconds a step, and wait for three exchanges in it.
+        # A user's model keeps the short cycle: its step may take only milliseconds, and wait for
+        # three collective ops in a row.
         environment.setdefault("HOROVOD_CYCLE_TIME", "1" if is_users_model else str(round(cycle)))
-        # Copying large tensors into one buffer and back takes a CPU as long as exchanging them.
+        # Fuse only small tensors. On a CPU, copying large ones into the fusion buffer and back
+        # takes as long as the all-reduce itself.
         environment.setdefault("HOROVOD_FUSION_THRESHOLD", str(_CPU_FUSION_BYTES))
-        # Open MPI spins while it waits for another rank.
+        # Without this, Open MPI busy-waits for the other ranks.
         environment.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     if deterministic:
         # Fusion depends on timing, and changes the order in which ranks are summed.
@@ -71,37 +95,52 @@ def configure(
 
 
 def check_adasum(local_sizes: Sequence[int], with_nccl: bool) -> None:
-    """`local_sizes` has, for each rank, the number of ranks on its host."""
+    """Checks that the numbers of ranks and hosts allow --use_adasum.
+
+    Without NCCL, the number of ranks must be a power of 2. With NCCL, Adasum is applied only
+    between hosts, so their number must be a power of 2, and all must have equally many ranks.
+
+    Args:
+        local_sizes: For each rank, the number of ranks on its host.
+        with_nccl: Whether gradients are all-reduced with NCCL.
+    """
     ranks = len(local_sizes)
     if not with_nccl:
         if ranks.bit_count() != 1:
             raise InputError(
-                f"--use_adasum needs a number of ranks that is a power of 2, not {ranks}. "
-                "Change that, or drop the flag."
+                f"--use_adasum needs a number of ranks that is a power of 2, not {ranks}. Launch "
+                "2, 4, 8, ... ranks, or remove --use_adasum."
             )
         return
     hosts = ranks // local_sizes[0]
     if len(set(local_sizes)) > 1 or hosts.bit_count() != 1:
         raise InputError(
-            "with NCCL, --use_adasum acts between hosts. It needs a number of hosts that is a "
-            "power of 2, with equally many ranks on each. Change that, or drop the flag."
+            "with NCCL, --use_adasum needs a number of hosts that is a power of 2, with the same "
+            "number of ranks on each. Change the hosts or their ranks, or remove --use_adasum."
         )
     if hosts == 1:
         log.warning(
-            "with NCCL, --use_adasum acts only between hosts. On one host, gradients are averaged."
+            "--use_adasum has no effect on one host: with NCCL, Adasum is applied only between "
+            "hosts, and gradients within a host are averaged."
         )
 
 
 class HorovodCluster(CollectiveCluster):
-    """A job of several ranks that communicate through Horovod."""
+    """A job of several ranks that communicate through Horovod.
+
+    Args:
+        launch: The rank and job size that the launcher gave this process.
+        timeout: The seconds without progress after which this rank exits.
+        adasum: Whether to combine gradients with Adasum instead of averaging them.
+    """
 
     def __init__(self, launch: Launch, timeout: int, adasum: bool) -> None:
         warn_of_unpatched_launcher(launch)
         super().__init__(hvd := import_horovod(), launch, timeout, JOIN_REMEDY)
         if adasum and not hvd.mpi_enabled():
             raise InputError(
-                "--use_adasum needs Horovod's MPI controller. Start the ranks with "
-                "'horovodrun --mpi', or drop the flag."
+                "--use_adasum needs Horovod's MPI controller, but this job uses Gloo. Launch the "
+                "ranks with 'horovodrun --mpi', or remove --use_adasum."
             )
         self._adasum, self.takes_parts_of_gradients = adasum, not adasum
         self._uses_nccl = False
@@ -126,7 +165,8 @@ class HorovodCluster(CollectiveCluster):
         allreduce_check.in_session(self._library, session_config, self._device_of)
 
     def gather(self, value: Any) -> list[Any]:
-        if self._last_sent:  # Messages are matched by their order.
+        # Horovod matches messages by their order, so finish the last one first.
+        if self._last_sent:
             self._last_sent.result()
         return super().gather(value)
 
@@ -147,10 +187,11 @@ class HorovodCluster(CollectiveCluster):
             "compression": self._compression(float16),
             "op": hvd.Adasum if self._adasum else hvd.Average,
         }
-        if self._adasum:  # It takes no sparse ones.
+        if self._adasum:  # Adasum does not accept sparse gradients.
             gradients = list(map(tf.convert_to_tensor, gradients))
         if self._adasum and not self._uses_nccl:
-            with tf.device(_CPU):  # Horovod picks the form of Adasum by a tensor's stated device.
+            # Horovod chooses Adasum's CPU or GPU variant by the tensor's device.
+            with tf.device(_CPU):
                 gradients = list(map(tf.identity, gradients))
         with tf.device(self._device_of):
             return [
@@ -182,11 +223,12 @@ class HorovodCluster(CollectiveCluster):
         return [hook]
 
     def _device_of(self, op: Any) -> Any:
-        """Only collectives are pinned: a pinned read would take its variable off the GPU too."""
-        return _CPU if op.type.startswith("Horovod") and not self._uses_nccl else op.device
+        """A device function that places Horovod's ops on the CPU unless NCCL is used.
 
-    def _join(self, launch: Launch) -> None:
-        self._library.init()
+        Other ops keep their device, because pinning the read of a variable to the CPU would move
+        the variable off the GPU too.
+        """
+        return _CPU if op.type.startswith("Horovod") and not self._uses_nccl else op.device
 
     def _build_messages(self) -> None:
         self._message = tf.placeholder(tf.uint8, [None])

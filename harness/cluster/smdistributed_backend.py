@@ -1,4 +1,4 @@
-"""Several ranks, joined by SageMaker's `smdistributed.dataparallel`."""
+"""The backend for SageMaker's `smdistributed.dataparallel` library."""
 
 import functools
 from collections.abc import Sequence
@@ -12,26 +12,23 @@ from harness.host.launchers import Launch
 
 
 @functools.cache
-def _started() -> Any:
-    """Starting it twice is an error."""
-    import smdistributed.dataparallel.tensorflow as library
-
+def _init_once(library: Any) -> None:
+    """Initializes smdistributed on the first call only, since a second `init` is an error."""
     library.init()
-    return library
 
 
 class SmdistributedCluster(CollectiveCluster):
-    """A job of several ranks that communicate through smdistributed.
+    """A job of several ranks that communicate through SageMaker's smdistributed library.
 
-    The library has no all-gather, and only its mean may be taken outside the gradients.
+    The library has no all-gather, and its only all-reduce for tensors other than gradients is a
+    mean. `gather` is therefore built from that mean.
     """
 
     def __init__(self, launch: Launch, timeout: int) -> None:
         import smdistributed.dataparallel.tensorflow as library
 
-        super().__init__(
-            library, launch, timeout, "Enable the estimator's smdistributed distribution."
-        )
+        remedy = "Enable smdistributed in the SageMaker estimator's `distribution`."
+        super().__init__(library, launch, timeout, remedy)
 
     def combine_gradients(
         self, gradients: Sequence[Tensor], name: str, float16: bool
@@ -51,8 +48,8 @@ class SmdistributedCluster(CollectiveCluster):
     def copy_from_chief(self, variables: Sequence[Variable]) -> list[Tensor]:
         return [variable.assign(self._library.broadcast(variable, 0)) for variable in variables]
 
-    def _join(self, launch: Launch) -> None:
-        _started()
+    def _join(self) -> None:
+        _init_once(self._library)
 
     def _build_messages(self) -> None:
         self._mine = tf.placeholder(tf.float32, [None])
@@ -63,7 +60,10 @@ class SmdistributedCluster(CollectiveCluster):
         return self._joined([int.from_bytes(size, "little") for size in sizes], message)
 
     def _joined(self, sizes: list[int], own: bytes) -> list[bytes]:
-        """Each rank fills its own stretch of a row of zeros, and the rows are added."""
+        """All-gathers byte strings whose sizes are known, by means of an all-reduce.
+
+        Each rank writes `own` into its slice of a vector of zeros, and the vectors are summed.
+        """
         row, ends = np.zeros(sum(sizes), np.float32), np.cumsum(sizes)
         row[ends[self.rank] - len(own) : ends[self.rank]] = np.frombuffer(own, np.uint8)
         total = self._session.run(self._sum, {self._mine: row}).astype(np.uint8)

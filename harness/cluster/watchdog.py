@@ -1,4 +1,4 @@
-"""Ends a rank that has stopped making progress, and says which rank is to blame."""
+"""Exits a rank that has stopped making progress, and reports which rank died or froze."""
 
 import contextlib
 import logging
@@ -13,23 +13,39 @@ import psutil
 log = logging.getLogger(__name__)
 
 REMEDY = "Run the same command again to resume from the last checkpoint."
-# What a graph's first run, in which XLA compiles, may take beyond the time-out.
+# The extra time, beyond the timeout, that a graph's first run gets for XLA to compile it.
 _COMPILE_SECONDS = 3600
-# Any rank may compile again, for a new shape, in each micro-batch between two exchanges.
+# Between two all-gathers, any rank may recompile for a new input shape in each micro-batch. Later
+# steps therefore get this many times the longest compilation as extra time.
 _RECOMPILES = 8
 
 
 class _Activity(NamedTuple):
+    """What a rank is doing, and whether XLA may be compiling during it."""
+
     description: str
     compiles: bool
 
 
 def identity() -> list[Any]:
+    """Returns this process's host name and process id, by which other ranks check on it."""
     return [socket.gethostname(), os.getpid()]
 
 
 class Watchdog:
-    """A thread that ends this rank when it has made no progress for the time-out."""
+    """A background thread that exits this process when it has made no progress for too long.
+
+    A rank whose peer has died or frozen would otherwise wait in a collective op forever.
+
+    Args:
+        rank: This process's rank, for the error message.
+        timeout: The seconds that may pass between two calls of `note`. XLA's compilation gets extra
+            time.
+
+    Attributes:
+        peers: Each rank's `identity()`, in rank order. The caller sets it once the ranks have
+            joined.
+    """
 
     def __init__(self, rank: int, timeout: float) -> None:
         self._rank, self._timeout = rank, timeout
@@ -37,15 +53,25 @@ class Watchdog:
         self.note("starting")
 
     def note(self, activity: str, compiles: bool = False) -> None:
+        """Records that this rank has begun `activity`, which restarts the timeout.
+
+        Args:
+            activity: A phrase for the error message, such as "computing step 5".
+            compiles: Whether XLA may compile during the activity, which then gets extra time.
+        """
         # A new object each time, so that the watcher sees the change.
         self._last = _Activity(activity, compiles)
 
     def note_waiting(self) -> None:
-        """If this rank may have been compiling, the others may still be."""
+        """Records that this rank is now waiting for the other ranks, which restarts the timeout.
+
+        Any extra time for compilation is kept, because the other ranks may still be compiling.
+        """
         self.note("waiting for the other ranks", self._last.compiles)
 
     @contextlib.contextmanager
     def watching(self, activity: str) -> Iterator[None]:
+        """Runs the watchdog's thread during a `with` block, whose first activity is `activity`."""
         self.note(activity)
         done = threading.Event()
         threading.Thread(target=self._watch, args=(done,), daemon=True).start()
@@ -55,7 +81,9 @@ class Watchdog:
             done.set()
 
     def lost_peers(self) -> str:
-        """Describes the ranks on this host that are gone or suspended."""
+        """Returns a clause that names the dead or suspended ranks on this host, or "" if
+        none are.
+        """
         findings = []
         for rank, (host, pid) in enumerate(self.peers):
             if host != socket.gethostname():
@@ -71,7 +99,8 @@ class Watchdog:
         return " and ".join(findings)
 
     def _watch(self, done: threading.Event) -> None:
-        # Counting ticks, not seconds, lets a scheduler suspend and continue the whole job.
+        # Count ticks instead of reading a clock, so that the time for which a scheduler suspends
+        # the whole job does not count as a stall.
         tick = min(1.0, self._timeout / 10)
         seen, idle, longest_compile = self._last, 0.0, 0.0
         while not done.wait(tick):
@@ -85,7 +114,8 @@ class Watchdog:
                     self._rank,
                     idle,
                     seen.description,
-                    self.lost_peers() or "a rank is stuck or cut off, or the time-out is too short",
+                    self.lost_peers()
+                    or "a rank is stuck or cut off from the network, or the timeout is too short",
                     REMEDY,
                 )
                 # The main thread is blocked in native code, where no exception can reach it.

@@ -1,1 +1,1 @@
-"""This machine and this process: cores, GPUs, memory, and the rank that its launcher gave it."""
+"""Describes this machine and process: its cores, GPUs and memory, and its rank in a job."""

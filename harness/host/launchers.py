@@ -1,4 +1,4 @@
-"""Reads this process's place in a job from its launcher's environment."""
+"""Reads this process's rank and job size from the environment variables of its launcher."""
 
 import contextlib
 import importlib.util
@@ -31,9 +31,17 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class Launch:
-    """This process's rank, as its launcher set it.
+    """This process's place in a distributed job, as its launcher set it.
 
-    Where the launcher does not say which ranks share a host, that is known once they have joined.
+    The defaults describe a single process. Some launchers do not say which ranks share a host;
+    `local_rank` and `local_size` are then correct only after the ranks have joined.
+
+    Attributes:
+        launcher: The launcher's name, such as "horovodrun" or "srun", or None without one.
+        rank: This process's index in the job, from 0.
+        size: The number of processes in the job.
+        local_rank: This process's index among those on its host.
+        local_size: The number of the job's processes on this host.
     """
 
     launcher: str | None = None
@@ -44,16 +52,25 @@ class Launch:
 
     @property
     def spans_hosts(self) -> bool:
+        """Whether some ranks of the job may be on other hosts."""
         return self.local_size < self.size
 
     @property
     def may_bind_cores(self) -> bool:
-        """Whether the launcher may have given each rank cores of its own."""
+        """Whether this launcher may have pinned each rank to separate CPU cores."""
         return self.launcher in ("Open MPI", "MPI", SRUN)
 
 
 def detect(environ: Mapping[str, str] = os.environ, reads_tf_config: bool = True) -> Launch:
-    """Never fails. `require_whole_job` refuses what is wrong or incomplete."""
+    """Returns this process's rank and job size, read from its launcher's environment variables.
+
+    It never raises: missing or malformed variables give a job of one process. `require_whole_job`
+    reports such variables.
+
+    Args:
+        environ: The environment variables to read.
+        reads_tf_config: Whether TF_CONFIG may define the job, if no launcher does.
+    """
     for launcher, names in _VARIABLES.items():
         rank, size, local_rank, local_size = (environ.get(name, "") for name in names)
         # With MpiDefault=pmi2, srun sets PMI's variables itself. mpiexec adds the local ones.
@@ -61,7 +78,8 @@ def detect(environ: Mapping[str, str] = os.environ, reads_tf_config: bool = True
             continue
         if launcher == TORCHRUN:
             rank = rank or ("0" if size == "1" else environ.get(_POD_INDEX, ""))
-            # Some operators tell only rank 0 that the master is "localhost".
+            # Some Kubernetes operators give rank 0 MASTER_ADDR=localhost even when the other ranks
+            # are on other hosts.
             may_be_told_so = rank == "0" and "KUBERNETES_SERVICE_HOST" in environ
             if is_loopback(environ.get("MASTER_ADDR", "")) and not (local_size or may_be_told_so):
                 local_rank, local_size = rank, size
@@ -88,15 +106,20 @@ def detect(environ: Mapping[str, str] = os.environ, reads_tf_config: bool = True
 
 
 def require_whole_job(launch: Launch, reads_tf_config: bool = True) -> None:
-    """Refuses a process that seems to be one of several, but is not told how to join the others.
+    """Raises an `InputError` if the environment describes a distributed job wrongly or in part.
 
-    Each would train alone, on the same data, and take the others' checkpoints for its own.
+    Without this check each process would train alone, on the same data, and resume from the
+    checkpoints of the others.
+
+    Args:
+        launch: The result of `detect`.
+        reads_tf_config: Whether to check TF_CONFIG too.
     """
     environ = os.environ
     if launch.rank >= launch.size:
         raise InputError(
-            f"this process was given rank {launch.rank} in a job of {launch.size}. Ranks count "
-            "from 0; correct RANK or WORLD_SIZE."
+            f"this process was given rank {launch.rank} in a job of {launch.size} ranks, but "
+            f"ranks go from 0 to {launch.size - 1}. Correct RANK or WORLD_SIZE."
         )
     if launch.size == 1 and reads_tf_config:
         tf_config_tasks(environ)
@@ -104,19 +127,29 @@ def require_whole_job(launch: Launch, reads_tf_config: bool = True) -> None:
         return
     if "WORLD_SIZE" in environ:
         raise InputError(
-            f"WORLD_SIZE={environ['WORLD_SIZE']} and RANK={environ.get('RANK', '')} do not give "
-            "this process a place in a job. Set both to numbers, or unset WORLD_SIZE."
+            f"WORLD_SIZE={environ['WORLD_SIZE']} and RANK={environ.get('RANK', '')} must both be "
+            "integers. Set both for a distributed job, or unset WORLD_SIZE to train in one "
+            "process."
         )
     if _POD_INDEX in environ:
         raise InputError(
-            f"this is pod {environ[_POD_INDEX]} of an Indexed Job, and is not told how many there "
-            "are. To train them as one job, set WORLD_SIZE, MASTER_ADDR and MASTER_PORT. If each "
-            "pod is a job with its own output directory, set WORLD_SIZE=1."
+            f"this is pod {environ[_POD_INDEX]} of an Indexed Job on Kubernetes, but WORLD_SIZE "
+            "is not set. To train all pods as one job, set WORLD_SIZE, MASTER_ADDR and "
+            "MASTER_PORT. If each pod is a separate job with its own output directory, set "
+            "WORLD_SIZE=1."
         )
 
 
 def tf_config_tasks(environ: Mapping[str, str]) -> tuple[int, list[str]]:
-    """This task's rank in TF_CONFIG, and the HOST:PORT of each rank. A chief is rank 0."""
+    """Returns this task's rank according to TF_CONFIG, and the HOST:PORT of every rank.
+
+    The chief or master is rank 0, and the workers follow. A cluster of fewer than two tasks gives
+    `(0, [])`.
+
+    Raises:
+        InputError: If TF_CONFIG is malformed, has parameter servers, makes this task an evaluator,
+            or does not list this task.
+    """
     try:
         config = json.loads(environ.get("TF_CONFIG") or "{}")
         jobs, task = config.get("cluster", {}), config.get("task", {})
@@ -134,19 +167,25 @@ def tf_config_tasks(environ: Mapping[str, str]) -> tuple[int, list[str]]:
         ) from None
     if jobs.get("ps") or own[0] == "evaluator":
         raise InputError(
-            "TF_CONFIG has parameter servers or an evaluator, but the ranks of this program are "
-            "all workers. Remove those tasks, or run your own script with harness.legacy."
+            "TF_CONFIG has parameter servers or an evaluator, but this program supports only "
+            "chief and worker tasks. Remove the 'ps' and 'evaluator' tasks from TF_CONFIG, or run "
+            "your own parameter-server script with 'python -m harness.legacy'."
         )
     if own not in tasks:
         raise InputError(
-            f"TF_CONFIG's task, {own[0]} {own[1]}, is not in its cluster. Correct its 'task'."
+            f"TF_CONFIG's task, {own[0]} {own[1]}, is not in its cluster. Set the 'type' and "
+            "'index' of 'task' to a chief, master or worker that 'cluster' lists."
         )
     return list(tasks).index(own), list(tasks.values())
 
 
 @contextlib.contextmanager
 def tf_config_hidden() -> Iterator[None]:
-    """For making a RunConfig, which would take TF_CONFIG for a cluster of TensorFlow servers."""
+    """Removes TF_CONFIG from the environment during a `with` block.
+
+    Create a `RunConfig` inside the block. It would otherwise read TF_CONFIG, and Estimator would
+    expect a cluster of TensorFlow servers instead of Horovod ranks.
+    """
     tf_config = os.environ.pop("TF_CONFIG", None)
     try:
         yield
@@ -156,15 +195,16 @@ def tf_config_hidden() -> Iterator[None]:
 
 
 def is_loopback(address: str) -> bool:
-    """Whether HOST or HOST:PORT can only mean this machine."""
+    """Returns whether HOST or HOST:PORT is "localhost" or a 127.x.x.x address."""
     return bool(re.fullmatch(r"(localhost|127(\.\d+){3})(:\d+)?", address))
 
 
 def has_horovod() -> bool:
+    """Returns whether Horovod is installed, without importing it."""
     return importlib.util.find_spec("horovod") is not None
 
 
 def tasks_by_node(environ: Mapping[str, str]) -> list[int]:
-    """Slurm writes 2,2,2,1 as 2(x3),1."""
+    """Returns the number of Slurm tasks on each node, such as [2, 2, 2, 1] for "2(x3),1"."""
     found = re.findall(r"(\d+)(?:\(x(\d{1,5})\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     return [int(count) for count, times in found for _ in range(int(times or 1))]

@@ -1,4 +1,7 @@
-"""Settings of this process, most of which must precede TensorFlow's import."""
+"""Sets up this process's environment variables, resource limits and scheduling.
+
+Most of these settings take effect only if they are made before TensorFlow is imported.
+"""
 
 import contextlib
 import functools
@@ -18,9 +21,17 @@ _FUSION_AUTOTUNER = "xla_gpu_experimental_enable_fusion_autotuner"
 
 
 def prepare(wants_onednn: bool = True) -> None:
-    """The first call decides on oneDNN, unless the user has, or TensorFlow is already imported."""
+    """Sets up this process for TensorFlow. Call it before importing TensorFlow.
+
+    It turns oneDNN on or off, raises the limit on open files, and in a distributed job calls
+    `keep_ranks_alike`.
+
+    Args:
+        wants_onednn: Whether to use oneDNN on x86. It is ignored if TF_ENABLE_ONEDNN_OPTS is
+            already set, by the user or by an earlier call.
+    """
     if platform.machine() == "x86_64":
-        # TensorFlow leaves oneDNN off on processors without AVX-512, where it still wins.
+        # TensorFlow leaves oneDNN off on CPUs without AVX-512, although it is faster there too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(wants_onednn)))
     if launchers.detect().size > 1:
         keep_ranks_alike()
@@ -32,26 +43,32 @@ def prepare(wants_onednn: bool = True) -> None:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those that ask a job to save and end. Under `nohup`, SIGHUP stays ignored."""
+    """Returns the signals that ask a job to save a checkpoint and exit.
+
+    SIGHUP is left out if it is being ignored, as it is under `nohup`.
+    """
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, *hangup]
 
 
 def hide_gpus() -> None:
-    """For a program that computes on the CPU. TensorFlow would take every GPU's memory."""
+    """Hides all GPUs from TensorFlow, so that a CPU-only program does not reserve their memory."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def compile_before_running() -> None:
-    """Makes XLA compile each new shape at once, where it would first run it unfused."""
+    """Turns off XLA's lazy compilation, so that each new input shape is compiled at once.
+
+    By default, TensorFlow first runs a new shape without XLA.
+    """
     _turn_off("TF_XLA_FLAGS", "tf_xla_enable_lazy_compilation")
 
 
 def keep_ranks_alike() -> None:
-    """Makes each rank's GPU add numbers in the same order, so that their weights stay equal.
+    """Makes GPU reductions sum in the same order on all ranks, so that their weights stay equal.
 
-    XLA would choose the kernel of each reduction, such as a gradient's norm, by timing several in
-    each process. Call it before anything is compiled.
+    By default, XLA autotunes each reduction, such as a gradient's norm, separately in each process,
+    and may pick different kernels. Call this before anything is compiled.
     """
     os.environ.setdefault("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS", "1")
     if _xla_has_flag(_FUSION_AUTOTUNER):
@@ -60,23 +77,32 @@ def keep_ranks_alike() -> None:
 
 @functools.cache
 def _xla_has_flag(name: str) -> bool:
-    """XLA aborts on a flag that it does not know. The header that TensorFlow ships lists them."""
+    """Returns whether this TensorFlow's XLA knows a flag, since XLA aborts on an unknown one.
+
+    It searches a header that TensorFlow ships, so that TensorFlow need not be imported.
+    """
     package = importlib.machinery.PathFinder.find_spec("tensorflow")
     header = Path(package.origin or "" if package else "").parent / "include/xla/xla.pb.h"
     return header.is_file() and name.encode() in header.read_bytes()
 
 
 def _turn_off(variable: str, flag: str) -> None:
-    """Adds --FLAG=false to a variable of flags, unless the user has given that flag."""
+    """Appends --FLAG=false to an environment variable such as XLA_FLAGS, unless it has that
+    flag.
+    """
     flags = os.environ.get(variable, "").strip()
-    # A value that starts otherwise is the name of a file of flags.
+    # A value that does not start with "--" names a file of flags, and is left alone.
     if flag not in flags and (flags or "--").startswith("--"):
         os.environ[variable] = f"{flags} --{flag}=false".strip()
 
 
 @contextlib.contextmanager
 def batch_scheduling() -> Iterator[None]:
-    """Threads that start in this block wait their turn on a busy core, and do not interrupt it."""
+    """Gives threads that start inside this `with` block Linux's SCHED_BATCH scheduling policy.
+
+    When such a thread wakes up, it waits for its turn instead of preempting the thread that is
+    computing on that core.
+    """
     with contextlib.ExitStack() as stack:
         if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
             with contextlib.suppress(OSError):  # Some sandboxes refuse it.
@@ -86,4 +112,5 @@ def batch_scheduling() -> Iterator[None]:
 
 
 def uses_onednn() -> bool:
+    """Returns whether TensorFlow's oneDNN kernels are turned on (TF_ENABLE_ONEDNN_OPTS=1)."""
     return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"

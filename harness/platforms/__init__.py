@@ -1,4 +1,7 @@
-"""Where a job runs. To add a platform, write a subclass of `Platform` and add it to `PLATFORMS`."""
+"""Adapts training programs to managed training services, such as SageMaker.
+
+To add a service, write a subclass of `Platform` and add it to `PLATFORMS`.
+"""
 
 from harness.platforms.base import Platform
 from harness.platforms.sagemaker import SageMaker
@@ -7,5 +10,7 @@ PLATFORMS: tuple[type[Platform], ...] = (SageMaker,)
 
 
 def current() -> Platform:
-    """The platform that started this process, or else an ordinary machine."""
+    """Returns the managed service that runs this process, or a plain `Platform` if there is
+    none.
+    """
     return next(filter(None, (platform.find() for platform in PLATFORMS)), Platform())

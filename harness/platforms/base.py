@@ -1,4 +1,4 @@
-"""`Platform`: what a managed training service gives a job, and what it expects back."""
+"""Defines `Platform`: the inputs that a managed training service provides, and its outputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,47 +9,68 @@ from harness.cli.flagset import FlagSet
 
 @dataclass(frozen=True)
 class Channel:
-    """A named input that a platform puts at a path."""
+    """A named data input, such as "train", that a training service provides at a local path.
+
+    Attributes:
+        name: The channel's name, as the job declares it.
+        stem: The name without a rank suffix. A job may declare train_0, train_1 and so on, one for
+            each rank of a host, and their stem is "train".
+        directory: The path at which the channel's data appears.
+        pipe_state: For a Pipe-mode channel, the directory that records how many passes over the
+            data have been read. None for a channel of files.
+        is_sharded: Whether each host gets only a part of the data.
+    """
 
     name: str
-    # A job may declare train_0, train_1 and so on, one for each rank of a host. Theirs is "train".
     stem: str
     directory: Path
-    # Set for a pipe: the directory in which its passes are counted.
     pipe_state: Path | None
-    # Whether each host has only a part of the data.
     is_sharded: bool
 
 
 class Platform:
-    """An ordinary machine, which gives and takes nothing. Other platforms override this."""
+    """The environment that a job runs in: where its flags and data come from, and results go.
 
-    # What messages call `model_dir`.
+    This base class is an ordinary machine, which adds no flags and collects no results. A subclass
+    for a managed training service overrides its methods.
+    """
+
+    # The name of `model_dir` in messages, such as "SM_MODEL_DIR".
     model_dir_name = ""
 
     @classmethod
     def find(cls) -> "Platform | None":
-        """An instance, if this process runs on such a platform."""
+        """Returns an instance if this process runs on this class's service, and None otherwise."""
         return None
 
     @property
     def channels(self) -> Mapping[str, Channel]:
+        """The data inputs that the service provides, by name."""
         return {}
 
     @property
     def model_dir(self) -> Path | None:
-        """Where the platform collects a SavedModel."""
+        """The directory from which the service collects a SavedModel, or None if it
+        collects none.
+        """
         return None
 
     def arguments(self, given: Sequence[str]) -> Sequence[str]:
-        """A training program's command line, with the platform's own arguments."""
+        """Returns the `given` command line of a training program, with the service's flags
+        added.
+        """
         return given
 
     def fill_flags(self, flag_set: FlagSet) -> None:
-        """Sets the flags that the command line left open."""
+        """Sets flags that the command line left unset, such as data and output paths."""
 
     def keep_results(self, output_dir: Path, log_path: Path) -> None:
-        """Copies the scores, answers and log to where the platform collects them."""
+        """Copies a run's metrics, predictions and log to where the service collects outputs.
+
+        Args:
+            output_dir: The run's output directory.
+            log_path: The run's DLLogger file, which may be outside that directory.
+        """
 
     def record_failure(self, reason: str) -> None:
-        """Tells the platform why the job failed."""
+        """Passes the job's error message to the service, which shows it as the failure reason."""

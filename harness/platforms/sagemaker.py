@@ -1,4 +1,6 @@
-"""Amazon SageMaker as a `Platform`. Hyperparameters and channels become flags."""
+"""Runs training programs on Amazon SageMaker, by turning hyperparameters and channels into
+flags.
+"""
 
 import contextlib
 import difflib
@@ -22,9 +24,11 @@ from harness.storage.run_files import step_of
 
 log = logging.getLogger(__name__)
 PROGRAM = "program"
-# It holds the key with which deploy/sagemaker/start.py lets the hosts log in to each other.
+# This channel holds the ssh key with which deploy/sagemaker/start.py lets the hosts log in to each
+# other.
 SSH_CHANNEL = "ssh_key"
-# The toolkit forwards no signal, so only what is saved periodically survives an interruption.
+# SageMaker's training toolkit forwards no stop signal, so only periodic checkpoints survive an
+# interruption.
 _SECONDS_BETWEEN_SAVES = 300
 _SMDISTRIBUTED = "sagemaker_distributed_dataparallel_enabled"
 _FAILURE_CHARACTERS = 1024
@@ -32,14 +36,18 @@ _FAILURE_CHARACTERS = 1024
 
 @dataclass(frozen=True)
 class SageMaker(Platform):
-    """A SageMaker training container, whose files lie under `base`."""
+    """A SageMaker training container. `base` is the root of its files, normally /opt/ml."""
 
     base: Path
     model_dir_name = "SM_MODEL_DIR"
 
     @classmethod
     def find(cls) -> "SageMaker | None":
-        """The toolkit sets SM_TRAINING_ENV. An image without it has only the job's name."""
+        """Returns the SageMaker container that this process runs in, or None outside SageMaker.
+
+        SageMaker's training toolkit sets SM_TRAINING_ENV. An image without the toolkit has only
+        TRAINING_JOB_NAME.
+        """
         environ = os.environ
         given = environ.get("SM_INPUT_DIR")
         base = Path(given).parent if given else Path(environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
@@ -52,10 +60,12 @@ class SageMaker(Platform):
 
     @property
     def output_data_dir(self) -> Path:
+        """The directory from which SageMaker collects outputs other than the model."""
         return Path(os.environ.get("SM_OUTPUT_DATA_DIR") or self.base / "output/data")
 
     @property
     def hosts(self) -> int:
+        """The number of instances in the training job."""
         hosts = self._config("resourceconfig").get("hosts")
         return len(hosts) if isinstance(hosts, list) else 1
 
@@ -66,7 +76,8 @@ class SageMaker(Platform):
         for name, stated in declared.items():
             if not isinstance(stated, Mapping):
                 raise InputError(
-                    f"inputdataconfig.json does not describe the channel {name!r}. Correct it."
+                    f"SageMaker's inputdataconfig.json has {stated!r} for the channel {name!r}. "
+                    "Replace it with a JSON object of the channel's settings."
                 )
             is_pipe = str(stated.get("TrainingInputMode")).lower() == "pipe"
             is_sharded = has_hosts and stated.get("S3DistributionType") == "ShardedByS3Key"
@@ -78,11 +89,18 @@ class SageMaker(Platform):
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
-        """The SDK stores each value as JSON in a string. The platform's own are among them."""
+        """The job's hyperparameters by name, including SageMaker's own `sagemaker_*` entries.
+
+        The SageMaker SDK stores each value as a JSON string, which is decoded here.
+        """
         return {name: _decoded(value) for name, value in self._config("hyperparameters").items()}
 
     def arguments(self, given: Sequence[str]) -> list[str]:
-        """The hyperparameters with their exact values, and then whatever else was given."""
+        """Returns the hyperparameters as flags, followed by the `given` flags, which override them.
+
+        The hyperparameters are read from their file. The copy that SageMaker's toolkit adds to the
+        command line is removed.
+        """
         stated = {
             name: value
             for name, value in self.hyperparameters.items()
@@ -92,7 +110,7 @@ class SageMaker(Platform):
         }
         if self._is_injected(str(stated.get("model_dir"))):
             del stated["model_dir"]
-        if isinstance(stated.get("params"), dict):  # That of harness.train is JSON.
+        if isinstance(stated.get("params"), dict):  # harness.train takes --params as JSON.
             stated["params"] = json.dumps(stated["params"])
         # A flagfile comes first, so that the other hyperparameters can change what it says.
         names = sorted(stated, key=lambda name: name != "flagfile")
@@ -105,8 +123,9 @@ class SageMaker(Platform):
         flags, launch = flag_set.values, launchers.detect()
         if self.hosts > 1 and launch.size == 1:
             raise InputError(
-                f"the job has {self.hosts} hosts, and no launcher joins them, so each would train "
-                "alone. Enable the estimator's mpi or smdistributed distribution, or use one host."
+                f"the SageMaker job has {self.hosts} hosts, and no launcher connects them, so "
+                "each would train alone. Enable mpi or smdistributed in the estimator's "
+                "`distribution`, or set instance_count=1."
             )
         _connect_channels(self.channels, flag_set, launch)
         if not any(name in flags and flags[name].present for name in ("output_dir", "model_dir")):
@@ -127,7 +146,10 @@ class SageMaker(Platform):
                 shutil.copyfile(path, target / path.name)
 
     def _is_injected(self, model_dir: str) -> bool:
-        """The SDK adds a --model_dir of its own. Checkpoints would bloat that archive."""
+        """Returns whether the SageMaker SDK added this --model_dir, rather than the user.
+
+        That directory is not used for checkpoints, which would bloat the model archive.
+        """
         job = self.hyperparameters.get("sagemaker_job_name") or os.environ.get("TRAINING_JOB_NAME")
         local = ("/opt/ml/model", "/opt/ml/shared/model", str(self.model_dir))
         return model_dir in local or (
@@ -141,12 +163,17 @@ class SageMaker(Platform):
         if remote.is_url(model_dir) and remote.is_installed(model_dir):
             return model_dir
         log.warning(
-            "the job has no checkpoint_s3_uri, so an interruption would lose its checkpoints."
+            "the SageMaker job has no checkpoint_s3_uri, so an interruption would lose its "
+            "checkpoints. Set checkpoint_s3_uri on the estimator to keep them."
         )
         return str(self.output_data_dir / "run")
 
     def record_failure(self, reason: str) -> None:
-        """The first reason stands: those of other ranks and of the toolkit only follow from it."""
+        """Writes the error message to SageMaker's failure file, unless that file already exists.
+
+        The first error is kept, because later errors of other ranks and of the toolkit are only its
+        consequences.
+        """
         with contextlib.suppress(OSError):
             (self.base / "output").mkdir(exist_ok=True)
             with (self.base / "output/failure").open("x", errors="replace") as file:
@@ -162,7 +189,8 @@ def _decoded(value: Any) -> Any:
         decoded = json.loads(value)
     except (TypeError, ValueError, RecursionError):
         return value
-    # A name such as 1.10 must keep its spelling, which serves a number's flag as well.
+    # Keep a float as text, so that a name such as 1.10 keeps its spelling. A numeric flag parses
+    # the text anyway.
     return value if isinstance(decoded, float) and not decoded.is_integer() else decoded
 
 
@@ -175,7 +203,11 @@ def _text(value: Any) -> str:
 
 
 def _without_the_toolkits(given: Sequence[str]) -> Sequence[str]:
-    """It passes the hyperparameters too, through a shell that splits some and drops others."""
+    """Returns the command line without the hyperparameters that SageMaker's toolkit appended.
+
+    The toolkit passes them through a shell, which splits some values and drops others, so they are
+    matched without spaces and quotes.
+    """
     try:
         passed = " ".join(json.loads(os.environ.get("SM_USER_ARGS") or "[]"))
     except (ValueError, TypeError):
@@ -193,6 +225,7 @@ def _without_the_toolkits(given: Sequence[str]) -> Sequence[str]:
 def _connect_channels(
     channels: dict[str, Channel], flag_set: FlagSet, launch: launchers.Launch
 ) -> None:
+    """Sets each unset data flag to the path of the channel that is meant for it."""
     flags = flag_set.values
     for stem in sorted({channel.stem for channel in channels.values()} - {SSH_CHANNEL}):
         targets = flag_set.channels.get(stem, [stem] if stem in flags else [])
@@ -200,7 +233,8 @@ def _connect_channels(
             if not any(f"/{stem}" in str(flags[name].value) for name in flags):
                 _refuse_misspelling(stem, channels, flag_set)
                 log.warning(
-                    "the channel %s is not read. Name it after a flag, such as %s.",
+                    "no flag reads the SageMaker channel %s. Unless your own code reads it, "
+                    "rename it to a channel or flag that the program knows, such as %s.",
                     stem,
                     next(iter(flag_set.channels), "init_checkpoint"),
                 )
@@ -209,7 +243,10 @@ def _connect_channels(
 
 
 def _refuse_misspelling(stem: str, channels: dict[str, Channel], flag_set: FlagSet) -> None:
-    """A channel that no flag reads may be for the user's own code, unless it nearly names one."""
+    """Raises an `InputError` if an unused channel's name is close to that of an unset input flag.
+
+    Other unused channels are allowed, since the user's own code may read them.
+    """
     flags, stems = flag_set.values, {channel.stem for channel in channels.values()}
     named = [name for name in flags if isinstance(flags[name].parser, InputFileParser)]
     known: dict[str, Sequence[str]] = {name: [name] for name in (*named, "init_checkpoint")}
@@ -222,24 +259,27 @@ def _refuse_misspelling(stem: str, channels: dict[str, Channel], flag_set: FlagS
     ]
     if nearest := difflib.get_close_matches(stem.lower(), unset, n=1, cutoff=0.8):
         raise InputError(
-            f"the channel {stem} would not be read, and seems to mean {nearest[0]}. Rename it."
+            f"no flag reads the SageMaker channel {stem}, which seems to mean {nearest[0]}. "
+            f"Rename the channel to {nearest[0]}."
         )
 
 
 def _own(channels: dict[str, Channel], stem: str, launch: launchers.Launch) -> Channel:
+    """Returns the channel that this rank reads: STEM_<local rank>, or else the shared STEM."""
     channel = channels.get(f"{stem}_{launch.local_rank}") or channels.get(stem)
     count = sum(x.stem == stem != x.name for x in channels.values())
     is_shared_pipe = not count and channel and channel.pipe_state and launch.local_size > 1
     if channel is None or is_shared_pipe or count not in (0, launch.local_size):
         raise InputError(
-            f"a host has {launch.local_size} rank(s), and each needs one pipe or channel of its "
-            f"own. Declare {stem}_0 to {stem}_{launch.local_size - 1}, or one {stem} in File mode."
+            f"each host has {launch.local_size} rank(s), but the SageMaker job does not have one "
+            f"{stem} channel for each rank. Declare {stem}_0 to {stem}_{launch.local_size - 1}, "
+            f"or a single {stem} channel in File mode, which ranks can share."
         )
     return channel
 
 
 def _path(channel: Channel, flags: Flags, name: str) -> str:
-    """A flag that names one file gets the channel's, if it has only one."""
+    """Returns the channel's directory, or its only file if the flag `name` takes a single file."""
     if isinstance(flags[name].parser, InputFileParser) and not channel.pipe_state:
         found = list(files.visible_files(channel.directory))
         return str(found[0] if len(found) == 1 else channel.directory)

@@ -1,1 +1,1 @@
-"""Reads DLLogger files back, and reports on them. None of it needs TensorFlow."""
+"""Reads the DLLogger files of training runs and reports on them, without importing TensorFlow."""

@@ -1,8 +1,11 @@
-"""Reports speed, where the time goes, and curves, from DLLogger files of ours or the originals'.
+"""Reports the speed, time breakdown and loss curves of training runs, from their DLLogger files.
 
 python -m harness.report RUN_OR_LOG...
 python -m harness.report runs/a runs/b --html report.html
 python -m harness.report runs/new --baseline runs/old --max_slowdown 5%
+
+RUN_OR_LOG is a run's output directory, or a DLLogger JSON file written by harness or by NVIDIA's
+example scripts.
 """
 
 import logging
@@ -19,14 +22,25 @@ log = logging.getLogger("harness")
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.switch("json", False, "Print JSON in place of the table.")
-    flags.switch("csv", False, "Print CSV, with a row for each run, in place of the table.")
-    flags.output_file("html", None, "Also write a page of curves to this .html file.")
-    flags.text("baseline", None, "A run or log. Exit with 1 if another is slower than it.")
-    flags.text("max_slowdown", "5%", "The loss of throughput that --baseline allows.")
+    """Defines the flags for the report's format, and for the comparison with a baseline."""
+    flags.switch("json", False, "Print the report as JSON instead of a table.")
+    flags.switch("csv", False, "Print the report as CSV, one row per run, instead of a table.")
+    flags.output_file("html", None, "Also write the report, with charts, to this .html file.")
+    flags.text(
+        "baseline",
+        None,
+        "A run directory or log to compare throughput with. The exit status is 1 if any run is "
+        "slower than it by more than --max_slowdown.",
+    )
+    flags.text("max_slowdown", "5%", "Largest allowed drop in throughput from --baseline.")
 
 
 def main(flags: Flags, places: list[str]) -> None:
+    """Prints the report on the run directories or logs in `places`, and writes any HTML page.
+
+    Raises:
+        HarnessError: If a run is slower than --baseline by more than --max_slowdown.
+    """
     _check(flags, places)
     page = None if flags.html is None else _page_path(flags.html or "report.html")
     limit = comparing.read_limit(flags.max_slowdown)
@@ -42,7 +56,7 @@ def main(flags: Flags, places: list[str]) -> None:
         terminal.show(found)
     sys.stdout.flush()
     if page:
-        log.info("The page is in %s.", page)
+        log.info("The HTML report is in %s.", page)
     if slower := [change for change in found.changes if change.is_regression]:
         raise HarnessError(" ".join(formatting.verdict(change, limit) for change in slower))
 
@@ -50,22 +64,26 @@ def main(flags: Flags, places: list[str]) -> None:
 def _check(flags: Flags, places: list[str]) -> None:
     # A misspelt --baseline must not turn the check off.
     if unknown := [place for place in places if place.startswith("-")]:
-        raise InputError(f"{unknown[0]} is not a flag of this program. --help lists them.")
+        raise InputError(f"{unknown[0]} is not a flag of harness.report. --help lists its flags.")
     if not places or not all(places):
         raise InputError(
-            "name a run's directory or its DLLogger file: harness.report RUN_OR_LOG..."
+            "no run is named. Pass one or more output directories or DLLogger files: python -m "
+            "harness.report RUN_OR_LOG..."
         )
     if flags.json and flags.csv:
-        raise InputError("--json and --csv both print to standard output. Keep one.")
+        raise InputError("--json and --csv both print to standard output. Pass only one of them.")
     if flags.baseline == "" or (flags["max_slowdown"].present and flags.baseline is None):
-        raise InputError("there is nothing to compare with. Give --baseline=RUN_OR_LOG.")
+        raise InputError(
+            "there is no baseline run to compare with. Pass its output directory or log as "
+            "--baseline=RUN_OR_LOG."
+        )
 
 
 def _page_path(name: str) -> Path:
     path = Path(name).expanduser()
     # Otherwise `--html a.json b.json` would overwrite a log.
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"--html={name} is not an .html file. Write --html=report.html.")
+        raise InputError(f"--html={name} is not an .html file. Pass a name such as report.html.")
     return path
 
 

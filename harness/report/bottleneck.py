@@ -1,20 +1,21 @@
-"""One sentence on what holds a run back, and what to try."""
+"""Describes in one sentence what limits a run's speed, and what to try."""
 
 from harness.host import load
 from harness.logs.text import plain
 from harness.report.history import whole_number
 from harness.report.summary import Summary
 
-# A smaller share of the time is not worth a change.
+# A cost below this fraction of the time is not reported as the bottleneck.
 _WORTH_NAMING = 0.1
 _GOOD_SHARE_OF_PEAK = _MOST_OF_A_STEP = 0.5
 
 
 def sentence(run: Summary) -> str:
+    """Returns a sentence that names what limits this run's speed, and suggests a remedy."""
     if (run.other_work or 0) >= load.BUSY and run.parameters.get("device") != "gpu":
         return (
-            f"The machine was busy: other programs took {run.other_work:.0%} of the job's cores; "
-            "stop them, or move the job, and time it again."
+            f"The machine was busy: other programs took {run.other_work:.0%} of the job's cores. "
+            "Stop those programs or use another machine, and time the job again."
         )
     share, loss = max(_losses(run), key=lambda pair: pair[0])
     if share >= _WORTH_NAMING:
@@ -25,14 +26,15 @@ def sentence(run: Summary) -> str:
         return (
             "Nothing has been timed beyond the warm-up; train for more steps (--num_train_steps)."
         )
-    waiting = "" if run.time_shares.input_wait is None else "Input is not the bottleneck, but "
+    known = "" if run.time_shares.input_wait is None else "Input is not the bottleneck. "
     return (
-        f"{waiting}{'this' if waiting else 'This'} log does not say where the time goes; "
-        "run the job with --profile_steps=10:12 to see."
+        f"{known}This log does not say where the time goes; run the job with "
+        "--profile_steps=10:12 to find out."
     )
 
 
 def _losses(run: Summary) -> list[tuple[float, str]]:
+    """Returns each overhead's fraction of the time, with a message that has a `{share}` field."""
     shares, slowest = run.time_shares, run.slowest_rank
     waiting, reducing, lagging, whose = shares.input_wait or 0, shares.all_reduce or 0, 0.0, ""
     if slowest and run.ranks:
@@ -69,17 +71,18 @@ def _losses(run: Summary) -> list[tuple[float, str]]:
 
 
 def _fewer_bytes(run: Summary) -> str:
+    """Returns the flags that would reduce this run's all-reduce traffic."""
     given = run.parameters
     is_once = given.get("allreduce_post_accumulation") or given.get("clip_after_accumulation")
     if (whole_number(given.get("num_accumulation_steps")) or 1) > 1 and not is_once:
         return "--allreduce_post_accumulation"
-    more = "a larger --num_accumulation_steps" + " with --allreduce_post_accumulation" * (
-        not is_once
-    )
+    more = "a larger --num_accumulation_steps"
+    more += "" if is_once else " with --allreduce_post_accumulation"
     return more if given.get("fp16_allreduce") else f"{more}, or --fp16_allreduce"
 
 
 def _computing(run: Summary, share: float) -> str:
+    """Returns the advice for a run whose bottleneck is computation, at `share` of the time."""
     given, reached = run.parameters, run.share_of_peak
     found = f"Computing is the bottleneck: it takes {share:.0%} of the time"
     found += f", at {reached:.0%} of the device's peak" if reached else ""
@@ -95,4 +98,4 @@ def _computing(run: Summary, share: float) -> str:
         return f"{found}; try --profile_steps=10:12 for the costliest ops, or a larger batch."
     if given.get("precision") == "float32" and not given.get("amp"):
         return f"{found}; try --amp if the processor has bfloat16, or add devices."
-    return f"{found}; add devices, with a larger -np."
+    return f"{found}; add devices, with a larger -np for horovodrun."

@@ -1,4 +1,4 @@
-"""The page's charts, as Plotly figures."""
+"""Builds the charts of the HTML report, as Plotly figures."""
 
 import html
 import math
@@ -12,7 +12,7 @@ from harness.report.history import finite
 MAX_POINTS = 1500
 MAX_SCORE_CHARTS = 36
 
-# Told apart with any kind of colour vision. Later runs repeat them with dashes.
+# A palette that is safe for colour blindness. Further runs reuse it with dashed lines.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f4bb8", "#7f7f7f")
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _MARKED_UP_TO = 24
@@ -21,19 +21,21 @@ Curve = Sequence[tuple[float, float | None]]
 
 
 class Chart(NamedTuple):
-    """One chart of the page."""
+    """One chart of the HTML report: its title, a subtitle and the Plotly figure."""
 
     title: str
-    # The unit, or what else a reader needs.
+    # Shown after the title. It is usually the unit.
     remark: str
     figure: dict[str, Any]
 
 
 def colour(run: int) -> str:
+    """Returns the colour that the HTML report uses for the run with this index."""
     return _COLOURS[run % len(_COLOURS)]
 
 
 def training(report: Report) -> list[Chart]:
+    """Returns the charts of loss, learning rate, throughput and scaling efficiency of all runs."""
     units = {plain(run.unit or "examples") for run in report.runs}
     kinds = {
         "loss": ("Loss", ""),
@@ -51,7 +53,10 @@ def training(report: Report) -> list[Chart]:
 
 
 def evaluation(report: Report) -> list[Chart]:
-    """Scores that are only known by their order get charts of their own."""
+    """Returns a chart for each evaluation metric, with a curve for each run.
+
+    Results whose step the log does not give are plotted in a separate chart, by their order.
+    """
     found: list[Chart] = []
     for name in dict.fromkeys(name for run in report.runs for name in run.scores):
         scored = [
@@ -66,7 +71,11 @@ def evaluation(report: Report) -> list[Chart]:
 
 
 def thinned(curve: Curve) -> Curve:
-    """Means of neighbours, at the last one's step. A value that is not finite leaves a gap."""
+    """Returns a curve reduced to at most `MAX_POINTS` points, by averaging consecutive points.
+
+    Each average is placed at the last step of its group. A group with a NaN or an infinity gets the
+    value None, which is drawn as a gap.
+    """
     size = math.ceil(len(curve) / MAX_POINTS) or 1
     points = []
     for start in range(0, len(curve), size):
@@ -123,5 +132,5 @@ def _scaling(report: Report) -> Iterator[Chart]:
             "xaxis": {"title": {"text": "ranks"}, "type": "log", "tickvals": sorted(ranks)},
             "yaxis": {"rangemode": "tozero", "ticksuffix": "%"},
         }
-        remark = "throughput a rank"
+        remark = "throughput per rank"
         yield Chart("Scaling efficiency", remark, {"data": traces, "layout": layout})

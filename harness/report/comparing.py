@@ -1,4 +1,4 @@
-"""Compares runs: how their flags differ, how they scale, and which got slower."""
+"""Compares runs: which flags differ, how throughput scales with ranks, and which got slower."""
 
 import json
 import re
@@ -9,15 +9,15 @@ from typing import Any
 from harness.errors import InputError
 from harness.report.summary import Summary
 
-# These describe a start, and are nobody's choice.
+# These entries of a PARAMETER record describe the attempt, and are not flags.
 _NOT_FLAGS = {"attempt", "start_step", "log_version"}
-# Any two runs write in different places.
+# Output paths differ between any two runs, so they are not listed as differences.
 _OUTPUTS = re.compile(
     r"(output|model|results|tensorboard|export|model_output|cached|log)_dir"
     r"|(dllog|log)_(path|filename)|raport_file"
 )
-# What may differ between runs of one job on different numbers of ranks: what follows from that
-# number, the length, the rate, and the logs.
+# Flags that may differ between two runs that still count as the same job for scaling efficiency:
+# those that follow from the number of ranks, the length, the learning rate, and logging.
 _BESIDE_THE_JOB = re.compile(
     r"ranks|horovod|herring|seed|threads|batch|accumulation|learning_rate|^lr_|steps|_iter$|epochs"
     r"|log_|wandb|^do_|^keep_|^save_|step_offset"
@@ -26,7 +26,10 @@ _BESIDE_THE_JOB = re.compile(
 
 @dataclass(frozen=True)
 class Scaling:
-    """A run's scaling efficiency: its throughput for each rank, over that of `reference`."""
+    """A run's scaling efficiency: its throughput per rank, divided by that of a reference run.
+
+    `reference` names the run of the same job on fewer ranks, and `reference_ranks` is their number.
+    """
 
     efficiency: float
     reference: str
@@ -35,7 +38,10 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Change:
-    """A run's throughput beside the baseline's."""
+    """A run's throughput compared with the baseline's, in the `stage` "training" or "evaluation".
+
+    `slowdown` is 1 - throughput / baseline. `is_regression` says that it exceeds --max_slowdown.
+    """
 
     run: str
     stage: str
@@ -46,7 +52,10 @@ class Change:
 
 
 def differing_flags(runs: Sequence[Summary]) -> list[str]:
-    """Those with two values. A log that does not state a flag does not differ in it."""
+    """Returns the sorted names of the flags whose values differ between the runs.
+
+    Output paths are left out. A flag that is missing from a run's log is not a difference.
+    """
     values: dict[str, set[str]] = {}
     for run in runs:
         for name, value in run.parameters.items():
@@ -61,7 +70,11 @@ def _comparable(value: Any) -> str:
 
 
 def scaling(runs: Sequence[Summary]) -> Mapping[str, Scaling]:
-    """By name, for each run that has the same job on fewer ranks beside it."""
+    """Returns the scaling efficiency, by run name, of each run that has a reference among `runs`.
+
+    The reference is the same job on the fewest ranks, with the same batch size per rank (weak
+    scaling), or else with the same global batch size (strong scaling).
+    """
     rates = {x.name: x.train.throughput / x.ranks for x in runs if x.ranks and x.train.throughput}
     timed = sorted((x for x in runs if x.name in rates), key=lambda x: x.ranks or 0)
     found = {}
@@ -85,21 +98,35 @@ def _batch_of_a_rank(run: Summary) -> float | None:
 
 
 def read_limit(text: str) -> float:
-    """The value of --max_slowdown. A bare 0.5 might be a half or half a percent."""
+    """Parses the value of --max_slowdown, such as "5%", and returns it as a fraction.
+
+    The percent sign is required, since a bare 0.5 could mean 50% or 0.5%.
+    """
     given = re.fullmatch(r"\s*(?:([0-9]*\.?[0-9]+)\s*%|0)\s*", text)
     if not given or float(given[1] or 0) >= 100:
         raise InputError(
-            f"--max_slowdown={text} is not valid. Give a percentage below 100 with its sign: 5%."
+            f"--max_slowdown={text} is not valid. Pass a percentage below 100, with the percent "
+            "sign, such as 5%."
         )
     return float(given[1] or 0) / 100
 
 
 def changes(baseline: Summary, run: Summary, limit: float) -> list[Change]:
-    """Of training, and of evaluation if both timed one. It never passes for lack of figures."""
+    """Compares a run's training and evaluation throughput with the baseline's, where both have it.
+
+    Args:
+        baseline: The run to compare with.
+        run: The run to check.
+        limit: The largest slowdown, as a fraction, that is not a regression.
+
+    Raises:
+        InputError: If the runs use different units, or one lacks the throughput to compare, so that
+            a missing figure never passes the check.
+    """
     if baseline.unit and run.unit and baseline.unit != run.unit:
         raise InputError(
-            f"--baseline: {baseline.log} counts {baseline.unit}, but {run.log} counts {run.unit}. "
-            "Give runs of one job."
+            f"--baseline: the throughputs cannot be compared, because {baseline.log} counts "
+            f"{baseline.unit}, but {run.log} counts {run.unit}. Compare runs of the same job."
         )
     stages = {
         "training": (baseline.train.throughput, run.train.throughput),
@@ -109,8 +136,8 @@ def changes(baseline: Summary, run: Summary, limit: float) -> list[Change]:
     for summary, rate in zip((baseline, run), stages[main], strict=True):
         if not rate:
             raise InputError(
-                f"--baseline: {summary.log} holds no {main} throughput, so there is nothing to "
-                "compare. Run that job beyond its warm-up."
+                f"--baseline: {summary.log} holds no {main} throughput to compare. Run that job "
+                "again with more steps than its warm-up."
             )
     return [
         # Rounded, so that exactly the limit passes.

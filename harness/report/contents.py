@@ -1,4 +1,4 @@
-"""Everything that a report shows, in any of its forms."""
+"""Reads the logs of several runs into a `Report`, from which every output format is made."""
 
 import logging
 import os
@@ -20,21 +20,30 @@ MAX_RUNS = 64
 
 @dataclass(frozen=True)
 class Report:
-    """Several runs' figures, and the comparisons between them."""
+    """The summaries and logged curves of several runs, and the comparisons between them."""
 
     runs: Sequence[Summary]
     histories: Sequence[History]
     scaling: Mapping[str, Scaling]
     differing_flags: Sequence[str]
-    # With a baseline, which is the first of `runs`.
+    # These two are None and empty without a baseline. With one, it is the first of `runs`.
     max_slowdown: float | None
     changes: Sequence[Change]
 
 
 def read(places: Sequence[str], baseline: str | None, max_slowdown: float) -> Report:
+    """Reads the logs of some runs, and returns the report on them.
+
+    Args:
+        places: Paths of run directories or DLLogger files.
+        baseline: The run directory or file to compare throughput with, or None.
+        max_slowdown: The largest slowdown, as a fraction, that is not a regression.
+    """
     paths = list({x.resolve(): x for place in places for x in log_file.find(place)}.values())
     if len(paths) > MAX_RUNS:
-        raise InputError(f"{len(paths)} logs are over the limit of {MAX_RUNS}. Name fewer.")
+        raise InputError(
+            f"{len(paths)} logs are over a report's limit of {MAX_RUNS}. Pass fewer runs."
+        )
     old = _baseline(baseline, paths) if baseline is not None else []
     histories = [History(path, log_file.records(path)) for path in old + paths]
     runs = list(map(summarise, _names(old + paths), histories))
@@ -50,14 +59,14 @@ def read(places: Sequence[str], baseline: str | None, max_slowdown: float) -> Re
 def _baseline(place: str, others: Sequence[Path]) -> list[Path]:
     found = log_file.find(place)
     if len(found) > 1:
-        raise InputError(f"--baseline: {place} holds {len(found)} logs. Name one of them.")
+        raise InputError(f"--baseline: {place} holds {len(found)} logs. Pass one of those files.")
     if found[0].resolve() in map(Path.resolve, others):
         log.warning("--baseline: %s is compared with itself.", found[0])
     return found
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell the logs apart."""
+    """Returns a display name for each log: the shortest suffix of its path that is unique."""
     wholes = [Path(os.path.abspath(path)) for path in paths]
     parts = [(x.parent if x.name == dllogger.USUAL_NAME else x).parts for x in wholes]
     names: list[str] = []

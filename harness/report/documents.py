@@ -1,4 +1,4 @@
-"""A report as JSON or CSV, for other programs."""
+"""Formats a report as JSON or CSV, for other programs to read."""
 
 import csv
 import dataclasses
@@ -10,16 +10,18 @@ from typing import Any
 
 from harness.logs.text import plain
 from harness.report import bottleneck, formatting
+from harness.report.comparing import Scaling
 from harness.report.contents import Report
-from harness.report.summary import Summary
+from harness.report.summary import SlowestRank, Summary
 
 VERSION = 1
 
-# A spreadsheet runs a cell that begins with one of these.
+# A spreadsheet evaluates a cell that begins with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def as_json(report: Report) -> str:
+    """Returns the report as a JSON document: each run's figures, and the comparisons."""
     baseline = {
         "run": report.runs[0].name,
         "max_slowdown": report.max_slowdown,
@@ -34,11 +36,15 @@ def as_json(report: Report) -> str:
 
 
 def versioned_json(content: Mapping[str, Any]) -> str:
+    """Returns `content` as JSON text, with a "version" key, and null for NaN and infinity."""
     return json.dumps(_finite({"version": VERSION, **content}), indent=2, allow_nan=False)
 
 
 def as_csv(report: Report) -> str:
-    """A row for each run. Columns that depend on the logs come last."""
+    """Returns the report as CSV text, with one row for each run.
+
+    The columns for metrics, slowest ops and flags come last, since they vary with the logs.
+    """
     rows = [dict(_row(run, report)) for run in report.runs]
     names = dict.fromkeys(name for row in rows for name in row)
     ordered = sorted(names, key=lambda name: name.startswith(("scores.", "slowest_ops.", "flags.")))
@@ -63,10 +69,8 @@ def _row(run: Summary, report: Report) -> Iterator[tuple[str, Any]]:
     entry = _finite(_entry(run, report))
     parameters = entry.pop("parameters")
     entry["notes"] = " ".join(run.notes)
-    entry["slowest_rank"] = entry["slowest_rank"] or dict.fromkeys(("rank", "delay", "input_wait"))
-    entry["scaling"] = entry["scaling"] or dict.fromkeys(
-        ("efficiency", "reference", "reference_ranks")
-    )
+    for key, kind in (("slowest_rank", SlowestRank), ("scaling", Scaling)):
+        entry[key] = entry[key] or dict.fromkeys(field.name for field in dataclasses.fields(kind))
     own = {x.stage: x.slowdown for x in report.changes if x.run == run.name}
     entry["slowdown"] = {stage: own.get(stage) for stage in ("training", "evaluation")}
     yield from _flat({"version": VERSION, **entry})
@@ -92,7 +96,7 @@ def _cell(value: Any) -> Any:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Returns a nested value with NaN and infinity replaced by None, since JSON has neither."""
     if isinstance(value, Mapping):
         return {key: _finite(member) for key, member in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):

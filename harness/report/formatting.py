@@ -1,4 +1,4 @@
-"""A report's figures as text, which the terminal and the page share."""
+"""Formats a report's numbers as text, for both the terminal and the HTML page."""
 
 import json
 import math
@@ -23,40 +23,50 @@ SHARES = {
 
 
 class Section(NamedTuple):
-    """A titled group of rows in the table of figures."""
+    """A titled group of rows in the report's table."""
 
     title: str
-    # For each label, a cell for each run.
+    # Maps each row's label to its cells, one for each run.
     rows: dict[str, list[str]]
 
 
 def figure(value: float | None) -> str:
-    """With four significant digits, or all of those before the point."""
+    """Formats a number with four significant digits, or in full from 1,000 up. None gives "-"."""
     if value is None:
         return ABSENT
     return f"{value:,.0f}" if math.isfinite(value) and 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def percent(share: float | None) -> str:
+    """Formats a fraction as a percentage, such as "12.5%". None gives "-"."""
     return ABSENT if share is None else f"{share:.1%}"
 
 
 def rate(value: float | None, unit: str | None) -> str:
+    """Formats a throughput with its unit, such as "57.28 images/s". None gives "-"."""
     return ABSENT if value is None else f"{figure(value)} {plain(unit or 'examples')}/s"
 
 
 def flops(value: float | None) -> str:
+    """Formats FLOPs per second as GFLOP/s or TFLOP/s. None gives "-"."""
     if value is None:
         return ABSENT
     return f"{figure(value / 1e12)} TFLOP/s" if value >= 1e12 else f"{figure(value / 1e9)} GFLOP/s"
 
 
 def spread(speed: Speed) -> str:
+    """Formats the 10th and 90th percentiles of the throughput as "LOW to HIGH", or "-" if
+    unknown.
+    """
     low, high = speed.throughput_p10, speed.throughput_p90
     return ABSENT if low is None else f"{figure(low)} to {figure(high)}"
 
 
 def verdict(change: Change, limit: float) -> str:
+    """Returns a sentence on how a run's speed differs from the baseline's, and if that is allowed.
+
+    `limit` is the largest allowed slowdown, as a fraction.
+    """
     direction = "slower" if change.slowdown > 0 else "faster"
     return (
         f"{plain(change.run)}: {change.stage} is {abs(change.slowdown):.1%} {direction} than the "
@@ -66,7 +76,7 @@ def verdict(change: Change, limit: float) -> str:
 
 
 def sections(report: Report) -> list[Section]:
-    """A section that no run has anything for is left out."""
+    """Returns the sections of the report's table, without those for which no run has a value."""
     columns = [dict(_cells(run, report)) for run in report.runs]
     found = []
     for title in columns[0]:
@@ -78,6 +88,7 @@ def sections(report: Report) -> list[Section]:
 
 
 def flags(report: Report) -> Section:
+    """Returns the table section that shows each run's values of the flags that differ."""
     rows = {
         plain(name): [_flag(run.parameters, name) for run in report.runs]
         for name in report.differing_flags
@@ -94,14 +105,8 @@ def _flag(parameters: Mapping[str, Any], name: str) -> str:
 
 def _cells(run: Summary, report: Report) -> Iterator[tuple[str, dict[str, str]]]:
     counts = {"Ranks": run.ranks, "Global batch": run.global_batch, "Last step": run.last_step}
-    yield (
-        "Run",
-        {
-            **{label: ABSENT if count is None else f"{count:,}" for label, count in counts.items()},
-            "Starts": str(run.starts),
-            **_losses(run),
-        },
-    )
+    sizes = {label: ABSENT if count is None else f"{count:,}" for label, count in counts.items()}
+    yield "Run", {**sizes, "Attempts": str(run.starts), **_losses(run)}
     training = {
         **_speed(run.train, run.unit, "Update"),
         "Model FLOP/s": flops(run.flops_per_second),

@@ -1,4 +1,7 @@
-"""Turns a log's records, under any of the originals' keys, into one account of a run."""
+"""Collects a DLLogger file's records into a run's loss curve, evaluations and timings.
+
+It understands the keys that harness logs, and those of NVIDIA's BERT, ResNet, SSD and Mask R-CNN.
+"""
 
 import math
 import re
@@ -11,7 +14,8 @@ from harness import masking
 from harness.errors import InputError
 from harness.logs.dllogger import LOG_VERSION
 
-# In each of these the first that a record has counts.
+# Each tuple lists the keys under which programs log one quantity. The first that a record has is
+# used.
 _STEP_RATES = ("throughput_train", "imgs_per_sec")
 _TRAIN_RATES = ("throughput_train", "train_throughput", "Average_throughput")
 _EVAL_RATES = (
@@ -21,7 +25,7 @@ _EVAL_RATES = (
 _LOSSES = ("avg_loss_step", "total_loss", "Total loss")
 _WEIGHT_DECAYS = ("l2_loss", "L2 loss", "Loss/regularization_loss")
 _LEARNING_RATES = ("learning_rate", "Learning rate")
-# The rate of a batch of any benchmark or evaluation, after its warm-up.
+# The throughput of one batch of a benchmark or an evaluation, logged only after the warm-up.
 _BATCH_RATE = "total_ips"
 _LATENCY = re.compile(r"eval_(?:latency_(?:avg|p([0-9.]+))|(?:avg|([0-9.]+)%)_latency)")
 _NOT_SCORES = {*_EVAL_RATES, "attempt", "global_step", "avg_inference_time", "corrupt_records"}
@@ -29,7 +33,7 @@ _MAX_STEP = 2**53
 
 
 class Point(NamedTuple):
-    """A record of training. What it does not hold is None."""
+    """The values that were logged for one training step. A value that was not logged is None."""
 
     step: int
     loss: float | None
@@ -41,7 +45,7 @@ class Point(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """The results of one evaluation."""
+    """The metrics of one evaluation, and the training step at which it ran."""
 
     # None if the log does not say.
     step: int | None
@@ -50,18 +54,27 @@ class Scores(NamedTuple):
 
 @dataclass
 class Stage:
-    """What one start says about the speed of its training, or of its last evaluation."""
+    """The speed measurements that one attempt logged for its training, or its last evaluation.
+
+    Attributes:
+        closing_rate: The overall throughput that was logged at the end, if any.
+        warm_rates: Logged throughputs that already exclude the warm-up.
+        latency_ms: Logged latencies by statistic, such as "mean" and "p90".
+        timing: The data of the TIMING record, if any.
+    """
 
     closing_rate: float | None = None
-    # Rates that need no warm-up left out.
     warm_rates: list[float] = field(default_factory=list)
     latency_ms: dict[str, float] = field(default_factory=dict)
     timing: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass
-class Start:
-    """The records of one process, from its PARAMETER record if it wrote one."""
+class Attempt:
+    """The log records of one launch of a run. A run that was resumed has several attempts.
+
+    An attempt begins at a PARAMETER record, which holds its flags, if the program wrote one.
+    """
 
     parameters: Mapping[str, Any] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list)
@@ -70,32 +83,41 @@ class Start:
 
     @property
     def first_step(self) -> int | None:
-        """The step that it began from."""
+        """The global step that this attempt started from, or None if the log does not show it."""
         stated = whole_number(self.parameters.get("start_step"))
         return self.points[0].step - 1 if stated is None and self.points else stated
 
     @property
     def trains(self) -> bool:
+        """Whether this attempt trained or was asked to train, as opposed to only evaluating."""
         has_trained = self.points or self.train != Stage()
         return bool(self.parameters.get("do_train") or has_trained)
 
     @property
     def times_training(self) -> bool:
+        """Whether this attempt was a training benchmark, run only to measure speed."""
         is_ours = self.parameters.get("benchmark") and self.parameters.get("do_train")
         return bool(is_ours or self.parameters.get("mode") == "training_benchmark")
 
 
 class History:
-    """One run's log, over all its starts. Where starts repeat a step, the later one counts."""
+    """The training curve and evaluation results of one run, joined over all its attempts.
+
+    If a resumed attempt repeats a step, its record replaces the earlier one.
+
+    Args:
+        path: The log file, for messages and for finding profiler traces beside it.
+        records: The file's DLLogger records, in order.
+    """
 
     def __init__(self, path: Path, records: Iterable[Mapping[str, Any]]) -> None:
         self.path = path
-        self.starts = [Start()]
+        self.attempts = [Attempt()]
         self.points: list[Point] = []
         self.scores: list[Scores] = []
         self.unit: str | None = None
         self.closing_loss: float | None = None
-        # Starts that are left out because a later one began again from step 0.
+        # The number of attempts that are left out because a later one restarted from step 0.
         self.superseded = 0
         self._closing_scores: dict[str, float] = {}
         for record in records:
@@ -111,10 +133,11 @@ class History:
         elif step == "PARAMETER":
             self._begin(masking.masked(data))  # Another program may have logged secrets.
         elif step == "TIMING":
-            self._timed(data)
+            attempt = self.attempts[-1]
+            (attempt.train if data.get("stage") == "train" else attempt.eval).timing = data
         elif step == []:
             self._closing(data)
-        # [epoch, step] is a step. [epoch] only repeats one.
+        # [epoch, step] names a step. A record for [epoch] alone only repeats one, and is ignored.
         elif isinstance(step, list) and len(step) > 1:
             self._stepped(whole_number(step[-1]), data)
         else:
@@ -129,26 +152,23 @@ class History:
         version = number(parameters.get("log_version"))
         if version and version > LOG_VERSION:
             raise InputError(
-                f"{self.path} is a log of version {version:g}, and this release reads up to "
-                f"{LOG_VERSION}. Upgrade harness."
+                f"{self.path} has log format version {version:g}, but this release of harness "
+                f"reads only up to version {LOG_VERSION}. Upgrade harness."
             )
         self._end_scores()
-        if self.starts[-1] == Start():
-            self.starts.pop()
-        elif self.starts[-1] == Start(self.starts[-1].parameters) and not self._is_ours(parameters):
+        is_ours = "log_version" in parameters
+        if self.attempts[-1] == Attempt():
+            self.attempts.pop()
+        elif self.attempts[-1] == Attempt(self.attempts[-1].parameters) and not is_ours:
             # DLLogger's users may give each parameter a record of its own.
-            parameters = {**self.starts.pop().parameters, **parameters}
-        start = Start(parameters)
-        if start.trains and start.first_step is not None:
-            self._forget_after(start.first_step)
-        if (start.trains and start.first_step == 0) or start.times_training:
-            self.superseded += len(self.starts)
-            self.starts, self.scores, self.closing_loss = [], [], None
-        self.starts.append(start)
-
-    @staticmethod
-    def _is_ours(parameters: Mapping[str, Any]) -> bool:
-        return "log_version" in parameters
+            parameters = {**self.attempts.pop().parameters, **parameters}
+        attempt = Attempt(parameters)
+        if attempt.trains and attempt.first_step is not None:
+            self._forget_after(attempt.first_step)
+        if (attempt.trains and attempt.first_step == 0) or attempt.times_training:
+            self.superseded += len(self.attempts)
+            self.attempts, self.scores, self.closing_loss = [], [], None
+        self.attempts.append(attempt)
 
     def _forget_after(self, step: int) -> None:
         while self.points and self.points[-1].step > step:
@@ -156,54 +176,52 @@ class History:
         while self.scores and (self.scores[-1].step or 0) > step:
             self.scores.pop()
 
-    def _timed(self, data: Mapping[str, Any]) -> None:
-        start = self.starts[-1]
-        (start.train if data.get("stage") == "train" else start.eval).timing = data
-
     def _stepped(self, step: int | None, data: Mapping[str, Any]) -> None:
         if step is None:
             return
         self._end_scores()
-        start = self.starts[-1]
+        attempt = self.attempts[-1]
         if _BATCH_RATE in data:
             self._batch(step, positive(data[_BATCH_RATE]))
         elif not data.keys().isdisjoint((*_LOSSES, *_STEP_RATES, *_LEARNING_RATES)):
             rate, wait = positive(_first(data, _STEP_RATES)), finite(data.get("input_wait"))
             loss, learning_rate = _first(data, _LOSSES), _first(data, _LEARNING_RATES)
             self._add(Point(step, loss, learning_rate, rate, wait, _weight_decay(data)))
-            start.train.closing_rate = None
+            attempt.train.closing_rate = None
         elif values := _scores(data):
             self.scores.append(Scores(step, values))
 
     def _batch(self, step: int, rate: float | None) -> None:
-        start = self.starts[-1]
-        if start.times_training:
+        attempt = self.attempts[-1]
+        if attempt.times_training:
             self._add(Point(step, None, None, rate, None))
-        elif start.eval.closing_rate:
-            start.eval = Stage()
+        elif attempt.eval.closing_rate:
+            attempt.eval = Stage()
         if rate:
-            (start.train if start.times_training else start.eval).warm_rates.append(rate)
+            (attempt.train if attempt.times_training else attempt.eval).warm_rates.append(rate)
 
     def _add(self, point: Point) -> None:
-        own = self.starts[-1].points
-        if own and point.step <= own[-1].step:  # Logs without PARAMETER records, joined.
-            self.starts.append(Start(self.starts[-1].parameters))
+        own = self.attempts[-1].points
+        # The step went back, so this is a new attempt that wrote no PARAMETER record.
+        if own and point.step <= own[-1].step:
+            self.attempts.append(Attempt(self.attempts[-1].parameters))
         self._forget_after(point.step - 1)
         self.points.append(point)
-        self.starts[-1].points.append(point)
+        self.attempts[-1].points.append(point)
 
     def _closing(self, data: Mapping[str, Any]) -> None:
-        start = self.starts[-1]
+        attempt = self.attempts[-1]
         if not data.keys().isdisjoint((*_TRAIN_RATES, "Total processed steps")):
             # The originals write 0 or -1 when they timed nothing.
             if rate := positive(_first(data, _TRAIN_RATES)):
-                start.train.closing_rate = rate
-                if not start.points:  # A log of rounds, with no record for any step.
-                    start.train.warm_rates.append(rate)
+                attempt.train.closing_rate = rate
+                # The log has one throughput for each round of training, and none for single steps.
+                if not attempt.points:
+                    attempt.train.warm_rates.append(rate)
         elif not data.keys().isdisjoint(_LOSSES):
             self.closing_loss = _first(data, _LOSSES)
         else:
-            self._evaluated(start.eval, data)
+            self._evaluated(attempt.eval, data)
 
     def _evaluated(self, stage: Stage, data: Mapping[str, Any]) -> None:
         stage.closing_rate = positive(_first(data, _EVAL_RATES)) or stage.closing_rate
@@ -220,33 +238,38 @@ class History:
         self._closing_scores.update(values)
 
     def _end_scores(self) -> None:
+        """Stores the metrics collected from the latest summary records as one evaluation."""
         values, self._closing_scores = self._closing_scores, {}
-        step, start = whole_number(values.pop("global_step", None)), self.starts[-1]
+        step, attempt = whole_number(values.pop("global_step", None)), self.attempts[-1]
         if not values:
             return
         if step is None:
-            step = self._last_step(start)
+            step = self._last_step(attempt)
         if step is not None and self.scores and self.scores[-1].step == step:
             values = {**self.scores.pop().values, **values}
         self.scores.append(Scores(step, values))
 
     @staticmethod
-    def _last_step(start: Start) -> int | None:
-        """Where a start's training ended. Its last record may be some steps short of that."""
-        if not start.trains:
-            return start.first_step
-        stated = whole_number(start.train.timing.get("step"))
-        return start.points[-1].step if stated is None and start.points else stated
+    def _last_step(attempt: Attempt) -> int | None:
+        """Returns the step at which an attempt ended, which may be after its last logged step."""
+        if not attempt.trains:
+            return attempt.first_step
+        stated = whole_number(attempt.train.timing.get("step"))
+        return attempt.points[-1].step if stated is None and attempt.points else stated
 
 
 def _weight_decay(data: Mapping[str, Any]) -> float | None:
+    """Returns the weight decay part of a record's loss, or None if the record does not show it."""
     whole, bare = finite(data.get("total_loss")), finite(data.get("cross_entropy"))
     stated = finite(_first(data, _WEIGHT_DECAYS))
     return whole - bare if stated is None and whole is not None and bare is not None else stated
 
 
 def _scores(data: Mapping[str, Any]) -> dict[str, float]:
-    """Periodic evaluations put `eval_` before the names that the final one has."""
+    """Returns a record's evaluation metrics, with any `eval_` prefix removed from their names.
+
+    Periodic evaluations log that prefix and the final one does not, and both belong on one curve.
+    """
     return {
         re.sub("^(eval_)+", "", key): score
         for key, value in data.items()
@@ -261,7 +284,10 @@ def _first(data: Mapping[str, Any], keys: Iterable[str]) -> float | None:
 
 
 def number(value: Any) -> float | None:
-    """The originals write some numbers as text."""
+    """Converts a logged value to a float, or returns None if it is not a number.
+
+    Strings are parsed too, since NVIDIA's scripts log some numbers as text.
+    """
     try:
         return None if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -269,17 +295,22 @@ def number(value: Any) -> float | None:
 
 
 def finite(value: Any) -> float | None:
+    """Converts a logged value to a float, or returns None if it is not a finite number."""
     found = number(value)
     return found if found is not None and math.isfinite(found) else None
 
 
 def positive(value: Any) -> float | None:
-    """Within bounds that leave sums and quotients finite."""
+    """Converts a logged value to a float, or returns None unless it is between 1e-30 and 1e30.
+
+    These bounds keep sums and quotients of such values finite.
+    """
     found = finite(value)
     return found if found is not None and 1e-30 < found < 1e30 else None
 
 
 def whole_number(value: Any) -> int | None:
+    """Converts a logged value to an int, or returns None unless it is a non-negative integer."""
     found = finite(value)
     is_whole = found is not None and found.is_integer() and 0 <= found < _MAX_STEP
     return int(found) if found is not None and is_whole else None

@@ -1,4 +1,4 @@
-"""A report as one web page that needs no other file and no network."""
+"""Renders a report as one self-contained HTML page, which needs no other file and no network."""
 
 import base64
 import hashlib
@@ -19,6 +19,7 @@ from harness.version import __version__
 
 
 def as_html(report: Report) -> str:
+    """Returns the report as an HTML page, with its styles, scripts and Plotly embedded."""
     own = resources.files("harness.report")
     scripts = [get_plotlyjs(), (own / "page.js").read_text(encoding="utf-8")]
     # Only these two scripts may run, and nothing may be fetched.

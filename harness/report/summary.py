@@ -1,4 +1,4 @@
-"""The figures of one run. What its log does not hold is None."""
+"""Computes one run's throughput, latency, time breakdown and last results from its log."""
 
 import itertools
 import logging
@@ -12,7 +12,7 @@ from harness.errors import InputError
 from harness.logs import trace
 from harness.logs.clock import latency_figures, percentiles
 from harness.logs.style import LogStyle
-from harness.report.history import History, Point, Stage, Start, finite, positive, whole_number
+from harness.report.history import Attempt, History, Point, Stage, finite, positive, whole_number
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,11 @@ _OPS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Speed:
-    """Throughput, in examples of all ranks a second, and the latency of an update or a batch."""
+    """The throughput and latency of training or evaluation. A figure that is unknown is None.
+
+    Throughput is in examples per second, summed over all ranks. `latency_ms` maps statistics such
+    as "mean" and "p90" to the time of one training step or evaluation batch.
+    """
 
     throughput: float | None = None
     # The 10th and 90th percentiles of the logged rates.
@@ -32,7 +36,7 @@ class Speed:
 
 @dataclass(frozen=True)
 class Shares:
-    """Fractions of the time of training, averaged over the ranks."""
+    """The fraction of training time spent on each activity, averaged over the ranks."""
 
     compute: float | None = None
     input_wait: float | None = None
@@ -43,17 +47,26 @@ class Shares:
 
 @dataclass(frozen=True)
 class SlowestRank:
-    """The rank that waited least in the all-reduce, and so the one that the others waited for."""
+    """The rank that the others waited for, identified as the one that waited least in all-reduces.
+
+    Attributes:
+        rank: Its rank number.
+        delay: The fraction of the time that the other ranks spent waiting for it (their median).
+        input_wait: The fraction of the time that it spent waiting for input.
+    """
 
     rank: int
-    # Fractions of the time: the others' median wait for it, and its own wait for data.
     delay: float
     input_wait: float
 
 
 @dataclass(frozen=True)
 class Summary:
-    """The figures of one run."""
+    """The figures that a report shows for one run. A figure that the log does not hold is None.
+
+    The field names are the keys of the report's JSON, which docs/reference/formats.md describes.
+    `starts` is the number of attempts, that is, of times that the run was launched.
+    """
 
     name: str
     log: str
@@ -77,19 +90,23 @@ class Summary:
     weight_decay_loss: float | None = None
     # The share of the cores that other programs took during training.
     other_work: float | None = None
-    # Of the newest trace of --profile_steps: each node's share of the time.
+    # Each of the slowest ops' fraction of the time, in the newest trace of --profile_steps.
     slowest_ops: Mapping[str, float] = field(default_factory=dict)
 
 
 def summarise(name: str, history: History) -> Summary:
-    """Speed is that of the last start that timed anything, since settings may have changed."""
-    trained = [start for start in history.starts if start.trains]
-    start = next((x for x in reversed(trained) if _training_speed(x).throughput), None)
-    start = start or (trained or history.starts)[-1]
-    evaluated = [x.eval for x in history.starts if x.eval != Stage() or not x.trains]
-    timing, train = start.train.timing, _training_speed(start)
+    """Computes the figures of the run in `history`, which the report will call `name`.
+
+    Speed and flags come from the last attempt that timed any training, since settings may have
+    changed between attempts.
+    """
+    trained = [attempt for attempt in history.attempts if attempt.trains]
+    attempt = next((x for x in reversed(trained) if _training_speed(x).throughput), None)
+    attempt = attempt or (trained or history.attempts)[-1]
+    evaluated = [x.eval for x in history.attempts if x.eval != Stage() or not x.trains]
+    timing, train = attempt.train.timing, _training_speed(attempt)
     flops, peak = _quotient(timing, "flops"), positive(timing.get("peak_flops_per_second"))
-    shares, slowest = _shares(timing) or (Shares(input_wait=_logged_input_wait(start)), None)
+    shares, slowest = _shares(timing) or (Shares(input_wait=_logged_input_wait(attempt)), None)
     last = next((point for point in reversed(history.points) if point.loss is not None), None)
     steps = [x.step for x in history.points[-1:]] + [
         whole_number(x.train.timing.get("step")) for x in trained[-1:]
@@ -98,10 +115,10 @@ def summarise(name: str, history: History) -> Summary:
         name=name,
         log=str(history.path),
         unit=history.unit,
-        ranks=whole_number(start.parameters.get("ranks")) or None,
-        global_batch=_global_batch(start),
+        ranks=whole_number(attempt.parameters.get("ranks")) or None,
+        global_batch=_global_batch(attempt),
         last_step=max(filter(None, steps), default=None),
-        starts=len(history.starts),
+        starts=len(history.attempts),
         loss=last.loss if last else history.closing_loss,
         train=train,
         eval=_speed(evaluated[-1], evaluated[-1].warm_rates) if evaluated else Speed(),
@@ -111,8 +128,8 @@ def summarise(name: str, history: History) -> Summary:
         peak_flops_per_second=peak,
         share_of_peak=flops / peak if flops and peak else None,
         scores={key: value for scores in history.scores for key, value in scores.values.items()},
-        parameters=start.parameters,
-        notes=_notes(history, start, trained, train),
+        parameters=attempt.parameters,
+        notes=_notes(history, attempt, trained, train),
         weight_decay_loss=last.weight_decay if last else None,
         other_work=finite(timing.get("other_work")),
         slowest_ops=_slowest_ops(history),
@@ -120,8 +137,11 @@ def summarise(name: str, history: History) -> Summary:
 
 
 def _slowest_ops(history: History) -> dict[str, float]:
-    """Only if one of the log's own starts asked for a trace, since a folder may hold old ones."""
-    asking = [x.parameters for x in history.starts if x.parameters.get("profile_steps")]
+    """Returns the slowest ops in the run's newest profiler trace, with their fractions of the time.
+
+    Returns none unless the log shows --profile_steps, since the directory may hold old traces.
+    """
+    asking = [x.parameters for x in history.attempts if x.parameters.get("profile_steps")]
     folders = [history.path.parent, *(Path(str(x.get("output_dir"))) for x in asking[-1:])]
     for folder in folders if asking else ():
         if found := list(folder.glob("trace-*-*.json")):
@@ -129,19 +149,20 @@ def _slowest_ops(history: History) -> dict[str, float]:
                 spans = trace.read(max(found, key=lambda path: path.stat().st_mtime))
                 return dict(trace.slowest(spans, _OPS_SHOWN))
             except InputError as error:
-                log.warning("%s Its ops are left out.", error)
+                log.warning("%s The report leaves out this profiler trace.", error)
     return {}
 
 
-def _global_batch(start: Start) -> int | None:
-    return whole_number(start.parameters.get("global_batch")) or None
+def _global_batch(attempt: Attempt) -> int | None:
+    return whole_number(attempt.parameters.get("global_batch")) or None
 
 
-def _warm_intervals(start: Start) -> list[tuple[int, float, Point]]:
-    """The updates that each record after the warm-up covers, with its rate."""
-    timed = [point for point in start.points if point.rate]
-    warm_up = whole_number(start.train.timing.get("warm_up_updates"))
-    warm_from = (start.first_step or 0) + (LogStyle.warm_up_updates if warm_up is None else warm_up)
+def _warm_intervals(attempt: Attempt) -> list[tuple[int, float, Point]]:
+    """Returns (number of steps covered, throughput, record) for each record after the warm-up."""
+    timed = [point for point in attempt.points if point.rate]
+    warm_up = whole_number(attempt.train.timing.get("warm_up_updates"))
+    warm_up = LogStyle.warm_up_updates if warm_up is None else warm_up
+    warm_from = (attempt.first_step or 0) + warm_up
     return [
         (point.step - before.step, point.rate, point)
         for before, point in itertools.pairwise(timed)
@@ -149,14 +170,14 @@ def _warm_intervals(start: Start) -> list[tuple[int, float, Point]]:
     ]
 
 
-def _training_speed(start: Start) -> Speed:
-    stage = start.train
-    if start.times_training and stage.warm_rates:
+def _training_speed(attempt: Attempt) -> Speed:
+    stage = attempt.train
+    if attempt.times_training and stage.warm_rates:
         return _speed(stage, stage.warm_rates)
-    intervals = _warm_intervals(start)
+    intervals = _warm_intervals(attempt)
     rates, updates = [rate for _, rate, _ in intervals], [count for count, _, _ in intervals]
-    # A record that covers several updates has averaged their times away.
-    batch = _global_batch(start)
+    # Step latencies can be recovered only if every record covers exactly one step.
+    batch = _global_batch(attempt)
     seconds = [batch / rate for rate in rates] if batch and set(updates) == {1} else []
     return _speed(stage, rates or stage.warm_rates, updates or None, seconds)
 
@@ -203,15 +224,15 @@ def _shares(timing: Mapping[str, Any]) -> tuple[Shares, SlowestRank | None] | No
 
 
 def _durations(values: Any) -> list[float]:
-    """None of them, unless all are valid."""
+    """Returns a logged list of seconds as floats, or an empty list if any of them is invalid."""
     found = [finite(value) for value in values] if isinstance(values, list) else []
     valid = [x for x in found if x is not None and 0 <= x < 1e30]
     return valid if len(valid) == len(found) else []
 
 
-def _logged_input_wait(start: Start) -> float | None:
-    """For our logs that have no TIMING record."""
-    intervals, batch = _warm_intervals(start), _global_batch(start)
+def _logged_input_wait(attempt: Attempt) -> float | None:
+    """Returns the fraction of time spent waiting for input, for a log with no TIMING record."""
+    intervals, batch = _warm_intervals(attempt), _global_batch(attempt)
     waits = _durations([point.input_wait for _, _, point in intervals])
     if not (batch and waits):
         return None
@@ -219,16 +240,16 @@ def _logged_input_wait(start: Start) -> float | None:
     return waited / sum(count * batch / rate for count, rate, _ in intervals)
 
 
-def _notes(history: History, start: Start, trained: list[Start], train: Speed) -> list[str]:
+def _notes(history: History, attempt: Attempt, trained: list[Attempt], train: Speed) -> list[str]:
     notes = []
     if history.superseded:
         notes.append(
-            f"{history.superseded} earlier start(s) are left out: training began again from step 0."
+            f"{history.superseded} earlier attempt(s) are left out: training restarted from step 0."
         )
-    if trained and start is not trained[-1]:
-        notes.append("The last start timed nothing, so the speed is that of an earlier one.")
-    if train.throughput and not start.train.closing_rate:
-        notes.append("There is no closing figure: the run is still going, or it was cut off.")
+    if trained and attempt is not trained[-1]:
+        notes.append("The last attempt timed no steps, so the speed is that of an earlier one.")
+    if train.throughput and not attempt.train.closing_rate:
+        notes.append("The log has no final throughput: the run is still going, or it was killed.")
     diverged = (x.step for x in history.points if x.loss is not None and finite(x.loss) is None)
     if (step := next(diverged, None)) is not None:
         notes.append(f"The loss is not finite at step {step}.")

@@ -1,4 +1,4 @@
-"""A report as a table for people."""
+"""Prints a report as a table in the terminal."""
 
 import sys
 from collections.abc import Sequence
@@ -12,17 +12,20 @@ from harness.logs.text import plain
 from harness.report import bottleneck, formatting
 from harness.report.contents import Report
 
-# Output that is not for a terminal is never folded.
+# Output to a file or a pipe is never wrapped.
 _UNLIMITED_WIDTH = 1 << 16
 
 
 def console() -> Console:
+    """Returns a Rich console for standard output that prints text as it is, without markup."""
     width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
     return Console(width=width, markup=False, emoji=False, highlight=False)
 
 
 def table(headings: Sequence[str]) -> Table:
-    """Its first column holds labels, and the others figures."""
+    """Returns an empty table with these headings: a column of labels, then right-aligned
+    figures.
+    """
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for place, heading in enumerate(headings):
         made.add_column(Text(heading), justify="right" if place else "left", overflow="fold")
@@ -30,6 +33,7 @@ def table(headings: Sequence[str]) -> Table:
 
 
 def show(report: Report) -> None:
+    """Prints the report's table, each run's bottleneck, and any comparison with the baseline."""
     names, out = [plain(run.name) for run in report.runs], console()
     figures = table(["", *names])
     for title, rows in [*formatting.sections(report), formatting.flags(report)]:

@@ -69,13 +69,15 @@ def test_synthetic_records_fit_their_schema(tmp_path_factory, length, below, fir
 @pytest.mark.parametrize("name", WITHOUT_DATA)
 def test_every_program_is_planned_with_no_data(name, tmp_path):
     model, wanted = registry.load(name), trial.Trial(str(tmp_path), 2, 5, 3)
-    flags = app.parse(model.define_flags, [*WITHOUT_DATA[name], "--output_dir=mine"])
+    outputs = ("--output_dir=mine", "--wandb_project=mine", "--mlflow_experiment=mine")
+    flags = app.parse(model.define_flags, [*WITHOUT_DATA[name], *outputs])
     trial.only_time(flags, wanted, tmp_path)
     job = trial.plan(model, wanted, tmp_path, flags, ranks=1)
     job = job.with_checkpoint(None) if job.with_checkpoint else job
     assert len(first_batch(job.train)) == 3 and job.eval is job.export is None
     assert (flags.run_steps, job.log_style.warm_up_updates, flags.benchmark) == (7, 2, True)
     assert flags.output_dir.startswith(str(tmp_path))
+    assert not (flags.wandb_project or flags.mlflow_experiment)
 
 
 @pytest.mark.parametrize("name", WITHOUT_DATA)
@@ -105,16 +107,18 @@ def test_a_sweep_over_precision_xla_and_ranks(job, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def test_bad_command_lines(job, tmp_path):
-    for arguments, phrase in (
-        ((), "Begin with one of bert_pretrain"),
+    for arguments, *phrases in (
+        ((), "no training program", "bert_pretrain"),
         (("freeze",), "'freeze' is not a training program"),
-        (("--batch_sizes=4,0", "resnet"), "--batch_sizes=4,0 is not valid"),
-        (("--precisions=int8", "resnet"), "float32, bfloat16, float16"),
-        (("--xla_modes=", "resnet"), "off and on"),
+        (("--batch_sizes=4,0", "resnet"), "--batch_sizes=4,0", "not valid"),
+        (("--precisions=int8", "resnet"), "--precisions=int8", "float32, bfloat16, float16"),
+        (("--xla_modes=", "resnet"), "--xla_modes=", "not valid", "off and on"),
         ((f"--batch_sizes={','.join(map(str, range(1, 99)))}", "resnet"), "limit of 256"),
     ):
-        logs.in_process("harness.benchmark", *arguments).fails(phrase)
-    benchmark(tmp_path, job.program, *job.flags("--manual_fp16")).fails("--precisions=float16")
+        logs.in_process("harness.benchmark", *arguments).fails(*phrases)
+    benchmark(tmp_path, job.program, *job.flags("--manual_fp16")).fails(
+        "--manual_fp16", "--precisions=float16"
+    )
 
 
 def test_defaults_follow_the_first_trial():

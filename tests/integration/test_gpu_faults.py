@@ -43,7 +43,7 @@ def test_a_gpu_that_tensorflow_cannot_use_is_refused(without_libraries, job):
     def attempt(*flags, **env):
         return python("harness.bert_pretrain", *job.flags(*flags), env=without_libraries | env)
 
-    attempt().fails("this machine has a GPU", "[gpu]", "--cpu")
+    attempt().fails("has a GPU", "cannot load CUDA", "[gpu]", "--cpu")
     assert job.out.steps() == []
     attempt("--cpu", "--run_steps=1").ok()
     attempt("--run_steps=1", CUDA_VISIBLE_DEVICES="-1").ok()

@@ -92,7 +92,7 @@ def test_adasum_under_plain_mpirun(job):
 
 
 def test_adasum_is_refused_where_it_would_not_communicate(job):
-    assert job.start_ranks(2, "--use_adasum").result().says("--use_adasum needs", "--mpi").status
+    assert job.start_ranks(2, "--use_adasum").result().says("--use_adasum", "needs", "--mpi").status
     assert job.out.steps() == []
 
 
@@ -153,23 +153,23 @@ def tf_config(own, **jobs):
 
 
 @pytest.mark.parametrize(
-    ("variables", "phrase"),
+    ("variables", "phrases"),
     [
-        ({"JOB_COMPLETION_INDEX": "0"}, "pod 0 of an Indexed Job"),
-        ({"JOB_COMPLETION_INDEX": "1", "MASTER_ADDR": "localhost"}, "set WORLD_SIZE=1"),
-        ({"WORLD_SIZE": "2"}, "WORLD_SIZE=2 and RANK="),
-        ({"RANK": "0", "WORLD_SIZE": "2"}, "Set MASTER_ADDR"),
-        ({"RANK": "2", "WORLD_SIZE": "2"}, "rank 2 in a job of 2"),
-        (four_variables("http")[0], "MASTER_PORT is 'http'"),
-        ({"TF_CONFIG": "[1]"}, "TF_CONFIG is not a JSON object"),
-        (tf_config("worker", worker=["a:1"], ps=["b:1"]), "parameter servers"),
-        (tf_config("chief", worker=["a:1", "b:1"]), "chief 0, is not in its cluster"),
-        (tf_config("worker", worker=["a", "b"]), "the port of TF_CONFIG's first task"),
-        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, "do not describe 2 tasks"),
+        ({"JOB_COMPLETION_INDEX": "0"}, ["pod 0", "Indexed Job"]),
+        ({"JOB_COMPLETION_INDEX": "1", "MASTER_ADDR": "localhost"}, ["pod 1", "WORLD_SIZE=1"]),
+        ({"WORLD_SIZE": "2"}, ["WORLD_SIZE=2", "RANK=", "integers"]),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, ["WORLD_SIZE=2", "MASTER_ADDR", "not set"]),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, ["rank 2", "job of 2"]),
+        (four_variables("http")[0], ["MASTER_PORT", "'http'"]),
+        ({"TF_CONFIG": "[1]"}, ["TF_CONFIG", "not a JSON object"]),
+        (tf_config("worker", worker=["a:1"], ps=["b:1"]), ["TF_CONFIG", "parameter servers"]),
+        (tf_config("chief", worker=["a:1", "b:1"]), ["chief 0", "not in its cluster"]),
+        (tf_config("worker", worker=["a", "b"]), ["TF_CONFIG", "port", "first task"]),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, ["SLURM_NODEID", "2 tasks"]),
     ],
 )
-def test_a_process_that_cannot_join_its_job_is_refused(job, variables, phrase):
-    job.attempt(env=variables).fails(phrase)
+def test_a_process_that_cannot_join_its_job_is_refused(job, variables, phrases):
+    job.attempt(env=variables).fails(*phrases)
     assert not job.out.path.exists()
 
 
@@ -184,7 +184,7 @@ def test_a_cut_link_ends_the_job_with_a_checkpoint(job):
     with Hosts(job.root) as hosts, hosts.horovodrun(*on_two_disks(job, hosts, *flags)) as running:
         running.wait_for("Saved")
         hosts.run(1, f"ip link set {LINK} down")
-        assert running.result().says("cut off", "resume from the last checkpoint").status
+        assert running.result().says("cut off", "resume", "last checkpoint").status
     shutil.copytree(hosts.disks[0] / "out", job.out.path)
     step = job.out.steps()[-1]
     job.run(*flags, "--run_steps=1").says(f"(step {step})")

@@ -110,23 +110,24 @@ def test_the_gate_never_passes_for_lack_of_figures(tmp_path):
         "evaluation is 20.0% slower", status=1
     )
     assert "over the limit of 5%" in page.read_text()
-    report(short, f"--baseline={old}").fails("short/dllog.json holds no training throughput")
-    report(old, f"--baseline={short}").fails("short/dllog.json holds no training throughput")
+    report(short, f"--baseline={old}").fails("short/dllog.json", "no training throughput")
+    report(old, f"--baseline={short}").fails("short/dllog.json", "no training throughput")
     other = write(tmp_path / "other", [*finished(), unit("pages")])
     report(other, f"--baseline={old}").fails("counts things", "counts pages")
-    report(slow, "--max_slowdown=5%").fails("nothing to compare with")
-    report(slow, "--baseline=").fails("nothing to compare with")
-    report(slow, "--basline", old).fails("--basline is not a flag")
+    report(slow, "--max_slowdown=5%").fails("--baseline", "no baseline")
+    report(slow, "--baseline=").fails("--baseline", "no baseline")
+    report(slow, "--basline", old).fails("--basline", "not a flag")
     for limit in ("5", "0.05", "100%", "-5%", "nan%"):
-        report(slow, f"--baseline={old}", f"--max_slowdown={limit}").fails("with its sign: 5%")
+        flag = f"--max_slowdown={limit}"
+        report(slow, f"--baseline={old}", flag).fails(flag, "not valid", "percent")
 
 
 def test_bad_command_lines_lose_nothing(tmp_path):
     log = write(tmp_path, finished()) / "dllog.json"
     before = log.read_bytes()
-    report("--html", log, tmp_path).fails("is not an .html file")
-    report().fails("name a run")
-    report(log, "--json", "--csv").fails("Keep one")
+    report("--html", log, tmp_path).fails("--html", str(log), "not an .html file")
+    report().fails("no run", "RUN_OR_LOG")
+    report(log, "--json", "--csv").fails("--json", "--csv", "both print")
     report(log, f"--html={log}/page.html").fails("--html: cannot create")
     assert log.read_bytes() == before
 

@@ -71,4 +71,4 @@ def test_the_report_and_the_doctor_notice_a_busy_machine(job):
         job.run("--num_train_steps=300", prepare=pin)
         Forked("harness.doctor", prepare=pin).result().says("note   Load", "'top' shows")
     (run,) = runs(job.out.path)
-    assert run["other_work"] > 0.3 and "The machine was busy" in run["bottleneck"]
+    assert run["other_work"] > 0.3 and "machine was busy" in run["bottleneck"]

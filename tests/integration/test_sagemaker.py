@@ -167,10 +167,10 @@ def test_a_hyperparameter_that_looks_like_a_number_keeps_its_spelling(tmp_path):
 
 
 def test_hosts_or_ranks_that_would_not_share_the_work_are_refused(parse):
-    with pytest.raises(InputError, match="2 hosts, and no launcher"):
+    with pytest.raises(InputError, match=r"2 hosts.*no launcher"):
         parse(hosts=("algo-1", "algo-2"))
     ranks = {f"HOROVOD_{name}": "2" for name in ("SIZE", "LOCAL_SIZE")} | {"HOROVOD_RANK": "0"}
-    with pytest.raises(InputError, match="Declare train_0 to train_1"):
+    with pytest.raises(InputError, match=r"2 rank.*train_0 to train_1"):
         parse(channels={"train": "Pipe"}, env=ranks)
 
 
@@ -285,4 +285,4 @@ def test_a_number_in_a_channels_name_does_not_make_it_one_ranks(tmp_path):
 
 def test_a_misspelt_channel_is_refused(job):
     env = container(job.root / "ml", {"init_checkpont": "File"})
-    job.attempt(env=env).fails("channel init_checkpont", "seems to mean init_checkpoint")
+    job.attempt(env=env).fails("channel init_checkpont", "mean init_checkpoint")

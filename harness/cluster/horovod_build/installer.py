@@ -1,4 +1,4 @@
-"""Builds Horovod's last release against the installed TensorFlow."""
+"""Builds Horovod's last release from source, against the installed TensorFlow."""
 
 import dataclasses
 import importlib.util
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
-# Part of the cache key, beside a digest of the patches. Raise it when the build itself changes.
+# Part of the cache key, along with a hash of the patches. Increase it when the build steps change.
 RECIPE = 5
 
 # Gloo's CMake files are too old for CMake 4. Ninja spares users a system 'make'.
@@ -33,15 +33,23 @@ _MEMORY_PER_JOB = 2 << 30
 
 
 def install(toolchain: Toolchain, cache_dir: Path, rebuild: bool) -> Path:
-    """Installs Horovod into this interpreter, and returns the cached wheel it came from."""
+    """Installs Horovod into this Python environment, and returns the path of the cached wheel.
+
+    If a build with NCCL fails, it is repeated without NCCL, unless HOROVOD_GPU_OPERATIONS is set.
+
+    Args:
+        toolchain: The TensorFlow, MPI and NCCL to build against.
+        cache_dir: The directory in which built wheels are kept.
+        rebuild: Whether to build even if the cache has a matching wheel.
+    """
     try:
         wheel = cached_wheel(toolchain, cache_dir, rebuild)
     except HarnessError as error:
         if toolchain.nccl is None or os.environ.get("HOROVOD_GPU_OPERATIONS"):
             raise
-        log.warning("%s\nTrying without NCCL; GPUs will then communicate via the CPU.", error)
+        log.warning("%s\nRebuilding Horovod without NCCL, so GPUs will communicate by CPU.", error)
         wheel = cached_wheel(dataclasses.replace(toolchain, nccl=None), cache_dir, rebuild)
-    # Every build has one version number, so pip has to be told to replace the installed one.
+    # All builds have the same version number, so pip must be forced to reinstall.
     log_path = wheel.with_name("install.log")
     log_path.unlink(missing_ok=True)
     _pip("Installing Horovod", ["install", "--force-reinstall", "--no-deps", wheel], log_path)
@@ -50,7 +58,10 @@ def install(toolchain: Toolchain, cache_dir: Path, rebuild: bool) -> Path:
 
 
 def cached_wheel(toolchain: Toolchain, cache_dir: Path, rebuild: bool = False) -> Path:
-    """The wheel for this toolchain, which is built unless the cache has it."""
+    """Returns the path of the Horovod wheel for this toolchain, and builds it if necessary.
+
+    It is built if `cache_dir` has no matching wheel, or if `rebuild` is set.
+    """
     folder = cache_dir / f"horovod-{VERSION}-r{RECIPE}.{patches.digest()}-{toolchain.cache_key}"
     if not rebuild and (wheel := next(folder.glob("horovod-*.whl"), None)):
         log.info("Using the cached wheel %s", wheel)
@@ -83,7 +94,10 @@ def _build(toolchain: Toolchain, folder: Path) -> Path:
 
 
 def _link_tensorflow(tools: Path) -> None:
-    """Horovod splits TensorFlow's linker flags at spaces, so give it a path without any."""
+    """Symlinks the TensorFlow package into `tools`, to give the build a path without spaces.
+
+    Horovod's build splits TensorFlow's linker flags at spaces.
+    """
     spec = importlib.util.find_spec("tensorflow")
     assert spec is not None and spec.origin is not None
     (tools / "tensorflow").symlink_to(Path(spec.origin).parent)
@@ -117,7 +131,11 @@ def _build_environment(toolchain: Toolchain, tools: Path, compiler: str) -> dict
 
 
 def _fetch_source(scratch: Path, log_path: Path, environ: Mapping[str, str]) -> Path:
-    """pip honours the user's index settings, and checks the hash before it runs any code."""
+    """Downloads and unpacks Horovod's source, and returns its directory.
+
+    pip does the download, because it honours the user's index settings, and checks the hash before
+    it runs any code.
+    """
     requirements = scratch / "requirements.txt"
     requirements.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
     options = ["--no-deps", "--no-build-isolation", "--no-binary=horovod", "--require-hashes"]
@@ -145,7 +163,7 @@ def _run(
     environ: Mapping[str, str] | None,
     cwd: Path | None = None,
 ) -> None:
-    """Runs one stage with its output in the log, showing Ninja's count as progress."""
+    """Runs one command of the build, appends its output to the log, and shows Ninja's progress."""
     log.info("%s", title)
     with (
         log_path.open("ab") as log_file,

@@ -1,4 +1,4 @@
-"""Every change that the build makes to Horovod's source, each with its reason."""
+"""Lists the edits that the build makes to Horovod's source, each with its reason."""
 
 import hashlib
 import importlib.util
@@ -17,7 +17,8 @@ _BUILD = (
         'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
         "",
     ),
-    # The GPU path uses a stream header that moved and an accessor that was replaced.
+    # The GPU code includes a header that TensorFlow has moved, and calls a stream accessor that
+    # TensorFlow has replaced.
     (
         "horovod/tensorflow/mpi_ops.cc",
         '#include "tensorflow/compiler/xla/stream_executor/stream.h"',
@@ -29,20 +30,23 @@ _BUILD = (
         "template <typename S> GpuStreamHandle AsGpuStreamValue(S* stream) {\n"
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n}",
     ),
-    # The op only queues a request. TensorFlow may put an expensive one off until the step's end.
+    # Mark the all-reduce op as cheap, since it only queues a request. TensorFlow may postpone an
+    # expensive op until the end of the step.
     (
         "horovod/tensorflow/mpi_ops.cc",
         "class HorovodAllreduceOp : public AsyncOpKernel {\npublic:",
         "class HorovodAllreduceOp : public AsyncOpKernel {\npublic:\n"
         "  bool IsExpensive() override { return false; }",
     ),
-    # pip's NCCL has only this name. A cached wheel must find it in any environment.
+    # NCCL from pip ships only libnccl.so.2. The relative RPATH lets a cached wheel find it in any
+    # environment.
     (
         "cmake/Modules/FindNCCL.cmake",
         'set(NCCL_LIBNAME "nccl")',
         'set(NCCL_LIBNAME libnccl.so.2)\nset(CMAKE_BUILD_RPATH "$ORIGIN/../../nvidia/nccl/lib")',
     ),
-    # Gloo forgets the chosen network interface here, and binds the host name's address instead.
+    # Horovod ignores the chosen network interface here, and binds Gloo to the address of the host
+    # name instead.
     (
         "horovod/common/gloo/gloo_context.cc",
         "gloo_iface_;\n  device_attr.ai_family = AF_UNSPEC;\n"
@@ -60,12 +64,12 @@ _BUILD = (
     ("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
     # Ninja rejects this argument of make.
     ("setup.py", "make_args.append('VERBOSE=1')", "pass"),
-    # These are run-time needs; the build would fetch them behind pip's back.
+    # These packages are needed only at run time, and the build would download them without pip.
     ("setup.py", "setup_requires=require_list if is_build_action() else [],", ""),
 )
 
-# Horovod ignores a kernel launch that fails, and then returns memory that was never written. An
-# error that an earlier CUDA call left behind is cleared first, so only the launch is judged.
+# Horovod ignores a failed CUDA kernel launch, and then returns uninitialized memory. These edits
+# check each launch. They first clear any error left by an earlier CUDA call.
 _CHECKED_LAUNCHES = (
     (
         "horovod/common/ops/cuda/cuda_kernels.cu",
@@ -116,8 +120,9 @@ _LAUNCHER = (
         (f"horovod/runner/{name}.py", "\nimport sys\n", f"\nimport sys\n{_IMPORT_LAUNCHER}")
         for name in ("gloo_run", "mpi_run", "driver/driver_service")
     ),
-    # Gloo's launcher put the whole environment into each rank's command line, and printed it. It
-    # killed the ranks 5 seconds after a stop signal, and sent none to those on other hosts.
+    # Unpatched, the Gloo launcher puts the whole environment into each rank's command line, and
+    # prints it. It kills local ranks 5 seconds after a stop signal, and does not signal ranks on
+    # other hosts.
     (
         "horovod/runner/gloo_run.py",
         """        if host_address not in local_addresses:
@@ -137,14 +142,15 @@ _LAUNCHER = (
         "launcher.execute(command, remote,",
     ),
     ("horovod/runner/gloo_run.py", "= register_shutdown_event()", "= launcher.listen()"),
-    # It reported any failure as a traceback with status 1, and sometimes a stop as success.
+    # Unpatched, horovodrun reports any failure as a traceback with status 1, and sometimes reports
+    # a stopped job as a success.
     (
         "horovod/runner/gloo_run.py",
         "    for name, value in sorted(res.items(),",
         "    if not settings.run_func_mode:\n        launcher.exit_like_ranks(res)\n"
         "    for name, value in sorted(res.items(),",
     ),
-    # Its rendezvous listened on every interface, even for a job on one host.
+    # Unpatched, the rendezvous server listens on every interface, even for a job on one host.
     (
         "horovod/runner/gloo_run.py",
         "= rendezvous.start()",
@@ -161,8 +167,8 @@ _LAUNCHER = (
             lambda addr: RendezvousHTTPServer(
                 (address, addr[1]),""",
     ),
-    # MPI's launcher became a shell, whose end left the ranks running. After Ctrl-C, mpirun killed
-    # them within a second.
+    # Unpatched, the MPI launcher replaces itself with a shell, and killing that shell leaves the
+    # ranks running. After Ctrl-C, mpirun kills the ranks within a second.
     (
         "horovod/runner/mpi_run.py",
         "    mpirun_command = (\n",
@@ -174,8 +180,8 @@ _LAUNCHER = (
         "os.execve('/bin/sh', ['/bin/sh', '-c', mpirun_command], env)",
         "launcher.run_mpirun(mpirun_command, env)",
     ),
-    # The probe for common network interfaces had its secret key in a command line. That key lets
-    # its holder run commands on every host.
+    # Unpatched, the probe for common network interfaces gets its secret key on the command line.
+    # Anyone who reads that key can run commands on every host.
     (
         "horovod/runner/driver/driver_service.py",
         "'{python} -m horovod.runner.task_fn {index} {num_hosts} ' \\\n"
@@ -208,8 +214,8 @@ _LAUNCHER = (
         "safe_shell_exec.execute(command,",
         "launcher.execute(command, remote,",
     ),
-    # A probe that has answered may still be running when a stop signal ends it. That counted as a
-    # failure, on which horovodrun exited at once, while the ranks were saving.
+    # A probe that has answered may still be running when a stop signal ends it. Unpatched, that
+    # counts as a failure, and horovodrun exits at once, while the ranks are still saving.
     (
         "horovod/runner/driver/driver_service.py",
         "if exit_code != 0:",
@@ -225,8 +231,14 @@ _LAUNCHER = (
 
 
 def apply(source: Path, with_mpi: bool) -> None:
-    """Patches an unpacked release of Horovod."""
-    # horovodrun would import TensorFlow twice at every launch to learn what is known here.
+    """Applies every source edit to an unpacked Horovod release, and adds our supervision package.
+
+    Args:
+        source: The top directory of Horovod's source.
+        with_mpi: Whether this build includes MPI.
+    """
+    # Hard-code which backends are built. horovodrun would otherwise import TensorFlow twice at
+    # every launch to find out.
     answers = [
         ("horovod/common/util.py", definition, f"{definition}\n    return {built}")
         for backend, built in (("gloo", True), ("mpi", with_mpi))
@@ -234,25 +246,32 @@ def apply(source: Path, with_mpi: bool) -> None:
     ]
     for name, old, new in (*_BUILD, *_CHECKED_LAUNCHES, *_LAUNCHER, *answers):
         text = (source / name).read_text(encoding="utf-8")
-        assert old in text, f"{name} lacks {old!r}"
+        assert old in text, f"cannot patch Horovod: {name} does not contain {old!r}"
         (source / name).write_text(text.replace(old, new), encoding="utf-8")
     shutil.copytree(_SUPERVISION, source / "horovod" / _SUPERVISION_IN_HOROVOD)
 
 
 def digest() -> str:
-    """Changes whenever the patched source does, so that no stale wheel is taken from the cache."""
+    """Returns a short hash of the source edits and of the supervision package.
+
+    It is part of a built wheel's cache key, so that changing either one forces a rebuild.
+    """
     added = [path.read_bytes() for path in sorted(_SUPERVISION.glob("*.py"))]
     content = ascii([_BUILD, _CHECKED_LAUNCHES, _LAUNCHER, added])
     return hashlib.sha256(content.encode()).hexdigest()[:8]
 
 
 def find_launcher_fault() -> tuple[str, str] | None:
-    """The fault and its remedy, if the installed Horovod was built without these patches."""
+    """Checks whether the installed Horovod was built without our fixes to `horovodrun`.
+
+    Returns:
+        The problem and its remedy, or None if Horovod has the fixes or is not installed.
+    """
     spec = importlib.util.find_spec("horovod")
     if not (spec and spec.origin) or (Path(spec.origin).parent / _SUPERVISION_IN_HOROVOD).is_dir():
         return None
     return (
-        "this build of horovodrun gives the ranks no time to save when it is stopped, and under "
-        "Gloo shows their environment to other users",
-        "Run 'python -m harness.install_horovod'.",
+        "the installed horovodrun lacks harness's fixes: it gives the ranks no time to save when "
+        "it is stopped, and with Gloo it shows their environment variables to other users",
+        "Run 'python -m harness.install_horovod' to install a fixed build.",
     )

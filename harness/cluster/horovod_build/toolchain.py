@@ -1,4 +1,4 @@
-"""What this machine offers for building Horovod."""
+"""Finds the TensorFlow, C++ compiler, MPI, CUDA toolkit and NCCL to build Horovod with."""
 
 import os
 import platform
@@ -13,19 +13,19 @@ from pathlib import Path
 from harness.errors import InputError
 
 COMPILER_REMEDY = (
-    "Install one: 'apt-get install g++' (Debian, Ubuntu), 'dnf install gcc-c++' (Fedora, RHEL) "
-    "or 'xcode-select --install' (macOS)."
+    "Install a C++ compiler: 'apt-get install g++' (Debian, Ubuntu), 'dnf install gcc-c++' "
+    "(Fedora, RHEL) or 'xcode-select --install' (macOS)."
 )
 NCCL_REMEDY = (
-    "Install harness with its extra 'gpu', and the CUDA toolkit for its nvcc. Then run "
-    "'python -m harness.install_horovod'."
+    "To get NCCL, run \"pip install '/path/to/checkout[gpu]'\" and install the CUDA toolkit (for "
+    "nvcc). Then run 'python -m harness.install_horovod'."
 )
 _ARCHITECTURES_VARIABLE = "HOROVOD_BUILD_CUDA_CC_LIST"
 
 
 @dataclass(frozen=True)
 class Nccl:
-    """An installed NCCL, and the CUDA toolkit to compile against it."""
+    """An installed NCCL library, and the CUDA toolkit that compiles Horovod's kernels for it."""
 
     version: str
     include_dir: Path
@@ -36,13 +36,17 @@ class Nccl:
 
     @property
     def cache_key(self) -> str:
+        """The NCCL version, CUDA version and GPU architectures, as part of a directory name."""
         architectures = "_".join(map(str, self.architectures))
         return f"nccl_{self.version}-cuda_{self.cuda_version}-sm_{architectures}"
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    """Everything that a Horovod wheel is bound to."""
+    """The versions of TensorFlow, MPI and NCCL that a Horovod wheel is built against.
+
+    `mpi` and `nccl` are None for a build without them.
+    """
 
     tensorflow: str
     mpi: str | None
@@ -50,6 +54,7 @@ class Toolchain:
 
     @property
     def cache_key(self) -> str:
+        """A name that is the same for two toolchains only if they can share a Horovod wheel."""
         return "-".join(
             [
                 f"py{sys.version_info.major}.{sys.version_info.minor}",
@@ -62,28 +67,26 @@ class Toolchain:
 
 
 def detect() -> Toolchain:
-    tensorflow = tensorflow_distribution()
-    if tensorflow is None:
-        raise InputError("TensorFlow is not installed. Run 'pip install tensorflow' first.")
-    return Toolchain(f"{tensorflow.name}_{tensorflow.version}", find_mpi(), find_nccl())
-
-
-def tensorflow_distribution() -> metadata.Distribution | None:
+    """Returns the installed TensorFlow, MPI and NCCL. Raises `InputError` without TensorFlow."""
     for name in ("tensorflow", "tensorflow-cpu"):
-        try:
-            return metadata.distribution(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return None
+        for tensorflow in metadata.distributions(name=name):
+            return Toolchain(f"{tensorflow.name}_{tensorflow.version}", find_mpi(), find_nccl())
+    raise InputError("TensorFlow is not installed. Run 'pip install tensorflow' first.")
 
 
 def find_compiler() -> str | None:
+    """Returns the path of the C++ compiler ($CXX, or else one on PATH), or None if there is
+    none.
+    """
     names = os.environ.get("CXX", "").split()[:1] or ["c++", "g++", "clang++"]
     return next(filter(None, map(shutil.which, names)), None)
 
 
 def find_mpi() -> str | None:
-    """The MPI implementation and version, if its launcher and its compiler are both there."""
+    """Returns the MPI implementation and its version, such as "openmpi4.1.4".
+
+    Returns None if `mpirun` or `mpicxx` is missing, or if HOROVOD_WITHOUT_MPI=1.
+    """
     launcher = shutil.which("mpirun")
     if os.environ.get("HOROVOD_WITHOUT_MPI") == "1" or not (launcher and shutil.which("mpicxx")):
         return None
@@ -94,12 +97,15 @@ def find_mpi() -> str | None:
 
 
 def find_nccl() -> Nccl | None:
-    """NCCL, if Horovod can be built with it."""
+    """Returns the NCCL to build Horovod with, or None if NCCL or nvcc is missing.
+
+    It also returns None if HOROVOD_GPU_OPERATIONS names something other than NCCL.
+    """
     if os.environ.get("HOROVOD_GPU_OPERATIONS", "NCCL") != "NCCL":
         return None
     if (cuda_home := find_cuda_home()) is None:
         return None
-    # pip's comes before the system's, because TensorFlow loads that one.
+    # Prefer NCCL from pip to the system's, because that is the one that TensorFlow loads.
     from_pip = [Path(folder, "nvidia/nccl") for folder in sys.path]
     homes = (os.environ.get("HOROVOD_NCCL_HOME"), *from_pip, cuda_home, "/usr", "/usr/local")
     for home in filter(None, homes):
@@ -117,7 +123,7 @@ def _cuda_version(cuda_home: Path) -> str:
 
 
 def _architectures(cuda_home: Path) -> tuple[int, ...]:
-    """Those that the user names, or else all that this nvcc knows."""
+    """Returns the compute capabilities in HOROVOD_BUILD_CUDA_CC_LIST, or else all that nvcc has."""
     known = set(map(int, re.findall(r"sm_(\d+)", _ask_nvcc(cuda_home, "--list-gpu-code"))))
     if not (given := os.environ.get(_ARCHITECTURES_VARIABLE)):
         return tuple(sorted(known))
@@ -136,7 +142,11 @@ def _ask_nvcc(cuda_home: Path, option: str) -> str:
 
 
 def find_cuda_home() -> Path | None:
-    """The toolkit's folder. nvcc is asked for it, since the one on PATH may be a wrapper script."""
+    """Returns the CUDA toolkit's directory, or None if there is no nvcc.
+
+    HOROVOD_CUDA_HOME is used if it is set. Otherwise nvcc is asked where it is installed, since the
+    one on PATH may be a wrapper script.
+    """
     if stated := os.environ.get("HOROVOD_CUDA_HOME"):
         return Path(stated) if Path(stated, "bin/nvcc").exists() else None
     if (nvcc := shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")) is None:

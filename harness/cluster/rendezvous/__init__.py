@@ -1,1 +1,4 @@
-"""Joins ranks that horovodrun did not start through Horovod's Gloo, which needs no MPI."""
+"""Lets ranks that were not launched by horovodrun find each other, for Horovod's Gloo backend.
+
+One rank runs a small HTTP server, with which all ranks register. No MPI is needed.
+"""

@@ -1,4 +1,4 @@
-"""How a rank proves that it belongs to the job which it asks to join."""
+"""Authenticates the ranks that register with a job's rendezvous server."""
 
 import hmac
 import os
@@ -9,7 +9,14 @@ SECRET_VARIABLE = "HARNESS_JOB_SECRET"
 
 
 class Proof(NamedTuple):
-    """What a rank shows. It is bound to the random name of that one process."""
+    """The evidence that a process sends to the rendezvous server to show that it belongs to the
+    job.
+
+    Attributes:
+        process: A random id of the process.
+        signature: An HMAC of that id, keyed by the job's name and HARNESS_JOB_SECRET.
+        munge: A credential for that id from Slurm's MUNGE service, or "" if MUNGE is not used.
+    """
 
     process: str
     signature: str
@@ -17,10 +24,14 @@ class Proof(NamedTuple):
 
 
 class Credentials:
-    """Makes and checks proofs.
+    """Creates this process's proof that it belongs to a job (`own`), and checks those of others.
 
-    A proof is signed with the job's name and any secret in the environment. Slurm gives tasks no
-    secret, but its MUNGE service can vouch for the user who runs them.
+    A proof is signed with the job's name and with HARNESS_JOB_SECRET, if that is set. Slurm gives
+    its tasks no secret, so there its MUNGE service confirms that the same user runs them.
+
+    Args:
+        job: A name that all ranks of the job share.
+        under_slurm: Whether srun launched the ranks.
     """
 
     def __init__(self, job: str, under_slurm: bool) -> None:
@@ -31,6 +42,9 @@ class Credentials:
         self.own = Proof(process, self._signature(process), credential)
 
     def accepts(self, proof: Proof) -> bool:
+        """Returns whether `proof` has this job's signature and, with MUNGE, comes from this
+        user.
+        """
         if not hmac.compare_digest(self._signature(proof.process), proof.signature):
             return False
         if not self.own.munge:
@@ -44,7 +58,7 @@ class Credentials:
 
 
 def _munge(program: str, text: str, *options: str) -> str:
-    """The program's output, or nothing if it fails or is not installed."""
+    """Pipes `text` through munge or unmunge. Returns "" if that fails or is not installed."""
     try:
         done = subprocess.run([program, *options], input=text, capture_output=True, text=True)
     except OSError:

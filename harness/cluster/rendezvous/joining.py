@@ -1,4 +1,7 @@
-"""Registers this rank with the others, and sets the variables that horovodrun would have set."""
+"""Registers this rank with the rendezvous server, and sets the variables that Gloo needs.
+
+These are the HOROVOD_* environment variables that horovodrun would have set.
+"""
 
 import contextlib
 import http.client
@@ -23,9 +26,17 @@ _REQUEST_SECONDS, _RETRY_SECONDS = 10, 0.2
 
 
 def prepare_gloo(launch: Launch, timeout: float) -> Launch:
-    """Waits for all ranks, if Horovod cannot find them by itself. Call it before `hvd.init`.
+    """Waits until all ranks have registered, and sets the environment for Horovod's Gloo backend.
 
-    Returns the launch, with the ranks that have turned out to share this host.
+    Call it before `hvd.init`. It does nothing for a single process, or under horovodrun or mpirun,
+    where Horovod finds the ranks by itself.
+
+    Args:
+        launch: The rank and job size that the launcher gave this process.
+        timeout: The seconds to wait for the other ranks.
+
+    Returns:
+        `launch`, with the local rank and local size corrected to the ranks that share this host.
     """
     if launch.size == 1 or (meeting := meetings.find(launch)) is None:
         return launch
@@ -38,7 +49,7 @@ def prepare_gloo(launch: Launch, timeout: float) -> Launch:
 
     number = layout.hosts[launch.rank]
     local_rank, local_size = layout.hosts[: launch.rank].count(number), layout.hosts.count(number)
-    # The hosts that have a rank of this local rank.
+    # For each host, whether it has a rank with this local rank.
     alike = [layout.hosts.count(other) > local_rank for other in range(max(layout.hosts) + 1)]
     if own_address == server_address or launchers.is_loopback(own_address):
         own_address = layout.server_address or _LOOPBACK
@@ -62,10 +73,14 @@ def prepare_gloo(launch: Launch, timeout: float) -> Launch:
 
 
 def _serve(meeting: Meeting, launch: Launch, credentials: Credentials) -> str:
-    """Starts the server on the one address that the ranks use, and returns that."""
+    """Starts the rendezvous server in this rank, and returns the address to reach it from here.
+
+    The server listens only on the address that the ranks use, where that is known.
+    """
     address = _LOOPBACK
     if launch.spans_hosts:
-        # Other hosts may reach this one under a name that here means loopback, or nothing yet.
+        # Listen on all addresses if the host's name resolves to loopback here, or does not resolve
+        # yet, because other hosts may still reach this one under that name.
         address = ""
         with contextlib.suppress(OSError, UnicodeError):
             named = socket.gethostbyname(meeting.host)
@@ -74,14 +89,18 @@ def _serve(meeting: Meeting, launch: Launch, credentials: Credentials) -> str:
         Server((address, meeting.port), launch.size, credentials)
     except OSError as error:
         raise HarnessError(
-            f"rank {launch.rank} cannot listen for the others on port {meeting.port}: "
-            f"{error.strerror}. Set {PORT_VARIABLE} to a free port, for all ranks."
+            f"rank {launch.rank} cannot listen for the other ranks on port {meeting.port}: "
+            f"{error.strerror}. Set {PORT_VARIABLE} to the same free port for all ranks."
         ) from None
     return address or _LOOPBACK
 
 
 def _register(asked: Registration, host: str, port: int, timeout: float) -> tuple[Layout, str, str]:
-    """Returns the layout, and this end's and the server's address in the connection."""
+    """Posts this rank's registration to the server repeatedly, until all ranks have registered.
+
+    Returns:
+        The job's layout, this rank's IP address on the connection, and the server's IP address.
+    """
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -94,22 +113,24 @@ def _register(asked: Registration, host: str, port: int, timeout: float) -> tupl
                 response = connection.getresponse()
                 status, answer = response.status, json.loads(response.read())
         except (OSError, ValueError, http.client.HTTPException) as error:
-            status, answer = HTTPStatus.ACCEPTED, f"it cannot be reached ({first_line(error)})"
+            status, answer = HTTPStatus.ACCEPTED, f"no server answers there ({first_line(error)})"
         if status == HTTPStatus.OK:
             return Layout(*answer), own_address, address
         if status != HTTPStatus.ACCEPTED:
             raise InputError(
-                f"the rank that listens at {host}:{port} refused rank {asked.rank}: {answer}. "
-                f"Give all ranks the same size and {SECRET_VARIABLE}, and each job its own port."
+                f"the rendezvous server at {host}:{port} refused rank {asked.rank}: {answer}. "
+                f"Launch all ranks with the same job size and {SECRET_VARIABLE}, and give each "
+                "job its own port."
             )
         if time.monotonic() > deadline:
             raise HarnessError(
-                f"rank {asked.rank} waited {timeout:g} s for the others at {host}:{port}: "
-                f"{answer}. Check that every rank starts, with its own number and this address."
+                f"rank {asked.rank} waited {timeout:g} s for the other ranks to join at "
+                f"{host}:{port}: {answer}. Check that all ranks are running, have different rank "
+                "numbers, and can reach that address."
             )
         time.sleep(_RETRY_SECONDS)
 
 
 def _interfaces() -> dict[str, str]:
-    """The name of the network interface that has each of this host's addresses."""
+    """Returns a map from each of this host's addresses to the name of its network interface."""
     return {x.address: name for name, found in psutil.net_if_addrs().items() for x in found}

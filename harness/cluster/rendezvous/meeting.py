@@ -1,4 +1,4 @@
-"""Where the ranks of a job meet, according to their launcher's variables."""
+"""Works out the host and port of a job's rendezvous server from the launcher's variables."""
 
 import os
 import re
@@ -15,18 +15,24 @@ _MAX_PORT = 65535
 
 @dataclass(frozen=True)
 class Meeting:
-    """The address at which one rank listens for the others."""
+    """The address of the rendezvous server, which one rank runs and all ranks register with."""
 
     host: str
     port: int
-    # Whether this rank is the one that listens.
+    # Whether this rank runs the server.
     is_server: bool
-    # Tells this job from another one that has been given the same address.
+    # The job's id, which distinguishes it from another job that was given the same address.
     job: str = ""
 
 
 def find(launch: Launch, environ: Mapping[str, str] = os.environ) -> Meeting | None:
-    """None if Horovod joins this launcher's ranks by itself."""
+    """Returns the rendezvous address for ranks launched by srun, torchrun, Kubernetes or TF_CONFIG.
+
+    Returns None under horovodrun or MPI, where Horovod connects the ranks by itself.
+
+    Raises:
+        InputError: If the launcher's variables do not give a valid host and port.
+    """
     if launch.launcher == launchers.SRUN and environ.get("HOROVOD_CONTROLLER", "").lower() != "mpi":
         return _under_srun(launch, environ)
     if launch.launcher == launchers.TORCHRUN:
@@ -39,7 +45,7 @@ def find(launch: Launch, environ: Mapping[str, str] = os.environ) -> Meeting | N
 
 
 def first_node(listing: str) -> str:
-    """The first name in a list of Slurm's, which writes node1,node2,node4 as node[1-2,4]."""
+    """Returns the first host name in a Slurm node list, such as "node1" for "node[1-2,4]"."""
     return re.sub(r"\[(\d*)[^\]]*\]?", r"\1", listing).partition(",")[0]
 
 
@@ -48,13 +54,14 @@ def _under_srun(launch: Launch, environ: Mapping[str, str]) -> Meeting:
     if not (host and node.isdecimal() and sum(launchers.tasks_by_node(environ)) == launch.size):
         raise InputError(
             "SLURM_STEP_NODELIST, SLURM_STEP_TASKS_PER_NODE and SLURM_NODEID do not describe "
-            f"{launch.size} tasks, so they cannot be joined. Start them with srun, or horovodrun."
+            f"{launch.size} tasks, so the ranks cannot find each other. Launch the job with srun, "
+            "which sets these variables, or with horovodrun."
         )
     job, step = (
         int(x) if (x := environ.get(f"SLURM_{name}_ID", "")).isdecimal() else 0
         for name in ("JOB", "STEP")
     )
-    # These lie below the ports that the kernel hands out.
+    # Ports 20000 to 29999 are below the kernel's range of ephemeral ports.
     port = _unless_overridden(20000 + (job * 16 + step) % 10000, environ)
     return Meeting(host, port, int(node) == launch.local_rank == 0, f"{job}.{step}")
 
@@ -62,8 +69,8 @@ def _under_srun(launch: Launch, environ: Mapping[str, str]) -> Meeting:
 def _at_master(launch: Launch, environ: Mapping[str, str]) -> Meeting:
     if not (environ.get("MASTER_ADDR") and environ.get("MASTER_PORT")):
         raise InputError(
-            f"WORLD_SIZE={launch.size}, but the ranks are not told where to meet. Set MASTER_ADDR "
-            "to the host of rank 0, and MASTER_PORT to a free port there."
+            f"WORLD_SIZE={launch.size}, but MASTER_ADDR or MASTER_PORT is not set. Set "
+            "MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port on that host."
         )
     port = _port(environ["MASTER_PORT"], "MASTER_PORT")
     if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun itself listens there.
@@ -78,5 +85,5 @@ def _unless_overridden(port: int, environ: Mapping[str, str]) -> int:
 
 def _port(text: str, what: str) -> int:
     if not (text.isdecimal() and 0 < int(text) <= _MAX_PORT):
-        raise InputError(f"{what} is {text!r}. Give a port from 1 to {_MAX_PORT}.")
+        raise InputError(f"{what} is {text!r}. Set it to a port number from 1 to {_MAX_PORT}.")
     return int(text)

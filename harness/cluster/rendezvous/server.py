@@ -1,7 +1,8 @@
-"""The server in one rank, which registers all ranks and then stores Gloo's addresses for them.
+"""The rendezvous server, which runs in one rank of a job.
 
-A rank posts a `Registration` until all have. The answer holds a random token, without which the
-store can be neither read nor written.
+It first registers all ranks, and then serves as the key-value store in which Gloo exchanges their
+addresses. Each rank posts a `Registration` repeatedly until all ranks have done so. The reply holds
+a random token, without which the store can be neither read nor written.
 """
 
 import hmac
@@ -18,14 +19,15 @@ from typing import Any, NamedTuple
 from harness.cluster.rendezvous.credentials import Credentials, Proof
 
 _MAX_REQUEST_BYTES = 1 << 20
-# A registration is held this long while ranks are missing, and is then repeated.
+# While ranks are missing, the reply to a registration waits this long. The rank then posts again.
 _HOLD_SECONDS = 1
-# A rank that has not repeated it for this long has ended, and its replacement may take its place.
+# A rank that has not posted for this long is taken to have exited, and another process may take its
+# rank.
 _ABSENT_SECONDS = 5
 
 
 class Registration(NamedTuple):
-    """A process's request to be a rank of the job."""
+    """A process's request to the rendezvous server to join the job as a given rank."""
 
     rank: int
     size: int
@@ -34,27 +36,38 @@ class Registration(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What every rank is told once all have registered."""
+    """The rendezvous server's reply once all ranks have registered: which host each rank is on."""
 
     token: str
     # For each rank, the number of its host.
     hosts: list[int]
-    # The server's address as other hosts reach it, or None if there are no others.
+    # The server's address as other hosts reach it, or None if all ranks are on one host.
     server_address: str | None
 
 
 class _Member(NamedTuple):
+    """A registered rank, and the time at which it last posted its registration."""
+
     process: str
-    # Its host's name, and for another host than the server's, that host's address.
+    # The host's name and IP address. The address is "" for the server's own host.
     host: tuple[str, str]
     seen_at: float
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Serves from a background thread. An `HTTPServer` would first wait for a name server."""
+    """The HTTP server that registers a job's ranks, and stores the addresses that Gloo exchanges.
+
+    It starts serving from a background thread as soon as it is created. It is not an `HTTPServer`,
+    because that does a DNS lookup when it binds, which can be slow.
+
+    Args:
+        address: The IP address and port to listen on.
+        size: The number of ranks in the job.
+        credentials: Checks that a registering process belongs to the job.
+    """
 
     allow_reuse_address = daemon_threads = True
-    request_queue_size = socket.SOMAXCONN  # Every rank calls at once.
+    request_queue_size = socket.SOMAXCONN  # All ranks connect at the same time.
 
     def __init__(self, address: tuple[str, int], size: int, credentials: Credentials) -> None:
         super().__init__(address, _Handler)
@@ -67,14 +80,24 @@ class Server(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def register(self, asked: Registration, peer: str, own: str) -> tuple[HTTPStatus, Any]:
-        """Answers a request that came from the address `peer` to the address `own`."""
+        """Handles one rank's registration, and returns the HTTP status and body of the reply.
+
+        Args:
+            asked: The registration.
+            peer: The IP address that the request came from.
+            own: The IP address of this server that the request was sent to.
+
+        Returns:
+            OK and the `Layout`, once all ranks have registered. Otherwise a reason, with ACCEPTED
+                if the rank should try again, or FORBIDDEN if it is refused.
+        """
         rank, process = asked.rank, asked.proof.process
         # MUNGE accepts a credential only once.
         if process not in self._admitted and not self._credentials.accepts(asked.proof):
-            return HTTPStatus.FORBIDDEN, "it belongs to another job or user, or has another secret"
+            return HTTPStatus.FORBIDDEN, "the rank has another job id, user or secret"
         self._admitted.add(process)
         if asked.size != self._size or rank not in range(self._size):
-            return HTTPStatus.FORBIDDEN, f"its job has {self._size} ranks, not {asked.size}"
+            return HTTPStatus.FORBIDDEN, f"the job has {self._size} ranks, not {asked.size}"
         with self._lock:
             if not self._complete.is_set():
                 is_remote = peer != own and not peer.startswith("127.")
@@ -91,7 +114,7 @@ class Server(socketserver.ThreadingTCPServer):
         return HTTPStatus.OK, Layout(self.token, [numbers[x] for x in hosts], self._server_address)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A stranger's request, or a rank that has gone, is nothing to report."""
+        """Ignores a malformed request or a dropped connection, instead of printing a traceback."""
 
     def _note(self, rank: int, member: _Member) -> None:
         limit = member.seen_at - _ABSENT_SECONDS
@@ -104,6 +127,8 @@ class Server(socketserver.ThreadingTCPServer):
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    """Handles POST as a rank's registration, and GET, PUT and DELETE as Gloo's key-value store."""
+
     server: Server
     timeout = 30
 
@@ -133,7 +158,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         pass
 
     def _has_token(self) -> bool:
-        """Refuses the request if its path does not begin with the token."""
+        """Returns whether the request's path begins with the job's token, and replies 403
+        if not.
+        """
         expected = f"/{self.server.token}".encode()
         if not (is_right := hmac.compare_digest(self.path.encode()[: len(expected)], expected)):
             self._answer(HTTPStatus.FORBIDDEN)

@@ -23,7 +23,7 @@ def test_adasum_counts_hosts_with_nccl_and_ranks_without(local_sizes, with_nccl,
     if is_allowed:
         check_adasum(local_sizes, with_nccl)
     else:
-        with pytest.raises(InputError, match="power of 2"):
+        with pytest.raises(InputError, match=r"--use_adasum .*power of 2"):
             check_adasum(local_sizes, with_nccl)
 
 

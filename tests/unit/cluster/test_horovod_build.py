@@ -29,7 +29,7 @@ def key(tmp_path, monkeypatch):
 def test_the_key_has_cudas_version_and_architectures(key):
     assert key("12.8", "sm_70 sm_100 sm_90").endswith("nccl_2.9-cuda_12.8-sm_70_90_100")
     assert key("13.0", "sm_80 sm_90 sm_100", "90, 80").endswith("cuda_13.0-sm_80_90")
-    with pytest.raises(InputError, match=r"=70 names a GPU .* Choose from 80,90"):
+    with pytest.raises(InputError, match=r"CC_LIST=70 .*cannot compile.* 80,90"):
         key("13.0", "sm_80 sm_90", "70")
 
 

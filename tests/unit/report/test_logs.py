@@ -180,23 +180,27 @@ def test_damage_within_a_log_is_named(tmp_path):
     lines = finished()
     assert "damaged" not in report(write(tmp_path, [*lines, lines[3][:40]])).ok().output
     lines[3] = lines[3][:40]
-    report(write(tmp_path, lines)).ok().says("1 damaged line(s)", "first line 4")
+    report(write(tmp_path, lines)).ok().says("1 damaged line(s)", "line 4")
 
 
 def test_what_is_no_log_is_refused(tmp_path, monkeypatch):
-    report(tmp_path).fails(str(tmp_path), "holds no DLLogger file", "--dllog_path")
+    report(tmp_path).fails(str(tmp_path), "no DLLogger file", "--dllog_path")
     report(tmp_path / "absent").fails("absent", "No such file")
-    for lines, phrase in (
-        ([], "no whole DLLogger record"),
-        (["DLL 2020-01-01 - Iteration: 1 total_loss : 2"], "Give the JSON log"),
-        ([begin(log_version=2)], "Upgrade harness"),
+    for lines, *phrases in (
+        ([], "no complete DLLogger record"),
+        (
+            ["DLL 2020-01-01 - Iteration: 1 total_loss : 2"],
+            "no complete DLLogger record",
+            "JSON log",
+        ),
+        ([begin(log_version=2)], "version 2", "version 1"),
         (["DLLL " + "[" * 100_000], "line 1 nests deeper than 32"),
         ([begin(x=json.loads("[" * 40 + "]" * 40))], "nests deeper than 32"),
-        ([begin(x="x" * 2**20)], "line 1 is over the limit"),
+        ([begin(x="x" * 2**20)], "line 1", "over the limit", "characters"),
     ):
-        report(write(tmp_path, lines)).fails("dllog.json", phrase)
+        report(write(tmp_path, lines)).fails("dllog.json", *phrases)
     monkeypatch.setattr(log_file, "MAX_BYTES", 100)
-    with pytest.raises(InputError, match="over the limit of 100 bytes"):
+    with pytest.raises(InputError, match=r"dllog.json.*limit.* 100 bytes"):
         history(write(tmp_path, finished()))
 
 
