@@ -6,7 +6,6 @@ from typing import Any, Protocol
 from harness.compat import Tensor, Variable, tf
 from harness.nn.fusion import Fuser, Kernel
 from harness.optim import sparse
-from harness.optim.row_fetching import after_fetching
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-6
 # Keras's defaults, and the trust coefficient of the LARS paper.
@@ -163,7 +162,7 @@ class _ByRows:
         inputs = {"var": variable.handle, "grad": sparse.values_of(gradient), "lr": rate}
         inputs |= self._inputs(*handles)
         if sparse.is_sparse(gradient):
-            inputs["indices"] = after_fetching(gradient.indices, [variable.handle, *handles])
+            inputs["indices"] = gradient.indices
         kind = "Sparse" * sparse.is_sparse(gradient)
         kernel = getattr(tf.raw_ops, f"Resource{kind}Apply{self._rule}")
         # A warm-up begins at 0, by which FTRL would divide.

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.compat import Tensor, Variable, set_xla_scope, tf, wait_for
+from harness.compat import Variable, set_xla_scope, tf, wait_for
 
 # Each costs a GPU a cluster of its own, and a CPU next to nothing.
 _ON_GPU, _ON_CPU = 4, 8
@@ -14,15 +14,15 @@ _BRANCHING = {"Switch", "RefSwitch", "Merge", "RefMerge"}
 
 
 def overlap_exchange(
-    backward: Sequence[Any],
-    gradients: Sequence[Any],
-    variables: Sequence[Variable],
-    on_gpu: bool,
-    early: Sequence[tuple[Any, Tensor]] = (),
+    backward: Sequence[Any], gradients: Sequence[Any], variables: Sequence[Variable], on_gpu: bool
 ) -> None:
-    """`backward` holds the ops that `tf.gradients` made, in their order. No value changes.
+    """Orders the backward pass, so that all-reduces start while it still runs. No value changes.
 
-    `early` pairs such an op with a part of a gradient that is there once it has run.
+    Args:
+        backward: The ops that `tf.gradients` made, in their order.
+        gradients: What `tf.gradients` returned.
+        variables: The variable of each gradient.
+        on_gpu: If set, each bucket becomes an XLA scope. Otherwise it gets control dependencies.
     """
     if any(op.type in _BRANCHING for op in backward):
         return
@@ -34,8 +34,6 @@ def overlap_exchange(
             # A cut after a bias would strand its kernel's gradient outside any cluster.
             sizes[tensor.op] += variable.shape.num_elements() if variable.shape.rank > 1 else 0
             results[tensor.op].append(tensor)
-    for op, part in early:
-        results[op].append(part)
     buckets = _cut(backward, sizes, _ON_GPU if on_gpu else _ON_CPU)
     if on_gpu:
         # No result leaves an XLA cluster before all are there.

@@ -11,7 +11,7 @@ from harness.errors import InputError
 from harness.nn.compute import Compute
 from harness.optim import loss_scale, sparse
 from harness.optim.optimizers import Optimizer, zeros_like_variable
-from harness.training import buckets, tied_tables
+from harness.training import buckets
 from harness.training.callbacks import Callbacks, run_callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
@@ -111,7 +111,7 @@ class TrainOp(BaseTrainOp):
         self.recipe = recipe
         self._rate = recipe.learning_rate(self._step + self._offset)
         scale = self._scale.value
-        whole, gradients = self._differentiate(loss * scale)
+        gradients = self._differentiate(loss * scale)
         recipe.optimizer.create_slots(self._variables)
         factor = 1 / (scale * self._parts)
         # One exchange carries the totals and, last, the number of unusable batches.
@@ -131,11 +131,11 @@ class TrainOp(BaseTrainOp):
         self.outcome = Outcome(
             step, applied, skipped, loss, self._rate, scale, summed, dict(logged or {})
         )
-        flops = flops_behind(x.op for x in (loss, *whole))
+        flops = flops_behind(x.op for x in (loss, *gradients))
         waited = tf.reduce_sum(tf.maximum(tf.stack(self._waits), 0))
         self.cost = Cost(waited, tf.constant(0.0) if flops is None else flops)
         halved = self._options.fp16_allreduce
-        self.gradient_bytes = sparse.dense_bytes(whole, self._variables, halved)
+        self.gradient_bytes = sparse.dense_bytes(gradients, self._variables, halved)
         return tf.group(tf.train.get_global_step().assign(step), counts, name="train_op")
 
     @property
@@ -147,8 +147,8 @@ class TrainOp(BaseTrainOp):
         """Unclipped gradients are linear, so one all-reduce gives the same sum as many."""
         return self._clips_each_part and not self._options.allreduce_post_accumulation
 
-    def _differentiate(self, loss: Tensor) -> tuple[list[Tensor], list[Any]]:
-        """The gradients, and the same as `_average` is to take them."""
+    def _differentiate(self, loss: Tensor) -> list[Tensor]:
+        """Returns this micro-batch's gradients, and sets `_variables` to their variables."""
         factors = {
             v.op.name: self.recipe.gradient_factor(v.op.name) for v in tf.trainable_variables()
         }
@@ -167,27 +167,21 @@ class TrainOp(BaseTrainOp):
             if (gradient := found[place]) is not None and factors[variable.op.name] != 1:
                 gradient = gradient if by_rows else tf.convert_to_tensor(gradient)
                 weighted[place] = sparse.times(gradient, factors[variable.op.name])
-        whole, self._variables = run_callbacks(self._callbacks.pre, weighted, variables, by_rows)
-        if self._cluster.size == 1 or (self._parts > 1 and not self._reduces_each_part):
-            return whole, whole
-        on_gpu, gradients = self._compute.on_gpu, whole
-        # One host has no link to wait for, and on a GPU each shape would cost a compilation.
-        waits_for_link = self._cluster.launch.spans_hosts and not on_gpu
-        if waits_for_link and self._cluster.takes_parts_of_gradients:
-            gradients = tied_tables.split(whole, backward, self._cluster)
-        early = [(x.source, x.early) for x in gradients if isinstance(x, tied_tables.SplitGradient)]
-        buckets.overlap_exchange(backward, found, variables, on_gpu, early)
-        return whole, gradients
+        gradients, self._variables = run_callbacks(
+            self._callbacks.pre, weighted, variables, by_rows
+        )
+        if self._cluster.size > 1 and (self._parts == 1 or self._reduces_each_part):
+            buckets.overlap_exchange(backward, found, variables, self._compute.on_gpu)
+        return gradients
 
-    def _average(self, gradients: list[Any], name: str) -> list[Tensor]:
-        pieces, halved = tied_tables.pieces(gradients), self._options.fp16_allreduce
-        return tied_tables.joined(gradients, self._cluster.combine_gradients(pieces, name, halved))
+    def _average(self, gradients: list[Tensor], name: str) -> list[Tensor]:
+        return self._cluster.combine_gradients(gradients, name, self._options.fp16_allreduce)
 
     def _time_after(self, tensors: Sequence[Tensor]) -> Tensor:
         """One rank waits for no other, so it is spared reading the clock."""
         if self._cluster.size == 1:
             return tf.constant(0, tf.float64)
-        with tf.control_dependencies(tied_tables.pieces(tensors)):
+        with tf.control_dependencies(tensors):
             return tf.reshape(timestamp(), [])
 
     def _accumulate(

@@ -15,7 +15,6 @@ from harness.errors import InputError, os_error_in
 from harness.host import hardware, heap, process
 from harness.logs.reporter import Reporter
 from harness.nn import float16, onednn, strided_gradients
-from harness.optim import row_fetching
 from harness.training import compute_options, equal_updates, gpus, run_config
 from harness.training.compute_options import ComputeOptions, Hardware
 from harness.training.resume import describe_changes
@@ -62,7 +61,6 @@ class Worker:
         if compute.amp_rewrite and compute.precision == "float16":
             float16.round_products(graph)
         onednn.add_detours(graph)
-        row_fetching.add_to(graph)
 
     def report_corrupt_records(self, limit: CorruptRecordLimit) -> None:
         everyones = self.cluster.gather(sorted(limit.skipped.copy()))

@@ -50,21 +50,11 @@ def test_two_ranks_match_one_at_twice_the_batch(job):
         assert tokens[0] == pytest.approx(tokens[1])
 
 
-@pytest.mark.parametrize("uses_every_row", [False, True])
-def test_two_hosts_exchange_the_unused_words_early_and_no_bit_changes(job, uses_every_row):
-    flags = ["--num_train_steps=4"]
-    if uses_every_row:
-        job.configure(num_hidden_layers=1, embedding_size=44_000)
-        flags += ["--bert_config_file=", f"--albert_config_file={job.config}", "--fp16_allreduce"]
-        flags += ["--num_train_steps=2", "--num_accumulation_steps=2", "--train_batch_size=12"]
-    else:
-        job.configure(num_hidden_layers=1, vocab_size=1 << 17)
-    unsplit = "--pre_allreduce_callbacks=tests.support.callbacks:copied"
-    runs = ({"flags": job.flags(*flags)}, {"flags": job.flags(*flags, unsplit, out="whole")})
-    (split, _), (whole, _) = job.observe(*runs, ranks=2, apart=True)
-    assert split["batch_threads"] and "main" not in split["batch_threads"]
-    assert split["all_reduces"] == whole["all_reduces"] + 2
-    assert job.out.bits() == job.output("whole").bits()
+def test_two_hosts_give_the_bits_of_one_and_schedule_horovods_threads_as_batch_work(job):
+    ((apart, _),) = job.observe({"flags": job.flags("--num_train_steps=4")}, ranks=2, apart=True)
+    assert apart["batch_threads"] and "main" not in apart["batch_threads"]
+    job.observe({"flags": job.flags("--num_train_steps=4", out="one_host")}, ranks=2)
+    assert job.out.bits() == job.output("one_host").bits()
 
 
 def test_balanced_ranks_share_the_same_records_evenly_and_resume_exactly(job):

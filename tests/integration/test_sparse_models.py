@@ -63,7 +63,7 @@ def test_the_optimizers_equal_tensorflows(rule, is_sparse):
     from harness.optim import sparse
 
     rng = np.random.default_rng(1)
-    first = rng.normal(size=(400_000, 3)).astype(np.float32)  # Large enough to be fetched ahead.
+    first = rng.normal(size=(400_000, 3)).astype(np.float32)
     with tf.Graph().as_default(), tf.Session() as session:
         ours, theirs = (tf.get_variable(x, initializer=first, use_resource=True) for x in "ab")
         rows, values = tf.placeholder(tf.int32, [6]), tf.placeholder(tf.float32, [6, 3])
