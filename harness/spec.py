@@ -118,7 +118,7 @@ class GraphTraits:
     flops_per_example: float = 0
     # Set if the graph is not tuned by hand, so that Grappler is to optimise it and add the casts.
     wants_rewrites: bool = False
-    # Set if the `model_fn` brings its own train op, and passes it to `UserTrainOp.adopt`.
+    # Set if the `model_fn` brings its own train op, and builds it through `params["adopt"]`.
     has_own_train_op: bool = False
     # Set if the original ran in one of NVIDIA's containers, where TensorFloat-32 was the default.
     original_used_tf32: bool = False

@@ -109,22 +109,25 @@ def _bridge_tensorflow(options: Options) -> None:
 
 
 def _mend_step_races() -> None:
-    from harness.compat import _tf1_sessions, change_training_specs
-    from harness.training import step_race
+    from harness.compat import _tf1_sessions, change_training_specs, tf
+    from harness.graph_edits import rules
+    from harness.graph_edits.global_step import GlobalStepOrder
 
     def mend(owner: Any, inputs: list[Any], spec: Any) -> Any:
-        step_race.mend_spec(spec)
+        rules.apply(tf.get_default_graph(), [GlobalStepOrder(spec)])
         return spec
 
     change_training_specs(mend)
-    _tf1_sessions.before_extending(step_race.mend_graph)
+    _tf1_sessions.before_extending(
+        lambda graph, is_new: rules.apply(graph, [GlobalStepOrder()], is_new)
+    )
 
 
 def _avoid_onednns_faults() -> None:
     """Also under --notune, since TensorFlow turns oneDNN on by itself on many processors."""
     from harness.compat import _tf1_sessions, onednn_is_on
+    from harness.graph_edits import strided_gradients
     from harness.legacy import empty_batches
-    from harness.nn import strided_gradients
 
     strided_gradients.mend(also_in_plain_graphs=True)
     if onednn_is_on():

@@ -7,11 +7,13 @@ import os
 from typing import Any
 
 from harness.compat import Tensor, _tf1_private, tf
+from harness.optim import sparse
+from harness.optim.loss_scale import ScalingPolicy, all_finite
 
 log = logging.getLogger("tensorflow")
 
 _VARIABLE = "TF_ENABLE_AUTO_MIXED_PRECISION"
-_FIRST_SCALE, _GOOD_STEPS_TO_DOUBLE = 2.0**15, 2000
+_FIRST_SCALE, _POLICY = 2.0**15, ScalingPolicy(good_steps=2000)
 
 
 def follow_environment() -> None:
@@ -28,8 +30,8 @@ def follow_environment() -> None:
             scaler = self._automatic_scaler = _Scaler(self)
         scale = scaler.scale()
         loss = tf.convert_to_tensor(loss() if callable(loss) else loss)
-        pairs = original(self, _times(loss, scale), *arguments, **options)
-        return [(_times(gradient, 1 / scale), variable) for gradient, variable in pairs]
+        pairs = original(self, sparse.times(loss, scale), *arguments, **options)
+        return [(x if x is None else sparse.times(x, 1 / scale), variable) for x, variable in pairs]
 
     tf.train.Optimizer.compute_gradients = compute_gradients
 
@@ -43,12 +45,6 @@ def _is_scaled_by_caller() -> bool:
     """Two scales would fight, so a script's own LossScaleOptimizer wins."""
     callers = (record.frame.f_locals.get("self") for record in inspect.stack(0))
     return any("LossScale" in type(caller).__name__ for caller in callers)
-
-
-def _times(value: Any, factor: Tensor) -> Any:
-    if isinstance(value, tf.IndexedSlices):
-        return tf.IndexedSlices(_times(value.values, factor), value.indices, value.dense_shape)
-    return None if value is None else value * tf.cast(factor, value.dtype.base_dtype)
 
 
 class _Scaler:
@@ -81,13 +77,10 @@ class _Scaler:
         pairs = list(grads_and_vars)
         if tf.get_default_graph() is not self.graph:
             return self._apply(optimizer, pairs, *arguments, **options)
-        values = [getattr(gradient, "values", gradient) for gradient, _ in pairs]
-        finite = tf.reduce_all([tf.reduce_all(tf.is_finite(x)) for x in values if x is not None])
+        finite = all_finite(gradient for gradient, _ in pairs)
         update = tf.cond(
             finite, lambda: tf.group(self._apply(optimizer, pairs, *arguments, **options)), tf.no_op
         )
-        scale, good = self._state[0], self._state[1] + 1
-        grown = tf.where(good < _GOOD_STEPS_TO_DOUBLE, [scale, good], [2 * scale, 0.0])
-        state = tf.where(finite & tf.is_finite(grown[0]), grown, [tf.maximum(scale / 2, 1.0), 0.0])
+        state = tf.stack(_POLICY.next_state(finite, *tf.unstack(self._state), tf.constant(0))[:2])
         with tf.control_dependencies([update]):
             return tf.raw_ops.AssignVariableOp(resource=self._handle, value=state)

@@ -16,9 +16,14 @@ _READS_ONLY_SHAPE = frozenset({"OnesLike", "Rank", "Shape", "ShapeN", "Size", "Z
 _WRITES = re.compile("Assign|Apply|Scatter|Inplace|LookupTable(Insert|Remove|Import)")
 
 
+def producers(op: Any) -> list[Any]:
+    """The ops that give this one its inputs."""
+    return [x.op for x in op.inputs]
+
+
 def predecessors(op: Any) -> list[Any]:
     """The ops that give this one its inputs, and its control inputs."""
-    return [*(x.op for x in op.inputs), *op.control_inputs]
+    return [*producers(op), *op.control_inputs]
 
 
 def consumers(op: Any) -> list[Any]:

@@ -1,14 +1,52 @@
-"""Loss scaling for float16, under the originals' variable names."""
+"""Loss scaling for float16: the one update rule, and our train ops' variables for it."""
 
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal
 
 from harness.compat import Tensor, Variable, tf
+from harness.optim import sparse
 
 _MAX_SCALE = 2.0**64
 
 
-def _state(name: str, value: float, dtype: tf.DType) -> Variable:
-    return tf.get_variable(name, initializer=tf.constant(value, dtype), trainable=False)
+@dataclass(frozen=True)
+class ScalingPolicy:
+    """When a dynamic loss scale grows and shrinks, and by how much. It never falls below 1.
+
+    Attributes:
+        good_steps: It grows after this many steps in a row whose gradients are finite.
+        bad_steps: It shrinks after this many overflows since it last changed.
+        growth: The factor by which it grows.
+        decay: The factor by which it shrinks.
+        limit: The largest loss scale.
+    """
+
+    good_steps: int
+    bad_steps: int = 1
+    growth: float = 2.0
+    decay: float = 0.5
+    limit: float = math.inf
+
+    def next_state(self, finite: Tensor, scale: Tensor, good: Tensor, bad: Tensor) -> list[Tensor]:
+        """Returns the loss scale and the counts of good and bad steps after one more step.
+
+        The caller stores them, because each optimizer's checkpoints have other names for them.
+        """
+        good = tf.where_v2(finite, good + 1, tf.zeros_like(good))
+        bad = bad + tf.cast(~finite, bad.dtype.base_dtype)
+        grows, shrinks = finite & (good >= self.good_steps), ~finite & (bad >= self.bad_steps)
+        larger, smaller = tf.minimum(scale * self.growth, self.limit), scale * self.decay
+        scale = tf.where_v2(grows & tf.is_finite(larger), larger, scale)
+        scale = tf.where_v2(shrinks, tf.maximum(smaller, 1.0), scale)
+        return [scale, *(tf.where_v2(grows | shrinks, tf.zeros_like(x), x) for x in (good, bad))]
+
+
+def all_finite(gradients: Iterable[sparse.Gradient | None]) -> Tensor:
+    """Returns a boolean scalar that is true if no gradient has overflowed."""
+    values = (sparse.values_of(gradient) for gradient in gradients if gradient is not None)
+    return tf.reduce_all([tf.reduce_all(tf.is_finite(x)) for x in values])
 
 
 class StaticLossScale:
@@ -18,32 +56,35 @@ class StaticLossScale:
         self.value = tf.constant(value, tf.float32)
 
     def update(self, finite: Tensor) -> Tensor:
+        """Returns an op that does nothing."""
         return tf.no_op()
 
 
 class LossScale:
-    """A dynamic loss scale.
+    """A dynamic loss scale, under the variable names that the original programs' checkpoints have.
 
-    Halves on each overflow ("amp") or on every second one ("manual"), and never below 1.
+    Args:
+        kind: With "amp" it halves on each overflow, and with "manual" on every second one.
+        initial: The first loss scale.
+        window: It doubles after this many steps in a row without an overflow.
     """
 
     def __init__(self, kind: Literal["amp", "manual"], initial: float, window: int) -> None:
-        self._window = window
         manual = kind == "manual"
-        self._scale = _state("loss_scale" if manual else "current_loss_scale", initial, tf.float32)
-        self._good = _state("good_steps", 0, tf.int32 if manual else tf.int64)
-        self._bad = _state("bad_steps", 0, tf.int32) if manual else None
-        self.value = self._scale.read_value()
+        self._policy = ScalingPolicy(window, bad_steps=2 if manual else 1, limit=_MAX_SCALE)
+        self._variables = [
+            _state("loss_scale" if manual else "current_loss_scale", initial, tf.float32),
+            _state("good_steps", 0, tf.int32 if manual else tf.int64),
+            *([_state("bad_steps", 0, tf.int32)] if manual else []),
+        ]
+        self.value = self._variables[0].read_value()
 
     def update(self, finite: Tensor) -> Tensor:
-        good = tf.where_v2(finite, self._good + 1, tf.zeros_like(self._good))
-        double, halve = good >= self._window, ~finite
-        writes = []
-        if self._bad is not None:
-            bad = self._bad + tf.cast(~finite, tf.int32)
-            halve = bad >= 2
-            writes.append(self._bad.assign(tf.where_v2(halve | double, 0, bad)))
-        scale = self.value * tf.where_v2(double, 2.0, tf.where_v2(halve, 0.5, 1.0))
-        writes.append(self._scale.assign(tf.clip_by_value(scale, 1.0, _MAX_SCALE)))
-        writes.append(self._good.assign(tf.where_v2(double, tf.zeros_like(good), good)))
-        return tf.group(writes)
+        """Returns the op that counts one step, given whether its gradients were finite."""
+        good, bad = [*self._variables[1:], tf.constant(0)][:2]
+        state = self._policy.next_state(finite, self.value, good, bad)
+        return tf.group(list(map(tf.assign, self._variables, state)))
+
+
+def _state(name: str, value: float, dtype: tf.DType) -> Variable:
+    return tf.get_variable(name, initializer=tf.constant(value, dtype), trainable=False)

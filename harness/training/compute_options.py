@@ -44,15 +44,20 @@ class ComputeOptions:
 
 
 def choose(
-    options: RunOptions, hardware: Hardware, graph: GraphTraits, batch_size: int
+    options: RunOptions,
+    hardware: Hardware,
+    graph: GraphTraits,
+    batch_size: int,
+    model_casts: bool = True,
 ) -> ComputeOptions:
-    speed, on_gpu, is_plain = options.speed, hardware.gpus > 0, graph.has_own_train_op
+    """Decides how a rank computes. `model_casts` says whether the model uses `Compute.dtype`."""
+    speed, on_gpu = options.speed, hardware.gpus > 0
     precision = "float32"
     if speed.manual_fp16:
         precision = "float16"
     elif speed.amp and speed.amp_dtype:
         precision = speed.amp_dtype
-    elif speed.amp and on_gpu and not is_plain:
+    elif speed.amp and on_gpu and model_casts:
         precision = "float16"
     elif speed.amp and not on_gpu and hardware.bfloat16 and hardware.onednn:
         precision = "bfloat16"
@@ -69,7 +74,8 @@ def choose(
         device="gpu" if on_gpu else "cpu",
         precision=precision,
         uses_tf32=hardware.tf32 and wants_tf32,
-        amp_rewrite=(is_plain and scaled) or (speed.amp and (scaled if on_gpu else is_rewritten)),
+        amp_rewrite=(scaled and not model_casts)
+        or (speed.amp and (scaled if on_gpu else is_rewritten)),
         loss_scaling=("static" if options.gradients.static_loss_scale > 0 else dynamic)
         if scaled
         else None,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from harness.compat import Variable, tf
+from harness.compat import Variable, estimator, tf
 from harness.nn.compute import Compute
 from harness.spec import Job
 from harness.training.train_op import TrainOp
@@ -26,14 +26,19 @@ class StepContext:
     train_op: TrainOp | None = None
 
 
-def call_model_fn(job: Job, features: Any, mode: str, context: StepContext) -> Any:
-    """Builds the job's graph. A second call in one graph shares the variables of the first."""
+def call_model_fn(job: Job, features: Any, context: StepContext, **params: Any) -> Any:
+    """Builds the job's model in the default graph, and returns its `EstimatorSpec`.
+
+    A second call in one graph shares the variables of the first.
+    """
+    keys = estimator.ModeKeys
+    mode = {"train": keys.TRAIN, "predict": keys.PREDICT}.get(context.role, keys.EVAL)
     use_resource = tf.resource_variables_enabled() or _IN_PLACE_OF_REFERENCES
     with (
         tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, use_resource=use_resource),
         tf.variable_creator_scope(_read_as_references_are),
     ):
-        return job.model_fn_builder()(features, None, mode, {"context": context})
+        return job.model_fn_builder()(features, None, mode, {"context": context, **params})
 
 
 def _read_as_references_are(create: Callable[..., Variable], **options: Any) -> Variable:

@@ -9,52 +9,36 @@ from typing import Any
 from harness.checkpoints.loading import read_manifest
 from harness.compat import Tensor, estimator, tf
 from harness.logs.reporter import RESULTS_NAME
-from harness.spec import Job
-from harness.training import run_config
-from harness.training.context import Role, StepContext, call_model_fn
-from harness.training.hooks.metrics import MetricsHook
+from harness.training.context import Role
+from harness.training.driver import Driver
 from harness.training.hooks.profiler import ProfilerHook
 from harness.training.hooks.table_broadcast import BroadcastHook
-from harness.training.inputs import RankInput
 from harness.training.run_plan import OpenInput
-from harness.training.run_state import RunState
-from harness.training.workers import Worker
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(state: RunState, worker: Worker, step: int) -> dict[str, float]:
+def evaluate(driver: Driver, step: int) -> dict[str, float]:
     """Does what --do_eval and --do_predict ask of the checkpoint of `step`."""
-    plan, results = state.plan, {}
+    plan, results = driver.state.plan, {}
     if plan.eval and plan.options.do_eval:
-        results = _evaluate_unless_done(state, worker, plan.eval, step)
+        results = _evaluate_unless_done(driver, plan.eval, step)
     if plan.predict and plan.options.do_predict:
-        results = {**Evaluator(state, worker, plan.predict, "predict").evaluate(), **results}
+        results = {**Evaluator(driver, plan.predict, "predict").evaluate(), **results}
     return results
-
-
-def evaluation_spec(job: Job, worker: Worker, data: RankInput) -> Any:
-    """The model's `EstimatorSpec` for any input but that of training."""
-    context = StepContext(
-        run_config.make_compute(worker.compute_options, training=False), data.role
-    )
-    mode = estimator.ModeKeys.PREDICT if data.role == "predict" else estimator.ModeKeys.EVAL
-    return call_model_fn(job, data.feed.features, mode, context)
 
 
 class Evaluator:
     """Runs the model on one input, with the weights of the run's checkpoint."""
 
-    def __init__(self, state: RunState, worker: Worker, records: OpenInput, role: Role) -> None:
-        self._state, self._worker = state, worker
-        self._data = RankInput(state, worker, records, role)
+    def __init__(self, driver: Driver, records: OpenInput, role: Role) -> None:
+        self._driver, self._state, self._worker = driver, driver.state, driver.worker
+        self._data = driver.open_evaluation_input(records, role)
 
     def evaluate(self) -> dict[str, float]:
         cluster, reporter = self._worker.cluster, self._worker.reporter
         with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
-            eval_estimator = self._worker.estimator(
-                self._model_fn, self._state.start.seed, Path(scratch)
-            )
+            eval_estimator = self._driver.estimator(self._model_fn, Path(scratch))
             returned = eval_estimator.evaluate(self._data.input_fn)
             tf.summary.FileWriterCache.get(eval_estimator.eval_dir()).close()
         step, metrics = int(returned["global_step"]), self._metrics
@@ -65,20 +49,17 @@ class Evaluator:
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
         state, cluster, reporter = self._state, self._worker.cluster, self._worker.reporter
-        options, job = state.plan.options, state.plan.job
-        spec = evaluation_spec(job, self._worker, self._data)
-        self._metrics = MetricsHook(
-            spec,
+        options = state.plan.options
+        spec, self._metrics = self._driver.build_evaluation(
             self._data,
-            cluster,
-            options.output_dir if options.logs.keeps_results else None,
-            job.log_style.warm_up_batches,
-            reporter.evaluated_batch,
+            directory=options.output_dir if options.logs.keeps_results else None,
+            warm_up_batches=state.plan.job.log_style.warm_up_batches,
+            on_batch=reporter.evaluated_batch,
             # Random weights can overflow float16, and are timed all the same.
             may_diverge=options.benchmark,
         )
-        is_plain = job.graph.has_own_train_op
-        scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold, is_plain))
+        is_strict = self._driver.restores_every_variable
+        scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold, is_strict))
         cluster.from_chief(lambda: reporter.open(state.log_parameters))
         hooks = [*spec.evaluation_hooks, self._metrics, BroadcastHook(cluster, scaffold)]
         if (steps := options.debug.profile_steps) and cluster.is_chief and not options.do_train:
@@ -93,10 +74,9 @@ class Evaluator:
         )
 
 
-def _evaluate_unless_done(
-    state: RunState, worker: Worker, records: OpenInput, step: int
-) -> dict[str, float]:
+def _evaluate_unless_done(driver: Driver, records: OpenInput, step: int) -> dict[str, float]:
     """A finished job that is started again does not repeat its evaluation."""
+    state, worker = driver.state, driver.worker
     options, finder, trained = state.plan.options, state.finder, step > state.start.step
     evaluated = {
         "step": step,
@@ -118,7 +98,7 @@ def _evaluate_unless_done(
     if worker.cluster.from_chief(lambda: is_same and results_path.exists()):
         log.info("Its evaluation is in %s.", results_path)
         return {}
-    results = Evaluator(state, worker, records, "eval").evaluate()
+    results = Evaluator(driver, records, "eval").evaluate()
     if state.plan.owns_output_dir:
         worker.cluster.from_chief(record)
     return results

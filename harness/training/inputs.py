@@ -1,19 +1,19 @@
 """One rank's share of the job's inputs, from the saved data position to the `input_fn`."""
 
+import abc
 import contextlib
 import functools
 import itertools
 import logging
 from typing import Any
 
-from harness.compat import Tensor
+from harness.compat import Session, Tensor, Variable, tf
 from harness.data import pipeline
 from harness.data.balancing import BalancedSource
 from harness.data.file_source import FileSource
-from harness.data.input_fn import InputFn
-from harness.data.input_fn_feed import Beginning, evaluation_feed, training_feed
 from harness.data.reader import Reader
 from harness.data.streams import Batches, Position, Share, Source, repeating_first
+from harness.errors import HarnessError
 from harness.training.context import Role
 from harness.training.run_plan import OpenInput
 from harness.training.run_state import RunState
@@ -22,16 +22,52 @@ from harness.training.workers import Worker
 log = logging.getLogger(__name__)
 
 
-class RankInput:
-    """Reads this rank's batches of one input. Every rank makes it at the same moment."""
+class RankInput(abc.ABC):
+    """This rank's batches of one of the job's inputs. Every rank makes it at the same moment."""
+
+    def __init__(self, state: RunState, worker: Worker, records: OpenInput, role: Role) -> None:
+        self._state, self._worker, self.records, self.role = state, worker, records, role
+
+    def input_fn(self) -> dict[str, Tensor]:
+        """The `input_fn` for Estimator. It also sets `feed`, whose other tensors hooks fetch."""
+        self.feed = self._feed()
+        return self.feed.features
+
+    @property
+    def failure(self) -> HarnessError | None:
+        """The error that ended reading, which is held until all ranks can stop together."""
+        return None
+
+    def start(self, session: Session) -> None:
+        """Initializes the iterator for training."""
+        session.run(self.feed.initializer)
+
+    def saved_position(self, position: list[int]) -> dict[str, Any]:
+        """Returns this rank's entry for a checkpoint's `positions`, given `feed.position`."""
+        return {self.records.source.fingerprint: position}
+
+    def metric_sums(self, spec: Any, update: Any) -> list[Variable]:
+        """Returns the metric variables to add up over the ranks, given the op that updates them."""
+        return list(tf.get_collection(tf.GraphKeys.METRIC_VARIABLES))
+
+    def rewind(self, session: Session) -> bool:
+        """Begins an evaluation. Returns whether the ranks share the batches, or each reads all."""
+        session.run(self.feed.initializer)
+        return True
+
+    @abc.abstractmethod
+    def _feed(self) -> pipeline.Feed:
+        """Builds the input pipeline in the default graph."""
+
+
+class RecordInput(RankInput):
+    """Batches of records, which a `Reader` takes from files, arrays or a pipe."""
 
     def __init__(
         self, state: RunState, worker: Worker, records: OpenInput, role: Role, lookahead: int = 0
     ) -> None:
-        self._state, self._worker, self.records, self.role = state, worker, records, role
+        super().__init__(state, worker, records, role)
         self.source = self._training_source() if role == "train" else records.source
-        # Only a user's `input_fn` reads it.
-        self.beginning = Beginning(state.start.seed)
         share = self._share()
         if role == "train":
             position = self._position()
@@ -42,14 +78,16 @@ class RankInput:
             self.reader = Reader(functools.partial(records.source.evaluation_batches, *batches))
         worker.cluster.together(self._read_ahead)
 
-    def input_fn(self) -> dict[str, Tensor]:
-        """For Estimator. It also sets `feed`, whose other tensors the hooks fetch."""
-        self.feed = self._feed()
-        return self.feed.features
+    @property
+    def failure(self) -> HarnessError | None:
+        return self.reader.failure
 
     def saved_position(self, position: list[int]) -> dict[str, Any]:
-        """This rank's part of a checkpoint's `positions`, after the batch that had `position`."""
         return {self.source.fingerprint: self.reader.saved_form(position)}
+
+    def rewind(self, session: Session) -> bool:
+        self.reader.rewind()
+        return super().rewind(session)
 
     def _training_source(self) -> Source:
         source, feature = self.records.source, self.records.wanted.balanced_by
@@ -60,30 +98,19 @@ class RankInput:
         return BalancedSource(source, feature) if feature else source
 
     def _feed(self) -> pipeline.Feed:
-        plan, start, source = self._state.plan, self._state.start, self.records.source
-        cluster, compute, trains = (
-            self._worker.cluster,
-            self._worker.compute_options,
-            self.role == "train",
-        )
-        if isinstance(source, InputFn):
-            if trains:
-                return training_feed(source, cluster, self.beginning)
-            limit, may_repeat = plan.options.max_eval_steps, self.role != "eval"
-            return evaluation_feed(source, limit, may_repeat, start.seed, compute.threads)
-        decoding = None
+        compute, decoding = self._worker.compute_options, None
         if decode := self.records.wanted.decode:
-            decoding = pipeline.Decoding(
-                decode, plan.corrupt_records, compute.threads, cluster.rank
-            )
-        return pipeline.feed(self.reader, source.schema, decoding, trains, compute.device == "gpu")
+            limit, rank = self._state.plan.corrupt_records, self._worker.cluster.rank
+            decoding = pipeline.Decoding(decode, limit, compute.threads, rank)
+        trains, on_gpu = self.role == "train", compute.device == "gpu"
+        return pipeline.feed(self.reader, self.records.source.schema, decoding, trains, on_gpu)
 
     def _position(self) -> Position:
         start = self._state.start
         if saved := start.positions.get(self.source.fingerprint):
             # The sharded order has taken its cursors already.
             return Position(*saved) if isinstance(saved[0], int) else Position(start.seed)
-        if start.step and not isinstance(self.source, InputFn):
+        if start.step:
             cause = (
                 "the files have changed, or --data_order" if start.positions else "none was saved"
             )

@@ -4,7 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from harness.checkpoints.manifest import OWN_PREFIX
 from harness.data.corruption import CorruptRecordLimit
 from harness.data.input import Input
 from harness.data.sources import open_source
@@ -45,10 +44,6 @@ class RunPlan:
     validation: OpenInput | None = None
     eval: OpenInput | None = None
     predict: OpenInput | None = None
-
-    @property
-    def has_users_model(self) -> bool:
-        return self.model.name.startswith(OWN_PREFIX)
 
     @property
     def owns_output_dir(self) -> bool:

@@ -2,13 +2,18 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from harness.checkpoints.manifest import OWN_PREFIX
 from harness.cli.flagset import Flags
 from harness.spec import Model
 from harness.storage import lock
 from harness.training import preflight
 from harness.training.callbacks import Callbacks
+from harness.training.run_plan import RunPlan
+
+if TYPE_CHECKING:
+    from harness.training.driver import Driver
 
 
 def run(
@@ -28,14 +33,26 @@ def run(
         # These import TensorFlow, for which a wrong flag should not have to wait.
         from harness.training import evaluator, exporter, run_state, trainer, watching, workers
 
-        worker = stack.enter_context(workers.joined(plan, log_backends))
+        driver_class = _choose_driver(plan)
+        worker = stack.enter_context(workers.joined(plan, driver_class.needs, log_backends))
         # Once, unless the job evaluates each checkpoint that another job saves.
         for finder in watching.checkpoint_finders(plan, worker.cluster):
             state = run_state.find_start(plan, worker, finder)
-            step = trainer.train(state, worker, hooks)
-            results = evaluator.evaluate(state, worker, step)
+            driver = driver_class(state, worker)
+            step = trainer.train(driver, hooks)
+            results = evaluator.evaluate(driver, step)
             exporter.export(state, worker, step)
             worker.report_corrupt_records(plan.corrupt_records)
     if is_chief:
         plan.platform.keep_results(options.output_dir, options.logs.dllog_path)
     return results
+
+
+def _choose_driver(plan: RunPlan) -> "type[Driver]":
+    """Returns the driver for the job. This is the only code here that asks what kind it is."""
+    from harness.training.driver import Driver, UserModelDriver
+    from harness.training.plain.driver import PlainDriver
+
+    if plan.job.graph.has_own_train_op:
+        return PlainDriver
+    return UserModelDriver if plan.model.name.startswith(OWN_PREFIX) else Driver

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, Variable, tf, timestamp
@@ -67,6 +67,10 @@ class BaseTrainOp:
     outcome: Outcome
     cost: Cost
     gradient_bytes = 0
+    # Whether it may change a weight by more than the averaged gradient, so that ranks drift apart.
+    may_drift = False
+    # Whether an update that overflows is made again from the same batches, or gives them up.
+    repeats_skipped_updates = False
 
 
 class TrainOp(BaseTrainOp):

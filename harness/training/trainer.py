@@ -4,43 +4,37 @@ import contextlib
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from harness.checkpoints import assets
 from harness.checkpoints.directory import CheckpointDir
 from harness.checkpoints.saving import BackgroundSaver
 from harness.compat import Session, Tensor, estimator, tf
-from harness.data.input_fn import InputFn
 from harness.errors import InputError
 from harness.logs.clock import Clock
 from harness.logs.progress import Progress
-from harness.nn.compute import Compute
-from harness.training import exporter, peak, run_config, user_savers, validation
-from harness.training.context import StepContext, call_model_fn
+from harness.training import exporter, peak, user_savers
+from harness.training.driver import Driver
 from harness.training.hooks.checkpointer import Checkpointer
-from harness.training.hooks.exact_resume import ExactResumeHook
 from harness.training.hooks.graph_dump import GraphDumpHook
+from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.profiler import ProfilerHook
 from harness.training.hooks.save_eval_stop import MAX_STEPS_BETWEEN_VOTES, SaveEvalStopHook
 from harness.training.hooks.stop_requests import StopRequests, UserHook
 from harness.training.hooks.table_broadcast import BroadcastHook
 from harness.training.hooks.throughput import LogSettings, ThroughputHook
 from harness.training.hooks.time_breakdown import TimeBreakdown
-from harness.training.hooks.whole_updates import WholeUpdatesHook
-from harness.training.inner_gradients import InnerGradientsFound
-from harness.training.inputs import RankInput
 from harness.training.resume import describe_changes
 from harness.training.run_plan import OpenInput
 from harness.training.run_state import RunState
-from harness.training.train_op import BaseTrainOp, Recipe, TrainOp
-from harness.training.user_train_op import UserTrainOp
-from harness.training.workers import Worker
+from harness.training.train_op import BaseTrainOp
 
 log = logging.getLogger(__name__)
 
 
-def train(state: RunState, worker: Worker, user_hooks: Sequence[Any]) -> int:
+def train(driver: Driver, user_hooks: Sequence[Any]) -> int:
     """Trains, if there is anything left to train. Returns the step reached, which is saved."""
+    state = driver.state
     plan, options, start = state.plan, state.plan.options, state.start
     if plan.train is None:
         return start.step
@@ -60,45 +54,32 @@ def train(state: RunState, worker: Worker, user_hooks: Sequence[Any]) -> int:
             f"--profile_steps begins at step {profiled[0]}, but training ends at step "
             f"{state.job_end_step}. Name earlier steps."
         )
-    step = Trainer(state, worker, plan.train, user_hooks).train()
+    step = Trainer(driver, plan.train, user_hooks).train()
     if plan.owns_output_dir and (options.infers or exporter.exports(plan)):
-        worker.cluster.from_chief(state.finder.follow_training)
+        driver.worker.cluster.from_chief(state.finder.follow_training)
     return step
 
 
 class Trainer:
-    """One call of `Estimator.train`, with the `model_fn` and the hooks that it needs."""
+    """One launch's training: `Estimator.train`, with the `model_fn` and the hooks that it needs."""
 
-    def __init__(
-        self, state: RunState, worker: Worker, records: OpenInput, user_hooks: Sequence[Any]
-    ) -> None:
-        self._state, self._worker, self._options = state, worker, state.plan.options
+    def __init__(self, driver: Driver, records: OpenInput, user_hooks: Sequence[Any]) -> None:
+        self._driver, self._state, self._worker = driver, driver.state, driver.worker
+        self._options, self._user_hooks = driver.state.plan.options, user_hooks
         self._requests, self._may_be_stopped = StopRequests(), bool(user_hooks)
-        self._user_hooks, self._inner_calls = user_hooks, frozenset[int]()
         self._cleanup = contextlib.ExitStack()
-        # On a GPU, a vote is counted one micro-batch after it is cast.
-        lookahead = MAX_STEPS_BETWEEN_VOTES + 1 + (worker.compute_options.device == "gpu")
-        self._data = RankInput(state, worker, records, "train", lookahead)
-        self._exact_resume = None
-        if isinstance(records.source, InputFn):
-            self._exact_resume = ExactResumeHook(state, records.source, worker.cluster)
-            self._data.beginning = self._exact_resume.beginning
+        # On a GPU, the all-gather of stop and save requests finishes one micro-batch later.
+        lookahead = MAX_STEPS_BETWEEN_VOTES + 1 + (self._worker.compute_options.device == "gpu")
+        self._data = driver.open_training_input(records, lookahead)
 
     def train(self) -> int:
+        """Trains until the last step or a stop, and returns the step that was saved."""
         # With saving off, `train` never creates its directory.
         scratch = self._options.output_dir / ".estimator"
-        train_estimator = self._worker.estimator(self._model_fn, self._state.start.seed, scratch)
+        train_estimator = self._driver.estimator(self._model_fn, scratch)
         savers = user_savers.redirected(self._options.output_dir, self._worker.cluster.is_chief)
         with self._requests.listening(), savers, self._cleanup:
-            try:
-                train_estimator.train(self._data.input_fn)
-            except InnerGradientsFound as found:
-                log.info("The model has inner gradients, which stay those of each micro-batch.")
-                self._inner_calls = found.calls
-                train_estimator.train(self._data.input_fn)
-            if self._exact_resume and self._exact_resume.was_replayed_to_its_end:
-                log.info("The input had ended, so it begins again.")
-                train_estimator.train(self._data.input_fn)
+            self._driver.train(lambda: train_estimator.train(self._data.input_fn))
         control = self._control
         if control.error:
             raise control.error
@@ -108,46 +89,14 @@ class Trainer:
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
         """The model's own `model_fn`, with our train op, scaffold and hooks."""
-        state, cluster = self._state, self._worker.cluster
-        compute = run_config.make_compute(self._worker.compute_options, training=True)
-        train_op = self._train_op(compute)
-        stream = tf.constant(state.start.seed + (cluster.rank << 32), tf.int64)
-        compute.seed = tf.stack([stream, train_op.micro_step])
-        context = StepContext(compute, "train", cast(TrainOp, train_op))
-        spec = call_model_fn(state.plan.job, features, mode, context)
-        if not hasattr(train_op, "outcome"):
-            raise InputError(
-                "the Model's model_fn made a train op of its own, whose gradients would skip the "
-                'all-reduce. Return the one of params["context"].train_op.minimize.'
-            )
-        if isinstance(train_op, TrainOp) and not self._options.benchmark:
-            _warn_of_long_warm_up(train_op.recipe, self._options.num_train_steps)
+        cluster = self._worker.cluster
+        spec, train_op = self._driver.build_training(self._data)
         if self._options.eval_every_steps:
             self._build_validation()
-
-        scaffold = cluster.together(lambda: state.finder.scaffold(spec.scaffold))
+        scaffold = cluster.together(lambda: self._state.finder.scaffold(spec.scaffold))
         # Only now is the checkpoint known to fit, and so only now is anything written.
         cluster.from_chief(self._write_first_files)
-        own_hooks = [*spec.training_hooks, *spec.training_chief_hooks]
-        if not cluster.is_chief:
-            own_hooks = [x for x in spec.training_hooks if not user_savers.is_saver_hook(x)]
-        self._may_be_stopped |= bool(own_hooks)
-        saver, hooks = (
-            None,
-            [UserHook(hook, self._requests) for hook in (*self._user_hooks, *own_hooks)],
-        )
-        if cluster.is_chief:
-            keep = self._options.checkpoints.keep_checkpoint_max
-            store = CheckpointDir(self._options.output_dir, user_savers.number_to_keep(spec, keep))
-            saver = BackgroundSaver(store, scaffold, train_op.saved_constants)
-            self._cleanup.callback(saver.close)
-        if self._options.debug.dump_graph:
-            hooks.append(GraphDumpHook(self._options.output_dir, scaffold, cluster))
-        if self._exact_resume and isinstance(train_op, UserTrainOp):
-            threads = self._worker.compute_options.threads
-            self._exact_resume.attach(self._data.feed, train_op, threads)
-            around = [self._exact_resume, *hooks, self._exact_resume.variables]
-            hooks = WholeUpdatesHook(train_op, around).hooks
+        saver = self._start_saver(spec, scaffold, train_op) if cluster.is_chief else None
         return estimator.EstimatorSpec(
             mode,
             # Estimator would abort one rank on a NaN. `SaveEvalStopHook` stops all, and saves.
@@ -155,23 +104,29 @@ class Trainer:
             train_op=spec.train_op,
             scaffold=scaffold,
             training_hooks=[
-                *hooks,
+                *self._driver.training_hooks(self._users_hooks(spec, scaffold)),
                 *self._hooks(train_op, saver),
                 BroadcastHook(cluster, scaffold),
             ],
         )
 
-    def _train_op(self, compute: Compute) -> BaseTrainOp:
-        plan, start, feed = self._state.plan, self._state.start, self._data.feed
-        cluster, scaling = self._worker.cluster, self._worker.compute_options.loss_scaling
-        options = self._options.gradients
-        if plan.job.graph.has_own_train_op:
-            return UserTrainOp(
-                options, scaling, cluster, plan.callbacks, feed, start.step, self._inner_calls
-            )
-        return TrainOp(
-            options, scaling, cluster, compute, plan.callbacks, feed.usable, start.offset
-        )
+    def _start_saver(self, spec: Any, scaffold: Any, train_op: BaseTrainOp) -> BackgroundSaver:
+        keep = user_savers.number_to_keep(spec, self._options.checkpoints.keep_checkpoint_max)
+        store = CheckpointDir(self._options.output_dir, keep)
+        saver = BackgroundSaver(store, scaffold, train_op.saved_constants)
+        self._cleanup.callback(saver.close)
+        return saver
+
+    def _users_hooks(self, spec: Any, scaffold: Any) -> list[Any]:
+        """The hooks that the caller, the model and the debugging flags ask for."""
+        cluster, of_model = self._worker.cluster, [*spec.training_hooks, *spec.training_chief_hooks]
+        if not cluster.is_chief:
+            of_model = [x for x in spec.training_hooks if not user_savers.is_saver_hook(x)]
+        self._may_be_stopped |= bool(of_model)
+        hooks: list[Any] = [UserHook(x, self._requests) for x in (*self._user_hooks, *of_model)]
+        if self._options.debug.dump_graph:
+            hooks.append(GraphDumpHook(self._options.output_dir, scaffold, cluster))
+        return hooks
 
     def _write_first_files(self) -> None:
         if self._state.plan.owns_output_dir:
@@ -181,14 +136,14 @@ class Trainer:
         self._worker.reporter.training_started(self._state.start.step)
 
     def _hooks(self, train_op: BaseTrainOp, saver: BackgroundSaver | None) -> list[Any]:
-        state, worker, options = self._state, self._worker, self._options
+        driver, state, worker, options = self._driver, self._state, self._worker, self._options
         cluster, clock = worker.cluster, Clock(state.plan.job.log_style.warm_up_updates)
         # The chief may have hooks that the others lack, and all must vote at the same moments.
         may_be_stopped = any(cluster.gather(self._may_be_stopped))
         self._control = SaveEvalStopHook(
-            train_op.outcome,
+            train_op,
             self._data,
-            Checkpointer(saver, cluster, state, self._exact_resume),
+            Checkpointer(saver, cluster, state, driver.rank_states, driver.loss_may_rise),
             self._validate,
             state=state,
             worker=worker,
@@ -219,11 +174,16 @@ class Trainer:
         return ThroughputHook(train_op, feed, settings, clock, reporter, progress, breakdown)
 
     def _build_validation(self) -> None:
-        plan, worker, best = self._state.plan, self._worker, self._options.checkpoints.keep_best
-        assert plan.validation is not None
-        data = RankInput(self._state, worker, plan.validation, "validation")
-        kind = validation.InOwnGraph if plan.has_users_model else validation.InTrainingGraph
-        self._validation = kind(self._state, worker, data)
+        driver, records = self._driver, self._state.plan.validation
+        assert records is not None
+        data = driver.open_evaluation_input(records, "validation")
+
+        def build() -> tuple[Any, MetricsHook]:
+            data.input_fn()
+            return driver.build_evaluation(data)
+
+        self._validation = driver.validation_class(self._worker, build)
+        best = self._options.checkpoints.keep_best
         self._cleanup.callback(self._validation.close)
         if best and best not in self._validation.metrics.names:
             names = ", ".join(self._validation.metrics.names)
@@ -238,17 +198,6 @@ class Trainer:
             self._worker.reporter.validated(step, results)
             self._worker.reporter.pictured(step, self._validation.metrics.pictures)
         return results
-
-
-def _warn_of_long_warm_up(recipe: Recipe, steps: int) -> None:
-    schedule: Any = recipe.learning_rate
-    reached = getattr(schedule, "highest_if_unfinished", lambda steps: None)(steps)
-    if reached is not None:
-        log.warning(
-            "the warm-up takes %d steps and the run only %d, so the learning rate reaches %.3g, "
-            "and never %.3g. %s.",
-            *(schedule.warmup_steps, steps, reached, schedule.peak, recipe.warm_up_remedy),
-        )
 
 
 def _explain_no_steps(state: RunState) -> None:

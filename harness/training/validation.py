@@ -1,47 +1,59 @@
 """Evaluation in the middle of training, on the weights that the training session holds."""
 
+import abc
 from collections.abc import Callable
 from typing import Any
 
 from harness.checkpoints import restoring, stored_names
 from harness.compat import Session, Variable, slice_of, tf
 from harness.errors import InputError
+from harness.graph_edits import rules
 from harness.nn.dependencies import ancestors
-from harness.training.evaluator import evaluation_spec
 from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.table_broadcast import can_broadcast
-from harness.training.inputs import RankInput
-from harness.training.run_state import RunState
 from harness.training.workers import Worker
 
+# Builds the input and the model in the default graph, and returns the spec and its metrics.
+Builder = Callable[[], tuple[Any, MetricsHook]]
 
-class InTrainingGraph:
+
+class Validation(abc.ABC):
+    """Evaluates the weights that are being trained. Make it while the training graph is built."""
+
+    metrics: MetricsHook
+
+    @abc.abstractmethod
+    def __init__(self, worker: Worker, build: Builder) -> None: ...
+
+    @abc.abstractmethod
+    def run(self, training: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
+        """Returns the metrics, or none if `interrupted` became true on any rank."""
+
+    def close(self) -> None:  # noqa: B027
+        """Releases any session of its own."""
+
+
+class InTrainingGraph(Validation):
     """Validates one of our models, which can share its variables with training and copy nothing."""
 
-    def __init__(self, state: RunState, worker: Worker, data: RankInput) -> None:
+    def __init__(self, worker: Worker, build: Builder) -> None:
         with tf.name_scope("evaluation"):
-            data.input_fn()
-            spec = evaluation_spec(state.plan.job, worker, data)
-            self.metrics = MetricsHook(spec, data, worker.cluster)
+            _, self.metrics = build()
             self._share_statistics = _copy_from_chief(worker, tf.moving_average_variables())
 
     def run(self, training: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
-        """Returns the metrics, or none if any rank was interrupted."""
         training.run(self._share_statistics)
         return self.metrics.run(training, interrupted)
 
-    def close(self) -> None:
-        """There is nothing to release, since the session is training's."""
 
-
-class InOwnGraph:
+class InOwnGraph(Validation):
     """Validates a user's model as `Estimator.evaluate` would, but builds its graph only once.
 
     Users' code finds variables, tensors and losses by name or in collections. In the training graph
     it would find those of training, so it gets its own graph, with copies of the weights.
     """
 
-    def __init__(self, state: RunState, worker: Worker, data: RankInput) -> None:
+    def __init__(self, worker: Worker, build: Builder) -> None:
         trained, tables, seed = _stored_variables(), _stored_tables(), tf.get_default_graph().seed
         trainable = {variable.op for variable in tf.trainable_variables()}
         statistics = {name for name, variable in trained.items() if variable.op not in trainable}
@@ -49,12 +61,11 @@ class InOwnGraph:
         with tf.Graph().as_default() as self._graph:
             tf.set_random_seed(seed)
             tf.train.create_global_step()
-            data.input_fn()
-            spec = self._spec = evaluation_spec(state.plan.job, worker, data)
+            spec, self.metrics = build()
+            self._spec = spec
             for hook in spec.evaluation_hooks:
                 hook.begin()
             _refuse_hooks_that_restore(spec)
-            self.metrics = MetricsHook(spec, data, worker.cluster)
             # Each placeholder of this graph takes the value of a tensor of the training graph.
             self._sources: dict[Any, Any] = {}
             own = _stored_variables()
@@ -64,11 +75,10 @@ class InOwnGraph:
             shared = [variable for name, variable in own.items() if name in statistics]
             self._share_statistics = _copy_from_chief(worker, shared)
             self._local_init_op = restoring.completed_local_init_op(spec.scaffold.local_init_op)
-            worker.adapt_graph_to_cpu()
+            rules.apply(self._graph, worker.graph_rules())
             self._session = tf.Session(config=worker.session_config)
 
     def run(self, training: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
-        """Returns the metrics, or none if any rank was interrupted."""
         self._session.run(self._load, training.run(self._sources))
         with self._graph.as_default():
             self._session.run(self._share_statistics)
@@ -76,13 +86,13 @@ class InOwnGraph:
             return self.metrics.run(self._session, interrupted, self._spec.evaluation_hooks)
 
     def close(self) -> None:
-        """Releases the copies of the weights."""
         self._session.close()
 
     def _load_variable(self, name: str, variable: Variable, trained: dict[str, Variable]) -> Any:
         source = trained.get(name)
         if source is None or not variable.shape.is_compatible_with(source.shape):
-            raise _not_trained(f"{name} of shape {variable.shape}")
+            trains = "" if source is None else f" (it makes one of shape {source.shape})"
+            raise _not_trained(f"the variable {name} of shape {variable.shape}", trains)
         value = tf.placeholder(variable.dtype.base_dtype, variable.shape)
         self._sources[value] = source
         return variable.assign(value, read_value=False)
@@ -112,10 +122,10 @@ def _stored_tables() -> dict[str, Any]:
     return {table.name: table for table in saveables if table.specs[0].dtype != tf.variant}
 
 
-def _not_trained(what: str) -> InputError:
+def _not_trained(what: str, instead: str = "") -> InputError:
     return InputError(
-        f"--eval_every_steps: the model evaluates with {what}, which training does not make. "
-        "Make it in both modes."
+        f"--eval_every_steps: the model evaluates with {what}, which training does not make"
+        f"{instead}. Have the model_fn create it alike in TRAIN and EVAL mode."
     )
 
 

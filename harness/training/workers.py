@@ -5,17 +5,18 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.cluster.base import Cluster
-from harness.compat import enable_op_determinism, estimator, tf
+from harness.compat import enable_op_determinism, tf
 from harness.data.corruption import CorruptRecordLimit
 from harness.errors import InputError, os_error_in
+from harness.graph_edits.float16 import EmulatedFloat16
+from harness.graph_edits.onednn import OneDnnWorkarounds
+from harness.graph_edits.rule import Rule
 from harness.host import hardware, heap, process
 from harness.logs.reporter import Reporter
-from harness.nn import float16, onednn, strided_gradients
-from harness.training import compute_options, equal_updates, gpus, run_config
+from harness.training import compute_options, gpus, run_config
 from harness.training.compute_options import ComputeOptions, Hardware
 from harness.training.resume import describe_changes
 from harness.training.run_plan import RunPlan
@@ -26,6 +27,15 @@ log = logging.getLogger(__name__)
 _PER_RANK_FLAGS = {"seed", "intra_op_threads", "verbose_logging", "gpu_id"}
 
 
+class ModelNeeds(NamedTuple):
+    """What setting up a rank must know of the model, before any graph is built."""
+
+    # If so, Horovod's thread polls less often on a CPU, and leaves the cores to the step.
+    has_long_steps: bool
+    # Whether the model casts to `Compute.dtype` itself. Otherwise only a graph rewrite can.
+    uses_compute_dtype: bool
+
+
 @dataclass(frozen=True)
 class Worker:
     """This process as one rank of the job: whom it talks to, how it computes, and where it logs."""
@@ -34,33 +44,14 @@ class Worker:
     compute_options: ComputeOptions
     session_config: tf.ConfigProto
     reporter: Reporter
-    has_users_model: bool
 
-    def estimator(self, model_fn: Any, seed: int, scratch_dir: Path) -> Any:
-        """An Estimator with this rank's RunConfig."""
-        if self.has_users_model and self.compute_options.device == "cpu":
-            strided_gradients.mend(also_in_plain_graphs=False)
-
-        def model_fn_with_detours(features: Any, mode: str) -> Any:
-            batch = tf.nest.flatten(features, expand_composites=True)
-            spec, is_training = model_fn(features, mode), mode == estimator.ModeKeys.TRAIN
-            self.adapt_graph_to_cpu()
-            on_gpus = self.compute_options.device != "cpu" and self.cluster.size > 1
-            if on_gpus and self.has_users_model and is_training:
-                equal_updates.edit_graph(batch)
-            return spec
-
-        config = run_config.run_config(self.session_config, seed, self.cluster.rank, scratch_dir)
-        return estimator.Estimator(model_fn_with_detours, config=config)
-
-    def adapt_graph_to_cpu(self) -> None:
-        """If this rank computes on the CPU, edits the finished default graph for that."""
-        compute, graph = self.compute_options, tf.get_default_graph()
+    def graph_rules(self) -> list[Rule]:
+        """Returns the edits that this rank's device and precision need in every finished graph."""
+        compute = self.compute_options
         if compute.device != "cpu":
-            return
-        if compute.amp_rewrite and compute.precision == "float16":
-            float16.round_products(graph)
-        onednn.add_detours(graph)
+            return []
+        emulates = compute.amp_rewrite and compute.precision == "float16"
+        return [OneDnnWorkarounds(), *([EmulatedFloat16()] if emulates else [])]
 
     def report_corrupt_records(self, limit: CorruptRecordLimit) -> None:
         everyones = self.cluster.gather(sorted(limit.skipped.copy()))
@@ -70,12 +61,13 @@ class Worker:
 
 
 @contextlib.contextmanager
-def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
+def joined(plan: RunPlan, needs: ModelNeeds, log_backends: Sequence[Any]) -> Iterator[Worker]:
     """Initialises Horovod, picks the device, precision and XLA, and yields this rank's `Worker`."""
     options, graph = plan.options, plan.job.graph
     batch_size = plan.train.batch_size if plan.train else 0
     gpu_count = gpus.count_usable(options.speed)
-    cluster = _cluster(plan, cpu_flops=None if gpu_count else graph.flops_per_example * batch_size)
+    cpu_flops = None if gpu_count else graph.flops_per_example * batch_size
+    cluster = _cluster(plan, cpu_flops, needs.has_long_steps)
     gpu = gpus.claim(options.speed, cluster, gpu_count)
     if not gpu_count:
         heap.keep_freed_memory()
@@ -84,7 +76,7 @@ def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
     threads = hardware.threads_per_rank(cluster.launch)
     tf32 = gpu is not None and hardware.has_tf32(gpu)
     found = Hardware(gpu_count, hardware.has_bfloat16(), process.uses_onednn(), threads, tf32)
-    compute = compute_options.choose(options, found, graph, batch_size)
+    compute = compute_options.choose(options, found, graph, batch_size, needs.uses_compute_dtype)
     tf.config.experimental.enable_tensor_float_32_execution(compute.uses_tf32)
     config = run_config.session_config(compute, gpu, graph.wants_rewrites)
     reporter = Reporter(plan.job.log_style, options.logs, log_backends)
@@ -92,7 +84,7 @@ def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
         gpus.choose_transport(cluster, config, on_gpu=gpu is not None)
         _require_same_job(plan, cluster, compute)
         try:
-            yield Worker(cluster, compute, config, reporter, plan.has_users_model)
+            yield Worker(cluster, compute, config, reporter)
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             # TensorFlow has one kind of error for memory, disks and file descriptors.
             if cause := os_error_in(error):
@@ -103,7 +95,7 @@ def joined(plan: RunPlan, log_backends: Sequence[Any]) -> Iterator[Worker]:
             ) from None
 
 
-def _cluster(plan: RunPlan, cpu_flops: float | None) -> Cluster:
+def _cluster(plan: RunPlan, cpu_flops: float | None, has_long_steps: bool) -> Cluster:
     ranks, launch = plan.options.ranks, plan.launch
     if launch.size == 1:
         return Cluster(launch)
@@ -114,11 +106,11 @@ def _cluster(plan: RunPlan, cpu_flops: float | None) -> Cluster:
     from harness.cluster.horovod_backend import HorovodCluster, configure
     from harness.cluster.rendezvous import joining
 
-    is_users, timeout = plan.has_users_model, ranks.rank_timeout_secs
+    timeout = ranks.rank_timeout_secs
     launch = joining.prepare_gloo(launch, timeout)
-    configure(os.environ, timeout, plan.options.deterministic, cpu_flops, is_users)
+    configure(os.environ, timeout, plan.options.deterministic, cpu_flops, not has_long_steps)
     # Each packet would wake Horovod's threads, which take the core from a long step.
-    shares_cores = cpu_flops is not None and launch.spans_hosts and not is_users
+    shares_cores = cpu_flops is not None and launch.spans_hosts and has_long_steps
     with process.batch_scheduling() if shares_cores else contextlib.nullcontext():
         return HorovodCluster(launch, timeout, ranks.use_adasum)
 

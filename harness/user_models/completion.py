@@ -23,7 +23,6 @@ from harness.spec import (
     NoInferenceGraph,
     Serving,
 )
-from harness.training.train_op import TrainOp
 from harness.training.user_savers import MODELS_FOLDER
 from harness.user_models import module_flags
 
@@ -47,17 +46,16 @@ def completed(model: Model) -> Model:
         if not isinstance(job, Job):
             raise InputError(f"--model={flags.model}: its plan must return a harness.modeling.Job.")
         _resolve_modes(job, flags)
-        first = _completed_job(job, flags, serving)
 
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
             # By now the ranks have joined, which code that asks Horovod for its rank needs.
-            adapted = (
-                _completed_job(job.with_checkpoint(found), flags, serving)
-                if job.with_checkpoint
-                else first
+            adapted = job.with_checkpoint(found) if job.with_checkpoint else job
+            whole = _with_stored_graph(_completed_job(adapted, flags, serving), flags, serving)
+            return dataclasses.replace(
+                whole, model_fn_builder=lambda: _completed_model_fn(whole, flags)
             )
-            return _with_checked_variables(_with_stored_graph(adapted, flags, serving), flags)
 
+        first = _completed_job(job, flags, serving)
         return dataclasses.replace(first, with_checkpoint=with_checkpoint)
 
     return dataclasses.replace(model, name=OWN_PREFIX + model.name, plan=plan, serving=serving)
@@ -81,7 +79,6 @@ def _completed_job(job: Job, flags: Flags, serving: Callable[..., Serving]) -> J
         export = Export("--export_dir", directory, lambda: serving(job.config, job.serving))
     return dataclasses.replace(
         job,
-        model_fn_builder=lambda: _completed_model_fn(job, flags),
         train=job.train if flags.do_train else None,
         eval=job.eval if flags.do_eval or flags.eval_every_steps else None,
         export=export,
@@ -115,40 +112,24 @@ def _lack_inference_graph(reason: NoInferenceGraph, job: Job, flags: Flags) -> N
     log.warning("harness.freeze will need %s, because %s.", wanted, reason)
 
 
-def _with_checked_variables(job: Job, flags: Flags) -> Job:
-    """Only the training graph shows whether its checkpoints will fit the inference graph."""
-    if stored_graph.NAME not in job.assets:
-        return job
-
-    def model_fn(features: Any, labels: None, mode: str, params: Any) -> Any:
-        spec = job.model_fn_builder()(features, labels, mode, params)
-        try:
-            if mode == estimator.ModeKeys.TRAIN:
-                stored_graph.require_variables(job.assets[stored_graph.NAME])
-        except NoInferenceGraph as reason:
-            _lack_inference_graph(reason, job, flags)
-        return spec
-
-    return dataclasses.replace(job, model_fn_builder=lambda: model_fn)
-
-
 def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
     given = job.model_fn_builder()
 
     def model_fn(features: Any, labels: None, mode: str, params: Any) -> Any:
         restoring.allow_surplus()
-        known = {variable.op.name for variable in tf.global_variables()}
+        known = len(tf.global_variables())
         spec = given(features, labels, mode, params)
         if not isinstance(spec, estimator.EstimatorSpec):
             raise InputError(f"--model={flags.model}: its model_fn must return an EstimatorSpec.")
-        new = [v for v in tf.global_variables() if v.op.name not in known]
-        _mark_statistics(new)
+        _mark_statistics(tf.global_variables()[known:])
         if mode != estimator.ModeKeys.TRAIN:
             return spec
-        if isinstance(params["context"].train_op, TrainOp):
-            _warn_of_stateful_randomness()
-            updates = tf.get_collection(tf.GraphKeys.UPDATE_OPS)
-            spec = spec._replace(train_op=tf.group(spec.train_op, updates))
+        # Only the training graph shows whether its checkpoints will fit the inference graph.
+        try:
+            if stored_graph.NAME in job.assets:
+                stored_graph.require_variables(job.assets[stored_graph.NAME])
+        except NoInferenceGraph as reason:
+            _lack_inference_graph(reason, job, flags)
         summaries = _summaries(spec.scaffold, flags)
         return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, *summaries))
 
@@ -163,17 +144,6 @@ def _mark_statistics(new: list[Any]) -> None:
         owner = re.sub(r"/part_\d+$", "", slice_of(variable).name.rpartition("/")[0])
         if variable.shape.rank and variable.op.name not in weights and owner not in names:
             tf.add_to_collection(tf.GraphKeys.MOVING_AVERAGE_VARIABLES, variable)
-
-
-def _warn_of_stateful_randomness() -> None:
-    for op in tf.get_default_graph().get_operations():
-        if op.type.startswith("Random") and "/Initializer/" not in op.name:
-            log.warning(
-                "%s draws from a state that no checkpoint holds, so a resumed run will differ. "
-                "Use a stateless op with context.compute.random_key().",
-                op.name,
-            )
-            return
 
 
 def _summaries(scaffold: Any, flags: Flags) -> list[Any]:

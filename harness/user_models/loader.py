@@ -1,12 +1,10 @@
 """Loads the model that --model names, and defines the flags that come with it."""
 
-import importlib.machinery
 import importlib.metadata
+import importlib.util
 import os
-import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from absl import flags as absl_flags
@@ -16,13 +14,11 @@ from harness.cli import objects
 from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, Flags, FlagSet
 from harness.errors import InputError
 from harness.host import launchers, process
-from harness.legacy import old_keras
 from harness.spec import Model
 from harness.training import run_flags
 from harness.user_models import module_flags, user_errors
 
 ENTRY_POINTS = "harness.models"
-_CANNED = re.compile(rb"estimator\.(Baseline|DNN|Linear|RNN)\w*(Classifier|Estimator|Regressor)\(")
 
 
 def training_program(name: str) -> tuple[Callable[[FlagSet], None], Callable[[Flags], Model]]:
@@ -134,8 +130,6 @@ def _load(flags: Flags) -> Any:
         if len(targets) > 1:
             raise InputError(f"--model: {name} may be {' or '.join(targets)}. Give one of those.")
         name = targets[0]
-    if "tensorflow" not in sys.modules and _makes_canned_estimator(name.partition(":")[0]):
-        os.environ.update(old_keras.environment())
     _import_tensorflow(flags.tf1)
     user_errors.count_as_users(name.partition(":")[0])
     if name.partition(":")[0] not in sys.modules:
@@ -152,19 +146,12 @@ def _load(flags: Flags) -> Any:
     return thing
 
 
-def _makes_canned_estimator(module: str) -> bool:
-    """Those need Keras 2, and TensorFlow picks its Keras before the module can be imported."""
-    spec = None
-    for part in module.split("."):
-        places = list(spec.submodule_search_locations or ()) if spec else None
-        if not (spec := importlib.machinery.PathFinder.find_spec(part, places)):
-            return False
-    return bool(spec and spec.origin and _CANNED.search(Path(spec.origin).read_bytes()))
-
-
 def _import_tensorflow(as_tf1: bool) -> None:
     """Before the user's module does, which may need `tf.estimator` as it is imported."""
     process.prepare()
+    # Estimator left TensorFlow before Keras 3 came, so its users wrote for Keras 2.
+    if "tensorflow" not in sys.modules and importlib.util.find_spec("tf_keras"):
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
     if as_tf1:
         from harness.legacy import activation
 

@@ -34,11 +34,11 @@ from harness.data.input_fn_feed import FEATURES, LABELS, first_batch
 from harness.data.python_random import PythonRandom
 from harness.data.schema import Schema
 from harness.errors import InputError, first_line
+from harness.graph_edits.random_ops import is_random
 from harness.nn.dependencies import ancestors, variables_written_by
 from harness.spec import GraphTraits, Job, Model, Serving, WarmStart
 from harness.storage import files
 from harness.training import run_config, user_savers
-from harness.training.random_ops import is_random
 from harness.user_models import plain_serving
 from harness.user_models.serving_input import ServingInput
 
@@ -75,8 +75,9 @@ class _Code:
         self._is_canned = is_canned(thing)
         if self._is_canned and not hasattr(tf.keras.layers, "DenseFeatures"):
             raise InputError(
-                f"--model={flags.model} is a canned estimator, which needs Keras 2. Add --tf1, or "
-                "for TF2 code set TF_USE_LEGACY_KERAS=1."
+                f"--model={flags.model} is a canned estimator, which needs Keras 2, but tf.keras "
+                "is Keras 3. Install the extra 'legacy', and have TF_USE_LEGACY_KERAS=1 set when "
+                "TensorFlow is imported."
             )
 
     def plan(self, flags: Flags, ranks: int) -> Job:
@@ -144,8 +145,7 @@ class _Code:
 
     def _harness_model_fn(self, batch: Any, labels: None, mode: str, params: Any) -> Any:
         if mode == estimator.ModeKeys.TRAIN:
-            train_op = params["context"].train_op
-            spec = train_op.adopt(lambda: self._spec(batch[FEATURES], batch.get(LABELS), mode))
+            spec = params["adopt"](lambda: self._spec(batch[FEATURES], batch.get(LABELS), mode))
             if self._is_canned:
                 _seed_initializers_by_name()
             return spec

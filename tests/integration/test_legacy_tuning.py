@@ -28,7 +28,7 @@ def test_a_tuned_script_computes_and_stores_the_same(tmp_path):
     tuned = legacy(SCRIPTS / "tuned.py", cwd=tmp_path, env=WATCHED).ok()
     assert "convolution," in tuned.output and "convolution,ref" not in tuned.output
     stored = (tmp_path / "model.meta").read_bytes()
-    assert len(stored) == len(graph) and not re.search(b"onednn|detoured", stored)
+    assert len(stored) == len(graph) and not re.search(b"onednn|harness_replaced", stored)
     (expected,), (found,) = (printed(result, "found") for result in (plain, tuned))
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-5, err_msg=name)

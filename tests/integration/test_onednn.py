@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from harness.compat import tf
+from harness.graph_edits import onednn, rules
 from harness.host import hardware, process
-from harness.nn import onednn
 from tests.support.detection_jobs import MaskRcnnJob, SsdJob
 from tests.support.exports import nodes_of
 from tests.support.image_jobs import ConvnetJob, ResNetJob
@@ -43,10 +43,10 @@ def test_no_program_takes_a_reference_kernel(tmp_path, name, isa):
     job, model = kind(tmp_path), tmp_path / "model.pb"
     env = {"ONEDNN_MAX_CPU_ISA": isa, "ONEDNN_VERBOSE": "1"}
     assert not reference_kernels(python(f"harness.{job.program}", *job.flags(*flags), env=env))
-    assert not any(b"detour" in path.read_bytes() for path in job.out.path.glob("*.meta"))
+    assert not any(b"workaround" in path.read_bytes() for path in job.out.path.glob("*.meta"))
     freezing = (f"--checkpoint={job.out}", f"--output_file={model}", "--quantize", "--max_error=9")
     assert not reference_kernels(python("harness.freeze", *freezing, env=env))
-    assert not any("detour" in name or x.op == "Conv3D" for name, x in nodes_of(model).items())
+    assert not any("workaround" in name or x.op == "Conv3D" for name, x in nodes_of(model).items())
     Image.new("RGB", (20, 20)).save(photo := tmp_path / "photo.png")
     assert not reference_kernels(python("harness.predict", f"--model={model}", photo, env=env))
 
@@ -59,7 +59,7 @@ def test_a_tiny_step_goes_without_onednn(convnet, monkeypatch, batch, state):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_detour_gives_the_same_values(monkeypatch, seed):
+def test_a_workaround_gives_the_same_values(monkeypatch, seed):
     monkeypatch.setattr(hardware, "has_avx512", lambda: False)
     rng, choose = np.random.default_rng(seed), random.Random(seed).choice
     size, stride, layout = choose([1, 2, 3, 5]), choose([1, 2]), choose(["NHWC", "NCHW"])
@@ -69,20 +69,20 @@ def test_a_detour_gives_the_same_values(monkeypatch, seed):
     padding = choose(["SAME", "VALID"]) if min(sides["H"], sides["W"]) >= size else "SAME"
     values = [rng.standard_normal(x) for x in ([sides[x] for x in layout], (size, size, 3, 4))]
     results = []
-    for has_detours in (False, True):
+    for has_workarounds in (False, True):
         with tf.Graph().as_default() as graph, tf.Session() as session:
             image = tf.placeholder(tf.float32, [None, *values[0].shape[1:]])
             kernel = tf.placeholder(tf.float32, values[1].shape)
             y = tf.nn.conv2d(image, kernel, stride, padding, data_format=layout)
             wanted = list(map(tf.identity, [y, *tf.gradients(tf.square(y), [image, kernel])]))
             built = graph.as_graph_def()
-            if has_detours:
-                onednn.add_detours(graph)
+            if has_workarounds:
+                rules.work_around_onednn(graph)
                 assert wanted[0].op.inputs[0] is not y
-                assert onednn.remove_detours(graph.as_graph_def()) == built
+                assert onednn.remove_workarounds(graph.as_graph_def()) == built
             results.append(session.run(wanted, dict(zip((image, kernel), values, strict=True))))
-    for plain, detoured in zip(*results, strict=True):
-        np.testing.assert_allclose(detoured, plain, rtol=1e-4, atol=1e-4)
+    for plain, replaced in zip(*results, strict=True):
+        np.testing.assert_allclose(replaced, plain, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("cap", "has"), [("AVX2", False), ("avx2_vnni_2", False), ("ALL", True)])
@@ -92,9 +92,10 @@ def test_onednns_cap_counts_as_the_processors_limit(monkeypatch, cap, has):
     assert (hardware.has_avx512(), hardware.has_bfloat16()) == (has, has)
 
 
-@pytest.mark.parametrize(("width", "detoured"), [(32, True), (3, False)])
-def test_both_gradients_of_a_text_models_convolution_take_a_detour(width, detoured):
+@pytest.mark.parametrize(("width", "replaced"), [(32, True), (3, False)])
+def test_both_gradients_of_a_text_models_convolution_are_replaced(width, replaced):
     with tf.Graph().as_default():
         words, kernel = tf.placeholder(tf.float32, [None, 20, 32, 1]), tf.ones([3, width, 1, 8])
         gradients = tf.gradients(tf.nn.conv2d(words, kernel, 1, "VALID"), [words, kernel])
-    assert [onednn.needs_detour(x.op) for x in gradients] == [detoured] * 2
+    selected = list(onednn.OneDnnWorkarounds().select(words.graph))
+    assert [x.op in selected for x in gradients] == [replaced] * 2

@@ -134,20 +134,21 @@ def test_each_rank_resumes_its_own_state_and_gets_the_tables(job):
 
 def test_dropout_draws_what_tensorflows_own_ops_would():
     from harness.compat import after_tracing, tf
-    from harness.nn.dependencies import ancestors
-    from harness.training.random_ops import RandomOps
+    from harness.graph_edits import rules
+    from harness.graph_edits.random_ops import SavedRandomOps
 
     def draws(is_adopted):
         with tf.Graph().as_default(), tf.Session() as session:
             tf.set_random_seed(3)
-            size, random_ops = tf.placeholder(tf.int32, []), RandomOps()
-            with after_tracing(random_ops.adopt_function if is_adopted else lambda *_: None):
+            size, random_ops = tf.placeholder(tf.int32, []), SavedRandomOps()
+            with after_tracing(random_ops.edit_function if is_adopted else lambda *_: None):
                 kinds = (tf.random_uniform, tf.random_normal, tf.truncated_normal)
                 found = [tf.identity(kind([size, 3])) for kind in kinds]
                 found.append(tf.identity(tf.random_uniform([size], 2, 99, tf.int64)))
                 found.append(tf.cond(size > 2, lambda: tf.random_normal([size]), lambda: 0.0))
             if is_adopted:
-                random_ops.adopt(ancestors(x.op for x in found))
+                rules.apply(session.graph, [random_ops])
+                random_ops.finish()
                 random_ops.start(session, [])
             values = [session.run(found, {size: n}) for n in (5, 1, 300, 7)]
             counted = [state[0] for state in random_ops.states(session)] if is_adopted else []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.compat import tf
-from harness.legacy.graph_copy import DetouredCopy
+from harness.legacy.graph_copy import EditedCopy
 
 
 def both(dtype, sides):
@@ -14,7 +14,7 @@ def both(dtype, sides):
         ids = tf.placeholder(tf.int32, [None])
         slices = tf.IndexedSlices(values, ids, tf.stack([rows, *sides]))
         summary = tf.summary.histogram("table/grad", slices)
-    (copy := DetouredCopy(graph)).catch_up()
+    (copy := EditedCopy(graph)).catch_up()
     assert "EncodeProto" in {op.type for op in copy.graph.get_operations()}
     sessions = [tf.Session(graph=each) for each in (graph, copy.graph)]
 

@@ -8,9 +8,9 @@ from harness.compat import after_tracing, tf
 from harness.data.input_fn import InputFn
 from harness.data.input_fn_feed import FEATURES, Beginning, training_feed
 from harness.data.iterator_state import IteratorState
+from harness.graph_edits import rules
+from harness.graph_edits.random_ops import SavedRandomOps
 from harness.host.launchers import Launch
-from harness.nn.dependencies import ancestors
-from harness.training.random_ops import RandomOps
 
 STEPS = 30
 
@@ -67,12 +67,13 @@ def test_a_loops_iterations_draw_in_order(is_v2):
 
     with tf.Graph().as_default() as graph, tf.Session() as session:
         tf.set_random_seed(1)
-        random_ops, shapes = RandomOps(), (tf.TensorShape([]), tf.TensorShape([None]))
+        random_ops, shapes = SavedRandomOps(), (tf.TensorShape([]), tf.TensorShape([None]))
         (tf.enable_control_flow_v2 if is_v2 else tf.disable_control_flow_v2)()
         try:
-            with after_tracing(random_ops.adopt_function):
+            with after_tracing(random_ops.edit_function):
                 drawn = tf.while_loop(lambda n, _: n < 50, body, (0, tf.zeros([0])), shapes)[1]
-            random_ops.adopt(ancestors([drawn.op]))
+            rules.apply(graph, [random_ops])
+            random_ops.finish()
         finally:
             tf.enable_control_flow_v2()
         loops = [op for op in graph.get_operations() if op.type in ("Enter", "While")]

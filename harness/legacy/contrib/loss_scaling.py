@@ -4,6 +4,7 @@ import abc
 from typing import Any
 
 from harness.compat import Tensor, tf
+from harness.optim.loss_scale import ScalingPolicy, all_finite
 
 
 class LossScaleManager(abc.ABC):
@@ -42,8 +43,9 @@ class ExponentialUpdateLossScaleManager(LossScaleManager):
         incr_ratio: float = 2,
         decr_ratio: float = 0.8,
     ) -> None:
-        self._patience = (incr_every_n_steps, decr_every_n_nan_or_inf)
-        self._ratios = (incr_ratio, decr_ratio)
+        self._policy = ScalingPolicy(
+            incr_every_n_steps, decr_every_n_nan_or_inf, incr_ratio, decr_ratio
+        )
         self._loss_scale = tf.Variable(init_loss_scale, False, name="loss_scale", dtype=tf.float32)
         self._num_good_steps = tf.Variable(0, False, name="good_steps")
         self._num_bad_steps = tf.Variable(0, False, name="bad_steps")
@@ -52,20 +54,10 @@ class ExponentialUpdateLossScaleManager(LossScaleManager):
         return self._loss_scale
 
     def update_loss_scale(self, finite_grads: Tensor) -> Any:
-        finite = tf.convert_to_tensor(finite_grads)
-        good = tf.where(finite, self._num_good_steps + 1, 0)
-        bad = self._num_bad_steps + tf.cast(~finite, tf.int32)
-        grows, shrinks = finite & (good >= self._patience[0]), ~finite & (bad >= self._patience[1])
-        larger, smaller = (self._loss_scale * ratio for ratio in self._ratios)
-        scale = tf.where(grows & tf.is_finite(larger), larger, self._loss_scale)
-        scale = tf.where(shrinks, tf.maximum(smaller, 1.0), scale)
-        kept = tf.cast(~(grows | shrinks), tf.int32)
-        with tf.control_dependencies([scale, kept]):
-            return tf.group(
-                self._loss_scale.assign(scale),
-                self._num_good_steps.assign(good * kept),
-                self._num_bad_steps.assign(bad * kept),
-            )
+        variables = (self._loss_scale, self._num_good_steps, self._num_bad_steps)
+        state = self._policy.next_state(tf.convert_to_tensor(finite_grads), *variables)
+        with tf.control_dependencies(state):
+            return tf.group(list(map(tf.assign, variables, state)))
 
 
 class LossScaleOptimizer(tf.train.Optimizer):
@@ -93,8 +85,7 @@ class LossScaleOptimizer(tf.train.Optimizer):
         self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
     ) -> Any:
         pairs = list(grads_and_vars)
-        values = [getattr(gradient, "values", gradient) for gradient, _ in pairs]
-        finite = tf.reduce_all([tf.reduce_all(tf.is_finite(v)) for v in values if v is not None])
+        finite = all_finite(gradient for gradient, _ in pairs)
         update = tf.cond(
             finite, lambda: tf.group(self._opt.apply_gradients(pairs, global_step, name)), tf.no_op
         )

@@ -2,16 +2,17 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from harness.checkpoints.health import Health, HealthMonitor
 from harness.checkpoints.manifest import CheckpointState
+from harness.checkpoints.rank_states import RankState
 from harness.checkpoints.saving import BackgroundSaver
 from harness.cluster.base import Cluster
 from harness.compat import Session
 from harness.errors import HarnessError, InputError
 from harness.storage.run_files import DISAGREED_NAME
-from harness.training.hooks.exact_resume import ExactResumeHook
 from harness.training.hooks.replica_check import ReplicaCheck
 from harness.training.run_state import RunState
 
@@ -27,9 +28,10 @@ class Checkpointer:
         saver: BackgroundSaver | None,
         cluster: Cluster,
         run: RunState,
-        exact_resume: ExactResumeHook | None,
+        rank_states: Callable[[Session], list[RankState]],
+        loss_may_rise: bool,
     ) -> None:
-        self._exact_resume = exact_resume
+        self._rank_states, self._loss_may_rise = rank_states, loss_may_rise
         self._saver, self._cluster, self._run = saver, cluster, run
         self._options = run.plan.options.checkpoints
         self._replicas = ReplicaCheck(cluster)
@@ -42,7 +44,7 @@ class Checkpointer:
         health, saver = self._run.start.health, self._saver
         norm = saver.begin(session) if saver else 0.0
         self.health = HealthMonitor(
-            Health(**health) if health else None, norm, loss_may_rise=self._run.plan.has_users_model
+            Health(**health) if health else None, norm, loss_may_rise=self._loss_may_rise
         )
         self._saved_at = time.monotonic()
 
@@ -123,7 +125,7 @@ class Checkpointer:
         def state(norm: float) -> CheckpointState:
             return CheckpointState(self._run.manifest, merged, best, judge(norm))
 
-        ranks = self._exact_resume.collect(session) if self._exact_resume else []
+        ranks = self._rank_states(session)
         self._cluster.together(
             lambda: saver.start(session, step, state, ranks, aside) if saver else None
         )

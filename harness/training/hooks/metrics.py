@@ -12,13 +12,11 @@ import numpy as np
 from harness.cluster.base import Cluster, describe_failure, first_failure
 from harness.compat import Session, tf
 from harness.data.input import Scorer
-from harness.data.input_fn import InputFn
 from harness.errors import InputError
 from harness.logs.clock import Clock, Timing
 from harness.logs.style import Lap
 from harness.nn import metrics
 from harness.training.inputs import RankInput
-from harness.training.splitting import Split
 
 
 class MetricsHook(tf.train.SessionRunHook):
@@ -36,25 +34,21 @@ class MetricsHook(tf.train.SessionRunHook):
         warm_up_batches: int = 0,
         on_batch: Callable[[Lap], None] = lambda lap: None,
         may_diverge: bool = False,
+        may_be_nan: bool = False,
     ) -> None:
         feed, scorer = data.feed, data.records.wanted.scorer
-        self._reader, self._cluster, self._on_batch = data.reader, cluster, on_batch
+        self._data, self._cluster, self._on_batch = data, cluster, on_batch
         self._scorer, self._directory = scorer, directory
         pairs = {} if spec.loss is None else {"loss": metrics.mean(spec.loss)}
         pairs.update(spec.eval_metric_ops)
-        self._may_diverge = may_diverge
+        self._may_diverge, self._may_be_nan = may_diverge, may_be_nan
         self._figures = (feed.examples, feed.wait_seconds, spec.predictions if scorer else {})
         self.names = sorted([*pairs, *(scorer.metric_names if scorer else ())])
         self._values = {name: value for name, (value, _) in pairs.items()}
         self.update = tf.group([update for _, update in pairs.values()])
-        self._sums = tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)
-        self._reset, self._rewind = tf.variables_initializer(self._sums), feed.initializer
-        self._split, self._is_split = None, True
-        if isinstance(source := data.records.source, InputFn):
-            self._split = Split(source, feed, spec, self.update, cluster)
-            self._sums = self._split.sums
+        self._reset = tf.variables_initializer(tf.get_collection(tf.GraphKeys.METRIC_VARIABLES))
         # Keras lists its metrics' variables in another order in each process.
-        self._sums = sorted(self._sums, key=lambda variable: variable.op.name)
+        self._sums = sorted(data.metric_sums(spec, self.update), key=lambda x: x.op.name)
         self._totals = [tf.placeholder(v.dtype.base_dtype, v.shape) for v in self._sums]
         self._assign_totals = tf.group(list(map(tf.assign, self._sums, self._totals)))
         self.clock = Clock(warm_up_batches)
@@ -62,14 +56,11 @@ class MetricsHook(tf.train.SessionRunHook):
         self.timing = Timing()
 
     def after_create_session(self, session: Session, coord: Any = None) -> None:
-        self._reader.rewind()
         self._batches: list[list[Any]] = []
         self.pictures: list[bytes] = []
         session.run(self._reset)
-        feeds = self._split.feeds(session) if self._split else {}
-        # Otherwise each rank evaluates everything, and the chief's results count.
-        self._is_split = bool(feeds) or not self._split
-        session.run(self._rewind, feeds)
+        # If it is not split, each rank evaluates everything, and the chief's results count.
+        self._is_split = self._data.rewind(session)
         self._cluster.note_progress("evaluating", is_first_run=not self.clock.laps)
         self.clock.start()
 
@@ -123,7 +114,7 @@ class MetricsHook(tf.train.SessionRunHook):
     def _combine(self, session: Session, complete: bool) -> None:
         sums = [value.tolist() for value in session.run(self._sums if self._is_split else [])]
         timing = dataclasses.astuple(self.clock.timing)
-        part = [describe_failure(self._reader.failure), complete, sums, timing]
+        part = [describe_failure(self._data.failure), complete, sums, timing]
         failures, completes, all_sums, timings = zip(*self._cluster.gather(part), strict=True)
         if failure := first_failure(failures):
             raise failure
@@ -136,8 +127,7 @@ class MetricsHook(tf.train.SessionRunHook):
         self.results = {name: float(x) for name, x in session.run(self._values).items()}
         if not self._is_split:
             self.results, timings = self._cluster.gather(self.results)[0], timings[:1]
-        # A plain model_fn's own metric may be undefined, as the precision of no predictions is.
-        checked = [x for name, x in self.results.items() if name == "loss" or not self._split]
+        checked = [x for name, x in self.results.items() if name == "loss" or not self._may_be_nan]
         if not (self._may_diverge or np.isfinite(checked).all()):
             raise InputError(
                 f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from harness.cluster.base import describe_failure, first_failure
 from harness.compat import Session, tf
-from harness.data.input_fn import InputFn
 from harness.errors import HarnessError, InputError, Stopped
 from harness.logs.clock import Clock
 from harness.training.hooks.checkpointer import Checkpointer
@@ -16,7 +15,7 @@ from harness.training.hooks.scalars import Scalars
 from harness.training.hooks.stop_requests import StopRequests
 from harness.training.inputs import RankInput
 from harness.training.run_state import RunState
-from harness.training.train_op import Outcome
+from harness.training.train_op import BaseTrainOp, Outcome
 from harness.training.workers import Worker
 
 # Ranks vote about this often, but after at most this many micro-batches.
@@ -43,7 +42,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
 
     def __init__(
         self,
-        outcome: Outcome,
+        train_op: BaseTrainOp,
         data: RankInput,
         checkpointer: Checkpointer,
         evaluate: Callable[[Session, int, bool], dict[str, float]],
@@ -55,7 +54,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         vote_every_step: bool,
     ) -> None:
         device = worker.compute_options.device
-        self._scalars = Scalars(outcome._replace(totals={}, logged={}), device)
+        self._scalars = Scalars(train_op.outcome._replace(totals={}, logged={}), device)
         self._fetches = tf.train.SessionRunArgs((self._scalars.fetches, data.feed.position))
         self._data, self._checkpointer, self._evaluate = data, checkpointer, evaluate
         self._options, self._cluster, self._requests = state.plan.options, worker.cluster, requests
@@ -68,7 +67,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         self._votes_early = worker.compute_options.device == "gpu" and not vote_every_step
         self._ballots: Callable[[], list[Any]] | None = None
         self._step_seconds: float | None = None
-        self._may_drift = state.plan.job.graph.has_own_train_op
+        self._train_op = train_op
         self._hopeless_overflows = self._runs = 0
         self._positions: dict[str, Any] = {}
         self._has_session = self.requested_stop = False
@@ -80,8 +79,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
             # Estimator's own recovery would restart this rank alone, from stale weights.
             raise HarnessError("TensorFlow aborted the session. Run the same command again.")
         self._has_session = True
-        if not isinstance(self._data.source, InputFn):  # `ExactResumeHook` starts that.
-            session.run(self._data.feed.initializer)
+        self._data.start(session)
         self._checkpointer.begin(session)
 
     def before_run(self, run_context: Any) -> Any:
@@ -104,7 +102,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
             self._positions = self._data.saved_position(position.tolist())
         self._runs += 1
         # At each doubling, since a warm-up may move nothing at first. Each save checks too.
-        if self._may_drift and self._runs.bit_count() == 1:
+        if self._train_op.may_drift and self._runs.bit_count() == 1:
             self._checkpointer.refuse_drift(run_context.session, step, self._positions)
 
         def due(every: int) -> bool:
@@ -114,8 +112,8 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         finished = place >= options.num_train_steps
         stop = step >= self._stop_step or self.error is not None
         save = due(options.checkpoints.save_checkpoints_steps)
-        # A plain model_fn's skipped update is made again, and a stop before that would lose it.
-        self._steps_to_vote -= not (outcome.skipped and self._may_drift)
+        # If a skipped update is made again, a stop before that would lose it.
+        self._steps_to_vote -= not (outcome.skipped and self._train_op.repeats_skipped_updates)
         if self._steps_to_vote == 0 and not stop:
             stop, timer_is_due = self._vote(ballots)
             save |= timer_is_due
@@ -146,9 +144,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         if outcome.applied:
             self._hopeless_overflows = 0
         elif outcome.skipped:
-            self.error = first_failure(
-                self._cluster.gather(describe_failure(self._data.reader.failure))
-            )
+            self.error = first_failure(self._cluster.gather(describe_failure(self._data.failure)))
             is_static = self._loss_scaling == "static"
             if self.error or (outcome.loss_scale > 1 and not is_static):
                 return
@@ -167,7 +163,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         return _Vote(
             self._requests.signal,
             self._requests.by_hook,
-            describe_failure(self._data.reader.failure or self._checkpointer.failure()),
+            describe_failure(self._data.failure or self._checkpointer.failure()),
             self._checkpointer.timer_is_due(),
             min(max(fitting, 1), self._max_gap),
         )

@@ -5,7 +5,7 @@ from tensorflow.python.ops import control_flow_util
 
 from harness.compat import noting_static_shapes, tf
 from harness.errors import InputError
-from harness.training.micro_batch_writes import MicroBatchWrites
+from harness.training.plain.micro_batch_writes import MicroBatchWrites
 
 
 class Model:

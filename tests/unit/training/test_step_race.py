@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from harness.compat import tf
-from harness.training import step_race
+from harness.graph_edits import rules
+from harness.graph_edits.global_step import GlobalStepOrder
 from tests.support.racing_code import CONFIG, STEPS, late_zero, read_late, train_op
 
 BEFORE, AFTER = sum(range(STEPS)), sum(range(1, STEPS + 1))
@@ -23,12 +24,12 @@ def step(request):
 
 
 def as_estimator(update):
-    step_race.mend_spec(types.SimpleNamespace(train_op=update, loss=None))
+    rules.apply(update.graph, [GlobalStepOrder(types.SimpleNamespace(train_op=update, loss=None))])
 
 
 def as_session(update):
     update.graph.finalize()
-    step_race.mend_graph(update.graph, lambda op: True)
+    rules.apply(update.graph, [GlobalStepOrder()])
     assert update.graph.finalized
 
 

@@ -1,8 +1,9 @@
 """Wraps the train op of a plain `model_fn` for accumulation, loss scaling and several ranks."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from harness.cluster.base import Cluster
@@ -13,25 +14,30 @@ from harness.compat import (
     after_tracing,
     changing_gradients,
     noting_static_shapes,
+    set_attribute,
     tf,
 )
 from harness.data.pipeline import Feed
 from harness.errors import InputError
-from harness.nn.dependencies import ancestors, variables_written_by
-from harness.training import shared_tables, step_race
+from harness.graph_edits import rules
+from harness.graph_edits.global_step import GlobalStepOrder
+from harness.graph_edits.random_ops import SavedRandomOps, is_random
+from harness.nn.dependencies import EXCHANGES, ancestors, consumers, reachable, variables_written_by
 from harness.training.callbacks import Callbacks
 from harness.training.compute_options import LossScaling
 from harness.training.flops import flops_behind
 from harness.training.options import GradientOptions
-from harness.training.random_ops import RandomOps, seed_updates_alike
+from harness.training.plain import shared_tables
+from harness.training.plain.gradients import PlainGradients
 from harness.training.train_op import BaseTrainOp, Cost, Outcome
-from harness.training.user_gradients import UserGradients
 
 log = logging.getLogger(__name__)
 
 
-class UserTrainOp(BaseTrainOp):
+class PlainTrainOp(BaseTrainOp):
     """The train op that a plain `model_fn` made itself. One run of it is one update."""
+
+    may_drift = repeats_skipped_updates = True
 
     def __init__(
         self,
@@ -45,7 +51,7 @@ class UserTrainOp(BaseTrainOp):
     ) -> None:
         self._cluster, self._examples = cluster, feed.examples
         self.parts, self._scaling = options.num_accumulation_steps, loss_scaling
-        self._gradients = UserGradients(options, loss_scaling, cluster, callbacks, inner_calls)
+        self._gradients = PlainGradients(options, loss_scaling, cluster, callbacks, inner_calls)
         # A run that is fed all of these takes nothing from the input.
         self.batch = tf.nest.flatten(
             [feed.features, feed.examples, feed.wait_seconds], expand_composites=True
@@ -62,7 +68,7 @@ class UserTrainOp(BaseTrainOp):
             "steps_made", initializer=tf.constant(step, tf.int64), use_resource=True
         )
         self.micro_step = self._steps.read_value()
-        self.saved_constants, self.random_ops = {}, RandomOps()
+        self.saved_constants, self.random_ops = {}, SavedRandomOps()
 
     def adopt(self, build: Callable[[], Any]) -> Any:
         """`build` returns the model's `EstimatorSpec`."""
@@ -71,21 +77,21 @@ class UserTrainOp(BaseTrainOp):
         with (
             changing_gradients(gradients.take),
             after_tracing(self._adopt_function),
-            noting_static_shapes() as shapes,
+            noting_static_shapes() if self.parts > 1 else contextlib.nullcontext({}) as shapes,
         ):
             spec = build()
         gradients.check()
         others = {x.op for x in (*known, *gradients.running_sums, *tf.trainable_variables())}
         variables = {x.op: x for x in (*tf.global_variables(), *tf.local_variables())}
         self.untrained = [variable for op, variable in variables.items() if op not in others]
-        step_race.mend_spec(spec)
         if gradients.exchanges:
             log.info("Its gradients are combined over the ranks as it takes them.")
         train_op, loss = tf.group(spec.train_op), tf.cast(tf.reshape(spec.loss, []), tf.float32)
         ops = ancestors([train_op, loss.op])
         if self._cluster.size > 1:
-            seed_updates_alike(ops, loss, self._cluster)
-        self.random_ops.adopt(ops)
+            _seed_updates_alike(ops, loss, self._cluster)
+        rules.apply(loss.graph, [GlobalStepOrder(spec), self.random_ops], set(ops).__contains__)
+        self.random_ops.finish()
         if self._cluster.size > 1 and any(op.type in shared_tables.WRITES for op in ops):
             local = gradients.calls.of_other_tensors()
             shared_tables.TableExchange(self._cluster, ops, self.batch, local).edit()
@@ -118,7 +124,7 @@ class UserTrainOp(BaseTrainOp):
         )
 
     def _adopt_function(self, graph: Any, is_control_flow: bool) -> None:
-        self.random_ops.adopt_function(graph, is_control_flow)
+        self.random_ops.edit_function(graph, is_control_flow)
         if self._cluster.size > 1:
             shared_tables.refuse_writes_in(graph)
 
@@ -134,6 +140,22 @@ class UserTrainOp(BaseTrainOp):
         self.written_early = variables_written_by(writes, self.untrained)
         with tf.control_dependencies([done]):
             return finite, loss, [self._gradients.scale.update(finite), done, loss]
+
+
+def _seed_updates_alike(ops: Sequence[Any], loss: Tensor, cluster: Cluster) -> None:
+    """Gives all ranks the chief's seeds for noise that goes straight into the weights.
+
+    Each rank has its own dropout. But with its own noise on the averaged gradient, as in Langevin
+    dynamics, each would come to have its own weights.
+    """
+    exchanges, seeds = [op for op in ops if op.type in EXCHANGES], ("seed", "seed2")
+    own, weights = set(ancestors([loss.op, *exchanges])), tf.trainable_variables()
+    noise = [op for op in sorted(ops, key=lambda op: op.name) if is_random(op) and op not in own]
+    shared = [op for op in noise if variables_written_by(reachable([op], consumers), weights)]
+    chiefs = cluster.gather({op.name: [op.get_attr(x) for x in seeds] for op in shared})[0]
+    for op in shared:
+        for name, seed in zip(seeds, chiefs.get(op.name, ()), strict=False):
+            set_attribute(op, name, seed)
 
 
 class _Guard(tf.train.SessionRunHook):

@@ -1,7 +1,7 @@
 """Builds the gradients of a thin, strided 1x1 convolution without the kernel that gets them wrong.
 
 With fewer input channels than fill a vector register, oneDNN's filter gradient gives wrong values
-and writes out of bounds. `onednn.add_detours` replaces that op in a finished graph, but cannot
+and writes out of bounds. `OneDnnWorkarounds` replaces that op in a finished graph, but cannot
 reach eager code, functions, conditions and loops. So the gradient is built another way from the
 start: such a convolution equals one with no stride, on the pixels that the stride picks.
 """
@@ -11,18 +11,18 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.compat import Tensor, tf, wrap_gradient
-from harness.nn import onednn
+from harness.graph_edits import onednn
 
 
 @functools.cache
 def mend(also_in_plain_graphs: bool) -> None:
     """Changes the gradients that this process builds from now on, if it uses oneDNN.
 
-    Leave `also_in_plain_graphs` off if `onednn.add_detours` will see every graph.
+    Leave `also_in_plain_graphs` off if `OneDnnWorkarounds` will see every graph.
     """
 
     def gradients(original: Callable[..., Any], op: Any, upstream: Tensor) -> Any:
-        if not _is_thin_and_strided(op) or (not also_in_plain_graphs and _can_take_detour(op)):
+        if not _is_thin_and_strided(op) or (not also_in_plain_graphs and _can_be_replaced(op)):
             return original(op, upstream)
         unstrided = _Unstrided(op)
         of_pixels, of_kernel = original(unstrided, upstream)
@@ -46,7 +46,7 @@ def _is_thin_and_strided(op: Any) -> bool:
     return bool(is_thin and max(window) == 1 and max(op.get_attr("strides")) > 1)
 
 
-def _can_take_detour(op: Any) -> bool:
+def _can_be_replaced(op: Any) -> bool:
     return not (tf.executing_eagerly() or op.graph.building_function) and op.graph.is_fetchable(op)
 
 

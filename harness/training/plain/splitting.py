@@ -9,7 +9,7 @@ from harness.data.input_fn import InputFn
 from harness.data.input_fn_feed import DatasetFeed
 from harness.data.input_fn_shares import join_peers
 from harness.data.pipeline import Feed
-from harness.nn.dependencies import PYTHON_OPS, ancestors, may_write
+from harness.nn.dependencies import PYTHON_OPS, ancestors, may_write, producers, reachable
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Split:
         sums = {variable.op for variable in self.sums}
         for op in writes:
             is_sum = op.type in _SUMS and op.inputs[0].op in sums
-            if not (is_sum and sums.isdisjoint(_sources(op.inputs[1]))):
+            if not (is_sum and sums.isdisjoint(reachable([op.inputs[1].op], producers))):
                 return f"{op.name} does not merely add to a metric"
         if self._source.is_split:
             return None
@@ -65,13 +65,3 @@ class Split:
         if not self._feed.graph.is_repeatable:
             return "its order may differ between them (see --split_eval)"
         return None
-
-
-def _sources(tensor: Any) -> set[Any]:
-    """The ops whose values it is computed from, and not those that it only waits for."""
-    pending, seen = [tensor.op], set()
-    while pending:
-        if (op := pending.pop()) not in seen:
-            seen.add(op)
-            pending += [x.op for x in op.inputs]
-    return seen

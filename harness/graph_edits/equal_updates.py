@@ -12,18 +12,31 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from harness.compat import Tensor, keep_out_of_xla, reroute, tf
-from harness.nn.dependencies import EXCHANGES, may_write
+from harness.graph_edits.rule import Rule
+from harness.nn.dependencies import EXCHANGES, consumers, may_write, producers, reachable
 from harness.optim import sparse
 
 _ADDS_ROWS = re.compile("(Resource)?Scatter(Add|Sub)")
 
 
-def edit_graph(batch: Sequence[Tensor]) -> None:
-    """Edits the default graph, which is finished. `batch` has the inputs of its `model_fn`."""
-    exchanges = [op for op in tf.get_default_graph().get_operations() if op.type in EXCHANGES]
-    writes = filter(may_write, _reached(exchanges, _consumers))
-    update = _reached(writes, _producers) - _reached([x.op for x in batch], _consumers)
-    for op in sorted(update, key=lambda op: op.name):
+class EqualUpdates(Rule):
+    """Keeps the ops of the weight update out of XLA, and fixes the order of their sparse sums.
+
+    Args:
+        batch: The tensors that the `model_fn` was given. What depends on them before the
+            all-reduce is the forward and backward pass, which stays in XLA.
+    """
+
+    def __init__(self, batch: Sequence[Tensor]) -> None:
+        self._batch = [tensor.op for tensor in batch]
+
+    def select(self, graph: Any) -> Iterable[Any]:
+        exchanges = [op for op in graph.get_operations() if op.type in EXCHANGES]
+        writes = filter(may_write, _reached(exchanges, consumers))
+        update = _reached(writes, producers) - _reached(self._batch, consumers)
+        return sorted(update, key=lambda op: op.name)
+
+    def edit(self, op: Any) -> None:
         keep_out_of_xla(op)
         if _ADDS_ROWS.fullmatch(op.type):
             _merge_rows_first(op)
@@ -39,19 +52,6 @@ def _merge_rows_first(op: Any) -> None:
     reroute(values, merged.values, [op])
 
 
-def _consumers(op: Any) -> list[Any]:
-    return [other for tensor in op.outputs for other in tensor.consumers()]
-
-
-def _producers(op: Any) -> list[Any]:
-    return [tensor.op for tensor in op.inputs]
-
-
 def _reached(starts: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> set[Any]:
-    """These ops, and all that values connect them with on this side of an exchange."""
-    pending, seen = list(starts), set()
-    while pending:
-        if (op := pending.pop()) not in seen:
-            seen.add(op)
-            pending += [other for other in neighbours(op) if other.type not in EXCHANGES]
-    return seen
+    """Returns these ops, and all that `neighbours` leads to without crossing an all-reduce."""
+    return set(reachable(starts, lambda op: [x for x in neighbours(op) if x.type not in EXCHANGES]))

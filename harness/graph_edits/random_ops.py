@@ -4,21 +4,13 @@ TensorFlow's stateful ops run Philox from their two seeds, and advance it by 256
 number drawn. `RngReadAndSkip` advances a variable alike, so the numbers stay the same.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from harness.cluster.base import Cluster
 from harness.compat import Session, Tensor, in_branch_of, loops_around, reroute, set_attribute, tf
-from harness.nn.dependencies import (
-    EXCHANGES,
-    ancestors,
-    consumers,
-    reachable,
-    variables_written_by,
-)
+from harness.graph_edits.rule import Rule
 
 _PHILOX = 1
-_SEEDS = ("seed", "seed2")
 _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormalV2",
     "RandomUniform": "StatelessRandomUniformV2",
@@ -27,18 +19,37 @@ _STATELESS = {
 }
 
 
-class RandomOps:
-    """The random ops of a train op. Their state is each rank's own, and in no collection."""
+class SavedRandomOps(Rule):
+    """Replaces stateful random ops with stateless ones that keep their state in variables.
+
+    The variables are each rank's own, and are in no collection. Apply the rule to the training
+    graph, call `finish`, and then use `start` and `states` to load and read them.
+    """
 
     def __init__(self) -> None:
         self._first_states: list[list[int]] = []
+        # The handle of each state. That of an op inside a function is made by `finish`.
         self._handles: list[Tensor | None] = []
         self._loops: set[str] = set()
-        # The types of those whose state stays inside their kernel.
+        # The types of the random ops whose state stays inside their kernel.
         self.unsaved: set[str] = set()
 
-    def adopt_function(self, graph: Any, is_control_flow: bool) -> None:
-        """A `tf.function` may be compiled, or be called again in a graph without our variables."""
+    def select(self, graph: Any) -> Iterable[Any]:
+        return sorted(filter(is_random, graph.get_operations()), key=lambda op: op.name)
+
+    def edit(self, op: Any) -> None:
+        if op.type in _STATELESS:
+            self._handles.append(_handle(len(self._handles)))
+            self._replace(op, self._handles[-1])
+        else:
+            self.unsaved.add(op.type)
+
+    def edit_function(self, graph: Any, is_control_flow: bool) -> None:
+        """Does the same for a function that has just been traced, if it is a branch or a loop.
+
+        A `tf.function` stays as it is, because it may be compiled, or be called again in a graph
+        without these variables.
+        """
         for op in filter(is_random, graph.get_operations()):
             if is_control_flow and op.type in _STATELESS:
                 with graph.as_default(), tf.device("/cpu:0"):
@@ -49,16 +60,10 @@ class RandomOps:
                 self.unsaved.add(op.type)
         self._keep_iterations_in_order(graph)
 
-    def adopt(self, ops: Iterable[Any]) -> None:
-        """Call it once, with the ops of the default graph that training runs."""
+    def finish(self) -> None:
+        """Adds the ops that load and read the states to the default graph. Call it once."""
         with tf.device("/cpu:0"):
-            self._handles = list(map(_handle, range(len(self._handles))))
-        for op in sorted(filter(is_random, ops), key=lambda op: op.name):
-            if op.type in _STATELESS:
-                self._handles.append(_handle(len(self._handles)))
-                self._replace(op, self._handles[-1])
-            else:
-                self.unsaved.add(op.type)
+            self._handles = [_handle(n) if x is None else x for n, x in enumerate(self._handles)]
         self._keep_iterations_in_order(tf.get_default_graph())
         self._reads = [tf.raw_ops.ReadVariableOp(resource=x, dtype=tf.int64) for x in self._handles]
         self._given = tf.placeholder(tf.int64)
@@ -100,23 +105,8 @@ class RandomOps:
         reroute(op.outputs[0], drawn)
 
 
-def seed_updates_alike(ops: Sequence[Any], loss: Tensor, cluster: Cluster) -> None:
-    """Gives all ranks the chief's seeds for noise that goes straight into the weights.
-
-    Each rank has its own dropout. But with its own noise on the averaged gradient, as in Langevin
-    dynamics, each would come to have its own weights.
-    """
-    exchanges = [op for op in ops if op.type in EXCHANGES]
-    own, weights = set(ancestors([loss.op, *exchanges])), tf.trainable_variables()
-    draws = [op for op in sorted(ops, key=lambda op: op.name) if is_random(op) and op not in own]
-    shared = [op for op in draws if variables_written_by(reachable([op], consumers), weights)]
-    chiefs = cluster.gather({op.name: [op.get_attr(x) for x in _SEEDS] for op in shared})[0]
-    for op in shared:
-        for name, seed in zip(_SEEDS, chiefs.get(op.name, ()), strict=False):
-            set_attribute(op, name, seed)
-
-
 def is_random(op: Any) -> bool:
+    """Whether it is a stateful random op."""
     definition = op.op_def
     return bool(definition.is_stateful and any(x.name == "seed2" for x in definition.attr))
 

@@ -2,6 +2,8 @@
 
 import base64
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from harness.checkpoints import rank_states
@@ -13,52 +15,66 @@ from harness.data.input_fn_feed import Beginning, DatasetFeed
 from harness.data.iterator_state import IteratorState
 from harness.data.pipeline import Feed
 from harness.errors import op_error_cause
-from harness.training.hooks.rank_variables import RankVariablesHook
+from harness.training.plain.rank_variables import RankVariablesHook
+from harness.training.plain.train_op import PlainTrainOp
 from harness.training.run_state import RunState
-from harness.training.user_train_op import UserTrainOp
 
 log = logging.getLogger(__name__)
 
 _OTHER_SEED = "the seed has changed"
 
 
+@dataclass(frozen=True)
+class ResumePoint:
+    """What this rank takes over from the checkpoint, besides the chief's variables."""
+
+    beginning: Beginning
+    # The saved position of its input, or None if the input starts from its beginning.
+    place: RankState | None
+    random_states: list[list[int]]
+    variables: Mapping[str, bytes]
+
+
+def find_resume_point(state: RunState, source: InputFn, cluster: Cluster) -> ResumePoint:
+    """Reads the ranks' saved states. Every rank calls it, before the graph is built."""
+    step, seed = state.start.step, state.start.seed
+    saved, ranks = _receive(state, cluster)
+    obstacle = cluster.from_chief(lambda: _change_of_run(state))
+    random = saved.random if saved and cluster.rank < ranks and obstacle != _OTHER_SEED else []
+    if saved is None:  # The ranks' file is lost, but the step tells how much was read.
+        saved = RankState([], seed, step * state.plan.options.gradients.num_accumulation_steps, "")
+    if not (obstacle or saved.iterator) and source.replays is False:
+        obstacle = "its place was not saved"
+    if saved.batches and not obstacle:
+        beginning = Beginning(saved.input_seed, saved.keeps_own_stream)
+        return ResumePoint(beginning, saved, random, saved.variables)
+    if step and saved.batches:
+        log.warning("the input begins again, because %s.", obstacle)
+    # Another seed avoids the order that the run has already seen.
+    return ResumePoint(Beginning(seed + step), None, random, saved.variables)
+
+
 class ExactResumeHook(tf.train.SessionRunHook):
-    """Every rank makes it before the graph, calls `attach`, and puts it before the other hooks."""
+    """Restores this rank's iterator and random ops, and collects their state for each checkpoint.
 
-    def __init__(self, state: RunState, source: InputFn, cluster: Cluster) -> None:
-        self._source, self._cluster, step = source, cluster, state.start.step
-        self._parts, seed = state.plan.options.gradients.num_accumulation_steps, state.start.seed
-        saved, ranks = _receive(state, cluster)
-        self._saved_variables = saved.variables if saved else {}
-        obstacle = cluster.from_chief(lambda: _change_of_run(state))
-        self._random_states = saved.random if saved and cluster.rank < ranks else []
-        if obstacle == _OTHER_SEED:
-            self._random_states = []
-        if saved is None:  # The ranks' file is lost, but the step tells how much was read.
-            saved = RankState([], seed, step * self._parts, "")
-        if not (obstacle or saved.iterator) and source.replays is False:
-            obstacle = "its place was not saved"
-        self._place = saved if saved.batches and not obstacle else None
-        if self._place:
-            self.beginning = Beginning(saved.input_seed, saved.keeps_own_stream)
-        else:  # Another seed avoids the order that the run has already seen.
-            self.beginning = Beginning(seed + step)
-            if step and saved.batches:
-                log.warning("the input begins again, because %s.", obstacle)
-        self._fingerprint, self._is_whole = "", True
-        self._is_probed = self._is_in_update = self._has_replayed = False
+    It must come before the user's hooks, and its `variables` hook after them.
+    """
 
-    @property
-    def was_replayed_to_its_end(self) -> bool:
-        """Whether training found nothing left after the batches that were passed over."""
-        return self._has_replayed and self._is_in_update
-
-    def attach(self, feed: Feed, train_op: UserTrainOp, threads: int) -> None:
-        """Call it once the graph is built. `variables` is then a hook, to follow the user's."""
-        self.variables = RankVariablesHook(train_op.untrained, self._saved_variables, self._cluster)
-        self._random_ops, self._initializer = train_op.random_ops, feed.initializer
+    def __init__(
+        self,
+        point: ResumePoint,
+        source: InputFn,
+        cluster: Cluster,
+        feed: Feed,
+        train_op: PlainTrainOp,
+        threads: int,
+    ) -> None:
+        self._point, self._source, self._cluster = point, source, cluster
+        self._parts, self._random_ops = train_op.parts, train_op.random_ops
+        self.variables = RankVariablesHook(train_op.untrained, point.variables, cluster)
         self._feed = feed if isinstance(feed, DatasetFeed) else None
-        self._can_save = self._source.is_saved
+        self._initializer, self._can_save, self._is_whole = feed.initializer, source.is_saved, True
+        self._is_probed = self._is_in_update = self._has_replayed = False
         if kinds := ", ".join(sorted(self._random_ops.unsaved)):
             log.warning("%s cannot be saved, so a resumed run draws other numbers there.", kinds)
         if self._feed is None:
@@ -67,11 +83,15 @@ class ExactResumeHook(tf.train.SessionRunHook):
         self._state = IteratorState(self._feed, threads)
         self._initializer = self._state.initializer
 
+    @property
+    def was_replayed_to_its_end(self) -> bool:
+        """Whether training found nothing left after the batches that were passed over."""
+        return self._has_replayed and self._is_in_update
+
     def after_create_session(self, session: Session, coord: Any) -> None:
-        self._random_ops.start(session, self._random_states)
+        self._random_ops.start(session, self._point.random_states)
         session.run(self._initializer)
-        place, self._place, self._batches = self._place, None, 0
-        self._is_in_update = self._has_replayed = False
+        place, self._batches = self._point.place, 0
         self._fingerprint = self._feed.graph.fingerprint(session) if self._feed else ""
         if place is None:
             return
@@ -100,12 +120,12 @@ class ExactResumeHook(tf.train.SessionRunHook):
         random = self._random_ops.states(session)
         own = RankState(
             random,
-            self.beginning.seed,
+            self._point.beginning.seed,
             0 if self._is_in_update else self._batches,
             self._fingerprint,
             iterator,
             self.variables.collect(session),
-            self.beginning.keeps_own_stream,
+            self._point.beginning.keeps_own_stream,
         )
         states = [own]
         for rank in range(1, self._cluster.size):

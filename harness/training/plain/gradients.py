@@ -10,16 +10,17 @@ from harness.compat import Tensor, Variable, loops_around, tf, wait_for
 from harness.errors import InputError
 from harness.nn.dependencies import ancestors, may_write, unfoldable
 from harness.optim import sparse
+from harness.optim.loss_scale import all_finite
 from harness.optim.sparse import Gradient, RunningSum
 from harness.training.callbacks import Callback, Callbacks, run_callbacks
 from harness.training.compute_options import LossScaling
-from harness.training.inner_gradients import GradientCalls, InnerGradientsFound
-from harness.training.micro_batch_writes import MicroBatchWrites, not_accumulable
 from harness.training.options import GradientOptions
+from harness.training.plain.inner_gradients import GradientCalls, InnerGradientsFound
+from harness.training.plain.micro_batch_writes import MicroBatchWrites, not_accumulable
 from harness.training.train_op import make_loss_scale
 
 
-class UserGradients:
+class PlainGradients:
     """Hands the `model_fn` the gradient of the whole update: of all micro-batches and ranks.
 
     An op's seed follows from how many came before it, so nothing is built until it is needed.
@@ -186,7 +187,7 @@ class UserGradients:
     def _checked(self, gradients: list[Gradient]) -> list[Gradient]:
         """After an overflow they are zeros, which no summary or check of the model's trips over."""
         values = list(map(sparse.values_of, gradients))
-        finite = tf.reduce_all([tf.reduce_all(tf.is_finite(x)) for x in values])
+        finite = all_finite(gradients)
         self._checks.append(finite)
         return [
             sparse.with_values(gradient, tf.where_v2(finite, x, tf.zeros([], x.dtype)))

@@ -12,7 +12,7 @@ import numpy as np
 from harness.compat import Session, Variable, tf
 from harness.errors import InputError
 from harness.nn.dependencies import ancestors
-from harness.training.user_train_op import UserTrainOp
+from harness.training.plain.train_op import PlainTrainOp
 
 # How often an update is made again before its batch is given up. The first has no limit, because
 # it has to bring the loss scale down from --init_loss_scale.
@@ -22,7 +22,7 @@ _MAX_REPEATS = 8
 class WholeUpdatesHook(tf.train.SessionRunHook):
     """Runs the early micro-batches of each update, and repeats an update that has overflowed."""
 
-    def __init__(self, train_op: UserTrainOp, hooks: Sequence[Any]) -> None:
+    def __init__(self, train_op: PlainTrainOp, hooks: Sequence[Any]) -> None:
         self._train_op, self._held = train_op, [_Held(hook, self) for hook in hooks]
         outcome, graph = train_op.outcome, tf.get_default_graph()
         self._outcome = (outcome.skipped, outcome.step, outcome.loss_scale)

@@ -4,11 +4,14 @@ TensorFlow searches its buckets for each value, which can take half a step. Near
 rows of zeros, and those are only counted here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from harness.compat import Tensor, reroute, tf
+from harness.graph_edits.rule import Rule
 
+# The op through which an `IndexedSlices` becomes a tensor.
+_DENSIFIES = "UnsortedSegmentSum"
 _SUMMARY, _VALUE = {"value": tf.string}, {"tag": tf.string, "histo": tf.string}
 _HISTOGRAM = dict.fromkeys(
     ("min", "max", "num", "sum", "sum_squares", "bucket_limit", "bucket"), tf.float64
@@ -17,28 +20,30 @@ _HISTOGRAM = dict.fromkeys(
 Fields = dict[str, Tensor]
 
 
-def needs_detour(op: Any) -> bool:
-    if op.type != "HistogramSummary" or not op.graph.is_fetchable(op):
-        return False
-    # This is how an `IndexedSlices` becomes a tensor.
-    return bool(op.inputs[1].op.type == "UnsortedSegmentSum")
+class SparseHistograms(Rule):
+    """Speeds up each `tf.summary.histogram` of an `IndexedSlices`, by only counting its zeros."""
 
+    def select(self, graph: Any) -> Iterable[Any]:
+        for op in graph.get_operations():
+            is_sparse = op.type == "HistogramSummary" and op.inputs[1].op.type == _DENSIFIES
+            if is_sparse and graph.is_fetchable(op):
+                yield op
 
-def add_detour(op: Any) -> None:
-    tag, values = op.inputs
-    with (
-        op.graph.as_default() as graph,
-        graph.name_scope(f"{op.name}/"),
-        tf.device(op.device),
-        tf.control_dependencies(op.control_inputs),
-    ):
-        is_used = tf.reduce_any(tf.not_equal(values, 0), tf.range(1, tf.rank(values)))
-        rest = tf.reshape(tf.gather(values, tf.where_v2(is_used)[:, 0]), [-1])
-        zeros = tf.size(values, out_type=tf.int64) - tf.size(rest, out_type=tf.int64)
-        # One zero stands for all, so that their bucket is listed.
-        shown = tf.minimum(zeros, 1)
-        summary = tf.raw_ops.HistogramSummary(tag=tag, values=tf.pad(rest, [[0, shown]]))
-        reroute(op.outputs[0], _with_zeros(summary, tf.cast(zeros - shown, tf.float64)))
+    def edit(self, op: Any) -> None:
+        tag, values = op.inputs
+        with (
+            op.graph.as_default() as graph,
+            graph.name_scope(f"{op.name}/"),
+            tf.device(op.device),
+            tf.control_dependencies(op.control_inputs),
+        ):
+            is_used = tf.reduce_any(tf.not_equal(values, 0), tf.range(1, tf.rank(values)))
+            rest = tf.reshape(tf.gather(values, tf.where_v2(is_used)[:, 0]), [-1])
+            zeros = tf.size(values, out_type=tf.int64) - tf.size(rest, out_type=tf.int64)
+            # One zero stands for all, so that their bucket is listed.
+            shown = tf.minimum(zeros, 1)
+            summary = tf.raw_ops.HistogramSummary(tag=tag, values=tf.pad(rest, [[0, shown]]))
+            reroute(op.outputs[0], _with_zeros(summary, tf.cast(zeros - shown, tf.float64)))
 
 
 def _with_zeros(summary: Tensor, count: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ NVIDIA's LAMB also divides by `1 - beta ** global_step`, which is 0 at step 0. I
 the increment wins the race, so such a bias correction is given s + 1.
 """
 
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from harness.compat import (
@@ -21,9 +22,11 @@ from harness.compat import (
     tf,
     wait_for,
 )
+from harness.graph_edits.rule import Rule
 from harness.nn.dependencies import (
     CALLS,
     ancestors,
+    consumers,
     descendants,
     may_write,
     predecessors,
@@ -44,28 +47,34 @@ _JOINS = frozenset({"Exit", "Merge"})
 _VARIABLE_READS = frozenset({"ReadVariableOp", "VarHandleOp", "VariableV2"})
 
 
-def mend_spec(spec: Any) -> None:
-    """Orders the reads and writes of the global step that an `EstimatorSpec` runs in training."""
-    if not (writes := _writes(tf.get_default_graph())):
-        return
-    ends = [getattr(end, "op", end) for end in tf.nest.flatten([spec.train_op, spec.loss])]
-    run = set(ancestors(end for end in ends if isinstance(end, tf.Operation)))
-    for write in filter(run.__contains__, writes):
-        _order(write, run, lambda op: True)
-
-
-def mend_graph(graph: Any, is_new: Callable[[Any], bool]) -> None:
-    """Does the same for a session's graph, in which the train op is not known.
-
-    A read counts if some op depends on both it and the write. The script may still run the write
-    alone, so the write waits only for ops that need no feed and change nothing.
+class GlobalStepOrder(Rule):
+    """Makes each increment of the global step wait for the reads of it that it would race with.
 
     Args:
-        graph: The session's graph.
-        is_new: Whether the session has yet to take in an op. Only such an op can be changed.
+        spec: The `EstimatorSpec` whose train op and loss will be run. Without one, as for a
+            script's own session, a read counts if some op depends on both it and the increment.
+            The script may still run the increment alone, so that then waits only for ops that need
+            no feed and change nothing.
     """
-    for write in filter(is_new, _writes(graph)):
-        _order(write, set(ancestors(descendants([write]))), _has_no_side_effects)
+
+    def __init__(self, spec: Any = None) -> None:
+        self._spec = spec
+
+    @functools.cached_property
+    def _run(self) -> set[Any]:
+        """The ops that one training step of the spec runs."""
+        fetches = tf.nest.flatten([self._spec.train_op, self._spec.loss])
+        ops = (getattr(fetch, "op", fetch) for fetch in fetches)
+        return set(ancestors(op for op in ops if isinstance(op, tf.Operation)))
+
+    def select(self, graph: Any) -> Iterable[Any]:
+        return [write for write in _writes(graph) if self._spec is None or write in self._run]
+
+    def edit(self, op: Any) -> None:
+        if self._spec is None:
+            _order(op, set(ancestors(descendants([op]))), _has_no_side_effects)
+        else:
+            _order(op, self._run, lambda op: True)
 
 
 def _order(write: Any, run: set[Any], may_wait_for: Callable[[Any], bool]) -> None:
@@ -111,24 +120,20 @@ def _written_inputs(op: Any) -> list[Any]:
 def _users(step: Any) -> list[Any]:
     """The ops that read or write the step's own buffer."""
     aliases = _reached(step.op, _ALIASES)
-    users = (op for alias in aliases for op in _consumers(alias) if op not in aliases)
+    users = (op for alias in aliases for op in consumers(alias) if op not in aliases)
     return list(dict.fromkeys(users))
-
-
-def _consumers(op: Any) -> list[Any]:
-    return [consumer for output in op.outputs for consumer in output.consumers()]
 
 
 def _reached(start: Any, types: frozenset[str]) -> list[Any]:
     """This op, and those that its value reaches through ops of the given types."""
-    return reachable([start], lambda op: [x for x in _consumers(op) if x.type in types])
+    return reachable([start], lambda op: [x for x in consumers(op) if x.type in types])
 
 
 def _outlets(reader: Any, write: Any) -> list[Any]:
     """The ops to wait for, so as to be sure that the read is done. It may be none."""
     if reader.type in CALLS:
         # Once a function is inlined, a control edge from its call does not wait for its reads.
-        outlets = _consumers(reader)
+        outlets = consumers(reader)
     elif runs_whenever(reader, write):
         outlets = [reader]
     else:
@@ -165,13 +170,13 @@ def _bias_corrections(reader: Any) -> list[Any]:
     if reader.type not in ("Cast", "ReadVariableOp"):
         return []
     steps = _reached(reader, _ALIASES | {"Cast"})
-    powers = (op for step in steps for op in _consumers(step) if op.type == "Pow")
+    powers = (op for step in steps for op in consumers(step) if op.type == "Pow")
     return [
         power
         for power in dict.fromkeys(powers)
         if power.inputs[1].op in steps
         and any(
-            op.type == "Sub" and tf.get_static_value(op.inputs[0]) == 1 for op in _consumers(power)
+            op.type == "Sub" and tf.get_static_value(op.inputs[0]) == 1 for op in consumers(power)
         )
     ]
 

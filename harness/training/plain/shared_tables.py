@@ -14,7 +14,7 @@ import numpy as np
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, reroute, tf, wait_for
 from harness.errors import InputError
-from harness.nn.dependencies import EXCHANGES, consumers, reachable, unfoldable
+from harness.nn.dependencies import EXCHANGES, consumers, producers, reachable, unfoldable
 
 WRITES = frozenset({"LookupTableInsertV2", "LookupTableRemoveV2"})
 _UNIQUES = frozenset({"Unique", "UniqueWithCounts"})
@@ -102,7 +102,7 @@ class TableExchange:
     @staticmethod
     def _sources(write: Any) -> list[Any]:
         """The ops from whose values the keys and values of a write are computed."""
-        return reachable([x.op for x in write.inputs[1:]], lambda op: [x.op for x in op.inputs])
+        return reachable([x.op for x in write.inputs[1:]], producers)
 
 
 def _require_rows_apart(write: Any, sources: list[Any], own: list[Any]) -> None:

@@ -1,0 +1,21 @@
+"""`Rule`, the one form that every edit of a finished graph takes."""
+
+import abc
+from collections.abc import Iterable
+from typing import Any
+
+
+class Rule(abc.ABC):
+    """One edit of a finished `tf.Graph`: which ops it changes, and how it changes each.
+
+    The edits come after the model is built, because TensorFlow seeds a random op by the number of
+    ops before it. An op that was added any sooner would change the results of a seeded run.
+    """
+
+    @abc.abstractmethod
+    def select(self, graph: Any) -> Iterable[Any]:
+        """Returns the ops of the graph that need this edit, and changes nothing."""
+
+    @abc.abstractmethod
+    def edit(self, op: Any) -> None:
+        """Edits the graph at one op that `select` returned."""

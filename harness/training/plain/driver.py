@@ -1,0 +1,83 @@
+"""`PlainDriver`: runs a plain `model_fn`, which makes its own train op, and its `input_fn`s."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from harness.checkpoints.rank_states import RankState
+from harness.compat import Session
+from harness.training import run_config
+from harness.training.context import Role, StepContext, call_model_fn
+from harness.training.driver import UserModelDriver
+from harness.training.inputs import RankInput
+from harness.training.plain.exact_resume import ExactResumeHook, find_resume_point
+from harness.training.plain.inner_gradients import InnerGradientsFound
+from harness.training.plain.inputs import EvaluationInput, TrainingInput, input_fn_of
+from harness.training.plain.train_op import PlainTrainOp
+from harness.training.plain.whole_updates import WholeUpdatesHook
+from harness.training.run_plan import OpenInput
+from harness.training.train_op import BaseTrainOp
+from harness.training.workers import ModelNeeds
+
+log = logging.getLogger(__name__)
+
+
+class PlainDriver(UserModelDriver):
+    """Drives ordinary Estimator code, and saves the state that it keeps outside its variables.
+
+    In training, the job's `model_fn` gets `PlainTrainOp.adopt` as `params["adopt"]`, and builds the
+    user's model through it.
+    """
+
+    needs = ModelNeeds(has_long_steps=False, uses_compute_dtype=False)
+    metrics_may_be_nan = restores_every_variable = True
+    # The calls of `tf.gradients` that the last attempt to build the graph found to be inner ones.
+    _inner_calls = frozenset[int]()
+
+    def open_training_input(self, records: OpenInput, lookahead: int) -> RankInput:
+        self._source, cluster = input_fn_of(records), self.worker.cluster
+        self._resume_point = find_resume_point(self.state, self._source, cluster)
+        return TrainingInput(self.state, self.worker, records, self._resume_point.beginning)
+
+    def open_evaluation_input(self, records: OpenInput, role: Role) -> RankInput:
+        return EvaluationInput(self.state, self.worker, records, role)
+
+    def build_training(self, data: RankInput) -> tuple[Any, BaseTrainOp]:
+        plan, cluster, chosen = self.state.plan, self.worker.cluster, self.worker.compute_options
+        compute = run_config.make_compute(chosen, training=True)
+        train_op = self._train_op = PlainTrainOp(
+            plan.options.gradients,
+            chosen.loss_scaling,
+            cluster,
+            plan.callbacks,
+            data.feed,
+            self.state.start.step,
+            self._inner_calls,
+        )
+        self._seed(compute, train_op)
+        context = StepContext(compute, "train")
+        spec = call_model_fn(plan.job, data.feed.features, context, adopt=train_op.adopt)
+        self._resume = ExactResumeHook(
+            self._resume_point, self._source, cluster, data.feed, train_op, chosen.threads
+        )
+        return spec, train_op
+
+    def training_hooks(self, users_hooks: list[Any]) -> list[Any]:
+        hooks = [self._resume, *users_hooks, self._resume.variables]
+        return WholeUpdatesHook(self._train_op, hooks).hooks
+
+    def train(self, run_estimator: Callable[[], object]) -> None:
+        try:
+            run_estimator()
+        except InnerGradientsFound as found:
+            log.info("The model has inner gradients, which stay those of each micro-batch.")
+            self._inner_calls = found.calls
+            run_estimator()
+        if self._resume.was_replayed_to_its_end:
+            log.info("The input had ended, so it begins again.")
+            self._resume_point = dataclasses.replace(self._resume_point, place=None)
+            run_estimator()
+
+    def rank_states(self, session: Session) -> list[RankState]:
+        return self._resume.collect(session)
