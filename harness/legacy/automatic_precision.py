@@ -81,6 +81,7 @@ class _Scaler:
         update = tf.cond(
             finite, lambda: tf.group(self._apply(optimizer, pairs, *arguments, **options)), tf.no_op
         )
-        state = tf.stack(_POLICY.next_state(finite, *tf.unstack(self._state), tf.constant(0))[:2])
+        scale, good = tf.unstack(self._state, 2)
+        state = tf.stack(_POLICY.next_state(finite, scale, good, tf.constant(0))[:2])
         with tf.control_dependencies([update]):
             return tf.raw_ops.AssignVariableOp(resource=self._handle, value=state)

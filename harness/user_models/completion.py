@@ -117,11 +117,11 @@ def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
 
     def model_fn(features: Any, labels: None, mode: str, params: Any) -> Any:
         restoring.allow_surplus()
-        known = len(tf.global_variables())
+        known = {variable.op for variable in tf.global_variables()}
         spec = given(features, labels, mode, params)
         if not isinstance(spec, estimator.EstimatorSpec):
             raise InputError(f"--model={flags.model}: its model_fn must return an EstimatorSpec.")
-        _mark_statistics(tf.global_variables()[known:])
+        _mark_statistics([x for x in tf.global_variables() if x.op not in known])
         if mode != estimator.ModeKeys.TRAIN:
             return spec
         # Only the training graph shows whether its checkpoints will fit the inference graph.

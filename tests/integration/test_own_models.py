@@ -86,7 +86,7 @@ def test_help_lists_the_models_flags(job):
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
-        ("--model=tests.support.own_code:BYPASSING", "would skip the all-reduce"),
+        ("--model=tests.support.own_code:BYPASSING", "train op of its own"),
         ("--model=examples.spirals:POINT", "is a Feature"),
         ("--model=examples.spirals:MODLE", "MODLE"),
         ("--model=no_such_module:MODEL", "no_such_module"),

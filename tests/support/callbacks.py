@@ -18,10 +18,6 @@ def all_ones(pairs):
     return [(tf.ones_like(gradient), variable) for gradient, variable in pairs]
 
 
-def copied(pairs):
-    return [(tf.identity(gradient), variable) for gradient, variable in pairs]
-
-
 def doubled(pairs):
     return ((2 * gradient, variable) for gradient, variable in pairs)
 

@@ -33,8 +33,6 @@ class Observer(tf.train.SessionRunHook):
         last = self.weights[-1]
         self.spoil = last.assign(last + float(self.run.get("spoil_with", 0)))
         self.report["graph_seed"] = tf.get_default_graph().seed
-        ops = tf.get_default_graph().get_operations()
-        self.report["all_reduces"] = sum(op.type == "HorovodAllreduce" for op in ops)
 
     def after_create_session(self, session, coord):
         self.report["sessions"] += 1

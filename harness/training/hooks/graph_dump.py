@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.cluster.base import Cluster
 from harness.compat import Session, tf
-from harness.nn import onednn
+from harness.graph_edits import onednn
 from harness.storage import atomic, files
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class GraphDumpHook(tf.train.SessionRunHook):
 
     def _write(self) -> None:
         meta_graph = self._scaffold.saver.export_meta_graph()
-        onednn.remove_detours(meta_graph.graph_def)
+        onednn.remove_workarounds(meta_graph.graph_def)
         files.make_directory(self._directory, "--dump_graph")
         atomic.write_text(self._directory / "graph.pbtxt", str(meta_graph.graph_def))
         with atomic.replacing(self._directory / "checkpoint_model.meta") as scratch:

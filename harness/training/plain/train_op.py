@@ -74,10 +74,11 @@ class PlainTrainOp(BaseTrainOp):
         """`build` returns the model's `EstimatorSpec`."""
         gradients, global_step = self._gradients, tf.train.get_global_step()
         known = [*tf.global_variables(), *tf.local_variables()]
+        noting: Any = noting_static_shapes if self.parts > 1 else contextlib.nullcontext
         with (
             changing_gradients(gradients.take),
             after_tracing(self._adopt_function),
-            noting_static_shapes() if self.parts > 1 else contextlib.nullcontext({}) as shapes,
+            noting() as shapes,
         ):
             spec = build()
         gradients.check()
