@@ -1,1 +1,1 @@
-"""Finds, verifies, restores and saves plain TF1 checkpoints."""
+"""Finds, verifies, restores and saves checkpoints in TensorFlow 1's standard format."""

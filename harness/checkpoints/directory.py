@@ -1,7 +1,7 @@
-"""The checkpoint files of a directory: adding one atomically, and removing old ones.
+"""Adds checkpoints to a directory atomically, and removes old ones.
 
-A checkpoint is written into `.saving`. Renaming that to `.saved-<step>` commits it. Its files
-then move out, and whoever next opens the directory finishes an interrupted move.
+A checkpoint is written into the subdirectory `.saving`. Renaming that to `.saved-<step>` commits
+it. Its files are then moved up, and `CheckpointDir.recover` finishes a move that was interrupted.
 """
 
 import contextlib
@@ -20,48 +20,58 @@ _MAX_LIST_BYTES = 1 << 24
 
 
 class CheckpointDir:
-    """A directory of numbered checkpoints, of which the newest `keep` are kept."""
+    """A directory of model.ckpt-N checkpoints, which keeps the newest `keep` (all if it is 0)."""
 
     def __init__(self, path: Path, keep: int = 0) -> None:
         self.path, self._keep = path, keep
         self._staging = path / ".saving"
 
     def prefix(self, step: int) -> Path:
+        """Returns the path prefix of the checkpoint of `step`."""
         return self.path / f"model.ckpt-{step}"
 
     def steps(self) -> list[int]:
-        """The steps that have any file at all, oldest first."""
+        """Returns the steps that have any checkpoint file, complete or not, in ascending order."""
         return sorted({step for step, _ in _members(self.path)})
 
     def recover(self) -> None:
-        """Clears up after a job that was killed while saving."""
+        """Cleans up after a job that was killed while saving.
+
+        A checkpoint that was fully written is moved into place, and a partly written one is
+        deleted.
+        """
         self.discard_staged()
         for committed in self.path.glob(".saved-*"):
             with contextlib.suppress(Unreadable):  # Verifying the checkpoint will report that.
                 self._publish(int(committed.name.removeprefix(".saved-")))
 
     def stage(self, step: int) -> Path:
-        """Returns the prefix to write a new checkpoint to."""
+        """Creates an empty staging directory, and returns the prefix to write a checkpoint to."""
         self.discard_staged()
         self._staging.mkdir(parents=True)
         return self._staging / self.prefix(step).name
 
     def discard_staged(self) -> None:
+        """Deletes the staging directory, with any checkpoint in it that was not committed."""
         shutil.rmtree(self._staging, ignore_errors=True)
 
     def commit(self, step: int) -> None:
+        """Syncs the staged checkpoint to the disk, moves it into place, and removes old ones."""
         for path in [*self._staging.iterdir(), self._staging]:
             atomic.sync(path)
         self._staging.rename(self.path / f".saved-{step}")
         self._publish(step)
 
     def newest_sound(self, steps: Sequence[int]) -> int | None:
-        """The last of these steps from before the run diverged, if it did."""
+        """Returns the last of `steps` whose checkpoint is not marked as diverged, or None."""
         states = ((step, Path(f"{self.prefix(step)}.json")) for step in reversed(steps))
         return next((step for step, state in states if not is_diverged(state)), None)
 
     def set_aside(self, step: int, reason: str = "damaged") -> Path:
-        """Moves a checkpoint where it can neither be resumed nor displace a good one."""
+        """Moves a checkpoint to a new folder in the subdirectory `reason`, and returns the folder.
+
+        There it is not resumed from, and does not count toward the checkpoints that are kept.
+        """
         (self.path / reason).mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f"step-{step}-", dir=self.path / reason))
         for path in self._files(step):
@@ -69,13 +79,15 @@ class CheckpointDir:
         return folder
 
     def link_into(self, step: int, directory: Path) -> None:
+        """Hard-links or copies the files of the checkpoint of `step` into `directory`."""
         for source in self._files(step):
             atomic.link(source, directory / source.name)
 
     def name_best(self, name: str, step: int) -> bool:
-        """Gives a second prefix to the checkpoint in `best`, or else to that of `step`.
+        """Links the best checkpoint under the prefix `name`, and returns whether it did.
 
-        Returns False, and does nothing, if another program's checkpoint has that prefix.
+        The best checkpoint is the one in the subdirectory `best`, or else that of `step`. Nothing
+        is linked if a checkpoint from another program already has that prefix.
         """
         index, state = (self.path / f"{name}.{suffix}" for suffix in ("index", "json"))
         if index.exists() and not state.exists():
@@ -106,11 +118,12 @@ class CheckpointDir:
         self._write_list([step])
 
     def _rotate(self, newest: int) -> None:
+        """Removes old checkpoints, but keeps the newest one that is not marked as diverged."""
         # Like Estimator, leave alone checkpoints that a user has put here by hand.
         listed = {*self._read_list(), newest}
         ours = {step for step, path in _members(self.path) if path.suffix == ".json"}
         steps = [step for step in self.steps() if step in listed or step in ours]
-        if not steps:  # A copy of the directory may have caught a save with none of its files.
+        if not steps:  # A copy that was made during a save may have none of its files.
             return
         sound = self.newest_sound(steps)
         kept = [step for step in steps if step in steps[-self._keep :] or step == sound]
@@ -119,7 +132,7 @@ class CheckpointDir:
         self._write_list(kept)
 
     def _remove(self, step: int) -> None:
-        # The state goes last, so that an interrupted removal is taken up again.
+        # The .json file goes last, so that the next rotation finishes an interrupted removal.
         for path in sorted(self._files(step), key=lambda path: path.suffix == ".json"):
             path.unlink()
 
@@ -132,7 +145,7 @@ class CheckpointDir:
         return set()
 
     def _write_list(self, steps: list[int]) -> None:
-        """TensorFlow's `checkpoint` file, for other tools. Resuming does not depend on it."""
+        """Writes TensorFlow's `checkpoint` file, for other tools. Resuming does not read it."""
         lines = [f'model_checkpoint_path: "model.ckpt-{steps[-1]}"\n']
         lines += [f'all_model_checkpoint_paths: "model.ckpt-{step}"\n' for step in steps]
         atomic.write_text(self.path / "checkpoint", "".join(lines))
@@ -144,5 +157,5 @@ def _members(directory: Path) -> list[tuple[int, Path]]:
 
 
 def _index_last(paths: list[Path]) -> list[Path]:
-    """Other tools take an index file to mean that the rest is there."""
+    """Sorts the .index file last, since other tools take it to mean a complete checkpoint."""
     return sorted(paths, key=lambda path: path.suffix == ".index")

@@ -1,4 +1,4 @@
-"""Tells a diverged run's checkpoints from sound ones, by its loss and the size of its weights."""
+"""Detects that training has diverged, from the loss and the norm of the weights."""
 
 import collections
 import math
@@ -8,33 +8,37 @@ from dataclasses import dataclass
 
 # The level of the loss is the median of this many updates, so that one bad batch does not count.
 _UPDATES_A_LEVEL = 9
-# A loss has gone wrong at twice its best level, if that is also this much more.
+# The loss has diverged when it is twice its best level and also at least this much above it.
 _MIN_RISE = 1.0
-# A checkpoint's last updates show in no loss yet, but a ruinous one shows in the weights' norm.
+# The last update before a save shows in no loss yet, so a norm that has grown by this factor also
+# counts as divergence.
 _MAX_GROWTH = 10.0
-# Where the loss tells little, the norm alone must leave no doubt.
+# For a model whose loss may rise, the norm is the only sign, so it must grow much more.
 _MAX_GROWTH_IF_LOSS_MAY_RISE = 100.0
 
 
 @dataclass(frozen=True)
 class Health:
-    """How a run stood at a checkpoint. The two numbers are those of its last sound one."""
+    """Whether training had diverged at a checkpoint, and the baseline it was judged against."""
 
     diverged: bool
-    # The lowest level of the loss, and the norm of the trainable weights.
+    # The lowest median loss, and the norm of the trainable weights, as of the last checkpoint that
+    # had not diverged.
     loss: float
     norm: float
 
 
 class HealthMonitor:
-    """Watches the chief's losses, and judges each checkpoint."""
+    """Tracks rank 0's training loss, and decides at each checkpoint whether training has diverged.
+
+    Args:
+        resumed: The health of the checkpoint that training resumes from, if any.
+        norm: The norm of the weights that training begins or resumes with.
+        loss_may_rise: Whether the model may be healthy while its loss climbs, as a GAN, a
+            reinforcement learner or a model with an annealed loss term may be.
+    """
 
     def __init__(self, resumed: Health | None, norm: float, loss_may_rise: bool = False) -> None:
-        """`norm` is that of the weights that training begins or resumes with.
-
-        Set `loss_may_rise` for a model that may be healthy while its loss climbs, as a GAN, a
-        reinforcement learner or a model with an annealed loss term is.
-        """
         self._loss_may_rise = loss_may_rise
         self._was_diverged = bool(resumed and resumed.diverged)
         self._norm = resumed.norm if resumed and resumed.diverged else norm
@@ -43,15 +47,20 @@ class HealthMonitor:
         self._updates = 0
 
     def add(self, loss: float) -> None:
+        """Records the loss of one training step."""
         loss = loss if math.isfinite(loss) else math.inf
-        # The first loss is that of sound weights, on data that may be new to them.
+        # The first loss comes from healthy weights, perhaps on new data, so it may raise the
+        # baseline.
         if not self._recent and not self._was_diverged and math.isfinite(loss):
             self._best = max(self._best, loss)
         self._recent.append(loss)
         self._updates += 1
 
     def judge(self) -> Callable[[float], Health]:
-        """Notes the losses so far. The result takes the weights' norm, which the saver computes."""
+        """Returns a function that gives the `Health` at this step from the norm of the weights.
+
+        The losses are read now. The norm comes later, from the thread that saves the checkpoint.
+        """
         recent, updates = list(self._recent), self._updates
         level = statistics.median_high(recent) if math.isfinite(recent[-1]) else math.inf
 

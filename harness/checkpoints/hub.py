@@ -1,4 +1,4 @@
-"""A model's config and safetensors, in a folder or on the Hugging Face hub."""
+"""Reads and writes models in Hugging Face's format, and downloads them from the hub."""
 
 import contextlib
 import importlib
@@ -30,11 +30,12 @@ _OPTIONAL_FILES = (_PREPROCESSOR, *_TEXT_FILES)
 ALL_FILES = (CONFIG, WEIGHTS, *_OPTIONAL_FILES)
 # OWNER/MODEL, then any @REVISION, then any /FILE.
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
-# Configs list every class name.
+# The limit is large because a classifier's config lists every class name.
 _MAX_CONFIG_BYTES = 1 << 24
 
 
 def read(name: str) -> HfCheckpoint:
+    """Returns the config, weights and tokenizer files of a model folder or a hub name."""
     folder = locate(name)
 
     def config(file_name: str) -> dict[str, Any]:
@@ -46,36 +47,46 @@ def read(name: str) -> HfCheckpoint:
 
 
 def locate(name: str) -> Path:
-    """The model's folder, downloaded if need be."""
+    """Returns the local folder of a model, downloading it first if `name` is a hub name."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _download(name)
     if not (folder / WEIGHTS).is_file():
         raise InputError(
             f"{name} has no {WEIGHTS}. Pickled weights are never loaded, because they can run "
-            "code; save the model as safetensors."
+            "code. Save the model as safetensors, for example with save_pretrained() in "
+            "transformers."
         )
     return folder
 
 
 def fetch_file(name: str, usual: str, flag: str) -> Path:
-    """The file of hf://OWNER/MODEL[@REVISION]/FILE, or the `usual` one if it names none."""
+    """Downloads one file of a model from the hub, and returns its local path.
+
+    Args:
+        name: hf://OWNER/MODEL[@REVISION][/FILE].
+        usual: The file to download if `name` has no FILE.
+        flag: The flag that gave the name, for error messages.
+    """
     if not (found := _NAME.fullmatch(name.removeprefix(SCHEME))):
-        raise InputError(f"{flag}: {name} is not a hub name such as hf://owner/model. Correct it.")
+        raise InputError(
+            f"{flag}: {name} is not a hub name. Write it as hf://OWNER/MODEL[@REVISION][/FILE]."
+        )
     file_name = found[3] or usual
     try:
         return _Repository(found[1], found[2], file_name).fetch(file_name)
     except Exception as error:  # The client passes on those of its HTTP library.
         raise HarnessError(
-            f"{flag}: cannot fetch {file_name} of {SCHEME}{found[1]}: {first_line(error)}. "
-            "Check the name and the network, or give a file."
+            f"{flag}: cannot fetch {file_name} of {SCHEME}{found[1]}: {first_line(error)}. Check "
+            "the model's name and the network, or pass the path of a local file."
         ) from None
 
 
 def write(folder: Path, tensors: Mapping[str, Any], others: Mapping[str, bytes]) -> None:
+    """Creates a model folder with `tensors` as safetensors, and `others` as files by name."""
     from safetensors.numpy import save
 
-    # The library writes an array's memory as it lies, so a transposed view must be copied.
+    # safetensors writes an array's raw memory, so a transposed view must be copied first.
     packed = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     folder.mkdir()
     for name, content in {WEIGHTS: save(packed, {"format": "pt"}), **others}.items():
@@ -87,7 +98,8 @@ def _download(name: str) -> Path:
     found = _NAME.fullmatch(name.removeprefix(SCHEME))
     if not found or found[3] or Path(name).exists():
         raise InputError(
-            f"{name} is neither a folder nor a hub name, which is OWNER/MODEL[@REVISION]."
+            f"{name} is neither a folder nor a hub name. Pass a folder that holds a Hugging Face "
+            "model, or a name of the form OWNER/MODEL[@REVISION]."
         )
     file_name = CONFIG
     try:
@@ -96,18 +108,19 @@ def _download(name: str) -> Path:
         for file_name in _OPTIONAL_FILES:
             if file_name not in _MODULE_FILES or (folder / MODULES).exists():
                 repository.fetch_if_present(file_name, folder)
-        # These come last, so a cache that has them is not that of an interrupted download.
+        # The weights come last, so that a cache that has them is known to be complete.
         repository.fetch(file_name := WEIGHTS)
         return folder
     except Exception as error:  # The client passes on those of its HTTP library.
         raise HarnessError(
-            f"{name} is not a folder, and its {file_name} cannot be fetched from the "
-            f"hub: {first_line(error)}. Check the name and the network, or give a folder."
+            f"{name} is not a folder, and its {file_name} cannot be fetched from the Hugging Face "
+            f"hub: {first_line(error)}. Check the model's name and the network, or pass a local "
+            "folder."
         ) from None
 
 
 class _Repository:
-    """One revision of a model, read from the hub, or from the cache if the hub is out of reach."""
+    """One revision of a Hugging Face model, read from the cache if the hub is unreachable."""
 
     def __init__(self, name: str, revision: str | None, first_file: str) -> None:
         import huggingface_hub
@@ -117,7 +130,7 @@ class _Repository:
         self._is_offline = False
         cached = (x for x in (first_file, *ALL_FILES) if isinstance(self._cached(x), str))
         if known_file := next(cached, None):
-            # One request decides. The client would wait, and try again, for each file in turn.
+            # Test the connection once. The client would wait and retry for each file in turn.
             url = huggingface_hub.hf_hub_url(name, known_file, revision=self._revision)
             try:
                 huggingface_hub.get_hf_file_metadata(url)
@@ -125,11 +138,15 @@ class _Repository:
                 self._is_offline = True
 
     def fetch(self, file_name: str) -> Path:
+        """Returns the local path of one of the model's files, downloading it if needed."""
         options: dict[str, Any] = {"revision": self._revision, "local_files_only": self._is_offline}
         return Path(self._hub.hf_hub_download(self._name, file_name, **options))
 
     def fetch_if_present(self, file_name: str, snapshot: Path) -> None:
-        """A lost connection is an error, and is never taken for a file that the model lacks."""
+        """Downloads an optional file into the cache folder `snapshot`, if the model has that file.
+
+        A lost connection raises, so that it is not mistaken for a file that the model lacks.
+        """
         from huggingface_hub import errors
 
         try:
@@ -137,7 +154,8 @@ class _Repository:
         except errors.LocalEntryNotFoundError as error:
             answer = getattr(error.__cause__, "response", None)
             if getattr(answer, "status_code", None) == 404:
-                # A mirror's plain 404. The client notes only the hub's own, in this way.
+                # The client caches that a file is absent only after the hub's own 404. Do the same
+                # for a mirror's plain 404.
                 note = snapshot.parents[1] / ".no_exist" / snapshot.name / file_name
                 with contextlib.suppress(OSError):
                     note.parent.mkdir(parents=True, exist_ok=True)
@@ -147,7 +165,8 @@ class _Repository:
                 if not (self._is_offline and is_usable):
                     raise
                 log.warning(
-                    "the hub is out of reach, and the cache has no %s for %s.",
+                    "the Hugging Face hub is out of reach, and the cache has no %s for %s. The "
+                    "model is loaded without that optional file.",
                     file_name,
                     self._name,
                 )
@@ -155,12 +174,12 @@ class _Repository:
             pass
 
     def _cached(self, file_name: str) -> object:
-        """Its path, or a mark that the model lacks it, or None if the cache does not know."""
+        """Returns a file's cached path, a marker that the model lacks it, or None if unknown."""
         return self._hub.try_to_load_from_cache(self._name, file_name, revision=self._revision)
 
 
 def _may_need(snapshot: Path, file_name: str) -> bool:
-    """Whether a file of which the cache knows nothing could change the model's results."""
+    """Returns whether an optional file that is not cached could change the model's results."""
     if file_name == MODULES:  # Only a model with no head can be an embedding model.
         classes = files.read_json_object(snapshot / CONFIG, "", _MAX_CONFIG_BYTES)
         return any(str(name).endswith("Model") for name in classes.get("architectures") or ())
@@ -172,7 +191,7 @@ def _tensors(path: Path) -> dict[str, Any]:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    importlib.import_module("ml_dtypes")  # It teaches NumPy bfloat16.
+    importlib.import_module("ml_dtypes")  # Importing it adds bfloat16 to NumPy.
     try:
         return dict(load_file(path))
     except (SafetensorError, TypeError, AttributeError) as error:

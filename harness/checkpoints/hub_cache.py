@@ -1,4 +1,4 @@
-"""Lets a Hugging Face model stand wherever a checkpoint can, by importing it once."""
+"""Imports a Hugging Face model into a cached checkpoint, so that checkpoint flags accept it."""
 
 import hashlib
 import logging
@@ -15,12 +15,16 @@ from harness.version import __version__
 
 log = logging.getLogger(__name__)
 
-# Raise it when the same files import otherwise, so that cached imports are made again.
+# Increase this when the importer's output changes, so that cached imports are made again.
 _IMPORT_VERSION = 3
 
 
 def resolve(name: str, flag: str) -> str:
-    """The directory of the imported checkpoint, or `name` itself if it is no such model."""
+    """Returns the local path of the checkpoint that `name`, the value of `flag`, refers to.
+
+    An s3:// or gs:// URL is downloaded, and a Hugging Face model is imported into the cache unless
+    it is there already. Any other name is returned unchanged.
+    """
     name = inputs.local(name, flag)
     if not is_hf_model(name):
         return name
@@ -39,6 +43,7 @@ def resolve(name: str, flag: str) -> str:
 
 
 def is_hf_model(name: str) -> bool:
+    """Returns whether `name` is an hf:// name, or a folder that holds a Hugging Face model."""
     folder = Path(name).expanduser()
     is_theirs = (folder / hub.CONFIG).is_file() and not any(folder.glob("*.index"))
     return name.startswith(hub.SCHEME) or is_theirs
@@ -51,13 +56,15 @@ def _identity(folder: Path) -> str:
 
 
 def _import(folder: Path, directory: Path, flag: str) -> None:
-    # A process's first session fixes its devices and threads, and that must be the job's own.
+    # Import in a subprocess, because the first session of a process fixes its devices and threads,
+    # and that must be the job's own session.
     command = [sys.executable, "-m", "harness.weights", "import", str(folder)]
     done = subprocess.run([*command, f"--output_dir={directory}"], capture_output=True, text=True)
     lines = done.stderr.splitlines()
     if done.returncode:
         kind = InputError if done.returncode == InputError.exit_code else HarnessError
-        raise kind(f"{flag}: {(lines or ['the import was killed.'])[-1].removeprefix('error: ')}")
+        killed = f"the process that imports {folder} was killed. Check the free memory, and retry."
+        raise kind(f"{flag}: {(lines or [killed])[-1].removeprefix('error: ')}")
     for line in lines:
         if line.startswith("warning: "):
             log.warning("%s", line.removeprefix("warning: "))

@@ -1,4 +1,4 @@
-"""Plain descriptions of checkpoints, which models read without TensorFlow."""
+"""Dataclasses that describe checkpoints, so that models can inspect them without TensorFlow."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """The names, shapes and stored config of the checkpoint that a job starts from."""
+    """The variable names, shapes and saved config of the checkpoint that a job starts from."""
 
     prefix: str
     shapes: Mapping[str, list[int]]
@@ -24,7 +24,7 @@ class CheckpointInfo:
 
 @dataclass(frozen=True)
 class HfCheckpoint:
-    """A model as the Hugging Face hub keeps it."""
+    """The config, weights and tokenizer files of a model in Hugging Face's format."""
 
     name: str
     # The content of config.json, and that of preprocessor_config.json if there is one.
@@ -37,7 +37,10 @@ class HfCheckpoint:
 
 @dataclass(frozen=True)
 class ConvertedWeights:
-    """Weights under our names, with what `Job.config` and `Job.serving` would hold."""
+    """Imported weights under this project's variable names, with the config to save beside them.
+
+    `config` and `serving` hold what `Job.config` and `Job.serving` would for the same model.
+    """
 
     config: Mapping[str, Any]
     serving: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""Finds a checkpoint, and proves that all of it can be read before anything relies on it."""
+"""Finds a checkpoint, and verifies that all of it can be read before a job relies on it."""
 
 import atexit
 import contextlib
@@ -30,7 +30,7 @@ READ_ERRORS = (tf.errors.OpError, RuntimeError, IndexError, ValueError)
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint whose every tensor has been read and found sound."""
+    """A verified checkpoint, with the shapes and dtypes of its tensors and its saved state."""
 
     prefix: Path
     step: int | None
@@ -41,15 +41,18 @@ class Checkpoint:
     state: CheckpointState | None
 
     def manifest(self) -> Manifest | None:
+        """Returns the manifest saved with the checkpoint, or else its directory's, or else None."""
         return self.state.manifest if self.state else read_manifest(self.prefix.parent)
 
     def describe(self) -> CheckpointInfo:
+        """Returns a summary of the checkpoint that a model can read without TensorFlow."""
         manifest = self.manifest()
         stated = (manifest.model, manifest.config, manifest.serving) if manifest else ("", {}, {})
         return CheckpointInfo(str(self.prefix), self.shapes, self.scalars, *stated)
 
 
 def read_manifest(directory: Path) -> Manifest | None:
+    """Returns a directory's manifest, or None if it is absent or damaged. Damage is logged."""
     try:
         return Manifest.read(directory)
     except Unreadable as error:
@@ -58,15 +61,22 @@ def read_manifest(directory: Path) -> Manifest | None:
 
 
 def refuse_unusable_path(path: Path, flag: str) -> None:
+    """Raises `InputError` if the path has a character that TensorFlow reads as a glob pattern."""
     if re.search(r"[\[\\]", str(path)):
         raise InputError(
-            f"{flag}: TensorFlow cannot read checkpoints under {path}, because it takes '[' and "
-            "'\\' for a pattern. Rename it, or give a symbolic link to it."
+            f"{flag}: TensorFlow cannot read checkpoints under {path}, because it treats '[' and "
+            "'\\' as part of a glob pattern. Rename the directory, or pass a symbolic link whose "
+            "path has neither character."
         )
 
 
 def verify(prefix: Path) -> Checkpoint:
-    """Reads every tensor, which tests its checksum. Raises `Unreadable`."""
+    """Reads every tensor of a checkpoint, which tests its checksum, and returns the `Checkpoint`.
+
+    Raises:
+        Unreadable: If a file is missing or damaged, or a variable holds NaN.
+        InputError: If permission is denied, or a newer release wrote the checkpoint.
+    """
     if not _exists(prefix) and not _exists(prefix := _v1_pattern(prefix)):
         raise Unreadable("its .index file is missing")
     try:
@@ -85,7 +95,10 @@ def verify(prefix: Path) -> Checkpoint:
                 with_nan.append(name)
     except READ_ERRORS as error:
         if "Permission denied" in str(error):
-            raise InputError(f"cannot read {prefix}: permission denied. Grant access.") from None
+            raise InputError(
+                f"cannot read {prefix}: permission denied. Give this user read access to the "
+                "checkpoint's files."
+            ) from None
         raise Unreadable(first_line(error)) from None
     step = int(reader.get_tensor("global_step")) if shapes.get("global_step") == [] else None
     state = CheckpointState.read(prefix)
@@ -98,9 +111,20 @@ def verify(prefix: Path) -> Checkpoint:
 def newest_intact(
     store: CheckpointDir, flag: str, is_synced: bool = False, before: int | None = None
 ) -> tuple[Checkpoint | None, list[int]]:
-    """The newest good checkpoint, if there are any files, and the damaged steps after it.
+    """Finds the newest checkpoint in a directory that passes verification.
 
-    In a directory that `is_synced`, any of a checkpoint's files may simply not have arrived.
+    Args:
+        store: The directory.
+        flag: The flag that named the directory, for error messages.
+        is_synced: Whether a platform copies the directory file by file, so that one incomplete
+            checkpoint is not an error.
+        before: If set, only checkpoints of earlier steps are considered.
+
+    Returns:
+        The checkpoint, or None if there is none, and the steps of newer ones that are damaged.
+
+    Raises:
+        InputError: If the directory has checkpoints and all of them are damaged.
     """
     refuse_unusable_path(store.path, flag)
     damaged: list[int] = []
@@ -111,36 +135,47 @@ def newest_intact(
                 raise Unreadable("its .json file is missing")
             return checkpoint, damaged
         except Unreadable as error:
-            log.warning("%s is damaged and is passed over: %s.", store.prefix(step), error)
+            log.warning("%s is damaged and is skipped: %s.", store.prefix(step), error)
             damaged.append(step)
     if damaged and not (is_synced and len(damaged) == 1):
         if url_map.stands_for_url(place := str(store.path)):
             raise InputError(
-                f"{flag}: the newest checkpoints in {place} are damaged, and no others were "
-                "fetched. Move those out of the store, and the ones before them are tried."
+                f"{flag}: the newest checkpoints in {place} are damaged, and older ones were not "
+                "downloaded. Move the damaged checkpoints out of that directory and run again, "
+                "so that the older ones are tried."
             )
         raise InputError(
-            f"{flag}: every checkpoint in {store.path} is damaged. Restore one from a copy, "
-            "or move them away to start again."
+            f"{flag}: every checkpoint in {store.path} is damaged. Restore one from a backup, or "
+            "move them out of that directory to train from the beginning."
         )
     return None, damaged
 
 
 def way_back(store: CheckpointDir) -> str:
-    """A sentence on what a diverged run can go back to."""
+    """Returns a sentence for a warning, on which checkpoint a diverged run would go back to."""
     sound = store.newest_sound(store.steps())
     place = "the start" if sound is None else f"{store.prefix(sound)}, which is kept"
-    return f"With a corrected flag, such as a lower learning rate, training goes back to {place}."
+    return (
+        "If you run again with a corrected flag, such as a lower learning rate, training goes "
+        f"back to {place}."
+    )
 
 
 def warn_if_diverged(checkpoint: Checkpoint) -> None:
+    """Logs a warning if the checkpoint was saved after training had diverged."""
     if checkpoint.state and checkpoint.state.diverged:
         remedy = way_back(CheckpointDir(checkpoint.prefix.parent))
         log.warning("%s was saved after its run diverged. %s", checkpoint.prefix, remedy)
 
 
 def locate(name: str, flag: str) -> Checkpoint:
-    """Opens a prefix, one of its files, or the newest good checkpoint of a directory."""
+    """Finds and verifies the checkpoint that a flag names.
+
+    Args:
+        name: A checkpoint's prefix, one of its files, or a directory, of which the newest undamaged
+            checkpoint is used.
+        flag: The flag that gave the name, for error messages.
+    """
     path = Path(name).expanduser()
     refuse_unusable_path(path, flag)
     if path.is_dir():
@@ -153,20 +188,23 @@ def locate(name: str, flag: str) -> Checkpoint:
         prefix = _v1_pattern(prefix_of(_only_one(path.parent, flag)))
     if not _exists(prefix):
         raise InputError(
-            f"{flag}: there is no checkpoint at {name} ({prefix}.index is missing). "
-            "Give a checkpoint's prefix or its directory."
+            f"{flag}: there is no checkpoint at {name} ({prefix}.index is missing). Pass a "
+            "checkpoint's prefix, such as DIR/model.ckpt-100, or its directory."
         )
     try:
         return verify(prefix)
     except Unreadable as error:
         raise InputError(
-            f"{flag}: {prefix} is damaged: {error}. Give another checkpoint, or give its "
-            "directory to use the newest good one."
+            f"{flag}: {prefix} is damaged: {error}. Pass another checkpoint, or pass the "
+            "directory to use its newest undamaged checkpoint."
         ) from None
 
 
 def describe_step(name: str) -> str:
-    """The step of a checkpoint that will not be used, and so need not be verified or exist."""
+    """Returns a phrase such as "step 100" for the checkpoint `name`, to use in a log message.
+
+    The checkpoint is not verified, and need not exist.
+    """
     if hub_cache.is_hf_model(name):
         return "weights only, step 0"
     store = CheckpointDir(Path(name).expanduser())
@@ -182,7 +220,7 @@ def describe_step(name: str) -> str:
 
 
 def _only_one(directory: Path, flag: str) -> Path:
-    """A directory's only checkpoint, or the one that its `checkpoint` file names."""
+    """Returns a directory's only checkpoint, or else the one that its `checkpoint` file names."""
     if (directory / ".index").is_file():
         return _with_a_stem(directory)
     found = sorted(directory.glob("*.index"))
@@ -201,13 +239,18 @@ def _only_one(directory: Path, flag: str) -> Path:
     if len(found) != 1:
         count = f"{len(found)} checkpoints" if found else "no checkpoint"
         raise InputError(
-            f"{flag}: {directory} holds {count}. Give a prefix, such as model.ckpt-100."
+            f"{flag}: {directory} holds {count}. Pass the prefix of the checkpoint to use, such "
+            "as DIR/model.ckpt-100."
         )
     return found[0]
 
 
 def _with_a_stem(directory: Path) -> Path:
-    """A prefix that ends in a slash gives files with no stem, which a `Path` cannot name."""
+    """Returns a usable prefix for a checkpoint whose files are named just .index and .data-*.
+
+    Saving to a prefix that ends in a slash gives such files. A `Path` cannot end in a slash, so the
+    files are linked into a temporary directory under another name.
+    """
     atexit.register(shutil.rmtree, links := Path(tempfile.mkdtemp()), ignore_errors=True)
     for path in directory.absolute().glob(".*"):
         (links / f"model{path.name}").symlink_to(path)
@@ -215,7 +258,10 @@ def _with_a_stem(directory: Path) -> Path:
 
 
 def _v1_pattern(prefix: Path) -> Path:
-    """TensorFlow reads the shards of a V1 checkpoint through a pattern. Any other is as it was."""
+    """Returns the glob pattern by which TensorFlow reads a sharded V1 checkpoint.
+
+    The prefix of any other checkpoint is returned unchanged.
+    """
     stem = Path(V1_SHARD.sub("", str(prefix)))
     shard = min(stem.parent.glob(f"{glob.escape(stem.name)}-?????-of-?????"), default=None)
     if Path(f"{prefix}.index").exists() or not (match := V1_SHARD.search(str(shard))):
@@ -224,11 +270,12 @@ def _v1_pattern(prefix: Path) -> Path:
 
 
 def _exists(prefix: Path) -> bool:
-    """Before TensorFlow 0.12, a checkpoint was one file, or one for each shard."""
+    """Returns whether there is a checkpoint at `prefix`, in the V2 format or the older V1."""
     has_shards = V1_SHARD.search(prefix.name) and any(prefix.parent.glob(prefix.name))
     return Path(f"{prefix}.index").exists() or prefix.is_file() or bool(has_shards)
 
 
 def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Yields the name and the value of each of the named tensors in a checkpoint."""
     reader = tf.train.NewCheckpointReader(str(checkpoint.prefix))
     return ((name, reader.get_tensor(name)) for name in names)

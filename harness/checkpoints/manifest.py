@@ -1,4 +1,7 @@
-"""The JSON files that describe a run and each of its checkpoints (docs/reference/formats.md)."""
+"""Reads and writes the JSON files that describe a run and each of its checkpoints.
+
+docs/reference/formats.md describes the formats.
+"""
 
 import dataclasses
 import json
@@ -14,17 +17,20 @@ from harness.storage.run_files import MANIFEST_NAME, MAX_STATE_BYTES
 
 MANIFEST_VERSION = 1
 STATE_VERSION = 3
-# Begins the name that a user's model has in a manifest.
+# The prefix of a user's own model's name in a manifest.
 OWN_PREFIX = "own:"
 
 
 class Unreadable(Exception):
-    """A file of ours is damaged, as opposed to written by a newer release."""
+    """Raised when a checkpoint or manifest is damaged.
+
+    A file from a newer release is not damaged, and raises `InputError` instead.
+    """
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The description of a run: its model, config, seed, flags and versions."""
+    """The content of manifest.json: a run's model, config, seed, flags and library versions."""
 
     model: str
     config: dict[str, Any]
@@ -40,10 +46,12 @@ class Manifest:
     evaluated: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the manifest as a JSON object, with its format version."""
         return {"version": MANIFEST_VERSION, **dataclasses.asdict(self)}
 
     @classmethod
     def from_json(cls, content: Any, path: Path) -> "Manifest":
+        """Returns the manifest in parsed JSON, or raises `Unreadable`, naming `path`."""
         check_version(content, MANIFEST_VERSION, path)
         values = {}
         for field in dataclasses.fields(cls):
@@ -53,7 +61,7 @@ class Manifest:
         return cls(**values | {"flags": masking.masked(values["flags"])})
 
     def masked(self) -> "Manifest":
-        """Without the secrets in its flags, and in whatever a user's model says of itself."""
+        """Returns a copy with secrets masked in the flags and in a user's model's settings."""
         names = ["flags"]
         if self.model.startswith(OWN_PREFIX):
             names += ["config", "serving", "settings"]
@@ -61,21 +69,23 @@ class Manifest:
         return dataclasses.replace(self, **changes)
 
     def write(self, directory: Path) -> None:
+        """Writes manifest.json in `directory`, atomically."""
         atomic.write_text(directory / MANIFEST_NAME, json.dumps(self.to_json(), indent=2) + "\n")
 
     @classmethod
     def read(cls, directory: Path) -> "Manifest | None":
+        """Returns a directory's manifest, or None if absent. Raises `Unreadable` if damaged."""
         path = directory / MANIFEST_NAME
         return cls.from_json(_load(path), path) if path.exists() else None
 
 
 @dataclass(frozen=True)
 class CheckpointState:
-    """What a checkpoint needs besides its tensors. It lies beside them, in PREFIX.json."""
+    """The content of model.ckpt-N.json: what resuming needs besides the checkpoint's tensors."""
 
     manifest: Manifest
-    # By the fingerprint of each set of files: [seed, epoch, window, record], or in the sharded
-    # order a cursor for each rank.
+    # The data position, by the fingerprint of each set of files. It is [seed, epoch, window,
+    # record], or in the sharded order a `Cursor` for each rank.
     positions: dict[str, list[Any]]
     # The --keep_best metric and its value, if this checkpoint was the best when saved.
     best: dict[str, float]
@@ -83,15 +93,20 @@ class CheckpointState:
 
     @property
     def diverged(self) -> bool:
+        """Whether training had diverged when the checkpoint was saved."""
         return bool(self.health and self.health.diverged)
 
     def write(self, prefix: Path) -> None:
+        """Writes the state to PREFIX.json."""
         content = {"version": STATE_VERSION, **vars(self), "manifest": self.manifest.to_json()}
         # On one line, since the cursors of many ranks hold many numbers.
         Path(f"{prefix}.json").write_text(json.dumps(content, default=vars) + "\n")
 
     @classmethod
     def read(cls, prefix: Path) -> "CheckpointState | None":
+        """Returns the state in PREFIX.json, or None if it is absent. Raises `Unreadable` if
+        damaged.
+        """
         path = Path(f"{prefix}.json")
         if not path.exists():
             return None
@@ -111,7 +126,10 @@ class CheckpointState:
 
 
 def _has_form(values: Any, form: str) -> bool:
-    """Whether it lists a count for each n, a float for each f, and a list for each l."""
+    """Returns whether `values` is a list whose items have the types that `form` spells.
+
+    In `form`, "n" is a non-negative 64-bit integer, "f" is a float, and "l" is a list.
+    """
     kinds = [{"n": int, "f": float, "l": list}[letter] for letter in form]
     return (
         isinstance(values, list)
@@ -148,10 +166,11 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def check_version(content: Any, newest: int, path: Path) -> None:
+    """Checks that the "version" in a file's parsed JSON is at most `newest`."""
     if (version := _typed(content, "version", int, path)) > newest:
         raise InputError(
-            f"{path} has format version {version}, and this release reads up to {newest}. "
-            "Upgrade harness."
+            f"{path} has format version {version}, but this release of harness reads only "
+            f"versions up to {newest}. Upgrade harness."
         )
 
 

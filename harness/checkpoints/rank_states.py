@@ -1,4 +1,8 @@
-"""PREFIX.ranks: each rank's input, random ops and own variables, in a run of a plain `model_fn`."""
+"""Reads and writes model.ckpt-N.ranks, which holds each rank's state for a plain `model_fn`.
+
+That state is the rank's input iterator, its random ops, and the variables in which it differs from
+the checkpoint.
+"""
 
 import json
 import logging
@@ -14,43 +18,49 @@ from harness.errors import first_line
 log = logging.getLogger(__name__)
 
 VERSION = 2
-# Of one rank's iterator, which holds whatever its shuffles and caches do.
+# The limit for one rank's serialized iterator, which includes its shuffle buffers and caches.
 MAX_ITERATOR_BYTES = 256 << 20
 _INDEX = "ranks.json"
 
 
 @dataclass(frozen=True)
 class RankState:
-    """What one rank needs, besides the variables, to go on as if it had never stopped."""
+    """What one rank needs, besides the checkpoint's tensors, to resume exactly where it stopped."""
 
     # Philox's counter and key for each random op.
     random: list[list[int]]
-    # The graph's seed while the `input_fn` ran, the batches taken so far, and what they came from.
+    # The graph's seed while the `input_fn` ran, the number of batches consumed so far, and a
+    # fingerprint of the input pipeline.
     input_seed: int
     batches: int
     fingerprint: str
-    # Serialized by TensorFlow. It is empty if it could not be, or if the input had ended.
+    # The serialized iterator. It is empty if TensorFlow could not serialize it, or the input had
+    # ended.
     iterator: bytes = b""
     # By name, the serialized values of those variables that the checkpoint's tensors do not give.
     variables: Mapping[str, bytes] = field(default_factory=dict)
-    # Set in a run that began with a stream for each rank, whatever they read.
+    # True if the run began with a separate input stream on each rank, whatever the ranks read.
+    # Resuming keeps that arrangement.
     keeps_own_stream: bool = False
 
     def fields(self) -> dict[str, object]:
-        """JSON values for all but `contents`."""
+        """Returns the state as JSON values, without the binary parts that `contents` returns."""
         fields = {name: value for name, value in vars(self).items() if name != "iterator"}
         return {**fields, "variables": list(self.variables)}
 
     def contents(self) -> list[bytes]:
+        """Returns the binary parts of the state: the iterator, and then each variable's value."""
         return [self.iterator, *self.variables.values()]
 
     @classmethod
     def from_parts(cls, fields: Mapping[str, Any], contents: Sequence[bytes]) -> "RankState":
+        """Rebuilds a state from the results of `fields` and `contents`."""
         variables = dict(zip(fields["variables"], contents[1:], strict=True))
         return cls(**{**fields, "iterator": contents[0], "variables": variables})
 
 
 def write(prefix: Path, states: Sequence[RankState]) -> None:
+    """Writes the states of all ranks to PREFIX.ranks. Writes nothing if `states` is empty."""
     if not states:
         return
     with zipfile.ZipFile(f"{prefix}.ranks", "w") as archive:
@@ -63,7 +73,10 @@ def write(prefix: Path, states: Sequence[RankState]) -> None:
 
 
 def read(prefix: Path) -> list[RankState]:
-    """None are returned if the file is absent or damaged, since the weights are of use without."""
+    """Returns the state of each rank from PREFIX.ranks.
+
+    The list is empty if the file is absent or damaged, since the weights can be resumed without it.
+    """
     path = Path(f"{prefix}.ranks")
     if not path.exists():
         return []
@@ -83,7 +96,12 @@ def read(prefix: Path) -> list[RankState]:
                 for rank, fields in enumerate(ranks)
             ]
     except (zipfile.BadZipFile, Unreadable, KeyError, TypeError, ValueError) as error:
-        log.warning("%s is damaged (%s), so it is ignored.", path, first_line(error))
+        log.warning(
+            "%s is damaged (%s), so it is ignored. The weights are restored, but not each rank's "
+            "input position and random state.",
+            path,
+            first_line(error),
+        )
         return []
 
 
@@ -93,7 +111,11 @@ def _members(rank: int, fields: Mapping[str, Any]) -> list[str]:
 
 
 def _from_version_1(ranks: list[Any], archive: zipfile.ZipFile) -> list[Any]:
-    """It did not say whether the ranks took turns, but an iterator's state names its stages."""
+    """Adds the fields that format version 1 lacks to each rank's JSON.
+
+    Version 1 did not record whether the ranks shared one input stream. They did if the serialized
+    iterator names a Shard stage.
+    """
     iterator = archive.read("iterator-0")
     is_own = len(ranks) > 1 and bool(iterator) and b"::Shard" not in iterator
     return [{**fields, "variables": [], "keeps_own_stream": is_own} for fields in ranks]

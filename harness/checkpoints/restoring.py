@@ -21,18 +21,28 @@ Loaded = Sequence[tuple[Variable, str]]
 
 
 def model_weights() -> dict[str, Variable]:
-    """What the default graph's model computes with, as opposed to the state of its training."""
+    """Returns the default graph's trainable, moving-average and model variables, by op name.
+
+    Training state, such as optimizer slots and the global step, is left out.
+    """
     variables = (*tf.trainable_variables(), *tf.moving_average_variables(), *tf.model_variables())
     return {variable.op.name: variable for variable in variables}
 
 
 def allow_surplus() -> None:
-    """Says that the default graph may leave out layers that its model has in another mode."""
+    """Marks the default graph as allowed to load a checkpoint with weights that it does not use.
+
+    This is for a model that builds some layers only in another mode, such as training.
+    """
     tf.add_to_collection(_ALLOWS_SURPLUS, 1)
 
 
 def require_weights(checkpoint: Checkpoint, flag: str) -> None:
-    """The checkpoint must hold the default graph's model: no weight fewer, and none more."""
+    """Checks that the checkpoint has exactly the default graph's weights, with the same shapes.
+
+    Extra variables are accepted outside the model's top-level scopes, or after `allow_surplus`.
+    `flag` is the flag that named the checkpoint, for the error message.
+    """
     names = _stored_names()
     wanted = [(v, names.get(key, slice_of(v).name)) for key, v in model_weights().items()]
     weights = {name for _, name in wanted}
@@ -42,26 +52,37 @@ def require_weights(checkpoint: Checkpoint, flag: str) -> None:
     surplus = [name for name in _unused(checkpoint, weights) if name.partition("/")[0] in scopes]
     if mismatched := sorted(weights - checkpoint.shapes.keys()) or surplus:
         raise InputError(
-            f"{flag}: {checkpoint.prefix} is not of the model in the config; only one of the two "
-            f"has {_some(mismatched)}. Use the config that the checkpoint was trained with."
+            f"{flag}: {checkpoint.prefix} does not match the model in the config; only one of the "
+            f"two has the variable(s) {_some(mismatched)}. Use the config that the checkpoint was "
+            "trained with."
         )
 
 
 def for_resume(checkpoint: Checkpoint, flag: str) -> Loaded:
-    """All weights must match. Training state that is absent starts afresh."""
+    """Returns the variables to load when resuming, each with its name in the checkpoint.
+
+    All the model's weights must match. Other variables that the checkpoint lacks, such as optimizer
+    slots, get their initial values, with a warning.
+    """
     require_weights(checkpoint, flag)
     wanted = stored_names.of_variables()
     loaded = [(v, name) for v, name in wanted if checkpoint.dtypes.get(name) == v.dtype.base_dtype]
     fresh = {name for _, name in wanted} - {name for _, name in loaded}
     if fresh := fresh | {x.name for x in _saveables() if not _is_stored(checkpoint, x)}:
-        log.warning("%s lacks %s, which start afresh.", checkpoint.prefix, _some(fresh))
+        log.warning(
+            "the checkpoint %s lacks %s, which start afresh from their initial values.",
+            checkpoint.prefix,
+            _some(fresh),
+        )
     return loaded
 
 
 def for_evaluation(checkpoint: Checkpoint, flag: str) -> Loaded:
-    """As in Estimator, the checkpoint must have every variable that the model's Saver lists.
+    """Returns the variables to load for evaluation, each with its name in the checkpoint.
 
-    Only a scalar that no other variable owns, such as a counter, may begin at its initial value.
+    As in Estimator, the checkpoint must have every variable that the model's Saver lists. The
+    exception is a non-trainable scalar that is not a slot of another variable, such as a counter,
+    which may keep its initial value.
     """
     wanted, listed = stored_names.of_variables(), stored_names.chosen()
     _check_shapes(checkpoint, flag, wanted)
@@ -77,8 +98,9 @@ def for_evaluation(checkpoint: Checkpoint, flag: str) -> Loaded:
     }
     if lacking := required - checkpoint.shapes.keys():
         raise InputError(
-            f"{flag}: the model evaluates with {_some(lacking)}, which {checkpoint.prefix} lacks. "
-            "Make those variables in training too, or give a checkpoint of this model."
+            f"{flag}: the model evaluates with the variable(s) {_some(lacking)}, which "
+            f"{checkpoint.prefix} lacks. Create those variables in training mode too, or pass a "
+            "checkpoint of this model."
         )
     return [(variable, name) for variable, name in wanted if name in checkpoint.shapes]
 
@@ -89,7 +111,18 @@ def for_warm_start(
     replaceable: Collection[str],
     stored_name: Callable[[str], str | None],
 ) -> Loaded:
-    """Only weights are loaded, by name. `replaceable` ones may have another shape."""
+    """Returns the weights to initialize from a checkpoint, each with its name in the checkpoint.
+
+    Optimizer slots and the global step are not loaded. Weights that the checkpoint lacks keep their
+    initial values, with a warning.
+
+    Args:
+        checkpoint: The checkpoint to take weights from.
+        flag: The flag that named the checkpoint, for messages.
+        replaceable: The op names of weights that are skipped if their shape differs, such as those
+            of a classifier's head. Any other difference in shape is an error.
+        stored_name: Maps a weight's name to its name in the checkpoint, or to None to skip it.
+    """
     weights = model_weights()
     # The checkpoint may come from a model that did not rename its variables as this one does.
     names = {key: name for key, name in _stored_names().items() if name in checkpoint.shapes}
@@ -99,9 +132,9 @@ def for_warm_start(
     loaded = [pair for pair in wanted if _fits(checkpoint, *pair)]
     if not loaded:
         raise InputError(
-            f"{flag}: no variable of {checkpoint.prefix} matches the model. It has "
-            f"{_some(checkpoint.shapes)}, and the model has {_some(weights)}. "
-            "Give a checkpoint of this model."
+            f"{flag}: no variable of {checkpoint.prefix} matches the model. The checkpoint has "
+            f"{_some(checkpoint.shapes)}, and the model has {_some(weights)}. Pass a checkpoint "
+            "of this model."
         )
     new = weights.keys() - {variable.op.name for variable, _ in loaded}
     tables = {part.name for saveable in _saveables() for part in saveable.specs}
@@ -109,25 +142,41 @@ def for_warm_start(
     counts = (len(loaded), len(new), len(unused))
     log.info("%s %s: %d loaded, %d new, %d unused.", flag, checkpoint.prefix, *counts)
     if new:
-        log.warning("new, so with random or initial values: %s.", _some(new))
+        log.warning(
+            "these weights are not loaded from the checkpoint, so they start with random or "
+            "initial values: %s.",
+            _some(new),
+        )
     if unused:
-        log.info("Unused: %s.", _some(unused))
+        log.info("Unused weights in the checkpoint: %s.", _some(unused))
     return loaded
 
 
 def require_all_loaded(checkpoint: Checkpoint, flag: str, loaded: Loaded) -> None:
-    """For a job that does not train, whose results would otherwise come from random weights."""
+    """Checks that `loaded` covers all the model's weights, for a job that does not train.
+
+    Otherwise its evaluation or predictions would come from randomly initialized weights.
+    """
     if absent := model_weights().keys() - {variable.op.name for variable, _ in loaded}:
         raise InputError(
-            f"{flag}: {checkpoint.prefix} has no values for {_some(absent)}, so the results "
-            "would come from random weights. Train first, or give a checkpoint of this very model."
+            f"{flag}: {checkpoint.prefix} has no values for {_some(absent)}, so the results would "
+            "come from random weights. Train the model first, or pass a checkpoint that has all "
+            "of its weights."
         )
 
 
 def scaffold(
     checkpoint: Checkpoint | None, loaded: Loaded, own: tf.train.Scaffold, resuming: bool
 ) -> "LoadingScaffold":
-    """Loads `loaded` from the checkpoint, and initialises the rest as the model's `own` says."""
+    """Returns a Scaffold that loads variables from a checkpoint and initializes the others.
+
+    Args:
+        checkpoint: The checkpoint to load, or None to initialize every variable.
+        loaded: The variables to load, each with its name in the checkpoint.
+        own: The model's own Scaffold, whose other settings are kept.
+        resuming: Whether the checkpoint is this run's own. If so, saved iterators are restored too,
+            and the `init_op` and `init_fn` of `own` are skipped.
+    """
     names = [stored for _, stored in loaded]
     taken = {variable.op.name for variable, _ in loaded}
     rest = [variable for variable in tf.global_variables() if variable.op.name not in taken]
@@ -156,7 +205,8 @@ def scaffold(
             session.run(assignments)
         except tf.errors.OpError as error:
             raise HarnessError(
-                f"the checkpoint changed while it was being loaded ({error.message}). Run again."
+                f"the checkpoint changed while it was being loaded ({error.message}). Make sure "
+                "that no other job writes or deletes it, and run the command again."
             ) from None
 
     if resuming or own.init_op is None:
@@ -177,12 +227,21 @@ def scaffold(
 
 
 def completed_local_init_op(own: Any) -> Any:
-    """Runs a model's `local_init_op`, if any, and initializes whatever that leaves out."""
+    """Returns an op that runs the model's `local_init_op`, `own`, which may be None.
+
+    The op also initializes the local variables and tables that `own` leaves out.
+    """
     return _also_initializing([] if own is None else own, tf.local_variables(), _unfed_tables())
 
 
 class LoadingScaffold(tf.train.Scaffold):
-    """The model's own Scaffold, with the parts that load a checkpoint replaced."""
+    """A copy of the model's Scaffold whose `init_fn` loads a checkpoint.
+
+    Args:
+        own: The model's Scaffold.
+        load: Loads the checkpoint's values in a session.
+        **replaced: Arguments of `tf.train.Scaffold` that replace those of `own`.
+    """
 
     def __init__(
         self, own: tf.train.Scaffold, load: Callable[[Session], None], **replaced: Any
@@ -206,7 +265,10 @@ class LoadingScaffold(tf.train.Scaffold):
 
 
 def _also_initializing(op: Any, variables: Sequence[Variable], tables: Sequence[Any] = ()) -> Any:
-    """Adds the variables and tables that a model's own op leaves out, such as our later ones."""
+    """Groups `op` with the initializers of the variables and tables that it does not cover.
+
+    A model's own init op misses the variables that the harness creates after the `model_fn`.
+    """
     own = tf.group(op)
     covered = set(ancestors([own]))
     left_out = [v.initializer for v in variables if v.op not in covered]
@@ -214,7 +276,7 @@ def _also_initializing(op: Any, variables: Sequence[Variable], tables: Sequence[
 
 
 def _unfed_tables() -> list[Any]:
-    """The initializers of tables, but for those that a hook has to feed."""
+    """Returns the table initializers, except those with placeholders, which a hook must feed."""
     initializers = [getattr(x, "op", x) for x in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)]
     return [x for x in initializers if not any(op.type == "Placeholder" for op in ancestors([x]))]
 
@@ -224,7 +286,7 @@ def _stored_names() -> dict[str, str]:
 
 
 def _saveables() -> list[Any]:
-    """Mutable tables, and iterators that the model asked to have saved."""
+    """Returns the graph's saveable objects: mutable tables, and iterators that the model saves."""
     return list(tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS))
 
 
@@ -233,7 +295,7 @@ def _is_stored(checkpoint: Checkpoint, saveable: Any) -> bool:
 
 
 def _restore_saveables(checkpoint: Checkpoint, resuming: bool) -> list[Any]:
-    """A table belongs to the weights, and an iterator only to its own run."""
+    """Returns ops that restore mutable tables, and saved iterators too if `resuming`."""
     restores = []
     for saveable in _saveables():
         parts = saveable.specs
@@ -250,7 +312,10 @@ def _restore_saveables(checkpoint: Checkpoint, resuming: bool) -> list[Any]:
 
 
 def _fits(checkpoint: Checkpoint, variable: Variable, name: str) -> bool:
-    """Leading ones do not count: a dense kernel and a 1x1 convolution's are the same weights."""
+    """Returns whether the checkpoint's tensor `name` has the variable's shape.
+
+    Leading dimensions of size 1 are ignored, so that a dense kernel matches a 1x1 convolution's.
+    """
 
     def core(shape: Sequence[int]) -> list[int]:
         return list(itertools.dropwhile(lambda size: size == 1, shape))
@@ -270,7 +335,7 @@ def _check_shapes(checkpoint: Checkpoint, flag: str, wanted: Loaded) -> None:
 
 
 def _unused(checkpoint: Checkpoint, weights: Collection[str]) -> list[str]:
-    """The checkpoint's other weights, leaving out counters and the optimiser's slots."""
+    """Returns the checkpoint's variables that are not in `weights`, except scalars and slots."""
     return [
         name
         for name, shape in checkpoint.shapes.items()

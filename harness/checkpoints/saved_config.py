@@ -14,9 +14,9 @@ from harness.storage.run_files import prefix_of
 
 
 class SavedConfig:
-    """The manifests and assets of the checkpoints that a job may start from.
+    """Looks up the config, flags and assets saved with the checkpoints that a job may start from.
 
-    Asks the run in the output directory, and only then --init_checkpoint.
+    It looks in the output directory first, and then at --init_checkpoint.
     """
 
     def __init__(self, flags: Flags) -> None:
@@ -26,26 +26,28 @@ class SavedConfig:
 
     @property
     def has_run(self) -> bool:
-        """Whether the output directory holds checkpoints, of ours or of another program."""
+        """Whether the output directory holds any checkpoint, even one from another program."""
         return self._run is not None
 
     def recorded_flag(self, name: str) -> Any:
-        """The value that a flag had when the run last saved. None if that is not on record."""
+        """Returns a flag's value at the output directory's last save, or None if not recorded."""
         manifest = self.resumed()
         return manifest.flags.get(name) if manifest else None
 
     def resumed(self) -> Manifest | None:
+        """Returns the manifest of the run in the output directory, or None if there is none."""
         return _manifest(self._run) if self._run else None
 
     def manifests(self) -> Iterator[Manifest]:
+        """Yields the manifests of the output directory and --init_checkpoint, if they exist."""
         return filter(None, map(_manifest, self._places()))
 
     def stated(self, key: str) -> Any:
-        """A value of `Job.config`, or None."""
+        """Returns the value of `key` in the first saved `Job.config` that has it, or None."""
         return next((m.config[key] for m in self.manifests() if key in m.config), None)
 
     def file(self, *names: str) -> Path | None:
-        """The first of these assets to be found."""
+        """Returns the path of the first saved asset that has one of `names`, or None."""
         directories = (place if place.is_dir() else place.parent for place in self._places())
         found = (assets.find(directory, name) for directory in directories for name in names)
         return next(filter(None, found), None)
@@ -67,7 +69,10 @@ class SavedConfig:
 
 
 def _manifest(place: Path) -> Manifest | None:
-    """Damage is reported later, when the checkpoint is verified."""
+    """Returns the newest readable manifest of a directory or a checkpoint prefix, or None.
+
+    Damaged files are skipped here, and are reported later, when the checkpoint is verified.
+    """
     store = CheckpointDir(place)
     prefixes = map(store.prefix, reversed(store.steps())) if place.is_dir() else [prefix_of(place)]
     for prefix in prefixes:

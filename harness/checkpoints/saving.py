@@ -25,10 +25,16 @@ _ON_THIS_THREAD = tf.RunOptions(inter_op_thread_pool=-1)
 
 
 class BackgroundSaver:
-    """Saves the default graph's global variables and tables, and the constants in `extras`.
+    """Saves the default graph's global variables and tables on a background thread.
 
-    A snapshot assigns each variable to a twin. On a CPU the two share a buffer until the next
-    update, so taking it copies nothing.
+    It first takes a snapshot, by assigning each variable to a copy, and the thread writes the
+    copies. On a CPU a copy shares the variable's buffer until the next update, so taking the
+    snapshot moves no data.
+
+    Args:
+        store: The directory to save in.
+        scaffold: The Scaffold whose Saver exports the .meta file.
+        extras: Further tensors to store in each checkpoint, by name.
     """
 
     def __init__(
@@ -44,12 +50,12 @@ class BackgroundSaver:
             copies, releases, saved, variables = [], [], [], {}
             for number, (name, spec, value, owner) in enumerate(_contents()):
                 dtype = value.dtype.base_dtype
-                twin = tf.raw_ops.VarHandleOp(
+                copy = tf.raw_ops.VarHandleOp(
                     dtype=dtype, shape=value.shape, shared_name=f"snapshot/{number}"
                 )
-                copies.append(tf.raw_ops.AssignVariableOp(resource=twin, value=value))
-                releases.append(tf.raw_ops.DestroyResourceOp(resource=twin))
-                saved.append((name, spec, tf.raw_ops.ReadVariableOp(resource=twin, dtype=dtype)))
+                copies.append(tf.raw_ops.AssignVariableOp(resource=copy, value=value))
+                releases.append(tf.raw_ops.DestroyResourceOp(resource=copy))
+                saved.append((name, spec, tf.raw_ops.ReadVariableOp(resource=copy, dtype=dtype)))
                 if owner:
                     variables[owner] = saved[-1][2]
             self._take, self._release = tf.group(copies), tf.group(releases)
@@ -62,7 +68,10 @@ class BackgroundSaver:
             )
 
     def begin(self, session: Session) -> float:
-        """Call it once the variables are loaded. Returns the norm of the weights."""
+        """Records which weights start out non-finite, and returns the norm of the weights.
+
+        Call it once, after the variables have been initialized or restored.
+        """
         # Values that are not finite from the start are deliberate, as in a mask.
         norm, self._non_finite_at_first = self._live_check.measure(session.run)
         return norm
@@ -75,9 +84,16 @@ class BackgroundSaver:
         ranks: Sequence[RankState] = (),
         aside: str | None = None,
     ) -> None:
-        """Returns once the variables may change again. `state` is given the weights' norm.
+        """Takes a snapshot of the variables and starts writing it, after any earlier write ends.
 
-        `aside` names a subdirectory to write in, where resuming does not look.
+        Training may go on as soon as this returns.
+
+        Args:
+            session: The training session.
+            step: The global step, which names the checkpoint.
+            state: Returns the state to save with the checkpoint, given the norm of the weights.
+            ranks: The state of each rank, for a plain `model_fn`.
+            aside: A subdirectory to save in instead, so that resuming does not find the checkpoint.
         """
         self.wait()
         session.run(self._take)
@@ -85,16 +101,18 @@ class BackgroundSaver:
         self._pending = self._writer.submit(self._write, store, session, step, state, ranks)
 
     def check(self) -> None:
-        """Raises the failure of a finished write."""
+        """Raises the error of the background write if it has failed. Does not wait for it."""
         if self._pending and self._pending.done():
             self.wait()
 
     def wait(self) -> None:
+        """Waits for the background write to finish, and raises its error if it failed."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
     def close(self) -> None:
+        """Waits for the background write to finish, and stops the thread."""
         self._writer.shutdown()
 
     def _write(
@@ -118,10 +136,12 @@ class BackgroundSaver:
         except (OSError, tf.errors.OpError) as error:
             cause = error.strerror if isinstance(error, OSError) else _cause(error.message)
             is_full = getattr(error, "errno", None) in DISK_FULL
-            remedy = "Free some space, or lower --keep_checkpoint_max" if is_full else "Mend that"
+            remedy = (
+                "Free some space or lower --keep_checkpoint_max" if is_full else "Check the disk"
+            )
             raise HarnessError(
-                f"cannot save step {step} in {store.path}: {cause}. Earlier "
-                f"checkpoints are unharmed. {remedy}, and run again."
+                f"cannot save step {step} in {store.path}: {cause}. Earlier checkpoints are "
+                f"unharmed. {remedy}, and run the same command again to resume."
             ) from None
         finally:
             store.discard_staged()
@@ -131,14 +151,15 @@ class BackgroundSaver:
             log.warning("the run seems to have diverged by step %d. %s", step, way_back(store))
 
     def _checked_norm(self, session: Session, step: int) -> float:
-        """The norm of the snapshot's weights. Raises if training has made any non-finite."""
+        """Returns the norm of the snapshot's weights. Raises if training made any non-finite."""
         run = functools.partial(session.run, options=_ON_THIS_THREAD)
         norm, non_finite = self._check.measure(run)
         for name, count in non_finite.items():
             if count > self._non_finite_at_first[name]:
                 raise InputError(
-                    f"{name} is not finite at step {step}, so it was not saved. "
-                    "Lower the learning rate, and resume from the last checkpoint."
+                    f"the variable {name} is not finite at step {step} (it holds NaN or "
+                    "infinity), so no checkpoint was saved. Lower the learning rate, and run "
+                    "again to resume from the last checkpoint."
                 )
         return norm
 
@@ -152,10 +173,14 @@ class BackgroundSaver:
 
 
 def _contents() -> Iterator[tuple[str, str, Tensor, str | None]]:
-    """What a Saver would write: each name, slice and value, and any variable's own name."""
+    """Yields each tensor that a `tf.train.Saver` would write.
+
+    Each item is the name in the checkpoint, the slice spec, the value, and the name of the
+    variable's op, which is None for a table or an iterator.
+    """
     for variable, name in stored_names.of_variables():
         value = variable.value()
-        if variable.op.type == "VariableV2":  # The old kind is updated in place regardless.
+        if variable.op.type == "VariableV2":  # Reference variables are updated in place.
             value = tf.raw_ops.DeepCopy(x=value)
         yield name, slice_of(variable).spec, value, variable.op.name
     for saveable in tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
@@ -164,6 +189,6 @@ def _contents() -> Iterator[tuple[str, str, Tensor, str | None]]:
 
 
 def _cause(message: str) -> str:
-    """TensorFlow puts the system's words after the file name, among notes on the graph."""
+    """Returns the operating system's error text from the message of a failed TensorFlow op."""
     found = re.search(r"; ([^;\n]+)", message)
     return found[1] if found else first_line(message)

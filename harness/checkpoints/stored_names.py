@@ -1,4 +1,4 @@
-"""The name under which a checkpoint holds each variable of the default graph.
+"""Gives the name under which a checkpoint stores each variable of the default graph.
 
 That is normally the variable's own name. A model can choose others with `Scaffold(saver=...)`, most
 often to evaluate moving averages in place of the weights. Its choice is kept in a collection of the
@@ -15,18 +15,18 @@ _COLLECTION = "names_in_checkpoints"
 
 
 def choose(names: Mapping[str, str]) -> None:
-    """Records the checkpoint names of some variables, which are given by the names of their ops."""
+    """Records custom checkpoint names in the default graph, as a mapping from variable op names."""
     tf.add_to_collection(_COLLECTION, json.dumps(names))
 
 
 def chosen() -> dict[str, str] | None:
-    """What `choose` recorded for the default graph, if it was called."""
+    """Returns the default graph's custom checkpoint names by variable op name, or None if unset."""
     recorded = tf.get_collection(_COLLECTION)
     return json.loads(recorded[-1]) if recorded else None
 
 
 def of_variables() -> list[tuple[Variable, str]]:
-    """Each global variable, with its name in a checkpoint."""
+    """Returns each global variable, paired with its name in a checkpoint."""
     variables = {variable.op.name: variable for variable in tf.global_variables()}
     names = chosen() or {}
     vacated = {names[key]: slice_of(variables[key]).name for key in names if key in variables}
@@ -41,7 +41,10 @@ def of_variables() -> list[tuple[Variable, str]]:
 
 
 def saver(**options: Any) -> Any:
-    """A `tf.train.Saver` of all global variables and tables, which uses those names."""
+    """Returns a `tf.train.Saver` of all global variables and tables, under their checkpoint names.
+
+    `options` are passed to the Saver.
+    """
     if chosen() is None:
         return tf.train.Saver(**options)
     parts: dict[str, list[Variable]] = {}

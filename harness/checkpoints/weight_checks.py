@@ -1,4 +1,4 @@
-"""Measures a model's weights before they are saved: their norm, and whether they are finite."""
+"""Computes the norm of a model's weights, and counts non-finite values, before they are saved."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from harness.compat import Tensor, tf
 
 
 class Measures(NamedTuple):
-    """`norm` is that of the finite values of the trainable variables."""
+    """The L2 norm of the trainable variables' finite values, and counts of non-finite values."""
 
     norm: float
     # For each watched variable, how many of its values are infinite or NaN.
@@ -18,13 +18,16 @@ class Measures(NamedTuple):
 
 
 class WeightCheck:
-    """Watches the variables that divergence ruins: weights, their slots and moving statistics.
+    """Measures the variables that divergence ruins: weights, optimizer slots, moving statistics.
 
-    Other variables may rightly become infinite, as a running minimum of no values does.
+    Other variables are ignored, because they may rightly be infinite, as a running minimum is
+    before its first value.
+
+    Args:
+        values: A tensor for each global variable, by the name of the variable's op.
     """
 
     def __init__(self, values: Mapping[str, Tensor]) -> None:
-        """`values` has a tensor for each global variable, by the name of its op."""
         self._trainable = {variable.op.name for variable in tf.trainable_variables()}
         self._values = {
             name: value
@@ -36,7 +39,10 @@ class WeightCheck:
         }
 
     def measure(self, run: Callable[[Any], Any]) -> Measures:
-        """`run` is a session's. Only a variable whose norm is not finite has to be fetched."""
+        """Returns the norm and the non-finite counts, computed with `run`, a session's run method.
+
+        A variable's values are fetched only if its own norm is not finite.
+        """
         squares, non_finite = 0.0, dict.fromkeys(self._values, 0)
         for name, halved in run(self._halved_squares).items():
             if not math.isfinite(halved):

@@ -1,1 +1,1 @@
-"""Records: finding files, framing, checks, and an order that can be resumed."""
+"""Input data: finds and checks record files, and reads them in an order that can be resumed."""

@@ -1,4 +1,4 @@
-"""Deals a global batch out so that the ranks have about equal work."""
+"""Distributes the records of a global batch so that the ranks have about equal work."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ _MAX_GROUP = 8
 
 
 class BalancedSource:
-    """A `Source` that gives the ranks about equal work.
+    """Wraps a `Source`, and reassigns each step's training records to even out the ranks' work.
 
-    The global batches and positions of `source`. A record's work is its `feature`'s sum.
+    A record's work is the sum of the values of its `feature`, such as its number of real tokens.
+    Records are exchanged only within groups of up to 8 ranks.
     """
 
     def __init__(self, source: Source, feature: str) -> None:
@@ -21,29 +22,34 @@ class BalancedSource:
         self.flag, self.schema, self.fingerprint = source.flag, source.schema, source.fingerprint
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        """Reads the batch of this rank's whole group, and yields this rank's balanced part."""
         size = max(n for n in range(1, _MAX_GROUP + 1) if share.among % n == 0)
-        group, seat = divmod(share.number, size)
+        group, rank = divmod(share.number, size)
         pooled = Share(group, share.among // size)
         batches = self._source.training_batches(position, batch_size * size, pooled)
         with contextlib.closing(batches):
             for records, *after in batches:
                 work = [sum(example.decode(r.payload)[self._feature][1]) for r in records]
-                yield Batch([records[number] for number in deal(work, size)[seat]], *after)
+                yield Batch([records[number] for number in deal(work, size)[rank]], *after)
 
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
+        """Returns the wrapped source's evaluation batches, which are not balanced."""
         return self._source.evaluation_batches(batch_size, max_batches, share, stride)
 
 
-def deal(work: Sequence[int], seats: int) -> list[list[int]]:
-    """Equally many places in `work` for each seat. In each lap, the idlest takes the most."""
-    hands: list[list[int]] = [[] for _ in range(seats)]
-    loads = [0] * seats
+def deal(work: Sequence[int], ranks: int) -> list[list[int]]:
+    """Splits the indices of `work` into `ranks` lists of equal length, with about equal total work.
+
+    In each round, the rank with the least work so far gets the largest remaining item.
+    """
+    assigned: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
     ranked = sorted(range(len(work)), key=lambda number: -work[number])
-    for first in range(0, len(ranked), seats):
-        in_need = sorted(range(seats), key=loads.__getitem__)
-        for seat, number in zip(in_need, ranked[first : first + seats], strict=True):
-            hands[seat].append(number)
-            loads[seat] += work[number]
-    return [sorted(hand) for hand in hands]
+    for first in range(0, len(ranked), ranks):
+        in_need = sorted(range(ranks), key=loads.__getitem__)
+        for rank, number in zip(in_need, ranked[first : first + ranks], strict=True):
+            assigned[rank].append(number)
+            loads[rank] += work[number]
+    return [sorted(indices) for indices in assigned]

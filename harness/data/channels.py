@@ -1,4 +1,4 @@
-"""Counts and samples a flag's records, whether they are files or a platform's channel."""
+"""Counts and samples the records that a flag names, in files or in a SageMaker Pipe channel."""
 
 from pathlib import Path
 
@@ -9,14 +9,22 @@ from harness.data.pipes import fifos
 from harness.data.pipes.source import PipeReader
 from harness.errors import InputError
 from harness.platforms.base import Channel, Platform
+from harness.storage import files
 
 _platform = Platform()
-# By directory. A pass that a check has begun must go on in the job, so each pipe has one reader.
+# One reader for each pipe, by directory, so that the job continues the pass that the startup checks
+# began.
 _pipes: dict[Path, PipeReader] = {}
 
 
 def configure(platform: Platform, timeout_secs: float, on_corrupt: OnCorrupt) -> None:
-    """Begins a job."""
+    """Sets up a reader for each of the platform's Pipe channels. Call it at the start of a job.
+
+    Args:
+        platform: The platform that the job runs on.
+        timeout_secs: How long to wait for a pipe's data.
+        on_corrupt: Called with each corrupt record.
+    """
     global _platform
     _platform = platform
     _pipes.clear()
@@ -27,11 +35,16 @@ def configure(platform: Platform, timeout_secs: float, on_corrupt: OnCorrupt) ->
 
 
 def pipe_of(records: FilePatterns) -> PipeReader | None:
+    """Returns the reader of the Pipe channel that `records` names, or None for ordinary files."""
     return _pipes.get(Path(records.value))
 
 
 def holding_a_part(path: str) -> Channel | None:
-    """The channel that this path lies in, if by design it does not hold all of the data."""
+    """Returns the SageMaker channel that contains `path` if its files are not the whole data set.
+
+    That is so for a pipe, a channel that is sharded among hosts, and one of several numbered
+    channels. For any other path it returns None.
+    """
     for channel in _platform.channels.values():
         is_partial = channel.pipe_state or channel.is_sharded or channel.stem != channel.name
         if is_partial and Path(path).is_relative_to(channel.directory):
@@ -40,11 +53,16 @@ def holding_a_part(path: str) -> Channel | None:
 
 
 def count(records: FilePatterns, estimate: bool = False) -> int:
-    """The estimate takes every file but the last for as long as the first."""
+    """Returns the number of records in the files.
+
+    With `estimate`, only the first and the last file are read, and the others are assumed to have
+    as many records as the first.
+    """
     if channel := holding_a_part(records.value):
         raise InputError(
-            f"{records.flag}: the channel {channel.name} is a pipe, or holds only a part of "
-            "the data, so an epoch cannot be counted. Give --num_train_examples."
+            f"{records.flag}: the channel {channel.name} is a pipe or holds only a part of the "
+            "data, so the records in an epoch cannot be counted. Set --num_train_examples to the "
+            "size of the data set."
         )
     paths = records.expand()
     try:
@@ -52,20 +70,17 @@ def count(records: FilePatterns, estimate: bool = False) -> int:
             return record_files.count(paths[0]) * (len(paths) - 1) + record_files.count(paths[-1])
         return sum(map(record_files.count, paths))
     except OSError as error:
-        raise _unreadable(records, error) from None
+        raise files.unreadable(error.filename, records.flag, error) from None
 
 
 def first_records(records: FilePatterns, most: int) -> tuple[str, list[bytes]]:
-    """Where they are from, and their payloads. Damage is left for the job to report."""
+    """Returns the path of the first file or pipe, and up to `most` serialized records from it.
+
+    Damaged records in a file are skipped here, and are reported when the job reads them.
+    """
     if channel := pipe_of(records):
         return records.value, [record.payload for record in channel.sample[:most]]
     try:
         return (path := records.expand()[0]), record_files.first(path, most)
     except OSError as error:
-        raise _unreadable(records, error) from None
-
-
-def _unreadable(records: FilePatterns, error: OSError) -> InputError:
-    return InputError(
-        f"{records.flag}: cannot read {error.filename}: {error.strerror}. Check that file."
-    )
+        raise files.unreadable(error.filename, records.flag, error) from None

@@ -1,4 +1,4 @@
-"""`Corpus`: the record files of one input, known by their sizes and a look at a few of them."""
+"""Defines `Corpus`, which lists and samples the TFRecord files of one input."""
 
 import bisect
 import hashlib
@@ -16,7 +16,7 @@ from harness.data.discovery import FilePatterns
 from harness.data.formats import tfrecord
 from harness.data.schema import Schema
 from harness.errors import InputError
-from harness.storage import placeholders
+from harness.storage import files, placeholders
 from harness.storage.shared_files import Section, SharedFile
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,14 @@ _MAX_BUFFER_BYTES = 8 << 10
 
 
 class Corpus:
-    """The record files of one input, as one line of bytes with the files end to end.
+    """The TFRecord files of one input, addressed as if they were concatenated into one file.
 
-    Creating one checks a sample of the records, and reads nothing else.
+    Creating a corpus gets the files' sizes and checks a sample of records. It reads nothing else.
+
+    Args:
+        patterns: The files.
+        schema: The features that each record must have.
+        corrupt_limit: Decides whether a corrupt record is skipped or is an error.
     """
 
     def __init__(
@@ -44,51 +49,57 @@ class Corpus:
         try:
             listed = [(path, placeholders.size_of(path)) for path in patterns.expand()]
             if not any(size for _, size in listed):
-                raise InputError(f"{self.flag}: the files are empty. Make the records again.")
+                raise InputError(
+                    f"{self.flag}: the files are empty (0 bytes). Create the TFRecord files "
+                    "again, or check the path."
+                )
             if empty := [path for path, size in listed if not size]:
                 log.warning(
-                    "%s: %d file(s) are empty, such as %s.", self.flag, len(empty), empty[0]
+                    "%s: %d file(s) are empty, such as %s. They are skipped.",
+                    self.flag,
+                    len(empty),
+                    empty[0],
                 )
             # The size of every file by its path, with the empty ones that `paths` leaves out.
             self.listed = dict(listed)
             self.paths, self.sizes = zip(*(pair for pair in listed if pair[1]), strict=True)
             first_record = self._sample()
         except OSError as error:
-            raise InputError(
-                f"{self.flag}: cannot read {error.filename}: {error.strerror}. Check that file."
-            ) from None
-        # Where each file begins on the line, and last where the line ends.
+            raise files.unreadable(error.filename, self.flag, error) from None
+        # The offset of each file in the concatenation, followed by the total size.
         self.edges = [0, *itertools.accumulate(self.sizes)]
         identity = ascii(self.names).encode() + first_record
         self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
 
     @property
     def names(self) -> list[tuple[str, int]]:
-        """Each file's name and size. With no directory, data can move and be mounted anywhere."""
+        """Each file's base name and size, which identify the data wherever it is moved."""
         return list(zip(map(os.path.basename, self.paths), self.sizes, strict=True))
 
     @property
     def sampled_paths(self) -> tuple[str, ...]:
+        """Up to 8 evenly spaced files, whose first records are checked at startup."""
         return self.paths[:: -(-len(self.paths) // SAMPLED_FILES)]
 
     def is_compressed(self, path: str) -> bool:
+        """Returns whether one of the files is compressed with GZIP or ZLIB."""
         if path not in self._is_compressed:
             self.head(path)
         return self._is_compressed[path]
 
     def head(self, path: str) -> bytes:
-        """The first bytes of a file as it is stored, as many as the smallest request fetches."""
+        """Returns the first 2 KiB of a file, without decompressing them."""
         with placeholders.open_binary(path, placeholders.SMALL_READ_BYTES) as file:
             head = file.raw.read(placeholders.SMALL_READ_BYTES) or b""
         self._is_compressed[path] = bool(tfrecord.compression_of(head[: tfrecord.HEADER_BYTES]))
         return head
 
     def broken_stream(self, path: str) -> str | None:
-        """The compression of a file that has been inflated, if damage cut that short."""
+        """Returns "GZIP" or "ZLIB" if damage cut short the file's decompressed copy, else None."""
         return None
 
     def section(self, path: str) -> Section | None:
-        """The content of a local file, without a buffer. A file in a store has none."""
+        """Returns an unbuffered reader of a local file, or None for a file in an object store."""
         if placeholders.is_remote(path):
             return None
         if not (file := self._open.get(path)):
@@ -96,7 +107,14 @@ class Corpus:
         return Section(file, 0, self.listed[path])
 
     def open(self, path: str, part: range, max_request: int) -> IO[bytes]:
-        """Opens a file for one of many readers, which will read about that part of it in order."""
+        """Opens one of the files for sequential reading, with a buffer that suits the part to be
+        read.
+
+        Args:
+            path: The file.
+            part: The byte range in which the records to be read begin.
+            max_request: For a file in an object store, the most bytes to fetch in one request.
+        """
         least = placeholders.SMALL_READ_BYTES
         if section := self.section(path):
             return io.BufferedReader(section, min(max(len(part) // 8, least), _MAX_BUFFER_BYTES))
@@ -104,15 +122,28 @@ class Corpus:
         return placeholders.open_binary(path, max_request, part.stop + least)
 
     def spans(self, start: int, stop: int) -> Iterator[tuple[str, int, int, int]]:
-        """For each file in that part of the line: its path, its place, and the part of it."""
+        """Yields the parts of files that make up the bytes [start, stop) of the concatenation.
+
+        Each item is a file's path, its offset in the concatenation, and the start and stop of the
+        part within the file.
+        """
         for number in range(bisect.bisect_right(self.edges, start) - 1, len(self.paths)):
             place, end = self.edges[number : number + 2]
             if max(start, place) >= stop:
                 return
             yield self.paths[number], place, max(start - place, 0), min(stop, end) - place
 
+    def no_records_error(self) -> InputError:
+        """Returns the error to raise when not one record of the files could be read."""
+        return InputError(
+            f"{self.flag}: the files hold no intact record. Check that they are TFRecord files, "
+            "and copy or create them again."
+        )
+
     def _sample(self) -> bytes:
-        """Sets `record_bytes` and `has_compressed_files`, and returns the first record."""
+        """Checks a few records, sets `record_bytes` and `has_compressed_files`, and returns the
+        first.
+        """
         payloads: list[bytes] = []
         lengths = []
         for path in self.sampled_paths:

@@ -1,4 +1,4 @@
-"""Decides whether a corrupt record stops the run."""
+"""Decides whether a corrupt record is skipped or stops the run."""
 
 import logging
 
@@ -11,9 +11,15 @@ _MAX_WARNINGS = 20
 
 
 class CorruptRecordLimit:
-    """The limit of --max_corrupt_records. Call it with each corrupt record that is met.
+    """Enforces --max_corrupt_records. Readers call it with each corrupt record that they find.
 
-    A record that is met again on a later pass counts once.
+    It logs and skips records up to the limit, and then raises `InputError`. A record that is found
+    again in a later epoch counts only once.
+
+    Args:
+        allowed: How many corrupt records may be skipped.
+        is_adjustable: False if the program has no --max_corrupt_records flag, so that the first
+            corrupt record is an error.
     """
 
     def __init__(self, allowed: int, is_adjustable: bool = True) -> None:

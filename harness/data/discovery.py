@@ -1,4 +1,4 @@
-"""Expands the paths that a flag names into a sorted list of files."""
+"""Expands a flag's paths and patterns into a list of files, and finds missing shards."""
 
 import glob
 import os
@@ -11,7 +11,8 @@ from harness.storage import inputs, placeholders, remote
 
 NUMBERED = re.compile(r"(?P<stem>.*\D)(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<end>\D[^/]*|)")
 
-# Writers leave a shard empty only if there are too few records to go round.
+# An empty shard beside one of this size counts as missing. A writer leaves a shard empty only if
+# there are fewer records than shards.
 _FULL_SHARD_BYTES = 1 << 20
 
 _COMPANION_PREFIXES = (".", "_SUCCESS", "_committed_", "_started_", "_metadata", "_temporary")
@@ -20,20 +21,33 @@ _COMPANION_SUFFIXES = (".idx", ".index", ".tfindex", ".crc", ".pbtxt", "_$folder
 
 @dataclass(frozen=True)
 class FilePatterns:
-    """A flag's value: a comma list of files, directories and glob patterns."""
+    """The data files that a flag names.
+
+    Args:
+        flag: The flag's name, such as "--train_file", for error messages.
+        value: A comma-separated list of files, directories and glob patterns, which may be s3:// or
+            gs:// URLs.
+        in_directory: The glob pattern that selects files when an entry is a directory.
+    """
 
     flag: str
     value: str
-    # What is taken from a directory.
     in_directory: str = "*"
 
     def expand(self) -> list[str]:
-        """Keeps the order of the list, and sorts the matches of each entry."""
+        """Returns the paths of the matching files, in the order of the entries and sorted in each.
+
+        Raises:
+            InputError: If the value is empty, or an entry matches no file.
+        """
         whole = os.path.lexists(self.value)
         entries = [self.value] if whole else [entry.strip() for entry in self.value.split(",")]
         paths = [path for entry in entries if entry for path in self._matches(entry)]
         if not paths:
-            raise InputError(f"{self.flag} is empty. Name files, directories or patterns.")
+            raise InputError(
+                f"{self.flag} is empty. Set it to a comma-separated list of files, directories or "
+                "glob patterns."
+            )
         return paths
 
     def _matches(self, entry: str) -> list[str]:
@@ -49,17 +63,18 @@ class FilePatterns:
         paths = [p for p in glob.glob(pattern) if not _is_companion(p) and not os.path.isdir(p)]
         if not paths:
             raise InputError(
-                f"{self.flag}: no data files match {pattern}. Check the path, which is relative "
-                f"to {os.getcwd()}."
+                f"{self.flag}: no data files match {pattern}. Check the path; a relative path "
+                f"starts from {os.getcwd()}."
             )
         return sorted(paths)
 
 
 def missing_shards(sizes: Mapping[str, int]) -> list[str]:
-    """Given each file's size, the paths that its sets of numbered shards lack.
+    """Returns the paths that are missing from sets of shards such as part-00002-of-00008.
 
-    A shard that a pattern left out on purpose is still there, and is not missing. An empty one
-    beside full ones is what a failed copy leaves, and is.
+    `sizes` has the size of each listed file, by path. A shard that exists but is not listed was
+    left out on purpose, and is not missing. An empty shard beside large ones counts as missing,
+    because that is what a failed copy leaves.
     """
     missing = []
     for (stem, end), by_count in _sets(sizes).items():
@@ -75,7 +90,7 @@ def missing_shards(sizes: Mapping[str, int]) -> list[str]:
 
 
 def describe_missing(paths: Sequence[str]) -> str:
-    """For the result of `missing_shards`."""
+    """Returns a sentence for a message about `paths`, the non-empty result of `missing_shards`."""
     found = NUMBERED.fullmatch(paths[0])
     assert found
     state = "empty" if os.path.lexists(paths[0]) else "missing"
@@ -84,7 +99,11 @@ def describe_missing(paths: Sequence[str]) -> str:
 
 
 def describe_mixed_sets(paths: Iterable[str]) -> str | None:
-    """Two sets of one name are what is left when the data was made again with another count."""
+    """Returns a sentence for a message if two sets of shards have the same name, or else None.
+
+    That happens when data is written again with another number of shards, and the old ones are
+    left.
+    """
     for (stem, _), by_count in _sets(paths).items():
         if len(by_count) > 1:
             counts = " and of ".join(str(int(count)) for count in by_count)
@@ -93,7 +112,7 @@ def describe_mixed_sets(paths: Iterable[str]) -> str | None:
 
 
 def _sets(paths: Iterable[str]) -> dict[tuple[str, str], dict[str, dict[int, str]]]:
-    """Each numbered path, by the rest of its name, its set's count as written, and its number."""
+    """Groups shard paths by name without the numbers, then by shard count, then by shard number."""
     sets: dict[tuple[str, str], dict[str, dict[int, str]]] = {}
     for found in filter(None, map(NUMBERED.fullmatch, paths)):
         by_count = sets.setdefault((found["stem"], found["end"]), {})

@@ -1,4 +1,4 @@
-"""`FileSource`: a set of record files as a `Source`, in one of the two orders."""
+"""Reads a set of TFRecord files as a `Source`, in the shared or the sharded order."""
 
 import functools
 import itertools
@@ -11,11 +11,16 @@ from harness.data.order.pieces import Cursor
 from harness.data.order.sharded import ShardedOrder
 from harness.data.order.shared import SharedOrder
 from harness.data.streams import Batch, Batches, Position, Record, Share
-from harness.errors import InputError
 
 
 class FileSource:
-    """A set of record files as a `Source`."""
+    """A `Source` that reads a set of TFRecord files.
+
+    Args:
+        corpus: The files.
+        order: How training shuffles the records and splits them among the ranks. The default is the
+            shared order for a small corpus, and the sharded order otherwise.
+    """
 
     def __init__(self, corpus: Corpus, order: SharedOrder | ShardedOrder | None = None) -> None:
         self.order = order or _usual_order(corpus)
@@ -23,7 +28,12 @@ class FileSource:
         self.fingerprint = self.order.fingerprint
 
     def in_order(self, name: str | None, positions: Mapping[str, Any]) -> "FileSource":
-        """The source in the order of --data_order, or else in that of a checkpoint's positions."""
+        """Returns a source of the same files, in the requested order or else the checkpoint's.
+
+        Args:
+            name: The value of --data_order: "shared", "sharded" or None.
+            positions: The data positions saved in the checkpoint, by fingerprint.
+        """
         corpus, order = self.corpus, self.order
         cursors = positions.get(corpus.fingerprint)
         if name == "sharded" or (cursors and not name):
@@ -38,13 +48,16 @@ class FileSource:
         return FileSource(corpus, order)
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Shuffled batches without end. Each epoch holds every record once, in a new order."""
+        """Yields shuffled batches endlessly. Each epoch has every record once, in a new order."""
         return self.order.training_batches(position, batch_size, share)
 
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
-        """At most one pass in file order. Ranks take whole batches in turn, so each is the same."""
+        """Yields this rank's batches of at most one pass over the files, in file order.
+
+        The ranks take whole batches in turn, so the batches do not depend on the number of ranks.
+        """
         corpus, batch, seen = self.corpus, list[Record](), 0
         for path, offset, read in itertools.islice(self._usable(), 0, None, stride):
             if seen // batch_size % share.among == share.number:
@@ -57,7 +70,7 @@ class FileSource:
             if seen == batch_size * max_batches:
                 return
         if not seen:
-            raise InputError(f"{corpus.flag}: the files hold no intact record. Replace them.")
+            raise corpus.no_records_error()
         if batch:
             yield Batch(batch)
 
@@ -65,7 +78,8 @@ class FileSource:
         limit = self.corpus.corrupt_limit
         for path in self.corpus.paths:
             for offset, read in record_files.in_order(path, limit):
-                # Ranks must agree on which records exist, so skipping means that each checks all.
+                # The ranks must agree on which records exist, so if corrupt records may be skipped,
+                # every rank checks every record.
                 if not limit.allowed:
                     yield path, offset, read
                 elif (payload := read()) is not None:
@@ -73,7 +87,7 @@ class FileSource:
 
 
 def _usual_order(corpus: Corpus) -> SharedOrder | ShardedOrder:
-    """The shared order is a uniform shuffle, if the whole corpus fits one of its windows."""
+    """Returns the shared order if it can shuffle the whole corpus at once, or else the sharded."""
     if corpus.edges[-1] <= SMALL_CORPUS_BYTES and (shared := SharedOrder(corpus)).windows == 1:
         return shared
     return ShardedOrder(corpus)

@@ -1,7 +1,8 @@
-"""Inflates a few compressed files into TMPDIR, where their records can be read in any order.
+"""Decompresses a small set of record files into TMPDIR, so that they can be read in any order.
 
-A compressed file can be read only from its start. Many such files still mix well, and can be dealt
-to the ranks whole. A few can be neither shuffled nor shared out evenly.
+A compressed file can be read only from its start. With many such files, shuffling whole files and
+assigning them to ranks is good enough. With only a few, the records could be neither shuffled well
+nor split evenly.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ _copies: "weakref.WeakKeyDictionary[Corpus, Corpus]" = weakref.WeakKeyDictionary
 
 
 def is_worthwhile(corpus: Corpus) -> bool:
-    """Whether the corpus has compressed files, and is small or has too few files to mix."""
+    """Returns whether a corpus has compressed files, and is small or has too few to shuffle."""
     count, size = len(corpus.paths), corpus.edges[-1]
     if count <= _FEW_FILES or (count <= _SOME_FILES and size <= _SOME_FILES_BYTES):
         return any(map(corpus.is_compressed, corpus.paths))
@@ -35,21 +36,27 @@ def is_worthwhile(corpus: Corpus) -> bool:
 
 
 def copy_of(corpus: Corpus) -> Corpus:
-    """The same records in plain files. The copy is made once, and lasts as long as the corpus."""
+    """Returns a corpus with the same records, whose compressed files are decompressed in TMPDIR.
+
+    The copy is made once, and lasts as long as `corpus` does.
+    """
     if corpus not in _copies:
         _copies[corpus] = _InflatedCorpus(corpus)
     return _copies[corpus]
 
 
 class _InflatedCorpus(Corpus):
-    """A corpus whose compressed files lie inflated in one temporary file, under their own paths."""
+    """A corpus whose compressed files are read from one decompressed temporary file.
+
+    The files keep their original paths, so that messages name the user's files.
+    """
 
     def __init__(self, stored: Corpus) -> None:
         vars(self).update(vars(stored))
         packed = [path for path in dict.fromkeys(self.paths) if stored.is_compressed(path)]
         if (size := sum(self.listed[path] for path in packed)) > SMALL_CORPUS_BYTES:
             log.info(
-                "%s: inflating %d file(s) of %.0f MB into %s, so that they can be shuffled.",
+                "%s: decompressing %d file(s) of %.0f MB into %s, so that they can be shuffled.",
                 *(self.flag, len(packed), size / 1e6, tempfile.gettempdir()),
             )
         # Where each file's content lies in the copy, and its size.
@@ -89,7 +96,8 @@ class _InflatedCorpus(Corpus):
             if not compression.inflate(source, copy):
                 self._broken[path] = kind
         self._places[path] = start, copy.tell() - start
-        if path in self._broken and copy.tell() == start:  # No reader will come to an empty file.
+        # No reader visits an empty file, so report the damage here.
+        if path in self._broken and copy.tell() == start:
             self.corrupt_limit(tfrecord.CorruptRecord(path, 0, tfrecord.broken_stream(kind)))
 
     def _first_length(self, path: str) -> int:

@@ -1,4 +1,4 @@
-"""`Input`: the records that a model asks for, and how its predictions on them are scored."""
+"""Defines `Input`, the data that a model asks for, and `Scorer`, which scores its predictions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,38 +12,54 @@ from harness.data.schema import Schema
 if TYPE_CHECKING:  # NumPy would slow every --help.
     from harness.data.arrays import Arrays
 
-# (one record's features, a seed for stateless random ops) -> features of fixed shapes.
+# Maps one record's features, and a seed for stateless random ops, to features of fixed shapes.
 Decoder = Callable[[Mapping[str, Any], Any], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Computes the results that need every example's `predictions`, such as COCO's mAP."""
+    """Computes metrics that need the `predictions` of all examples at once, such as COCO's mAP.
 
-    # On each rank: a batch's predictions to JSON values.
+    Args:
+        rows: Converts one batch's predictions to a list of JSON values. It runs on every rank.
+        conclude: Computes the metrics from all those values, in the order of the data. It runs on
+            rank 0. Its second argument is a directory in which it may write files, or None during
+            training and in a benchmark.
+        metric_names: The names of the metrics that `conclude` returns.
+        draw: Returns a PNG image, given a batch's predictions and an example's index in the batch.
+        pictures: How many of rank 0's first examples are drawn for TensorBoard.
+    """
+
     rows: Callable[[Mapping[str, Any]], list[Any]]
-    # On the chief: all rows, in the data's order, to metrics. It may write files in the directory,
-    # which is None during training and in a benchmark.
     conclude: Callable[[list[Any], Path | None], Mapping[str, float]]
     metric_names: Sequence[str] = ()
-    # A PNG for (a batch's predictions, a row). TensorBoard shows the chief's first `pictures`.
     draw: Callable[[Mapping[str, Any], int], bytes] | None = None
     pictures: int = 0
 
 
 @dataclass(frozen=True)
 class Input:
-    """Records to train or evaluate on. `batch_size` is that of one rank's micro-batch."""
+    """The data that a model trains, evaluates or predicts on, and how it is batched.
+
+    Args:
+        data: TFRecord files, arrays, or an `input_fn`.
+        schema: The features that each record must have.
+        batch_size: The number of examples in one rank's micro-batch.
+        decode: Maps one record's parsed features, and a seed for stateless random ops, to features
+            of fixed shapes. It runs in tf.data on several threads. A record on which it fails
+            counts as corrupt.
+        scorer: Computes metrics from the predictions of all examples.
+        eval_stride: Evaluation uses only every `eval_stride`-th record.
+        repeats_first_batch: Whether training repeats its first batch forever, for benchmarks.
+        balanced_by: The name of a feature whose sum measures a record's work, such as a token mask.
+            If set, training gives the ranks about equal work in each step.
+    """
 
     data: "FilePatterns | Arrays | InputFn"
     schema: Schema
     batch_size: int
-    # It runs on several threads. A record on which it fails counts as damaged.
     decode: Decoder | None = None
     scorer: Scorer | None = None
-    # Evaluation takes every n-th record.
     eval_stride: int = 1
-    # For timing: training sees its first batch again and again.
     repeats_first_batch: bool = False
-    # A feature whose sum is a record's work. Training then gives the ranks about equal sums.
     balanced_by: str | None = None

@@ -18,6 +18,8 @@ _MAX_DAMAGE_SHOWN = 20
 
 @dataclass
 class _Seen:
+    """Statistics of one feature: how many records have it, and its lengths and values."""
+
     records: int = 0
     shortest: float = math.inf
     longest: int = 0
@@ -35,7 +37,10 @@ class _Seen:
 
 
 class Inspection:
-    """The running totals of `harness.records` over the files that it has read."""
+    """Collects record counts and feature statistics for `harness.records inspect`.
+
+    `samples` is the number of records to print in the summary.
+    """
 
     def __init__(self, samples: int) -> None:
         self._samples_wanted = samples
@@ -45,7 +50,7 @@ class Inspection:
         self.records = self.damaged = 0
 
     def add(self, path: str) -> Iterator[str]:
-        """Reads one file, and yields the lines about it."""
+        """Reads one file, and yields lines that report its record count and any damage."""
         damage: list[CorruptRecord] = []
         before = self.records
         with RecordFile(path) as file:
@@ -59,6 +64,7 @@ class Inspection:
             yield f"  offset {found.offset}: {found.cause}"
 
     def summary(self) -> Iterator[str]:
+        """Yields lines that report the totals, each feature's statistics, and sample records."""
         yield f"Total: {self.records} records, {self.damaged} damaged"
         if self._not_examples:
             yield f"{self._not_examples} records are not tf.train.Example messages"

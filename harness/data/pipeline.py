@@ -1,4 +1,4 @@
-"""Feeds checked batches into the graph through tf.data."""
+"""Builds the tf.data pipeline that parses a `Reader`'s batches and feeds them to the graph."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,11 +26,15 @@ _plain = tf.autograph.experimental.do_not_convert
 
 @dataclass(frozen=True)
 class Feed:
-    """The tensors that an input gives the graph: a batch's features, and facts about it."""
+    """The output tensors of an input pipeline, and the op that initializes its iterator.
+
+    Besides a batch's features, they give its number of examples, the data position after it, and
+    the time that the step waited for it.
+    """
 
     features: dict[str, Tensor]
     examples: Tensor
-    # False if the batch lost a record that may not be skipped. The reader then has the failure.
+    # False if a record failed to decode and may not be skipped. `Reader.failure` has the error.
     usable: Tensor
     position: Tensor
     wait_seconds: Tensor
@@ -39,7 +43,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Decoding:
-    """A model's decoder, and what running it needs."""
+    """A model's function that decodes one record, with the settings for running it in tf.data."""
 
     decode: Decoder
     corrupt_limit: CorruptRecordLimit
@@ -57,7 +61,15 @@ class _Parsed(NamedTuple):
 def feed(
     reader: Reader, schema: Schema, decoding: Decoding | None, training: bool, on_gpu: bool = False
 ) -> Feed:
-    """With `on_gpu`, the next batches are copied there while a step runs."""
+    """Builds the tf.data pipeline for a reader in the default graph, and returns its tensors.
+
+    Args:
+        reader: Provides batches of serialized records.
+        schema: The features to parse.
+        decoding: How to decode each record after parsing, or None to only parse.
+        training: Whether this is the training input, which never drops a batch.
+        on_gpu: Whether to copy the next batches to the GPU while a step runs.
+    """
     options = tf.data.Options()
     # Otherwise reading would queue behind the step's ops.
     options.threading.private_threadpool_size = decoding.threads if decoding else 1
@@ -66,7 +78,7 @@ def feed(
     options.experimental_optimization.apply_default_optimizations = False
     with tf.device("/cpu:0"):
         dataset = _decoded(reader, schema, decoding) if decoding else _parsed(reader, schema)
-        if not training:  # There, each rank must take a step for each batch.
+        if not training:  # In training, every rank must take a step for every batch.
             dataset = dataset.filter(_plain(lambda batch: batch.examples > 0))
         dataset = dataset.prefetch(_PREFETCHED_BATCHES).with_options(options)
         asked = timestamp()
@@ -126,7 +138,11 @@ def _parsed(reader: Reader, schema: Schema) -> Any:
 
 
 def _decoded(reader: Reader, schema: Schema, decoding: Decoding) -> Any:
-    """Decodes record by record. A batch goes on without those that fail, or with one of zeros."""
+    """Returns a dataset of batches whose records are decoded one by one.
+
+    Records that fail to decode are dropped from their batch. If all fail, the batch holds one
+    example of zeros.
+    """
 
     def generate() -> Iterator[tuple[Any, ...]]:
         for records, position, _ in reader:

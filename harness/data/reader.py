@@ -1,4 +1,4 @@
-"""Reads batches ahead of training, and holds a failure until the ranks can stop together."""
+"""Reads batches ahead of training, and holds back a read error until all ranks can stop."""
 
 import collections
 import itertools
@@ -8,16 +8,19 @@ from typing import Any
 from harness.data.streams import Batch, Batches
 from harness.errors import HarnessError, explain_os_error
 
-# More than tf.data ever holds between here and the step.
+# More batches than tf.data ever buffers between this reader and the training step.
 _MAX_IN_FLIGHT = 64
 
 
 class Reader:
-    """An iterator of batches that never raises.
+    """An iterable of batches that stores a read error in `failure` instead of raising it.
 
-    Reads `lookahead` batches ahead, and notes a failure where a generator would raise.
+    The batches that it has read ahead keep this rank training while the ranks agree to save and
+    stop.
 
-    The batches in hand let the ranks agree to stop, and save, before this one runs dry.
+    Args:
+        open_batches: Returns a new generator of batches.
+        lookahead: How many batches to read ahead.
     """
 
     def __init__(self, open_batches: Callable[[], Batches], lookahead: int = 0) -> None:
@@ -29,6 +32,7 @@ class Reader:
         self.failure: HarnessError | None = None
 
     def fill(self) -> None:
+        """Reads ahead until the buffer is full, the data ends or reading fails."""
         if self.failure:
             return
         self._batches = self._batches or self._open_batches()
@@ -41,13 +45,16 @@ class Reader:
             self.failure = explain_os_error(error)
 
     def saved_form(self, position: Sequence[int]) -> Any:
-        """What a checkpoint stores, to go on after the batch that had this position."""
+        """Returns what a checkpoint must store to resume after the batch that had `position`."""
         found = (x.cursor for x in self._handed_out.copy() if list(x.position) == position)
         cursor = next(found, None)
         return position if cursor is None else [cursor]
 
     def rewind(self) -> None:
-        """Batches that were read ahead and never used stay: a pipe would not give them again."""
+        """Makes the next iteration start from the beginning, if any batch has been consumed.
+
+        If none has, the batches read ahead are kept, because a pipe would not deliver them again.
+        """
         if self._is_used:
             self._ahead.clear()
             self._batches, self._is_used = None, False

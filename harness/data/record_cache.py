@@ -1,4 +1,4 @@
-"""Records made from a user's files, kept until those files or the settings change."""
+"""Caches the TFRecords converted from a user's files, until the files or the settings change."""
 
 import hashlib
 import json
@@ -16,10 +16,17 @@ log = logging.getLogger(__name__)
 def cached(
     directory: Path, flag: str, name: str, inputs: Any, make: Callable[[], Iterable[bytes]]
 ) -> Path:
-    """`inputs` is a JSON value that the records are a function of.
+    """Returns the path of a cached TFRecord file, writing it first if it does not exist.
 
-    It is part of the file's name, so that no job changes the records that another is reading.
-    Ranks with a disk in common make the file once, and the others each make their own.
+    Ranks that share a disk write the file only once.
+
+    Args:
+        directory: The cache directory.
+        flag: The flag that named the directory, for error messages.
+        name: The start of the file's name, such as "train".
+        inputs: A JSON value with everything that the records depend on. Its hash is part of the
+            file's name, so no job overwrites records that another is reading.
+        make: Returns the serialized records. It is called only if they are not cached.
     """
     key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
     path = directory / f"{name}-{key}.tf_record"
@@ -34,7 +41,7 @@ def cached(
 
 
 def show(made: Path, path: Path) -> None:
-    """Gives cached records the plain name that other tools expect."""
+    """Links the cached file `made` to `path`, the fixed name that other tools expect."""
     with lock.in_turn(path.parent, "--output_dir"):
         if not (path.exists() and path.samefile(made)):
             atomic.link(made, path)

@@ -1,4 +1,4 @@
-"""Samples, counts and reads the records of one file, whether it is plain or compressed."""
+"""Samples, counts and reads the records of one TFRecord file, compressed or not."""
 
 import contextlib
 import functools
@@ -11,13 +11,14 @@ from harness.data.formats.tfrecord import HEADER_BYTES, OnCorrupt, RecordFile
 from harness.storage import placeholders
 from harness.storage.streaming import USUAL_MAX_REQUEST
 
-# In a store, records from this size are counted by fetching only their headers.
+# In an object store, records of at least this size are counted by fetching only their headers.
 _LARGE_RECORD_BYTES = 32 << 10
 _COUNTING_THREADS = 16
 _MAX_SAMPLED_BYTES = 4 << 20
 
 
 def head_of(path: str) -> bytes:
+    """Returns the first 12 bytes of a file, which in a TFRecord file are a length header."""
     with placeholders.open_binary(path, placeholders.SMALL_READ_BYTES) as file:
         return file.read(HEADER_BYTES)
 
@@ -25,7 +26,14 @@ def head_of(path: str) -> bytes:
 def in_order(
     path: str, on_corrupt: OnCorrupt, stop: int | None = None
 ) -> Generator[tuple[int, Callable[[], bytes | None]], None, None]:
-    """Each record's offset, and a function that reads it or reports that it is corrupt."""
+    """Yields the offset of each record in a TFRecord file, with a function that reads it.
+
+    Args:
+        path: The file, which may be compressed.
+        on_corrupt: Called with each damaged record. If that happens while a record is being read,
+            the reading function returns None.
+        stop: If set, reading ends at about this many bytes into the file.
+    """
     # A reader that is only after the first records should fetch little more than those.
     opened = placeholders.open_binary(path, compression.CHUNK_BYTES if stop else USUAL_MAX_REQUEST)
     with RecordFile(path, opened=opened) as file:
@@ -48,19 +56,22 @@ def in_order(
 
 
 def sample(path: str, most: int, on_corrupt: OnCorrupt) -> list[tuple[int, bytes]]:
-    """The offsets and payloads of the first intact records."""
+    """Returns the offsets and payloads of the intact records among a file's first `most`."""
     with contextlib.closing(in_order(path, on_corrupt, _MAX_SAMPLED_BYTES)) as found:
         read = ((offset, payload()) for offset, payload in itertools.islice(found, most))
         return [(offset, payload) for offset, payload in read if payload is not None]
 
 
 def first(path: str, most: int) -> list[bytes]:
-    """The first payloads. Damage is left for the job to report."""
+    """Returns the payloads of a file's first `most` records, leaving out damaged ones."""
     return [payload for _, payload in sample(path, most, _ignore)]
 
 
 def count(path: str) -> int:
-    """Reads only the framing, where it can. Damage is left for the job to report."""
+    """Returns the number of records in a TFRecord file, from the length headers where possible.
+
+    Damage is ignored here, and is reported when the job reads the file.
+    """
     is_remote = placeholders.is_remote(path)
     if not is_remote or (tfrecord.length_in(head_of(path)) or 0) < _LARGE_RECORD_BYTES:
         return sum(1 for _ in in_order(path, _ignore))

@@ -1,4 +1,4 @@
-"""Seeded orders built from one integer hash.
+"""Seeded shuffling that is built on one integer hash function.
 
 Saved data positions refer to these orders, so they must never change. That rules out NumPy's
 generators, whose streams may differ between its releases.
@@ -13,7 +13,10 @@ _FEISTEL_ROUNDS = 8
 
 
 def hash_of(*parts: Any) -> NDArray[np.uint64]:
-    """Folds non-negative integers, or arrays of them, with the SplitMix64 finaliser."""
+    """Returns 64-bit hashes of a sequence of non-negative integers, using SplitMix64's finalizer.
+
+    Any of `parts` may be an array. They are broadcast together, giving one hash for each element.
+    """
     state = np.zeros(1, np.uint64)
     for part in parts:
         state = (state ^ np.asarray(part, np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
@@ -24,7 +27,10 @@ def hash_of(*parts: Any) -> NDArray[np.uint64]:
 
 
 def permutation_slice(size: int, key: int, start: int, stop: int) -> NDArray[np.int64]:
-    """Entries [start, stop) of a permutation of range(size), without making the rest."""
+    """Returns entries [start, stop) of the permutation of range(size) that the seed `key` gives.
+
+    The other entries are not computed, so `size` may be very large.
+    """
     bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
     values = np.arange(start, stop, dtype=np.uint64)

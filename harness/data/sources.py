@@ -1,4 +1,4 @@
-"""Opens a model's input, which checks a sample of it."""
+"""Opens the data of a model's `Input` as the right kind of `Source`."""
 
 from harness.data import channels
 from harness.data.arrays import Arrays, ArraySource
@@ -12,6 +12,10 @@ from harness.data.streams import Source
 
 
 def open_source(wanted: Input, corrupt_limit: CorruptRecordLimit) -> Source:
+    """Returns the `Source` for a model's input: an `input_fn`, arrays, a pipe or TFRecord files.
+
+    Opening files or a pipe checks a sample of the records against the input's schema.
+    """
     if isinstance(wanted.data, InputFn):
         return wanted.data
     if isinstance(wanted.data, Arrays):

@@ -1,4 +1,4 @@
-"""`Source`: a stream of batches that can be resumed, and that ranks can share."""
+"""Defines `Source`, a stream of batches that can be resumed and split among ranks."""
 
 import contextlib
 from collections.abc import Generator
@@ -8,14 +8,17 @@ from harness.data.schema import Schema
 
 
 class Share(NamedTuple):
-    """This rank's place among the ranks that read the same files."""
+    """A rank's part of a data source: it is reader `number`, counted from 0, of `among` readers."""
 
     number: int
     among: int
 
 
 class Position(NamedTuple):
-    """The data position that a checkpoint saves: the next record of the training stream."""
+    """The place of the next record in the shuffled training data, which a checkpoint saves.
+
+    An epoch is shuffled in consecutive parts, called windows. `record` counts within `window`.
+    """
 
     seed: int
     epoch: int = 0
@@ -24,7 +27,7 @@ class Position(NamedTuple):
 
 
 class Record(NamedTuple):
-    """One serialised example, and where it was read."""
+    """One serialized `tf.train.Example`, with the file and byte offset that it was read from."""
 
     payload: bytes
     path: str
@@ -32,12 +35,12 @@ class Record(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One rank's records for a micro-batch, and the position after them."""
+    """One rank's records for one micro-batch, and the data position after them."""
 
     records: list[Record]
     # Where the stream stands after the global batch that these records are part of.
     position: Position = Position(0)
-    # In the sharded order, what a checkpoint must hold to go on from there: a `Cursor`.
+    # In the sharded order, the `Cursor` that a checkpoint needs to resume after this batch.
     cursor: Any = None
 
 
@@ -45,26 +48,38 @@ Batches = Generator[Batch, None, None]
 
 
 class Source(Protocol):
-    """Serialised `tf.train.Example`s, in an order that a `Position` can resume."""
+    """A source of batches of serialized `tf.train.Example`s, which can resume from a `Position`."""
 
     @property
-    def flag(self) -> str: ...
+    def flag(self) -> str:
+        """The flag that named the data, for error messages."""
 
     @property
-    def schema(self) -> Schema: ...
+    def schema(self) -> Schema:
+        """The features that every record must have."""
 
     @property
     def fingerprint(self) -> str:
-        """Equal for equal data, wherever it lies."""
+        """A hash that identifies the data, and stays the same if the data is moved."""
 
-    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches: ...
+    def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        """Yields this rank's shuffled batches endlessly, beginning at `position`."""
 
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
-    ) -> Batches: ...
+    ) -> Batches:
+        """Yields this rank's batches of at most one pass over the data, without shuffling.
+
+        Args:
+            batch_size: The number of records in a batch. The last batch may be smaller.
+            max_batches: The most batches for all ranks together, or 0 for no limit.
+            share: Which of the ranks this is. The ranks take whole batches in turn.
+            stride: Only every `stride`-th record is used.
+        """
 
 
 def repeating_first(batches: Batches) -> Batches:
+    """Yields the first of `batches` endlessly, to time training without reading any more input."""
     with contextlib.closing(batches):
         first = next(batches)
     while True:

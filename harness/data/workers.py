@@ -1,4 +1,4 @@
-"""Spreads the making of records over processes, in order and in bounded memory."""
+"""Runs data conversion in several processes, with ordered results and bounded memory."""
 
 import collections
 import multiprocessing
@@ -21,7 +21,10 @@ _work: Callable[[Any], Any]
 def map_in_order(
     work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
 ) -> Iterator[Result]:
-    """`work` is sent to each process once. Tasks are drawn only as results are taken."""
+    """Yields `work(task)` for each task, in order, computed in `workers` processes.
+
+    `work` is pickled and sent to each process once. Only a few tasks are read ahead of the results.
+    """
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (work,))
     pending: collections.deque[Future[Result]] = collections.deque()
@@ -34,7 +37,8 @@ def map_in_order(
             yield pending.popleft().result()
     except BrokenProcessPool:
         raise HarnessError(
-            "a worker process was killed, perhaps for lack of memory. Lower --num_workers."
+            "a worker process was killed, perhaps because memory ran out. Run again with a lower "
+            "--num_workers."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)

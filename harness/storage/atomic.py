@@ -1,4 +1,4 @@
-"""Writes files and directories that appear whole or not at all, by one writer at a time."""
+"""Writes files and directories atomically, so that readers never see a partly written one."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,11 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields a scratch path, whose file or directory replaces `path` if the block succeeds."""
+    """Yields a temporary path to write a file or directory to, which then replaces `path`.
+
+    If the block raises, `path` is left unchanged. With `durable`, the new content is synced to the
+    disk first.
+    """
     with replacing_all([path], durable=durable) as (scratch,):
         yield scratch
 
@@ -24,10 +28,16 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 def replacing_all(
     paths: Sequence[Path], durable: bool = True, withdrawn: Path | None = None
 ) -> Iterator[list[Path]]:
-    """`replacing` for files that belong together. After an error, all are as they were.
+    """Yields a temporary path for each of `paths`, and moves them all into place afterwards.
 
-    They take their places in order. A kill may come between two, so `withdrawn`, one of them, is
-    absent from before the first until its own turn.
+    If the block or a move raises, all of `paths` are left unchanged.
+
+    Args:
+        paths: The files or directories to replace. They are moved into place in this order.
+        durable: Whether to sync the new content to the disk first.
+        withdrawn: One of `paths`, which is removed before the first move and stays absent until its
+            own turn. If the process is killed between two moves, its absence shows that the set is
+            incomplete.
     """
     scratches = list(map(scratch_of, paths))
     with lock.writing(paths[-1]):
@@ -51,11 +61,12 @@ def replacing_all(
 
 
 def scratch_of(path: Path) -> Path:
+    """Returns the hidden temporary path to which a new version of `path` is written."""
     return path.with_name(f".{path.name}.partial")
 
 
 def recover(path: Path) -> None:
-    """Puts back what a writer had moved aside when it was killed."""
+    """Restores the old version of `path` if a writer was killed after moving it aside."""
     if os.path.lexists(old := _old(path)) and not os.path.lexists(path):
         old.rename(path)
 
@@ -78,7 +89,7 @@ def _commit(paths: Sequence[Path], withdrawn: Path | None) -> None:
                 scratch.replace(path)
             elif _exchange(scratch, path):
                 undo.callback(_exchange, scratch, path)
-            else:  # NFS has no exchange. If a kill comes between these two, `recover` mends it.
+            else:  # NFS cannot swap. After a kill between these moves, `recover` restores it.
                 _move(path, _old(path), undo)
                 _move(scratch, path, undo)
         undo.pop_all()
@@ -92,7 +103,10 @@ def _move(source: Path, target: Path, undo: contextlib.ExitStack) -> None:
 
 
 def _exchange(one: Path, other: Path) -> bool:
-    """Swaps two names at one stroke, which a rename cannot do for a directory."""
+    """Swaps two paths atomically, and returns whether the file system was able to.
+
+    A plain rename cannot replace a directory that has files in it.
+    """
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
     return bool(
         swap and swap(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
@@ -108,12 +122,13 @@ def _remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes `text` to `path` atomically, in UTF-8."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def link(source: Path, path: Path) -> None:
-    """Gives a file a second name, or a copy where the file system has no links."""
+    """Makes `path` a hard link to `source`, or a copy where the file system has no hard links."""
     with replacing(path) as scratch:
         try:
             os.link(source, scratch)
@@ -122,7 +137,7 @@ def link(source: Path, path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Forces a file, or the entries of a directory, onto the disk."""
+    """Flushes a file, or the list of a directory's entries, to the disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,8 @@
-"""Reads text and JSON as people save them, within limits, and checks directories."""
+"""Reads text and JSON files within size limits, and checks and creates directories.
+
+The `what` argument of these functions names the file in error messages. It is usually the flag that
+the path came from.
+"""
 
 import contextlib
 import hashlib
@@ -24,9 +28,15 @@ def read_lines(
     max_line: int | None = None,
     lenient: bool = False,
 ) -> Iterator[str]:
-    """Yields the lines of a text file without their endings. `what` names it in errors.
+    """Yields the lines of a UTF-8, UTF-16 or UTF-32 text file, without their line endings.
 
-    If `lenient`, bad bytes are replaced and a long line comes in parts.
+    Args:
+        path: A local file, or the placeholder of an object in a store.
+        what: Names the file in error messages, such as "--train_file".
+        max_bytes: The largest allowed size of the file, or None for no limit.
+        max_line: The most characters allowed in a line. The default is `MAX_LINE_CHARACTERS`.
+        lenient: Whether to replace undecodable bytes and to yield an overlong line in parts,
+            instead of raising an `InputError`.
     """
     max_line = max_line or MAX_LINE_CHARACTERS
     number = size = 0
@@ -44,19 +54,20 @@ def read_lines(
                     raise _too_large(path, what, max_bytes)
                 if len(line) > max_line and not lenient:
                     raise InputError(
-                        f"{what}: {path}, line {number} is over the limit of "
-                        f"{max_line:,} characters. Split it."
+                        f"{what}: {path}, line {number} is over the limit of {max_line:,} "
+                        "characters. Split that line into shorter ones."
                     )
-                # Joined files carry byte-order marks at the start of later lines too.
+                # Concatenated files have byte-order marks at the start of later lines too.
                 yield line.removesuffix("\n").removeprefix("\ufeff")
         except UnicodeError:
             raise InputError(
                 f"{what}: {path}, line {max(number, 1)} is not valid text: the file is binary, or "
-                "in an old encoding. Save it as UTF-8, for example with iconv."
+                "in an encoding other than Unicode. Save it as UTF-8, for example with iconv."
             ) from None
 
 
 def read_bytes(path: str | Path, what: str, max_bytes: int) -> bytes:
+    """Returns the content of a file. Raises `InputError` if it is unreadable or too large."""
     with _explaining(path, what), placeholders.open_binary(path) as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
@@ -72,40 +83,64 @@ def _too_large(path: str | Path, what: str, max_bytes: int) -> InputError:
 
 @contextlib.contextmanager
 def _explaining(path: str | Path, what: str) -> Iterator[None]:
+    """Turns an `OSError` from reading `path` into an `InputError` that names the file."""
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"{what}: cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from None
+        raise unreadable(path, what, error) from None
+
+
+def unreadable(path: str | Path, what: str, error: OSError) -> InputError:
+    """Returns the error to raise when reading `path` has failed with `error`."""
+    return InputError(
+        f"{what}: cannot read {path}: {error.strerror}. Check the path and its permissions."
+    )
 
 
 def read_json_object(
     path: str | Path, what: str, max_bytes: int = MAX_JSON_BYTES
 ) -> dict[str, Any]:
+    """Returns the JSON object in a file. Raises `InputError` if the file holds anything else."""
     text = "\n".join(read_lines(path, what, max_bytes, max_line=max_bytes + 1))
     return parse_json_object(text, f"{what}: {path}")
 
 
 def parse_json_object(text: str, where: str) -> dict[str, Any]:
+    """Parses `text` as one JSON object. `where` names its source in error messages.
+
+    Raises:
+        InputError: If the text is not a JSON object, nests too deeply, or gives one key two
+            different values.
+    """
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged = dict(pairs)
         for key, value in pairs:
             if value is not merged[key] and value != merged[key]:
-                raise InputError(f"{where} gives {key!r} two values. Keep one.")
+                raise InputError(
+                    f"{where} gives {key!r} two values. Remove one of the two entries."
+                )
         return merged
 
-    too_deep = InputError(f"{where} nests deeper than {MAX_JSON_DEPTH} levels. Flatten it.")
+    too_deep = InputError(
+        f"{where} nests deeper than {MAX_JSON_DEPTH} levels of JSON lists and objects. Check that "
+        "it is the right file, or reduce the nesting."
+    )
     try:
         content = json.loads(text, object_pairs_hook=unique)
     except ValueError as error:
-        raise InputError(f"{where} is not valid JSON ({error}). Correct it.") from None
+        raise InputError(
+            f"{where} is not valid JSON ({error}). Correct the syntax at that position."
+        ) from None
     except RecursionError:
         raise too_deep from None
     if _nests_deeper(content, MAX_JSON_DEPTH):
         raise too_deep
     if not isinstance(content, dict):
-        raise InputError(f"{where} must hold one JSON object, in braces.")
+        raise InputError(
+            f"{where} must hold one JSON object, but holds a list or a single value. Write it as "
+            "key-value pairs in braces."
+        )
     return content
 
 
@@ -117,6 +152,7 @@ def _nests_deeper(value: Any, levels: int) -> bool:
 
 
 def digest(path: str | Path, what: str) -> str:
+    """Returns the SHA-256 hash of a file's content, in hexadecimal."""
     total = hashlib.sha256()
     with _explaining(path, what), placeholders.open_binary(path) as file:
         while chunk := file.read(1 << 20):
@@ -125,18 +161,19 @@ def digest(path: str | Path, what: str) -> str:
 
 
 def visible_files(directory: Path) -> Iterator[Path]:
-    """All below it, without the hidden ones."""
+    """Yields all files under a directory, except hidden files and those in hidden directories."""
     for parent, folders, names in os.walk(directory):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
 def cache_directory() -> Path:
+    """Returns the directory in which harness caches downloads and imported models."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harness"
 
 
 def require_local_directory(path: Path, what: str) -> None:
-    """Checks early, and without creating it, that a directory can be made at `path`."""
+    """Checks that `path` is a writable local directory or could become one, without creating it."""
     if path.parts and path.parts[0].endswith(":"):
         raise InputError(f"{what}: {path} {remote.UNKNOWN_SCHEME}")
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
@@ -145,6 +182,7 @@ def require_local_directory(path: Path, what: str) -> None:
 
 
 def make_directory(path: Path, what: str) -> None:
+    """Creates a directory and its parents if needed. Raises `InputError` if that fails."""
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,7 +1,7 @@
-"""Gives an input's URL a local path, under which the usual code finds the usual files.
+"""Mirrors an input's s3:// or gs:// URL in a local directory, so that other code can use paths.
 
-Configs, texts, arrays and checkpoints are downloaded. Record files are far too many for that: each
-gets a placeholder, and `placeholders` streams the object in its place.
+Configs, texts, arrays and checkpoints are downloaded. Record files are too large for that, so each
+gets a placeholder, through which the `placeholders` module streams the object.
 """
 
 import fnmatch
@@ -25,24 +25,33 @@ _WHOLE = re.compile(
     r"|jpe?g|jpe|jfif|png|bmp|gif|webp|tiff?|avif)$",
     re.IGNORECASE,
 )
-# An object that is named by itself is downloaded up to this size, whatever it is called.
+# An object that the URL names exactly is downloaded up to this size, whatever its extension.
 _SMALL_BYTES = 64 << 20
 _COMPANIONS = (*COMPANIONS, MANIFEST_NAME, "label_map.pbtxt")
 _DOWNLOADS_AT_ONCE = 8
-# Raise it when a cached directory's content changes form.
+# Increase this when the layout of a cached directory changes.
 _LAYOUT = 2
 
 
 def local(name: str, what: str) -> str:
-    """`name` itself unless it is a URL: of an object, a directory, a pattern or a checkpoint."""
+    """Returns a local path for `name`, downloading what is needed if `name` is a URL.
+
+    Args:
+        name: A local path, which is returned unchanged, or the s3:// or gs:// URL of an object, a
+            directory, a glob pattern or a checkpoint prefix.
+        what: The flag that gave the name, for error messages.
+    """
     if not remote.is_url(name):
         return name
     url = remote.complete(name, what)
     root, objects = _listed(url)
     if not objects:
-        raise InputError(f"{what}: there is nothing at {name}. Check the name.")
+        raise InputError(
+            f"{what}: there is nothing at {name}. Check the bucket and object names in the URL."
+        )
     cache = files.cache_directory() / "inputs"
-    # Named by what it holds, so that no job changes the files that another is reading.
+    # The directory's name is a hash of its objects, so no job changes files that another is
+    # reading.
     directory = (
         cache
         / hashlib.sha256(ascii([_LAYOUT, url, objects]).encode()).hexdigest()[:16]
@@ -64,7 +73,7 @@ def local(name: str, what: str) -> str:
 
 
 def _listed(url: str) -> tuple[str, list[Object]]:
-    """The directory to mirror, and those of its objects that the URL needs."""
+    """Returns the URL of the directory to mirror, and the objects in it that `url` needs."""
     store, fixed = remote.store_of(url), re.split(r"[*?\[]", url)[0]
     if fixed == url and (below := [x for x in store.under(url) if x.url != url]):
         return url, _newest_checkpoint_only(below)
@@ -92,7 +101,10 @@ def _listed(url: str) -> tuple[str, list[Object]]:
 
 
 def _newest_checkpoint_only(objects: Sequence[Object]) -> list[Object]:
-    """Of each directory. A checkpoint's index is uploaded last, so one that has it is whole."""
+    """Returns the objects without the files of all but each directory's newest checkpoint.
+
+    The .index file is uploaded last, so only a checkpoint that has one counts as complete.
+    """
     steps = {x: (x.url.rpartition("/")[0], step_of(_leaf(x.url))) for x in objects}
     newest: dict[str, int] = {}
     for each, (folder, step) in steps.items():
@@ -110,6 +122,7 @@ def _fill(directory: Path, places: dict[Object, PurePosixPath], whole: Sequence[
 
 
 def download(pairs: Sequence[tuple[Object, Path]]) -> None:
+    """Downloads each object to the local path that it is paired with, several at a time."""
     if (size := sum(each.size for each, _ in pairs)) > _SMALL_BYTES:
         log.info(
             "Downloading %d file(s) of %.0f MB, such as %s.",
@@ -126,9 +139,13 @@ def download(pairs: Sequence[tuple[Object, Path]]) -> None:
 
 
 def place_of(root: str, each: Object) -> PurePosixPath:
+    """Returns an object's path relative to the URL `root`, checking that it is a valid path."""
     parts = each.url.removeprefix(f"{root}/").split("/")
     if {"", ".", ".."}.intersection(parts):
-        raise InputError(f"{each.url} cannot be a file's name. Rename or remove that object.")
+        raise InputError(
+            f"{each.url} cannot be used as a local file, because its name has an empty, '.' or "
+            "'..' part. Rename or remove that object."
+        )
     return PurePosixPath(*parts)
 
 

@@ -1,4 +1,7 @@
-"""Locks on directories and files. The kernel frees one when its holder ends, however it ends."""
+"""File locks that keep two jobs from writing to the same directory or file.
+
+The kernel releases a lock when the process that holds it ends, even if it is killed.
+"""
 
 import contextlib
 import errno
@@ -17,36 +20,52 @@ _WAIT_SECONDS = 6.0
 
 
 def exclusive(directory: Path, flag: str) -> contextlib.AbstractContextManager[None]:
-    """One job at a time in an output directory. A second one is refused."""
+    """Locks an output directory for one job. A second job waits briefly and then gets an error."""
     return held(directory / ".lock", flag, _WAIT_SECONDS)
 
 
 def in_turn(directory: Path, flag: str) -> contextlib.AbstractContextManager[None]:
-    """For a cache that several processes may want to fill: each waits for the one before."""
+    """Locks a cache directory, waiting for as long as another process holds the lock."""
     return held(directory / ".cache-lock", flag)
 
 
 @contextlib.contextmanager
 def held(path: Path, flag: str, timeout: float = -1) -> Iterator[None]:
+    """Holds the lock file `path` during the block, or warns if the file system has no locks.
+
+    Args:
+        path: The lock file. Its directory is created if needed.
+        flag: The flag that named the directory, for error messages.
+        timeout: Seconds to wait for another holder before raising `InputError`. If negative, it
+            waits without a limit.
+    """
     files.make_directory(path.parent, flag)
     refusal = (
-        f"{flag}: another job is running in {path.parent}. Stop it or choose another directory; "
-        "--init_checkpoint can read this one meanwhile."
+        f"{flag}: another job is running in {path.parent}. Stop that job, or choose another "
+        "directory. To read that job's checkpoints while it runs, pass its directory as "
+        "--init_checkpoint."
     )
     with _locked(path, timeout, refusal) as failure:
         if failure and not os.access(path.parent, os.W_OK):
             raise InputError(f"{flag}: {path.parent} is not writable. Choose another directory.")
         if failure:
-            log.warning("cannot lock %s (%s); start no second job there.", path.parent, failure)
+            log.warning(
+                "cannot lock %s (%s), so nothing stops a second job from writing there. Take "
+                "care to run only one job in that directory.",
+                path.parent,
+                failure,
+            )
         yield
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """One writer at a time for a file. It leaves nothing behind."""
+    """Locks `path` against other writers during the block, and removes the lock file afterwards."""
     beside = path.with_name(f".{path.name}.lock")
-    refusal = f"another job is writing {path}. Wait for it, or choose another name."
-    if not path.parent.is_dir():  # The library would create it.
+    refusal = (
+        f"another job is writing {path}. Wait for that job to finish, or write to another path."
+    )
+    if not path.parent.is_dir():  # filelock would create the missing directory.
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     with _locked(beside, _WAIT_SECONDS, refusal):
         try:
@@ -58,10 +77,13 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(path: Path, timeout: float, refusal: str) -> Iterator[str | None]:
-    """Yields the reason if there can be no lock, as on some network file systems."""
-    import filelock  # It would add 50 ms to every --help.
+    """Holds a lock during the block. Yields None, or the reason why locking is not possible.
 
-    # A lock that is only a file would outlive a killed job, and keep its restart out.
+    Some network file systems have no locks. `refusal` is the error message for a timeout.
+    """
+    import filelock  # Imported here, because it would add 50 ms to every --help.
+
+    # A soft lock, which is only a file, would outlive a killed job and block its restart.
     lock = filelock.FileLock(path, timeout, thread_local=False, fallback_to_soft=False)
     failure = None
     try:

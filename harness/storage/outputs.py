@@ -1,4 +1,4 @@
-"""Lets a job write to a URL, by giving it a local directory whose changes are uploaded."""
+"""Lets a job write to an s3:// or gs:// URL, through a local directory that is uploaded."""
 
 import contextlib
 import hashlib
@@ -16,13 +16,14 @@ from harness.storage.run_files import DISAGREED_NAME, is_diverged, prefix_of, st
 
 log = logging.getLogger(__name__)
 
-# The newest may turn out damaged, and the job then needs the one before.
+# Two are downloaded, because the job needs the one before if the newest is damaged.
 _CHECKPOINTS_FETCHED = 2
 _NEVER_SENT = ("features", "wandb")
 _NEVER_FETCHED = ("damaged", "diverged", DISAGREED_NAME, *_NEVER_SENT)
-# Others take these to mean that the files they belong to are there, so they go last, in this order.
+# Readers take these files to mean that a checkpoint or SavedModel is complete, so they are uploaded
+# last, in this order.
 _MARKS = (".index", "saved_model.pb", "checkpoint")
-# Logs grow while they are sent, so smaller files are read at one stroke.
+# A log may grow during its upload, so a file up to this size is read into memory first.
 _SNAPSHOT_BYTES = 32 << 20
 
 _OPEN: list["UploadDir"] = []
@@ -30,14 +31,14 @@ _SENDING = threading.Lock()
 
 
 def send() -> None:
-    """Returns once the stores hold what has been written so far."""
+    """Uploads everything written so far to the open output directories, and waits until done."""
     with _SENDING:
         for upload in _OPEN:
             upload.send()
 
 
 class UploadDirs(contextlib.ExitStack):
-    """The `UploadDir`s of one program. On leaving, it uploads what is left."""
+    """A context manager for all of a program's output URLs, which uploads the rest on exit."""
 
     def __init__(self, rank: int) -> None:
         super().__init__()
@@ -45,6 +46,13 @@ class UploadDirs(contextlib.ExitStack):
         self._opened: list[UploadDir] = []
 
     def local(self, url: str, flag: str, is_directory: bool) -> str:
+        """Returns the local path to write to in place of `url`, after downloading what is there.
+
+        Args:
+            url: The s3:// or gs:// URL of an output.
+            flag: The flag that gave the URL, for error messages.
+            is_directory: Whether the URL names a directory, as opposed to a file.
+        """
         url = remote.complete(url, flag, needs_key=not is_directory)
         for upload in self._opened:
             if upload.is_whole and f"{url}/".startswith(f"{upload.url}/"):
@@ -65,7 +73,8 @@ def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["UploadDir"]:
     url_map.register(upload.directory, url)
     url_map.register(home, url)
     with lock.exclusive(home, flag):
-        # The store is the truth: the job may have run elsewhere since this directory was used.
+        # Start from the store's content, since the job may have run on another host since this
+        # directory was last used.
         upload.survey()
         if rank == 0:
             _keep_unsent(upload)
@@ -84,7 +93,7 @@ def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["UploadDir"]:
 
 
 def _keep_unsent(upload: "UploadDir") -> None:
-    """An earlier start may have ended before the store had all of its work."""
+    """Moves files that an earlier attempt never uploaded to a safe place, with a warning."""
     if not (places := upload.unsent()):
         return
     files.make_directory(shelf := files.cache_directory() / "unsent", "the cache")
@@ -93,14 +102,17 @@ def _keep_unsent(upload: "UploadDir") -> None:
         (kept / place).parent.mkdir(parents=True, exist_ok=True)
         (upload.directory / place).rename(kept / place)
     log.warning(
-        "an earlier start left %d file(s) that %s lacks, such as %s. They are now in %s; upload "
-        "or delete them.",
+        "an earlier attempt left %d file(s) that were never uploaded to %s, such as %s. They "
+        "have been moved to %s. Upload them yourself if you need them, or delete them.",
         *(len(places), upload.url, places[-1], kept),
     )
 
 
 def _finish(upload: "UploadDir") -> None:
-    """If sending fails, the files stay, since they may be the only copy of some work."""
+    """Uploads the remaining changes and deletes the local directory.
+
+    If the upload fails, the directory is kept, since it may hold the only copy of some work.
+    """
     with _SENDING:
         if upload in _OPEN:
             _OPEN.remove(upload)
@@ -109,21 +121,23 @@ def _finish(upload: "UploadDir") -> None:
 
 
 class UploadDir:
-    """A local directory that stands for a URL, and whose changes `send` uploads.
+    """A local directory that mirrors an output URL, and whose changes `send` uploads.
 
-    With a `name`, it stands only for the files whose names start with that.
+    If `name` is not empty, it mirrors only the objects whose names start with `name`.
     """
 
     def __init__(self, url: str, directory: Path, name: str) -> None:
         self.url, self.directory, self._name, self.is_whole = url, directory, name, not name
         self._store = remote.store_of(url)
         self._found: dict[PurePosixPath, remote.Object] = {}
-        # All that the store holds; and the size and time of each local file when it was last equal.
+        # Every file in the store, and the size and modification time that each local file had when
+        # it last matched the store.
         self._stored: set[PurePosixPath] = set()
         self._equal: dict[PurePosixPath, tuple[int, int]] = {}
         self._has_failed = False
 
     def survey(self) -> None:
+        """Lists the objects that the store holds under this directory's URL."""
         listed = self._store.under(self.url, None if self.is_whole else 1)
         self._found = {
             inputs.place_of(self.url, x): x
@@ -133,7 +147,10 @@ class UploadDir:
         self._stored = set(self._found)
 
     def unsent(self) -> list[PurePosixPath]:
-        """Local files that the store lacks. A checkpoint stays together; events do not count."""
+        """Returns the local files that the store lacks, except TensorBoard event files.
+
+        If the store lacks a checkpoint's .index file, all of that checkpoint's files are returned.
+        """
         return [
             place
             for place in self._present()
@@ -142,6 +159,11 @@ class UploadDir:
         ]
 
     def fetch(self, with_weights: bool) -> None:
+        """Downloads what a job needs to resume from this directory.
+
+        With `with_weights`, that includes the newest checkpoints and the logs. Without it, only
+        JSON files and assets are downloaded.
+        """
         objects = self._found
         whole = sorted(
             (x for x in objects if x.suffix == ".index" and _is_numbered(x)),
@@ -156,7 +178,7 @@ class UploadDir:
                 return False
             if not _is_numbered(place):
                 return with_weights or place.suffix == ".json" or place.parts[0] == "assets"
-            # The state of an older one is enough for it to be counted, and in time removed.
+            # For an older checkpoint, the .json file is enough to count it and later remove it.
             return _index_of(place) in (
                 whole if place.suffix == ".json" else recent if with_weights else ()
             )
@@ -176,12 +198,17 @@ class UploadDir:
         self._equal = {place: _stamp(self.directory / place) for place in wanted}
 
     def send(self) -> None:
+        """Uploads new and changed files, and deletes the objects whose local files were removed."""
         if self._has_failed:  # An earlier upload used up its retries, so fail at once.
-            raise HarnessError(f"{self.url} could not be written. Run again once it can.")
+            raise HarnessError(
+                f"an earlier upload to {self.url} failed. Check the network and your credentials, "
+                "and run the command again."
+            )
         present = self._present()
         changed = [place for place, stamp in present.items() if self._equal.get(place) != stamp]
         self._has_failed = True
-        # A checkpoint that is being replaced must not look whole meanwhile.
+        # Delete the .index of a checkpoint that is being replaced, so that it does not look
+        # complete during the upload.
         self._delete({_index_of(place) for place in changed if ".data-" in place.name})
         for place in sorted(
             changed, key=lambda x: [x.name.endswith(mark) for mark in reversed(_MARKS)]
@@ -205,10 +232,14 @@ class UploadDir:
         return found
 
     def _outdated(self, present: set[PurePosixPath]) -> set[PurePosixPath]:
-        """What the job has removed, and what earlier jobs left of the checkpoints it has passed."""
+        """Returns the objects to delete from the store.
+
+        They are the files that this job has removed, and the incomplete checkpoints that earlier
+        jobs left at steps that this job has passed.
+        """
         gone = {place for place in self._equal if not (self.directory / place).exists()}
         ended = {_index_of(place) for place in gone if _is_numbered(place)}
-        # Folders below may be those of other jobs, in the middle of an upload.
+        # Subdirectories may belong to other jobs that are in the middle of an upload.
         own = (x for x in present if x.suffix == ".index" and not x.parent.parts)
         reached = max((step_of(x.name) or 0 for x in own), default=-1)
         for place in filter(_is_numbered, self._stored - present):

@@ -1,7 +1,7 @@
-"""Placeholders: local names for objects that are streamed, and not downloaded.
+"""Opens placeholders, which are local paths for S3 or GCS objects that are streamed on demand.
 
-A placeholder is a symbolic link to the object's URL. So code that opens one with plain `open()`
-gets an error, and not wrong data.
+A placeholder is a dangling symbolic link to the object's URL, so code that opens one with plain
+`open()` gets an error instead of wrong data. The functions here accept ordinary files too.
 """
 
 import io
@@ -13,39 +13,49 @@ from harness.storage.remote import Object
 from harness.storage.spooling import SpooledFile
 from harness.storage.streaming import USUAL_MAX_REQUEST, StreamedFile
 
-# The least that is fetched at a time. It bounds what looking at a record's header costs.
+# The smallest request to a store. It is what reading one record's header costs.
 SMALL_READ_BYTES = 2 << 10
 
 _OBJECT_OF: dict[str, Object] = {}
 
 
 def register(path: Path, source: Object) -> None:
+    """Records that `path` is a placeholder for the object `source`."""
     _OBJECT_OF[str(path)] = source
 
 
 def is_remote(path: str | Path) -> bool:
+    """Returns whether `path` is a placeholder for an object in S3 or GCS."""
     return str(path) in _OBJECT_OF
 
 
 def is_file(path: str | Path) -> bool:
+    """Returns whether `path` is a local file or a placeholder for an object in S3 or GCS."""
     return is_remote(path) or os.path.isfile(path)
 
 
 def size_of(path: str | Path) -> int:
+    """Returns the size in bytes of a local file, or of the object behind a placeholder."""
     return _OBJECT_OF[str(path)].size if is_remote(path) else os.path.getsize(path)
 
 
 def open_binary(
     path: str | Path, max_request: int = USUAL_MAX_REQUEST, stop: int | None = None
 ) -> "io.BufferedReader[Any]":
-    """Opens a file or a placeholder, to be read in order. The rest is as in `StreamedFile`."""
+    """Opens a local file, or the object behind a placeholder, for sequential reading.
+
+    Args:
+        path: The file or placeholder.
+        max_request: For an object, the most bytes to fetch in one request.
+        stop: For an object, the offset beyond which nothing is fetched in advance.
+    """
     if source := _OBJECT_OF.get(str(path)):
         return io.BufferedReader(StreamedFile(source, max_request, stop), SMALL_READ_BYTES)
     return io.BufferedReader(io.FileIO(str(path)))
 
 
 def open_scattered(path: str | Path) -> "io.BufferedReader[Any]":
-    """Opens a file or a placeholder, to be read at many places and more than once."""
+    """Opens a local file, or the object behind a placeholder, for repeated random access."""
     return (
         io.BufferedReader(SpooledFile(_OBJECT_OF[str(path)]))
         if is_remote(path)

@@ -1,4 +1,4 @@
-"""Requests to an object store through fsspec, each retried for a limited time."""
+"""Sends requests to S3 or GCS through fsspec, and retries failed ones for a limited time."""
 
 import contextlib
 import functools
@@ -17,10 +17,11 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PATIENCE_VARIABLE = "HARNESS_STORAGE_PATIENCE_SECS"
-UNKNOWN_SCHEME = "is a URL that cannot be used. Give a local path, s3:// or gs://."
+UNKNOWN_SCHEME = "is a URL that cannot be used here. Pass a local path, or an s3:// or gs:// URL."
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _RETRY_SECONDS = 300
-# A store that has never answered is more likely misnamed than down.
+# The retry limit is short until the store first answers, since a store that never has is more
+# likely misnamed than down.
 _FIRST_RETRY_SECONDS = 10
 _LONGEST_PAUSE, _MIN_ATTEMPTS = 8.0, 3
 # Errors are known by the names of their classes, because the client libraries are optional, and by
@@ -34,32 +35,46 @@ _BAD_CREDENTIALS = {
 
 
 class Object(NamedTuple):
-    """One object of a store."""
+    """The URL, size in bytes and version of one object in S3 or GCS."""
 
     url: str
     size: int
-    # It changes when the content does.
+    # Identifies the object's version: it changes whenever the content does.
     tag: str
 
 
 def is_url(name: str) -> bool:
+    """Returns whether `name` is an s3:// or gs:// URL."""
     return name.partition("://")[0] in _EXTRAS and "://" in name
 
 
 def complete(url: str, what: str, needs_key: bool = False) -> str:
-    """Without a trailing slash. A variable that the shell did not know leaves a part out."""
+    """Checks that a URL names a bucket, and returns the URL without a trailing slash.
+
+    An unset shell variable easily leaves a part of a URL out.
+
+    Args:
+        url: An s3:// or gs:// URL.
+        what: The flag that gave the URL, for the error message.
+        needs_key: Whether the URL must also name an object within the bucket.
+    """
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.rstrip("/").partition("/")
     if not bucket or (needs_key and not key):
-        raise InputError(f"{what}: {url} is incomplete. Write {scheme}://BUCKET/NAME.")
+        raise InputError(
+            f"{what}: {url} is incomplete: it lacks the bucket or the object's name. Write it as "
+            f"{scheme}://BUCKET/NAME."
+        )
     return url.rstrip("/")
 
 
 def is_installed(url: str) -> bool:
+    """Returns whether the client library for the URL's scheme (s3fs or gcsfs) is installed."""
     return importlib.util.find_spec(f"{_EXTRAS[url.partition('://')[0]]}fs") is not None
 
 
 def store_of(url: str) -> "ObjectStore":
+    """Returns the process's client for the URL's scheme, creating it on first use."""
     return _store(url.partition("://")[0])
 
 
@@ -83,7 +98,10 @@ def _store(scheme: str) -> "ObjectStore":
 
 
 def _s3_settings() -> dict[str, Any]:
-    """AWS's own variables need no help. These are the ones that TensorFlow read."""
+    """Returns s3fs's settings: timeouts, retries, and the S3_* variables that TensorFlow read.
+
+    The client reads the AWS_* environment variables by itself.
+    """
     environ, client = os.environ, {}
     if endpoint := environ.get("S3_ENDPOINT"):
         scheme = "http" if environ.get("S3_USE_HTTPS") == "0" else "https"
@@ -96,14 +114,14 @@ def _s3_settings() -> dict[str, Any]:
 
 
 class ObjectStore:
-    """A client for S3 or GCS."""
+    """A client for S3 or GCS that retries temporary failures and explains permanent ones."""
 
     def __init__(self, scheme: str, system: Any) -> None:
         self._scheme, self._system = scheme, system
         self._has_answered = False
 
     def under(self, url: str, depth: int | None = None) -> list[Object]:
-        """The objects below a directory, in all its subdirectories or down to `depth`."""
+        """Lists the objects under a directory URL, at most `depth` levels down if that is set."""
         found = self._with_retries(f"list {url}", lambda: self._listing(url, depth))
         return sorted(
             Object(f"{self._scheme}://{name.lstrip('/')}", int(facts["size"]), _tag(facts))
@@ -112,19 +130,24 @@ class ObjectStore:
         )
 
     def read(self, url: str, start: int, stop: int) -> bytes:
+        """Returns the bytes of an object from offset `start` up to offset `stop`."""
         content: bytes = self._with_retries(
             f"read {url}", lambda: self._system.cat_file(url, start=start, end=stop)
         )
         if len(content) != stop - start:
-            raise HarnessError(f"{url} changed while it was being read. Run again.")
+            raise HarnessError(
+                f"{url} changed while it was being read. Wait until nothing is writing to it, and "
+                "run the command again."
+            )
         return content
 
     def download(self, url: str, path: Path) -> None:
+        """Copies an object to a local file, creating the file's directory if needed."""
         path.parent.mkdir(parents=True, exist_ok=True)
         self._with_retries(f"read {url}", lambda: self._system.get_file(url, str(path)))
 
     def upload(self, source: Path | bytes, url: str) -> None:
-        """The object appears whole or not at all."""
+        """Writes a local file or bytes to `url`. Readers never see a partly written object."""
         system = self._system
         send = (
             system.pipe_file
@@ -134,6 +157,8 @@ class ObjectStore:
         self._with_retries(f"write {url}", lambda: send(url, source))
 
     def delete(self, url: str) -> None:
+        """Deletes an object. It is not an error if the object does not exist."""
+
         def remove() -> None:
             with contextlib.suppress(FileNotFoundError):
                 self._system.rm_file(url)
@@ -141,10 +166,10 @@ class ObjectStore:
         self._with_retries(f"delete {url}", remove)
 
     def _listing(self, url: str, depth: int | None) -> dict[str, Any]:
-        """The library follows the pages of a long listing."""
+        """Returns fsspec's details of each entry under `url`, by the entry's name."""
         if depth is None:
             return dict(self._system.find(url, detail=True))
-        # Given a depth, gcsfs's `find` would still list all that lies deeper, perhaps a bucket.
+        # With a depth, gcsfs's `find` would still list everything deeper, perhaps a whole bucket.
         try:
             found = {facts["name"]: facts for facts in self._system.ls(url, detail=True)}
         except FileNotFoundError:
@@ -155,6 +180,10 @@ class ObjectStore:
         return found
 
     def _with_retries(self, what: str, request: Callable[[], T]) -> T:
+        """Returns the result of `request`, retrying it after temporary failures until time is up.
+
+        `what` describes the request in messages, such as "read s3://bucket/name".
+        """
         import tenacity  # Only jobs that use a store pay for its import.
 
         def warn(state: tenacity.RetryCallState) -> None:
@@ -163,7 +192,7 @@ class ObjectStore:
                 log.warning("cannot %s (%s); trying again.", what, cause)
 
         def is_time_up(state: tenacity.RetryCallState) -> bool:
-            # The clock starts at the first failure, and a long attempt is always made again.
+            # The time limit counts from the first failure, and a slow attempt is always retried.
             failed_at.append(time.monotonic())
             limit, spent = self._time_limit(), failed_at[-1] - failed_at[0]
             return spent >= limit and (len(failed_at) >= _MIN_ATTEMPTS or not limit)
@@ -178,16 +207,18 @@ class ObjectStore:
         )
         try:
             result = retrying(request)
-        except Exception as error:  # Each client has kinds of its own.
+        except Exception as error:  # Each client library has its own exception types.
             if self._is_permanent(error):
                 raise InputError(
-                    f"cannot {what}: {first_line(error)}. Check the name and your credentials."
+                    f"cannot {what}: {first_line(error)}. Check the bucket and object names, and "
+                    "your credentials."
                 ) from None
             if not self._is_transient(error):
                 raise
             raise HarnessError(
                 f"cannot {what}, after trying for {self._time_limit():g} s: {first_line(error)}. "
-                f"Check the endpoint and the network, or raise {PATIENCE_VARIABLE}, and run again."
+                "Check the endpoint and the network, and run again. To retry for longer, set the "
+                f"environment variable {PATIENCE_VARIABLE} to a number of seconds."
             ) from None
         self._has_answered = True
         return result
@@ -206,6 +237,7 @@ class ObjectStore:
         return is_bare or is_refused or bool(kinds & _BAD_REQUESTS)
 
     def _is_transient(self, error: BaseException) -> bool:
+        """Returns whether to retry: the error is not permanent, and is not about a local file."""
         is_local = getattr(error, "errno", None) and getattr(error, "filename", None)
         return isinstance(error, Exception) and not (is_local or self._is_permanent(error))
 

@@ -1,4 +1,4 @@
-"""Lets thousands of readers read the same local files, with one descriptor for each file."""
+"""Lets thousands of readers share one file descriptor for each local file."""
 
 import io
 import os
@@ -15,7 +15,10 @@ class SharedFile:
 
 
 class Section(io.RawIOBase):
-    """`size` bytes of a shared file from `start` on, as a file with a position of its own."""
+    """A read-only file object for `size` bytes of a shared file, beginning at offset `start`.
+
+    Each section has its own position, so many can read the same descriptor at once.
+    """
 
     def __init__(self, file: SharedFile, start: int, size: int) -> None:
         self._file, self._start, self._size, self._place = file, start, size, 0

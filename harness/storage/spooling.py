@@ -1,4 +1,4 @@
-"""Reads an object at scattered places, and keeps what it has fetched in TMPDIR."""
+"""Reads an S3 or GCS object with random access, caching the fetched parts in TMPDIR."""
 
 import os
 import tempfile
@@ -10,14 +10,14 @@ from harness.storage import remote
 from harness.storage.streaming import ObjectFile, requests
 
 _CHUNK_BYTES = 1 << 18
-# While reading goes straight on, the ranges that are asked for grow to this many chunks.
+# During sequential reading, requests grow up to this many chunks.
 _MOST_CHUNKS = 32
 
 
 class SpooledFile(ObjectFile):
-    """An object of a store, as a seekable file.
+    """An object in S3 or GCS as a seekable file, in which each part is fetched only once.
 
-    What has been fetched stays in a sparse temporary file, until this one is closed.
+    The fetched parts are kept in a sparse temporary file until this file is closed.
     """
 
     def __init__(self, source: remote.Object) -> None:
@@ -27,6 +27,7 @@ class SpooledFile(ObjectFile):
         self._run = 1
 
     def prefetch(self, start: int, stop: int) -> None:
+        """Starts fetching the bytes from `start` to `stop` in the background."""
         stop = -(-min(stop, self._source.size) // _CHUNK_BYTES)
         number = start // _CHUNK_BYTES
         while number < stop:
@@ -59,7 +60,7 @@ class SpooledFile(ObjectFile):
     def close(self) -> None:
         for request in self._chunks.values():
             if not request.cancel():
-                request.exception()  # It must not write to a descriptor that has been reused.
+                request.exception()  # Wait, so that it cannot write to a reused descriptor.
         self._spool.close()
         super().close()
 

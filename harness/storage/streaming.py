@@ -1,4 +1,4 @@
-"""Reads an object of a store from front to back, as if it were a file."""
+"""Streams an S3 or GCS object from front to back, as a file object."""
 
 import functools
 import io
@@ -11,17 +11,22 @@ from harness.storage import remote
 USUAL_MAX_REQUEST = 8 << 20
 _MIN_REQUEST = 32 << 10
 _REQUESTS_AT_ONCE = 16
-# What is kept behind the reader: little while it reads straight on, and more while it jumps about.
+# How much is kept in memory behind the read position: little during sequential reading, and more
+# after a seek.
 _KEPT_BYTES, _KEPT_BYTES_WHEN_SEEKING = 32 << 10, 16 << 20
 
 
 @functools.cache
 def requests() -> ThreadPoolExecutor:
+    """Returns the thread pool that sends background requests to object stores."""
     return ThreadPoolExecutor(_REQUESTS_AT_ONCE, "storage")
 
 
 class ObjectFile(io.RawIOBase):
-    """An object of a store as a seekable file. Subclasses decide what to fetch and keep."""
+    """The base class for reading an S3 or GCS object as a seekable file.
+
+    Subclasses implement `readinto`, and decide what to fetch and what to keep.
+    """
 
     def __init__(self, source: remote.Object) -> None:
         self._source, self.name, self._place = source, source.url, 0
@@ -38,16 +43,19 @@ class ObjectFile(io.RawIOBase):
 
 
 class _Part(NamedTuple):
+    """A byte range of an object, and the request that fetches it."""
+
     start: int
     stop: int
     content: Future[bytes]
 
 
 class StreamedFile(ObjectFile):
-    """An object that is read in order, with only the parts around the reader in memory.
+    """An S3 or GCS object as a file for sequential reading, with only nearby parts in memory.
 
-    Requests begin small and grow with what has been read, so a reader that stops early has
-    fetched little more than it used. Beyond `stop`, only what is asked for is fetched.
+    Requests start small and grow, up to `max_request` bytes, with the amount that has been read. A
+    reader that stops early has therefore fetched little more than it used. Beyond the offset
+    `stop`, nothing is fetched in advance.
     """
 
     def __init__(self, source: remote.Object, max_request: int, stop: int | None = None) -> None:
@@ -74,7 +82,7 @@ class StreamedFile(ObjectFile):
         return len(content)
 
     def read_ahead(self) -> None:
-        """Begins the next request in the background, if little is left of the earlier ones."""
+        """Starts the next request in the background if little fetched data is left to read."""
         end = max((part.stop for part in self._parts), default=self._place)
         if end < self._stop and end - self._place < min(self._delivered, self._max_request // 2):
             stop = min(end + self._request_size(8 * self._delivered), self._stop)

@@ -1,4 +1,4 @@
-"""Maps local directories back to the URLs that they stand for, for messages and manifests."""
+"""Maps local directories back to the URLs that they mirror, so that messages show the URLs."""
 
 from pathlib import Path
 
@@ -6,14 +6,17 @@ _URL_OF: dict[str, str] = {}
 
 
 def register(local: Path, url: str) -> None:
+    """Records that the directory `local` mirrors `url`."""
     _URL_OF[str(local)] = url
 
 
 def stands_for_url(place: str) -> bool:
+    """Returns whether the path `place` is in a local directory that mirrors a URL."""
     return with_urls(place) != place
 
 
 def with_urls(text: str) -> str:
+    """Returns `text` with the path of each registered directory replaced by its URL."""
     for local, url in _URL_OF.copy().items():
         text = text.replace(local, url)
     return text

@@ -76,7 +76,7 @@ def test_when_every_checkpoint_is_damaged_nothing_starts_from_scratch(trained):
     for step in trained.out.steps():
         truncate(trained.out.data_file(step))
     before = trained.out.snapshot()
-    trained.attempt().fails("every checkpoint", "damaged")
+    trained.attempt().fails("--output_dir", "every checkpoint", "damaged")
     assert trained.out.snapshot() == before
 
 
@@ -92,7 +92,7 @@ def test_resume_needs_neither_the_checkpoint_file_nor_the_manifest(trained, cont
 def test_a_newer_format_is_refused_and_left_alone(trained):
     state = {**trained.out.json("model.ckpt-12.json"), "version": 4}
     (trained.out / "model.ckpt-12.json").write_text(json.dumps(state))
-    trained.attempt().fails("format version 4", "Upgrade")
+    trained.attempt().fails("model.ckpt-12.json", "format version 4", "up to 3")
     assert trained.out.steps() == [4, 8, 12]
 
 
@@ -174,7 +174,7 @@ def test_a_full_disk_harms_no_earlier_checkpoint(trained, limit):
     before = {path: x for path, x in trained.out.snapshot().items() if "ckpt" in path.name}
     flags = ("--num_train_steps=13", "--keep_checkpoint_max=1")
     result = trained.attempt(*flags, prepare=small_disk, env={"FILE_LIMIT": str(limit)})
-    result.fails("cannot save step 13", "File too large", "Free some space", status=1)
+    result.fails("cannot save step 13", "File too large", "--keep_checkpoint_max", status=1)
     assert {path: x for path, x in trained.out.snapshot().items() if "ckpt" in path.name} == before
     trained.run(*flags)
 

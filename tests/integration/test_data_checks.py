@@ -19,33 +19,33 @@ def offset_of(path, number):
 
 def test_a_wrong_length_names_the_file_feature_lengths_and_flag(job):
     job.attempt("--max_seq_length=12").fails(
-        "part-0", "'input_ids' has length 16", "--max_seq_length is 12"
+        "part-0", "'input_ids'", "length 16", "--max_seq_length is 12"
     )
     job.attempt("--max_predictions_per_seq=5").fails(
-        "part-0", "'masked_lm_positions' has length 3", "--max_predictions_per_seq is 5"
+        "part-0", "'masked_lm_positions'", "length 3", "--max_predictions_per_seq is 5"
     )
     assert not job.out.path.exists()
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "phrases"),
     [
-        ({"segment_ids": None}, "'segment_ids' is missing"),
-        ({"input_ids": [24] * LENGTH}, "'input_ids' holds 24, outside 0 to 23: vocab_size"),
-        ({"masked_lm_positions": [-1, 0, 0]}, "'masked_lm_positions' holds -1"),
-        ({"input_mask": [1.0] * LENGTH}, "holds float values, not int64"),
-        ({"masked_lm_weights": [float("nan")] * 3}, "not finite"),
+        ({"segment_ids": None}, ("'segment_ids'", "is missing")),
+        ({"input_ids": [24] * LENGTH}, ("'input_ids'", "holds 24", "0 to 23", "vocab_size")),
+        ({"masked_lm_positions": [-1, 0, 0]}, ("'masked_lm_positions'", "holds -1")),
+        ({"input_mask": [1.0] * LENGTH}, ("'input_mask'", "float values", "not int64")),
+        ({"masked_lm_weights": [float("nan")] * 3}, ("'masked_lm_weights'", "not finite")),
     ],
 )
-def test_records_that_do_not_fit_the_model(job, change, message):
+def test_records_that_do_not_fit_the_model(job, change, phrases):
     features = {**job.examples[0], **change}
     write_examples(job.data / "part-2", [{name: x for name, x in features.items() if x}])
-    job.attempt().fails("part-2, record at offset 0", message)
+    job.attempt().fails("part-2", "offset 0", *phrases)
 
 
 def test_files_that_are_not_records(job):
     job.attempt(f"--input_files_dir={job.root}/none*").fails(
-        "--input_files_dir: no data files match"
+        "--input_files_dir", "none*", "no data files"
     )
     (job.data / "notes.txt").write_text("x marks the spot\n" * 9)
     job.attempt().fails("notes.txt", "not a TFRecord file")
@@ -79,8 +79,8 @@ def test_a_fault_met_while_training_stops_the_run_with_its_work_saved(job, fault
     offset = offset_of(path, 300)
     if fault == "checksum":
         flip_byte(path, offset + 40)
-    cause = "--max_corrupt_records" if fault == "checksum" else "length 17, but --max_seq_length"
-    job.attempt("--num_train_steps=160").fails(str(path), f"offset {offset}", cause)
+    cause = ["--max_corrupt_records"] if fault == "checksum" else ["length 17", "--max_seq_length"]
+    job.attempt("--num_train_steps=160").fails(str(path), f"offset {offset}", *cause)
     assert job.out.steps() == job.out.column("step")[-1:]
     if fault == "checksum":
         job.run("--num_train_steps=160", "--max_corrupt_records=1").says("1 damaged record(s)")
@@ -93,8 +93,8 @@ def test_damage_is_skipped_and_counted_and_hides_nothing_after_it(job):
     flip_byte(second, offset_of(second, 5) + 3)
     flip_byte(first, offset_of(first, 7) + 50)
     first.write_bytes(first.read_bytes()[: cut + 20])
-    job.attempt().fails(f"part-0, offset {cut}: the file is truncated")
-    job.attempt("--max_corrupt_records=2").fails("--max_corrupt_records (now 2)")
+    job.attempt().fails("part-0", f"offset {cut}:", "truncated")
+    job.attempt("--max_corrupt_records=2").fails("--max_corrupt_records", "now 2")
 
     flags = job.flags("--max_corrupt_records=3", "--train_batch_size=37", "--num_train_steps=3")
     ((report,),) = job.observe({"flags": flags})
@@ -106,7 +106,7 @@ def test_damage_is_skipped_and_counted_and_hides_nothing_after_it(job):
 def test_files_with_nothing_intact_do_not_hang(job):
     for path in job.data.iterdir():
         path.write_text("no records here, only words")
-    job.attempt("--max_corrupt_records=9").fails("no intact record")
+    job.attempt("--max_corrupt_records=9").fails("--input_files_dir", "no intact record")
 
 
 def test_inspect_counts_verifies_and_shows(job):

@@ -61,5 +61,5 @@ def test_a_403_is_not_retried(gcs, job):
     gcs.put("tokens/part-0", b"text")
     gcs.is_forbidden = True
     flag = f"--input_files_dir={gcs.url('tokens')}"
-    job.attempt(flag, env=gcs.env).fails(gcs.url("tokens"), "Forbidden", "your credentials")
+    job.attempt(flag, env=gcs.env).fails(gcs.url("tokens"), "Forbidden", "credentials")
     assert len(gcs.requests) == 1

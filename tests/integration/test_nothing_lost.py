@@ -35,10 +35,10 @@ LONG = ("--num_train_steps=100", "--num_warmup_steps=0", "--keep_checkpoint_max=
 def test_after_a_mistyped_rate_the_corrected_command_goes_on_from_before(job, slip):
     for out in ("out", "straight"):
         job.run(*LONG, "--run_steps=10", out=out)
-    job.attempt(*LONG, *slip).says("seems to have diverged", "model.ckpt-10, which is kept")
+    job.attempt(*LONG, *slip).says("have diverged", "model.ckpt-10, which is kept")
     assert job.out.steps()[0] == 10 and len(job.out.steps()) == 2
     freezing = (f"--checkpoint={job.out}", f"--output_file={job.root / 'model.pb'}")
-    Forked("harness.freeze", *freezing).result().says("was saved after its run diverged")
+    Forked("harness.freeze", *freezing).result().says("saved after", "diverged")
     job.run(*LONG, "--run_steps=5").says("had diverged", f"goes back to {job.out}/model.ckpt-10")
     job.run(*LONG, "--run_steps=5", out="straight")
     assert job.out.steps() == [15] and job.out.bits() == job.output("straight").bits()
@@ -48,7 +48,7 @@ def test_after_a_mistyped_rate_the_corrected_command_goes_on_from_before(job, sl
 def test_the_same_command_goes_on_from_where_it_was_and_a_new_run_goes_back_to_the_start(job):
     slip = (*LONG, "--learning_rate=3", "--optimizer_type=adam", "--run_steps=4")
     job.run(*slip).says("goes back to the start")
-    job.run(*slip, "--run_steps=2").says("(step 4)", "was saved after its run diverged")
+    job.run(*slip, "--run_steps=2").says("(step 4)", "saved after", "diverged")
     job.run(*LONG, "--run_steps=3").says("goes back to the start", "from random weights")
     assert job.out.steps() == [3]
 
@@ -153,7 +153,7 @@ def test_a_second_record_job_with_the_same_output_is_refused(make_records, tmp_p
     (tmp_path / "texts/a.txt").write_text("a a\na a\n\n" * 30)
     with make_records(prepare=stall_once_begun) as first:
         first.wait_for("begun")
-        make_records().result().fails("another job is writing r/part")
+        make_records().result().fails("another job", "writing r/part")
         (tmp_path / "go").touch()
         first.result().ok().says(
             f"Wrote {len(read_examples(wait_for_file(tmp_path / 'r/part')))} records"

@@ -85,12 +85,12 @@ def test_weights_flagfiles_and_logs_on_a_store(trained, s3):
     assert "masked_lm_loss" in (trained.root / "logs/run.json").read_text()
 
 
-def test_work_that_never_reached_the_store_outlives_the_next_start(job, s3):
+def test_work_that_never_reached_the_store_outlives_the_next_attempt(job, s3):
     s3.hold_upload("model.ckpt-8.index")
     s3.fill(["run/other/model.ckpt-3.data-00000-of-00001"], b"another job's upload")
     with start(job, s3) as running:
         assert s3.is_holding.wait(PATIENCE), running.output()
-    start(job, s3).result().ok().says("an earlier start left", "first/harness/unsent")
+    start(job, s3).result().ok().says("never uploaded", "first/harness/unsent")
     (kept,) = job.root.glob("first/harness/unsent/*")
     assert Output(kept).tensors(8)["global_step"] == 8
     assert s3.listed("run/other")

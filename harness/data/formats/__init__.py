@@ -1,1 +1,1 @@
-"""File formats: TFRecord, `tf.train.Example`, arrays, tables and JSON."""
+"""Reads and writes file formats: TFRecord, `tf.train.Example`, arrays, tables and JSON."""

@@ -1,4 +1,4 @@
-"""Reads `.npy`, `.npz` and IDX files, the last also when compressed with GZIP."""
+"""Reads arrays from `.npy`, `.npz` and IDX (MNIST) files. IDX files may be compressed with GZIP."""
 
 import gzip
 import math
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.errors import InputError
+from harness.storage import files
 
 MAX_INFLATED_BYTES = 4 << 30
 
@@ -21,7 +22,15 @@ _MAX_IDX_DIMENSIONS = 4
 
 
 def read_array(path: Path, flag: str, other_kinds: str = "") -> NDArray[Any]:
-    """The file's content, whatever its name says. A `.npy` file is mapped, not read."""
+    """Returns the array in a `.npy` or IDX file, recognizing the format from the content.
+
+    A `.npy` file is memory-mapped.
+
+    Args:
+        path: The file.
+        flag: The flag that named the file, for error messages.
+        other_kinds: NumPy dtype kinds to accept besides numbers, such as "SU" for strings.
+    """
     try:
         with path.open("rb") as file:
             head = file.read(6)
@@ -30,10 +39,11 @@ def read_array(path: Path, flag: str, other_kinds: str = "") -> NDArray[Any]:
             raise ValueError(f"it holds {array.dtype} of shape {array.shape}, not rows of numbers")
     except (ValueError, EOFError, zlib.error, gzip.BadGzipFile, struct.error) as error:
         raise InputError(
-            f"{flag}: cannot use {path}: {error}. Download or save it again, as plain numbers."
+            f"{flag}: cannot use {path}: {error}. Download the file again, or save a numeric "
+            "array with numpy.save."
         ) from None
     except OSError as error:
-        raise InputError(f"{flag}: cannot read {path}: {error.strerror}. Check the path.") from None
+        raise files.unreadable(path, flag, error) from None
     return array
 
 
@@ -44,7 +54,18 @@ def read_inputs(
     aliases: Mapping[str, str],
     is_batched: bool = True,
 ) -> dict[str, NDArray[Any]]:
-    """An array for each name in `wanted`, of that type and shape. A sole one may have any name."""
+    """Returns an array for each input of a model, by name, from a `.npz`, `.npy` or IDX file.
+
+    If the model has one input and the file has one array, their names need not match.
+
+    Args:
+        path: The file.
+        flag: The flag that named the file, for error messages.
+        wanted: The dtype and shape of each input, by name. A dimension of None allows any size.
+        aliases: For an input's name, another name that its array may have.
+        is_batched: Whether dimension 0 is the batch. It may then have any size, but the same in all
+            arrays.
+    """
     found = _read_npz(path, flag) if path.suffix == ".npz" else {"": read_array(path, flag, "SU")}
     if (
         len(wanted) == 1
@@ -55,21 +76,25 @@ def read_inputs(
     for name, (dtype, shape) in wanted.items():
         array = found.get(name, found.get(aliases.get(name, name), np.zeros(0)))
         shape = [None, *shape[1:]] if is_batched else shape
-        sides = zip(array.shape, shape, strict=False)
-        fits = array.ndim == len(shape) and all(side in (None, size) for size, side in sides)
+        dimensions = zip(array.shape, shape, strict=False)
+        fits = array.ndim == len(shape) and all(
+            wanted_size in (None, size) for size, wanted_size in dimensions
+        )
         is_text = dtype == "string"
         is_fit = array.dtype.kind in ("SU" if is_text else "buif")
         if not (fits and array.size and is_fit and (is_text or np.isfinite(array).all())):
+            shapes = {key: x.shape for key, x in found.items()}
             kind = "text" if is_text else "finite numbers"
             raise InputError(
-                f"{flag}: {path} needs an array {name!r} of {kind}, with shape {shape}. It has "
-                f"{ ({key: x.shape for key, x in found.items()}) }."
+                f"{flag}: {path} needs an array {name!r} of {kind}, with shape {shape}, but its "
+                f"arrays have the shapes {shapes}. Save that array in the file."
             )
         encoded = np.char.encode(array, "utf-8", "replace") if array.dtype.kind == "U" else array
         columns[name] = encoded.astype(object if is_text else dtype)
     if is_batched and len({len(array) for array in columns.values()}) > 1:
         raise InputError(
-            f"{flag}: the arrays of {path} differ in length. Give each one row an example."
+            f"{flag}: the arrays of {path} differ in length along dimension 0. Save them with one "
+            "row for each example."
         )
     return columns
 
@@ -105,5 +130,8 @@ def _read_idx(path: Path, head: bytes) -> NDArray[Any]:
             )
         content = file.read(size + 1)
     if len(content) != size:
-        raise ValueError(f"it is {'shorter' if len(content) < size else 'longer'} than {shape}")
+        raise ValueError(
+            f"its data is {'shorter' if len(content) < size else 'longer'} than the shape {shape} "
+            "in its header requires"
+        )
     return np.frombuffer(content, _IDX_TYPES[code]).reshape(shape)

@@ -1,4 +1,4 @@
-"""Reads a compressed TFRecord file in one pass, without storing what it inflates to."""
+"""Reads a compressed TFRecord file in one pass, without storing the decompressed data."""
 
 import zlib
 from collections.abc import Iterator
@@ -11,14 +11,16 @@ from harness.data.formats.tfrecord import FRAMING_BYTES, HEADER_BYTES, CorruptRe
 class Chunk(NamedTuple):
     """The records that end in one chunk of the compressed file, and the damage found there."""
 
-    # In the compressed file. It stands for the place of these records, which cannot be sought.
+    # The chunk's offset in the compressed file. Data positions use it for these records, since a
+    # compressed file cannot seek to one of them.
     start: int
-    # (offset in the inflated content, payload)
+    # Each record's offset in the decompressed data, and its payload.
     records: list[tuple[int, bytes]]
     corrupt: list[CorruptRecord]
 
 
 def chunks(file: IO[bytes], path: str) -> Iterator[Chunk]:
+    """Yields the records and the damage in each 16 KiB of a GZIP or ZLIB TFRecord file."""
     kind, splitter = compression.detect(file.read(HEADER_BYTES)), _Splitter(path)
     file.seek(0)
     start, cause = -compression.CHUNK_BYTES, None
@@ -27,23 +29,28 @@ def chunks(file: IO[bytes], path: str) -> Iterator[Chunk]:
             start += compression.CHUNK_BYTES
             yield splitter.add(start, content)
     except zlib.error:
-        # ZLIB's mark is two bytes, with which a text may begin too.
+        # ZLIB's header is only two bytes, which a text file may begin with by chance.
         is_other = kind == "ZLIB" and not (splitter.offset or splitter.pending)
-        cause = tfrecord.NO_TFRECORD if is_other else f"the {kind} stream is truncated or damaged"
+        cause = tfrecord.NO_TFRECORD if is_other else tfrecord.broken_stream(kind)
     if cause or (splitter.pending and not splitter.is_lost):
         damage = CorruptRecord(path, splitter.offset, cause or tfrecord.TRUNCATED)
         yield Chunk(max(start, 0), [], [damage])
 
 
 class _Splitter:
+    """Splits decompressed bytes into records as they arrive."""
+
     def __init__(self, path: str) -> None:
         self._path = path
-        # What has been inflated and is no whole record yet, and where that begins.
+        # The decompressed bytes that are not yet a complete record, and their offset.
         self.pending, self.offset = bytearray(), 0
         # Set between a damaged header and the next sound one.
         self.is_lost = False
 
     def add(self, start: int, content: bytes) -> Chunk:
+        """Adds the decompressed `content` of the chunk at `start`, and returns the records it
+        completes.
+        """
         chunk, data, at = Chunk(start, [], []), self.pending, 0
         data += content
         while len(data) - at >= HEADER_BYTES:

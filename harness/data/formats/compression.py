@@ -1,4 +1,4 @@
-"""Recognises and inflates GZIP and ZLIB record files."""
+"""Recognizes and decompresses record files that are compressed with GZIP or ZLIB."""
 
 import zlib
 from collections.abc import Iterator
@@ -8,12 +8,14 @@ from harness.errors import InputError, explaining_tmpdir
 
 MAX_INFLATED_BYTES = 16 << 30
 
-# It inflates to 17 MB at the very most. Saved data positions count in these; never change it.
+# A chunk decompresses to at most 17 MB. Saved data positions depend on this size, so it must never
+# change.
 CHUNK_BYTES = 1 << 14
 EITHER_HEADER = 32 + zlib.MAX_WBITS
 
 
 def detect(head: bytes) -> str | None:
+    """Returns "GZIP" or "ZLIB" if a file's first bytes are that format's header, or else None."""
     if head.startswith(b"\x1f\x8b\x08"):
         return "GZIP"
     if len(head) > 1 and head[0] & 0x8F == 0x08 and int.from_bytes(head[:2], "big") % 31 == 0:
@@ -22,7 +24,7 @@ def detect(head: bytes) -> str | None:
 
 
 def chunks(source: IO[bytes]) -> Iterator[bytes]:
-    """What each CHUNK_BYTES of the source inflate to. Raises `zlib.error` if it is damaged."""
+    """Yields each `CHUNK_BYTES` of a file, decompressed. Raises `zlib.error` on damage."""
     stream = zlib.decompressobj(EITHER_HEADER)
     while pending := source.read(CHUNK_BYTES):
         parts = []
@@ -41,7 +43,10 @@ def chunks(source: IO[bytes]) -> Iterator[bytes]:
 
 
 def inflate(source: IO[bytes], target: IO[bytes], enough: int | None = None) -> bool:
-    """Copies all that can be inflated, or about `enough` bytes. False if the stream is damaged."""
+    """Decompresses `source` into `target`, and returns False if damage ended that early.
+
+    If `enough` is set, it stops after about that many decompressed bytes.
+    """
     start = target.tell()
     try:
         for chunk in chunks(source):
@@ -52,8 +57,8 @@ def inflate(source: IO[bytes], target: IO[bytes], enough: int | None = None) -> 
                 return True
             if target.tell() - start > MAX_INFLATED_BYTES:
                 raise InputError(
-                    f"{source.name} inflates past the limit of {MAX_INFLATED_BYTES >> 30} GiB. "
-                    "Split it, or store it uncompressed."
+                    f"{source.name} is over the limit of {MAX_INFLATED_BYTES >> 30} GiB when "
+                    "decompressed. Split it into smaller files, or store it uncompressed."
                 )
     except zlib.error:
         return False

@@ -1,4 +1,4 @@
-"""The `tf.train.Example` message, declared here so that records need no TensorFlow."""
+"""Encodes and decodes `tf.train.Example` messages without importing TensorFlow."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,7 +39,14 @@ def encode(
     strings: Mapping[str, bytes | Sequence[bytes]] | None = None,
     beside: bytes = b"",
 ) -> bytes:
-    """`beside` is an encoded example whose features the result holds too."""
+    """Returns a serialized `tf.train.Example`.
+
+    Args:
+        integers: The int64 features, by name.
+        floats: The float features, by name.
+        strings: The bytes features, by name. Each is one byte string or a list of them.
+        beside: A serialized example whose features are included too.
+    """
     example = Example.FromString(beside)
     features = example.features.feature
     for name, values in integers.items():
@@ -53,7 +60,11 @@ def encode(
 
 
 def decode(payload: bytes) -> dict[str, tuple[str, list[Any]]]:
-    """Maps each feature to its type (int64, float or bytes) and values. May raise DecodeError."""
+    """Returns the type ("int64", "float" or "bytes") and values of each feature of an Example.
+
+    Raises:
+        DecodeError: If `payload` is not a serialized `tf.train.Example`.
+    """
     return {
         name: (kind.removesuffix("_list"), getattr(feature, kind).value[:])
         for name, feature in Example.FromString(payload).features.feature.items()

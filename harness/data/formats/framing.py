@@ -1,4 +1,4 @@
-"""Splits a stream that can be read only once into records: TFRecord, RecordIO or lines."""
+"""Splits a stream that cannot seek, such as a pipe, into TFRecords, RecordIO records or lines."""
 
 import logging
 import struct
@@ -12,22 +12,23 @@ log = logging.getLogger(__name__)
 FORMATS = ("RecordIO", "TFRecord", "TextLine")
 _RECORDIO_MAGIC = struct.pack("<I", 0xCED7230A)
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
-# A length may lie, so memory is taken only as the bytes arrive.
+# A damaged header may give a huge length, so memory is allocated only as the bytes arrive.
 _READ_BYTES = 1 << 22
 
 
 class FramingError(Exception):
-    """A stream's records cannot be told apart. The message gives the offset and the cause."""
+    """Raised when a stream cannot be split into records. The message gives the offset and cause."""
 
 
 class Frame(NamedTuple):
-    """One record of a stream, and the byte at which it began."""
+    """One record of a stream, and the byte offset at which it began."""
 
     offset: int
     payload: bytes
 
 
 def detect(head: bytes) -> str:
+    """Returns "RecordIO" if a stream begins with RecordIO's magic number, or else "TFRecord"."""
     return "RecordIO" if head.startswith(_RECORDIO_MAGIC) else "TFRecord"
 
 
@@ -38,9 +39,15 @@ def frames(
     limit: int = tfrecord.MAX_RECORD_BYTES,
     on_corrupt: Callable[[int], None] | None = None,
 ) -> Iterator[Frame]:
-    """`may_skip` is how many TFRecords in a row may have a payload that fails its checksum.
+    """Returns an iterator over the records of a stream, which raises `FramingError` on damage.
 
-    `on_corrupt` takes that decision over: it gets each one's offset, and raises to stop.
+    Args:
+        stream: The bytes to split.
+        kind: One of `FORMATS`.
+        may_skip: How many consecutive TFRecords with a bad payload checksum may be skipped.
+        limit: The largest allowed record, in bytes.
+        on_corrupt: If set, it replaces `may_skip`. It is called with the offset of each such
+            record, and raises to stop reading.
     """
     reader = _Reader(stream, limit)
     if kind == "TFRecord":
@@ -57,7 +64,9 @@ class _Reader:
         skipped = 0
         while header := self._next_header(12):
             if (length := tfrecord.length_in(header)) is None:
-                raise self._error("the length header is damaged, or this is no TFRecord")
+                raise self._error(
+                    "the length header is damaged, or the stream is not in TFRecord format"
+                )
             self._require_fit(length)
             payload = self._take(length)
             if tfrecord.is_intact(payload, self._take(4)):
@@ -76,7 +85,9 @@ class _Reader:
             while True:
                 flag, length = divmod(int.from_bytes(header[4:], "little"), 1 << 29)
                 if not header.startswith(_RECORDIO_MAGIC):
-                    raise self._error("the magic number is wrong, so this is no RecordIO")
+                    raise self._error(
+                        "the magic number is wrong: the stream is damaged or is not RecordIO"
+                    )
                 if flag not in expected:
                     raise self._error("the parts of the record are out of order")
                 self._require_fit(len(payload) + length)
@@ -94,7 +105,7 @@ class _Reader:
             yield Frame(self._start, line)
 
     def _next_header(self, size: int) -> bytes:
-        """Nothing, if the stream ends between two records."""
+        """Returns the next record's header, or no bytes if the stream ends between two records."""
         self._start, first = self._offset, self._stream.read(1)
         self._offset += len(first)
         return first and first + self._take(size - 1)

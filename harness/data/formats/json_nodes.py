@@ -18,35 +18,49 @@ _KINDS = {
 
 
 def encodable(text: str) -> str:
-    """JSON can spell half a surrogate pair, as where an emoji was cut. UTF-8 cannot."""
+    """Returns `text` with each lone surrogate replaced by U+FFFD, so that UTF-8 can encode it.
+
+    JSON can hold half of a surrogate pair, as when a text was cut in the middle of an emoji.
+    """
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 @dataclass(frozen=True)
 class Node:
-    """A JSON object that knows its place in the file."""
+    """A JSON object with a description of its place in the file, `where`, for error messages."""
 
     content: Mapping[str, Any]
     where: str
 
     @classmethod
     def read(cls, path: str, flag: str, max_bytes: int) -> "Node":
+        """Returns the top-level object of a JSON file, which `flag` named."""
         return cls(files.read_json_object(path, flag, max_bytes), f"{flag}: {path}")
 
     def error(self, problem: str) -> InputError:
+        """Returns an `InputError` that reports `problem` at this object's place in the file."""
         return InputError(f"{self.where}: {problem}")
 
     def get(self, key: str, *kinds: type, optional: bool = False) -> Any:
+        """Returns the value of `key`, after checking that its type is one of `kinds`.
+
+        A missing or null value is an error, unless `optional` is set, which returns None for it.
+        """
         value = self.content.get(key)
         if int in kinds and isinstance(value, float) and value.is_integer():
             return int(value)
         if type(value) not in kinds and not (optional and value is None):
             found = "missing" if value is None else repr(value)[:40]
-            raise self.error(f"{key!r} is {found}. Give {_KINDS[kinds[0]]}.")
+            raise self.error(
+                f"{key!r} is {found}, but must be {_KINDS[kinds[0]]}. Correct the file."
+            )
         return encodable(value) if isinstance(value, str) else value
 
     def children(self, key: str, optional: bool = False) -> list["Node"]:
+        """Returns the objects in the list under `key`. With `optional`, the list may be absent."""
         values = self.get(key, list, optional=optional) or []
         if not all(isinstance(value, dict) for value in values):
-            raise self.error(f"{key!r} must list objects, in braces. Correct it.")
+            raise self.error(
+                f"{key!r} must list objects, in braces, but holds other values. Correct the file."
+            )
         return [Node(value, f"{self.where}, {key}[{n}]") for n, value in enumerate(values)]

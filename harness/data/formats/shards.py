@@ -1,4 +1,4 @@
-"""Writes a set of record files, which appear only once all are complete."""
+"""Writes a set of TFRecord shards, which appear only once all of them are complete."""
 
 import contextlib
 import os
@@ -13,13 +13,17 @@ _NUMBER = re.compile(r"-\d+-of-(\d+)$")
 
 
 class ShardWriter:
-    """Writes framed records to shards in turn. It keeps no file open, so any number works."""
+    """Appends records to a set of shards, round-robin.
+
+    It keeps no file open between writes, so the number of shards is not limited.
+    """
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
         self.count = 0
 
     def write(self, framed: Sequence[bytes]) -> None:
+        """Appends records that `tfrecord.frame` has already framed."""
         shards = len(self._paths)
         for first in range(min(shards, len(framed))):
             with self._paths[(self.count + first) % shards].open("ab") as file:
@@ -28,19 +32,33 @@ class ShardWriter:
 
 
 def shard_paths(output_file: str, num_shards: int | None, inputs: Sequence[str]) -> list[Path]:
+    """Returns the paths of the shards to write, after checking that they are safe to write.
+
+    Args:
+        output_file: The value of --output_file: a comma-separated list of files, or one prefix.
+        num_shards: If set, the shards are named PREFIX-00000-of-0000N and so on.
+        inputs: The input files, which no shard may overwrite.
+    """
     names = [os.path.expanduser(name.strip()) for name in output_file.split(",") if name.strip()]
     if not names or (num_shards and len(names) > 1):
-        raise InputError("--output_file is a comma list of files, or one name with --num_shards.")
+        raise InputError(
+            "--output_file must be a comma-separated list of files, or a single name if "
+            f"--num_shards is set, but it is {output_file!r}."
+        )
     if num_shards:
         names = [f"{names[0]}-{number:05d}-of-{num_shards:05d}" for number in range(num_shards)]
     taken = set(map(os.path.realpath, inputs))
     for name in names:
         if "://" in name or os.path.isdir(name):
             raise InputError(
-                f"--output_file: {name} is a directory or an unusable URL. Name a file."
+                f"--output_file: {name} is a directory or an unusable URL. Pass the path of a "
+                "file, or an s3:// or gs:// URL."
             )
         if os.path.realpath(name) in taken:
-            raise InputError(f"--output_file: {name} is an input, or is named twice. Rename it.")
+            raise InputError(
+                f"--output_file: {name} is an input, or is named twice, so it would be "
+                "overwritten. Choose another name for the output."
+            )
         taken.add(os.path.realpath(name))
     paths = [Path(name) for name in names]
     refuse_leftovers(paths, "--output_file")
@@ -48,7 +66,10 @@ def shard_paths(output_file: str, num_shards: int | None, inputs: Sequence[str])
 
 
 def refuse_leftovers(paths: Sequence[Path], flag: str) -> None:
-    """An earlier set of the same name and another count would be read together with the new one."""
+    """Raises `InputError` if shards with the same name as `paths`, but another count, exist.
+
+    A job that reads the directory would mix those old shards with the new ones.
+    """
     wanted = set(paths)
     for directory, stem in {(path.parent, _NUMBER.sub("", path.name)) for path in paths}:
         named = (path for path in directory.glob("*") if _NUMBER.sub("", path.name) == stem)
@@ -58,8 +79,9 @@ def refuse_leftovers(paths: Sequence[Path], flag: str) -> None:
             path for path in named if path not in wanted and _count(path) not in counts
         ):
             raise InputError(
-                f"{flag}: {stale[0]} is from an earlier set, and would be read together with the "
-                f"new one. Remove its {len(stale)} file(s), or choose another name."
+                f"{flag}: {stale[0]} is from an earlier set of shards, and would be read together "
+                f"with the new set. Delete the {len(stale)} file(s) of the earlier set, or choose "
+                "another name."
             )
 
 
@@ -69,6 +91,7 @@ def _count(path: Path) -> str | None:
 
 @contextlib.contextmanager
 def writing(paths: Sequence[Path], flag: str = "--output_file") -> Iterator[ShardWriter]:
+    """Yields a `ShardWriter` whose files replace `paths` only if the block succeeds."""
     for directory in {path.parent for path in paths}:
         files.make_directory(directory, flag)
     # While old and new shards are mixed, the last is missing, and readers warn of that.

@@ -30,11 +30,15 @@ _QUOTED_LINES = re.compile(r'^"(?:[^"\n]|"")*\n(?:[^"]|"")*"$', re.MULTILINE)
 
 
 def is_table(path: str) -> bool:
+    """Returns whether the path's extension is that of a TSV, CSV, text or JSON Lines file."""
     return Path(path).suffix.lower() in (*_DELIMITERS, *JSON_SUFFIXES)
 
 
 def find_columns(cells: Sequence[str], names: Sequence[str]) -> list[int] | None:
-    """Where a header has each name. Case and outer spaces count only between two alike."""
+    """Returns the index of each of `names` among a header's cells, or None if any is absent.
+
+    Surrounding spaces are ignored. So is case, but a cell that matches exactly is preferred.
+    """
     exact, loose = [cell.strip() for cell in cells], [cell.strip().casefold() for cell in cells]
     if not all(name.casefold() in loose for name in names):
         return None
@@ -43,45 +47,62 @@ def find_columns(cells: Sequence[str], names: Sequence[str]) -> list[int] | None
 
 @dataclass(frozen=True)
 class Table:
-    """A TSV, CSV or JSON Lines file, and the flag that named it."""
+    """A TSV, CSV or JSON Lines file whose columns are read by name.
+
+    Args:
+        path: The file. Its extension decides the format.
+        flag: The flag that named the file, for error messages.
+        keeps_empty_rows: Whether to keep empty rows above the last filled one. Prediction needs
+            that, because its results are matched to the rows by their order.
+    """
 
     path: str
     flag: str
-    # For prediction, where the results are joined to the rows by their order.
     keeps_empty_rows: bool = False
 
     def error(self, line: int, problem: str) -> InputError:
+        """Returns an `InputError` that reports `problem` with the flag, the file and the line."""
         return InputError(f"{self.flag}: {self.path}, line {line}: {problem}")
 
     def split(self, delimiter: str = "\t") -> Iterator[Row]:
-        """Every line that holds anything, with no regard for quotes."""
+        """Yields each non-empty line, split at `delimiter`. Quotes are treated as plain text."""
         for number, line in enumerate(files.read_lines(self.path, self.flag), 1):
             if line.replace(delimiter, "").strip():
                 yield Row(number, line.split(delimiter))
 
     def has(self, names: Sequence[str]) -> bool:
+        """Returns whether the table has a column for each of `names`."""
         if self._is_json:
             return any(find_columns(list(x), names) for _, x in itertools.islice(self.objects(), 1))
         return self._header(names) is not None
 
     def columns(self) -> list[str]:
-        """The names in the first line of a TSV or CSV file."""
+        """Returns the column names in the first non-empty line of a TSV or CSV file."""
         first = next(self.split(), Row(1, []))
         splits = (cells for _, cells in self._splits("\t".join(first.cells)))
         names = [name.strip() for name in max(splits, key=len) if name.strip()]
         if not any(re.search(r"[^\d\s.,eE+-]", name) for name in names):
-            raise self.error(first.line, "this is not a header. Add a line that names the columns.")
+            raise self.error(
+                first.line,
+                "this is not a header: it holds no column names. Add a first line that names the "
+                "columns.",
+            )
         return names
 
     def select(self, names: Sequence[str], lists: Collection[str] = ()) -> Iterator[Row]:
-        """The cells of those columns, in that order. In `lists`, a JSON list comes as its JSON."""
+        """Yields each row, with the text of the cells in the columns `names`, in that order.
+
+        In a JSON Lines file, only the columns in `lists` may hold a list, which is yielded as JSON
+        text.
+        """
         rows = self._select_json(names, lists) if self._is_json else self._select_delimited(names)
         for row in rows:
             for name, cell in zip(names, row.cells, strict=True):
                 if SPREADSHEET_ERROR.fullmatch(cell.strip()):
                     raise self.error(
                         row.line,
-                        f"{name!r} is the error {cell.strip()}. Fill or remove the row.",
+                        f"{name!r} is the error {cell.strip()}, which a failed spreadsheet "
+                        "formula leaves. Fill in the cell, or remove the row.",
                     )
             yield row
 
@@ -90,9 +111,14 @@ class Table:
         return Path(self.path).suffix.lower() in JSON_SUFFIXES
 
     def objects(self) -> Iterator[tuple[int, dict[str, object]]]:
+        """Yields the line number and the object of each non-empty line of a JSON Lines file."""
         for number, line in enumerate(files.read_lines(self.path, self.flag), 1):
             if line.lstrip().startswith("[") or line.strip() == "{":
-                raise self.error(number, "this is not JSON Lines. Write one object a line.")
+                raise self.error(
+                    number,
+                    "this is not JSON Lines. Write one complete JSON object on each line, with "
+                    "no enclosing list.",
+                )
             if line.strip():
                 where = f"{self.flag}: {self.path}, line {number}"
                 yield number, files.parse_json_object(line, where)
@@ -108,8 +134,8 @@ class Table:
                 if value is None or value != value or is_nested:
                     raise self.error(
                         number,
-                        f"{name!r} is missing, or is not text or a number. The line has "
-                        f"{_some(keys)}. Correct it, or name another column.",
+                        f"{name!r} is missing, or is not text or a number. The line has the keys "
+                        f"{_some(keys)}. Correct the line, or select another column.",
                     )
                 cells.append(encodable(value) if isinstance(value, str) else json.dumps(value))
             yield Row(number, cells)

@@ -37,6 +37,7 @@ def _checksum(data: bytes) -> int:
 
 
 def frame(payload: bytes) -> bytes:
+    """Returns a record as a TFRecord file stores it: with its length and the two checksums."""
     length = struct.pack("<Q", len(payload))
     return b"".join(
         [length, _CHECKSUM.pack(_checksum(length)), payload, _CHECKSUM.pack(_checksum(payload))]
@@ -44,12 +45,14 @@ def frame(payload: bytes) -> bytes:
 
 
 def is_intact(payload: bytes, checksum: bytes) -> bool:
+    """Returns whether a record's payload matches its stored 4-byte checksum."""
     return checksum == _CHECKSUM.pack(_checksum(payload))
 
 
 # Records of one length have one header, and most files have few lengths.
 @functools.lru_cache(4096)
 def length_in(header: bytes) -> int | None:
+    """Returns the payload length in a 12-byte TFRecord header, or None if the header is invalid."""
     if len(header) < _HEADER.size:
         return None
     length, checksum = _HEADER.unpack(header)
@@ -57,12 +60,13 @@ def length_in(header: bytes) -> int | None:
 
 
 def compression_of(head: bytes) -> str | None:
+    """Returns "GZIP" or "ZLIB" if a record file's first 12 bytes show compression, or else None."""
     return None if length_in(head) is not None else compression.detect(head)
 
 
 @dataclass(frozen=True)
 class CorruptRecord:
-    """The place of a record that cannot be used, and the reason."""
+    """The file and byte offset of a damaged record, and what is wrong with it."""
 
     path: str
     offset: int
@@ -76,10 +80,12 @@ OnCorrupt = Callable[[CorruptRecord], None]
 
 
 def broken_stream(kind: str | None) -> str:
+    """Returns the cause to report when decompression fails. `kind` is "GZIP" or "ZLIB"."""
     return f"the {kind} stream is truncated or damaged"
 
 
 def too_long(path: str, offset: int) -> InputError:
+    """Returns the error to raise for a record that is larger than `MAX_RECORD_BYTES`."""
     return InputError(
         f"{path}, offset {offset}: the record is over the limit of {MAX_RECORD_BYTES >> 30} GiB. "
         "Write smaller records."
@@ -87,7 +93,18 @@ def too_long(path: str, offset: int) -> InputError:
 
 
 class RecordFile:
-    """An open TFRecord file. If it is compressed, offsets are those of its inflated content."""
+    """An open TFRecord file, whose records can be found and read from any byte offset.
+
+    A compressed file is decompressed into a temporary file, and offsets then refer to the
+    decompressed bytes.
+
+    Args:
+        path: The file's path.
+        head_bytes: If set, only about this many bytes of a compressed file are decompressed.
+        opened: The file object to read, if the file is already open.
+        is_plain: Whether the file is known to be uncompressed, which saves reading its start.
+        broken: "GZIP" or "ZLIB" if `opened` holds the readable part of a damaged compressed file.
+    """
 
     def __init__(
         self,
@@ -97,10 +114,6 @@ class RecordFile:
         is_plain: bool = False,
         broken: str | None = None,
     ) -> None:
-        """`is_plain` spares a look at the file's start, if it is known not to be compressed.
-
-        `broken` names the compression, if `opened` is what a damaged stream was inflated to.
-        """
         self.path, self._is_plain = path, is_plain
         self._file = opened or placeholders.open_binary(path)
         self._head_bytes = head_bytes
@@ -121,10 +134,12 @@ class RecordFile:
 
     @functools.cached_property
     def compression(self) -> str | None:
+        """The file's compression, which is "GZIP", "ZLIB" or None."""
         return None if self._is_plain else compression_of(self._bytes(0, _HEADER.size))
 
     @property
     def size(self) -> int:
+        """The file's uncompressed size in bytes. The first use decompresses a compressed file."""
         if self._size is None:
             if self.compression:
                 with self._file as source:
@@ -136,7 +151,7 @@ class RecordFile:
         return self._size
 
     def prefetch(self, start: int, stop: int) -> None:
-        """A hint that these bytes will be read, which only a remote file takes."""
+        """Starts fetching a byte range if the file is in an object store, as a hint for speed."""
         if fetch := getattr(getattr(self._file, "raw", None), "prefetch", None):
             fetch(0, _HEADER.size)
             fetch(start, stop + _SEARCH_BYTES)
@@ -148,11 +163,12 @@ class RecordFile:
         stop: int | None = None,
         is_aligned: bool = False,
     ) -> Iterator[tuple[int, int]]:
-        """Yields (offset, payload length) of each record that begins in [start, stop).
+        """Yields the offset and payload length of each record that begins in [start, stop).
 
-        Walks over ranges that tile the file yield every record once and report all damage to
-        the framing. Payloads are checked by `read`. With `is_aligned`, a record must begin at
-        `start`.
+        Walking adjacent ranges that cover the file yields every record once, and passes every
+        damaged header or truncated record to `on_corrupt`. Payloads are checked only by `read`. Set
+        `is_aligned` if a record is known to begin at `start`; otherwise the first one is searched
+        for.
         """
         size = self.size
         stop = size if stop is None else min(stop, size)
@@ -174,7 +190,7 @@ class RecordFile:
             on_corrupt(self._framing_damage(offset))
 
     def read(self, offset: int, length: int, on_corrupt: OnCorrupt) -> bytes | None:
-        """The payload of a record from `walk`, or None once its damage has been reported."""
+        """Returns the payload of a record from `walk`, or calls `on_corrupt` and returns None."""
         payload = self._payload(offset, length)
         if payload is None:
             on_corrupt(CorruptRecord(self.path, offset, BAD_CHECKSUM))
@@ -196,7 +212,11 @@ class RecordFile:
         return payload if is_intact(payload, checksum) else None
 
     def _starts_record(self, offset: int) -> bool:
-        """One checksum matches by chance in a large corpus, so ask for a second sign."""
+        """Returns whether a record begins at `offset`.
+
+        In a large corpus a header's checksum sometimes matches by chance, so the record must also
+        end at another header or at the end of the file, or have an intact payload.
+        """
         length = self._length_at(offset)
         if length is None:
             return False

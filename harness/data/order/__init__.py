@@ -1,1 +1,1 @@
-"""The resumable orders in which training takes the records of files."""
+"""The orders in which training reads record files, which can resume from a saved position."""

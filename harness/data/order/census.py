@@ -1,6 +1,7 @@
-"""Finds out how the records are spread over a corpus, as far as that can be done quickly.
+"""Measures where the records of a corpus lie and how large they are, where that is quick to do.
 
-The order of the records follows from these answers, so they must never change.
+The shuffled order depends on these results, and saved data positions refer to that order, so the
+results must never change.
 """
 
 import array
@@ -15,7 +16,8 @@ from harness.data.corpus import Corpus
 from harness.data.formats import compression, tfrecord
 from harness.storage import placeholders
 
-# Counting this many takes about half a second. With more, blocks of equal size even out well.
+# Counting this many records takes about half a second. With more, blocks of equal byte size hold
+# nearly equal numbers of records anyway.
 _MAX_COUNTED_RECORDS = 1 << 18
 _MAX_COUNTED_BYTES = 2 << 30
 _MAX_VISITED_FILES = 2048
@@ -24,9 +26,10 @@ _LENGTH_BYTES = 8
 
 
 def record_offsets(corpus: Corpus) -> NDArray[np.int64] | None:
-    """Where each record begins, from the length headers alone, or None for a large corpus.
+    """Returns the offset of each record in the concatenated files, from the length headers alone.
 
-    The offsets only say where to cut blocks. Damage may make them wrong, and is found in reading.
+    Returns None if the corpus is large or compressed. The offsets only decide where blocks are cut,
+    so it is harmless if damage makes them wrong. The damage is reported when the records are read.
     """
     if corpus.edges[-1] > _MAX_COUNTED_BYTES or len(corpus.paths) > _MAX_VISITED_FILES:
         return None
@@ -46,9 +49,9 @@ def record_offsets(corpus: Corpus) -> NDArray[np.int64] | None:
 
 
 def stored_record_bytes(corpus: Corpus) -> list[float]:
-    """For each file, about how many of its bytes a record takes, judged by its first records.
+    """Returns an estimate of the stored size of a record in each file, from its first records.
 
-    Among thousands of files such differences even out, so those are all taken to be alike.
+    With thousands of files the differences even out, so then every file gets the same value.
     """
     if len(corpus.paths) > _MAX_VISITED_FILES:
         return [1.0] * len(corpus.paths)

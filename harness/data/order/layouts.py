@@ -1,6 +1,7 @@
-"""`Blocks`: how one epoch's corpus is cut up and read. A `Layout` records that choice.
+"""Chooses how the sharded order cuts a corpus into blocks in each epoch.
 
-Saved data positions refer to every size here, so none may ever change.
+A block is a byte range that one rank reads sequentially. A window is the set of blocks that a rank
+reads at the same time. Saved data positions depend on every size here, so none may ever change.
 """
 
 import bisect
@@ -16,8 +17,9 @@ from harness.data.order import census, lines
 from harness.data.order.lines import BlockCount, Line
 from harness.storage import placeholders
 
-# A rank draws from this many blocks at a time, which is what mixes its batches. Few ranks draw
-# from more blocks of plain files, up to the second number together, as far as memory allows.
+# A rank reads this many blocks at a time, which is what mixes its batches. With few ranks and
+# uncompressed files each reads more, as memory allows, up to the second number for all ranks
+# together.
 BLOCKS_PER_WINDOW, _BLOCKS_OF_ALL_WINDOWS = 256, 2048
 # A window's blocks cover up to this much of the corpus, so that requests to a store are large.
 _WINDOW_BYTES = 2 << 30
@@ -33,7 +35,10 @@ _GROUP_BYTES = 32 << 20
 
 
 class Layout(NamedTuple):
-    """What decides the blocks of the epochs from `first_epoch` on, until the next layout."""
+    """The settings that decide how the corpus is cut into blocks, from `first_epoch` on.
+
+    Checkpoints save them, so that an epoch can be finished after the number of ranks has changed.
+    """
 
     first_epoch: int
     ranks: int
@@ -44,12 +49,17 @@ class Layout(NamedTuple):
 
     @classmethod
     def chosen_for(cls, corpus: Corpus, first_epoch: int, ranks: int) -> "Layout":
+        """Returns the layout for reading `corpus` on `ranks` ranks, from `first_epoch` on."""
         is_remote = corpus.edges[-1] > SMALL_CORPUS_BYTES and not inflated.is_worthwhile(corpus)
         return cls(first_epoch, ranks, is_remote and placeholders.is_remote(corpus.paths[0]))
 
 
 class Blocks:
-    """The blocks of the epochs that have one layout."""
+    """The division of a corpus into shuffled blocks, for all the epochs that use one `Layout`.
+
+    `line(epoch)` returns the blocks of an epoch, and `per_window` is how many a rank reads at a
+    time.
+    """
 
     def __init__(self, corpus: Corpus, seed: int, layout: Layout) -> None:
         if not layout.old_block_bytes and inflated.is_worthwhile(corpus):
@@ -81,13 +91,20 @@ class Blocks:
         self.line = functools.lru_cache(2)(self._line)
 
     def shift(self, epoch: int, place: int) -> int:
-        """What to add to the places in this place's block, to get their places in the corpus."""
+        """Returns the number to add to `place`, an offset on the epoch's line, to get its corpus
+        offset.
+
+        The number is the same for all offsets in one block.
+        """
         line = self.line(epoch)
         number = bisect.bisect_right(line.edges, place) - 1
         return line.starts[number] - line.edges[number]
 
     def record_bytes(self, epoch: int, spans: Sequence[tuple[int, int]]) -> list[float]:
-        """The mean size of a record in each of these parts of blocks, as well as it is known."""
+        """Returns the mean record size in each (start, stop) range of the epoch's line.
+
+        If the records were not counted, it is the estimate for the whole corpus.
+        """
         if self._offsets is None:
             return [self.corpus.record_bytes] * len(spans)
         places = np.array(spans) + np.array([[self.shift(epoch, start)] for start, _ in spans])
@@ -104,7 +121,11 @@ class Blocks:
         return lines.kinds_of_files(record_bytes, self.corpus.sizes, self._layout.ranks)
 
     def _block_count(self) -> BlockCount:
-        """Two windows a rank, or more if the corpus is large, or less if blocks would be tiny."""
+        """Returns how many blocks each rank gets in an epoch.
+
+        That is two windows of them, or more for a large corpus, or fewer if the blocks would be
+        tiny.
+        """
         size, ranks = self.corpus.edges[-1], self._layout.ranks
         known = self._offsets
         records = size // self.corpus.record_bytes if known is None else len(known)
@@ -120,10 +141,11 @@ class Blocks:
 
 
 class Epochs:
-    """The blocks of each epoch of a run."""
+    """Creates and caches the `Blocks` of each layout that a run's epochs use."""
 
     def __init__(self, corpus: Corpus, seed: int) -> None:
         self._blocks = functools.cache(functools.partial(Blocks, corpus, seed))
 
     def blocks(self, epoch: int, layouts: Sequence[Layout]) -> Blocks:
+        """Returns the `Blocks` of an epoch, for the one of `layouts` that applies to it."""
         return self._blocks(next(x for x in reversed(layouts) if x.first_epoch <= epoch))

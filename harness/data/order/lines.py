@@ -1,11 +1,11 @@
-"""Cuts a corpus into blocks, deals them to the ranks, and shuffles them for one epoch.
+"""Cuts a corpus into blocks, assigns them to the ranks, and shuffles them for one epoch.
 
 The result is the epoch's *line*: the blocks laid end to end, so that each rank's share is one
-stretch of it. Saved data positions are places on a line, so no function here may ever change what
-it returns.
+contiguous range of it. Saved data positions are offsets on a line, so no function here may ever
+change what it returns.
 
-All ranks take equally many records a step. They therefore finish an epoch together only if their
-shares hold equally many records, which is what each way of dealing aims at.
+All ranks read the same number of records in a step. They therefore finish an epoch together only if
+their shares hold the same number of records, which is what each way of assigning blocks aims at.
 """
 
 import bisect
@@ -20,7 +20,7 @@ from harness.data import shuffle
 
 # Multiples of this, modulo 1, are evenly spread however few of them are taken.
 _GOLDEN_SECTION = 0.6180339887498949
-# Files are of different kinds if no file lies between them, and one measures this much more.
+# Sorted files are split into kinds wherever a size exceeds the previous one by this factor.
 _GAP_BETWEEN_KINDS = 2.0
 # Without any such gap, a kind ends where its records have become this much larger.
 _WIDEST_BAND = 1.5
@@ -31,7 +31,7 @@ _Span = tuple[int, int]
 
 
 class Line(NamedTuple):
-    """The blocks of one epoch, in their shuffled order."""
+    """The blocks of one epoch laid end to end in shuffled order, and each rank's range of them."""
 
     # Where each block begins in the corpus.
     starts: list[int]
@@ -42,7 +42,7 @@ class Line(NamedTuple):
 
 
 class BlockCount(NamedTuple):
-    """How many blocks each rank gets of plain files: it reads one window of them after another."""
+    """How many blocks a rank reads in an epoch: `windows` sets of `per_window` blocks each."""
 
     windows: int
     per_window: int
@@ -51,11 +51,19 @@ class BlockCount(NamedTuple):
 def of_plain_files(
     size: int, offsets: NDArray[np.int64] | None, count: BlockCount, ranks: int, key: int, turn: int
 ) -> Line:
-    """The line of a corpus that can be read from any byte.
+    """Returns one epoch's shuffled blocks for uncompressed files, which can be cut at any byte.
 
-    The corpus is cut into short stretches, and each rank gets an equal part of every stretch. So a
-    region of small records is spread over all ranks. Parts are measured in records if `offsets`
-    gives the place of each record, and otherwise in bytes. `turn` is the epoch's number.
+    The corpus is cut into short stretches, and each rank gets an equal part of every stretch, so a
+    region of small records is spread over all ranks.
+
+    Args:
+        size: The size of the corpus in bytes.
+        offsets: The offset of each record, to make the parts equal in records, or None to make them
+            equal in bytes.
+        count: How many blocks each rank gets.
+        ranks: The number of ranks.
+        key: The epoch's random seed.
+        turn: The epoch's number.
     """
     units, stretches = size if offsets is None else len(offsets), count.windows * count.per_window
     # With the same cuts, the same records would come first in every epoch.
@@ -77,7 +85,7 @@ def of_plain_files(
 
 
 def _spread_over_windows(count: BlockCount, key: int, lead: int) -> NDArray[np.int64]:
-    """The stretches in an order in which each window has one from every part of the corpus.
+    """Returns an order of the stretches that gives each window one from every part of the corpus.
 
     Records that are sorted by class are then mixed as evenly as a window's size allows. Ranks
     differ in `lead`, so that they read different stretches at the same time.
@@ -91,7 +99,13 @@ def _spread_over_windows(count: BlockCount, key: int, lead: int) -> NDArray[np.i
 def kinds_of_files(
     record_bytes: Sequence[float], sizes: Sequence[int], ranks: int
 ) -> list[list[int]]:
-    """The numbers of the files, in groups that are alike in their records' size and their own."""
+    """Groups the indices of files that are similar in both record size and file size.
+
+    Args:
+        record_bytes: The mean size of a record in each file.
+        sizes: The size of each file.
+        ranks: The number of ranks, by which a group's length should be divisible if possible.
+    """
     bands: list[list[int]] = []
     for group in _split_at_gaps(range(len(sizes)), record_bytes):
         bands.append([])
@@ -105,7 +119,7 @@ def kinds_of_files(
 
 
 def _split_at_gaps(files: Iterable[int], measure: Sequence[float]) -> list[list[int]]:
-    """Each group is sorted by the measure. Files that measure the same keep their order."""
+    """Sorts file indices by `measure`, and starts a new group wherever it more than doubles."""
     groups: list[list[int]] = []
     for number in sorted(files, key=measure.__getitem__):
         if not groups or measure[number] > _GAP_BETWEEN_KINDS * measure[groups[-1][-1]]:
@@ -117,34 +131,43 @@ def _split_at_gaps(files: Iterable[int], measure: Sequence[float]) -> list[list[
 def of_compressed_files(
     edges: Sequence[int], kinds: Sequence[Sequence[int]], ranks: int, key: int
 ) -> Line:
-    """The line of files that can be read only from their start, so that a block is a whole file.
+    """Returns one epoch's shuffled blocks for compressed files, where a block is a whole file.
 
-    Each rank gets equally many bytes of each kind of file. Where whole files do not come out even,
-    ranks get parts of one, and inflate what lies before their part in vain.
+    Each rank gets the same number of bytes of each kind of file. Where whole files do not divide
+    evenly, a rank gets a part of a file, and has to decompress and discard what comes before it.
+
+    Args:
+        edges: The offset of each file in the corpus, followed by the total size.
+        kinds: Groups of similar files, from `kinds_of_files`.
+        ranks: The number of ranks.
+        key: The epoch's random seed.
     """
     shares: list[list[_Span]] = [[] for _ in range(ranks)]
     for number, kind in enumerate(kinds):
         files = [(edges[file], edges[file + 1]) for file in kind]
         first = int(_below(ranks, key, number)[0])
-        for seat, hand in enumerate(_hands(files, ranks, key)):
-            shares[(first + seat) % ranks] += hand
+        for rank, spans in enumerate(_assign_files(files, ranks, key)):
+            shares[(first + rank) % ranks] += spans
     arrays = (np.array(share, np.int64).reshape(-1, 2) for share in shares)
     return _joined([x[np.argsort(shuffle.hash_of(key, x[:, 0]), kind="stable")] for x in arrays])
 
 
-def _hands(files: list[_Span], ranks: int, key: int) -> list[list[_Span]]:
-    """Deals files that are sorted by size in rounds, so that those most alike go to other ranks."""
+def _assign_files(files: list[_Span], ranks: int, key: int) -> list[list[_Span]]:
+    """Returns the byte ranges that each rank gets of `files`, which are sorted by size.
+
+    The files are assigned in rounds, so that files of similar size go to different ranks.
+    """
     rounds = len(files) // ranks
     turns = _below(ranks, key, files[0][0], np.arange(rounds)).tolist()
-    hands = [
-        [files[number * ranks + (seat + turn) % ranks] for number, turn in enumerate(turns)]
-        for seat in range(ranks)
+    shares = [
+        [files[number * ranks + (rank + turn) % ranks] for number, turn in enumerate(turns)]
+        for rank in range(ranks)
     ]
-    totals = [sum(stop - start for start, stop in hand) for hand in hands]
+    totals = [sum(stop - start for start, stop in spans) for spans in shares]
     if sum(abs(x * ranks - sum(totals)) for x in totals) > _NEGLIGIBLE_PART * sum(totals) * ranks:
-        hands = _equal_parts(list(itertools.chain(*hands)), ranks)
+        shares = _equal_parts(list(itertools.chain(*shares)), ranks)
     rest = _equal_parts(files[rounds * ranks :], ranks)
-    return [hand + part for hand, part in zip(hands, rest, strict=True)]
+    return [spans + part for spans, part in zip(shares, rest, strict=True)]
 
 
 def _equal_parts(files: list[_Span], count: int) -> list[list[_Span]]:
@@ -161,9 +184,14 @@ def _equal_parts(files: list[_Span], count: int) -> list[list[_Span]]:
 def of_version_2(
     file_edges: Sequence[int], block_bytes: int | None, ranks: int, key: int, turn: int
 ) -> Line:
-    """The line that the positions in a checkpoint of format version 2 refer to.
+    """Returns one epoch's shuffled blocks in the order that checkpoints of format version 2 use.
 
-    Its blocks are in a random order, and without `block_bytes` they are the files.
+    Args:
+        file_edges: The offset of each file in the corpus, followed by the total size.
+        block_bytes: The approximate size of a block, or None to make each file one block.
+        ranks: The number of ranks.
+        key: The epoch's random seed.
+        turn: The epoch's number.
     """
     size, cuts = file_edges[-1], np.array(file_edges, np.int64)
     if block_bytes:
@@ -182,7 +210,7 @@ def of_version_2(
 
 
 def _joined(shares: Sequence[NDArray[np.int64]]) -> Line:
-    """Each share has a row for each block, with its start and its end in the corpus."""
+    """Lays the ranks' blocks end to end. Each share has a (start, stop) row for each block."""
     blocks = np.concatenate(shares)
     starts, stops = blocks[blocks[:, 0] < blocks[:, 1]].T
     bounds = itertools.accumulate((int(np.diff(share).sum()) for share in shares), initial=0)

@@ -1,7 +1,7 @@
-"""The sharded order's bookkeeping: which bytes of each epoch a rank has yet to read.
+"""Tracks which bytes of each epoch a rank has yet to read, in the sharded order.
 
-All places here are on an epoch's line (see `lines`), and a record belongs to the piece in which it
-begins.
+All offsets here are on the epoch's line, which is its shuffled blocks laid end to end (see
+`lines`). A record belongs to the piece in which it begins.
 """
 
 import bisect
@@ -19,7 +19,7 @@ _MAX_COMMON_BYTES = 256 << 20
 
 
 class Piece(NamedTuple):
-    """A stretch of an epoch's line, whose records from `place` up to `stop` are still to come."""
+    """A byte range of an epoch's shuffled data, of which `place` to `stop` is still unread."""
 
     epoch: int
     start: int
@@ -27,15 +27,17 @@ class Piece(NamedTuple):
     place: int
     # Whether a record is known to begin at `place`.
     is_aligned: bool = False
-    # In a compressed file, the records from `place` to here are shuffled, and `used` are done.
+    # In a compressed file, the records from `place` to `group_stop` are shuffled as one group, of
+    # which `used` have been read.
     group_stop: int = 0
     used: int = 0
-    # How far through the piece its next record lies, from 0 to 1. The least goes first.
+    # How far through the piece its next record lies, from 0 to 1. The piece with the lowest value
+    # is read next.
     due: float = 0.0
 
 
 class Cursor(NamedTuple):
-    """One rank's data position."""
+    """One rank's data position in the sharded order, which checkpoints save."""
 
     rank: int
     ranks: int
@@ -43,9 +45,9 @@ class Cursor(NamedTuple):
     layouts: tuple[Layout, ...]
     # The rank's shares of this epoch and all later ones are untouched.
     next_epoch: int
-    # Records so far. It seeds their augmentation.
-    drawn: int = 0
-    # The pieces that it is drawing from, each within one block, and those that come next.
+    # The number of records read so far. It seeds their augmentation.
+    records_read: int = 0
+    # The pieces that the rank is reading, each within one block, and those that come next.
     window: tuple[Piece, ...] = ()
     queue: tuple[Piece, ...] = ()
     # Pieces of the epochs before this one are common to all ranks, which take records in turn.
@@ -53,6 +55,7 @@ class Cursor(NamedTuple):
 
     @classmethod
     def from_json(cls, content: Sequence[Any]) -> "Cursor":
+        """Rebuilds a cursor from the list that a checkpoint stores, in format version 2 or 3."""
         saved = cls(*content)
         window, queue = (tuple(Piece(*x) for x in side) for side in (saved.window, saved.queue))
         if isinstance(stated := content[3], int):  # Format version 2 has a block size there.
@@ -61,13 +64,16 @@ class Cursor(NamedTuple):
 
 
 def share_of(epochs: Epochs, cursor: Cursor, epoch: int) -> tuple[Piece, ...]:
-    """The rank's whole part of an epoch, unless that is empty."""
+    """Returns the rank's whole share of an epoch as one piece, or none if the share is empty."""
     start, stop = epochs.blocks(epoch, cursor.layouts).line(epoch).shares[cursor.rank]
     return (Piece(epoch, start, stop, start),) if start < stop else ()
 
 
 def next_window(blocks: Blocks, queue: Sequence[Piece]) -> tuple[list[Piece], tuple[Piece, ...]]:
-    """Takes pieces of one block each from the queue's first epoch. Also returns the rest."""
+    """Returns the next pieces for a rank to read at the same time, and the rest of the queue.
+
+    Each of them lies within one block, and all belong to the queue's first epoch.
+    """
     epoch, waiting = queue[0].epoch, list(reversed(queue))
     edges = blocks.line(epoch).edges
     left = sum(
@@ -88,10 +94,11 @@ def next_window(blocks: Blocks, queue: Sequence[Piece]) -> tuple[list[Piece], tu
 
 
 def resumed(saved: Sequence[Cursor], corpus: Corpus, epochs: Epochs, share: Share) -> Cursor:
-    """This rank's cursor.
+    """Returns the cursor from which this rank resumes, given the saved cursors of all ranks.
 
-    On another number of ranks, all that is left is dealt out again. So it is for a checkpoint of
-    format version 2, whose ranks may have very unequal numbers of records left.
+    If the number of ranks has changed, the unread data is divided among the new ranks. The same is
+    done for a checkpoint of format version 2, whose ranks may have very unequal numbers of records
+    left.
     """
     layouts, next_epoch = saved[0].layouts, max(cursor.next_epoch for cursor in saved)
     if len(saved) == share.among and not layouts[-1].old_block_bytes:
@@ -104,8 +111,8 @@ def resumed(saved: Sequence[Cursor], corpus: Corpus, epochs: Epochs, share: Shar
     for cursor in saved:  # Those that lag still have whole shares of the epochs in between.
         for epoch in range(cursor.next_epoch, next_epoch):
             left.update(share_of(epochs, cursor, epoch))
-    queue, drawn = tuple(sorted(left)), max(cursor.drawn for cursor in saved)
-    cursor = Cursor(*share, saved[0].seed, layouts, next_epoch, drawn)
+    queue, records_read = tuple(sorted(left)), max(cursor.records_read for cursor in saved)
+    cursor = Cursor(*share, saved[0].seed, layouts, next_epoch, records_read)
     # Only taking records in turn is exact, since it is not known how many a piece holds.
     if corpus.edges[-1] <= _MAX_COMMON_BYTES or inflated.is_worthwhile(corpus):
         return cursor._replace(queue=queue, common_until=next_epoch)
@@ -114,7 +121,10 @@ def resumed(saved: Sequence[Cursor], corpus: Corpus, epochs: Epochs, share: Shar
 
 
 def _dealt(pieces: Sequence[Piece], share: Share) -> Iterator[Piece]:
-    """The rank's part of the pieces' bytes. A group that has been begun is not cut."""
+    """Yields this rank's equal part of the pieces' unread bytes.
+
+    A shuffled group of compressed records that is partly read is never split.
+    """
     total, passed = sum(piece.stop - piece.place for piece in pieces), 0
     for piece in pieces:
         bounds = (total * n // share.among - passed for n in (share.number, share.number + 1))

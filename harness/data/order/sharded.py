@@ -1,7 +1,8 @@
-"""The sharded order: each rank reads only its own share of each epoch, once.
+"""The sharded data order, in which each rank reads only its own share of each epoch.
 
-A rank keeps a window of pieces open, from all over the corpus, and draws from each in proportion
-to its length. So a batch is as mixed as the window, with no shuffle buffer to fill or to save.
+A rank keeps a window of pieces (byte ranges) open, from all over the corpus, and takes records from
+each in proportion to its length. Batches are therefore well mixed, with no shuffle buffer to fill
+or to save.
 """
 
 import heapq
@@ -19,7 +20,6 @@ from harness.data.order import pieces
 from harness.data.order.layouts import Blocks, Epochs, Layout
 from harness.data.order.pieces import Cursor, Piece
 from harness.data.streams import Batch, Batches, Position, Record, Share
-from harness.errors import InputError
 from harness.storage import placeholders
 
 _OPENING_THREADS = 16
@@ -27,17 +27,23 @@ _OPENING_THREADS = 16
 _MIN_BYTES_FOR_THREADS = 2 << 30
 _MAX_EMPTY_EPOCHS_A_RANK = 20
 
-Drawn = tuple[Record, Piece]
+_RecordAndRest = tuple[Record, Piece]
 
 
 class ShardedOrder:
-    """The sharded order of a corpus, which goes on from the ranks' `saved` cursors if any."""
+    """Shuffles a corpus for training so that each rank reads only its own share of the bytes.
+
+    `saved` holds the cursors of all ranks from a checkpoint, to resume from.
+    """
 
     def __init__(self, corpus: Corpus, saved: Sequence[Cursor] = ()) -> None:
         self.corpus, self._saved, self.fingerprint = corpus, saved, corpus.fingerprint
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """`position` gives the seed and the first epoch, unless there are saved cursors."""
+        """Yields this rank's shuffled batches endlessly, each with the cursor after it.
+
+        `position` gives the seed and the first epoch, unless there are saved cursors.
+        """
         epochs = Epochs(self.corpus, self._saved[0].seed if self._saved else position.seed)
         if self._saved:
             cursor = pieces.resumed(self._saved, self.corpus, epochs, share)
@@ -47,35 +53,37 @@ class ShardedOrder:
         stream = _Stream(self.corpus, epochs, cursor)
         try:
             while True:
-                records, cursor = stream.draw(batch_size), stream.cursor()
-                yield Batch(records, Position(cursor.seed, record=cursor.drawn), cursor)
+                records, cursor = stream.take(batch_size), stream.cursor()
+                yield Batch(records, Position(cursor.seed, record=cursor.records_read), cursor)
                 stream.read_ahead()
         finally:
             stream.close()
 
 
 class _Stream:
+    """One rank's endless stream of records, and its current `Cursor`."""
+
     def __init__(self, corpus: Corpus, epochs: Epochs, cursor: Cursor) -> None:
         self._corpus, self._epochs, self._cursor = corpus, epochs, cursor
         self._is_remote = placeholders.is_remote(corpus.paths[0])
         self._touched: set[_PieceReader] = set()
         self._open(cursor.window)
 
-    def draw(self, count: int) -> list[Record]:
+    def take(self, count: int) -> list[Record]:
         records: list[Record] = []
         fruitful_epoch = self._cursor.next_epoch
         while (before := len(records)) < count:
             if self._has_common_pieces():
-                records += self._draw_round()[self._cursor.rank :][:1]
+                records += self._take_round()[self._cursor.rank :][:1]
             elif self._heap:
-                self._draw_from_window(records, count)
+                self._take_from_window(records, count)
             else:
                 self._next_window(fruitful_epoch)
             if len(records) > before:
                 fruitful_epoch = self._cursor.next_epoch
         for record in records:
             self._corpus.schema.check(*record)
-        self._cursor = self._cursor._replace(drawn=self._cursor.drawn + count)
+        self._cursor = self._cursor._replace(records_read=self._cursor.records_read + count)
         return records
 
     def cursor(self) -> Cursor:
@@ -93,13 +101,16 @@ class _Stream:
         following = (self._heap[0][2].piece,) if self._heap else self._cursor.queue
         return bool(following) and following[0].epoch < self._cursor.common_until
 
-    def _draw_round(self) -> list[Record]:
-        """One record for each rank. After whole rounds, all ranks have the same pieces left."""
+    def _take_round(self) -> list[Record]:
+        """Reads one record for each rank from the pieces that all ranks have in common.
+
+        Every rank reads the same records, so all have the same pieces left afterwards.
+        """
         records: list[Record] = []
         while len(records) < self._cursor.ranks and self._has_common_pieces():
             if not self._heap:
                 self._next_window(self._cursor.next_epoch)
-            self._draw_from_window(records, self._cursor.ranks)
+            self._take_from_window(records, self._cursor.ranks)
         return records
 
     def _blocks(self, epoch: int) -> Blocks:
@@ -118,9 +129,7 @@ class _Stream:
         cursor = self._cursor
         while not cursor.queue:
             if cursor.next_epoch > last_fruitful_epoch + _MAX_EMPTY_EPOCHS_A_RANK * cursor.ranks:
-                raise InputError(
-                    f"{self._corpus.flag}: the files hold no intact record. Replace them."
-                )
+                raise self._corpus.no_records_error()
             queue = pieces.share_of(self._epochs, cursor, cursor.next_epoch)
             cursor = cursor._replace(next_epoch=cursor.next_epoch + 1, queue=queue)
         blocks = self._blocks(epoch := cursor.queue[0].epoch)
@@ -134,7 +143,7 @@ class _Stream:
             ]
         )
 
-    def _draw_from_window(self, records: list[Record], count: int) -> None:
+    def _take_from_window(self, records: list[Record], count: int) -> None:
         if self._unopened > 0:
             # A piece's first record takes several requests, so those of a batch go together.
             next_up = heapq.nsmallest(count - len(records), self._heap)
@@ -158,7 +167,7 @@ class _Stream:
 
 
 class _PieceReader:
-    """Reads one piece from front to back. `piece` is what is left of it."""
+    """Reads the records of one byte range in order. `piece` is the part that is still unread."""
 
     def __init__(self, piece: Piece, blocks: Blocks, seed: int) -> None:
         self.piece, self._blocks, self._corpus, self._seed = piece, blocks, blocks.corpus, seed
@@ -166,19 +175,19 @@ class _PieceReader:
         self.is_open = self.is_spent = False
         self._file: IO[bytes] | None = None
         self._records = self._read()
-        self._first: Drawn | None = None
+        self._first: _RecordAndRest | None = None
 
     def open(self) -> None:
         self._first, self.is_open = next(self._records, None), True
 
     def next(self) -> Record | None:
-        drawn, self._first, self.is_open = self._first or next(self._records, None), None, True
-        if drawn:
-            self.piece = drawn[1]
-        self.is_spent = drawn is None or self.piece.place >= self.piece.stop
+        item, self._first, self.is_open = self._first or next(self._records, None), None, True
+        if item:
+            self.piece = item[1]
+        self.is_spent = item is None or self.piece.place >= self.piece.stop
         if self.is_spent:
             next(self._records, None)  # It checks what follows the last record, and closes.
-        return drawn[0] if drawn else None
+        return item[0] if item else None
 
     def read_ahead(self) -> None:
         if not self.is_spent and (
@@ -189,7 +198,7 @@ class _PieceReader:
     def close(self) -> None:
         self._records.close()
 
-    def _read(self) -> Generator[Drawn, None, None]:
+    def _read(self) -> Generator[_RecordAndRest, None, None]:
         corpus, piece = self._corpus, self.piece
         for path, place, start, stop in corpus.spans(
             piece.place + self._shift, piece.stop + self._shift
@@ -202,8 +211,12 @@ class _PieceReader:
 
     def _read_plain(
         self, opened: IO[bytes], path: str, piece: Piece, base: int, part: range
-    ) -> Iterator[Drawn]:
-        """`base` is the place of the file's first byte on the epoch's line."""
+    ) -> Iterator[_RecordAndRest]:
+        """Yields the records that begin in `part` of an uncompressed file, each with the unread
+        rest.
+
+        `base` is the offset of the file's first byte on the epoch's line.
+        """
         report, broken = self._corpus.corrupt_limit, self._corpus.broken_stream(path)
         file = RecordFile(path, opened=opened, is_plain=True, broken=broken)
         epoch, start, stop = piece[:3]
@@ -216,7 +229,7 @@ class _PieceReader:
 
     def _read_compressed(
         self, opened: IO[bytes], path: str, piece: Piece, base: int, part: range
-    ) -> Iterator[Drawn]:
+    ) -> Iterator[_RecordAndRest]:
         start, used = base + part.start, piece.used
         for stop, group in self._groups(
             opened, path, part, piece.group_stop - base if used else None
@@ -235,7 +248,11 @@ class _PieceReader:
     def _groups(
         self, opened: IO[bytes], path: str, part: range, first_stop: int | None
     ) -> Iterator[tuple[int, list[tuple[int, bytes]]]]:
-        """The records of that part of the file, in groups, each with the place where it ends."""
+        """Yields the records in `part` of a compressed file, in groups that are shuffled in memory.
+
+        Each group comes with the offset at which it ends. `first_stop` is the saved end of a group
+        that was partly read.
+        """
         group: list[tuple[int, bytes]] = []
         size = 0
         for chunk in compressed_records.chunks(opened, path):
@@ -257,7 +274,10 @@ class _PieceReader:
 
 
 def _due(piece: Piece, seed: int, place: float, step: float) -> float:
-    """A jitter of up to one record makes the pieces take their turns in a new order each time."""
+    """Returns how far through its piece a record lies, which decides when the record is read.
+
+    A random jitter of up to one record, `step` bytes, varies the order in which pieces take turns.
+    """
     mixed = (int(place * 64) + (piece.epoch << 52) + seed) * 0x9E3779B97F4A7C15 % 2**64
     jitter = ((mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64) / 2**64
     return (place - piece.start + jitter * step) / (piece.stop - piece.start)

@@ -1,6 +1,7 @@
-"""The shared order: one stream for all ranks, each of which reads the headers of all of it.
+"""The shared data order, in which all ranks compute one shuffled stream and take turns in it.
 
-N ranks get the very batches of one rank with N times the batch, and a position is four integers.
+Every rank reads all the record headers. N ranks get exactly the batches that one rank gets with N
+times the batch size, and a data position is four integers.
 """
 
 import contextlib
@@ -28,7 +29,11 @@ _SAMPLED_BYTES = 1 << 22
 
 
 class SharedOrder:
-    """Cuts the files into blocks. An epoch shuffles those, and then the records of each 256."""
+    """Shuffles a corpus for training into one stream of records that is the same on all ranks.
+
+    The files are cut into blocks. Each epoch shuffles the blocks, groups them into windows of up to
+    256, and shuffles the records within each window.
+    """
 
     def __init__(self, corpus: Corpus) -> None:
         self.corpus, sizes = corpus, np.array(corpus.sizes, np.int64)
@@ -48,10 +53,19 @@ class SharedOrder:
         self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        return _batches(self, position, batch_size, share)
+        """Yields shuffled batches endlessly. Each epoch has every record once, in a new order."""
+        cursor = _Cursor(self, position)
+        try:
+            while True:
+                cursor.advance(batch_size * share.number, keep=False)
+                records = cursor.advance(batch_size, keep=True)
+                cursor.advance(batch_size * (share.among - share.number - 1), keep=False)
+                yield Batch(records, cursor.position)
+        finally:
+            cursor.window.close()
 
     def blocks_of(self, seed: int, epoch: int, window: int) -> Iterator[tuple[int, int, int]]:
-        """Yields (file number, start, stop). An epoch's windows hold every block once."""
+        """Yields the file index, start and stop of each block in one window of an epoch."""
         bounds = (self._blocks * edge // self.windows for edge in (window, window + 1))
         key = int(shuffle.hash_of(seed, epoch)[0])
         blocks = np.sort(shuffle.permutation_slice(self._blocks, key, *bounds))
@@ -63,13 +77,14 @@ class SharedOrder:
     def records_in(
         self, file: RecordFile, start: int = 0, stop: int | None = None
     ) -> Iterator[tuple[int, int]]:
-        """Yields (offset, length) of the usable records of a block."""
+        """Yields the offset and length of each usable record that begins in a byte range."""
         if file.compression:
             if start:
                 return
             stop = None
         for offset, length in file.walk(self.corpus.corrupt_limit, start, stop):
-            # Ranks must agree on which records exist, so skipping means that each checks all.
+            # The ranks must agree on which records exist, so if corrupt records may be skipped,
+            # every rank checks every record.
             if (
                 not self.corpus.corrupt_limit.allowed
                 or file.read(offset, length, self.corpus.corrupt_limit) is not None
@@ -77,14 +92,20 @@ class SharedOrder:
                 yield offset, length
 
     def read(self, file: RecordFile, offset: int, length: int) -> bytes:
+        """Returns the serialized record at `offset`, after checking it against the schema."""
         payload = file.read(offset, length, self.corpus.corrupt_limit)
         if payload is None:
-            raise InputError(f"{file.path} changed while it was being read. Run again.")
+            raise InputError(
+                f"{file.path} changed while it was being read. Wait until nothing is writing to "
+                "it, and run the command again."
+            )
         self.corpus.schema.check(payload, file.path, offset)
         return payload
 
     def _sample(self) -> tuple[int, bool, bytes]:
-        """The mean record size, whether any sampled file is compressed, and the first record."""
+        """Returns the mean record size, whether any sampled file is compressed, and the first
+        record.
+        """
         payloads, compressed = [], False
         for path in self.corpus.sampled_paths:
             with RecordFile(path, _SAMPLED_BYTES) as file:
@@ -98,13 +119,14 @@ class SharedOrder:
         return mean, compressed, b"".join(payloads[:1])
 
     def _sampled_damage(self, damage: CorruptRecord) -> None:
-        # A cut may be the sample's own. If it is real, reading the file will report it.
+        # The sample reads only the start of a file, so it may look truncated. If the file really
+        # is, reading it later will report that.
         if "truncated" not in damage.cause:
             self.corpus.corrupt_limit(damage)
 
 
 class _Window:
-    """The places of the records in a few hundred blocks. Payloads stay on the disk."""
+    """The offsets of all records in one window of blocks. The records are read only on demand."""
 
     def __init__(self, order: SharedOrder, at: Position) -> None:
         self._order = order
@@ -141,12 +163,15 @@ class _Window:
 
 
 class _Cursor:
+    """A position in the shared stream of records, with the window that it lies in."""
+
     def __init__(self, order: SharedOrder, position: Position) -> None:
         self._order, self.position = order, position
         self.window = _Window(order, position)
         self.window.shuffle(position)
 
     def advance(self, count: int, keep: bool) -> list[Record]:
+        """Moves past `count` records, and returns them if `keep` is set."""
         records: list[Record] = []
         while count:
             self._leave_spent_windows()
@@ -163,9 +188,7 @@ class _Cursor:
         while self.position.record >= len(self.window):
             seed, epoch, window, _ = self.position
             if epoch > first_epoch + 1:
-                raise InputError(
-                    f"{order.corpus.flag}: the files hold no intact record. Replace them."
-                )
+                raise order.corpus.no_records_error()
             self.position = Position(
                 seed, *divmod(epoch * order.windows + window + 1, order.windows)
             )
@@ -173,16 +196,3 @@ class _Cursor:
                 self.window.close()
                 self.window = _Window(order, self.position)
             self.window.shuffle(self.position)
-
-
-def _batches(order: SharedOrder, position: Position, batch_size: int, share: Share) -> Batches:
-    """Shuffled batches without end. Each epoch holds every record once, in a new order."""
-    cursor = _Cursor(order, position)
-    try:
-        while True:
-            cursor.advance(batch_size * share.number, keep=False)
-            records = cursor.advance(batch_size, keep=True)
-            cursor.advance(batch_size * (share.among - share.number - 1), keep=False)
-            yield Batch(records, cursor.position)
-    finally:
-        cursor.window.close()

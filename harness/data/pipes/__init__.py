@@ -1,1 +1,1 @@
-"""Pipe mode, in which a platform streams records through FIFOs."""
+"""Reads SageMaker's Pipe mode, in which the platform streams records through FIFOs."""

@@ -1,4 +1,4 @@
-"""`sagemaker_tensorflow.PipeModeDataset`, for any TensorFlow."""
+"""A replacement for `sagemaker_tensorflow.PipeModeDataset` that works on any TensorFlow version."""
 
 import time
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _GROUP_BYTES, _GROUP_SECONDS = 1 << 22, 0.02
 
 
 class PipeModeDatasetException(InputError):
-    """A channel is unknown or is not a pipe, or the arguments do not fit together."""
+    """Raised by `PipeModeDataset` for an unknown or non-Pipe channel, or for invalid arguments."""
 
 
 def PipeModeDataset(
@@ -29,23 +29,47 @@ def PipeModeDataset(
     *,
     timeout_secs: float = fifos.USUAL_TIMEOUT_SECS,
 ) -> Any:
-    """A `tf.data.Dataset` of a Pipe channel's records. Each iteration reads the next pass."""
+    """Returns a `tf.data.Dataset` of the records in a SageMaker Pipe channel, as strings.
+
+    Each iteration over the dataset reads the channel's next pass (epoch).
+
+    Args:
+        channel: The channel's name.
+        record_format: "RecordIO", "TFRecord" or "TextLine".
+        state_dir: The directory that stores how many passes have been read.
+        pipe_dir: The directory that holds the channel's FIFOs.
+        config_dir: The directory that holds SageMaker's inputdataconfig.json.
+        benchmark: Whether to print the records, bytes and seconds at the end of each pass.
+        benchmark_records_interval: If not 0, those figures are also printed every this many
+            records.
+        max_corrupted_records_to_skip: How many consecutive records with a bad checksum may be
+            skipped. Only for "TFRecord".
+        timeout_secs: How long to wait for a FIFO to appear or to send data.
+
+    Raises:
+        PipeModeDatasetException: If the channel is unknown or not in Pipe mode, or an argument is
+            invalid.
+    """
     channels = files.read_json_object(Path(config_dir, "inputdataconfig.json"), "config_dir")
     if not isinstance(stated := channels.get(channel), dict):
         raise PipeModeDatasetException(
-            f"there is no channel {channel!r}. Give one of {sorted(channels)}."
+            f"there is no channel {channel!r} in this SageMaker job. Pass one of "
+            f"{sorted(channels)} to PipeModeDataset."
         )
     if str(stated.get("TrainingInputMode")).lower() != "pipe":
         raise PipeModeDatasetException(
-            f"the channel {channel!r} is not in Pipe mode. Read its files."
+            f"the channel {channel!r} is not in Pipe mode. Set its input mode to Pipe, or read "
+            "its files with another dataset, such as TFRecordDataset."
         )
     if record_format not in framing.FORMATS:
         raise PipeModeDatasetException(
-            f"record_format is {record_format!r}. Give one of {framing.FORMATS}."
+            f"record_format is {record_format!r}, which PipeModeDataset cannot read. Pass one of "
+            f"{framing.FORMATS}."
         )
     if max_corrupted_records_to_skip > 0 and record_format != "TFRecord":
         raise PipeModeDatasetException(
-            "only TFRecords can be skipped. Drop max_corrupted_records_to_skip."
+            f"only TFRecords can be skipped when corrupt, but record_format is {record_format!r}. "
+            "Remove the argument max_corrupted_records_to_skip."
         )
     Path(state_dir).mkdir(parents=True, exist_ok=True)
     pipe = fifos.Pipe(channel, Path(pipe_dir), Path(state_dir), timeout_secs)
@@ -81,7 +105,10 @@ def PipeModeDataset(
 
 
 def _grouped(payloads: Iterator[bytes]) -> Iterator[list[bytes]]:
-    """A call from TensorFlow into Python costs far more than a record. Errors keep their place."""
+    """Groups records into lists, because each call from TensorFlow into Python is slow.
+
+    The records that come before an error are yielded before it is raised.
+    """
     group: list[bytes] = []
     size, began = 0, time.monotonic()
     try:

@@ -1,4 +1,4 @@
-"""The FIFOs of a Pipe channel: one for each pass over its data."""
+"""Reads the FIFOs of a SageMaker Pipe channel, which has one for each pass over its data."""
 
 import contextlib
 import fcntl
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Pipe:
-    """One Pipe channel, whose passes are read in turn."""
+    """A SageMaker Pipe channel, whose passes (epochs) are the FIFOs CHANNEL_0, CHANNEL_1, etc."""
 
     channel: str
     pipe_dir: Path
@@ -32,7 +32,15 @@ class Pipe:
     def frames(
         self, kind: str | None, may_skip: int = 0, on_corrupt: Callable[[int], None] | None = None
     ) -> Iterator[tuple[str, framing.Frame]]:
-        """One pass, used up once its first record is asked for. None detects the framing."""
+        """Yields each record of the channel's next pass, with the path of the pass's FIFO.
+
+        The pass is used up as soon as its first record is requested.
+
+        Args:
+            kind: One of `framing.FORMATS`, or None to detect RecordIO or TFRecord.
+            may_skip: How many consecutive TFRecords with a bad checksum may be skipped.
+            on_corrupt: If set, it is called with the offset of each such record instead.
+        """
         path = self.pipe_dir / f"{self.channel}_{self._next_pass()}"
         with io.BufferedReader(_Fifo(path, self), _BUFFER_BYTES) as stream:
             try:
@@ -41,22 +49,29 @@ class Pipe:
                     yield str(path), frame
             except framing.FramingError as error:
                 raise InputError(
-                    f"the channel {self.channel}: {path}, {error}. Check its files and framing."
+                    f"the channel {self.channel}: {path}, {error}. Check that the channel's files "
+                    "are intact and in the expected record format."
                 ) from None
 
     def _next_pass(self) -> int:
-        """The count outlives the process, in the files that AWS's own reader uses."""
+        """Returns the number of the next unread pass, and counts that pass as read.
+
+        The count outlives the process, in the same file that AWS's own reader uses.
+        """
         state = self.state_dir / f".{self.channel}-pipe_mode-state"
         with lock.held(self.state_dir / f".{self.channel}-pipe_mode-lock", "the pipe's state"):
             text = state.read_text(errors="replace").strip() if state.exists() else ""
             if text and not text.isdecimal():
-                raise InputError(f"{state} holds no number of a pass. Remove it.")
+                raise InputError(
+                    f"{state} should hold the number of the pipe's next pass, but holds other "
+                    "text. Delete the file to start from pass 0."
+                )
             state.write_text(str(int(text or 0) + 1))
         return int(text or 0)
 
 
 class _Fifo(io.RawIOBase):
-    """A plain `open` or `read` would wait for ever."""
+    """Reads a FIFO with a timeout, where a plain `open` or `read` could wait forever."""
 
     def __init__(self, path: Path, pipe: Pipe) -> None:
         self._path, self._pipe, self._descriptor = path, pipe, -1
@@ -92,6 +107,7 @@ class _Fifo(io.RawIOBase):
 
     def _timed_out(self, event: str) -> HarnessError:
         return HarnessError(
-            f"the channel {self._pipe.channel} has waited {self._pipe.timeout_secs:g} s, and "
-            f"{self._path} {event}. Check the channel's source, or raise the time-out."
+            f"the channel {self._pipe.channel} has waited {self._pipe.timeout_secs:g} s for data, "
+            f"and {self._path} {event}. Check the channel's data source, or raise "
+            "--pipe_timeout_secs (timeout_secs in PipeModeDataset)."
         )

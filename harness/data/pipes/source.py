@@ -1,4 +1,4 @@
-"""A Pipe channel as a job's records."""
+"""Reads a SageMaker Pipe channel as a `Source` of training or evaluation batches."""
 
 import functools
 import hashlib
@@ -21,9 +21,10 @@ _SAMPLED_RECORDS = 64
 
 
 class PipeReader:
-    """Reads the passes of a pipe as records.
+    """Reads the records of a Pipe channel, one pass (epoch) at a time.
 
-    Keeps the records that checks look at, so that the first pass still begins with them.
+    A pipe cannot be read twice, so the records that are sampled at startup are kept, and the first
+    pass still begins with them.
     """
 
     def __init__(self, pipe: Pipe, on_corrupt: tfrecord.OnCorrupt) -> None:
@@ -32,17 +33,19 @@ class PipeReader:
 
     @functools.cached_property
     def sample(self) -> list[Record]:
+        """The channel's first records, which the next pass will yield again."""
         records = self.next_pass()
         head = list(itertools.islice(records, _SAMPLED_RECORDS))
         self._begun = itertools.chain(head, records)
         return head
 
     def next_pass(self) -> Iterator[Record]:
+        """Returns an iterator over the records of the next pass."""
         begun, self._begun = self._begun, None
         return begun or self._records()
 
     def _damaged(self, offset: int, within: int = 0) -> None:
-        """Named by channel and not by FIFO, so that it counts once however many passes meet it."""
+        """Reports a corrupt record by channel, not FIFO, so that it counts once in all passes."""
         name = f"the channel {self._pipe.channel}"
         self._on_damage(tfrecord.CorruptRecord(name, within + offset, tfrecord.BAD_CHECKSUM))
 
@@ -59,16 +62,18 @@ class PipeReader:
                     yield Record(frame.payload, path, offset)
             except framing.FramingError as error:
                 raise InputError(
-                    f"{path}, the file at offset {offset}, {error}. Replace it."
+                    f"{path}: the TFRecord file that begins at byte {offset} of this pipe is "
+                    f"damaged ({error}). Replace that file in the channel's data source."
                 ) from None
         if is_empty:
             raise InputError(
-                f"the channel {self._pipe.channel} ended with no record. Check its source."
+                f"the channel {self._pipe.channel} ended with no record. Check that its data "
+                "source, such as its S3 prefix, holds record files."
             )
 
 
 class PipeSource:
-    """A pipe as a `Source`. Its records are shuffled within windows."""
+    """A `Source` that reads a Pipe channel, and shuffles it in windows of consecutive records."""
 
     def __init__(self, channel: PipeReader, flag: str, schema: Schema) -> None:
         self._channel, self.flag, self.schema = channel, flag, schema
@@ -78,7 +83,11 @@ class PipeSource:
         ).hexdigest()[:16]
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Each pass is shuffled in windows. Resuming reads up to its window, and drops the rest."""
+        """Yields this rank's shuffled batches endlessly, pass after pass.
+
+        A pipe cannot seek, so resuming reads and discards the records before `position` in its
+        pass.
+        """
         stream = self._shuffled(position)
         while True:
             taken = list(itertools.islice(stream, batch_size * share.among))
@@ -88,6 +97,7 @@ class PipeSource:
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
+        """Yields this rank's batches of the next pass, without shuffling."""
         records = itertools.islice(
             self._channel.next_pass(), 0, batch_size * max_batches * stride or None, stride
         )
@@ -98,7 +108,7 @@ class PipeSource:
                 yield Batch(self._checked(batch))
 
     def _shuffled(self, start: Position) -> Iterator[tuple[Record, Position]]:
-        """Each record, and the position after it."""
+        """Yields the shuffled records from `start` on, each with the position after it."""
         for epoch in itertools.count(start.epoch):
             for number, window in enumerate(_windows(self._channel.next_pass())):
                 if (epoch, number) < (start.epoch, start.window):

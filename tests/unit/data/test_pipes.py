@@ -53,9 +53,9 @@ def test_each_iteration_reads_the_next_fifo(tmp_path, kind, content, wanted):
 @pytest.mark.parametrize(
     ("passes", "message"),
     [
-        ([], "channel train has waited 0.3 s.*train_0 did not appear"),
-        ([TFRECORD_ABC], "train_1 did not appear, so the passes are used up"),
-        ([TFRECORD_ABC * 2 + TFRECORD_ABC[:-1]], "train_0, offset 38: the stream is truncated"),
+        ([], "channel train.*0.3 s.*train_0.*not appear"),
+        ([TFRECORD_ABC], "train_1.*not appear.*used up"),
+        ([TFRECORD_ABC * 2 + TFRECORD_ABC[:-1]], "train_0.*offset 38.*truncated"),
     ],
 )
 def test_a_missing_exhausted_or_cut_pipe_is_an_error(tmp_path, passes, message):
@@ -73,8 +73,12 @@ def test_bad_arguments(tmp_path):
     for kind, options, message in (
         ("TFRecord", {"channel": "test"}, "no channel 'test'"),
         ("TFRecord", {"channel": "files"}, "not in Pipe mode"),
-        ("Parquet", {}, "record_format is 'Parquet'"),
-        ("RecordIO", {"max_corrupted_records_to_skip": 1}, "only TFRecords"),
+        ("Parquet", {}, "record_format.*'Parquet'"),
+        (
+            "RecordIO",
+            {"max_corrupted_records_to_skip": 1},
+            "RecordIO.*max_corrupted_records_to_skip",
+        ),
     ):
         with pytest.raises(harness.InputError, match=message):
             dataset(tmp_path, kind, **options)
@@ -83,7 +87,7 @@ def test_bad_arguments(tmp_path):
 def test_damaged_records_are_skipped_up_to_a_number_in_a_row():
     damaged = TFRECORD_ABC.replace(b"abc", b"abd")
     assert payloads((damaged + TFRECORD_ABC) * 2, "TFRecord", may_skip=1) == [b"abc"] * 2
-    with pytest.raises(framing.FramingError, match="offset 19: the record's checksum"):
+    with pytest.raises(framing.FramingError, match=r"offset 19:.*checksum"):
         payloads(damaged * 2, "TFRecord", may_skip=1)
 
 

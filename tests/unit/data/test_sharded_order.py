@@ -162,7 +162,7 @@ def test_a_compressed_file_that_is_cut_short_is_one_damaged_place(
     corpus_with(tmp_path, [[500] * 100] * 2, [gzip.compress])
     path = tmp_path / "part-0001"
     path.write_bytes(path.read_bytes()[:-5000])
-    with pytest.raises(InputError, match=r"part-0001, offset \d+: the GZIP stream is truncated"):
+    with pytest.raises(InputError, match=r"part-0001.*offset \d+.*GZIP.*truncated"):
         take(corpus_of(tmp_path, []), 1, 200, 1)
     ((seen,), _) = take(corpus_of(tmp_path, [], allowed=1), 1, 190, 1)
     assert sorted(seen) == list(range(190))

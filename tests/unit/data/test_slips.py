@@ -33,7 +33,7 @@ def examples(tmp_path, content, names=("text", "label")):
     ],
 )
 def test_a_stray_quote_is_refused(tmp_path, content):
-    with pytest.raises(InputError, match=r"line [34]: a quote opens here"):
+    with pytest.raises(InputError, match=r"t.csv, line [34]: .*quote opens"):
         examples(tmp_path, content)
 
 
@@ -49,7 +49,7 @@ def test_a_repeated_header_is_no_example(tmp_path):
 
 @pytest.mark.parametrize("slip", ["hm,#N/A", "#REF!,good"])
 def test_a_spreadsheets_error_is_refused(tmp_path, slip):
-    with pytest.raises(InputError, match=r"line 4: '\w+' is the error #"):
+    with pytest.raises(InputError, match=r"line 4: '\w+'.*error #"):
         examples(tmp_path, f"{PLAIN}{slip}\n")
 
 
@@ -113,7 +113,7 @@ def test_a_jobs_output_is_reported_whatever_else_it_holds(tmp_path, noise):
 def test_a_file_over_its_limit_is_refused_unread(tmp_path):
     (tmp_path / "big.json").write_bytes(b"\xff")
     os.truncate(tmp_path / "big.json", 1 << 31)
-    with pytest.raises(InputError, match="over the limit of 1,073,741,824 bytes"):
+    with pytest.raises(InputError, match=r"big.json.*limit.*1,073,741,824 bytes"):
         files.read_json_object(tmp_path / "big.json", "the file", 1 << 30)
 
 
@@ -122,7 +122,7 @@ def test_a_file_over_its_limit_is_refused_unread(tmp_path):
     [
         ({"00000-of-00002": 1, "00001-of-00002": 1}, None),
         ({"00001-of-00002": 1, "00002-of-00002": 1}, None),
-        ({"00000-of-00003.gz": 1, "00002-of-00003.gz": 1}, "1 of 3 shards are missing, such as"),
+        ({"00000-of-00003.gz": 1, "00002-of-00003.gz": 1}, "1 of 3 shards are missing"),
         ({"00000-of-00002": 1, "00001-of-00002": 0}, None),
         ({"00000-of-00002": 1 << 20, "00001-of-00002": 0}, "1 of 2 shards are empty"),
         ({"00000-of-00001": 1, "00000-of-00002": 1, "00001-of-00002": 1}, "sets of 1 and of 2"),
@@ -147,5 +147,5 @@ def test_another_number_of_shards_is_refused_beside_the_old_ones(tmp_path, befor
     for path in shards.shard_paths(str(tmp_path / "part"), before, []):
         path.touch()
     assert shards.shard_paths(str(tmp_path / "part"), before, [])
-    with pytest.raises(InputError, match="is from an earlier set"):
+    with pytest.raises(InputError, match=r"--output_file.*earlier set"):
         shards.shard_paths(str(tmp_path / "part"), after, [])
