@@ -17,11 +17,13 @@ from harness.spec import Description, Model
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.freeze`: the general ones, and those of each model."""
     options.define_flags(flags)
     registry.define_export_flags(flags, registry.models())
 
 
 def main(flags: Flags) -> None:
+    """Writes the export that the flags describe, or prints the suggestions of --list_nodes."""
     process.prepare()
     process.hide_gpus()
     if flags.list_nodes:
@@ -32,35 +34,49 @@ def main(flags: Flags) -> None:
         print(*suggestions.describe(stored), sep="\n")
         return
     chosen = options.read(flags)
-    if chosen.checkpoint and options.holds_its_ends(chosen.checkpoint):
+    if chosen.checkpoint and options.is_self_contained(chosen.checkpoint):
         _refuse_model_flags(flags)
-    from harness.export.freeze import freeze  # It imports TensorFlow, so the flags come first.
+    # This imports TensorFlow, which is slow, so the flags are checked first.
+    from harness.export.freeze import freeze
 
     freeze(chosen, lambda checkpoint: recognise(checkpoint, flags), registry.models)
 
 
 def _refuse_model_flags(flags: Flags) -> None:
-    """A finished graph is not built again, so a flag such as --pooling would be ignored."""
+    """Raises an error if a model's flag, such as --pooling, was passed.
+
+    A SavedModel or a frozen graph is not rebuilt from the model's code, so such a flag would be
+    silently ignored.
+    """
     options.define_flags(shared := FlagSet())
     define_flags(every := FlagSet())
     for name in every.values:
         if flags[name].present and flags[name].name not in shared.values:
             raise InputError(
-                f"--{name} has no effect on {flags.checkpoint}, which is a finished graph. Drop "
-                "it, or give the checkpoint that the graph was made from."
+                f"--{name} has no effect on {flags.checkpoint}, which is a finished graph (a "
+                f"SavedModel or a frozen GraphDef). Remove --{name}, or set --checkpoint to the "
+                "training checkpoint that the graph was made from."
             )
 
 
 def recognise(checkpoint: CheckpointInfo | None, flags: Flags) -> tuple[Model, Description]:
-    """The model that a checkpoint is of, with its config and its serving settings."""
+    """Returns the built-in model that a checkpoint belongs to, and its `Description`.
+
+    Args:
+        checkpoint: What is known about the checkpoint, or None for --random_weights.
+        flags: The parsed flags, which supply any settings that the checkpoint does not record.
+
+    Raises:
+        InputError: No built-in model recognises the checkpoint.
+    """
     for model in registry.models(checkpoint.model if checkpoint else ""):
         if described := model.recognise(checkpoint, flags):
             return model, described
     assert checkpoint is not None, "some model freezes with random weights"
     raise InputError(
-        f"--checkpoint: nothing in or beside {checkpoint.prefix} says which model it is. If "
-        "harness wrote it, copy its .json file too. Otherwise name the nodes of its .meta graph "
-        "with --output_node_names; --list_nodes suggests some."
+        f"--checkpoint: cannot tell which model {checkpoint.prefix} belongs to. If harness wrote "
+        "this checkpoint, copy the checkpoint's .json file into the same directory. Otherwise pass "
+        "--output_node_names to freeze its .meta graph; --list_nodes suggests node names."
     )
 
 

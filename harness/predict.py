@@ -20,43 +20,56 @@ from harness.host import process
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.predict`."""
     flags.text(
-        "model", None, "An export with its manifest beside it, a SavedModel, or an --export_dir."
+        "model", None, "The model: an export of harness.freeze, a SavedModel, or an --export_dir."
     )
-    flags.integer("top", 3, "Classes or tokens to show.")
-    flags.input_file("labels_file", "Class names, one a line. Default: the export's.")
-    flags.input_file("vocab_file", "For text: the WordPiece vocabulary. Default: the export's.")
-    flags.input_file("spm_model_file", "For text: the SentencePiece model. Default: the export's.")
-    flags.switch("do_lower_case", None, "For text: lower its case. Default: as trained, or on.")
-    flags.text("pair", None, "For text: the second text of each pair, or each question's context.")
-    flags.number("min_score", 0.5, "For detectors: the lowest score to show.", high=1)
+    flags.integer("top", 3, "How many of the likeliest classes or tokens to show.")
+    flags.input_file("labels_file", "A file with one class name per line. Default: the export's.")
+    flags.input_file("vocab_file", "WordPiece vocabulary of a text model. Default: the export's.")
+    flags.input_file(
+        "spm_model_file", "SentencePiece model of a text model. Default: the export's."
+    )
+    flags.switch(
+        "do_lower_case", None, "Lower-case a text model's input. Default: as in training, or on."
+    )
+    flags.text(
+        "pair", None, "For text models: the second text of each pair, or a question's context."
+    )
+    flags.number("min_score", 0.5, "For detectors: hide detections below this score.", high=1)
     flags.output("output_dir", None, "For detectors: a directory for the images, with boxes drawn.")
     flags.output_file(
-        "output_file", None, "A .jsonl file for the answers, or an .npz file for all outputs."
+        "output_file", None, "Where to write the predictions (.jsonl), or the raw outputs (.npz)."
     )
     flags.choice(
         "stdin_format",
         None,
         ("txt", "csv", "tsv", "jsonl"),
-        "What the input - holds. Default: lines of text or of file names if the model takes "
-        "those, or else jsonl.",
+        "The format of standard input, which is read when an input is given as '-'. Default: txt "
+        "(one text or image file name per line) for text and image models, and otherwise jsonl.",
     )
 
 
 def main(flags: Flags, operands: list[str]) -> None:
+    """Checks the flags, and runs the model on `operands`: the files or texts after the flags."""
     require(flags, "model")
     if not operands:
-        raise InputError("there is nothing to run the model on. Add images, text or an .npz file.")
+        raise InputError(
+            "there is nothing to run the model on. After the flags, list the inputs: image files, "
+            "text, or .npz, .csv or .jsonl files."
+        )
     if unknown := [word for word in operands if word.startswith("--")]:
-        raise InputError(f"{unknown[0]} is not a flag of this program. --help lists them.")
+        raise InputError(f"{unknown[0]} is not a flag of this program. --help lists the flags.")
     if flags.output_file:
         if Path(flags.output_file).suffix not in (".jsonl", ".npz"):
             raise InputError(
-                f"--output_file: {flags.output_file} must end in .jsonl or .npz. Rename it."
+                f"--output_file: {flags.output_file} must end in .jsonl or .npz. Use .jsonl for "
+                "the predictions, or .npz for the raw output tensors."
             )
         if os.path.realpath(flags.output_file) in map(os.path.realpath, operands):
             raise InputError(
-                f"--output_file: {flags.output_file} is also an input. Name a new file."
+                f"--output_file: {flags.output_file} is also an input, and would be overwritten. "
+                "Choose another --output_file."
             )
     path, described = Path(flags.model).expanduser(), None
     if manifest.path_of(path).exists() or not is_saved_model(str(path := newest_version(path))):

@@ -1,1 +1,1 @@
-"""Turns checkpoints into graphs for serving. Read `freeze.py` first."""
+"""Turns checkpoints into graphs for serving. Start reading at `freeze.py`."""

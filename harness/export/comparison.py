@@ -1,4 +1,4 @@
-"""Compares an export with its original, and times it."""
+"""Compares the outputs of an export with those of the original model, and measures latency."""
 
 import statistics
 import time
@@ -13,36 +13,46 @@ from harness.errors import HarnessError
 from harness.export.graph.editable import Arrays, Runner
 from harness.spec import Aligner
 
-# Of the largest value in an output.
+# The largest allowed difference, as a fraction of the largest absolute value in the output.
 TOLERANCE = 1e-4
 
-# An output that never reaches this is rounding noise, and a value beyond that stands for infinity.
+# Outputs smaller than _NEGLIGIBLE count as rounding noise. Values above _HUGE count as infinite.
 _NEGLIGIBLE, _HUGE = 1e-6, 1e30
-# An index may flip between two close scores, but not in more than this share of an output.
+# A class index may change when two scores are close, but only in this fraction of an output.
 _MAX_FLIPPED = 0.1
 _TIMED_RUNS, _TIMED_SECONDS = 20, 2.0
 
 
 @dataclass(frozen=True)
 class Difference:
-    """How far an export's outputs are from the original's. Each measure is of its worst output."""
+    """How much an export's outputs differ from the original model's.
+
+    Each of the error measures is that of the output for which it is worst.
+    """
 
     largest: float
-    # Relative to the largest value.
+    # The largest absolute difference, divided by the largest absolute value of that output.
     scaled: float
     # The norm of the difference over the norm of the original.
     relative: float
     worst_output: str
-    # The share of examples with the same highest class score, if the model has those.
+    # The fraction of examples that get the same top class, or None without class scores.
     agreement: float | None
     examples: int
 
     def require_within(self, limit: float, what: str, original: str) -> None:
+        """Raises `HarnessError` if the scaled difference is over `limit`, or is NaN.
+
+        Args:
+            limit: The largest allowed value of `scaled`.
+            what: Names the export in the message, such as "the frozen graph".
+            original: Names what the export was compared with.
+        """
         if not self.scaled <= limit:
             raise HarnessError(
-                f"{what}'s {self.worst_output} differs by {self.largest:.3g} from that of "
-                f"{original}, so no file was written. Evaluate the model to see whether it is "
-                "sound."
+                f"{what}'s output {self.worst_output} differs by {self.largest:.3g} from that of "
+                f"{original}, so no file was written. Evaluate the model to check that it gives "
+                "finite, sensible outputs. If it does, try exporting to another --format."
             )
 
 
@@ -55,6 +65,18 @@ def compare(
     is_exact: bool = True,
     is_batched: bool = True,
 ) -> Difference:
+    """Runs two models on the same batches, and returns how much their outputs differ.
+
+    Args:
+        original: Runs the model that gives the expected outputs.
+        other: Runs the model that is being checked.
+        batches: The inputs, each a mapping from input name to array.
+        scores: The name of the output with class scores, to measure top-class agreement.
+        align: Makes the outputs comparable first, for example by pairing up detections.
+        is_exact: Whether the models should agree up to rounding. If so, integer and string outputs
+            are checked as well as float ones.
+        is_batched: Whether dimension 0 of the inputs is the batch.
+    """
     sums: dict[str, NDArray[Any]] = {}
     peaks: dict[str, NDArray[Any]] = {}
     examples = same = 0
@@ -69,10 +91,10 @@ def compare(
             peaks[name] = np.maximum(peaks.get(name, 0), [x.max(initial=0) for x in both])
         if scores and np.shape(expected[scores]) == np.shape(found[scores]):
             rows = count if np.size(found[scores]) % count == 0 else 1
-            best = (side[scores].reshape(rows, -1).argmax(1) for side in (expected, found))
+            best = (run[scores].reshape(rows, -1).argmax(1) for run in (expected, found))
             same += int(np.equal(*best).sum()) * count // rows
     names = [name for name in peaks if np.asarray(expected[name]).dtype.kind == "f"] or list(peaks)
-    # For indices and strings, the two sums count those that differ, and all of them.
+    # For integers and strings, the two sums count the differing elements and all elements.
     flipped = (
         x for x in peaks if x not in names and sums[x][0] > max(1, _MAX_FLIPPED * sums[x][1])
     )
@@ -89,7 +111,10 @@ def compare(
 
 
 def _gaps(reference: NDArray[Any], result: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The size of each difference, and of each value. Indices and strings are the same or not."""
+    """Returns the elementwise absolute differences, and the absolute values of `reference`.
+
+    For integers and strings, the difference is 1 where they differ and every value counts as 1.
+    """
     if reference.shape != result.shape:
         return np.array(np.inf), np.array(1.0)
     if reference.dtype.kind != "f":
@@ -106,7 +131,11 @@ def _gaps(reference: NDArray[Any], result: NDArray[Any]) -> tuple[NDArray[Any], 
 
 
 def in_batches_of(size: int | None, run: Runner) -> Runner:
-    """Lets a graph with a fixed batch take any number of examples."""
+    """Wraps a model with the fixed batch size `size` so that it accepts any number of examples.
+
+    The examples are split into batches, and the last batch is padded with repeated examples. If
+    `size` is None, returns `run` unchanged.
+    """
     if size is None:
         return run
 
@@ -116,7 +145,8 @@ def in_batches_of(size: int | None, run: Runner) -> Runner:
         parts = [run({name: value[taken] for name, value in batch.items()}) for taken in rows]
         results = dict(parts[0])
         for name, first in parts[0].items():
-            # An output may have several rows an example. One with none stays the first batch's.
+            # An output may have several rows per example. An output without a batch dimension keeps
+            # the value from the first batch.
             if np.ndim(first) and len(first) % size == 0:
                 joined = _joined([part[name] for part in parts])
                 results[name] = joined[: count * len(first) // size]
@@ -126,14 +156,17 @@ def in_batches_of(size: int | None, run: Runner) -> Runner:
 
 
 def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    """A decoder's batches differ in length. The shorter ones are padded with their last step."""
+    """Concatenates the outputs of several batches along dimension 0.
+
+    A decoder's outputs differ in length, so shorter ones are padded by repeating their last step.
+    """
     largest = np.max([part.shape for part in parts], 0)
     margins = ([(0, 0), *((0, x) for x in (largest - part.shape)[1:])] for part in parts)
     return np.concatenate([np.pad(x, m, "edge") for x, m in zip(parts, margins, strict=True)])
 
 
 def latency(run: Runner, batch: Mapping[str, NDArray[Any]]) -> float:
-    """The median seconds of a run, after two to warm up."""
+    """Returns the median time of `run(batch)` in seconds, not counting two warm-up runs."""
     seconds: list[float] = []
     while len(seconds) < 3 or (len(seconds) < _TIMED_RUNS and sum(seconds[2:]) < _TIMED_SECONDS):
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Describes an export, for its manifest and for the closing message."""
+"""Describes an export, both for its JSON manifest and in the log at the end of a freeze."""
 
 import logging
 from pathlib import Path
@@ -14,11 +14,21 @@ from harness.version import __version__
 
 log = logging.getLogger(__name__)
 
-_USUAL_GAIN = "This buys size, and can cost speed. Calibrated TFLite or ONNX can gain it."
+_USUAL_GAIN = (
+    "Quantizing reduces the file size, but can slow inference. For speed, use --calibration_files "
+    "with TFLite or ONNX."
+)
 _LITTLE_GAIN, _TINY_BYTES = 0.75, 1e6
 
 
 def describe(source: ExportSource, signature: Signature, batch_size: int | None) -> dict[str, Any]:
+    """Returns the manifest entries for an export's inputs, outputs, preprocessing and versions.
+
+    Args:
+        source: The model that is being exported.
+        signature: The names and signature keys of its inputs and outputs.
+        batch_size: The export's fixed batch size, or None if it accepts any.
+    """
     graph = source.graph
     built, _ = graph.imported()
     sample = source.sample(batch_size or 1, np.random.default_rng(0))
@@ -26,13 +36,8 @@ def describe(source: ExportSource, signature: Signature, batch_size: int | None)
 
     def node(name: str) -> dict[str, Any]:
         tensor = built.get_tensor_by_name(f"{name}:0")
-        shape = tensor.shape.with_rank(np.ndim(actual[name])).as_list()
-        return {
-            "name": name,
-            "key": signature.keys[name],
-            "dtype": tensor.dtype.name,
-            "shape": shape,
-        }
+        dtype, shape = tensor.dtype.name, tensor.shape.with_rank(np.ndim(actual[name])).as_list()
+        return {"name": name, "key": signature.keys[name], "dtype": dtype, "shape": shape}
 
     features = [feature._asdict() for feature in source.features]
     unusual = {
@@ -51,12 +56,20 @@ def describe(source: ExportSource, signature: Signature, batch_size: int | None)
 
 
 def report(output: Path, content: dict[str, Any], gain: str | None, compared_with: str) -> None:
+    """Logs a summary of a finished export: its inputs, outputs, measured error and latency.
+
+    Args:
+        output: The path of the export.
+        content: Its manifest.
+        gain: A sentence on what quantizing achieves in this format, or None for the default one.
+        compared_with: Names the reference model that the error was measured against.
+    """
     mode, error = content["mode"], content["error"]
     size = f"{content['format']}, {mode}, {content['size_bytes'] / 1e6:.1f} MB"
     log.info("Froze %s into %s (%s).", content["source"] or "random weights", output, size)
     for role in ("input", "output"):
-        for end in content[f"{role}s"]:
-            log.info("  %-7s%-24s %s %s", role, end["name"], end["dtype"], end["shape"])
+        for entry in content[f"{role}s"]:
+            log.info("  %-7s%-24s %s %s", role, entry["name"], entry["dtype"], entry["shape"])
     agreement = (
         "" if error["agreement"] is None else f"; same top class in {error['agreement']:.1%}"
     )
@@ -67,20 +80,36 @@ def report(output: Path, content: dict[str, Any], gain: str | None, compared_wit
         agreement,
     )
     gain = "" if mode == "float32" else f" {gain or _USUAL_GAIN}"
-    log.info("One run takes %.1f ms here.%s", content["latency_ms"], gain)
+    log.info("One inference call takes %.1f ms on this machine.%s", content["latency_ms"], gain)
     if content["source"] is None:
-        log.warning("THE WEIGHTS ARE RANDOM, as --random_weights asks. Only time this file.")
+        log.warning(
+            "THE WEIGHTS ARE RANDOM, because of --random_weights. Use this file only to measure "
+            "speed: its predictions are meaningless."
+        )
 
 
 def warn_of_little_gain(
     content: dict[str, Any], float_bytes: int, options: ExportOptions, symmetric: bool
 ) -> None:
+    """Warns if quantizing barely shrank the file, or made it slower in ONNX Runtime.
+
+    Args:
+        content: The export's manifest.
+        float_bytes: The size of the weights before quantizing.
+        options: The export's flags.
+        symmetric: Whether activations were quantized without zero points.
+    """
     mode = content["mode"]
     if mode != "float32" and content["size_bytes"] > _LITTLE_GAIN * float_bytes > _TINY_BYTES:
-        log.warning("most weights are still float32, since they lie in layers of other kinds.")
+        log.warning(
+            "the file is not much smaller, because most weights are still float32. Only the "
+            "kernels of matmuls, convolutions and LSTMs, and embedding tables, are stored at lower "
+            "precision."
+        )
     is_signed_onnx = symmetric and (options.format, mode) == ("onnx", "int8_calibrated")
     if is_signed_onnx and options.runtime != "tensorrt":
         log.warning(
-            "these signed ranges suit TensorRT. In ONNX Runtime on a CPU, this file is slower than "
-            "a float one. For that, give --runtime=onnxruntime, and no --symmetric."
+            "this file uses symmetric (signed) quantization, which suits TensorRT. In ONNX Runtime "
+            "on a CPU it is slower than a float one. To serve it there, freeze again with "
+            "--runtime=onnxruntime and without --symmetric."
         )

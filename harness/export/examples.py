@@ -1,4 +1,4 @@
-"""Reads real examples for calibrating and checking an export, one to a batch."""
+"""Reads real examples for calibrating and validating an export, in batches of one example."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,7 +25,10 @@ _HELD_OUT_SHARE = 5
 
 
 def read(options: ExportOptions, source: ExportSource) -> tuple[list[Arrays], list[Arrays]]:
-    """Those to calibrate on, and others to measure the error on."""
+    """Returns the examples to calibrate on, and the held-out examples to measure the error on.
+
+    Without --validation_files, a fifth of the examples from --calibration_files are held out.
+    """
     held_out, most = [], options.calibration_examples
     if options.validation_files:
         place, count = options.validation_files, options.validation_examples
@@ -33,21 +36,23 @@ def read(options: ExportOptions, source: ExportSource) -> tuple[list[Arrays], li
     if not options.calibration_files:
         return [], held_out
     spare = 0 if held_out else -(-most // (_HELD_OUT_SHARE - 1))
-    drawn = _read(source, "--calibration_files", options.calibration_files, most + spare)
+    sampled = _read(source, "--calibration_files", options.calibration_files, most + spare)
     if held_out:
-        return drawn, held_out
-    if len(drawn) < 2:
+        return sampled, held_out
+    if len(sampled) < 2:
         raise InputError(
-            "--calibration_files holds one example, and one must be held out. Add more."
+            "--calibration_files holds only one example, but at least two are needed: one to "
+            "calibrate on and one to measure the error on. Add more examples, or pass "
+            "--validation_files."
         )
-    spare = max(1, len(drawn) // _HELD_OUT_SHARE)
-    return drawn[spare:], drawn[:spare]
+    spare = max(1, len(sampled) // _HELD_OUT_SHARE)
+    return sampled[spare:], sampled[:spare]
 
 
 def _read(
     source: ExportSource, flag: str, place: str, most: int, held_out: bool = False
 ) -> list[Arrays]:
-    """Up to `most` different examples, drawn from all over the files."""
+    """Returns up to `most` distinct examples, sampled from all over the files at `place`."""
     serving = source.serving
     if serving is None or Path(place).suffix in input_files.ARRAY_SUFFIXES:
         rows = input_files.examples(source.inputs, place, flag)
@@ -55,20 +60,31 @@ def _read(
     if serving.predictor and (paths := serving.predictor.find(place)):
         return list(serving.predictor.load([paths[n] for n in _spread(len(paths))[:most]]))
     if serving.records is None:
-        raise InputError(f"{flag}: this model reads no records. Give its inputs as an .npz file.")
+        raise InputError(
+            f"{flag}: this model cannot read record files such as {place}. Pass an .npz file with "
+            "one array for each of the model's inputs."
+        )
     return list(each_record(*serving.records(flag, place, held_out), most))
 
 
 def _spread(count: int) -> list[int]:
+    """Returns the numbers below `count` in a fixed pseudo-random order."""
     return [int(place) for place in np.argsort(shuffle.hash_of(np.arange(count)))]
 
 
 def each_record(wanted: Input, convert: ToInputs, most: int | None = None) -> Iterator[Arrays]:
-    """All of them in order, or `most` drawn from all over the files."""
+    """Yields a model's inputs for each record, after the model's evaluation preprocessing.
+
+    Args:
+        wanted: Describes the record files and how to decode them.
+        convert: Maps a batch of features to the inputs of the inference graph.
+        most: If set, samples this many records from all over the files. Otherwise all records are
+            read in order.
+    """
     corrupt_limit = CorruptRecordLimit(0, is_adjustable=False)
     source = open_source(wanted, corrupt_limit)
 
-    def drawn() -> Batches:
+    def sampled() -> Batches:
         seen: set[tuple[str, int]] = set()
         for batch in source.training_batches(Position(0), 1, Share(0, 1)):
             if batch.records[0][1:] in seen or len(seen) == most:
@@ -76,7 +92,7 @@ def each_record(wanted: Input, convert: ToInputs, most: int | None = None) -> It
             seen.add(batch.records[0][1:])
             yield batch
 
-    reader = Reader(drawn if most else lambda: source.evaluation_batches(1, 0, Share(0, 1)))
+    reader = Reader(sampled if most else lambda: source.evaluation_batches(1, 0, Share(0, 1)))
     decoding = pipeline.Decoding(wanted.decode, corrupt_limit, 1, 0) if wanted.decode else None
     with tf.Graph().as_default():
         feed = pipeline.feed(reader, source.schema, decoding, training=False)

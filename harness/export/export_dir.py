@@ -1,4 +1,4 @@
-"""Estimator's export directory: numbered SavedModels, each checked before it appears."""
+"""Writes Estimator's export directory of numbered SavedModels, checking each one first."""
 
 import dataclasses
 import logging
@@ -16,7 +16,7 @@ from harness.export import comparison, inference
 from harness.export.formats import saved_model
 from harness.export.formats.base import Signature
 from harness.export.graph.editable import Arrays
-from harness.export.sources.noise import SHORTER_SIZES
+from harness.export.sources.noise import SHORTER_SIZES, first_accepted
 from harness.spec import Export, NoInferenceGraph, Serving
 from harness.storage import atomic, files
 
@@ -26,9 +26,14 @@ log = logging.getLogger(__name__)
 def export(
     wanted: Export, checkpoint: Checkpoint, write: Callable[[Path, Path], None] | None = None
 ) -> Path:
-    """Returns the numbered directory. One of a fixed number replaces an earlier one.
+    """Exports a checkpoint as a SavedModel, and returns the new numbered directory.
 
-    `write` is a job's `write_saved_model`.
+    Args:
+        wanted: Where to export, and the model's inference graph. The directory's number is the
+            current time, unless `wanted.version` fixes it; an earlier export of that version is
+            replaced.
+        checkpoint: The weights to export.
+        write: The job's own `write_saved_model(checkpoint_prefix, directory)`, if it has one.
     """
     loading.refuse_unusable_path(wanted.directory, wanted.flag)
     files.make_directory(wanted.directory, wanted.flag)
@@ -43,24 +48,31 @@ def export(
                 _add_extras(checkpoint, scratch / "assets.extra")
     except tf.errors.OpError as error:
         raise HarnessError(
-            f"{wanted.flag}: cannot export {checkpoint.prefix}: {first_line(error)}. "
-            "The checkpoint is unharmed. Correct that, and run again."
+            f"{wanted.flag}: cannot export {checkpoint.prefix} as a SavedModel: "
+            f"{first_line(error)}. The checkpoint is unharmed. Fix the cause of this TensorFlow "
+            "error, and run the same command again."
         ) from None
     log.info("Exported a SavedModel to %s", target)
     return target
 
 
 def rehearse(serving: Serving) -> None:
-    """Runs the graph with random weights, so that one that cannot be exported is found early."""
+    """Runs the inference graph with random weights, to find export problems before training.
+
+    Raises:
+        NoInferenceGraph: The graph fails on its sample input.
+    """
     try:
         with inference.restored(serving, None, "") as model:
             _accepted_sample(serving, model, 2)
     except tf.errors.OpError as error:
-        raise NoInferenceGraph(f"its graph fails on its sample ({first_line(error)})") from None
+        raise NoInferenceGraph(
+            f"the model's inference graph fails on its sample input ({first_line(error)})"
+        ) from None
 
 
 def holding(wanted: Export, checkpoint: Checkpoint) -> Path | None:
-    """The latest export, if it has the weights of this checkpoint."""
+    """Returns the latest SavedModel's path if it has this checkpoint's weights, or else None."""
     path = wanted.directory / str(wanted.version or max(_versions(wanted.directory), default=0))
     try:
         ours = tf.train.NewCheckpointReader(str(checkpoint.prefix))
@@ -74,12 +86,15 @@ def holding(wanted: Export, checkpoint: Checkpoint) -> Path | None:
 
 
 def _add_extras(checkpoint: Checkpoint, folder: Path) -> None:
-    """A server gets nothing but this directory, and needs the labels and the vocabulary too."""
+    """Copies the run's labels, vocabulary and manifest into the SavedModel's `assets.extra`.
+
+    A server receives only the SavedModel directory, so these files must be inside it.
+    """
     folder.mkdir()
     for name, content in assets.read_all(checkpoint.prefix.parent).items():
         (folder / name).write_bytes(content)
     if manifest := checkpoint.manifest():
-        # An export goes to other people, and flags name paths, hosts and accounts.
+        # Exports are shared with other people, and flags can reveal paths, hosts and accounts.
         dataclasses.replace(manifest.masked(), flags={}, evaluated={}).write(folder)
 
 
@@ -88,14 +103,13 @@ def _versions(directory: Path) -> list[int]:
 
 
 def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str) -> None:
-    # The graph is stored as it runs here, so it takes no detours, and batch 1 could be slow.
+    # This graph is saved exactly as it runs here, so it has no oneDNN workarounds. Without them a
+    # batch of 1 could be slow, so the samples have 2 and 3 examples.
     with inference.restored(serving, checkpoint, flag, for_saving=True) as model:
         signature = inference.signature(serving, model.inputs, model.outputs)
-        keys = ("serving_default", "predict")
-        saved_model.save(
-            model.session, dict.fromkeys(keys, signature), directory, inference.init_op()
-        )
-        inference.initialize(model.session)
+        signatures = dict.fromkeys(("serving_default", "predict"), signature)
+        saved_model.save(model.session, signatures, directory, model.init_op)
+        model.session.run(model.init_op or [])
         samples = [_accepted_sample(serving, model, batch) for batch in (2, 3)]
         outputs = [output.op.name for output in model.outputs]
         with saved_model.opened(directory, Signature((), outputs, {})) as run:
@@ -105,17 +119,14 @@ def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str)
 
 
 def _accepted_sample(serving: Serving, model: inference.Restored, batch: int) -> Arrays:
-    """A sample that the model runs on, with its free axes shortened if the model limits them."""
-    whole, failures = serving.sample(batch, np.random.default_rng(batch)), []
-    for size in (None, *SHORTER_SIZES):
+    """Returns a sample batch that the model runs on, shortening its variable axes if necessary."""
+    whole = serving.sample(batch, np.random.default_rng(batch))
+
+    def shortened(size: int) -> Arrays:
         sample = dict(whole)
         for name, axes in serving.free_axes.items():
             kept = [slice(size if n and n in axes else None) for n in range(whole[name].ndim)]
             sample[name] = whole[name][tuple(kept)]
-        try:
-            model.run(sample)
-        except tf.errors.OpError as error:
-            failures.append(error)
-        else:
-            return sample
-    raise failures[0]
+        return sample
+
+    return first_accepted(model.run, [whole], map(shortened, SHORTER_SIZES))

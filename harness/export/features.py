@@ -1,4 +1,4 @@
-"""`Feature`: one feature of the `tf.train.Example`s that a graph takes."""
+"""Converts between serialized `tf.train.Example`s and one array for each of their features."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,27 +11,28 @@ _PADDINGS = {"string": "", "int64": -1, "float32": float(np.finfo(np.float32).mi
 
 
 class Feature(NamedTuple):
-    """As the graph's parser declares it."""
+    """One feature of a `tf.train.Example`, as a graph's ParseExample op declares it."""
 
     name: str
     dtype: str
-    # That of one example. None is a list of any length, which the graph gets as a sparse tensor.
+    # The shape in one example. None means a variable-length list, parsed as a sparse tensor.
     shape: list[int | None] | None
-    # The values that stand in if an example lacks it.
+    # The values to use if an example lacks this feature.
     default: list[Any] | None = None
 
     @property
-    def sides(self) -> list[int | None]:
+    def dims(self) -> list[int | None]:
+        """The feature's dimensions in one example, with None for a variable length."""
         return [None] if self.shape is None else self.shape
 
     @property
     def padding(self) -> Any:
-        """What fills up a short list, where the feature is an input of its own."""
+        """The value that pads variable-length lists when the feature is fed as a dense tensor."""
         return _PADDINGS[self.dtype]
 
 
 def serialize(values: Iterable[tuple[Feature, Any]]) -> bytes:
-    """One example. A list's padding is left out."""
+    """Returns a serialized `tf.train.Example` of (feature, value) pairs, without list padding."""
     by_type: dict[str, dict[str, Any]] = {kind: {} for kind in ("int64", "float32", "string")}
     for feature, value in values:
         padding = (b"", feature.padding) if feature.shape is None else ()
@@ -42,7 +43,12 @@ def serialize(values: Iterable[tuple[Feature, Any]]) -> bytes:
 
 
 def columns(inputs: Mapping[str, Feature], examples: Iterable[bytes]) -> dict[str, Any]:
-    """The reverse of `serialize`: a batch for each of these inputs."""
+    """Parses serialized examples into one padded batch array for each input.
+
+    Args:
+        inputs: For each input's name, the feature that it takes.
+        examples: The serialized `tf.train.Example`s.
+    """
     decoded, found = list(map(example.decode, examples)), {}
     for name, feature in inputs.items():
         rows = [x[feature.name][1] if feature.name in x else feature.default or [] for x in decoded]
@@ -50,13 +56,13 @@ def columns(inputs: Mapping[str, Feature], examples: Iterable[bytes]) -> dict[st
         filler = (feature.default or [feature.padding])[0]
         rows = [[*row, *[filler] * (longest - len(row))] for row in rows]
         found[name] = as_array(rows, feature.dtype).reshape(
-            len(rows), *(x or -1 for x in feature.sides)
+            len(rows), *(x or -1 for x in feature.dims)
         )
     return found
 
 
 def as_array(values: Any, dtype: str) -> Any:
-    """Strings become bytes, as TensorFlow gives them."""
+    """Returns `values` as a NumPy array of `dtype`. Strings become bytes, as in TensorFlow."""
     if dtype != "string":
         return np.asarray(values).astype(dtype)
     encode = np.frompyfunc(lambda x: x if isinstance(x, bytes) else x.encode(), 1, 1)

@@ -1,4 +1,4 @@
-"""Freezing: from a checkpoint to an export that appears only once it has passed its checks."""
+"""Freezes a checkpoint into an export, whose file appears only after it has passed its checks."""
 
 import contextlib
 import dataclasses
@@ -13,9 +13,9 @@ from harness.checkpoints.manifest import OWN_PREFIX
 from harness.errors import InputError
 from harness.export import describing, examples, formats, labels, manifest, verify
 from harness.export.formats.base import Format, Mode, Signature, WriteOptions
-from harness.export.graph import draws, folding
+from harness.export.graph import folding, random_ops
 from harness.export.graph.editable import Arrays, Graph, Runner
-from harness.export.options import ExportOptions, holds_its_ends, is_graph_def
+from harness.export.options import ExportOptions, is_graph_def, is_self_contained
 from harness.export.quantization import calibration, quantizers
 from harness.export.sources import earlier_export, graph_files, meta_graph, model, stored_graph
 from harness.export.sources.base import ExportSource
@@ -23,39 +23,46 @@ from harness.spec import Model
 
 log = logging.getLogger(__name__)
 
-# Gives the model that a manifest names.
+# Looks up built-in models by the name that a manifest records.
 Models = Callable[[str], list[Model]]
 
 
 def freeze(options: ExportOptions, recognise: model.Recogniser, models: Models) -> None:
-    """Loads, simplifies, verifies, quantizes, writes and verifies again."""
+    """Writes the export that `options` describes, and its manifest.
+
+    Loads the model, simplifies its graph, checks it against the original, quantizes it, writes it,
+    and checks the written file in its own runtime.
+
+    Args:
+        options: The checked flags.
+        recognise: Identifies the built-in model that a checkpoint belongs to.
+        models: Looks up a built-in model by the name in an earlier export's manifest.
+    """
     format_ = formats.load(options.format)
     with _load(options, recognise, models) as source:
         graph, mode = source.graph, _mode(options, source)
         calibrating, held_out = examples.read(options, source)
 
         log.info("Simplifying the graph, and comparing it with %s.", source.compared_with)
-        folding.simplify(graph, copies_kernels=bool(calibrating) and format_.quantizes_products)
+        folding.simplify(graph, copies_kernels=bool(calibrating) and format_.quantizes_matmuls)
         verify.require_faithful(source, mode, options.batch_size or source.usual_batch_size)
 
-        # Only the ranges are found here. Each format puts in quantizers of its own kind.
+        # Only the ranges are found here. Each format inserts its own kind of quantization ops.
         symmetric = format_.is_symmetric(options.symmetric, bool(options.use_qdq))
         ranges = _calibrate(source, calibrating, format_, symmetric)
         gain = format_.gain(mode, symmetric if ranges else quantizers.has_qdq(graph))
-        batch_size, signature = _fix_batch(source, options), _signature(source, format_)
+        batch_size, signature = _fix_batch(source, options), source.signature(format_.key)
         as_text, float_bytes = options.write_text_graphdef, graph.weight_bytes
         writing = WriteOptions(graph, mode, signature.keys, ranges, symmetric, as_text)
 
-        with manifest.replacing(options.output_file, _assets(source, options)) as (
-            scratch,
-            content,
-        ):
+        assets = _assets(source, options)
+        with manifest.replacing(options.output_file, assets) as (scratch, content):
             content.update(format=options.format, mode=mode, **source.origin)
             content.update(describing.describe(source, signature, batch_size))
             (sample,) = source.samples(batch_size or 1)
-            twin = draws.fixed(graph)
+            deterministic = random_ops.with_fixed_values(graph)
             content |= format_.write(writing, scratch) or {}
-            with _opened(options.format, writing, twin, signature, scratch, sample) as run:
+            with _opened(options.format, writing, deterministic, signature, scratch, sample) as run:
                 content |= verify.require_close(
                     source, run, batch_size, mode, held_out, options.max_error
                 )
@@ -66,13 +73,17 @@ def freeze(options: ExportOptions, recognise: model.Recogniser, models: Models) 
 def _load(
     options: ExportOptions, recognise: model.Recogniser, models: Models
 ) -> AbstractContextManager[ExportSource]:
-    """A stored graph if the user names nodes or it is not ours; otherwise our model, rebuilt."""
+    """Opens --checkpoint as an `ExportSource`.
+
+    A built-in model is rebuilt from its code, unless the user names output nodes. Anything else is
+    read from its stored graph.
+    """
     name, subgraph = options.checkpoint, options.subgraph
     is_whole_graph = name and is_graph_def(name) and not (subgraph.inputs or subgraph.outputs)
     path = Path(name or ".").expanduser()
     if is_whole_graph and manifest.describes_an_export(manifest.path_of(path)):
         return earlier_export.load(path, subgraph, models)
-    if name and (subgraph.outputs or holds_its_ends(name)):
+    if name and (subgraph.outputs or is_self_contained(name)):
         return meta_graph.load(graph_files.read(name, options.input_graph), subgraph)
     name = name and hub_cache.resolve(name, "--checkpoint")
     checkpoint = loading.locate(name, "--checkpoint") if name else None
@@ -83,31 +94,45 @@ def _load(
 
 @contextlib.contextmanager
 def _opened(
-    name: str, written: WriteOptions, twin: Graph, signature: Signature, path: Path, sample: Arrays
+    name: str,
+    written: WriteOptions,
+    deterministic: Graph,
+    signature: Signature,
+    path: Path,
+    sample: Arrays,
 ) -> Iterator[Runner]:
-    """An export that samples is only tried. A copy with fixed draws is written and compared."""
+    """Opens the export at `path` in its runtime, and yields a function to compare it with.
+
+    If the graph has random ops, its outputs cannot be compared. The export is then only run once on
+    `sample`, and `deterministic`, a copy with constant noise, is written to a temporary file and
+    opened in its place.
+    """
     with tempfile.TemporaryDirectory() as scratch:
-        if twin is not written.graph:
+        if deterministic is not written.graph:
             with formats.opened(name, path, signature) as run:
                 run(sample)
-            path = Path(scratch, "twin")
-            formats.load(name).write(dataclasses.replace(written, graph=twin), path)
+            path = Path(scratch, "deterministic")
+            formats.load(name).write(dataclasses.replace(written, graph=deterministic), path)
         written.graph.values.clear()
         with formats.opened(name, path, signature) as run:
             yield run
 
 
 def _assets(source: ExportSource, options: ExportOptions) -> dict[str, bytes]:
+    """Returns the files to write beside the export, such as class names and a vocabulary."""
     names = labels.read(options.labels_file) if options.labels_file else ()
     return {**source.assets, **labels.as_asset(names)}
 
 
 def _mode(options: ExportOptions, source: ExportSource) -> Mode:
+    """Returns the quantization mode that follows from the flags and the graph."""
     if quantizers.has_quantizers(source.graph):
         if options.calibration_files or options.float16_weights:
+            flag = "--float16_weights" if options.float16_weights else "--calibration_files"
+            other = ", or add --noquantize to export it without them" if source.serving else ""
             raise InputError(
-                "the checkpoint was trained with quantizers, which need neither calibration nor "
-                "float16. Drop that flag" + ", or add --noquantize" * bool(source.serving) + "."
+                f"{flag} cannot be used here: the checkpoint was trained with quantizers, so it is "
+                f"exported as int8 with its trained ranges. Remove {flag}{other}."
             )
         return "int8_trained"
     if options.calibration_files:
@@ -120,28 +145,28 @@ def _mode(options: ExportOptions, source: ExportSource) -> Mode:
 def _calibrate(
     source: ExportSource, batches: Sequence[Arrays], format_: Format, symmetric: bool
 ) -> dict[str, calibration.Range]:
+    """Returns the range of each activation to quantize, or nothing if there are no `batches`."""
     if not batches:
         return {}
     log.info("Calibrating on %d examples.", len(batches))
     if size := source.batch_size:
         batches = [{name: x.repeat(size, 0) for name, x in batch.items()} for batch in batches]
-    return calibration.calibrate(source.graph, batches, symmetric, format_.quantizes_products)
+    return calibration.calibrate(source.graph, batches, symmetric, format_.quantizes_matmuls)
 
 
 def _fix_batch(source: ExportSource, options: ExportOptions) -> int | None:
+    """Sets the batch size of the graph's inputs, and returns it. None means any batch size."""
     if options.batch_size and not source.is_batched:
-        raise InputError("--batch_size: the graph's inputs have no batch. Give --input_shapes.")
+        raise InputError(
+            "--batch_size cannot be used, because the graph's inputs have no batch dimension. "
+            "Remove --batch_size, and set the inputs' full shapes with --input_shapes."
+        )
     size = options.batch_size or source.usual_batch_size or source.batch_size
     if source.batch_size not in (None, size):
         raise InputError(
-            f"--batch_size: the graph runs only at {source.batch_size}. Drop the flag."
+            f"--batch_size={size} cannot be used, because the graph runs only at batch size "
+            f"{source.batch_size}. Remove --batch_size."
         )
-    for name in source.graph.inputs if size else ():
-        source.graph.nodes[name].attr["shape"].shape.dim[0].size = size
+    if size:
+        source.graph.set_batch_size(size)
     return size
-
-
-def _signature(source: ExportSource, format_: Format) -> Signature:
-    inputs, outputs = source.graph.inputs, source.graph.outputs
-    keys = {name: format_.key(source.signature_keys.get(name, name)) for name in inputs + outputs}
-    return Signature(inputs, outputs, keys)

@@ -1,4 +1,4 @@
-"""Runs a model's inference graph from a checkpoint: the reference that every export must match."""
+"""Builds a model's inference graph and restores its weights, as the reference for exports."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,13 +25,20 @@ class Restored:
     session: Session
     inputs: list[Tensor]
     outputs: list[Tensor]
+    # The op to run after restoring, such as the tables initializer. None if there is no need.
+    init_op: Any
 
     def run(self, batch: Arrays) -> Arrays:
+        """Feeds one batch, and returns the model's outputs by name."""
         return graphs.run(self.session, batch, [output.op.name for output in self.outputs])
 
 
 def build(serving: Serving) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns the inputs and the outputs, each under its own name."""
+    """Builds a model's inference graph in the default graph.
+
+    Returns the input placeholders and the output tensors. Each op has the name that `serving` gives
+    it.
+    """
     sample = serving.sample(1, np.random.default_rng(0))
     inputs = {}
     for name, x in sample.items():
@@ -45,20 +52,22 @@ def build(serving: Serving) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def set_init_op(op: Any) -> None:
-    """For a `Serving.build` whose graph needs more after restoring than to fill its tables."""
+    """Registers an op to run after the default graph's variables have been restored.
+
+    A `Serving.build` function calls this if initializing its lookup tables is not enough. The op
+    runs in place of `tf.tables_initializer()`.
+    """
     tf.add_to_collection(_INIT_OP, tf.group(op))
 
 
 def init_op() -> Any:
-    """What `set_init_op` was given for the default graph, or None."""
+    """Returns the op that `set_init_op` registered for the default graph, or None."""
     return next(iter(tf.get_collection(_INIT_OP)), None)
 
 
-def initialize(session: Session) -> None:
-    session.run(init_op() or tf.tables_initializer())
-
-
 def signature(serving: Serving, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
+    """Returns the predict SignatureDef of these tensors, under the model's signature keys."""
+
     def keyed(tensors: list[Tensor]) -> dict[str, Tensor]:
         return {serving.signature_keys.get(x.op.name, x.op.name): x for x in tensors}
 
@@ -69,9 +78,14 @@ def signature(serving: Serving, inputs: list[Tensor], outputs: list[Tensor]) -> 
 def restored(
     serving: Serving, checkpoint: Checkpoint | None, flag: str, for_saving: bool = False
 ) -> Iterator[Restored]:
-    """Ordinary variables in the default graph, restored by TensorFlow's own Saver, or random.
+    """Builds a model's inference graph in a new default graph, and yields it with its weights.
 
-    A graph `for_saving` takes no detours, and is left to be initialized once it has been saved.
+    Args:
+        serving: Describes the inference graph.
+        checkpoint: The weights, which TensorFlow's own Saver restores. None gives random weights.
+        flag: The flag that named the checkpoint, for error messages.
+        for_saving: Prepares the graph to be saved as a SavedModel. It then gets no oneDNN
+            workarounds, and the caller must run `Restored.init_op` after saving.
     """
     with tf.Graph().as_default():
         tf.set_random_seed(0)
@@ -84,6 +98,8 @@ def restored(
                 stored_names.saver(reshape=True).restore(opened, str(checkpoint.prefix))
             else:
                 opened.run(tf.global_variables_initializer())
-            if not for_saving:
-                initialize(opened)
-            yield Restored(opened, inputs, outputs)
+            has_tables = bool(tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
+            initializer = init_op() or (tf.tables_initializer() if has_tables else None)
+            if initializer and not for_saving:
+                opened.run(initializer)
+            yield Restored(opened, inputs, outputs, initializer)

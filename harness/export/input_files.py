@@ -1,4 +1,4 @@
-"""Reads a graph's own inputs from arrays, tables, JSON Lines, text or records of examples."""
+"""Reads values for a graph's inputs from NumPy, table, JSON Lines, text or TFRecord files."""
 
 import base64
 import itertools
@@ -26,47 +26,59 @@ _INPUT = "the text"
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a graph takes. Files may name an input by its node or by its key."""
+    """Describes a graph's inputs, and reads batches for them from files.
 
-    # Each one's type and shape.
-    takes: Mapping[str, tuple[str, Sequence[int | None]]]
+    A file may refer to an input by its node name or by its signature key.
+    """
+
+    # The dtype name and the shape of each input, by node name.
+    specs: Mapping[str, tuple[str, Sequence[int | None]]]
     keys: Mapping[str, str] = field(default_factory=dict)
     is_batched: bool = True
-    # What it parses from the input `examples`. With none such, each feature is an input.
+    # `examples` names the input that takes serialized `tf.train.Example`s, and `features` lists
+    # what the graph parses from them. If `examples` is None, each feature is a separate input.
     features: Sequence[Feature] = ()
     examples: str | None = None
 
     @property
     def takes_text(self) -> bool:
-        """Whether a line of text is all that it needs."""
-        return [dtype for dtype, _ in self.takes.values()] == ["string"] and not self.features
+        """Whether the graph's only input is a plain string."""
+        return [dtype for dtype, _ in self.specs.values()] == ["string"] and not self.features
 
     def read(self, operand: str, flag: str) -> Iterator[Arrays]:
-        """Batches: all that a file of arrays holds, or else one for each row."""
+        """Yields input batches from a file: one for an .npy or .npz file, and otherwise one per
+        row.
+
+        Args:
+            operand: The file's path. Its suffix selects the format.
+            flag: The flag or phrase that names the file in error messages.
+        """
         path = Path(operand).expanduser()
         if path.suffix in ARRAY_SUFFIXES:
             return iter(
-                [array_files.read_inputs(path, flag, self.takes, self.keys, self.is_batched)]
+                [array_files.read_inputs(path, flag, self.specs, self.keys, self.is_batched)]
             )
         if path.suffix.lower() in tables.JSON_SUFFIXES:
             rows: Iterable[tuple[int, Any]] = tables.Table(str(path), flag).objects()
         elif self.takes_text and path.suffix.lower() == ".txt":
             lines = enumerate(files.read_lines(path, flag), 1)
-            rows = ((number, dict.fromkeys(self.takes, x)) for number, x in lines)
+            rows = ((number, dict.fromkeys(self.specs, x)) for number, x in lines)
         elif tables.is_table(operand):
             rows = self._cells(tables.Table(str(path), flag, keeps_empty_rows=True))
         elif self.features:
             return self._records(path, flag)
         else:
             raise InputError(
-                f"{flag}: {operand} does not say how to feed {', '.join(self.takes)}. Give them "
-                "as an .npz, .csv or .jsonl file."
+                f"{flag}: cannot feed the model's input(s) {', '.join(self.specs)} from {operand}, "
+                "because this model cannot read that type of file. Pass an .npz, .csv or .jsonl "
+                "file with a value for each input."
             )
         return (self.batch_of(row, f"{flag}: {path}, line {number}") for number, row in rows)
 
     def batch_of(self, row: Mapping[str, Any], where: str) -> Arrays:
+        """Converts one row of named values to a batch of one. `where` names the row in errors."""
         batch, known = {}, {feature.name: feature for feature in self.features}
-        for name, (dtype, shape) in self.takes.items():
+        for name, (dtype, shape) in self.specs.items():
             key = self.keys.get(name, name)
             if name == self.examples:
                 parts = ((x, _feature(x, row.get(x.name), where)) for x in self.features)
@@ -74,32 +86,43 @@ class Inputs:
             elif key in known and not self.examples:
                 value = _feature(known[key], row.get(key), where)
             else:
-                sides = shape[self.is_batched :]
-                value = _array(row.get(key, row.get(name)), dtype, sides, f"{where}: {key!r}")
+                dims = shape[self.is_batched :]
+                value = _array(row.get(key, row.get(name)), dtype, dims, f"{where}: {key!r}")
             batch[name] = value[None] if self.is_batched else value
         return batch
 
     def _cells(self, table: tables.Table) -> Iterator[tuple[int, Mapping[str, Any]]]:
-        names = [*(self.keys.get(name, name) for name in self.takes), *self.takes]
+        """Yields the line number and the named values of each row of a table."""
+        names = [*(self.keys.get(name, name) for name in self.specs), *self.specs]
         names = list(dict.fromkeys(names + [feature.name for feature in self.features]))
         if present := [name for name in names if table.has([name])]:
             return (
                 (x.line, dict(zip(present, x.cells, strict=True))) for x in table.select(present)
             )
-        if len(self.takes) > 1 or self.features:
-            raise table.error(1, f"no column is named {', '.join(names)}. Add a header.")
-        # The one input is then the whole row.
+        if len(self.specs) > 1 or self.features:
+            raise table.error(
+                1,
+                f"no column is named {' or '.join(names)}. Add a header row that names the column "
+                "of each of the model's inputs.",
+            )
+        # No column has the name of the graph's only input, so that input takes the whole row.
         rows = table.select(table.columns())
         return ((x.line, {names[0]: x.cells if x.cells[1:] else x.cells[0]}) for x in rows)
 
     def _records(self, path: Path, flag: str) -> Iterator[Arrays]:
-        def refuse(damage: tfrecord.CorruptRecord) -> None:
-            raise InputError(f"{flag}: {damage}. Give a TFRecord, .csv or .jsonl file.")
+        """Yields a batch of one for each `tf.train.Example` in a TFRecord file."""
 
-        next(files.read_lines(path, flag, lenient=True), None)  # It explains a missing file.
+        def refuse(damage: tfrecord.CorruptRecord) -> None:
+            raise InputError(
+                f"{flag}: {damage}. Pass a TFRecord file of tf.train.Examples, or a .csv or .jsonl "
+                "file."
+            )
+
+        # This raises a readable error if the file is missing.
+        next(files.read_lines(path, flag, lenient=True), None)
         by_name = {feature.name: feature for feature in self.features}
         inputs = {
-            name: by_name[key] for name in self.takes if (key := self.keys.get(name)) in by_name
+            name: by_name[key] for name in self.specs if (key := self.keys.get(name)) in by_name
         }
         for _, payload in records.in_order(str(path), refuse):
             examples = [payload() or b""]
@@ -110,21 +133,23 @@ class Inputs:
 
 
 def is_text(operand: str) -> bool:
-    """Whether an operand of a text model is the text itself, and not the name of a file."""
+    """Returns whether a command-line argument is literal text, and not the name of a text file."""
     if tables.is_table(operand):
         return False
     if os.path.isfile(operand):
         raise InputError(
             f"{operand} is a file, but only .txt, .csv, .tsv and .jsonl files are read as text. "
-            "Rename it, or give it on standard input, as -."
+            "Rename the file to end in one of those, or pipe it to standard input and pass - in "
+            "its place."
         )
     return True
 
 
 def texts(operand: str) -> list[str]:
-    """The operand itself, the lines of a .txt file, or the column "text" of a table.
+    """Returns the texts that one command-line argument stands for.
 
-    Blank ones are kept, so that the results can be joined to the input by their order.
+    These are the argument itself, the lines of a .txt file, or the column "text" of a table. Blank
+    texts are kept, so that the results line up with the input rows.
     """
     if is_text(operand):
         return [operand]
@@ -135,43 +160,48 @@ def texts(operand: str) -> list[str]:
 
 
 def _feature(feature: Feature, value: Any, where: str) -> Any:
+    """Converts a file's value for one feature to an array, using its default if it is empty."""
     where = f"{where}: {feature.name!r}"
-    if value in (None, "", []) and None in feature.sides:
+    if value in (None, "", []) and None in feature.dims:
         return features.as_array([(feature.default or [feature.padding])[0]], feature.dtype)
     if value in (None, "") and feature.default:
         value = feature.default
-    # A category may hold spaces, and may look like a number.
+    # A single category may contain spaces, so it must not be split into a list.
     if feature.dtype == "string" and isinstance(value, str) and not value.startswith('["'):
         value = [value]
-    return _array(value, feature.dtype, feature.sides, where)
+    return _array(value, feature.dtype, feature.dims, where)
 
 
-def _array(value: Any, dtype: str, sides: Sequence[int | None], where: str) -> Any:
-    """A list is written as JSON, or in a text with spaces. Bytes are {"b64": ...}."""
-    wanted = f"{dtype} of shape {list(sides)}"
+def _array(value: Any, dtype: str, dims: Sequence[int | None], where: str) -> Any:
+    """Converts a value from a file to an array of `dtype` with the dimensions `dims`.
+
+    A list may be written as JSON or with spaces between its items, and bytes as {"b64": ...}.
+    `where` names the value in errors.
+    """
+    wanted = f"{dtype} of shape {list(dims)}"
     if value is None:
-        raise InputError(f"{where} is missing. Give it, as {wanted}.")
+        raise InputError(f"{where} is missing. Add it to that row, as {wanted}.")
     try:
-        if isinstance(value, str) and (dtype != "string" or list(sides) not in ([], [1])):
+        if isinstance(value, str) and (dtype != "string" or list(dims) not in ([], [1])):
             value = json.loads(value) if value.startswith("[") else value.split()
         given = np.array(value, object)
         array = features.as_array([_scalar(x, dtype) for x in given.flat], dtype).reshape(
             given.shape
         )
-        if array.ndim != len(sides):
-            array = array.reshape([side or -1 for side in sides])
+        if array.ndim != len(dims):
+            array = array.reshape([size or -1 for size in dims])
         if not array.size or any(
-            side not in (None, n) for side, n in zip(sides, array.shape, strict=True)
+            size not in (None, n) for size, n in zip(dims, array.shape, strict=True)
         ):
-            raise ValueError(f"it has the shape {list(array.shape)}")
+            raise ValueError(f"found the shape {list(array.shape)}")
     except (ValueError, TypeError, OverflowError, KeyError, RecursionError) as error:
-        raise InputError(f"{where} must be {wanted} ({error}). Correct it.") from None
+        raise InputError(f"{where} must be {wanted} ({error}). Correct that value.") from None
     return array
 
 
 def _scalar(value: Any, dtype: str) -> Any:
     if isinstance(value, list) or value is None:
-        raise ValueError("it has a gap, or lists of different lengths")
+        raise ValueError("found a null, or lists of different lengths")
     if dtype == "string":
         return (
             base64.b64decode(value["b64"], validate=True) if isinstance(value, dict) else str(value)
@@ -181,7 +211,7 @@ def _scalar(value: Any, dtype: str) -> Any:
     if "int" in dtype:
         whole = int(value) if str(value).strip().lstrip("+-").isdecimal() else float(value)
         if whole % 1 or not np.iinfo(dtype).min <= whole <= np.iinfo(dtype).max:
-            raise ValueError(f"{value} is not such a number")
+            raise ValueError(f"{value} is not an integer in the range of {dtype}")
         return int(whole)
     if not np.isfinite(number := float(value)):
         raise ValueError(f"{value} is not finite")
@@ -189,27 +219,34 @@ def _scalar(value: Any, dtype: str) -> Any:
 
 
 def examples(inputs: Inputs, place: str, flag: str) -> list[Arrays]:
-    """All that the file holds, one to a batch."""
+    """Returns all examples in the file `place`, each as a batch of one. `flag` is for errors."""
     batches = list(inputs.read(place, flag))
     if not batches:
-        raise InputError(f"{flag}: {place} holds no examples. Add some.")
+        raise InputError(f"{flag}: {place} holds no examples. Pass a file with at least one.")
     return [row for batch in batches for row in rows_of(batch)] if inputs.is_batched else batches
 
 
 def rows_of(batch: Arrays) -> Iterator[Arrays]:
+    """Splits a batch into batches of one example."""
     count = len(next(iter(batch.values())))
     return ({name: x[row : row + 1] for name, x in batch.items()} for row in range(count))
 
 
 def joined(batches: Iterable[Arrays], most: int) -> Iterator[Arrays]:
-    """Joins up to `most` neighbours of one shape. Padding would change some models' results."""
+    """Concatenates up to `most` consecutive batches at a time, as long as their shapes agree.
+
+    Batches of different shapes are never padded, because that would change some models' results.
+    """
     for _, alike in itertools.groupby(batches, lambda x: [value.shape[1:] for value in x.values()]):
         while group := list(itertools.islice(alike, most)):
             yield {name: np.concatenate([x[name] for x in group]) for name in group[0]}
 
 
 def sampler(inputs: Inputs, place: str, flag: str) -> Callable[[int, Any], Arrays]:
-    """Batches of real examples, for a graph that made-up ones do not suit."""
+    """Returns a function that makes batches of any size from the examples in the file `place`.
+
+    It is for graphs that do not run on synthetic inputs.
+    """
     first = examples(inputs, place, flag)
     if not inputs.is_batched:
         return lambda size, random: first[0]

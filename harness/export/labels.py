@@ -1,4 +1,4 @@
-"""Class names: the file that holds them, beside a run's data, its checkpoints and its exports."""
+"""Reads and writes `labels.txt`, the class names that accompany data, checkpoints and exports."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,16 +14,21 @@ MAX_BYTES = 64 << 20
 
 
 def read(path: str | Path, flag: str = "--labels_file") -> list[str]:
-    """One a line, the first being class 0."""
+    """Returns the class names in a file with one per line, starting with class 0."""
     return list(filter(None, map(str.strip, files.read_lines(path, flag, MAX_BYTES))))
 
 
 def as_asset(names: Sequence[str]) -> dict[str, bytes]:
+    """Returns `{"labels.txt": content}` for these class names, or `{}` if there are none."""
     return {NAME: "".join(f"{name}\n" for name in names).encode()} if names else {}
 
 
 def beside_data(place: str | None) -> dict[str, bytes]:
-    """For `Job.assets`. `place` is a folder of records, or a pattern in one."""
+    """Returns the `labels.txt` that lies beside the training data, in the form of `Job.assets`.
+
+    `place` is a directory of record files, or a file pattern. The result is empty if there is no
+    such file.
+    """
     path = Path(place or "").expanduser()
     found = (x for x in (path / NAME, path.parent / NAME)[: 1 + (not path.is_dir())])
     listing = next(filter(placeholders.is_file, found), None) if place else None
@@ -31,7 +36,10 @@ def beside_data(place: str | None) -> dict[str, bytes]:
 
 
 def top(scores: Any, names: Sequence[str], count: int) -> dict[str, list[Any]]:
-    """The likeliest classes, by name where they have one, and their scores."""
+    """Returns the `count` highest-scoring classes and their scores, under the keys `TOP_KEYS`.
+
+    A class that has no entry in `names` is given by its number.
+    """
     best = np.argsort(-scores, kind="stable")[:count].tolist()
     classes = [names[n] if n < len(names) else str(n) for n in best]
     return dict(zip(TOP_KEYS, (classes, scores[best].tolist()), strict=True))

@@ -1,4 +1,4 @@
-"""The JSON file beside an export (docs/reference/formats.md)."""
+"""Reads and writes the JSON manifest that lies beside an export (docs/reference/formats.md)."""
 
 import contextlib
 import hashlib
@@ -16,10 +16,12 @@ VERSION = 1
 
 
 def path_of(export: Path) -> Path:
+    """Returns the path of an export's manifest: the export's own name followed by `.json`."""
     return export.with_name(f"{export.name}.json")
 
 
 def describes_an_export(path: Path) -> bool:
+    """Returns whether `path` is an export's manifest, and not missing or some other file."""
     try:
         return "sha256" in files.read_json_object(path, "")
     except InputError:
@@ -29,20 +31,26 @@ def describes_an_export(path: Path) -> bool:
 def asset_files(
     export: Path, described: Mapping[str, Any], usual: Iterable[str]
 ) -> dict[str, Path]:
-    """The files, such as a vocabulary, that belong to an export, by their names.
+    """Returns the paths of the files that belong to an export, such as a vocabulary, by name.
 
-    A file that the manifest does not list is left over from an earlier export of the same name.
-    The first release's manifests have no list, so there each of the `usual` files counts.
+    Files that the manifest does not list are ignored, as leftovers of an earlier export.
+
+    Args:
+        export: The export's path.
+        described: Its manifest.
+        usual: The names to look for if the manifest is an early one that has no list of assets.
     """
     found = (name for name in usual if beside_export(export, name).exists())
     return {name: beside_export(export, name) for name in described.get("assets", found)}
 
 
 def members(export: Path) -> list[Path]:
+    """Returns the files that make up an export: the file itself, or all files of a directory."""
     return sorted(filter(Path.is_file, export.rglob("*"))) if export.is_dir() else [export]
 
 
 def digest(export: Path) -> str:
+    """Returns the SHA-256 of the contents of an export's files, in hexadecimal."""
     total = hashlib.sha256()
     for path in members(export):
         with path.open("rb") as file:
@@ -53,7 +61,11 @@ def digest(export: Path) -> str:
 
 @contextlib.contextmanager
 def replacing(export: Path, assets: Mapping[str, bytes]) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Yields a scratch path for the export, and its manifest to fill. All appear, or none."""
+    """Writes an export, its assets and its manifest atomically: either all appear, or none.
+
+    Yields a temporary path to write the export to, and the manifest's dictionary to fill in.
+    `assets` maps the name of each file to write beside the export to its content.
+    """
     files.make_directory(export.parent, "--output_file")
     content: dict[str, Any] = {"version": VERSION, "assets": sorted(assets)}
     beside = [beside_export(export, name) for name in assets]
@@ -67,40 +79,47 @@ def replacing(export: Path, assets: Mapping[str, bytes]) -> Iterator[tuple[Path,
 
 
 def read(export: Path, flag: str) -> dict[str, Any]:
-    """Checks that it is of this export, which also vouches for that file's content."""
+    """Returns an export's manifest, after checking the export against the manifest's SHA-256.
+
+    `flag` names the export in error messages.
+    """
     path = path_of(export)
     _finish_killed_freeze(export)
     for needed in (export, path):
         if not needed.exists():
-            raise InputError(f"{flag}: {needed} is missing. Give what harness.freeze wrote.")
+            raise InputError(
+                f"{flag}: {needed} is missing. Pass the --output_file that harness.freeze wrote, "
+                "and keep its .json manifest in the same directory."
+            )
     content = files.read_json_object(path, flag)
     if isinstance(version := content.get("version"), int) and version > VERSION:
         raise InputError(
             f"{path} has format version {version}, and this release reads up to {VERSION}. "
             "Upgrade harness."
         )
-    sides = [content.get(side) for side in ("inputs", "outputs")]
-    ends = [end for side in sides for end in (side if isinstance(side, list) and side else [None])]
+    lists = [content.get(x) for x in ("inputs", "outputs")]
+    entries = [entry for x in lists for entry in (x if isinstance(x, list) and x else [None])]
     kinds = {"name": str, "key": str, "dtype": str, "shape": list}
     is_whole = all(
-        isinstance(end, dict) and isinstance(end.get(key), kind)
-        for end in ends
+        isinstance(entry, dict) and isinstance(entry.get(key), kind)
+        for entry in entries
         for key, kind in kinds.items()
     )
     if not is_whole or content.get("format") not in list(FORMATS):
         raise InputError(
-            f"{flag}: {path} is not the manifest of an export. Freeze the model again."
+            f"{flag}: {path} is not the manifest of an export: it lacks a valid format, inputs or "
+            "outputs. Run harness.freeze again to write a new export and manifest."
         )
     if content.get("sha256") != digest(export):
         raise InputError(
-            f"{flag}: {export} is damaged, or is not the file that {path} describes. Copy both "
-            "again, or freeze the model again."
+            f"{flag}: {export} is damaged, or is not the file that the manifest {path} describes: "
+            "its SHA-256 differs. Copy both again, or freeze the model again."
         )
     return content
 
 
 def _finish_killed_freeze(export: Path) -> None:
-    """A freeze that was killed among its renames has left all that is needed, under other names."""
+    """Completes an export whose freeze was killed while it was renaming its temporary files."""
     pending = atomic.scratch_of(path_of(export))
     if not pending.exists():
         return

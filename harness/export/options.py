@@ -1,4 +1,4 @@
-"""The flags of `harness.freeze`, and `ExportOptions`: their values, checked without TensorFlow."""
+"""Defines the flags of `harness.freeze`, and checks them without importing TensorFlow."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from harness.errors import InputError
 from harness.export import formats, manifest
 from harness.storage import files
 
-# For each runtime: the formats that it reads, the usual one first, and --symmetric for it.
+# For each --runtime: the formats that it reads (the default first), and its default --symmetric.
 RUNTIMES: dict[str, tuple[tuple[str, ...], bool | None]] = {
     "tensorflow": (("graphdef", "saved_model"), None),
     "tensorflow_serving": (("saved_model",), None),
@@ -19,96 +19,136 @@ RUNTIMES: dict[str, tuple[tuple[str, ...], bool | None]] = {
     "tensorrt": (("onnx",), True),
     "litert": (("tflite",), None),
 }
-# The file endings that promise a format. Any protocol buffer may be called .pb.
+# The file suffixes that imply a format. `.pb` does not, since any protobuf may have it.
 _FORMAT_OF_SUFFIX = {".onnx": "onnx", ".tflite": "tflite", ".pbtxt": "graphdef"}
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.freeze` that apply to every model."""
     flags.group("Export")
     flags.text(
         "checkpoint",
         None,
-        "A checkpoint's prefix, a directory for its newest good one, a SavedModel or a frozen "
-        "graph.",
+        "What to export: a checkpoint prefix, a directory (for its newest valid checkpoint), a "
+        "SavedModel or a frozen graph.",
     )
     flags.switch(
-        "random_weights", False, "Freeze a network of random weights, to time it. No checkpoint."
+        "random_weights",
+        False,
+        "Export random weights in place of a --checkpoint, to measure speed.",
     )
-    flags.output_file("output_file", None, "The export. Its manifest gets this name and .json.")
+    flags.output_file(
+        "output_file", None, "Where to write the export. Its manifest is written to NAME.json."
+    )
     flags.choice(
         "format",
         "graphdef",
         list(formats.FORMATS),
-        "What to write. An --output_file that ends in .onnx or .tflite picks that format.",
+        "The export's format. An --output_file that ends in .onnx or .tflite sets it too.",
     )
     flags.choice(
-        "runtime", None, list(RUNTIMES), "What will serve it. It picks the format and the ranges."
+        "runtime",
+        None,
+        list(RUNTIMES),
+        "The runtime that will serve the model. Sets --format and --symmetric.",
     )
-    flags.input_file("labels_file", "Class names to carry along, one a line. Default: the run's.")
-    flags.switch("write_text_graphdef", False, "Write the GraphDef as text. On for a .pbtxt file.")
-    flags.integer("batch_size", None, "A fixed batch size. Default: any.")
+    flags.input_file(
+        "labels_file",
+        "A file of class names, one per line, to save beside the export. Default: the run's.",
+    )
+    flags.switch(
+        "write_text_graphdef", False, "Write the GraphDef as text. Default: on for a .pbtxt file."
+    )
+    flags.integer("batch_size", None, "Fix the export's batch size. Default: any size is accepted.")
 
     flags.group("Quantization")
     flags.switch(
         "quantize",
         None,
-        "Keep the checkpoint's trained quantizers, or else store the weights as int8. Default: "
-        "on for a run that harness trained with it.",
+        "Export in int8: keep the ranges of quantization-aware training if the checkpoint has "
+        "them, and otherwise store the weights as int8. Default: on if harness trained the "
+        "checkpoint with --quantize.",
     )
     flags.text(
         "calibration_files",
         None,
-        "Records, images or a file of the graph's inputs on which to quantize the activations too.",
+        "With --quantize: quantize the activations too, and find their ranges on these examples. "
+        "Takes record files, images, or a file of the graph's inputs.",
     )
-    flags.integer("calibration_examples", 128, "Most examples to calibrate on.", high=1 << 16)
+    flags.integer(
+        "calibration_examples", 128, "Calibrate on at most this many examples.", high=1 << 16
+    )
     flags.switch("float16_weights", False, "Store the weights as float16.")
-    flags.switch("use_qdq", None, "Use signed QuantizeAndDequantize ops in place of FakeQuant.")
+    flags.switch("use_qdq", None, "Use signed QuantizeAndDequantize ops in place of FakeQuant ops.")
     flags.switch(
         "symmetric",
         None,
-        "Calibrate without zero points, as TensorRT needs. Default: what suits --runtime, or else "
-        "on for onnx. Trained ranges are only read.",
+        "Calibrate symmetric ranges, without zero points, as TensorRT requires. Default: what "
+        "suits --runtime, or else on for --format=onnx. Ranges from quantization-aware training "
+        "are not changed.",
     )
     flags.text(
         "validation_files",
         None,
-        "Examples to measure the error on. Default: a fifth of those drawn for calibration.",
+        "Examples on which to measure the export's error. Default: a fifth of the examples read "
+        "from --calibration_files.",
     )
-    flags.integer("validation_examples", 256, "Most examples to measure on.", high=1 << 16)
-    flags.number("max_error", 0.25, "Fail if the relative error on those examples is larger.")
+    flags.integer(
+        "validation_examples", 256, "Measure the error on at most this many examples.", high=1 << 16
+    )
+    flags.number(
+        "max_error",
+        0.25,
+        "Fail if a quantized or float16 export's relative error on the validation examples is "
+        "larger than this.",
+    )
 
     flags.group("Any TF1 graph or SavedModel")
-    flags.switch("list_nodes", False, "Suggest inputs and outputs, and export nothing.")
-    flags.input_file("input_graph", "A .meta, .pb or .pbtxt graph in place of the checkpoint's.")
-    flags.text("output_node_names", None, "Comma list of nodes of the checkpoint's .meta graph.")
-    flags.text("input_node_names", None, "Comma list of tensors that become placeholders.")
-    flags.text("input_shapes", None, "Their shapes, if the graph lacks them: ?,224,224,3:?,10")
-    flags.text("constants", None, "Values for other placeholders: keep_prob=1,is_test=true")
+    flags.switch("list_nodes", False, "Print likely input and output nodes, and export nothing.")
+    flags.input_file(
+        "input_graph", "A .meta, .pb or .pbtxt graph to use in place of the checkpoint's."
+    )
+    flags.text("output_node_names", None, "Comma-separated names of the output nodes to export.")
+    flags.text(
+        "input_node_names",
+        None,
+        "Comma-separated names of the tensors to replace with input placeholders. Default: the "
+        "inputs that the outputs need.",
+    )
+    flags.text(
+        "input_shapes",
+        None,
+        "The shapes of the inputs, if the graph does not record them. Separate shapes with colons, "
+        "and write ? for any size: ?,224,224,3:?,10",
+    )
+    flags.text("constants", None, "Values for scalar placeholders, as in keep_prob=1,is_test=true")
     flags.switch(
         "use_moving_averages",
         None,
-        "Export each weight's moving average in its place. A checkpoint that has such averages "
-        "needs this or --nouse_moving_averages.",
+        "Export the moving average of each weight in place of the weight. If the checkpoint has "
+        "such averages, either this flag or --nouse_moving_averages is required.",
     )
     flags.switch(
         "allow_sampling",
         None,
-        "Keep random ops, for a model that is meant to sample. --noallow_sampling replaces added "
-        "and Gaussian noise by its mean. Default: refuse a graph that has any.",
+        "Keep random ops, for a model that is meant to sample. --noallow_sampling replaces "
+        "additive and Gaussian noise with its mean. Default: fail if the graph has random ops "
+        "other than dropout.",
     )
     flags.switch(
         "batched",
         None,
-        "The first side of every input is a batch of independent examples. Default: on if they "
-        "agree on that side.",
+        "Whether dimension 0 of every input is a batch of independent examples. Default: on if the "
+        "inputs agree in that dimension.",
     )
 
 
 @dataclass(frozen=True)
 class SubgraphSpec:
-    """The part of a `.meta` graph or SavedModel to export.
+    """Selects the part of a stored graph to export, and how to convert it for inference.
 
-    Empty lists mean the SavedModel's signature, or the inputs that the outputs need.
+    Empty `inputs` or `outputs` mean those of the SavedModel's signature, or else the inputs that
+    the outputs need. The other fields hold the flags of similar names.
     """
 
     inputs: Sequence[str]
@@ -118,15 +158,15 @@ class SubgraphSpec:
     use_moving_averages: bool | None
     allow_sampling: bool | None
     batched: bool | None
-    # A file of inputs, in case the graph does not run on made-up ones.
+    # A file of real inputs, in case the graph does not run on synthetic ones.
     real_inputs: str | None
-    # Set for a format that cannot parse serialized examples.
+    # True if the format cannot parse `tf.train.Example`s, so each feature must be an input.
     features_as_inputs: bool
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """The flags of one export, checked. Each field but `subgraph` is the flag of that name."""
+    """The checked flags of one export. Every field but `subgraph` holds the flag of that name."""
 
     checkpoint: str | None
     input_graph: str | None
@@ -149,6 +189,7 @@ class ExportOptions:
 
 
 def read(flags: Flags) -> ExportOptions:
+    """Checks the flags, fills in the defaults that depend on other flags, and returns them."""
     _suit_runtime(flags)
     _suit_file_name(flags)
     output = _output_file(flags)
@@ -159,17 +200,19 @@ def read(flags: Flags) -> ExportOptions:
 
 
 def _suit_runtime(flags: Flags) -> None:
+    """Sets the defaults that --runtime implies, and checks that it can read --format."""
     if flags.runtime:
         readable, symmetric = RUNTIMES[flags.runtime]
         set_if_unset(flags, format=readable[0], symmetric=symmetric)
         if flags.format not in readable:
             raise InputError(
-                f"--runtime={flags.runtime} does not read --format={flags.format}. Drop one."
+                f"--runtime={flags.runtime} does not read --format={flags.format}. Use "
+                f"--format={readable[0]}, or remove --runtime."
             )
 
 
 def _suit_file_name(flags: Flags) -> None:
-    """Picks the format that the output's name promises, and refuses flags that contradict it."""
+    """Sets --format from the suffix of --output_file, and rejects flags that contradict it."""
     require(flags, "output_file")
     suffix = Path(flags.output_file).suffix.lower()
     if (promised := _FORMAT_OF_SUFFIX.get(suffix)) is None:
@@ -180,52 +223,63 @@ def _suit_file_name(flags: Flags) -> None:
         flag = "format" if flags["format"].present else "runtime"
         raise InputError(
             f"--output_file ends in {suffix}, but --{flag}={flags[flag].value} writes the "
-            f"{flags.format} format. Rename the file, or drop that flag."
+            f"{flags.format} format. Change the file's suffix, or remove --{flag}."
         )
     set_if_unset(flags, write_text_graphdef=suffix == ".pbtxt")
 
 
 def _require_weights(flags: Flags) -> None:
     if flags.checkpoint and flags.random_weights:
-        raise InputError("--checkpoint and --random_weights exclude each other. Drop one.")
+        raise InputError(
+            "--checkpoint and --random_weights exclude each other. Remove one of them."
+        )
     if not (flags.checkpoint or flags.random_weights):
         raise InputError(
-            "--checkpoint is required. Give it, or give --random_weights for an untrained network "
-            "that is only to be timed."
+            "--checkpoint is required. To export an untrained network only to measure its speed, "
+            "pass --random_weights instead."
         )
 
 
 def _output_file(flags: Flags) -> Path:
+    """Returns --output_file as a path, after checking that writing it destroys nothing else."""
     output = Path(flags.output_file).expanduser()
     if "://" in flags.output_file or output.name in ("", ".."):
         raise InputError(
-            f"--output_file: {flags.output_file} is not a local file's name. Give one."
+            f"--output_file: {flags.output_file} is not a local file name. Pass a path on this "
+            "machine, such as model.pb."
         )
     is_earlier_export = manifest.describes_an_export(manifest.path_of(output))
     if output.is_dir() and not (
         formats.FORMATS[flags.format].is_directory and _is_disposable(output)
     ):
         raise InputError(
-            f"--output_file: {output} is a directory, and not an earlier export of this format "
-            "as it was written. Name a new file."
+            f"--output_file: {output} is a directory that cannot be replaced, because it is not an "
+            "earlier export of this format, or has been modified since. Choose another "
+            "--output_file."
         )
-    if (
-        output.suffix.startswith((".index", ".data-", ".meta", ".json", ".ranks"))
-        or output.name == "checkpoint"
-    ):
-        raise InputError(f"--output_file: {output} is named like a checkpoint's. Use .pb.")
+    reserved = (".index", ".data-", ".meta", ".json", ".ranks")
+    if output.suffix.startswith(reserved) or output.name == "checkpoint":
+        raise InputError(
+            f"--output_file: {output} is named like a checkpoint's file, and could overwrite one. "
+            "Choose another name, such as model.pb."
+        )
     if manifest.path_of(output).exists() and not is_earlier_export:
         raise InputError(
-            f"--output_file: its manifest would replace {manifest.path_of(output)}. Rename it."
+            f"--output_file: the export's manifest would replace {manifest.path_of(output)}, which "
+            "is an unrelated file. Choose another --output_file."
         )
     source = Path(flags.checkpoint).expanduser().resolve() if flags.checkpoint else None
     if source and output.resolve() in (source, source / "saved_model.pb"):
-        raise InputError(f"--output_file: {output} would replace the input. Name a new file.")
+        raise InputError(
+            f"--output_file: {output} would replace the input that --checkpoint names. Choose "
+            "another --output_file."
+        )
     files.require_local_directory(output.parent, "--output_file")
     return output
 
 
 def _is_disposable(directory: Path) -> bool:
+    """Returns whether a directory is empty or an unmodified export, and so safe to replace."""
     try:
         return not any(directory.iterdir()) or bool(manifest.read(directory, ""))
     except InputError:
@@ -234,35 +288,37 @@ def _is_disposable(directory: Path) -> bool:
 
 def _check_combinations(flags: Flags) -> None:
     if flags.float16_weights and (flags.quantize or flags.calibration_files):
-        raise InputError("--float16_weights and int8 quantization exclude each other. Drop one.")
+        raise InputError(
+            "--float16_weights and int8 quantization (--quantize, --calibration_files) exclude "
+            "each other. Choose one of the two."
+        )
     if flags.calibration_files and not flags.quantize:
-        raise InputError("--calibration_files has no effect alone. Add --quantize.")
+        raise InputError("--calibration_files has no effect without --quantize. Add --quantize.")
     if flags.write_text_graphdef and not formats.FORMATS[flags.format].has_text_form:
         raise InputError(
-            f"--write_text_graphdef does not apply to --format={flags.format}. Drop it."
+            f"--write_text_graphdef does not apply to --format={flags.format}. Remove "
+            "--write_text_graphdef, or use --format=graphdef."
         )
     if flags.output_node_names:
         require(flags, "checkpoint")
-    elif not (flags.checkpoint and holds_its_ends(flags.checkpoint)):
-        names = (
-            "input_graph",
-            "input_node_names",
-            "input_shapes",
-            "constants",
-            "use_moving_averages",
-        )
-        for name in names:
+    elif not (flags.checkpoint and is_self_contained(flags.checkpoint)):
+        names = ("input_graph", "input_node_names", "input_shapes", "constants")
+        for name in (*names, "use_moving_averages"):
             if flags[name].value:
-                raise InputError(f"--{name} is for a .meta graph. Add --output_node_names.")
+                raise InputError(
+                    f"--{name} applies only when a checkpoint's .meta graph is exported, which "
+                    f"needs --output_node_names. Add --output_node_names, or remove --{name}."
+                )
 
 
 def is_saved_model(name: str) -> bool:
+    """Returns whether a path is a SavedModel directory, or the `saved_model.pb` in one."""
     path = Path(name).expanduser()
     return path.name == "saved_model.pb" or (path / "saved_model.pb").is_file()
 
 
 def newest_version(directory: Path) -> Path:
-    """The highest-numbered SavedModel of an Estimator's export directory. Any other path stays."""
+    """Returns the highest-numbered SavedModel in `directory`, or `directory` if it has none."""
     found = (path.parent for path in directory.glob("*/saved_model.pb"))
     return max(
         (x for x in found if x.name.isdecimal()), key=lambda x: int(x.name), default=directory
@@ -270,24 +326,32 @@ def newest_version(directory: Path) -> Path:
 
 
 def is_graph_def(name: str) -> bool:
+    """Returns whether a path names a GraphDef file, and not a SavedModel or a checkpoint."""
     path = Path(name).expanduser()
     is_other = path.is_dir() or is_saved_model(name) or Path(f"{path}.index").exists()
     return path.suffix in (".pb", ".pbtxt", ".graphdef") and not is_other
 
 
-def holds_its_ends(name: str) -> bool:
-    """Whether its inputs and outputs can be told without their names."""
+def is_self_contained(name: str) -> bool:
+    """Returns whether a path is a SavedModel or a frozen GraphDef.
+
+    Unlike a checkpoint, these can be exported without --output_node_names.
+    """
     return is_saved_model(name) or is_graph_def(name)
 
 
 def _subgraph(flags: Flags) -> SubgraphSpec:
+    """Parses the flags that select a part of a stored graph."""
+
     def listed(text: str | None, separator: str = ",") -> list[str]:
         return list(filter(None, map(str.strip, (text or "").split(separator))))
 
     shapes = [listed(shape) for shape in listed(flags.input_shapes, ":")]
-    if not all(re.fullmatch(r"\?|-1|[1-9]\d{0,5}", side) for shape in shapes for side in shape):
+    if not all(re.fullmatch(r"\?|-1|[1-9]\d{0,5}", dim) for shape in shapes for dim in shape):
         raise InputError(
-            f"--input_shapes={flags.input_shapes} is not valid. Write ?,224,224,3:?,10."
+            f"--input_shapes={flags.input_shapes} is not valid. Each dimension must be ? or a "
+            "positive integer below a million. Separate dimensions with commas and shapes with "
+            "colons, as in ?,224,224,3:?,10."
         )
     constants = {}
     for name, _, text in (entry.partition("=") for entry in listed(flags.constants)):
@@ -297,8 +361,11 @@ def _subgraph(flags: Flags) -> SubgraphSpec:
         except ValueError:
             constants[name] = math.nan
         if not math.isfinite(constants[name]):
-            raise InputError(f"--constants: {name} needs a number, true or false. Write {name}=1.")
-    sizes = [[int(side) if side.isdecimal() else None for side in shape] for shape in shapes]
+            raise InputError(
+                f"--constants: the value of {name} must be a finite number, true or false, but is "
+                f"{text!r}. For example, write {name}=1."
+            )
+    sizes = [[int(dim) if dim.isdecimal() else None for dim in shape] for shape in shapes]
     inputs, outputs = listed(flags.input_node_names), listed(flags.output_node_names)
     return fill(
         SubgraphSpec,

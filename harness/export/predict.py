@@ -1,4 +1,4 @@
-"""Runs an export through its manifest, on what a user has at hand."""
+"""Runs an export on the user's files or text, using its manifest to interpret them."""
 
 import collections
 import contextlib
@@ -35,27 +35,26 @@ _INPUT = "the input"
 
 @contextlib.contextmanager
 def opened(path: Path, described: Mapping[str, Any]) -> Iterator[Runner]:
-    inputs, outputs = described["inputs"], described["outputs"]
-    takes, gives = ([end["name"] for end in side] for side in (inputs, outputs))
-    signature = Signature(takes, gives, {end["name"]: end["key"] for end in inputs + outputs})
-    with formats.opened(described["format"], path, signature) as run:
+    """Loads an export whose manifest is `described`, and yields a function that runs one batch.
+
+    The function accepts any number of examples, even if the export has a fixed batch size.
+    """
+    with formats.opened(described["format"], path, Signature.from_manifest(described)) as run:
         yield comparison.in_batches_of(_built_in_batch(described), run)
 
 
 @contextlib.contextmanager
 def opened_saved_model(path: Path) -> Iterator[tuple[Mapping[str, Any], Runner]]:
-    """One that has no manifest, such as an Estimator's: what that would say, and its runner."""
+    """Loads a SavedModel that has no manifest, such as one that an Estimator exported.
+
+    Yields the entries that its manifest would have, and a function that runs one batch.
+    """
     whole = SubgraphSpec((), (), (), {}, False, True, None, None, False)
     with meta_graph.load(graph_files.read(str(path)), whole) as source:
-        inputs, outputs = source.graph.inputs, source.graph.outputs
-        keys = {name: source.signature_keys.get(name, name) for name in inputs + outputs}
-        for name in inputs if source.batch_size else ():
-            source.graph.nodes[name].attr["shape"].shape.dim[0].size = source.batch_size
-        described = describing.describe(source, Signature(inputs, outputs, keys), source.batch_size)
-        yield (
-            {**described, "assets": []},
-            comparison.in_batches_of(source.batch_size, source.reference),
-        )
+        if size := source.batch_size:
+            source.graph.set_batch_size(size)
+        described = describing.describe(source, source.signature(), size)
+        yield {**described, "assets": []}, comparison.in_batches_of(size, source.reference)
 
 
 def predict(
@@ -66,7 +65,16 @@ def predict(
     models: Callable[[str], list[Model]],
     runner: Runner | None = None,
 ) -> None:
-    """`models` gives the model that a manifest names. `runner` is the export, if it is open."""
+    """Runs an export on the inputs, and prints the results or writes them to --output_file.
+
+    Args:
+        path: The export.
+        described: Its manifest.
+        flags: The flags of `harness.predict`.
+        operands: The inputs from the command line: file names, literal text, or "-".
+        models: Looks up a built-in model by the name in the manifest.
+        runner: Runs one batch, if the export is already loaded.
+    """
     are_arrays = all(Path(operand).suffix in ARRAY_SUFFIXES for operand in operands)
     predictor, inputs = None if are_arrays else _predictor(described, models), _inputs(described)
     _use_own_files(path, described, flags, predictor)
@@ -102,7 +110,7 @@ def predict(
 
 
 def _with_cuts_marked(answers: Iterable[Answer]) -> Iterator[Answer]:
-    """Each answer for a text that was cut says so, and a closing warning lists them."""
+    """Marks each answer whose input text was truncated, and finally warns about all of them."""
     cut = []
     for number, answer in enumerate(answers, 1):
         if count := answer.truncated:
@@ -113,29 +121,31 @@ def _with_cuts_marked(answers: Iterable[Answer]) -> Iterator[Answer]:
     if cut:
         log.warning(
             "%d input(s) are longer than the model takes, and were truncated: number %s. Split "
-            "them, or freeze with a larger --max_seq_length.",
+            "those texts, or freeze the model again with a larger --max_seq_length.",
             len(cut),
             textwrap.shorten(", ".join(map(str, cut)), 200),
         )
 
 
 def _built_in_batch(described: Mapping[str, Any]) -> int | None:
+    """Returns the fixed batch size that a manifest records, or None."""
     return described["inputs"][0]["shape"][0] if described.get("batched", True) else None
 
 
 def _predictor(
     described: Mapping[str, Any], models: Callable[[str], list[Model]]
 ) -> Predictor | None:
+    """Returns the pre- and postprocessing of the manifest's built-in model, or None."""
     settings = (described.get(key) or {} for key in ("config", "serving"))
     stored_name = str(described.get("model") or "")
     return models(stored_name)[0].serving(*settings).predictor if stored_name else None
 
 
 def _inputs(described: Mapping[str, Any]) -> Inputs:
-    ends = described["inputs"]
+    entries = described["inputs"]
     return Inputs(
-        {end["name"]: (end["dtype"], end["shape"]) for end in ends},
-        {end["name"]: end["key"] for end in ends},
+        {entry["name"]: (entry["dtype"], entry["shape"]) for entry in entries},
+        {entry["name"]: entry["key"] for entry in entries},
         described.get("batched", True),
         [Feature(*map(feature.get, Feature._fields)) for feature in described.get("features", ())],
         described.get("examples_input"),
@@ -145,7 +155,7 @@ def _inputs(described: Mapping[str, Any]) -> Inputs:
 def _use_own_files(
     path: Path, described: Mapping[str, Any], flags: Flags, predictor: Predictor | None
 ) -> None:
-    """The export's files stand in for those that no flag names."""
+    """Defaults flags such as --labels_file and --vocab_file to the files beside the export."""
     flag_of = {labels.NAME: "labels_file", **(predictor.asset_flags if predictor else {})}
     for name, beside in manifest.asset_files(path, described, flag_of).items():
         if name in flag_of and beside.exists():
@@ -159,7 +169,10 @@ def _with_stdin(
     inputs: Inputs,
     scratch: Path,
 ) -> Iterator[str]:
-    """`-` becomes a file of what comes in, or for an image model the files that its lines name."""
+    """Yields the inputs, with `-` replaced by a temporary file that holds standard input.
+
+    For an image model, `-` is replaced by the file names that standard input lists.
+    """
     for operand in operands:
         if operand != "-":
             yield operand
@@ -174,27 +187,30 @@ def _with_stdin(
 
 
 def _batches(described: Mapping[str, Any], inputs: Inputs, operands: list[str]) -> Iterator[Arrays]:
+    """Reads the inputs, and yields them in batches of a size that the export can run."""
+
     def read(operand: str) -> Iterable[Arrays]:
         is_array = Path(operand).suffix in ARRAY_SUFFIXES
         if inputs.takes_text and not is_array and input_files.is_text(operand):
-            return [inputs.batch_of(dict.fromkeys(inputs.takes, operand), _INPUT)]
+            return [inputs.batch_of(dict.fromkeys(inputs.specs, operand), _INPUT)]
         return inputs.read(operand, _INPUT)
 
     batches = (batch for operand in operands for batch in read(operand))
     if not inputs.is_batched:
         yield from batches
         return
-    # Only our own models are known to have the batch first in every output.
+    # Only built-in models are known to have the batch as dimension 0 of every output.
     if described.get("model"):
         batches = (row for batch in batches for row in input_files.rows_of(batch))
     size = _built_in_batch(described)
     for batch in input_files.joined(batches, _BATCH * (size or 1) if size != 1 else 1):
         count = len(next(iter(batch.values())))
-        for end in described["outputs"] if size not in (None, count) else ():
-            if (first := (end["shape"] or [1])[0]) is not None and first % (size or 1):
+        for entry in described["outputs"] if size not in (None, count) else ():
+            if (first := (entry["shape"] or [1])[0]) is not None and first % (size or 1):
                 raise InputError(
-                    f"the model takes {size} examples at once, and its {end['name']} cannot be "
-                    f"joined over several batches. Give {size} examples."
+                    f"the model has a fixed batch size of {size}, and its output {entry['name']} "
+                    f"has no batch dimension, so the results for {count} examples cannot be "
+                    f"assembled. Pass exactly {size} examples."
                 )
         yield batch
 
@@ -202,7 +218,7 @@ def _batches(described: Mapping[str, Any], inputs: Inputs, operands: list[str]) 
 def _arrays(
     batches: Iterable[Arrays], described: Mapping[str, Any], flags: Flags
 ) -> Iterator[Answer]:
-    """Each output whole, and then each example's likeliest classes if they have names."""
+    """Yields each whole output array as text, then each example's top classes, if named."""
     batches = list(batches)
     for _, group in itertools.groupby(batches, lambda x: [np.shape(y)[1:] for y in x.values()]):
         alike = list(group)
@@ -221,25 +237,23 @@ def _whole(parts: list[Any]) -> Any:
 def _answers(
     batches: Iterable[Arrays], described: Mapping[str, Any], flags: Flags
 ) -> Iterator[Answer]:
-    """A JSON object for each example, or for each batch if its outputs have no rows in common."""
+    """Yields a JSON object per example, or per batch if the outputs are not per example."""
     names = labels.read(flags.labels_file) if flags.labels_file else []
-    keys = {end["name"]: end["key"] for end in described["outputs"]}
+    keys = {entry["name"]: entry["key"] for entry in described["outputs"]}
     for outputs in batches:
         sizes = {np.shape(value)[:1] for value in outputs.values()}
         has_rows = described.get("batched", True) and len(sizes) == 1 and () not in sizes
         rows = ({k: x[0] for k, x in row.items()} for row in input_files.rows_of(outputs))
         for row in rows if has_rows else [outputs]:
             fields = {keys[name]: _plain(value).tolist() for name, value in row.items()}
-            if (
-                names
-                and np.ndim(scores := np.squeeze(row.get(described.get("scores", ""), 0))) == 1
-            ):
+            scores = np.squeeze(row.get(described.get("scores", ""), 0))
+            if names and np.ndim(scores) == 1:
                 fields |= labels.top(scores, names, flags.top)
             yield Answer(json.dumps(fields, ensure_ascii=False), fields)
 
 
 def _plain(value: Any) -> Any:
-    """With text in place of bytes, which JSON refuses and an .npz file would pickle."""
+    """Returns a value as an array with str in place of bytes, which JSON and .npz can hold."""
     if (array := np.asarray(value)).dtype.kind not in "OS":
         return array
     texts = [x.decode(errors="backslashreplace") for x in array.ravel().tolist()]
@@ -260,8 +274,8 @@ def _write_arrays(kept: Mapping[str, list[Any]], target: Path) -> None:
     for name, parts in kept.items():
         if len({np.shape(part)[1:] for part in parts}) > 1:
             raise InputError(
-                f"--output_file: the rows of {name} differ in shape, which an .npz file cannot "
-                "hold. Name a .jsonl file."
+                f"--output_file: the output {name} has different shapes for different inputs, "
+                "which an .npz file cannot hold. Use an --output_file that ends in .jsonl."
             )
         results[name] = _plain(_whole(parts))
     with atomic.replacing(target) as scratch, scratch.open("wb") as file:

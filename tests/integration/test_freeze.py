@@ -80,7 +80,7 @@ def test_a_graph_that_fails_its_check_never_appears(trained):
     path.parent.mkdir()
     path.write_text("earlier")
     freeze(trained.out, path, prepare=misread_weights).fails(
-        "from that of the model restored from the checkpoint", status=1
+        "differs by", "restored from the checkpoint", str(trained.out), status=1
     )
     assert [(found, found.read_text()) for found in path.parent.iterdir()] == [(path, "earlier")]
 
@@ -88,12 +88,18 @@ def test_a_graph_that_fails_its_check_never_appears(trained):
 def test_bad_arguments(trained):
     freeze(trained.data, trained.root / "m.pb").fails("--checkpoint", "holds no checkpoint")
     freeze(trained.out, trained.root).fails("--output_file", "directory")
-    freeze(trained.out, trained.out.data_file()).fails("named like a checkpoint's")
-    freeze(trained.out, trained.root, "--format=saved_model").fails("not an earlier export")
+    freeze(trained.out, trained.out.data_file()).fails("--output_file", "named like a checkpoint")
+    freeze(trained.out, trained.root, "--format=saved_model").fails(
+        "--output_file", "not an earlier export"
+    )
     freeze(trained.out, trained.out / "manifest").fails("would replace", "manifest.json")
     path = trained.root / "m.pb"
-    freeze(trained.out, path, "--quantize", "--float16_weights").fails("exclude each other")
-    freeze(trained.out, path, "--calibration_files=x").fails("Add --quantize")
+    freeze(trained.out, path, "--quantize", "--float16_weights").fails(
+        "--float16_weights", "exclude each other"
+    )
+    freeze(trained.out, path, "--calibration_files=x").fails(
+        "--calibration_files", "no effect", "--quantize"
+    )
     freeze(trained.out, path, "--quantize", "--calibration_files=x").fails("no data files match x")
 
 
@@ -132,7 +138,9 @@ def test_the_size_limit_is_foreseen_and_both_ways_out_work(trained_resnet):
 def test_random_weights_must_be_asked_for(tmp_path):
     flags = ("--model_name=resnet20", "--num_classes=3", "--image_size=12")
     freeze("", tmp_path / "model.pb", *flags).fails("--checkpoint is required", "--random_weights")
-    freeze("run", tmp_path / "model.pb", "--random_weights").fails("exclude each other")
+    freeze("run", tmp_path / "model.pb", "--random_weights").fails(
+        "--random_weights", "exclude each other"
+    )
     assert not any(tmp_path.iterdir())
     result = freeze("", tmp_path / "model.pb", "--random_weights", *flags).ok()
     result.says("WEIGHTS ARE RANDOM", "[None, 3, 12, 12]", "resnet20/output/softmax")

@@ -76,15 +76,15 @@ def test_batch_norm_takes_the_averages_that_inference_reads(tmp_path, name, vers
 @pytest.mark.parametrize(
     ("update", "batch", "cause"),
     [
-        (tf.assign_add, None, "moments/mean (Mean) works across the batch"),
-        (tf.assign_add, 1, "but not as an average"),
-        (lambda old, new: tf.assign(old, 0.9 * old + 0.5 * new), None, "works across the batch"),
+        (tf.assign_add, None, ("moments/mean (Mean)", "across the batch")),
+        (tf.assign_add, 1, "not as an average"),
+        (lambda old, new: tf.assign(old, 0.9 * old + 0.5 * new), None, "across the batch"),
         (
             lambda old, new: [
                 tf.assign_sub(x, 0.1 * (x - new)) for x in (old, state(f"{old.op.name}_2", MEAN))
             ],
             None,
-            "several moving averages, variance and variance_2",
+            ("several moving averages", "variance and variance_2"),
         ),
     ],
     ids=["sum", "sum_of_one_example", "multiple", "two"],
@@ -95,7 +95,7 @@ def test_a_statistic_without_exactly_one_average_is_refused(tmp_path, update, ba
 
 def test_averages_that_were_never_updated_are_refused(tmp_path):
     prefix = save(tmp_path, lambda x: unfused_norm(x, [state("m", [0] * 4), state("v", [1] * 4)]))
-    assert_refused(prefix, "such as m, were never updated")
+    assert_refused(prefix, ("such as m,", "never updated"))
     assert_gives(prefix, (Y - Y.mean(0)) / np.sqrt(Y.var(0) + 1e-3), "--nobatched")
 
 
@@ -137,7 +137,7 @@ def in_a_scope(kernel, bias, name="ExponentialMovingAverage"):
 def test_averaged_weights_are_found_under_any_name(tmp_path, average, has_updates):
     prefix = save_averaged(tmp_path, average)
     flags = [] if has_updates else [f"--input_graph={tmp_path / 'inference.meta'}"]
-    assert_refused(prefix, "moving averages of 2 variable(s)", *flags)
+    assert_refused(prefix, ("moving averages of 2", "--use_moving_averages"), *flags)
     assert_gives(prefix, Y + MEAN, "--use_moving_averages", *flags)
     assert_gives(prefix, 2 * (Y + MEAN), "--nouse_moving_averages", *flags)
 
@@ -239,7 +239,7 @@ def test_state_that_the_outputs_depend_on_is_refused(tmp_path, build, version):
     ids=["maximum", "saturated_minimum", "clipping", "classes"],
 )
 def test_a_reduction_across_the_batch_needs_a_batch_of_one(tmp_path, build, alone):
-    assert_refused(prefix := save(tmp_path, build), "works across the batch")
+    assert_refused(prefix := save(tmp_path, build), "across the batch")
     assert_gives(prefix, list(map(alone, Y)), "--batch_size=1")
     assert_gives(save(tmp_path, build, batch=1), list(map(alone, Y)))
 
@@ -351,4 +351,4 @@ def test_noise_that_is_seeded_by_the_step_is_not_frozen_in(tmp_path):
         seed = tf.stack([tf.train.get_or_create_global_step(), 1])
         return x + tf.random.stateless_normal([4], seed)
 
-    assert_refused(save(tmp_path, build), "is random, with a seed")
+    assert_refused(save(tmp_path, build), ("is random", "with a seed"))

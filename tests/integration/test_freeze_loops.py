@@ -112,11 +112,11 @@ def test_a_model_that_samples_does_so_on_request(tmp_path, kind):
         return tf.scan(step, tf.range(3), x * 0)[-1] + tf.random_normal(tf.shape(x))
 
     prefix = save(tmp_path, build)
-    frozen(prefix).fails("add --allow_sampling")
+    frozen(prefix).fails("is random", "--allow_sampling")
     logits = np.float32([[0, 0, 50, 0]] * 2000) @ np.linalg.inv(KERNEL)
-    drawn = outputs(prefix, "--allow_sampling", f"--format={kind}", x=logits)
-    assert len(np.unique(drawn)) > 5000
-    np.testing.assert_allclose([drawn.mean(), drawn.std()], [6, 1], atol=0.06)
+    sampled = outputs(prefix, "--allow_sampling", f"--format={kind}", x=logits)
+    assert len(np.unique(sampled)) > 5000
+    np.testing.assert_allclose([sampled.mean(), sampled.std()], [6, 1], atol=0.06)
 
 
 def test_tf2_tables_mutable_ones_and_their_files_travel_inside_the_graph(tmp_path):

@@ -81,32 +81,34 @@ def test_horovod_is_dropped_but_where_the_result_needs_other_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("build", "message"),
+    ("build", "phrases"),
     [
-        (lambda x: x + tf.random_normal(tf.shape(x), name="noise"), "noise/RandomStandardNormal"),
-        (lambda x: x - tf.reduce_mean(x, 0, name="centre"), "centre (Mean) works across the batch"),
+        (lambda x: x + tf.random_normal(tf.shape(x), name="noise"), ["noise/RandomStandardNormal"]),
+        (lambda x: x - tf.reduce_mean(x, 0, name="centre"), ["centre (Mean)", "across the batch"]),
         (
             lambda x: tf.nn.fused_batch_norm(x[:, None, None], tf.ones(4), tf.zeros(4), name="bn")[
                 0
             ],
-            "bn (FusedBatchNormV3) is batch norm in training mode",
+            ["bn (FusedBatchNormV3)", "in training mode"],
         ),
         (
             lambda x: x * 2 * tf.cast(tf.random_uniform(tf.shape(x), name="u") >= 0.1, tf.float32),
-            "u/RandomUniform",
+            ["u/RandomUniform"],
         ),
-        (lambda x: tf.py_func(np.sin, [x], tf.float32, name="mine"), "mine (PyFunc)"),
+        (lambda x: tf.py_func(np.sin, [x], tf.float32, name="mine"), ["mine (PyFunc)"]),
     ],
 )
-def test_what_cannot_be_frozen_is_refused_by_name(tmp_path, build, message):
-    frozen(save(tmp_path, build)).fails(message)
+def test_what_cannot_be_frozen_is_refused_by_name(tmp_path, build, phrases):
+    frozen(save(tmp_path, build)).fails(*phrases)
     assert not list(tmp_path.glob("*y.pb*"))
 
 
 def test_other_placeholders_and_wrong_names(tmp_path):
     prefix = save(tmp_path, lambda x: x * tf.placeholder(tf.float32, [], "heat"))
     frozen(prefix).fails("--constants=heat=VALUE")
-    frozen(prefix, "--output_node_names=kernal").fails("no node kernal. Did you mean kernel?")
+    frozen(prefix, "--output_node_names=kernal").fails(
+        "--output_node_names", "no node kernal", "kernel?"
+    )
     frozen(prefix, "--constants=heat=2").ok()
     assert_computes(prefix, 2 * X @ KERNEL)
     prefix.with_name("old.meta").write_bytes(b"\x12\xff")
@@ -153,10 +155,10 @@ def test_a_tf2_saved_model_needs_no_names(tmp_path):
     flags = (f"--model={tmp_path / 'model.pb'}", f"--output_file={tmp_path / 'out.npz'}")
     Forked("harness.predict", *flags, tmp_path / "ids.npy").result().ok()
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["rows"], KERNEL[[2] * 20])
-    Forked("harness.predict", *flags, "photo.jpg").result().fails(
-        "photo.jpg does not say how to feed"
+    Forked("harness.predict", *flags, "photo.jpg").result().fails("cannot feed", "photo.jpg")
+    Forked("harness.predict", flags[0], "--output_file=o.txt", "x").result().fails(
+        "--output_file", "o.txt", ".jsonl or .npz"
     )
-    Forked("harness.predict", flags[0], "--output_file=o.txt", "x").result().fails(".jsonl or .npz")
 
 
 def test_constants_and_moving_averages_are_never_passed_over(tmp_path):
@@ -165,8 +167,12 @@ def test_constants_and_moving_averages_are_never_passed_over(tmp_path):
         return x * tf.placeholder_with_default(1.0, [], "heat")
 
     prefix = save(tmp_path, build)
-    frozen(prefix, "--constants=heat/input=2").fails("Name a placeholder")
-    frozen(prefix).fails("Add --use_moving_averages, or --nouse_moving_averages")
+    frozen(prefix, "--constants=heat/input=2").fails(
+        "--constants", "heat/input", "only a placeholder"
+    )
+    frozen(prefix).fails(
+        "holds moving averages", "--use_moving_averages", "--nouse_moving_averages"
+    )
     frozen(prefix, "--constants=heat:0=2", "--nouse_moving_averages").ok()
     assert_computes(prefix, 2 * X @ KERNEL)
     frozen(prefix, "--use_moving_averages").ok()
@@ -217,13 +223,13 @@ def test_a_serving_saved_model_with_stripped_defaults_a_parser_and_text(tmp_path
     listed.says("Try --input_node_names=records ")
     flags = (f"--input_node_names={source}", "--format=saved_model")
     freeze(tmp_path / "saved", path, *flags).ok()
-    names = {end["key"]: end["name"] for end in manifest_of(path)["outputs"]}
+    names = {x["key"]: x["name"] for x in manifest_of(path)["outputs"]}
     assert names.keys() == outputs.keys()
     found = run_export(path, {source: X})
     np.testing.assert_allclose(found[names["by_time"]], [expected] * 2, rtol=1e-4)
 
     (path / "assets.extra").write_text("mine")
-    freeze(tmp_path / "saved", path, *flags).fails("as it was written")
+    freeze(tmp_path / "saved", path, *flags).fails("--output_file", str(path), "modified since")
 
 
 @pytest.mark.parametrize(

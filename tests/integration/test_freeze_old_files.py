@@ -99,7 +99,7 @@ def test_a_frozen_graph_of_an_early_tensorflow_is_converted(tmp_path, name):
         "=x --output_node_names=y"
     )
     assert_freezes(source, "--runtime=litert")
-    freeze(source, source).fails("would replace the input")
+    freeze(source, source).fails("--output_file", str(source), "replace the input")
     source.write_bytes(source.read_bytes()[:-40])
     freeze(source, tmp_path / "m").fails(f"{name} is damaged")
 
@@ -117,9 +117,11 @@ def test_an_export_of_ours_keeps_its_class_names_and_images_when_converted(train
         f"--calibration_files={root / 'x.npy'}",
         "--max_error=9",
     )
-    freeze(*flags, "--format=onnx").ok().says("slower than a float one")
+    freeze(*flags, "--format=onnx").ok().says("slower than a float")
     assert "slower" not in freeze(*flags, "--runtime=onnxruntime").ok().output
-    freeze(*flags, "--runtime=onnxruntime", "--format=tflite").fails("does not read")
+    freeze(*flags, "--runtime=onnxruntime", "--format=tflite").fails(
+        "--runtime=onnxruntime", "does not read", "--format=tflite"
+    )
     assert manifest_of(root / "model.onnx")["model"] == manifest_of(root / "model.pb")["model"]
     printed = predict_with(root / "model.onnx", root / "x.npy", "--top=2").ok()
     assert printed.says("output/softmax [20, 10]").output.count("output/softmax [") == 1

@@ -88,9 +88,9 @@ def test_words_come_from_tables_and_a_lost_vocabulary_is_named(models, tmp_path)
     assert [
         row["tags"] for row in json_lines(predict_with(path, table).ok().output)
     ] == tags.tolist()
-    freeze(folder, path, "--output_node_names=tags").fails("gone/words.txt, which is missing")
+    freeze(folder, path, "--output_node_names=tags").fails("gone/words.txt", "is missing")
     flags = ("--output_node_names=tags", "--format=tflite")
-    freeze(models / "word_tagger", tmp_path / "m", *flags).fails("TFLite has no op for the node")
+    freeze(models / "word_tagger", tmp_path / "m", *flags).fails("TFLite has no op", "the node")
 
 
 @pytest.mark.parametrize("kind", ["graphdef", "saved_model", "onnx"])

@@ -27,8 +27,8 @@ def test_a_graph_that_takes_nothing_from_the_checkpoint_is_refused(tmp_path):
     (other := tmp_path / "other").mkdir()
     exported(save(other, lambda x: 2 * x))
     prefix, flag = save(tmp_path, lambda x: x), f"--input_graph={other / 'y.pb'}"
-    assert_refused(prefix, "take nothing from the checkpoint", flag)
-    with pytest.raises(InputError, match="is a whole graph"):
+    assert_refused(prefix, ("--input_graph", "need no variable"), flag)
+    with pytest.raises(InputError, match=r"--input_graph needs a checkpoint.*y\.pb"):
         exported(other / "y.pb", f"--input_graph={prefix}.meta", f"--output_file={tmp_path}/z.pb")
     assert_gives(prefix, 2 * Y, f"--input_graph={other / 'old.meta'}")
 

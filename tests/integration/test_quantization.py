@@ -40,7 +40,7 @@ def test_every_mode_in_every_format(trained_resnet, kind):
     ]:
         path = job.root / mode
         result = freeze(job.out, path, f"--format={kind}", *flags).ok()
-        assert ("This buys size" in result.output) == bool(flags)
+        assert ("reduces the file size" in result.output) == bool(flags)
         content = manifest_of(path)
         sizes[mode] = content["size_bytes"]
         assert content["mode"] == mode and sizes[mode] <= share * sizes["float32"]
@@ -91,7 +91,7 @@ def test_onnx_without_symmetry_has_zero_points(trained_resnet):
 
     job, path = trained_resnet, trained_resnet.root / "model.onnx"
     flags = ("--format=onnx", "--quantize", "--nosymmetric", f"--calibration_files={job.data}")
-    freeze(job.out, path, *flags).ok().says("size and speed")
+    freeze(job.out, path, *flags).ok().says("file size", "speeds up")
     graph = onnx.load(path).graph
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
     found = {types[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"}

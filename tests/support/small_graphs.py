@@ -1,7 +1,6 @@
 """Saves small graphs that map `x` to `y`, as users' own code would, and freezes them."""
 
 import contextlib
-import re
 
 import numpy as np
 import pytest
@@ -29,7 +28,7 @@ def control_flow(version):
 
 
 def save(directory, build, version=1, batch=None, edit=lambda node: None):
-    """A checkpoint whose graph maps `x` to `y`."""
+    """Saves a checkpoint whose graph maps `x` to `y`, and returns its prefix."""
     with control_flow(version), tf.Graph().as_default(), tf.Session() as session:
         with tf.variable_scope(tf.get_variable_scope(), use_resource=version == 2):
             x = tf.placeholder(tf.float32, [batch, 4], "x")
@@ -65,7 +64,7 @@ def unfused_norm(x, variables=None):
 
 
 def run_freeze(*flags):
-    """In this process, which is several times faster than in one of its own."""
+    """Runs `harness.freeze` in this process, which is several times faster than in a new one."""
     harness.freeze.main(app.parse(harness.freeze.define_flags, list(flags)))
 
 
@@ -80,8 +79,11 @@ def assert_gives(prefix, expected, *flags):
 
 
 def assert_refused(prefix, cause, *flags):
-    with pytest.raises(InputError, match=re.escape(cause)):
+    """Checks that freezing fails with `cause`, a phrase or a tuple of phrases, in its message."""
+    with pytest.raises(InputError) as refusal:
         exported(prefix, *flags)
+    for phrase in [cause] if isinstance(cause, str) else cause:
+        assert phrase in str(refusal.value)
     assert not prefix.with_name("y.pb").exists()
 
 

@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.errors import HarnessError, InputError, first_line
 
-if TYPE_CHECKING:  # It imports TensorFlow.
+# Not imported at run time, because that module imports TensorFlow.
+if TYPE_CHECKING:
     from harness.export.formats.base import Format, Signature
 
 
 class Row(NamedTuple):
-    """What the flags' checks must know of a format, before its module imports TensorFlow."""
+    """The facts about a format that are needed to check flags, before TensorFlow is imported."""
 
-    # The modules that it needs besides. The extra that installs them has the format's name.
+    # The optional packages that it needs. The pip extra that installs them has the format's name.
     needs: tuple[str, ...] = ()
     is_directory: bool = False
     has_text_form: bool = False
     parses_examples: bool = False
 
 
-# By the name of its module.
+# Each key is also the name of the format's module.
 FORMATS = {
     "graphdef": Row(has_text_form=True, parses_examples=True),
     "saved_model": Row(is_directory=True, parses_examples=True),
@@ -33,32 +34,38 @@ FORMATS = {
 
 
 def require_installed(name: str) -> None:
+    """Raises `InputError` if a package that the format `name` needs is not installed."""
     for module in FORMATS[name].needs:
         if importlib.util.find_spec(module) is None:
             raise InputError(
-                f"the {name} format needs {module}. Install harness with its '{name}' extra: "
-                f"pip install '/path/to/checkout[{name}]'."
+                f"the {name} format needs {module}, a Python package that is not installed. "
+                f"Install harness with its '{name}' extra: pip install '/path/to/checkout[{name}]'."
             )
 
 
 def load(name: str) -> "Format":
+    """Imports the module of the format `name`, and returns its `Format`."""
     found: Format = importlib.import_module(f"{__name__}.{name}").FORMAT
     return found
 
 
 @contextlib.contextmanager
 def opened(name: str, path: Path, signature: "Signature") -> Iterator[Any]:
-    """`Format.opened`, with the runtime's errors explained."""
+    """Loads an export in its format's runtime, and yields a function that runs one batch.
+
+    Any error of the runtime is raised as a one-line `HarnessError`.
+    """
 
     def explained(action: Any, *arguments: Any) -> Any:
         try:
             return action(*arguments)
         except HarnessError:
             raise
-        except Exception as error:  # Each runtime has its own kinds.
+        # Each runtime raises its own exception types.
+        except Exception as error:
             raise HarnessError(
-                f"the {name} runtime cannot run this export: {first_line(error)}. Check the "
-                "inputs' values, or use another --format."
+                f"the {name} runtime cannot run this export: {first_line(error)}. Check that the "
+                "input values are valid for the model, or freeze it with another --format."
             ) from None
 
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""`Format`: how an export is written and run, and the rules that the format sets."""
+"""Defines `Format`, the interface through which an export format is written and run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -20,13 +20,24 @@ class Signature(NamedTuple):
 
     inputs: Sequence[str]
     outputs: Sequence[str]
-    # A signature's key for each of those nodes.
+    # For each of those nodes, its key in the serving signature.
     keys: Mapping[str, str]
+
+    @classmethod
+    def from_manifest(cls, manifest: Mapping[str, Any]) -> "Signature":
+        """Returns the signature that an export's manifest records."""
+        inputs, outputs = manifest["inputs"], manifest["outputs"]
+        keys = {entry["name"]: entry["key"] for entry in inputs + outputs}
+        return cls([x["name"] for x in inputs], [x["name"] for x in outputs], keys)
 
 
 @dataclass(frozen=True)
 class WriteOptions:
-    """What a format is asked to write. It may change the graph."""
+    """The arguments of `Format.write`: the graph, and how to quantize and store it.
+
+    The format may modify `graph` in place. `keys` gives each input's and output's signature key,
+    and `ranges` the calibrated range of each activation to quantize.
+    """
 
     graph: Graph
     mode: Mode
@@ -38,28 +49,30 @@ class WriteOptions:
 
 @dataclass(frozen=True)
 class Format:
-    """One export format. Its module holds it as `FORMAT`."""
+    """The functions and properties of one export format. Its module defines it as `FORMAT`."""
 
-    # It may return entries for the manifest.
+    # Writes the export to a path. It may return extra entries for the manifest.
     write: Callable[[WriteOptions, Path], Mapping[str, Any] | None]
     # Yields a function that runs a batch in the format's own runtime.
     opened: Callable[[Path, Signature], AbstractContextManager[Runner]]
-    # Whether ranges are calibrated without zero points, given --symmetric and --use_qdq.
+    # Given the values of --symmetric and --use_qdq, says whether to calibrate without zero points.
     is_symmetric: Callable[[bool | None, bool], bool] = lambda asked, qdq: (
         qdq if asked is None else asked
     )
-    # Set if a matrix is stored as int8 only when the result of its product is int8 too.
-    quantizes_products: bool = False
-    # What a key of the signature becomes.
+    # True if the format stores a matmul's weights as int8 only when its output is int8 too.
+    quantizes_matmuls: bool = False
+    # Converts a signature key into one that the format allows.
     key: Callable[[str], str] = lambda key: key
-    # A sentence on what quantizing gains, given the mode and whether its ranges are signed.
+    # Given the mode and whether the ranges are signed, returns a sentence for the log on what
+    # quantizing achieves, or None for the default sentence.
     gain: Callable[[Mode, bool], str | None] = lambda mode, is_signed: None
 
 
 def require_fit(size: float, what: str) -> None:
+    """Raises `InputError` if `size` bytes exceed the 2 GB file limit. `what` names the file."""
     if size > MAX_FILE_BYTES:
         raise InputError(
-            f"{what} would take about {size / 1e9:.1f} GB, and such a file holds at most 2 GB. Use "
-            "--format=saved_model, which has no limit, or a binary GraphDef with --quantize or "
-            "--float16_weights."
+            f"{what} would take about {size / 1e9:.1f} GB, but such a file holds at most 2 GB. Use "
+            "--format=saved_model, which has no limit, or a binary --format=graphdef with "
+            "--quantize or --float16_weights."
         )

@@ -1,4 +1,4 @@
-"""A frozen GraphDef, binary or text."""
+"""Writes and runs exports that are frozen GraphDefs, in binary or text form."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,12 +14,14 @@ from harness.export.graph.editable import Graph, Runner
 from harness.export.quantization import quantizers
 from harness.nn import onednn
 
-# Importing a GraphDef copies its weights five times over, so a larger one is run with them fed.
+# Importing a GraphDef makes five copies of its weights, so a file over this size is run with its
+# weights fed through placeholders.
 _MAX_IMPORTED_BYTES = 200e6
 _TEXT_GROWTH = 3
 
 
 def prepared(options: WriteOptions) -> Graph:
+    """Quantizes `options.graph` in place as `options.mode` asks, and returns it."""
     graph = options.graph
     if options.mode == "float16_weights":
         quantizers.store_float16(graph)
@@ -30,6 +32,7 @@ def prepared(options: WriteOptions) -> Graph:
 
 
 def write(options: WriteOptions, path: Path) -> None:
+    """Quantizes the graph as requested, and writes it to `path` as a GraphDef."""
     graph = prepared(options)
     require_fit(graph.weight_bytes * (_TEXT_GROWTH if options.as_text else 1), "the GraphDef")
     with path.open("wb") as file:
@@ -38,6 +41,7 @@ def write(options: WriteOptions, path: Path) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path, signature: Signature) -> Iterator[Runner]:
+    """Loads a GraphDef into a session, and yields a function that runs one batch."""
     if path.stat().st_size > _MAX_IMPORTED_BYTES:
         with Graph(_read(path), signature.inputs, signature.outputs).running() as run:
             yield run

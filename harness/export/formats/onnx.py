@@ -1,4 +1,7 @@
-"""ONNX, through tf2onnx. Its inputs and outputs have the names of the graph's nodes."""
+"""Writes ONNX exports with tf2onnx, and runs them in ONNX Runtime.
+
+The model's inputs and outputs keep the names of the TensorFlow graph's nodes.
+"""
 
 import contextlib
 import logging
@@ -22,28 +25,30 @@ log = logging.getLogger(__name__)
 
 
 def write(options: WriteOptions, path: Path) -> dict[str, Any]:
+    """Converts the graph to ONNX, writes it to `path`, and returns extra manifest entries."""
     graph = options.graph
     require_fit(graph.weight_bytes, "the float graph that tf2onnx reads")
     quantizers.apply_weight_quantizers(graph)
     quantizers.quantize_activations(graph, options.ranges, options.symmetric)
-    # TensorRT looks up no int8 rows.
+    # TensorRT cannot gather rows from an int8 table.
     if options.mode != "float32" and not (options.ranges and options.symmetric):
         quantizers.store_embeddings(graph, half=options.mode == "float16_weights")
     model = converter.convert(graph)
     if options.mode != "float32":
         _narrow_weights(model.graph, half=options.mode == "float16_weights")
     path.write_bytes(model.SerializeToString())
-    hashed = [end.name for end in model.graph.input if end.name not in options.keys]
+    hashed = [value.name for value in model.graph.input if value.name not in options.keys]
     if hashed:
         log.warning(
-            "ONNX cannot hash strings, so the model also takes %s: FarmHash's Fingerprint64 of "
-            "each string, as int64. harness.predict computes them.",
+            "ONNX cannot hash strings, so the exported model has the extra input(s) %s. Feed them "
+            "FarmHash's Fingerprint64 of each string, as int64. harness.predict does this for you.",
             ", ".join(hashed),
         )
     return {"fingerprints": hashed} if hashed else {}
 
 
 def _weight_axes(graph: Any) -> dict[str, int]:
+    """Returns the output-channel axis (for an embedding, the row axis) of each weight, by name."""
     axes = {}
     for node in graph.node:
         if node.op_type in ("Conv", "Gather"):
@@ -55,16 +60,16 @@ def _weight_axes(graph: Any) -> dict[str, int]:
 
 
 def _narrow_weights(graph: Any, half: bool) -> None:
-    """Stores each kernel narrow, behind a node that widens it under its old name."""
+    """Stores each kernel of an ONNX graph as int8, or as float16 if `half` is set.
+
+    A new node with the kernel's original name converts it back to float32.
+    """
     axes, widening = _weight_axes(graph), []
     for tensor in list(graph.initializer):
         name, weights = tensor.name, numpy_helper.to_array(tensor)
         is_kernel = name in axes and weights.dtype == np.float32 and weights.ndim > 1
-        if (
-            not is_kernel
-            or weights.size < weight_codes.MIN_VALUES
-            or quantizers.is_scale(name, weights)
-        ):
+        is_small = weights.size < weight_codes.MIN_VALUES
+        if not is_kernel or is_small or quantizers.is_scale(name, weights):
             continue
         parts: dict[str, Any] = {"half": weights.astype(np.float16)}
         op, settings = "Cast", {"to": int(onnx.TensorProto.FLOAT)}
@@ -88,18 +93,20 @@ def _narrow_weights(graph: Any, half: bool) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path, signature: Signature) -> Iterator[Runner]:
+    """Loads an ONNX file in ONNX Runtime on the CPU, and yields a function that runs one batch."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = hardware.usable_cores()
-    # Idle threads would take the cores from the checkpoint that runs in between.
+    # Spinning threads would take cores from the reference model, which runs between our calls.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if not hardware.has_vnni():  # There, the faster int8 products can saturate.
+    # Without VNNI instructions, the faster int8 matmuls can saturate.
+    if not hardware.has_vnni():
         options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     outputs = list(signature.outputs)
 
     def run(batch: Arrays) -> Arrays:
-        feeds = strings.with_fingerprints(batch, [end.name for end in session.get_inputs()])
+        feeds = strings.with_fingerprints(batch, [value.name for value in session.get_inputs()])
         results = zip(outputs, session.run(outputs, feeds), strict=True)
         return {k: features.as_array(x, "string") if x.dtype == object else x for k, x in results}
 
@@ -110,8 +117,11 @@ def _gain(mode: Mode, is_signed: bool) -> str | None:
     if mode not in ("int8_calibrated", "int8_trained"):
         return None
     if is_signed:
-        return "This buys size. Speed depends on the runtime: signed ranges suit TensorRT."
-    return "This buys size and speed."
+        return (
+            "Quantizing reduces the file size. Speed depends on the runtime: signed ranges suit "
+            "TensorRT."
+        )
+    return "Quantizing reduces the file size and speeds up inference."
 
 
 FORMAT = Format(write, opened, is_symmetric=lambda asked, qdq: asked is not False, gain=_gain)

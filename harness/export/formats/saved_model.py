@@ -1,4 +1,7 @@
-"""A SavedModel of the frozen graph. Only weights beyond a GraphDef's limit become variables."""
+"""Writes and runs exports that are SavedModels of a frozen graph.
+
+The weights stay constants, unless they exceed a GraphDef's 2 GB limit. Then they become variables.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -15,6 +18,7 @@ from harness.nn import onednn
 
 
 def write(options: WriteOptions, path: Path) -> None:
+    """Quantizes the graph as requested, and writes it to `path` as a SavedModel."""
     graph, keys = graphdef.prepared(options), options.keys
     loading.refuse_unusable_path(path, "--output_file")
     is_large = graph.weight_bytes > base.MAX_FILE_BYTES
@@ -28,26 +32,29 @@ def write(options: WriteOptions, path: Path) -> None:
             reads[f"{name}:0"] = variable.read_value()
         tf.import_graph_def(graph.to_graph_def(fed=moved), reads, name="")
         inputs, outputs = (
-            {keys[name]: built.get_tensor_by_name(f"{name}:0") for name in side}
-            for side in (graph.inputs, graph.outputs)
+            {keys[name]: built.get_tensor_by_name(f"{name}:0") for name in names}
+            for names in (graph.inputs, graph.outputs)
         )
-        save(
-            session,
-            {"serving_default": tf.saved_model.predict_signature_def(inputs, outputs)},
-            path,
-        )
+        signature = tf.saved_model.predict_signature_def(inputs, outputs)
+        save(session, {"serving_default": signature}, path)
 
 
 def save(session: Session, signatures: Mapping[str, Any], path: Path, init_op: Any = None) -> None:
-    """Writes the default graph and its variables. Training's exports are written by this too."""
-    has_tables = bool(tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
+    """Writes the default graph and the session's variables as a SavedModel with the tag `serve`.
+
+    Args:
+        session: Holds the values of the variables.
+        signatures: The SignatureDefs, by key.
+        path: The directory to write.
+        init_op: An op for the loader to run after it has restored the variables.
+    """
     builder = tf.saved_model.Builder(str(path))
     builder.add_meta_graph_and_variables(
         session,
         ["serve"],
         signatures,
         assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
-        main_op=init_op or (tf.tables_initializer() if has_tables else None),
+        main_op=init_op,
         clear_devices=True,
         strip_default_attrs=True,
     )
@@ -56,6 +63,7 @@ def save(session: Session, signatures: Mapping[str, Any], path: Path, init_op: A
 
 @contextlib.contextmanager
 def opened(path: Path, signature: Signature) -> Iterator[Runner]:
+    """Loads a SavedModel into a session, and yields a function that runs one batch."""
     with tf.Graph().as_default():
         session = graphs.session(optimize=True)
         tf.saved_model.load(session, ["serve"], str(path))

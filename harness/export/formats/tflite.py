@@ -1,4 +1,4 @@
-"""TensorFlow Lite, with the signature `serving_default`. LiteRT runs it."""
+"""Writes TensorFlow Lite exports with the signature `serving_default`, and runs them in LiteRT."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from harness.errors import InputError, first_line
 from harness.export import plain_ops
 from harness.export.formats.base import Format, Signature, WriteOptions, require_fit
 from harness.export.graph import flow, functional, splicing
-from harness.export.graph.editable import Arrays, Graph, Runner
+from harness.export.graph.editable import EXCLUDE_NODE, Arrays, Graph, Runner
 from harness.export.plain_ops import detection, workarounds
 from harness.export.quantization import calibration, quantizers
 from harness.host import hardware
@@ -26,6 +26,7 @@ _NOT_IN_TFLITE: dict[str, splicing.Builder] = {
 
 
 def write(options: WriteOptions, path: Path) -> None:
+    """Replaces the ops that TFLite lacks, converts the graph, and writes it to `path`."""
     graph = options.graph
     require_fit(graph.weight_bytes, "the float graph that the TFLite converter reads")
     if options.mode in ("int8_calibrated", "int8_trained"):
@@ -50,25 +51,27 @@ def write(options: WriteOptions, path: Path) -> None:
             if options.mode == "float16_weights":
                 converter.target_spec.supported_types = [tf.float16]
             content = converter.convert()
-        except Exception as error:  # The converter raises many kinds.
+        # The converter raises many exception types.
+        except Exception as error:
             raise _refusal(graph, error) from None
     path.write_bytes(content)
 
 
 def _refusal(graph: Graph, error: Exception) -> InputError:
+    """Returns a readable error for a failed conversion, naming the unsupported node if possible."""
     lacking = re.findall(r"'tf\.(\w+)' op is neither", str(error))
     if nodes := [node for node in graph.nodes.values() if node.op in lacking]:
         node = max(nodes, key=lambda node: f"{node.name}@" in str(error))
         return InputError(
-            f"TFLite has no op for the node {node.name} ({node.op}). Cut it off with "
-            "--input_node_names or --output_node_names, or use another --format."
+            f"TFLite has no op for the node {node.name} ({node.op}). {EXCLUDE_NODE}, or use "
+            "another --format."
         )
     said = first_line(error)[:300]
     return InputError(f"TFLite cannot convert the graph: {said}. Use another --format.")
 
 
 def _function(options: WriteOptions) -> Any:
-    """The converter gives a signature only to a function."""
+    """Wraps the graph in a concrete `tf.function`, which the converter needs for a signature."""
     graph, keys = options.graph, options.keys
 
     def serve(*tensors: Tensor) -> dict[str, Tensor]:
@@ -78,13 +81,14 @@ def _function(options: WriteOptions) -> Any:
         return {keys[name]: x for name, x in zip(graph.outputs, results, strict=True)}
 
     specs = (
-        tf.TensorSpec(shape, dtype, keys[name]) for name, (dtype, shape) in graph.takes.items()
+        tf.TensorSpec(shape, dtype, keys[name]) for name, (dtype, shape) in graph.specs.items()
     )
     return tf.function(serve, autograph=False).get_concrete_function(*specs)
 
 
 @contextlib.contextmanager
 def opened(path: Path, signature: Signature) -> Iterator[Runner]:
+    """Loads a TFLite file in LiteRT, and yields a function that runs one batch."""
     with quiet_import():
         interpreter = Interpreter(str(path), num_threads=hardware.usable_cores())
         interpreter.allocate_tensors()
@@ -101,8 +105,12 @@ FORMAT = Format(
     write,
     opened,
     is_symmetric=lambda asked, qdq: False,
-    quantizes_products=True,
-    # Its signature is that of a Python function.
+    quantizes_matmuls=True,
+    # The keys become a Python function's argument names, so they must be identifiers.
     key=lambda key: re.sub(r"\W", "_", key),
-    gain=lambda mode, is_signed: None if mode == "float16_weights" else "This buys size and speed.",
+    gain=lambda mode, is_signed: (
+        None
+        if mode == "float16_weights"
+        else "Quantizing reduces the file size and speeds up inference."
+    ),
 )

@@ -1,1 +1,1 @@
-"""An editable GraphDef, and the rewrites that keep its results."""
+"""An editable form of GraphDef, and graph rewrites that do not change its outputs."""

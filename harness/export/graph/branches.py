@@ -1,4 +1,4 @@
-"""Flattens a graph: inlines its functions, and removes the branches that a constant rules out."""
+"""Flattens a graph: inlines its functions, and removes branches whose condition is constant."""
 
 from harness.errors import InputError
 from harness.export.graph import flow, inlining, scalars
@@ -7,26 +7,32 @@ from harness.export.graph.editable import Graph, Node, data_inputs, node_of, por
 MAX_CALL_DEPTH = 32
 
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
-_IFS, _WHILES = {"If", "StatelessIf"}, {"While", "StatelessWhile"}
+IF_OPS, WHILE_OPS = {"If", "StatelessIf"}, {"While", "StatelessWhile"}
 
 
 def resolve(graph: Graph) -> None:
-    """Control edges stay, so that the order of writes can still be told."""
+    """Inlines all calls, `If`s and `While`s that the outputs need, and removes untaken branches.
+
+    The graph is changed in place. Control edges are kept, because later passes need the order of
+    variable writes.
+    """
     functions = {function.signature.name for function in graph.library.function}
     for _ in range(MAX_CALL_DEPTH):
         _resolve_switches(graph)
-        nested = _CALLS | _IFS | _WHILES | functions
-        if not (calls := [node for node in graph.ancestors(graph.outputs) if node.op in nested]):
+        nested = _CALLS | IF_OPS | WHILE_OPS | functions
+        if not (calls := [node for node in graph.needed_nodes() if node.op in nested]):
             return
         for node in calls:
             _flatten(graph, node)
     raise InputError(
-        f"--checkpoint: the graph's functions nest deeper than {MAX_CALL_DEPTH}. Flatten them."
+        f"--checkpoint: the graph's function calls are nested more than {MAX_CALL_DEPTH} deep, or "
+        "are recursive, so they cannot be inlined. Save the model with fewer nested tf.function "
+        "calls."
     )
 
 
 def _truth(graph: Graph, tensor: str) -> bool | None:
-    """The value of a condition, if constants decide it."""
+    """Returns the value of a boolean tensor if constants determine it, and otherwise None."""
     node = graph.producer(graph.origin(tensor))
     if node.op in ("LogicalAnd", "LogicalOr"):
         deciding = bool(node.op == "LogicalOr")
@@ -39,7 +45,7 @@ def _truth(graph: Graph, tensor: str) -> bool | None:
 
 
 def _is_plain_choice(graph: Graph, node: Node) -> bool:
-    """Whether it is a `tf.where` outside any loop, whose result has the shape of both choices."""
+    """Returns whether the node is a `tf.where` outside any loop that does not broadcast."""
     if node.op not in ("Select", "SelectV2"):
         return False
     shapes = [graph.saved_shape(tensor) for tensor in (node.name, *node.input[1:3])]
@@ -49,26 +55,34 @@ def _is_plain_choice(graph: Graph, node: Node) -> bool:
 
 
 def _flatten(graph: Graph, node: Node) -> None:
+    """Replaces a call, `If` or `While` node with the inlined nodes of its functions."""
     inputs = data_inputs(node)
-    if node.op in _WHILES:
+    if node.op in WHILE_OPS:
         results = inlining.loop(graph, node)
-    elif node.op in _IFS and (known := _truth(graph, inputs[0])) is None:
+    elif node.op in IF_OPS and (known := _truth(graph, inputs[0])) is None:
         results = inlining.branch(graph, node)
-    elif node.op in _IFS:
+    elif node.op in IF_OPS:
         taken = node.attr["then_branch" if known else "else_branch"].func.name
-        results = inlining.call(graph, taken, inputs[1:], f"{node.name}/inlined", _waits(node))
+        results = inlining.call(
+            graph, taken, inputs[1:], f"{node.name}/inlined", _control_inputs(node)
+        )
     else:
         callee = node.attr["f"].func.name if node.op in _CALLS else node.op
-        results = inlining.call(graph, callee, inputs, f"{node.name}/inlined", _waits(node))
+        results = inlining.call(
+            graph, callee, inputs, f"{node.name}/inlined", _control_inputs(node)
+        )
     graph.replace(node.name, results)
 
 
-def _waits(node: Node) -> list[str]:
+def _control_inputs(node: Node) -> list[str]:
     return [tensor for tensor in node.input if tensor[0] == "^"]
 
 
 def _resolve_switches(graph: Graph) -> None:
-    """As TensorFlow does at run time: the branch not taken is dead, as far as the Merge."""
+    """Removes the untaken branch of each Switch or `tf.where` whose condition is constant.
+
+    As in TensorFlow at run time, every node from the untaken output up to the Merge is dead.
+    """
     dead: set[str] = set()
     # A Switch that is resolved becomes an Identity, which has only port 0.
     taken: dict[str, int] = {}
@@ -78,7 +92,7 @@ def _resolve_switches(graph: Graph) -> None:
         is_other_port = tensor[0] != "^" and taken.get(name, port_of(tensor)) != port_of(tensor)
         return name in dead or is_other_port
 
-    # The updates of moving averages are read later, also where the outputs do not wait for them.
+    # Later passes inspect the updates of moving averages, even if the outputs do not need them.
     assignments = [node.name for node in graph.nodes.values() if node.op.startswith("Assign")]
     for node in graph.ancestors([*graph.outputs, *assignments]):
         # A loop that is never entered is dead, whatever its next iteration would bring.
@@ -95,14 +109,16 @@ def _resolve_switches(graph: Graph) -> None:
             graph.put(node.name, "Identity", node.input, T=node.attr["T"])
         elif is_switch and (known := _truth(graph, node.input[1])) is not None:
             taken[node.name] = int(known)
-            graph.put(node.name, "Identity", [node.input[0], *_waits(node)], T=node.attr["T"])
+            graph.put(
+                node.name, "Identity", [node.input[0], *_control_inputs(node)], T=node.attr["T"]
+            )
         elif _is_plain_choice(graph, node) and (known := _truth(graph, node.input[0])) is not None:
             chosen = node.input[1 if known else 2]
-            graph.put(node.name, "Identity", [chosen, *_waits(node)], T=node.attr["T"])
+            graph.put(node.name, "Identity", [chosen, *_control_inputs(node)], T=node.attr["T"])
     for name in dead.intersection(assignments):
         graph.put(name, "NoOp")
     if lost := dead.intersection(graph.outputs):
         raise InputError(
-            f"--output_node_names: {min(lost)} lies in a branch that inference does not take. "
-            "Name a node after the branch."
+            f"--output_node_names: {min(lost)} lies in a branch of a tf.cond that is not taken "
+            "during inference, so it has no value. Name a node that comes after the tf.cond."
         )

@@ -1,4 +1,4 @@
-"""A GraphDef in a form that is easy to rewrite, and that holds each weight only once."""
+"""Defines `Graph`, a form of GraphDef that is easy to rewrite and holds each weight only once."""
 
 import collections
 import contextlib
@@ -16,16 +16,16 @@ Node = Any
 Arrays = Mapping[str, Any]
 Runner = Callable[[Arrays], Arrays]
 
-# TensorFlow 1.15's. A consumer is lenient towards newer producers only.
+# The GraphDef version of TensorFlow 1.15, which exports declare as their producer version.
 _PRODUCER = 134
 _FIRST_WITH_SCALARS = 22
-# Attributes that TensorFlow 1.15 does not know, and that are left out at their default.
+# Attributes that TensorFlow 1.15 does not know. They are omitted when they have their default.
 _NEWER_ATTRIBUTES = {
     *("grad_a", "grad_b", "grad_x", "grad_y", "exponential_avg_factor", "explicit_paddings"),
     *("bad_indices_policy", "resize_if_index_out_of_bounds", "sparse_gradient"),
     *("Tsegmentids", "blank_index"),
 }
-# The same, where other ops have long had an attribute of that name.
+# More such attributes, listed by op because other ops had the same names in 1.15.
 _NEWER_BY_OP = {
     **dict.fromkeys(("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3"), ("axis",)),
     **dict.fromkeys(("IRFFT", "IRFFT2D", "RFFT", "RFFT2D"), ("Treal", "Tcomplex")),
@@ -34,38 +34,52 @@ _NEWER_BY_OP = {
     "TensorListGetItem": ("Tshape",),
     "TopKV2": ("Tk", "index_type"),
 }
-# The rewrites read these, which a SavedModel may have left out at their default.
+# Attributes that our rewrites read. A SavedModel may have stripped them, so defaults are filled in.
 _READ_ATTRIBUTES = {
     *("T", "shape", "data_format", "epsilon", "is_training", "transpose_b", "adj_y"),
     *("range_given", "squeeze_dims", "is_constant"),
 }
 _MIN_FED_VALUES = 1024
-_OTHER_NODES = "Check --input_shapes, or choose other nodes."
+_OTHER_NODES = "Check --input_shapes, or choose other --input_node_names or --output_node_names."
 
+# The remedy, in error messages, for a node that cannot be exported.
+EXCLUDE_NODE = "Exclude that node from the export with --input_node_names or --output_node_names"
 COPIES = {f"{ref}{op}" for ref in ("", "Ref") for op in ("Identity", "Enter", "Switch")}
 
 
 def node_of(tensor: str) -> str:
+    """Returns the node name in a tensor name such as `node:1` or `^node`."""
     return tensor.lstrip("^").partition(":")[0]
 
 
 def port_of(tensor: str) -> int:
+    """Returns the output index (port) in a tensor name: 1 for `node:1`, and 0 for `node`."""
     return int(tensor.partition(":")[2] or 0)
 
 
 def data_inputs(node: Node) -> list[str]:
+    """Returns a node's inputs without its control inputs."""
     return [tensor for tensor in node.input if tensor[0] != "^"]
 
 
+def reachable(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+    """Returns `starts` and every name that repeated calls of `neighbours` lead to."""
+    found = set(pending := list(starts))
+    while pending:
+        pending += (new := set(neighbours(pending.pop())) - found)
+        found |= new
+    return found
+
+
 def setting(node: Node, name: str) -> Any:
-    """An attribute, or its default."""
+    """Returns the node's attribute `name` as an AttrValue, or the op's default for it."""
     if name in node.attr:
         return node.attr[name]
     return next(x.default_value for x in op_definition(node.op).attr if x.name == name)
 
 
 def cause(error: Exception) -> str:
-    """TensorFlow's error in one line, with the node that it names."""
+    """Returns a TensorFlow error as one line, including the name of the node that failed."""
     text = getattr(error, "message", str(error))
     lines = (line.strip() for line in text.rpartition("\nNode: ")[2].splitlines())
     noise = ("Graph exec", "Detected", "File ", "in user code", "'")
@@ -76,7 +90,7 @@ def cause(error: Exception) -> str:
 
 @contextlib.contextmanager
 def explained(what: str, remedy: str) -> Iterator[None]:
-    """Turns TensorFlow's refusal of a graph, or of its inputs, into one line."""
+    """Turns TensorFlow errors in the block into an `InputError`: "`what`: cause. `remedy`"."""
     try:
         yield
     except (ValueError, tf.errors.OpError) as error:
@@ -84,6 +98,7 @@ def explained(what: str, remedy: str) -> Iterator[None]:
 
 
 def attribute(value: Any) -> Any:
+    """Converts a dtype, shape, string or number to an AttrValue. Other values pass through."""
     if isinstance(value, tf.DType):
         return tf.AttrValue(type=value.as_datatype_enum)
     if isinstance(value, tf.TensorShape):
@@ -96,7 +111,11 @@ def attribute(value: Any) -> Any:
 
 
 def session(optimize: bool = False) -> Any:
-    """On the CPU. Optimising copies every constant several times, so it is for timing only."""
+    """Returns a CPU-only session for the default graph.
+
+    Graph optimization makes several copies of every constant, so it is off unless `optimize` is
+    set, as it is for measuring latency.
+    """
     config = tf.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     if not optimize:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -107,16 +126,22 @@ def session(optimize: bool = False) -> Any:
 class Graph:
     """An editable GraphDef with named inputs and outputs.
 
-    Tensors are named `node` or `node:port`, never `node:0`. Constants lie in `values`.
+    `nodes` maps names to NodeDefs. The values of Const nodes are kept apart, as NumPy arrays in
+    `values`. Tensors are named `node` or `node:port`, never `node:0`.
+
+    Args:
+        graph_def: The GraphDef to copy the nodes and the function library from.
+        inputs: The names of the input placeholders.
+        outputs: The names of the output tensors.
     """
 
     def __init__(self, graph_def: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)
-        # A copy, because a part of a message keeps all of it in memory.
+        # Copied, because a reference to part of a protobuf keeps the whole protobuf in memory.
         self.library = tf.GraphDef(library=graph_def.library).library
         self.nodes: dict[str, Node] = {}
         self.values: dict[str, Any] = {}
-        # The shapes of each node's outputs when the graph was saved, if it noted them.
+        # Each node's `_output_shapes` attribute, if the graph was saved with shapes.
         self.saved_shapes: dict[str, Any] = {}
         for node in graph_def.node:
             adopted = self.adopt(node)
@@ -126,7 +151,7 @@ class Graph:
                 adopted.attr["shape"].shape.unknown_rank = True
 
     def adopt(self, original: Node) -> Node:
-        """Takes a copy, without its device and TensorFlow's private notes."""
+        """Adds a copy of a NodeDef, without its device and private attributes, and returns it."""
         inputs = [name.removesuffix(":0") for name in original.input]
         is_constant = original.op == "Const"
         kept = {
@@ -146,37 +171,40 @@ class Graph:
         return node
 
     def copy(self) -> "Graph":
-        """It shares the arrays, which are never changed in place."""
-        twin = Graph(tf.GraphDef(library=self.library), self.inputs, self.outputs)
-        twin.nodes = {
+        """Returns a copy of the graph. It shares the weight arrays, which are never modified."""
+        copy = Graph(tf.GraphDef(library=self.library), self.inputs, self.outputs)
+        copy.nodes = {
             name: tf.NodeDef.FromString(n.SerializeToString()) for name, n in self.nodes.items()
         }
-        twin.values, twin.saved_shapes = dict(self.values), self.saved_shapes
-        return twin
+        copy.values, copy.saved_shapes = dict(self.values), self.saved_shapes
+        return copy
 
     def put(self, name: str, op: str, inputs: Iterable[str] = (), **attributes: Any) -> str:
-        """Adds a node, or replaces the one of that name."""
+        """Adds a node, replacing any node of that name, and returns the name."""
         values = {key: attribute(value) for key, value in attributes.items()}
         self.nodes[name] = tf.NodeDef(name=name, op=op, input=list(inputs), attr=values)
         self.values.pop(name, None)
         return name
 
     def constant(self, name: str, value: Any) -> str:
+        """Adds a Const node, replacing any node of that name, and returns the name."""
         value = np.asarray(value)
         self.put(name, "Const", dtype=tf.as_dtype(value.dtype))
         self.values[name] = value
         return name
 
     def unused_name(self, name: str) -> str:
+        """Returns `name`, with underscores appended until no node has that name."""
         while name in self.nodes:
             name += "_"
         return name
 
     def producer(self, tensor: str) -> Node:
+        """Returns the node that produces a tensor."""
         return self.nodes[node_of(tensor)]
 
     def type_of(self, tensor: str) -> Any:
-        """None if the node has no such output."""
+        """Returns a tensor's dtype, or None if its node has no such output."""
         node, types = self.producer(tensor), []
         if (definition := op_definition(node.op)) is None:
             signatures = (function.signature for function in self.library.function)
@@ -193,17 +221,18 @@ class Graph:
         return tf.as_dtype(types[port]).base_dtype if port < len(types) else None
 
     def saved_shape(self, tensor: str) -> Any:
+        """Returns a tensor's shape as recorded in the GraphDef, or an unknown shape."""
         shapes = tf.AttrValue.FromString(self.saved_shapes.get(node_of(tensor), b"")).list.shape
         return tf.TensorShape(shapes[port_of(tensor)] if port_of(tensor) < len(shapes) else None)
 
     def origin(self, tensor: str) -> str:
-        """The tensor that this one is a copy of, inside a loop or a branch too."""
+        """Returns the source of a tensor, looking back through Identity, Enter and Switch ops."""
         while (node := self.producer(tensor)).op in COPIES:
             tensor = node.input[0]
         return tensor
 
     def consumers(self) -> dict[str, list[Node]]:
-        """By tensor. An output of the graph has a consumer that is an empty node."""
+        """Returns the nodes that read each tensor. An empty NodeDef stands for a graph output."""
         found = collections.defaultdict(list, {name: [tf.NodeDef()] for name in self.outputs})
         for node in self.nodes.values():
             for tensor in node.input:
@@ -211,7 +240,7 @@ class Graph:
         return found
 
     def redirect(self, replacements: Mapping[str, str]) -> None:
-        """Makes every reader of a tensor read its replacement, following chains of them."""
+        """Makes all consumers of each tensor read its replacement, following chains of those."""
         for node in self.nodes.values():
             for place, tensor in enumerate(node.input):
                 while tensor in replacements:
@@ -219,7 +248,10 @@ class Graph:
                 node.input[place] = tensor
 
     def replace(self, name: str, results: Sequence[str]) -> None:
-        """Puts `results` in place of a node's outputs. The first keeps the node's name."""
+        """Replaces the outputs of the node `name` with the tensors `results`.
+
+        The node becomes an Identity of the first result, so that its name stays valid.
+        """
         self.redirect({f"{name}:{port}": tensor for port, tensor in enumerate(results) if port})
         if results and results[0][0] != "^":
             self.put(name, "Identity", results[:1], T=self.type_of(results[0]))
@@ -227,7 +259,10 @@ class Graph:
             self.put(name, "NoOp", results)
 
     def ancestors(self, tensors: Iterable[str]) -> list[Node]:
-        """The nodes behind these tensors, each after its inputs but for a loop's next iteration."""
+        """Returns the nodes that these tensors depend on, including their own nodes.
+
+        The order is topological, except for the NextIteration edges of loops.
+        """
         ordered, seen = [], set()
         pending = collections.deque((node_of(tensor), False) for tensor in reversed(list(tensors)))
         while pending:
@@ -242,8 +277,16 @@ class Graph:
                     (pending.appendleft if is_next else pending.append)((source.name, False))
         return ordered
 
+    def needed_nodes(self) -> list[Node]:
+        """Returns the nodes that the graph's outputs depend on, in the order of `ancestors`."""
+        return self.ancestors(self.outputs)
+
+    def needed_names(self) -> set[str]:
+        """Returns the names of the nodes that the graph's outputs depend on."""
+        return {node.name for node in self.needed_nodes()}
+
     def part(self, tensors: Sequence[str]) -> "Graph":
-        """What these tensors need. It shares the nodes."""
+        """Returns the subgraph that computes `tensors`. It shares its NodeDefs with this graph."""
         part = Graph(tf.GraphDef(library=self.library), self.inputs, tensors)
         part.nodes, part.values = self.nodes, self.values
         part.prune()
@@ -251,12 +294,15 @@ class Graph:
         return part
 
     def prune(self) -> None:
-        """Keeps the inputs and what the outputs need, in order."""
+        """Removes all nodes but the inputs and what the outputs need, and sorts topologically."""
         self.nodes = {node.name: node for node in self.ancestors([*self.inputs, *self.outputs])}
         self.values = {name: value for name, value in self.values.items() if name in self.nodes}
 
     def prune_library(self) -> None:
-        """Functions of the input pipeline may hold ops that no longer exist."""
+        """Removes unused functions from the library, and clears the devices of the others.
+
+        The unused functions of an input pipeline may contain ops that TensorFlow no longer has.
+        """
         functions = {function.signature.name: function for function in self.library.function}
         kept, pending = {}, list(self.nodes.values())
         while pending:
@@ -271,9 +317,14 @@ class Graph:
             for node in function.node_def:
                 node.ClearField("device")
 
+    def set_batch_size(self, size: int) -> None:
+        """Sets dimension 0 of every input placeholder. A size of -1 allows any batch size."""
+        for name in self.inputs:
+            self.nodes[name].attr["shape"].shape.dim[0].size = size
+
     @property
-    def takes(self) -> dict[str, tuple[str, list[int | None]]]:
-        """Each input's type and shape."""
+    def specs(self) -> dict[str, tuple[str, list[int | None]]]:
+        """The dtype name and the shape of each input, by name."""
         stated = {name: self.nodes[name].attr for name in self.inputs}
         return {
             name: (tf.as_dtype(x["dtype"].type).name, tf.TensorShape(x["shape"].shape).as_list())
@@ -282,10 +333,11 @@ class Graph:
 
     @property
     def weight_bytes(self) -> int:
+        """The total size of the graph's constants, in bytes."""
         return sum(value.nbytes for value in self.values.values())
 
     def to_graph_def(self, fed: Iterable[str] = ()) -> Any:
-        """The constants in `fed` become placeholders."""
+        """Returns the graph as a GraphDef. The constants named in `fed` become placeholders."""
         graph_def, fed = self._header(), set(fed)
         for name, node in self.nodes.items():
             if name in fed:
@@ -297,18 +349,26 @@ class Graph:
         return graph_def
 
     def write(self, file: IO[bytes], as_text: bool) -> None:
-        """Node by node, since joined messages read as one."""
+        """Writes the graph to a file as a binary or text GraphDef.
+
+        It writes one node at a time to save memory: concatenated protobufs parse as one message.
+        """
         for node in (*self.nodes.values(), None):
             part = tf.GraphDef(node=[self._complete(node)]) if node else self._header()
             file.write(text_format.MessageToBytes(part) if as_text else part.SerializeToString())
 
     @contextlib.contextmanager
     def running(self, tensors: Sequence[str] | None = None) -> Iterator[Runner]:
-        """Runs the outputs, or other tensors. Large constants are fed, so that none is copied."""
+        """Opens a session, and yields a function that computes `tensors` for one batch.
+
+        `tensors` defaults to the graph's outputs. Large constants are fed, which avoids copying
+        them.
+        """
         wanted = self.outputs if tensors is None else tensors
         imported, fed = self.part(wanted).imported()
         with imported.as_default():
-            # A convolution that is fetched itself would take no detour.
+            # Fetch through an Identity: a directly fetched convolution would bypass its oneDNN
+            # workaround.
             copies = {x: tf.identity(imported.get_tensor_by_name(_full(x))) for x in wanted}
             opened = session()
         onednn.add_detours(imported)
@@ -322,7 +382,11 @@ class Graph:
             yield run_batch
 
     def imported(self) -> tuple[Any, Arrays]:
-        """A tf.Graph, and the large constants, which it has as placeholders."""
+        """Imports the graph into a new `tf.Graph`, in which large constants are placeholders.
+
+        Returns:
+            The `tf.Graph`, and the values to feed to those placeholders, by name.
+        """
         fed = {
             name: value
             for name, value in self.values.items()
@@ -330,7 +394,7 @@ class Graph:
         }
         with (
             tf.Graph().as_default() as graph,
-            explained("TensorFlow rejects the graph", _OTHER_NODES),
+            explained("TensorFlow cannot import the graph to export", _OTHER_NODES),
         ):
             tf.import_graph_def(self.to_graph_def(fed), name="")
         return graph, fed
@@ -342,11 +406,13 @@ class Graph:
         return header
 
     def _complete(self, node: Node) -> Node:
+        """Returns a node as it is written: with its Const value, and loadable by TF 1.15."""
         whole = tf.NodeDef.FromString(node.SerializeToString())
         if node.name in self.values:
             value = self.values[node.name]
             whole.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
-            if value.dtype == np.float16:  # TensorFlow would write them one by one.
+            # Store raw bytes. TensorFlow would store each float16 value as a separate integer.
+            if value.dtype == np.float16:
                 whole.attr["value"].tensor.ClearField("half_val")
                 whole.attr["value"].tensor.tensor_content = value.tobytes()
         for known in getattr(op_definition(node.op), "attr", ()):
@@ -357,6 +423,7 @@ class Graph:
 
 
 def run(opened: Any, batch: Arrays, tensors: Sequence[str]) -> Arrays:
+    """Feeds `batch` to the session `opened`, and returns the values of `tensors` by name."""
     feeds = {_full(name): value for name, value in batch.items()}
     return dict(opened.run({tensor: _full(tensor) for tensor in tensors}, feeds))
 

@@ -1,4 +1,4 @@
-"""TF1's loops and branches: which of them each node lies in, and the edges that keep it there."""
+"""Analyses TF1 control flow: which `while_loop` or `cond` branch each node belongs to."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,29 +14,41 @@ OPS = {"LoopCond"} | {
 
 
 class Level(NamedTuple):
-    """A loop, by its frame's name, or one side of a branch, by its condition."""
+    """One level of control-flow nesting: a loop, or one branch of a `cond`.
+
+    `name` is a loop's frame name, or a branch's condition tensor.
+    """
 
     name: str
-    # The port of the Switch. A loop's body is side 1 of a branch on its LoopCond.
-    side: int | None = None
+    # The output of the Switch that feeds the branch, or None for a loop's frame. A loop's body is
+    # also branch 1 of the Switch on its LoopCond.
+    branch: int | None = None
 
 
-# From the outermost inwards.
+# The levels that enclose a node, from the outermost inwards.
 Scope = tuple[Level, ...]
 
 
 def has_flow(graph: Graph) -> bool:
+    """Returns whether the graph has any TF1 control-flow ops, such as Switch or Enter."""
     return any(node.op in OPS for node in graph.nodes.values())
 
 
 def is_loop_merge(graph: Graph, node: Node) -> bool:
+    """Returns whether the node is the Merge of a loop variable, and not that of a `cond`."""
     return node.op.endswith("Merge") and any(
         graph.producer(tensor).op.endswith("NextIteration") for tensor in node.input
     )
 
 
 def scopes(graph: Graph) -> dict[str, Scope]:
-    """By node. An Enter or a Switch lies outside what it leads into, and so does what leads out."""
+    """Returns the loops and branches that enclose each node, by node name.
+
+    Enter, Switch and Exit nodes, and the Merge of a `cond`, count as outside the level that they
+    open or close.
+    """
+    if not has_flow(graph):
+        return dict.fromkeys(graph.nodes, ())
     found: dict[str, Scope] = {}
     for node in graph.ancestors(graph.nodes):
         inputs = [scope_of(graph, found, x) for x in node.input if node_of(x) in found]
@@ -52,6 +64,7 @@ def scopes(graph: Graph) -> dict[str, Scope]:
 
 
 def scope_of(graph: Graph, known: Mapping[str, Scope], tensor: str) -> Scope:
+    """Returns the loops and branches that enclose a tensor. `known` is the result of `scopes`."""
     node = graph.producer(tensor)
     if node.op.endswith("Enter"):
         return (*known[node.name], Level(node.attr["frame_name"].s.decode()))
@@ -64,8 +77,11 @@ def scope_of(graph: Graph, known: Mapping[str, Scope], tensor: str) -> Scope:
 
 
 def drop_control_edges(graph: Graph, awaited: Collection[str] = ()) -> None:
-    """Keeps those that hold a node in its loop or its branch, and those from `awaited` nodes."""
-    known = scopes(graph) if has_flow(graph) else {}
+    """Removes control edges, except those needed to keep a node inside its loop or branch.
+
+    Edges from the nodes named in `awaited` are kept too.
+    """
+    known = scopes(graph)
     pivots = _pivots(graph, known)
     for node in list(graph.nodes.values()):
         if len(inputs := data_inputs(node)) == len(node.input):
@@ -78,20 +94,22 @@ def drop_control_edges(graph: Graph, awaited: Collection[str] = ()) -> None:
 
 
 def tie_constants(graph: Graph) -> None:
-    """A rewrite may leave a constant of its own making outside the loop that reads it."""
-    if not has_flow(graph):
-        return
+    """Adds control edges that put input-less constants into the loop that reads them.
+
+    Call this after a rewrite that creates constants, which TensorFlow would otherwise place in the
+    wrong frame.
+    """
     known = scopes(graph)
     pivots = _pivots(graph, known)
     for node in list(graph.nodes.values()):
-        if (scope := known[node.name]) in pivots and any(x.side is None for x in scope):
+        if (scope := known[node.name]) in pivots and any(x.branch is None for x in scope):
             for source in map(graph.producer, node.input):
                 if source.op == "Const" and not source.input:
                     source.input.append(f"^{pivots[scope]}")
 
 
 def _pivots(graph: Graph, known: Mapping[str, Scope]) -> dict[Scope, str]:
-    """For each scope, a node that runs whenever it does, and that needs nothing but that."""
+    """Returns each scope's pivot: a node that runs exactly when that loop or branch runs."""
     pivots: dict[Scope, str] = {}
     waited_for = {x[1:] for node in graph.nodes.values() for x in node.input if x[0] == "^"}
     for name in (name for name in known if name in waited_for):
@@ -103,7 +121,10 @@ def _pivots(graph: Graph, known: Mapping[str, Scope]) -> dict[Scope, str]:
 
 
 def constant_values(graph: Graph, tensors: Sequence[str]) -> list[Any]:
-    """Their values, also inside a loop, if constants decide them. Otherwise none."""
+    """Computes tensors that depend only on constants, even inside a loop.
+
+    Returns their values in order, or an empty list if any of them depends on something else.
+    """
     values, wanted = graph.values, list(map(graph.origin, tensors))
     part, pending = Graph(tf.GraphDef(), [], wanted), list(wanted)
     while pending:

@@ -1,4 +1,4 @@
-"""Rewrites that leave a graph's results as they are: freezing, and folding what is constant."""
+"""Turns variables into constants, and folds constants and batch norms, keeping the outputs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,24 +9,26 @@ from harness.compat import op_definition, tf
 from harness.export.graph import flow
 from harness.export.graph.editable import COPIES, Graph, Node, node_of, port_of
 from harness.export.graph.layout import channels_last
-from harness.export.graph.writes import VARIABLES as VARIABLES
+from harness.export.graph.writes import VARIABLES
 
 BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
 QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize")
 
 _PASS_THROUGH = {"Identity", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics"}
-# Their results can be far larger than their inputs.
+# These ops are not folded, because their outputs can be far larger than their inputs.
 _EXPANDING = {"Fill", "Tile", "BroadcastTo", "OneHot"}
 _MAX_FILLED = 1 << 16
 
 
 def freeze_variables(graph: Graph, values: Mapping[str, Any]) -> None:
-    """Each variable becomes a constant of its own name, and loops and branches take its value."""
+    """Replaces each variable with a constant of the same name, whose value is `values[name]`.
+
+    Ops that read or forward a variable, including into loops and branches, are changed to take the
+    plain value.
+    """
     for node in graph.nodes.values():
-        if (
-            node.op in COPIES
-            and (source := graph.producer(graph.origin(node.name))).op in VARIABLES
-        ):
+        source = graph.producer(graph.origin(node.name))
+        if node.op in COPIES and source.op in VARIABLES:
             node.op, node.attr["T"].type = node.op.removeprefix("Ref"), source.attr["dtype"].type
     for node in list(graph.nodes.values()):
         if node.op in VARIABLES:
@@ -42,7 +44,13 @@ def freeze_variables(graph: Graph, values: Mapping[str, Any]) -> None:
 
 
 def simplify(graph: Graph, copies_kernels: bool = False) -> None:
-    """`copies_kernels` lets batch norm fold into a kernel that several layers share."""
+    """Simplifies a frozen graph in place: folds constants and batch norms, and converts to NHWC.
+
+    Args:
+        graph: The graph to simplify.
+        copies_kernels: Duplicates kernels that several layers share, so that each layer's batch
+            norm can be folded into its own copy.
+    """
     graph.prune()
     drop_pass_throughs(graph)
     fold_constants(graph)
@@ -56,6 +64,7 @@ def simplify(graph: Graph, copies_kernels: bool = False) -> None:
 
 
 def drop_pass_throughs(graph: Graph) -> None:
+    """Removes unneeded control edges, and ops such as Identity that only forward their input."""
     flow.drop_control_edges(graph)
     graph.redirect(
         {
@@ -69,6 +78,7 @@ def drop_pass_throughs(graph: Graph) -> None:
 
 
 def fold_constants(graph: Graph) -> None:
+    """Replaces each subgraph that depends only on constants with its computed value."""
     known = {name for name in graph.values if not graph.nodes[name].input}
     for node in graph.nodes.values():
         is_small = (
@@ -99,15 +109,16 @@ def fold_constants(graph: Graph) -> None:
 
 
 def _gives_a_value(graph: Graph, node: Node) -> bool:
-    """Unlike a draw, or the storage of a loop."""
+    """Returns whether the node's output can be a constant, unlike a random op or a TensorList."""
     is_stateful = getattr(op_definition(node.op), "is_stateful", False)
     return not is_stateful and graph.type_of(node.name) != tf.variant
 
 
 def _keep_layer_norms_unfused(graph: Graph) -> None:
-    """With oneDNN on, TensorFlow fuses TF1's layer norm once gamma is constant, and loses epsilon.
+    """Rewrites the Rsqrt of each TF1 layer norm as Reciprocal(Sqrt(x)), to prevent a faulty fusion.
 
-    It looks for gamma * rsqrt(variance + epsilon), so that root is spelled another way.
+    With oneDNN on, TensorFlow matches gamma * rsqrt(variance + epsilon) once gamma is constant, and
+    fuses it into a kernel that ignores epsilon.
     """
     consumers = graph.consumers()
     for node in [node for node in graph.nodes.values() if node.op == "Rsqrt"]:
@@ -123,6 +134,7 @@ def _keep_layer_norms_unfused(graph: Graph) -> None:
 
 
 def _unshare_kernels(graph: Graph) -> None:
+    """Gives each convolution that feeds a batch norm its own copy of a shared kernel."""
     consumers = graph.consumers()
     for node in [node for node in graph.nodes.values() if node.op in BATCH_NORMS]:
         layer = graph.producer(node.input[0])
@@ -133,15 +145,17 @@ def _unshare_kernels(graph: Graph) -> None:
 
 
 def fold_batch_norms(graph: Graph) -> None:
-    """Into the kernel before it where there is one, and otherwise into a product and a sum."""
+    """Folds each inference-mode batch norm into the kernel of the layer before it.
+
+    Where that is not possible, the batch norm becomes a Mul and a BiasAdd.
+    """
     consumers = graph.consumers()
     for node in list(graph.nodes.values()):
         if node.op == "Mul" and node.name not in graph.outputs:
-            # Batch norm that was never fused is a product with one value a channel.
+            # An unfused batch norm appears as a multiplication by one constant per channel.
             x, scale = node.input[0], graph.values.get(node.input[1], ())
-            if _can_scale(graph, x, consumers, "NHWC") and np.shape(scale) == (
-                _channels(graph, x),
-            ):
+            can_scale = _can_scale(graph, x, consumers, "NHWC")
+            if can_scale and np.shape(scale) == (_channels(graph, x),):
                 _scale(graph, x, scale)
                 graph.redirect({node.name: x})
                 consumers[x] = consumers[node.name]
@@ -171,12 +185,12 @@ def _fold_batch_norm(graph: Graph, node: Node, consumers: Mapping[str, list[Node
 
 
 def _parts(graph: Graph, node: Node) -> list[str]:
-    """The tensors whose channels a BiasAdd or a concatenation passes on."""
+    """Returns the data inputs of a BiasAdd or a ConcatV2, and nothing for any other op."""
     return list(node.input[:-1]) if node.op in ("BiasAdd", "ConcatV2") else []
 
 
 def _can_scale(graph: Graph, tensor: str, consumers: Mapping[str, list[Node]], layout: str) -> bool:
-    """Whether scaling its channels takes only a change of constants that nothing else reads."""
+    """Returns whether a per-channel scale of `tensor` can be folded into unshared weights."""
     node = graph.producer(tensor)
     kinds = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BiasAdd", "ConcatV2")
     if node.op not in kinds or len(consumers[tensor]) != 1 or node.input[-1] not in graph.values:
@@ -199,6 +213,7 @@ def _channels(graph: Graph, tensor: str) -> int:
 
 
 def _scale(graph: Graph, tensor: str, scale: Any) -> None:
+    """Multiplies each channel of `tensor` by `scale`, by changing the weights that produce it."""
     node = graph.producer(tensor)
     if node.op != "ConcatV2":
         value = graph.values[node.input[1]]

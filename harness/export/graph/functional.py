@@ -1,42 +1,47 @@
-"""Builds a graph again with TF2's loops and branches, the only ones that converters take."""
+"""Converts TF1 control flow to TF2's `While` and `If` ops, which the converters require."""
 
 import collections
+import contextlib
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 from harness.compat import Tensor, tf
 from harness.export.graph import flow, tensor_arrays
 from harness.export.graph.editable import Graph, Node, data_inputs, explained, node_of, port_of
-from harness.export.graph.tensor_arrays import ShapeLearnt
+from harness.export.graph.tensor_arrays import ShapeChanged
 
-# The outputs that have been built, by node.
+# For each node of the old graph that has been rebuilt, its new output tensors.
 Built = MutableMapping[str, Sequence[Any]]
 
 
 def rebuilt(graph: Graph) -> Graph:
-    """It has the same inputs and outputs. A graph without loops is returned as it is."""
+    """Returns an equivalent graph with TF2 control flow, and TensorArrays as dense tensors.
+
+    It has the same inputs and outputs. A graph with nothing to convert is returned itself.
+    """
     if not flow.has_flow(graph) and not any(
         x.op in tensor_arrays.OPS for x in graph.nodes.values()
     ):
         return graph
     builder = _Builder(graph)
     with explained(
-        "the graph's loops cannot be converted", "Use --format=graphdef or saved_model."
+        "the graph's loops cannot be converted for ONNX or TFLite",
+        "Use --format=graphdef or saved_model.",
     ):
         while True:
-            try:
+            with contextlib.suppress(ShapeChanged):
                 graph_def = builder.build()
                 break
-            except ShapeLearnt:
-                continue
     return Graph(graph_def, graph.inputs, graph.outputs)
 
 
 class _Builder:
+    """Rebuilds a graph node by node, with `tf.while_loop` and `tf.cond` for its control flow."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph, self._scopes = graph, flow.scopes(graph)
         self._arrays = tensor_arrays.DenseArrays(graph)
-        # What each loop variable's shape is in every iteration, by its Merge.
+        # The shape invariant of each loop variable, by the name of its Merge.
         self._invariants: dict[str, Any] = {}
         self._constants: dict[tuple[Any, str], Tensor] = {}
         # The Exits of each loop, the Merges of each branch, and the Merges of each loop.
@@ -46,10 +51,11 @@ class _Builder:
                 self._groups[self._group(node)].append(node)
 
     def build(self) -> Any:
+        """Returns the new GraphDef. Raises `ShapeChanged` if it must be called again."""
         self._constants.clear()
         with tf.Graph().as_default() as new:
-            takes = self._graph.takes.items()
-            built: Built = {name: [tf.placeholder(*form, name)] for name, form in takes}
+            specs = self._graph.specs.items()
+            built: Built = {name: [tf.placeholder(*form, name)] for name, form in specs}
             with tf.name_scope(self._graph.unused_name("rebuilt")):
                 results = self._values(self._graph.outputs, built)
             for name, result in zip(self._graph.outputs, results, strict=True):
@@ -57,11 +63,12 @@ class _Builder:
         return new.as_graph_def()
 
     def _group(self, node: Node) -> tuple[Any, ...]:
+        """Returns a key that is shared by the Exits, or the Merges, of one loop or `cond`."""
         outside = self._scopes[node.name]
         if flow.is_loop_merge(self._graph, node):
             return "variables", outside[-1].name
         level = flow.scope_of(self._graph, self._scopes, node.input[0])[len(outside)]
-        # Two branches on one condition differ in their names.
+        # Two `cond`s on the same condition are told apart by their name scopes.
         return node.op, level.name, node.op == "Merge" and node.name.rpartition("/")[0]
 
     def _values(self, tensors: Sequence[str], built: Built) -> list[Any]:
@@ -79,7 +86,10 @@ class _Builder:
         return [self._value(tensor, built) for tensor in tensors]
 
     def _value(self, tensor: str, built: Built) -> Any:
-        """A constant is built in the very function that reads it, where converters look for it."""
+        """Returns the new tensor for an old tensor name.
+
+        Constants are created inside the function that reads them, where converters expect them.
+        """
         if (name := self._graph.origin(tensor)) not in self._graph.values:
             return built[node_of(tensor)][port_of(tensor)]
         if (key := (tf.get_default_graph(), name)) not in self._constants:
@@ -87,7 +97,11 @@ class _Builder:
         return self._constants[key]
 
     def _needs(self, node: Node) -> list[str]:
-        """What must be built before the node, and outside any loop or branch that it ends."""
+        """Returns the tensors that must be built before this node.
+
+        For an Exit or a Merge, these are the tensors that its whole loop or `cond` reads from
+        outside.
+        """
         if node.op not in ("Exit", "Merge"):
             return data_inputs(node)[: 1 if node.op == "Switch" else None]
         key, depth = self._group(node), len(self._scopes[node.name])
@@ -127,16 +141,16 @@ class _Builder:
         key, depth = self._group(node), len(self._scopes[node.name])
         merges = self._groups[key]
 
-        def side(port: int) -> Callable[[], list[Tensor]]:
+        def branch(port: int) -> Callable[[], list[Tensor]]:
             wanted = [
                 tensor
                 for merge in merges
                 for tensor in data_inputs(merge)
-                if flow.scope_of(self._graph, self._scopes, tensor)[depth].side == port
+                if flow.scope_of(self._graph, self._scopes, tensor)[depth].branch == port
             ]
             return lambda: self._values(wanted, collections.ChainMap({}, built))
 
-        results = tf.cond(self._value(key[1], built), side(1), side(0), strict=True)
+        results = tf.cond(self._value(key[1], built), branch(1), branch(0), strict=True)
         built.update({merge.name: [x] for merge, x in zip(merges, results, strict=True)})
 
     def _loop(self, node: Node, built: Built) -> None:
@@ -158,20 +172,16 @@ class _Builder:
                 )
                 is_stable = is_stable and repr(common) == repr(shape)
             if not is_stable:
-                raise ShapeLearnt
+                raise ShapeChanged
             return results
 
         test = graph.producer(node.input[0]).input[1]
         results = tf.while_loop(
-            lambda *values: inside([test], values)[0],
-            body,
-            first,
-            shapes,
-            return_same_structure=True,
+            lambda *now: inside([test], now)[0], body, first, shapes, return_same_structure=True
         )
         last = dict(zip((merge.name for merge in merges), results, strict=True))
-        for end in self._groups[key]:
-            built[end.name] = [last[node_of(graph.origin(end.input[0]))]]
+        for exit_node in self._groups[key]:
+            built[exit_node.name] = [last[node_of(graph.origin(exit_node.input[0]))]]
 
 
 def _of_rank(rank: int | None) -> Any:

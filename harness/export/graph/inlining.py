@@ -1,4 +1,4 @@
-"""Writes TF2's calls, branches and loops in TF1's flat form. Each returns its results."""
+"""Inlines TF2's function calls, `If`s and `While`s as flat nodes with TF1 control flow."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +6,24 @@ from typing import Any
 from harness.compat import function_body, op_definition, tf
 from harness.errors import InputError
 from harness.export.graph import writes
-from harness.export.graph.editable import Graph, Node, data_inputs, node_of
+from harness.export.graph.editable import EXCLUDE_NODE, Graph, Node, data_inputs, node_of
 
 
 def call(
-    graph: Graph, callee: str, given: Sequence[str], scope: str, waits: Sequence[str]
+    graph: Graph, callee: str, given: Sequence[str], scope: str, control_inputs: Sequence[str]
 ) -> list[str]:
-    """`waits` are the control edges of the call, such as those that hold it inside a loop.
+    """Copies a function's body into the graph, and returns the names of its output tensors.
 
-    A function that writes and returns nothing gives a control edge in place of results.
+    Args:
+        graph: The graph to add the nodes to. Its library holds the function.
+        callee: The function's name.
+        given: The tensors to pass as arguments.
+        scope: The name scope of the new nodes.
+        control_inputs: The call's control inputs, such as those that keep it inside a loop.
+
+    Returns:
+        The output tensors. For a function that has none but writes to variables, one control input
+        (`^name`) that waits for the writes.
     """
     function = function_of(graph, callee)
     body, results = function_body(function, graph.library)
@@ -28,14 +37,14 @@ def call(
     for node in body.node:
         if node.name not in arguments:
             edges = (x[1:] for x in node.input if x[0] == "^" and x[1:] not in arguments)
-            own_waits = [f"^{scope}/{name}" for name in edges if has_writes]
+            own_controls = [f"^{scope}/{name}" for name in edges if has_writes]
             node.name = f"{scope}/{node.name}"
-            node.input[:] = [*map(outside, data_inputs(node)), *own_waits, *waits]
+            node.input[:] = [*map(outside, data_inputs(node)), *own_controls, *control_inputs]
             graph.adopt(node)
     if not has_writes:
         return list(map(outside, results))
     effects = [f"^{scope}/{name}" for name in function.control_ret.values()]
-    done = graph.put(graph.unused_name(f"{scope}/done"), "NoOp", [*effects, *waits])
+    done = graph.put(graph.unused_name(f"{scope}/done"), "NoOp", [*effects, *control_inputs])
     return [
         graph.put(graph.unused_name(f"{done}_{n}"), "Identity", [x, f"^{done}"], T=graph.type_of(x))
         for n, x in enumerate(map(outside, results))
@@ -43,46 +52,59 @@ def call(
 
 
 def branch(graph: Graph, node: Node) -> list[str]:
+    """Inlines an `If` node as Switch and Merge ops, and returns the names of its output tensors."""
     name, (condition, *given) = f"{node.name}/inlined", data_inputs(node)
-    if (kind := graph.type_of(condition)) != tf.bool:
-        condition = graph.put(f"{name}/truth", "Cast", [condition], SrcT=kind, DstT=tf.bool)
-    waits = node.input[len(given) + 1 :]
+    if (dtype := graph.type_of(condition)) != tf.bool:
+        condition = graph.put(f"{name}/truth", "Cast", [condition], SrcT=dtype, DstT=tf.bool)
+    control_inputs = node.input[len(given) + 1 :]
     pivot, *switches = (
-        graph.put(f"{name}/Switch_{n}", "Switch", [x, condition, *waits], T=graph.type_of(x))
+        graph.put(
+            f"{name}/Switch_{n}", "Switch", [x, condition, *control_inputs], T=graph.type_of(x)
+        )
         for n, x in enumerate([condition, *given])
     )
-    sides = []
-    for port, side in (("", "else_branch"), (":1", "then_branch")):
-        taken = graph.put(f"{name}/{side}", "Identity", [pivot + port], T=tf.bool)
+    branches = []
+    for port, key in (("", "else_branch"), (":1", "then_branch")):
+        taken = graph.put(f"{name}/{key}", "Identity", [pivot + port], T=tf.bool)
         arguments = [switch + port for switch in switches]
-        results = call(graph, node.attr[side].func.name, arguments, taken, [f"^{taken}"])
+        results = call(graph, node.attr[key].func.name, arguments, taken, [f"^{taken}"])
         if results and results[0][0] == "^":
             results = [graph.put(f"{taken}/wrote", "Identity", [taken, *results], T=tf.bool)]
-        sides.append(results)
-    # Of two branches with no results, only one may write.
-    pivots = ([f"{name}/{side}"] for side in ("else_branch", "then_branch"))
-    sides = [x or pivot for x, pivot in zip(sides, pivots, strict=True)] if any(sides) else sides
+        branches.append(results)
+    # If the `If` has no outputs and only one branch writes, the other's pivot feeds the Merge.
+    pivots = ([f"{name}/{key}"] for key in ("else_branch", "then_branch"))
+    branches = (
+        [x or pivot for x, pivot in zip(branches, pivots, strict=True)]
+        if any(branches)
+        else branches
+    )
     return [
         graph.put(f"{name}/Merge_{n}", "Merge", pair, T=graph.type_of(pair[0]), N=2)
-        for n, pair in enumerate(zip(*sides, strict=True))
+        for n, pair in enumerate(zip(*branches, strict=True))
     ]
 
 
 def loop(graph: Graph, node: Node) -> list[str]:
-    """What the body only hands on, such as a variable, enters as a constant of the loop."""
+    """Inlines a `While` node as a TF1 loop, and returns the names of its output tensors.
+
+    Loop variables that the body returns unchanged, such as variable handles, enter as loop
+    constants.
+    """
     name, given = f"{node.name}/inlined", data_inputs(node)
     test, body = (node.attr[part].func.name for part in ("cond", "body"))
-    kinds = list(map(graph.type_of, given))
+    dtypes = list(map(graph.type_of, given))
     changing = [
-        n for n, kind in enumerate(kinds) if kind != tf.resource and not hands_on(graph, body, n)
+        n
+        for n, dtype in enumerate(dtypes)
+        if dtype != tf.resource and not returns_unchanged(graph, body, n)
     ]
 
     def put(op: str, n: int, *inputs: str, **attributes: Any) -> str:
-        return graph.put(f"{name}/{op}_{n}", op, inputs, T=kinds[n], **attributes)
+        return graph.put(f"{name}/{op}_{n}", op, inputs, T=dtypes[n], **attributes)
 
-    waits, results = node.input[len(given) :], list(given)
+    control_inputs, results = node.input[len(given) :], list(given)
     values = [
-        put("Enter", n, x, *waits, frame_name=name, is_constant=n not in changing)
+        put("Enter", n, x, *control_inputs, frame_name=name, is_constant=n not in changing)
         for n, x in enumerate(given)
     ]
     for n in changing:
@@ -99,8 +121,8 @@ def loop(graph: Graph, node: Node) -> list[str]:
     return results
 
 
-def hands_on(graph: Graph, body: str, place: int) -> bool:
-    """Whether a loop's body returns that argument as it is."""
+def returns_unchanged(graph: Graph, body: str, place: int) -> bool:
+    """Returns whether the loop body named `body` returns its argument number `place` unchanged."""
     function = function_of(graph, body)
     nodes, signature = {node.name: node for node in function.node_def}, function.signature
     tensor = function.ret[signature.output_arg[place].name]
@@ -110,13 +132,18 @@ def hands_on(graph: Graph, body: str, place: int) -> bool:
 
 
 def function_of(graph: Graph, name: str) -> Any:
+    """Returns the FunctionDef `name` from the graph's library, checking that its ops all exist."""
     functions = {function.signature.name: function for function in graph.library.function}
     if name not in functions:
-        raise InputError(f"--checkpoint: the graph lacks its function {name}. Save it again.")
+        raise InputError(
+            f"--checkpoint: the graph calls the function {name}, which is missing from its "
+            "function library. Save the graph again from the program that built it."
+        )
     for node in functions[name].node_def:
         if node.op not in functions and op_definition(node.op) is None:
             raise InputError(
                 f"the node {node.name} ({node.op}), in the function {name}, is not an op of this "
-                "TensorFlow. Cut that call off with --input_node_names or --output_node_names."
+                f"TensorFlow installation. {EXCLUDE_NODE}, by leaving out the call to that "
+                "function."
             )
     return functions[name]

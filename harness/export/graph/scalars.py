@@ -1,7 +1,7 @@
-"""Evaluates a graph's small elementwise formulas with NumPy, to learn what they compute.
+"""Evaluates small elementwise subgraphs with NumPy, to find out what they compute.
 
-Every library spells dropout or a moving average in its own way, so these are recognised by their
-results on chosen numbers and not by their ops. A session for each would be far too slow.
+Every library builds dropout or a moving average from different ops, so these are recognised by
+their results on chosen numbers. Opening a session for each subgraph would be far too slow.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,8 +12,8 @@ import numpy as np
 from harness.compat import tf
 from harness.export.graph.editable import COPIES, Graph, Node, data_inputs
 
-# They hand on the values of their first input, at most in another shape.
-CARRIERS = COPIES | {
+# Ops that output the values of their first input, at most in another shape.
+PASS_THROUGH = COPIES | {
     *("StopGradient", "Snapshot", "CheckNumerics", "EnsureShape"),
     *("Reshape", "Squeeze", "ExpandDims", "Tile", "BroadcastTo"),
 }
@@ -49,13 +49,13 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "Square": np.square,
     "Sub": np.subtract,
 }
-OPS = {*CARRIERS, *_FORMULAS, "Cast", "Fill", "ZerosLike"}
+OPS = {*PASS_THROUGH, *_FORMULAS, "Cast", "Fill", "ZerosLike"}
 
 _MAX_DEPTH = 100
 
 
 class Unknown(Exception):
-    """The tensor depends on something whose value was not given."""
+    """Raised when a tensor cannot be evaluated, because it needs a value that was not given."""
 
 
 def _unknown(tensor: str) -> Any:
@@ -63,15 +63,15 @@ def _unknown(tensor: str) -> Any:
 
 
 def operands(node: Node) -> list[str]:
-    """The inputs whose values matter to one of `OPS`, which leaves out shapes and conditions."""
+    """Returns the inputs whose values matter to an op in `OPS`: not shapes or predicates."""
     inputs = data_inputs(node)
-    if node.op in CARRIERS:
+    if node.op in PASS_THROUGH:
         return inputs[:1]
     return {"Fill": inputs[1:], "ZerosLike": []}.get(node.op, inputs)
 
 
 def is_number(value: Any) -> bool:
-    """Whether one number stands for a whole constant."""
+    """Returns whether a constant array can be treated as one number: a scalar, or all zeros."""
     return value.dtype != object and (value.size == 1 or not (value.flat[:8].any() or value.any()))
 
 
@@ -81,7 +81,15 @@ def evaluate(
     given: Mapping[str, Any] | None = None,
     otherwise: Callable[[str], Any] = _unknown,
 ) -> Any:
-    """Computes a tensor in float64. `otherwise` gives those that no formula or constant does."""
+    """Computes the value of a tensor with NumPy, in float64 and ignoring shapes.
+
+    Args:
+        graph: The graph that holds the tensor.
+        tensor: The name of the tensor to compute.
+        given: Values to assume for some tensors, by name.
+        otherwise: Returns the value of a tensor that is not given, not a scalar constant, and not
+            the output of an op in `OPS`. The default raises `Unknown`.
+    """
     known = dict(given or {})
 
     def value(tensor: str, depth: int) -> Any:

@@ -1,4 +1,4 @@
-"""Replaces nodes with the ops that a Python function builds."""
+"""Replaces nodes of a graph with the TensorFlow ops that a Python function builds."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -7,21 +7,35 @@ from typing import Any
 from harness.compat import Tensor, tf
 from harness.errors import InputError
 from harness.export.graph import branches, flow
-from harness.export.graph.editable import Graph, Node, data_inputs, explained, node_of, port_of
+from harness.export.graph.editable import (
+    EXCLUDE_NODE,
+    Graph,
+    Node,
+    data_inputs,
+    explained,
+    node_of,
+    port_of,
+)
 
-# Given a node and its inputs: its outputs.
+# Takes the NodeDef to replace and its input tensors, and returns the new output tensors.
 Builder = Callable[..., Sequence[Tensor]]
 
-# Builders may ask for the value of an input that is a constant of up to this size.
+# Constant inputs of up to this many elements reach a builder as constants, not placeholders.
 _MAX_KNOWN_VALUES = 64
 
 
 def expand(graph: Graph, builders: Mapping[str, Builder], flatten: bool = True) -> bool:
-    """Replaces each node that the outputs need, and whose op has a builder. Says if any had.
+    """Replaces every node that the outputs need and whose op type has a builder.
 
-    To `flatten` is to inline the loops that builders make, along with any other function.
+    Args:
+        graph: The graph to change in place.
+        builders: The function that builds the replacement, by op type.
+        flatten: Afterwards, inlines all functions, including the loops that builders create.
+
+    Returns:
+        Whether any node was replaced.
     """
-    nodes = [node for node in graph.ancestors(graph.outputs) if node.op in builders]
+    nodes = [node for node in graph.needed_nodes() if node.op in builders]
     if not nodes:
         return False
     shapes = inferred_shapes(graph, [tensor for node in nodes for tensor in data_inputs(node)])
@@ -36,7 +50,14 @@ def expand(graph: Graph, builders: Mapping[str, Builder], flatten: bool = True) 
 
 
 def splice(graph: Graph, node: Node, build: Builder, shapes: Sequence[Any]) -> None:
-    """An input whose shape is False is not handed to `build`."""
+    """Replaces one node with the ops that `build(node, *inputs)` creates.
+
+    Args:
+        graph: The graph to change in place.
+        node: The node to replace.
+        build: Creates the new ops, and returns their outputs.
+        shapes: The shape of each data input of the node. False leaves that input out of the call.
+    """
     scope, sources = graph.unused_name(f"{node.name}/plain"), {}
     with tf.Graph().as_default() as built, tf.name_scope(f"{scope}/"):
         inputs = []
@@ -48,25 +69,27 @@ def splice(graph: Graph, node: Node, build: Builder, shapes: Sequence[Any]) -> N
                 inputs.append(tf.placeholder(graph.type_of(tensor), shape))
                 sources[inputs[-1].op.name] = tensor
         with explained(
-            f"the node {node.name} ({node.op}) has no plain form", "Choose other nodes."
+            f"the node {node.name} ({node.op}) cannot be rewritten in ops that this format "
+            "supports",
+            f"{EXCLUDE_NODE}.",
         ):
             results = [x.name.removesuffix(":0") for x in build(node, *inputs)]
-    graph_def, waits = built.as_graph_def(), _waits(graph, node)
+    graph_def, controls = built.as_graph_def(), _scope_controls(graph, node)
     known = {function.signature.name for function in graph.library.function}
     new = [x for x in graph_def.library.function if x.signature.name not in known]
     graph.library.function.extend(new)
     for part in graph_def.node:
         if part.name in sources:
-            graph.put(part.name, "Identity", [sources[part.name], *waits], T=part.attr["dtype"])
+            graph.put(part.name, "Identity", [sources[part.name], *controls], T=part.attr["dtype"])
         else:
-            part.input.extend([] if part.input else waits)
+            part.input.extend([] if part.input else controls)
             graph.adopt(part)
     graph.replace(node.name, results)
 
 
-def _waits(graph: Graph, node: Node) -> list[str]:
-    """The control edges that put a new node where `node` lies."""
-    known = flow.scopes(graph) if flow.has_flow(graph) else {}
+def _scope_controls(graph: Graph, node: Node) -> list[str]:
+    """Returns the control inputs that put a new node into the same loop or branch as `node`."""
+    known = flow.scopes(graph)
     if not known.get(node.name):
         return []
     deepest = max(node.input, key=lambda tensor: len(flow.scope_of(graph, known, tensor)))
@@ -77,7 +100,10 @@ def _waits(graph: Graph, node: Node) -> list[str]:
 
 
 def inferred_shapes(graph: Graph, tensors: Sequence[str]) -> dict[str, Any]:
-    """As TensorFlow infers them. A saved shape fills in the rank and the last side."""
+    """Returns the shapes that TensorFlow infers for these tensors, by name.
+
+    Where the GraphDef recorded a shape, it supplies the rank and the last dimension.
+    """
     shapes = dict.fromkeys(tensors, tf.TensorShape(None))
     with contextlib.suppress(InputError):
         imported, _ = graph.part(tensors).imported()

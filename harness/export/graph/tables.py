@@ -25,7 +25,7 @@ TABLES = {
 }
 READS = {"LookupTableFind", "LookupTableFindV2", "LookupTableSize", "LookupTableSizeV2"}
 
-# Ends the name of the node that gives a key's row, from 1, or 0 for a key that is not there.
+# The name suffix of the node that outputs a key's row: counted from 1, or 0 for a missing key.
 _ROW = "row_of_key"
 
 
@@ -37,14 +37,21 @@ class Contents(NamedTuple):
 
 
 def freeze(graph: Graph, contents: Mapping[str, Contents]) -> None:
+    """Replaces each lookup and size op of a table with ordinary ops on constants.
+
+    Args:
+        graph: The graph to change in place.
+        contents: The keys and values of each table, by the name of the table's node.
+    """
     for node in [node for node in graph.nodes.values() if node.op in READS]:
         keys, values = contents[graph.origin(node.input[0])]
         if keys.size != len(keys):
             raise InputError(
-                f"the node {node.name} ({node.op}) looks up keys of several numbers. Name its "
-                "result in --input_node_names."
+                f"the node {node.name} ({node.op}) looks up keys that are vectors, and only tables "
+                f"with scalar keys can be frozen. Pass {node.name} in --input_node_names, and do "
+                "the lookup outside the exported model."
             )
-        # A dense table lists its empty places too.
+        # A dense hash table also exports its empty buckets, which all have the same key.
         keys, places = np.unique(keys.ravel(), return_index=True)
         values = values[places]
 
@@ -56,7 +63,10 @@ def freeze(graph: Graph, contents: Mapping[str, Contents]) -> None:
 
 
 def _find(keys: Any, values: Any, wanted: Tensor, default: Tensor) -> Tensor:
-    """A hash table in arrays: the keys lie sorted by bucket, and a lookup reads a few of them."""
+    """Builds a hash-table lookup from ordinary ops, and returns the values for the keys `wanted`.
+
+    The keys are stored sorted by hash bucket, so each lookup compares only a small window of them.
+    """
     count = next(n for n in itertools.count(max(len(keys), 2)) if _is_prime(n))
     with tf.Graph().as_default(), graphs.session() as session:
         fed = tf.placeholder(wanted.dtype)
@@ -89,7 +99,11 @@ def _is_prime(number: int) -> bool:
 
 
 def string_lookups(graph: Graph) -> Iterator[tuple[Node, str, Any]]:
-    """For a runtime with a lookup of its own: each node that gives rows, its input and the keys."""
+    """Yields the string lookups that `freeze` built, for runtimes that have their own lookup op.
+
+    Each item is the node that outputs the row numbers, the tensor that is looked up, and the
+    table's keys.
+    """
     for node in list(graph.nodes.values()):
         if node.op == "Max" and node.name.endswith(_ROW):
             comparison = node

@@ -1,4 +1,4 @@
-"""A loop's TensorArrays and TensorLists as plain tensors, with an element in each row."""
+"""Replaces TensorArrays and TensorLists with dense tensors that hold one element per row."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,23 +20,27 @@ OPS = {
 }
 
 
-class ShapeLearnt(Exception):
-    """A shape has turned out other than it was taken to be, so the graph must be built again."""
+class ShapeChanged(Exception):
+    """Raised when an assumed shape turns out to be wrong, so that the graph is built again."""
 
 
 class DenseArrays:
-    """Builds those ops. An array grows as it is written, and all its elements have one shape."""
+    """Builds the dense-tensor equivalents of a graph's TensorArray and TensorList ops.
+
+    An array grows as it is written, and all its elements must have the same shape.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        # By the node that creates the array.
+        # The shape of each array's elements, by the name of the node that creates the array.
         self._element_shapes: dict[str, Any] = {}
 
     def apply(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
+        """Builds the dense equivalent of `node` on the new `inputs`, and returns its outputs."""
         action, is_list = OPS[node.op], "List" in node.op
         if action == "create":
             return self._create(node, inputs)
-        # A TensorArray's handle comes first, and its flow, which here is the array, last.
+        # A TensorArray op takes its handle first and its flow last. Here the flow holds the array.
         array, rest = (inputs[0], inputs[1:]) if is_list else (inputs[-1], inputs[1:-1])
         if action == "keep":
             return [array]
@@ -51,16 +55,16 @@ class DenseArrays:
         index, value = rest if action == "write" else (tf.shape(array)[0], rest[0])
         if array.shape.rank != (value.shape.rank or 0) + 1:
             if (name := self._creator(node)) in self._element_shapes:
-                raise ValueError(f"the elements of {name} differ in rank")
+                raise ValueError(f"the elements of the TensorArray {name} differ in rank")
             self._element_shapes[name] = value.shape
-            raise ShapeLearnt
+            raise ShapeChanged
         return [_written(array, index, value)]
 
     def _create(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
-        kind = tf.as_dtype(node.attr["element_dtype" if "List" in node.op else "dtype"].type)
+        dtype = tf.as_dtype(node.attr["element_dtype" if "List" in node.op else "dtype"].type)
         size = 0 if node.op == "EmptyTensorList" else inputs[-1]
-        sides = self._element_shapes.get(node.name, tf.TensorShape([])).as_list()
-        array = tf.zeros([size, *(side or 1 for side in sides)], kind)
+        dims = self._element_shapes.get(node.name, tf.TensorShape([])).as_list()
+        array = tf.zeros([size, *(size or 1 for size in dims)], dtype)
         return [array] if "List" in node.op else [None, array]
 
     def _creator(self, node: Node) -> str:
@@ -70,7 +74,9 @@ class DenseArrays:
 
 
 def _written(array: Tensor, index: Tensor, value: Tensor) -> Tensor:
-    if value.dtype == tf.bool:  # Converters neither pad nor select those.
+    """Returns `array` with row `index` set to `value`, padded first if it is too small."""
+    # The converters support neither Pad nor Select on booleans.
+    if value.dtype == tf.bool:
         return tf.cast(_written(tf.cast(array, tf.int32), index, tf.cast(value, tf.int32)), tf.bool)
     held = tf.shape(array)
     needed = tf.concat([[tf.maximum(index + 1, held[0])], tf.shape(value)], 0)

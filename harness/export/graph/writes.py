@@ -1,8 +1,8 @@
-"""The ops that change a variable or a table, and what each of them changes."""
+"""Finds the ops that write to a variable or a lookup table, and what each one writes to."""
 
 from collections.abc import Collection
 
-from harness.export.graph.editable import COPIES, Graph, Node, node_of
+from harness.export.graph.editable import COPIES, Graph, Node, node_of, reachable
 
 VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 OVERWRITES = {"Assign", "AssignVariableOp"}
@@ -14,27 +14,27 @@ _WRITES = (
 
 
 def is_write(node: Node) -> bool:
-    """Each of these takes what it changes as its first input."""
+    """Returns whether the node modifies a variable or a table, which is then its first input."""
     is_pure = node.op in ("ScatterNd", "ScatterNdNonAliasingAdd")
     return str(node.op).removeprefix("Resource").startswith(_WRITES) and not is_pure
 
 
 def holder(graph: Graph, tensor: str) -> Node:
-    """The node that this tensor is a copy or a reference of, such as a variable or a table."""
+    """Returns the node, such as a variable or a table, that a tensor is a copy or reference of."""
     while (node := graph.producer(tensor)).op in COPIES or is_write(node):
         tensor = node.input[0]
     return node
 
 
 def variable_read(graph: Graph, tensor: str) -> Node | None:
-    """The variable whose value this tensor is, if it is one."""
+    """Returns the variable node whose value this tensor is, or None if it is not a variable's."""
     if (node := holder(graph, tensor)).op == "ReadVariableOp":
         node = holder(graph, node.input[0])
     return node if node.op in VARIABLES else None
 
 
 def writing_functions(graph: Graph) -> set[str]:
-    """The names of the functions that write, or that call one which does."""
+    """Returns the names of the functions that modify a variable or a table, even indirectly."""
     found: set[str] = set()
     while more := {
         function.signature.name
@@ -54,20 +54,15 @@ def _may_write(node: Node, functions: Collection[str]) -> bool:
 
 
 def writers(graph: Graph) -> list[str]:
-    """The nodes that write, or that call a function which does."""
+    """Returns the names of the nodes that modify a variable or a table, even through a call."""
     functions = writing_functions(graph)
     return [node.name for node in graph.nodes.values() if _may_write(node, functions)]
 
 
 def followers(graph: Graph, sources: Collection[str]) -> set[str]:
-    """These nodes, and those that wait for one of them."""
+    """Returns the names in `sources`, and those of all nodes that depend on any of them."""
     readers: dict[str, list[str]] = {}
     for node in graph.nodes.values():
         for tensor in node.input:
             readers.setdefault(node_of(tensor), []).append(node.name)
-    found = set(pending := list(sources))
-    while pending:
-        new = set(readers.get(pending.pop(), ())) - found
-        found |= new
-        pending += new
-    return found
+    return reachable(sources, lambda name: readers.get(name, ()))

@@ -1,4 +1,7 @@
-"""Ops that some runtime lacks, written in ops that it has. `graph.splicing` puts them in."""
+"""Replacements, built from basic ops, for ops that some runtime lacks.
+
+Each is a `Builder`, which `graph.splicing` puts in the place of the op.
+"""
 
 from harness.export.graph.splicing import Builder
 from harness.export.plain_ops import detection, recurrent
@@ -6,7 +9,7 @@ from harness.export.plain_ops import detection, recurrent
 CUDNN_PARAMS: dict[str, Builder] = {
     f"CudnnRNNCanonicalToParams{x}": recurrent.cudnn_params for x in ("", "V2")
 }
-# Today's TensorFlow cannot run these on a CPU.
+# Ops that the installed TensorFlow cannot run on a CPU.
 NOT_ON_A_CPU: dict[str, Builder] = {
     "CudnnRNN": recurrent.cudnn_rnn,
     "CudnnRNNV2": recurrent.cudnn_rnn,
@@ -15,7 +18,7 @@ NOT_ON_A_CPU: dict[str, Builder] = {
     "GatherTree": recurrent.gather_tree,
     "TFLite_Detection_PostProcess": detection.post_process,
 }
-# Only TensorFlow has these.
+# Fused RNN cells, which ONNX and TFLite do not have.
 FUSED_CELLS: dict[str, Builder] = {
     "BlockLSTM": recurrent.block_lstm,
     "BlockLSTMV2": recurrent.block_lstm,

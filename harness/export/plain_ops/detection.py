@@ -1,4 +1,4 @@
-"""Suppression over a batch and its classes, as a loop over the op for one image and one class."""
+"""Builds batched, multi-class non-max suppression as a loop over NonMaxSuppressionV4."""
 
 from typing import Any
 
@@ -7,19 +7,26 @@ from harness.export.graph.editable import Node, setting
 
 
 def combined_suppression(node: Node, boxes: Tensor, scores: Tensor, *limits: Tensor) -> Any:
+    """Builds the outputs of a CombinedNonMaxSuppression node from ops that TFLite has."""
     per_class, total = (int(tf.get_static_value(x) or 0) for x in limits[:2])
     if not (per_class and total) or setting(node, "pad_per_class").b:
-        raise ValueError("its number of detections is not a constant")
+        raise ValueError(
+            "it uses pad_per_class, or its maximum number of detections is not a constant"
+        )
     boxes, *rest = _suppress(boxes, scores, per_class, total, *limits[2:])
     return [tf.clip_by_value(boxes, 0, 1) if setting(node, "clip_boxes").b else boxes, *rest]
 
 
 def post_process(node: Node, codes: Tensor, scores: Tensor, anchors: Tensor) -> Any:
-    """The last op of the Object Detection API's `export_tflite_ssd_graph`. Classes are from 0."""
+    """Builds the outputs of a TFLite_Detection_PostProcess node from TensorFlow ops.
+
+    That op ends the graphs of the Object Detection API's `export_tflite_ssd_graph`. It decodes the
+    boxes and suppresses overlapping ones. Classes are numbered from 0.
+    """
     attr = node.attr
     if attr["max_classes_per_detection"].i > 1:
-        raise ValueError("it gives a box several classes")
-    codes = codes[..., :4] / [attr[f"{side}_scale"].f for side in "yxhw"]
+        raise ValueError("its max_classes_per_detection is more than 1")
+    codes = codes[..., :4] / [attr[f"{axis}_scale"].f for axis in "yxhw"]
     centres = codes[..., :2] * anchors[:, 2:] + anchors[:, :2]
     halves = tf.exp(codes[..., 2:]) * anchors[:, 2:] / 2
     boxes = tf.concat([centres - halves, centres + halves], -1)[:, :, None]
@@ -29,7 +36,7 @@ def post_process(node: Node, codes: Tensor, scores: Tensor, anchors: Tensor) -> 
         per_class = attr["detections_per_class"].i or 100
         boxes, scores, classes, count = _suppress(boxes, scores, per_class, total, *limits)
     else:
-        # Each box carries its best class through, as a fifth number.
+        # Append each box's best class as a fifth coordinate, so that it survives the suppression.
         labels = tf.cast(tf.argmax(scores, -1, output_type=tf.int32), tf.float32)
         rows, best = tf.concat([boxes, labels[..., None, None]], -1), tf.reduce_max(scores, -1)
         rows, scores, _, count = _suppress(rows, best[..., None], total, total, *limits)
@@ -40,10 +47,22 @@ def post_process(node: Node, codes: Tensor, scores: Tensor, anchors: Tensor) -> 
 def _suppress(
     boxes: Tensor, scores: Tensor, per_class: int, total: int, overlap: Any, min_score: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`boxes` is [batch, rows, 1 or classes, 4 or more], and `scores` [batch, rows, classes]."""
+    """Runs non-max suppression for each image and class, and keeps each image's best detections.
+
+    Args:
+        boxes: Of shape [batch, boxes, 1 or classes, 4 or more].
+        scores: Of shape [batch, boxes, classes].
+        per_class: The most detections to keep for one class.
+        total: The most detections to keep for one image.
+        overlap: The IoU threshold.
+        min_score: The score threshold.
+
+    Returns:
+        The boxes, scores and classes, padded to `total`, and the number of valid detections.
+    """
     (*_, sets, width), classes = boxes.shape.as_list(), scores.shape.as_list()[-1]
     if None in (sets, width, classes):
-        raise ValueError("the graph does not state its number of classes")
+        raise ValueError("the graph does not record the number of classes in its input shapes")
     batch, rows = tf.shape(scores)[0], tf.shape(scores)[1]
     boxes = tf.reshape(tf.transpose(boxes, [0, 2, 1, 3]), [-1, rows, width])
     scores = tf.reshape(tf.transpose(scores, [0, 2, 1]), [-1, rows])

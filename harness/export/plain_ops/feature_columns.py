@@ -1,4 +1,7 @@
-"""The ops of feature columns that tf2onnx lacks, in dense ones. Fingerprints stand for strings."""
+"""Builds the feature-column ops that tf2onnx lacks from dense integer ops.
+
+Strings are represented by their 64-bit fingerprints.
+"""
 
 from typing import Any
 
@@ -12,10 +15,14 @@ _SHIFT = 47
 
 
 def cross(node: Node, *inputs: Tensor) -> Any:
-    """Hashes every combination of one value from each column, the last column changing fastest."""
+    """Builds the outputs of a hashed SparseCross node: the indices, values and dense shape.
+
+    It hashes every combination of one value from each column, with the last column changing
+    fastest.
+    """
     count, buckets = node.attr["N"].i, node.attr["num_buckets"].i
     if not (node.attr["hashed_output"].b and 0 < buckets < 2**31):
-        raise ValueError("it does not hash into buckets")
+        raise ValueError("only crosses that are hashed into fewer than 2**31 buckets are supported")
     sparse = zip(*(inputs[n * count : (n + 1) * count] for n in range(3)), strict=True)
     columns = [_dense(*parts) for parts in sparse]
     columns += [(x, tf.ones_like(x)) for x in inputs[3 * count :]]
@@ -27,7 +34,7 @@ def cross(node: Node, *inputs: Tensor) -> Any:
         is_real = tf.reshape(is_real[:, :, None] * present[:, None], [batch, -1])
     places = tf.where(is_real > 0)
     order = tf.gather_nd(tf.cumsum(is_real, 1) - 1, places)
-    # Never 0, by which ONNX would divide when it reshapes the result.
+    # At least 1, because ONNX would divide by a width of 0 when it reshapes the result.
     width = tf.maximum(tf.reduce_max(tf.reduce_sum(is_real, 1)), 1)
     shape = tf.stack([tf.cast(batch, tf.int64), width])
     values = _unsigned_remainder(tf.gather_nd(hashed, places), buckets)
@@ -35,31 +42,36 @@ def cross(node: Node, *inputs: Tensor) -> Any:
 
 
 def _dense(places: Tensor, values: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
-    """The values, and 1 where there is one."""
+    """Returns a sparse tensor in dense form, and a mask that is 1 where it has a value."""
     values, present = (tf.sparse_to_dense(places, shape, x) for x in (values, tf.ones_like(values)))
     return tf.reshape(values, shape[:2]), tf.reshape(present, shape[:2])
 
 
 def hash_bucket(node: Node, fingerprints: Tensor) -> Any:
+    """Builds the output of a StringToHashBucketFast node from the strings' fingerprints."""
     if (count := node.attr["num_buckets"].i) >= 2**31:
         raise ValueError("it has over 2 billion buckets")
     return [_unsigned_remainder(fingerprints, count)]
 
 
 def fingerprint(words: Tensor) -> Tensor:
-    """FarmHash's Fingerprint64, signed. The op gives remainders; a second fixes the top bits."""
+    """Returns FarmHash's Fingerprint64 of each string, as int64.
+
+    TensorFlow's op only gives the hash modulo a bucket count. One call gives the low 62 bits, and a
+    second, modulo 5, determines the top two.
+    """
     low, fifth = (tf.strings.to_hash_bucket_fast(words, count) for count in (2**62, 5))
     return low + (low - fifth) % 5 * 2**62
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:
-    """As an unsigned number is shifted to the right. tf2onnx has no shift of 64 bits."""
+    """Shifts int64 values right as if they were unsigned. tf2onnx has no 64-bit shift op."""
     quotient = tf.bitwise.bitwise_and(x, -(2**bits)) // 2**bits
     return tf.bitwise.bitwise_and(quotient, 2 ** (64 - bits) - 1)
 
 
 def _combined(first: Tensor, second: Tensor) -> Tensor:
-    """TensorFlow's FingerprintCat64. Products wrap around."""
+    """Combines two fingerprints as TensorFlow's FingerprintCat64 does, with int64 wraparound."""
 
     def mixed(x: Tensor) -> Tensor:
         return tf.bitwise.bitwise_xor(x, _shifted(x, _SHIFT))
@@ -70,11 +82,13 @@ def _combined(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _unsigned_remainder(x: Tensor, count: int) -> Tensor:
+    """Returns `x % count`, treating the int64 values of `x` as unsigned."""
     high, low = _shifted(x, 32), tf.bitwise.bitwise_and(x, 2**32 - 1)
     return (high % count * (2**32 % count) + low) % count
 
 
 def bucketize(node: Node, x: Tensor) -> Any:
+    """Builds the output of a Bucketize node by counting the boundaries at or below each value."""
     boundaries = tf.constant(list(node.attr["boundaries"].list.f), tf.float32)
     return [tf.reduce_sum(tf.cast(tf.cast(x, tf.float32)[..., None] >= boundaries, tf.int32), -1)]
 

@@ -1,4 +1,7 @@
-"""Fused recurrent ops, in plain ones. Each takes the node and its inputs, and gives its outputs."""
+"""Builds fused recurrent ops from basic ones.
+
+Each function takes the NodeDef to replace and its input tensors, and returns its output tensors.
+"""
 
 from typing import Any
 
@@ -8,12 +11,14 @@ from harness.nn import beams, cudnn
 
 
 def cudnn_rnn(node: Node, x: Tensor, h: Tensor, c: Tensor, vector: Tensor, *rest: Any) -> Any:
-    """Its dropout is left out."""
+    """Builds a CudnnRNN node's output and final states from CPU ops, leaving out its dropout."""
     is_latest = node.op == "CudnnRNNV3"
     if setting(node, "input_mode").s != b"linear_input" or (
         is_latest and setting(node, "num_proj").i
     ):
-        raise ValueError("it skips its input layer, or projects its output")
+        raise ValueError(
+            "only input_mode=linear_input without a projection (num_proj) is supported"
+        )
     is_time_major = not is_latest or setting(node, "time_major").b
 
     def arrange(tensor: Tensor) -> Tensor:
@@ -24,7 +29,7 @@ def cudnn_rnn(node: Node, x: Tensor, h: Tensor, c: Tensor, vector: Tensor, *rest
     x, *first = map(arrange, (x, h, c)[: 2 + (mode == "lstm")])
     (cells, _, units), depth = first[0].shape.as_list(), x.shape.as_list()[-1]
     if None in (cells, units, depth):
-        raise ValueError("the graph does not state the size of its input and its state")
+        raise ValueError("the graph does not record the sizes of its input and its state")
     layout = cudnn.Layout(mode, cells // directions, directions, units, depth)
     # cuDNN may round the vector's length up.
     size = sum(cudnn.GATES[mode] * units * (each + units + 2) for each in layout.depths())
@@ -33,14 +38,17 @@ def cudnn_rnn(node: Node, x: Tensor, h: Tensor, c: Tensor, vector: Tensor, *rest
 
 
 def cudnn_params(node: Node, layers: Any, units: Any, depth: Any, *weights: Tensor) -> Any:
+    """Packs weights and biases into one vector, as CudnnRNNCanonicalToParams does."""
     return [cudnn.pack(weights, ())]
 
 
 def gather_tree(node: Node, *inputs: Tensor) -> Any:
+    """Builds the output of a GatherTree node, which traces beam-search results back in time."""
     return [beams.gather_tree(*inputs)]
 
 
 def lstm_block_cell(node: Node, x: Tensor, c: Tensor, h: Tensor, *weights: Tensor) -> Any:
+    """Builds one LSTM step, and returns the seven outputs of an LSTMBlockCell node."""
     kernel, peep_i, peep_f, peep_o, bias = weights
     i, new, f, o = tf.split(tf.nn.xw_plus_b(tf.concat([x, h], 1), kernel, bias), 4, 1)
     if node.op == "BlockLSTMV2":
@@ -58,7 +66,7 @@ def lstm_block_cell(node: Node, x: Tensor, c: Tensor, h: Tensor, *weights: Tenso
 
 
 def block_lstm(node: Node, length: Tensor, x: Tensor, c: Tensor, h: Tensor, *weights: Any) -> Any:
-    """All is zero from the step `length` on."""
+    """Builds a BlockLSTM node's outputs as a scan over time. Steps from `length` on are zero."""
 
     def step(last: list[Tensor], now: Tensor) -> list[Tensor]:
         following = lstm_block_cell(node, now, last[1], last[6], *weights)
@@ -70,6 +78,7 @@ def block_lstm(node: Node, length: Tensor, x: Tensor, c: Tensor, h: Tensor, *wei
 
 
 def gru_block_cell(node: Node, x: Tensor, h: Tensor, *weights: Tensor) -> Any:
+    """Builds one GRU step, and returns the four outputs of a GRUBlockCell node."""
     gates, candidate, gates_bias, candidate_bias = weights
     reset, kept = tf.split(tf.sigmoid(tf.concat([x, h], 1) @ gates + gates_bias), 2, 1)
     new = tf.tanh(tf.concat([x, h * reset], 1) @ candidate + candidate_bias)

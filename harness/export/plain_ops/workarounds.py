@@ -1,4 +1,4 @@
-"""Ops that a converter gets wrong, in a form that it gets right."""
+"""Equivalent forms of ops that the ONNX or TFLite converter would convert wrongly."""
 
 from typing import Any
 
@@ -7,14 +7,17 @@ from harness.export.graph.editable import Node, setting
 
 
 def one_hot(node: Node, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Any:
-    """ONNX takes an index of -1 for the last class, where TensorFlow takes it for none."""
+    """Builds OneHot as a comparison, so that an index of -1 gives no class, as in TensorFlow.
+
+    ONNX's own op would take -1 for the last class.
+    """
     if setting(node, "axis").i != -1:
         return [tf.one_hot(indices, depth, on, off, setting(node, "axis").i)]
     return [tf.where_v2(tf.equal(tf.cast(indices, tf.int32)[..., None], tf.range(depth)), on, off)]
 
 
 def squeeze(node: Node, x: Tensor) -> Any:
-    """TFLite's converter loses the axes of one that follows a transpose."""
+    """Builds Squeeze as a slice, since TFLite's converter loses its axes after a transpose."""
     if not (axes := node.attr["squeeze_dims"].list.i) or x.shape.rank is None:
         return [tf.squeeze(x, list(axes))]
     dropped = {axis % x.shape.rank for axis in axes}
@@ -22,14 +25,15 @@ def squeeze(node: Node, x: Tensor) -> Any:
 
 
 def sigmoid(node: Node, x: Tensor) -> Any:
-    """In a quantized model, TFLite rounds its result to 256 steps, and all that shares a loop.
+    """Builds Sigmoid from Exp and Log, so that it stays float in a quantized TFLite model.
 
-    The converter knows the usual formula too, so this is another.
+    TFLite would round a Sigmoid's output to 256 levels, along with everything in the same loop. The
+    converter also recognises 1 / (1 + exp(-x)), so this uses another formula.
     """
     return [tf.exp(-tf.log(1 + tf.exp(-x)))]
 
 
 def softmax(node: Node, x: Tensor) -> Any:
-    """For the same reason as `sigmoid`."""
+    """Builds Softmax from Exp and Log, so that it stays float in a quantized TFLite model."""
     x -= tf.reduce_max(x, -1, keepdims=True)
     return [tf.exp(x - tf.log(tf.reduce_sum(tf.exp(x), -1, keepdims=True)))]

@@ -1,1 +1,1 @@
-"""Quantization after training: calibration, narrow weights and quantized activations."""
+"""Post-training quantization: calibration, int8 and float16 weights, and int8 activations."""

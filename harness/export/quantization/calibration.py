@@ -13,7 +13,7 @@ CONVOLUTIONS = {"Conv2D", "DepthwiseConv2dNative"}
 
 _ACTIVATIONS = {"Relu", "Relu6"}
 _SUMS = {"Add", "AddV2"}
-# Their results are values of their input, or zeros.
+# Ops that only output values of their input, or zeros, and so can share its range.
 _REARRANGING = {"MaxPool", "Pad", "Reshape", "Transpose", "Squeeze", "Split"}
 _BINS = 2048
 _LOGIT_HEADROOM, _LOGIT_SPAN = 1.5, 24.0
@@ -21,17 +21,25 @@ _CANDIDATES = np.geomspace(0.05, 1, 60)
 
 
 class Range(NamedTuple):
-    """The values that a quantized tensor can hold. Those beyond it are clipped."""
+    """The interval that a quantized tensor can represent. Values outside it are clipped."""
 
     low: float
     high: float
 
 
 def calibrate(
-    graph: Graph, examples: Sequence[Arrays], symmetric: bool, after_products: bool
+    graph: Graph, examples: Sequence[Arrays], symmetric: bool, after_matmuls: bool
 ) -> dict[str, Range]:
-    """By tensor: the clipping range with the least squared error over the examples."""
-    sources = _sites(graph, after_products)
+    """Returns, for each tensor to quantize, the clipping range with the least squared error.
+
+    Args:
+        graph: The frozen float graph.
+        examples: The batches to measure the activations on.
+        symmetric: Whether the quantizers will be symmetric around zero.
+        after_matmuls: Whether the outputs of matmuls and of the last layers are quantized too, as
+            TFLite requires.
+    """
+    sources = _sites(graph, after_matmuls)
     tensors = sorted(set(sources.values()))
     lows, highs = dict.fromkeys(tensors, 0.0), dict.fromkeys(tensors, 0.0)
     counts = {tensor: np.zeros(_BINS) for tensor in tensors}
@@ -47,7 +55,7 @@ def calibrate(
             bar.update(done)
     best = {x: _best_range(counts[x], lows[x], highs[x], symmetric) for x in tensors}
     for tensor in filter(lambda tensor: _is_logits(graph, tensor), tensors):
-        # The rare large ones are the answer, and those far below them count for nothing.
+        # The rare large logits decide the result, and those far below them do not matter.
         high = highs[tensor] * _LOGIT_HEADROOM
         best[tensor] = Range(
             min(max(lows[tensor], highs[tensor] - _LOGIT_SPAN), 0), max(high, 1e-6)
@@ -56,6 +64,7 @@ def calibrate(
 
 
 def is_detector(graph: Graph) -> bool:
+    """Returns whether the graph is an object detector, judging by its non-max suppression ops."""
     return any("NonMaxSuppression" in node.op for node in graph.nodes.values())
 
 
@@ -70,6 +79,7 @@ def _histogram(value: Any, low: float, high: float) -> Any:
 
 
 def _best_range(counts: Any, low: float, high: float, symmetric: bool) -> Range:
+    """Returns the range with the least clipping and rounding error for a histogram of values."""
     high = max(high, low + 1e-6)
     centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
 
@@ -84,10 +94,11 @@ def _best_range(counts: Any, low: float, high: float, symmetric: bool) -> Range:
     return min((Range(low * share, upper.high) for share in _CANDIDATES), key=error)
 
 
-def _sites(graph: Graph, after_products: bool) -> dict[str, str]:
-    """The tensors around each weighted layer and residual sum, and whose range each shares.
+def _sites(graph: Graph, after_matmuls: bool) -> dict[str, str]:
+    """Maps each tensor to quantize to the tensor whose range it uses, which is often itself.
 
-    Runtimes compute a layer in integers when quantizers lie on both sides of it.
+    These are the inputs and outputs of each layer with weights, and the outputs of residual sums.
+    Runtimes compute a layer in integers when both its input and its output are quantized.
     """
     consumers = graph.consumers()
     sites: dict[str, str] = {}
@@ -95,7 +106,7 @@ def _sites(graph: Graph, after_products: bool) -> dict[str, str]:
     upstream = {node.name for node in graph.ancestors(reader.input[0] for reader in readers)}
 
     # A detector's last layers stay float in every format.
-    rounds_last = after_products and not is_detector(graph)
+    rounds_last = after_matmuls and not is_detector(graph)
 
     def add(tensor: str) -> None:
         source = tensor
@@ -103,16 +114,17 @@ def _sites(graph: Graph, after_products: bool) -> dict[str, str]:
             source = node.input[node.op == "Split"]
         sites[tensor] = source if source in sites else tensor
 
-    # TensorFlow cannot hand out what lies inside a loop or a branch.
+    # TensorFlow cannot fetch tensors from inside a loop or a branch.
     scopes = flow.scopes(graph)
     for node in (node for node in graph.nodes.values() if not scopes[node.name]):
         if node.op in CONVOLUTIONS | {"MatMul"} and node.input[1] in graph.values:
             if node.input[0] not in sites:
                 add(node.input[0])
             end = _end_of_layer(graph, consumers, node)
-            # Rounding a last layer would gain little, and blur the very scores that rank results.
+            # Quantizing a last layer's output gains little, and blurs the scores that rank the
+            # results.
             is_inner = end.name in upstream
-            is_rounded = is_inner and (after_products or node.op != "MatMul")
+            is_rounded = is_inner and (after_matmuls or node.op != "MatMul")
             if rounds_last or is_rounded or end.op in _ACTIVATIONS:
                 sites[end.name] = end.name
         elif node.op in _SUMS and all(tensor in sites for tensor in node.input):
@@ -122,7 +134,7 @@ def _sites(graph: Graph, after_products: bool) -> dict[str, str]:
 
 
 def _end_of_layer(graph: Graph, consumers: Mapping[str, list[Node]], node: Node) -> Node:
-    """A runtime fuses a layer with its bias and its ReLU."""
+    """Returns the last node of a layer, including the bias and ReLU that runtimes fuse with it."""
     for fused in ({"BiasAdd", *_SUMS}, _ACTIVATIONS):
         readers = consumers[node.name]
         is_sole = len(readers) == 1 and readers[0].op in fused

@@ -1,4 +1,4 @@
-"""Puts narrow weights and quantizers into a float graph."""
+"""Rewrites a float graph to store its weights as int8 or float16, and to quantize activations."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,15 +18,20 @@ _MIN_EMBEDDING_VALUES = 1 << 16
 
 
 def has_quantizers(graph: Graph) -> bool:
+    """Returns whether the graph has any FakeQuant or QuantizeAndDequantize ops."""
     return any(node.op.startswith(QUANTIZERS) for node in graph.nodes.values())
 
 
 def has_qdq(graph: Graph) -> bool:
+    """Returns whether the graph has any QuantizeAndDequantize ops."""
     return any(node.op.startswith("QuantizeAndDequantize") for node in graph.nodes.values())
 
 
 def weight_axes(graph: Graph) -> dict[str, int]:
-    """The float kernels and tables, each with its axis of output channels or rows."""
+    """Returns the float32 kernels and embedding tables that are worth quantizing.
+
+    The result maps each constant's name to its axis of output channels, or of rows for a table.
+    """
     axes = {}
     for node in graph.nodes.values():
         if node.op in ("Gather", "GatherV2"):
@@ -50,12 +55,16 @@ def weight_axes(graph: Graph) -> dict[str, int]:
 
 
 def is_scale(name: str, value: Any) -> bool:
-    """Whether it holds the scale of each row of a table that is narrow already."""
+    """Returns whether a constant holds the per-row scales of an already quantized table."""
     return "/scale" in name and bool(value.size == len(value))
 
 
 def store_embeddings(graph: Graph, half: bool) -> None:
-    """Narrows each large table that is only looked up, so that only those rows are widened."""
+    """Stores large embedding tables as int8, or as float16 if `half` is set.
+
+    Only the rows that are gathered are converted back to float32. Tables that any other op reads
+    are left alone.
+    """
     consumers = graph.consumers()
     for name in weight_axes(graph):
         table, readers = graph.values[name], consumers[name]
@@ -90,6 +99,7 @@ def _looks_up(graph: Graph, node: Node, table: str) -> bool:
 
 
 def store_float16(graph: Graph) -> None:
+    """Stores kernels and embedding tables as float16, each followed by a cast to float32."""
     store_embeddings(graph, half=True)
     for name in weight_axes(graph):
         if np.abs(graph.values[name]).max() <= np.finfo(np.float16).max:
@@ -99,33 +109,36 @@ def store_float16(graph: Graph) -> None:
 
 
 def store_int8(graph: Graph) -> None:
-    """Weights under a trained quantizer keep its grid, and all others get a scale a channel."""
+    """Stores kernels and embedding tables as int8, followed by ops that convert them to float32.
+
+    Weights from quantization-aware training keep their trained levels. All others get one scale per
+    channel.
+    """
     store_embeddings(graph, half=False)
     for name, axis in weight_axes(graph).items():
         _store(graph, name, weight_codes.per_channel(graph.values[name], axis))
     for node in trained_weight_quantizers(graph):
         weights = _quantized(graph, node)
-        _store(
-            graph,
-            node.input[0],
-            weight_codes.of_grid(weights) or weight_codes.per_channel(weights, -1),
-        )
+        codes = weight_codes.of_grid(weights) or weight_codes.per_channel(weights, -1)
+        _store(graph, node.input[0], codes)
     graph.prune()
 
 
 def trained_weight_quantizers(graph: Graph) -> list[Node]:
+    """Returns the quantization ops whose input is a constant weight."""
     quantizers = (node for node in graph.nodes.values() if node.op.startswith(QUANTIZERS))
     return [node for node in quantizers if node.input[0] in graph.values]
 
 
 def apply_weight_quantizers(graph: Graph) -> None:
+    """Replaces each quantization op on a weight with a float constant of its output."""
     for node in trained_weight_quantizers(graph):
         graph.constant(node.name, _quantized(graph, node))
     graph.prune()
 
 
 def replace_qdq(graph: Graph) -> None:
-    """With FakeQuant ops of the same grid."""
+    """Replaces QuantizeAndDequantize ops with FakeQuant ops that have the same levels."""
     for node in list(graph.nodes.values()):
         if node.op.startswith("QuantizeAndDequantize") and node.attr["range_given"].b:
             low, high = (graph.values[name] for name in node.input[1:3])
@@ -134,7 +147,7 @@ def replace_qdq(graph: Graph) -> None:
 
 
 def mark_weights(graph: Graph) -> None:
-    """Quantizers on float kernels, which is how the TFLite converter wants them."""
+    """Puts a FakeQuant op on each float kernel, which tells the TFLite converter to use int8."""
     consumers = graph.consumers()
     for name, axis in weight_axes(graph).items():
         if any(node.op in flow.OPS for node in consumers[name]):
@@ -142,7 +155,7 @@ def mark_weights(graph: Graph) -> None:
         weights = graph.values[name]
         codes = weight_codes.per_channel(weights, axis)
         limit, op = 127 * codes.scale.ravel(), "FakeQuantWithMinMaxVarsPerChannel"
-        # The converter cannot move a scale for each channel through a matrix's transpose.
+        # The converter cannot move per-channel scales through the transpose of a matrix.
         if axis != -1 or weights.ndim != 4:
             limit, op = limit.max(), "FakeQuantWithMinMaxVars"
         parts = {"float": weights, "min": -limit, "max": limit}
@@ -152,7 +165,11 @@ def mark_weights(graph: Graph) -> None:
 
 
 def quantize_activations(graph: Graph, ranges: Mapping[str, Range], symmetric: bool) -> None:
-    """Symmetric quantizers are signed and have no zero point, which TensorRT requires."""
+    """Inserts a quantization op after each tensor in `ranges`.
+
+    If `symmetric` is set, these are signed QuantizeAndDequantize ops without a zero point, as
+    TensorRT requires. Otherwise they are FakeQuant ops.
+    """
     names = {x: graph.unused_name(f"{x.replace(':', '_')}/quantized") for x in ranges}
     for node in graph.nodes.values():
         node.input[:] = [names.get(tensor, tensor) for tensor in node.input]
@@ -161,20 +178,21 @@ def quantize_activations(graph: Graph, ranges: Mapping[str, Range], symmetric: b
     graph.prune()
 
 
-def _ends(graph: Graph, name: str, limits: Range) -> list[str]:
-    ends = limits._asdict().items()
-    return [graph.constant(graph.unused_name(f"{name}/{end}"), np.float32(x)) for end, x in ends]
+def _put_bounds(graph: Graph, name: str, limits: Range) -> list[str]:
+    """Adds constants for the minimum and the maximum of a range, and returns their names."""
+    bounds = limits._asdict().items()
+    return [graph.constant(graph.unused_name(f"{name}/{key}"), np.float32(x)) for key, x in bounds]
 
 
 def _put_fake_quant(graph: Graph, name: str, tensor: str, limits: Range) -> None:
-    inputs = [tensor, *_ends(graph, name, limits)]
+    inputs = [tensor, *_put_bounds(graph, name, limits)]
     graph.put(name, "FakeQuantWithMinMaxVars", inputs, num_bits=8, narrow_range=False)
 
 
 def _put_qdq(graph: Graph, name: str, tensor: str, limits: Range) -> None:
     high = max(limits.high, -limits.low)
-    ends = _ends(graph, name, Range(-high * 128 / 127, high))
-    inputs = [tensor, *ends, graph.constant(f"{name}/bits", np.int32(8))]
+    bounds = _put_bounds(graph, name, Range(-high * 128 / 127, high))
+    inputs = [tensor, *bounds, graph.constant(f"{name}/bits", np.int32(8))]
     settings = {"signed_input": True, "range_given": True, "narrow_range": False}
     graph.put(name, "QuantizeAndDequantizeV3", inputs, T=tf.float32, **settings)
 
@@ -185,7 +203,10 @@ def _quantized(graph: Graph, quantizer: Node) -> NDArray[Any]:
 
 
 def _store(graph: Graph, name: str, stored: Codes) -> None:
-    """Plain ops, which every version of TensorFlow has. `name` stays that of the weights."""
+    """Replaces the weight `name` with an int8 constant and ops that convert it to float32.
+
+    It uses only Cast, Sub and Mul, which every TensorFlow version has. The last op keeps `name`.
+    """
 
     def part(suffix: str) -> str:
         return graph.unused_name(f"{name}/{suffix}")

@@ -1,4 +1,4 @@
-"""Stores a weight tensor in 8 bits."""
+"""Quantizes a weight array to int8."""
 
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ MIN_VALUES = 64
 
 
 class Codes(NamedTuple):
-    """A weight tensor in 8 bits.
+    """A weight array quantized to int8.
 
-    The weights are `(codes - zero_point) * scale`. The last two broadcast over the first.
+    The weights are `(codes - zero_point) * scale`, where `scale` broadcasts against `codes`.
     """
 
     codes: NDArray[Any]
@@ -21,17 +21,20 @@ class Codes(NamedTuple):
 
 
 def per_channel(weights: NDArray[np.float32], axis: int) -> Codes:
-    """Symmetric int8, with a scale for each index of `axis`."""
+    """Quantizes weights to symmetric int8, with one scale for each index along `axis`."""
     others = tuple(n for n in range(weights.ndim) if n != axis % weights.ndim)
     largest = np.maximum(weights.max(others, keepdims=True), -weights.min(others, keepdims=True))
-    # A channel of almost nothing would get a scale so small that its int32 bias overflows.
+    # A channel of near-zero weights would get a scale so small that its int32 bias overflows.
     scale = np.maximum(largest, max(float(largest.max()) * 1e-5, 1e-20)).astype(np.float32) / 127
     codes = weights / scale
     return Codes(np.rint(codes, out=codes).astype(np.int8), scale)
 
 
 def of_grid(weights: NDArray[np.float32]) -> Codes | None:
-    """The exact codes of weights that are already whole steps apart, as trained quantizers give."""
+    """Returns the exact int8 form of weights that lie on at most 256 evenly spaced levels.
+
+    Quantization-aware training produces such weights. For any others, returns None.
+    """
     if len(np.unique(weights.flat[:4096])) > 256 or len(levels := np.unique(weights)) > 256:
         return None
     if len(levels) < 2:

@@ -1,1 +1,1 @@
-"""What can be frozen: one of our models, or any `.meta` graph or SavedModel."""
+"""Loads what is to be exported: a built-in model, a `.meta` graph, a GraphDef or a SavedModel."""

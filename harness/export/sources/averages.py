@@ -1,8 +1,8 @@
-"""Works out what a graph's own update ops make its variables averages of.
+"""Finds out which variables of a graph are moving averages, and of which tensors.
 
-A variable averages a tensor if the updates drive it to that tensor's value while the tensor stands
-still. That holds however the update is spelled: with a decay or a momentum, with zero-debiasing,
-or through further variables as in batch renormalization.
+A variable is a moving average of a tensor if its update ops make it converge to that tensor's value
+while the tensor is held constant. This test works however the update is written: with a decay or a
+momentum, with zero-debiasing, or through further variables as in batch renormalization.
 """
 
 import collections
@@ -13,47 +13,54 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.export.graph import flow, scalars, writes
-from harness.export.graph.editable import Graph, Node, data_inputs, node_of
+from harness.export.graph.editable import Graph, Node, data_inputs, node_of, reachable
 from harness.export.sources import dependence
 
-# By op: the share of the old value and of the operand in the new value.
+# For each assignment op: the coefficients of the old value and of the operand in the new value.
 _ASSIGNMENTS = {
     f"Assign{kind}{suffix}": shares
     for kind, shares in (("", (0, 1)), ("Add", (1, 1)), ("Sub", (1, -1)))
     for suffix in ("", "VariableOp")
 }
-# Stands for a count that grows with training, and for the number of values in a batch.
+# The value assumed for a step counter, and for the number of values in a batch.
 _MANY = 1e9
-# Stands for a decay that is fed, or that comes from a schedule.
+# The value assumed for a decay that is fed, or that comes from a schedule.
 _SOME_DECAY = 0.5
-# The small one shows an epsilon that was added.
+# The values at which a tensor is held. The small one reveals an added epsilon.
 _PROBES = (1e-5, 3.0)
 _TOLERANCE = 1e-3
-# Bessel's correction, n / (n - 1), is largest for two values. Keras takes a further epsilon off.
+# An average may exceed its statistic by Bessel's correction, n / (n - 1), which is at most 2. The
+# margin allows for the epsilon that Keras subtracts from n - 1.
 _MAX_CORRECTION = 2.01
 
 
 class Update(NamedTuple):
-    """An assignment, and what its value is computed from."""
+    """An op that assigns to a variable, and the tensors that the assigned value depends on."""
 
     node: Node
-    # Every tensor of the formula.
+    # All tensors of the elementwise subgraph that computes the value.
     tensors: frozenset[str]
     # The other variables that it reads.
     reads: frozenset[str]
 
 
 class Limit(NamedTuple):
-    """The value that an update drives its variable to."""
+    """The value that a variable converges to when an update op is run repeatedly."""
 
     value: float
-    # The share of its old value that each update keeps. It is 0 for a derived variable.
+    # The fraction of the old value that each update keeps. It is 0 if the variable is simply
+    # computed from other variables.
     decay: float
     update: Update
 
 
 class Averages:
-    """The updates of a graph's variables. `values` are those of the checkpoint."""
+    """Analyses a graph's assignment ops, to tell which variables are moving averages of what.
+
+    Args:
+        graph: The training graph, with its functions inlined.
+        values: The checkpoint's value of each variable, by name.
+    """
 
     def __init__(self, graph: Graph, values: Mapping[str, Any]) -> None:
         self.graph, self.values, self.dependence = graph, values, dependence.analyse(graph)
@@ -62,7 +69,7 @@ class Averages:
         for node in graph.nodes.values():
             if node.op in _ASSIGNMENTS and (variable := writes.variable_read(graph, node.input[0])):
                 update = self._update(node, variable.name)
-                # An initializer, a restore op and a plain copy of another variable are no updates.
+                # Initializers, restore ops and plain copies of another variable are not updates.
                 is_copy = node.op in writes.OVERWRITES and (
                     writes.variable_read(graph, node.input[1])
                     or not (update and (update.reads or self._has_state(update)))
@@ -72,29 +79,27 @@ class Averages:
         self.updates = dict(self.updates)
 
     def ratio(self, variable: str, tensor: str) -> float | None:
-        """The constant factor between a tensor and the variable's limit, if there is one."""
+        """Returns the variable's limit divided by the tensor's value, or None if that varies."""
         limits = [self.limit(variable, {tensor: probe}) for probe in _PROBES]
         low, high = (x.value / y if x else np.nan for x, y in zip(limits, _PROBES, strict=True))
         return float(high) if abs(low - high) <= _TOLERANCE * abs(high) else None
 
     def is_average(self, variable: str, tensor: str, most: float = 1.0) -> bool:
-        """`most` allows for a larger average, as Bessel's correction makes that of a variance."""
+        """Returns whether the variable converges to the tensor's value times 1 to `most`.
+
+        A `most` above 1 allows for Bessel's correction of a variance.
+        """
         ratio = self.ratio(variable, tensor) or 0
         return 1 - _TOLERANCE <= ratio <= most + _TOLERANCE
 
     def sources(self, variable: str) -> set[str]:
-        """The tensors that a variable is updated from, also by way of other variables."""
-        found: set[str] = set()
-        seen, pending = {variable}, [variable]
-        while pending:
-            for update in self.updates.get(pending.pop(), ()):
-                found |= update.tensors
-                pending += update.reads - seen
-                seen |= update.reads
-        return found
+        """Returns the tensors that a variable's updates read, directly or via other variables."""
+        updates = self.updates.get
+        read = reachable([variable], lambda name: (x for u in updates(name, ()) for x in u.reads))
+        return {x for name in read for update in updates(name, ()) for x in update.tensors}
 
     def statistics(self, variable: str, nodes: Collection[str]) -> set[str]:
-        """The statistics of a batch that a variable averages, among the results of these nodes."""
+        """Returns the batch statistics that a variable averages, among the outputs of `nodes`."""
         return {
             tensor
             for tensor in self.sources(variable)
@@ -105,7 +110,13 @@ class Averages:
     def limit(
         self, variable: str, given: Mapping[str, float], waiting: tuple[str, ...] = ()
     ) -> Limit | None:
-        """`given` holds tensors or variables still. `waiting` are the variables that ask."""
+        """Returns the value that a variable converges to, or None if that cannot be determined.
+
+        Args:
+            variable: The variable's name.
+            given: The values at which to hold some tensors or variables constant.
+            waiting: The variables whose limits are being computed, to stop infinite recursion.
+        """
         for update in self.updates.get(variable, ()) if variable not in waiting else ():
             with contextlib.suppress(scalars.Unknown):
                 new = [self._step(variable, update, given, waiting, old) for old in (0, 1, 2)]
@@ -123,6 +134,7 @@ class Averages:
         waiting: tuple[str, ...],
         old: float,
     ) -> Any:
+        """Returns the variable's value after one run of `update`, starting from `old`."""
         graph = self.graph
 
         def otherwise(tensor: str) -> Any:
@@ -142,7 +154,7 @@ class Averages:
         return kept * old + added * scalars.evaluate(graph, update.node.input[1], given, otherwise)
 
     def _setting(self, tensor: str) -> Any:
-        """A single number that no simple formula gives, such as a count or a decay."""
+        """Returns the real or an assumed value for a scalar such as a count or a decay."""
         if tensor not in self._settings:
             known = flow.constant_values(self.graph, [tensor])
             if known and np.size(known[0]) > 1:
@@ -152,7 +164,7 @@ class Averages:
         return self._settings[tensor]
 
     def _settled(self, variable: str, given: Mapping[str, float], waiting: tuple[str, ...]) -> Any:
-        """The value that another variable has after a long time."""
+        """Returns the value that another variable has after many training steps."""
         if variable in given:
             return given[variable]
         if limit := self.limit(variable, given, waiting):
@@ -166,7 +178,10 @@ class Averages:
         return max(saved.item(), 1)
 
     def _update(self, node: Node, variable: str) -> Update | None:
-        """None for an optimizer's update, or any other that reads single examples."""
+        """Describes an assignment, or returns None if it reads per-example values.
+
+        That rules out an optimizer's updates.
+        """
         tensors, reads, pending = set(), set(), [node.input[1]]
         while pending:
             if (tensor := pending.pop()) in tensors:
@@ -184,20 +199,25 @@ class Averages:
         return Update(node, frozenset(tensors), frozenset(reads - {variable}))
 
     def _has_state(self, update: Update) -> bool:
+        """Returns whether the update reads a batch statistic or a variable."""
         return any(
             self.dependence.is_statistic(x) or writes.variable_read(self.graph, x)
             for x in update.tensors
         )
 
     def _is_carrier(self, tensor: str) -> bool:
-        """Whether it averages the statistics of virtual batches, which are taken to be equal."""
+        """Returns whether the tensor is the mean of the statistics of several virtual batches.
+
+        Those statistics are assumed to be equal, so the mean passes its input through.
+        """
         node = self.graph.producer(tensor)
         is_mean = node.op == "Mean" and "keep_dims" in node.attr and node.attr["keep_dims"].b
-        if not is_mean or dependence.pools_first_axis(self.graph, node):
+        if not is_mean or dependence.reduces_first_axis(self.graph, node):
             return False
         return self.dependence.is_statistic(node.input[0])
 
     def _is_a_count(self, node: Node, depth: int = 4) -> bool:
+        """Returns whether the node is computed from a tensor's shape, within `depth` ops."""
         if node.op in dependence.SHAPE_OPS:
             return True
         sources = (self.graph.nodes[node_of(x)] for x in data_inputs(node) if depth)

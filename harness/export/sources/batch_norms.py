@@ -1,4 +1,4 @@
-"""Makes batch norm in training mode use the moving averages that the graph updates."""
+"""Converts training-mode batch norms to inference mode, using the graph's moving averages."""
 
 import collections
 import logging
@@ -20,32 +20,38 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Plan:
-    """What turns a graph's batch norms into their inference form."""
+    """The replacements that convert a graph's batch norms from training to inference mode."""
 
-    # For each statistic of the batch, the variable that takes its place.
+    # For each batch mean or variance tensor, the moving-average variable that replaces it.
     averages: dict[str, str] = field(default_factory=dict)
-    # Batch renormalization also reads averages of its own, to correct the batch's statistics.
-    # Each gives way to the tensor or the number that it averages, so that nothing is corrected.
+    # Batch renormalization reads extra moving averages to correct the batch statistics. Each is
+    # replaced by the tensor or number that it averages, which turns the correction off.
     helpers: dict[str, str | float] = field(default_factory=dict)
-    # For each variable, the tensor by which its update reaches it inside any loop.
+    # For each variable, the tensor through which its update op accesses it, even inside a loop.
     handles: dict[str, str] = field(default_factory=dict)
     shapes: dict[str, list[int]] = field(default_factory=dict)
 
     def fits(self, graph: Graph) -> bool:
+        """Returns whether `graph` has all the nodes that this plan refers to."""
         helpers = (x for x in self.helpers.values() if isinstance(x, str))
         tensors = (*self.averages, *self.handles.values(), *helpers)
         return all(node_of(tensor) in graph.nodes for tensor in tensors)
 
 
 def plan(averages: Averages, shadows: Collection[str], is_alone: bool) -> Plan:
-    """Finds the variable that averages each batch statistic which the outputs need.
+    """Finds the moving-average variable for each batch statistic that the outputs depend on.
 
-    `shadows` are averages of other variables. A graph that takes one example `is_alone`, and may
-    be meant to keep its own statistics. A statistic with no average is left as it is: it may be
-    that of a layer norm, and otherwise the check of independent examples finds it.
+    A statistic without a moving average is left alone. It may belong to a layer norm, and if it
+    does not, the check in `independence.py` reports it.
+
+    Args:
+        averages: The analysis of the graph's update ops.
+        shadows: Variables that average other variables, and so are not batch norm's averages.
+        is_alone: Whether the graph takes a single example or has no batch dimension. Such a graph
+            may be meant to normalize by the statistics of its own input.
     """
     graph, found = averages.graph, Plan()
-    nodes = graph.ancestors(graph.outputs)
+    nodes = graph.needed_nodes()
     needed = {node.name for node in nodes}
     trackers = _trackers(averages, needed, shadows)
     fixed: set[str] = set()
@@ -72,7 +78,8 @@ def plan(averages: Averages, shadows: Collection[str], is_alone: bool) -> Plan:
 
 
 def apply(found: Plan, graph: Graph) -> None:
-    needed = graph.ancestors(graph.outputs) if found.helpers else []
+    """Rewrites the graph in place to read moving averages in place of batch statistics."""
+    needed = graph.needed_nodes() if found.helpers else []
     for node in (node for node in needed if not writes.is_write(node)):
         for place, tensor in enumerate(data_inputs(node) if node.op not in COPIES else ()):
             variable = writes.variable_read(graph, tensor)
@@ -82,7 +89,7 @@ def apply(found: Plan, graph: Graph) -> None:
                     value = graph.constant(graph.unused_name(f"{variable.name}/limit"), number)
                 node.input[place] = value
     for tensor, variable in found.averages.items():
-        node, kind = graph.producer(tensor), graph.type_of(tensor)
+        node, dtype = graph.producer(tensor), graph.type_of(tensor)
         name, read = f"{node.name}/moving_{port_of(tensor)}", found.handles[variable]
         stored = graph.nodes[variable].attr["dtype"]
         if graph.nodes[variable].op == "VarHandleOp":
@@ -93,31 +100,36 @@ def apply(found: Plan, graph: Graph) -> None:
             shape = graph.constant(graph.unused_name(name), np.array(found.shapes[tensor], "i4"))
             graph.nodes[shape].input.append(f"^{read}")
             read = graph.put(graph.unused_name(name), "Reshape", [read, shape], T=stored)
-        if stored.type != kind.as_datatype_enum:
-            read = graph.put(graph.unused_name(name), "Cast", [read], SrcT=stored, DstT=kind)
+        if stored.type != dtype.as_datatype_enum:
+            read = graph.put(graph.unused_name(name), "Cast", [read], SrcT=stored, DstT=dtype)
         if port_of(tensor):
             node.input[port_of(tensor) + 2] = read
             node.attr["is_training"].b = False
         else:
-            graph.put(node.name, "Identity", [read], T=kind)
+            graph.put(node.name, "Identity", [read], T=dtype)
 
 
 def require_understood(averages: Averages, found: Plan) -> None:
-    """Refuses a statistic that goes into a variable in some way other than as an average.
+    """Raises an error if a batch statistic updates a variable, but not as a moving average.
 
-    A graph for one example needs this, since no batch could show that it is in training mode.
+    Graphs with a batch size of 1 need this check, since comparing batches cannot reveal that they
+    are still in training mode.
     """
     graph = averages.graph
-    needed = {node.name for node in graph.ancestors(graph.outputs)}
+    needed = graph.needed_names()
     for variable in averages.updates if not found.averages else ():
         sources = (x for x in averages.sources(variable) if node_of(x) in needed)
         statistic = min(filter(averages.dependence.is_statistic, sources), default=None)
         if statistic and variable not in needed and not averages.statistics(variable, needed):
-            cause = f"is a statistic of the batch that goes into {variable}, but not as an average"
+            cause = (
+                f"is a batch statistic that updates the variable {variable}, but not as an "
+                "average, so its value for inference is unknown"
+            )
             raise refusal(graph.producer(statistic), cause)
 
 
 def _statistics(averages: Averages, node: Node) -> list[str]:
+    """Returns those outputs of the node that are statistics of the whole batch."""
     if is_training_norm(node):
         return [f"{node.name}:1", f"{node.name}:2"]
     return [node.name] if averages.dependence.is_statistic(node.name) else []
@@ -126,11 +138,11 @@ def _statistics(averages: Averages, node: Node) -> list[str]:
 def _trackers(
     averages: Averages, needed: Collection[str], shadows: Collection[str]
 ) -> dict[str, list[str]]:
-    """For each statistic that the outputs need, the variables that average it."""
+    """Returns the variables that average each batch statistic which the outputs depend on."""
     graph, found = averages.graph, collections.defaultdict(list)
     for variable in (name for name in averages.updates if name not in shadows):
         tracked = averages.statistics(variable, needed)
-        # Of a statistic and its copies or multiples, the average is that of the last one.
+        # If it matches a statistic and also copies or multiples of it, keep only the last of them.
         earlier = {x for tensor in tracked for x in _formula(graph, tensor)}
         for tensor in tracked - earlier:
             found[tensor].append(variable)
@@ -138,6 +150,7 @@ def _trackers(
 
 
 def _formula(graph: Graph, tensor: str) -> Iterator[str]:
+    """Yields the tensors that `tensor` is computed from through elementwise ops."""
     node = graph.producer(tensor)
     for operand in scalars.operands(node) if node.op in scalars.OPS else ():
         yield operand
@@ -147,10 +160,13 @@ def _formula(graph: Graph, tensor: str) -> Iterator[str]:
 def _chosen(
     averages: Averages, tensor: str, trackers: list[str], needed: Collection[str]
 ) -> str | None:
-    """Of the variables that average a statistic, the one that inference reads."""
+    """Returns the moving average that inference should read for a statistic, or None.
+
+    `trackers` are all the variables that average the statistic `tensor`.
+    """
     graph, node = averages.graph, averages.graph.producer(tensor)
     if not trackers and port_of(tensor):
-        # The fused op of TensorFlow 2 is handed the averages in training too.
+        # TensorFlow 2's fused op takes the moving averages as inputs in training mode too.
         variable = writes.variable_read(graph, node.input[port_of(tensor) + 2])
         return variable.name if variable else None
     # Zero-debiasing derives the average from an accumulator.
@@ -161,11 +177,16 @@ def _chosen(
     left = [name for name in left if name not in needed] or left
     if len(left) > 1:
         names = " and ".join(sorted(left))
-        raise refusal(node, f"is a statistic of the batch with several moving averages, {names}")
+        raise refusal(
+            node,
+            f"is a batch statistic with several moving averages, {names}, so it is unclear which "
+            "one inference should use",
+        )
     return left[0] if left else None
 
 
 def _handle(graph: Graph, update: Node) -> str:
+    """Returns the variable node, or its Enter node in a loop, that an update op writes through."""
     node = graph.producer(update.input[0])
     while node.op not in writes.VARIABLES and not node.op.endswith("Enter"):
         node = graph.producer(node.input[0])
@@ -173,34 +194,44 @@ def _handle(graph: Graph, update: Node) -> str:
 
 
 def _shapes(averages: Averages, chosen: Mapping[str, str]) -> dict[str, list[int]]:
-    """The shapes of those statistics that have more or fewer axes than their variables."""
+    """Returns the shape of each statistic whose rank differs from that of its moving average."""
     graph, found = averages.graph, {}
     shapes = {x: graph.saved_shape(x) for x in chosen if not port_of(x)}
     if unknown := [tensor for tensor, shape in shapes.items() if shape.rank is None]:
         shapes |= splicing.inferred_shapes(graph, unknown)
     for tensor, shape in shapes.items():
         if shape.rank not in (None, np.ndim(averages.values.get(chosen[tensor], ()))):
-            found[tensor] = [side or -1 for side in shape.as_list()]
+            found[tensor] = [dim or -1 for dim in shape.as_list()]
     return found
 
 
 def _were_trained(found: Plan, values: Mapping[str, Any], is_alone: bool) -> bool:
+    """Returns whether the moving averages have left their initial zeros and ones.
+
+    If they have not, that is an error unless `is_alone` is set.
+    """
     saved = {name: values[name] for name in found.averages.values() if name in values}
     if not saved or not all((x == 0).all() or (x == 1).all() for x in saved.values()):
         return True
     if not is_alone:
         raise InputError(
             f"batch norm is in training mode, and its moving averages, such as {min(saved)}, were "
-            "never updated. Train with the ops in UPDATE_OPS; or add --nobatched to normalize "
-            "whatever is fed by its own statistics, as training did."
+            "never updated. Train the model again, running the ops in tf.GraphKeys.UPDATE_OPS. Or "
+            "add --nobatched, to normalize each input by its own statistics as in training."
         )
-    log.info("Batch norm has no trained averages, so it keeps the statistics of its input.")
+    log.info(
+        "Batch norm's moving averages were never updated, so the export normalizes each input by "
+        "its own statistics."
+    )
     return False
 
 
 def _require_whole(graph: Graph, found: Plan) -> None:
-    """Refuses a fused batch norm of which only the mean or only the variance has an average."""
+    """Raises an error if a fused batch norm has a moving mean or variance, but not both."""
     for tensor in found.averages:
         if port_of(tensor) and f"{node_of(tensor)}:{3 - port_of(tensor)}" not in found.averages:
-            cause = "is batch norm in training mode, and lacks one of its two moving averages"
+            cause = (
+                "is batch norm in training mode, and lacks either its moving mean or its moving "
+                "variance"
+            )
             raise refusal(graph.producer(tensor), cause)

@@ -1,7 +1,7 @@
-"""Recognises dropout and other noise for training by what its formula computes.
+"""Recognises dropout and other training noise by evaluating the subgraph around a random op.
 
-A formula counts only if evaluating it, over all the values of its random draw, shows that it
-gives back its input on average. That is what makes leaving it out the inference form.
+A formula, meaning a small elementwise subgraph, counts as dropout only if its mean over all values
+of its random op equals its input. Inference can then leave it out.
 """
 
 import collections
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.export.graph import draws, scalars, writes
+from harness.export.graph import random_ops, scalars, writes
 from harness.export.graph.editable import Graph, Node, data_inputs, node_of
 
 _UNIFORM = {"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"}
@@ -26,9 +26,9 @@ NORMAL = {
 _QUANTILES = np.array([statistics.NormalDist().inv_cdf((n + 0.5) / 32) for n in range(32)])
 # The inputs on which a formula is evaluated.
 INPUTS = np.array([[0.0], [1.0], [-2.7]])
-# The values that stand for a rate which is fed or scheduled.
+# The values to assume for a dropout rate that is fed or scheduled.
 _RATES = (0.3, 0.6)
-# A float16 scale is rounded by nearly this much.
+# Rounding a dropout's scale to float16 causes an error of nearly this much.
 _TOLERANCE = 2e-3
 _MAX_OPS_BEFORE, _MAX_OPS_AFTER, _MAX_SETTINGS = 2, 4, 16
 # Keras documents this layer as active in training only.
@@ -38,13 +38,13 @@ _KERAS_NOISE = re.compile(r"(^|/)gaussian_noise(_\d+)*/")
 class _Kind(enum.Enum):
     """What a tensor depends on."""
 
-    SETTING = "single numbers"
-    NOISE = "those, and one draw"
+    SETTING = "only scalars, such as a dropout rate"
+    NOISE = "scalars and one random op"
     DATA = "anything else"
 
 
 class _Form(enum.Enum):
-    """What noise does to its input."""
+    """How noise changes the tensor that it is applied to."""
 
     MASK = "drops some of it"
     SCALE = "multiplies it"
@@ -52,34 +52,39 @@ class _Form(enum.Enum):
 
 
 class Dropout(NamedTuple):
-    """A formula from `start` to `end` that gives back `start` on average."""
+    """A subgraph from the tensor `start` to the node `end` whose mean output equals `start`."""
 
     start: str
     end: str
-    # The node at which the noise meets the data, and the input by which it does.
+    # The node that combines the noise with the data, and the index of its noise input.
     join: str
     place: int
-    draw: str
+    random_op: str
     form: _Form
-    # The mean of the noise at the join, if that is known and stands for the whole formula.
+    # The mean of that noise input, or None if feeding the mean would not turn the dropout off.
     mean: float | None
 
     def is_for_training(self, allow_sampling: bool | None) -> bool:
-        """Added noise may as well be meant for sampling, so that takes the user's word."""
+        """Returns whether to remove this noise, given the value of --allow_sampling.
+
+        Masks are always removed. Additive noise could also be meant for sampling, so unless it is
+        Keras's GaussianNoise, it is removed only with --noallow_sampling.
+        """
         if allow_sampling is not None:
             return self.form is _Form.MASK or not allow_sampling
         return self.form is not _Form.SHIFT or bool(_KERAS_NOISE.search(self.join))
 
 
 class Formulas:
-    """The random draws that a graph's outputs need, and the formulas around them."""
+    """Finds the random ops that a graph's outputs depend on, and the dropouts built from them."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.nodes = graph, graph.ancestors(graph.outputs)
+        self.graph, self.nodes = graph, graph.needed_nodes()
         self.kinds: dict[str, _Kind] = {}
-        self.draw_of: dict[str, str] = {}
+        self.random_op_of: dict[str, str] = {}
         self.readers: dict[str, list[Node]] = collections.defaultdict(list)
-        # A placeholder of no stated shape may hold a rate or the data. Only data is measured.
+        # A placeholder of unknown shape may be a rate or the data. Only data is passed to a Shape
+        # op.
         measured = {x.input[0] for x in self.nodes if x.op == "Shape"} | set(graph.inputs)
         for node in self.nodes:
             kind = self._classify(node)
@@ -88,10 +93,12 @@ class Formulas:
             for tensor in self._operands(node):
                 self.readers[node_of(tensor)].append(node)
 
-    def draws(self, ops: set[str]) -> list[str]:
+    def nodes_of_type(self, ops: set[str]) -> list[str]:
+        """Returns the names of the needed nodes whose op type is in `ops`."""
         return [node.name for node in self.nodes if node.op in ops]
 
     def dropouts(self) -> Iterator[Dropout]:
+        """Yields each subgraph that applies noise whose mean leaves its input unchanged."""
         taken: set[str] = set()
         for node in self.nodes:
             kinds = [self._kind(x) for x in self._operands(node)]
@@ -100,22 +107,22 @@ class Formulas:
                 taken.add(found.end)
                 yield found
 
-    def idle_draws(self) -> list[str]:
-        """Those that make no difference, as in a sparse dropout that keeps everything."""
+    def idle_random_ops(self) -> list[str]:
+        """Returns the random ops that have no effect, as in a sparse dropout with a rate of 0."""
         exits = collections.defaultdict(list)
-        for name, draw in self.draw_of.items():
+        for name, random_op in self.random_op_of.items():
             is_read = any(self.kinds[x.name] is _Kind.DATA for x in self.readers[name])
             if is_read or name in self.graph.outputs:
-                exits[draw].append(name)
+                exits[random_op].append(name)
         idle = []
-        for draw, names in exits.items():
+        for random_op, names in exits.items():
             with contextlib.suppress(scalars.Unknown):
-                if not any(np.ptp(self.sampled(x, draw, x, {})[0]) for x in names):
-                    idle.append(draw)
+                if not any(np.ptp(self.sampled(x, random_op, x, {})[0]) for x in names):
+                    idle.append(random_op)
         return idle
 
     def settings(self, tensors: list[str]) -> list[str]:
-        """The tensors behind a formula that are single numbers, nearest first, but no constants."""
+        """Returns the non-constant scalars that these tensors depend on, nearest first."""
         found: list[str] = []
         pending, seen = collections.deque(tensors), set()
         while pending and len(found) < _MAX_SETTINGS:
@@ -128,32 +135,44 @@ class Formulas:
                 pending += self._operands(node)
         return found
 
-    def sampled(self, tensor: str, draw: str, noise: str, given: Mapping[str, Any]) -> Any:
-        """A tensor's values over all the values of a draw, and the probability of each."""
-        if self.graph.nodes[draw].op in NORMAL:
+    def sampled(self, tensor: str, random_op: str, noise: str, given: Mapping[str, Any]) -> Any:
+        """Evaluates a tensor over the whole distribution of one random op.
+
+        Args:
+            tensor: The tensor to evaluate.
+            random_op: The uniform or normal random op to vary.
+            noise: The noise tensor, such as a mask, whose discontinuity must be located exactly.
+            given: The values to assume for other tensors.
+
+        Returns:
+            The tensor's values, and the probability of each.
+        """
+        if self.graph.nodes[random_op].op in NORMAL:
             points, weights = _QUANTILES, np.full(len(_QUANTILES), 1 / len(_QUANTILES))
         else:
             points = cell = np.linspace(0, 1 - 1e-12, 65)
-            # A mask jumps at its rate. Closing in on that place gives its mean exactly.
+            # A mask jumps from 0 to 1 at its rate. Refining the grid there makes its mean exact.
             for _ in range(4):
-                values = scalars.evaluate(self.graph, noise, {**given, draw: cell})
+                values = scalars.evaluate(self.graph, noise, {**given, random_op: cell})
                 jump = int(np.argmax(np.abs(np.diff(values + 0 * cell))))
                 cell = np.linspace(cell[jump], cell[jump + 1], 65)
                 points = np.union1d(points, cell)
             edges = np.concatenate([[0], (points[1:] + points[:-1]) / 2, [1]])
             weights = np.diff(edges)
-        return scalars.evaluate(self.graph, tensor, {**given, draw: points}) + 0 * points, weights
+        return scalars.evaluate(
+            self.graph, tensor, {**given, random_op: points}
+        ) + 0 * points, weights
 
     def _operands(self, node: Node) -> list[str]:
         return scalars.operands(node) if node.op in scalars.OPS else data_inputs(node)
 
     def _kind(self, tensor: str) -> _Kind:
-        # What a loop's next iteration brings has not been seen yet.
+        # A loop's NextIteration input has not been classified yet.
         return self.kinds.get(node_of(tensor), _Kind.DATA)
 
     def _classify(self, node: Node) -> _Kind:
         if node.op in _UNIFORM | NORMAL:
-            self.draw_of[node.name] = node.name
+            self.random_op_of[node.name] = node.name
             return _Kind.NOISE
         if node.op == "Const":
             return _Kind.SETTING if scalars.is_number(self.graph.values[node.name]) else _Kind.DATA
@@ -162,32 +181,35 @@ class Formulas:
         operands = self._operands(node)
         kinds = set(map(self._kind, operands))
         is_source = not operands and node.op != "ZerosLike"
-        if _Kind.DATA in kinds or is_source or node.op in draws.BUILDERS:
+        if _Kind.DATA in kinds or is_source or node.op in random_ops.BUILDERS:
             return _Kind.DATA
         if _Kind.NOISE not in kinds:
             return _Kind.SETTING
-        sources = {self.draw_of[x] for x in map(node_of, operands) if x in self.draw_of}
+        sources = {self.random_op_of[x] for x in map(node_of, operands) if x in self.random_op_of}
         if node.op not in scalars.OPS or len(sources) > 1:
             return _Kind.DATA
-        self.draw_of[node.name] = sources.pop()
+        self.random_op_of[node.name] = sources.pop()
         return _Kind.NOISE
 
     def data(self, node: Node) -> list[str]:
+        """Returns the node's inputs that are data, as opposed to noise or scalar settings."""
         return [x for x in self._operands(node) if self._kind(x) is _Kind.DATA]
 
     def _is_step(self, node: Node) -> bool:
-        """Whether it is arithmetic on one tensor of data, which keeps that tensor's shape."""
-        is_arithmetic = node.op in scalars.OPS and node.op not in {*scalars.CARRIERS, "Cast"}
+        """Returns whether the node is elementwise arithmetic on exactly one data tensor."""
+        is_arithmetic = node.op in scalars.OPS and node.op not in {*scalars.PASS_THROUGH, "Cast"}
         return (is_arithmetic or node.op == "Identity") and len(self.data(node)) == 1
 
     def _dropout(self, join: Node, kinds: list[_Kind], taken: set[str]) -> Dropout | None:
-        """Tries each stretch of arithmetic around the join, and takes the most exact one.
+        """Returns the dropout around the node `join`, or None if there is none.
 
-        `taken` are the ends of earlier dropouts, whose scaling this one must not count as its own.
+        It tries each chain of arithmetic before and after the node, and picks the one whose mean is
+        closest to its input. `taken` holds the last nodes of earlier dropouts, whose scaling must
+        not be counted as part of this one.
         """
         place = kinds.index(_Kind.NOISE)
         noise, starts, ends = join.input[place], self.data(join), [join]
-        draw = self.draw_of[node_of(noise)]
+        random_op = self.random_op_of[node_of(noise)]
         for _ in range(_MAX_OPS_BEFORE):
             if starts[-1] not in taken and self._is_step(before := self.graph.producer(starts[-1])):
                 starts += self.data(before)
@@ -195,33 +217,38 @@ class Formulas:
             ends += [x for x in self.readers[ends[-1].name] if self._is_step(x)][:1]
         results: list[tuple[Any, ...]] = []
         for end, start in itertools.product(ends, starts):
-            if found := self._shown(start, end, draw, noise):
+            if found := self._shown(start, end, random_op, noise):
                 results.append((round(found[0], 6), len(results), start, end.name, *found[1:]))
         if not results:
             return None
         _, _, start, last, form, mean = min(results)
-        return Dropout(start, last, join.name, place, draw, form, mean)
+        return Dropout(start, last, join.name, place, random_op, form, mean)
 
     def _shown(
-        self, start: str, end: Node, draw: str, noise: str
+        self, start: str, end: Node, random_op: str, noise: str
     ) -> tuple[float, _Form, float | None] | None:
-        """The error of the formula's mean, its form, and the mean of its noise."""
+        """Tests whether the subgraph from `start` to `end` is a dropout.
+
+        Returns the error of its mean, its form and the mean of its noise, or None if it is not one.
+        """
         try:
-            values, weights = self.sampled(end.name, draw, noise, {start: INPUTS})
+            values, weights = self.sampled(end.name, random_op, noise, {start: INPUTS})
         except scalars.Unknown:
-            return self._shown_at_any_rate(start, end, draw, noise)
+            return self._shown_at_any_rate(start, end, random_op, noise)
         if (error := _bias(values, weights)) <= _TOLERANCE:
-            mean = float(np.dot(*self.sampled(noise, draw, noise, {})))
+            mean = float(np.dot(*self.sampled(noise, random_op, noise, {})))
             return error, _form(values), mean
         return (_TOLERANCE, _Form.MASK, None) if _is_alpha_dropout(values, weights) else None
 
     def _shown_at_any_rate(
-        self, start: str, end: Node, draw: str, noise: str
+        self, start: str, end: Node, random_op: str, noise: str
     ) -> tuple[float, _Form, None] | None:
+        """Like `_shown`, for a rate that is not constant: tests the subgraph at assumed rates."""
         for rate in self.settings([noise]):
             with contextlib.suppress(scalars.Unknown):
                 tried = [
-                    self.sampled(end.name, draw, noise, {start: INPUTS, rate: x}) for x in _RATES
+                    self.sampled(end.name, random_op, noise, {start: INPUTS, rate: x})
+                    for x in _RATES
                 ]
                 error = max(_bias(*each) for each in tried)
                 # A rate that comes out as nearly 0 would pass whatever the formula is.
@@ -243,14 +270,14 @@ def _is_linear(values: Any) -> bool:
 
 
 def _bias(values: Any, weights: Any) -> float:
-    """How far the mean of a formula is from its input."""
+    """Returns the largest relative difference between a formula's mean output and its input."""
     if not _is_linear(values):
         return np.inf
     return float(np.abs((values @ weights - INPUTS[:, 0]) / np.maximum(1, abs(INPUTS[:, 0]))).max())
 
 
 def _is_alpha_dropout(values: Any, weights: Any) -> bool:
-    """It sets some values to a constant, and keeps a mean of 0 and a variance of 1."""
+    """Returns whether a formula sets some values to a constant, keeping mean 0 and variance 1."""
     shift, gain = values[0], values[1] - values[0]
     if not _is_linear(values) or len(np.unique(gain.round(6))) != 2 or gain.min() != 0:
         return False

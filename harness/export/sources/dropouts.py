@@ -1,4 +1,4 @@
-"""Takes dropout and other noise for training out of a graph, and feeds its reference to match."""
+"""Removes dropout and other training noise from a graph, and turns it off in the reference."""
 
 import contextlib
 import logging
@@ -13,10 +13,17 @@ log = logging.getLogger(__name__)
 
 
 def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
-    """Takes the noise out of `graph`. `original` keeps its formulas, and is fed for inference.
+    """Removes dropout and other training noise from `graph`, and turns it off in `original`.
 
-    Returns whether it could be. If `allow_sampling` is False, added noise goes too, and so does
-    any other normal draw, which becomes 0.
+    Args:
+        graph: The graph to export. Each dropout becomes an Identity.
+        original: The reference to compare with. It keeps its dropout ops, but gets a rate of 0 or
+            the mean of the noise.
+        allow_sampling: The value of --allow_sampling. If False, additive noise is removed too, and
+            every other normal random op is replaced by zeros.
+
+    Returns:
+        Whether all of that noise could be turned off in `original`.
     """
     formulas = Formulas(graph)
     found = [x for x in formulas.dropouts() if x.is_for_training(allow_sampling)]
@@ -24,12 +31,14 @@ def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
     for dropout in found:
         graph.put(dropout.end, "Identity", [dropout.start], T=graph.type_of(dropout.end))
     if found:
-        log.info("%d dropout(s) and other noise for training are left out.", len(found))
+        log.info("Removed %d dropout(s) or other training noise from the graph.", len(found))
     formulas = Formulas(graph) if found else formulas
-    for name in formulas.idle_draws():
+    for name in formulas.idle_random_ops():
         _fill_with_zeros(graph, name)
-    for name in formulas.draws(NORMAL) if allow_sampling is False else ():
-        log.info("The draw %s is replaced by its mean, 0.", name)
+    for name in formulas.nodes_of_type(NORMAL) if allow_sampling is False else ():
+        log.info(
+            "The random op %s is replaced by its mean, 0, because of --noallow_sampling.", name
+        )
         _fill_with_zeros(graph, name)
         if is_fed := is_fed and name in original.nodes:
             _fill_with_zeros(original, name)
@@ -38,29 +47,35 @@ def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
 
 
 def _feed(formulas: Formulas, original: Graph, dropout: Dropout) -> bool:
-    """Through the placeholder of its rate if it has one, and else with the mean of its noise."""
+    """Turns one dropout off in `original`, and returns whether that was possible.
+
+    It fixes the placeholder of the dropout's rate if there is one, and otherwise replaces the noise
+    with its mean.
+    """
     graph = formulas.graph
     tensor = (known := graph.nodes[dropout.join]).input[dropout.place]
     free = [x for x in formulas.settings([tensor]) if graph.producer(x).op == "Placeholder"]
     for value in (1, 0) if len(free) == 1 else ():
         with contextlib.suppress(scalars.Unknown):
             given = {dropout.start: INPUTS, free[0]: value}
-            if np.allclose(formulas.sampled(dropout.end, dropout.draw, tensor, given)[0], INPUTS):
+            if np.allclose(
+                formulas.sampled(dropout.end, dropout.random_op, tensor, given)[0], INPUTS
+            ):
                 original.constant(free[0], graph.type_of(free[0]).as_numpy_dtype(value))
                 return True
     if dropout.mean is None or dropout.join not in original.nodes:
         return False
     join, place = original.nodes[dropout.join], dropout.place
-    # In 16 bits, the product of a scale and a mask's mean is rounded too far from 1.
-    if (kind := original.type_of(join.name)).size < 4:
+    # In 16-bit floats, the scale times the mask's mean rounds too far from 1.
+    if (dtype := original.type_of(join.name)).size < 4:
         return False
 
     def put(op: str, *inputs: str) -> str:
-        return original.put(original.unused_name(f"{join.name}/fed"), op, inputs, T=kind)
+        return original.put(original.unused_name(f"{join.name}/fed"), op, inputs, T=dtype)
 
     def number(value: float, beside: str) -> str:
         name = original.unused_name(f"{join.name}/mean")
-        original.constant(name, np.asarray(value, kind.as_numpy_dtype))
+        original.constant(name, np.asarray(value, dtype.as_numpy_dtype))
         # The edge puts the constant into the same loop and branch.
         original.nodes[name].input.append(f"^{put('ZerosLike', beside)}")
         return name
@@ -69,14 +84,15 @@ def _feed(formulas: Formulas, original: Graph, dropout: Dropout) -> bool:
         data = join.input[list(known.input).index(formulas.data(known)[0])]
         shares = (number(x, data) for x in (dropout.mean, 1 - dropout.mean))
         terms = [put("Mul", x, share) for x, share in zip(join.input[1:3], shares, strict=True)]
-        original.put(join.name, "Add", terms, T=kind)
+        original.put(join.name, "Add", terms, T=dtype)
     else:
         join.input[place] = number(dropout.mean, join.input[place])
     return True
 
 
 def _fill_with_zeros(graph: Graph, name: str) -> None:
-    draw = graph.nodes[name]
-    shape, kind = draw.input[0], graph.type_of(name)
-    zero = graph.constant(graph.unused_name(f"{name}/zero"), np.zeros([], kind.as_numpy_dtype))
-    graph.put(name, "Fill", [shape, zero], T=kind, index_type=graph.type_of(shape))
+    """Replaces a random op with zeros of the same shape."""
+    random_op = graph.nodes[name]
+    shape, dtype = random_op.input[0], graph.type_of(name)
+    zero = graph.constant(graph.unused_name(f"{name}/zero"), np.zeros([], dtype.as_numpy_dtype))
+    graph.put(name, "Fill", [shape, zero], T=dtype, index_type=graph.type_of(shape))

@@ -1,4 +1,4 @@
-"""A GraphDef that `harness.freeze` wrote, as a source again: with all that its manifest knows."""
+"""Loads a GraphDef that `harness.freeze` wrote earlier, so that it can be converted again."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.checkpoints import assets
 from harness.export import labels, manifest
+from harness.export.formats.base import Signature
 from harness.export.options import SubgraphSpec
 from harness.export.sources import graph_files, meta_graph
 from harness.export.sources.base import ExportSource
@@ -19,9 +20,15 @@ from harness.storage import files
 def load(
     path: Path, subgraph: SubgraphSpec, models: Callable[[str], list[Model]]
 ) -> Iterator[ExportSource]:
-    """`models` gives the model that a manifest names."""
+    """Yields an earlier export as an `ExportSource`, keeping its manifest's settings and assets.
+
+    Args:
+        path: The GraphDef file, with its manifest beside it.
+        subgraph: The user's flags. The inputs and outputs are taken from the manifest.
+        models: Looks up a built-in model by the name in the manifest.
+    """
     described = manifest.read(path, "--checkpoint")
-    inputs, outputs = ([end["name"] for end in described[side]] for side in ("inputs", "outputs"))
+    inputs, outputs, keys = Signature.from_manifest(described)
     batched = described.get("batched", subgraph.batched)
     subgraph = dataclasses.replace(subgraph, inputs=inputs, outputs=outputs, batched=batched)
     stated: dict[str, Any] = {
@@ -30,7 +37,6 @@ def load(
     serving = None
     if stated:
         serving = models(stated["model"])[0].serving(stated["config"], stated["serving"])
-    keys = {end["name"]: end["key"] for end in described["inputs"] + described["outputs"]}
     beside = manifest.asset_files(
         path, described, [labels.NAME, *(serving.assets if serving else ())]
     )

@@ -1,4 +1,4 @@
-"""Reads a `.meta` file, a GraphDef or a SavedModel, without needing the ops that it uses."""
+"""Reads a `.meta` file, a GraphDef or a SavedModel, even if it has ops that TensorFlow lacks."""
 
 import functools
 import logging
@@ -15,7 +15,7 @@ from harness.compat import parse_asset, parse_saved_model, tf
 from harness.errors import InputError
 from harness.export.detections import POST_PROCESS
 from harness.export.graph.editable import Graph, Node, node_of, port_of
-from harness.export.options import holds_its_ends, is_graph_def, is_saved_model
+from harness.export.options import is_graph_def, is_saved_model, is_self_contained
 from harness.storage import files
 from harness.storage.run_files import meta_graph_of
 
@@ -36,10 +36,10 @@ _SPARSE_PARTS = ("indices", "values", "dense_shape")
 
 @dataclass(frozen=True)
 class MetaGraph:
-    """A MetaGraphDef, and the files that it and its variables came from."""
+    """A MetaGraphDef, with the paths of its file and of the checkpoint that holds its variables."""
 
     proto: Any
-    # The file or directory, and the prefix of the variables, which may have none.
+    # The graph's file or SavedModel directory, and the checkpoint prefix (None if it is frozen).
     path: Path
     variables: Path | None
     # Set if the graph is not the checkpoint's own, but was named with --input_graph.
@@ -47,16 +47,18 @@ class MetaGraph:
 
     @functools.cached_property
     def signature(self) -> Any:
-        """The serving signature, or an empty one."""
+        """The serving SignatureDef, or an empty one if the graph has none."""
         named = {k: v for k, v in sorted(self.proto.signature_def.items()) if k[:2] != "__"}
         usual = named.get("serving_default") or named.get("predict")
         if named and not usual:
-            log.info("There is no default signature, so %r is used.", next(iter(named)))
+            log.info(
+                "The SavedModel has no default serving signature, so %r is used.", next(iter(named))
+            )
         return usual or next(iter(named.values()), self.proto.signature_def.GetEntryClass()().value)
 
     @property
     def last_nodes(self) -> list[str]:
-        """The outputs of a frozen graph: the nodes that give something, and that none reads."""
+        """The likely outputs of a frozen graph: computed tensors that no other node reads."""
         nodes = self.proto.graph_def.node if self.variables is None else ()
         read = {node_of(tensor) for node in nodes for tensor in node.input}
         idle = ("Const", "NoOp", "Assert", "Placeholder", "Initialize", "LookupTableImport")
@@ -65,17 +67,24 @@ class MetaGraph:
 
     @property
     def assets(self) -> list[Any]:
-        """A SavedModel's AssetFileDefs, which older ones keep in a collection."""
+        """A SavedModel's AssetFileDefs, including those that older ones keep in a collection."""
         packed = self.proto.collection_def["saved_model_assets"].any_list.value
         return [*self.proto.asset_file_def, *(parse_asset(each.value) for each in packed)]
 
 
 def read(name: str, input_graph: str | None = None) -> MetaGraph:
+    """Reads the graph that --checkpoint refers to.
+
+    Args:
+        name: A checkpoint prefix or directory, a SavedModel, or a frozen GraphDef.
+        input_graph: A graph file to use in place of a checkpoint's own `.meta` file.
+    """
     given = Path(name).expanduser()
-    if input_graph and holds_its_ends(name):
+    if input_graph and is_self_contained(name):
         raise InputError(
-            f"--input_graph takes its weights from a checkpoint, and {name} is a whole graph. Give "
-            "a checkpoint, or drop --input_graph."
+            f"--input_graph needs a checkpoint to take its weights from, but --checkpoint={name} "
+            "is a SavedModel or a frozen graph. Set --checkpoint to a training checkpoint, or "
+            "remove --input_graph."
         )
     if is_saved_model(name):
         directory = given if given.is_dir() else given.parent
@@ -93,22 +102,35 @@ def read(name: str, input_graph: str | None = None) -> MetaGraph:
 
 
 def _meta_beside(prefix: Path) -> Path:
-    """Many programs write the graph once, and then only the weights."""
+    """Returns a checkpoint's `.meta` file, or else the only `.meta` file in its directory.
+
+    Many programs write the graph once, and afterwards save only the weights.
+    """
     own, others = meta_graph_of(prefix), sorted(prefix.parent.glob("*.meta"))
     if own.is_file():
         return own
     if len(others) != 1:
-        found = f", and {others[0].name} and {len(others) - 1} more lie beside it" if others else ""
-        raise InputError(
-            f"--checkpoint: {own} is missing{found}. Node names refer to a graph, so copy it too, "
-            "or name one with --input_graph."
+        found = (
+            f", and its directory has {len(others)} other .meta files, such as {others[0].name}"
+            if others
+            else ""
         )
-    log.info("%s is missing, so the graph is that of %s.", own.name, others[0])
+        raise InputError(
+            f"--checkpoint: the graph file {own} is missing{found}. Copy that file beside the "
+            "checkpoint, or name the graph to use with --input_graph."
+        )
+    log.info("%s is missing, so the graph is read from %s.", own.name, others[0])
     return others[0]
 
 
 def read_graph(path: Path, prefix: Path | None, flag: str = "--checkpoint") -> MetaGraph:
-    """A `.meta` file, or else a GraphDef, which is text if its name says so."""
+    """Reads a `.meta` file, or a binary or text GraphDef.
+
+    Args:
+        path: The graph's file.
+        prefix: The checkpoint that holds its variables, or None for a frozen graph.
+        flag: The flag that named the file, for error messages.
+    """
 
     def parse(content: bytes) -> list[Any]:
         proto = tf.MetaGraphDef()
@@ -125,6 +147,7 @@ def read_graph(path: Path, prefix: Path | None, flag: str = "--checkpoint") -> M
 
 
 def _parsed(path: Path, parse: Any, flag: str) -> Any:
+    """Returns the MetaGraphDefs that `parse` finds in a file, checking that each is complete."""
     try:
         graphs = parse(files.read_bytes(path, flag, MAX_BYTES))
     except (DecodeError, text_format.ParseError, RecursionError):
@@ -134,24 +157,25 @@ def _parsed(path: Path, parse: Any, flag: str) -> Any:
         if not names or not all(node_of(x) in names for n in graph.graph_def.node for x in n.input):
             graphs = []
     if not graphs:
-        raise InputError(f"{flag}: {path} is damaged, or is no graph. Copy or save it again.")
+        raise InputError(
+            f"{flag}: {path} is damaged, or is not a TensorFlow graph. Copy the file again, or "
+            "save the graph again."
+        )
     return graphs
 
 
-def tensors_of(side: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The keys and the tensors of one side of a signature. A sparse tensor has three."""
-    for key, info in sorted(side.items()):
+def tensors_of(tensor_infos: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields (key, tensor name) for a signature's inputs or outputs: three for a sparse one."""
+    for key, info in sorted(tensor_infos.items()):
         if info.name:
             yield key, info.name.removesuffix(":0")
         for part in _SPARSE_PARTS if info.HasField("coo_sparse") else ():
-            yield (
-                f"{key}_{part}",
-                getattr(info.coo_sparse, f"{part}_tensor_name").removesuffix(":0"),
-            )
+            tensor = getattr(info.coo_sparse, f"{part}_tensor_name")
+            yield f"{key}_{part}", tensor.removesuffix(":0")
 
 
 def shape_of(graph: Graph, tensor: str) -> Shape | None:
-    """As the graph states it. None is a shape of any rank."""
+    """Returns a tensor's shape as the graph records it, or None if even its rank is unknown."""
     node, shape = graph.producer(tensor), graph.saved_shape(tensor)
     if shape.rank is None and node.op in (*PLACEHOLDERS, "VariableV2", "Variable"):
         shape = tf.TensorShape(node.attr["shape"].shape)
@@ -165,7 +189,7 @@ def shape_of(graph: Graph, tensor: str) -> Shape | None:
 
 
 def feeders(node: Node) -> list[str]:
-    """The tensors by which an input pipeline feeds the graph."""
+    """Returns the output tensors of an iterator, dequeue or unstage op, and none for other ops."""
     if not node.op.startswith(_FEEDERS):
         return []
     types = next(

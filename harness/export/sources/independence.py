@@ -1,4 +1,4 @@
-"""Checks that a graph gives each example the same results whatever else is in its batch."""
+"""Checks that a graph's outputs for an example do not depend on the rest of its batch."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.errors import InputError
 from harness.export import comparison
-from harness.export.graph import draws, flow
+from harness.export.graph import flow, random_ops
 from harness.export.graph.editable import Arrays, Graph, Node, Runner
 from harness.export.sources import dependence
 from harness.export.sources.base import ExportSource
@@ -17,9 +17,19 @@ _BATCH = 3
 
 
 def mixing(source: ExportSource, limit: float, is_exact: bool = True) -> str | None:
-    """Says how an example depends on its neighbours, or None if it does not."""
-    graph = draws.fixed(source.graph, is_same_everywhere=True)
-    # Made-up examples are too much alike to show a maximum or a minimum over the batch.
+    """Tests whether an example's outputs depend on the other examples in its batch.
+
+    Args:
+        source: The model to test.
+        limit: The largest allowed difference, as a fraction of an output's largest value.
+        is_exact: Whether integer and string outputs must match too.
+
+    Returns:
+        A clause for an error message that describes the dependence, or None if there is none.
+    """
+    graph = random_ops.with_fixed_values(source.graph, is_same_everywhere=True)
+    # Synthetic examples are too similar to reveal a maximum or a minimum over the batch, so for an
+    # unknown graph they are made to differ more.
     is_foreign = not (source.serving or source.align)
     (batch,) = source.samples(_BATCH)
     batch = _varied(batch) if is_foreign else batch
@@ -36,12 +46,17 @@ def mixing(source: ExportSource, limit: float, is_exact: bool = True) -> str | N
             found = _difference(rows, alone, source.align, is_exact)
             if not found.scaled <= limit:
                 return (
-                    f"{found.worst_output} scores an example differently alone and in a batch, by "
-                    f"{found.largest:.3g}{_suspect(graph)}"
+                    f"the output {found.worst_output} scores an example differently alone and in a "
+                    f"batch, by {found.largest:.3g}{_suspect(graph)}"
                 )
-    if is_foreign and not source.batch_size and (node := _deciding_pool(graph, batch, limit)):
+    if (
+        is_foreign
+        and not source.batch_size
+        and (node := _influential_reduction(graph, batch, limit))
+    ):
         return (
-            f"the node {node.name} ({node.op}) works across the batch, and can change the results"
+            f"the node {node.name} ({node.op}) reduces across the batch, so an example's outputs "
+            "can depend on the other examples in its batch"
         )
     return None
 
@@ -59,7 +74,7 @@ def _row(batch: Arrays, row: int) -> Arrays:
 
 
 def _varied(batch: Arrays) -> Arrays:
-    """The same batch with a bright first example and a dark last one, within the same range."""
+    """Returns the batch with larger values in its first example and smaller ones in its last."""
     varied = dict(batch)
     for name, value in batch.items():
         if value.dtype.kind == "f" or value.dtype == np.uint8:
@@ -69,24 +84,30 @@ def _varied(batch: Arrays) -> Arrays:
 
 
 def _with_scores(graph: Graph) -> Graph:
-    """A class seldom changes when its scores do, so those become outputs too."""
-    choices = (x for x in graph.ancestors(graph.outputs) if x.op in ("ArgMax", "TopKV2"))
-    scopes = flow.scopes(graph) if flow.has_flow(graph) else {}
-    scores = [x.input[0] for x in choices if not scopes.get(x.name)]
+    """Returns the graph with the inputs of ArgMax and TopK as extra outputs, if none is a float.
+
+    A predicted class seldom changes when its scores do, so classes alone would hide a dependence.
+    """
+    choices = (x for x in graph.needed_nodes() if x.op in ("ArgMax", "TopKV2"))
+    scopes = flow.scopes(graph)
+    scores = [x.input[0] for x in choices if not scopes[x.name]]
     if any(graph.type_of(x).is_floating for x in graph.outputs) or not scores:
         return graph
     return graph.part(list(dict.fromkeys([*graph.outputs, *scores])))
 
 
 def _rows_of(together: Arrays, alone: Arrays, row: int) -> Arrays:
-    """One example's part of each output that has one axis for the batch."""
+    """Returns example number `row` of each output of `together` that has exactly one batch axis.
+
+    `alone` holds the outputs for a batch of one, whose shapes show which axis that is.
+    """
     found = {}
     for name, value in together.items():
         whole, single = np.shape(value), np.shape(alone[name])
         axes = [n for n, pair in enumerate(zip(whole, single, strict=False)) if len(set(pair)) > 1]
         if len(whole) == len(single) and [(whole[n], single[n]) for n in axes] == [(_BATCH, 1)]:
             found[name] = np.take(value, [row], axes[0])
-    # An example that the graph cannot score even alone says nothing about its neighbours.
+    # An output that is NaN for the example alone says nothing about the rest of the batch.
     return {name: x for name, x in found.items() if not _has_nan(alone[name])}
 
 
@@ -100,35 +121,41 @@ def _is_finite(value: object) -> bool:
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-def _pools(graph: Graph) -> Iterator[Node]:
-    """Reductions of the inputs along their first axis, outside loops and branches."""
-    scopes = flow.scopes(graph) if flow.has_flow(graph) else {}
+def _batch_reductions(graph: Graph) -> Iterator[Node]:
+    """Yields the ops outside loops and branches that reduce per-example values over axis 0."""
+    scopes = flow.scopes(graph)
     per_example = dependence.analyse(graph).is_per_example
-    for node in graph.ancestors(graph.outputs):
+    for node in graph.needed_nodes():
         is_reduction = node.op in dependence.REDUCTIONS and per_example(node.input[0])
-        if is_reduction and not scopes.get(node.name) and dependence.pools_first_axis(graph, node):
+        if (
+            is_reduction
+            and not scopes.get(node.name)
+            and dependence.reduces_first_axis(graph, node)
+        ):
             yield node
 
 
 def _suspect(graph: Graph) -> str:
+    """Returns a clause that names the node most likely to mix examples, or an empty string."""
     if node := next(filter(dependence.is_training_norm, graph.nodes.values()), None):
         return (
             f": the node {node.name} ({node.op}) is batch norm in training mode, with no moving "
             "averages"
         )
-    pools = (node for node in _pools(graph) if graph.type_of(node.name).is_floating)
-    node = next(pools, None)
-    return f": the node {node.name} ({node.op}) works across the batch" if node else ""
+    reductions = (node for node in _batch_reductions(graph) if graph.type_of(node.name).is_floating)
+    node = next(reductions, None)
+    return f": the node {node.name} ({node.op}) reduces across the batch" if node else ""
 
 
-def _deciding_pool(graph: Graph, batch: Arrays, limit: float) -> Node | None:
-    """A reduction across the batch that matters only to inputs unlike the made-up ones.
+def _influential_reduction(graph: Graph, batch: Arrays, limit: float) -> Node | None:
+    """Returns a reduction over the batch that could change an example's outputs, or None.
 
-    Clipping by the whole batch's norm is one. Each reduction is fed the result that other
-    neighbours could give it. One that cancels, as in a softmax, leaves the outputs as they are.
+    Some reductions, such as clipping by the whole batch's norm, have no effect on synthetic inputs.
+    So each reduction is fed other values that a different batch could give it. One that cancels
+    out, as in a softmax, leaves the outputs unchanged.
     """
     consumers, suspects = graph.consumers(), {}
-    for node in _pools(graph):
+    for node in _batch_reductions(graph):
         # An integer, such as the longest length, counts only where it becomes a float.
         casts = (x.name for x in consumers[node.name] if x.op == "Cast")
         for name in (node.name, *casts):
@@ -151,6 +178,7 @@ def _deciding_pool(graph: Graph, batch: Arrays, limit: float) -> Node | None:
 def _changes(
     run: Runner, example: Arrays, usual: Arrays, tensor: str, outputs: list[str], limit: float
 ) -> bool:
+    """Returns whether feeding larger values for `tensor` changes any of `outputs` from `usual`."""
     value = np.asarray(usual[tensor])
     for other in (value + 1, *((np.abs(value) + 1) * factor for factor in (1e4, 1e12))):
         with contextlib.suppress(InputError):

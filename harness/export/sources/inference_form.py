@@ -1,36 +1,47 @@
-"""Refuses the parts of a stored graph that cannot be frozen."""
+"""Rejects the ops of a stored graph that cannot be frozen, with an error that names the node."""
 
 import numpy as np
 
 from harness.compat import op_definition
 from harness.errors import InputError
-from harness.export.graph import draws, folding, tables
-from harness.export.graph.editable import Graph, Node
+from harness.export.graph import random_ops, tables, writes
+from harness.export.graph.editable import EXCLUDE_NODE, Graph, Node
 from harness.export.sources.graph_files import shape_of
 
-# Of the ops that TensorFlow calls stateful, those that are frozen, or that change no result.
+# Ops that TensorFlow marks as stateful, but that freezing replaces or that affect no output.
 _HARMLESS = {
-    *(*folding.VARIABLES, "ReadVariableOp", "ResourceGather", *tables.TABLES, *tables.READS),
-    *("NoOp", "Assert", "PrintV2", "CheckNumerics", "CheckNumericsV2", *draws.BUILDERS),
+    *(*writes.VARIABLES, "ReadVariableOp", "ResourceGather", *tables.TABLES, *tables.READS),
+    *("NoOp", "Assert", "PrintV2", "CheckNumerics", "CheckNumericsV2", *random_ops.BUILDERS),
 }
 
 
 def require_stateless(graph: Graph, allow_sampling: bool | None) -> None:
-    for node in graph.ancestors(graph.outputs):
+    """Raises `InputError` if the outputs depend on anything that a frozen graph cannot contain.
+
+    That includes collective ops, unknown ops, `py_func`, mutable state, placeholders that are not
+    inputs, and, unless `allow_sampling` is set, random ops.
+    """
+    for node in graph.needed_nodes():
         definition = op_definition(node.op)
         if node.op.startswith(("Horovod", "Collective", "Nccl")):
-            raise refusal(node, "needs the other ranks")
+            raise refusal(
+                node, "is a collective op, which needs the other ranks of the training job"
+            )
         if definition is None:
-            raise refusal(node, "is not an op of this TensorFlow")
-        if node.op in draws.BUILDERS and not allow_sampling:
+            raise refusal(node, "is not an op of this TensorFlow installation")
+        if node.op in random_ops.BUILDERS and not allow_sampling:
             raise InputError(
-                f"the node {node.name} ({node.op}) is random, and not part of a known form of "
-                "dropout. If the model is meant to sample, add --allow_sampling. If it is added or "
-                "Gaussian noise for training, --noallow_sampling puts its mean in its place. "
-                "Otherwise choose other --output_node_names."
+                f"the node {node.name} ({node.op}) is random, and is not part of a known form of "
+                "dropout. If the model is meant to sample, add --allow_sampling. If this is "
+                "additive or Gaussian noise for training, add --noallow_sampling to replace it "
+                "with its mean. Otherwise choose other --output_node_names."
             )
         if node.op.startswith("Stateless") and _is_seeded_by_a_variable(graph, node):
-            raise refusal(node, "is random, with a seed that is state of the training run")
+            raise refusal(
+                node,
+                "is random, with a seed that comes from a variable such as the global step, so a "
+                "frozen graph would always add the same noise",
+            )
         if "PyFunc" in node.op:
             raise refusal(node, "calls Python code that is not in the graph")
         is_harmless = node.op in _HARMLESS or node.op.startswith("TensorArray")
@@ -38,29 +49,35 @@ def require_stateless(graph: Graph, allow_sampling: bool | None) -> None:
             raise refusal(node, "reads or changes state that a frozen graph cannot hold")
         if node.op == "Placeholder" and node.name not in graph.inputs:
             raise InputError(
-                f"the outputs also need the placeholder {node.name}. Add it to "
-                f"--input_node_names, or fix it with --constants={node.name}=VALUE."
+                f"the outputs also need the placeholder {node.name}, which is not one of the "
+                "inputs. Add it to --input_node_names, or give it a fixed value with "
+                f"--constants={node.name}=VALUE."
             )
 
 
 def _is_seeded_by_a_variable(graph: Graph, node: Node) -> bool:
     seeds = zip(op_definition(node.op).input_arg, node.input, strict=False)
     sources = graph.ancestors(x for part, x in seeds if part.name in ("seed", "key", "counter"))
-    return any(source.op in folding.VARIABLES for source in sources)
+    return any(source.op in writes.VARIABLES for source in sources)
 
 
 def refusal(node: Node, cause: str) -> InputError:
+    """Returns the error for a node that cannot be frozen. `cause` completes "the node NAME ..."."""
     return InputError(
-        f"the node {node.name} ({node.op}) {cause}. Cut it off with --input_node_names, choose "
-        "other --output_node_names, or give a graph that was built for inference in --input_graph."
+        f"the node {node.name} ({node.op}) {cause}. {EXCLUDE_NODE}, or pass a graph that was built "
+        "for inference as --input_graph."
     )
 
 
 def without_spare_inputs(graph: Graph) -> Graph:
-    """A copy that runs without the placeholders that only a branch for training reads."""
+    """Returns a copy of the graph in which placeholders that are not inputs are zeros.
+
+    Only training branches read those placeholders, but TensorFlow would still require them to be
+    fed.
+    """
     graph = graph.copy()
-    for node in graph.ancestors(graph.outputs):
+    for node in graph.needed_nodes():
         if node.op == "Placeholder" and node.name not in graph.inputs:
-            sides = [side or 1 for side in shape_of(graph, node.name) or ()]
-            graph.constant(node.name, np.zeros(sides, graph.type_of(node.name).as_numpy_dtype))
+            dims = [size or 1 for size in shape_of(graph, node.name) or ()]
+            graph.constant(node.name, np.zeros(dims, graph.type_of(node.name).as_numpy_dtype))
     return graph

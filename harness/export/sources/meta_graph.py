@@ -1,23 +1,23 @@
-"""Any `.meta` graph, GraphDef or SavedModel as an `ExportSource`: cut at its ends, and restored."""
+"""Loads any `.meta` graph, GraphDef or SavedModel for export, converting it for inference."""
 
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from harness.errors import InputError
 from harness.export import comparison, detections, features, input_files, plain_ops
-from harness.export.graph import branches, draws, folding, splicing, tables
+from harness.export.graph import branches, folding, random_ops, splicing, tables, writes
 from harness.export.graph.editable import Arrays, Graph, Runner
 from harness.export.options import SubgraphSpec
 from harness.export.sources import (
     batch_norms,
     dependence,
     dropouts,
-    ends,
+    endpoints,
     independence,
     inference_form,
     parsers,
@@ -30,20 +30,21 @@ from harness.export.sources import (
 from harness.export.sources.averages import Averages
 from harness.export.sources.base import ExportSource, Sampler
 from harness.export.sources.graph_files import MetaGraph, Shape
-from harness.export.sources.noise import SHORTER_SIZES, Noise
+from harness.export.sources.noise import SHORTER_SIZES, SyntheticInputs, first_accepted
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Cut:
-    """The part of a graph to export, in inference form."""
+    """The subgraph between the chosen inputs and outputs, converted for inference."""
 
     graph: Graph
-    # The same part as it was saved, but fed for inference. None if it cannot be.
+    # The same subgraph with its saved ops, but with training switches and dropout turned off, to
+    # compare with. None if that is not possible.
     original: Graph | None
     keys: dict[str, str]
-    # Those of the inputs, as the graph had them.
+    # The shapes of the inputs, before the batch dimension was made variable.
     shapes: Mapping[str, Shape]
     # The numbers of batch statistics, and of weights, that moving averages have replaced.
     statistics: int
@@ -52,14 +53,20 @@ class _Cut:
 
 @contextlib.contextmanager
 def load(meta: MetaGraph, subgraph: SubgraphSpec) -> Iterator[ExportSource]:
+    """Yields a stored graph as an `ExportSource`: converted for inference, and frozen.
+
+    Args:
+        meta: The stored graph, and the location of its variables.
+        subgraph: The user's choice of inputs and outputs, and of how to convert the graph.
+    """
     cut, saved = _cut(meta, subgraph)
     graph, is_batched = cut.graph, _is_batched(cut.shapes, subgraph.batched)
     if not is_batched and subgraph.batched is None:
         _require_no_batch_norm(graph)
     for each in filter(None, (graph, cut.original)):
         each.inputs = list(graph.inputs)
-        for name in graph.inputs if is_batched else ():
-            each.nodes[name].attr["shape"].shape.dim[0].size = -1
+        if is_batched:
+            each.set_batch_size(-1)
     with contextlib.ExitStack() as stack:
         run, sample, is_original = _open_reference(cut, saved, subgraph, is_batched, stack)
         batch_size = _built_in_batch(cut, run, sample) if is_batched else None
@@ -86,31 +93,30 @@ def load(meta: MetaGraph, subgraph: SubgraphSpec) -> Iterator[ExportSource]:
 
 
 def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
+    """Returns the subgraph to export, converted for inference, and its saved state."""
     graph = Graph(meta.proto.graph_def, [], [])
-    ends.require_nodes(graph, subgraph.constants, "--constants")
-    keys = ends.name_outputs(graph, meta, subgraph)
-    inputs = ends.named(subgraph.inputs, meta.signature.inputs)
-    shapes = ends.input_shapes(graph, inputs, subgraph.shapes) if inputs else []
-    ends.cut_inputs(graph, inputs, shapes)
+    endpoints.require_nodes(graph, subgraph.constants, "--constants")
+    keys = endpoints.name_outputs(graph, meta, subgraph)
+    inputs = endpoints.named(subgraph.inputs, meta.signature.inputs)
+    shapes = endpoints.input_shapes(graph, inputs, subgraph.shapes) if inputs else []
+    endpoints.cut_inputs(graph, inputs, shapes)
     side_effects.keep_only_writes(graph)
     switched = switches.fix(graph, subgraph.constants)
-    # TensorFlow itself runs the branches, loops and calls of this one, which checks our rewrites.
+    # This copy keeps its branches, loops and calls, so comparing with it checks our rewrites.
     original = graph.copy()
     branches.resolve(graph)
     effects = side_effects.take_out(graph)
     side_effects.follow_overwrites(graph, original, effects)
     is_original = dropouts.remove(graph, original, subgraph.allow_sampling)
     if not inputs:
-        inputs = ends.found_inputs(graph)
-        shapes = ends.input_shapes(graph, inputs, subgraph.shapes)
-        ends.cut_inputs(graph, inputs, shapes)
-        ends.cut_inputs(original, inputs, shapes)
+        inputs = endpoints.found_inputs(graph)
+        shapes = endpoints.input_shapes(graph, inputs, subgraph.shapes)
+        endpoints.cut_inputs(graph, inputs, shapes)
+        endpoints.cut_inputs(original, inputs, shapes)
     keys |= {name: key or name for name, key in zip(graph.inputs, inputs.values(), strict=True)}
     stated = dict(zip(graph.inputs, shapes, strict=True))
 
-    saved = state.read(
-        meta, [x.name for x in graph.ancestors(graph.outputs) if x.op in tables.TABLES]
-    )
+    saved = state.read(meta, [x.name for x in graph.needed_nodes() if x.op in tables.TABLES])
     saved.variables.update({k: np.bool_(x) for k, x in switched.items() if k in saved.variables})
     averages = Averages(graph, saved.variables)
     shadows = weight_averages.find_shadows(averages)
@@ -132,10 +138,10 @@ def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
     wanted = subgraph.use_moving_averages
     averaged = weight_averages.choose(meta, graph, saved.variables, shadows, wanted)
     is_original &= not splicing.expand(graph, plain_ops.NOT_ON_A_CPU)
-    # A draw inside a function cannot be fixed.
-    is_original &= all(x.name in original.nodes for x in draws.find(graph))
+    # A random op inside a function cannot be given fixed values in the original.
+    is_original &= all(x.name in original.nodes for x in random_ops.find(graph))
     inference_form.require_stateless(graph, subgraph.allow_sampling)
-    ends.drop_unused_inputs(graph, was_named=bool(subgraph.inputs))
+    endpoints.drop_unused_inputs(graph, was_named=bool(subgraph.inputs))
     graph.prune()
     stated = {name: stated[name] for name in graph.inputs}
     kept = original if is_original else None
@@ -143,22 +149,26 @@ def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
 
 
 def _holds_state(graph: Graph) -> bool:
-    nodes = graph.ancestors(graph.outputs)
-    return any(x.op in folding.VARIABLES or x.op.startswith("Mutable") for x in nodes)
+    """Returns whether the outputs depend on a variable or a mutable table."""
+    nodes = graph.needed_nodes()
+    return any(x.op in writes.VARIABLES or x.op.startswith("Mutable") for x in nodes)
 
 
 def _require_weights(meta: MetaGraph, graph: Graph) -> None:
-    """A graph that is frozen already would ship its own weights under the checkpoint's name."""
+    """Raises an error if --input_graph reads nothing from the checkpoint.
+
+    An already frozen graph would be exported with its own weights, and not the checkpoint's.
+    """
     if meta.is_borrowed and not _holds_state(graph):
         raise InputError(
             f"--input_graph: the outputs of {meta.path} need no variable, so they take nothing "
-            f"from the checkpoint {meta.variables}. Give a graph that is not frozen, or to convert "
-            "this one with its own weights, give it as --checkpoint."
+            f"from the checkpoint {meta.variables}. Pass an --input_graph that is not frozen. To "
+            "convert this graph with its own weights, pass it as --checkpoint instead."
         )
 
 
 def _described(meta: MetaGraph, cut: _Cut, is_original: bool) -> tuple[dict[str, str], str]:
-    """The manifest's account of the source, and in words what the export is compared with."""
+    """Returns the manifest entries about the source, and a phrase that names the reference."""
     if meta.variables is None:
         whole = f"the frozen graph {meta.path}"
     elif meta.path.is_dir():
@@ -170,7 +180,7 @@ def _described(meta: MetaGraph, cut: _Cut, is_original: bool) -> tuple[dict[str,
     changes = {
         "moving averages in place of its weights": cut.averaged_weights,
         "moving averages in place of its batch statistics": cut.statistics,
-        "fixed numbers in place of the random draws of both": draws.find(cut.graph),
+        "fixed numbers in place of the random ops in both graphs": random_ops.find(cut.graph),
     }
     if listed := " and ".join(change for change, is_made in changes.items() if is_made):
         whole += f", with {listed}"
@@ -181,7 +191,11 @@ def _described(meta: MetaGraph, cut: _Cut, is_original: bool) -> tuple[dict[str,
 
 
 def _require_no_batch_norm(graph: Graph) -> None:
-    """Without a batch, no check would find one. Keras's layer norm is a batch norm of one row."""
+    """Raises an error if a graph with no batch dimension has a training-mode batch norm.
+
+    No later check would find one. Keras builds layer norm from a batch norm whose dimension 0 is 1,
+    which is allowed.
+    """
     norms = list(filter(dependence.is_training_norm, graph.nodes.values()))
     for node in norms:
         if splicing.inferred_shapes(graph, node.input[:1])[node.input[0]][:1] != [1]:
@@ -190,65 +204,82 @@ def _require_no_batch_norm(graph: Graph) -> None:
 
 
 def _kept_to_one_example(source: ExportSource, cut: _Cut) -> ExportSource:
-    """A graph that was built for one example may well reduce over its first axis."""
+    """Fixes the batch size at 1 if the graph was built for 1 and reduces over dimension 0."""
     is_for_one = source.is_batched and all(shape[0] == 1 for shape in cut.shapes.values())
     if not is_for_one or source.batch_size or cut.statistics:
         return source
     if not independence.mixing(source, comparison.TOLERANCE):
         return source
-    log.info("The graph was built for one example and would mix several, so its batch stays 1.")
+    log.info(
+        "The graph was built for one example and would mix the examples of a larger batch, so the "
+        "export's batch size stays 1."
+    )
     return dataclasses.replace(source, batch_size=1)
 
 
 def _is_batched(shapes: Mapping[str, Shape], asked: bool | None) -> bool:
-    """Whether the first side of every input can be the batch."""
+    """Returns whether dimension 0 of every input is the batch. `asked` is the flag --batched."""
     can_be = all(shapes.values()) and len({shape[0] for shape in shapes.values()} - {None}) < 2
     if asked and not can_be:
         raise InputError(
-            f"--batched: the inputs {dict(shapes)} differ in their first side. Drop it."
+            f"--batched: the inputs {dict(shapes)} do not share a first dimension, so it cannot be "
+            "the batch. Remove --batched."
         )
     if not can_be and asked is None:
-        log.info("The inputs have no first side in common, so they keep their shapes.")
+        log.info(
+            "The inputs do not share a first dimension, so they are not treated as a batch and "
+            "keep their shapes."
+        )
     return can_be and asked is not False
 
 
 def _open_reference(
     cut: _Cut, saved: state.State, subgraph: SubgraphSpec, is_batched: bool, stack: Any
 ) -> tuple[Runner, Sampler, bool]:
-    """The best graph to compare with, inputs that it runs on, and whether it is the original."""
-    noises = [Noise(cut.graph, saved, cut.shapes, is_batched, timid) for timid in (False, True)]
-    samplers: list[Callable[[], Sampler]] = [noise.sampler for noise in noises]
-    if place := subgraph.real_inputs:
-        inputs = input_files.Inputs(cut.graph.takes, cut.keys, is_batched)
-        samplers.append(lambda: input_files.sampler(inputs, place, "--validation_files"))
-    shorter = [dataclasses.replace(x, open_size=n).sampler for n in SHORTER_SIZES for x in noises]
-    size, failures = next((x[0] for x in cut.shapes.values() if x and x[0]), 2), []
-    for graph in filter(None, (cut.original, cut.graph)):
+    """Opens the graph to compare the export with, and finds sample inputs that it runs on.
+
+    It prefers the original graph, and falls back to the converted one. The session stays open until
+    the ExitStack `stack` closes.
+
+    Returns:
+        A function that runs the reference, a function that makes inputs for it, and whether the
+        reference is the original graph.
+    """
+    varied = SyntheticInputs(cut.graph, saved, cut.shapes, is_batched)
+    generators = (varied, dataclasses.replace(varied, binary_integers=True))
+    size = next((x[0] for x in cut.shapes.values() if x and x[0]), 2)
+    sizes = () if subgraph.real_inputs else SHORTER_SIZES
+
+    def full_size() -> Iterator[Sampler]:
+        yield from (x.sampler() for x in generators)
+        if place := subgraph.real_inputs:
+            inputs = input_files.Inputs(cut.graph.specs, cut.keys, is_batched)
+            yield input_files.sampler(inputs, place, "--validation_files")
+
+    def open_graph(graph: Graph) -> tuple[Runner, Sampler, bool]:
         with contextlib.ExitStack() as own:
-            try:
-                ready = draws.fixed(inference_form.without_spare_inputs(graph))
-                run = own.enter_context(reference.opened(ready, saved))
-            except InputError as error:
-                failures = [error]
-                continue
-            for make in (*samplers, *([] if subgraph.real_inputs else shorter)):
-                sample = make()
-                try:
-                    run(sample(size, np.random.default_rng(0)))
-                except InputError as error:
-                    if make in samplers:  # An error about a tiny input would mislead.
-                        failures.append(error)
-                    continue
-                stack.push(own.pop_all())
-                return run, sample, graph is cut.original
-    raise failures[-1]
+            ready = random_ops.with_fixed_values(inference_form.without_spare_inputs(graph))
+            run = own.enter_context(reference.opened(ready, saved))
+            shorter = (
+                dataclasses.replace(x, open_size=n).sampler() for n in sizes for x in generators
+            )
+            rng = np.random.default_rng
+            sample = first_accepted(lambda x: run(x(size, rng(0))), full_size(), shorter)
+            stack.push(own.pop_all())
+        return run, sample, graph is cut.original
+
+    if cut.original:
+        with contextlib.suppress(InputError):
+            return open_graph(cut.original)
+    return open_graph(cut.graph)
 
 
 def _built_in_batch(cut: _Cut, run: Runner, sample: Sampler) -> int | None:
+    """Returns the graph's saved batch size if it cannot run at others, and otherwise None."""
     if not (stated := next((shape[0] for shape in cut.shapes.values() if shape[0]), None)):
         return None
     with contextlib.suppress(InputError):
-        # A constant of the stated size would still broadcast against a batch of that size.
+        # Try two other sizes, since a constant of the saved size broadcasts against a batch of 1.
         sizes = [size for size in (1, 3, 5) if size != stated][:2]
         found = [run(sample(size, np.random.default_rng(0))) for size in sizes]
         shapes = (
@@ -261,7 +292,11 @@ def _built_in_batch(cut: _Cut, run: Runner, sample: Sampler) -> int | None:
 
 
 def _with_features(source: ExportSource, as_inputs: bool) -> ExportSource:
-    """For a runtime that cannot parse examples, each of their features becomes an input."""
+    """Records the features that the graph parses from `tf.train.Example`s, if it parses any.
+
+    With `as_inputs`, for formats that cannot parse examples, each feature becomes a separate input
+    in place of the parser.
+    """
     graph = source.graph
     parsed = [(name, node) for name in graph.inputs if (node := parsers.find(graph, name))]
     if len(parsed) != 1:
@@ -271,11 +306,13 @@ def _with_features(source: ExportSource, as_inputs: bool) -> ExportSource:
     if not as_inputs:
         return dataclasses.replace(source, features=listed, examples_input=examples)
     inputs = parsers.cut(graph, parser)
-    log.info("This format cannot parse examples, so each feature is an input of its own.")
+    log.info(
+        "This format cannot parse tf.train.Examples, so each feature becomes a separate input."
+    )
 
     def sample(batch: int, random: np.random.Generator) -> Arrays:
-        drawn = dict(source.sample(batch, random))
-        return {**features.columns(inputs, drawn.pop(examples)), **drawn}
+        sampled = dict(source.sample(batch, random))
+        return {**features.columns(inputs, sampled.pop(examples)), **sampled}
 
     def run(batch: Arrays) -> Arrays:
         rows = zip(*(batch[name] for name in inputs), strict=True)

@@ -1,4 +1,4 @@
-"""One of our models as an `ExportSource`: its `Serving` graph, built and restored."""
+"""Loads a built-in model for export, by building its `Serving` graph and restoring its weights."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,13 +14,13 @@ from harness.export.sources.base import ExportSource
 from harness.nn import onednn
 from harness.spec import Description, Model
 
-# Given a checkpoint, or None for random weights: its model, and what to build that with.
+# Takes a checkpoint (None for random weights), and returns its model and that model's settings.
 Recogniser = Callable[[CheckpointInfo | None], tuple[Model, Description]]
 
 
 @contextlib.contextmanager
 def load(checkpoint: Checkpoint | None, recognise: Recogniser) -> Iterator[ExportSource]:
-    """With no checkpoint, the weights are random."""
+    """Yields a built-in model as an `ExportSource`, with random weights if given no checkpoint."""
     model, (config, settings) = recognise(checkpoint.describe() if checkpoint else None)
     serving = model.serving(config, settings)
     source = str(checkpoint.prefix) if checkpoint else None
@@ -31,8 +31,8 @@ def load(checkpoint: Checkpoint | None, recognise: Recogniser) -> Iterator[Expor
     )
     carried = assets.read(checkpoint.prefix.parent, serving.assets) if checkpoint else {}
     with inference.restored(serving, checkpoint, "--checkpoint") as restored:
-        ends = ([x.op.name for x in side] for side in (restored.inputs, restored.outputs))
-        graph = Graph(onednn.remove_detours(restored.session.graph.as_graph_def()), *ends)
+        names = ([x.op.name for x in tensors] for tensors in (restored.inputs, restored.outputs))
+        graph = Graph(onednn.remove_detours(restored.session.graph.as_graph_def()), *names)
         graph.prune()
         variables = {variable.op.name: variable for variable in tf.global_variables()}
         folding.freeze_variables(graph, restored.session.run(variables))

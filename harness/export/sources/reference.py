@@ -1,4 +1,4 @@
-"""Runs a stored graph with real variables and tables: what its export must match."""
+"""Runs a stored graph with real variables and tables, as the reference for its export."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from harness.compat import tf
 from harness.errors import InputError
 from harness.export.graph import editable as graphs
-from harness.export.graph import folding, layout, tables, writes
+from harness.export.graph import layout, tables, writes
 from harness.export.graph.editable import Arrays, Graph
 from harness.export.sources.state import State
 from harness.host import process
@@ -16,6 +16,7 @@ from harness.nn import onednn
 
 @contextlib.contextmanager
 def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
+    """Loads a graph and its saved state into a session, and yields a function that runs a batch."""
     graph.prune()
     graph.prune_library()
     if not process.uses_onednn():
@@ -24,7 +25,10 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
     onednn.add_detours(imported)
     with imported.as_default():
         session = graphs.session()
-        with graphs.explained("--checkpoint: its values do not fit the graph", "Give one save."):
+        with graphs.explained(
+            "--checkpoint: the saved values do not match the graph's variables",
+            "Use a graph and a checkpoint from the same model.",
+        ):
             fill, values = _filling(graph, state, session)
             session.run(fill, values)
     # A graph that changes its variables starts each run from the checkpoint, as its export does.
@@ -35,7 +39,10 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
         for refill in refills:
             session.run(*refill)
         shapes = {name: list(value.shape) for name, value in batch.items()}
-        remedy = "Give --input_shapes, or real inputs in --validation_files."
+        remedy = (
+            "Pass the right shapes in --input_shapes, or a file of real inputs in "
+            "--validation_files."
+        )
         with graphs.explained(f"the graph does not run on inputs of shape {shapes}", remedy):
             return graphs.run(session, {**constants, **batch}, graph.outputs)
 
@@ -44,20 +51,20 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
 
 
 def _filling(graph: Graph, state: State, session: tf.Session) -> tuple[Any, Arrays]:
-    """The op that gives the variables and the tables their values, and its feeds."""
+    """Returns an op that loads the saved values into the variables and tables, and its feeds."""
     loads, feeds = [], {}
 
-    def fed(value: object, kind: int) -> tf.Tensor:
-        feeds[placeholder := tf.placeholder(tf.as_dtype(kind))] = value
+    def fed(value: object, dtype: int) -> tf.Tensor:
+        feeds[placeholder := tf.placeholder(tf.as_dtype(dtype))] = value
         return placeholder
 
     for node in graph.nodes.values():
-        if node.op not in folding.VARIABLES | tables.TABLES:
+        if node.op not in writes.VARIABLES | tables.TABLES:
             continue
         target, ops = session.graph.get_tensor_by_name(f"{node.name}:0"), tf.raw_ops
         if node.name in state.tables:
-            kinds = (node.attr[f"{part}_dtype"].type for part in ("key", "value"))
-            keys, values = map(fed, state.tables[node.name], kinds)
+            dtypes = (node.attr[f"{part}_dtype"].type for part in ("key", "value"))
+            keys, values = map(fed, state.tables[node.name], dtypes)
             load = ops.LookupTableImportV2 if node.op.endswith("V2") else ops.LookupTableImport
             loads.append(load(table_handle=target, keys=keys, values=values))
         elif node.name in state.variables:
@@ -68,7 +75,8 @@ def _filling(graph: Graph, state: State, session: tf.Session) -> tuple[Any, Arra
                 loads.append(ops.Assign(ref=target, value=value, validate_shape=False))
         else:
             raise InputError(
-                f"the outputs need the variable {node.name}, which was never saved. Choose other "
-                "--output_node_names, or name it in --input_node_names."
+                f"the outputs need the variable {node.name}, which was never saved in the "
+                "checkpoint. Choose other --output_node_names, or make that variable an input with "
+                "--input_node_names."
             )
     return tf.group(loads), feeds

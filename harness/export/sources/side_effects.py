@@ -1,7 +1,8 @@
-"""Leaves out what a stored graph does besides computing its outputs, where that changes nothing.
+"""Removes a stored graph's side effects, and checks that doing so leaves its outputs unchanged.
 
-An export holds no state. Most writes to variables, such as the updates of moving averages, make no
-difference to the outputs and are dropped. One that does is either followed through, or refused.
+An export holds no state. Most writes to variables, such as updates of moving averages, do not
+affect the outputs and are dropped. If a write does affect them, either its readers are given the
+assigned value directly, or the graph is rejected.
 """
 
 import collections
@@ -16,18 +17,21 @@ from harness.export.sources.inference_form import refusal
 
 @dataclass(frozen=True)
 class Effects:
-    """The writes that run along with a graph's outputs."""
+    """The writes to variables and tables that run when a graph's outputs are computed."""
 
-    # By the variable or table that they change.
+    # The writing ops, by the name of the variable or table that they change.
     writes: dict[str, list[Node]]
     # For each node, the names of the writes that it waits for.
     awaited: dict[str, frozenset[str]]
-    # The variables that are given a value for each example, as a recurrent state is.
+    # The variables that are assigned per-example values, as the state of a stateful RNN is.
     carried: frozenset[str]
 
 
 def keep_only_writes(graph: Graph) -> None:
-    """Drops assertions, summaries and the like. The control edges that lead to a write stay."""
+    """Disconnects assertions, summaries, prints and broadcasts from the graph's outputs.
+
+    Control edges that wait for a write to a variable or a table are kept.
+    """
     flow.drop_control_edges(graph, writes.followers(graph, writes.writers(graph)))
     for node in list(graph.nodes.values()):
         if node.op in ("HorovodBroadcast", "Print"):
@@ -35,8 +39,8 @@ def keep_only_writes(graph: Graph) -> None:
 
 
 def take_out(graph: Graph) -> Effects:
-    """Notes the order of the writes in a flat graph, and then drops the edges that gave it."""
-    nodes = graph.ancestors(graph.outputs)
+    """Returns the writes of a flattened graph and their order, and drops their control edges."""
+    nodes = graph.needed_nodes()
     running = collections.defaultdict(list)
     for node in filter(writes.is_write, nodes):
         running[writes.holder(graph, node.input[0]).name].append(node)
@@ -57,9 +61,13 @@ def take_out(graph: Graph) -> Effects:
 
 
 def follow_overwrites(graph: Graph, original: Graph, effects: Effects) -> None:
-    """Where a variable is only read after one plain assignment, reads the assigned value instead.
+    """Makes ops that read a variable after its only assignment read the assigned value directly.
 
-    `original` keeps those assignments and their order, so that it checks this. It loses the others.
+    Args:
+        graph: The graph to export, which is changed in place.
+        original: The reference. It keeps those assignments and their order, so that comparing the
+            two graphs checks this rewrite. Its other writes are disconnected.
+        effects: The result of `take_out(graph)`.
     """
     followed, reading = [], []
     while found := next(_overwritten(graph, effects), None):
@@ -71,25 +79,36 @@ def follow_overwrites(graph: Graph, original: Graph, effects: Effects) -> None:
                 node.input[place] = write.input[1]
         followed.append(write.name)
         reading += [node.name for node, _ in readers]
-    # The order of what lay inside a function is that of the calls, so all of them stay.
+    # If an op came from inside a function, the calls decide its order, so all control edges stay.
     if all(name in original.nodes for name in (*followed, *reading)):
         before = {node.name for node in original.ancestors(reading)}
         flow.drop_control_edges(original, before & writes.followers(original, followed))
 
 
 def require_none_left(graph: Graph, effects: Effects, learned: Collection[str]) -> None:
-    """The variables in `learned` are updated for training's sake, and keep their saved values."""
+    """Raises `InputError` if the outputs still depend on a write to a variable or a table.
+
+    The variables in `learned`, such as batch norm's moving averages, are updated only for training,
+    and may keep their saved values.
+    """
     for name, readers in _readers(graph, effects).items():
         for write in effects.writes[name] if name not in learned else ():
             if any(write.name in effects.awaited.get(node.name, ()) for node, _ in readers):
-                cause = f"changes {name} before it is read, and a frozen graph holds no such state"
+                cause = (
+                    f"changes {name} before the outputs read it, and a frozen graph cannot change "
+                    "state"
+                )
                 raise refusal(write, cause)
         if name in effects.carried:
-            cause = f"keeps state in {name} for the next run, which a frozen graph cannot do"
+            cause = (
+                f"keeps state in {name} from one session.run to the next, which a frozen graph "
+                "cannot do"
+            )
             raise refusal(effects.writes[name][0], cause)
 
 
 def _awaited(graph: Graph, node: Node, known: dict[str, frozenset[str]]) -> frozenset[str]:
+    """Returns the names of the writes that must run before `node`, given those of its inputs."""
     found: frozenset[str] = frozenset()
     for source in map(graph.producer, node.input):
         more = known.get(source.name, frozenset())
@@ -100,9 +119,9 @@ def _awaited(graph: Graph, node: Node, known: dict[str, frozenset[str]]) -> froz
 
 
 def _readers(graph: Graph, effects: Effects) -> dict[str, list[tuple[Node, int]]]:
-    """For each variable or table that is written, the nodes that use it, and at which input."""
+    """Returns (node, input index) for each use of each variable or table that is written."""
     found = collections.defaultdict(list)
-    for node in graph.ancestors(graph.outputs) if effects.writes else ():
+    for node in graph.needed_nodes() if effects.writes else ():
         if node.op in COPIES and node.name not in graph.outputs:
             continue
         for place, tensor in enumerate(data_inputs(node)):
@@ -115,13 +134,14 @@ def _readers(graph: Graph, effects: Effects) -> dict[str, list[tuple[Node, int]]
 
 
 def _overwritten(graph: Graph, effects: Effects) -> Iterator[tuple[Node, list[tuple[Node, int]]]]:
+    """Yields each assignment whose value can replace all reads of its variable, and those reads."""
     for name, readers in _readers(graph, effects).items():
         write, *others = effects.writes[name]
         if others or write.op not in writes.OVERWRITES:
             continue
         if not all(write.name in effects.awaited.get(node.name, ()) for node, _ in readers):
             continue
-        scopes = flow.scopes(graph) if flow.has_flow(graph) else {}
+        scopes = flow.scopes(graph)
         is_flat = not any(scopes.get(node.name) for node in (write, *(x for x, _ in readers)))
         is_whole = not any(node.op.startswith(("Resource", "Variable")) for node, _ in readers)
         sources = {node.name for node in graph.ancestors([node_of(write.input[1])])}

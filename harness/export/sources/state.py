@@ -1,4 +1,4 @@
-"""Reads what a stored graph keeps outside its nodes: its variables, and its tables' contents."""
+"""Reads the values of a stored graph's variables, and the contents of its lookup tables."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from harness.compat import tf
 from harness.errors import InputError
 from harness.export import plain_ops
 from harness.export.graph import editable as graphs
-from harness.export.graph import folding, splicing, writes
+from harness.export.graph import splicing, writes
 from harness.export.graph.editable import Graph, Node, node_of
 from harness.export.graph.tables import Contents
 from harness.export.sources.graph_files import MetaGraph
@@ -24,20 +24,23 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 @dataclass(frozen=True)
 class State:
-    """Both by the name of the node."""
+    """The values of a graph's variables and the contents of its lookup tables, by node name."""
 
     variables: dict[str, Any]
     tables: Mapping[str, Contents]
 
 
 def read(meta: MetaGraph, tables: Collection[str]) -> State:
-    """Runs the graph's own restore op, which knows its renamed and partitioned variables."""
+    """Returns the values of all saved variables, and the contents of the named lookup tables.
+
+    It runs the graph's own restore op, which handles renamed and partitioned variables.
+    """
     saver, part = meta.proto.saver_def, Graph(meta.proto.graph_def, [], [])
     restoring = [saver.restore_op_name] if saver.restore_op_name in part.nodes else []
     restored = {node.name: node for node in part.ancestors(restoring)}
     assignments = list(_assignments_at_loading(meta, part, restored))
     held = [*restored.values(), *(writes.holder(part, x) for x in assignments)]
-    reads = {x.name: _read(part, x) for x in held if x.op in folding.VARIABLES}
+    reads = {x.name: _read(part, x) for x in held if x.op in writes.VARIABLES}
     unsaved = [name for name in tables if name not in restored]
     initializers = [*_initializers(meta, part, unsaved), *assignments]
     exports = {name: _export(part, part.nodes[name]) for name in tables}
@@ -59,7 +62,8 @@ def read(meta: MetaGraph, tables: Collection[str]) -> State:
     except loading.READ_ERRORS as error:
         raise InputError(
             f"--checkpoint: cannot restore {meta.path} from {meta.variables}: "
-            f"{graphs.cause(error)}. Give the files of one save."
+            f"{graphs.cause(error)}. Check that the graph and the checkpoint are complete, and "
+            "come from the same model."
         ) from None
     return State(
         {name: found[read] for name, read in reads.items()} or _by_name(meta),
@@ -68,7 +72,10 @@ def read(meta: MetaGraph, tables: Collection[str]) -> State:
 
 
 def _by_name(meta: MetaGraph) -> dict[str, Any]:
-    """For a GraphDef that comes without a Saver. A SavedModel without one has no variables."""
+    """Reads a checkpoint's tensors directly by name, for a GraphDef that has no Saver.
+
+    Returns nothing for any other graph. A SavedModel without a Saver has no variables.
+    """
     if meta.variables is None or meta.proto.saver_def.restore_op_name or meta.path.is_dir():
         return {}
     reader = tf.train.NewCheckpointReader(str(meta.variables))
@@ -76,6 +83,7 @@ def _by_name(meta: MetaGraph) -> dict[str, Any]:
 
 
 def _read(graph: Graph, variable: Node) -> str:
+    """Returns a tensor with a variable's value, adding a read op for a resource variable."""
     if variable.op != "VarHandleOp":
         return str(variable.name)
     name = graph.unused_name(f"{variable.name}/value")
@@ -83,6 +91,7 @@ def _read(graph: Graph, variable: Node) -> str:
 
 
 def _export(graph: Graph, table: Node) -> tuple[str, str]:
+    """Adds an op that exports a table's contents, and returns its key and value tensors."""
     op = "LookupTableExport" + "V2" * table.op.endswith("V2")
     types = {"Tkeys": table.attr["key_dtype"], "Tvalues": table.attr["value_dtype"]}
     name = graph.put(graph.unused_name(f"{table.name}/contents"), op, [table.name], **types)
@@ -90,7 +99,7 @@ def _export(graph: Graph, table: Node) -> tuple[str, str]:
 
 
 def _init_ops(meta: MetaGraph) -> list[str]:
-    """The ops that TensorFlow runs when it has restored a SavedModel."""
+    """Returns the ops that TensorFlow's loader runs after it has restored a SavedModel."""
     collections, signatures = meta.proto.collection_def, meta.proto.signature_def
     found = [x for key in _INIT_COLLECTIONS for x in collections[key].node_list.value]
     return found + [x.name for x in signatures["__saved_model_init_op"].outputs.values()]
@@ -99,7 +108,10 @@ def _init_ops(meta: MetaGraph) -> list[str]:
 def _assignments_at_loading(
     meta: MetaGraph, graph: Graph, restored: Collection[str]
 ) -> Iterator[str]:
-    """Those ops may fill local variables, or copy averages into the weights."""
+    """Yields the variable assignments that a SavedModel's init ops perform.
+
+    They may initialize local variables, or copy moving averages into the weights.
+    """
     for node in graph.ancestors(x for x in _init_ops(meta) if node_of(x) in graph.nodes):
         if writes.is_write(node) and (variable := writes.variable_read(graph, node.input[0])):
             # `main_op()` holds every initializer, which would put random weights back.
@@ -109,6 +121,7 @@ def _assignments_at_loading(
 
 
 def _initializers(meta: MetaGraph, graph: Graph, tables: Collection[str]) -> Iterator[str]:
+    """Yields the names of the ops that fill these lookup tables."""
     consumers, general = graph.consumers(), _init_ops(meta)
     for name in tables:
         own = [
@@ -116,14 +129,18 @@ def _initializers(meta: MetaGraph, graph: Graph, tables: Collection[str]) -> Ite
         ]
         if not (own or general) and graph.nodes[name].op.startswith("HashTable"):
             raise InputError(
-                f"the node {name} is a table that nothing in the graph fills. Give the graph "
-                "that has its initializer, or name the lookup's result in --input_node_names."
+                f"the node {name} is a lookup table that has no initializer in this graph. Pass a "
+                "graph that has its initializer as --input_graph, or make the lookup's result an "
+                "input with --input_node_names."
             )
         yield from own[:1] or map(node_of, general)
 
 
 def _vocabulary_files(meta: MetaGraph, graph: Graph, initializers: list[str]) -> dict[str, str]:
-    """A path for each tensor that names a file. The path that was saved may be long gone."""
+    """Finds the files that the table initializers read, and returns their paths as feeds.
+
+    The path in the graph may no longer exist, so files are also looked for near the checkpoint.
+    """
     needed, folder = graph.ancestors(initializers), (meta.variables or meta.path).parent
     folder = meta.path if meta.path.is_dir() else folder
     saved = {node_of(asset.tensor_info.name): asset.filename for asset in meta.assets}
@@ -137,9 +154,9 @@ def _vocabulary_files(meta: MetaGraph, graph: Graph, initializers: list[str]) ->
         above = (parent / given for parent in folder.absolute().parents)
         if not (path := next(filter(Path.is_file, (folder / given, *beside, *above)), None)):
             raise InputError(
-                f"the node {name} fills a table from {given}, which is missing. Copy that file "
-                f"to {folder / Path(given).name}."
+                f"the node {name} fills a lookup table from {given}, which is missing. Copy that "
+                f"file to {folder / Path(given).name}."
             )
-        log.info("A table is filled from %s.", path)
+        log.info("Filling a lookup table from %s.", path)
         found[f"{name}:0"] = str(path)
     return found

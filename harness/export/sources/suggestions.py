@@ -4,14 +4,8 @@ import re
 from collections.abc import Iterator
 
 from harness.export.graph import flow
-from harness.export.graph.editable import Graph, Node, data_inputs, node_of
-from harness.export.sources.graph_files import (
-    LAYERS,
-    MetaGraph,
-    feeders,
-    shape_of,
-    tensors_of,
-)
+from harness.export.graph.editable import Graph, Node, data_inputs, node_of, reachable
+from harness.export.sources.graph_files import LAYERS, MetaGraph, feeders, shape_of, tensors_of
 from harness.export.sources.switches import value_by_name
 
 _SCORING_OPS = {"Softmax", "Sigmoid", "ArgMax", "TopKV2", "LogSoftmax"}
@@ -24,15 +18,15 @@ _MAX_SUGGESTED = 20
 
 
 def describe(meta: MetaGraph) -> Iterator[str]:
-    """The lines of --list_nodes."""
+    """Yields the lines that --list_nodes prints: likely inputs, training switches and outputs."""
     graph = Graph(meta.proto.graph_def, [], [])
-    nodes, by_name = list(graph.nodes.values()), graph.nodes
+    nodes = list(graph.nodes.values())
     inputs, outputs = _likely_inputs(nodes), [x.removesuffix(":0") for x in meta.last_nodes]
     outputs = outputs or _likely_outputs(graph, inputs)
     if meta.signature.outputs:
         inputs, outputs = (
-            [tensor for _, tensor in tensors_of(side)]
-            for side in (meta.signature.inputs, meta.signature.outputs)
+            [tensor for _, tensor in tensors_of(tensor_infos)]
+            for tensor_infos in (meta.signature.inputs, meta.signature.outputs)
         )
     switches = [node.name for node in nodes if value_by_name(node) is not None]
     yield f"{meta.path} has {len(nodes)} nodes."
@@ -44,20 +38,21 @@ def describe(meta: MetaGraph) -> Iterator[str]:
         yield f"\n{title}:" + " none" * (not tensors)
         for tensor in tensors[:_MAX_SUGGESTED]:
             yield f"  {tensor:<40} {graph.producer(tensor).op:<24} {shape_of(graph, tensor)}"
-    behind = _behind(by_name, outputs)
+    behind = reachable(outputs, lambda tensor: data_inputs(graph.producer(tensor)))
     if needed := [tensor for tensor in inputs if tensor in behind]:
         chosen = ",".join(outputs[:_MAX_SUGGESTED])
         yield f"\nTry --input_node_names={','.join(needed)} --output_node_names={chosen}"
 
 
 def _likely_inputs(nodes: list[Node]) -> list[str]:
+    """Returns the placeholders that are not just for training, and the input pipeline's outputs."""
     plain = [node for node in nodes if node.op == "Placeholder" and value_by_name(node) is None]
     names = [node.name for node in plain if not _TRAINING_SCOPE.search(node.name)]
     return names + [tensor for node in nodes for tensor in feeders(node)]
 
 
 def _likely_outputs(graph: Graph, inputs: list[str]) -> list[str]:
-    """Scoring nodes that depend on an input, and that no layer follows; or else the last layers."""
+    """Returns the nodes after the last layer that look like scores, or else the last layers."""
     reached, scopes = set(map(node_of, inputs)), flow.scopes(graph)
     forward = []
     for node in graph.ancestors(graph.nodes):
@@ -74,12 +69,3 @@ def _likely_outputs(graph: Graph, inputs: list[str]) -> list[str]:
     ending = [x.name for x in kept if x.op in ("Softmax", "Tanh")]
     sums = [node.name for node in kept if node.op == "BiasAdd"]
     return scoring or ending or sums or [node.name for node in kept if node.op in LAYERS]
-
-
-def _behind(nodes: dict[str, Node], tensors: list[str]) -> set[str]:
-    seen, pending = set(), list(tensors)
-    while pending:
-        if (tensor := pending.pop().removesuffix(":0")) not in seen and tensor[0] != "^":
-            seen.add(tensor)
-            pending += nodes[node_of(tensor)].input
-    return seen

@@ -1,4 +1,8 @@
-"""Sets the switches of a stored graph, and its other single numbers, for inference."""
+"""Fixes a stored graph's training switches, and its other scalar placeholders, for inference.
+
+A training switch is a scalar such as `is_training` that selects between training and inference
+behaviour. It has nothing to do with TensorFlow's Switch op.
+"""
 
 import logging
 import re
@@ -18,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _TRAINING = {"train", "training", "istrain", "istraining", "learning"}
 _INFERENCE = {"test", "testing", "eval", "evaluating", "evaluation", "inference", "predicting"}
-# Words that may stand beside those without changing what the name says.
+# Words that may appear in a switch's name without changing its meaning.
 _FILLERS = {
     *("is", "in", "if", "b", "on", "now", "do", "bool", "mode", "phase", "flag", "switch", "time"),
     *("keras", "bn", "batch", "norm", "dropout", "input", "placeholder", "ph", "pl", "tensor"),
@@ -26,7 +30,7 @@ _FILLERS = {
 
 
 class _Form(NamedTuple):
-    """What the outputs need at one value of a switch."""
+    """Counts of the ops that the outputs depend on when a boolean switch has one of its values."""
 
     layers: int
     dropouts: int
@@ -37,12 +41,16 @@ class _Form(NamedTuple):
 
 
 def value_by_name(node: Node) -> bool | None:
-    """A switch's value for inference, if its whole name says so, as `is_training` does."""
+    """Returns the inference value of a node named like a training switch, and otherwise None.
+
+    For example, it is False for `is_training` and True for `is_test`. Every word of the name must
+    fit.
+    """
     if node.op not in PLACEHOLDERS | writes.VARIABLES or (shape := node.attr["shape"].shape).dim:
         return None
     kind, words = tf.as_dtype(node.attr["dtype"].type), _words(node)
     said = words - _FILLERS
-    # A number is a switch only if it says so in full, unlike `training_input` or `test`.
+    # A numeric placeholder needs an unambiguous name, unlike `training_input` or `test`.
     is_flag = "is" in words or words >= {"learning", "phase"}
     is_flag |= words - {"mode", "phase", "flag"} == {"training"} and not shape.unknown_rank
     is_number = (kind.is_integer or kind.is_floating) and node.op in PLACEHOLDERS
@@ -54,14 +62,23 @@ def value_by_name(node: Node) -> bool | None:
 
 
 def fix(graph: Graph, constants: Mapping[str, float]) -> dict[str, bool]:
-    """Gives each switch, and each other placeholder with a default, its value for inference.
+    """Replaces training switches with their inference values, and placeholders with their defaults.
 
-    Returns the switches that the outputs depend on, with their values.
+    Args:
+        graph: The graph to change in place. Its inputs are left alone.
+        constants: The values from --constants, by node name, which take precedence.
+
+    Returns:
+        The value of each switch that the outputs depend on, by name.
     """
     for name in constants:
         if (node := graph.nodes[name]).op not in PLACEHOLDERS and not _is_boolean(node):
-            raise InputError(f"--constants: {name} is a {node.op}. Name a placeholder.")
-    needed = {node.name for node in graph.ancestors(graph.outputs)}
+            raise InputError(
+                f"--constants: {name} is a {node.op} op, but only a placeholder or a boolean "
+                f"scalar variable can be given a value. Name a placeholder, or remove {name} from "
+                "--constants."
+            )
+    needed = graph.needed_names()
     free = [x for x in graph.nodes.values() if x.name not in graph.inputs]
     chosen = {x.name: value for x in free if (value := value_by_name(x)) is not None}
     values: dict[str, float] = {**chosen, **constants}
@@ -76,12 +93,13 @@ def fix(graph: Graph, constants: Mapping[str, float]) -> dict[str, bool]:
         switches.add(node.name)
         _set(graph, node.name, values.setdefault(node.name, value))
     for name in (name for name in values if name in needed):
-        log.info("%s is fixed at %s.", name, values[name])
+        log.info("%s is fixed at %s in the export.", name, values[name])
     _take_defaults(graph)
     return {name: bool(values[name]) for name in switches & needed}
 
 
 def _words(node: Node) -> set[str]:
+    """Returns the lower-case words in the last meaningful part of a node's name."""
     *scopes, last = node.name.split("/")
     # Without a name of its own, a node is called after its op, inside the scope that names it.
     if scopes and last.startswith(("Placeholder", "Variable")):
@@ -90,6 +108,7 @@ def _words(node: Node) -> set[str]:
 
 
 def _is_boolean(node: Node) -> bool:
+    """Returns whether the node is a boolean scalar placeholder or variable."""
     is_free = node.op in PLACEHOLDERS | writes.VARIABLES
     return is_free and node.attr["dtype"].type == tf.bool and not node.attr["shape"].shape.dim
 
@@ -111,9 +130,11 @@ def _take_defaults(graph: Graph) -> None:
 
 
 def _value_by_effect(graph: Graph, switch: Node) -> bool | None:
-    """The value that takes out dropout, or that puts variables in place of batch statistics.
+    """Infers a boolean switch's inference value from its effect, or returns None.
 
-    A switch that takes out whole layers, or batch norm itself, chooses a model and not a mode.
+    The inference value is the one that removes dropout, or that replaces batch statistics with
+    variables. A switch that removes whole layers, or batch norm itself, selects an architecture and
+    is not a training switch.
     """
     try:
         forms = {value: _form(graph, switch.name, value) for value in (False, True)}
@@ -132,9 +153,10 @@ def _value_by_effect(graph: Graph, switch: Node) -> bool | None:
 
 
 def _form(graph: Graph, switch: str, value: bool) -> _Form:
+    """Counts the layers, dropouts and batch statistics that remain when `switch` is `value`."""
     graph = graph.copy()
     _set(graph, switch, value)
-    # Other switches stay open, since a default of theirs could hide what this one does.
+    # Other switches stay undecided, since their defaults could hide the effect of this one.
     for node in list(graph.nodes.values()):
         if node.op == "PlaceholderWithDefault" and _is_boolean(node):
             graph.put(node.name, "Placeholder", dtype=tf.bool, shape=tf.TensorShape([]))
@@ -148,14 +170,16 @@ def _form(graph: Graph, switch: str, value: bool) -> _Form:
     return _Form(
         sum(node.op in LAYERS for node in nodes),
         len(list(Formulas(graph).dropouts())),
-        sum(dependence.is_training_norm(x) or dependence.pools_first_axis(graph, x) for x in nodes),
+        sum(
+            dependence.is_training_norm(x) or dependence.reduces_first_axis(graph, x) for x in nodes
+        ),
         frozenset(x.name for x in nodes if x.op in writes.VARIABLES and x.attr["shape"].shape.dim),
         sum(x.op in BATCH_NORMS and not dependence.is_training_norm(x) for x in nodes),
     )
 
 
 def _require_plain_default(graph: Graph, node: Node) -> None:
-    """A default of True is no safe guess for a switch that has to do with training."""
+    """Raises an error if a switch of unknown effect is named for training and defaults to True."""
     if node.op != "PlaceholderWithDefault" or not _words(node) & _TRAINING:
         return
     try:
@@ -164,6 +188,7 @@ def _require_plain_default(graph: Graph, node: Node) -> None:
         return
     if is_on:
         raise InputError(
-            f"the switch {node.name} is True by default, and nothing shows whether that is meant "
-            f"for training only. Give --constants={node.name}=false, or =true."
+            f"the placeholder {node.name} is True by default, and its name suggests that this may "
+            "be meant for training only. Choose its value in the export with "
+            f"--constants={node.name}=false or --constants={node.name}=true."
         )

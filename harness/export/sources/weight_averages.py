@@ -1,4 +1,4 @@
-"""Finds the moving averages of a graph's weights, and puts them in the weights' place."""
+"""Finds the moving averages of a graph's weights, so that they can be exported in their place."""
 
 import collections
 import logging
@@ -11,7 +11,7 @@ import numpy as np
 from harness.compat import tf
 from harness.errors import InputError
 from harness.export.graph import scalars, writes
-from harness.export.graph.editable import Graph, data_inputs, node_of
+from harness.export.graph.editable import Graph, data_inputs, node_of, reachable
 from harness.export.sources.averages import Averages
 from harness.export.sources.graph_files import LAYERS, MetaGraph
 
@@ -22,7 +22,7 @@ _PART = re.compile(r"/part_(\d+)$")
 
 
 def find_shadows(averages: Averages) -> dict[str, str]:
-    """For each variable that the graph updates as an average of another one, that other one."""
+    """Maps each shadow variable (a moving average of another variable) to that other variable."""
     graph, values, found = averages.graph, averages.values, {}
     for name, updates in averages.updates.items():
         for update in updates:
@@ -46,12 +46,24 @@ def choose(
     shadows: Mapping[str, str],
     wanted: bool | None,
 ) -> int:
-    """Puts the averages into `values` if they are `wanted`, and returns their number."""
-    # A graph with a signature was built for serving, so it says itself what it reads.
+    """Replaces the weights in `values` with their moving averages, if the user asked for that.
+
+    Args:
+        meta: The stored graph, whose checkpoint is searched for further averages.
+        graph: The graph to export.
+        values: The value of each variable, by name. It is changed in place.
+        shadows: The result of `find_shadows`.
+        wanted: The value of --use_moving_averages. If it is None and averages exist, that is an
+            error, unless the graph has a serving signature.
+
+    Returns:
+        The number of weights that were replaced.
+    """
+    # A graph with a signature was built for serving, so it already reads the right variables.
     if wanted is False or (wanted is None and meta.signature.outputs):
         return 0
-    needed = [x.name for x in graph.ancestors(graph.outputs) if x.name in values]
-    # A network that runs on its averages, as a target network does, has outputs of its own.
+    needed = [x.name for x in graph.needed_nodes() if x.name in values]
+    # Averages that layers read, as in a target network, belong to a separate network.
     in_use = _read_by_layers(graph) if shadows else set()
     named = collections.defaultdict(list)
     for shadow, name in shadows.items():
@@ -61,48 +73,49 @@ def choose(
     found |= _in_checkpoint(meta, [x for x in needed if x not in shadows.values()], values)
     if wanted and not found:
         raise InputError(
-            "--use_moving_averages: no variable that the outputs need has a moving average. Drop "
-            "the flag."
+            "--use_moving_averages: no variable that the outputs need has a moving average in the "
+            "checkpoint. Remove --use_moving_averages."
         )
     differing = [name for name, x in found.items() if not np.array_equal(x, values[name])]
     if wanted is None and differing:
         raise InputError(
             f"the checkpoint holds moving averages of {len(differing)} variable(s), such as "
-            f"{differing[0]}, and the graph does not say which the model is evaluated with. Add "
-            "--use_moving_averages, or --nouse_moving_averages for the weights as they were "
-            "trained."
+            f"{differing[0]}, and the graph does not show whether inference should use them. Add "
+            "--use_moving_averages to export the averages, or --nouse_moving_averages to export "
+            "the weights themselves."
         )
     if not wanted:
         return 0
     values.update(found)
-    log.info("%d of %d variable(s) take their moving averages.", len(found), len(needed))
+    log.info("Exporting the moving averages of %d of %d variable(s).", len(found), len(needed))
     return len(found)
 
 
 def _only(name: str, shadows: list[str]) -> str:
+    """Returns the moving average of the variable `name`, or raises an error if it has several."""
     usual = [x for x in shadows if _USUAL_NAME in x] or shadows
     if len(usual) > 1:
         raise InputError(
-            f"{name} has several moving averages, {' and '.join(sorted(usual))}. Give an "
-            "--input_graph whose Saver restores the right ones, or add --nouse_moving_averages."
+            f"the variable {name} has several moving averages, {' and '.join(sorted(usual))}, so "
+            "it is unclear which to export. Pass an --input_graph whose Saver restores the right "
+            "one, or add --nouse_moving_averages."
         )
     return usual[0]
 
 
 def _read_by_layers(graph: Graph) -> set[str]:
-    pending = [node.name for node in graph.nodes.values() if node.op in LAYERS]
-    found = set(pending)
-    while pending:
-        new = set(map(node_of, data_inputs(graph.nodes[pending.pop()]))) - found
-        found |= new
-        pending += new
-    return found
+    """Returns the names of all matmuls and convolutions, and of the nodes that they depend on."""
+    layers = (node.name for node in graph.nodes.values() if node.op in LAYERS)
+    return reachable(layers, lambda name: map(node_of, data_inputs(graph.nodes[name])))
 
 
 def _in_checkpoint(
     meta: MetaGraph, names: Collection[str], values: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Averages whose updates the graph lacks, by TensorFlow's names for them."""
+    """Returns the checkpoint's averages of these variables, found by their standard names.
+
+    This finds `ExponentialMovingAverage` variables even if the graph lacks their update ops.
+    """
     if not names or (meta.path.is_dir() and not meta.proto.saver_def.restore_op_name):
         return {}
     reader = tf.train.NewCheckpointReader(str(meta.variables))
@@ -123,7 +136,7 @@ def _in_checkpoint(
 
 
 def _part_of(whole: Any, name: str, values: Mapping[str, Any]) -> Any:
-    """A partitioned variable is cut along one axis, in the order of its parts' numbers."""
+    """Returns the slice of `whole` that belongs to `name`, one part of a partitioned variable."""
     stem, _, number = name.rpartition("_")
     axis = int(np.argmax(np.not_equal(whole.shape, values[name].shape)))
     start = sum(values[f"{stem}_{n}"].shape[axis] for n in range(int(number)))

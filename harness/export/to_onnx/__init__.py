@@ -1,1 +1,1 @@
-"""Converts a graph to ONNX. tf2onnx does the plain ops, and this package the loops and strings."""
+"""Converts a graph to ONNX. tf2onnx converts ordinary ops, and this package loops and strings."""

@@ -1,6 +1,7 @@
-"""Converts each flat piece of a graph with tf2onnx, and joins the pieces with Loop and If nodes.
+"""Converts a graph to ONNX, using tf2onnx for each piece that has no control flow.
 
-tf2onnx has its own code for those two, which breaks on nested ones.
+This module joins the pieces with ONNX Loop and If nodes, because tf2onnx's own conversion of
+control flow fails on nested loops and branches.
 """
 
 import graphlib
@@ -17,17 +18,17 @@ from harness.compat import function_body, quiet_import, tf
 from harness.errors import InputError, first_line
 from harness.export import plain_ops
 from harness.export.graph import functional, inlining, splicing
-from harness.export.graph.editable import Graph, Node, data_inputs
+from harness.export.graph.branches import IF_OPS, WHILE_OPS
+from harness.export.graph.editable import EXCLUDE_NODE, Graph, Node, data_inputs
 from harness.export.plain_ops import feature_columns, workarounds
 from harness.export.to_onnx import strings
 
-# The first with a scale for each channel, and the first with the bitwise ops that crosses need.
+# Opset 13 is the first with per-channel scales. 18 has the bitwise ops that feature hashing needs.
 _OPSET, _BITWISE_OPSET = 13, 18
-_LOOPS, _BRANCHES = ("While", "StatelessWhile"), ("If", "StatelessIf")
 
 
 def convert(graph: Graph) -> Any:
-    """Returns a ModelProto. It changes the graph."""
+    """Converts a frozen graph to an ONNX ModelProto. The graph is modified in the process."""
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     vocabularies = strings.mark_lookups(graph)
     strings.take_fingerprints(graph)
@@ -44,16 +45,21 @@ def convert(graph: Graph) -> Any:
 
 
 class _Converter:
+    """Converts a graph with TF2 control flow to ONNX, recursing into loop and branch bodies."""
+
     def __init__(self, opset: int, vocabularies: Sequence[Any]) -> None:
         self._opset, self._vocabularies = opset, vocabularies
         self._numbers = itertools.count()
 
     def model(self, graph: Graph, prefix: str) -> Any:
-        """`prefix` begins each of its names, which must differ from those of other pieces."""
+        """Returns the ModelProto of a graph or function body, with `prefix` before every name.
+
+        The prefix keeps the names of different bodies apart.
+        """
         graph.prune()
         library, counts = graph.library, (len(graph.inputs), len(graph.outputs))
-        nested = [node for node in graph.nodes.values() if node.op in _LOOPS + _BRANCHES]
-        ends = [_cut_out(graph, node) for node in nested]
+        nested = [node for node in graph.nodes.values() if node.op in WHILE_OPS | IF_OPS]
+        boundaries = [_cut_out(graph, node) for node in nested]
         graph.prune()
         graph.prune_library()
         model = self._flat(graph)
@@ -62,22 +68,23 @@ class _Converter:
         if not nested:
             return model
         graph.library, needs = library, {}
-        for node, sides in zip(nested, ends, strict=True):
-            given, results = ([prefix + name for name in side] for side in sides)
-            join = self._loop if node.op in _LOOPS else self._branch
+        for node, pair in zip(nested, boundaries, strict=True):
+            given, results = ([prefix + name for name in names] for names in pair)
+            join = self._loop if node.op in WHILE_OPS else self._branch
             join(graph, node, given, results, model.graph)
             needs[results[0]] = given
         inner = {prefix + name for name in graph.inputs[counts[0] :] + graph.outputs[counts[1] :]}
-        for side in (model.graph.input, model.graph.output):
-            _refill(side, [end for end in side if end.name not in inner])
+        for field in (model.graph.input, model.graph.output):
+            _refill(field, [value for value in field if value.name not in inner])
         _sort(model.graph, needs)
         return model
 
     def _flat(self, graph: Graph) -> Any:
+        """Converts a graph without control flow, using tf2onnx."""
         with quiet_import():
             import tf2onnx
 
-        inputs, outputs = ([f"{x}:0" for x in side] for side in (graph.inputs, graph.outputs))
+        inputs, outputs = ([f"{x}:0" for x in names] for names in (graph.inputs, graph.outputs))
         try:
             model, _ = tf2onnx.convert.from_graph_def(
                 graph.to_graph_def(),
@@ -87,15 +94,16 @@ class _Converter:
                 custom_op_handlers=strings.handlers(self._vocabularies),
                 tensors_to_rename={name: name.removesuffix(":0") for name in inputs + outputs},
             )
-        except Exception as error:  # The converter raises many kinds.
+        # The converter raises many exception types.
+        except Exception as error:
             raise InputError(
                 f"tf2onnx cannot convert the graph: {first_line(error)}. Use another --format."
             ) from None
         for node in model.graph.node:
             if not node.domain and not onnx.defs.has(node.op_type):
                 raise InputError(
-                    f"tf2onnx cannot convert the node {node.name} ({node.op_type}). Cut it off "
-                    "with --input_node_names or --output_node_names, or use another --format."
+                    f"tf2onnx cannot convert the node {node.name} ({node.op_type}). "
+                    f"{EXCLUDE_NODE}, or use another --format."
                 )
         return model
 
@@ -116,32 +124,36 @@ class _Converter:
         )
         into.node.extend(piece.node)
         into.initializer.extend(piece.initializer)
-        return [end.name for end in piece.output]
+        return [value.name for value in piece.output]
 
     def _branch(
         self, graph: Graph, node: Node, given: list[str], results: list[str], into: Any
     ) -> None:
-        sides = {}
-        for side in ("then_branch", "else_branch"):
-            sides[side] = body = onnx.GraphProto(name=f"{results[0]}/{side}")
-            found = self._call(graph, node.attr[side].func.name, given[1:], body)
+        """Adds an ONNX If for a TensorFlow `If` node to the ONNX graph `into`."""
+        branches = {}
+        for key in ("then_branch", "else_branch"):
+            branches[key] = body = onnx.GraphProto(name=f"{results[0]}/{key}")
+            found = self._call(graph, node.attr[key].func.name, given[1:], body)
             body.output.extend(map(_declared, found, node.attr["Tout"].list.type))
-        into.node.append(helper.make_node("If", given[:1], results, **sides))
+        into.node.append(helper.make_node("If", given[:1], results, **branches))
 
     def _loop(
         self, graph: Graph, node: Node, given: list[str], results: list[str], into: Any
     ) -> None:
-        """What the body only hands on, it reads from outside."""
+        """Adds an ONNX Loop for a TensorFlow `While` node to the ONNX graph `into`.
+
+        Loop variables that the body returns unchanged are read from the enclosing graph.
+        """
         test, step = (node.attr[part].func.name for part in ("cond", "body"))
-        kinds, body = node.attr["T"].list.type, onnx.GraphProto(name=f"{results[0]}/body")
-        changing = [n for n in range(len(given)) if not inlining.hands_on(graph, step, n)]
+        dtypes, body = node.attr["T"].list.type, onnx.GraphProto(name=f"{results[0]}/body")
+        changing = [n for n in range(len(given)) if not inlining.returns_unchanged(graph, step, n)]
         values = [f"{results[n]}/now" if n in changing else x for n, x in enumerate(given)]
-        for name, kind in ((f"{body.name}/turn", tf.int64), (f"{body.name}/goes_on", tf.bool)):
-            body.input.append(_declared(name, kind, []))
-        body.input.extend(_declared(values[n], kinds[n]) for n in changing)
+        for name, dtype in ((f"{body.name}/turn", tf.int64), (f"{body.name}/goes_on", tf.bool)):
+            body.input.append(_declared(name, dtype, []))
+        body.input.extend(_declared(values[n], dtypes[n]) for n in changing)
         following = self._call(graph, step, values, body)
         body.output.append(_declared(self._call(graph, test, following, body)[0], tf.bool, []))
-        body.output.extend(_declared(following[n], kinds[n]) for n in changing)
+        body.output.extend(_declared(following[n], dtypes[n]) for n in changing)
         first = ["", *self._call(graph, test, given, into), *(given[n] for n in changing)]
         into.node.append(helper.make_node("Loop", first, [results[n] for n in changing], body=body))
         kept = (n for n in range(len(given)) if n not in changing)
@@ -149,16 +161,21 @@ class _Converter:
 
 
 def _cut_out(graph: Graph, node: Node) -> tuple[list[str], list[str]]:
-    """A node's inputs become outputs of the graph, and its outputs inputs. Returns both."""
+    """Removes a control-flow node, making its inputs graph outputs and its outputs graph inputs.
+
+    Returns the names of the tensors that the node read, and of the placeholders for its results.
+    """
     given = [
         graph.put(f"{node.name}/given_{n}", "Identity", [x], T=graph.type_of(x))
         for n, x in enumerate(data_inputs(node))
     ]
-    kinds = node.attr["T" if node.op in _LOOPS else "Tout"].list.type
-    pairs = zip(map(tf.as_dtype, kinds), node.attr["output_shapes"].list.shape, strict=True)
+    dtypes = node.attr["T" if node.op in WHILE_OPS else "Tout"].list.type
+    pairs = zip(map(tf.as_dtype, dtypes), node.attr["output_shapes"].list.shape, strict=True)
     results = [
-        graph.put(f"{node.name}/result_{n}", "Placeholder", dtype=kind, shape=tf.TensorShape(shape))
-        for n, (kind, shape) in enumerate(pairs)
+        graph.put(
+            f"{node.name}/result_{n}", "Placeholder", dtype=dtype, shape=tf.TensorShape(shape)
+        )
+        for n, (dtype, shape) in enumerate(pairs)
     ]
     graph.replace(node.name, results)
     graph.inputs += results
@@ -166,13 +183,17 @@ def _cut_out(graph: Graph, node: Node) -> tuple[list[str], list[str]]:
     return given, results
 
 
-def _declared(name: str, kind: Any, shape: list[int] | None = None) -> Any:
-    element = helper.np_dtype_to_tensor_dtype(np.dtype(tf.as_dtype(kind).as_numpy_dtype))
+def _declared(name: str, dtype: Any, shape: list[int] | None = None) -> Any:
+    """Returns an ONNX ValueInfoProto for a tensor of a TensorFlow dtype."""
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(tf.as_dtype(dtype).as_numpy_dtype))
     return helper.make_tensor_value_info(name, element, shape)
 
 
 def _sort(graph: Any, needs: dict[str, list[str]]) -> None:
-    """`needs` has what a loop or a branch reads from inside, by the first of its outputs."""
+    """Sorts the nodes of an ONNX graph topologically.
+
+    `needs` maps the first output of each Loop or If to the outer tensors that its body reads.
+    """
     makers = {
         name: number for number, node in enumerate(graph.node) for name in node.output if name
     }
@@ -184,6 +205,7 @@ def _sort(graph: Any, needs: dict[str, list[str]]) -> None:
 
 
 def _refill(field: Any, messages: list[Any]) -> None:
+    """Replaces the contents of a repeated protobuf field with `messages`."""
     count = len(field)
     field.extend(messages)
     del field[:count]

@@ -1,4 +1,4 @@
-"""Strings in ONNX, which can find one in a list, but can neither compare nor hash them."""
+"""Rewrites string ops for ONNX, which can look strings up but cannot compare or hash them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,12 +12,12 @@ from harness.export.graph import tables
 from harness.export.graph.editable import Arrays, Graph
 from harness.export.plain_ops import feature_columns
 
-# Ends the name of the input that takes the hashes of another input's strings.
+# The name suffix of the extra input that takes the hashes of another input's strings.
 FINGERPRINT = "_fingerprint64"
 
-# A long-deprecated op, which here stands for a lookup. Its `num_buckets` says which.
+# A long-deprecated op, used here to mark a lookup. Its `num_buckets` numbers the vocabulary.
 _LOOKUP = "StringToHashBucket"
-# Their results are values of their first input.
+# Ops that only rearrange or select the values of their first input.
 _REARRANGING = {
     *("Identity", "Reshape", "ExpandDims", "Squeeze", "Transpose", "StridedSlice", "Tile"),
     *("Gather", "GatherV2", "GatherNd"),
@@ -25,7 +25,10 @@ _REARRANGING = {
 
 
 def mark_lookups(graph: Graph) -> list[Any]:
-    """Returns the list of words of each."""
+    """Replaces string lookups, and comparisons with a constant string, with marker ops.
+
+    Returns the vocabulary of each marker, to be passed to `handlers`.
+    """
     vocabularies = []
 
     def look_up(name: str, tensor: str, words: Any) -> str:
@@ -49,7 +52,7 @@ def mark_lookups(graph: Graph) -> list[Any]:
 
 
 def handlers(vocabularies: Sequence[Any]) -> Mapping[str, Any]:
-    """What makes tf2onnx convert the marked lookups."""
+    """Returns the tf2onnx custom op handlers that turn the marked lookups into CategoryMappers."""
 
     def category_mapper(converted: Any, node: Any, *_: Any) -> None:
         words = vocabularies[node.get_attr_value("num_buckets") - 1]
@@ -63,15 +66,19 @@ def handlers(vocabularies: Sequence[Any]) -> Mapping[str, Any]:
 
 
 def take_fingerprints(graph: Graph) -> None:
-    """Each input whose strings are hashed gets a twin, in which the caller gives their hashes."""
+    """Makes the ops that hash strings read precomputed hashes from new int64 inputs.
+
+    For a string input NAME, the caller must feed the hashes as NAME_fingerprint64.
+    """
     for node in list(graph.nodes.values()):
         if node.op in ("StringToHashBucketFast", "SparseCross"):
             for place, tensor in enumerate(graphs.data_inputs(node)):
                 if graph.type_of(tensor) == tf.string:
-                    node.input[place] = _twin(graph, tensor, node)
+                    node.input[place] = _fingerprints_of(graph, tensor, node)
 
 
-def _twin(graph: Graph, tensor: str, hashing: Any) -> str:
+def _fingerprints_of(graph: Graph, tensor: str, hashing: Any) -> str:
+    """Returns a tensor with the hashes of the string tensor `tensor`, adding the nodes it needs."""
     source, name = graph.producer(tensor), tensor + FINGERPRINT
     if name in graph.nodes:
         return name
@@ -80,17 +87,20 @@ def _twin(graph: Graph, tensor: str, hashing: Any) -> str:
         return graph.put(name, "Placeholder", dtype=tf.int64, shape=source.attr["shape"])
     if source.op not in _REARRANGING:
         raise InputError(
-            f"the node {hashing.name} ({hashing.op}) hashes the strings of {source.name} "
-            f"({source.op}), and ONNX cannot. Name {tensor} in --input_node_names, or use another "
-            "--format."
+            f"the node {hashing.name} ({hashing.op}) hashes strings that are computed by "
+            f"{source.name} ({source.op}), and ONNX has no op to hash strings. Make {tensor} an "
+            "input with --input_node_names, or use another --format."
         )
-    inputs = [_twin(graph, source.input[0], hashing), *source.input[1:]]
+    inputs = [_fingerprints_of(graph, source.input[0], hashing), *source.input[1:]]
     types = {"Tparams" if "Gather" in source.op else "T": tf.int64}
     return graph.put(name, source.op, inputs, **{**source.attr, **types})
 
 
 def with_fingerprints(batch: Arrays, names: Sequence[str]) -> dict[str, Any]:
-    """The feeds of a model with those inputs. ONNX Runtime takes text, and not bytes."""
+    """Returns the ONNX Runtime feeds for the inputs `names`, computing any string hashes.
+
+    Bytes are decoded to str, which ONNX Runtime requires.
+    """
     feeds = {}
     for name in names:
         if name not in batch and name.endswith(FINGERPRINT):

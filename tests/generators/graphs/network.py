@@ -24,7 +24,7 @@ class Inputs:
         # What a training session runs first, and the placeholders by their names.
         self.preparation, self.fed, self.handle = [], {}, None
 
-    def draw(self, count, random):
+    def sample(self, count, random):
         """The examples differ in scale and in level, as real ones do."""
         shape = {"vector": [6], "sequence": [STEPS_IN_TIME, 4]}.get(self.kind, [6, 6, 3])
         per_example = [count] + [1] * len(shape)
@@ -40,7 +40,7 @@ class Inputs:
         return data | ({"lengths": lengths} if self.has_lengths else {})
 
     def tensors(self):
-        net, data = self.net, self.draw(64, np.random.default_rng(0))
+        net, data = self.net, self.sample(64, np.random.default_rng(0))
         batch = net.batch if net.is_training else None
         kinds = {name: tf.as_dtype(x.dtype) for name, x in data.items()}
         if self.pipeline == "placeholder" or not net.is_training:

@@ -52,7 +52,7 @@ def fed_dropout(net, x):
 
 
 def written_dropout(net, x):
-    """By hand, or as early TensorFlow wrote it. With one draw an example it is stochastic depth."""
+    """Dropout as early TensorFlow wrote it, or stochastic depth if the mask is per example."""
     form = net.pick("floor", "mask_first", "scale_last", "where", "stateless", "jitter")
     keep, is_per_example = 1 - _rate(net), net.pick(False, True)
     net.recipe[-1] += f"({form})"
@@ -66,10 +66,10 @@ def written_dropout(net, x):
             return x * tf.random_uniform(shape, keep, 2 - keep)
         if form == "where":
             return tf.where(tf.random_uniform(tf.shape(x)) < keep, x / keep, tf.zeros_like(x))
-        drawn = tf.random_uniform(shape)
+        uniform = tf.random_uniform(shape)
         if form == "floor":
-            return tf.div(x, keep) * tf.floor(keep + drawn)
-        mask = tf.cast(drawn < keep, tf.float32)
+            return tf.div(x, keep) * tf.floor(keep + uniform)
+        mask = tf.cast(uniform < keep, tf.float32)
         return x * (mask / keep) if form == "mask_first" else x * mask * (1 / keep)
 
     return net.either(in_training, lambda: x)

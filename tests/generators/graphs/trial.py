@@ -41,7 +41,7 @@ class Result(NamedTuple):
 
     @property
     def cause(self):
-        """A refusal's first sentence, without the names and the numbers that are this seed's."""
+        """The first sentence of the error message, without this seed's node names and numbers."""
         sentence = re.split(r"\. |: the node|, by ", self.detail)[0]
         return re.sub(r"\S*[/\d]\S*|\b(logits|scores)\b", "_", sentence)
 
@@ -49,7 +49,7 @@ class Result(NamedTuple):
 def run(seed, folder):
     folder.mkdir(parents=True, exist_ok=True)
     trained, saved = _train(seed, folder)
-    batches = [trained.inputs.draw(n, np.random.default_rng([seed, n])) for n in _BATCH_SIZES]
+    batches = [trained.inputs.sample(n, np.random.default_rng([seed, n])) for n in _BATCH_SIZES]
     expected = _judge(seed, folder, trained, saved, batches)
     net = trained.net
     flags = sorted(net.flags)
@@ -78,7 +78,7 @@ def _error(found, expected):
 
 
 def _session():
-    """Optimizing these small graphs would take longer than running them."""
+    """Returns a session without graph optimization, which would take longer than the runs."""
     config = tf.ConfigProto(inter_op_parallelism_threads=1, intra_op_parallelism_threads=1)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
@@ -97,7 +97,7 @@ def _train(seed, folder):
             if inputs.handle:
                 net.feeds[inputs.handle[0]] = session.run(inputs.handle[1])
             for _ in range(_STEPS):
-                data = inputs.draw(net.batch or TRAINING_BATCH, random)
+                data = inputs.sample(net.batch or TRAINING_BATCH, random)
                 session.run(
                     network.train_op, net.feeds | {x: data[k] for k, x in inputs.fed.items()}
                 )
@@ -106,7 +106,7 @@ def _train(seed, folder):
 
 
 def _judge(seed, folder, trained, averages, batches):
-    """The outputs of the inference graph for each example alone. No harness code takes part."""
+    """Returns the inference graph's outputs for each example alone, using no harness code."""
     net = Building(seed, is_training=False)
     with net.graph():
         network = Network(net)
@@ -139,7 +139,7 @@ def _exported(folder, flags, outputs, batches):
         tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
 
         def run(batch):
-            """An export with a fixed batch size gets it filled with copies."""
+            """Runs a batch, padded with repeated examples if the batch size is fixed."""
             count = len(batch["x"])
             size = inputs[0]["shape"][0] or count
             parts = []

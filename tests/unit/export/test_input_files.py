@@ -48,8 +48,8 @@ def test_one_row_in_every_form(tmp_path, name, text, encoding):
         ({"a": None}, "'a' is missing"),
         ({"a": [1, 2, 3]}, "'a' must be float32 of shape \\[2\\]"),
         ({"a": [1, "nan"]}, "not finite"),
-        ({"ids": [1.5]}, "1.5 is not such a number"),
-        ({"ids": [2**31]}, "is not such a number"),
+        ({"ids": [1.5]}, "1.5 is not an integer"),
+        ({"ids": [2**31]}, "2147483648 .* range of int32"),
         ({"ids": [[1], [2, 3]]}, "different lengths"),
         ({"b": {"text": 1}}, "'b' must be string"),
     ],
@@ -83,7 +83,7 @@ def test_examples_are_built_as_the_parser_wants_them(tmp_path):
     assert not example.decode(second["in"]).get("job", (0, []))[1]
     with pytest.raises(InputError, match="'n' is missing"):
         read(tmp_path, inputs, "x.jsonl", "{}")
-    with pytest.raises(InputError, match="Give a TFRecord"):
+    with pytest.raises(InputError, match=r"x\.bin.*a TFRecord file"):
         read(tmp_path, inputs, "x.bin", "These are no records at all.")
 
 

@@ -1,4 +1,4 @@
-"""Fixes a graph's random draws, so that two runtimes can be compared on a model that samples."""
+"""Replaces random ops with fixed values, so that exports of sampling models can be compared."""
 
 import functools
 from typing import Any
@@ -9,19 +9,21 @@ from harness.compat import Tensor, tf
 from harness.export.graph import splicing
 from harness.export.graph.editable import Graph, Node, setting
 
-# A prime, so that the rows of a batch differ.
+# The length of the tables of fixed values. It is prime, so that the rows of a batch differ.
 _PERIOD = 1021
 _UNIFORM = np.random.default_rng(0).uniform(0.001, 0.999, _PERIOD)
 _NORMAL = np.random.default_rng(1).standard_normal(_PERIOD)
 
 
-def _repeated(numbers: Any, shape: Tensor, kind: Any) -> Tensor:
+def _repeated(numbers: Any, shape: Tensor, dtype: Any) -> Tensor:
+    """Returns a tensor of the given shape that is filled by repeating `numbers`."""
     shape = tf.cast(shape, tf.int32)
     places = tf.range(tf.reduce_prod(shape)) % len(numbers)
-    return tf.reshape(tf.gather(tf.constant(numbers, kind), places), shape)
+    return tf.reshape(tf.gather(tf.constant(numbers, dtype), places), shape)
 
 
 def _from(numbers: Any) -> splicing.Builder:
+    """Returns a builder that replaces a random op with the repeated `numbers`."""
     return lambda node, shape: [_repeated(numbers, shape, tf.as_dtype(node.attr["dtype"].type))]
 
 
@@ -31,11 +33,11 @@ def _integers(uniform: Any, node: Node, shape: Tensor, low: Tensor, high: Tensor
 
 
 def _categories(uniform: Any, node: Node, logits: Tensor, count: Tensor) -> list[Tensor]:
-    """The largest logit after Gumbel noise is a draw from their softmax."""
+    """Replaces Multinomial with the Gumbel-max trick: the argmax of logits plus fixed noise."""
     shape = tf.stack([tf.shape(logits)[0], count, tf.shape(logits)[1]])
     noise = _repeated(-np.log(-np.log(uniform)), shape, logits.dtype)
-    kind = tf.as_dtype(setting(node, "output_dtype").type)
-    return [tf.argmax(tf.expand_dims(logits, 1) + noise, 2, output_type=kind)]
+    dtype = tf.as_dtype(setting(node, "output_dtype").type)
+    return [tf.argmax(tf.expand_dims(logits, 1) + noise, 2, output_type=dtype)]
 
 
 def _builders(period: int) -> dict[str, splicing.Builder]:
@@ -54,13 +56,17 @@ BUILDERS = _builders(_PERIOD)
 
 
 def find(graph: Graph) -> list[Node]:
-    return [node for node in graph.ancestors(graph.outputs) if node.op in BUILDERS]
+    """Returns the stateful random ops that the graph's outputs depend on."""
+    return [node for node in graph.needed_nodes() if node.op in BUILDERS]
 
 
-def fixed(graph: Graph, is_same_everywhere: bool = False) -> Graph:
-    """A copy whose draws come from a table. A graph without any is returned as it is.
+def with_fixed_values(graph: Graph, is_same_everywhere: bool = False) -> Graph:
+    """Returns a copy of the graph in which random ops give fixed values from a table.
 
-    If a draw `is_same_everywhere`, an example gets the same one at any place in a batch.
+    Args:
+        graph: The graph to copy. If it has no random ops, it is returned itself.
+        is_same_everywhere: Fills each random tensor with one value, so that an example gets the
+            same noise at any position in a batch.
     """
     if find(graph):
         builders = _builders(1) if is_same_everywhere else BUILDERS

@@ -1,4 +1,4 @@
-"""The two ends of a stored graph: its named outputs, and placeholders at its inputs."""
+"""Chooses the outputs and the inputs of a stored graph, and puts placeholders at the inputs."""
 
 import difflib
 import logging
@@ -14,53 +14,66 @@ from harness.export.sources.graph_files import MetaGraph, Shape
 
 log = logging.getLogger(__name__)
 
-# Tensors, each with its key if it comes from a signature.
+# Maps tensor names to their signature keys, or to None if they do not come from a signature.
 Named = dict[str, str | None]
 
 _SAME_SHAPE = {"Identity", "Cast", "Add", "AddV2", "Sub", "Mul", "RealDiv"}
 
 
 def require_nodes(graph: Graph, tensors: Iterable[str], flag: str) -> None:
+    """Raises an error that names `flag` if any of these tensors is not in the graph."""
     for tensor in tensors:
         name, _, port = tensor.partition(":")
         if name not in graph.nodes or not (port or "0").isdecimal():
             nearest = difflib.get_close_matches(name, graph.nodes, 1)
-            hint = f"Did you mean {nearest[0]}?" if nearest else "--list_nodes suggests some."
+            hint = f"Did you mean {nearest[0]}?" if nearest else "Run with --list_nodes for names."
             raise InputError(f"{flag}: the graph has no node {tensor}. {hint}")
 
 
 def named(given: Sequence[str], signature: Mapping[str, Any]) -> Named:
+    """Returns the tensors that the user named, or else those of a signature's inputs or outputs."""
     if given:
         return dict.fromkeys(tensor.removesuffix(":0") for tensor in given)
     return {tensor: key for key, tensor in graph_files.tensors_of(signature)}
 
 
 def name_outputs(graph: Graph, meta: MetaGraph, subgraph: SubgraphSpec) -> dict[str, str]:
-    """Returns the signature's key for each output."""
+    """Sets `graph.outputs`, and returns the signature key of each output by node name.
+
+    The outputs are those in --output_node_names, or else a frozen graph's last nodes, or else those
+    of the serving signature.
+    """
     flag, keys = "--output_node_names", {}
     outputs = [*named(subgraph.outputs or meta.last_nodes, {}).items()] or [
         (tensor, key) for key, tensor in graph_files.tensors_of(meta.signature.outputs)
     ]
     if not outputs:
-        raise InputError(f"{meta.path} names no outputs. Give {flag}; --list_nodes suggests some.")
+        raise InputError(
+            f"{meta.path} has no serving signature that names its outputs. Pass {flag}; "
+            "--list_nodes suggests node names."
+        )
     require_nodes(graph, dict(outputs), flag)
     for tensor, key in outputs:
-        name, kind = _node_name(graph, tensor), _type_of(graph, tensor, flag)
+        name, dtype = _node_name(graph, tensor), _type_of(graph, tensor, flag)
         # A TF2 model's outputs are all ports of one call, so their keys make better names.
         if key and "Call" in graph.producer(tensor).op and key.isidentifier():
             name = graph.unused_name(key)
         elif name in graph.outputs:
             name = graph.unused_name(name)
         if name != tensor:
-            graph.put(name, "Identity", [tensor], T=kind)
+            graph.put(name, "Identity", [tensor], T=dtype)
         graph.outputs.append(name)
         keys[name] = key or name
     return keys
 
 
 def found_inputs(graph: Graph) -> Named:
-    """What the outputs need from outside, but for single numbers, which are rather settings."""
-    nodes = graph.ancestors(graph.outputs)
+    """Returns the placeholders and input-pipeline tensors that the outputs depend on.
+
+    Scalar placeholders other than strings are left out, because they are usually settings such as a
+    dropout rate.
+    """
+    nodes = graph.needed_nodes()
     read = {tensor for node in nodes for tensor in node.input}
     plain = [
         node.name
@@ -73,39 +86,48 @@ def found_inputs(graph: Graph) -> Named:
 
 
 def input_shapes(graph: Graph, inputs: Named, given: Sequence[Shape]) -> list[Shape]:
+    """Returns the shape of each input: those `given` in --input_shapes, or else the graph's own."""
     require_nodes(graph, inputs, "--input_node_names")
     if given and len(given) != len(inputs):
-        raise InputError(f"--input_shapes needs a shape for each of {', '.join(inputs)}.")
+        raise InputError(
+            f"--input_shapes needs a shape for each of {', '.join(inputs)}, but has {len(given)}. "
+            "Pass one shape per input, in that order, separated by colons."
+        )
     return list(given) or [_shape(graph, tensor) for tensor in inputs]
 
 
 def cut_inputs(graph: Graph, inputs: Named, shapes: Sequence[Shape]) -> None:
-    """Puts placeholders there. They become the graph's inputs, in this order."""
+    """Replaces these tensors with placeholders of these shapes, which become the graph's inputs."""
     types = [_type_of(graph, tensor, "--input_node_names") for tensor in inputs]
     graph.inputs = [_node_name(graph, tensor) for tensor in inputs]
     graph.redirect({x: name for x, name in zip(inputs, graph.inputs, strict=True) if x != name})
-    for name, kind, shape in zip(graph.inputs, types, shapes, strict=True):
+    for name, dtype, shape in zip(graph.inputs, types, shapes, strict=True):
         _keep_other_ports(graph, name)
-        graph.put(name, "Placeholder", dtype=kind, shape=tf.TensorShape(shape))
+        graph.put(name, "Placeholder", dtype=dtype, shape=tf.TensorShape(shape))
 
 
 def drop_unused_inputs(graph: Graph, was_named: bool) -> None:
-    needed = {node.name for node in graph.ancestors(graph.outputs)}
+    """Removes inputs that no output depends on, with a warning if the user named them."""
+    needed = graph.needed_names()
     for name in graph.inputs if was_named else ():
         if name not in needed:
             log.warning("--input_node_names: no output depends on %s, so it is left out.", name)
     graph.inputs = [name for name in graph.inputs if name in needed]
     if not graph.inputs:
         raise InputError(
-            f"{', '.join(graph.outputs)} depend(s) on no input. --list_nodes suggests other nodes."
+            f"the output(s) {', '.join(graph.outputs)} depend on no input of the graph. Choose "
+            "other --output_node_names; --list_nodes suggests node names."
         )
 
 
 def _type_of(graph: Graph, tensor: str, flag: str) -> Any:
-    if (kind := graph.type_of(tensor)) in (None, tf.resource, tf.variant):
+    if (dtype := graph.type_of(tensor)) in (None, tf.resource, tf.variant):
         op = graph.producer(tensor).op
-        raise InputError(f"{flag}: {tensor} ({op}) gives no tensor of values. Name another node.")
-    return kind
+        raise InputError(
+            f"{flag}: {tensor} ({op}) does not produce an ordinary tensor: it has no such output, "
+            "or that output is a resource or variant handle. Name another node."
+        )
+    return dtype
 
 
 def _node_name(graph: Graph, tensor: str) -> str:
@@ -113,7 +135,10 @@ def _node_name(graph: Graph, tensor: str) -> str:
 
 
 def _keep_other_ports(graph: Graph, name: str) -> None:
-    """A placeholder takes over port 0 of `name`, so the node moves aside for its other ports."""
+    """Copies a node under a new name, if its outputs other than 0 are read.
+
+    Output 0 is about to become a placeholder with the node's name.
+    """
     others = {x for n in graph.nodes.values() for x in n.input if node_of(x) == name and ":" in x}
     if others:
         moved, node = graph.unused_name(f"{name}/rest"), graph.nodes[name]
@@ -126,14 +151,19 @@ def _shape(graph: Graph, tensor: str) -> Shape:
         return shape
     if (shape := _shape_by_reader(graph, tensor)) is None:
         raise InputError(
-            f"the node {tensor} is an input of no stated shape. Give --input_shapes, or fix a "
-            f"single number with --constants={tensor}=VALUE."
+            f"the graph does not record the shape of the input {tensor}. Pass --input_shapes. If "
+            f"it is a scalar setting, give it a fixed value with --constants={tensor}=VALUE."
         )
-    log.info("%s has no stated shape. Its first layer takes %s.", tensor, shape)
+    log.info(
+        "The graph does not record the shape of %s. Using %s, which its first layer takes.",
+        tensor,
+        shape,
+    )
     return shape
 
 
 def _shape_by_reader(graph: Graph, tensor: str) -> Shape | None:
+    """Infers an input's shape from the first matmul, convolution or reshape that reads it."""
     consumers, pending = graph.consumers(), [tensor]
     while pending:
         for node in consumers[current := pending.pop()]:
