@@ -13,6 +13,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
+    """Runs the classification job that the flags describe."""
     runner.run(MODEL, flags)
 
 

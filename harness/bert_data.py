@@ -1,4 +1,6 @@
-"""Turns text into BERT or ALBERT pretraining TFRecords. At the same seed, BERT's are Google's.
+"""Creates TFRecords for BERT or ALBERT pretraining from plain text.
+
+For BERT, the same seed gives the same records as Google's create_pretraining_data.py.
 
     python -m harness.bert_data --input_file='text/*.txt' --vocab_file=vocab.txt \\
         --output_file=records/train/part --num_shards=64
@@ -10,6 +12,7 @@ from harness.models.bert.pretrain.data import create, define_flags
 
 
 def main(flags: Flags) -> None:
+    """Creates the pretraining TFRecords that the flags describe."""
     create(flags)
 
 

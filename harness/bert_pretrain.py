@@ -11,6 +11,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
+    """Runs the pretraining job that the flags describe."""
     runner.run(MODEL, flags)
 
 

@@ -10,6 +10,7 @@ from harness.models.bert.vocabulary import define_flags, learn
 
 
 def main(flags: Flags) -> None:
+    """Learns and writes the vocabulary that the flags describe."""
     learn(flags)
 
 

@@ -1,4 +1,4 @@
-"""Moves weights to and from Hugging Face's format, and looks into checkpoints.
+"""Converts weights to and from Hugging Face's format, and inspects checkpoints.
 
 python -m harness.weights import HUB_NAME_OR_FOLDER --output_dir=DIRECTORY
 python -m harness.weights export CHECKPOINT --output_dir=FOLDER
@@ -7,7 +7,8 @@ python -m harness.weights show CHECKPOINT
 python -m harness.weights diff CHECKPOINT OTHER [--tolerance=1e-5]
 
 `import` reads BERT and its heads, and the ResNets of transformers and timm. `export` writes BERT.
-`strip` leaves out the state of training. `diff` exits with 1 if the weights differ.
+`strip` removes optimizer slots and counters. `show` lists the weights. `diff` exits with status 1
+if the weights differ.
 """
 
 from pathlib import Path
@@ -25,20 +26,30 @@ _OPERANDS = {"import": 1, "export": 1, "strip": 1, "show": 1, "diff": 2}
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.output("output_dir", None, "Where import, export and strip write. They replace nothing.")
-    flags.switch("all", False, "Let show and diff cover the state of training too.")
-    flags.number("tolerance", 0, "The largest absolute difference that diff passes over.")
-    flags.input_file("labels_file", "For export: class names, one a line. Default: the run's.")
+    """Defines the flags of `harness.weights`."""
+    flags.output(
+        "output_dir",
+        None,
+        "The directory that import, export and strip write to. It must not hold a checkpoint, and "
+        "for export it must be empty or new.",
+    )
+    flags.switch("all", False, "For show and diff: include optimizer slots and step counters.")
+    flags.number("tolerance", 0, "For diff: the largest absolute difference that counts as equal.")
+    flags.input_file(
+        "labels_file",
+        "For export: class names, one per line. Default: those saved with the checkpoint.",
+    )
     registry.define_export_flags(flags, (model for model in registry.models() if model.publish))
 
 
 def main(flags: Flags, operands: list[str]) -> None:
+    """Runs the subcommand in `operands[0]` on the checkpoints that the other operands name."""
     action, *names = operands or [""]
     if len(names) != _OPERANDS.get(action):
         raise InputError(
-            f"cannot make sense of {' '.join(operands)!r}. The usage is 'import "
-            "HUB_NAME_OR_FOLDER', 'export CHECKPOINT', 'strip CHECKPOINT', 'show CHECKPOINT' or "
-            "'diff CHECKPOINT OTHER'."
+            f"expected a subcommand and its arguments, but got {' '.join(operands)!r}. The usage "
+            "is 'import HUB_NAME_OR_FOLDER', 'export CHECKPOINT', 'strip CHECKPOINT', 'show "
+            "CHECKPOINT' or 'diff CHECKPOINT OTHER'."
         )
     process.hide_gpus()
     if action in ("show", "diff"):
@@ -64,13 +75,17 @@ def main(flags: Flags, operands: list[str]) -> None:
 
 
 def _empty_store(flags: Flags, must_be_bare: bool) -> CheckpointDir:
+    """Returns --output_dir, which must hold no checkpoint, or no file at all if `must_be_bare`."""
     require(flags, "output_dir")
     store = CheckpointDir(Path(flags.output_dir).expanduser())
     require_local_directory(store.path, "--output_dir")
     if store.steps():
-        raise InputError(f"--output_dir: {store.path} holds a checkpoint. Choose another.")
+        raise InputError(
+            f"--output_dir: {store.path} already holds a checkpoint, which is never overwritten. "
+            "Pass a new directory."
+        )
     if must_be_bare and any(store.path.glob("*")):
-        raise InputError(f"--output_dir: {store.path} is not empty. Choose another.")
+        raise InputError(f"--output_dir: {store.path} is not empty. Pass a new directory.")
     return store
 
 

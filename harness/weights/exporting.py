@@ -1,4 +1,4 @@
-"""A checkpoint's weights without the state of training: as a checkpoint, or for Hugging Face."""
+"""Writes a checkpoint's weights without optimizer state, as a checkpoint or for Hugging Face."""
 
 import logging
 import shutil
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def strip(name: str, store: CheckpointDir) -> None:
+    """Copies the checkpoint `name` into `store`, without its optimizer slots and counters."""
     checkpoint = inspecting.open_named(name)
     kept = inspecting.weight_names(checkpoint)
     tensors, step = dict(loading.read_tensors(checkpoint, kept)), checkpoint.step or 0
@@ -38,11 +39,15 @@ def strip(name: str, store: CheckpointDir) -> None:
                 shutil.copyfile(path, store.path / path.name)
     dropped = len(checkpoint.shapes.keys() - {*kept, "global_step"})
     log.info(
-        "Wrote %s with %d weights, and without %d others.", store.prefix(step), len(kept), dropped
+        "Wrote %s with %d weights. Left out %d optimizer slots and counters.",
+        store.prefix(step),
+        len(kept),
+        dropped,
     )
 
 
 def export(name: str, flags: Flags, folder: Path) -> None:
+    """Writes the checkpoint `name` to `folder` as a Hugging Face model."""
     checkpoint = inspecting.open_named(name)
     found = checkpoint.describe()
     for model in registry.models(found.model):
@@ -50,11 +55,11 @@ def export(name: str, flags: Flags, folder: Path) -> None:
             break
     else:
         raise InputError(
-            f"{checkpoint.prefix} is not of a model that can be exported so. "
-            "'python -m harness.weights --help' says which can; harness.freeze takes the others."
+            f"{checkpoint.prefix} is not a BERT checkpoint, and only BERT can be exported to "
+            "Hugging Face's format. To export other models, use 'python -m harness.freeze'."
         )
     serving = model.serving(*described)
-    # Building the model proves that the config is the checkpoint's.
+    # Restoring the weights into the model checks that the config matches the checkpoint.
     with inference.restored(serving, checkpoint, "the checkpoint") as restored:
         weights = restored.session.run({x.op.name: x for x in tf.global_variables()})
     carried = assets.read(checkpoint.prefix.parent, serving.assets)

@@ -1,4 +1,4 @@
-"""Writes converted weights as a checkpoint at step 0, with its manifest."""
+"""Imports a Hugging Face model as a TensorFlow checkpoint at step 0, with its manifest."""
 
 import contextlib
 import logging
@@ -23,18 +23,23 @@ log = logging.getLogger(__name__)
 
 
 def convert(hf: HfCheckpoint) -> tuple[Model, ConvertedWeights]:
+    """Returns the `Model` that can import a Hugging Face model, and the converted weights."""
     for model in registry.models():
         if model.convert and (converted := model.convert(hf)):
             return model, converted
     kind = hf.config.get("model_type") or hf.config.get("architecture")
     raise InputError(
-        f"{hf.name} is a {kind!r} model, which cannot be imported. "
-        "'python -m harness.weights --help' says which can."
+        f"{hf.name} is a {kind!r} model, which cannot be imported. Run 'python -m harness.weights "
+        "--help' to see the supported architectures."
     )
 
 
 def write(model: Model, converted: ConvertedWeights, source: str, store: CheckpointDir) -> None:
-    """The checkpoint appears only once the model has been built from it."""
+    """Writes converted weights into `store` as a checkpoint at step 0.
+
+    The checkpoint gets its final name only after `model` has been restored from it successfully.
+    `source` is the imported model's name, for the manifest and for messages.
+    """
     manifest = Manifest(
         model=model.name,
         config=dict(converted.config),
@@ -53,7 +58,10 @@ def write(model: Model, converted: ConvertedWeights, source: str, store: Checkpo
         ):
             assets.write(store.path, converted.assets)
     except Unreadable as error:
-        raise InputError(f"{source}: {error}. Give other weights.") from None
+        raise InputError(
+            f"the weights of {source} cannot be imported: {error}. Download the model again, or "
+            "import another one."
+        ) from None
     size = sum(np.size(tensor) for tensor in converted.tensors.values())
     log.info("Imported %s (%s values) as %s.", source, f"{size:,}", store.prefix(0))
 
@@ -62,7 +70,11 @@ def write(model: Model, converted: ConvertedWeights, source: str, store: Checkpo
 def staged(
     store: CheckpointDir, step: int, weights: Mapping[str, Any], manifest: Manifest | None
 ) -> Iterator[Path]:
-    """Yields the prefix of a new checkpoint, which takes its place if the block succeeds."""
+    """Writes `weights` as a temporary checkpoint, and yields its prefix.
+
+    If the `with` block succeeds, the checkpoint is committed to `store` at `step`. Otherwise it is
+    deleted.
+    """
     loading.refuse_unusable_path(store.path, "--output_dir")
     tensors = {**weights, "global_step": np.int64(step)}
     store.recover()

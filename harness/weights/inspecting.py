@@ -9,7 +9,8 @@ from harness.checkpoints import hub_cache, loading
 from harness.checkpoints.loading import Checkpoint
 from harness.errors import HarnessError
 
-# An average of the weights is not among them: it is what some models are meant to be served with.
+# Optimizer slots. Moving averages of weights are not listed, because some models are served with
+# them.
 _SLOT = re.compile(r"adam_[mv]|accum|(Adam|RMSProp|Momentum|Adagrad|LARSOptimizer|LAMB)(_\d)?")
 _COUNTER = re.compile(
     r"global_step|local_step|batch_finite|(current_)?loss_scale|(good|bad)_steps|beta[12]_power"
@@ -17,11 +18,12 @@ _COUNTER = re.compile(
 
 
 def open_named(name: str) -> Checkpoint:
+    """Opens a checkpoint given as a prefix, a directory, or a Hugging Face folder or hf:// name."""
     return loading.locate(hub_cache.resolve(name, "the checkpoint"), "the checkpoint")
 
 
 def weight_names(checkpoint: Checkpoint) -> list[str]:
-    """All but the optimiser's slots and the counters."""
+    """Returns the sorted names of a checkpoint's tensors, except optimizer slots and counters."""
 
     def is_state(name: str) -> bool:
         owner, _, last = name.rpartition("/")
@@ -32,6 +34,7 @@ def weight_names(checkpoint: Checkpoint) -> list[str]:
 
 
 def show(name: str, with_state: bool) -> None:
+    """Prints each weight's dtype, shape and statistics. `with_state` adds the optimizer state."""
     checkpoint = open_named(name)
     weights, manifest = weight_names(checkpoint), checkpoint.manifest()
     names = sorted(checkpoint.shapes) if with_state else weights
@@ -49,15 +52,22 @@ def show(name: str, with_state: bool) -> None:
 
 
 def diff(one: str, other: str, with_state: bool, tolerance: float) -> None:
-    sides = open_named(one), open_named(other)
-    left, right = (set(side.shapes if with_state else weight_names(side)) for side in sides)
+    """Prints how two checkpoints differ, and raises `HarnessError` if they do.
+
+    Values within `tolerance` of each other count as equal. `with_state` also compares optimizer
+    slots and counters.
+    """
+    checkpoints = open_named(one), open_named(other)
+    left, right = (set(each.shapes if with_state else weight_names(each)) for each in checkpoints)
     lines = [f"{name}: only in {one}" for name in sorted(left - right)]
     lines += [f"{name}: only in {other}" for name in sorted(right - left)]
     shared, largest = sorted(left & right), 0.0
-    tensors = (loading.read_tensors(side, shared) for side in sides)
+    tensors = (loading.read_tensors(each, shared) for each in checkpoints)
     for (name, first), (_, second) in zip(*tensors, strict=True):
         if np.shape(first) != np.shape(second):
-            lines.append(f"{name}: shape {list(np.shape(first))}, and {list(np.shape(second))}")
+            lines.append(
+                f"{name}: shape {list(np.shape(first))} differs from {list(np.shape(second))}"
+            )
             continue
         gap = _largest_gap(np.asarray(first), np.asarray(second))
         largest = max(largest, gap)
@@ -69,7 +79,7 @@ def diff(one: str, other: str, with_state: bool, tolerance: float) -> None:
         sep="\n",
     )
     if lines:
-        raise HarnessError(f"the checkpoints differ in {len(lines)} tensor(s).")
+        raise HarnessError(f"the checkpoints differ in {len(lines)} tensor(s), listed above.")
 
 
 def _is_text(value: Any) -> bool:
@@ -89,5 +99,5 @@ def _largest_gap(first: Any, second: Any) -> float:
         return 0.0 if np.array_equal(first, second) else float("inf")
     differs = (first != second) & ~(np.isnan(first) & np.isnan(second))
     gaps = np.abs(first[differs].astype(complex) - second[differs].astype(complex))
-    # A NaN on one side only is a difference that no tolerance passes over.
+    # A NaN in only one of the tensors exceeds any tolerance.
     return float("inf") if np.isnan(gaps).any() else float(gaps.max(initial=0))

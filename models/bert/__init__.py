@@ -1,1 +1,3 @@
-"""BERT: its network, pretraining job, tokenizer and records."""
+"""BERT and ALBERT: the network, tokenizers, pretraining, and fine-tuning for three kinds of
+task.
+"""

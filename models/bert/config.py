@@ -1,4 +1,4 @@
-"""Reads `bert_config.json` and `albert_config.json`."""
+"""Reads and validates the model architecture in `bert_config.json` or `albert_config.json`."""
 
 import dataclasses
 import difflib
@@ -11,7 +11,8 @@ from harness.errors import InputError
 from harness.storage import files
 
 _ACTIVATIONS = ("gelu", "gelu_erf", "relu", "tanh", "linear")
-# DistilBERT, GPT-2, XLNet and T5 have these, and would otherwise be read as BERT-Base.
+# The config keys of DistilBERT, GPT-2, XLNet and T5. Without a check for them, such a config would
+# be read as BERT-Base.
 _OTHER_SPELLINGS = {
     "hidden_size": {"dim", "d_model", "n_embd", "emb_dim"},
     "num_hidden_layers": {"n_layers", "n_layer", "num_layers", "encoder_layers"},
@@ -22,7 +23,7 @@ MAX_TENSOR_VALUES = 2**31 - 1
 
 
 class Block(NamedTuple):
-    """The scopes of one Transformer block's variables."""
+    """The variable scope names of the layers in one Transformer block."""
 
     attention: str
     attention_norm: str
@@ -33,7 +34,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class BertConfig:
-    """BERT's architecture."""
+    """BERT's architecture, with the keys and defaults of Google's `bert_config.json`."""
 
     vocab_size: int
     hidden_size: int = 768
@@ -51,10 +52,11 @@ class BertConfig:
 
     @property
     def embedding_width(self) -> int:
+        """The size of a token embedding. In BERT it equals the hidden size."""
         return self.hidden_size
 
     def blocks(self) -> list["Block"]:
-        """In the order in which they run."""
+        """Returns the variable scopes of each Transformer block, in the order that they run."""
         return [
             Block(
                 f"{layer}/attention",
@@ -67,56 +69,67 @@ class BertConfig:
         ]
 
     def forward_flops(self, length: int) -> float:
-        """Of the encoder's matrix products for one sequence, with no work left out."""
+        """Returns the FLOPs of the encoder's forward matmuls for a sequence of `length` tokens.
+
+        Padding counts in full, even where the implementation skips it.
+        """
         hidden = self.hidden_size
         per_token = hidden * (4 * hidden + 2 * self.intermediate_size + 2 * length)
         return 2.0 * len(self.blocks()) * length * per_token
 
     @classmethod
     def read(cls, path: str | Path, flag: str = "--bert_config_file") -> "BertConfig":
+        """Reads and validates a JSON config file. Error messages name the file and `flag`."""
         return cls.checked(files.read_json_object(path, flag), f"{flag}: {path}")
 
     @classmethod
     def checked(cls, content: Mapping[str, Any], where: str) -> "BertConfig":
+        """Validates parsed JSON and returns it as a config. Unrelated keys are ignored.
+
+        Args:
+            content: The keys and values of a config file.
+            where: Describes where `content` came from, for error messages.
+        """
         kinds = {field.name: field.type for field in dataclasses.fields(cls)}
         for ours, others in _OTHER_SPELLINGS.items():
             if ours not in content and (theirs := content.keys() & others):
                 raise InputError(
                     f"{where} is the config of another kind of model "
-                    f"({str(content.get('model_type', 'not BERT'))[:40]}): it has "
-                    f"{min(theirs)!r} in place of {ours!r}. Give a BERT's or an ALBERT's."
+                    f"({str(content.get('model_type', 'not BERT'))[:40]}): it has the key "
+                    f"{min(theirs)!r} in place of {ours!r}. Use a BERT or ALBERT config."
                 )
         for key in content.keys() - kinds.keys():
-            # Released configs carry other keys, so only a near miss is taken for a slip.
+            # Released configs have extra keys, so only a near match is reported as a typo.
             absent = kinds.keys() - content.keys()
             if nearest := difflib.get_close_matches(key.lower(), absent, 1, cutoff=0.85):
                 raise InputError(
-                    f"{where} has the unknown key {key!r}, and no {nearest[0]!r}. Correct the "
-                    "spelling, or give both."
+                    f"{where} has the unknown key {key!r} and lacks {nearest[0]!r}, which looks "
+                    "like a typo. Correct the spelling. If the key is intended, add "
+                    f"{nearest[0]!r} too."
                 )
         if "vocab_size" not in content:
-            raise InputError(f"{where} has no 'vocab_size'. Add the size of the vocabulary.")
+            raise InputError(f"{where} has no 'vocab_size'. Add it, as the number of tokens.")
         given = {key: content[key] for key in kinds if key in content}
         config = cls(**{key: _value(key, x, kinds[key], where) for key, x in given.items()})
         if config.hidden_size % config.num_attention_heads:
             raise InputError(
                 f"{where}: hidden_size {config.hidden_size} is not a multiple of "
-                f"num_attention_heads {config.num_attention_heads}. Change one of them."
+                f"num_attention_heads {config.num_attention_heads}. Change one of the two."
             )
         widest = max(value for value in vars(config).values() if isinstance(value, int))
         layers = config.num_hidden_layers * getattr(config, "inner_group_num", 1)
         width = max(config.hidden_size, config.embedding_width)
         if layers > MAX_LAYERS or widest * width > MAX_TENSOR_VALUES:
             raise InputError(
-                f"{where} is over the limit of {MAX_LAYERS} layers or {MAX_TENSOR_VALUES:,} "
-                "values in a matrix. Check its sizes."
+                f"{where} describes a model over the limit of {MAX_LAYERS} layers or "
+                f"{MAX_TENSOR_VALUES:,} values in one weight matrix. Reduce its sizes."
             )
         return config
 
 
 @dataclass(frozen=True)
 class AlbertConfig(BertConfig):
-    """ALBERT's architecture: BERT's, with a narrow embedding and shared layers."""
+    """ALBERT's architecture: BERT with smaller embeddings and weights shared across layers."""
 
     hidden_size: int = 4096
     num_attention_heads: int = 64
@@ -133,8 +146,10 @@ class AlbertConfig(BertConfig):
         return self.embedding_size
 
     def blocks(self) -> list[Block]:
+        """Returns the variable scopes of each block. Blocks that share weights repeat a scope."""
         count = self.num_hidden_layers
-        # In floating point, as the original does: whole numbers would differ for some depths.
+        # Divide in floating point, as the original does. Integer division would assign other groups
+        # at some depths.
         groups = (int(layer / count * self.num_hidden_groups) for layer in range(count))
         scopes = (
             f"bert/encoder/transformer/group_{group}/inner_group_{inner}"
@@ -154,11 +169,21 @@ class AlbertConfig(BertConfig):
 
 
 def from_manifest(content: Mapping[str, Any]) -> BertConfig:
+    """Returns the BERT or ALBERT config that a checkpoint's manifest stores as `content`."""
     kind = AlbertConfig if "num_hidden_groups" in content else BertConfig
     return kind.checked(content, "the checkpoint's manifest")
 
 
+def invalid_manifest(key: str) -> InputError:
+    """Returns the error for a checkpoint manifest whose entry `key` is missing or invalid."""
+    return InputError(
+        f"the checkpoint's manifest (the JSON file saved with it) has no valid {key!r} entry, so "
+        "it was edited or damaged. Restore the file from a backup, or use another checkpoint."
+    )
+
+
 def _value(key: str, value: Any, kind: object, where: str) -> Any:
+    """Returns a config value converted to the type `kind`, or raises if it is out of range."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if kind is int:
         expected = "a whole number above 0"
@@ -172,4 +197,4 @@ def _value(key: str, value: Any, kind: object, where: str) -> Any:
         expected = f"one of {', '.join(_ACTIVATIONS)}"
         if (name := str(value or "linear").lower()) in _ACTIVATIONS:
             return name
-    raise InputError(f"{where}: {key} is {repr(value)[:60]}. Give {expected}.")
+    raise InputError(f"{where}: {key} must be {expected}, but is {repr(value)[:60]}. Correct it.")

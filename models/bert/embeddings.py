@@ -15,9 +15,10 @@ from harness.storage import files
 
 # The value of --pooling that asks for the encoder's own outputs, with no head.
 NONE = "none"
-# The serving setting that says why an imported model's own outputs cannot be computed here.
+# The serving setting that holds the reason why an imported model's outputs cannot be reproduced.
 UNSUPPORTED = "unsupported"
-# Each mode, and its switch in the library's older configs, in the order that they are joined in.
+# Each pooling mode and its key in older sentence-transformers configs, in the order that their
+# results are concatenated.
 _MODES = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -31,41 +32,55 @@ _MAX_MODULES_BYTES = 1 << 20
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines --pooling and --normalize_embeddings."""
     flags.choice(
         "pooling",
         None,
         (*_MODES, NONE),
-        "How to make one embedding of a text's tokens; none gives the encoder's own outputs. "
-        "Default: as an imported embedding model says.",
+        "How to combine the token outputs of a text into one embedding. 'none' returns the "
+        "encoder's outputs unpooled. Default: the setting of an imported sentence-transformers "
+        "model.",
     )
     flags.switch(
         "normalize_embeddings",
         None,
-        "Scale each embedding to a length of 1. Default: as an imported embedding model says.",
+        "Scale each embedding to an L2 norm of 1. Default: the setting of an imported "
+        "sentence-transformers model.",
     )
 
 
 def settings(flags: Flags, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The pooling settings of a checkpoint's `stored` serving settings, overridden by the flags."""
+    """Returns the pooling settings to use: the flags, or else those `stored` with a checkpoint.
+
+    The result is empty if neither asks for pooling.
+    """
     if stored.get(UNSUPPORTED) and not flags.pooling:
         raise InputError(
-            f"the imported model {stored[UNSUPPORTED]}, which harness cannot reproduce, so the "
-            "results would not be that model's. To use only its encoder, give --pooling."
+            f"the imported model {stored[UNSUPPORTED]}. harness cannot reproduce that, so its "
+            "outputs would differ from the original model's. To use only the model's encoder, "
+            "pass --pooling, for example --pooling=mean."
         )
     pooling, normalizes = flags.pooling or stored.get("pooling"), flags.normalize_embeddings
     if normalizes and pooling in (None, NONE):
-        raise InputError("--normalize_embeddings has no effect alone. Add --pooling=mean or cls.")
+        raise InputError(
+            "--normalize_embeddings has no effect without pooling. Add --pooling=mean or "
+            "--pooling=cls, or remove --normalize_embeddings."
+        )
     normalizes = stored.get("normalize_embeddings", False) if normalizes is None else normalizes
     return {"pooling": pooling, "normalize_embeddings": normalizes} if pooling else {}
 
 
 def modes(pooling: Mapping[str, Any]) -> list[str]:
-    """The modes whose results lie side by side in an embedding. Without pooling there are none."""
+    """Returns the pooling modes whose results are concatenated into an embedding, if any."""
     return [mode for mode in str(pooling.get("pooling") or NONE).split(",") if mode != NONE]
 
 
 def read(source: HfCheckpoint, positions: int) -> dict[str, Any]:
-    """The serving settings of a `sentence-transformers` model. Any other model has none."""
+    """Returns the pooling and length settings of a `sentence-transformers` model.
+
+    The result is empty for any other model. If the model cannot be reproduced, the reason is under
+    the key `UNSUPPORTED`. The length is capped at `positions`, the size of the position table.
+    """
     if hub.MODULES not in source.files:
         return {}
     modules = _modules(source)
@@ -99,17 +114,21 @@ def read(source: HfCheckpoint, positions: int) -> dict[str, Any]:
 
 
 def adds_lower_case(source: HfCheckpoint) -> bool:
-    """Whether the model lowers the case of a text before its tokenizer sees it."""
+    """Returns whether a `sentence-transformers` model lowercases text before tokenizing it."""
     return bool(hf_tokenizer.read_json(source, hub.ENCODER_CONFIG).get("do_lower_case"))
 
 
 def published(serving: Mapping[str, Any], width: int) -> dict[str, Any]:
-    """The reverse of `read`: the content of each JSON file that `sentence-transformers` needs."""
+    """Returns the JSON files, by name, that let `sentence-transformers` load an exported model.
+
+    `serving` holds the pooling settings, and `width` is the hidden size. Without pooling, no files
+    are needed.
+    """
     if not (named := modes(serving)):
         return {}
     used = list(_MODULES.items())[: 3 if serving["normalize_embeddings"] else 2]
     pooling = {key: mode in named for mode, key in _MODES.items()}
-    # The switches, which every version of the library reads, cannot give another order.
+    # Every version of the library reads the boolean keys, but they cannot express another order.
     is_in_order = named == [mode for mode in _MODES if mode in named]
     return {
         hub.MODULES: [
@@ -125,12 +144,18 @@ def published(serving: Mapping[str, Any], width: int) -> dict[str, Any]:
 
 
 def _modules(source: HfCheckpoint) -> list[tuple[str, str]]:
-    """The class and the folder of each module. A class of another library keeps its whole name."""
+    """Returns the class name and folder of each module listed in `modules.json`.
+
+    A class from outside `sentence-transformers` keeps its fully qualified name.
+    """
     path = source.files[hub.MODULES]
     content = "\n".join(files.read_lines(path, source.name, _MAX_MODULES_BYTES))
     listed = files.parse_json_object(f'{{"modules": {content}}}', str(path))["modules"]
     if not (isinstance(listed, list) and all(isinstance(module, dict) for module in listed)):
-        raise InputError(f"{path} is not a list of modules. Save the model again.")
+        raise InputError(
+            f"{path} must hold a JSON list of module objects, but does not. Download the model "
+            "again, or save it again with sentence-transformers."
+        )
     found = []
     for module in listed:
         kind = str(module.get("type"))

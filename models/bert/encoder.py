@@ -11,7 +11,13 @@ _MANUAL_FP16_NORM_EPSILON = 1e-4
 
 
 class Encoder:
-    """The network from token ids to hidden states."""
+    """Builds the BERT or ALBERT network that maps token ids to hidden states.
+
+    Args:
+        layers: Creates the variables and applies each layer.
+        layout: Decides which token positions become rows of the [rows, hidden] activations.
+        manual_fp16: Whether to use the larger layer norm epsilon of NVIDIA's --manual_fp16.
+    """
 
     def __init__(self, layers: Layers, layout: PaddedLayout, manual_fp16: bool = False) -> None:
         self._layers, self._layout = layers, layout
@@ -22,7 +28,13 @@ class Encoder:
         )
 
     def encode(self, features: Mapping[str, Tensor], wanted: Tensor | None = None) -> Tensor:
-        """The last layer's float32 rows: the layout's, or only those at `wanted` [batch, count]."""
+        """Runs the encoder and returns the last layer's hidden states as float32 [rows, hidden].
+
+        Args:
+            features: `input_ids` and `segment_ids`, each [batch, length].
+            wanted: [batch, count] token positions. If given, the last layer computes only those.
+                Otherwise the result has all of the layout's rows.
+        """
         x = self._first_rows(features)
         *blocks, last = self._config.blocks()
         for block in blocks:
@@ -30,13 +42,14 @@ class Encoder:
         return tf.cast(self._layer(x, last, wanted), tf.float32)
 
     def every_layer(self, features: Mapping[str, Tensor]) -> list[Tensor]:
-        """The layout's rows after each layer."""
+        """Runs the encoder and returns the [rows, hidden] output of each Transformer layer."""
         found = [self._first_rows(features)]
         for block in self._config.blocks():
             found.append(self._layer(found[-1], block, None))
         return found[1:]
 
     def pool(self, first_tokens: Tensor) -> Tensor:
+        """Applies BERT's pooler, a dense layer with tanh, to the hidden states of [CLS]."""
         size = self._config.hidden_size
         return tf.tanh(self._layers.dense(first_tokens, "bert/pooler/dense", units=size))
 
@@ -79,7 +92,9 @@ class Encoder:
         return layers.residual(inner, x, block.output, block.output_norm, self._epsilon)
 
     def _split_heads(self, grid: Tensor, length: Tensor, parts: int) -> list[Tensor]:
-        """[batch * length, parts * hidden] to `parts` of [batch, heads, length, head size]."""
+        """Splits [batch * length, parts * hidden] into tensors [batch, heads, length, head
+        size].
+        """
         heads = self._config.num_attention_heads
         split = tf.reshape(grid, [-1, length, parts, heads, self._config.hidden_size // heads])
         return list(tf.unstack(tf.transpose(split, [2, 0, 3, 1, 4]), parts))

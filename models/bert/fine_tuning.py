@@ -1,4 +1,4 @@
-"""The flags, the length of training and the features of every fine-tuning program."""
+"""The flags, step counts and cached TFRecords that BERT's fine-tuning programs share."""
 
 import dataclasses
 import logging
@@ -10,7 +10,16 @@ from typing import Any
 from harness.checkpoints import hub
 from harness.checkpoints.info import CheckpointInfo
 from harness.checkpoints.saved_config import SavedConfig
-from harness.cli.flagset import MAX_INTEGER, Flags, FlagSet, copy_flag, require, set_if_unset
+from harness.cli.flagset import (
+    EVALUATION_CHANNELS,
+    MAX_INTEGER,
+    TRAINING_CHANNELS,
+    Flags,
+    FlagSet,
+    copy_flag,
+    require,
+    set_if_unset,
+)
 from harness.data import record_cache
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
@@ -27,9 +36,10 @@ log = logging.getLogger(__name__)
 ONNX_REMEDY = (
     "run 'python -m harness.freeze --checkpoint=DIRECTORY --format=onnx --output_file=model.onnx'."
 )
-# Raise it when the same inputs give other features, so that cached ones are made again.
+# Increase this when the same inputs give different features, so that cached files are rebuilt.
 _FEATURES_VERSION = 2
-# Google's programs have none of these. NVIDIA's scripts always pass both --amp and --use_xla.
+# Flags that imply the nvidia dialect, because Google's programs lack them. So does passing both
+# --amp and --use_xla, which NVIDIA's scripts always do.
 _NVIDIAS_FLAGS = (
     "horovod",
     "herring",
@@ -41,37 +51,67 @@ _NVIDIAS_FLAGS = (
 )
 
 
-def define_flags(flags: FlagSet, dialect_names: list[str]) -> None:
+def define_task_flags(flags: FlagSet) -> None:
+    """Defines the data and export flags that the classifier and the tagger share."""
+    flags.text("data_dir", None, "The directory that holds the data files of --task_name.")
+    flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
+    flags.output("export_dir", None, "Write a SavedModel to a numbered subdirectory of this path.")
+    flags.channel(TRAINING_CHANNELS, "train_file", "data_dir")
+    flags.channel(EVALUATION_CHANNELS, "eval_file")
+    flags.channel(("test",), "predict_file")
+
+
+def missing_data(role: str) -> InputError:
+    """Returns the error for a job with no data file for `role`: train, eval or predict."""
+    return InputError(
+        f"there is no {role} data. Pass --{role}_file, or both --task_name and --data_dir."
+    )
+
+
+def define_flags(flags: FlagSet, supported: Iterable[Dialect]) -> None:
+    """Defines the flags of every fine-tuning program. `--dialect` chooses among `supported`."""
     flags.group("Model")
-    flags.text("model_name", None, "A Hugging Face name or folder, for --init_checkpoint.")
+    flags.text(
+        "model_name",
+        None,
+        "A Hugging Face model name or folder to start from, in place of --init_checkpoint.",
+    )
     from_checkpoint.define_flags(flags)
     text.define_flags(flags)
-    flags.integer("max_seq_length", 128, "Tokens in an input.", low=5)
-    flags.output("cached_dir", None, "Where features are kept. Default: OUTPUT_DIR/features.")
+    flags.integer("max_seq_length", 128, "Tokens in an input, with [CLS] and [SEP].", low=5)
+    flags.output("cached_dir", None, "Where tokenized data is kept. Default: OUTPUT_DIR/features.")
     flags.group("Fine-tuning")
     flags.choice(
         "dialect",
         None,
-        dialect_names,
-        "Whose meanings and defaults apply. Default: albert for that model; nvidia with --horovod, "
-        "--optimizer_type, --use_fp16, --use_trt, or both --[no]amp and --[no]use_xla; "
-        "and otherwise google.",
+        [dialect.name for dialect in supported],
+        "Which original program's flag meanings and defaults apply. Default: albert for an ALBERT "
+        "config; nvidia with --horovod, --optimizer_type, --use_fp16, --use_trt, or both "
+        "--[no]amp and --[no]use_xla; otherwise google.",
     )
     dialects.define_flags(flags)
     flags.number(
         "num_train_epochs", 3.0, "Passes over the examples, unless --num_train_steps is given."
     )
     flags.number(
-        "warmup_proportion", 0.1, "Share of the updates over which the rate rises.", high=1
+        "warmup_proportion",
+        0.1,
+        "The fraction of training steps used for learning rate warm-up.",
+        high=1,
     )
-    flags.integer("num_warmup_steps", None, "That number of updates, in its place.", low=0)
-    flags.switch("do_predict", False, "Write the model's answers for the prediction data.")
+    flags.integer(
+        "num_warmup_steps",
+        None,
+        "The number of warm-up steps. It overrides --warmup_proportion.",
+        low=0,
+    )
+    flags.switch("do_predict", False, "Write the model's predictions for the prediction data.")
     flags.integer("predict_batch_size", 8, "Sequences in a prediction batch.")
     run_flags.define(flags)
     flags.default(max_eval_steps=0, display_loss_steps=10, num_train_steps=None)
     dialects.define_old_spellings(flags)
     flags.alias("epochs", "num_train_epochs")
-    flags.switch("use_trt", False, "Accepted; for TensorRT, export the model as ONNX.")
+    flags.switch("use_trt", False, "Ignored. For TensorRT, export the model as ONNX.")
 
 
 @dataclass(frozen=True)
@@ -94,7 +134,16 @@ class FineTuning:
         defaults: dict[Dialect, dict[str, Any]],
         usual_case: bool = True,
     ) -> "FineTuning":
-        """`usual_case` is --do_lower_case where nothing says."""
+        """Validates the flags, finds the config, dialect and vocabulary, and returns them together.
+
+        Args:
+            flags: The parsed flags. Those left unset get the dialect's or the checkpoint's values.
+            ranks: The number of Horovod ranks.
+            model: The `Model.name`. Settings are inherited only from a checkpoint of this model.
+            defaults: Each dialect's default flag values.
+            usual_case: The value of --do_lower_case if no flag, checkpoint or vocabulary implies
+                one.
+        """
         _forward_model_name(flags)
         if flags.use_trt:
             log.warning("--use_trt is ignored. For TensorRT, %s", ONNX_REMEDY)
@@ -105,9 +154,10 @@ class FineTuning:
         saved = SavedConfig(flags)
         config = from_checkpoint.read_config(flags, saved)
         dialect = dialects.resolve_flags(flags, config, _likely_dialect(flags), defaults)
-        options.read(flags)  # Its errors must not wait for the features.
+        options.read(flags)  # Report bad flags before the slow tokenization.
         earlier = next((x for x in saved.manifests() if x.model == model), None)
-        # A fine-tuned model is run as it was trained, and trains on with or without its padding.
+        # Evaluation and prediction reuse the settings that the model was fine-tuned with. Further
+        # training inherits only --skip_padding.
         stored = earlier.serving if earlier else {}
         kept = (x for x in stored if x in flags and (not flags.do_train or x == "skip_padding"))
         set_if_unset(flags, **{name: stored[name] for name in kept})
@@ -117,14 +167,14 @@ class FineTuning:
         return cls(flags, ranks, saved, config, dialect, found)
 
     def require_text(self) -> Text:
+        """Returns the job's vocabulary and tokenizer, or raises `InputError` if it has none."""
         if self.text is None:
-            hf_tokenizer.require_supported({hf_tokenizer.KEY: self.saved.stated(hf_tokenizer.KEY)})
-            raise InputError("--vocab_file is required, since no checkpoint supplies one. Give it.")
+            raise text.missing_vocabulary(self.saved.stated(hf_tokenizer.KEY))
         return self.text
 
     @property
     def roles(self) -> list[str]:
-        """Which of train, eval and predict the run needs data for."""
+        """The datasets that the job needs, out of "train", "eval" and "predict"."""
         flags = self.flags
         evaluates = run_flags.needs_eval_data(flags)
         wanted = {"train": flags.do_train, "eval": evaluates, "predict": flags.do_predict}
@@ -132,28 +182,39 @@ class FineTuning:
 
     @property
     def features_version(self) -> int:
-        """That of the training features. A resumed run's data position refers to its own file."""
+        """The format version of the cached training features.
+
+        A resumed run keeps the version it began with, because its saved data position refers to
+        that file.
+        """
         resumed = self.saved.resumed()
         return int(resumed.serving.get("features_version", 1)) if resumed else _FEATURES_VERSION
 
     @property
     def batch_size(self) -> int:
+        """The training batch size of one rank."""
         return dialects.batch_per_rank(self.flags, self.dialect, self.ranks)
 
     @property
     def global_batch(self) -> int:
+        """The examples in one optimizer step, over all ranks and accumulation steps."""
         return self.batch_size * self.ranks * int(self.flags.num_accumulation_steps)
 
     def optimization(self, count_examples: Callable[[], int]) -> Optimization:
-        """Also sets --num_train_steps."""
+        """Returns the optimizer and schedule, and derives --num_train_steps from the epochs.
+
+        `count_examples` returns the size of the training set. It is called only if that is needed.
+        """
         flags = self.flags
         if flags.do_train and not flags["num_train_steps"].present and self._counts_epochs:
             count, epochs = flags.num_train_examples or count_examples(), flags.num_train_epochs
             steps = count / self.global_batch * epochs
             if not 1 <= steps <= MAX_INTEGER:
                 raise InputError(
-                    f"--num_train_epochs={epochs:g} over {count} example(s), in batches of "
-                    f"{self.global_batch}, makes {steps:.2g} updates. Change one of them."
+                    f"--num_train_epochs={epochs:g} over {count} example(s) with a global batch "
+                    f"of {self.global_batch} gives {steps:.2g} training steps, but there must be "
+                    f"from 1 to {MAX_INTEGER:,}. Change --num_train_epochs or --train_batch_size, "
+                    "or pass --num_train_steps."
                 )
             flags["num_train_steps"].value = int(steps)
         warmup = flags.num_warmup_steps
@@ -169,7 +230,18 @@ class FineTuning:
         settings: Any,
         make: Callable[[], Iterable[bytes]],
     ) -> FilePatterns:
-        """Records for those files, which also get the original's name in --output_dir."""
+        """Converts data files to a cached TFRecord file, unless it exists, and returns that file.
+
+        The file is also linked as `OUTPUT_DIR/NAME.tf_record`, where the original programs wrote
+        it.
+
+        Args:
+            name: "train", "eval" or "predict".
+            flag: The flag that named the data files, for error messages.
+            paths: The data files. Their content is part of the cache key.
+            settings: Any other values that affect the records, for the cache key.
+            make: Yields the serialized records. It is called only on a cache miss.
+        """
         flags, vocabulary = self.flags, self.require_text()
         output_dir = Path(flags.output_dir).expanduser()
         is_read_only = options.is_read_only(flags)
@@ -187,7 +259,13 @@ class FineTuning:
     def job(
         self, job: Job, optimization: Optimization, served: Callable[..., Serving] | None = None
     ) -> Job:
-        """Adds what every such program states and checks, and what `served` gives --export_dir."""
+        """Returns a task's `job` with the settings and checks that all fine-tuning shares.
+
+        Args:
+            job: The task's own inputs, `model_fn` and settings.
+            optimization: The optimizer and schedule, for the log.
+            served: Builds the inference graph for --export_dir, if the task has that flag.
+        """
         if served and self.flags.export_dir:
             directory = Path(self.flags.export_dir).expanduser()
             export = Export("--export_dir", directory, lambda: served(whole.config, whole.serving))
@@ -235,12 +313,13 @@ class FineTuning:
 
 
 def _forward_model_name(flags: Flags) -> None:
+    """Sets --init_checkpoint from --model_name, which is a folder or a Hugging Face name."""
     if not (name := flags.model_name):
         return
     if flags.init_checkpoint:
-        raise InputError("--model_name and --init_checkpoint both name the weights. Drop one.")
+        raise InputError("--model_name and --init_checkpoint both name the model. Pass only one.")
     if not Path(name).expanduser().exists() and not name.startswith(hub.SCHEME):
-        # Google's models had no owner in their names when such scripts were written.
+        # Old scripts name Google's models without their owner, as in bert-base-uncased.
         flags["model_name"].value = hub.SCHEME + (name if "/" in name else f"google-bert/{name}")
     copy_flag(flags, "model_name", "init_checkpoint")
 

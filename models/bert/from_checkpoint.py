@@ -21,20 +21,27 @@ CONFIG_FILES = {"bert_config.json": BertConfig, "albert_config.json": AlbertConf
 
 
 def define_config_flags(flags: FlagSet) -> None:
+    """Defines --bert_config_file and --albert_config_file."""
     flags.input_file("bert_config_file", "BERT's JSON config. Default: the checkpoint's.")
-    flags.input_file("albert_config_file", "The same for ALBERT.")
+    flags.input_file("albert_config_file", "ALBERT's JSON config, in place of --bert_config_file.")
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the config file flags and --init_from_group0, for the training programs."""
     define_config_flags(flags)
     flags.switch(
-        "init_from_group0", False, "ALBERT: groups that --init_checkpoint lacks copy the first."
+        "init_from_group0",
+        False,
+        "For ALBERT: initialize the layer groups that --init_checkpoint lacks from its group 0.",
     )
 
 
-def given_config(flags: Flags, is_albert: bool) -> BertConfig | None:
+def _given_config(flags: Flags, is_albert: bool) -> BertConfig | None:
     if flags.bert_config_file and flags.albert_config_file:
-        raise InputError("--bert_config_file and --albert_config_file are both given. Drop one.")
+        raise InputError(
+            "--bert_config_file and --albert_config_file are both given. Pass only the one that "
+            "matches your model."
+        )
     if flags.albert_config_file:
         return AlbertConfig.read(flags.albert_config_file, "--albert_config_file")
     if flags.bert_config_file:
@@ -42,12 +49,13 @@ def given_config(flags: Flags, is_albert: bool) -> BertConfig | None:
     return None
 
 
-def config_in(path: Path) -> BertConfig:
+def _config_in(path: Path) -> BertConfig:
     return CONFIG_FILES[path.name].read(path, "the checkpoint's config")
 
 
 def read_config(flags: Flags, saved: SavedConfig) -> BertConfig:
-    if given := given_config(flags, "dialect" in flags and flags.dialect == "albert"):
+    """Returns the model's config: from a flag, or else from the checkpoint the job starts from."""
+    if given := _given_config(flags, "dialect" in flags and flags.dialect == "albert"):
         # On resuming, the runner refuses any change to the config.
         heads = None if saved.has_run else saved.stated("num_attention_heads")
         return _with_heads_as_trained(given, heads)
@@ -55,33 +63,44 @@ def read_config(flags: Flags, saved: SavedConfig) -> BertConfig:
         if manifest.model.startswith("bert."):
             return configs.from_manifest(manifest.config)
     if beside := saved.file(*CONFIG_FILES):
-        return config_in(beside)
+        return _config_in(beside)
     raise InputError(
-        "--bert_config_file is required, since no checkpoint supplies the model's config. Give it, "
-        "--albert_config_file, or --init_checkpoint=hf://google-bert/bert-base-uncased."
+        "--bert_config_file is required, because no checkpoint supplies the model's config. Pass "
+        "--bert_config_file or --albert_config_file, or start from a model that has a config, "
+        "such as --init_checkpoint=hf://google-bert/bert-base-uncased."
     )
 
 
 def _with_heads_as_trained(config: BertConfig, trained_heads: int | None) -> BertConfig:
-    """Weights fit any number of attention heads, and compute something else with another."""
+    """Returns `config` after checking that its attention head count matches the checkpoint's.
+
+    The weights have the same shapes for any head count, so a mismatch would go unnoticed and give
+    wrong outputs.
+    """
     if trained_heads not in (None, config.num_attention_heads):
         raise InputError(
             f"num_attention_heads is {config.num_attention_heads} in the config file, but the "
-            f"checkpoint was trained with {trained_heads}. Correct the file, or leave it out to "
-            "use the checkpoint's own config."
+            f"checkpoint was trained with {trained_heads}. Correct the file, or omit "
+            "--bert_config_file and --albert_config_file to use the checkpoint's own config."
         )
     return config
 
 
 def require_positions(config: BertConfig, length: int) -> None:
+    """Checks that the model's position embeddings cover sequences of `length` tokens."""
     if length > config.max_position_embeddings:
         raise InputError(
             f"--max_seq_length={length} exceeds max_position_embeddings, which is "
-            f"{config.max_position_embeddings} in the model's config. Lower the flag."
+            f"{config.max_position_embeddings} in the model's config. Lower --max_seq_length."
         )
 
 
 def init_name(flags: Flags, found: CheckpointInfo | None) -> Callable[[str], str]:
+    """Returns a function that maps a variable's name to its name in the checkpoint `found`.
+
+    Names are unchanged, except that --init_from_group0 maps missing ALBERT groups to group 0.
+    """
+
     def stored(name: str) -> str:
         if found and flags.init_from_group0 and name not in found.shapes:
             return re.sub(r"/group_\d+/", "/group_0/", name)
@@ -91,22 +110,29 @@ def init_name(flags: Flags, found: CheckpointInfo | None) -> Callable[[str], str
 
 
 def require_encoder(config: BertConfig, flags: Flags, found: CheckpointInfo | None) -> None:
-    """Fine-tuning on random layers would run to its end, and be useless."""
+    """Checks that the checkpoint `found`, if any, has every encoder layer in `config`.
+
+    Otherwise fine-tuning would run on randomly initialized layers and produce a useless model.
+    """
     stored = init_name(flags, found)
     for block in config.blocks():
         if found and stored(f"{block.output}/kernel") not in found.shapes:
             raise InputError(
-                f"{found.prefix} has no {block.output}, so it does not cover the encoder. Give "
-                "the config that it was trained with, or another checkpoint."
+                f"the checkpoint {found.prefix} has no weights for {block.output}, so it does not "
+                "cover the encoder that the config describes. Pass the config file that the "
+                "checkpoint was trained with, or another --init_checkpoint."
             )
 
 
 def require_no_more_layers(config: BertConfig, found: CheckpointInfo) -> None:
-    """With a config of fewer, "the last layer" would be another one."""
+    """Checks that the checkpoint has no more encoder layers than `config`.
+
+    Otherwise layer -1 would not be the checkpoint's last layer.
+    """
     if f"bert/encoder/layer_{config.num_hidden_layers}/output/dense/kernel" in found.shapes:
         raise InputError(
-            f"{found.prefix} has more than the config's {config.num_hidden_layers} layers. Give "
-            "the config that it was trained with."
+            f"the checkpoint {found.prefix} has more than the config's {config.num_hidden_layers} "
+            "layers. Set --bert_config_file to the config that the checkpoint was trained with."
         )
 
 
@@ -115,7 +141,13 @@ _USUAL_LENGTH = 128
 
 @dataclass(frozen=True)
 class ServingConfig:
-    """What BERT's inference graphs are built from: `Job.config` and `Job.serving`, checked."""
+    """The validated settings from which a BERT inference graph is built.
+
+    Attributes:
+        config: The model's architecture.
+        length: The sequence length of the inputs.
+        stated: All entries of `Job.config` and `Job.serving`, as the manifest stores them.
+    """
 
     config: BertConfig
     length: int
@@ -123,34 +155,44 @@ class ServingConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any], settings: Mapping[str, Any]) -> "ServingConfig":
+        """Validates and combines a manifest's `Job.config` and `Job.serving` entries."""
         checked, length = configs.from_manifest(config), settings.get("max_seq_length")
         if not isinstance(length, int) or not 0 < length <= checked.max_position_embeddings:
-            raise InputError("the checkpoint's manifest has no valid max_seq_length. Restore it.")
+            raise configs.invalid_manifest("max_seq_length")
         return cls(checked, length, {**config, **settings})
 
 
 def define_export_flags(flags: FlagSet) -> None:
+    """Defines BERT's flags for the programs that export a checkpoint or run an export."""
     flags.group("BERT")
     define_config_flags(flags)
     text.define_flags(flags)
     flags.integer(
-        "max_seq_length", None, "Tokens in an input. Default: the run's or the model's, or 128."
+        "max_seq_length",
+        None,
+        "Tokens in an input sequence. Default: the length saved with the checkpoint, or else 128.",
     )
     stored_head.define_flags(flags)
     embeddings.define_flags(flags)
 
 
 def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """The config and the serving settings that all of BERT's heads share."""
+    """Returns the config and serving settings for exporting a checkpoint, or None if not BERT.
+
+    The values come from the flags, the checkpoint's manifest and the files beside it. Each task
+    adds the settings of its own head.
+    """
     if "bert/embeddings/word_embeddings" not in found.shapes:
         return None
     if found.model and flags.bert_head:
-        raise InputError(f"--bert_head: {found.prefix} has a manifest that says. Drop the flag.")
+        raise InputError(
+            f"--bert_head is only for checkpoints of other programs. {found.prefix} was written "
+            "by harness, which recorded its head. Remove --bert_head."
+        )
     config = _config(found, flags)
-    most = config.max_position_embeddings
-    if (flags.max_seq_length or 0) > most:
-        raise InputError(f"--max_seq_length exceeds the model's {most} positions. Lower it.")
-    length = flags.max_seq_length or found.serving.get("max_seq_length", min(_USUAL_LENGTH, most))
+    require_positions(config, flags.max_seq_length or 0)
+    usual = min(_USUAL_LENGTH, config.max_position_embeddings)
+    length = flags.max_seq_length or found.serving.get("max_seq_length", usual)
     stated = {**found.config, **dataclasses.asdict(config)}
     cases = [flags.do_lower_case, stated.get("do_lower_case"), text.release_case(found.prefix)]
     if all(case is None for case in cases):
@@ -166,33 +208,38 @@ def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[
         stated.update(given.stated)
         settings["asset_files"] = {given.asset: str(given.path)}
     if not found.model:
-        # Nothing says what such a checkpoint was frozen for, so it gets the encoder's outputs too.
+        # The purpose of a checkpoint without a manifest is unknown, so also export the encoder's
+        # outputs.
         settings["encoder_outputs"] = True
     return stated, settings
 
 
 def row_names(flags: Flags, count: int, otherwise: list[str] | None = None) -> list[str]:
-    """A name for each row of a head: from --labels_file, or `otherwise`, or else its number."""
+    """Returns a name for each of a head's `count` classes.
+
+    The names come from --labels_file, or else from `otherwise`, or else they are the class numbers.
+    """
     if not flags.labels_file:
         return otherwise or list(map(str, range(count)))
     if len(names := labels.read(flags.labels_file)) != count:
         raise InputError(
-            f"--labels_file: {flags.labels_file} has {len(names)} names, and the model's head has "
-            f"{count} rows. Give one name a line for each row."
+            f"--labels_file: {flags.labels_file} has {len(names)} names, but the model's output "
+            f"layer has {count} classes. List exactly {count} names, one per line."
         )
     return names
 
 
 def _config(found: CheckpointInfo, flags: Flags) -> BertConfig:
     is_albert = any(name.startswith("bert/encoder/transformer/") for name in found.shapes)
-    if given := given_config(flags, is_albert):
+    if given := _given_config(flags, is_albert):
         return _with_heads_as_trained(given, found.config.get("num_attention_heads"))
     if found.config:
         return configs.from_manifest(found.config)
     for name in CONFIG_FILES:
         if (beside := Path(found.prefix).with_name(name)).exists():
-            return config_in(beside)
+            return _config_in(beside)
     raise InputError(
-        f"{found.prefix} is a BERT, but shapes cannot tell its attention heads or its activation. "
-        f"Give --{'albert' if is_albert else 'bert'}_config_file."
+        f"{found.prefix} is a BERT checkpoint with no config beside it, and its weights do not "
+        "reveal the number of attention heads or the activation function. Pass "
+        f"--{'albert' if is_albert else 'bert'}_config_file."
     )

@@ -1,4 +1,4 @@
-"""BERT and its heads under the names of Hugging Face `transformers`, in both directions."""
+"""Converts BERT weights and configs to and from the format of Hugging Face `transformers`."""
 
 import dataclasses
 import json
@@ -17,7 +17,8 @@ from harness.models.bert.config import AlbertConfig, BertConfig
 
 log = logging.getLogger(__name__)
 
-# Ours, and theirs. Their plain "gelu" is the exact form, and ours the approximation.
+# Our activation names, mapped to Hugging Face's. Their "gelu" is the exact form, and ours is the
+# tanh approximation.
 _ACTIVATIONS = {
     "gelu_erf": "gelu",
     "gelu": "gelu_new",
@@ -40,7 +41,7 @@ _HEADS = {
     "cls/seq_relationship/output_weights": "cls.seq_relationship.weight",
     "cls/seq_relationship/output_bias": "cls.seq_relationship.bias",
 }
-# The first of these that a checkpoint has tells its class.
+# The first of these variables that a checkpoint has decides its `transformers` class.
 _CLASSES = {
     "output_bias": "BertForSequenceClassification",
     "cls/tags/output_bias": "BertForTokenClassification",
@@ -50,7 +51,8 @@ _CLASSES = {
 _WORDS, _DECODER = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder"
 _WITHOUT_POOLER = ("BertForQuestionAnswering", "BertForTokenClassification")
 _MULTI_LABEL = "multi_label_classification"
-# These heads never cut a text: they read a long one in windows, or refuse it.
+# Default sequence lengths of the heads that never truncate a text: they split a long one into
+# windows, or reject it.
 _SERVING_LENGTHS = {"squad": 384, "tagger": 128, "pretraining": 128}
 _POOLER, _SENTENCE_HEAD = "bert/pooler/", "cls/seq_relationship/"
 # Constants that `transformers` stores among the weights.
@@ -58,6 +60,12 @@ _BUFFERS = ("bert.embeddings.position_ids", "bert.embeddings.token_type_ids")
 
 
 def converter(head: str) -> Callable[[HfCheckpoint], ConvertedWeights | None]:
+    """Returns a function that imports a Hugging Face BERT whose head is `head`.
+
+    `head` is "pretraining", "classifier", "squad" or "tagger". The function returns None for any
+    other model.
+    """
+
     def convert(source: HfCheckpoint) -> ConvertedWeights | None:
         if source.config.get("model_type") != "bert" or _head_of(source) != head:
             return None
@@ -85,10 +93,16 @@ def converter(head: str) -> Callable[[HfCheckpoint], ConvertedWeights | None]:
 
 
 def publish(ours: ConvertedWeights) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Converts BERT weights for export to Hugging Face.
+
+    Returns the tensors under their `transformers` names, and the content of the config and
+    tokenizer files by file name.
+    """
     config = configs.from_manifest(ours.config)
     if isinstance(config, AlbertConfig):
         raise InputError(
-            "only BERT can be exported to Hugging Face. Use harness.freeze for ALBERT."
+            "only BERT can be exported to Hugging Face, and this checkpoint is an ALBERT. To "
+            "export it in another format, use 'python -m harness.freeze'."
         )
     kind = next((name for key, name in _CLASSES.items() if key in ours.tensors), "BertModel")
     if kind == "BertForSequenceClassification" and "tags" in ours.config:
@@ -123,7 +137,10 @@ def publish(ours: ConvertedWeights) -> tuple[dict[str, Any], dict[str, bytes]]:
         tokenizer["model_max_length"] = config.max_position_embeddings
         others.update({"vocab.txt": vocabulary, "tokenizer_config.json": _json(tokenizer)})
     else:
-        log.warning("the checkpoint has no vocabulary, so there is no tokenizer. Add --vocab_file.")
+        log.warning(
+            "the checkpoint has no vocabulary, so the export has no tokenizer. To include one, "
+            "export again with --vocab_file."
+        )
     return tensors, others
 
 
@@ -150,7 +167,10 @@ def _head_of(source: HfCheckpoint) -> str:
 def _our_config(source: HfCheckpoint) -> BertConfig:
     given, where = source.config, f"the config.json of {source.name}"
     if given.get("position_embedding_type", "absolute") != "absolute" or given.get("is_decoder"):
-        raise InputError(f"{where} has relative positions or a decoder. Give a plain BERT.")
+        raise InputError(
+            f"{where} asks for relative positions or a decoder, which harness does not implement. "
+            "Use a BERT encoder with absolute position embeddings."
+        )
     activation = str(given.get("hidden_act", "gelu"))
     changes = {
         "hidden_act": _OUR_ACTIVATION.get(activation, activation),
@@ -164,9 +184,11 @@ def _our_config(source: HfCheckpoint) -> BertConfig:
 def _our_tensors(
     source: HfCheckpoint, config: BertConfig, head: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the weights, and the serving settings that say what the source lacks or has besides.
+    """Returns the imported weights under our names, and serving settings about any mismatch.
 
-    Fine-tuning needs only the encoder, so neither case stops the import. An export heeds them.
+    The settings record a missing pooler or next-sentence head, and weights of an unknown head.
+    Neither stops the import, because fine-tuning needs only the encoder. Exports check the
+    settings.
     """
     left = {}
     for name, tensor in source.tensors.items():
@@ -174,7 +196,11 @@ def _our_tensors(
         left[re.sub(r"^(?=embeddings\.|encoder\.|pooler\.)", "bert.", name)] = tensor
     words = left.get(_WORDS, ())
     if not np.array_equal(left.pop(f"{_DECODER}.weight", words), words):
-        raise InputError(f"{source.name} has an output matrix of its own. Give a plain BERT.")
+        raise InputError(
+            f"{source.name} has a masked-LM output matrix that differs from its word embeddings, "
+            "and harness supports only tied weights. Use a BERT that was trained with "
+            "tie_word_embeddings=true."
+        )
     if f"{_DECODER}.bias" in left:
         left.setdefault("cls.predictions.bias", left.pop(f"{_DECODER}.bias"))
     left = {name: tensor for name, tensor in left.items() if name not in _BUFFERS}
@@ -184,7 +210,11 @@ def _our_tensors(
         if (found := left.pop(_their_name(name), None)) is not None:
             tensors[name] = (found.T if name.endswith("/kernel") else found).astype(np.float32)
         elif name not in initial or head == "classifier":
-            raise InputError(f"{source.name} has no {_their_name(name)}. Give a whole BERT.")
+            raise InputError(
+                f"{source.name} has no {_their_name(name)} among its weights, but the model in "
+                "its config.json needs that tensor. Check that config.json matches the weights, "
+                "or download the model again."
+            )
     absent = sorted(set(names) - set(tensors))
     serving: dict[str, Any] = {}
     if absent:
@@ -193,7 +223,9 @@ def _our_tensors(
     # Some fine-tuned models still hold the pretraining heads, which nothing reads.
     unused = ("cls.predictions.", "cls.seq_relationship.")
     if others := ", ".join(sorted(name for name in left if not name.startswith(unused))[:8]):
-        log.warning("%s: %s cannot be used, and are left out.", source.name, others)
+        log.warning(
+            "%s: skipped the weights %s, which are in no supported head.", source.name, others
+        )
         serving[embeddings.UNSUPPORTED] = f"has a head with the weights {others}"
     return {**tensors, **{name: initial[name] for name in absent}}, serving
 
@@ -221,7 +253,7 @@ def _weight_names(config: BertConfig, head: str, has_words: bool) -> list[str]:
 
 
 def _initial_values(config: BertConfig) -> dict[str, Any]:
-    """For the layers that some of their classes leave out."""
+    """Returns initial values for the pooler and next-sentence head, which some models lack."""
     size, random = config.hidden_size, np.random.default_rng(0)
     values = {
         "bert/pooler/dense/kernel": random.normal(0, config.initializer_range, (size, size)),
@@ -235,7 +267,7 @@ def _initial_values(config: BertConfig) -> dict[str, Any]:
 
 
 def _labels(source: HfCheckpoint, count: int) -> list[str]:
-    """None, for regression."""
+    """Returns a head's `count` class names from `id2label`, or an empty list for regression."""
     names = source.config.get("id2label")
     names = names if isinstance(names, dict) else {}
     return [str(names.get(str(n), n)) for n in range(count)] if count > 1 else []

@@ -51,33 +51,41 @@ class HfTokenizer(Tokenizer):
         self._library.add_tokens([AddedToken(**token) for token in settings["added_tokens"]])
 
     def words(self, text: str) -> list[str]:
+        """Returns the words of `text`, normalized and split as `transformers` does."""
         plain = self._library.normalizer.normalize_str(text)
         return [word for word, _ in self._library.pre_tokenizer.pre_tokenize_str(plain)]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Returns the token ids of each text. Added tokens such as [SEP] are matched in it."""
         return [list(encoding.ids) for encoding in self._library.encode_batch(list(texts))]
 
 
 def read(source: HfCheckpoint, adds_lower_case: bool) -> tuple[bytes | None, dict[str, Any]]:
-    """Returns the model's `vocab.txt`, and the entries for its config.
+    """Reads a Hugging Face model's tokenizer, and returns a `vocab.txt` and config entries.
 
-    A tokenizer that cannot be reproduced gives no vocabulary, and an entry that says why. The
-    weights are still of use then, on ids that were made elsewhere.
+    If the tokenizer cannot be reproduced, the vocabulary is None and a config entry gives the
+    reason. The weights can then still be used, with token ids made elsewhere. `adds_lower_case`
+    says that the model lowercases text before its tokenizer runs.
     """
     stated, whole = (read_json(source, x) for x in ("tokenizer_config.json", "tokenizer.json"))
     if not (whole or stated or "vocab.txt" in source.files):
-        log.warning("%s has no tokenizer, so text will need --vocab_file.", source.name)
+        log.warning("%s has no tokenizer files. To run it on text, pass --vocab_file.", source.name)
         return None, {}
     try:
         options = _options(stated, whole, source.config)
         pieces = _pieces(source, whole)
         added = _added_tokens(source, stated, whole, pieces)
     except _Unsupported as cause:
-        log.warning("%s: %s, so the model takes only token ids here.", source.name, cause)
+        log.warning(
+            "%s: %s. harness cannot tokenize text for this model, so its input must be token ids.",
+            source.name,
+            cause,
+        )
         return None, {KEY: {"unsupported": str(cause)}}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"{source.name}: its tokenizer's files are not valid ({error!r}). Save them again."
+            f"{source.name}: the model's tokenizer files are not valid ({error!r}). Download the "
+            "model again, or save its tokenizer again with save_pretrained()."
         ) from None
     lower_case, strips_accents = bool(options["do_lower_case"]), options["strip_accents"]
     if adds_lower_case and not lower_case:
@@ -93,16 +101,17 @@ def read(source: HfCheckpoint, adds_lower_case: bool) -> tuple[bytes | None, dic
     return content, {"do_lower_case": lower_case, KEY: settings}
 
 
-def require_supported(config: Mapping[str, Any]) -> None:
-    if cause := (config.get(KEY) or {}).get("unsupported"):
+def require_supported(settings: Mapping[str, Any] | None) -> None:
+    """Raises `InputError` if stored tokenizer `settings` mark the tokenizer as unsupported."""
+    if cause := (settings or {}).get("unsupported"):
         raise InputError(
-            f"the imported model cannot read text here, because {cause}. Make its token ids with "
-            "its own tokenizer, and give them as TFRecords or as an .npz file."
+            f"harness cannot tokenize text for the imported model, because {cause}. Make token "
+            "ids with the model's own tokenizer, and pass them as TFRecords or an .npz file."
         )
 
 
 def published(vocabulary: bytes, config: Mapping[str, Any]) -> tuple[bytes, dict[str, Any]]:
-    """The reverse of `read`: `vocab.txt`, and the content of `tokenizer_config.json`."""
+    """Returns the contents of `vocab.txt` and `tokenizer_config.json` for a Hugging Face export."""
     stated = {"tokenizer_class": "BertTokenizer", "do_lower_case": config["do_lower_case"]}
     if "pieces" not in (settings := config.get(KEY, {})):
         return vocabulary, stated
@@ -114,19 +123,19 @@ def published(vocabulary: bytes, config: Mapping[str, Any]) -> tuple[bytes, dict
 
 
 def length(source: HfCheckpoint, positions: int) -> int:
-    """The number of tokens at which the model's tokenizer cuts a text."""
+    """Returns the length at which the model's tokenizer truncates text, at most `positions`."""
     stated = read_json(source, "tokenizer_config.json").get("model_max_length")
     return min(stated, positions) if isinstance(stated, int) and stated > 2 else positions
 
 
 def read_json(source: HfCheckpoint, name: str) -> dict[str, Any]:
-    """One of the model's files, or nothing if it has none of that name."""
+    """Returns the parsed JSON file `name` of a Hugging Face model, or {} if it has no such file."""
     path = source.files.get(name)
     return files.read_json_object(path, source.name, MAX_VOCABULARY_BYTES) if path else {}
 
 
 class _Unsupported(Exception):
-    """Its message is a clause that says how the tokenizer differs from BERT's."""
+    """Raised for a tokenizer that is not BERT's. The message says how it differs."""
 
 
 def _options(
@@ -152,7 +161,7 @@ def _options(
         if (token["content"] if isinstance(token, dict) else token) != usual:
             raise _Unsupported(f"its tokenizer's {role} is not {usual}")
     if "left" in (stated.get("truncation_side"), stated.get("padding_side")):
-        raise _Unsupported("its tokenizer cuts or pads texts on the left")
+        raise _Unsupported("its tokenizer truncates or pads texts on the left")
     return options
 
 
@@ -170,7 +179,11 @@ def _pieces(source: HfCheckpoint, whole: Mapping[str, Any]) -> list[str]:
 def _added_tokens(
     source: HfCheckpoint, stated: Mapping[str, Any], whole: Mapping[str, Any], pieces: list[str]
 ) -> dict[int, dict[str, Any]]:
-    """By id, without BERT's own five. Each generation of `transformers` has its file for them."""
+    """Returns the tokenizer's added tokens by id, without BERT's five special tokens.
+
+    Three files are read, because different versions of `transformers` store the tokens in different
+    ones.
+    """
     found = {n: {"content": x} for x, n in read_json(source, "added_tokens.json").items()}
     found |= {token["id"]: token for token in whole.get("added_tokens") or ()}
     found |= {int(n): token for n, token in (stated.get("added_tokens_decoder") or {}).items()}

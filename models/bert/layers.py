@@ -1,6 +1,7 @@
-"""BERT's layers. Matrix products stay apart, and the work between them is in fusable kernels.
+"""BERT's dense, attention and normalization layers.
 
-Kernels compute in float32, whatever the type of their input, and return that type.
+Matmuls are separate ops. The elementwise work between them is in small functions that XLA can fuse.
+Those functions compute in float32, and return the dtype of their input.
 """
 
 import zlib
@@ -11,66 +12,94 @@ from harness.models.bert.config import BertConfig
 from harness.nn import fences, functions
 from harness.nn.compute import Compute
 
-# The deviation that a fine-tuning head starts with, whatever the config says.
-HEAD_SPREAD = 0.02
+# The standard deviation of a new fine-tuning head's weights, whatever the config says.
+HEAD_STDDEV = 0.02
 MASKED_SCORE = -10000.0
 
 
 class Layers:
-    """Makes variables under the originals' names, and applies them to [rows, width] tensors."""
+    """Creates BERT's variables under their original names, and applies layers to [rows, width].
+
+    Args:
+        config: The model's architecture.
+        compute: The precision, kernel fusion and training mode to build for.
+    """
 
     def __init__(self, config: BertConfig, compute: Compute) -> None:
         self.config, self.compute = config, compute
-        # The rewrite would keep every layer's output in float32, which costs a GPU bandwidth.
+        # Cast by hand: the automatic mixed precision rewrite would keep each layer's output in
+        # float32, which costs GPU memory bandwidth.
         self.dtype = compute.rewritten_dtype or compute.dtype
-        # Layers that share weights must also share their copies, or an export would repeat them.
+        # Layers that share weights reuse these tensors, or an export would store duplicates.
         self._joined: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
         self._norms: dict[str, tuple[Tensor, Tensor]] = {}
 
-    def matrix(self, name: str, rows: int, columns: int, spread: float | None = None) -> Tensor:
+    def matrix(self, name: str, rows: int, columns: int, stddev: float | None = None) -> Tensor:
+        """Returns the [rows, columns] variable `name`, initialized from a truncated normal.
+
+        `stddev` defaults to the config's `initializer_range`.
+        """
         # Seeded by name, so that initial values do not depend on the rest of the graph.
         seed = zlib.crc32(name.encode())
-        deviation = self.config.initializer_range if spread is None else spread
+        deviation = self.config.initializer_range if stddev is None else stddev
         normal = tf.truncated_normal_initializer(stddev=deviation, seed=seed)
         return self._variable(name, [rows, columns], normal)
 
     def vector(self, name: str, size: int, fill: float = 0.0) -> Tensor:
+        """Returns the 1-D variable `name`, initialized to the constant `fill`."""
         return self._variable(name, [size], tf.constant_initializer(fill))
 
     def _variable(self, name: str, shape: list[int], initializer: object) -> Tensor:
-        """A pruned last layer asks again for ALBERT's shared weights, in other groupings."""
+        """Creates a variable, or reuses it if it exists.
+
+        ALBERT needs the reuse: its last layer may fetch the shared query, key and value weights in
+        another grouping.
+        """
         scope = tf.get_variable_scope()
         with tf.variable_scope(scope, reuse=tf.AUTO_REUSE, auxiliary_name_scope=False):
             return tf.convert_to_tensor(tf.get_variable(name, shape, initializer=initializer))
 
     def dense(self, x: Tensor, *names: str, units: int) -> Tensor:
-        """Several layers on one input, side by side, in one product."""
-        product, bias = self._product(x, names, units)
-        return tf.nn.bias_add(product, tf.cast(bias, x.dtype))
+        """Applies the dense layers `names` to `x` in one matmul, and concatenates their outputs."""
+        result, bias = self._dense_without_bias(x, names, units)
+        return tf.nn.bias_add(result, tf.cast(bias, x.dtype))
 
-    def scores(self, x: Tensor, prefix: str, count: int, spread: float | None = None) -> Tensor:
-        """A head's last layer, whose matrix is stored with a row for each score."""
-        weights = self.matrix(f"{prefix}output_weights", count, x.shape[-1], spread)
-        product = self.multiply(x, weights, transpose_b=True)
-        return tf.nn.bias_add(product, self.vector(f"{prefix}output_bias", count))
+    def scores(self, x: Tensor, prefix: str, count: int, stddev: float | None = None) -> Tensor:
+        """Returns `count` logits per row, from a head's output layer.
+
+        Its variables are `PREFIXoutput_weights`, stored transposed as [count, width], and
+        `PREFIXoutput_bias`.
+        """
+        weights = self.matrix(f"{prefix}output_weights", count, x.shape[-1], stddev)
+        result = self.multiply(x, weights, transpose_b=True)
+        return tf.nn.bias_add(result, self.vector(f"{prefix}output_bias", count))
 
     def multiply(self, x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tensor:
-        """The heads hold float32, but on a GPU their products too take the narrow type."""
+        """Returns `matmul(x, matrix)` in the dtype of `x`.
+
+        On a GPU with mixed precision, the matmul runs in 16 bits even if `x` is float32.
+        """
         dtype = self.dtype if self.compute.on_gpu else x.dtype
-        product = tf.matmul(tf.cast(x, dtype), tf.cast(matrix, dtype), transpose_b=transpose_b)
-        return tf.cast(product, x.dtype)
+        result = tf.matmul(tf.cast(x, dtype), tf.cast(matrix, dtype), transpose_b=transpose_b)
+        return tf.cast(result, x.dtype)
 
     def activated(self, x: Tensor, name: str, units: int) -> Tensor:
+        """Applies the dense layer `name`, followed by the config's activation function."""
         kind = self.config.hidden_act
         if self.compute.needs_fences:
             return fences.recomputed(functions.ACTIVATIONS[kind], self.dense(x, name, units=units))
-        inputs = self._product(x, (name,), units)
+        inputs = self._dense_without_bias(x, (name,), units)
         return self.compute.fuser.differentiable(_activate, *inputs, name=kind)
 
     def residual(self, x: Tensor, skip: Tensor, dense: str, norm: str, epsilon: float) -> Tensor:
-        """norm(skip + dropout(dense(x)))"""
+        """Returns `layer_norm(skip + dropout(dense(x)))`. `dense` and `norm` are variable
+        scopes.
+        """
         size = self.config.hidden_size
-        terms, weights = (*self._product(x, (dense,), size), skip), self._norm_weights(norm, size)
+        terms, weights = (
+            (*self._dense_without_bias(x, (dense,), size), skip),
+            self._norm_weights(norm, size),
+        )
         key, dropout = self.compute.random_key(), self._dropout(self.config.hidden_dropout_prob)
         if self.compute.needs_fences:
             summed = fences.fence(tf.cast(_sum(*terms, key, **dropout), x.dtype))
@@ -80,16 +109,22 @@ class Layers:
         )
 
     def norm(self, x: Tensor, scope: str, dropout_rate: float = 0.0) -> Tensor:
+        """Applies the layer normalization `SCOPE/LayerNorm`, followed by optional dropout."""
         weights = self._norm_weights(f"{scope}/LayerNorm", x.shape[-1])
         settings = {"epsilon": self.config.norm_epsilon, **self._dropout(dropout_rate)}
         key = self.compute.random_key()
         return self.compute.fuser.differentiable(_norm, x, *weights, key, **settings)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
+        """Applies dropout in training, and returns `x` unchanged otherwise."""
         return functions.dropout(x, self.compute.random_key(), **self._dropout(rate))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-        """All are [batch, heads, length, head size], but `mask`, which is [batch, key length]."""
+        """Returns scaled dot-product attention, with dropout on the probabilities in training.
+
+        `query`, `key`, `value` and the result are [batch, heads, length, head size]. `mask` is
+        [batch, key length], with 0 for padding.
+        """
         probabilities = self.compute.fuser.differentiable(
             _attention_probabilities,
             tf.matmul(query, key, transpose_b=True),
@@ -100,7 +135,10 @@ class Layers:
         )
         return tf.matmul(probabilities, value)
 
-    def _product(self, x: Tensor, names: tuple[str, ...], units: int) -> tuple[Tensor, Tensor]:
+    def _dense_without_bias(
+        self, x: Tensor, names: tuple[str, ...], units: int
+    ) -> tuple[Tensor, Tensor]:
+        """Returns `x` times the layers' concatenated kernels, and their bias, not yet added."""
         if names not in self._joined:
             kernels = [self.matrix(f"{name}/kernel", x.shape[-1], units) for name in names]
             biases = [self.vector(f"{name}/bias", units) for name in names]
@@ -119,18 +157,18 @@ class Layers:
         return {"rate": rate, "hashed": self.compute.hashes_dropout}
 
 
-def _wide(x: Tensor) -> Tensor:
+def _float32(x: Tensor) -> Tensor:
     return tf.cast(x, tf.float32)
 
 
 def _activate(x: Tensor, bias: Tensor, *, name: str) -> Tensor:
-    return tf.cast(functions.ACTIVATIONS[name](_wide(x) + bias), x.dtype)
+    return tf.cast(functions.ACTIVATIONS[name](_float32(x) + bias), x.dtype)
 
 
 def _sum(
     x: Tensor, bias: Tensor, skip: Tensor, key: Tensor, *, rate: float, hashed: bool
 ) -> Tensor:
-    return functions.dropout(_wide(x) + bias, key, rate, hashed) + _wide(skip)
+    return functions.dropout(_float32(x) + bias, key, rate, hashed) + _float32(skip)
 
 
 def _residual(
@@ -165,6 +203,6 @@ def _norm(
 def _attention_probabilities(
     scores: Tensor, mask: Tensor, key: Tensor, *, scale: float, rate: float, hashed: bool
 ) -> Tensor:
-    penalty = (1.0 - _wide(mask))[:, None, None, :] * MASKED_SCORE
-    probabilities = tf.nn.softmax(_wide(scores) * scale + penalty)
+    penalty = (1.0 - _float32(mask))[:, None, None, :] * MASKED_SCORE
+    probabilities = tf.nn.softmax(_float32(scores) * scale + penalty)
     return tf.cast(functions.dropout(probabilities, key, rate, hashed), scores.dtype)

@@ -1,4 +1,4 @@
-"""How the tokens of a batch become the rows of a matrix."""
+"""Maps the tokens of a batch to the rows of a matrix, either with or without the padding."""
 
 from harness.compat import Tensor, tf
 from harness.nn.compute import Compute
@@ -10,34 +10,39 @@ _LENGTHS = 4
 
 
 def first_positions(values: Tensor) -> Tensor:
-    """[batch, 1] zeros: where [CLS] stands."""
+    """Returns the position of [CLS] in each sequence of `values`: zeros of shape [batch, 1]."""
     return tf.zeros_like(values[:, :1])
 
 
 class PaddedLayout:
-    """A row for every position, in plain ops that any converter accepts."""
+    """Gives every token position a matrix row, padding included.
+
+    Exports use this layout, because it needs only standard ops that every converter supports.
+    """
 
     def __init__(self, mask: Tensor) -> None:
-        # [batch, length]: the grid that attention works on.
+        # [batch, length]: the padded shape that attention works on, called the grid below.
         self.mask = mask
         self.length = mask.shape[1]
 
     def rows_of(self, values: Tensor) -> Tensor:
-        """[batch, max length] to [rows]."""
+        """Flattens per-token values from [batch, max length] to [rows]."""
         return tf.reshape(values, [-1])
 
     def lookup(self, table: Tensor, indices: Tensor) -> Tensor:
+        """Returns the rows of `table` at `indices`, as in an embedding lookup."""
         return tf.gather(table, indices)
 
     def to_grid(self, x: Tensor) -> Tensor:
-        """[rows, width] to [batch * length, width]."""
+        """Converts [rows, width] to the padded [batch * length, width] that attention needs."""
         return x
 
     def from_grid(self, x: Tensor) -> Tensor:
+        """Converts the padded [batch * length, width] back to [rows, width]."""
         return x
 
     def at(self, x: Tensor, positions: Tensor) -> Tensor:
-        """The rows for [batch, count] positions, as [batch * count, width]."""
+        """Returns the rows of `x` at [batch, count] token positions, as [batch * count, width]."""
         return self.lookup(x, self._cells(positions))
 
     def _cells(self, positions: Tensor) -> Tensor:
@@ -46,9 +51,9 @@ class PaddedLayout:
 
 
 class PackedLayout(PaddedLayout):
-    """Rows only for real tokens and for the positions in `wanted` [batch, count].
+    """Skips padding: only real tokens and the `wanted` [batch, count] positions get a row.
 
-    The others reach no result: as keys their attention weight underflows to exactly 0.
+    The results do not change, because the attention weight of a padded key underflows to exactly 0.
     """
 
     @outside_xla()
@@ -56,7 +61,7 @@ class PackedLayout(PaddedLayout):
         max_length = mask.shape[1]
         real = mask > 0
         asked = tf.reduce_any(tf.equal(wanted[:, :, None], tf.range(max_length)), 1)
-        # A sequence with no real token attends to all its padding alike.
+        # A sequence that is all padding attends to every position, so it needs all of them.
         needed = real | asked | ~tf.reduce_any(real, 1, keepdims=True)
         longest = tf.reduce_max(tf.cast(needed, tf.int32) * tf.range(1, max_length + 1))
         few_shapes = compute.whole_graph_compiled

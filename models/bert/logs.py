@@ -1,4 +1,4 @@
-"""The parts of NVIDIA's BERT logs that dashboards and scrapers rely on."""
+"""The DLLogger metadata and timing lines of NVIDIA's BERT, which dashboards and scripts parse."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _EVAL_LOSS = {**_LOSS, "STAGE": "VAL"}
 _SCORE = {"format": ":.4f", "GOAL": "MAXIMIZE", "STAGE": "VAL"}
 _RATE = {"unit": "sequences/s", "format": ":.3f", "GOAL": "MAXIMIZE"}
 
-# NVIDIA's twelve come first, in their order.
+# NVIDIA's twelve metrics come first, in NVIDIA's order.
 _METADATA: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("mlm_loss", "nsp_loss", "avg_loss_step", "total_loss", "loss"), _LOSS),
     "f1": {"unit": None, **_SCORE},
@@ -32,7 +32,7 @@ _FINE_TUNING = {
 
 
 class BertLog(LogStyle):
-    """The log style of pretraining."""
+    """Formats the log of BERT pretraining as NVIDIA's `run_pretraining.py` does."""
 
     unit = "sequences"
 
@@ -41,7 +41,10 @@ class BertLog(LogStyle):
         return {**_METADATA, **shared}
 
     def timing_lines(self, stage: str, timing: Timing) -> list[str]:
-        """NVIDIA's benchmark scripts search for them with the prefix of TensorFlow's logger."""
+        """Returns the time and throughput lines for the end of training or inference.
+
+        They start with `INFO:tensorflow:`, because NVIDIA's benchmark scripts search for that.
+        """
         return [f"INFO:tensorflow:{line}" for line in self._figures(stage, timing)]
 
     def _figures(self, stage: str, timing: Timing) -> list[str]:
@@ -55,7 +58,7 @@ class BertLog(LogStyle):
 
 
 class FineTuningLog(BertLog):
-    """The log style of fine-tuning."""
+    """Formats the log of BERT fine-tuning, which adds task metrics and latency percentiles."""
 
     def metadata(self) -> dict[str, dict[str, Any]]:
         return {**super().metadata(), **_FINE_TUNING}

@@ -1,4 +1,4 @@
-"""Text to SentencePiece ids, as ALBERT prepares it."""
+"""ALBERT's tokenizer, which normalizes text and converts it to SentencePiece ids."""
 
 import string
 import unicodedata
@@ -12,14 +12,20 @@ _MARKS = frozenset(string.punctuation) - frozenset("'<=>")
 
 
 def plain(text: str, lower_case: bool) -> str:
-    """With single spaces, and without accents."""
+    """Returns `text` with whitespace collapsed, accents removed and, optionally, in lower case."""
     parts = unicodedata.normalize("NFKD", " ".join(text.split()))
     bare = "".join(part for part in parts if not unicodedata.combining(part))
     return bare.lower() if lower_case else bare
 
 
 class SentencePieces:
-    """ALBERT's tokenizer."""
+    """ALBERT's SentencePiece tokenizer.
+
+    Args:
+        model: The content of a SentencePiece `.model` file.
+        lower_case: Whether to lowercase text first.
+        where: Names the model's file in error messages.
+    """
 
     def __init__(self, model: bytes, lower_case: bool, where: str) -> None:
         import sentencepiece
@@ -30,16 +36,19 @@ class SentencePieces:
             self._model.LoadFromSerializedProto(model)
         except RuntimeError:
             raise InputError(
-                f"{where} is not a SentencePiece model. Give one, such as 30k-clean.model."
+                f"{where} is not a SentencePiece model. Pass a .model file, such as ALBERT's "
+                "30k-clean.model."
             ) from None
         self._pieces: list[str] = self._model.id_to_piece(list(range(self._model.vocab_size())))
         self.vocabulary = {piece: number for number, piece in enumerate(self._pieces)}
         if missing := [token for token in _REQUIRED_TOKENS if token not in self.vocabulary]:
             raise InputError(
-                f"{where} lacks {', '.join(missing)}. Train it with those as control symbols."
+                f"{where} lacks {', '.join(missing)}, which ALBERT needs. Train the SentencePiece "
+                "model with these as control symbols, as harness.bert_vocab does."
             )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Returns the token ids of each text, without [CLS] or [SEP]."""
         return [
             [
                 part
@@ -50,12 +59,15 @@ class SentencePieces:
         ]
 
     def starts_word(self, token: str) -> bool:
-        """Only English letters and marks can continue one."""
+        """Returns whether `token` begins a new word, for whole-word masking.
+
+        As in ALBERT, only a piece of ASCII letters and punctuation can continue a word.
+        """
         is_english = all(x in string.ascii_letters or x in _MARKS for x in token)
         return token in _MARKS or not is_english
 
     def _split(self, number: int) -> list[int]:
-        """A comma after a digit is a token of its own."""
+        """Returns the ids for one piece, splitting off a final comma that follows a digit."""
         piece = self._pieces[number]
         if not (piece.endswith(",") and piece[-2:-1].isdigit()):
             return [number]

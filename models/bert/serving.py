@@ -1,4 +1,4 @@
-"""What the inference graphs of all heads share."""
+"""The parts of BERT's inference graph and of `harness.predict` that all task heads share."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,14 +25,22 @@ Head = Callable[[Mapping[str, Tensor], Encoder, Layers], dict[str, Tensor]]
 Answerer = Callable[[Runner, Text, Flags, list[str]], Iterator[Answer]]
 
 _BATCH = 8
-# Added to padding, so that it is never the largest. It still fits into a float16.
+# Subtracted at padded positions, so that max pooling never picks them. It fits in a float16.
 _FAR_BELOW = 1e4
 
 
 def with_head(
     stored: ServingConfig, head: Head, answer: Answerer, scores: str | None = None
 ) -> Serving:
-    """With the setting `pooling`, embeddings or the encoder's outputs replace any head."""
+    """Returns the `Serving` (inference graph and predictor) for BERT's encoder plus a task head.
+
+    Args:
+        stored: The model's config and serving settings. If they include `pooling`, the graph
+            returns embeddings or the encoder's outputs, and `head` and `answer` are not used.
+        head: Builds the named output tensors from the inputs, the encoder and its layers.
+        answer: Runs an export on raw text for `harness.predict`, and yields the results.
+        scores: The name of the output that has a score for each class, if any.
+    """
     config, length = stored.config, stored.length
     if stored.stated.get("pooling"):
         head, answer, scores = *_embedding_head(stored), None
@@ -69,14 +77,20 @@ def with_head(
 
 
 def pooled(sequence: Tensor, mask: Tensor, settings: Mapping[str, Any]) -> Tensor:
-    """[batch, length, width] to an embedding for each text, as `embeddings.settings` say."""
+    """Pools token outputs [batch, length, width] into one embedding per text.
+
+    `mask` is 0 for padding. `settings` comes from `embeddings.settings`, and gives the pooling
+    modes and the normalization.
+    """
     real = tf.cast(mask, tf.float32)[:, :, None]
     x = tf.concat([_pool(mode, sequence, real) for mode in embeddings.modes(settings)], 1)
     return tf.nn.l2_normalize(x, -1) if settings.get("normalize_embeddings") else x
 
 
 def _pool(mode: str, sequence: Tensor, real: Tensor) -> Tensor:
-    """One of the pooling modes of `sentence-transformers`. `real` is 0 for padding, and else 1."""
+    """Applies one `sentence-transformers` pooling mode. `real` is 1 for tokens and 0 for
+    padding.
+    """
     if mode == "cls":
         return sequence[:, 0]
     if mode == "max":
@@ -116,23 +130,26 @@ def _embedding_head(stored: ServingConfig) -> tuple[Head, Answerer]:
 
 
 def encoder_outputs(rows: Tensor, encoder: Encoder, length: int) -> dict[str, Tensor]:
+    """Returns BERT's `sequence_output` and `pooled_output`, given the last layer's `rows`."""
     sequence = tf.reshape(rows, [-1, length, rows.shape[-1]])
     return {"sequence_output": sequence, "pooled_output": encoder.pool(sequence[:, 0])}
 
 
 def trained(outputs: Mapping[str, Tensor], stored: ServingConfig) -> dict[str, Tensor]:
-    """Without the outputs of the layers that an imported model lacked, which are random."""
+    """Returns `outputs` without those whose layers an imported model lacked, which are random."""
     untrained = stored.stated.get("untrained_outputs", ())
     return {name: value for name, value in outputs.items() if name not in untrained}
 
 
 def tab_separated(*cells: str) -> str:
-    """One printed line. A tab or a line break inside a cell would shift the results."""
+    """Joins cells with tabs into one line, replacing tabs and newlines inside them with spaces."""
     return "\t".join(" ".join(cell.split()) for cell in cells)
 
 
 def run_all(run: Runner, examples: Sequence[Mapping[str, list[int]]]) -> Iterator[Arrays]:
-    """Each example's outputs."""
+    """Runs tokenized examples through an exported model in batches, and yields each one's
+    outputs.
+    """
     for first in range(0, len(examples), _BATCH):
         batch = examples[first : first + _BATCH]
         outputs = run({name: np.array([x[name] for x in batch], np.int32) for name in INPUTS})

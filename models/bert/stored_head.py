@@ -19,36 +19,45 @@ from harness.storage.run_files import meta_graph_of
 CLASSIFIER, MULTI_LABEL, TAGGER = "classifier", "multi_label", "tagger"
 _WEIGHTS, _POOLER = "output_weights", "bert/pooler/dense/kernel"
 _KNOWN_WEIGHTS = re.compile(r"bert/|cls/(predictions|seq_relationship)/|(cls/tags/)?output_[wb]")
-# Ops that hand their first input's values on.
+# Ops that pass on the values of their first input unchanged.
 _COPIES = {"Identity", "ReadVariableOp", "Reshape", "Squeeze", "Cast", "StopGradient", "Switch"}
 # The ops that a dropout applies to its input, and which of their inputs that is.
 _DROPOUT_OPS = {"Mul": 0, "RealDiv": 0, "Select": 1, "SelectV2": 1}
 _DROPOUT_SCOPE = re.compile(r"(^|/)dropout(_\d+)?/")
 _ADDITIONS = {"BiasAdd", "Add", "AddV2"}
 _ANY_GRAPH = (
-    "Export its own graph with harness.freeze --output_node_names (--list_nodes suggests some), "
-    "or only its encoder with --pooling."
+    "To export the checkpoint's own graph, run harness.freeze with --output_node_names "
+    "(--list_nodes suggests names). To export only the encoder, pass --pooling."
 )
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines --bert_head."""
     flags.choice(
         "bert_head",
         None,
         (CLASSIFIER, MULTI_LABEL, TAGGER),
-        "What output_weights is, in a checkpoint with no manifest. Default: as its .meta graph.",
+        "The kind of head that the variable output_weights belongs to, in a checkpoint that "
+        "another program wrote. Default: inferred from the checkpoint's .meta graph.",
     )
 
 
 def kind(found: CheckpointInfo, flags: Flags) -> str | None:
-    """Which head to build for a checkpoint that has no manifest. None if it is none of those."""
+    """Returns the kind of head in a BERT checkpoint that has no manifest.
+
+    The result is CLASSIFIER, MULTI_LABEL or TAGGER, or None if the checkpoint has none of these or
+    --pooling replaces the head. Raises `InputError` if the head is unknown or ambiguous.
+    """
     if flags.pooling or "bert/embeddings/word_embeddings" not in found.shapes:
         return None
     if f"cls/tags/{_WEIGHTS}" in found.shapes:
         return TAGGER
     if len(found.shapes.get(_WEIGHTS, ())) != 2:
         if flags.bert_head:
-            raise InputError(f"--bert_head: {found.prefix} has no {_WEIGHTS}. Drop the flag.")
+            raise InputError(
+                f"--bert_head was given, but {found.prefix} has no {_WEIGHTS} matrix, so it has "
+                "no classifier or tagger head. Remove --bert_head."
+            )
         if not any(name.startswith("cls/squad/") for name in found.shapes):
             _require_known_weights(found)
         return None
@@ -62,11 +71,11 @@ def kind(found: CheckpointInfo, flags: Flags) -> str | None:
         _require_known_weights(found)
     if head is None:
         raise InputError(
-            f"{found.prefix} has no .meta graph that shows whether {_WEIGHTS} scores whole texts "
-            f"or each token. Copy that file too, or give --bert_head={CLASSIFIER}, {MULTI_LABEL} "
-            f"or {TAGGER}."
+            f"{found.prefix} has no .meta graph that shows whether its {_WEIGHTS} layer "
+            "classifies whole texts or tags each token. Copy the .meta file next to the "
+            f"checkpoint, or pass --bert_head={CLASSIFIER}, {MULTI_LABEL} or {TAGGER}."
         )
-    if head == TAGGER:  # A CRF's transitions, for one, would change the tags.
+    if head == TAGGER:  # Unknown weights, such as a CRF's transitions, would change the tags.
         _require_known_weights(found)
     return head
 
@@ -83,17 +92,17 @@ def _require_known_weights(found: CheckpointInfo) -> None:
 
 @functools.cache
 def _from_graph(prefix: str) -> str | None:
-    """None if there is no graph, or if it does not have the head."""
+    """Infers the kind of head from the `.meta` graph. Returns None if no graph has the head."""
     from harness.export.sources import graph_files  # It imports TensorFlow.
 
     if not (path := meta_graph_of(Path(prefix))).is_file():
         return None
     graph = _Graph(graph_files.read_graph(path, Path(prefix)).proto.graph_def)
-    if not (products := graph.products_with(_WEIGHTS)):
+    if not (matmuls := graph.matmuls_with(_WEIGHTS)):
         return None
-    poolers = graph.products_with(_POOLER)
-    sources = [source for product in products for source in graph.sources(product.input[0])]
-    readers = [reader for product in products for reader in graph.readers(product)]
+    poolers = graph.matmuls_with(_POOLER)
+    sources = [source for matmul in matmuls for source in graph.sources(matmul.input[0])]
+    readers = [reader for matmul in matmuls for reader in graph.readers(matmul)]
     has_softmax = any("Softmax" in reader.op for reader in readers)
     is_sigmoid = any("logistic_loss" in reader.name for reader in readers) or (
         any(reader.op == "Sigmoid" for reader in readers) and not has_softmax
@@ -106,13 +115,14 @@ def _from_graph(prefix: str) -> str | None:
     if all(source.name in last_layers for source in sources) and not is_sigmoid:
         return TAGGER
     raise InputError(
-        f"in {path}, {_WEIGHTS} is applied to {sources[0].name}, and is neither a classifier of "
-        f"the pooled output nor a softmax over each token's tags. {_ANY_GRAPH}"
+        f"the BERT head in {path} is not supported: {_WEIGHTS} is applied to {sources[0].name}, "
+        "so it is neither a classifier of the pooled output nor a softmax over each token's tags. "
+        f"{_ANY_GRAPH}"
     )
 
 
 class _Graph:
-    """The forward pass of a GraphDef, followed through the ops that only hand values on."""
+    """Finds producers and consumers in a GraphDef's forward pass, skipping ops like Identity."""
 
     def __init__(self, graph_def: Any) -> None:
         self._nodes = {node.name: node for node in graph_def.node}
@@ -121,13 +131,15 @@ class _Graph:
             for tensor in () if "gradients" in node.name else node.input:
                 self._readers[tensor.partition(":")[0]].append(node)
 
-    def products_with(self, variable: str) -> list[Any]:
-        """The matrix products that apply a variable."""
+    def matmuls_with(self, variable: str) -> list[Any]:
+        """Returns the MatMul and Einsum nodes that read the variable named `variable`."""
         found = self.readers(self._nodes[variable]) if variable in self._nodes else ()
         return [node for node in found if "MatMul" in node.op or node.op == "Einsum"]
 
     def readers(self, node: Any) -> Iterator[Any]:
-        """The ops that compute something from a node's value, with or without a bias added."""
+        """Yields the nodes that consume `node`, looking through copies, transposes and
+        additions.
+        """
         waiting, seen = [node], set()
         while waiting:
             for reader in self._readers[waiting.pop().name]:
@@ -138,7 +150,10 @@ class _Graph:
                     waiting.append(reader)
 
     def sources(self, tensor: str) -> Iterator[Any]:
-        """The ops that computed a tensor's values, before any dropout. A `tf.cond` has several."""
+        """Yields the nodes that produce `tensor`, looking back through copies and dropout.
+
+        The output of a `tf.cond` has one producer for each branch.
+        """
         waiting, seen = [tensor], set()
         while waiting:
             node = self._producer(waiting.pop())
@@ -157,7 +172,7 @@ class _Graph:
                 yield node
 
     def is_pooled(self, node: Any, poolers: list[Any]) -> bool:
-        """Whether a node is the activation that follows one of the pooler's matrix products."""
+        """Returns whether `node` is the tanh that follows one of the pooler's matmuls."""
         following = {reader.name for pooler in poolers for reader in self.readers(pooler)}
         return node.op == "Tanh" and node.name in following
 

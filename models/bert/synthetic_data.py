@@ -9,18 +9,21 @@ _WORDS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "word")
 
 
 def for_pretraining(flags: Flags, directory: Path) -> None:
+    """Points pretraining's input flags at `directory`, unless the user named records."""
     # Which of the two flags names the records decides the dialect.
     if not (flags.input_file or flags.input_files_dir):
         flags["input_files_dir"].parse(str(directory))
 
 
 def for_classifying(flags: Flags, directory: Path) -> None:
+    """Points --train_file into `directory`, and sets two classes unless the flags give some."""
     flags["train_file"].parse(str(directory / "records"))
     if not (flags.task_name or flags.labels or flags.num_labels or flags.regression):
         flags["num_labels"].parse("2")
 
 
 def for_answering(flags: Flags, directory: Path) -> None:
+    """Writes a one-question SQuAD file in `directory`, and points --train_file at it."""
     question = {"id": "0", "question": "word", "answers": [{"text": "word", "answer_start": 0}]}
     article = {"paragraphs": [{"context": "word", "qas": [question]}]}
     (path := directory / "questions.json").write_text(json.dumps({"data": [article]}))
@@ -29,6 +32,7 @@ def for_answering(flags: Flags, directory: Path) -> None:
 
 
 def for_tagging(flags: Flags, directory: Path) -> None:
+    """Writes a one-sentence CoNLL file in `directory`, and points --train_file at it."""
     (path := directory / "sentences.conll").write_text("word O\nword B\n")
     flags["train_file"].parse(str(path))
     _supply_vocabulary(flags, directory)

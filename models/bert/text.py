@@ -1,10 +1,11 @@
-"""A model's vocabulary, and texts as its three inputs."""
+"""Finds a model's vocabulary, and converts text to `input_ids`, `input_mask` and `segment_ids`."""
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ from harness.storage import files
 
 INPUTS = ("input_ids", "input_mask", "segment_ids")
 WORD_PIECES, SENTENCE_PIECES = "vocab.txt", "spiece.model"
-# The first that is given counts: ALBERT's scripts name both.
+# The flag for each kind of vocabulary. ALBERT's scripts pass both, and then the first is used.
 FLAG_OF_ASSET = {SENTENCE_PIECES: "spm_model_file", WORD_PIECES: "vocab_file"}
 _ALBERTS_NAME = "30k-clean.model"
 _RELEASE = re.compile(r"(uncased|multilingual|chinese|cased|multi_cased)_L-\d+_H-\d+_A-\d+")
@@ -37,19 +38,20 @@ _TEXTS_AT_ONCE = 1024
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags that choose the vocabulary and whether text is lowercased."""
     flags.input_file(
         "vocab_file", "The WordPiece vocabulary, or hf://OWNER/MODEL. Default: the checkpoint's."
     )
-    flags.input_file("spm_model_file", "A SentencePiece model to use in its place.")
+    flags.input_file("spm_model_file", "A SentencePiece model, in place of --vocab_file.")
     flags.switch(
         "do_lower_case",
         None,
-        "Lower the case. Default: as the checkpoint or the vocabulary implies, or else on.",
+        "Lowercase the text. Default: what the checkpoint or the vocabulary implies, or else true.",
     )
 
 
 class Encoded(NamedTuple):
-    """A text or a pair as the model's inputs, and the number of its tokens that did not fit."""
+    """The model inputs for one text or text pair, and the number of tokens that were truncated."""
 
     inputs: dict[str, list[int]]
     truncated: int
@@ -57,7 +59,14 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Text:
-    """A model's vocabulary and tokenizer. `asset` is WORD_PIECES or SENTENCE_PIECES."""
+    """A model's vocabulary file, and the tokenizer that converts text to model inputs with it.
+
+    Attributes:
+        asset: The kind of vocabulary: WORD_PIECES or SENTENCE_PIECES.
+        path: The vocabulary file.
+        lower_case: Whether to lowercase text.
+        nvidia: Whether to use NVIDIA's variant of the WordPiece rules.
+    """
 
     asset: str
     path: Path
@@ -68,6 +77,7 @@ class Text:
 
     @classmethod
     def given(cls, flags: Flags, lower_case: bool, nvidia: bool = False) -> "Text | None":
+        """Returns the vocabulary that --spm_model_file or --vocab_file names, or None."""
         for asset, flag in FLAG_OF_ASSET.items():
             if path := flags[flag].value:
                 is_on_hub = path.startswith(hub.SCHEME)
@@ -79,7 +89,11 @@ class Text:
     def inherited(
         cls, saved: SavedConfig, lower_case: bool | None = None, nvidia: bool = False
     ) -> "Text | None":
-        """Without `lower_case`, there is one only if a manifest says which case it has."""
+        """Returns the vocabulary saved with the checkpoint that a job starts from, or None.
+
+        If `lower_case` is None it is read from the checkpoint's manifest, and the result is None if
+        the manifest lacks it too.
+        """
         lower_case = saved.stated("do_lower_case") if lower_case is None else lower_case
         path = saved.file(SENTENCE_PIECES, _ALBERTS_NAME, WORD_PIECES)
         if path is None or lower_case is None:
@@ -91,21 +105,28 @@ class Text:
     def resolve(
         cls, flags: Flags, saved: SavedConfig, nvidia: bool, usual_case: bool = True
     ) -> "Text | None":
-        """`usual_case` is --do_lower_case where nothing says."""
+        """Returns a job's vocabulary: from the flags, or else from its checkpoint, or else None.
+
+        `usual_case` is the value of --do_lower_case if no flag, checkpoint or vocabulary implies
+        one.
+        """
         lower_case = _lower_case(flags, saved, usual_case)
         if given := cls.given(flags, lower_case, nvidia):
             return given.as_used_by(_config_of_text(saved))
         return cls.inherited(saved, lower_case, nvidia)
 
     def as_used_by(self, config: Mapping[str, Any]) -> "Text":
-        """With the tokenizer settings in a stored config, if that is of this vocabulary."""
-        hf_tokenizer.require_supported(config)
-        settings = config.get(hf_tokenizer.KEY)
+        """Returns this vocabulary with the Hugging Face tokenizer settings stored in `config`.
+
+        The settings apply only if `config` was saved for this same vocabulary.
+        """
+        hf_tokenizer.require_supported(settings := config.get(hf_tokenizer.KEY))
         is_its_own = settings and config.get("vocabulary") == self.stated["vocabulary"]
         return dataclasses.replace(self, hf_settings=settings) if is_its_own else self
 
     @functools.cached_property
     def assets(self) -> dict[str, bytes]:
+        """The vocabulary's file name and content, to save beside the checkpoints."""
         if self.asset == SENTENCE_PIECES:
             return {
                 self.asset: files.read_bytes(self.path, "--spm_model_file", MAX_VOCABULARY_BYTES)
@@ -117,12 +138,16 @@ class Text:
 
     @property
     def stated(self) -> dict[str, Any]:
-        """For `Job.config`, so that a run is never continued with other ids."""
+        """The vocabulary's hash and tokenizer settings, to store in `Job.config`.
+
+        They keep a run from being resumed with different token ids.
+        """
         settings = {hf_tokenizer.KEY: self.hf_settings} if self.hf_settings else {}
         return {**describe(self.assets[self.asset], self.lower_case), **settings}
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | SentencePieces:
+        """The WordPiece or SentencePiece tokenizer for this vocabulary, built on first use."""
         if self.asset == SENTENCE_PIECES:
             where = f"--spm_model_file: {self.path}"
             return SentencePieces(self.assets[self.asset], self.lower_case, where)
@@ -132,14 +157,19 @@ class Text:
         return Tokenizer(vocabulary, self.lower_case, self.nvidia)
 
     def require_fit(self, config: BertConfig) -> None:
+        """Checks that every token id of the vocabulary is below the model's `vocab_size`."""
         if max(self.tokenizer.vocabulary.values()) >= config.vocab_size:
             raise InputError(
                 f"--{FLAG_OF_ASSET[self.asset]}: {self.path} has more than the model's "
-                f"{config.vocab_size} tokens. Give the vocabulary that it was trained with."
+                f"{config.vocab_size} tokens (vocab_size in its config). Pass the vocabulary that "
+                "the model was trained with."
             )
 
     def inputs(self, segments: Sequence[Sequence[int]], length: int) -> dict[str, list[int]]:
-        """[CLS], then each segment and a [SEP], then padding."""
+        """Returns BERT's three inputs for one or two lists of token ids, padded to `length`.
+
+        The sequence is [CLS], and then each segment followed by [SEP]. Nothing is truncated.
+        """
         vocabulary = self.tokenizer.vocabulary
         ids, types = [vocabulary["[CLS]"]], [0]
         for number, segment in enumerate(segments):
@@ -150,7 +180,10 @@ class Text:
         return {name: row + padding for name, row in zip(INPUTS, rows, strict=True)}
 
     def encode(self, examples: Iterable[Sequence[str]], length: int) -> Iterator[Encoded]:
-        """For each text or pair. What is too long loses the end of its longer text."""
+        """Tokenizes each text or text pair, and yields its model inputs of `length` tokens.
+
+        An example that is too long is truncated at the end of its longer text.
+        """
         remaining = iter(examples)
         while batch := list(itertools.islice(remaining, _TEXTS_AT_ONCE)):
             encoded = iter(self.tokenizer.encode([text for texts in batch for text in texts]))
@@ -160,10 +193,12 @@ class Text:
 
 
 def describe(content: bytes, lower_case: bool) -> dict[str, Any]:
+    """Returns the config entries that identify a vocabulary: its hash and `do_lower_case`."""
     return {"vocabulary": hashlib.sha256(content).hexdigest()[:16], "do_lower_case": lower_case}
 
 
 def token_features(config: BertConfig, length: int) -> tuple[Feature, ...]:
+    """Returns the record schema of `input_ids`, `input_mask` and `segment_ids`."""
     tokens = Bound(length, "--max_seq_length")
     words = Bound(config.vocab_size, "vocab_size in --bert_config_file")
     types = Bound(config.type_vocab_size, "type_vocab_size in --bert_config_file")
@@ -171,25 +206,58 @@ def token_features(config: BertConfig, length: int) -> tuple[Feature, ...]:
     return tuple(Feature(name, "int64", tokens, limit) for name, limit in limits)
 
 
+def missing_vocabulary(hf_settings: Mapping[str, Any] | None) -> InputError:
+    """Returns the error for a job that must tokenize text but has no vocabulary.
+
+    Raises a more specific error if `hf_settings` say that an imported tokenizer is unsupported.
+    """
+    hf_tokenizer.require_supported(hf_settings)
+    return InputError(
+        "--vocab_file is required, because no vocabulary was saved with the checkpoint or export. "
+        "Pass the vocab.txt that the model was trained with."
+    )
+
+
+def no_text(input_file: str) -> InputError:
+    """Returns the error for an --input_file that has only blank lines."""
+    return InputError(f"--input_file: {input_file} holds no text. Pass a file that is not blank.")
+
+
+def output_path(output_file: str, inputs: Iterable[str]) -> Path:
+    """Returns --output_file as a path, after checking that it would not overwrite an input."""
+    output = Path(output_file).expanduser()
+    if output.is_dir() or os.path.realpath(output) in map(os.path.realpath, inputs):
+        raise InputError(
+            f"--output_file: {output} is an input file or a directory. Pass the path of a new file."
+        )
+    return output
+
+
 def for_export(flags: Flags, stated: Mapping[str, Any], config: BertConfig) -> Text:
-    """The vocabulary for `harness.predict`."""
+    """Returns the vocabulary with which `harness.predict` tokenizes text for an export.
+
+    Checks that it is the one recorded in `stated`, the export's stored settings.
+    """
     lower_case = stated.get("do_lower_case", True)
     lower_case = lower_case if flags.do_lower_case is None else flags.do_lower_case
     text = Text.given(flags, lower_case, stated.get("tokenizer") == "nvidia")
     if text is None:
-        hf_tokenizer.require_supported(stated)
-        raise InputError("--vocab_file is required, since none lies beside the export. Give it.")
+        raise missing_vocabulary(stated.get(hf_tokenizer.KEY))
     text = text.as_used_by(stated)
     text.require_fit(config)
     if stated.get("vocabulary") not in (None, text.stated["vocabulary"]):
         raise InputError(
-            f"{text.path} is not the vocabulary that the model was trained with. Give that."
+            f"{text.path} is not the vocabulary that the model was trained with, so the token ids "
+            f"would be wrong. Pass the training vocabulary as --{FLAG_OF_ASSET[text.asset]}."
         )
     return text
 
 
 def release_case(checkpoint: str) -> bool | None:
-    """Whether the directory of one of Google's releases holds an uncased model."""
+    """Returns the `do_lower_case` implied by the directory name of a Google BERT release.
+
+    For example, `uncased_L-12_H-768_A-12` gives True. Any other kind of name gives None.
+    """
     path = Path(checkpoint)
     names = (path.name, path.parent.name)
     release = next(filter(None, map(_RELEASE.fullmatch, names)), None)
@@ -197,10 +265,10 @@ def release_case(checkpoint: str) -> bool | None:
 
 
 def vocabulary_case(flags: Flags, inherited: Path | None = None) -> bool | None:
-    """The --do_lower_case that the vocabulary implies, if it implies any.
+    """Returns the value of --do_lower_case that the vocabulary implies, or None.
 
-    One on the hub has its model's setting, and one with capitals is for cased text. `inherited`
-    is the WordPiece file that counts if no flag names a vocabulary.
+    A vocabulary on the Hugging Face Hub has its model's setting, and one with capital letters
+    implies False. `inherited` is the WordPiece file to examine if no flag names a vocabulary.
     """
     name = flags.spm_model_file or flags.vocab_file or str(inherited or "")
     if name.startswith(hub.SCHEME):
@@ -216,7 +284,7 @@ def vocabulary_case(flags: Flags, inherited: Path | None = None) -> bool | None:
 
 
 def _config_of_text(saved: SavedConfig) -> Mapping[str, Any]:
-    """The stored config that says how text is tokenized. A run's own comes before its source's."""
+    """Returns the stored config with the tokenizer settings. A resumed run's has priority."""
     configs = (manifest.config for manifest in saved.manifests())
     return next((x for x in configs if x.keys() & {"vocabulary", hf_tokenizer.KEY}), {})
 
@@ -227,7 +295,8 @@ def _lower_case(flags: Flags, saved: SavedConfig, usual: bool) -> bool:
     if None not in (given, known) and given != known:
         raise InputError(
             f"--do_lower_case={given} contradicts {flags.init_checkpoint}, which is "
-            f"{'uncased' if known else 'cased'}. Drop the flag."
+            f"{'uncased' if known else 'cased'} according to its directory name. Remove "
+            "--do_lower_case to use the model's own setting."
         )
     if given is None and known is None:
         known = saved.stated("do_lower_case")
@@ -236,8 +305,9 @@ def _lower_case(flags: Flags, saved: SavedConfig, usual: bool) -> bool:
 
 
 def _cut(segments: list[list[int]], length: int) -> list[list[int]]:
+    """Truncates one or two token lists to fit in `length` tokens with [CLS] and each [SEP]."""
     first, *rest = segments
-    if not any(rest):  # As in the originals, an empty second text is none.
+    if not any(rest):  # As in the originals, an empty second text is dropped.
         return [first[: length - 2]]
     room, second = length - 3, rest[0]
     kept = min(len(second), max(room // 2, room - len(first)))

@@ -1,7 +1,7 @@
-"""Text to WordPiece ids, exactly as the original BERT tokenizers give them.
+"""BERT's WordPiece tokenizer, which gives exactly the ids of the original implementations.
 
-The `tokenizers` library finds the pieces. Its own normaliser treats rare characters otherwise
-than the originals do, so words are prepared here, with translation tables.
+The `tokenizers` library splits words into pieces. Its normalizer treats rare characters differently
+from the originals, so text is normalized here, with translation tables.
 """
 
 import collections
@@ -18,7 +18,8 @@ MAX_VOCABULARY_BYTES = 64 << 20
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 _REQUIRED_TOKENS = SPECIAL_TOKENS[1:]
-# Of the tokens of a cased vocabulary. An uncased one may have a few that were added by hand.
+# A vocabulary is cased if more than this fraction of its tokens have capitals. An uncased one may
+# have a few that were added by hand.
 _FEWEST_CAPITALS = 0.01
 _ENDINGS = ("##ed", "##ing", "##ly", "##es", "##er")
 _IDEOGRAPHS = (
@@ -32,33 +33,38 @@ _IDEOGRAPHS = (
 
 
 def read_vocabulary(path: str | Path) -> dict[str, int]:
-    """A token's id is its line, counted from 0."""
+    """Reads a WordPiece `vocab.txt`, and returns each token's id: its line number from 0."""
     lines = list(files.read_lines(path, "--vocab_file", MAX_VOCABULARY_BYTES))
     while lines and not lines[-1].strip(" \t"):
         lines.pop()
     for number, line in enumerate(lines, 1):
         if not line.strip(" \t"):
             raise InputError(
-                f"--vocab_file: {path}, line {number} is blank, and would shift the ids after it. "
-                "Remove it, or write [unused] there to keep those ids."
+                f"--vocab_file: {path}, line {number} is blank. Token ids are line numbers, so it "
+                "would shift the ids after it. Delete the line, or write [unused] on it to keep "
+                "those ids."
             )
     vocabulary = {line.strip(): number for number, line in enumerate(lines)}
     if missing := [token for token in _REQUIRED_TOKENS if token not in vocabulary]:
         raise InputError(
-            f"--vocab_file: {path} lacks {', '.join(missing)}. "
-            "Give a WordPiece vocab.txt, with one token a line."
+            f"--vocab_file: {path} lacks {', '.join(missing)}, which BERT needs. Pass a WordPiece "
+            "vocab.txt with one token per line."
         )
     return vocabulary
 
 
 def is_cased(path: str | Path) -> bool:
-    """Whether a vocabulary has words with capitals, which lowering the case would never reach."""
+    """Returns whether a vocabulary file is for cased text, judging by its tokens with capitals."""
     words = [token for token in read_vocabulary(path) if not token.startswith(("[", "<"))]
     return sum(word != word.lower() for word in words) > _FEWEST_CAPITALS * len(words)
 
 
 def learn_vocabulary(lines: Iterable[str], size: int, lower_case: bool) -> list[str]:
-    """The special tokens, pieces that can spell the text, and then its commonest words."""
+    """Builds a simple WordPiece vocabulary of at most `size` tokens from lines of text.
+
+    It has the special tokens, the most frequent characters, a few English endings, and then the
+    most frequent words.
+    """
     tokenizer = Tokenizer({"[UNK]": 0}, lower_case)
     words = collections.Counter(word for line in lines for word in tokenizer.words(line))
     letters = collections.Counter("".join(words)).most_common(size // 8)
@@ -68,7 +74,9 @@ def learn_vocabulary(lines: Iterable[str], size: int, lower_case: bool) -> list[
 
 
 class _Table(dict[int, str]):
-    """A table for `str.translate` that asks `rule` about each character once."""
+    """A table for `str.translate` that computes each character's entry with `rule`, and
+    caches it.
+    """
 
     def __init__(self, rule: Callable[[str], str]) -> None:
         self._rule = rule
@@ -81,7 +89,12 @@ class _Table(dict[int, str]):
 class Tokenizer:
     """BERT's WordPiece tokenizer.
 
-    NVIDIA's variant drops more kinds of control character, and allows shorter words.
+    Args:
+        vocabulary: The id of each token.
+        lower_case: Whether to lowercase text and strip its accents.
+        nvidia: Whether to follow NVIDIA's variant, which drops more kinds of control character and
+            limits words to 100 characters.
+        longest_word: A word with more characters than this becomes [UNK].
     """
 
     def __init__(
@@ -103,16 +116,19 @@ class Tokenizer:
         self._library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 
     def words(self, text: str) -> list[str]:
+        """Normalizes `text` and splits it into words and punctuation marks, before WordPiece."""
         text = text.translate(self._cleaning)
         if self._lower_case:
             text = unicodedata.normalize("NFD", text.lower())
         return text.translate(self._splitting).split()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Returns the token ids of each text, without [CLS] or [SEP]."""
         prepared = [" ".join(self.words(text)) for text in texts]
         return [list(encoding.ids) for encoding in self._library.encode_batch(prepared)]
 
     def starts_word(self, token: str) -> bool:
+        """Returns whether `token` begins a word, which means that it has no ## prefix."""
         return not token.startswith("##")
 
     def _clean(self, character: str) -> str:
@@ -131,12 +147,12 @@ class Tokenizer:
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:
-    """Where each of BERT's words begins and ends in the text as it is."""
+    """Returns the (start, end) character offsets in `text` of each word that BERT splits off."""
     return [word.span() for word in re.finditer("p|w(?:-*w)*", text.translate(_KINDS))]
 
 
 def _kind(character: str) -> str:
-    """A space, a word of its own (p), a part of a word (w), or what is dropped (-)."""
+    """Classifies a character: " " space, "p" a word by itself, "w" part of a word, "-" dropped."""
     if character in "\t\n\r" or unicodedata.category(character).startswith("Z"):
         return " "
     if character == "\ufffd" or unicodedata.category(character) in ("Cc", "Cf"):

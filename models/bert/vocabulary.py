@@ -3,16 +3,15 @@
 import collections
 import io
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from harness.cli.flagset import Flags, FlagSet, require
 from harness.errors import InputError, first_line
 from harness.host.hardware import usable_cores
 from harness.models.bert import sentence_pieces
 from harness.models.bert.pretrain.data import text_files
+from harness.models.bert.text import no_text, output_path
 from harness.models.bert.tokenization import SPECIAL_TOKENS, Tokenizer
 from harness.storage import atomic, files
 
@@ -20,30 +19,41 @@ log = logging.getLogger(__name__)
 
 Lines = Callable[[], Iterator[str]]
 
-# What ALBERT's own model keeps as tokens of their own.
+# Punctuation and symbols that are separate tokens in ALBERT's released model.
 _MARKS = ("(", ")", '"', "-", ".", "\u2013", "\u00a3", "\u20ac")
 _MAX_SENTENCES, _MAX_SENTENCE_BYTES = 10_000_000, 1 << 20
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.text("input_file", None, "Text: a comma list of files, patterns and folders of *.txt.")
+    """Defines the flags of `harness.bert_vocab`."""
+    flags.text(
+        "input_file",
+        None,
+        "The text to learn from: comma-separated files, glob patterns or directories of *.txt.",
+    )
     flags.output_file("output_file", None, "The vocabulary to write.")
-    flags.integer("vocab_size", 30522, "Most tokens, with the special ones.", low=32, high=1 << 21)
+    flags.integer(
+        "vocab_size",
+        30522,
+        "The maximum number of tokens, including special tokens.",
+        low=32,
+        high=1 << 21,
+    )
     flags.choice(
         "model_type",
         None,
         ("wordpiece", "sentencepiece"),
-        "Default: sentencepiece if --output_file ends in .model.",
+        "The kind of vocabulary. Default: sentencepiece if --output_file ends in .model, "
+        "otherwise wordpiece.",
     )
-    flags.switch("do_lower_case", True, "Lower the case and strip accents.")
-    flags.integer("min_frequency", 2, "For WordPiece: how often a piece must occur.")
+    flags.switch("do_lower_case", True, "Lowercase the text and strip accents.")
+    flags.integer("min_frequency", 2, "For WordPiece: how often a token must occur in the text.")
 
 
 def learn(flags: Flags) -> None:
+    """Learns a vocabulary from the text in --input_file, and writes it to --output_file."""
     require(flags, "input_file", "output_file")
-    paths, output = text_files(flags.input_file), Path(flags.output_file).expanduser()
-    if os.path.realpath(output) in map(os.path.realpath, paths) or output.is_dir():
-        raise InputError(f"--output_file: {output} is an input or a directory. Name a new file.")
+    output = output_path(flags.output_file, paths := text_files(flags.input_file))
     files.make_directory(output.parent, "--output_file")
 
     def lines() -> Iterator[str]:
@@ -55,8 +65,14 @@ def learn(flags: Flags) -> None:
     with atomic.replacing(output) as scratch:
         scratch.write_bytes(content)
     if size < flags.vocab_size:
-        log.warning("the text gives only %d tokens, of the %d asked for.", size, flags.vocab_size)
-    log.info("Wrote %d tokens to %s. The model's vocab_size must be at least that.", size, output)
+        log.warning(
+            "the text gives only %d tokens, fewer than --vocab_size=%d.", size, flags.vocab_size
+        )
+    log.info(
+        "Wrote %d tokens to %s. Set vocab_size in the model's config to at least that number.",
+        size,
+        output,
+    )
 
 
 def _word_pieces(lines: Lines, flags: Flags) -> tuple[bytes, int]:
@@ -65,14 +81,20 @@ def _word_pieces(lines: Lines, flags: Flags) -> tuple[bytes, int]:
 
     words = Tokenizer({"[UNK]": 0}, flags.do_lower_case).words
     counts = collections.Counter(x for line in lines() for x in "".join(words(line)))
-    _require_text(bool(counts), flags)
-    # Half the room goes to letters at most, each of which may begin or continue a word.
+    if not counts:
+        raise no_text(flags.input_file)
+    # Characters take at most half of the vocabulary. Each needs two tokens: x and ##x.
     most = (flags.vocab_size - len(SPECIAL_TOKENS)) // 4
     letters = sorted(letter for letter, _ in counts.most_common(most))
     if left := len(counts) - len(letters):
-        log.warning("words with one of the %d rarest characters will be [UNK].", left)
+        log.warning(
+            "%d rare characters do not fit in the vocabulary, so words that contain them will "
+            "become [UNK]. To include them, raise --vocab_size.",
+            left,
+        )
     continuing = [f"##{x}" for x in letters if len(words(f"a{x}")) == 1]
-    # The trainer breaks ties by ids, which for these it would draw in a new order each time.
+    # The trainer breaks ties by token id, and would number these tokens in a random order. Fixing
+    # their ids makes the result repeatable.
     first = [*SPECIAL_TOKENS, *letters, *continuing]
     library, known = Library(models.WordPiece(unk_token="[UNK]")), frozenset(letters)
     library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -91,8 +113,9 @@ def _word_pieces(lines: Lines, flags: Flags) -> tuple[bytes, int]:
 def _sentence_pieces(lines: Lines, flags: Flags) -> tuple[bytes, int]:
     import sentencepiece
 
-    # The trainer would swallow the errors of reading, so the files are read once before.
-    _require_text(bool(sum(1 for _ in lines())), flags)
+    # The trainer hides read errors, so read the files once first to report them.
+    if not sum(1 for _ in lines()):
+        raise no_text(flags.input_file)
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -115,13 +138,8 @@ def _sentence_pieces(lines: Lines, flags: Flags) -> tuple[bytes, int]:
     except RuntimeError as error:
         cause = re.sub(r"^.*?\] ", "", first_line(error)).partition(". Increase")[0]
         raise InputError(
-            f"SentencePiece cannot learn from {flags.input_file}: {cause}. Raise --vocab_size, or "
-            "give more text."
+            f"SentencePiece cannot learn a vocabulary from {flags.input_file}: {cause}. Raise "
+            "--vocab_size, or add more text to --input_file."
         ) from None
     learnt = sentence_pieces.SentencePieces(model.getvalue(), True, "the new model")
     return model.getvalue(), len(learnt.vocabulary)
-
-
-def _require_text(has_text: bool, flags: Flags) -> None:
-    if not has_text:
-        raise InputError(f"--input_file: {flags.input_file} holds no text. Check the files.")

@@ -147,7 +147,7 @@ def test_from_text_to_a_classifiers_export(corpus, tmp_path):
         "--train_batch_size=4",
     )
     flags += ("--num_train_steps=3", "--num_warmup_steps=1", "--do_eval", "--max_eval_steps=1")
-    run("bert_pretrain", *flags, "--start_warmup_step=2").fails("would be negative")
+    run("bert_pretrain", *flags, "--start_warmup_step=2").fails("--start_warmup_step=2", "negative")
     run("bert_pretrain", *flags, "--masked_lm_budget=0.1").fails("--masked_lm_budget")
     run("bert_pretrain", *flags).ok().says("dialect albert", "sentence_order_accuracy")
     write_csv(tmp_path / "a.csv", reviews(8, 0))
@@ -159,7 +159,7 @@ def test_from_text_to_a_classifiers_export(corpus, tmp_path):
         "--do_train",
     )
     flags += ("--train_file=a.csv", "--train_step=1", "--learning_rate=0", "--output_dir=second")
-    run("bert_classify", *flags).fails("does not cover the encoder")
+    run("bert_classify", *flags).fails("group_1", "not cover the encoder")
     run("bert_classify", *flags, "--init_from_group0").ok()
     before, after = (Output(tmp_path / name).tensors() for name in ("first", "second"))
     np.testing.assert_array_equal(after[GROUP.format(1)], before[GROUP.format(0)])

@@ -6,14 +6,14 @@ import re
 import numpy as np
 import pytest
 
-from harness import InputError, app
+from harness import app
 from harness.models.bert import fine_tuning
 from harness.models.bert.classify.flags import define_flags
 from harness.models.bert.classify.spec import MODEL
 from tests.support.exports import freeze, json_lines, manifest_of, predict_with
 from tests.support.jobs import read_examples, write_examples
 from tests.support.processes import Forked
-from tests.support.text_jobs import VOCABULARY, write_csv
+from tests.support.text_jobs import VOCABULARY, refused, write_csv
 from tests.support.trackers import tracker_environment
 
 
@@ -57,7 +57,7 @@ def test_an_inherited_head_keeps_the_order_of_its_classes(trained_classifier):
         )
     flags = (f"--init_checkpoint={job.out}", f"--output_dir={job.root / 'new'}")
     assert plan(job, *flags)[0].config["labels"] == ["praise", "blame"]
-    with pytest.raises(InputError, match="in the order praise,blame"):
+    with refused("order praise,blame", "--labels"):
         plan(job, *flags, "--labels=blame,praise")
 
 
@@ -129,27 +129,30 @@ def test_dialects(classifier, line, dialect, batch, rate, optimizer, steps, warm
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "phrases"),
     [
-        ("--task_name=imdb", "Task not found: imdb"),
-        ("--task_name=mrpc --labels=a,b", "Drop it, or --labels"),
-        ("--labels=blame,joy", r"train.csv, line \d+: the label 'praise' is not one of blame, joy"),
-        ("--text_columns=body", "no header names the column.*'body'"),
-        ("--num_train_epochs=0.01", "0.25 updates"),
-        ("--max_seq_length=17", "exceeds max_position_embeddings"),
-        ("--do_lower_case --init_checkpoint=cased_L-12_H-768_A-12/bert_model.ckpt", "is cased"),
-        ("--model_name=a/b --init_checkpoint=c", "Drop one"),
+        ("--task_name=imdb", ["--task_name", "Task not found: imdb"]),
+        ("--task_name=mrpc --labels=a,b", ["--task_name", "conflicts", "--labels"]),
+        ("--labels=blame,joy", ["train.csv, line ", "'praise'", "not one of blame, joy"]),
+        ("--text_columns=body", ["no header", "'body'"]),
+        ("--num_train_epochs=0.01", ["--num_train_epochs=0.01", "0.25 training steps"]),
+        ("--max_seq_length=17", ["--max_seq_length=17", "max_position_embeddings"]),
+        (
+            "--do_lower_case --init_checkpoint=cased_L-12_H-768_A-12/bert_model.ckpt",
+            ["--do_lower_case", "is cased"],
+        ),
+        ("--model_name=a/b --init_checkpoint=c", ["--model_name", "--init_checkpoint", "both"]),
     ],
 )
-def test_bad_flags(classifier, line, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_flags(classifier, line, phrases):
+    with refused(*phrases):
         plan(classifier, *line.split())
 
 
 def test_a_checkpoint_that_lacks_layers_is_refused(trained_classifier):
     job = trained_classifier
     job.configure(hidden_size=16, num_hidden_layers=3)
-    job.attempt(f"--init_checkpoint={job.out}", out="new").fails("does not cover the encoder")
+    job.attempt(f"--init_checkpoint={job.out}", out="new").fails("layer_2", "not cover the encoder")
 
 
 @pytest.mark.ranks

@@ -96,19 +96,19 @@ def test_files_as_people_save_them(make, tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "phrases"),
     [
-        ("text.txt", b"fine\ncaf\xe9\n", "text.txt, line 2 is not valid text"),
-        ("text.txt", b"\n\n", "holds no text"),
-        ("text.txt", frame(b"\xff" * 300), "line 1 is not valid text: the file is binary"),
-        ("vocab.txt", b"[UNK]\n[CLS]\n", "lacks [SEP], [MASK]"),
-        ("vocab.txt", b"[UNK]\n\n[CLS]\n", "line 2 is blank"),
+        ("text.txt", b"fine\ncaf\xe9\n", ["text.txt, line 2 is not valid text"]),
+        ("text.txt", b"\n\n", ["--input_file", "text.txt", "no text"]),
+        ("text.txt", frame(b"\xff" * 300), ["line 1 is not valid text: the file is binary"]),
+        ("vocab.txt", b"[UNK]\n[CLS]\n", ["--vocab_file", "vocab.txt", "lacks [SEP], [MASK]"]),
+        ("vocab.txt", b"[UNK]\n\n[CLS]\n", ["--vocab_file", "vocab.txt, line 2", "blank"]),
     ],
 )
-def test_bad_input_leaves_earlier_output_alone(make, tmp_path, name, content, message):
+def test_bad_input_leaves_earlier_output_alone(make, tmp_path, name, content, phrases):
     (tmp_path / "out").write_text("earlier")
     (tmp_path / name).write_bytes(content)
-    make().fails(message)
+    make().fails(*phrases)
     assert {path.name for path in tmp_path.iterdir()} == {"out", "text.txt", "vocab.txt"}
     assert (tmp_path / "out").read_text() == "earlier"
 

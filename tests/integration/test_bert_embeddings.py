@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from harness import InputError, app
+from harness import app
 from harness.checkpoints import hub
 from harness.models.bert import embeddings, from_checkpoint
 from harness.models.bert.text import WORD_PIECES, Text
@@ -15,7 +15,7 @@ from tests.support import reference
 from tests.support.exports import freeze, json_lines, manifest_of, predict_with
 from tests.support.jobs import LENGTH, only_weights
 from tests.support.processes import Forked
-from tests.support.text_jobs import VOCABULARY, write_csv
+from tests.support.text_jobs import VOCABULARY, refused, write_csv
 
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
@@ -148,7 +148,7 @@ def test_the_older_switches_and_added_tokens_are_read(model, tmp_path):
 )
 def test_what_cannot_be_reproduced_is_refused(model, changes, tensors, cause):
     serving = imported(model(changes, tensors)).serving
-    with pytest.raises(InputError, match=cause):
+    with refused(cause, "--pooling"):
         embeddings.settings(app.parse(from_checkpoint.define_export_flags, []), serving)
     flags = app.parse(from_checkpoint.define_export_flags, ["--pooling=cls"])
     assert embeddings.settings(flags, serving)["pooling"] == "cls"
@@ -158,5 +158,5 @@ def test_text_is_refused_if_the_tokenizer_is_not_berts(model):
     folder = model({"tokenizer_config.json": {"tokenizer_class": "BertJapaneseTokenizer"}})
     found = imported(folder)
     assert not found.assets
-    with pytest.raises(InputError, match="is a BertJapaneseTokenizer"):
+    with refused("cannot tokenize", "BertJapaneseTokenizer"):
         Text(WORD_PIECES, folder / "vocab.txt", True).as_used_by(found.config)

@@ -63,4 +63,6 @@ def test_the_loss_includes_padding_unless_told_otherwise(squad, skips):
 
 
 def test_triton_alone_points_to_onnx(squad):
-    squad.attempt("--nodo_train", "--nodo_predict", "--export_triton").fails("--format=onnx")
+    squad.attempt("--nodo_train", "--nodo_predict", "--export_triton").fails(
+        "--export_triton", "--format=onnx"
+    )

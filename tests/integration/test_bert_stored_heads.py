@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from harness import InputError, app, freeze
+from harness import app, freeze
 from harness.checkpoints import loading
 from harness.compat import tf
 from tests.support import exports
 from tests.support.jobs import CONFIG, LENGTH
 from tests.support.processes import Forked
-from tests.support.text_jobs import VOCABULARY
+from tests.support.text_jobs import VOCABULARY, refused
 
 WIDTH, TAGS = CONFIG["hidden_size"], ["[PAD]", "O", "B-HUE", "X", "[CLS]", "[SEP]"]
 IDS = np.random.default_rng(0).integers(len(VOCABULARY), size=(3, LENGTH), dtype=np.int32)
@@ -126,16 +126,16 @@ def test_other_heads_are_told_apart(tmp_path, options, arguments, expected):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"reads": lambda sequence, _: tf.reduce_mean(sequence, 1)}, "is applied to Mean"),
-        ({"reads": lambda sequence, _: sequence[:, 0]}, "is applied to strided_slice"),
-        ({"reads": tokens, "extra": "transitions"}, "has the weight transitions"),
+        ({"reads": lambda sequence, _: tf.reduce_mean(sequence, 1)}, "applied to Mean"),
+        ({"reads": lambda sequence, _: sequence[:, 0]}, "applied to strided_slice"),
+        ({"reads": tokens, "extra": "transitions"}, "weight transitions"),
         (
             {"reads": tokens, "graph": False, "optimizer": tf.train.MomentumOptimizer(0, 0)},
-            "give --bert_head",
+            "no .meta graph",
         ),
     ],
 )
 def test_a_head_that_is_unknown_or_in_doubt_is_refused(tmp_path, options, cause):
     save(tmp_path, **options)
-    with pytest.raises(InputError, match=cause):
+    with refused(str(tmp_path), cause, "--bert_head" if "graph" in options else "--pooling"):
         recognised(tmp_path)

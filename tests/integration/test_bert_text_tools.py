@@ -40,9 +40,9 @@ def test_a_word_piece_vocabulary_spells_new_words_and_repeats(corpus, tmp_path):
     assert known == [vocabulary["cafe"]] and new == [vocabulary["now"], vocabulary["##ing"]]
     learn(corpus, tmp_path / "c.txt", "--nodo_lower_case").ok().says("gives only")
     assert {"Talk", "café"} <= read_vocabulary(tmp_path / "c.txt").keys()
-    learn(corpus, corpus).fails("is an input")
+    learn(corpus, corpus).fails("--output_file", str(corpus), "is an input")
     corpus.write_text(" \n")
-    learn(corpus, tmp_path / "d.txt").fails("holds no text")
+    learn(corpus, tmp_path / "d.txt").fails("--input_file", str(corpus), "no text")
 
 
 def test_a_sentence_piece_model_has_alberts_tokens(corpus, tmp_path):
@@ -50,7 +50,7 @@ def test_a_sentence_piece_model_has_alberts_tokens(corpus, tmp_path):
     pieces = SentencePieces((tmp_path / "spiece.model").read_bytes(), True, "")
     assert list(pieces.vocabulary)[:5] == ["<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]"]
     assert 1 not in pieces.encode(["Walking, now."])[0]
-    learn(corpus, tmp_path / "small.model", "--vocab_size=32").fails("Raise --vocab_size")
+    learn(corpus, tmp_path / "small.model", "--vocab_size=32").fails("cannot learn", "--vocab_size")
 
 
 def test_a_vocabulary_on_the_hub_brings_its_case(tmp_path):
@@ -110,7 +110,7 @@ def test_features_and_embeddings_are_those_of_the_frozen_encoder(trained, tmp_pa
         freeze(trained.out, tmp_path / "embed.pb", *flags).ok()
         found = run_export(tmp_path / "embed.pb", inputs)["embedding"][0]
         np.testing.assert_allclose(found, expected, atol=1e-5)
-    features("out.jsonl", "--layers=2").fails("from -2 to 1")
+    features("out.jsonl", "--layers=2").fails("--layers=2", "-2 to 1")
 
 
 def colourful(count, seed):
@@ -134,7 +134,7 @@ def test_multi_label_classes_are_learnt_apart_and_exported(classifier, tmp_path)
     assert classifier.out.results()["eval_f1"] == classifier.out.results()["eval_accuracy"] == 1
     written = (classifier.out / "submit_results.tsv").read_text().splitlines()[1:]
     assert [x.split("\t")[1] for x in written] == [",".join(sorted(x)) for _, x in held_out]
-    classifier.attempt(*files, "--nomulti_label").fails("--multi_label differs")
+    classifier.attempt(*files, "--nomulti_label").fails("--multi_label", "differs")
     freeze(classifier.out, tmp_path / "model.pb").ok()
     result = Forked("harness.predict", f"--model={tmp_path / 'model.pb'}", "a film red blue", path)
     output = result.result().ok().says("accuracy 1.0000").output
@@ -143,5 +143,5 @@ def test_multi_label_classes_are_learnt_apart_and_exported(classifier, tmp_path)
 
 def test_a_list_of_labels_is_one_class_only_on_request(classifier, tmp_path):
     write_csv(tmp_path / "train.csv", [("a", "sport"), ("the", "sport,politics")] * 8)
-    classifier.attempt().fails("'sport,politics' may be several", "--multi_label")
+    classifier.attempt().fails("train.csv", "'sport,politics'", "several", "--multi_label")
     classifier.run("--num_train_steps=1", "--nomulti_label").says("The 2 classes")

@@ -29,7 +29,9 @@ def edit(folder, tensors=None, **config):
 def test_a_classifier_goes_out_and_comes_back_unchanged(trained_classifier):
     job, folder = trained_classifier, trained_classifier.root / "hub"
     weights("export", job.out, f"--output_dir={folder}").ok()
-    weights("export", job.out, f"--output_dir={folder}").fails("is not empty")
+    weights("export", job.out, f"--output_dir={folder}").fails(
+        "--output_dir", str(folder), "not empty"
+    )
     theirs, ours = load_file(folder / "model.safetensors"), job.out.tensors()
     for name, value in {
         "bert.encoder.layer.1.attention.self.key.weight": ours[
@@ -103,14 +105,16 @@ def test_bare_encoders_answering_heads_and_strangers(trained):
         folder / "model.safetensors"
     ).keys()
     edit(folder, num_hidden_layers=3)
-    imported("deeper").fails("has no bert.encoder.layer.2")
+    imported("deeper").fails(str(folder), "no bert.encoder.layer.2")
     edit(folder, position_embedding_type="relative_key")
-    imported("relative").fails("relative positions")
+    imported("relative").fails("config.json", "relative positions")
 
 
 def test_strip_show_and_diff(trained_classifier):
     job, stripped = trained_classifier, trained_classifier.output("stripped")
-    weights("strip", job.out, f"--output_dir={stripped}").ok().says("41 weights", "82 others")
+    weights("strip", job.out, f"--output_dir={stripped}").ok().says(
+        "41 weights", "82 optimizer slots"
+    )
     assert len(stripped.bits()) < len(job.out.bits()) / 2.9
     assert (stripped / "assets/vocab.txt").exists() and stripped.json()["model"] == "bert.classify"
     weights("show", stripped).ok().says("bert.classify, step 100; 41 weights", "[2, 16]")
@@ -132,4 +136,4 @@ def test_an_infinite_weight_hides_no_difference():
 
 @pytest.mark.parametrize("words", [["show"], ["diff", "a"], ["melt", "a"]])
 def test_usage(words):
-    weights(*words).fails("The usage is")
+    weights(*words).fails(" ".join(words), "usage")

@@ -91,7 +91,9 @@ def test_imported_weights_keep_their_padding_and_normalisation(resnet, weights, 
     flags = (f"--finetune_checkpoint={resnet.out}", "--num_classes=10", "--arch=resnet18")
     resnet.run(*flags, "--num_iter=1", out="tuned")
     assert resnet.output("tuned").json()["config"] == {**config, "num_classes": 10}
-    import_weights(resnet.root / "their model", resnet.out).fails("holds a checkpoint")
+    import_weights(resnet.root / "their model", resnet.out).fails(
+        "--output_dir", "holds a checkpoint"
+    )
 
 
 def test_what_cannot_be_imported_is_explained(tmp_path, weights):

@@ -1,9 +1,13 @@
 """Very small fine-tuning jobs, on made-up text that a tiny model can learn."""
 
+import contextlib
 import csv
 import json
 import random
 
+import pytest
+
+from harness import InputError
 from tests.support.jobs import CONFIG, LENGTH, Job
 
 NEUTRAL = ["the", "film", "was", "so", "very", "a", "it", "is", ",", "."]
@@ -12,8 +16,16 @@ VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *NEUTRAL, *COLOURS]
 VOCABULARY += ["good", "bad", "which", "##ish", "?", "'"]
 
 
+@contextlib.contextmanager
+def refused(*phrases):
+    """Checks that the block raises an `InputError` whose message has every phrase."""
+    with pytest.raises(InputError) as raised:
+        yield
+    assert all(phrase in str(raised.value) for phrase in phrases), raised.value
+
+
 def reviews(count, seed):
-    """(text, label) pairs. One word gives the label away."""
+    """Returns (text, label) pairs, in which one word decides the label."""
     rng, rows = random.Random(seed), []
     for _ in range(count):
         word, words = rng.choice(["good", "bad"]), rng.choices(NEUTRAL, k=rng.randint(2, 9))
@@ -28,7 +40,7 @@ def write_csv(path, rows, header=("text", "label")):
 
 
 def squad_file(count, seed, unanswerable=False):
-    """The answer is the one colour in the context."""
+    """Returns SQuAD JSON in which each answer is the one colour in its context."""
     rng, paragraphs = random.Random(seed), []
     for number in range(count):
         words = rng.choices(NEUTRAL[:8], k=rng.randint(3, 20))
@@ -111,7 +123,7 @@ SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
 def tagged(count, seed, most=9):
-    """(words, tags). Colours are entities, and "very" before one begins it."""
+    """Returns (words, tags) pairs. Each colour is an entity, with any "very" before it."""
     rng, sentences = random.Random(seed), []
     for _ in range(count):
         pairs = []

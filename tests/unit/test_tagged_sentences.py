@@ -8,14 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.data.formats.tables import Table
-from harness.errors import InputError
 from harness.models.bert.tag import nvidia, tag_sets
 from harness.models.bert.tag.entities import Counts, entities
 from harness.models.bert.tag.sentences import Sentence, TaggedFile
 from harness.models.bert.tag.windows import windows
 from harness.models.bert.text import WORD_PIECES, Text
 from harness.models.bert.tokenization import Tokenizer, word_spans
-from tests.support.text_jobs import VOCABULARY
+from tests.support.text_jobs import VOCABULARY, refused
 
 EXPECTED = [
     (["Zoë", "Li", '"', "#"], ["B-PER", "I-PER", "O", "O"]),
@@ -87,36 +86,36 @@ def test_utf16_and_named_columns(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "words"),
+    ("name", "text", "phrases"),
     [
-        ("a.conll", CLEAN + "New York B-LOC\n", "line 8: the line has 3 column"),
-        ("a.conll", CLEAN + "York\n", "line 8: the line has 1 column"),
-        ("a.conll", "\n\n", "holds no sentence"),
-        ("a.tsv", "#NAME?\tO\n", "spreadsheet's error"),
-        ("a.tsv", "a\tO\n#REF!\t#REF!\nb\tO\n", "line 2: #REF! is a spreadsheet's error"),
-        ("a.jsonl", lines({"tokens": ["a", "b"], "tags": ["O"]}), "2 word.s. and 1 tag"),
-        ("a.jsonl", lines({"sentence": ["a"]}), "must be lists"),
-        ("a.jsonl", lines({"text": "Oslo", "entities": [[0, 2, "LOC"]]}), "cuts a word"),
-        ("a.jsonl", lines({"text": "Oslo", "entities": [["0", 4]]}), "is not .start"),
+        ("a.conll", CLEAN + "New York B-LOC\n", ["line 8:", "has 3 column"]),
+        ("a.conll", CLEAN + "York\n", ["line 8:", "has 1 column"]),
+        ("a.conll", "\n\n", ["no sentence"]),
+        ("a.tsv", "#NAME?\tO\n", ["line 1:", "#NAME?", "spreadsheet"]),
+        ("a.tsv", "a\tO\n#REF!\t#REF!\nb\tO\n", ["line 2:", "#REF!", "spreadsheet"]),
+        ("a.jsonl", lines({"tokens": ["a", "b"], "tags": ["O"]}), ["2 word", "1 tag"]),
+        ("a.jsonl", lines({"sentence": ["a"]}), ["must be lists"]),
+        ("a.jsonl", lines({"text": "Oslo", "entities": [[0, 2, "LOC"]]}), ["cuts a word"]),
+        ("a.jsonl", lines({"text": "Oslo", "entities": [["0", 4]]}), ["not [start, end, label]"]),
     ],
 )
-def test_faults_are_named(tmp_path, name, text, words):
-    with pytest.raises(InputError, match=words):
+def test_faults_are_named(tmp_path, name, text, phrases):
+    with refused("--train_file", name, *phrases):
         read(tmp_path, name, text)
 
 
 @pytest.mark.parametrize(
     ("row", "word", "tag", "cause"),
     [
-        ("{number} {word} {tag} {tag}", "2", "3", "several columns could be their tags"),
-        ("7 {word} {tag}", "2", "3", "column 1 holds only numbers"),
-        ("story {word} {tag}", "2", "3", "column 2 looks more like words"),
+        ("{number} {word} {tag} {tag}", "2", "3", "several columns"),
+        ("7 {word} {tag}", "2", "3", "1 holds only numbers"),
+        ("story {word} {tag}", "2", "3", "2 looks more like words"),
         ("{word} {tag} NN", "1", "2", "column 2 looks like tags"),
         ("{tag} {word} NN", "2", "1", "column 1 looks like tags"),
     ],
 )
 def test_columns_that_are_in_doubt_must_be_given(tmp_path, row, word, tag, cause):
-    with pytest.raises(InputError, match=f"a.conll, line 1: .*{cause}.*--label_column"):
+    with refused("a.conll, line 1:", cause, "--label_column"):
         read(tmp_path, "a.conll", laid_out(row))
     assert read(tmp_path, "a.conll", laid_out(row), words_name=word, tags_name=tag) == EXPECTED
 
@@ -137,14 +136,17 @@ def sentence(*tags):
 
 def test_tags_are_found_checked_and_named(logged):
     assert tag_sets.found_in([sentence("I-B", "B-B", "O", "B-A")]) == ["O", "B-A", "B-B", "I-B"]
-    for tags, words in ((("B-A", "B-a"), "one spelling"), (("B-A", "0"), "the letter O")):
-        with pytest.raises(InputError, match=words):
+    for tags, words in (
+        (("B-A", "B-a"), "'B-a' is spelt 'B-A'"),
+        (("B-A", "0"), "'0' is a number"),
+    ):
+        with refused("a, line 1", words):
             tag_sets.found_in([sentence(*tags)])
-    with pytest.raises(InputError, match="no known scheme"):
+    with refused("'C-A'", "no known scheme"):
         tag_sets.found_in([sentence("B-A", "C-A", "O")])
     (named,) = tag_sets.named([sentence("1", "B-a", "B-C")], ["O", "B-A"], must_be_known=False)
     assert named.tags == ["B-A", "B-A", "B-C"] and "no tag 'B-C'" in logged.text
-    with pytest.raises(InputError, match="is not one of"):
+    with refused("'B-C'", "not one of O, B-A"):
         tag_sets.named([sentence("B-C")], ["O", "B-A"], must_be_known=True)
 
 

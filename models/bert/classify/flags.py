@@ -1,8 +1,8 @@
-"""The flags of Google's, NVIDIA's and ALBERT's `run_classifier.py`, and those for own files."""
+"""The flags of Google's, NVIDIA's and ALBERT's `run_classifier.py`, plus flags for custom data."""
 
 from typing import Any
 
-from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, FlagSet
+from harness.cli.flagset import FlagSet
 from harness.models.bert import fine_tuning
 from harness.models.bert.classify import glue
 from harness.models.bert.classify.labelled import MAX_LABELS
@@ -16,32 +16,36 @@ DEFAULTS: dict[Dialect, dict[str, Any]] = {
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.bert_classify`."""
     flags.group("Data")
-    flags.text("task_name", None, f"One of {', '.join(glue.TASKS)}.")
-    flags.text("data_dir", None, "The directory of that task's files.")
+    flags.text("task_name", None, f"A task to read from --data_dir: {', '.join(glue.TASKS)}.")
     for role in ("train", "eval", "predict"):
-        flags.input_file(f"{role}_file", "A .tsv, .csv or .jsonl file, or else TFRecords.")
-    flags.text("text_columns", None, "In your own files: one name, or two. Default: text.")
-    flags.text("label_column", None, "In your own files. Default: label.")
-    flags.text("labels", None, "The classes, as a comma list. Default: those of --train_file.")
-    flags.integer(
-        "num_labels", None, "Means --labels=0,1,...; 1 means --regression.", high=MAX_LABELS
+        flags.input_file(f"{role}_file", f"The {role} data: .tsv, .csv, .jsonl or TFRecords.")
+    flags.text(
+        "text_columns",
+        None,
+        "The name of the text column, or two comma-separated names for text pairs. Default: text.",
     )
-    flags.switch("regression", False, "The labels are scores to predict.")
+    flags.text("label_column", None, "The name of the label column. Default: label.")
+    flags.text("labels", None, "The class names, comma-separated. Default: those in --train_file.")
+    flags.integer(
+        "num_labels",
+        None,
+        "The number of classes, named 0, 1, 2 and so on. A value of 1 means --regression.",
+        high=MAX_LABELS,
+    )
+    flags.switch("regression", False, "Treat the labels as numeric scores, not as classes.")
     flags.switch(
         "multi_label",
         None,
-        "A text has any number of labels, with , ; or | between them. Default: as the checkpoint.",
+        "Allow any number of labels per text, separated by , or ; or |. Default: as the "
+        "checkpoint was trained.",
     )
-    flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
-    flags.output("export_dir", None, "Write a SavedModel in a numbered subdirectory of this.")
-    fine_tuning.define_flags(flags, [dialect.name for dialect in DEFAULTS])
-    flags.channel(TRAINING_CHANNELS, "train_file", "data_dir")
-    flags.channel(EVALUATION_CHANNELS, "eval_file")
-    flags.channel(("test",), "predict_file")
+    fine_tuning.define_task_flags(flags)
+    fine_tuning.define_flags(flags, DEFAULTS)
     flags.alias("train_step", "num_train_steps")
     flags.alias("warmup_step", "num_warmup_steps")
-    flags.text("albert_hub_module_handle", None, "Not supported; give --init_checkpoint.")
-    flags.ignored(("doc_stride",), "a classifier has no windows.")
+    flags.text("albert_hub_module_handle", None, "Not supported. Use --init_checkpoint.")
+    flags.ignored(("doc_stride",), "only SQuAD splits long texts into windows.")
     flags.ignored(("threshold_to_export",), "use --eval_every_steps and --keep_best.")
-    flags.ignored(("n_gpus",), "each rank takes one GPU.")
+    flags.ignored(("n_gpus",), "each Horovod rank uses one GPU.")

@@ -1,4 +1,4 @@
-"""The files of the GLUE tasks and XNLI."""
+"""The labels, file names and column layouts of the GLUE tasks and XNLI."""
 
 import itertools
 import logging
@@ -20,18 +20,22 @@ _INFERENCE = ("contradiction", "entailment", "neutral")
 
 @dataclass(frozen=True)
 class Layout:
-    """One file of a task, and where its texts and label lie."""
+    """The name of one of a task's TSV files, and the columns that hold its texts and label."""
 
     file: str
-    # The header's word for each column, and its usual place: the texts, and then any label.
+    # Each column's header name and default index: the texts first, then any label.
     columns: dict[str, int]
     is_labelled: bool = True
     has_header: bool = True
     drops_short_rows: bool = False
-    # Only rows whose first cell is this count.
+    # If set, only rows with this language code in the first column are read.
     language: str | None = None
 
     def rows(self, table: Table, labels: Sequence[str]) -> Iterator[Row]:
+        """Yields the texts and any label of each example in `table`.
+
+        `labels` are the task's classes. They help to tell a header from an example.
+        """
         places, header = self._header(table, labels)
         needed, dropped = max(places) + 1 + (-1 in places), 0
         is_named = header.line and tables.find_columns(header.cells, list(self.columns))
@@ -44,8 +48,8 @@ class Layout:
             elif len(cells) < needed or is_long:
                 raise table.error(
                     line,
-                    f"the row has {len(cells)} tab-separated column(s), and must have "
-                    f"{len(header.cells) if is_named else needed}. Correct or remove it.",
+                    f"the row has {len(cells)} tab-separated column(s), but must have "
+                    f"{len(header.cells) if is_named else needed}. Correct or remove the row.",
                 )
             elif self.language in (None, cells[0]):
                 picked = [cells[place] for place in places]
@@ -54,10 +58,13 @@ class Layout:
                 yield Row(line, picked)
         if dropped:
             log.warning(
-                "%s: %d short row(s) are left out, as in the original.", table.path, dropped
+                "%s: skipped %d row(s) with too few columns, as the original program does.",
+                table.path,
+                dropped,
             )
 
     def _header(self, table: Table, labels: Sequence[str]) -> tuple[list[int], Row]:
+        """Returns the indices of the columns to read, and the header row (line 0 if none)."""
         places = list(self.columns.values())
         top = list(itertools.islice(table.split(), tables.MAX_LINES_ABOVE_HEADER + 1))
         for row in top:
@@ -68,24 +75,36 @@ class Layout:
         cells = top[0].cells
         label = cells[places[-1]].strip() if self.is_labelled and places[-1] < len(cells) else None
         if label in labels or cells[0].strip().isdecimal():
-            raise table.error(top[0].line, "this is an example, but must be the header. Add one.")
-        log.warning("%s: line %d is taken for the header.", table.path, top[0].line)
+            raise table.error(
+                top[0].line,
+                "this is an example, but the first line of this file must be a header. Add a "
+                "header line with the column names.",
+            )
+        log.warning(
+            "%s: line %d lacks the task's usual column names. It is skipped as the header, and "
+            "columns are read by position.",
+            table.path,
+            top[0].line,
+        )
         return places, top[0]
 
 
 @dataclass(frozen=True)
 class Task:
-    """A task's classes, and its three files."""
+    """A classification task: its classes, and the layouts of its train, eval and test files."""
 
     # ALBERT keeps each task in this folder of --data_dir.
     folder: str
-    # None, for regression.
+    # Empty for regression.
     labels: Sequence[str]
     train: Layout
     eval: Layout
     predict: Layout | None
 
     def path(self, data_dir: str, layout: Layout) -> str:
+        """Returns the path of `layout`'s file: in the task's subfolder of `data_dir`, or else in
+        it.
+        """
         root = Path(data_dir).expanduser()
         nested = root / self.folder / layout.file
         return str(nested if nested.exists() else root / layout.file)
@@ -142,9 +161,10 @@ TASKS = {
 
 
 def find_task(name: str) -> Task:
+    """Returns the GLUE or XNLI task called `name`, ignoring case, or raises `InputError`."""
     if name.lower() not in TASKS:
         raise InputError(
-            f"--task_name: Task not found: {name}. Give one of {', '.join(TASKS)}, or name the "
-            "columns of your own files with --text_columns."
+            f"--task_name: Task not found: {name}. Choose one of {', '.join(TASKS)}. For your own "
+            "data, remove --task_name and pass --train_file, --text_columns and --label_column."
         )
     return TASKS[name.lower()]

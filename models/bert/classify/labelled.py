@@ -1,4 +1,4 @@
-"""Files of texts and labels: a GLUE task's, or a user's own."""
+"""Reads the texts and labels for classification, from a GLUE task's files or from custom tables."""
 
 import collections
 import logging
@@ -28,37 +28,43 @@ _FLOAT32_MAX = 3e38
 _NO_VALUE = {"nan", "na", "n/a", "null", "<na>", "-", "?"}
 # One entry of a vector that has a place for each class, as Python, NumPy or JSON writes it.
 _BIT = re.compile(r"[01](\.0*)?|true|false", re.IGNORECASE)
-# With this many rows a class, a class of one row is likely a slip.
-_ROWS_A_CLASS = 10
+# If classes average at least this many rows, a class with one row is probably a typo.
+_ROWS_PER_CLASS = 10
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The column names of a user's own file: the texts, and then any label."""
+    """The columns to read from a custom table, by name: the texts first, then any label."""
 
     names: tuple[str, ...]
     is_labelled: bool
 
     def rows(self, table: Table, labels: Sequence[str]) -> Iterator[Row]:
+        """Yields the texts and any label of each example in `table`. `labels` is unused."""
         for row in table.select(self.names, self.names[-1:] if self.is_labelled else ()):
             is_kept = table.keeps_empty_rows or "".join(row.cells[:-1]).strip()
             if self.is_labelled and not is_kept:
-                raise table.error(row.line, f"{self.names[0]!r} is empty. Fill or remove the row.")
+                raise table.error(
+                    row.line,
+                    f"the text column {self.names[0]!r} is empty. Add the text, or remove the row.",
+                )
             yield row
 
 
 @dataclass(frozen=True)
 class LabelledFile:
-    """A table of texts and labels, from which records are made."""
+    """A table of texts and labels, which it validates and converts to TFRecord examples."""
 
     table: Table
     layout: Layout | Columns
     multi_label: bool = False
 
     def labels(self, may_be_lists: bool = True) -> list[str]:
-        """The classes that occur, sorted. Vectors of 0 and 1 have a numbered class at each place.
+        """Returns the sorted class names that occur in the file, and rejects likely mistakes.
 
-        `may_be_lists` is False if the user has said that each cell is one label.
+        If every label is a vector of zeros and ones, the classes are the vector's indices. Pass
+        `may_be_lists=False` if the user has said that each cell is one label, even with a comma in
+        it.
         """
         rows = list(self._rows(()))
         if width := _vector_width(rows):
@@ -68,7 +74,9 @@ class LabelledFile:
         found = ((line, x) for line, cells in rows for x in self._labels_in(cells[-1], line))
         for line, label in found:
             if not (label := unicodedata.normalize("NFC", label)):
-                raise self.table.error(line, "the label is empty. Fill or remove the row.")
+                raise self.table.error(
+                    line, "the label is empty. Add the label, or remove the row."
+                )
             known, at = first_seen.setdefault(_plain(label), (label, line))
             counts[_plain(label)] += 1
             if known != label and not _NUMBER.fullmatch(label):
@@ -79,33 +87,41 @@ class LabelledFile:
                 raise self.table.error(
                     line,
                     f"the label {label[:40]!r} is a fraction, or there are over {MAX_LABELS:,} "
-                    "classes. Add --regression, list --labels, or correct --label_column.",
+                    "classes. If the labels are scores, add --regression. Otherwise list the "
+                    "classes in --labels, or check that --label_column names the right column.",
                 )
         if len(first_seen) < 2:
             raise InputError(
-                f"{self.table.flag}: {self.table.path} has only one class. Add examples of another."
+                f"{self.table.flag}: {self.table.path} has only one class, and a classifier needs "
+                "at least two. Add examples of another class, or check --label_column."
             )
         if may_be_lists or self.multi_label:
             self._refuse_lists(first_seen)
-        is_large = counts.total() >= _ROWS_A_CLASS * len(counts)
+        is_large = counts.total() >= _ROWS_PER_CLASS * len(counts)
         for key, (label, line) in first_seen.items():
             if key in _NO_VALUE and not (key == "-" and "+" in counts):
                 raise self.table.error(
                     line,
-                    f"the label {label!r} may be a missing value. Fill or remove its "
-                    f"{counts[key]} row(s), or list all classes in --labels if it is one.",
+                    f"the label {label!r} may be a missing value. Label or remove the "
+                    f"{counts[key]} row(s) that have it. If it is a real class, list all classes "
+                    "in --labels.",
                 )
         if is_large and (rare := [first_seen[x] for x, count in counts.items() if count == 1]):
             place = self.table.error(rare[0][1], f"the label {rare[0][0][:40]!r}")
-            log.warning("%s becomes a class, with one row. Remove that if it is a slip.", place)
+            log.warning(
+                "%s occurs in only one row, and becomes a class of its own. If it is a typo, "
+                "correct that row.",
+                place,
+            )
         if all(map(_NUMBER.fullmatch, first_seen)):
             return sorted(first_seen, key=float)
         return sorted(label for label, _ in first_seen.values())
 
     def examples(self, labels: Sequence[str]) -> Iterator[tuple[Sequence[str], Any]]:
-        """The texts and the target: a class's number, a score, or None if there is no label.
+        """Yields each row's texts and target, given the class names `labels`.
 
-        With `multi_label` it is a 0 or a 1 for each class.
+        The target is a class index, a score if `labels` is empty, or None if the row has no label.
+        With `multi_label` it is a list with 0 or 1 for each class.
         """
         numbers = {_plain(label): number for number, label in enumerate(labels)}
 
@@ -133,13 +149,18 @@ class LabelledFile:
             else:
                 own = [target(label, line) for label in self._labels_in(cells[-1], line)]
             if len(own) != 1 and not self.multi_label:
-                raise self.table.error(line, f"the row has {len(own)} labels. Add --multi_label.")
+                raise self.table.error(
+                    line,
+                    f"the row has {len(own)} labels, but exactly one is expected. To allow any "
+                    "number, add --multi_label.",
+                )
             yield (
                 cells[:-1],
                 [int(n in own) for n in range(len(labels))] if self.multi_label else own[0],
             )
 
     def records(self, labels: Sequence[str], text: Text, length: int) -> Iterator[bytes]:
+        """Yields each row as a serialized `tf.train.Example`, tokenized to `length` tokens."""
         examples = list(self.examples(labels))
         encoded, cut = text.encode((texts for texts, _ in examples), length), 0
         for (integers, truncated), (_, target) in zip(encoded, examples, strict=True):
@@ -160,13 +181,18 @@ class LabelledFile:
         if not self.multi_label:
             is_json = Path(self.table.path).suffix.lower() in JSON_SUFFIXES
             if is_json and re.match(r'\[[]"\d]', cell):
-                raise self.table.error(line, "the label is a list. Add --multi_label.")
+                raise self.table.error(
+                    line,
+                    "the label is a list, but one label per text is expected. To allow several, "
+                    "add --multi_label.",
+                )
             return [cell]
         if (bits := _bits(cell)) and len(set(bits)) < len(bits):
             raise self.table.error(
                 line,
-                f"the label is a vector of {len(bits)} zeros and ones. Give such a vector in every "
-                "row, with one place for each class.",
+                f"the label is a vector of {len(bits)} zeros and ones, but the vectors do not "
+                "match the classes. Give every row a vector of the same length, with one entry "
+                "per class.",
             )
         # A list, as JSON or a data frame writes it.
         if cell.startswith('["'):
@@ -180,16 +206,19 @@ class LabelledFile:
         return list(filter(None, map(str.strip, parts)))
 
     def _refuse_lists(self, first_seen: Mapping[str, tuple[str, int]]) -> None:
-        """Stops at a label that looks like several, which would become a class of its own."""
+        """Raises if a label looks like several labels, and would wrongly become a single class."""
         for label, line in first_seen.values():
             if self.multi_label:
                 parts = list(map(_plain, label.split()))
                 is_list = all(part in first_seen for part in parts)
-                remedy = "Put commas between them, or list all classes in --labels."
+                remedy = "Separate labels with commas. If it is one class, list all in --labels."
             else:
                 parts = [_plain(x.strip(" []'\"")) for x in _SEPARATOR.split(label)]
                 is_list = label.startswith("[") or any(part in first_seen for part in parts)
-                remedy = "Add --multi_label, or --nomulti_label if it is one class."
+                remedy = (
+                    "Add --multi_label if texts can have several labels, or --nomulti_label if "
+                    "this is the name of one class."
+                )
             if len(parts) > 1 and is_list:
                 raise self.table.error(line, f"the label {label[:40]!r} may be several. {remedy}")
 
@@ -199,37 +228,41 @@ class LabelledFile:
             yield row
         if row is None:
             raise InputError(
-                f"{self.table.flag}: {self.table.path} holds no example. Check the file."
+                f"{self.table.flag}: {self.table.path} holds no examples. Add rows of data, or "
+                "pass another file."
             )
 
 
 def require_distinct(labels: Sequence[str]) -> None:
+    """Checks that the names in --labels are at least two, all different and not empty."""
     if len(set(map(_plain, labels))) != len(labels) or len(labels) < 2 or not all(labels):
-        raise InputError("--labels must list two or more different classes, such as bad,good.")
+        raise InputError(
+            "--labels must list two or more different class names, as in --labels=bad,good."
+        )
 
 
 def reordered(labels: list[str], like: Sequence[str]) -> list[str]:
-    """In the order of `like`, if that has the same classes."""
+    """Returns `labels` in the order of `like` if both have the same classes, or else unchanged."""
     by_key, keys = {_plain(label): label for label in labels}, [_plain(str(x)) for x in like]
     return [by_key[key] for key in keys] if sorted(keys) == sorted(by_key) else labels
 
 
 def _bits(cell: str) -> list[bool]:
-    """The entries of a vector such as [0, 1, 0]. Any other cell has none."""
+    """Parses a vector of zeros and ones, such as "[0, 1, 0]". Returns [] for any other cell."""
     parts = re.split(r"[\s,;|]+", cell.strip().strip("[]()").strip())
     is_vector = len(parts) > 1 and all(map(_BIT.fullmatch, parts))
     return [part[0] in "1tT" for part in parts] if is_vector else []
 
 
 def _vector_width(rows: Sequence[Row]) -> int:
-    """The length of the vector of 0 and 1 that every filled row has as its label, or else 0."""
+    """Returns the length of the 0/1 label vectors if all rows have one of equal length, or 0."""
     widths = (len(_bits(row.cells[-1])) for row in rows if "".join(row.cells).strip())
     first = next(widths, 0)
     return first if first and all(width == first for width in widths) else 0
 
 
 def _plain(label: str) -> str:
-    """Spreadsheets write true as TRUE, and data frames write 1 as 1.0."""
+    """Returns a normalized label for comparisons, so that TRUE equals true and 1.0 equals 1."""
     whole = re.fullmatch(r"(-?\d+)\.0*", label)
     return whole[1] if whole else unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.compat import Tensor, estimator, tf
-from harness.models.bert.classify.config import Settings
+from harness.models.bert.config import BertConfig
+from harness.models.bert.dialects import Optimization
 from harness.models.bert.encoder import Encoder
-from harness.models.bert.layers import HEAD_SPREAD, Layers
+from harness.models.bert.layers import HEAD_STDDEV, Layers
 from harness.models.bert.layout import PackedLayout, first_positions
-from harness.models.bert.recipe import recipe
+from harness.models.bert.recipe import training_spec
 from harness.nn import metrics
 from harness.spec import ModelFn
 
@@ -16,33 +17,54 @@ _DROPOUT = 0.1
 
 
 def class_logits(pooled: Tensor, layers: Layers, labels: Sequence[str]) -> Tensor:
-    return layers.scores(layers.dropout(pooled, _DROPOUT), "", len(labels) or 1, HEAD_SPREAD)
+    """Returns the logits [batch, classes] for BERT's pooled output.
+
+    If `labels` is empty, the task is regression and there is one column.
+    """
+    return layers.scores(layers.dropout(pooled, _DROPOUT), "", len(labels) or 1, HEAD_STDDEV)
 
 
 def probabilities(logits: Tensor, multi_label: bool) -> Tensor:
+    """Converts logits to probabilities: by a sigmoid if `multi_label`, or else by a softmax."""
     return tf.sigmoid(logits) if multi_label else tf.nn.softmax(logits)
 
 
-def model_fn_builder(settings: Settings) -> ModelFn:
+def model_fn_builder(
+    config: BertConfig,
+    classes: Sequence[str],
+    multi_label: bool,
+    metric_names: Sequence[str],
+    optimization: Optimization,
+    manual_fp16: bool,
+) -> ModelFn:
+    """Returns the `model_fn` that trains, evaluates and runs a BERT classifier.
+
+    Args:
+        config: The encoder's architecture.
+        classes: The class names. Empty for regression.
+        multi_label: Whether a text may have any number of classes.
+        metric_names: The evaluation metrics to compute.
+        optimization: The optimizer and learning rate schedule.
+        manual_fp16: The value of --manual_fp16.
+    """
+
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, mask = params["context"], features["input_mask"]
-        layers, first = Layers(settings.config, context.compute), first_positions(mask)
-        encoder = Encoder(layers, PackedLayout(mask, first, context.compute), settings.manual_fp16)
-        logits = class_logits(
-            encoder.pool(encoder.encode(features, first)), layers, settings.labels
-        )
+        layers, first = Layers(config, context.compute), first_positions(mask)
+        encoder = Encoder(layers, PackedLayout(mask, first, context.compute), manual_fp16)
+        logits = class_logits(encoder.pool(encoder.encode(features, first)), layers, classes)
         is_real = tf.cast(features["is_real_example"][:, 0], tf.float32)
         if mode == estimator.ModeKeys.PREDICT:
-            scores = probabilities(logits, settings.multi_label) if settings.labels else logits
+            scores = probabilities(logits, multi_label) if classes else logits
             return estimator.EstimatorSpec(mode, {"scores": scores, "is_real": is_real})
         targets = features["label_ids"][:, 0]
-        if settings.multi_label:
+        if multi_label:
             targets, answers = features["label_ids"], tf.cast(logits > 0, tf.int32)
             each = tf.nn.sigmoid_cross_entropy_with_logits(
                 labels=tf.to_float(targets), logits=logits
             )
             losses = tf.reduce_mean(each, -1)
-        elif settings.labels:
+        elif classes:
             answers = tf.argmax(logits, -1, output_type=tf.int32)
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=targets, logits=logits)
         else:
@@ -50,26 +72,22 @@ def model_fn_builder(settings: Settings) -> ModelFn:
             losses = tf.square(answers - targets)
         loss = tf.reduce_mean(losses)
         if mode == estimator.ModeKeys.TRAIN:
-            totals = {"tokens": tf.reduce_sum(mask)}
-            train_op = context.train_op.minimize(loss, recipe(settings.optimization), totals=totals)
-            return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
-        found = {
-            name: _metric(name, answers, targets, losses, is_real) for name in settings.metrics
-        }
+            return training_spec(context, optimization, loss, mask)
+        found = {name: _metric(name, answers, targets, losses, is_real) for name in metric_names}
         return estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=found)
 
     return model_fn
 
 
 def _metric(name: str, answers: Tensor, targets: Tensor, losses: Tensor, weights: Tensor) -> Any:
-    if answers.shape.rank == 2 and name == "eval_accuracy":  # All of a text's labels must be right.
-        return metrics.mean(tf.reduce_all(tf.equal(answers, targets), 1), weights)
-    if answers.shape.rank == 2 and name == "eval_f1":
-        return metrics.f1(answers, targets, tf.broadcast_to(weights[:, None], tf.shape(answers)))
+    """Returns the evaluation metric `name`. Multi-label accuracy needs all labels to be right."""
+    is_multi_label = answers.shape.rank == 2
     if name == "eval_accuracy":
-        return metrics.mean(tf.equal(answers, targets), weights)
+        right = tf.equal(answers, targets)
+        return metrics.mean(tf.reduce_all(right, 1) if is_multi_label else right, weights)
     if name == "eval_f1":
-        return metrics.f1(answers, targets, weights)
+        each = tf.broadcast_to(weights[:, None], tf.shape(answers)) if is_multi_label else weights
+        return metrics.f1(answers, targets, each)
     if name in ("eval_loss", "MSE"):
         return metrics.mean(losses, weights)
     return metrics.correlation(answers, targets, weights)

@@ -1,4 +1,4 @@
-"""The classifier's inference graph, and its answers for texts and tables."""
+"""The classifier's inference graph, and how `harness.predict` runs it on texts and tables."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +16,7 @@ from harness.export.labels import top
 from harness.models.bert.classify import glue
 from harness.models.bert.classify.labelled import Columns, LabelledFile
 from harness.models.bert.classify.model_fn import class_logits, probabilities
+from harness.models.bert.config import invalid_manifest
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig, row_names
 from harness.models.bert.layers import Layers
@@ -28,8 +29,9 @@ log = logging.getLogger(__name__)
 
 
 def serving(stored: ServingConfig) -> Serving:
+    """Returns the `Serving` that exports a classifier and predicts classes for text."""
     if not isinstance(stated := stored.stated.get("labels"), list):
-        raise InputError("the checkpoint's manifest has no valid labels. Restore it.")
+        raise invalid_manifest("labels")
     labels, multi_label = list(map(str, stated)), bool(stored.stated.get("multi_label"))
 
     def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
@@ -93,11 +95,14 @@ def _examples(
         layout = Columns(names, True) if table.has(names) else Columns(names[:-1], False)
     found = list(LabelledFile(table, layout, bool(stated.get("multi_label"))).examples(labels))
     if pair is not None and len(found[0][0]) > 1:
-        raise InputError(f"--pair: each row of {operand} is a pair already. Drop the flag.")
+        raise InputError(
+            f"--pair was given, but each row of {operand} already has two texts. Remove --pair."
+        )
     return found if pair is None else [([first, pair], target) for (first,), target in found]
 
 
 def _report(name: str, found: Any, targets: list[Any], labels: Sequence[str]) -> None:
+    """Logs the accuracy, or the mean squared error for regression, of the rows that have labels."""
     if not (known := [row for row, target in enumerate(targets) if target is not None]):
         return
     found, targets = found[known], [targets[row] for row in known]

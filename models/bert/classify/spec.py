@@ -1,4 +1,4 @@
-"""BERT classification as a `Model`: from flags to a `Job`."""
+"""Defines BERT classification as a `Model`, which turns flags into a training `Job`."""
 
 import dataclasses
 import logging
@@ -26,23 +26,14 @@ from harness.models.bert import (
     synthetic_data,
 )
 from harness.models.bert.classify import glue, labelled
-from harness.models.bert.classify.config import Settings
 from harness.models.bert.classify.flags import DEFAULTS, define_flags
 from harness.models.bert.classify.labelled import Columns, LabelledFile
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import ALBERT, NVIDIA, Dialect
-from harness.models.bert.fine_tuning import FineTuning
+from harness.models.bert.fine_tuning import FineTuning, missing_data
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.text import token_features
-from harness.spec import (
-    Description,
-    Evaluation,
-    Job,
-    Model,
-    ModelFn,
-    Serving,
-    WarmStart,
-)
+from harness.spec import Description, Evaluation, Job, Model, ModelFn, Serving, WarmStart
 from harness.storage import atomic
 
 log = logging.getLogger(__name__)
@@ -51,10 +42,13 @@ Data = LabelledFile | FilePatterns
 
 
 def plan(flags: Flags, ranks: int) -> Job:
+    """Validates the flags, tokenizes the data, and returns the classification job for `ranks`
+    ranks.
+    """
     if flags.albert_hub_module_handle:
         raise InputError(
-            "--albert_hub_module_handle: TF Hub modules cannot be read. Give the same release's "
-            "checkpoint as --init_checkpoint, with --albert_config_file."
+            "--albert_hub_module_handle is not supported, because TF Hub modules cannot be read. "
+            "Pass the same release's checkpoint as --init_checkpoint, with --albert_config_file."
         )
     task = _task(flags)
     run = FineTuning.read(flags, ranks, MODEL.name, DEFAULTS)
@@ -66,8 +60,6 @@ def plan(flags: Flags, ranks: int) -> Job:
     metrics = _metrics((flags.task_name or "").lower(), labels, run.dialect)
     multi_label = bool(flags.multi_label)
     metrics = ["eval_accuracy", "eval_f1", "eval_loss"] if multi_label else metrics
-    settings = Settings(run.config, labels, metrics, optimization, flags.manual_fp16, multi_label)
-
     work = dialects.balanced_by(flags)
 
     def read(role: str, batch_size: int) -> Input | None:
@@ -80,7 +72,9 @@ def plan(flags: Flags, ranks: int) -> Job:
     def model_fn_builder() -> ModelFn:
         from harness.models.bert.classify import model_fn
 
-        return model_fn.model_fn_builder(settings)
+        return model_fn.model_fn_builder(
+            run.config, labels, multi_label, metrics, optimization, flags.manual_fp16
+        )
 
     own_columns = {"columns": _columns(flags, True).names}
     job = Job(
@@ -99,20 +93,32 @@ def plan(flags: Flags, ranks: int) -> Job:
 def _task(flags: Flags) -> glue.Task | None:
     own = [x for x in ("text_columns", "label_column", "labels", "regression") if flags[x].value]
     if flags.task_name and own:
-        raise InputError(f"--task_name fixes the columns and labels. Drop it, or --{own[0]}.")
+        raise InputError(
+            f"--task_name already sets the columns and labels, so it conflicts with --{own[0]}. "
+            "Remove one of the two flags."
+        )
     return glue.find_task(flags.task_name) if flags.task_name else None
 
 
 def _resolve_multi_label(run: FineTuning, task: glue.Task | None) -> None:
-    """A new run on another's weights is not bound to its kind of labels."""
+    """Inherits --multi_label from the checkpoint where needed, and checks it against other flags.
+
+    A new training run from --init_checkpoint does not inherit it.
+    """
     flags, resumed = run.flags, run.saved.resumed()
     was = bool(resumed.config.get("multi_label") if resumed else run.saved.stated("multi_label"))
     if was and (resumed or not flags.do_train):
         set_if_unset(flags, multi_label=True)
     if resumed and bool(flags.multi_label) != was:
-        raise InputError("--multi_label differs from the run in --output_dir. Give a new one.")
+        raise InputError(
+            "--multi_label differs from the setting of the run in --output_dir. Keep that run's "
+            "setting to resume it, or pass a new --output_dir."
+        )
     if flags.multi_label and (task or flags.regression or flags.num_labels == 1):
-        raise InputError("--multi_label is for your own classes. Drop --task_name or --regression.")
+        raise InputError(
+            "--multi_label cannot be combined with --task_name, --regression or --num_labels=1. "
+            "Remove --multi_label or the other flag."
+        )
 
 
 def _columns(flags: Flags, is_labelled: bool) -> Columns:
@@ -120,7 +126,8 @@ def _columns(flags: Flags, is_labelled: bool) -> Columns:
     label = (flags.label_column or "label").strip()
     if len(names) > 2 or not all(names) or label in names:
         raise InputError(
-            "--text_columns takes one name or two, and not that of the label. Correct it."
+            "--text_columns must be one column name or two comma-separated names, and must not "
+            "include --label_column. For example: --text_columns=question,answer."
         )
     return Columns((*names, label) if is_labelled else tuple(names), is_labelled)
 
@@ -131,11 +138,11 @@ def _data(flags: Flags, task: glue.Task | None, role: str) -> Data:
         return FilePatterns(flag, path)
     layout = getattr(task, role) if task else _columns(flags, role != "predict")
     if layout is None:
-        raise InputError(f"--do_predict: {flags.task_name} has no test file. Drop the flag.")
+        raise InputError(f"the task {flags.task_name} has no test file. Remove --do_predict.")
     if not path and task and isinstance(layout, glue.Layout) and flags.data_dir:
         flag, path = "--data_dir", task.path(flags.data_dir, layout)
     if not path:
-        raise InputError(f"there is no {role} data. Give {flag}, or --task_name and --data_dir.")
+        raise missing_data(role)
     table = tables.Table(str(Path(path).expanduser()), flag, keeps_empty_rows=role == "predict")
     return LabelledFile(table, layout, bool(flags.multi_label))
 
@@ -143,7 +150,7 @@ def _data(flags: Flags, task: glue.Task | None, role: str) -> Data:
 def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list[str]:
     flags = run.flags
     if sum(bool(flags[name].value) for name in ("labels", "num_labels", "regression")) > 1:
-        raise InputError("--labels, --num_labels and --regression exclude each other. Keep one.")
+        raise InputError("--labels, --num_labels and --regression conflict. Pass only one of them.")
     if task:
         return list(task.labels)
     if flags.regression or flags.num_labels == 1:
@@ -160,23 +167,31 @@ def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list
         return found
     if not isinstance(stated := run.saved.stated("labels"), list):
         raise InputError(
-            "nothing says what the classes are. Give --labels, --num_labels or --task_name."
+            "the classes are unknown, because neither a training table nor a checkpoint supplies "
+            "them. Pass --labels, --num_labels or --task_name."
         )
     return list(map(str, stated))
 
 
 def _in_the_heads_order(labels: list[str], run: FineTuning, data: Mapping[str, Data]) -> list[str]:
-    """A checkpoint's head is loaded by position, so the same classes must keep their places."""
+    """Returns `labels` in the checkpoint's order, if the checkpoint has the same classes.
+
+    The rows of the output layer are restored by index, so each class must keep its index.
+    """
     stated = run.saved.stated("labels")
     ordered = labelled.reordered(labels, stated) if isinstance(stated, list) else labels
     if ordered == labels:
         return labels
     if run.flags.labels or any(isinstance(found, FilePatterns) for found in data.values()):
         raise InputError(
-            f"the checkpoint's classes are in the order {','.join(ordered)}, and this job's are "
-            "not. List them so in --labels, with data that is numbered so."
+            f"the checkpoint's classes are in the order {','.join(ordered)}, but this job has "
+            "them in another order. Pass --labels in the checkpoint's order. Any TFRecords must "
+            "number the classes in that order too."
         )
-    log.warning("the classes keep the checkpoint's order: %s.", ", ".join(ordered[:20]))
+    log.warning(
+        "the classes are reordered to match the checkpoint's output layer: %s.",
+        ", ".join(ordered[:20]),
+    )
     return ordered
 
 
@@ -196,7 +211,7 @@ def _schema(
     config: BertConfig, length: int, labels: Sequence[str], role: str, multi_label: bool
 ) -> Schema:
     one = Bound(1)
-    # Records made for a TPU end with examples that only fill the batch.
+    # Records made for a TPU end with padding examples, whose is_real_example is 0.
     features = [
         *token_features(config, length),
         Feature("is_real_example", "int64", one, Bound(2), default=1),
@@ -222,6 +237,8 @@ def _metrics(task: str, labels: Sequence[str], dialect: Dialect) -> list[str]:
 
 
 def _results_writer(labels: Sequence[str], multi_label: bool) -> Scorer:
+    """Returns the `Scorer` that writes `test_results.tsv` and `submit_results.tsv`."""
+
     def answer(row: Sequence[float]) -> Any:
         if multi_label:
             return ",".join(label for label, share in zip(labels, row, strict=True) if share > 0.5)
@@ -245,12 +262,14 @@ def _results_writer(labels: Sequence[str], multi_label: bool) -> Scorer:
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    """Returns the classifier's inference graph, for the config and settings in a manifest."""
     from harness.models.bert.classify.serving import serving
 
     return serving(ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    """Returns the config and settings for exporting a BERT classifier, or None if it is not one."""
     if found is None or len(found.shapes.get("output_weights", ())) != 2:
         return None
     head = None if found.model else stored_head.kind(found, flags)

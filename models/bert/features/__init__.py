@@ -1,1 +1,1 @@
-"""Features and embeddings of text, written to a file."""
+"""`harness.bert_features`: writes BERT's token features or text embeddings to a file."""

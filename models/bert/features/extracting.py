@@ -1,4 +1,4 @@
-"""Runs the encoder on each line of a file, and writes what it gives."""
+"""Runs BERT's encoder on each line of a text file, and writes the features or embeddings."""
 
 import contextlib
 import dataclasses
@@ -32,7 +32,10 @@ Inputs = dict[str, list[int]]
 
 
 def extract(job: Extraction) -> None:
-    """Every line gets a result, also an empty one, so that results keep their lines' numbers."""
+    """Encodes each line of --input_file, and writes the results to --output_file.
+
+    Blank lines get a result too, so that result N always belongs to line N.
+    """
     count, longest, cut = 0, 0, []
     for count, (inputs, truncated) in enumerate(_encoded(job), 1):
         longest = max(longest, sum(inputs["input_mask"]))
@@ -55,7 +58,11 @@ def extract(job: Extraction) -> None:
 
 @contextlib.contextmanager
 def _encoder(job: Extraction) -> Iterator[Callable[[list[Inputs]], Any]]:
-    """Gives [batch, length, layers * width], or with pooling [batch, layers * width]."""
+    """Restores the encoder, and yields a function that runs it on a batch.
+
+    That function returns [batch, length, layers * width], or with pooling [batch, modes * layers *
+    width].
+    """
     checkpoint = loading.locate(hub_cache.resolve(job.flags.init_checkpoint, _FLAG), _FLAG)
     # The original computed in float32, and TF32 would keep only 10 bits of each matmul's inputs.
     tf.config.experimental.enable_tensor_float_32_execution(False)

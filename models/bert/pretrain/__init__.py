@@ -1,1 +1,1 @@
-"""BERT and ALBERT pretraining: the masked-LM job, and the making of its records."""
+"""BERT and ALBERT pretraining: the training job, and the creation of its TFRecords."""

@@ -1,4 +1,4 @@
-"""ALBERT's records: pairs in the right or the wrong order, with runs of words masked."""
+"""Creates ALBERT's pretraining examples, with sentence-order labels and n-gram masking."""
 
 import itertools
 import random
@@ -11,7 +11,7 @@ from harness.models.bert.tokenization import Tokenizer
 
 @dataclass(frozen=True)
 class AlbertSampling(Sampling):
-    """ALBERT's further flags for drawing pairs and masks."""
+    """BERT's settings for sampling sentence pairs and masks, plus ALBERT's additional flags."""
 
     ngram: int
     favor_shorter_ngram: bool
@@ -35,12 +35,14 @@ class AlbertInstanceMaker(InstanceMaker):
     def _extra_features(self, ids: list[int]) -> dict[str, list[int]]:
         return {"token_boundary": [int(token not in self._inner) for token in ids]}
 
-    def _hide(self, ids: list[int], words: list[list[int]], rng: random.Random) -> dict[int, int]:
-        wanted = self._count_to_hide(ids) if self._sampling.masked_lm_prob else 0
+    def _mask_tokens(
+        self, ids: list[int], words: list[list[int]], rng: random.Random
+    ) -> dict[int, int]:
+        wanted = self._count_to_mask(ids) if self._sampling.masked_lm_prob else 0
         original = ids.copy()
         masked = self._runs(words, wanted, set(), rng)
         for position in masked:
-            ids[position] = self._disguised(ids[position], rng)
+            ids[position] = self._replacement(ids[position], rng)
         moved = self._runs(words, wanted, set(masked), rng) if self._permutes else []
         for position, source in zip(moved, rng.sample(moved, len(moved)), strict=True):
             ids[position] = original[source]
@@ -49,7 +51,7 @@ class AlbertInstanceMaker(InstanceMaker):
     def _runs(
         self, words: list[list[int]], wanted: int, taken: set[int], rng: random.Random
     ) -> list[int]:
-        """Up to `wanted` positions, in runs of whole words that are not yet taken."""
+        """Randomly chooses up to `wanted` positions, as n-grams of whole words not yet `taken`."""
         chosen: list[int] = []
         lengths = range(1, len(self._run_weights) + 1)
         for first in rng.sample(range(len(words)), len(words)):

@@ -1,4 +1,4 @@
-"""Turns text files into pretraining records: all at once as Google does, or in parallel chunks."""
+"""Creates pretraining TFRecords from text: in memory as Google does, or in parallel chunks."""
 
 import dataclasses
 import itertools
@@ -19,16 +19,17 @@ from harness.host.hardware import usable_cores
 from harness.logs.progress import Progress
 from harness.models.bert.pretrain.albert_instances import AlbertInstanceMaker, AlbertSampling
 from harness.models.bert.pretrain.instances import Document, InstanceMaker, Sampling
-from harness.models.bert.text import Text, vocabulary_case
+from harness.models.bert.text import Text, no_text, vocabulary_case
 from harness.models.bert.tokenization import learn_vocabulary
 from harness.storage import atomic, files, placeholders
 
 log = logging.getLogger(__name__)
 
-# How large a folder's other files may be, beside its *.txt files, and still be passed over.
+# Other files in a directory are skipped only if their size is at most this fraction of its *.txt
+# files.
 _MOST_NOTES_SHARE = 0.1
 CHUNK_CHARACTERS = 1 << 20
-# Longer documents are cut, so that a chunk has others to draw second segments from.
+# Long documents are split, so that each chunk has other documents to sample second segments from.
 _MIN_DOCUMENTS_PER_CHUNK = 4
 _MEMORY_PER_BYTE, _MEMORY_PER_BYTE_AND_PASS = 12, 2
 
@@ -36,56 +37,87 @@ Documents = list[list[str]]
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.bert_data`."""
     flags.group("Files")
     flags.text(
         "input_file",
         None,
-        "Text with one sentence a line and a blank line between documents: a comma list of "
-        "files, patterns, and directories of *.txt.",
+        "Text with one sentence per line and a blank line between documents: comma-separated "
+        "files, glob patterns or directories of *.txt.",
     )
     flags.output_file(
-        "output_file", None, "A comma list of record files, which are filled in turn."
+        "output_file", None, "Comma-separated TFRecord files, which are filled round-robin."
     )
-    flags.integer("num_shards", None, "Write OUTPUT_FILE-00000-of-N and so on.", high=99999)
+    flags.integer(
+        "num_shards",
+        None,
+        "Write this many files, named OUTPUT_FILE-00000-of-N and so on.",
+        high=99999,
+    )
     flags.input_file("vocab_file", "The WordPiece vocabulary, or hf://OWNER/MODEL.")
     flags.integer(
-        "vocab_size", None, "If --vocab_file is not there, make one this large from the text.", 64
+        "vocab_size",
+        None,
+        "If --vocab_file does not exist, create it from the text with at most this many tokens.",
+        64,
     )
-    flags.input_file("spm_model_file", "A SentencePiece model to use in its place.")
+    flags.input_file("spm_model_file", "A SentencePiece model, in place of --vocab_file.")
     flags.group("Records")
-    flags.switch("do_lower_case", True, "Lower the case and strip accents.")
+    flags.switch("do_lower_case", True, "Lowercase the text and strip accents.")
     flags.switch("do_whole_word_mask", False, "Mask all pieces of a word together.")
     flags.integer("max_seq_length", 128, "Tokens in a record.", low=5, high=1 << 16)
-    flags.integer("max_predictions_per_seq", 20, "Masked slots in a record.", high=1 << 16)
-    flags.integer("random_seed", 12345, "Seed of every draw.", low=None, high=None)
-    flags.integer("dupe_factor", 10, "Passes over the text, each paired and masked anew.")
-    flags.number("masked_lm_prob", 0.15, "Share of tokens to predict.", high=1)
-    flags.number("short_seq_prob", 0.1, "Chance that a pass makes short pairs.", high=1)
+    flags.integer("max_predictions_per_seq", 20, "Most masked tokens per record.", high=1 << 16)
+    flags.integer("random_seed", 12345, "The seed for all random sampling.", low=None, high=None)
+    flags.integer("dupe_factor", 10, "Passes over the text, each with new pairs and masks.")
+    flags.number("masked_lm_prob", 0.15, "The fraction of tokens to mask and predict.", high=1)
+    flags.number(
+        "short_seq_prob",
+        0.1,
+        "The probability of aiming for sequences shorter than --max_seq_length.",
+        high=1,
+    )
     flags.choice(
         "dialect",
         None,
         ("google", "nvidia", "albert"),
-        "Whose rules and defaults apply. Default: albert with --spm_model_file or a flag of the "
-        "next group, and otherwise google.",
+        "Which original program's rules and defaults apply. Default: albert with --spm_model_file "
+        "or any flag of the ALBERT group, otherwise google.",
     )
     flags.group("ALBERT")
-    flags.integer("ngram", 3, "Most words in a masked run.", high=1 << 16)
-    flags.switch("favor_shorter_ngram", True, "A run of n words has weight 1/n; else the reverse.")
-    flags.switch("random_next_sentence", False, "Pair with other documents, and swap nothing.")
-    flags.switch("do_permutation", False, "Also shuffle as many tokens again, and predict them.")
-    flags.ignored(("input_file_mode",), "text is always read as text.")
+    flags.integer("ngram", 3, "The most consecutive words to mask together.", high=1 << 16)
+    flags.switch(
+        "favor_shorter_ngram",
+        True,
+        "Mask n consecutive words with probability proportional to 1/n. If false, the order is "
+        "reversed to favor longer n-grams.",
+    )
+    flags.switch(
+        "random_next_sentence",
+        False,
+        "Take negative pairs from other documents, as BERT does, and do not swap segments.",
+    )
+    flags.switch(
+        "do_permutation",
+        False,
+        "In addition to the masked tokens, shuffle as many other tokens and predict them too.",
+    )
+    flags.ignored(("input_file_mode",), "input files are always read in text mode.")
     flags.group("Large corpora")
     flags.switch(
         "large_corpus",
         False,
-        "Work on chunks of text in parallel, in bounded memory. The records follow the same "
-        "rules, but are not Google's for the seed.",
+        "Process chunks of text in parallel, in bounded memory. The records follow the same "
+        "rules, but differ from those that Google's program makes with the same seed.",
     )
-    flags.integer("num_workers", None, "Processes for --large_corpus. Default: one a core.")
+    flags.integer("num_workers", None, "Processes for --large_corpus. Default: one per CPU core.")
 
 
 @dataclasses.dataclass
 class _Maker:
+    """Converts documents to shuffled, framed TFRecord entries. It can be sent to worker
+    processes.
+    """
+
     text: Text
     sampling: Sampling
     seed: int
@@ -115,6 +147,7 @@ class _Maker:
 
 
 def create(flags: Flags) -> None:
+    """Reads the text in --input_file, and writes pretraining TFRecords to --output_file."""
     require(
         flags,
         "input_file",
@@ -135,7 +168,7 @@ def create(flags: Flags) -> None:
     assert text is not None
     outputs = shards.shard_paths(flags.output_file, flags.num_shards, [*inputs, str(text.path)])
     log.info("The vocabulary has %d tokens.", len(text.tokenizer.vocabulary))
-    # A tokenizer cannot be sent to another process, so this copy makes its own.
+    # A tokenizer cannot be sent to a worker process, so use a copy that has not built one yet.
     maker = _Maker(dataclasses.replace(text), sampling, flags.random_seed)
     size = sum(map(placeholders.size_of, inputs))
 
@@ -154,23 +187,29 @@ def create(flags: Flags) -> None:
             with Progress("Making records", "documents") as progress:
                 writer.write(maker.records(_documents(inputs), maker.seed, progress))
         if not writer.count:
-            raise InputError(f"--input_file: {flags.input_file} holds no text. Check the files.")
+            raise no_text(flags.input_file)
     log.info("Wrote %d records to %d file(s) in %s.", writer.count, len(outputs), outputs[0].parent)
 
 
 def text_files(names: str) -> list[str]:
+    """Expands --input_file into a list of files. A directory stands for its *.txt files.
+
+    Raises `InputError` if that would skip a large part of a directory.
+    """
     found = FilePatterns("--input_file", names, in_directory="*.[tT][xX][tT]").expand()
     if others := sorted(set(FilePatterns("--input_file", names).expand()) - set(found)):
-        # A few small files are a corpus's notes. Otherwise the *.txt files may be the notes.
+        # A few small files are probably notes. If the other files are large, they may be the
+        # corpus.
         passed_over, read = (sum(map(placeholders.size_of, paths)) for paths in (others, found))
         if passed_over > _MOST_NOTES_SHARE * read:
             raise InputError(
-                f"--input_file: a folder holds much besides its *.txt files, such as {others[0]}. "
-                "Say which files are the text, with a pattern such as 'FOLDER/*.txt' or 'FOLDER/*'."
+                "--input_file: only the *.txt files of a directory are read, but this one holds "
+                f"much other data, such as {others[0]}. Select the text files with a pattern, "
+                "such as 'DIRECTORY/*.txt' or 'DIRECTORY/*'."
             )
         log.warning(
-            "--input_file: %d file(s) that are not *.txt are passed over, such as %s. To read "
-            "those too, name them by a pattern.",
+            "--input_file: skipped %d file(s) that are not *.txt, such as %s. To read those too, "
+            "use a pattern such as 'DIRECTORY/*'.",
             *(len(others), others[0]),
         )
     return found
@@ -185,8 +224,8 @@ def _sampling(flags: Flags) -> Sampling:
         set_if_unset(flags, do_whole_word_mask=True, max_seq_length=512, dupe_factor=40)
     elif given:
         raise InputError(
-            f"--{given[0]} is ALBERT's, and --dialect={flags.dialect} has no such masking. "
-            "Drop one of the two."
+            f"--{given[0]} works only in the albert dialect, but --dialect={flags.dialect} was "
+            "given. Remove one of the two flags."
         )
     return fill(AlbertSampling if is_albert else Sampling, flags)
 
@@ -196,12 +235,16 @@ def _require_memory(size: int, sampling: Sampling) -> None:
     if needed > psutil.virtual_memory().total:
         raise InputError(
             f"--input_file: {size / 1e9:.1f} GB of text needs about {needed / 1e9:.0f} GB of "
-            "memory, which is more than there is. Add --large_corpus."
+            "memory, which is more than this machine has. Add --large_corpus to process it in "
+            "chunks."
         )
 
 
 def _documents(paths: Sequence[str], max_characters: float = float("inf")) -> Iterator[list[str]]:
-    """As in the originals, only a blank line ends a document; the end of a file does not."""
+    """Yields each document as a list of lines, splitting any that exceeds `max_characters`.
+
+    As in the originals, only a blank line ends a document. The end of a file does not.
+    """
     document: list[str] = []
     characters = 0
     lines = itertools.chain.from_iterable(files.read_lines(p, "--input_file") for p in paths)
@@ -215,7 +258,10 @@ def _documents(paths: Sequence[str], max_characters: float = float("inf")) -> It
 
 
 def _chunks(paths: Sequence[str]) -> Iterator[Documents]:
-    """The last chunk takes in the remainder, which alone might be a single document."""
+    """Yields lists of documents of about CHUNK_CHARACTERS each.
+
+    The remainder joins the last chunk, because on its own it might be a single document.
+    """
     full: Documents = []
     filling: Documents = []
     characters = 0

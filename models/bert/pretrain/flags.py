@@ -30,50 +30,67 @@ _DEFAULTS: dict[Dialect, dict[str, Any]] = {
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.bert_pretrain`."""
     flags.group("BERT")
     from_checkpoint.define_flags(flags)
     flags.choice(
         "dialect",
         None,
         [dialect.name for dialect in _DEFAULTS],
-        "Whose meanings and defaults apply. Default: albert for that model, nvidia with "
-        "--input_files_dir (--amp is then on), nvidia_early with --input_file and --horovod or "
-        "--use_fp16, and otherwise google.",
+        "Which original program's flag meanings and defaults apply. Default: albert for an ALBERT "
+        "config; nvidia with --input_files_dir (which turns on --amp); nvidia_early with "
+        "--input_file plus --horovod or --use_fp16; otherwise google.",
     )
-    flags.text("input_file", None, "Training records: a comma list of files or patterns.")
-    flags.text("input_files_dir", None, "Training records: a comma list of directories.")
-    flags.text("eval_files_dir", None, "Evaluation records. Default: those of --input_file.")
+    flags.text("input_file", None, "Training TFRecords: comma-separated files or glob patterns.")
+    flags.text("input_files_dir", None, "Training TFRecords: comma-separated directories.")
+    flags.text("eval_files_dir", None, "Evaluation TFRecords. Default: those of --input_file.")
     flags.integer("max_seq_length", None, "Tokens in a record. Default: 128 (google) or 512.")
     flags.integer(
-        "max_predictions_per_seq", None, "Masked slots in a record. Default: 80 (nvidia) or 20."
+        "max_predictions_per_seq",
+        None,
+        "The most masked tokens in a record. Default: 80 (nvidia) or 20.",
     )
     dialects.define_flags(flags)
     flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
     flags.integer(
         "num_warmup_steps",
         10000,
-        "Updates over which the rate rises from 0. A run no longer "
-        "than the default takes a tenth of its length.",
+        "Steps over which the learning rate rises from 0. If this is unset and the run is no "
+        "longer than the default, the warm-up is a tenth of the run.",
         low=0,
     )
-    flags.number("warmup_proportion", None, "That share of the updates, in its place.", high=1)
+    flags.number(
+        "warmup_proportion",
+        None,
+        "The warm-up as a fraction of the training steps, in place of --num_warmup_steps.",
+        high=1,
+    )
     flags.integer("start_warmup_step", 0, "The step at which the warm-up begins.", low=0)
-    flags.number("poly_power", None, "Power of the decay. Default: 0.5 for NVIDIA's LAMB, or 1.")
+    flags.number(
+        "poly_power",
+        None,
+        "The power of the polynomial learning rate decay. Default: 0.5 for NVIDIA's LAMB, "
+        "otherwise 1.",
+    )
     flags.channel(TRAINING_CHANNELS, "input_files_dir", "input_file")
     flags.channel(EVALUATION_CHANNELS, "eval_files_dir")
     run_flags.define(flags)
     dialects.define_old_spellings(flags)
-    flags.switch("report_loss", True, "Accepted; the loss is always logged.")
-    flags.number("masked_lm_budget", 0, "Must be 0: masks are made with the records.")
+    flags.switch("report_loss", True, "Ignored. The loss is always logged.")
+    flags.number("masked_lm_budget", 0, "Must be 0. Tokens are masked when records are created.")
 
 
 def resolve_dialect(flags: Flags, config: BertConfig) -> Dialect:
+    """Chooses the pretraining dialect, applies its defaults and warm-up to `flags`, and
+    returns it.
+    """
     if flags.input_file and flags.input_files_dir:
-        raise InputError("--input_file and --input_files_dir both name the records. Drop one.")
+        raise InputError("--input_file and --input_files_dir are both given. Pass only one.")
     if flags.masked_lm_budget:
         raise InputError(
-            "--masked_lm_budget asks for masking while training, which the original never had. "
-            "Drop it, and set harness.bert_data's --masked_lm_prob."
+            "--masked_lm_budget asks for masking during training, which neither ALBERT's code nor "
+            "harness implements. Remove the flag, and set --masked_lm_prob when you create the "
+            "records with harness.bert_data."
         )
     likely = NVIDIA
     if flags.input_file:

@@ -1,4 +1,6 @@
-"""Turns documents into masked sentence pairs."""
+"""Creates BERT's pretraining examples, which are masked sentence pairs, from tokenized
+documents.
+"""
 
 import functools
 import itertools
@@ -15,12 +17,12 @@ Sentence = list[int]
 Document = list[Sentence]
 
 _SPECIAL_TOKENS = 3
-_DRAWS_FOR_ANOTHER_DOCUMENT = 10
+_TRIES_FOR_ANOTHER_DOCUMENT = 10
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The flags that say how pairs and masks are drawn."""
+    """The flags that control how sentence pairs and masked tokens are sampled."""
 
     max_seq_length: int
     max_predictions_per_seq: int
@@ -33,7 +35,7 @@ class Sampling:
 class InstanceMaker:
     """Makes BERT's pretraining examples from documents."""
 
-    # Whether half the pairs are in the wrong order, and not from two documents.
+    # Whether a negative pair is two swapped segments (ALBERT), not segments of two documents.
     _swaps = False
 
     def __init__(self, tokenizer: Tokenizer | SentencePieces, sampling: Sampling) -> None:
@@ -50,7 +52,10 @@ class InstanceMaker:
         }
 
     def make(self, documents: list[Document], rng: random.Random) -> Iterator[list[bytes]]:
-        """Shuffles `documents`, then yields the serialised examples of each, once a pass."""
+        """Yields a list of serialized examples for each document, `dupe_factor` times over.
+
+        `documents` is first shuffled in place.
+        """
         rng.shuffle(documents)
         for _ in range(self._sampling.dupe_factor):
             for number in range(len(documents)):
@@ -83,7 +88,7 @@ class InstanceMaker:
     def _trimmed(
         self, first: Sentence, second: Sentence, rng: random.Random
     ) -> tuple[Sentence, Sentence]:
-        """Drops tokens from either end of the longer one, until both fit."""
+        """Drops tokens from a random end of the longer segment, until the pair fits."""
         draw, first_start, second_start = rng.random, 0, 0
         first_length, second_length = len(first), len(second)
         for _ in range(first_length + second_length - self._room):
@@ -103,7 +108,7 @@ class InstanceMaker:
     ) -> bytes:
         ids = [self._cls, *first, self._sep, *second, self._sep]
         extras = self._extra_features(ids)
-        answers = self._hide(ids, self._words(ids, len(first) + 1), rng)
+        answers = self._mask_tokens(ids, self._words(ids, len(first) + 1), rng)
         positions = sorted(answers)
         padding = [0] * (self._sampling.max_seq_length - len(ids))
         unused = [0] * (self._slots - len(positions))
@@ -123,7 +128,9 @@ class InstanceMaker:
         return {}
 
     def _words(self, ids: list[int], separator: int) -> list[list[int]]:
-        """The positions that are masked together."""
+        """Returns the groups of positions that are masked together: whole words, or single
+        tokens.
+        """
         if not self._continuations:
             return self._singles[1:separator] + self._singles[separator + 1 : len(ids) - 1]
         words: list[list[int]] = []
@@ -134,14 +141,16 @@ class InstanceMaker:
                 words.append([position])
         return words
 
-    def _count_to_hide(self, ids: list[int]) -> int:
+    def _count_to_mask(self, ids: list[int]) -> int:
         wanted = max(1, round(len(ids) * self._sampling.masked_lm_prob))
         return min(wanted, self._sampling.max_predictions_per_seq)
 
-    def _hide(self, ids: list[int], words: list[list[int]], rng: random.Random) -> dict[int, int]:
+    def _mask_tokens(
+        self, ids: list[int], words: list[list[int]], rng: random.Random
+    ) -> dict[int, int]:
         """Masks `ids` in place, and returns the original id at each chosen position."""
         shuffle(words, rng)
-        missing = self._count_to_hide(ids)
+        missing = self._count_to_mask(ids)
         answers: dict[int, int] = {}
         for word in words:
             if not missing:
@@ -149,11 +158,11 @@ class InstanceMaker:
             if len(word) <= missing:
                 for position in word:
                     answers[position] = token = ids[position]
-                    ids[position] = self._disguised(token, rng)
+                    ids[position] = self._replacement(token, rng)
                     missing -= 1
         return answers
 
-    def _disguised(self, token: int, rng: random.Random) -> int:
+    def _replacement(self, token: int, rng: random.Random) -> int:
         if rng.random() < 0.8:
             return self._mask
         return (
@@ -162,10 +171,13 @@ class InstanceMaker:
 
 
 def shuffle(items: list[Any], rng: random.Random) -> None:
-    """`rng.shuffle`, draw for draw, without its two calls of Python for each item."""
+    """Shuffles `items` in place exactly as `rng.shuffle` does, but faster.
+
+    It uses the same random numbers, and avoids two Python function calls per item.
+    """
     draw = rng.getrandbits
     for bits in range(len(items).bit_length(), 1, -1):
-        # The places that choose among a number of items that has this many bits.
+        # The indices whose number of candidates needs this many random bits.
         for last in range(min(len(items), 2**bits - 1) - 1, 2 ** (bits - 1) - 2, -1):
             while (other := draw(bits)) > last:
                 pass
@@ -174,7 +186,7 @@ def shuffle(items: list[Any], rng: random.Random) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _layout(first: int, second: int, padding: int, hidden: int, unused: int, label: bool) -> bytes:
-    """The encoded features that follow from counts alone. Most records share a few of these."""
+    """Returns the serialized features that depend only on lengths, which many records share."""
     integers = {
         "input_mask": [1] * (first + second + _SPECIAL_TOKENS) + [0] * padding,
         "segment_ids": [0] * (first + 2) + [1] * (second + 1) + [0] * padding,
@@ -184,7 +196,9 @@ def _layout(first: int, second: int, padding: int, hidden: int, unused: int, lab
 
 
 def _run_of(document: Document, start: int, tokens: int) -> list[Sentence]:
-    """At least one sentence from `start`, and then more until they hold `tokens`."""
+    """Returns consecutive sentences from index `start`: at least one, and enough to reach
+    `tokens`.
+    """
     stop = start
     while stop < len(document) and (stop == start or tokens > 0):
         tokens -= len(document[stop])
@@ -197,5 +211,6 @@ def _joined(sentences: list[Sentence]) -> Sentence:
 
 
 def _another(number: int, count: int, rng: random.Random) -> int:
-    draws = (rng.randint(0, count - 1) for _ in range(_DRAWS_FOR_ANOTHER_DOCUMENT))
+    """Returns a random document index other than `number`, or `number` if ten tries find none."""
+    draws = (rng.randint(0, count - 1) for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT))
     return next((drawn for drawn in draws if drawn != number), number)

@@ -9,7 +9,7 @@ from harness.models.bert.dialects import Optimization
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.layers import Layers
 from harness.models.bert.layout import PackedLayout
-from harness.models.bert.recipe import recipe
+from harness.models.bert.recipe import training_spec
 from harness.nn import metrics
 from harness.nn.packing import Packing, outside_xla
 from harness.spec import ModelFn
@@ -31,13 +31,8 @@ def model_fn_builder(config: BertConfig, optimization: Optimization, manual_fp16
         loss = mlm_loss + nsp_loss
 
         if mode == estimator.ModeKeys.TRAIN:
-            train_op = context.train_op.minimize(
-                loss,
-                recipe(optimization),
-                logged={"mlm_loss": mlm_loss, "nsp_loss": nsp_loss},
-                totals={"tokens": tf.reduce_sum(features["input_mask"])},
-            )
-            return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+            logged = {"mlm_loss": mlm_loss, "nsp_loss": nsp_loss}
+            return training_spec(context, optimization, loss, features["input_mask"], **logged)
         scores = {**words.metrics("masked_lm"), **sentences.metrics(pair_task)}
         return estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=scores)
 
@@ -45,6 +40,8 @@ def model_fn_builder(config: BertConfig, optimization: Optimization, manual_fp16
 
 
 class _Classification:
+    """The cross-entropy losses and evaluation metrics of one pretraining task."""
+
     def __init__(self, logits: Tensor, labels: Tensor, weights: Tensor = 1.0) -> None:
         self._logits, self._labels, self.weights = logits, labels, weights
         self.losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
@@ -83,6 +80,7 @@ def _forward(
 
 
 def word_logits(x: Tensor, encoder: Encoder, layers: Layers) -> Tensor:
+    """Returns the masked-LM logits [rows, vocabulary size] for the hidden states `x`."""
     scope, config = "cls/predictions", layers.config
     x = layers.activated(x, f"{scope}/transform/dense", config.embedding_width)
     x = layers.norm(x, f"{scope}/transform")
@@ -91,4 +89,8 @@ def word_logits(x: Tensor, encoder: Encoder, layers: Layers) -> Tensor:
 
 
 def sentence_logits(pooled: Tensor, layers: Layers) -> Tensor:
+    """Returns the next-sentence logits [batch, 2] for the pooled output.
+
+    In ALBERT they predict the sentence order.
+    """
     return layers.scores(pooled, "cls/seq_relationship/", 2)

@@ -1,4 +1,4 @@
-"""The inference graph of a pretrained BERT, and guesses for [MASK]."""
+"""A pretrained BERT's inference graph, and how `harness.predict` fills in [MASK] tokens with it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,6 +20,8 @@ from harness.spec import Answer, Serving
 
 
 def serving(stored: ServingConfig) -> Serving:
+    """Returns the `Serving` that exports a pretrained BERT, with its heads if it has them."""
+
     def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
         rows = encoder.encode(inputs)
         outputs = encoder_outputs(rows, encoder, stored.length)
@@ -32,7 +34,7 @@ def serving(stored: ServingConfig) -> Serving:
         return trained(outputs, stored)
 
     def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
-        """Guesses for each [MASK], or else the pooled output."""
+        """Yields the likeliest tokens for each [MASK] in a text, or else its pooled output."""
         tokens = {number: token for token, number in text.tokenizer.vocabulary.items()}
         for line in (line for operand in operands for line in texts(operand)):
             inputs = _with_masks(text, [line, *filter(None, [flags.pair])], stored.length)
@@ -46,8 +48,9 @@ def serving(stored: ServingConfig) -> Serving:
                 yield Answer(tab_separated(line, *said), {"text": line, "guesses": guesses})
             elif "pooled_output" not in outputs:
                 raise InputError(
-                    f"there is nothing to say of {line[:40]!r}, since the model has no trained "
-                    "pooler. Ask for a [MASK], or freeze it with --pooling."
+                    f"the model has no output for {line[:40]!r}: there is no [MASK] that it can "
+                    "fill in, and it has no trained pooler. Put a [MASK] in the text, or export "
+                    "the model again with --pooling to get embeddings."
                 )
             else:
                 pooled = outputs["pooled_output"]
@@ -65,8 +68,9 @@ def _with_masks(text: Text, lines: list[str], length: int) -> dict[str, list[int
     inputs = text.inputs(segments, length)
     if (count := len(inputs["input_ids"])) > length:
         raise InputError(
-            f"{lines[0][:40]!r}... has {count} tokens, and the model takes {length}. "
-            "Shorten it, or freeze with a larger --max_seq_length."
+            f"the text {lines[0][:40]!r}... has {count} tokens, but the exported model takes at "
+            f"most {length}. Shorten the text, or export the model again with a larger "
+            "--max_seq_length."
         )
     return inputs
 

@@ -1,4 +1,4 @@
-"""BERT pretraining as a `Model`: from flags to a `Job`."""
+"""Defines BERT pretraining as a `Model`, which turns flags into a training `Job`."""
 
 import dataclasses
 import logging
@@ -12,13 +12,7 @@ from harness.data.discovery import FilePatterns
 from harness.data.input import Input
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.bert import (
-    dialects,
-    from_checkpoint,
-    hf_adapter,
-    logs,
-    synthetic_data,
-)
+from harness.models.bert import dialects, from_checkpoint, hf_adapter, logs, synthetic_data
 from harness.models.bert.config import BertConfig
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.pretrain.flags import define_flags, resolve_dialect
@@ -39,6 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def plan(flags: Flags, ranks: int) -> Job:
+    """Validates the flags, and returns the pretraining job for `ranks` Horovod ranks."""
     saved = SavedConfig(flags)
     config = from_checkpoint.read_config(flags, saved)
     dialect = resolve_dialect(flags, config)
@@ -71,14 +66,16 @@ def plan(flags: Flags, ranks: int) -> Job:
         step = (found and found.resumed_step) or 0
         if flags.do_train and step < flags.start_warmup_step:
             raise InputError(
-                f"--start_warmup_step={flags.start_warmup_step} lies after step {step}, where this "
-                "run starts, so the rate would be negative. Lower it."
+                f"--start_warmup_step={flags.start_warmup_step} is after step {step}, where this "
+                "run begins, so the learning rate would be negative. Set --start_warmup_step to "
+                f"at most {step}."
             )
         return dataclasses.replace(
             job, warm_start=WarmStart(init_name=from_checkpoint.init_name(flags, found))
         )
 
-    # Records hold ids, so a vocabulary is only passed on to whatever starts from this run.
+    # Pretraining reads token ids. The vocabulary is saved only for later jobs that start from this
+    # run.
     text = Text.inherited(saved)
     job = Job(
         config={**dataclasses.asdict(config), **(text.stated if text else {})},
@@ -99,12 +96,16 @@ def plan(flags: Flags, ranks: int) -> Job:
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    """Returns a pretrained BERT's inference graph, for the config and settings in a manifest."""
     from harness.models.bert.pretrain.serving import serving
 
     return serving(ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    """Returns the config and settings for exporting a BERT checkpoint, or None if it is not
+    BERT.
+    """
     if found is None or not (described := from_checkpoint.describe(found, flags)):
         return None
     heads = {"cls/predictions/output_bias", "cls/seq_relationship/output_bias"} <= set(found.shapes)
@@ -114,7 +115,7 @@ def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
 
 
 def training_flops(config: BertConfig, length: int, predictions: int) -> float:
-    """Of one sequence's matrix products, forward and backward, with no work left out."""
+    """Returns the matmul FLOPs of one sequence's forward and backward pass, padding included."""
     head = predictions * config.embedding_width * (config.hidden_size + config.vocab_size)
     return 3 * (config.forward_flops(length) + 2.0 * head)
 
@@ -123,10 +124,13 @@ def _patterns(flags: Flags, purpose: str, *names: str) -> FilePatterns:
     for name in names:
         if value := flags[name].value:
             return FilePatterns(f"--{name}", value)
-    raise InputError(f"{purpose} needs records. Give --{names[0]} or --{names[1]}.")
+    raise InputError(
+        f"{purpose} needs TFRecord files, but none were given. Pass --{names[0]} or --{names[1]}."
+    )
 
 
 def schema(config: BertConfig, length: int, predictions: int) -> Schema:
+    """Returns the features of a pretraining record with `length` tokens and `predictions` masks."""
     ids, *others = token_features(config, length)
     slots = Bound(predictions, "--max_predictions_per_seq")
     return Schema(

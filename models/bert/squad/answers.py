@@ -1,4 +1,4 @@
-"""From the scores of positions to answers in the context's own characters."""
+"""Converts SQuAD start and end logits into answers, quoted from the original context."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,13 +12,13 @@ from harness.models.bert.squad.windows import Reading
 from harness.models.bert.text import Text
 from harness.models.bert.tokenization import Tokenizer
 
-# The odds of "no answer" when there is no other candidate.
+# The null odds (the score of "no answer" minus the best answer's) if there is no other candidate.
 _CERTAIN = 1e6
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """The flags that say how an answer is chosen."""
+    """The flags that control how the best answer is chosen from start and end logits."""
 
     n_best_size: int = 20
     max_answer_length: int = 30
@@ -27,7 +27,11 @@ class Decoding:
 
 
 class Peaks(NamedTuple):
-    """All that decoding needs of one window: its best (position, logit) pairs, and [CLS]'s two."""
+    """The highest start and end logits of one window, which is all that decoding needs.
+
+    `starts` and `ends` hold (position, logit) pairs. `null` holds the two logits of [CLS], which
+    stand for "no answer".
+    """
 
     starts: list[Any]
     ends: list[Any]
@@ -35,6 +39,8 @@ class Peaks(NamedTuple):
 
     @classmethod
     def of(cls, start_logits: Any, end_logits: Any, count: int) -> "Peaks":
+        """Returns the `count` highest start logits and end logits of one window."""
+
         def best(logits: Any) -> list[Any]:
             return [[int(n), float(logits[n])] for n in np.argsort(-logits, kind="stable")[:count]]
 
@@ -44,7 +50,7 @@ class Peaks(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """The answer to one question, with its runners-up."""
+    """A question's predicted answer, its n-best candidates, and its "no answer" score margin."""
 
     text: str
     candidates: list[dict[str, Any]]
@@ -62,14 +68,14 @@ class _Span(NamedTuple):
 
 
 class Decoder:
-    """Finds a question's answer from the scores of its windows."""
+    """Chooses a question's answer from the start and end logits of its context windows."""
 
     def __init__(self, tokenizer: Tokenizer, decoding: Decoding) -> None:
         self._tokenizer, self._decoding = tokenizer, decoding
         self._pieces = {number: piece for piece, number in tokenizer.vocabulary.items()}
 
     def answer(self, reading: Reading, peaks: Sequence[Peaks]) -> Answer:
-        """`peaks` has an entry for each of the reading's windows."""
+        """Returns the best answer to a tokenized question. `peaks` has an entry for each window."""
         settings = self._decoding
         nulls = [_Span(range(0), *window.null) for window in peaks] or [_Span(range(0), 0.0, 0.0)]
         null = min(nulls, key=lambda span: span.score)
@@ -104,7 +110,9 @@ class Decoder:
                         yield _Span(range(first, end - offset + 1), start_logit, end_logit)
 
     def _words(self, reading: Reading, tokens: range) -> str:
-        """The characters that those tokens came from, or their whole words if that is unclear."""
+        """Returns the context's original text for `tokens`, or their whole words if alignment
+        fails.
+        """
         if not tokens:
             return ""
         first, last = reading.word_of[tokens[0]], reading.word_of[tokens[-1]]
@@ -112,7 +120,7 @@ class Decoder:
         pieces = " ".join(self._pieces[reading.tokens[place]] for place in tokens)
         wanted = " ".join(pieces.replace(" ##", "").replace("##", "").split())
         plain = " ".join(self._tokenizer.words(original))
-        # Apart from spaces, preparing a text nearly always keeps its characters in their places.
+        # Normalization nearly always maps the non-space characters one to one.
         places = [place for place, character in enumerate(original) if character != " "]
         start = plain.find(wanted)
         if start < 0 or not wanted or len(places) != _printing(plain):
@@ -140,6 +148,10 @@ def _candidates(best: Mapping[str, _Span]) -> list[dict[str, Any]]:
 
 
 def word_pieces(text: Text) -> Tokenizer:
+    """Returns the WordPiece tokenizer of `text`. SQuAD does not support SentencePiece."""
     if not isinstance(text.tokenizer, Tokenizer):
-        raise InputError("answers can be traced only through WordPiece tokens. Give --vocab_file.")
+        raise InputError(
+            "question answering needs a WordPiece vocabulary, but this one is a SentencePiece "
+            "model. Pass --vocab_file in place of --spm_model_file."
+        )
     return text.tokenizer

@@ -31,6 +31,7 @@ _TRITON_FLAGS = (
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.bert_squad`."""
     flags.group("Questions")
     flags.input_file("train_file", "SQuAD JSON to train on.")
     flags.input_file("predict_file", "SQuAD JSON to answer. It is scored if it has answers.")
@@ -38,39 +39,41 @@ def define_flags(flags: FlagSet) -> None:
     flags.switch(
         "skip_misplaced_answers",
         False,
-        "Leave out the training questions whose answer is not at its answer_start, as the "
-        "originals do.",
+        "Skip training questions whose answer text is not at its answer_start, as the original "
+        "programs do. Otherwise the answer is searched for in the context.",
     )
     flags.integer("doc_stride", 128, "Tokens from one window of a long context to the next.")
-    flags.integer("max_query_length", 64, "Tokens of a question to keep.")
+    flags.integer("max_query_length", 64, "Longer questions are truncated to this many tokens.")
     flags.switch(
         "skip_padding",
         None,
-        "Leave padded positions out of the loss and the answers. It is faster, and gives other "
-        "numbers than the originals. Default: as the checkpoint was trained, or else off.",
+        "Exclude padded positions from the loss and the answers. This is faster, but the results "
+        "differ from the original programs'. Default: as the checkpoint was trained, or else "
+        "false.",
     )
     flags.group("Answers")
-    flags.integer("n_best_size", 20, "Candidates to keep for a question.", high=1000)
-    flags.integer("max_answer_length", 30, "Most tokens in an answer.")
+    flags.integer("n_best_size", 20, "Candidate answers to keep for each question.", high=1000)
+    flags.integer("max_answer_length", 30, "The maximum number of tokens in an answer.")
     flags.number(
         "null_score_diff_threshold",
         0.0,
-        "SQuAD 2.0: give no answer if that scores this much above the best one.",
+        "SQuAD 2.0: predict no answer if its score exceeds the best answer's by more than this.",
         low=-1e30,
     )
-    flags.integer("num_eval_iterations", None, "Answer this many batches of questions.", low=0)
-    fine_tuning.define_flags(flags, [dialect.name for dialect in DEFAULTS])
+    flags.integer("num_eval_iterations", None, "Answer only this many batches of questions.", low=0)
+    fine_tuning.define_flags(flags, DEFAULTS)
     flags.channel(TRAINING_CHANNELS, "train_file")
     flags.channel(EVALUATION_CHANNELS, "predict_file")
     flags.default(max_seq_length=384)
-    flags.text("eval_script", None, "Accepted, and never run: the scores are computed here.")
-    flags.switch("export_triton", False, "Accepted; for Triton, export the model as ONNX.")
+    flags.text("eval_script", None, "Ignored. The scores are computed without a script.")
+    flags.switch("export_triton", False, "Ignored. For Triton, export the model as ONNX.")
     flags.ignored(
         [f"triton_{name}" for name in _TRITON_FLAGS], f"for Triton, {fine_tuning.ONNX_REMEDY}"
     )
 
 
 def resolve_flags(flags: Flags) -> None:
+    """Turns --do_eval into --do_predict, and checks that the needed SQuAD files are named."""
     if flags.do_eval:  # Scores come with the answers.
         set_if_unset(flags, do_predict=True)
         flags["do_eval"].value = False
@@ -82,4 +85,4 @@ def resolve_flags(flags: Flags) -> None:
     for mode in ("train", "predict"):
         needed = flags[f"do_{mode}"].value or (mode == "predict" and flags.eval_every_steps)
         if needed and not flags[f"{mode}_file"].value:
-            raise InputError(f"--{mode}_file is required. Give a JSON file in SQuAD's layout.")
+            raise InputError(f"--{mode}_file is required. Pass a JSON file in the SQuAD format.")

@@ -1,4 +1,4 @@
-"""The head that points at an answer's two ends, and its `model_fn`."""
+"""The SQuAD head, which predicts an answer's start and end positions, and its `model_fn`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,31 +7,36 @@ from harness.compat import Tensor, estimator, tf
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import Optimization
 from harness.models.bert.encoder import Encoder
-from harness.models.bert.layers import HEAD_SPREAD, MASKED_SCORE, Layers
+from harness.models.bert.layers import HEAD_STDDEV, MASKED_SCORE, Layers
 from harness.models.bert.layout import PackedLayout, PaddedLayout, first_positions
-from harness.models.bert.recipe import recipe
+from harness.models.bert.recipe import training_spec
 from harness.spec import ModelFn
 
-ENDS = ("start", "end")
+_BOUNDARIES = ("start", "end")
 
 
-def end_logits(
+def span_logits(
     rows: Tensor, mask: Tensor, layout: PaddedLayout, layers: Layers, skip_padding: bool
 ) -> dict[str, Tensor]:
-    """Each is [batch, max length]."""
-    scores = layout.to_grid(layers.scores(rows, "cls/squad/", len(ENDS), HEAD_SPREAD))
-    scores = tf.reshape(scores, [-1, layout.length, len(ENDS)])
+    """Returns `start_logits` and `end_logits`, each [batch, max length], for the encoder's `rows`.
+
+    With `skip_padding`, positions where `mask` is 0 get a very low logit.
+    """
+    scores = layout.to_grid(layers.scores(rows, "cls/squad/", len(_BOUNDARIES), HEAD_STDDEV))
+    scores = tf.reshape(scores, [-1, layout.length, len(_BOUNDARIES)])
     if isinstance(layout, PackedLayout):
         scores = tf.pad(scores, [[0, 0], [0, mask.shape[1] - layout.length], [0, 0]])
     if skip_padding:
         real = tf.cast(mask, tf.float32)[:, :, None]
         scores = scores * real + (1 - real) * MASKED_SCORE
-    return {f"{end}_logits": scores[:, :, number] for number, end in enumerate(ENDS)}
+    return {f"{end}_logits": scores[:, :, number] for number, end in enumerate(_BOUNDARIES)}
 
 
 def model_fn_builder(
     config: BertConfig, optimization: Optimization, skip_padding: bool, manual_fp16: bool
 ) -> ModelFn:
+    """Returns the `model_fn` that trains a SQuAD model, or predicts its start and end logits."""
+
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, mask = params["context"], features["input_mask"]
         layers = Layers(config, context.compute)
@@ -42,8 +47,9 @@ def model_fn_builder(
         )
         encoder = Encoder(layers, layout, manual_fp16)
         rows = encoder.encode(features)
-        encoder.pool(rows)  # Nothing reads the pooler, but the originals' checkpoints have it.
-        logits = end_logits(rows, mask, layout, layers, skip_padding)
+        # The pooler is unused, but the originals' checkpoints have its variables.
+        encoder.pool(rows)
+        logits = span_logits(rows, mask, layout, layers, skip_padding)
         if mode != estimator.ModeKeys.TRAIN:
             predictions = {"unique_ids": features["unique_ids"][:, 0], **logits}
             return estimator.EstimatorSpec(estimator.ModeKeys.PREDICT, predictions)
@@ -51,10 +57,8 @@ def model_fn_builder(
             tf.nn.sparse_softmax_cross_entropy_with_logits(
                 labels=features[f"{end}_positions"][:, 0], logits=logits[f"{end}_logits"]
             )
-            for end in ENDS
+            for end in _BOUNDARIES
         ]
-        loss, totals = tf.reduce_mean(losses), {"tokens": tf.reduce_sum(mask)}
-        train_op = context.train_op.minimize(loss, recipe(optimization), totals=totals)
-        return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+        return training_spec(context, optimization, tf.reduce_mean(losses), mask)
 
     return model_fn

@@ -1,4 +1,4 @@
-"""SQuAD's exact match and F1."""
+"""Computes SQuAD's exact match and F1 scores."""
 
 import collections
 import logging
@@ -15,10 +15,18 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def score(answered: Sequence[tuple[Question, str]], allows_none: bool) -> dict[str, float]:
-    """Percentages over the questions whose answers are known, or nothing if none is."""
+    """Returns `f1` and `exact_match`, in percent, for (question, predicted answer) pairs.
+
+    Questions without reference answers are skipped, and the result is empty if all are.
+    `allows_none` selects SQuAD 2.0's rules.
+    """
     pairs = [_best(x.answers, said, allows_none) for x, said in answered if x.answers is not None]
     if 0 < len(pairs) < len(answered):
-        log.warning("only %d of %d questions have answers to score.", len(pairs), len(answered))
+        log.warning(
+            "only %d of %d questions have reference answers, so the scores cover only those.",
+            len(pairs),
+            len(answered),
+        )
     totals = zip(NAMES, map(sum, zip(*pairs, strict=True)), strict=False)
     return {name: 100 * total / len(pairs) for name, total in totals}
 

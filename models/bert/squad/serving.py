@@ -1,4 +1,4 @@
-"""The question-answering inference graph, and its answers for raw text."""
+"""The SQuAD model's inference graph, and how `harness.predict` answers questions with it."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from harness.models.bert.serving import encoder_outputs, run_all, tab_separated,
 from harness.models.bert.squad import questions
 from harness.models.bert.squad import scores as squad_scores
 from harness.models.bert.squad.answers import Decoder, Decoding, Peaks, word_pieces
-from harness.models.bert.squad.model_fn import end_logits
+from harness.models.bert.squad.model_fn import span_logits
 from harness.models.bert.squad.questions import Context, Question
 from harness.models.bert.squad.windows import Reader, Windowing
 from harness.models.bert.text import Text
@@ -26,12 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def serving(stored: ServingConfig) -> Serving:
+    """Returns the `Serving` that exports a SQuAD model and answers questions about a context."""
     stated = stored.stated
 
     def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
         rows, mask = encoder.encode(inputs), inputs["input_mask"]
         extras = encoder_outputs(rows, encoder, stored.length)
-        logits = end_logits(
+        logits = span_logits(
             rows, mask, PaddedLayout(mask), layers, bool(stated.get("skip_padding"))
         )
         return {**extras, **logits} if stated.get("encoder_outputs") else logits
@@ -71,6 +72,9 @@ def _questions(operand: str, context: str | None, decoding: Decoding) -> list[Qu
     if operand.lower().endswith(".json"):
         return questions.read(operand, "the questions", False, decoding.version_2_with_negative)
     if not (context and context.strip()):
-        raise InputError("a question needs its context. Add --pair=TEXT, or --pair=FILE.txt.")
+        raise InputError(
+            "a question needs a context passage to take its answer from. Pass the passage as "
+            "--pair=TEXT or --pair=FILE.txt."
+        )
     passage = Context("\n".join(texts(context)))
     return [Question("", line, passage) for line in texts(operand)]

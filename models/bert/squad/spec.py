@@ -1,4 +1,4 @@
-"""BERT question answering as a `Model`: from flags to a `Job`."""
+"""Defines BERT question answering as a `Model`, which turns flags into a training `Job`."""
 
 import json
 import logging
@@ -13,48 +13,40 @@ from harness.data.discovery import FilePatterns
 from harness.data.input import Input, Scorer
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.bert import (
-    dialects,
-    from_checkpoint,
-    hf_adapter,
-    logs,
-    synthetic_data,
-)
+from harness.models.bert import dialects, from_checkpoint, hf_adapter, logs, synthetic_data
 from harness.models.bert.config import AlbertConfig
 from harness.models.bert.fine_tuning import FineTuning
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.squad import flags as squad_flags
 from harness.models.bert.squad import questions, scores
 from harness.models.bert.squad.answers import Answer, Decoder, Decoding, Peaks, word_pieces
-from harness.models.bert.squad.flags import define_flags
 from harness.models.bert.squad.questions import Question
 from harness.models.bert.squad.windows import FIRST_ID, Reader, Windowing
 from harness.models.bert.text import token_features
-from harness.spec import (
-    Description,
-    Evaluation,
-    Job,
-    Model,
-    ModelFn,
-    Serving,
-)
+from harness.spec import Description, Evaluation, Job, Model, ModelFn, Serving
 from harness.storage import atomic
 
 log = logging.getLogger(__name__)
 
 
 def plan(flags: Flags, ranks: int) -> Job:
+    """Validates the flags, tokenizes the questions, and returns the SQuAD job for `ranks` ranks."""
     squad_flags.resolve_flags(flags)
     run = FineTuning.read(flags, ranks, MODEL.name, squad_flags.DEFAULTS)
     if isinstance(run.config, AlbertConfig):
-        raise InputError("ALBERT's own SQuAD programs are not supported. Give a BERT.")
+        raise InputError(
+            "harness.bert_squad supports only BERT, and the model is an ALBERT. Pass a BERT "
+            "config and checkpoint."
+        )
     if flags.max_seq_length <= flags.max_query_length + 3:
         raise InputError(
-            f"--max_seq_length={flags.max_seq_length} leaves no room for a context after "
-            f"--max_query_length={flags.max_query_length} and 3 marks. Change one of them."
+            f"--max_seq_length={flags.max_seq_length} leaves no room for the context after "
+            f"--max_query_length={flags.max_query_length} and 3 special tokens. Raise "
+            "--max_seq_length, or lower --max_query_length."
         )
     set_if_unset(flags, skip_padding=bool(flags.skip_padding))
-    if resumed := run.saved.resumed():  # Runs from before the flag always left such answers out.
+    # A run whose manifest lacks this setting skipped such answers.
+    if resumed := run.saved.resumed():
         skips = resumed.serving.get("skip_misplaced_answers", True)
         set_if_unset(flags, skip_misplaced_answers=skips)
     windowing, decoding = fill(Windowing, flags), fill(Decoding, flags)
@@ -78,7 +70,10 @@ def plan(flags: Flags, ranks: int) -> Job:
         windows = channels.count(records)
         passes = optimization.total_steps * run.global_batch / windows
         log.info(
-            "%d questions make %d windows, seen %.2f times each.", len(training), windows, passes
+            "The %d questions give %d context windows. Training sees each window %.2f times.",
+            len(training),
+            windows,
+            passes,
         )
     if asked:
         records = _records(run, reader, asked, "eval", "predict_file")
@@ -122,9 +117,8 @@ def _questions(flags: Flags, name: str) -> list[Question]:
 def _records(
     run: FineTuning, reader: Reader, questions: Sequence[Question], name: str, flag: str
 ) -> FilePatterns:
-    flags = run.flags
-    settings = [flags.doc_stride, flags.max_query_length, len(questions)]
-    path = str(Path(getattr(flags, flag)).expanduser())
+    settings = [run.flags.doc_stride, run.flags.max_query_length, len(questions)]
+    path = str(Path(getattr(run.flags, flag)).expanduser())
     return run.features(
         name, f"--{flag}", [path], settings, lambda: reader.records(questions, name == "train")
     )
@@ -133,6 +127,8 @@ def _records(
 def _scorer(
     asked: Sequence[Question], reader: Reader, decoder: Decoder, decoding: Decoding
 ) -> Scorer:
+    """Returns the `Scorer` that decodes logits into answers, writes them, and scores them."""
+
     def rows(predictions: Mapping[str, Any]) -> list[Any]:
         columns = (predictions[key] for key in ("unique_ids", "start_logits", "end_logits"))
         return [
@@ -171,12 +167,14 @@ def _write(directory: Path, answers: Mapping[str, Answer], decoding: Decoding) -
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    """Returns the SQuAD model's inference graph, for the config and settings in a manifest."""
     from harness.models.bert.squad.serving import serving
 
     return serving(ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    """Returns the config and settings for exporting a SQuAD model, or None if it is not one."""
     is_ours = found and "cls/squad/output_weights" in found.shapes
     return from_checkpoint.describe(found, flags) if found and is_ours else None
 
@@ -186,7 +184,7 @@ MODEL: Model = Model(
     plan,
     serving_fn,
     recognise,
-    define_flags=define_flags,
+    define_flags=squad_flags.define_flags,
     export_flags=(from_checkpoint.define_export_flags,),
     convert=hf_adapter.converter("squad"),
     publish=hf_adapter.publish,

@@ -1,4 +1,4 @@
-"""A question and its context, as overlapping windows of tokens."""
+"""Tokenizes a SQuAD question, and splits its context into overlapping windows."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ _SHUFFLE_SEED = 12345
 
 @dataclass(frozen=True)
 class Windowing:
-    """The flags that say how a context is cut into windows."""
+    """The flags that control how a long context is split into overlapping windows of tokens."""
 
     max_seq_length: int
     doc_stride: int
@@ -25,33 +25,38 @@ class Windowing:
 
 @dataclass(frozen=True)
 class Reading:
-    """One question in tokens."""
+    """A tokenized question (`query`) and context (`tokens`), and the context's windows."""
 
     question: Question
     query: list[int]
     tokens: list[int]
-    # The context's word for each of its tokens.
+    # For each context token, the index of the word that it belongs to.
     word_of: list[int]
     windows: list[range]
 
     def offset(self, window: range) -> int:
-        """Added to a token's place in the context, it gives its position in the input."""
+        """Returns what to add to a context token's index to get its position in `window`'s
+        input.
+        """
         return len(self.query) + 2 - window.start
 
     def best_window(self, token: int) -> range:
-        """The one in which the token has the most context on its shorter side."""
+        """Returns the window in which `token` is farthest from the nearer edge, as BERT's code
+        does.
+        """
         holding = (window for window in self.windows if token in window)
         return max(holding, key=lambda x: min(token - x[0], x[-1] - token) + 0.01 * len(x))
 
 
 class Reader:
-    """Tokenizes questions, and makes records of their windows."""
+    """Tokenizes SQuAD questions, and converts their context windows to model inputs and records."""
 
     def __init__(self, text: Text, windowing: Windowing) -> None:
         self.text, self._windowing = text, windowing
         self._tokenized = functools.lru_cache(maxsize=1 << 15)(self._tokenize)
 
     def read(self, question: Question) -> Reading:
+        """Tokenizes a question and its context, and splits the context into windows."""
         sizes = self._windowing
         query = self.text.tokenizer.encode([question.text])[0][: sizes.max_query_length]
         tokens, word_of = self._tokenized(question.context)
@@ -64,10 +69,15 @@ class Reader:
         return Reading(question, query, tokens, word_of, windows)
 
     def inputs(self, reading: Reading, window: range) -> dict[str, list[int]]:
+        """Returns BERT's three inputs for the question followed by one window of its context."""
         segments = (reading.query, reading.tokens[window.start : window.stop])
         return self.text.inputs(segments, self._windowing.max_seq_length)
 
     def records(self, questions: Sequence[Question], for_training: bool) -> Iterator[bytes]:
+        """Yields a serialized `tf.train.Example` for each window of each question.
+
+        With `for_training`, the questions are shuffled and the records have the answer's position.
+        """
         ordered, ids = list(questions), itertools.count(FIRST_ID)
         if for_training:
             random.Random(_SHUFFLE_SEED).shuffle(ordered)
@@ -94,7 +104,10 @@ class Reader:
         return list(itertools.chain.from_iterable(pieces)), word_of
 
     def _answer(self, reading: Reading) -> tuple[int, int] | None:
-        """Its first and last token. In "(1895-1943)", the answer 1895 is narrower than its word."""
+        """Returns the indices of the answer's first and last token, or None if there is no answer.
+
+        The answer may be part of a word, as 1895 is in "(1895-1943)".
+        """
         span, answers = reading.question.span, reading.question.answers
         inside = [
             n for n, word in enumerate(reading.word_of) if span and span[0] <= word <= span[1]

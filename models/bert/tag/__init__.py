@@ -1,1 +1,1 @@
-"""Token tagging: a reader of sentences, a head, and a scorer of entities."""
+"""Fine-tuning BERT or ALBERT to tag each word, as in named entity recognition."""

@@ -15,17 +15,18 @@ from harness.errors import InputError
 from harness.models.bert.tag.entities import OUTSIDE, has_letter, split
 
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
-# CoNLL-U's rows for a token that holds several words (1-2), and for a word that is not there (1.1).
+# CoNLL-U's ids for a multiword token (1-2) and for an empty node (1.1). Neither row is a word.
 _NO_WORD = re.compile(r"\d+[-.]\d+")
 
 
 def usual_width(rows: Sequence[Row]) -> int:
+    """Returns the most common number of columns among the rows that are not blank."""
     widths = collections.Counter(len(row.cells) for row in rows if row.cells)
     return max(widths, key=widths.__getitem__, default=0)
 
 
 def numbered(flag_value: str | None) -> int | None:
-    """The place of the column that a flag gives by its number, which counts from 1."""
+    """Converts a flag's 1-based column number to an index. Returns None if it is not a number."""
     found = re.fullmatch(r"[1-9]\d{0,3}", flag_value or "")
     return int(found[0]) - 1 if found else None
 
@@ -33,16 +34,22 @@ def numbered(flag_value: str | None) -> int | None:
 def without_header(
     table: Table, rows: list[Row], word: int | None, tag: int | None
 ) -> tuple[int, int | None, list[Row]]:
-    """Returns the words' column, any tags' column, and the rows that are words or blank.
+    """Infers the columns of a CoNLL file that has no header.
 
-    `word` and `tag` are the columns that the user gave. It is an error if the others are in doubt.
+    Returns the word column's index, the tag column's index or None, and the rows that are words or
+    blank. `word` and `tag` are the indices that the user gave, if any. Raises `InputError` if the
+    others are ambiguous.
     """
     is_numbered = 0 not in (word, tag) and (words := _numbered_words(rows)) is not None
     rows = words if is_numbered and words else rows
     width = usual_width(rows)
     whole = [row for row in rows if len(row.cells) == width]
     if max(word or 0, tag or 0) >= width > 0:
-        raise table.error(whole[0].line, f"there are only {width} column(s). Give a lower number.")
+        raise table.error(
+            whole[0].line,
+            f"the file has only {width} column(s), but --text_columns or --label_column is a "
+            f"higher number. Pass numbers from 1 to {width}.",
+        )
     if width < 2 or (word is not None and tag is not None):
         return word or 0, tag, rows
     values = [set(column) for column in zip(*(row.cells for row in whole), strict=True)]
@@ -54,8 +61,8 @@ def without_header(
     def doubt(cause: str) -> InputError:
         return table.error(
             whole[0].line,
-            f"{cause}. Give the numbers of the words' and the tags' columns, counted from 1, as "
-            "--text_columns and --label_column.",
+            f"cannot tell which columns hold the words and the tags: {cause}. Pass their numbers, "
+            "counted from 1, as --text_columns and --label_column.",
         )
 
     if tag is None and len(free) > (word is None):
@@ -83,7 +90,10 @@ def without_header(
 
 
 def _numbered_words(rows: Sequence[Row]) -> list[Row] | None:
-    """The rows of words, if the first column counts them. A new count begins a new sentence."""
+    """Returns the word rows if the first column numbers the words, or else None.
+
+    A blank row is inserted wherever the numbering restarts, to begin a new sentence.
+    """
     found: list[Row] = []
     for row in rows:
         first = row.cells[0] if row.cells else ""
@@ -103,6 +113,6 @@ def _numbered_words(rows: Sequence[Row]) -> list[Row] | None:
             else:
                 return None
         parted.append(row)
-    # Tags that are the numbers 0 and 1 would start again more often than they count up.
+    # A first column of 0/1 tags would restart more often than it counts up.
     is_pair_of_word_and_tag = all(has_letter(x.cells[1]) for x in found if x.cells)
     return parted if steps > len(parted) - len(found) and not is_pair_of_word_and_tag else None

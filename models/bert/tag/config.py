@@ -1,10 +1,10 @@
-"""The tagger's head: its rows, and the names of its weights."""
+"""Describes the tagger's output layer: its labels, and the names of its variables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.errors import InputError
+from harness.models.bert.config import invalid_manifest
 from harness.models.bert.tag import nvidia
 
 # The label of a position that the loss leaves out.
@@ -13,37 +13,49 @@ IGNORED = -1
 
 @dataclass(frozen=True)
 class Head:
-    """With `is_nvidias`, it learns to label every position, and has a classifier's names."""
+    """The tagger's output layer.
+
+    Attributes:
+        rows: The label of each row of the weight matrix.
+        is_nvidias: Whether it follows NVIDIA's `run_ner.py`, which labels every position, padding
+            included, and names its variables as a classifier does.
+    """
 
     rows: Sequence[str]
     is_nvidias: bool = False
 
     @property
     def prefix(self) -> str:
+        """The prefix of the output layer's variable names."""
         return "" if self.is_nvidias else "cls/tags/"
 
     @property
     def weights(self) -> tuple[str, str]:
+        """The names of the output layer's weight and bias variables."""
         return f"{self.prefix}output_weights", f"{self.prefix}output_bias"
 
     @property
     def tag_rows(self) -> list[int]:
-        """The rows that a word may get. A TF1 tagger often has others, for [CLS] and its like."""
+        """The indices of the labels that a word can get, which excludes [PAD], X, [CLS] and
+        [SEP].
+        """
         has_marks = self.is_nvidias and nvidia.FIRST in self.rows
         marks = (nvidia.PADDING, nvidia.CONTINUATION, nvidia.FIRST, nvidia.LAST) * has_marks
         return [number for number, tag in enumerate(self.rows) if tag not in marks]
 
     @property
     def tags(self) -> Sequence[str]:
+        """The names of the labels that a word can get, in the order of `tag_rows`."""
         return [self.rows[number] for number in self.tag_rows]
 
     @property
     def stated(self) -> dict[str, Any]:
-        """For `Job.config`."""
+        """The entries that record this output layer in `Job.config`."""
         return {"tags": list(self.rows), "labels_every_position": self.is_nvidias}
 
     @classmethod
     def read(cls, stated: Mapping[str, Any]) -> "Head":
+        """Returns the output layer that the entries of a stored `Job.config` describe."""
         if not (isinstance(rows := stated.get("tags"), list) and rows):
-            raise InputError("the checkpoint's manifest has no valid tags. Restore it.")
+            raise invalid_manifest("tags")
         return cls(list(map(str, rows)), bool(stated.get("labels_every_position")))

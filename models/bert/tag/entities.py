@@ -1,4 +1,4 @@
-"""The entities that a sentence's tags mark, and their scores as CoNLL's evaluation counts them."""
+"""Extracts named entities from tag sequences, and scores them as the CoNLL evaluation does."""
 
 import collections
 import re
@@ -9,12 +9,12 @@ from typing import NamedTuple
 OUTSIDE = "O"
 _PREFIXED = re.compile(r"(?P<letter>[BIESLUMW])(?:[-_](?P<kind>.+))?", re.IGNORECASE)
 _SUFFIXED = re.compile(r"(?P<kind>.+)[-_](?P<letter>[BIESM])")
-# The letters of BILOU, BMES and BMEWO, as IOBES has them.
+# Maps the letters of BILOU, BMES and BMEWO to those of IOBES.
 _ALIASES = {"L": "E", "U": "S", "M": "I", "W": "S"}
 
 
 class Entity(NamedTuple):
-    """The words from `first` up to, but without, `end`."""
+    """A named entity of type `kind`, covering the words from index `first` up to but not `end`."""
 
     kind: str
     first: int
@@ -22,7 +22,10 @@ class Entity(NamedTuple):
 
 
 def split(tag: str) -> tuple[str, str]:
-    """Its letter and its kind. A bare kind, such as PER, is inside one."""
+    """Splits a tag into its IOBES letter and entity type: B-PER gives ("B", "PER").
+
+    A tag without a letter, such as PER, gets the letter I.
+    """
     if tag.upper() == OUTSIDE:
         return OUTSIDE, ""
     if not (found := _PREFIXED.fullmatch(tag) or _SUFFIXED.fullmatch(tag)):
@@ -32,12 +35,15 @@ def split(tag: str) -> tuple[str, str]:
 
 
 def has_letter(tag: str) -> bool:
-    """Whether it is O, or says where in an entity its word is, as B-PER and PER-B do."""
+    """Returns whether `tag` is O or has a position letter, as B-PER and PER-B do."""
     return split(tag)[1] != tag
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """In IOB1, IOB2, IOBES, BILOU or BMES. An I that continues nothing begins an entity."""
+    """Returns the entities that a sentence's IOB1, IOB2, IOBES, BILOU or BMES tags mark.
+
+    An I tag that does not continue an entity begins a new one.
+    """
     found: list[Entity] = []
     is_open = False
     for place, (letter, kind) in enumerate(map(split, tags)):
@@ -51,7 +57,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
 
 @dataclass
 class Counts:
-    """Entities by kind: those that are there, those that were found, and those that are both."""
+    """Counts of true (`present`), predicted (`found`) and `correct` entities, by entity type."""
 
     present: collections.Counter[str] = field(default_factory=collections.Counter)
     found: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -61,7 +67,7 @@ class Counts:
 
     @classmethod
     def of(cls, sentences: Iterable[tuple[Sequence[str], Sequence[str]]]) -> "Counts":
-        """Given each sentence's true tags, and those that were predicted."""
+        """Counts the entities in (true tags, predicted tags) pairs, one pair per sentence."""
         counts = cls()
         for true, predicted in sentences:
             present, found = set(entities(true)), set(entities(predicted))
@@ -73,6 +79,7 @@ class Counts:
         return counts
 
     def scores(self, kind: str | None = None) -> dict[str, float]:
+        """Returns precision, recall and F1 for the entity type `kind`, or over all types."""
         present, found, correct = (
             x.total() if kind is None else x[kind] for x in (self.present, self.found, self.correct)
         )
@@ -84,10 +91,11 @@ class Counts:
 
     @property
     def accuracy(self) -> float:
+        """The fraction of words whose predicted tag is correct."""
         return self.correct_words / max(self.words, 1)
 
     def report(self) -> str:
-        """In the layout of conlleval."""
+        """Returns the scores as text, in the format of the `conlleval` script."""
 
         def row(kind: str | None) -> str:
             precision, recall, f1 = (f"{100 * x:6.2f}" for x in self.scores(kind).values())

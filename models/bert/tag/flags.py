@@ -1,8 +1,8 @@
-"""The flags of NVIDIA's `run_ner.py`, and those for own files."""
+"""The flags of NVIDIA's `run_ner.py`, plus flags for custom data."""
 
 from typing import Any
 
-from harness.cli.flagset import EVALUATION_CHANNELS, TRAINING_CHANNELS, FlagSet
+from harness.cli.flagset import FlagSet
 from harness.models.bert import fine_tuning
 from harness.models.bert.dialects import GOOGLE, NVIDIA, Dialect
 from harness.models.bert.tag import nvidia
@@ -10,29 +10,40 @@ from harness.models.bert.tag import nvidia
 DEFAULTS: dict[Dialect, dict[str, Any]] = {
     GOOGLE: {},
     NVIDIA: {
-        **{"train_batch_size": 64, "eval_batch_size": 16, "predict_batch_size": 16},
-        **{"learning_rate": 5e-6, "num_train_epochs": 10.0, "keep_checkpoint_max": 1},
+        "train_batch_size": 64,
+        "eval_batch_size": 16,
+        "predict_batch_size": 16,
+        "learning_rate": 5e-6,
+        "num_train_epochs": 10.0,
+        "keep_checkpoint_max": 1,
     },
 }
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.bert_tag`."""
     flags.group("Data")
     for role in ("train", "eval", "predict"):
-        flags.input_file(f"{role}_file", "A CoNLL file, or a .jsonl file.")
+        flags.input_file(f"{role}_file", f"The {role} data: a CoNLL or .jsonl file.")
     flags.text(
         "text_columns",
         None,
-        "The words' key or column, by name or counted from 1. Default: tokens, or the first.",
+        "The column or JSON key of the words, as a name or a number from 1. Default: tokens, or "
+        "the first column.",
     )
-    flags.text("label_column", None, "The same for the tags. Default: tags, or the last.")
-    flags.text("labels", None, "The tags, as a comma list. Default: those of --train_file.")
-    flags.text("task_name", None, f"One of {', '.join(nvidia.TASKS)}, in the nvidia dialect.")
-    flags.text("data_dir", None, "The directory of that task's files.")
-    flags.integer("eval_batch_size", 8, "Sequences in an evaluation batch.")
-    flags.output("export_dir", None, "Write a SavedModel in a numbered subdirectory of this.")
-    fine_tuning.define_flags(flags, [dialect.name for dialect in DEFAULTS])
-    flags.channel(TRAINING_CHANNELS, "train_file", "data_dir")
-    flags.channel(EVALUATION_CHANNELS, "eval_file")
-    flags.channel(("test",), "predict_file")
-    flags.ignored(("do_prepare",), "features are made when they are needed.")
+    flags.text(
+        "label_column",
+        None,
+        "The column or JSON key of the tags, as a name or a number from 1. Default: tags, or the "
+        "last column.",
+    )
+    flags.text("labels", None, "The tags, comma-separated. Default: those in --train_file.")
+    flags.text(
+        "task_name",
+        None,
+        f"One of NVIDIA's tasks, read from --data_dir: {', '.join(nvidia.TASKS)}. It implies "
+        "--dialect=nvidia.",
+    )
+    fine_tuning.define_task_flags(flags)
+    fine_tuning.define_flags(flags, DEFAULTS)
+    flags.ignored(("do_prepare",), "the data is tokenized automatically.")

@@ -7,9 +7,9 @@ from harness.compat import Tensor, estimator, tf
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import Optimization
 from harness.models.bert.encoder import Encoder
-from harness.models.bert.layers import HEAD_SPREAD, Layers
+from harness.models.bert.layers import HEAD_STDDEV, Layers
 from harness.models.bert.layout import PackedLayout, PaddedLayout, first_positions
-from harness.models.bert.recipe import recipe
+from harness.models.bert.recipe import training_spec
 from harness.models.bert.tag.config import IGNORED, Head
 from harness.nn import metrics
 from harness.spec import ModelFn
@@ -20,19 +20,21 @@ _DROPOUT = 0.1
 def tag_logits(
     features: Mapping[str, Tensor], encoder: Encoder, layers: Layers, head: Head
 ) -> Tensor:
-    """For each of the layout's rows."""
+    """Runs the encoder and the output layer, and returns the tag logits [token rows, labels]."""
     rows = encoder.encode(features)
-    encoder.pool(rows)  # Nothing reads the pooler, but the originals' checkpoints have it.
-    return layers.scores(layers.dropout(rows, _DROPOUT), head.prefix, len(head.rows), HEAD_SPREAD)
+    encoder.pool(rows)  # The pooler is unused, but the originals' checkpoints have its variables.
+    return layers.scores(layers.dropout(rows, _DROPOUT), head.prefix, len(head.rows), HEAD_STDDEV)
 
 
 def model_fn_builder(
     config: BertConfig, head: Head, optimization: Optimization, manual_fp16: bool
 ) -> ModelFn:
+    """Returns the `model_fn` that trains, evaluates and runs a BERT tagger."""
+
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, mask = params["context"], features["input_mask"]
         layers, layout = Layers(config, context.compute), PaddedLayout(mask)
-        if not head.is_nvidias:  # Its loss takes in the padding.
+        if not head.is_nvidias:  # NVIDIA's loss includes padding, so it cannot be skipped.
             layout = PackedLayout(mask, first_positions(mask), context.compute)
         logits = tag_logits(features, Encoder(layers, layout, manual_fp16), layers, head)
         logits = tf.reshape(layout.to_grid(logits), [-1, layout.length, len(head.rows)])
@@ -43,9 +45,7 @@ def model_fn_builder(
         )
         loss = tf.math.divide_no_nan(tf.reduce_sum(losses * weights), tf.reduce_sum(weights))
         if mode == estimator.ModeKeys.TRAIN:
-            totals = {"tokens": tf.reduce_sum(mask)}
-            train_op = context.train_op.minimize(loss, recipe(optimization), totals=totals)
-            return estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+            return training_spec(context, optimization, loss, mask)
         predictions = {
             "tag_ids": tf.argmax(tf.gather(logits, head.tag_rows, axis=2), -1),
             "starts_word": features["starts_word"][:, : layout.length],

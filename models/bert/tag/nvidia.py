@@ -1,4 +1,4 @@
-"""The tasks of NVIDIA's `run_ner.py`: their files, their tags, and how their sentences are cut."""
+"""The tasks of NVIDIA's `run_ner.py`: their files, their tags, and how long sentences are split."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -7,12 +7,14 @@ from harness.errors import InputError
 from harness.models.bert.tag.entities import OUTSIDE
 from harness.models.bert.tag.sentences import Sentence
 
-# Its head has a row for padding, before the tags, and after them for these other positions.
+# NVIDIA's extra labels: padding, a word's later pieces, and the two special tokens.
 PADDING, CONTINUATION, FIRST, LAST = "[PAD]", "X", "[CLS]", "[SEP]"
 
 
 class Task(NamedTuple):
-    """Each role's files in --data_dir, and the most words in a sentence."""
+    """One task of NVIDIA's `run_ner.py`: its files in --data_dir, tags and sentence length
+    limit.
+    """
 
     files: Mapping[str, Sequence[str]]
     tags: Sequence[str]
@@ -20,10 +22,14 @@ class Task(NamedTuple):
 
     @property
     def rows(self) -> list[str]:
+        """The labels of the output layer in NVIDIA's order: [PAD], the tags, X, [CLS] and [SEP]."""
         return [PADDING, *self.tags, CONTINUATION, FIRST, LAST]
 
     def pieces(self, sentence: Sentence) -> Iterator[Sentence]:
-        """A long one is cut after the last word that is outside any entity, or else the first."""
+        """Splits a sentence into parts of at most `most_words` words, as NVIDIA's code does.
+
+        Each part ends at its last word tagged O, or after one word if it has none.
+        """
         words, tags, most = sentence.words, sentence.tags, self.most_words or len(sentence.words)
         while words:
             outside = [place for place, tag in enumerate(tags[:most]) if tag == OUTSIDE]
@@ -33,7 +39,9 @@ class Task(NamedTuple):
 
 
 def _files(train: str, held_out: str, test: str) -> dict[str, list[str]]:
-    """It trains on the held-out file too."""
+    """Returns the train, eval and predict files. As in NVIDIA's code, training includes
+    `held_out`.
+    """
     return {"train": [train, held_out], "eval": [held_out], "predict": [test]}
 
 
@@ -47,9 +55,10 @@ TASKS = {
 
 
 def find_task(name: str) -> Task:
+    """Returns NVIDIA's tagging task called `name`, ignoring case, or raises `InputError`."""
     if name.lower() not in TASKS:
         raise InputError(
-            f"--task_name={name} is not one of {', '.join(TASKS)}. For your own files, drop it and "
-            "give --train_file."
+            f"--task_name={name} is not one of {', '.join(TASKS)}. For your own data, remove "
+            "--task_name and pass --train_file."
         )
     return TASKS[name.lower()]

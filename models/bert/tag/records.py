@@ -1,4 +1,4 @@
-"""Tagged sentences as records, and the scores of a model's tags for them."""
+"""Converts tagged sentences to TFRecord examples, and scores a tagger's predictions for them."""
 
 import itertools
 import logging
@@ -24,6 +24,7 @@ METRICS = ("precision", "recall", "f1", "eval_accuracy")
 
 
 def schema(config: BertConfig, length: int, head: Head) -> Schema:
+    """Returns the features of a tagging record with `length` tokens."""
     tokens = Bound(length, "--max_seq_length")
     labels = Feature("label_ids", "int64", tokens, Bound(len(head.rows) + 1), first=IGNORED)
     starts = Feature("starts_word", "int64", tokens, Bound(2))
@@ -31,6 +32,9 @@ def schema(config: BertConfig, length: int, head: Head) -> Schema:
 
 
 def records(sentences: Sequence[Sentence], head: Head, text: Text, length: int) -> Iterator[bytes]:
+    """Yields a serialized `tf.train.Example` for each window of `length` tokens of each
+    sentence.
+    """
     numbers, long = {tag: number for number, tag in enumerate(head.rows)}, 0
     for sentence in sentences:
         found = list(windows(sentence.words, text, length))
@@ -43,7 +47,7 @@ def records(sentences: Sequence[Sentence], head: Head, text: Text, length: int) 
             own = {"label_ids": _labels(window, labels, head, numbers), "starts_word": starts}
             yield example.encode({**window.inputs, **own}, {})
     if long:
-        log.info("%d sentence(s) are over --max_seq_length, and are tagged in windows.", long)
+        log.info("%d sentence(s) exceed --max_seq_length, and are tagged in windows.", long)
 
 
 def _labels(
@@ -60,7 +64,11 @@ def _labels(
 
 
 def scorer(sentences: Sequence[Sentence], head: Head, role: str) -> Scorer:
-    """It writes each word's two tags. A prediction's scores go to a file, and replace no others."""
+    """Returns the `Scorer` that writes the true and predicted tags of `sentences`, and scores them.
+
+    If `role` is "predict", the scores are only logged and written to a file, so that they do not
+    replace the evaluation's metrics.
+    """
 
     def rows(predictions: Mapping[str, Any]) -> list[Any]:
         return list(predictions["tag_ids"][predictions["starts_word"] > 0].tolist())
@@ -68,7 +76,7 @@ def scorer(sentences: Sequence[Sentence], head: Head, role: str) -> Scorer:
     def conclude(found: list[Any], directory: Path | None) -> dict[str, float]:
         remaining = map(head.tags.__getitem__, found)
         tagged = ((x, list(itertools.islice(remaining, len(x.words)))) for x in sentences)
-        # With --max_eval_steps, the last ones are not reached.
+        # With --max_eval_steps, the last sentences get no predictions.
         pairs = [(x, tags) for x, tags in tagged if len(tags) == len(x.words)]
         counts = Counts.of((x.tags, tags) for x, tags in pairs if x.tags)
         name = "test" if role == "predict" else role
@@ -85,7 +93,7 @@ def scorer(sentences: Sequence[Sentence], head: Head, role: str) -> Scorer:
 
 
 def _lines(sentence: Sentence, predicted: Sequence[str]) -> str:
-    """As conlleval reads them: the word, the true tag and the predicted one."""
+    """Formats a sentence for `conlleval`: one line per word, with its true and predicted tag."""
     columns = (sentence.words, sentence.tags or [OUTSIDE] * len(predicted), predicted)
     rows = (" ".join("_".join(x.split()) or "_" for x in row) for row in zip(*columns, strict=True))
     return "".join(f"{row}\n" for row in rows) + "\n"

@@ -27,7 +27,7 @@ _QUOTED = re.compile(r'"((?:[^"]|"")+)"')
 
 
 class Sentence(NamedTuple):
-    """Its words, and a tag for each or for none."""
+    """A sentence's words and their tags. `tags` is empty if the sentence is untagged."""
 
     words: Sequence[str]
     tags: Sequence[str]
@@ -37,17 +37,24 @@ class Sentence(NamedTuple):
 
 @dataclass(frozen=True)
 class TaggedFile:
-    """A file of sentences. `words_name` and `tags_name` pick its columns or keys."""
+    """A CoNLL or JSON Lines file of sentences to tag.
+
+    `words_name` and `tags_name` select its columns or keys. If None, those are inferred.
+    """
 
     table: tables.Table
     words_name: str | None = None
     tags_name: str | None = None
 
     def sentences(self) -> list[Sentence]:
+        """Reads and validates the file, and returns its sentences."""
         is_json = Path(self.table.path).suffix.lower() in tables.JSON_SUFFIXES
         found = [x for x in (self._from_json() if is_json else self._from_columns()) if x.words]
         if not found:
-            raise InputError(f"{self.table.flag}: {self.table.path} holds no sentence. Check it.")
+            raise InputError(
+                f"{self.table.flag}: {self.table.path} holds no sentences. Pass a CoNLL file with "
+                "one word per line, or a .jsonl file with one sentence per line."
+            )
         return found
 
     def _sentence(self, words: Sequence[str], tags: Sequence[str], line: int) -> Sentence:
@@ -68,7 +75,11 @@ class TaggedFile:
             current += [row] * bool(row.cells)
 
     def _without_comments(self, rows: list[tuple[Row, bool]]) -> list[Row]:
-        """A line such as `### O` looks like a comment, but is a word if it ends like the others."""
+        """Returns the rows that are not comments.
+
+        A line such as `### O` looks like a comment, but is kept as a word if it ends in one of the
+        file's tags.
+        """
         plain = [row for row, is_doubtful in rows if not is_doubtful]
         width, endings = columns.usual_width(plain), {x.cells[-1] for x in plain if x.cells}
 
@@ -79,7 +90,9 @@ class TaggedFile:
         return [row for row, is_doubtful in rows if not is_doubtful or is_word(row.cells)]
 
     def _rows(self) -> Iterator[tuple[Row, bool]]:
-        """Each line's cells, and whether it looks like a comment. A blank line has no cells."""
+        """Yields each line's cells, and whether it looks like a comment. A blank line has
+        no cells.
+        """
         lines = list(files.read_lines(self.table.path, self.table.flag))
         delimiter = self._delimiter(lines)
         for number, line in enumerate(lines, 1):
@@ -101,7 +114,7 @@ class TaggedFile:
             yield Row(number, cells), bool(_COMMENT.match(line.strip()))
 
     def _delimiter(self, lines: Sequence[str]) -> str | None:
-        """The one that most lines have. None means any spaces."""
+        """Returns the delimiter that most lines contain, or None to split at any whitespace."""
         filled = [line.strip() for line in itertools.islice(filter(str.strip, lines), 1000)]
         is_table = Path(self.table.path).suffix.lower() in (".csv", ".tsv")
         counts = {x: sum(x in line for line in filled) for x in ("\t,;" if is_table else "\t")}
@@ -109,7 +122,7 @@ class TaggedFile:
         return best if 2 * counts[best] > len(filled) else None
 
     def _columns(self, rows: list[Row]) -> tuple[int, int | None, int | None, list[Row]]:
-        """Those of the word, the tag and any sentence number, and the rows below any header."""
+        """Returns the indices of the word, tag and sentence number columns, and the data rows."""
         given_word, given_tag = map(columns.numbered, (self.words_name, self.tags_name))
         words_name = self.words_name if given_word is None else None
         tags_name = self.tags_name if given_tag is None else None
@@ -121,13 +134,15 @@ class TaggedFile:
                 tag = tag if given_tag is None else given_tag
                 named = (n for n, cell in enumerate(row.cells) if _SENTENCE_NUMBER.fullmatch(cell))
                 number = next(named, None)
-                # Joined files repeat their header.
+                # Concatenated files repeat their header.
                 below = [x if x.cells != row.cells else Row(x.line, []) for x in rows[place + 1 :]]
-                # Where sentences are numbered, a blank row parts none.
+                # If sentences are numbered, a blank row does not separate them.
                 return word, tag, number, [x for x in below if x.cells or number is None]
         if name := words_name or tags_name:
             raise self.table.error(
-                1, f"no header names {name!r}. Add one, or give the column's number."
+                1,
+                f"no header has a column named {name!r}. Add a header line, or pass the column's "
+                "number in --text_columns or --label_column.",
             )
         word, tag, rows = columns.without_header(self.table, rows, given_word, given_tag)
         return word, tag, None, rows
@@ -136,11 +151,14 @@ class TaggedFile:
         if len(row.cells) != width or max(needed) >= width or not all(row.cells[x] for x in needed):
             raise self.table.error(
                 row.line,
-                f"the line has {sum(map(bool, row.cells))} column(s), and most have {width}. Give "
-                "one word on a line, with its tag, and a blank line between sentences.",
+                f"the line has {sum(map(bool, row.cells))} column(s), but most lines have "
+                f"{width}. Put one word and its tag on each line, with a blank line between "
+                "sentences.",
             )
         if errors := [row.cells[x] for x in needed if SPREADSHEET_ERROR.fullmatch(row.cells[x])]:
-            raise self.table.error(row.line, f"{errors[0]} is a spreadsheet's error. Correct it.")
+            raise self.table.error(
+                row.line, f"{errors[0]} is a spreadsheet's error. Restore the cell's real value."
+            )
 
     def _from_json(self) -> Iterator[Sentence]:
         for line, content in self.table.objects():
@@ -154,13 +172,15 @@ class TaggedFile:
             if not (_is_flat(words) and _is_flat(tags)):
                 raise self.table.error(
                     line,
-                    '"tokens" and "tags" must be lists of text or numbers. Correct them, or name '
-                    "other keys with --text_columns and --label_column.",
+                    '"tokens" and "tags" must be lists of strings or numbers. Correct this line, '
+                    "or name other keys with --text_columns and --label_column.",
                 )
             if tags and len(tags) != len(words):
                 counts = f"{len(words)} word(s) and {len(tags)} tag(s)"
-                raise self.table.error(line, f"there are {counts}. Give each word one tag.")
-            words, tags = ([encodable(str(x)).strip() for x in side] for side in (words, tags))
+                raise self.table.error(
+                    line, f"the sentence has {counts}. Give each word exactly one tag."
+                )
+            words, tags = ([encodable(str(x)).strip() for x in values] for values in (words, tags))
             yield self._sentence(words, tags, line)
 
     def _from_spans(self, text: str, spans: Any, line: int) -> tuple[list[str], list[str]]:
@@ -171,7 +191,11 @@ class TaggedFile:
                 [span.get(x) for x in ("start", "end", "label")] if isinstance(span, dict) else span
             )
             if not (isinstance(parts, list) and list(map(type, parts)) == [int, int, str]):
-                raise self.table.error(line, "an entity is not [start, end, label]. Write it so.")
+                raise self.table.error(
+                    line,
+                    "an entity is not [start, end, label]. Write each as two character offsets "
+                    'and a type, such as [0, 4, "LOC"].',
+                )
             start, end, kind = parts
             inside = [n for n, (first, last) in enumerate(places) if first < end and start < last]
             whole = text[places[inside[0]][0] : places[inside[-1]][1]] if inside else None
@@ -182,8 +206,8 @@ class TaggedFile:
             ):
                 raise self.table.error(
                     line,
-                    f"the entity {text[start:end][:40]!r} at {start} to {end} cuts a word, or "
-                    "overlaps another. Correct its ends.",
+                    f"the entity {text[start:end][:40]!r} at characters {start} to {end} cuts a "
+                    "word, or overlaps another entity. Correct its start and end offsets.",
                 )
             for n in inside:
                 tags[n] = f"{'B' if n == inside[0] else 'I'}-{kind.strip()}"
@@ -191,12 +215,12 @@ class TaggedFile:
 
 
 def _is_renumbered(row: Row, first: Row, column: int | None) -> bool:
-    """Some tables number only a sentence's first row."""
+    """Returns whether `row` has a new sentence number. An empty one continues the sentence."""
     return column is not None and row.cells[column] not in ("", first.cells[column])
 
 
 def _usual_spelling(tag: str) -> str:
-    """b_per is B-per. A kind stays as it is."""
+    """Normalizes a tag's position letter, so that b_per becomes B-per."""
     if re.match(r"[bieslu](?:[-_].|$)", tag, re.IGNORECASE):
         return tag[0].upper() + (f"-{tag[2:]}" if tag[1:] else "")
     return OUTSIDE if split(tag)[0] == OUTSIDE else tag

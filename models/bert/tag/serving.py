@@ -1,4 +1,4 @@
-"""The tagger's inference graph, and the entities that it finds in raw text."""
+"""The tagger's inference graph, and how `harness.predict` finds entities in raw text with it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,6 +21,7 @@ from harness.spec import Answer, Serving
 
 
 def serving(stored: ServingConfig) -> Serving:
+    """Returns the `Serving` that exports a tagger and finds the named entities in text."""
     tagger = Head.read(stored.stated)
 
     def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
@@ -43,15 +44,8 @@ def serving(stored: ServingConfig) -> Serving:
             for kind, first, last in entities([tags[row.argmax()] for row in shares]):
                 start, end = spans[first][0], spans[last - 1][1]
                 score = sum(float(row.max()) for row in shares[first:last]) / (last - first)
-                found.append(
-                    {
-                        "text": line[start:end],
-                        "label": kind,
-                        "start": start,
-                        "end": end,
-                        "score": score,
-                    }
-                )
+                span = {"start": start, "end": end, "score": score}
+                found.append({"text": line[start:end], "label": kind, **span})
             said = ("{text} ({label} {start}:{end}, {score:.4f})".format(**x) for x in found)
             yield Answer(tab_separated(line, *said), {"text": line, "entities": found}, len(cut))
 

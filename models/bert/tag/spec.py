@@ -1,4 +1,4 @@
-"""BERT tagging as a `Model`: from flags to a `Job`."""
+"""Defines BERT tagging as a `Model`, which turns flags into a training `Job`."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from harness.models.bert import (
     stored_head,
     synthetic_data,
 )
-from harness.models.bert.fine_tuning import FineTuning
+from harness.models.bert.fine_tuning import FineTuning, missing_data
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.tag import nvidia, records, tag_sets
 from harness.models.bert.tag.config import Head
@@ -32,10 +32,14 @@ log = logging.getLogger(__name__)
 
 
 def plan(flags: Flags, ranks: int) -> Job:
+    """Validates the flags, tokenizes the sentences, and returns the tagging job for `ranks`
+    ranks.
+    """
     if task := nvidia.find_task(flags.task_name) if flags.task_name else None:
         set_if_unset(flags, dialect=dialects.NVIDIA.name)
     run = FineTuning.read(flags, ranks, MODEL.name, DEFAULTS, usual_case=not task)
-    flags["num_train_epochs"].parse(flags.num_train_epochs)  # For ALBERT too, it counts epochs.
+    # Mark the flag as given, so that the albert dialect also counts epochs.
+    flags["num_train_epochs"].parse(flags.num_train_epochs)
     files = {role: _files(flags, task, role) for role in run.roles}
     sentences = {role: _sentences(found, task, role) for role, found in files.items()}
     head, is_inherited = _head(run, task, sentences.get("train"))
@@ -86,7 +90,7 @@ def _files(flags: Flags, task: nvidia.Task | None, role: str) -> list[TaggedFile
     if not paths[0] and task and flags.data_dir:
         flag, paths = "--data_dir", [Path(flags.data_dir, name) for name in task.files[role]]
     if not paths[0]:
-        raise InputError(f"there is no {role} data. Give {flag}, or --task_name and --data_dir.")
+        raise missing_data(role)
     tables = (Table(str(Path(path).expanduser()), flag) for path in paths)
     return [TaggedFile(table, flags.text_columns, flags.label_column) for table in tables]
 
@@ -101,12 +105,15 @@ def _sentences(files: Sequence[TaggedFile], task: nvidia.Task | None, role: str)
 def _head(
     run: FineTuning, task: nvidia.Task | None, train: Sequence[Sentence] | None
 ) -> tuple[Head, bool]:
-    """The head, and whether it may take a checkpoint's weights, which are loaded by position."""
+    """Returns the output layer, and whether it can be restored from the checkpoint's.
+
+    Its rows are restored by index, so that needs the same tags in the same order.
+    """
     flags, stored = run.flags, None
     if run.saved.stated("tags"):
         stored = Head.read({x: run.saved.stated(x) for x in ("tags", "labels_every_position")})
     if task and flags.labels:
-        raise InputError("--task_name fixes the tags. Drop it, or --labels.")
+        raise InputError("--task_name already sets the tags. Remove either it or --labels.")
     if task:
         head = Head(task.rows, is_nvidias=True)
     elif flags.labels:
@@ -122,21 +129,27 @@ def _head(
     elif stored:
         head = stored
     else:
-        raise InputError("nothing says what the tags are. Train first, or give --labels.")
+        raise InputError(
+            "the tags are unknown, because there is no training data and no checkpoint that "
+            "stores them. Pass --labels, or train a model first with --do_train."
+        )
     if stored and stored != head and not flags.do_train:
         raise InputError(
-            f"the checkpoint's tags are {','.join(stored.tags)}. Drop --labels and --task_name."
+            f"the checkpoint's tags are {','.join(stored.tags)}, but --labels or --task_name "
+            "gives other tags or another order. Remove that flag to use the checkpoint's tags."
         )
     return head, stored in (None, head)
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    """Returns the tagger's inference graph, for the config and settings in a manifest."""
     from harness.models.bert.tag.serving import serving
 
     return serving(ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    """Returns the config and settings for exporting a BERT tagger, or None if it is not one."""
     if found is None or not (found.model or stored_head.kind(found, flags) == stored_head.TAGGER):
         return None
     if described := from_checkpoint.describe(found, flags):

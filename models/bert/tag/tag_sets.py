@@ -1,4 +1,4 @@
-"""The tags that a model tells apart, and the check of a file's tags against them."""
+"""Collects the set of tags from training data, and checks a file's tags against a model's."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ _LETTERED = re.compile(r"[A-Za-z]\d?[-_](.+)")
 
 
 def found_in(sentences: Iterable[Sentence]) -> list[str]:
-    """O comes first, and then each kind's tags."""
+    """Validates the tags in `sentences`, and returns them sorted: O first, then by entity type."""
     first: dict[str, tuple[str, str]] = {}
     for sentence in sentences:
         for tag in sentence.tags:
@@ -23,22 +23,25 @@ def found_in(sentences: Iterable[Sentence]) -> list[str]:
             if known != tag:
                 raise InputError(
                     f"{sentence.place}: the tag {tag!r} is spelt {known!r} in the sentence on "
-                    f"{place.rpartition(', ')[2]}. Use one spelling."
+                    f"{place.rpartition(', ')[2]}. Use one spelling throughout the file."
                 )
             if tag.isdecimal() or len(first) > MAX_TAGS:
                 raise InputError(
                     f"{sentence.place}: the tag {tag[:40]!r} is a number, or there are over "
-                    f"{MAX_TAGS:,} tags. For numbers, list their names in --labels. Outside an "
-                    "entity, the tag is the letter O."
+                    f"{MAX_TAGS:,} different tags. If tags are numbered, list their names in "
+                    "--labels. A word outside any entity is tagged with the letter O, not a zero."
                 )
     if len(first) < 2:
-        raise InputError("the training data has only one tag. Add sentences with entities.")
+        raise InputError(
+            "the training data has only one tag, and a tagger needs at least two. Add sentences "
+            "with entities to --train_file, or check --label_column."
+        )
     kinds = {split(tag)[1] for tag, _ in first.values() if has_letter(tag)}
     for tag, place in first.values():
         if not has_letter(tag) and (found := _LETTERED.fullmatch(tag)) and found[1] in kinds:
             raise InputError(
-                f"{place}: the first letter of the tag {tag[:40]!r} belongs to no known scheme, so "
-                "its entities cannot be counted. Use IOB, IOBES, BILOU or BMES."
+                f"{place}: the first letter of the tag {tag[:40]!r} belongs to no known scheme, "
+                "so its entities cannot be scored. Convert the tags to IOB, IOBES, BILOU or BMES."
             )
     return sorted((tag for tag, _ in first.values()), key=lambda x: (x != OUTSIDE, *split(x)[::-1]))
 
@@ -46,19 +49,31 @@ def found_in(sentences: Iterable[Sentence]) -> list[str]:
 def named(
     sentences: Sequence[Sentence], tags: Sequence[str], must_be_known: bool
 ) -> list[Sentence]:
-    """With the tags' names in place of their numbers. An unknown tag can never be predicted."""
+    """Returns `sentences` with each tag, or tag number, replaced by its name in `tags`.
+
+    An unknown tag raises `InputError` if `must_be_known`, if it is a number, or if there are more
+    unknown tags than known ones. Otherwise it causes a warning.
+    """
     names = {str(number): tag for number, tag in enumerate(tags)} | {x.casefold(): x for x in tags}
     unknown = {t: x.place for x in reversed(sentences) for t in x.tags if t.casefold() not in names}
     for tag, place in unknown.items():
         if must_be_known or tag.isdecimal() or len(unknown) > len(tags):
             raise InputError(
-                f"{place}: the tag {tag[:40]!r} is not one of {', '.join(tags[:20])}. Correct it, "
-                "or list all tags in --labels, with a new --output_dir."
+                f"{place}: the tag {tag[:40]!r} is not one of {', '.join(tags[:20])}. Correct the "
+                "tag, or train in a new --output_dir with all tags listed in --labels."
             )
-        log.warning("%s: the model has no tag %r, so it misses every such entity.", place, tag)
+        log.warning(
+            "%s: the model has no tag %r, so every entity with that tag counts as missed.",
+            place,
+            tag,
+        )
     return [x._replace(tags=[names.get(t.casefold(), t) for t in x.tags]) for x in sentences]
 
 
 def require_tags(sentences: Iterable[Sentence]) -> None:
+    """Checks that every sentence has tags, as training and evaluation need."""
     if bare := next((x for x in sentences if not x.tags), None):
-        raise InputError(f"{bare.place}: the sentence has no tags. Give each word one.")
+        raise InputError(
+            f"{bare.place}: the sentence has no tags, which training and evaluation need. Give "
+            "each word a tag."
+        )

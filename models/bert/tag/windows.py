@@ -1,4 +1,4 @@
-"""Cuts a sentence into inputs of the model's length. Each word is tagged in exactly one of them."""
+"""Splits a long sentence into overlapping model inputs. Each word is tagged in exactly one."""
 
 import bisect
 import itertools
@@ -9,28 +9,33 @@ from harness.models.bert.text import Text
 
 
 class Window(NamedTuple):
-    """One input, and the words that it answers for."""
+    """One model input cut from a sentence, and the words whose tags are taken from it."""
 
     inputs: dict[str, list[int]]
-    # Their numbers in the sentence, and the position of each one's first token in the input.
+    # Those words' indices in the sentence, and the input position of each one's first token.
     words: range
     positions: list[int]
-    # The same for all the words in it, which its neighbours may answer for.
+    # The first token's position for every word in the input, including words that a neighboring
+    # window tags.
     all_positions: dict[int, int]
 
 
 def windows(words: Sequence[str], text: Text, length: int) -> Iterator[Window]:
-    """They overlap by half, and meet where a word has about as much around it in either."""
+    """Yields model inputs of `length` tokens that together cover a sentence's `words`.
+
+    Consecutive windows overlap by half. Each word is tagged in the window where it has more
+    context.
+    """
     vocabulary, room = text.tokenizer.vocabulary, length - 2
     unknown = vocabulary.get("[UNK]", vocabulary.get("<unk>", 0))
-    # A word is tagged by its first token, so it must have one, and may lose its last ones.
+    # A word is tagged by its first token, so it needs at least one. A very long word is truncated.
     pieces = [(ids or [unknown])[:room] for ids in text.tokenizer.encode(words)]
     starts = [0, *itertools.accumulate(map(len, pieces))]
     first = answered = 0
     while answered < len(words):
         end = bisect.bisect_right(starts, starts[first] + room) - 1
         following = bisect.bisect_left(starts, (starts[first] + starts[end] + 1) // 2)
-        # The next one must reach the word that this one does not.
+        # The next window must include the first word that does not fit in this one.
         if end < len(words):
             following = max(following, bisect.bisect_left(starts, starts[end + 1] - room))
         own = range(

@@ -4,12 +4,13 @@ import json
 
 import pytest
 
-from harness import InputError, app
+from harness import app
 from harness.models.bert.config import BertConfig
 from harness.models.bert.pretrain.flags import define_flags
 from harness.models.bert.pretrain.spec import MODEL
 from harness.training import options
 from tests.support.processes import ROOT
+from tests.support.text_jobs import refused
 
 TINY = f"--bert_config_file={ROOT / 'flags/bert_tiny.json'}"
 
@@ -56,26 +57,29 @@ def test_dialects_on_four_ranks(line, dialect, batch, rate, optimizer, length, p
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "phrases"),
     [
-        ("--input_file=x --train_batch_size=6", "multiple of 4"),
-        ("--input_file=x --nodo_train", "nothing to do"),
-        ("--input_file=x --input_files_dir=y", "Drop one"),
-        ("--input_file=x --amp --manual_fp16", "both activated"),
-        ("--input_file=x --max_seq_length=513", "max_position_embeddings"),
-        ("--input_file=x --keep_best=loss", "--eval_every_steps"),
-        ("--input_file=x --output_dir=", "--output_dir is required"),
-        ("--input_file=x --output_dir=hdfs://bucket", "is a URL"),
-        ("--input_files_dir=x --do_eval", "--eval_files_dir"),
+        ("--input_file=x --train_batch_size=6", ["--train_batch_size=6", "multiple of 4"]),
+        ("--input_file=x --nodo_train", ["nothing to do"]),
+        ("--input_file=x --input_files_dir=y", ["--input_file ", "--input_files_dir", "both"]),
+        ("--input_file=x --amp --manual_fp16", ["both activated"]),
+        (
+            "--input_file=x --max_seq_length=513",
+            ["--max_seq_length=513", "max_position_embeddings"],
+        ),
+        ("--input_file=x --keep_best=loss", ["--eval_every_steps"]),
+        ("--input_file=x --output_dir=", ["--output_dir is required"]),
+        ("--input_file=x --output_dir=hdfs://bucket", ["is a URL"]),
+        ("--input_files_dir=x --do_eval", ["--eval_files_dir"]),
         (
             "--input_files_dir=x --optimizer=adam --num_train_steps=9 --num_warmup_steps=9",
-            "Shorten",
+            ["--num_warmup_steps=9", "equals --num_train_steps"],
         ),
-        ("", "--input_files_dir or --input_file"),
+        ("", ["--do_train needs", "--input_files_dir", "or --input_file"]),
     ],
 )
-def test_contradictions_are_refused(line, message):
-    with pytest.raises(InputError, match=message):
+def test_contradictions_are_refused(line, phrases):
+    with refused(*phrases):
         plan(TINY, *line.split())
 
 
@@ -110,25 +114,25 @@ def test_config_takes_defaults_and_unknown_keys(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "phrases"),
     [
-        ("{}", "no 'vocab_size'"),
-        ("[1]", "one JSON object"),
-        ('{"vocab_size": 9,}', "not valid JSON.*line 1"),
-        ('{"vocab_size": 9, "vocab_size": 8}', "two values"),
-        ('{"vocab_size": "9"}', "whole number"),
-        ('{"vocab_size": true}', "whole number"),
-        ('{"vocab_size": Infinity}', "whole number"),
-        ('{"vocab_size": 1e12}', "over the limit"),
-        ('{"vocab_size": 9, "hidden_size": 10}', "not a multiple"),
-        ('{"vocab_size": 9, "hidden_dropout_prob": NaN}', "from 0 to below 1"),
-        ('{"vocab_size": 9, "hidden_act": "swish"}', "one of gelu"),
-        ("[" * 40 + "]" * 40, "nests deeper"),
-        ("[" * 100000, "nests deeper"),
+        ("{}", ["no 'vocab_size'"]),
+        ("[1]", ["one JSON object"]),
+        ('{"vocab_size": 9,}', ["not valid JSON", "line 1"]),
+        ('{"vocab_size": 9, "vocab_size": 8}', ["two values"]),
+        ('{"vocab_size": "9"}', ["whole number"]),
+        ('{"vocab_size": true}', ["whole number"]),
+        ('{"vocab_size": Infinity}', ["whole number"]),
+        ('{"vocab_size": 1e12}', ["over the limit"]),
+        ('{"vocab_size": 9, "hidden_size": 10}', ["not a multiple"]),
+        ('{"vocab_size": 9, "hidden_dropout_prob": NaN}', ["from 0 to below 1"]),
+        ('{"vocab_size": 9, "hidden_act": "swish"}', ["one of gelu"]),
+        ("[" * 40 + "]" * 40, ["nests deeper"]),
+        ("[" * 100000, ["nests deeper"]),
     ],
     ids=range(13),
 )
-def test_bad_configs(tmp_path, text, message):
+def test_bad_configs(tmp_path, text, phrases):
     (tmp_path / "config.json").write_text(text)
-    with pytest.raises(InputError, match=f"config.json.*{message}"):
+    with refused("config.json", *phrases):
         BertConfig.read(str(tmp_path / "config.json"))

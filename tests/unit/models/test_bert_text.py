@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.errors import InputError
 from harness.models.bert.config import BertConfig
 from harness.models.bert.pretrain import instances
 from harness.models.bert.tokenization import Tokenizer, read_vocabulary
 from harness.storage import files
-from tests.support.text_jobs import SPECIAL
+from tests.support.text_jobs import SPECIAL, refused
 
 
 @pytest.mark.parametrize("case", ["cased", "uncased"])
@@ -35,7 +34,7 @@ def test_words_and_pieces():
 
 
 def test_a_misspelt_key_of_the_config_is_refused():
-    with pytest.raises(InputError, match="'num_atention_heads', and no 'num_attention_heads'"):
+    with refused("config.json", "unknown key 'num_atention_heads'", "'num_attention_heads'"):
         BertConfig.checked({"vocab_size": 9, "num_atention_heads": 4}, "config.json")
 
 

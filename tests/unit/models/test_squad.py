@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import InputError
 from harness.models.bert.squad import questions, scores
 from harness.models.bert.squad.answers import Decoder, Decoding, Peaks
 from harness.models.bert.squad.questions import Context, Question
 from harness.models.bert.squad.windows import Reader, Windowing
 from harness.models.bert.text import WORD_PIECES, Text
-from tests.support.text_jobs import VOCABULARY, squad_file
+from tests.support.text_jobs import VOCABULARY, refused, squad_file
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +87,7 @@ def test_a_bad_question_is_named(tmp_path, change, message):
     content = squad_file(2, 0)
     content["data"][0]["paragraphs"][1]["qas"][0].update(change)
     (tmp_path / "a.json").write_text(json.dumps(content))
-    with pytest.raises(
-        InputError, match=rf"a.json, data\[0\], paragraphs\[1\], qas\[0\].*{message}"
-    ):
+    with refused("--train_file", "a.json, data[0], paragraphs[1], qas[0]", message):
         questions.read(str(tmp_path / "a.json"), "--train_file", True, False)
 
 
@@ -107,5 +104,5 @@ def test_a_misplaced_answer_is_found_or_refused_and_left_out_only_on_request(tmp
     for context in ("it was Red so Red", "it was so Blue"):
         paragraph["context"] = context
         (tmp_path / "a.json").write_text(json.dumps(content))
-        with pytest.raises(InputError, match="--skip_misplaced_answers"):
+        with refused("a.json", "answer_start", "--skip_misplaced_answers"):
             questions.read(path, "", True, False)
