@@ -116,7 +116,9 @@ def define_flags(flags: FlagSet, supported: Iterable[Dialect]) -> None:
 
 @dataclass(frozen=True)
 class FineTuning:
-    """A fine-tuning job's flags, with the config, dialect and vocabulary that they lead to."""
+    """A fine-tuning job's flags, with the model config, dialect and vocabulary resolved
+    from them.
+    """
 
     flags: Flags
     ranks: int

@@ -37,6 +37,7 @@ class BertLog(LogStyle):
     unit = "sequences"
 
     def metadata(self) -> dict[str, dict[str, Any]]:
+        """Returns the DLLogger metadata of each metric, with NVIDIA's metrics first."""
         shared = {key: value for key, value in super().metadata().items() if key not in _METADATA}
         return {**_METADATA, **shared}
 

@@ -46,7 +46,7 @@ class Columns:
             if self.is_labelled and not is_kept:
                 raise table.error(
                     row.line,
-                    f"the text column {self.names[0]!r} is empty. Add the text, or remove the row.",
+                    f"{self.names[0]!r} is empty in this row. Add the text, or remove the row.",
                 )
             yield row
 
@@ -109,9 +109,7 @@ class LabelledFile:
         if is_large and (rare := [first_seen[x] for x, count in counts.items() if count == 1]):
             place = self.table.error(rare[0][1], f"the label {rare[0][0][:40]!r}")
             log.warning(
-                "%s occurs in only one row, and becomes a class of its own. If it is a typo, "
-                "correct that row.",
-                place,
+                "%s becomes a class, but only this row has it. If it is a typo, correct it.", place
             )
         if all(map(_NUMBER.fullmatch, first_seen)):
             return sorted(first_seen, key=float)

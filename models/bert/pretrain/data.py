@@ -125,6 +125,7 @@ class _Maker:
     def records(
         self, text: Iterable[list[str]], seed: int | str, progress: Progress | None = None
     ) -> list[bytes]:
+        """Returns the shuffled, framed records for documents that are given as lists of lines."""
         tokenizer, sampling = self.text.tokenizer, self.sampling
         encoded = (list(filter(None, tokenizer.encode(lines))) for lines in text)
         documents: list[Document] = list(filter(None, encoded))
@@ -142,6 +143,7 @@ class _Maker:
         return framed
 
     def chunk(self, task: tuple[int, Documents]) -> tuple[int, list[bytes]]:
+        """Returns the size in characters and the records of one numbered chunk of documents."""
         number, text = task
         return sum(map(_size, text)), self.records(text, f"{self.seed}/{number}")
 

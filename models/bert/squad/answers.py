@@ -58,6 +58,8 @@ class Answer(NamedTuple):
 
 
 class _Span(NamedTuple):
+    """A candidate answer: a range of context tokens, with its start and end logits."""
+
     tokens: range
     start_logit: float
     end_logit: float

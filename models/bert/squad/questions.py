@@ -38,7 +38,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Question:
-    """One question, with its context and any answers."""
+    """One SQuAD question, with its context paragraph and any reference answers."""
 
     id: str
     text: str
