@@ -64,7 +64,7 @@ def small_blocks(request, monkeypatch):
 def by_epoch(monkeypatch):
     """The numbers that batches hold from now on, by the epoch that each is of."""
     drawn, epochs = collections.defaultdict(list), {}
-    read, draw = sharded._PieceReader.next, sharded._Stream.draw
+    read, take_records = sharded._PieceReader.next, sharded._Stream.take
 
     def noting_epoch(reader):
         if record := read(reader):
@@ -72,12 +72,12 @@ def by_epoch(monkeypatch):
         return record
 
     def noting_batch(stream, count):
-        for record in (records := draw(stream, count)):
+        for record in (records := take_records(stream, count)):
             drawn[epochs[id(record)]].append(example.decode(record.payload)["n"][1][0])
         return records
 
     monkeypatch.setattr(sharded._PieceReader, "next", noting_epoch)
-    monkeypatch.setattr(sharded._Stream, "draw", noting_batch)
+    monkeypatch.setattr(sharded._Stream, "take", noting_batch)
     return drawn
 
 
