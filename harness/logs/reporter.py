@@ -210,8 +210,8 @@ class Reporter:
 def _explain(stage: str, timing: Timing, warm_up: str) -> None:
     if timing.throughput is None:
         log.info(
-            "%s was too short to time, so no throughput is reported. Timing begins after a "
-            "warm-up of %s.",
+            "%s was too short to time, so no overall throughput is reported. Timing begins after "
+            "a warm-up of %s.",
             stage,
             warm_up,
         )
