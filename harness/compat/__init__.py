@@ -1,7 +1,8 @@
-"""The only package that knows TensorFlow versions or touches `tensorflow.python`.
+"""Gives the rest of harness one interface to every supported TensorFlow version.
 
-Importing it imports TensorFlow, so programs do that only after their flags are checked.
-`tf` is the TF1 API, and `estimator` is the real Estimator.
+`tf` is the TF1 API, `tensorflow` is the top-level module, and `estimator` is the real Estimator.
+This is the only package that imports from `tensorflow.python`. Importing it imports TensorFlow, so
+programs do that only after their flags are checked.
 """
 
 import os
@@ -34,7 +35,6 @@ from harness.compat._graphs import (
     reroute,
     set_xla_scope,
     wait_for,
-    wrap_gradient,
 )
 from harness.compat._iterators import element_tensors, noting_iterators, replacing_array_queues
 from harness.compat._savers import saver_names, saver_of_hook
@@ -114,10 +114,10 @@ __all__ = [
     "side_graph",
     "slice_of",
     "successors",
+    "tensorflow",
     "tf",
     "timestamp",
     "use_only_gpu",
     "wait_for",
     "warm_start_settings",
-    "wrap_gradient",
 ]

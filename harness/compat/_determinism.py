@@ -1,17 +1,21 @@
-"""Op determinism, which the TF1 API lacks."""
+"""Turns on op determinism, which the TF1 API lacks, and works around what it forbids."""
 
 import time
 from typing import Any
 
 
 def enable_op_determinism() -> None:
+    """Makes every op in this process give the same outputs for the same inputs."""
     import tensorflow as tf
 
     tf.config.experimental.enable_op_determinism()
 
 
 def side_graph() -> Any:
-    """A graph for looking at a user's model. Under op determinism, its random ops need a seed."""
+    """Returns a scratch graph in which a user's code can be built for inspection.
+
+    Under op determinism the graph has a seed, because TensorFlow then refuses unseeded random ops.
+    """
     import tensorflow as tf
     from tensorflow.python.framework import config
 
@@ -21,7 +25,10 @@ def side_graph() -> Any:
 
 
 def timestamp() -> Any:
-    """Seconds as a tensor. TensorFlow's own op refuses to run under op determinism."""
+    """Returns a tensor of the current time in seconds, like `tf.timestamp`.
+
+    Unlike that op, it also runs under op determinism.
+    """
     import tensorflow as tf
     from tensorflow.python.framework import config
 

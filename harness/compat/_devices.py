@@ -4,22 +4,26 @@ Tracing any function starts that context, by default on every GPU and with all t
 session's `visible_device_list` and `allow_growth` then come too late.
 """
 
-import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
+from harness.patching import Patch, When
+
+_EAGER_CONTEXT = Patch(
+    When.USER_CODE,
+    "tensorflow.python.eager.context.Context.ensure_initialized",
+    "Keeps the eager context from opening the GPUs when graph code traces a function. It would "
+    "take all their memory before a session's `ConfigProto` is read.",
+)
 _opened_no_gpu = False
 
 
-@functools.cache
 def keep_eager_context_off_gpus() -> None:
     """Leaves the GPUs to sessions, as TF1 did. Code that runs eagerly still gets them."""
-    from tensorflow.python.eager import context
     from tensorflow.python.framework import ops
 
-    start = context.Context.ensure_initialized
-
-    def ensure_initialized(self: Any) -> None:
+    def ensure_initialized(start: Callable[[Any], None], self: Any) -> None:
         global _opened_no_gpu
         if self._initialized or ops.executing_eagerly_outside_functions():
             start(self)
@@ -34,13 +38,17 @@ def keep_eager_context_off_gpus() -> None:
         _opened_no_gpu = True
         _report_session_gpus(self)
 
-    context.Context.ensure_initialized = ensure_initialized
+    _EAGER_CONTEXT.wrap(ensure_initialized)
 
 
 def use_only_gpu(index: int | None) -> bool:
-    """Makes this the process's one GPU, with growing memory. None opens no GPU.
+    """Hides all GPUs but one from this process, and turns on memory growth for that one.
 
-    Returns False if the eager context has already taken another as its first.
+    Args:
+        index: The GPU's position among the physical GPUs, or None to hide them all.
+
+    Returns:
+        False if it is too late, because the eager context has opened another GPU as its first.
     """
     import tensorflow as tf
     from tensorflow.python.eager import context
@@ -62,14 +70,17 @@ def use_only_gpu(index: int | None) -> bool:
 
 
 def onednn_is_on() -> bool:
-    """TensorFlow decided when it was imported, perhaps before we set its variable."""
+    """Returns whether TensorFlow is using oneDNN's kernels.
+
+    TensorFlow decides that when it is imported, so TF_ENABLE_ONEDNN_OPTS may now say otherwise.
+    """
     from tensorflow.python.util import _pywrap_util_port
 
     return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def pci_bus_id(session_config: Any) -> str:
-    """Of the first GPU that a session with this config gets."""
+    """Returns the PCI bus id of the first GPU that a session with this `ConfigProto` gets."""
     from tensorflow.python.client import device_lib
 
     devices = device_lib.list_local_devices(session_config)
@@ -79,7 +90,7 @@ def pci_bus_id(session_config: Any) -> str:
 
 
 def _report_session_gpus(eager: Any) -> None:
-    """Code that asks the context for GPUs wants those that its sessions will have."""
+    """Makes the eager context list the GPUs that sessions will get, although it opened none."""
     from tensorflow.python.eager import context
 
     eager._num_gpus = sum(x.device_type == "GPU" for x in eager._visible_device_list)

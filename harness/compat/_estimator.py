@@ -2,10 +2,11 @@
 
 import importlib
 import importlib.util
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
+
+from harness.patching import Patch, When, within
 
 _PACKAGE = "tensorflow_estimator"
 _EXPORTS = {
@@ -15,6 +16,37 @@ _EXPORTS = {
     "run_config": ("RunConfig",),
     "training": ("EvalSpec", "TrainSpec", "train_and_evaluate"),
 }
+_COORDINATION = "tensorflow.python.distribute.estimator_training"
+
+_EXPORT_NAMES = Patch(
+    When.IMPORT,
+    within(
+        "tensorflow.python.util.tf_export",
+        "ESTIMATOR_API_NAME API_ATTRS[estimator] API_ATTRS_V1[estimator]",
+    ),
+    "Restores the entries with which Estimator's modules register their public names. TensorFlow "
+    "2.16 removed them.",
+    is_new=True,
+)
+_COORDINATION_STUB = Patch(
+    When.IMPORT,
+    f"sys.modules[{_COORDINATION}]",
+    "Supplies a stub where TensorFlow no longer has this module, because Estimator imports it.",
+    is_new=True,
+)
+_EMPTY_PACKAGE = Patch(
+    When.IMPORT,
+    f"sys.modules[{_PACKAGE}]",
+    "Skips the package's `__init__` after TensorFlow 2.15, because it imports TPU modules that are "
+    "gone. Estimator's core needs none of them.",
+    is_new=True,
+)
+_CORE_API = Patch(
+    When.IMPORT,
+    ["tensorflow.estimator", "tensorflow.compat.v1.estimator"],
+    "Restores the core of `tf.estimator`, which TensorFlow 2.16 removed.",
+    is_new=True,
+)
 
 
 def load_estimator() -> Any:
@@ -34,17 +66,17 @@ def load_estimator() -> Any:
             setattr(estimator, name, getattr(module, name))
     # Horovod defines its broadcast hook only if it finds this name when it is imported.
     estimator.SessionRunHook = tf.compat.v1.train.SessionRunHook
-    tf.estimator = tf.compat.v1.estimator = estimator
+    _CORE_API.set(estimator)
     return estimator
 
 
 def is_canned(estimator: Any) -> bool:
-    """Whether it is one of the Estimators that TensorFlow supplies, such as `DNNClassifier`."""
+    """Returns whether an Estimator is one that TensorFlow supplies, such as `DNNClassifier`."""
     return type(estimator).__module__.startswith(f"{_PACKAGE}.python.estimator.canned")
 
 
 def warm_start_settings(estimator: Any) -> Any:
-    """An Estimator's `WarmStartSettings`, or None."""
+    """Returns an Estimator's `WarmStartSettings`, or None if it has none or is no Estimator."""
     return getattr(estimator, "_warm_start_settings", None)
 
 
@@ -67,26 +99,25 @@ def change_training_specs(change: Callable[[Any, list[Any], Any], Any]) -> None:
 def _restore_export_names() -> None:
     from tensorflow.python.util import tf_export
 
-    name = tf_export.ESTIMATOR_API_NAME = "estimator"
-    for table, suffix in ((tf_export.API_ATTRS, ""), (tf_export.API_ATTRS_V1, "_v1")):
-        attributes = (f"_estimator_api_names{suffix}", f"_estimator_api_constants{suffix}")
-        table.setdefault(name, tf_export._Attributes(*attributes))
+    attributes = (
+        tf_export._Attributes(f"_estimator_api_names{suffix}", f"_estimator_api_constants{suffix}")
+        for suffix in ("", "_v1")
+    )
+    _EXPORT_NAMES.set("estimator", *attributes, keep_existing=True)
 
 
 def _stub_distribute_coordinator() -> None:
-    """Estimator asks this module only whether a `tf.distribute` cluster is to be started."""
-    from tensorflow.python import distribute
-
-    name = "tensorflow.python.distribute.estimator_training"
-    if importlib.util.find_spec(name) is None:
-        stub: Any = types.ModuleType(name)
-        stub.should_run_distribute_coordinator = lambda config: False
-        sys.modules[name] = distribute.estimator_training = stub
+    """Supplies the one function of that module which every Estimator calls."""
+    if importlib.util.find_spec(_COORDINATION) is None:
+        stub: Any = types.ModuleType(_COORDINATION)
+        stub.should_run_distribute_coordinator = lambda config: bool(
+            getattr(config, "_distribute_coordinator_mode", None)
+        )
+        _COORDINATION_STUB.set(stub)
 
 
 def _skip_package_init() -> None:
-    """The package's `__init__` imports TPU modules that are gone; its core needs none."""
     spec = importlib.util.find_spec(_PACKAGE)
     if spec is None:
         raise ModuleNotFoundError(f"No module named {_PACKAGE!r}", name=_PACKAGE)
-    sys.modules.setdefault(_PACKAGE, importlib.util.module_from_spec(spec))
+    _EMPTY_PACKAGE.set(importlib.util.module_from_spec(spec), keep_existing=True)

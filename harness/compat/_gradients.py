@@ -1,62 +1,69 @@
-"""Lets us see the gradients that a user's code takes, whichever function it calls for them."""
+"""Intercepts the gradients that a user's code computes, whichever function it calls for them."""
 
 import contextlib
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-# Takes the gradients, each multiplied by the factor that it is given, if any.
+from harness.patching import Patch, When
+
+# Computes the gradients, multiplied by the given factor unless that is None.
 Differentiate = Callable[[Any], list[Any]]
-# Returns the gradients that the caller is to get. It is given that function, the tensors to be
-# differentiated, their sources, and whether Horovod will combine the gradients.
 Change = Callable[[Differentiate, list[Any], list[Any], bool], list[Any]]
 
+_GRADIENTS = Patch(
+    When.PLAIN_MODEL_FN,
+    ["tensorflow.python.ops.gradients_util._GradientsHelper", "tensorflow.GradientTape.gradient"],
+    "Scales, accumulates and all-reduces the gradients that the `model_fn` computes. The call "
+    "stack shows whether Horovod asked for them, and so will all-reduce them itself.",
+)
 
-@contextlib.contextmanager
-def changing_gradients(change: Change) -> Iterator[None]:
-    """Only outermost calls count."""
+
+def changing_gradients(change: Change) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which `tf.gradients` and `GradientTape.gradient` call `change`.
+
+    Calls that they make themselves, as for a loop's or a function's gradient, pass through.
+
+    Args:
+        change: Returns the gradients that the caller is to get. Its arguments are a function that
+            computes the gradients, the tensors to differentiate, the tensors or variables to
+            differentiate by, and whether Horovod will all-reduce the gradients.
+    """
     import tensorflow as tf
-    from tensorflow.python.ops import gradients_util
 
     depth = 0
 
-    def wrapped(original: Any, targets: str, sources: str, seeds: str) -> Any:
-        def gradients(*arguments: Any, **keywords: Any) -> Any:
-            if depth:
-                return original(*arguments, **keywords)
-            call = inspect.signature(original).bind(*arguments, **keywords)
-            given, found = call.arguments, None
+    @tf.autograph.experimental.do_not_convert
+    def gradients(names: str, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if depth:
+            return original(*arguments, **keywords)
+        call = inspect.signature(original).bind(*arguments, **keywords)
+        given, found, (targets, sources, seeds) = call.arguments, None, names.split()
+        ys, xs = tf.nest.flatten(given[targets]), tf.nest.flatten(given[sources])
 
-            def differentiate(factor: Any) -> list[Any]:
-                nonlocal depth, found
-                if factor is not None:
-                    ends = tf.nest.flatten(given[targets])
-                    own = given.get(seeds)
-                    given[seeds] = [
-                        (tf.ones_like(end) if x is None else x) * tf.cast(factor, end.dtype)
-                        for end, x in itertools.zip_longest(ends, tf.nest.flatten(own))
-                    ]
-                depth += 1
-                try:
-                    found = original(*call.args, **call.kwargs)
-                finally:
-                    depth -= 1
-                return list(tf.nest.flatten(found))
+        def differentiate(factor: Any) -> list[Any]:
+            nonlocal depth, found
+            if factor is not None:
+                given[seeds] = [
+                    (tf.ones_like(y) if seed is None else seed) * tf.cast(factor, y.dtype)
+                    for y, seed in itertools.zip_longest(ys, tf.nest.flatten(given.get(seeds)))
+                ]
+            depth += 1
+            try:
+                found = original(*call.args, **call.kwargs)
+            finally:
+                depth -= 1
+            return list(tf.nest.flatten(found))
 
-            ends, starts = tf.nest.flatten(given[targets]), tf.nest.flatten(given[sources])
-            changed = change(differentiate, ends, starts, _is_called_by_horovod())
-            return tf.nest.pack_sequence_as(found, changed)
+        changed = change(differentiate, ys, xs, _is_called_by_horovod())
+        return tf.nest.pack_sequence_as(found, changed)
 
-        return tf.autograph.experimental.do_not_convert(gradients)
-
-    helper, tape = gradients_util._GradientsHelper, tf.GradientTape.gradient
-    gradients_util._GradientsHelper = wrapped(helper, "ys", "xs", "grad_ys")
-    tf.GradientTape.gradient = wrapped(tape, "target", "sources", "output_gradients")
-    try:
-        yield
-    finally:
-        gradients_util._GradientsHelper, tf.GradientTape.gradient = helper, tape
+    return _GRADIENTS.wrapping(
+        functools.partial(gradients, "ys xs grad_ys"),
+        functools.partial(gradients, "target sources output_gradients"),
+    )
 
 
 def _is_called_by_horovod() -> bool:

@@ -1,19 +1,20 @@
-"""What rewriting a GraphDef needs, and TensorFlow keeps private."""
+"""Reads and edits finished graphs through private parts of TensorFlow."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 
 def op_definition(op: str) -> Any:
-    """The OpDef, or None if this TensorFlow has no such op."""
+    """Returns the `OpDef` of an op type, or None if this TensorFlow has no such op."""
     from tensorflow.python.framework import op_def_registry
 
     return op_def_registry.get(op)
 
 
 def function_body(function: Any, library: Any) -> tuple[Any, list[str]]:
-    """A FunctionDef as a GraphDef whose arguments are placeholders, and its result tensors."""
+    """Returns a `FunctionDef` as a `GraphDef`, and the names of the tensors that it returns.
+
+    The function's arguments become placeholders. `library` holds the functions that it calls.
+    """
     import tensorflow as tf
     from tensorflow.python.framework import function_def_to_graph
 
@@ -25,14 +26,14 @@ def function_body(function: Any, library: Any) -> tuple[Any, list[str]]:
 
 
 def optimization_barrier(*tensors: Any) -> list[Any]:
-    """The same tensors. XLA moves and merges no op across it."""
+    """Returns the same values behind a barrier, across which XLA neither moves nor fuses ops."""
     from tensorflow.compiler.tf2xla.python import xla
 
     return list(xla.optimization_barrier(*tensors))
 
 
 def reroute(old: Any, new: Any, readers: list[Any] | None = None) -> None:
-    """Makes every op that reads the tensor `old`, or each of `readers`, read `new`."""
+    """Makes the ops that read the tensor `old` read `new` instead: all, or only `readers`."""
     for op in old.consumers() if readers is None else readers:
         for place, tensor in enumerate(list(op.inputs)):
             if tensor is old:
@@ -40,47 +41,50 @@ def reroute(old: Any, new: Any, readers: list[Any] | None = None) -> None:
 
 
 def wait_for(op: Any, other: Any) -> None:
-    """Gives a finished op one more control input."""
+    """Adds `other` to the control inputs of `op`, which has already been built."""
     op._add_control_input(other)
 
 
 def set_xla_scope(op: Any, scope: str) -> None:
-    """XLA's auto-clustering keeps ops of different scopes apart."""
+    """Puts an op into a named scope. XLA never clusters ops of different scopes together."""
     from tensorflow.core.framework import attr_value_pb2
 
     op._set_attr("_XlaInternalScope", attr_value_pb2.AttrValue(s=scope.encode()))
 
 
 def keep_out_of_xla(op: Any) -> None:
-    """Has a finished op run with TensorFlow's own kernel, between XLA's clusters."""
+    """Excludes an op from XLA's clusters, so that it runs with TensorFlow's own kernel."""
     from tensorflow.core.framework import attr_value_pb2
 
     op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
 
 
 def parse_saved_model(content: bytes) -> list[Any]:
-    """The meta graphs of a saved_model.pb."""
+    """Returns the `MetaGraphDef`s in the content of a saved_model.pb file."""
     from tensorflow.core.protobuf import saved_model_pb2
 
     return list(saved_model_pb2.SavedModel.FromString(content).meta_graphs)
 
 
 def parse_asset(content: bytes) -> Any:
-    """An AssetFileDef."""
+    """Parses a serialized `AssetFileDef`, which names one asset file of a SavedModel."""
     from tensorflow.core.protobuf import meta_graph_pb2
 
     return meta_graph_pb2.AssetFileDef.FromString(content)
 
 
 def lite() -> Any:
-    """TF2's `tf.lite`, whose converter keeps signatures."""
+    """Returns TF2's `tf.lite`, whose converter keeps a model's signatures, unlike TF1's."""
     import tensorflow as tf
 
     return tf.lite
 
 
 def extend_graph(graph: Any, graph_def: Any) -> list[Any]:
-    """Adds nodes that may read the graph's own, under their very names. Returns their ops."""
+    """Adds the nodes of `graph_def` to `graph` under their exact names, and returns the new ops.
+
+    Unlike with `tf.import_graph_def`, their inputs may name ops that are already in the graph.
+    """
     from tensorflow.python.client import pywrap_tf_session as c_api
     from tensorflow.python.framework import c_api_util
 
@@ -100,11 +104,3 @@ def extend_graph(graph: Any, graph_def: Any) -> list[Any]:
         results = c_api.TF_GraphImportGraphDefWithResults(inner, data, scoped.options)
     c_api.TF_DeleteImportGraphDefResults(results)
     return list(graph._add_new_tf_operations(compute_devices=False))
-
-
-def wrap_gradient(op_type: str, wrapper: Callable[..., Any]) -> None:
-    """Puts `wrapper` in the place of an op type's gradient function, which it is given first."""
-    from tensorflow.python.framework import ops
-
-    entry = ops._gradient_registry._registry[op_type]
-    entry["type"] = functools.partial(wrapper, entry["type"])

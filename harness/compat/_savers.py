@@ -24,5 +24,5 @@ def saver_names(saver: Any) -> dict[str, str] | None:
 
 
 def saver_of_hook(hook: Any) -> tuple[Any, str]:
-    """The Saver that a `CheckpointSaverHook` was given, or None, and the prefix that it writes."""
+    """Returns a `CheckpointSaverHook`'s Saver (None if it was given none) and its path prefix."""
     return hook._saver, str(hook._save_path)

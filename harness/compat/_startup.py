@@ -1,4 +1,4 @@
-"""Makes TensorFlow's start quicker, and keeps its notices off the user's terminal."""
+"""Makes importing TensorFlow quicker, and keeps its notices off the user's terminal."""
 
 import contextlib
 import gc
@@ -9,6 +9,23 @@ import warnings
 from collections.abc import Iterator
 
 from harness.errors import InputError
+from harness.patching import Patch, When, within
+
+_NO_JAX = Patch(
+    When.IMPORT,
+    "sys.modules[jax]",
+    "Hides JAX until the import is over. TensorFlow would spend time on importing it for a "
+    "converter that harness does not use.",
+    is_new=True,
+)
+_DEPRECATIONS = Patch(
+    When.IMPORT,
+    within(
+        "tensorflow.python.util",
+        "deprecation._PRINT_DEPRECATION_WARNINGS module_wrapper._PER_MODULE_WARNING_LIMIT",
+    ),
+    "Turns off the warnings that the TF1 API is deprecated.",
+)
 
 
 def _user_wants_notices() -> bool:
@@ -17,7 +34,10 @@ def _user_wants_notices() -> bool:
 
 @contextlib.contextmanager
 def quiet_import() -> Iterator[None]:
-    """TensorFlow's libraries write to descriptor 2 before they read their log level."""
+    """Discards stderr and Python's warnings inside the block, unless TF_CPP_MIN_LOG_LEVEL is 0.
+
+    TensorFlow's C++ libraries write to file descriptor 2 before they read their log level.
+    """
     if _user_wants_notices():
         yield
         return
@@ -35,7 +55,10 @@ def quiet_import() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """The import makes a million objects that live for good. Scanning them costs seconds."""
+    """Pauses the garbage collector in the block, and exempts all existing objects from it after.
+
+    Importing TensorFlow makes a million permanent objects, and scanning them costs seconds.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -48,30 +71,29 @@ def collector_paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def jax_hidden() -> Iterator[None]:
-    """TensorFlow would import JAX, if installed, for a converter that we do not use."""
-    is_hidden = sys.modules.setdefault("jax", None) is None  # type: ignore[arg-type]
-    try:
+    """Makes `import jax` fail inside the block, unless JAX has been imported already."""
+    with _NO_JAX.scope():
+        _NO_JAX.set(None, keep_existing=True)
         yield
-    finally:
-        if is_hidden:
-            del sys.modules["jax"]
 
 
 def silence_deprecations() -> None:
+    """Turns off TensorFlow's deprecation warnings, and its Python log messages below errors."""
     import tensorflow as tf
-    from tensorflow.python.util import deprecation, module_wrapper
 
-    deprecation._PRINT_DEPRECATION_WARNINGS = False
-    module_wrapper._PER_MODULE_WARNING_LIMIT = 0
+    _DEPRECATIONS.set(False, 0)
     if not _user_wants_notices():
         tf.get_logger().setLevel(logging.ERROR)
 
 
 def refuse_unusable_numpy(tensorflow_version: str, numpy_version: str) -> None:
-    """From 2.22, TensorFlow's package accepts NumPy 1, but crashes when it is fed an array."""
+    """Raises `InputError` for TensorFlow 2.22 or later with NumPy 1.
+
+    pip accepts that pair, but TensorFlow crashes when it is fed an array.
+    """
     release = tuple(map(int, tensorflow_version.split(".")[:2]))
     if release >= (2, 22) and numpy_version.startswith("1."):
         raise InputError(
             f"TensorFlow {tensorflow_version} crashes on NumPy {numpy_version}. "
-            "Run \"pip install 'numpy==2.0.*'\", or for new code any NumPy 2."
+            "Run \"pip install 'numpy==2.0.*'\". If you run no TF1 scripts, any NumPy 2 will do."
         )

@@ -1,13 +1,31 @@
-"""What running a user's own `model_fn` and `input_fn` needs, and TensorFlow keeps private."""
+"""Inspects and edits the graph of a user's `model_fn` through private parts of TensorFlow.
+
+Some of these functions would give a wrong answer, and no error, if TensorFlow changed.
+tests/unit/test_patches.py checks those.
+"""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from harness.patching import Patch, When, within
+
+_STATIC_SHAPES = Patch(
+    When.PLAIN_MODEL_FN,
+    within("tensorflow.python.ops.array_ops", "shape_internal size_internal"),
+    "Records which constants came from `tf.shape` or `tf.size`, so that gradient accumulation can "
+    "tell which values depend on the batch size.",
+)
+_TRACING = Patch(
+    When.PLAIN_MODEL_FN,
+    "tensorflow.python.framework.func_graph.func_graph_from_py_func",
+    "Lets harness edit the graph of each function, loop and branch that is traced, which cannot be "
+    "done once the model is built.",
+)
+
 
 class Slice(NamedTuple):
-    """Where a variable lies in a checkpoint."""
+    """The checkpoint tensor that holds a variable, and which part of that tensor it is."""
 
     name: str
     shape: list[int]
@@ -16,13 +34,14 @@ class Slice(NamedTuple):
 
 
 def slice_of(variable: Any) -> Slice:
+    """Returns the name and shape under which a variable is saved, and its part if partitioned."""
     if info := getattr(variable, "_save_slice_info", None):
         return Slice(info.full_name, list(map(int, info.full_shape)), info.spec)
     return Slice(variable.op.name, variable.shape.as_list() if variable.shape else [], "")
 
 
 def set_attribute(op: Any, name: str, value: Any) -> None:
-    """Changes a finished op. The value is a bool, an int, a string or a `TensorProto`."""
+    """Sets an attribute of an existing op to a bool, an int, a string or a `TensorProto`."""
     import tensorflow as tf
 
     field = {bool: "b", int: "i", str: "s"}.get(type(value), "tensor")
@@ -30,16 +49,21 @@ def set_attribute(op: Any, name: str, value: Any) -> None:
 
 
 def is_seeded_by_place(op: Any) -> bool:
-    """Whether a random op was given no seed, and so took the number of an op just before it."""
+    """Returns whether a random op's seed comes from its position in the graph.
+
+    In a graph with a seed, TensorFlow seeds an op that has none with the id of the latest op. A
+    few constants may be built between that op and the random op.
+    """
     return bool(0 < op._id - op.get_attr("seed2") <= 4)
 
 
 def iterator_handle(iterator: Any) -> Any:
+    """Returns the resource tensor of a TF1 `tf.data` iterator."""
     return iterator._iterator_resource
 
 
 def loops_around(op: Any) -> list[str]:
-    """The frame names of the `while_loop`s of TF1's kind that it lies in."""
+    """Returns the frame names of the TF1 `while_loop`s that contain an op, innermost first."""
     context, names = op._get_control_flow_context(), []
     while context is not None:
         names += [context.name] * context.IsWhileContext()
@@ -48,7 +72,7 @@ def loops_around(op: Any) -> list[str]:
 
 
 def runs_whenever(op: Any, other: Any) -> bool:
-    """Whether each TF1 branch and loop that holds the outputs of `op` also holds `other`."""
+    """Returns whether every TF1 branch and loop that holds `op`'s outputs also holds `other`."""
     from tensorflow.python.ops import control_flow_util
 
     own, context = control_flow_util.GetOutputContext(op), other._get_control_flow_context()
@@ -56,13 +80,13 @@ def runs_whenever(op: Any, other: Any) -> bool:
 
 
 def successors(op: Any) -> list[Any]:
-    """The ops that read an output of this one, or have it as a control input."""
+    """Returns the ops that read an output of `op`, or have it as a control input."""
     return [*(x for output in op.outputs for x in output.consumers()), *op._control_outputs]
 
 
 @contextlib.contextmanager
 def in_branch_of(op: Any) -> Iterator[None]:
-    """New ops go into the graph and the `tf.cond` branch of this one, even if it is finalized."""
+    """Builds the block's ops in the graph and `tf.cond` branch of `op`, even if finalized."""
     graph = op.graph
     with graph.as_default(), graph.control_dependencies(None):
         outer = graph._get_control_flow_context(), graph._finalized
@@ -77,9 +101,11 @@ def in_branch_of(op: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def noting_static_shapes() -> Iterator[dict[Any, Any]]:
-    """Maps each constant that `tf.shape` or `tf.size` gives in the block to the op it measured."""
+    """Yields a dictionary of the constants that `tf.shape` and `tf.size` return in the block.
+
+    Each Const op is mapped to the op whose output's static shape it was taken from.
+    """
     import tensorflow as tf
-    from tensorflow.python.ops import array_ops
 
     found: dict[Any, Any] = {}
 
@@ -89,37 +115,29 @@ def noting_static_shapes() -> Iterator[dict[Any, Any]]:
             found[result.op] = input.op
         return result
 
-    originals = {name: getattr(array_ops, name) for name in ("shape_internal", "size_internal")}
-    vars(array_ops).update({name: functools.partial(noting, x) for name, x in originals.items()})
-    try:
+    with _STATIC_SHAPES.wrapping(noting):
         yield found
-    finally:
-        vars(array_ops).update(originals)
 
 
-@contextlib.contextmanager
-def after_tracing(change: Callable[[Any, bool], None]) -> Iterator[None]:
-    """Calls `change` with each function's graph, and whether that is only a loop or a branch."""
-    from tensorflow.python.framework import func_graph
+def after_tracing(change: Callable[[Any, bool], None]) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that calls `change` after TensorFlow traces a function, loop or branch.
 
-    original = func_graph.func_graph_from_py_func
+    Args:
+        change: Gets the traced graph, and whether that is a loop or a branch outside any function.
+    """
 
-    def trace(*arguments: Any, **keywords: Any) -> Any:
+    def trace(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         outer = graph = original(*arguments, **keywords)
         while getattr(outer, "is_control_flow_graph", False):
             outer = outer.outer_graph
         change(graph, not outer.building_function)
         return graph
 
-    func_graph.func_graph_from_py_func = trace
-    try:
-        yield
-    finally:
-        func_graph.func_graph_from_py_func = original
+    return _TRACING.wrapping(trace)
 
 
 def export_without_variables(estimator: Any, serving_input_fn: Any, directory: str) -> None:
-    """Writes the graph and the assets that `export_saved_model` would. It needs no checkpoint."""
+    """Writes an Estimator's SavedModel with its graph and assets but no variables."""
     import tensorflow as tf
 
     builder = tf.compat.v1.saved_model.Builder(directory)

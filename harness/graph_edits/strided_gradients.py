@@ -1,4 +1,4 @@
-"""Builds the gradients of a thin, strided 1x1 convolution without the kernel that gets them wrong.
+"""Avoids oneDNN's wrong filter gradient for strided 1x1 convolutions with few input channels.
 
 With fewer input channels than fill a vector register, oneDNN's filter gradient gives wrong values
 and writes out of bounds. `OneDnnWorkarounds` replaces that op in a finished graph, but cannot
@@ -6,19 +6,30 @@ reach eager code, functions, conditions and loops. So the gradient is built anot
 start: such a convolution equals one with no stride, on the pixels that the stride picks.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from harness.compat import Tensor, tf, wrap_gradient
+from harness.compat import Tensor, tf
 from harness.graph_edits import onednn
+from harness.patching import Patch, When, within
+
+_GRADIENTS = Patch(
+    When.TRAINING,
+    within(
+        "tensorflow.python.framework.ops._gradient_registry",
+        "_registry[Conv2D][type] _registry[Conv3D][type]",
+    ),
+    "With oneDNN, builds the gradient of a strided 1x1 convolution with few input channels from "
+    "other ops, because oneDNN's kernel gives wrong values. Old scripts get this too.",
+)
 
 
-@functools.cache
 def mend(also_in_plain_graphs: bool) -> None:
-    """Changes the gradients that this process builds from now on, if it uses oneDNN.
+    """Makes this process build such gradients the safe way from now on, if it uses oneDNN.
 
-    Leave `also_in_plain_graphs` off if `OneDnnWorkarounds` will see every graph.
+    Args:
+        also_in_plain_graphs: Whether to do so also outside functions, branches and loops. Pass
+            False if `OneDnnWorkarounds` will edit every graph. Only the first call's value counts.
     """
 
     def gradients(original: Callable[..., Any], op: Any, upstream: Tensor) -> Any:
@@ -33,8 +44,7 @@ def mend(also_in_plain_graphs: bool) -> None:
         return [of_image, of_kernel]
 
     if onednn.is_in_use():
-        for op_type in ("Conv2D", "Conv3D"):
-            wrap_gradient(op_type, gradients)
+        _GRADIENTS.wrap(gradients)
 
 
 def _is_thin_and_strided(op: Any) -> bool:
@@ -51,7 +61,7 @@ def _can_be_replaced(op: Any) -> bool:
 
 
 class _Unstrided:
-    """What a gradient function reads of a convolution, with the stride moved into the input."""
+    """Stands in for a convolution op, as one with stride 1 on the pixels that its stride picks."""
 
     def __init__(self, op: Any) -> None:
         self._op, (image, kernel) = op, op.inputs

@@ -10,14 +10,26 @@ import resource
 from pathlib import Path
 from typing import Any
 
+from harness.patching import Patch, When
+
 # The parameters of mallopt.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _HUGE_PAGE = 2 << 20
 
+_ZEROS = Patch(
+    When.TRAINING,
+    "numpy.zeros",
+    "Makes a large array of zeros take memory only where it is written. The tuned allocator would "
+    "otherwise fill all of it. Old scripts get this too, except under `--notune`.",
+)
+
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Otherwise glibc returns large tensors to the kernel, and each step faults them in again."""
+    """Makes glibc's allocator keep freed memory for reuse, in huge pages where it can.
+
+    By default it returns large tensors to the kernel, and each step pays their page faults again.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for parameter, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
@@ -27,10 +39,11 @@ def keep_freed_memory() -> None:
 
 
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
-    """They spare page faults, and the TLB misses of looking up rows in a large embedding.
+    """Asks the kernel to back the heap with huge pages, which saves page faults and TLB misses.
 
-    Advice holds only for pages that the heap has, so it is first grown by a block that is never
-    touched. That costs nothing, unless address space is rationed or glibc fills new blocks.
+    `madvise` applies only to pages that the heap already has, so the heap is first grown by a block
+    that is never touched. This is skipped where that block would cost something: if address space
+    is limited, or if glibc is set to fill new blocks.
     """
     if os.getenv("MALLOC_PERTURB_") or "malloc.perturb" in os.getenv("GLIBC_TUNABLES", ""):
         return
@@ -45,7 +58,6 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
             libc.free(ctypes.c_void_p(block))
 
 
-@functools.cache
 def keep_zeros_lazy() -> None:
     """Makes a large `np.zeros` take memory only where it is written, as it does without tuning.
 
@@ -56,17 +68,16 @@ def keep_zeros_lazy() -> None:
 
     if platform.libc_ver()[0] != "glibc":
         return
-    libc, eager_zeros = ctypes.CDLL(None), np.zeros
+    libc = ctypes.CDLL(None)
 
-    @functools.wraps(eager_zeros)
-    def zeros(*arguments: Any, **options: Any) -> Any:
+    def zeros(eager_zeros: Any, *arguments: Any, **options: Any) -> Any:
         array = np.empty(*arguments, **options)
         if type(array) is not np.ndarray or array.nbytes < _HUGE_PAGE or array.dtype.hasobject:
             return eager_zeros(*arguments, **options)
         _clear(libc, array.ctypes.data, array.nbytes)
         return array
 
-    np.zeros = zeros
+    _ZEROS.wrap(zeros)
 
 
 def _clear(libc: ctypes.CDLL, address: int, size: int) -> None:
@@ -88,6 +99,6 @@ def _clear(libc: ctypes.CDLL, address: int, size: int) -> None:
 
 
 def _pages_around(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
-    """The start and the length of the whole pages that a block lies in."""
+    """Returns the start and the length of the whole pages that a block lies in."""
     start, end = address - address % mmap.PAGESIZE, address + size
     return ctypes.c_void_p(start), ctypes.c_size_t(end + -end % mmap.PAGESIZE - start)

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from harness.compat import saver_names, saver_of_hook, tf
+from harness.patching import Patch, When
 from harness.storage import files
 
 # The subdirectory of the output directory for what the model's own code writes.
@@ -15,9 +15,16 @@ MODELS_FOLDER = "model"
 _SAVERS_DEFAULT = 5
 _RUNS_PREFIX = re.compile(r"model\.ckpt(-\d+)?")
 
+_SAVE = Patch(
+    When.TRAINING,
+    "tensorflow.compat.v1.train.Saver.save",
+    "Until training ends, sends a user's own checkpoints from `OUTPUT_DIR/model.ckpt` to a "
+    "subdirectory, where they cannot replace or delete those of the run.",
+)
+
 
 def names_chosen_by(spec: Any, output_dir: Path) -> dict[str, str] | None:
-    """The checkpoint names that a plain Estimator would use for the variables of this spec.
+    """Maps each variable's op name to the checkpoint name that the model's own Saver gives it.
 
     Returns None if the model leaves them to Estimator's default Saver.
     """
@@ -32,7 +39,10 @@ def names_chosen_by(spec: Any, output_dir: Path) -> dict[str, str] | None:
 
 
 def number_to_keep(spec: Any, by_flag: int) -> int:
-    """How many checkpoints to keep, or 0 for all. The Scaffold's Saver may ask for more."""
+    """Returns how many checkpoints to keep, or 0 to keep all.
+
+    That is `by_flag`, unless the Saver in the `EstimatorSpec`'s Scaffold asks for more.
+    """
     saver_def = getattr(spec.scaffold.saver, "saver_def", None)
     if saver_def is None or saver_def.max_to_keep == _SAVERS_DEFAULT:
         return by_flag
@@ -40,19 +50,21 @@ def number_to_keep(spec: Any, by_flag: int) -> int:
 
 
 def is_saver_hook(hook: Any) -> bool:
+    """Returns whether a hook is a `CheckpointSaverHook`."""
     return isinstance(hook, tf.train.CheckpointSaverHook)
 
 
-@contextlib.contextmanager
-def redirected(output_dir: Path, is_chief: bool) -> Iterator[None]:
-    """Makes a Saver that would write `OUTPUT_DIR/model.ckpt` write in `MODELS_FOLDER` instead.
+def redirected(output_dir: Path, is_chief: bool) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which a Saver writes `OUTPUT_DIR/model.ckpt` in `MODELS_FOLDER` instead.
 
     Its files would otherwise replace the run's checkpoints, and its `max_to_keep` delete them.
-    This wraps `Saver.save`, because a hook or a listener of any class may call that.
+    This wraps `Saver.save`, because a hook or a listener of any class may call that. On
+    ranks other than the chief, such a save does nothing.
     """
-    original = tf.train.Saver.save
 
-    def save(self: Any, sess: Any, save_path: Any, *arguments: Any, **keywords: Any) -> Any:
+    def save(
+        original: Any, self: Any, sess: Any, save_path: Any, *arguments: Any, **keywords: Any
+    ) -> Any:
         if _is_runs_prefix(save_path, output_dir):
             if not is_chief:
                 return None
@@ -60,11 +72,7 @@ def redirected(output_dir: Path, is_chief: bool) -> Iterator[None]:
             save_path = str(output_dir / MODELS_FOLDER / os.path.basename(os.fsdecode(save_path)))
         return original(self, sess, save_path, *arguments, **keywords)
 
-    tf.train.Saver.save = save
-    try:
-        yield
-    finally:
-        tf.train.Saver.save = original
+    return _SAVE.wrapping(save)
 
 
 def _is_runs_prefix(prefix: Any, output_dir: Path) -> bool:
