@@ -10,6 +10,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
+    """Trains and evaluates the small network that the flags choose."""
     runner.run(MODEL, flags)
 
 

@@ -6,16 +6,17 @@ python -m harness.records images FOLDER --output_dir=DIRECTORY [--split=validati
 python -m harness.records coco INSTANCES_JSON IMAGE_FOLDER --output_dir=DIRECTORY [--split=val]
 python -m harness.records voc VOC_FOLDER --output_dir=DIRECTORY [--split=test]
 
-FOLDER holds one folder a class, or train/ and val/ that do. VOC_FOLDER holds Annotations/,
-JPEGImages/ and perhaps ImageSets/Main/SPLIT.txt.
+FOLDER holds one subfolder per class, or train/ and val/ folders that do. VOC_FOLDER holds
+Annotations/, JPEGImages/ and optionally ImageSets/Main/SPLIT.txt.
 """
 
+import dataclasses
 import logging
 import re
 from pathlib import Path
 
 from harness import app
-from harness.cli.flagset import Flags, FlagSet, require
+from harness.cli.flagset import Flags, FlagSet, fill, require
 from harness.data import discovery
 from harness.data.discovery import FilePatterns
 from harness.data.inspection import Inspection
@@ -30,25 +31,28 @@ log = logging.getLogger(__name__)
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.records`."""
     flags.group("inspect")
-    flags.integer("samples", 1, "Records to show.", low=0, high=1000)
+    flags.integer("samples", 1, "Number of example records to print.", low=0, high=1000)
     flags.group("images, coco and voc")
     flags.output("output_dir", None, "Directory for the shards and the list of classes.")
-    flags.text("split", "train", "The start of the shards' names. For images: train or validation.")
-    flags.integer("num_shards", None, "Files a split. Default: one for each 128 MiB.", high=99999)
-    flags.integer("num_workers", None, "Processes. Default: one a core.", high=1024)
-    flags.switch("skip_broken", False, "Name and leave out broken images and impossible boxes.")
+    flags.text("split", "train", "Prefix of the shards' names. 'images' takes train or validation.")
+    flags.integer("num_shards", None, "Shards per split. Default: one per 128 MiB.", high=99999)
+    flags.integer("num_workers", None, "Worker processes. Default: one per core.", high=1024)
+    flags.switch("skip_broken", False, "Warn and skip broken images and invalid boxes.")
     flags.switch(
         "scale_each_image",
         False,
-        "Scale each 16-bit image by its own brightest pixel, though they differ.",
+        "Allow 16-bit images to be scaled to 8 bits by different factors, each chosen from the "
+        "image's brightest pixel.",
     )
-    flags.switch("ignore_exif", False, "For coco and voc: the boxes were drawn on unturned photos.")
+    flags.switch("ignore_exif", False, "For coco and voc: do not rotate images by their EXIF tag.")
     flags.switch("include_masks", True, "For coco: store each object's mask.")
-    flags.input_file("label_map_path", "For voc: the classes. Default: those of all annotations.")
+    flags.input_file("label_map_path", "For voc: the label map. Default: all annotated classes.")
 
 
 def main(flags: Flags, operands: list[str]) -> None:
+    """Runs the subcommand that `operands` begins with: inspect, images, coco or voc."""
     match operands:
         case ["inspect", *names] if names:
             _inspect(flags, names)
@@ -59,13 +63,13 @@ def main(flags: Flags, operands: list[str]) -> None:
             converting.write(coco_files.read(instances, folder, flags.include_masks), target)
         case ["voc", folder]:
             target = _target(flags)
-            known = flags.label_map_path or target.existing_label_map
+            known = flags.label_map_path or converting.existing_label_map(target)
             converting.write(voc_files.read(folder, flags.split, known), target)
         case _:
             raise InputError(
-                f"cannot make sense of {' '.join(operands)!r}. The usage is 'inspect "
-                "FILES_OR_DIRECTORIES...', 'images FOLDER', 'coco INSTANCES_JSON IMAGE_FOLDER' or "
-                "'voc VOC_FOLDER', the last three with --output_dir=DIRECTORY."
+                f"the arguments {' '.join(operands)!r} are not a valid command. The usage is "
+                "'inspect FILES_OR_DIRECTORIES...', 'images FOLDER', 'coco INSTANCES_JSON "
+                "IMAGE_FOLDER' or 'voc VOC_FOLDER', the last three with --output_dir=DIRECTORY."
             )
 
 
@@ -82,35 +86,26 @@ def _inspect(flags: Flags, names: list[str]) -> None:
     print(*inspection.summary(), sep="\n", flush=True)
     if inspection.damaged:
         raise HarnessError(
-            f"{inspection.damaged} record(s) are damaged. Replace those files, or train with "
-            "--max_corrupt_records."
+            f"{inspection.damaged} record(s) are damaged. Replace the files that are named above, "
+            "or pass --max_corrupt_records when training to skip those records."
         )
 
 
-def _target(flags: Flags) -> converting.Target:
+def _target(flags: Flags) -> image_folders.Target:
     require(flags, "output_dir")
     output_dir = Path(flags.output_dir).expanduser()
     require_local_directory(output_dir, "--output_dir")
     if not re.fullmatch(r"\w+", flags.split):
-        raise InputError(f"--split={flags.split} is not valid. Give letters, digits and _.")
+        raise InputError(f"--split={flags.split} is not valid. Use only letters, digits and _.")
     workers = flags.num_workers or hardware.usable_cores()
-    return converting.Target(
-        output_dir,
-        flags.split,
-        flags.num_shards,
-        workers,
-        flags.skip_broken,
-        flags.ignore_exif,
-        flags.scale_each_image,
-    )
+    return fill(image_folders.Target, flags, output_dir=output_dir, num_workers=workers)
 
 
 def _convert(flags: Flags, folder: str) -> None:
-    settings = {**vars(_target(flags)), "split": flags.split.lower()}
-    del settings["ignore_exif"]
-    if settings["split"] not in ("train", "validation"):
-        raise InputError(f"--split={flags.split} is not valid. Give one of train, validation.")
-    image_folders.convert(image_folders.Conversion(Path(folder).expanduser(), **settings))
+    target = dataclasses.replace(_target(flags), split=flags.split.lower())
+    if target.split not in ("train", "validation"):
+        raise InputError(f"--split={flags.split} is not valid here. Use train or validation.")
+    image_folders.convert(Path(folder).expanduser(), target)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
+    """Classifies images for --mode=predict, and otherwise trains, evaluates or times a ResNet."""
     if flags.mode == "predict":
         predict(flags)
     else:

@@ -1,25 +1,25 @@
-"""The four old programs: each one's network and defaults."""
+"""The default settings of the four small networks, each taken from one SageMaker example."""
 
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness.errors import InputError
 from harness.models.images.datasets import Layout
+from harness.models.images.manifests import invalid_manifest
 
 MAX_CLASSES = 1 << 16
 
 
 @dataclass(frozen=True)
 class Program:
-    """The defaults and habits of one of the old scripts."""
+    """The flag defaults and training conventions of one of the original SageMaker scripts."""
 
     # Values for the flags that the user leaves unset.
     defaults: Mapping[str, Any]
-    # The smallest image that the network's unpadded layers leave something of.
+    # The smallest height and width for which the unpadded layers still produce an output.
     min_side: int
-    # What white is to the network.
+    # The input value that stands for white: 1 or 255.
     white: int = 1
     rate_scales_with_ranks: bool = False
     # Whether an epoch counts a last, partial batch.
@@ -45,7 +45,7 @@ PROGRAMS = {
 
 @dataclass(frozen=True)
 class ConvnetConfig:
-    """A network's name, and the shape of its data."""
+    """Which small network to build, with its number of classes and its input size."""
 
     network: str
     num_classes: int
@@ -59,12 +59,13 @@ class ConvnetConfig:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "ConvnetConfig":
+        """Parses and validates the config that a checkpoint's manifest stores."""
         network, *sizes = (content.get(field.name) for field in dataclasses.fields(cls))
         if isinstance(network, str) and network in PROGRAMS:
             valid = [size for size in sizes if isinstance(size, int) and 0 < size <= MAX_CLASSES]
             if valid == sizes and min(valid[1:3]) >= PROGRAMS[network].min_side:
                 return cls(network, *valid)
-        raise InputError("the checkpoint's manifest does not describe a valid convnet. Restore it.")
+        raise invalid_manifest("convnet config")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The three splits of a convnet job, from files or synthetic."""
+"""Finds a convnet job's training, validation and test data, or generates synthetic data."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,10 @@ _SYNTHETIC_EVAL_IMAGES = 10000
 
 
 class Splits(NamedTuple):
-    """The training, validation and test data. Either of the last two stands in for the other."""
+    """The training, validation and test data.
+
+    If only one of the last two exists, it is used for both.
+    """
 
     train: Split | None
     validation: Split | None
@@ -29,19 +32,23 @@ class Splits(NamedTuple):
 
 
 def find_splits(flags: Flags) -> Splits:
+    """Returns the splits that the flags name, and checks that their images have the same shape."""
     if flags.synthetic:
         return _synthetic()
     train = _find(flags, "train") if flags.do_train else None
     if flags.do_train and not train:
-        raise InputError("training needs data. Give --train, or --synthetic.")
+        raise InputError("training needs data. Pass its directory as --train, or use --synthetic.")
     validation, test = _find(flags, "validation"), _find(flags, "eval")
     splits = Splits(train, validation or test, test or validation)
     shapes = {split.layout.shape: split.data.flag for split in splits if split}
     if not shapes:
-        raise InputError("evaluation needs data. Give --eval.")
+        raise InputError("evaluation needs data. Pass its directory as --eval.")
     if len(shapes) > 1:
         found = " and ".join(f"{shape} in {flag}" for shape, flag in shapes.items())
-        raise InputError(f"the splits have images of shape {found}. Give splits of one data set.")
+        raise InputError(
+            f"the splits have images of different shapes: {found}. Point --train, --validation and "
+            "--eval at splits of the same data set."
+        )
     return splits
 
 
@@ -53,13 +60,22 @@ def _find(flags: Flags, role: Role) -> Split | None:
 
 
 def split_at(flag: str, place: str, role: Role, order: str) -> Split:
+    """Returns the split at a path that a flag names, or raises `InputError` if there is none.
+
+    Args:
+        flag: The flag, for error messages.
+        place: A directory, or a TFRecord file or pattern.
+        role: Which split is wanted.
+        order: The channel order of flattened colour images: "chw", "hwc" or "auto".
+    """
     if channels.pipe_of(piped := FilePatterns(flag, place)):
         return record_split(piped, order)
     if split := find_split(flag, place, role, order):
         return split
     folder = Path(place).expanduser()
-    # The script's flag says what the files are for, whatever their names say.
-    if role != "train" and (split := find_split(flag, place, _other(role), order)):
+    # The flag decides what the files are for, so --validation accepts test files, and the reverse.
+    other: Role = "eval" if role == "validation" else "validation"
+    if role != "train" and (split := find_split(flag, place, other, order)):
         return split
     if folder.is_dir():
         names = sorted(path.name for path in folder.glob("*.tfrecord*"))
@@ -67,13 +83,9 @@ def split_at(flag: str, place: str, role: Role, order: str) -> Split:
         if not names or any(re.search(others, name) for name in names):
             raise InputError(
                 f"{flag}: {place} holds no {role}_data.npy, IDX files or {role}.tfrecords. Correct "
-                "the path, or name the split's own files."
+                f"the path, or set {flag} to a file pattern that matches only the {role} TFRecords."
             )
     return record_split(FilePatterns(flag, place, "*.tfrecord*"), order)
-
-
-def _other(role: Role) -> Role:
-    return "eval" if role == "validation" else "validation"
 
 
 def _synthetic() -> Splits:

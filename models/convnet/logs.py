@@ -1,4 +1,4 @@
-"""The per-epoch lines and TensorBoard tags of the old scripts."""
+"""Writes the per-epoch console lines and TensorBoard scalars of the SageMaker scripts."""
 
 import collections
 from dataclasses import dataclass, field
@@ -9,15 +9,15 @@ from harness.logs.style import LogStyle, Metrics, Sink, Update
 
 @dataclass
 class EpochLog(LogStyle):
-    """A log style with a line for each epoch.
+    """The `LogStyle` that prints the loss and accuracy after each epoch.
 
-    The CIFAR-10 script has its own labels, and gives accuracies in percent.
+    The cifar10 network uses its original script's wording, and reports accuracy in percent.
     """
 
     network: str
     steps_per_epoch: int
     last_step: int
-    # Whether a validation follows each epoch, so that its line must wait.
+    # Whether each epoch ends with a validation. If so, the epoch's line is printed after it.
     validates: bool
     _sums: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
 
@@ -40,11 +40,11 @@ class EpochLog(LogStyle):
 
     def evaluated(self, sink: Sink, step: int, metrics: Metrics, timing: Timing) -> None:
         super().evaluated(sink, step, metrics, timing)
-        accuracy = metrics["accuracy"] * self._full_marks
+        accuracy = metrics["accuracy"] * self._accuracy_scale
         sink.line(f"Test loss: {metrics['loss']:.6f}, Test accuracy: {accuracy:.4f}")
 
     @property
-    def _full_marks(self) -> int:
+    def _accuracy_scale(self) -> int:
         return 100 if self.network == "cifar10" else 1
 
     def _end_epoch(self, sink: Sink, step: int, metrics: Metrics) -> None:
@@ -55,16 +55,14 @@ class EpochLog(LogStyle):
         self._sums.clear()
         figures = {
             "train_loss": sums["loss"] / sums["images"],
-            "train_accuracy": sums["right"] / sums["images"] * self._full_marks,
+            "train_accuracy": sums["right"] / sums["images"] * self._accuracy_scale,
         }
         if metrics:
             figures["val_loss"] = metrics["loss"]
-            figures["val_accuracy"] = metrics["accuracy"] * self._full_marks
+            figures["val_accuracy"] = metrics["accuracy"] * self._accuracy_scale
         sink.scalars(epoch, figures, "epochs")
-        head, labels = (
-            f"Epoch {epoch}",
-            ("Train Loss", "Train Accuracy", "Test Loss", "Test Accuracy"),
-        )
+        head = f"Epoch {epoch}"
+        labels = ("Train Loss", "Train Accuracy", "Test Loss", "Test Accuracy")
         if self.network == "cifar10":
             head = f"Epoch: {epoch}, Epoch duration: {sums['seconds']:.2f} sec"
             labels = (

@@ -1,4 +1,4 @@
-"""The convnets' `model_fn` and inference graph."""
+"""The Estimator `model_fn` of the small convnets."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +16,7 @@ _SHIFT_PIXELS = 4
 
 
 def model_fn_builder(settings: Settings) -> ModelFn:
+    """Returns the Estimator `model_fn` that trains and evaluates a convnet with these settings."""
     config = settings.config
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:

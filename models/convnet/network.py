@@ -1,4 +1,4 @@
-"""The four small networks, with the defaults of the Keras layers that they were written in."""
+"""Builds the four small networks, with the default settings of the original Keras layers."""
 
 import math
 from typing import Any
@@ -14,19 +14,20 @@ _FIXED_SEED, _FIXED_DEVIATION = 99, 0.05
 
 
 class Network:
-    """Builds the network that a config names."""
+    """Builds the small convolutional network that a `ConvnetConfig` names."""
 
     def __init__(self, config: ConvnetConfig, compute: Compute) -> None:
         self._config, self._compute, self._layers = config, compute, ConvLayers(compute)
 
     def logits(self, images: Tensor) -> Tensor:
+        """Returns float32 logits of shape [batch, classes] for NHWC images."""
         body = getattr(self, f"_{self._config.network}")
         features = body(self._layers.enter(images))
         return tf.cast(self._dense(features, "output", self._config.num_classes), tf.float32)
 
     def _mnist(self, x: Tensor) -> Tensor:
         for name in ("conv_1", "conv_2"):
-            # An epoch has so few steps that Keras's 0.99 would leave the statistics far behind.
+            # Epochs are so short that the moving statistics would lag at Keras's momentum of 0.99.
             x = tf.nn.relu(self._norm(self._conv(x, name, 16, stride=2), name, momentum=0.9))
         return _flatten(x)
 

@@ -20,6 +20,7 @@ from harness.spec import Serving, ToInputs
 
 
 def serving(config: ConvnetConfig) -> Serving:
+    """Returns a convnet's inference graph, which maps NHWC `image` to `logits` and `scores`."""
     white = PROGRAMS[config.network].white
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
@@ -33,8 +34,8 @@ def serving(config: ConvnetConfig) -> Serving:
         split = data.split_at(flag, place, "eval" if held_out else "train", "auto")
         if split.layout.shape != config.shape:
             raise InputError(
-                f"{flag}: the images have shape {split.layout.shape}, and the model takes "
-                f"{config.shape}. Give those of its own data set."
+                f"{flag}: the images have shape {split.layout.shape}, but the model takes "
+                f"{config.shape}. Point {flag} at the data set that the model was trained on."
             )
         wanted = split.input(1, Bound(MAX_CLASSES))
         return wanted, lambda x: {"image": batches.unpack(x, split.layout)[0] / (255 / white)}

@@ -1,4 +1,4 @@
-"""The convnets as a `Model`: from flags to a `Job`."""
+"""Defines the convnets' `Model`, which turns the flags into a `Job`."""
 
 import dataclasses
 import math
@@ -19,22 +19,14 @@ from harness.models.convnet.data import Splits
 from harness.models.convnet.flags import define_flags, resolve_flags
 from harness.models.convnet.logs import EpochLog
 from harness.models.images.datasets import Layout, Split
-from harness.spec import (
-    Description,
-    Evaluation,
-    Export,
-    Job,
-    Model,
-    ModelFn,
-    Serving,
-    WarmStart,
-)
+from harness.spec import Description, Evaluation, Export, Job, Model, ModelFn, Serving, WarmStart
 
-# In so small a step, oneDNN's cost for each op outweighs its faster kernels.
+# With batches this small, oneDNN's overhead per op outweighs its faster kernels.
 _MAX_BATCH_WITHOUT_ONEDNN = 2
 
 
 def plan(flags: Flags, ranks: int) -> Job:
+    """Checks the flags, finds the data, and returns the convnet `Job` for this many ranks."""
     resolve_flags(flags)
     is_tiny = flags.network in (None, "mnist") and flags.batch_size <= _MAX_BATCH_WITHOUT_ONEDNN
     process.prepare(wants_onednn=flags.amp or not is_tiny)
@@ -101,21 +93,20 @@ def _config(flags: Flags, layout: Layout) -> ConvnetConfig:
 
 
 def _resolve_length(flags: Flags, program: Program, splits: Splits, ranks: int) -> int:
-    """Sets the shared flags that count steps, and returns the steps of an epoch."""
+    """Sets the shared flags for when to stop, save and evaluate. Returns the steps per epoch."""
     batch = flags.batch_size * flags.num_accumulation_steps * ranks
-    is_counted = splits.train and not (flags.steps_per_epoch or flags.synthetic)
-    batches = (
-        (flags.num_train_examples or splits.train.size) / batch
-        if splits.train and is_counted
-        else 1
-    )
+    batches = 1.0
+    if splits.train and not (flags.steps_per_epoch or flags.synthetic):
+        batches = (flags.num_train_examples or splits.train.size) / batch
     one_pass = math.ceil(batches) if program.keeps_remainder else max(1, int(batches))
     epoch: int = flags.steps_per_epoch or (data.SYNTHETIC_STEPS if flags.synthetic else one_pass)
     steps = flags.epochs * epoch
     if program.total_batches and not flags["epochs"].present:
         steps = max(1, program.total_batches // ranks)
     if steps > MAX_INTEGER:
-        raise InputError(f"--epochs={flags.epochs} is over {MAX_INTEGER:,} steps. Lower it.")
+        raise InputError(
+            f"--epochs={flags.epochs} amounts to more than {MAX_INTEGER:,} steps. Lower --epochs."
+        )
     evaluates = splits.eval is not None
     set_if_unset(
         flags,
@@ -125,17 +116,19 @@ def _resolve_length(flags: Flags, program: Program, splits: Splits, ranks: int) 
         eval_every_steps=epoch * evaluates,
     )
     if not evaluates and (flags.do_eval or flags.eval_every_steps):
-        raise InputError("evaluation needs data. Give --eval or --validation.")
+        raise InputError("evaluation needs data. Pass its directory as --eval or --validation.")
     return epoch
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    """Returns the inference graph for the `config` section of a checkpoint's manifest."""
     from harness.models.convnet.serving import serving
 
     return serving(ConvnetConfig.from_json(config))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    """Returns a checkpoint's config and serving settings, or None if it is not a convnet's."""
     return (found.config, found.serving) if found and found.model == MODEL.name else None
 
 

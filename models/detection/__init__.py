@@ -1,1 +1,1 @@
-"""What the detectors share: boxes, anchors, matching, backbones, FPN, NMS, records and scores."""
+"""Code that SSD and Mask R-CNN share: boxes, anchors, backbones, NMS, records and metrics."""

@@ -1,21 +1,22 @@
-"""Anchors, in the order of a head's outputs: row, column, and then shape."""
+"""Generates anchor boxes, ordered like a detection head's outputs: by row, column, then shape."""
 
 from typing import Any
 
 import numpy as np
 
 
-def grid_size(image_size: tuple[int, int], level: int) -> tuple[int, int]:
-    return -(-image_size[0] >> level), -(-image_size[1] >> level)
-
-
 def tile(image_size: tuple[int, int], level: int, shapes: Any) -> Any:
-    """float32 [anchors, 4] in pixels, for `shapes` [count, 2] of heights and widths."""
+    """Returns one pyramid level's anchors in pixels, as a float32 array of shape [anchors, 4].
+
+    Args:
+        image_size: The image's height and width.
+        level: The pyramid level. Its stride is 2 to this power.
+        shapes: The height and width of each anchor of a cell, of shape [count, 2].
+    """
     stride = 1 << level
-    # On a side that the stride does not divide, the originals start at the very edge.
+    # If the stride does not divide the height or width, the originals centre the first anchor at 0.
     axes = [
-        np.arange(count) * stride + (0 if side % stride else stride / 2)
-        for side, count in zip(image_size, grid_size(image_size, level), strict=True)
+        np.arange(0, size, stride) + (0 if size % stride else stride / 2) for size in image_size
     ]
     centres = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 1, 2)
     halves = np.asarray(shapes) / 2

@@ -1,4 +1,4 @@
-"""Which ResNet a detector stands on, and under which names."""
+"""Describes a detector's ResNet backbone: its architecture, variable names and normalisation."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.checkpoints.info import CheckpointInfo
-from harness.errors import InputError
+from harness.models.images.manifests import invalid_manifest
 from harness.models.resnet.config import ARCHITECTURES, ResNetConfig
 
 ARCHS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
@@ -15,9 +15,10 @@ _FORMS = ("slim", "tpu", "classifier")
 
 @dataclass(frozen=True)
 class Backbone:
-    """A detector's ResNet.
+    """The ResNet that a detector uses as its feature extractor.
 
-    The form is TF-Slim's v1, Cloud TPU's v1.5, or that of one of `harness.resnet`'s networks.
+    `form` says whose layers and variable names it follows: TF-Slim's ResNet v1 ("slim"), Cloud
+    TPU's v1.5 ("tpu"), or those of `harness.resnet` ("classifier").
     """
 
     form: Literal["slim", "tpu", "classifier"]
@@ -25,7 +26,10 @@ class Backbone:
 
     @classmethod
     def usual(cls, form: Literal["slim", "tpu"], arch: str) -> "Backbone":
-        """The originals have no network of basic blocks, so those take the third form."""
+        """Returns the default backbone of this form and architecture.
+
+        TF-Slim and Cloud TPU have no ResNet-18 or 34, so those always get the "classifier" form.
+        """
         plain = ResNetConfig(arch, 1, arch, "SYMMETRIC")
         if not ARCHITECTURES[arch].bottleneck:
             return cls("classifier", plain)
@@ -38,7 +42,11 @@ class Backbone:
 
     @classmethod
     def of_checkpoint(cls, found: CheckpointInfo | None) -> "Backbone | None":
-        """A classifier's weights keep the strides, padding and scaling of their training."""
+        """Returns the backbone that a checkpoint's weights need, or None if it does not say.
+
+        A `harness.resnet` classifier keeps the strides, padding and normalisation that it was
+        trained with.
+        """
         if found and "backbone" in found.config:
             return cls.from_json(found.config["backbone"])
         resnet = ResNetConfig.of_checkpoint(found) if found else None
@@ -46,16 +54,18 @@ class Backbone:
 
     @classmethod
     def from_json(cls, content: Any) -> "Backbone":
-        where = "the checkpoint's manifest"
+        """Parses and validates the output of `to_json`."""
         if not isinstance(content, Mapping) or content.get("form") not in _FORMS:
-            raise InputError(f"{where} has no valid backbone. Restore it.")
+            raise invalid_manifest("backbone")
         rest = {key: value for key, value in content.items() if key != "form"}
-        return cls(content["form"], ResNetConfig.from_json(rest, where))
+        return cls(content["form"], ResNetConfig.from_json(rest))
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the backbone as a dictionary, to be stored in a checkpoint's manifest."""
         return {"form": self.form, **self.resnet.to_json()}
 
     @property
     def scope(self) -> str:
+        """The root variable scope of the backbone's weights."""
         slim = self.resnet.arch.replace("resnet", "resnet_v1_")
         return slim if self.form == "slim" else self.resnet.scope

@@ -7,15 +7,17 @@ from harness.compat import Tensor, tf
 
 
 def sides(boxes: Tensor) -> Tensor:
+    """Returns the height and width of each box, with shape [..., 2]."""
     return boxes[..., 2:] - boxes[..., :2]
 
 
 def area(boxes: Tensor) -> Tensor:
+    """Returns the area of each box."""
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
 def intersection(first: Tensor, second: Tensor) -> Tensor:
-    """[..., n, 4] and [..., m, 4] to [..., n, m]."""
+    """Returns the pairwise intersection areas [..., n, m] of boxes [..., n, 4] and [..., m, 4]."""
 
     def overlap(axis: int) -> Tensor:
         low = tf.maximum(first[..., :, None, axis], second[..., None, :, axis])
@@ -26,40 +28,49 @@ def intersection(first: Tensor, second: Tensor) -> Tensor:
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
-    """The order of this arithmetic decides ties between anchors as the originals did."""
+    """Returns the pairwise intersection over union [..., n, m] of boxes [..., n, 4] and [..., m,
+    4].
+
+    The order of the float32 operations is the originals', because rounding decides ties between
+    anchors.
+    """
     shared = intersection(first, second)
     union = area(first)[..., :, None] + area(second)[..., None, :] - shared
     return tf.math.divide_no_nan(shared, union)
 
 
 def clip(boxes: Tensor, limits: Tensor) -> Tensor:
-    """To between 0 and `limits`, which is (y, x)."""
+    """Returns the boxes with their coordinates clipped to between 0 and `limits`, a (y, x) pair."""
     return tf.maximum(tf.minimum(boxes, tf.concat([limits, limits], -1)), 0.0)
 
 
 def mirror(boxes: Tensor) -> Tensor:
-    """Left to right, for coordinates from 0 to 1."""
+    """Returns the boxes flipped left to right. Their coordinates must run from 0 to 1."""
     top, left, bottom, right = tf.unstack(boxes, 4, -1)
     return tf.stack([top, 1 - right, bottom, 1 - left], -1)
 
 
 @dataclass(frozen=True)
 class Coder:
-    """Encodes a box as its centre's offset from an anchor's, and the logarithm of its relative
-    size.
+    """Converts between boxes and the regression targets ("codes") that a detector predicts.
+
+    A code is the offset of the box's centre from the anchor's, in anchor sizes, and the logarithm
+    of the box's size relative to the anchor's. Each of the four is multiplied by its weight.
     """
 
     weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)
-    # Whether coordinates name the first and the last pixel, so that a side is 1 longer.
+    # Whether coordinates are inclusive pixel indices, which adds 1 to each height and width.
     in_pixels: bool = False
 
     def encode(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        """Returns the regression targets [..., 4] of `boxes` relative to `anchors`."""
         (centre, size), (origin, unit) = self._centred(boxes), self._centred(anchors)
         if not self.in_pixels:
             size, unit = size + 1e-8, unit + 1e-8
         return tf.concat([(centre - origin) / unit, tf.log(size / unit)], -1) * self.weights
 
     def decode(self, codes: Tensor, anchors: Tensor) -> Tensor:
+        """Returns the boxes [..., 4] that predicted `codes` describe relative to `anchors`."""
         origin, unit = self._centred(anchors)
         offset, growth = tf.split(codes / self.weights, 2, -1)
         if self.in_pixels:
@@ -73,6 +84,7 @@ class Coder:
 
 
 def huber(gaps: Tensor, delta: float) -> Tensor:
+    """Returns the elementwise Huber (smooth L1) loss of errors `gaps`, quadratic up to `delta`."""
     size = tf.abs(gaps)
     near = tf.minimum(size, delta)
     return near * (size - near / 2)

@@ -1,4 +1,4 @@
-"""Writes annotated images as records that both detectors read."""
+"""Writes annotated images as TFRecords that both SSD and Mask R-CNN read."""
 
 import collections
 import hashlib
@@ -22,6 +22,7 @@ from harness.models.detection import label_map, records
 from harness.models.detection.label_map import LabelMap
 from harness.models.images import image_files, image_folders
 from harness.models.images.image_files import BrokenImage, LoadedImage
+from harness.models.images.image_folders import Target
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,9 @@ _MAX_WARNINGS = 50
 
 
 class Annotation(NamedTuple):
-    """One object in an image."""
+    """One annotated object in an image: its box, its class and any mask."""
 
-    # For messages.
+    # How error messages name this object.
     name: str
     # (x, y, width, height) in pixels.
     box: Sequence[float]
@@ -45,7 +46,7 @@ class Annotation(NamedTuple):
 
 
 class Annotated(NamedTuple):
-    """An image file, and its objects."""
+    """An image file, and the objects that are annotated in it."""
 
     path: Path
     id: str
@@ -61,44 +62,35 @@ class Collection(NamedTuple):
     classes: LabelMap
 
 
-@dataclass(frozen=True)
-class Target:
-    """The flags that say where and how the records are written."""
-
-    output_dir: Path
-    split: str
-    num_shards: int | None
-    num_workers: int
-    skip_broken: bool
-    ignore_exif: bool
-    scale_each_image: bool = False
-
-    @property
-    def existing_label_map(self) -> Path | None:
-        path = self.output_dir / label_map.FILE_NAME
-        return path if path.exists() else None
+def existing_label_map(target: Target) -> Path | None:
+    """Returns the label map that an earlier conversion left in the output directory, if any."""
+    path = target.output_dir / label_map.FILE_NAME
+    return path if path.exists() else None
 
 
 class _Result(NamedTuple):
-    """Without a record, the one note says why."""
+    """The outcome of encoding one image. If `record` is None, `notes` holds the reason."""
 
     record: bytes | None
     objects: int
     notes: list[str]
-    # What was done to the image, if a user should know.
+    # A description of any change to the image that the user should be warned about.
     change: str | None = None
     depth: int | None = None
-    # The first note that may be passed over only with --skip_broken.
+    # The first problem that stops the conversion unless --skip_broken is set.
     refusal: str | None = None
 
 
 def write(collection: Collection, target: Target) -> None:
+    """Writes a data set as Object Detection API TFRecord shards, with a label map."""
     images, classes = collection
     _refuse_relative_boxes(images)
-    if (path := target.existing_label_map) and LabelMap.read(
-        path, "--output_dir"
-    ).names != classes.names:
-        raise InputError(f"--output_dir: {path} lists other classes. Choose another directory.")
+    existing = existing_label_map(target)
+    if existing and LabelMap.read(existing, "--output_dir").names != classes.names:
+        raise InputError(
+            f"--output_dir: the existing label map {existing} lists other classes than these "
+            "annotations. Choose another --output_dir."
+        )
     paths = [image.path for image in images]
     names = image_folders.shard_paths(target.output_dir, target.split, paths, target.num_shards)
     tasks = (images[at : at + _IMAGES_PER_TASK] for at in range(0, len(images), _IMAGES_PER_TASK))
@@ -112,23 +104,27 @@ def write(collection: Collection, target: Target) -> None:
     ):
         for done, result in enumerate((result for part in results for result in part), 1):
             if result.refusal and not target.skip_broken:
-                raise InputError(f"{result.refusal}. Correct it, or add --skip_broken.")
+                raise InputError(f"{result.refusal}. Correct the data, or add --skip_broken.")
             depths.check(paths[done - 1], result.depth)
             for note in result.notes[: max(0, _MAX_WARNINGS - notes)]:
-                log.warning("%s; left out.", note)
+                log.warning("%s; skipped.", note)
             objects, notes = objects + result.objects, notes + len(result.notes)
             changes[result.change] += 1
             writer.write([result.record] if result.record else [])
             bar.update(done)
         if not writer.count:
-            raise InputError("none of the images can be read. Check their folder.")
-        if not target.existing_label_map:
+            raise InputError("none of the images can be read. Check the path of the image folder.")
+        if not existing:
             classes.write(target.output_dir / label_map.FILE_NAME)
     image_folders.warn_of_changes(changes)
     if not objects:
-        log.warning("the records hold no object, so they can be neither trained on nor scored.")
+        log.warning(
+            "the records hold no objects, so they are useless for training or evaluation. Check "
+            "that the annotation files contain boxes."
+        )
     log.info(
-        "Wrote %d images with %d objects to %s, and left out %d. The highest class id is %d.",
+        "Wrote %d images with %d objects to %s, and skipped %d images or objects. The highest "
+        "class id is %d.",
         *(
             writer.count,
             objects,
@@ -143,13 +139,18 @@ def _refuse_relative_boxes(images: Sequence[Annotated]) -> None:
     objects = [each for image in images for each in image.objects]
     if objects and 0 < max(abs(value) for each in objects for value in each.box) <= 1:
         raise InputError(
-            f"{objects[0].name} and every other box lie within one pixel, so they seem to run "
-            "from 0 to 1. Multiply them by each image's width and height."
+            f"{objects[0].name} and every other box lie within one pixel, so the coordinates seem "
+            "to run from 0 to 1. They must be in pixels: multiply them by each image's width and "
+            "height."
         )
 
 
 def _as_annotated(image: Annotated, ignore_exif: bool) -> LoadedImage:
-    """Some tools annotate a photo as it is shown, and some as it is stored. Its size may tell."""
+    """Loads an image in the orientation in which it was annotated.
+
+    Some tools annotate a photo after applying its EXIF orientation, and some before. Where the
+    annotated size does not show which, the orientation is applied, with a warning.
+    """
     loaded = image_files.load(image.path, upright=not ignore_exif)
     stored_size = loaded.size[::-1] if loaded.orientation > 4 else loaded.size
     if loaded.orientation == 1 or image.size == loaded.size != stored_size:
@@ -157,8 +158,10 @@ def _as_annotated(image: Annotated, ignore_exif: bool) -> LoadedImage:
     if image.size == stored_size != loaded.size:
         return image_files.load(image.path, upright=False)
     return loaded._replace(
-        note="an EXIF orientation was applied, and the size cannot tell whether the boxes were "
-        "drawn that way up. If they were not, add --ignore_exif"
+        note=(
+            "the EXIF orientation was applied, but the boxes may have been drawn without it. If "
+            "the annotation tool ignored EXIF, convert again with --ignore_exif"
+        )
     )
 
 
@@ -211,14 +214,15 @@ class _Encoder:
 
 
 def _fault(box: Sequence[float], width: int, height: int) -> tuple[str, bool]:
-    """Why a box cannot be used, and whether a real object would be lost with it.
+    """Returns why a box cannot be used ("" if it can), and whether that is an error or a warning.
 
-    A box that reaches a little outside its image has no fault, and is clipped as in training.
+    It is an error (True) if skipping the box would lose a real object. A box that reaches a little
+    outside its image is accepted, and is clipped as in training.
     """
     x, y, across, down = box
     shown = f"(x, y, width, height = {', '.join(f'{value:g}' for value in box)})"
     if not all(map(math.isfinite, box)) or across < 0 or down < 0:
-        return f"is inverted, or is not finite {shown}", True
+        return f"is inverted (has a negative size), or is not finite {shown}", True
     sides = ((x, across, width), (y, down, height))
     # Annotation tools round, and some count pixels from 1, so one pixel is always allowed.
     if any(

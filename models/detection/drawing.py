@@ -15,12 +15,13 @@ _GOLDEN_RATIO = 0.618034
 
 
 def likely(found: ImageDetections, min_score: float, most: int | None = None) -> ImageDetections:
+    """Returns the detections that score at least `min_score`, up to `most` of them."""
     count = int((found.scores[:most] >= min_score).sum())
     return ImageDetections(found.size, *(None if x is None else x[:count] for x in found[1:]))
 
 
 def draw(encoded: bytes, found: ImageDetections, names: Mapping[int, str]) -> bytes:
-    """A PNG."""
+    """Returns a PNG of the `encoded` image, with boxes, masks and class names drawn on it."""
     image = Image.open(io.BytesIO(encoded)).convert("RGB")
     for label, mask in zip(found.classes, found.pasted(), strict=False):
         image.paste(_colour(label), mask=Image.fromarray(mask.astype(np.uint8) * _MASK_OPACITY))
@@ -45,6 +46,15 @@ def from_predictions(
     min_score: float,
     most: int | None,
 ) -> bytes:
+    """Returns a PNG of one image of an evaluation batch, with its detections drawn on it.
+
+    Args:
+        predictions: The batch's detection outputs and `truth/` features.
+        row: The image's index in the batch.
+        names: The class names by id.
+        min_score: The lowest score to draw.
+        most: The largest number of detections to draw, or None for all.
+    """
     found = ImageDetections.of(predictions, row, predictions["truth/size"][row])
     return draw(predictions["truth/image"][row], likely(found, min_score, most), names)
 

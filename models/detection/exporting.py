@@ -1,4 +1,4 @@
-"""The flags of `harness.freeze` that both detectors read."""
+"""Defines and reads the flags of `harness.freeze` that apply to both detectors."""
 
 import re
 from collections.abc import Mapping
@@ -9,40 +9,84 @@ from harness.checkpoints.info import CheckpointInfo
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
 from harness.models.detection.label_map import LabelMap
+from harness.models.images.manifests import invalid_manifest
 
-_SIDE = r"\s*(-1|[1-9]\d{0,3})\s*"
+_DIMENSION = r"\s*(-1|[1-9]\d{0,3})\s*"
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines the flags of `harness.freeze` that SSD and Mask R-CNN share."""
     flags.group("Detectors")
-    flags.input_file("label_map_path", "Class names for harness.predict. Default: the run's.")
-    flags.text(
-        "input_shape", None, "Batch, height, width and 3, with -1 for any. Default: -1,-1,-1,3."
+    flags.input_file(
+        "label_map_path",
+        "Label map with the class names for harness.predict. Default: the one used in training.",
     )
-    flags.choice("input_type", "image_tensor", ("image_tensor",), "The only kind of input.")
+    flags.text(
+        "input_shape",
+        None,
+        "Input shape as BATCH,HEIGHT,WIDTH,3; -1 allows any size. Default: -1,-1,-1,3.",
+    )
+    flags.choice(
+        "input_type",
+        "image_tensor",
+        ("image_tensor",),
+        "Input type. Only image_tensor is supported.",
+    )
     flags.alias("trained_checkpoint_prefix", "checkpoint")
 
 
 def require_as_trained(found: CheckpointInfo, config: Mapping[str, Any], flags: str) -> None:
-    """Anchors and box codes are not among the weights, so no shape would give a change away."""
+    """Raises `InputError` if an export would change a setting that the weights were trained with.
+
+    Anchors and box encodings are not variables, so restoring the checkpoint would not detect a
+    change.
+
+    Args:
+        found: The checkpoint.
+        config: The settings that the export would use.
+        flags: How the error names the source of those settings.
+    """
     for name, trained in found.config.items() if found.model else ():
         if config.get(name) != trained:
             raise InputError(
-                f"{found.prefix} was trained with {name} {trained}, and {flags} would make that "
-                f"{config.get(name)}. Drop the change: the checkpoint states its own settings."
+                f"{found.prefix} was trained with {name} {trained}, but {flags} would make that "
+                f"{config.get(name)}, which gives wrong detections. Remove that setting from "
+                f"{flags}; the checkpoint records the right value."
             )
 
 
+def names_and_size(serving: Mapping[str, Any]) -> tuple[LabelMap | None, list[int | None]]:
+    """Returns the label map and the input's height and width from a manifest's serving settings.
+
+    The label map is None if none was stored, and a height or width is None if it may be any.
+    """
+    size = serving.get("input_size", [None] * 2)
+    if not (stored := serving.get("classes")):
+        return None, size
+    try:
+        names = {int(number): str(name) for number, name in stored["names"].items()}
+        return LabelMap(names, {text: int(number) for text, number in stored["ids"].items()}), size
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise invalid_manifest("list of classes") from None
+
+
 def settings(flags: Flags) -> dict[str, Any]:
-    """For `Job.serving`."""
+    """Returns the serving settings that --label_map_path and --input_shape give."""
     found: dict[str, Any] = {}
     if flags.label_map_path:
         path = Path(flags.label_map_path).expanduser()
         found["classes"] = LabelMap.read(path, "--label_map_path").to_json()
     if flags.input_shape:
-        if not (shape := re.fullmatch(rf"{_SIDE},{_SIDE},{_SIDE},\s*3\s*", flags.input_shape)):
-            raise InputError(f"--input_shape={flags.input_shape} is not valid. Write 1,480,640,3.")
+        if not (
+            shape := re.fullmatch(
+                rf"{_DIMENSION},{_DIMENSION},{_DIMENSION},\s*3\s*", flags.input_shape
+            )
+        ):
+            raise InputError(
+                f"--input_shape={flags.input_shape} is not valid. Pass BATCH,HEIGHT,WIDTH,3, such "
+                "as 1,480,640,3. Use -1 for a dimension of any size."
+            )
         found["batch_size"], *found["input_size"] = (
-            None if side == "-1" else int(side) for side in shape.groups()
+            None if size == "-1" else int(size) for size in shape.groups()
         )
     return found

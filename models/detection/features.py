@@ -1,4 +1,4 @@
-"""The backbone's feature maps, and the pyramid on top of them."""
+"""Builds a detector's backbone feature maps, and the parts of a feature pyramid network (FPN)."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -19,22 +19,22 @@ _ORIGINALS_NORM_MOMENTUM, _CLASSIFIERS_NORM_MOMENTUM = 0.997, 0.9
 
 @dataclass(frozen=True)
 class Treatment:
-    """How a detector trains its backbone."""
+    """Which parts of its backbone a detector trains, and how the backbone's layers are set up."""
 
     prefix: str = ""
-    # The stem and this many stages never change. None trains the stem too.
+    # The stem and this many stages are frozen. None trains all layers.
     frozen_stages: int | None = None
     trains_norms: bool = True
     # Whether norms use the batch's statistics in training.
     tracks_norms: bool = True
-    # Inside the blocks of the slim form. The others' weights were trained with a ReLU.
+    # The activation inside the blocks of a TF-Slim backbone. Other backbones always use ReLU.
     activation: Callable[[Tensor], Tensor] = tf.nn.relu
-    # From a kernel's name to its initialiser. None is the ResNet's own.
+    # Maps a kernel's name to its initializer. None uses ResNet's default.
     initializer: Callable[[str], Any] | None = None
 
 
 class BackboneNetwork(ResNet):
-    """Builds a backbone's feature maps."""
+    """Builds a ResNet backbone's feature maps, with the variable names of its original."""
 
     def __init__(self, backbone: Backbone, layers: ConvLayers, treatment: Treatment) -> None:
         super().__init__(backbone.resnet, layers, ServingConfig(0))
@@ -42,7 +42,10 @@ class BackboneNetwork(ResNet):
         self._units = 0
 
     def levels(self, images: Tensor) -> Levels:
-        """Levels 2 to 5, for normalised images. Level l has a stride of 2 to the power l."""
+        """Returns the feature maps of normalised images, keyed by level from 2 to 5.
+
+        Level l has a stride of 2 to the power l.
+        """
         return dict(enumerate(self.stages(images), 2))
 
     def _halving(self, x: Tensor) -> tuple[Tensor, int]:
@@ -55,12 +58,8 @@ class BackboneNetwork(ResNet):
     def _unit(
         self, x: Tensor, unit: str, channels: int, size: int, stride: int = 1, groups: int = 1
     ) -> Tensor:
-        config, layers, treatment, form = (
-            self._config,
-            self._layers,
-            self._treatment,
-            self._backbone.form,
-        )
+        config, layers, treatment = self._config, self._layers, self._treatment
+        form = self._backbone.form
         name, scope = (treatment.prefix + name for name in self._names(unit, groups > 1))
         frozen = treatment.frozen_stages
         stages = range(len(self._architecture.blocks))
@@ -82,10 +81,11 @@ class BackboneNetwork(ResNet):
         return norm(conv(kernel)) if is_tracked else norm.fixed(conv, kernel)
 
     def _names(self, unit: str, grouped: bool) -> tuple[str, str]:
-        """Of a unit's kernel, and of its norm's scope."""
+        """Returns the name of a convolution's kernel variable, and the scope of its batch norm."""
         backbone, number = self._backbone, self._units
         self._units += 1
-        if backbone.form == "tpu":  # It numbers its layers in the order in which they run.
+        # Cloud TPU's ResNet numbers its layers in the order in which they run.
+        if backbone.form == "tpu":
             suffix = f"_{number}" if number else ""
             return (
                 f"{backbone.scope}/conv2d{suffix}/kernel",
@@ -102,32 +102,35 @@ class BackboneNetwork(ResNet):
 
 
 class SharedWeights:
-    """Makes each weight once, for the layers that every level of a pyramid runs."""
+    """Creates each variable once and then reuses it, for layers that all pyramid levels share."""
 
     def __init__(self, layers: ConvLayers) -> None:
         self._layers = layers
         self._made: dict[str, Tensor] = {}
 
     def get(self, name: str, shape: list[int], initializer: Any) -> Tensor:
+        """Returns the variable `name`, which is created on the first call."""
         if name not in self._made:
             self._made[name] = weight(name, shape, initializer)
         return self._made[name]
 
     def kernel(self, x: Tensor, name: str, channels: int, size: int, initializer: Any) -> Tensor:
+        """Returns the `size` x `size` convolution kernel that maps `x` to `channels` channels."""
         return self.get(name, [size, size, self._layers.channels(x), channels], initializer)
 
     def add_bias(self, x: Tensor, name: str, start: float = 0.0) -> Tensor:
+        """Adds the bias variable `name`, whose initial value is `start`, to `x`."""
         bias = self.get(name, [int(x.shape[-1])], tf.constant_initializer(start))
         return tf.nn.bias_add(x, tf.cast(bias, x.dtype))
 
 
 def subsample(x: Tensor) -> Tensor:
-    """Every second row and column."""
+    """Halves an NHWC feature map's resolution by keeping every second row and column."""
     return tf.nn.max_pool2d(x, 1, 2, "VALID")
 
 
 def top_down(laterals: Mapping[int, Tensor], layers: ConvLayers) -> Levels:
-    """Adds each level's sum, at twice its size, to the level below."""
+    """Returns the FPN's top-down pathway: each level plus the upsampled sum from the one above."""
     sums: Levels = {}
     for level in sorted(laterals, reverse=True):
         x = laterals[level]
@@ -140,7 +143,10 @@ def top_down(laterals: Mapping[int, Tensor], layers: ConvLayers) -> Levels:
 
 
 def _doubled(x: Tensor, on_gpu: bool) -> Tensor:
-    """Each pixel four times. A GPU has no deterministic gradient for the resizing op."""
+    """Upsamples an NHWC feature map by 2, with nearest-neighbour interpolation.
+
+    On a GPU it uses concat and reshape, because the resize op has no deterministic gradient there.
+    """
     height, width, channels = x.shape[1:].as_list()
     if not on_gpu:
         return tf.image.resize_nearest_neighbor(x, [2 * height, 2 * width])
@@ -149,11 +155,14 @@ def _doubled(x: Tensor, on_gpu: bool) -> Tensor:
 
 
 def flattened(x: Tensor, width: int) -> Tensor:
-    """A head's [batch, rows, columns, anchors * width] as float32 [batch, all anchors, width]."""
+    """Reshapes [batch, rows, columns, anchors * width] to float32 [batch, all anchors, width]."""
     return tf.cast(tf.reshape(x, [-1, x.shape[1:].num_elements() // width, width]), tf.float32)
 
 
 def l2_loss(decay: Callable[[str], float]) -> Tensor:
-    """Of the trainable variables, each weighted by its name."""
+    """Returns the L2 loss of the trainable variables.
+
+    `decay` maps a variable's name to its weight.
+    """
     rates = [(decay(variable.op.name), variable) for variable in tf.trainable_variables()]
     return tf.reduce_sum([0.0, *(rate * tf.nn.l2_loss(x) for rate, x in rates if rate)])

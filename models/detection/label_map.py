@@ -1,4 +1,4 @@
-"""The Object Detection API's label maps."""
+"""Reads and writes the Object Detection API's label maps, which name a detector's classes."""
 
 import logging
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "label_map.pbtxt"
 MAX_ID = 1 << 14
-# In the order of the original's field numbers, so that its binary form reads too.
+# The fields are in the order of the original's field numbers, so that binary label maps parse too.
 _Message = text_protos.message_class(
     "LabelMap", {"item": [{"name": "", "id": 0, "display_name": ""}]}
 )
@@ -29,17 +29,19 @@ _Message = text_protos.message_class(
 class LabelMap:
     """The names and ids of a detector's classes."""
 
-    # What reports call each id.
+    # The display name of each class id.
     names: Mapping[int, str]
-    # The id for each text that a record may hold.
+    # The class id for each name that a record's `image/object/class/text` may hold.
     ids: Mapping[str, int]
 
     @classmethod
     def of(cls, names: Mapping[int, str]) -> "LabelMap":
+        """Returns a label map for class names that are keyed by id."""
         return cls(dict(sorted(names.items())), {name: number for number, name in names.items()})
 
     @classmethod
     def read(cls, path: str | Path, what: str) -> "LabelMap":
+        """Reads a text or binary label map. `what` is the flag or field to name in errors."""
         path = inputs.local(str(path), what)
         where = f"{what}: {path}"
         names: dict[int, str] = {}
@@ -50,12 +52,16 @@ class LabelMap:
                 continue
             if not (0 < item.id <= MAX_ID and texts):
                 raise InputError(
-                    f"{where}: the item {(texts or [''])[0][:60]!r} has id {item.id}. Give each a "
-                    f"name, and an id from 1 to {MAX_ID:,}; 0 is the background."
+                    f"{where}: the item {(texts or [''])[0][:60]!r} has id {item.id}. Every item "
+                    f"needs a name and an id from 1 to {MAX_ID:,}; 0 is the background."
                 )
             if names.setdefault(item.id, texts[0]) != texts[0]:
                 log.warning(
-                    "%s: id %d is both %r and %r.", where, item.id, names[item.id], texts[0]
+                    "%s: id %d is named both %r and %r. Results use the first name.",
+                    where,
+                    item.id,
+                    names[item.id],
+                    texts[0],
                 )
             ids.update({text: max(item.id, ids.get(text, 0)) for text in texts})
         if not names:
@@ -63,47 +69,39 @@ class LabelMap:
         return cls(dict(sorted(names.items())), ids)
 
     def write(self, path: Path) -> None:
+        """Writes the label map to `path` in protobuf text format."""
         message = _Message(
             item=[{"name": name, "id": number} for number, name in self.names.items()]
         )
         atomic.write_text(path, text_format.MessageToString(message, as_utf8=True))
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the label map as a dictionary, to be stored in a checkpoint's manifest."""
         return {"names": {str(number): x for number, x in self.names.items()}, "ids": {**self.ids}}
 
 
 def beside(records: FilePatterns) -> LabelMap | None:
-    """The one that `harness.records` left with these records."""
+    """Returns the label_map.pbtxt in the directory of these records, or None if there is none."""
     if channels.pipe_of(records):
         return None
     path = Path(records.expand()[0]).with_name(FILE_NAME)
     return LabelMap.read(path, records.flag) if path.exists() else None
 
 
-def from_json(content: Any) -> LabelMap | None:
-    if not content:
-        return None
-    try:
-        names = {int(number): str(name) for number, name in content["names"].items()}
-        return LabelMap(names, {text: int(number) for text, number in content["ids"].items()})
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise InputError("the classes in the manifest are damaged. Restore it.") from None
-
-
 def _items(path: str | Path, what: str) -> Any:
     content = files.read_bytes(path, what, text_protos.MAX_BYTES)
-    if b"\x10" in content and content.startswith(b"\n"):  # The tags of an id and of an item.
+    # A binary label map begins with an item's tag, and holds an id's tag.
+    if b"\x10" in content and content.startswith(b"\n"):
         try:
             return _Message.FromString(content).item
         except DecodeError:
             pass
-    source, message = (
-        text_protos.Source("\n".join(files.read_lines(path, what)), f"{what}: {path}"),
-        _Message(),
-    )
+    source = text_protos.Source("\n".join(files.read_lines(path, what)), f"{what}: {path}")
+    message = _Message()
     for field, line in source.merge_into(message):
         if field.partition(".")[0] != "item":
             raise InputError(
-                f"{source.where}, line {line}: {field} is not a label map's. Write item."
+                f"{source.where}, line {line}: {field} is not a field of a label map. Write each "
+                f"class as item {{ id: 1 name: 'cat' }}."
             )
     return message.item

@@ -1,4 +1,4 @@
-"""Matches anchors to objects by their overlap."""
+"""Assigns ground-truth boxes to anchors by IoU, and samples the anchors or regions to train on."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,27 @@ _ORDINARY_BOX = [[0.0, 0.0, 1.0, 1.0]]
 
 @dataclass(frozen=True)
 class Matcher:
-    """The IoU thresholds at which an anchor is an object, background, or ignored."""
+    """Matches anchors to ground-truth boxes, given the IoU thresholds for positives and negatives.
+
+    An anchor whose best IoU lies between the two thresholds is ignored.
+    """
 
     positive_from: float
     negative_below: float
-    # Whether each object also claims its best anchor, however poor.
+    # Whether each box is also matched to its best anchor, however low their IoU.
     forces: bool = True
 
     def match(self, boxes: Tensor, anchors: Tensor, may_claim: Tensor | None = None) -> Tensor:
-        """For each anchor of one image: its box's number, NEGATIVE or IGNORED."""
+        """Returns, for each anchor of one image, the index of its box, or NEGATIVE or IGNORED.
+
+        Args:
+            boxes: The ground-truth boxes, of shape [boxes, 4].
+            anchors: The anchors, of shape [anchors, 4].
+            may_claim: For each box, whether it may be force-matched to its best anchor. Default:
+                all may.
+        """
         count, overlaps = tf.shape(boxes)[0], geometry.iou(boxes, anchors)
-        # A last row, worse than any box, lets an image have none.
+        # The extra row of -1 keeps argmax defined for an image with no boxes.
         padded = tf.pad(overlaps, [[0, 1], [0, 0]], constant_values=-1.0)
         best = tf.reduce_max(padded, 0)
         matches = tf.where_v2(
@@ -39,12 +49,15 @@ class Matcher:
 
 
 def pick(values: Tensor, matches: Tensor, otherwise: Tensor) -> Tensor:
-    """Each anchor's entry of `values`, or the one entry of `otherwise` if it has no box."""
+    """Returns, for each anchor, the row of `values` that belongs to its matched box.
+
+    An unmatched anchor gets the single row of `otherwise`.
+    """
     return tf.gather(tf.concat([otherwise, values], 0), tf.maximum(matches + 1, 0))
 
 
 def box_targets(boxes: Tensor, anchors: Tensor, matches: Tensor, coder: geometry.Coder) -> Tensor:
-    """Zeros for anchors without a box."""
+    """Returns each anchor's box regression target, which is zero if the anchor is unmatched."""
     codes = coder.encode(pick(boxes, matches, _ORDINARY_BOX), anchors)
     return tf.where_v2(matches[:, None] >= 0, codes, 0.0)
 
@@ -52,19 +65,33 @@ def box_targets(boxes: Tensor, anchors: Tensor, matches: Tensor, coder: geometry
 def balanced(
     is_object: Tensor, is_background: Tensor, most_objects: int, total: int, key: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Draws up to `most_objects` of each row's objects, and fills up to `total` with background."""
-    # The two sets have no entry in common, so one lot an entry serves both.
-    lots = tf.random.stateless_uniform(tf.shape(is_object), key)
-    objects = _draw(is_object, most_objects, total, lots)
+    """Randomly samples foreground and background candidates from each row.
+
+    Args:
+        is_object: A boolean mask of the foreground candidates, of shape [..., candidates].
+        is_background: A boolean mask of the background candidates.
+        most_objects: The largest number of foreground samples per row.
+        total: The number of samples per row, which background fills up as far as it can.
+        key: The seed of the stateless random op.
+
+    Returns:
+        Boolean masks of the sampled foreground and the sampled background.
+    """
+    # No candidate is in both masks, so both can use the same random values.
+    noise = tf.random.stateless_uniform(tf.shape(is_object), key)
+    objects = _sample(is_object, most_objects, total, noise)
     room = total - tf.reduce_sum(tf.cast(objects, tf.int32), -1)
-    return objects, _draw(is_background, room, total, lots)
+    return objects, _sample(is_background, room, total, noise)
 
 
-def _draw(candidates: Tensor, count: Tensor, most: int, lots: Tensor) -> Tensor:
-    """Keeps `count` of the true entries of each row, at random. `most` bounds `count`."""
-    lots = tf.where_v2(candidates, lots, -1.0)
+def _sample(candidates: Tensor, count: Tensor, most: int, noise: Tensor) -> Tensor:
+    """Keeps the `count` true entries of each row that have the highest `noise`.
+
+    `most` is a static upper bound on `count`.
+    """
+    noise = tf.where_v2(candidates, noise, -1.0)
     size = int(candidates.shape[-1])
-    winners = tf.nn.top_k(tf.reshape(lots, [-1, size]), min(most, size)).indices
+    winners = tf.nn.top_k(tf.reshape(noise, [-1, size]), min(most, size)).indices
     rows = tf.shape(winners)[0]
     is_in = tf.range(min(most, size)) < tf.reshape(count + tf.zeros([rows], tf.int32), [-1, 1])
     places = winners + tf.range(rows)[:, None] * size

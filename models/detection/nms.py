@@ -1,4 +1,4 @@
-"""Non-maximum suppression. On a CPU it is one op that TensorFlow 1.15 and ONNX also have."""
+"""Non-maximum suppression (NMS). On a CPU it uses an op that TensorFlow 1.15 and ONNX have."""
 
 from typing import NamedTuple
 
@@ -8,19 +8,23 @@ from harness.nn.compute import Compute
 
 
 class Detections(NamedTuple):
-    """The boxes found in a batch: for each image, best first and padded with zeros."""
+    """A batch's detections. Each image's are sorted by descending score, and padded with zeros."""
 
     boxes: Tensor
     scores: Tensor
-    # From 1, as float32.
+    # Class ids from 1, as float32. The padding has class 0.
     classes: Tensor
 
     @property
     def number(self) -> Tensor:
+        """The number of detections in each image, without the padding, as float32."""
         return tf.reduce_sum(tf.cast(self.classes > 0, tf.float32), 1)
 
     def best(self, count: int, keep: Tensor | None = None) -> "Detections":
-        """Exactly `count` rows, of those marked in `keep`."""
+        """Returns each image's `count` highest-scoring detections, padded with zeros if too few.
+
+        If the boolean mask `keep` is given, only the detections that it marks are considered.
+        """
         is_real = self.classes > 0 if keep is None else keep & (self.classes > 0)
         rows = int(self.scores.shape[1])
         ranking = tf.where_v2(is_real, self.scores, -1e30)
@@ -33,7 +37,11 @@ class Detections(NamedTuple):
 
 
 def take(values: Tensor, places: Tensor) -> Tensor:
-    """[batch, rows, width] at [batch, count], in ops that any converter accepts."""
+    """Gathers rows of `values` [batch, rows, width] at the indices `places` [batch, count].
+
+    It equals `tf.gather(values, places, batch_dims=1)`, but uses only ops that every converter
+    accepts.
+    """
     starts = tf.range(tf.shape(places)[0])[:, None] * values.shape[1]
     return tf.gather(tf.reshape(values, [-1, values.shape[2]]), places + starts)
 
@@ -41,7 +49,16 @@ def take(values: Tensor, places: Tensor) -> Tensor:
 def suppress(
     boxes: Tensor, scores: Tensor, per_class: int, total: int, overlap: float, min_score: float
 ) -> Detections:
-    """`scores` is [batch, rows, classes], and `boxes` [batch, rows, 4]."""
+    """Runs NMS for each class with `tf.image.combined_non_max_suppression`.
+
+    Args:
+        boxes: Boxes that all classes share, of shape [batch, rows, 4].
+        scores: Shape [batch, rows, classes].
+        per_class: The largest number of boxes to keep per class.
+        total: The largest number of boxes to keep per image.
+        overlap: The IoU above which the lower-scoring box is removed.
+        min_score: The score that a box must exceed.
+    """
     per_class = min(per_class, int(scores.shape[1]))
     total = min(total, per_class * int(scores.shape[2]))
     kept, best, classes, count = tf.image.combined_non_max_suppression(
@@ -55,7 +72,11 @@ def suppress(
 def _suppress_in_order(
     boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float
 ) -> Detections:
-    """Suppresses by rank, because each runtime's own op orders equal scores in another way."""
+    """Runs single-class NMS so that, of boxes with equal scores, the first is kept.
+
+    Each runtime's NMS op breaks ties differently, so the op is given sort positions in place of
+    scores.
+    """
     rows = int(scores.shape[1])
     scores, order = tf.nn.top_k(scores, rows)
     ranks = tf.cast(scores > min_score, tf.float32) * tf.range(rows, 0, -1, tf.float32)
@@ -67,10 +88,18 @@ def _suppress_in_order(
 def suppress_one_class(
     boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float, compute: Compute
 ) -> Detections:
-    """Suppresses boxes by `scores` [batch, rows], on the device that computed them.
+    """Runs NMS for a single class, on the device that computed the scores.
 
-    Of equal scores, which flat parts of an image give, the first wins. Only training on a CPU
-    leaves their order to TensorFlow's op.
+    Flat areas of an image give equal scores. The first of such boxes is kept, except in training on
+    a CPU, where TensorFlow's op decides.
+
+    Args:
+        boxes: Shape [batch, rows, 4].
+        scores: Shape [batch, rows].
+        most: The largest number of boxes to keep per image.
+        overlap: The IoU above which the lower-scoring box is removed.
+        min_score: The score that a box must exceed.
+        compute: Says whether this is training, and whether it runs on a GPU or under XLA.
     """
     if compute.training and not compute.on_gpu:
         return suppress(boxes, scores[..., None], most, most, overlap, min_score)
@@ -79,7 +108,7 @@ def suppress_one_class(
     rows = int(scores.shape[1])
     scores, order = tf.nn.top_k(tf.stop_gradient(scores), rows)
     boxes = take(tf.stop_gradient(boxes), order)
-    # XLA takes in a loop only as a function that is compiled whole.
+    # XLA compiles a while loop only if it is inside a function that is compiled as a whole.
     choose = tf.function(
         tiled_nms.survivors, jit_compile=compute.whole_graph_compiled or None, autograph=False
     )
@@ -92,7 +121,12 @@ def suppress_one_class(
 def suppress_each_class(
     boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float, compute: Compute
 ) -> Detections:
-    """For `boxes` [batch, rows, classes, 4]. ONNX lacks that form, so a class poses as an image."""
+    """Runs NMS per class on class-specific boxes, and returns the best `most` of each image.
+
+    `boxes` has shape [batch, rows, classes, 4], and `scores` [batch, rows, classes]. The other
+    arguments are those of `suppress_one_class`. ONNX's NMS has no class-specific boxes, so the
+    classes are moved into the batch dimension.
+    """
     _, rows, classes = scores.shape
     boxes = tf.reshape(tf.transpose(boxes, [0, 2, 1, 3]), [-1, rows, 4])
     scores = tf.reshape(tf.transpose(scores, [0, 2, 1]), [-1, rows])

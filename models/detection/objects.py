@@ -1,4 +1,4 @@
-"""A record's image and objects, as tensors."""
+"""Decodes a detection record into tensors: its image and its ground-truth objects."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from harness.models.images.batches import decode_rgb
 
 
 class Objects(NamedTuple):
-    """An image's true objects, one to a row. Boxes run from 0 to 1, and classes from 1."""
+    """An image's ground-truth objects, one per row. Boxes run from 0 to 1, and classes from 1."""
 
     boxes: Tensor
     classes: Tensor
@@ -22,14 +22,20 @@ class Objects(NamedTuple):
     masks: Tensor
 
     def where(self, keep: Tensor) -> "Objects":
+        """Returns the objects that the boolean mask `keep` selects."""
         return Objects(*(tf.boolean_mask(column, keep) for column in self))
 
     def first(self, count: int) -> "Objects":
+        """Returns the first `count` objects."""
         return Objects(*(column[:count] for column in self))
 
 
 def decode(features: Mapping[str, Tensor], layout: records.Layout) -> tuple[Tensor, Objects]:
-    """Leaves out the objects that the layout's audit has reported."""
+    """Returns a record's decoded RGB image and its objects.
+
+    Objects with an invalid box or class are dropped. The record checks in `records.Layout` have
+    already reported them.
+    """
     boxes = tf.stack([features[edge] for edge in records.EDGES], -1)
     count = tf.shape(boxes)[0]
 
@@ -58,7 +64,11 @@ def decode(features: Mapping[str, Tensor], layout: records.Layout) -> tuple[Tens
 def for_scoring(
     features: Mapping[str, Tensor], image: Tensor, objects: Objects
 ) -> dict[str, Tensor]:
-    """What `scoring.Truth` reads. Lists travel as strings, so that an image may have any number."""
+    """Returns the `truth/` features, which carry an image's ground truth to `scoring.rows`.
+
+    Objects and masks are serialized to strings, so that images with different numbers of objects
+    can be batched.
+    """
     columns = (objects.classes, objects.is_crowd, objects.areas)
     table = tf.concat([objects.boxes, *(tf.cast(x, tf.float32)[:, None] for x in columns)], 1)
     return {
@@ -71,12 +81,15 @@ def for_scoring(
 
 
 def truth_of(features: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the `truth/` features of a batch, for a `model_fn` to add to its predictions."""
     return {name: value for name, value in features.items() if name.startswith("truth/")}
 
 
 def with_chance(chance: float, key: Tensor) -> Tensor:
+    """Returns a random boolean scalar that is true with probability `chance`, seeded by `key`."""
     return tf.random.stateless_uniform([], key) < chance
 
 
 def split_key(key: Tensor, count: int) -> list[Tensor]:
+    """Splits the seed of a stateless random op into `count` independent seeds."""
     return list(tf.unstack(tf.random.experimental.stateless_split(key, count), count))

@@ -1,4 +1,4 @@
-"""The Object Detection API's record layout, and the checks on its objects."""
+"""The features of the Object Detection API's TFRecords, and the checks on each record's objects."""
 
 import io
 import logging
@@ -18,43 +18,49 @@ IMAGE, SOURCE_ID, FILE_NAME = "image/encoded", "image/source_id", "image/filenam
 EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
 LABEL, TEXT = "image/object/class/label", "image/object/class/text"
 CROWD, AREA, WEIGHT, MASK = (f"image/object/{x}" for x in ("is_crowd", "area", "weight", "mask"))
-# A box may overshoot its image by rounding. Beyond the second margin, its unit is likely wrong.
+# As fractions of the image: a box that extends outside by up to ROUNDING is clipped silently, and
+# by up to MAX_OVERSHOOT with a warning. Beyond that, its coordinates are probably in the wrong
+# unit.
 ROUNDING, MAX_OVERSHOOT = 1e-4, 0.1
 _MAX_WARNINGS = 20
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines --skip_bad_boxes, which both detectors have."""
     flags.switch(
         "skip_bad_boxes",
         False,
-        "Name and leave out inverted and far-off boxes and unknown classes.",
+        "Warn and skip, instead of stopping, when an object has an unknown class, or a box that "
+        "is inverted or far outside its image.",
     )
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a model reads the records."""
+    """What a detector expects of its TFRecords: classes, masks, and the handling of bad boxes."""
 
     num_classes: int
     label_map: LabelMap | None = None
-    # Whether a class's text counts for more than its number, in a record that has both.
+    # Whether the class name wins over the numeric label, in a record that has both.
     prefers_text: bool = True
     needs_masks: bool = False
     skips_bad_boxes: bool = False
-    # Without, every object is of class 1.
+    # If False, every object is treated as class 1.
     has_classes: bool = True
-    # How many objects training takes of an image.
+    # The largest number of objects per image that training uses.
     max_objects: int | None = None
     _reported: set[str] = field(default_factory=set, compare=False)
 
     @property
     def scored_classes(self) -> list[int]:
+        """The class ids that evaluation computes metrics for."""
         if not self.has_classes:
             return [1]
         known = self.label_map.names if self.label_map else range(1, self.num_classes + 1)
         return [label for label in known if label <= self.num_classes]
 
     def schema(self) -> Schema:
+        """Returns the `Schema` that parses these records and checks their objects."""
         texts = (SOURCE_ID, FILE_NAME, TEXT, *[MASK] * self.needs_masks)
         features = [
             Feature(IMAGE, "bytes", Bound(1)),
@@ -72,45 +78,57 @@ class Layout:
         for key in (*EDGES, LABEL, TEXT, CROWD, AREA, WEIGHT, *[MASK] * self.needs_masks):
             size = len(found.get(key, ()))
             if size != count and (size or key in EDGES):
-                return f"{name!r} has {count} boxes, but {size} of {key}. Make the records again"
+                return (
+                    f"the image {name!r} has {count} boxes, but {size} values of {key}. Write the "
+                    "records again, with one value per box"
+                )
         if not count:
             return None
         if self.needs_masks and not found.get(MASK):
-            return f"{name!r} has no masks. Add them, or use a model made with --noinclude_mask"
+            return (
+                f"the image {name!r} has no masks. Write the records again with masks, or use a "
+                "model that is trained with --noinclude_mask"
+            )
         if self.needs_masks and (problem := _mask_problem(found[IMAGE][0], found[MASK])):
-            return f"{name!r} {problem}. Make the records again"
+            return f"the image {name!r} {problem}. Correct the mask, and write the records again"
         classes = self._classes(found)
         if classes is None:
-            return f"{name!r} has only class texts. Train or freeze with --label_map_path"
+            return (
+                f"the image {name!r} has no numeric class labels. To look its class names up in a "
+                "label map, pass --label_map_path when you train or freeze the model"
+            )
         boxes = zip(*(found[edge] for edge in EDGES), strict=True)
         for number, (box, (label, text)) in enumerate(zip(boxes, classes, strict=True)):
             fault, is_grave = self._fault(box, label, text)
             if is_grave and not self.skips_bad_boxes:
-                return f"object {number} of {name!r} {fault}. Correct it, or add --skip_bad_boxes"
+                return (
+                    f"object {number} of {name!r} {fault}. Correct the annotation, or add "
+                    "--skip_bad_boxes to ignore such objects"
+                )
             if fault:
                 fate = "clipped" if "outside" in fault and not is_grave else "left out"
                 self._warn(f"{place}: object {number} of {name!r} {fault}, and is {fate}.")
         if count > (self.max_objects or count):
-            self._warn(f"{place}: {name!r} has {count} objects; training takes {self.max_objects}.")
+            self._warn(
+                f"{place}: the image {name!r} has {count} objects, and training uses only the "
+                f"first {self.max_objects}."
+            )
         return None
 
     def _classes(self, found: Mapping[str, list[Any]]) -> list[tuple[int, str]] | None:
-        """Each object's class, and how the record puts it."""
+        """Returns each object's class id and stored label, or None if there are no labels."""
         if self.label_map and found.get(TEXT) and (self.prefers_text or not found.get(LABEL)):
             texts = (text.decode(errors="replace") for text in found[TEXT])
             return [(self.label_map.ids.get(text, 0), repr(text[:60])) for text in texts]
         return [(label, str(label)) for label in found.get(LABEL, ())] or None
 
     def _fault(self, box: tuple[float, ...], label: int, text: str) -> tuple[str, bool]:
-        """What is wrong with an object, and whether the whole data set is then in doubt."""
+        """Returns what is wrong with an object ("" if nothing), and whether it stops the run."""
         top, left, bottom, right = box
         shown = f"(ymin, xmin, ymax, xmax = {', '.join(f'{x:.4g}' for x in box)})"
         if not 0 < label <= self.num_classes:
-            known = (
-                "in the label map"
-                if text[0] in "'\"" and not label
-                else f"from 1 to {self.num_classes}"
-            )
+            is_name = text[0] in "'\"" and not label
+            known = "in the label map" if is_name else f"from 1 to {self.num_classes}"
             return f"has the class {text}, which is not {known}", True
         if any(x != x for x in box):
             return f"has a coordinate that is not a number {shown}", False
@@ -118,7 +136,7 @@ class Layout:
             return f"is inverted {shown}", True
         overshoot = max(-top, -left, bottom - 1, right - 1)
         if overshoot > MAX_OVERSHOOT:
-            return f"lies outside the image, whose sides run from 0 to 1 {shown}", True
+            return f"lies outside the image, whose coordinates run from 0 to 1 {shown}", True
         if min(bottom, 1) <= max(top, 0) or min(right, 1) <= max(left, 0):
             return f"is empty {shown}", False
         return (f"reaches outside the image {shown}" if overshoot > ROUNDING else ""), False
@@ -131,7 +149,10 @@ class Layout:
 
 
 def _mask_problem(image: bytes, masks: list[bytes]) -> str | None:
-    """An image that does not open is left for its decoder to report."""
+    """Returns what is wrong with a record's masks, or None if they are valid.
+
+    An image that cannot be opened is not reported here, because decoding it will report that.
+    """
     wanted = _size(image, None)
     for number, mask in enumerate(masks):
         if (size := _size(mask, ["PNG"])) is None:

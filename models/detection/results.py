@@ -1,4 +1,4 @@
-"""One image's detections in NumPy, in its own pixels."""
+"""Converts a detector's outputs for one image to NumPy boxes and masks in that image's pixels."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,11 +16,15 @@ class ImageDetections(NamedTuple):
     boxes: Any
     scores: Any
     classes: Any
-    # Probabilities within each box.
+    # For each detection, a small grid of mask probabilities that covers its box.
     masks: Any | None
 
     @classmethod
     def of(cls, outputs: Mapping[str, Any], row: int, size: Any) -> "ImageDetections":
+        """Returns the detections of image `row` of a batch's outputs.
+
+        `size` is its (height, width).
+        """
         boxes, scores, classes, count = (outputs[name][row] for name in OUTPUTS)
         count, (height, width) = int(count), map(int, size)
         masks = outputs[MASKS][row][:count] if MASKS in outputs else None
@@ -28,17 +32,22 @@ class ImageDetections(NamedTuple):
         return cls((height, width), pixels, scores[:count], classes[:count].astype(int), masks)
 
     def pasted(self) -> Iterator[Any]:
+        """Yields each detection's mask as a boolean array of the image's size."""
         masks = () if self.masks is None else self.masks
         return (paste(mask, box, self.size) for mask, box in zip(masks, self.boxes, strict=False))
 
 
 def in_pixels(boxes: Any, height: int, width: int) -> Any:
+    """Converts (ymin, xmin, ymax, xmax) boxes from 0 to 1 into (x, y, width, height) in pixels."""
     corners = np.asarray(boxes, np.float64)[:, [1, 0, 3, 2]] * [width, height, width, height]
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 
 
 def paste(mask: Any, box: Any, size: tuple[int, int]) -> Any:
-    """A boolean image. A border of zeros makes the mask fade at the box's edge."""
+    """Resizes a mask to its box, and returns it as a boolean array of the image's `size`.
+
+    The mask is padded with zeros first, so that it fades out at the edge of the box.
+    """
     bordered, image = np.pad(mask, 1), np.zeros(size, bool, order="F")
     side = len(bordered)
     spans, weights = [], []

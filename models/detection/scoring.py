@@ -1,4 +1,4 @@
-"""COCO's metrics, from `pycocotools`."""
+"""Computes COCO's average precision and recall for boxes and masks, with `pycocotools`."""
 
 import contextlib
 import io
@@ -15,23 +15,13 @@ from harness.models.detection.results import ImageDetections, in_pixels
 
 # The twelve statistics, in COCO's order.
 NAMES = (
-    "AP",
-    "AP50",
-    "AP75",
-    "APs",
-    "APm",
-    "APl",
-    "ARmax1",
-    "ARmax10",
-    "ARmax100",
-    "ARs",
-    "ARm",
-    "ARl",
+    *("AP", "AP50", "AP75", "APs", "APm", "APl"),
+    *("ARmax1", "ARmax10", "ARmax100", "ARs", "ARm", "ARl"),
 )
 
 
 class Scores(NamedTuple):
-    """COCO's statistics for boxes or for masks."""
+    """COCO's twelve statistics, per-class AP and printed summary, for boxes or for masks."""
 
     statistics: list[float]
     # The AP of each class that has an object.
@@ -40,7 +30,13 @@ class Scores(NamedTuple):
 
 
 def rows(predictions: Mapping[str, Any], uses_areas: bool) -> list[dict[str, Any]]:
-    """For each image of a batch: its id and size, and its truth and detections as annotations."""
+    """Returns each image's id, size, ground truth and detections, as COCO annotations for `score`.
+
+    Args:
+        predictions: One batch's detection outputs and `truth/` features.
+        uses_areas: Whether an object's area is the one in its record, if there is one, rather than
+            that of its box.
+    """
     images = []
     for row, size in enumerate(predictions["truth/size"]):
         found = ImageDetections.of(predictions, row, size)
@@ -57,12 +53,18 @@ def rows(predictions: Mapping[str, Any], uses_areas: bool) -> list[dict[str, Any
 
 
 def score(images: Sequence[Mapping[str, Any]], classes: Sequence[int], kind: str) -> Scores:
-    """`kind` is "bbox" or "segm"."""
+    """Returns COCO's metrics for a set of images.
+
+    Args:
+        images: The results of `rows`, for all batches.
+        classes: The class ids to evaluate.
+        kind: "bbox" to evaluate boxes, or "segm" to evaluate masks.
+    """
     from pycocotools.cocoeval import COCOeval
 
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        evaluator = COCOeval(*(_coco(images, side, classes) for side in ("truth", "found")), kind)
+        evaluator = COCOeval(*(_coco(images, key, classes) for key in ("truth", "found")), kind)
         evaluator.evaluate()
         evaluator.accumulate()
         with contextlib.redirect_stdout(summary := io.StringIO()):
@@ -77,14 +79,18 @@ def score(images: Sequence[Mapping[str, Any]], classes: Sequence[int], kind: str
 def with_truth_of(
     images: Sequence[Mapping[str, Any]], instances: Collection, has_classes: bool
 ) -> list[dict[str, Any]]:
-    """Replaces the records' objects with those of an instances file, by image id."""
+    """Returns `images` with their ground truth replaced by that of a COCO instances file.
+
+    Images are matched by id. If `has_classes` is False, every object gets class 1.
+    """
     known, replaced = {image.id: image for image in instances.images}, []
     for image in images:
         annotated = known.get(image["id"])
         if annotated is None or annotated.size != (image["size"][1], image["size"][0]):
             raise InputError(
-                f"--val_json_file has no image {image['id'][:60]!r} of the size that the records "
-                "have. Give the file that they were made from, or drop the flag."
+                f"--val_json_file has no image with the id {image['id'][:60]!r} and the size that "
+                "it has in the records. Pass the file that the records were made from, or remove "
+                "--val_json_file to evaluate against the records' own annotations."
             )
         truth = [
             {
@@ -100,10 +106,10 @@ def with_truth_of(
     return replaced
 
 
-def _coco(images: Sequence[Mapping[str, Any]], side: str, classes: Sequence[int]) -> Any:
+def _coco(images: Sequence[Mapping[str, Any]], key: str, classes: Sequence[int]) -> Any:
     from pycocotools.coco import COCO
 
-    listed = [(number, each) for number, image in enumerate(images) for each in image[side]]
+    listed = [(number, each) for number, image in enumerate(images) for each in image[key]]
     coco = COCO()
     coco.dataset = {
         "images": [
@@ -111,8 +117,8 @@ def _coco(images: Sequence[Mapping[str, Any]], side: str, classes: Sequence[int]
         ],
         "categories": [{"id": label} for label in classes],
         "annotations": [
-            {"iscrowd": 0, **each, "id": key, "image_id": number}
-            for key, (number, each) in enumerate(listed, 1)
+            {"iscrowd": 0, **each, "id": index, "image_id": number}
+            for index, (number, each) in enumerate(listed, 1)
         ],
     }
     coco.createIndex()

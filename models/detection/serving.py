@@ -1,4 +1,4 @@
-"""The signature of an exported detector, and what `harness.predict` does with one."""
+"""The inputs and outputs of an exported detector, and how `harness.predict` runs one."""
 
 import dataclasses
 import itertools
@@ -26,7 +26,10 @@ _PATCH = 16
 
 
 def outputs(found: Detections) -> dict[str, Tensor]:
-    """As in the old exporter, the padding's class reads 1."""
+    """Returns detections under the output names of the Object Detection API's exporter.
+
+    As in that exporter, the padding rows have class 1.
+    """
     values = (found.boxes, found.scores, tf.maximum(found.classes, 1.0), found.number)
     return dict(zip(detections.OUTPUTS, values, strict=True))
 
@@ -37,14 +40,21 @@ def detector(
     usual_size: Sequence[int],
     fixed_size: Sequence[int | None],
 ) -> Serving:
-    """`detect` takes uint8 images. `fixed_size` has None for a side that may be any."""
+    """Returns the `Serving` that exports a detector and lets `harness.predict` run it.
+
+    Args:
+        detect: Builds the named outputs for uint8 images of shape [batch, height, width, 3].
+        layout: How to read TFRecords for calibration and evaluation.
+        usual_size: The height and width of the sample images that an export is checked on.
+        fixed_size: The input's height and width. None allows any size in that dimension.
+    """
     size = [fixed or usual for fixed, usual in zip(fixed_size, usual_size, strict=True)]
     names = layout.label_map.names if layout.label_map else {}
-    # Nothing is learnt from these records, so naming a bad object is enough.
+    # These records are not trained on, so a bad object only needs a warning.
     layout = dataclasses.replace(layout, skips_bad_boxes=True)
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
-        patches = random.integers(0, 200, (batch, *(-(-side // _PATCH) for side in size), 3))
+        patches = random.integers(0, 200, (batch, *(-(-length // _PATCH) for length in size), 3))
         pixels = patches.repeat(_PATCH, 1).repeat(_PATCH, 2)[:, : size[0], : size[1]]
         return {INPUT: (pixels + random.integers(0, 56, pixels.shape)).astype(np.uint8)}
 
@@ -74,9 +84,8 @@ def detector(
                 batches = examples.each_record(wanted, lambda x: {**x, **to_inputs(x)})
                 yield from _score(run, batches, layout, pictures, flags)
                 continue
-            for path, batch in zip(
-                paths or [Path(operand)], load(paths or [Path(operand)]), strict=True
-            ):
+            paths = paths or [Path(operand)]
+            for path, batch in zip(paths, load(paths), strict=True):
                 encoded, _, (width, height), *_ = image_files.load(path)
                 found = drawing.likely(
                     results.ImageDetections.of(run(batch), 0, (height, width)), flags.min_score
@@ -114,7 +123,10 @@ def _score(
     pictures: "_Pictures",
     flags: Flags,
 ) -> Iterator[Answer]:
-    """Only a file takes a line for each record."""
+    """Runs the detector on records, and yields COCO's summary of the results.
+
+    Each record's detections are yielded too, but only if --output_file is set.
+    """
     images = []
     for batch in batches:
         predictions = {**batch, **run({INPUT: batch[INPUT]})}
@@ -131,6 +143,8 @@ def _score(
 
 
 class _Pictures:
+    """Saves each image, with its detections drawn on it, in --output_dir if that is set."""
+
     def __init__(self, flags: Flags, names: Mapping[int, str]) -> None:
         self._directory = Path(flags.output_dir).expanduser() if flags.output_dir else None
         self._min_score, self._names = flags.min_score, names
@@ -142,7 +156,7 @@ class _Pictures:
         stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         self._used.add(stem := next(name for name in stems if name not in self._used))
         files.make_directory(self._directory, "--output_dir")
-        # The suffix keeps an input safe, even if this is its directory.
+        # The suffix prevents overwriting an input image that is in the same directory.
         with atomic.replacing(self._directory / f"{stem}.detections.png") as scratch:
             scratch.write_bytes(
                 drawing.draw(encoded, drawing.likely(found, self._min_score), self._names)

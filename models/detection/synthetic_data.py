@@ -1,4 +1,4 @@
-"""Made-up pictures with objects, on which `harness.benchmark` trains the detectors."""
+"""Writes synthetic detection records, on which `harness.benchmark` trains the detectors."""
 
 import io
 from pathlib import Path
@@ -10,18 +10,20 @@ from harness.cli.flagset import Flags
 from harness.data.formats import example, tfrecord
 from harness.models.detection import records
 
-# About those of a picture in COCO.
+# Typical values for a COCO image.
 _WIDTH, _HEIGHT, _OBJECTS = 640, 480, 7
 _DISTINCT_PICTURES, _COPIES = 4, 128
 
 
 def for_ssd(flags: Flags, directory: Path) -> None:
+    """Writes synthetic records into `directory`, and sets SSD's flags to train on them."""
     _write(flags, "train_input_path", directory, with_masks=False)
     if not flags.init_checkpoint:  # The pipeline may name a checkpoint that is not here.
         flags["hparams_overrides"].parse("load_pretrained=false")
 
 
 def for_mask_rcnn(flags: Flags, directory: Path) -> None:
+    """Writes synthetic records into `directory`, and sets Mask R-CNN's flags to train on them."""
     _write(flags, "training_file_pattern", directory, with_masks=True)
 
 

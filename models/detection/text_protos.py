@@ -1,4 +1,4 @@
-"""Protocol buffer text, read against a schema that is declared as nested dictionaries."""
+"""Parses protobuf text format against a schema that is declared as nested dictionaries."""
 
 import itertools
 import logging
@@ -25,8 +25,14 @@ _TYPES = {
 
 
 def message_class(name: str, schema: Mapping[str, Any]) -> Any:
-    """A field's value in `schema` is its default, a dictionary for a message, a tuple of an enum's
-    names with the default first, or a list of one of those for a repeated field."""
+    """Returns a new protobuf message class, so that no compiled .proto file is needed.
+
+    Args:
+        name: The name of the message type.
+        schema: The fields by name. A value is the default of a scalar field, a dictionary for a
+            nested message, or a tuple of an enum's names with the default first. A list that holds
+            one of those declares a repeated field.
+    """
     file = descriptor_pb2.FileDescriptorProto(name=f"{name}.proto")
     _declare(file.message_type.add(name=name), schema)
     pool = descriptor_pool.DescriptorPool()
@@ -38,10 +44,8 @@ def _declare(message: Any, schema: Mapping[str, Any]) -> None:
     for number, (name, value) in enumerate(schema.items(), 1):
         is_repeated, kind = isinstance(value, list), name.title().replace("_", "")
         label = _Field.LABEL_REPEATED if is_repeated else _Field.LABEL_OPTIONAL
-        field, value = (
-            message.field.add(name=name, number=number, label=label),
-            value[0] if is_repeated else value,
-        )
+        field = message.field.add(name=name, number=number, label=label)
+        value = value[0] if is_repeated else value
         if isinstance(value, dict):
             field.type, field.type_name = _Field.TYPE_MESSAGE, kind
             _declare(message.nested_type.add(name=kind), value)
@@ -57,7 +61,7 @@ def _declare(message: Any, schema: Mapping[str, Any]) -> None:
 
 
 def choice(message: Any, name: str) -> str:
-    """The name of an enum field's value."""
+    """Returns the name of the value that the enum field `name` has in `message`."""
     return str(
         message.DESCRIPTOR.fields_by_name[name].enum_type.values[getattr(message, name)].name
     )
@@ -65,13 +69,17 @@ def choice(message: Any, name: str) -> str:
 
 @dataclass(frozen=True)
 class Source:
-    """A text, and how messages name it."""
+    """Text in protobuf text format, and the name (`where`) that error messages give it."""
 
     text: str
     where: str
 
     def merge_into(self, message: Any) -> list[tuple[str, int]]:
-        """Passes over unknown fields. Returns the dotted path and the line of every field."""
+        """Parses the text into `message`, skipping fields that the message does not have.
+
+        Returns the dotted path and line number of every field in the text, including the skipped
+        ones.
+        """
         fields = list(self._fields())
         try:
             try:
@@ -79,11 +87,8 @@ class Source:
             except text_format.ParseError as error:
                 if "should not have multiple" not in str(error):
                     raise
-                log.warning(
-                    "%s, line %s sets a field again. The last value counts.",
-                    self.where,
-                    error.GetLine(),
-                )
+                warning = "%s, line %s sets a field again. The last value is used."
+                log.warning(warning, self.where, error.GetLine())
             text_format.Merge(self.text, message, allow_unknown_field=True)
         except (text_format.ParseError, UnicodeError) as error:
             raise self._explained(error) from None
@@ -93,10 +98,12 @@ class Source:
         place = re.match(r"(\d+):\d+ : (?:'.*?': )?", str(error), re.DOTALL)
         cause = str(error)[place.end() if place else 0 :].strip()[:200].rstrip(".")
         line = f", line {place[1]}" if place else ""
-        return InputError(f"{self.where}{line}: {cause}. Correct it.")
+        return InputError(f"{self.where}{line}: {cause}. Correct the protobuf text there.")
 
     def _fields(self) -> Iterator[tuple[str, int]]:
-        """The parser keeps no line numbers, so its tokens are walked once more."""
+        """Yields the dotted path and line number of each field, which protobuf's parser does not
+        keep.
+        """
         parents: list[str] = []
         name = ""
         for (token, line), (following, _) in itertools.pairwise([*self._tokens(), ("", 0)]):
@@ -104,7 +111,8 @@ class Source:
                 parents.append(name)
                 if len(parents) > MAX_DEPTH:
                     raise InputError(
-                        f"{self.where} nests deeper than {MAX_DEPTH} levels. Flatten it."
+                        f"{self.where} nests deeper than {MAX_DEPTH} levels. Check it for missing "
+                        "closing braces."
                     )
             elif token in ("}", ">"):
                 name = parents.pop() if parents else ""

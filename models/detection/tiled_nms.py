@@ -1,23 +1,31 @@
-"""Greedy non-maximum suppression in dense ops of fixed shapes, for a GPU.
+"""Greedy non-maximum suppression for a GPU, built from dense ops with static shapes.
 
-TensorFlow's batched op runs only on the CPU, and the GPU would wait for it in mid-step.
+TensorFlow's batched NMS op runs only on the CPU, so the GPU would wait for it during each step.
 """
 
 from harness.compat import Tensor, tf
 from harness.models.detection import boxes as geometry
 
-# A tile is compared with itself. Where few boxes are wanted, a small one mostly holds them all.
+# Boxes are processed in tiles, with all pairs in a tile compared. If few boxes are wanted, one
+# small tile usually yields enough.
 _MIN_TILE, _MAX_TILE = 128, 1024
 
 
 def survivors(boxes: Tensor, is_candidate: Tensor, *, most: int, overlap: float) -> Tensor:
-    """The places [batch, most] of the boxes that stay, in order, padded with the number of rows.
+    """Returns the indices of the boxes that greedy non-maximum suppression keeps.
 
-    `boxes` is [batch, rows, 4], best first. The candidates come before all others.
+    Args:
+        boxes: Shape [batch, rows, 4], sorted by descending score.
+        is_candidate: A boolean mask [batch, rows] of the boxes to consider. They must come first.
+        most: The largest number of boxes to keep per image.
+        overlap: The IoU above which the later box is removed.
+
+    Returns:
+        Ascending indices of shape [batch, most], padded with the value `rows`.
     """
     rows = int(boxes.shape[1])
     tile = min(rows, max(most, _MIN_TILE), _MAX_TILE)
-    # At least one row of padding, for the padded places to point at.
+    # Add at least one row of padding, for the padding indices to point at.
     margin = [0, tile - rows % tile]
     corners = boxes[..., :2], boxes[..., 2:]
     boxes = tf.concat([tf.minimum(*corners), tf.maximum(*corners)], -1)
@@ -43,7 +51,10 @@ def survivors(boxes: Tensor, is_candidate: Tensor, *, most: int, overlap: float)
 
 
 def _among_themselves(boxes: Tensor, is_candidate: Tensor, overlap: float) -> Tensor:
-    """A box stays unless a better one that stays overlaps it. Each round settles one more link."""
+    """Returns a mask of the boxes in one tile that no kept, higher-scoring box overlaps.
+
+    Removing one box can restore another, so the mask is updated until it stops changing.
+    """
     places = tf.range(boxes.shape[1])
     beats = (geometry.iou(boxes, boxes) > overlap) & (places[:, None] < places)
 

@@ -1,4 +1,4 @@
-"""Folders in the layout of Pascal VOC."""
+"""Reads a data set in Pascal VOC's layout: XML annotations and their images."""
 
 import collections
 import logging
@@ -18,6 +18,14 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read(folder: str, split: str, known: str | Path | None) -> Collection:
+    """Returns the images, objects and classes of one split of a Pascal VOC folder.
+
+    Args:
+        folder: The folder that holds Annotations/ and JPEGImages/, or the files themselves.
+        split: The name of the list of images in ImageSets/Main. Without that folder, all images are
+            read.
+        known: The path of a label map, or None to number the sorted class names from 1.
+    """
     root = Path(folder).expanduser()
     annotations, pictures = (
         root / x if (root / x).is_dir() else root for x in ("Annotations", "JPEGImages")
@@ -25,10 +33,10 @@ def read(folder: str, split: str, known: str | Path | None) -> Collection:
     paths = {x.stem: x for x in sorted(annotations.glob("[!.]*")) if x.suffix.lower() == ".xml"}
     if not paths:
         raise InputError(
-            f"{annotations} holds no .xml file. Give the folder that has Annotations/."
+            f"{annotations} holds no .xml file. Pass the Pascal VOC folder that has Annotations/."
         )
     wanted = _listed(root, split, paths)
-    # Every split must number the classes alike, so all annotations count.
+    # Without a label map, read the annotations of all splits, so that each gets the same class ids.
     trees = {stem: _parse(paths[stem]) for stem in (wanted if known else paths)}
     if known:
         classes = LabelMap.read(known, "the label map")
@@ -40,15 +48,16 @@ def read(folder: str, split: str, known: str | Path | None) -> Collection:
         }
         if not names:
             raise InputError(
-                f"the files of {annotations} hold no object. Check that they are VOC's."
+                f"the XML files in {annotations} have no <object>. Check that they are Pascal VOC "
+                "annotations."
             )
         spellings: dict[str, str] = {}
         for name in sorted(names):
             if (other := spellings.setdefault(name.casefold(), name)) != name:
                 raise InputError(
                     f"{annotations} has the classes {other[:60]!r} and {name[:60]!r}, which differ "
-                    "only in case. Correct them, or give a --label_map_path in which they have one "
-                    "id or two."
+                    "only in case. Spell them alike, or pass a --label_map_path that lists both "
+                    "names, with the same id if they are one class."
                 )
         classes = LabelMap.of(dict(enumerate(sorted(names), 1)))
     by_stem = collections.defaultdict(list)
@@ -62,12 +71,16 @@ def read(folder: str, split: str, known: str | Path | None) -> Collection:
 
 
 def _picture(tree: ElementTree.Element, path: Path, namesakes: list[Path]) -> Path:
-    """`<filename>` is often stale, so it only decides among the images of the file's own name."""
+    """Returns the image that an XML file annotates, out of those with the same base name.
+
+    The file's `<filename>` element is often out of date, so it is used only to choose among those.
+    """
     stated = PureWindowsPath(tree.findtext("filename", "").strip()).name
     found = [each for each in namesakes if each.name == stated] or namesakes
     if len(found) > 1:
         raise InputError(
-            f"{path} may describe {found[0]} or {found[1]}. Keep the images alone in JPEGImages/."
+            f"{path} may describe either {found[0]} or {found[1]}. Remove the file that it does "
+            "not describe, or name the right one in its <filename> element."
         )
     return found[0]
 
@@ -75,43 +88,51 @@ def _picture(tree: ElementTree.Element, path: Path, namesakes: list[Path]) -> Pa
 def _listed(root: Path, split: str, paths: dict[str, Path]) -> list[str]:
     lists = root / "ImageSets/Main"
     if not lists.is_dir():
-        log.info("There is no %s, so all images are taken.", lists)
+        log.info("There is no %s to list the splits, so all annotated images are converted.", lists)
         return list(paths)
     listing, stems = lists / f"{split}.txt", []
     for number, line in enumerate(files.read_lines(listing, "--split"), 1):
         if stem := line.strip():
             if stem not in paths:
                 raise InputError(
-                    f"{listing}, line {number}: {stem[:60]!r} has no .xml file. Correct it."
+                    f"{listing}, line {number}: the image {stem[:60]!r} has no .xml file. Add its "
+                    "annotation file, or remove the line."
                 )
             stems.append(stem)
     if not stems:
-        raise InputError(f"--split: {listing} lists no image. Choose another.")
+        raise InputError(f"--split: {listing} lists no images. Choose another --split.")
     return list(dict.fromkeys(stems))
 
 
 def _parse(path: Path) -> ElementTree.Element:
     content = files.read_bytes(path, "the annotation", MAX_XML_BYTES)
-    if b"<!ENTITY" in content.replace(b"\0", b""):  # They can expand without bound.
-        raise InputError(f"{path} declares entities, which are not supported. Write them out.")
+    # Nested XML entities can expand until memory runs out.
+    if b"<!ENTITY" in content.replace(b"\0", b""):
+        raise InputError(
+            f"{path} declares entities (<!ENTITY>), which are not supported. Replace each XML "
+            "entity with its text."
+        )
     try:
         tree = ElementTree.fromstring(
             content.lstrip() if content.lstrip()[:2] == b"<?" else content
         )
     except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise InputError(f"{path} is not valid XML ({error}). Correct it.") from None
+        raise InputError(
+            f"{path} is not valid XML ({error}). Correct or remove the file."
+        ) from None
     for element in tree.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if tree.tag != "annotation":
         raise InputError(
-            f"{path} holds <{tree.tag[:60]}>, not <annotation>. Give Pascal VOC files."
+            f"{path} has the root element <{tree.tag[:60]}>, not <annotation>, so it is not a "
+            "Pascal VOC file. Move it out of the annotations folder."
         )
     return tree
 
 
 def _name(element: ElementTree.Element, path: Path) -> str:
     if not (name := " ".join(element.findtext("name", "").split())):
-        raise InputError(f"{path}: an <object> has no <name>. Add it.")
+        raise InputError(f"{path}: an <object> has no <name>. Add a <name> with its class.")
     return name
 
 
@@ -121,7 +142,7 @@ def _number(element: ElementTree.Element, tag: str, path: Path, default: str = "
         return float(text)
     except ValueError:
         raise InputError(
-            f"{path}: <{tag}> is {text[:40] or 'missing'}. Give a number such as 12.5."
+            f"{path}: <{tag}> is {text[:40] or 'missing'}. Set it to a number such as 12.5."
         ) from None
 
 
@@ -130,7 +151,8 @@ def _image(tree: ElementTree.Element, path: Path, picture: Path, classes: LabelM
     for number, element in enumerate(tree.findall("object")):
         if (name := _name(element, path)) not in classes.ids:
             raise InputError(
-                f"{path}: the class {name[:60]!r} is not in the label map. Add or correct it."
+                f"{path}: the class {name[:60]!r} is not in the label map. Correct its spelling, "
+                "or add it to --label_map_path (by default, label_map.pbtxt in --output_dir)."
             )
         left, top, right, bottom = (_number(element, f"bndbox/{tag}", path) for tag in _CORNERS)
         box = (left, top, right - left, bottom - top)

@@ -1,1 +1,1 @@
-"""What the image models share: finding small data sets, augmentation and scoring."""
+"""Code that the image models share: reading images and data sets, augmentation and metrics."""

@@ -27,12 +27,13 @@ Role = Literal["train", "validation", "eval"]
 _STEMS = {"train": ("train",), "validation": ("validation",), "eval": ("eval", "test", "t10k")}
 _IMAGE_FEATURES = ("image", "image_raw")
 _SAMPLED_IMAGES = 64
-# Channels-last must look this much smoother to overrule the usual channels-first.
+# Channels-first is usual. Channels-last is chosen only if its roughness is below this fraction of
+# channels-first's.
 _CLEARLY_SMOOTHER = 0.9
 
 
 class Layout(NamedTuple):
-    """How the values of one image are stored."""
+    """The size, channel order and value range in which a data set stores its raw pixels."""
 
     height: int
     width: int
@@ -50,7 +51,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
-    """The images and labels of one split."""
+    """The images and labels of one split (training, validation or test) of a data set."""
 
     data: FilePatterns | Arrays
     layout: Layout
@@ -60,6 +61,7 @@ class Split:
         return len(self.data) if isinstance(self.data, Arrays) else channels.count(self.data)
 
     def input(self, batch_size: int, classes: Bound) -> Input:
+        """Returns the `Input` that reads this split. Its labels must be below `classes`."""
         data, layout = self.data, self.layout
         if isinstance(data, Arrays) and (top := data.columns["label"].max()) >= classes.value:
             raise InputError(
@@ -74,7 +76,14 @@ class Split:
 
 
 def find_split(flag: str, directory: str, role: Role, order: str = "auto") -> Split | None:
-    """`order` is that of flat colour images: "chw", "hwc" or "auto"."""
+    """Returns the split for `role` that a directory holds, or None if it has no such files.
+
+    Args:
+        flag: The flag that named the directory, for error messages.
+        directory: Where to look for `.npy`, IDX or TFRecord files.
+        role: Which split to find. It decides the file names that are tried.
+        order: The channel order of flattened colour images: "chw", "hwc", or "auto" to detect it.
+    """
     folder = Path(directory).expanduser()
     for stem in _STEMS[role]:
         for images, labels in _array_names(stem):
@@ -87,6 +96,7 @@ def find_split(flag: str, directory: str, role: Role, order: str = "auto") -> Sp
 
 
 def record_split(patterns: FilePatterns, order: str) -> Split:
+    """Returns a split of raw-pixel TFRecords, whose layout is inferred from the first records."""
     path, payloads = channels.first_records(patterns, _SAMPLED_IMAGES)
     name, sample = _sampled_images(payloads, f"{patterns.flag}: {path}")
     layout = _flat_layout(sample, order, f"{patterns.flag}: {path}")
@@ -107,7 +117,7 @@ def _arrays(flag: str, images_path: Path, labels_path: Path, order: str) -> Spli
     if len(images) != len(labels):
         raise InputError(
             f"{flag}: {images_path} has {len(images)} rows, but {labels_path} has {len(labels)}. "
-            "Give one label for each image."
+            "Save the two files again, with exactly one label for each image."
         )
     sample = images[:: -(-len(images) // _SAMPLED_IMAGES)]
     layout = _array_layout(sample, order, f"{flag}: {images_path}")
@@ -115,7 +125,7 @@ def _arrays(flag: str, images_path: Path, labels_path: Path, order: str) -> Spli
         is_scaled = images.dtype.kind in "bf" and 0 <= sample.min() <= sample.max() <= 1
         layout = layout._replace(dtype="float32", white=1 if is_scaled else 255)
         if is_scaled:
-            log.info("%s lies in [0, 1], so it is not scaled again.", images_path)
+            log.info("The pixel values in %s lie in [0, 1], so 1 is treated as white.", images_path)
     arrays = Arrays(flag, str(images_path), {"image": images, "label": labels})
     return Split(arrays, layout)
 
@@ -128,8 +138,8 @@ def _labels(path: Path, flag: str) -> NDArray[np.int64]:
         labels = labels.argmax(1)
     if labels.ndim != 1 or not ((labels >= 0) & (labels < 2**31) & (labels == labels // 1)).all():
         raise InputError(
-            f"{flag}: {path} must hold a whole number from 0, or a one-hot row, for each image. "
-            "Save the labels again."
+            f"{flag}: {path} does not hold valid class labels. Save one label for each image, "
+            "either as a whole number from 0 upward or as a one-hot row."
         )
     return labels.astype(np.int64)
 
@@ -145,7 +155,8 @@ def _array_layout(sample: NDArray[Any], order: str, where: str) -> Layout:
         case (1 | 3 as channels, height, width):
             return Layout(height, width, channels, channels_first=True)
     raise InputError(
-        f"{where} has rows of shape {sample.shape[1:]}. Give images with 1 or 3 channels."
+        f"{where} holds images of shape {sample.shape[1:]}, which is not supported. Save them as "
+        "[height, width], or with 1 or 3 channels as their first or last dimension."
     )
 
 
@@ -155,24 +166,30 @@ def _flat_layout(sample: NDArray[Any], order: str, where: str) -> Layout:
         return Layout(side, side, 1)
     if not count or 3 * (side := math.isqrt(count // 3)) ** 2 != count:
         raise InputError(
-            f"{where} has {count} values an image, which is no square of 1 or 3 channels. "
-            "Give raw pixels, not encoded images, or arrays with a height and a width."
+            f"{where} has {count} values per image, which does not fit a square image with 1 or 3 "
+            "channels. Store raw pixels, not JPEG or PNG bytes. Save images that are not square as "
+            ".npy arrays of shape [images, height, width, channels]."
         )
     if order == "auto":
         first = _roughness(sample.reshape(-1, 3, side, side).transpose(0, 2, 3, 1))
         last = _roughness(sample.reshape(-1, side, side, 3))
         order = "hwc" if last < _CLEARLY_SMOOTHER * first else "chw"
-        log.info("%s is read as %s; --image_layout overrides that.", where, order)
+        log.info(
+            "%s is read as %s pixel order. If that is wrong, set --image_layout.", where, order
+        )
     return Layout(side, side, 3, channels_first=order == "chw")
 
 
 def _roughness(images: NDArray[Any]) -> float:
-    """Nothing in a record gives its layout, but in the right one neighbours are alike."""
+    """Returns the total absolute difference between neighbouring pixels of NHWC images.
+
+    A record does not state its channel order, but the correct order gives the smoother image.
+    """
     return sum(float(np.abs(np.diff(images.astype(float), axis=axis)).sum()) for axis in (1, 2))
 
 
 def _sampled_images(payloads: list[bytes], where: str) -> tuple[str, NDArray[np.uint8]]:
-    """The name of the image feature, and the images."""
+    """Returns the name of the records' image feature, and their pixels as one row per image."""
     try:
         records = [example.decode(payload) for payload in payloads]
     except DecodeError:
@@ -183,6 +200,7 @@ def _sampled_images(payloads: list[bytes], where: str) -> tuple[str, NDArray[np.
             alike = [image for image in images if len(image) == len(images[0])]
             return name, np.stack([np.frombuffer(image, np.uint8) for image in alike])
     raise InputError(
-        f"{where} holds no TFRecords with the bytes feature 'image' or 'image_raw'. "
-        "'python -m harness.records inspect' shows what it holds."
+        f"{where} holds no TFRecords with the bytes feature 'image' or 'image_raw'. Store the "
+        "pixels under one of those names. To list the features that the file has, run 'python -m "
+        "harness.records inspect FILE'."
     )

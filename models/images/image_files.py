@@ -1,4 +1,4 @@
-"""Finds image files, and reads each as a person would see it."""
+"""Finds image files, and converts each so that TensorFlow decodes what an image viewer shows."""
 
 import collections
 import io
@@ -19,21 +19,11 @@ MAX_IMAGE_BYTES = 1 << 28
 MAX_PIXELS = 1 << 27
 
 _SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".ppm",
-    ".pgm",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"),
+    *(".tif", ".tiff", ".avif", ".ppm", ".pgm"),
 }
-# Photos that cannot be decoded here. They are listed all the same, so that none is lost unnoticed.
+# Photo formats that cannot be decoded. Such files are still listed, so that the user is told about
+# them.
 _OTHER_PHOTOS = {".heic", ".heif", ".jp2", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"}
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 _NO_IMAGES = {".txt", ".xml", ".json", ".csv", ".md", ".yaml", ".pbtxt", ".db", ".ini"}
@@ -46,11 +36,11 @@ _DEPTHS = (8, 10, 12, 14, 16)
 
 
 class BrokenImage(Exception):
-    """A file cannot be used as an image. The message says why."""
+    """Raised when a file cannot be used as an image. The message says why."""
 
 
 class LoadedImage(NamedTuple):
-    """An image in a form that TensorFlow decodes to what a viewer shows."""
+    """An encoded JPEG or PNG that TensorFlow decodes to what an image viewer would show."""
 
     content: bytes
     # "JPEG" or "PNG".
@@ -59,18 +49,22 @@ class LoadedImage(NamedTuple):
     size: tuple[int, int]
     # The EXIF orientation that was applied. 1 is none.
     orientation: int = 1
-    # What else was done to it, if a user should know.
+    # A description of any other change to the image that the user should be warned about.
     note: str | None = None
-    # For a grey image of 16 bits, how many of them it was taken to use.
+    # For a 16-bit greyscale image, the bit depth that was inferred from its brightest pixel.
     depth: int | None = None
 
 
 def is_image_name(path: Path) -> bool:
+    """Returns whether the file's extension is that of a supported image format."""
     return path.suffix.lower() in _SUFFIXES
 
 
 def images_under(folder: Path) -> list[Path]:
-    """Sorted, and without hidden files and folders."""
+    """Returns the sorted image files in a folder and its subfolders, except hidden ones.
+
+    Logs a warning that counts the files that are skipped because they are not images.
+    """
     found = []
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
@@ -79,7 +73,7 @@ def images_under(folder: Path) -> list[Path]:
         folders[:] = filter(is_visible, itertools.compress(folders, list(is_new)))
         found += [Path(parent, name) for name in filter(is_visible, names)]
     images = set(filter(is_image_name, found))
-    # A camera's raw file or a backup that lies beside its image is not another image.
+    # A raw file or backup beside an image of the same name does not count as another image.
     taken = images | {path.with_suffix("") for path in images}
     others = [x for x in found if x not in images and x.suffix.lower() not in _NO_IMAGES]
     lone = (path for path in others if path.with_suffix("") not in taken)
@@ -87,14 +81,15 @@ def images_under(folder: Path) -> list[Path]:
     if others := [path for path in others if path not in images]:
         kinds = collections.Counter(path.suffix.lower() or "no suffix" for path in others)
         log.warning(
-            "%d file(s) in %s are passed over (%s). Convert any photos among them to JPEG or PNG.",
+            "skipping %d file(s) in %s that are not recognised as images (%s). If any are photos, "
+            "convert them to JPEG or PNG.",
             *(len(others), folder, ", ".join(f"{n} {kind}" for kind, n in kinds.most_common(5))),
         )
     return sorted(images)
 
 
 def _has_signature(path: Path) -> bool:
-    """Whether a file holds a JPEG or a PNG, whatever its name says."""
+    """Returns whether a file begins like a JPEG or a PNG, whatever its extension."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -102,26 +97,41 @@ def _has_signature(path: Path) -> bool:
 
 
 def _refuse_folder(error: OSError) -> None:
-    raise InputError(f"cannot list {error.filename}: {error.strerror}. Check its permissions.")
+    raise InputError(
+        f"cannot list the folder {error.filename}: {error.strerror}. Check its permissions."
+    )
 
 
 def is_visible(name: str) -> bool:
+    """Returns False for the name of a hidden file or folder, or of macOS's archive metadata."""
     return not name.startswith(".") and name != "__MACOSX"
 
 
 def read_image(path: Path) -> bytes:
+    """Returns an image file as upright JPEG or PNG bytes, or raises `BrokenImage`."""
     return load(path).content
 
 
 def load(path: Path, upright: bool = True) -> LoadedImage:
-    """Decodes the whole image to check it. A plain JPEG or PNG stays as it is."""
+    """Reads an image file, and checks that all of it decodes.
+
+    An ordinary JPEG or PNG is returned unchanged. Other formats, and images that need rotating or
+    have transparency or 16-bit values, are encoded again. Raises `BrokenImage` if the file is
+    unusable.
+
+    Args:
+        path: The image file.
+        upright: Whether to apply the EXIF orientation.
+    """
     from PIL import UnidentifiedImageError
 
     if path.suffix.lower() in _OTHER_PHOTOS and not _has_signature(path):
         raise BrokenImage(f"{path.suffix} files cannot be read; convert it to JPEG or PNG")
     try:
         if not path.is_file() or path.stat().st_size > MAX_IMAGE_BYTES:
-            raise BrokenImage(f"it is not a file of at most {MAX_IMAGE_BYTES >> 20} MiB")
+            raise BrokenImage(
+                f"it is missing, is not a regular file, or is over {MAX_IMAGE_BYTES >> 20} MiB"
+            )
         content = path.read_bytes()
     except OSError as error:
         raise BrokenImage(error.strerror) from None
@@ -131,10 +141,12 @@ def load(path: Path, upright: bool = True) -> LoadedImage:
             return _decoded(content, upright)
     except UnidentifiedImageError:
         if content[4:8] == b"ftyp":
-            raise BrokenImage("it is HEIC or AVIF, which this Pillow cannot read") from None
+            raise BrokenImage(
+                "the installed Pillow cannot read this HEIC or AVIF file; convert it to JPEG or PNG"
+            ) from None
         raise BrokenImage("it is not an image") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
-        raise BrokenImage(f"it is cut short, or cannot be decoded ({error})") from None
+        raise BrokenImage(f"it is truncated, or cannot be decoded ({error})") from None
 
 
 def _opened(content: bytes) -> Any:
@@ -151,15 +163,16 @@ def _decoded(content: bytes, upright: bool) -> LoadedImage:
     size, is_jpeg = image.size, image.format in ("JPEG", "MPO")
     if size[0] * size[1] > MAX_PIXELS:
         raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-    # Pillow decodes a PNG that lacks its end, and TensorFlow does not.
+    # Pillow accepts a truncated PNG that TensorFlow would reject.
     _opened(content).verify()
     if image.format == "PNG" and _PNG_END not in content:
-        raise ValueError("its last chunk is incomplete")
+        raise ValueError("the PNG file ends before its final IEND chunk")
     is_deep = ";16" in str(image.tile) or image.mode.startswith("I;16")
     orientation = image.getexif().get(_ORIENTATION_TAG) if upright else 1
     orientation = orientation if orientation in range(2, 9) else 1
     if is_jpeg and orientation == 1 and content.rfind(b"\xff\xd9") > content.find(b"\xff\xda"):
-        image.draft(None, (1, 1))  # At an eighth of its size, it still reads every byte.
+        # Decoding at an eighth of the size is faster, and still reads every byte.
+        image.draft(None, (1, 1))
         image.load()
         return LoadedImage(content, "JPEG", size)
     image.load()
@@ -169,7 +182,7 @@ def _decoded(content: bytes, upright: bool) -> LoadedImage:
     if is_png and orientation == 1 and flat is image:
         return LoadedImage(content, "PNG", size)
     flat = flat.convert("RGB")
-    # Pillow turns a TIFF as it loads it, and then drops the tag.
+    # Pillow has already rotated a TIFF while loading it, and has removed the tag.
     if orientation > 1 and (left := image.getexif().get(_ORIENTATION_TAG)):
         flat.getexif()[_ORIENTATION_TAG] = left
         flat = ImageOps.exif_transpose(flat)
@@ -177,12 +190,15 @@ def _decoded(content: bytes, upright: bool) -> LoadedImage:
     flat.save(encoded := io.BytesIO(), kind, quality=_JPEG_QUALITY, exif=b"")
     note = None
     if depth and depth < _DEPTHS[-1]:
-        note = f"16-bit values were read as {depth}-bit ones, by the brightest pixel"
+        note = f"the 16-bit values were brightened: the brightest pixel suggests {depth}-bit data"
     return LoadedImage(encoded.getvalue(), kind, flat.size, orientation, note, depth)
 
 
 def _on_a_background(image: Any) -> Any:
-    """TensorFlow drops transparency, and black ink on it would vanish. So would white on white."""
+    """Returns a transparent image composited onto white, or onto black if its content is light.
+
+    TensorFlow drops the alpha channel, which would hide black drawings on a transparent background.
+    """
     from PIL import Image
 
     if not image.has_transparency_data or image.mode.startswith("I"):
@@ -202,11 +218,13 @@ def _in_eight_bits(image: Any, is_deep: bool) -> tuple[Any, int | None]:
 
     pixels = np.asarray(image)
     if not is_deep:
-        raise ValueError("its 32-bit values have no fixed range")
-    if pixels.dtype == np.uint8:  # Of colour, Pillow keeps only the high bytes.
+        raise ValueError("its 32-bit values have no fixed range; convert it to 8 bits")
+    # Pillow keeps only the high byte of each 16-bit colour value.
+    if pixels.dtype == np.uint8:
         if pixels[..., :3].max() < 16:
             raise ValueError(
-                "its 16-bit colours use at most 12 bits, so it would be black; stretch it"
+                "its 16-bit colours use at most 12 bits, so it would look black; rescale it to 8 "
+                "bits"
             )
         return image, None
     depth = next(bits for bits in _DEPTHS if int(pixels.max()) < 1 << bits)
@@ -214,10 +232,10 @@ def _in_eight_bits(image: Any, is_deep: bool) -> tuple[Any, int | None]:
 
 
 class OneDepth:
-    """Stops a conversion that would brighten some 16-bit images more than others.
+    """Checks that all 16-bit images of a data set are scaled to 8 bits by the same factor.
 
-    A file does not say how many of its bits the camera used, so each image is scaled by its own
-    brightest pixel. That keeps their relative brightness only while all come out alike.
+    A file does not say how many of its bits the camera used, so the bit depth is inferred from each
+    image's brightest pixel. Images keep their relative brightness only if all depths agree.
     """
 
     def __init__(self, may_differ: bool) -> None:
@@ -225,6 +243,7 @@ class OneDepth:
         self._first: tuple[int, Path] | None = None
 
     def check(self, path: Path, depth: int | None) -> None:
+        """Raises `InputError` if this image's inferred bit depth differs from the first image's."""
         if not depth or self._may_differ:
             return
         first_depth, first_path = self._first = self._first or (depth, path)

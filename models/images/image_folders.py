@@ -1,11 +1,11 @@
-"""Turns folders of images, one folder a class, into shards in ImageNet's record layout."""
+"""Converts folders of images, one folder per class, to TFRecord shards in ImageNet's layout."""
 
 import collections
 import contextlib
 import logging
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +17,7 @@ from harness.data.formats import example, shards, tfrecord
 from harness.errors import InputError
 from harness.export import labels
 from harness.logs.progress import Progress
-from harness.models.images.image_files import (
-    BrokenImage,
-    OneDepth,
-    images_under,
-    is_visible,
-    load,
-)
+from harness.models.images.image_files import BrokenImage, OneDepth, images_under, is_visible, load
 from harness.storage import atomic
 
 log = logging.getLogger(__name__)
@@ -44,7 +38,7 @@ class _Item(NamedTuple):
 
 
 class _Encoded(NamedTuple):
-    """An item's framed record, and what was done to its image."""
+    """One image as a TFRecord, with the `note` and `depth` of its `LoadedImage`."""
 
     record: bytes
     path: Path
@@ -53,20 +47,25 @@ class _Encoded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Conversion:
-    """The folder to convert, and the flags that say how."""
+class Target:
+    """The flags of `harness.records` that say where and how the TFRecords are written."""
 
-    folder: Path
     output_dir: Path
     split: str
     num_shards: int | None
     num_workers: int
     skip_broken: bool
+    # Only for detection data sets.
+    ignore_exif: bool = False
     scale_each_image: bool = False
 
 
-def convert(job: Conversion) -> None:
-    splits = _splits(job)
+def convert(root: Path, job: Target) -> None:
+    """Writes the images under `root` as shuffled TFRecord shards, and their classes as labels.txt.
+
+    `root` holds one folder per class, or train/ and val/ folders that do.
+    """
+    splits = _splits(root, job)
     classes = _classes(job, list(splits.values()))
     listed = {split: _items(folder, classes) for split, folder in splits.items()}
     names = {
@@ -81,19 +80,19 @@ def convert(job: Conversion) -> None:
             counts = (writer.count, len({item.label for item in items}), len(names[split]))
             log.info("%s: %d images of %d classes, in %d shard(s).", split, *counts)
         atomic.write_text(job.output_dir / labels.NAME, "".join(f"{name}\n" for name in classes))
-    log.info("They are in %s. Train with --num_classes=%d.", job.output_dir, len(classes))
+    log.info("The shards are in %s. Train with --num_classes=%d.", job.output_dir, len(classes))
 
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_dir() and is_visible(path.name))
 
 
-def _splits(job: Conversion) -> dict[str, Path]:
-    if not job.folder.is_dir():
-        raise InputError(f"{job.folder} is not a folder. Give a folder of class folders.")
-    folders = _subfolders(job.folder)
+def _splits(root: Path, job: Target) -> dict[str, Path]:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Pass a folder that has one subfolder per class.")
+    folders = _subfolders(root)
     inner = [{path.name for path in _subfolders(folder)} for folder in folders]
-    # A class may be called "train" too, but holds no folders.
+    # A folder named "train" that has no subfolders is a class, not a split.
     splits = {
         _SPLIT_FOLDERS[folder.name.lower()]: folder
         for folder, names in zip(folders, inner, strict=True)
@@ -101,44 +100,61 @@ def _splits(job: Conversion) -> dict[str, Path]:
     }
     for folder in folders if splits else ():
         if folder not in splits.values() and folder.resolve() != job.output_dir.resolve():
-            log.warning("%s is passed over; convert it by itself, with --split.", folder)
+            log.warning(
+                "%s is skipped, because it is not named train or val. To convert it, pass that "
+                "folder in a separate command with --split.",
+                folder,
+            )
     is_nested = len(inner) > 1 and len(inner[0]) > 1 and all(x == inner[0] for x in inner)
     if is_nested and not splits and not (listing := job.output_dir / labels.NAME).exists():
         raise InputError(
-            f"{folders[0]} and the folders beside it each hold the same folders, such as "
-            f"{min(inner[0])}, so either may be the classes. If the outer ones are splits, call "
-            f"them train and val. If they are the classes, list them in {listing}, one a line."
+            f"{folders[0]} and the folders beside it all have the same subfolders, such as "
+            f"{min(inner[0])}, so it is unclear which level holds the classes. If the outer "
+            "folders are splits, rename them to train and val. If they are the classes, list their "
+            f"names in {listing}, one per line."
         )
-    return dict(sorted(splits.items())) or {job.split: job.folder}
+    return dict(sorted(splits.items())) or {job.split: root}
 
 
-def _classes(job: Conversion, folders: Sequence[Path]) -> list[str]:
-    """Those of an earlier conversion, so that all splits number them alike, or else sorted."""
+def _classes(job: Target, folders: Sequence[Path]) -> list[str]:
+    """Returns the class names in label order: those of labels.txt, or else the sorted folders.
+
+    Reusing an existing labels.txt keeps the labels the same across separately converted splits.
+    """
     listing = job.output_dir / labels.NAME
     classes = labels.read(listing, "--output_dir") if listing.exists() else []
     if len(set(classes)) < len(classes):
-        raise InputError(f"--output_dir: {listing} names a class twice. Correct or remove it.")
+        raise InputError(f"--output_dir: {listing} lists a class twice. Remove the repeated line.")
     found: dict[str, Path] = {}
     for folder in folders:
         for name, path in _class_folders(folder, classes or list(found)).items():
             if not name.isprintable() or not name:
-                raise InputError(f"{str(path)!r} cannot name a class. Rename the folder.")
+                raise InputError(
+                    f"the folder name {str(path)!r} is blank or has unprintable characters, so it "
+                    "cannot be a class name. Rename the folder."
+                )
             if name != path.name.strip():
-                log.warning("%s is taken for the class %s.", path, name)
+                log.warning(
+                    "%s is treated as the class %s, whose name differs only in case.", path, name
+                )
             if path.resolve() != job.output_dir.resolve():
                 found.setdefault(name, path)
     if not listing.exists():
         return sorted(found)
     if unknown := sorted(found.keys() - set(classes)):
         raise InputError(
-            f"{found[unknown[0]]} is not among the classes in {listing}. Add it at the end of "
-            "that file, or choose a new --output_dir."
+            f"the folder {found[unknown[0]]} is not among the classes in {listing}. Add its name "
+            "as the last line of that file, or choose a new --output_dir."
         )
     return classes
 
 
 def _class_folders(folder: Path, known: Sequence[str]) -> dict[str, Path]:
-    """By class. A name that is a known one but for its case is that one, unless both are here."""
+    """Returns the subfolders of `folder` by class name.
+
+    A folder whose name differs from a `known` class only in case belongs to that class, unless
+    there is also a folder with the exact name.
+    """
 
     def plain(name: str) -> str:
         return unicodedata.normalize("NFC", name).casefold()
@@ -147,14 +163,15 @@ def _class_folders(folder: Path, known: Sequence[str]) -> dict[str, Path]:
     for path in _subfolders(folder):
         if (other := own.setdefault(path.name.strip(), path)) != path:
             raise InputError(
-                f"{str(other)!r} and {str(path)!r} differ only in spaces. Merge or rename them."
+                f"the class folders {str(other)!r} and {str(path)!r} differ only in spaces. Merge "
+                "them, or rename one."
             )
     absent = {plain(name): name for name in known if name not in own}
     return {name if name in known else absent.pop(plain(name), name): x for name, x in own.items()}
 
 
 def _items(folder: Path, classes: Sequence[str]) -> list[_Item]:
-    """Shuffled, because other programs read the shards in order."""
+    """Returns a split's images and labels, shuffled because other programs read shards in order."""
     numbers = {name: label for label, name in enumerate(classes, 1)}
     items = [
         _Item(path, name, numbers[name])
@@ -164,7 +181,8 @@ def _items(folder: Path, classes: Sequence[str]) -> list[_Item]:
     ]
     if not items:
         raise InputError(
-            f"{folder} holds no class folders with images. Lay them out as CLASS/IMAGE.jpg."
+            f"{folder} holds no class folders with images. Put each image in a subfolder that is "
+            "named after its class, as in CLASS/IMAGE.jpg."
         )
     return [items[place] for place in np.argsort(shuffle.hash_of(np.arange(len(items))))]
 
@@ -172,20 +190,29 @@ def _items(folder: Path, classes: Sequence[str]) -> list[_Item]:
 def shard_paths(
     output_dir: Path, split: str, images: Sequence[Path], count: int | None
 ) -> list[Path]:
+    """Returns the paths of the shards to write, and checks that no old shards would remain.
+
+    Args:
+        output_dir: The directory of the shards.
+        split: The prefix of their file names.
+        images: The image files that they will hold.
+        count: The number of shards, or None for about one per 128 MiB.
+    """
     sample = [path.stat().st_size for path in images[:1000] if path.exists()]
     wanted = count or 1 + sum(sample) * len(images) // max(1, len(sample)) // _SHARD_BYTES
     count = min(wanted, len(images))
     paths = [output_dir / f"{split}-{number:05d}-of-{count:05d}" for number in range(count)]
     if stale := sorted(set(output_dir.glob(f"{split}-*")) - set(paths)):
         raise InputError(
-            f"--output_dir: {stale[0]} would be read together with the new shards. Remove the "
-            f"old {split}-* files, or choose another directory."
+            f"--output_dir: {stale[0]} is left from an earlier conversion, and would be read "
+            f"together with the new shards. Remove the old {split}-* files, or choose another "
+            "directory."
         )
     return paths
 
 
 def _write(
-    job: Conversion, split: str, items: list[_Item], writer: shards.ShardWriter, depths: OneDepth
+    job: Target, split: str, items: list[_Item], writer: shards.ShardWriter, depths: OneDepth
 ) -> None:
     tasks = (items[at : at + _IMAGES_PER_TASK] for at in range(0, len(items), _IMAGES_PER_TASK))
     done, notes = 0, collections.Counter[str | None]()
@@ -197,42 +224,45 @@ def _write(
                 notes[each.note] += 1
             for problem in (result for result in results if isinstance(result, str)):
                 if not job.skip_broken:
-                    raise InputError(f"{problem}. Replace or remove it, or add --skip_broken.")
+                    raise InputError(
+                        f"{problem}. Replace or remove the file, or add --skip_broken."
+                    )
                 log.warning("%s; skipped.", problem)
             writer.write([each.record for each in encoded])
             done += len(results)
             progress.update(done)
     warn_of_changes(notes)
     if not writer.count:
-        raise InputError(f"none of the {split} images can be read. Check those files.")
+        raise InputError(
+            f"none of the {split} images can be read. Fix the files that the warnings above name."
+        )
 
 
 def warn_of_changes(notes: Mapping[str | None, int]) -> None:
+    """Logs one warning for each kind of change to the images, given its description and count."""
     for note, count in notes.items():
         if note:
             log.warning("in %d image(s), %s.", count, note)
 
 
 def _encode_all(items: Sequence[_Item]) -> list[_Encoded | str]:
-    return list(_encoded(items))
+    return list(map(_encode, items))
 
 
-def _encoded(items: Sequence[_Item]) -> Iterator[_Encoded | str]:
-    """For each item, its record, or what is wrong with it."""
-    for item in items:
-        try:
-            content, kind, (width, height), _, note, depth = load(item.path)
-        except BrokenImage as error:
-            yield f"{item.path}: {error}"
-            continue
-        numbers = {"class/label": item.label, "height": height, "width": width, "channels": 3}
-        strings = {
-            "encoded": content,
-            "format": kind.encode(),
-            "colorspace": b"RGB",
-            "filename": os.fsencode(item.path.name),
-            **dict.fromkeys(("class/synset", "class/text"), item.class_name.encode()),
-        }
-        integers = {f"image/{name}": [number] for name, number in numbers.items()}
-        named = {f"image/{name}": string for name, string in strings.items()}
-        yield _Encoded(tfrecord.frame(example.encode(integers, {}, named)), item.path, note, depth)
+def _encode(item: _Item) -> _Encoded | str:
+    """Returns the image's record, or a message that says why the image is unusable."""
+    try:
+        content, kind, (width, height), _, note, depth = load(item.path)
+    except BrokenImage as error:
+        return f"{item.path}: {error}"
+    numbers = {"class/label": item.label, "height": height, "width": width, "channels": 3}
+    strings = {
+        "encoded": content,
+        "format": kind.encode(),
+        "colorspace": b"RGB",
+        "filename": os.fsencode(item.path.name),
+        **dict.fromkeys(("class/synset", "class/text"), item.class_name.encode()),
+    }
+    integers = {f"image/{name}": [number] for name, number in numbers.items()}
+    named = {f"image/{name}": string for name, string in strings.items()}
+    return _Encoded(tfrecord.frame(example.encode(integers, {}, named)), item.path, note, depth)

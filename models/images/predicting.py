@@ -1,4 +1,4 @@
-"""Image files as the inputs of an export, and its class scores as lines of text."""
+"""Runs an exported image classifier on image files, for `harness.predict`."""
 
 import glob
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from harness.spec import Answer, Predictor
 
 
 def find_images(place: str) -> list[Path]:
-    """Those of a folder, or those that a name or a pattern picks."""
+    """Returns the image files that `place` names. It may be a folder, a file or a glob pattern."""
     path = Path(place).expanduser()
     if path.is_dir():
         return image_files.images_under(path)
@@ -27,7 +27,12 @@ def find_images(place: str) -> list[Path]:
 def image_loader(
     prepare: Callable[[Tensor], Tensor], input_name: str
 ) -> Callable[[Sequence[Path]], Iterator[Arrays]]:
-    """`prepare` makes a batch of one from an encoded image."""
+    """Returns a function that loads image files as model inputs, one batch per file.
+
+    Args:
+        prepare: Builds the ops that turn one encoded image into a batch of size 1.
+        input_name: The name of the model's input.
+    """
 
     def load(paths: Sequence[Path]) -> Iterator[Arrays]:
         with tf.Graph().as_default():
@@ -38,12 +43,21 @@ def image_loader(
                 yield {input_name: session.run(prepared, {encoded: image_files.read_image(path)})}
             except (BrokenImage, tf.errors.InvalidArgumentError) as error:
                 cause = "it cannot be decoded" if isinstance(error, tf.errors.OpError) else error
-                raise InputError(f"{path}: {cause}. Give an intact image.") from None
+                raise InputError(
+                    f"{path}: {cause}. Pass a valid JPEG or PNG file instead."
+                ) from None
 
     return load
 
 
 def image_predictor(prepare: Callable[[Tensor], Tensor], input_name: str, scores: str) -> Predictor:
+    """Returns the `Predictor` that reports the highest-scoring classes of each image file.
+
+    Args:
+        prepare: Builds the ops that turn one encoded image into a batch of size 1.
+        input_name: The name of the model's input.
+        scores: The name of the output that holds the class scores.
+    """
     load = image_loader(prepare, input_name)
 
     def answer(run: Runner, flags: Flags, operands: list[str]) -> Iterator[Answer]:

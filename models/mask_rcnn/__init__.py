@@ -1,1 +1,1 @@
-"""Mask R-CNN, as the Estimator version from NVIDIA built it."""
+"""Mask R-CNN, compatible with NVIDIA's Estimator implementation."""

@@ -1,4 +1,4 @@
-"""Mask R-CNN's records, and their scores."""
+"""Builds Mask R-CNN's training and evaluation inputs, and computes its COCO metrics."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ _PICTURES, _DRAWN_FROM = 10, 0.5
 
 
 def layout(params: Params, names: LabelMap | None) -> Layout:
+    """Returns what Mask R-CNN expects of its TFRecords, given its parameters and any label map."""
     most = params.num_classes - 1 if params.use_category else label_map.MAX_ID
     return Layout(
         most,
@@ -31,7 +32,7 @@ def layout(params: Params, names: LabelMap | None) -> Layout:
 
 
 class Data:
-    """A job's records, as the inputs of training and evaluation."""
+    """Finds a job's TFRecords and label map, and builds its training and evaluation `Input`s."""
 
     def __init__(self, flags: Flags, params: Params, evaluates: bool) -> None:
         self._flags, self._params = flags, params
@@ -46,6 +47,7 @@ class Data:
         )
 
     def for_training(self) -> Input | None:
+        """Returns the training `Input`, or None if the job does not train."""
         if self._training is None:
             return None
         limited, flags = dataclasses.replace(self._layout, max_objects=MAX_OBJECTS), self._flags
@@ -64,6 +66,9 @@ class Data:
         )
 
     def for_evaluation(self) -> Input | None:
+        """Returns the evaluation `Input` with its COCO metrics, or None if the job does not
+        evaluate.
+        """
         if self._validation is None:
             return None
         # An instances file has the masks, so the records need none.
@@ -119,8 +124,8 @@ def _instances(path: str, with_masks: bool) -> Collection:
     objects = [each for image in found.images for each in image.objects]
     if with_masks and objects and not any(each.outline for each in objects):
         raise InputError(
-            f"--val_json_file: {path} has no segmentations to score the masks against. Give a "
-            "file that has, or drop the flag to score against the records."
+            f"--val_json_file: {path} has no segmentations to evaluate the masks against. Pass a "
+            "file with segmentations, or remove --val_json_file to use the masks in the records."
         )
     return found
 

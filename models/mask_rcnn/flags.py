@@ -1,4 +1,4 @@
-"""The flags of `mask_rcnn_main.py`."""
+"""The flags of `harness.mask_rcnn`, which accepts those of NVIDIA's `mask_rcnn_main.py`."""
 
 import logging
 import re
@@ -21,47 +21,76 @@ log = logging.getLogger(__name__)
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines all flags of `harness.mask_rcnn`, including the shared training flags."""
     flags.group("Mask R-CNN")
-    flags.choice("mode", "train_and_eval", ("train_and_eval", "train", "eval"), "What to do.")
-    flags.output("model_dir", None, "Directory for checkpoints and events. A run there is resumed.")
-    flags.text(
-        "checkpoint", None, "A backbone's checkpoint, or a whole Mask R-CNN's, to start from."
+    flags.choice(
+        "mode",
+        "train_and_eval",
+        ("train_and_eval", "train", "eval"),
+        "Whether to train, evaluate or both.",
+    )
+    flags.output(
+        "model_dir", None, "Directory for checkpoints and events. Training resumes from it."
     )
     flags.text(
-        "skip_checkpoint_variables", None, "A regular expression for those not to take from it."
+        "checkpoint", None, "Initial weights: a ResNet's or a whole Mask R-CNN's checkpoint."
     )
-    flags.output_file("log_path", "mrcnn.json", "DLLogger JSON file.")
+    flags.text(
+        "skip_checkpoint_variables",
+        None,
+        "Regular expression for variables not to load from --checkpoint.",
+    )
+    flags.output_file(
+        "log_path", "mrcnn.json", "DLLogger JSON file, relative to the working directory."
+    )
     flags.group("Data")
     flags.text("training_file_pattern", None, "Training records: files, patterns or directories.")
-    flags.text("validation_file_pattern", None, "Evaluation records.")
-    flags.input_file(
-        "val_json_file", "COCO's instances file to score against. Default: the records."
+    flags.text(
+        "validation_file_pattern", None, "Evaluation records: files, patterns or directories."
     )
-    flags.switch("include_groundtruth_in_features", False, "Score against the records even so.")
+    flags.input_file(
+        "val_json_file",
+        "COCO instances file to evaluate against. Default: the records' annotations.",
+    )
+    flags.switch(
+        "include_groundtruth_in_features",
+        False,
+        "Ignore --val_json_file, and evaluate against the records.",
+    )
     flags.input_file("label_map_path", "Class names. Default: label_map.pbtxt beside the records.")
-    flags.integer("train_batch_size", 2, "Images in one rank's batch.")
-    flags.integer("eval_batch_size", 8, "The same for evaluation.")
-    flags.integer("eval_samples", 5000, "Records to evaluate.")
-    flags.switch("use_fake_data", False, "Train on the first batch again and again.")
+    flags.integer("train_batch_size", 2, "Images per training batch on each rank.")
+    flags.integer("eval_batch_size", 8, "Images per evaluation batch on each rank.")
+    flags.integer("eval_samples", 5000, "Evaluate at most this many records.")
+    flags.switch("use_fake_data", False, "Repeat the first training batch, for benchmarks.")
     flags.switch("visualize_images_summary", True, "Draw some evaluated images for TensorBoard.")
     records.define_flags(flags)
     flags.group("Training")
     flags.integer("num_steps_per_eval", 2500, "Steps from one evaluation to the next.")
     flags.switch("eval_after_training", True, "With --mode=train, evaluate at the end.")
-    flags.number("init_learning_rate", 0.0025, "The rate after the warm-up.")
-    flags.number("warmup_learning_rate", 0.0, "The rate at step 0.")
+    flags.number("init_learning_rate", 0.0025, "Learning rate after the warm-up.")
+    flags.number("warmup_learning_rate", 0.0, "Learning rate at step 0.")
     flags.integer(
         "warmup_steps",
         1000,
-        "Steps between the two. A run no longer than the default takes a tenth of its length.",
+        "Steps of learning-rate warm-up. If this is unset and training lasts at most 1,000 steps, "
+        "the warm-up takes a tenth of the training.",
         low=0,
     )
-    flags.text("learning_rate_steps", "480000,640000", "Steps after which the rate changes.")
-    flags.text("learning_rate_decay_levels", "0.1,0.01", "What --init_learning_rate is then times.")
-    flags.number("momentum", 0.9, "Of the optimiser.", high=1)
-    flags.number("l2_weight_decay", 1e-4, "Of the kernels.")
+    flags.text(
+        "learning_rate_steps", "480000,640000", "Steps after which the learning rate decays."
+    )
+    flags.text(
+        "learning_rate_decay_levels",
+        "0.1,0.01",
+        "Factor on --init_learning_rate after each of --learning_rate_steps.",
+    )
+    flags.number("momentum", 0.9, "Momentum of the optimizer.", high=1)
+    flags.number("l2_weight_decay", 1e-4, "Weight of the L2 loss on the kernels.")
     flags.number(
-        "global_gradient_clip_ratio", -1, "The largest gradient norm; 0 or less is any.", low=-1e9
+        "global_gradient_clip_ratio",
+        -1,
+        "Clip gradients to this global norm, if it is above 0.",
+        low=-1e9,
     )
     flags.switch("finetune_bn", False, "Train the batch norms of the backbone's last three stages.")
     flags.switch(
@@ -85,16 +114,21 @@ def define_flags(flags: FlagSet) -> None:
         flags.alias(old_name, name)
     flags.group("Old flags")
     flags.switch("use_tf_distributed", False, "Not supported; start the ranks with horovodrun.")
-    flags.ignored(("use_custom_box_proposals_op",), "the ordinary ops make the proposals.")
-    flags.ignored(("allow_xla_at_inference",), "--xla decides for evaluation too.")
-    flags.ignored(("report_frequency",), "the ranks' results are scored once, together.")
-    flags.ignored(("data_dir",), "the file patterns name the records.")
+    flags.ignored(
+        ("use_custom_box_proposals_op",), "standard TensorFlow ops compute the proposals."
+    )
+    flags.ignored(("allow_xla_at_inference",), "--xla applies to evaluation too.")
+    flags.ignored(("report_frequency",), "metrics are computed once, after all ranks finish.")
+    flags.ignored(("data_dir",), "use --training_file_pattern and --validation_file_pattern.")
 
 
 def resolve_flags(flags: Flags) -> None:
-    """Gives the shared flags the values that these stand for."""
+    """Translates Mask R-CNN's flags into the shared training flags, and checks them."""
     if flags.use_tf_distributed:
-        raise InputError("--use_tf_distributed is not supported. Drop it, and use horovodrun.")
+        raise InputError(
+            "--use_tf_distributed is not supported. Remove the flag, and launch with horovodrun to "
+            "train on several GPUs."
+        )
     copy_flag(flags, "model_dir", "output_dir")
     copy_flag(flags, "checkpoint", "init_checkpoint")
     if not flags.output_dir:
@@ -116,11 +150,17 @@ def resolve_flags(flags: Flags) -> None:
     try:
         re.compile(flags.skip_checkpoint_variables or "")
     except re.error as error:
-        raise InputError(f"--skip_checkpoint_variables: {error}. Correct it.") from None
+        raise InputError(
+            f"--skip_checkpoint_variables is not a valid regular expression: {error}. Correct the "
+            "pattern."
+        ) from None
 
 
 def _has_random_backbone(flags: Flags) -> bool:
-    """Freezing suits only pretrained layers. A benchmark times the job that has those."""
+    """Returns whether the run's backbone began with random weights, and so must not be frozen.
+
+    A benchmark counts as pretrained, so that it times the usual job with frozen layers.
+    """
     if flags.benchmark:
         return False
     saved = SavedConfig(flags)
@@ -130,14 +170,16 @@ def _has_random_backbone(flags: Flags) -> bool:
 
 
 def decay(flags: Flags) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    """The boundaries, and the rate after each."""
+    """Returns the steps after which the learning rate decays, and the rate after each of them."""
     steps, levels = (
         config.numbers(x, getattr(flags, x))
         for x in ("learning_rate_steps", "learning_rate_decay_levels")
     )
     if len(steps) != len(levels) or list(steps) != sorted(steps):
         raise InputError(
-            "--learning_rate_steps must rise, and have as many entries as "
-            "--learning_rate_decay_levels. Correct them."
+            f"--learning_rate_steps={flags.learning_rate_steps} must be in increasing order, and "
+            "have as many entries as "
+            f"--learning_rate_decay_levels={flags.learning_rate_decay_levels}. Pass one level for "
+            "each step."
         )
     return tuple(map(int, steps)), tuple(level * flags.init_learning_rate for level in levels)

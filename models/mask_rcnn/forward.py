@@ -13,12 +13,24 @@ from harness.models.mask_rcnn.targets import Regions
 from harness.nn.compute import Compute
 from harness.nn.packing import Packing
 
-# The mask head runs on the regions that need it, rounded up to one of this many counts.
+# The mask head skips background regions. The number of other regions is rounded up to one of this
+# many sizes, so that few shapes are compiled.
 _MASK_COUNTS = 16
 
 
-class Pass:
-    """The network's work on one batch, as far as the proposals."""
+class ForwardPass:
+    """Mask R-CNN's forward pass on one batch.
+
+    The constructor builds the feature pyramid and the region proposals. `losses` continues from
+    there for training, and `outputs` for inference.
+
+    Args:
+        network: The model's layers.
+        params: The model's hyperparameters.
+        compute: The precision, device and random seeds.
+        images: Scaled and padded RGB images from 0 to 255.
+        info: The `image_info` of each image, of shape [batch, 5]; see `inputs.fitted`.
+    """
 
     def __init__(
         self, network: MaskRcnn, params: Params, compute: Compute, images: Tensor, info: Tensor
@@ -30,14 +42,13 @@ class Pass:
         self._pyramid = roi_align.Pyramid(self.levels, compute.training)
 
     def losses(self, features: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the five weighted training losses, keyed by their names in the log."""
         params, truth = self._params, (features["gt_boxes"], features["gt_classes"])
-        anchor_targets = (
-            features["score_targets"],
-            features["box_targets"],
-            params.rpn_batch_size_per_im,
+        anchor_targets = (features["score_targets"], features["box_targets"])
+        score_loss, anchor_loss = losses.of_proposals(
+            self.logits, self.codes, *anchor_targets, params.rpn_batch_size_per_im
         )
-        score_loss, anchor_loss = losses.of_proposals(self.logits, self.codes, *anchor_targets)
-        regions = targets.draw_regions(
+        regions = targets.sample_regions(
             self.proposals.boxes, *truth, params, self._compute.random_key()
         )
         wanted = (
@@ -59,22 +70,24 @@ class Pass:
         }
 
     def detections(self) -> Detections:
+        """Returns the final boxes, scores and classes, in pixels of the scaled image."""
         regions = self.proposals.boxes
         logits, codes = self._box_head(regions)
         return selecting.detections(logits, codes, regions, self._info, self._params, self._compute)
 
     def outputs(self, skips_padding: bool) -> dict[str, Tensor]:
-        """Boxes run from 0 to 1 over the image as it was given."""
+        """Returns the detections and any masks, under the output names of an exported detector.
+
+        Boxes run from 0 to 1 over the original image. With `skips_padding`, the mask head does not
+        run on padding rows, which is faster but gives the graph dynamic shapes.
+        """
         found, info, side = self.detections(), self._info[:, None], self._params.mrcnn_resolution
         relative = found.boxes * info[..., 2:3] / tf.tile(info[..., 3:], [1, 1, 2])
         outputs = detectors.outputs(found._replace(boxes=relative))
         if self._params.include_mask:
             classes = tf.cast(tf.reshape(found.classes, [-1]), tf.int32)
-            columns = (
-                tf.reshape(found.boxes, [-1, 4]),
-                roi_align.image_numbers(found.boxes),
-                classes,
-            )
+            boxes = tf.reshape(found.boxes, [-1, 4])
+            columns = (boxes, roi_align.image_numbers(found.boxes), classes)
             if skips_padding:
                 packing = self._packing(classes)
                 logits = tf.gather(

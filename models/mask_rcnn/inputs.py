@@ -1,4 +1,4 @@
-"""From a record to a padded image, its objects in pixels, and a target for every anchor."""
+"""Mask R-CNN's tf.data preprocessing: scales and pads an image, and computes its targets."""
 
 from collections.abc import Mapping
 
@@ -16,11 +16,16 @@ MASK_BORDER = 2
 def for_training(
     features: Mapping[str, Tensor], key: Tensor, params: Params, layout: Layout
 ) -> dict[str, Tensor]:
+    """Returns one record's scaled and padded image, its ground truth, and its RPN anchor targets.
+
+    `key` seeds the random mirroring and the sampling of anchors. Boxes are in pixels, and the
+    objects are padded with -1 to `MAX_OBJECTS` rows.
+    """
     image, found = objects.decode(features, layout)
     found = (found.where(~found.is_crowd) if params.skip_crowd_during_training else found).first(
         MAX_OBJECTS
     )
-    mirror_key, draw_key = objects.split_key(key, 2)
+    mirror_key, sample_key = objects.split_key(key, 2)
     is_mirrored = objects.with_chance(0.5 * params.augment_input_data, mirror_key)
     images, info = fitted(_mirrored(image, is_mirrored)[None], params)
     boxes = tf.where_v2(is_mirrored, geometry.mirror(found.boxes), found.boxes) * tf.tile(
@@ -32,7 +37,7 @@ def for_training(
         "image_info": info,
         "gt_boxes": _padded(boxes),
         "gt_classes": _padded(found.classes),
-        "score_targets": _drawn(labels, params, draw_key),
+        "score_targets": _sampled(labels, params, sample_key),
         "box_targets": box_targets,
     }
     if params.include_mask:
@@ -52,13 +57,18 @@ def for_training(
 def for_evaluation(
     features: Mapping[str, Tensor], params: Params, layout: Layout
 ) -> dict[str, Tensor]:
+    """Returns one record's scaled and padded image, its `image_info`, and its ground truth."""
     image, found = objects.decode(features, layout)
     images, info = fitted(image[None], params)
     return {"image": images[0], "image_info": info, **objects.for_scoring(features, image, found)}
 
 
 def fitted(images: Tensor, params: Params) -> tuple[Tensor, Tensor]:
-    """Scaled and padded images, and (height, width, 1 / scale, old height, old width)."""
+    """Scales images to fit `image_size`, keeping their aspect ratio, and pads them with zeros.
+
+    Returns the images, and their `image_info`: (scaled height, scaled width, 1 / scale, original
+    height, original width).
+    """
     size = tf.cast(tf.shape(images)[1:3], tf.float32)
     scale = tf.reduce_min(tf.constant(params.image_size, tf.float32) / size)
     scaled = tf.maximum(tf.floor(size * scale), 1.0)
@@ -71,7 +81,10 @@ def fitted(images: Tensor, params: Params) -> tuple[Tensor, Tensor]:
 
 
 def anchor_targets(boxes: Tensor, params: Params) -> tuple[Tensor, Tensor]:
-    """1 for an object, 0 for background and -1 for neither; and the codes of the objects' boxes."""
+    """Returns each anchor's RPN label and box regression target, for one image's `boxes`.
+
+    A label is 1 for foreground, 0 for background, and -1 for an anchor that the loss ignores.
+    """
     anchors = tf.constant(np.concatenate(list(params.anchors.values())))
     matcher = matching.Matcher(params.rpn_positive_overlap, params.rpn_negative_overlap)
     matches = tf.ensure_shape(matcher.match(boxes, anchors), anchors.shape[:1])
@@ -80,7 +93,7 @@ def anchor_targets(boxes: Tensor, params: Params) -> tuple[Tensor, Tensor]:
     )
 
 
-def _drawn(labels: Tensor, params: Params, key: Tensor) -> Tensor:
+def _sampled(labels: Tensor, params: Params, key: Tensor) -> Tensor:
     total = params.rpn_batch_size_per_im
     is_object, is_background = matching.balanced(
         tf.equal(labels, 1), tf.equal(labels, 0), int(total * params.rpn_fg_fraction), total, key

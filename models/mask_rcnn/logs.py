@@ -1,6 +1,6 @@
-"""The log records of NVIDIA's Mask R-CNN."""
+"""Writes Mask R-CNN's DLLogger records, with the keys that NVIDIA's scripts used."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from harness.logs.clock import Timing
@@ -14,9 +14,9 @@ LOSSES = (
 
 @dataclass
 class MaskRcnnLog(LogStyle):
-    """Mask R-CNN's log style."""
+    """The `LogStyle` that logs Mask R-CNN's losses, speed and COCO metrics in NVIDIA's format."""
 
-    _last: list[Update] = field(default_factory=list)
+    _last: Update | None = None
 
     unit = "images"
 
@@ -28,37 +28,24 @@ class MaskRcnnLog(LogStyle):
 
     def updated(self, sink: Sink, update: Update) -> None:
         super().updated(sink, update)
-        self._last = [update]
+        self._last = update
 
     def trained(self, sink: Sink, timing: Timing, last_average_loss: float | None) -> None:
-        for last in self._last:
+        if last := self._last:
             speed = {"Average_throughput": timing.throughput} if timing.throughput else {}
-            sink.record(
-                (),
-                {
-                    **speed,
-                    "Total processed steps": last.step,
-                    "Total_processing_time": timing.all_seconds,
-                },
-            )
-            sink.record(
-                (),
-                {
-                    **{key: last.values[key] for key in LOSSES},
-                    "Learning rate": last.values["learning_rate"],
-                },
-            )
+            totals = {
+                "Total processed steps": last.step,
+                "Total_processing_time": timing.all_seconds,
+            }
+            sink.record((), {**speed, **totals})
+            losses = {key: last.values[key] for key in LOSSES}
+            sink.record((), {**losses, "Learning rate": last.values["learning_rate"]})
 
     def validated(self, sink: Sink, step: int, metrics: Metrics) -> None:
         sink.record((), {**metrics, "global_step": step})
 
     def evaluated(self, sink: Sink, step: int, metrics: Metrics, timing: Timing) -> None:
         if timing.throughput:
-            sink.record(
-                (),
-                {
-                    "avg_inference_throughput": timing.throughput,
-                    "avg_inference_time": timing.all_seconds,
-                },
-            )
+            speed = {"avg_inference_throughput": timing.throughput}
+            sink.record((), {**speed, "avg_inference_time": timing.all_seconds})
         self.validated(sink, step, metrics)

@@ -1,4 +1,4 @@
-"""Mask R-CNN's `model_fn`, and its inference graph."""
+"""Mask R-CNN's Estimator `model_fn`, with its weight decay and optimizer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from harness.models.detection import features as feature_maps
 from harness.models.detection import objects
 from harness.models.detection.backbones import Backbone
 from harness.models.mask_rcnn.config import Params, Training
-from harness.models.mask_rcnn.forward import Pass
+from harness.models.mask_rcnn.forward import ForwardPass
 from harness.models.mask_rcnn.network import MaskRcnn
 from harness.optim.optimizers import Momentum
 from harness.optim.schedules import WarmUpThenSteps
@@ -21,10 +21,17 @@ Decay = tuple[tuple[int, ...], tuple[float, ...]]
 def model_fn_builder(
     params: Params, backbone: Backbone, training: Training, decay: Decay
 ) -> ModelFn:
+    """Returns the Estimator `model_fn` that trains and evaluates Mask R-CNN.
+
+    `decay` holds the steps after which the learning rate changes, and the rate after each.
+    """
+
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, given: Any) -> Any:
         context = given["context"]
         network = MaskRcnn(params, backbone, context.compute, training)
-        batch = Pass(network, params, context.compute, features["image"], features["image_info"])
+        batch = ForwardPass(
+            network, params, context.compute, features["image"], features["image_info"]
+        )
         if mode != estimator.ModeKeys.TRAIN:
             predictions = {**batch.outputs(skips_padding=True), **objects.truth_of(features)}
             return estimator.EstimatorSpec(estimator.ModeKeys.PREDICT, predictions)
@@ -43,10 +50,15 @@ def model_fn_builder(
 
 
 def l2_loss(rate: float) -> Tensor:
+    """Returns the L2 loss of all trainable kernels, multiplied by `rate`."""
     return feature_maps.l2_loss(lambda name: rate * name.endswith("/kernel"))
 
 
 def recipe(training: Training, decay: Decay) -> Recipe:
+    """Returns the optimizer, learning-rate schedule and gradient clipping for training.
+
+    As in the original, the gradients of biases and batch norm offsets are doubled.
+    """
     schedule = WarmUpThenSteps(
         training.init_learning_rate,
         training.warmup_steps,

@@ -1,4 +1,4 @@
-"""Mask R-CNN's layers, under the original's variable names."""
+"""Builds Mask R-CNN's layers, with the original's variable names."""
 
 import math
 import zlib
@@ -19,7 +19,7 @@ _COCO_CLASSES = 91
 
 
 class MaskRcnn:
-    """Builds the backbone, the pyramid and the three heads."""
+    """Builds Mask R-CNN's backbone, feature pyramid, and proposal, box and mask heads."""
 
     def __init__(
         self, params: Params, backbone: Backbone, compute: Compute, training: Training | None = None
@@ -33,7 +33,9 @@ class MaskRcnn:
             self._treatment = Treatment(frozen_stages=1)
 
     def normalised(self, images: Tensor, info: Tensor) -> Tensor:
-        """The padding is 0 after normalising, not before."""
+        """Normalises padded RGB images, and sets their padding to 0 afterwards, as the original
+        does.
+        """
         rows, columns = (
             tf.cast(tf.range(side, dtype=tf.float32) < info[:, axis, None], tf.float32)
             for axis, side in enumerate(self._params.padded_size)
@@ -44,6 +46,7 @@ class MaskRcnn:
         )
 
     def pyramid(self, normalised: Tensor) -> Levels:
+        """Returns the feature pyramid's maps by level, for normalised images."""
         params, channels = self._params, self._params.fpn_channels
         stages = BackboneNetwork(self._backbone, self._layers, self._treatment).levels(normalised)
         laterals = {
@@ -58,7 +61,9 @@ class MaskRcnn:
         return levels
 
     def proposal_head(self, levels: Levels) -> tuple[Levels, Levels]:
-        """For each level, logits [batch, anchors] and box codes [batch, anchors, 4]."""
+        """Returns the RPN's logits [batch, anchors] and box regressions [batch, anchors, 4] by
+        level.
+        """
         params, logits, codes = self._params, {}, {}
         count = params.num_scales * len(params.aspect_ratios) // 2
         for level, x in levels.items():
@@ -72,7 +77,9 @@ class MaskRcnn:
         return logits, codes
 
     def box_head(self, crops: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits [regions, classes] and box codes [regions, classes, 4]."""
+        """Returns logits [regions, classes] and box regressions [regions, classes, 4] for RoI
+        crops.
+        """
         params, x = self._params, tf.reshape(crops, [-1, crops.shape[1:].num_elements()])
 
         def dense(x: Tensor, name: str, units: int, spread: float | None = None) -> Tensor:
@@ -87,7 +94,7 @@ class MaskRcnn:
         return tf.cast(logits, tf.float32), tf.cast(codes, tf.float32)
 
     def mask_head(self, x: Tensor, classes: Tensor) -> Tensor:
-        """Logits [regions, side, side], each of its region's class."""
+        """Returns each RoI crop's mask logits for its class, as [regions, height, width]."""
         channels, count = self._params.mask_channels, self._params.num_classes
         for layer in range(_MASK_LAYERS):
             spread = math.sqrt(2 / (9 * channels))
@@ -96,11 +103,11 @@ class MaskRcnn:
         kernel = self._weights.get(
             f"{name}/kernel", [2, 2, channels, channels], _initializer(name, spread)
         )
-        # Its taps do not overlap, so the transposed convolution is a 1x1 one with four outputs.
+        # With kernel size 2 and stride 2, a transposed convolution is a 1x1 one and depth_to_space.
         taps = tf.reshape(tf.transpose(kernel, [3, 0, 1, 2]), [1, 1, channels, 4 * channels])
         x = tf.depth_to_space(self._layers.conv(x, taps), 2)
         x = tf.nn.relu(self._weights.add_bias(x, f"{name}/bias"))
-        # The original divides by the number of classes, which gives a few classes huge logits.
+        # The original's variance is 2 / classes, which gives huge logits if there are few classes.
         spread = math.sqrt(2 / max(count, _COCO_CLASSES))
         logits = tf.cast(self._conv(x, "mask_head/mask_fcn_logits", count, 1, spread), tf.float32)
         return tf.reduce_sum(logits * tf.one_hot(classes, count)[:, None, None], -1)
@@ -115,7 +122,7 @@ class MaskRcnn:
 
 
 def _initializer(name: str, spread: float | None) -> Any:
-    """Normal with that deviation, or else Glorot's."""
+    """Returns a normal initializer with standard deviation `spread`, or Glorot uniform if None."""
     if spread is None:
         return variance_scaling(name, 1.0, "fan_avg", "uniform")
     return tf.random_normal_initializer(0, spread, zlib.crc32(name.encode()))

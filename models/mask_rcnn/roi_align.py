@@ -1,4 +1,4 @@
-"""RoIAlign: samples a grid of points from each region, one a bin and with no half-pixel shift."""
+"""RoIAlign: crops regions from feature maps, with one sample per bin and no half-pixel shift."""
 
 import itertools
 import math
@@ -8,14 +8,15 @@ from harness.compat import Tensor, tf
 from harness.models.detection import boxes as geometry
 from harness.nn.packing import take_rows
 
-# A region of this side reads this level.
+# A region of 224x224 pixels is cropped from level 4, as in the FPN paper.
 _USUAL_SIDE, _USUAL_LEVEL = 224, 4
 
 
 class Pyramid:
-    """A feature pyramid to crop regions from.
+    """A feature pyramid from which RoIAlign crops regions.
 
-    All cells of all levels as the rows of one table, so that one gather serves every region.
+    The cells of all levels are stored as the rows of one matrix, so that a single gather serves all
+    regions.
     """
 
     def __init__(self, levels: Mapping[int, Tensor], is_trained: bool) -> None:
@@ -31,10 +32,16 @@ class Pyramid:
         self._table = tf.reshape(tf.concat(rows, 1), [-1, width])
 
     def crop(self, boxes: Tensor, images: Tensor, size: int) -> Tensor:
-        """[regions, size, size, channels], for boxes in pixels and their images' numbers."""
+        """Returns crops [regions, size, size, channels], each from the level that suits its area.
+
+        Args:
+            boxes: The regions in pixels, of shape [regions, 4].
+            images: For each region, the index of its image in the batch.
+            size: The height and width of a crop.
+        """
         side = tf.sqrt(tf.maximum(geometry.area(boxes), 1e-12))
         level = tf.floor(tf.log(side / _USUAL_SIDE) / math.log(2)) + _USUAL_LEVEL
-        # The first clip bounds numbers, and the second whatever a NaN was cast to.
+        # The second clip keeps the index valid if the level was NaN before the cast.
         place = tf.cast(tf.clip_by_value(level, self._first, self._last), tf.int32) - self._first
         place = tf.clip_by_value(place, 0, self._last - self._first)
         strides = tf.gather([2.0**x for x in range(self._first, self._last + 1)], place)
@@ -46,7 +53,16 @@ class Pyramid:
 def sample(
     table: Tensor, starts: Tensor, sizes: Tensor, boxes: Tensor, size: int, is_trained: bool
 ) -> Tensor:
-    """Each box lies on a grid of `sizes` rows and columns, in `table` from row `starts`."""
+    """Bilinearly samples a grid from each box, and returns [boxes, size, size, channels].
+
+    Args:
+        table: Feature maps, flattened to one row per cell, of shape [cells, channels].
+        starts: For each box, the row of `table` at which its feature map begins.
+        sizes: For each box, the height and width of its feature map.
+        boxes: The boxes in cell coordinates, of shape [boxes, 4].
+        size: The height and width of the grid.
+        is_trained: Whether gradients flow back into `table`.
+    """
     steps = tf.constant([(step + 0.5) / size for step in range(size)])
     points = boxes[:, :2, None] + steps * geometry.sides(boxes)[:, :, None]
     before = tf.maximum(tf.floor(points), 0.0)
@@ -57,11 +73,11 @@ def sample(
     for (rows, down), (columns, across) in itertools.product(sides, sides):
         cells = (starts[:, None] + rows[:, 0] * sizes[:, 1:])[:, :, None] + columns[:, 1:]
         corners.append((cells, down[:, 0, :, None] * across[:, 1:]))
-    cells, weights = (tf.stack(side, 1) for side in zip(*corners, strict=True))
+    cells, weights = (tf.stack(part, 1) for part in zip(*corners, strict=True))
     values = take_rows(table, cells) if is_trained else tf.gather(table, cells)
     return tf.reduce_sum(values * weights[..., None], 1)
 
 
 def image_numbers(boxes: Tensor) -> Tensor:
-    """For [batch, count, 4]: the image of each, as [batch * count]."""
+    """Returns the image index of each box in [batch, count, 4], flattened to [batch * count]."""
     return tf.range(tf.shape(boxes)[0] * boxes.shape[1]) // boxes.shape[1]

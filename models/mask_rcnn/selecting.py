@@ -1,4 +1,4 @@
-"""From scores and box codes to proposals, and to final detections."""
+"""Decodes Mask R-CNN's box predictions and applies NMS, for proposals and final detections."""
 
 from harness.compat import Tensor, tf
 from harness.models.detection import boxes as geometry
@@ -13,25 +13,22 @@ _BEST_PAIRS, _MIN_SCORE = 1000, 0.05
 
 
 def box_coder(params: Params) -> geometry.Coder:
+    """Returns the `Coder` for the box head's regression targets."""
     return geometry.Coder(params.bbox_reg_weights, in_pixels=True)
 
 
 def proposals(
     logits: Levels, codes: Levels, info: Tensor, params: Params, compute: Compute
 ) -> Detections:
-    before, after, overlap = (
-        (
-            params.train_rpn_pre_nms_topn,
-            params.train_rpn_post_nms_topn,
-            params.train_rpn_nms_threshold,
-        )
-        if compute.training
-        else (
-            params.test_rpn_pre_nms_topn,
-            params.test_rpn_post_nms_topn,
-            params.test_rpn_nms_thresh,
-        )
-    )
+    """Returns each image's region proposals, in pixels, from the RPN's outputs.
+
+    `logits` and `codes` come from `MaskRcnn.proposal_head`, and `info` is the batch's `image_info`.
+    """
+    before, after = params.test_rpn_pre_nms_topn, params.test_rpn_post_nms_topn
+    overlap = params.test_rpn_nms_thresh
+    if compute.training:
+        before, after = params.train_rpn_pre_nms_topn, params.train_rpn_post_nms_topn
+        overlap = params.train_rpn_nms_threshold
     by_level = []
     for level, anchors in params.anchors.items():
         scores, offsets = tf.sigmoid(logits[level]), codes[level]
@@ -51,12 +48,13 @@ def proposals(
 def detections(
     logits: Tensor, codes: Tensor, regions: Tensor, info: Tensor, params: Params, compute: Compute
 ) -> Detections:
-    """In pixels of the resized image. `regions` is [batch, count, 4]."""
-    count, classes, most = (
-        int(regions.shape[1]),
-        params.num_classes - 1,
-        params.test_detections_per_image,
-    )
+    """Returns the final detections, in pixels of the scaled image, from the box head's outputs.
+
+    `logits` and `codes` come from `MaskRcnn.box_head`, for the proposals `regions` of shape [batch,
+    count, 4]. `info` is the batch's `image_info`.
+    """
+    count, classes = int(regions.shape[1]), params.num_classes - 1
+    most = params.test_detections_per_image
     scores = tf.reshape(tf.nn.softmax(logits)[:, 1:], [-1, count, classes])
     boxes = box_coder(params).decode(codes[:, 1:], tf.reshape(regions, [-1, 1, 4]))
     boxes = tf.reshape(

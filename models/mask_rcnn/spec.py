@@ -1,4 +1,4 @@
-"""Mask R-CNN as a `Model`: from flags, and the checkpoint that they lead to, to a `Job`."""
+"""Defines Mask R-CNN's `Model`, which turns the flags and any checkpoint into a `Job`."""
 
 import dataclasses
 import re
@@ -11,8 +11,9 @@ from harness.checkpoints.info import CheckpointInfo
 from harness.checkpoints.saved_config import SavedConfig
 from harness.cli.flagset import Flags, FlagSet, fill
 from harness.errors import InputError
-from harness.models.detection import exporting, label_map, synthetic_data
+from harness.models.detection import exporting, synthetic_data
 from harness.models.detection.backbones import Backbone
+from harness.models.images.manifests import invalid_manifest
 from harness.models.mask_rcnn import config as parameters
 from harness.models.mask_rcnn import flags as own_flags
 from harness.models.mask_rcnn.config import Params, Training
@@ -33,30 +34,37 @@ from harness.training.run_flags import needs_eval_data
 MODEL_NAME = "mask_rcnn.detector"
 _MARK = "rpn_head/rpn/kernel"
 _BY_CLASS = ("box_head/class-predict/", "box_head/box-predict/", "mask_head/mask_fcn_logits/")
-# They give the weights their meaning, and so may not change during a run.
+# Trained weights depend on these parameters, so they may not change when a run resumes.
 _FIXED = (
-    "num_classes",
-    "min_level",
-    "max_level",
-    "num_scales",
-    "anchor_scale",
-    "aspect_ratios",
-    "bbox_reg_weights",
+    *("num_classes", "min_level", "max_level", "num_scales"),
+    *("anchor_scale", "aspect_ratios", "bbox_reg_weights"),
 )
 
 
 def plan(flags: Flags, ranks: int) -> Job:
+    """Checks the flags, finds the data, and returns the Mask R-CNN `Job`."""
     own_flags.resolve_flags(flags)
     saved = SavedConfig(flags)
     earlier = next((x for x in saved.manifests() if x.model == MODEL_NAME), None)
     params = Params.resolve(flags, earlier and earlier.serving.get("params"))
-    if earlier and flags.do_train and not params.include_mask and saved.resumed():
-        _refuse_to_drop_masks(Params.checked(earlier.serving.get("params", {})))
+    drops_masks = earlier and flags.do_train and not params.include_mask and saved.resumed()
+    if earlier and drops_masks and Params.checked(earlier.serving.get("params", {})).include_mask:
+        raise InputError(
+            "the run in --model_dir has a trained mask head, which --noinclude_mask would drop "
+            "from its next checkpoints. Remove --noinclude_mask, or train in a new --model_dir "
+            "with the old one as --checkpoint."
+        )
     training, decay = fill(Training, flags), own_flags.decay(flags)
     data, style = Data(flags, params, needs_eval_data(flags)), MaskRcnnLog()
     train, evaluation = data.for_training(), data.for_evaluation()
 
     def job_for(found: CheckpointInfo | None) -> Job:
+        if found and _MARK not in found.shapes and not (flags.do_train or flags.benchmark):
+            raise InputError(
+                f"--model_dir holds no checkpoint, and {found.prefix} is only a backbone, so the "
+                "detection heads would be evaluated with random weights. Train first, or correct "
+                "--model_dir."
+            )
         backbone = _backbone(params, found, flags)
 
         def model_fn_builder() -> ModelFn:
@@ -77,7 +85,7 @@ def plan(flags: Flags, ranks: int) -> Job:
                 "padded_size": list(params.padded_size),
             },
             log_style=style,
-            with_checkpoint=with_checkpoint,
+            with_checkpoint=job_for,
             evaluation=Evaluation(validates_last_step=False),
             warm_start=WarmStart(
                 replaceable=[scope + leaf for scope in _BY_CLASS for leaf in ("kernel", "bias")],
@@ -85,23 +93,7 @@ def plan(flags: Flags, ranks: int) -> Job:
             ),
         )
 
-    def with_checkpoint(found: CheckpointInfo | None) -> Job:
-        if found and _MARK not in found.shapes and not (flags.do_train or flags.benchmark):
-            raise InputError(
-                f"--model_dir holds no checkpoint, and {found.prefix} is only a backbone, so "
-                "evaluation would score random weights. Train first, or correct --model_dir."
-            )
-        return job_for(found)
-
     return job_for(None)
-
-
-def _refuse_to_drop_masks(trained: Params) -> None:
-    if trained.include_mask:
-        raise InputError(
-            "--noinclude_mask would leave the run's mask head out of its next checkpoints. Drop "
-            "the flag, or give the run as --checkpoint to a job with another --model_dir."
-        )
 
 
 def _backbone(params: Params, found: CheckpointInfo | None, flags: Flags) -> Backbone:
@@ -111,8 +103,9 @@ def _backbone(params: Params, found: CheckpointInfo | None, flags: Flags) -> Bac
         backbone.form == "slim" or (is_named and backbone.resnet.arch != params.backbone)
     ):
         raise InputError(
-            f"{found.prefix} holds a {backbone.scope}, which is not this job's backbone. "
-            "Drop --backbone, or give another checkpoint."
+            f"{found.prefix} holds the backbone {backbone.scope}, which does not match this job's. "
+            "Remove --backbone if it names another architecture, or use another checkpoint. "
+            "TF-Slim (resnet_v1_*) checkpoints are not supported."
         )
     return backbone
 
@@ -133,8 +126,9 @@ def _init_name(
             if candidate in found.shapes:
                 return candidate
         raise InputError(
-            f"--checkpoint: {found.prefix} has no {name.removeprefix(scope)}. Give Cloud TPU's "
-            "ResNet-50, one that harness.resnet reads, or hf://timm/resnet50.a1_in1k."
+            f"--checkpoint: {found.prefix} has no backbone variable {name.removeprefix(scope)}. "
+            "Pass Cloud TPU's ResNet-50 checkpoint, one of harness.resnet, or "
+            "hf://timm/resnet50.a1_in1k."
         )
 
     return stored
@@ -142,23 +136,18 @@ def _init_name(
 
 def _described(params: Params, backbone: Backbone) -> tuple[dict[str, Any], dict[str, Any]]:
     stated = dataclasses.replace(params, backbone=backbone.resnet.arch).to_json()
-    return {"backbone": backbone.to_json(), **{name: stated[name] for name in _FIXED}}, {
-        "params": stated
-    }
+    fixed = {name: stated[name] for name in _FIXED}
+    return {"backbone": backbone.to_json(), **fixed}, {"params": stated}
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    """Returns the inference graph for the `config` and `serving` sections of a manifest."""
     from harness.models.mask_rcnn import serving
 
     if not isinstance(stated := settings.get("params"), Mapping):
-        raise InputError("the checkpoint's manifest has no params. Restore it.")
-    names, size = (
-        label_map.from_json(settings.get("classes")),
-        settings.get("input_size", [None] * 2),
-    )
-    return serving.serving(
-        Params.checked(stated), Backbone.from_json(config.get("backbone")), names, size
-    )
+        raise invalid_manifest("Mask R-CNN parameters")
+    params, backbone = Params.checked(stated), Backbone.from_json(config.get("backbone"))
+    return serving.serving(params, backbone, *exporting.names_and_size(settings))
 
 
 def _define_export_flags(flags: FlagSet) -> None:
@@ -166,6 +155,7 @@ def _define_export_flags(flags: FlagSet) -> None:
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    """Returns a checkpoint's settings for export, or None if it does not hold a Mask R-CNN."""
     if found is None or _MARK not in found.shapes:
         return None
     shapes = found.shapes
@@ -176,7 +166,9 @@ def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
     try:
         words = shlex.split(flags.mask_rcnn_flags or "")
     except ValueError:
-        raise InputError("--mask_rcnn_flags has a quote that is not closed. Close it.") from None
+        raise InputError(
+            "--mask_rcnn_flags has an unclosed quote. Add the closing quote."
+        ) from None
     given = app.parse(parameters.define_flags, words)
     params = Params.resolve(given, found.serving.get("params", by_shape))
     config, serving = _described(params, _backbone(params, found, given))

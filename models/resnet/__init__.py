@@ -1,1 +1,1 @@
-"""ResNet, ResNeXt and SE-ResNeXt, as NVIDIA's examples had them."""
+"""ResNet, ResNeXt and SE-ResNeXt, compatible with NVIDIA's TF1 examples."""

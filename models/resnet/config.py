@@ -1,4 +1,4 @@
-"""Which network a ResNet checkpoint holds, and what function its weights compute."""
+"""The ResNet architectures, and the settings that a ResNet checkpoint and job are built from."""
 
 import dataclasses
 import math
@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.checkpoints.info import CheckpointInfo
-from harness.errors import InputError
 from harness.models.images.datasets import Layout
+from harness.models.images.manifests import MANIFEST, invalid_manifest
 
 MODEL_NAME = "resnet.classifier"
 MAX_CLASSES = 1 << 20
 MAX_IMAGE_SIZE = 4096
-# The root scope of NVIDIA's first generation, which also numbers its blocks from 1.
+# The root variable scope in NVIDIA's earliest checkpoints, which also number their blocks from 1.
 FIRST_GENERATION = "resnet50_v1.5"
 
 _DECAY_EPOCHS = (30, 60, 80, 90)
@@ -22,13 +22,14 @@ IMAGE, LABEL = "image/encoded", "image/class/label"
 
 BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax"))
 
-# How a `model_fn` gets pixels from its features.
+# How images reach the `model_fn`: as raw pixels in a `Layout`, generated in the graph, or already
+# decoded by tf.data.
 Form = Layout | Literal["synthetic", "decoded"]
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The depth and widths of one member of the family."""
+    """The number of blocks in each stage, and the channel widths, of one ResNet variant."""
 
     blocks: tuple[int, ...]
     bottleneck: bool = True
@@ -55,17 +56,18 @@ ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class ResNetConfig:
-    """An architecture, with the paddings and normalisation that its weights were trained with."""
+    """A ResNet's architecture, and the padding and input normalisation that its weights expect."""
 
     arch: str
     num_classes: int
     scope: str
     conv_padding: Literal["SAME", "SYMMETRIC"] = "SAME"
     pool_padding: Literal["SAME", "SYMMETRIC"] = "SAME"
-    # Of RGB values from 0 to 255. NVIDIA's blue deviation has always been 57.385, not 57.375.
+    # For RGB values from 0 to 255. NVIDIA's code has a blue deviation of 57.385, not the usual
+    # 57.375.
     mean: tuple[float, ...] = (123.68, 116.28, 103.53)
     std: tuple[float, ...] = (58.395, 57.120, 57.385)
-    # TensorFlow 1.15 raised NVIDIA's 1e-5 to this.
+    # NVIDIA's code asks for 1e-5, which TensorFlow 1.15's fused batch norm raised to this.
     norm_epsilon: float = 1.001e-5
 
     @property
@@ -74,42 +76,53 @@ class ResNetConfig:
 
     @property
     def head(self) -> str:
+        """The variable scope of the classification layer."""
         return f"{self.scope}/output/dense"
 
     def block(self, stage: int, number: int) -> str:
-        """The scope of a block, for indices from 0."""
+        """Returns the variable scope of a residual block. `stage` and `number` count from 0."""
         first = int(self.scope == FIRST_GENERATION)
         kind = "btlnck" if self.architecture.bottleneck else "basic"
         return f"{self.scope}/{kind}_block_{stage + first}_{number + first}"
 
     def unit(self, block: str, number: int) -> str:
-        """The scope of a block's convolution and its norm, for a number from 1."""
+        """Returns the scope of a block's `number`-th convolution and batch norm, counted from 1."""
         return f"{block}/{'bottleneck' if self.architecture.bottleneck else 'conv'}_{number}"
 
     def kernel(self, unit: str, grouped: bool) -> str:
+        """Returns the name of the kernel variable of the convolution in the scope `unit`."""
         leaf = f"{unit.rpartition('/')[2]}group_filter" if grouped else "conv2d/kernel"
         return f"{unit}/{leaf}"
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the config as a dictionary, to be stored in a checkpoint's manifest."""
         return {**dataclasses.asdict(self), "mean": list(self.mean), "std": list(self.std)}
 
     @classmethod
     def fresh(cls, arch: str) -> "ResNetConfig":
+        """Returns the default config for training the architecture `arch` from random weights."""
         return cls(arch, 10 if ARCHITECTURES[arch].small else 1001, scope=arch)
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any], where: str) -> "ResNetConfig":
+    def from_json(cls, content: Mapping[str, Any], where: str = MANIFEST) -> "ResNetConfig":
+        """Parses and validates the output of `to_json`. `where` names its source in errors."""
         try:
             config = cls(**{**content, **{key: tuple(content[key]) for key in ("mean", "std")}})
             if config._is_valid():
                 return config
         except (TypeError, KeyError):
             pass
-        raise InputError(f"{where} does not describe a valid ResNet. Restore or correct it.")
+        raise invalid_manifest("ResNet config", where)
 
     @classmethod
     def of_checkpoint(cls, found: CheckpointInfo, dali: bool = False) -> "ResNetConfig | None":
-        """From its manifest, or else from its names. `dali` matters to the first generation."""
+        """Returns the config of a checkpoint, or None if it does not hold a ResNet classifier.
+
+        Args:
+            found: The checkpoint. Without a manifest, its variable names give the architecture.
+            dali: Whether it was trained on DALI's input pipeline. This changes the normalisation of
+                NVIDIA's earliest (`resnet50_v1.5`) checkpoints only.
+        """
         if found.model == MODEL_NAME:
             return cls.from_json(found.config, f"the manifest of {found.prefix}")
         for scope in (*ARCHITECTURES, FIRST_GENERATION):
@@ -136,7 +149,7 @@ class ResNetConfig:
 
 @dataclass(frozen=True)
 class ServingConfig:
-    """A network's image size, layouts and quantizers, which may change while its weights stay."""
+    """A ResNet's settings that can change for the same weights: size, layout and quantization."""
 
     image_size: int
     use_final_conv: bool = False
@@ -146,23 +159,24 @@ class ServingConfig:
     symmetric: bool = False
     use_qdq: bool = False
     quantize_logits: bool = True
-    # Of the frozen graph alone.
+    # These two apply only to the frozen graph.
     input_format: str = "NCHW"
     compute_format: str = "NCHW"
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any], where: str) -> "ServingConfig":
+    def from_json(cls, content: Mapping[str, Any], where: str = MANIFEST) -> "ServingConfig":
+        """Parses and validates a manifest's `serving` section. `where` names it in errors."""
         known = {field.name: field.type for field in dataclasses.fields(cls)}
         given = {name: value for name, value in content.items() if name in known}
         is_typed = all(type(value) is known[name] for name, value in given.items())
         if not is_typed or not 0 < given.get("image_size", 0) <= MAX_IMAGE_SIZE:
-            raise InputError(f"{where} has no valid 'serving' settings. Restore or correct it.")
+            raise invalid_manifest("'serving' settings", where)
         return cls(**given)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A job's learning-rate schedule, in steps."""
+    """The learning-rate schedule of a ResNet job, with all lengths in steps."""
 
     kind: str = "step"
     steps_per_epoch: int = 1
@@ -173,12 +187,16 @@ class Schedule:
 
     @property
     def boundaries(self) -> tuple[int, ...]:
+        """The steps after which the "step" schedule divides the learning rate by 10."""
         return tuple(self.steps_per_epoch * epoch for epoch in _DECAY_EPOCHS)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The settings that ResNet's `model_fn` is built from. From `batch_size` on, each is a flag."""
+    """The settings that ResNet's `model_fn` is built from.
+
+    The fields from `batch_size` on hold the flags of the same names.
+    """
 
     config: ResNetConfig
     serving_config: ServingConfig

@@ -1,4 +1,4 @@
-"""Finds a ResNet job's images: ImageNet-layout shards, a small data set, or none."""
+"""Finds a ResNet job's images: ImageNet-style TFRecords, a small data set, or synthetic data."""
 
 import functools
 from collections.abc import Mapping
@@ -22,9 +22,10 @@ from harness.storage import placeholders
 
 @dataclass(frozen=True)
 class Synthetic:
-    """Synthetic data, for timing.
+    """Synthetic input for benchmarks.
 
-    Empty records that only count examples. The one batch of images stays on the device.
+    The records hold no pixels, and only set the number of examples. The `model_fn` generates one
+    batch of images, which stays on the device.
     """
 
     batches: int
@@ -43,7 +44,10 @@ class Shards:
 
     @functools.cached_property
     def size(self) -> int:
-        """NVIDIA's estimate from the first and last files, on which old schedules depend."""
+        """The number of images, estimated from the first and last shards.
+
+        NVIDIA's code estimates it this way, and its learning-rate schedules depend on the result.
+        """
         return channels.count(self.patterns, estimate=True)
 
     def input(self, batch_size: int, classes: Bound, **settings: Any) -> Input:
@@ -64,13 +68,21 @@ Images = Synthetic | Shards | Split
 
 
 def form_of(images: Images) -> Form:
+    """Returns how the `model_fn` receives the images: a raw `Layout`, "synthetic" or "decoded"."""
     if isinstance(images, Split):
         return images.layout
     return "synthetic" if isinstance(images, Synthetic) else "decoded"
 
 
 def read(images: Images, batch_size: int, classes: Bound, **decoding: Any) -> Input:
-    """`decoding` holds the settings of `preprocessing.decode_record`."""
+    """Returns the `Input` that reads `images` in batches.
+
+    Args:
+        images: The data source.
+        batch_size: The number of images per batch on one rank.
+        classes: The number of classes, which the labels are checked against.
+        **decoding: Keyword arguments for `preprocessing.decode_record`. Only `Shards` use them.
+    """
     if isinstance(images, Shards):
         return images.input(batch_size, classes, **decoding)
     if isinstance(images, Synthetic):
@@ -79,12 +91,17 @@ def read(images: Images, batch_size: int, classes: Bound, **decoding: Any) -> In
 
 
 def find_images(flags: Flags, training: bool) -> Images:
+    """Returns the training or evaluation images that the flags name.
+
+    A benchmark without --data_dir gets synthetic data.
+    """
     flag = "--data_dir" if training or not flags.eval_data_dir else "--eval_data_dir"
     directory = flags[flag.removeprefix("--")].value
     if not directory:
         if not flags.benchmark:
             raise InputError(
-                f"--mode={flags.mode} needs --data_dir. Only the benchmarks use synthetic data."
+                f"--mode={flags.mode} needs --data_dir, the directory of the images. Only the "
+                "benchmark modes can run on synthetic data."
             )
         return Synthetic(1 if training else flags.max_eval_steps or flags.num_iter)
     if channels.pipe_of(piped := FilePatterns(flag, directory)):
@@ -93,20 +110,25 @@ def find_images(flags: Flags, training: bool) -> Images:
     if not folder.is_dir():
         raise InputError(f"{flag}: {directory} is not a local directory. Correct the path.")
     images = images_at(flag, directory, training, flags.image_layout)
-    if not training and isinstance(images, Shards) and _lacks_validation(folder):
+    only_train = any(folder.glob("train-*")) and not any(folder.glob("validation-*"))
+    if not training and isinstance(images, Shards) and only_train:
         raise InputError(
-            f"{flag}: {directory} has train-* shards, but no validation-* to evaluate on. Make "
-            "them with 'python -m harness.records images --split=validation', or give --mode=train."
+            f"{flag}: {directory} has train-* shards, but no validation-* shards to evaluate on. "
+            "Create them with 'python -m harness.records images FOLDER --split=validation "
+            f"--output_dir={directory}', or skip evaluation with --mode=train."
         )
     return images
 
 
-def _lacks_validation(folder: Path) -> bool:
-    return any(folder.glob("train-*")) and not any(folder.glob("validation-*"))
-
-
 def images_at(flag: str, place: str, training: bool, order: str) -> Shards | Split:
-    """A directory's split, or the shards that a pattern names."""
+    """Returns the training or validation images in a directory, or those that a pattern matches.
+
+    Args:
+        flag: The flag that named `place`, for error messages.
+        place: A directory, or a file pattern of shards.
+        training: Whether to find the training split, or else the validation split.
+        order: The channel order of flattened colour images: "chw", "hwc" or "auto".
+    """
     folder, shards = Path(place).expanduser(), "train-*" if training else "validation-*"
     first = min(filter(placeholders.is_file, folder.glob(shards)), default=None)
     if not (first and IMAGE.encode() in b"".join(records.first(str(first), 1))):

@@ -1,4 +1,4 @@
-"""Finds which network the flags mean. The checkpoint fills in what they leave open."""
+"""Chooses the ResNet to build from the flags, with a checkpoint's settings as the defaults."""
 
 import dataclasses
 import logging
@@ -19,16 +19,30 @@ _LAYOUTS = ("NCHW", "NHWC")
 def choose_network(
     flags: Flags, found: CheckpointInfo | None, arch_flag: str = "arch"
 ) -> tuple[ResNetConfig, ServingConfig]:
+    """Returns the network's config and serving config.
+
+    Flags override the checkpoint's settings.
+
+    Args:
+        flags: The parsed flags.
+        found: The checkpoint that the weights come from, if any.
+        arch_flag: The name of the flag that gives the architecture, which must match the
+            checkpoint's.
+    """
     arch = flags[arch_flag].value
     stored = ResNetConfig.of_checkpoint(found, flags.dali) if found else None
     if found and stored and arch not in (None, stored.arch, stored.scope):
         raise InputError(
-            f"--{arch_flag}={arch}, but {found.prefix} holds {stored.arch}. Drop --{arch_flag}, "
-            "or give another checkpoint or directory."
+            f"--{arch_flag}={arch}, but the checkpoint {found.prefix} holds {stored.arch}. Remove "
+            f"--{arch_flag} to use the checkpoint's architecture, or choose another checkpoint or "
+            "output directory."
         )
     if found and stored and stored.scope == configs.FIRST_GENERATION and not found.model:
-        kind = "DALI's, as --use_dali says" if flags.dali else "tf.data's; --use_dali picks DALI's"
-        log.info("The checkpoint is of the first generation. Its normalisation is %s.", kind)
+        log.info(
+            "This is one of NVIDIA's earliest checkpoints, so images are normalised as in its %s "
+            "pipeline. Pass --use_dali only if the checkpoint was trained with DALI.",
+            "DALI" if flags.dali else "tf.data",
+        )
     fresh = "resnet50" if arch in (None, configs.FIRST_GENERATION) else str(arch)
     config = stored or ResNetConfig.fresh(fresh)
     config = dataclasses.replace(config, num_classes=flags.num_classes or config.num_classes)
@@ -44,45 +58,52 @@ def choose_network(
 
 
 def has_ranges(config: ResNetConfig, found: CheckpointInfo | None) -> bool:
+    """Returns whether the checkpoint holds the ranges of quantization-aware training."""
     return found is not None and f"{config.head}/weights_quant/max" in found.shapes
 
 
 def as_trained(
     config: ResNetConfig, serving_config: ServingConfig, found: CheckpointInfo | None
 ) -> ServingConfig:
-    """NVIDIA's loss bypassed the logits' quantizer, whose first range would then clip them."""
+    """Returns `serving_config`, with the logits left unquantized if their range was never trained.
+
+    NVIDIA's loss bypassed the quantizer of the logits, so its checkpoints still hold the initial
+    range of 0 to 6, which would clip them.
+    """
     scope = f"{config.head}/act_quant"
     names = (f"{scope}/min", f"{scope}/max", f"{scope}/{scope}/max/local_step")
-    if (
-        serving_config.quantize
-        and found
-        and [found.scalars.get(name, 0) for name in names] == [0, 6, 0]
-    ):
-        log.warning("the range of the logits was never trained, so they are left unquantized.")
+    is_initial = found and [found.scalars.get(name, 0) for name in names] == [0, 6, 0]
+    if serving_config.quantize and is_initial:
+        log.warning("the quantization range of the logits was never trained, so they stay float.")
         return dataclasses.replace(serving_config, quantize_logits=False)
     return serving_config
 
 
 def define_export_flags(flags: FlagSet) -> None:
+    """Defines the ResNet flags of `harness.freeze`."""
     flags.group("ResNet")
     archs = (*configs.ARCHITECTURES, configs.FIRST_GENERATION)
-    flags.choice("model_name", None, archs, "Default: the checkpoint's, or resnet50.")
+    flags.choice("model_name", None, archs, "Architecture. Default: the checkpoint's, or resnet50.")
     flags.integer(
-        "image_size", None, "Default: that of the run, or 224.", high=configs.MAX_IMAGE_SIZE
+        "image_size", None, "Input size. Default: as trained, or 224.", high=configs.MAX_IMAGE_SIZE
     )
     flags.integer(
-        "num_classes", None, "Default: the checkpoint's, or 1001.", high=configs.MAX_CLASSES
+        "num_classes", None, "Class count. Default: as trained, or 1001.", high=configs.MAX_CLASSES
     )
     flags.choice("input_format", "NCHW", _LAYOUTS, "The layout of the input.")
     flags.choice("compute_format", "NCHW", _LAYOUTS, "The layout of a convolutional head's output.")
     flags.switch("use_final_conv", None, "Classify with a convolution. Default: as it was trained.")
-    flags.switch("dali", False, "DALI fed this first-generation checkpoint.")
+    flags.switch("dali", False, "Use DALI's normalisation for a resnet50_v1.5 checkpoint.")
     flags.alias("use_dali", "dali")
 
 
 def recognise(
     found: CheckpointInfo | None, flags: Flags
 ) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
+    """Returns a checkpoint's settings for export, or None if it does not hold a ResNet.
+
+    With no checkpoint, the flags alone describe the network.
+    """
     if found and ResNetConfig.of_checkpoint(found) is None:
         return None
     config, serving_config = choose_network(flags, found, "model_name")
@@ -94,5 +115,8 @@ def recognise(
         quantize=serving_config.quantize and (found is None or has_ranges(config, found)),
     )
     if has_ranges(config, found) and not serving_config.quantize:
-        log.warning("the checkpoint has trained quantizers, which only --quantize exports.")
+        log.warning(
+            "the checkpoint comes from quantization-aware training, but a float model is being "
+            "exported. Add --quantize to export it with its trained ranges."
+        )
     return config.to_json(), dataclasses.asdict(as_trained(config, serving_config, found))

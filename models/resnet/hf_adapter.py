@@ -19,14 +19,15 @@ _NORM_PARTS = {
     "moving_variance": "running_var",
 }
 _TIMM_NAMES = {name.replace("-", "_"): name for name in ARCHITECTURES if "se-" not in name}
-# Too low ever to win, yet small enough not to swamp the loss when fine-tuning.
+# Low enough that the class is never predicted, but not so low that it dominates a fine-tuning loss.
 _UNUSED_CLASS_BIAS = -100.0
 
-# (our scope, whether it is grouped, their convolution, their norm)
+# (our variable scope, whether the convolution is grouped, the source's convolution, its batch norm)
 _Unit = tuple[str, bool, str, str]
 
 
 def convert(source: HfCheckpoint) -> ConvertedWeights | None:
+    """Returns a Hugging Face ResNet's weights under our names, or None if it is another model."""
     is_timm = source.config.get("model_type") != "resnet"
     arch = _TIMM_NAMES.get(str(source.config.get("architecture"))) if is_timm else _arch(source)
     if arch is None:
@@ -36,8 +37,8 @@ def convert(source: HfCheckpoint) -> ConvertedWeights | None:
     def take(name: str, dimensions: int) -> Any:
         if name not in left or left[name].ndim != dimensions:
             raise InputError(
-                f"{source.name} has no {dimensions}-dimensional {name}, so it is not a whole "
-                f"{arch} classifier. Give a model with its classification head."
+                f"{source.name} has no {dimensions}-dimensional tensor {name}, so it is not a "
+                f"complete {arch} classifier. Use a model that includes its classification head."
             )
         return left.pop(name).astype(np.float32)
 
@@ -53,7 +54,10 @@ def convert(source: HfCheckpoint) -> ConvertedWeights | None:
         for ours, theirs in _NORM_PARTS.items():
             tensors[f"{unit}/BatchNorm/{ours}"] = take(f"{norm}.{theirs}", 1)
     if left:
-        raise InputError(f"{source.name} has {min(left)}, which {arch} lacks. Give a plain ResNet.")
+        raise InputError(
+            f"{source.name} has the tensor {min(left)}, which a standard {arch} lacks. Only "
+            "unmodified ResNets can be imported, such as hf://microsoft/resnet-50."
+        )
     serving = dataclasses.asdict(ServingConfig(224))
     return ConvertedWeights(
         config.to_json(), serving, tensors, labels.as_asset(_class_names(source))
@@ -79,8 +83,8 @@ def _arch(source: HfCheckpoint) -> str:
         if is_v1_5 and all(given.get(key, value) == value for key, value in wanted.items()):
             return name
     raise InputError(
-        f"{source.name}: its config.json is not that of ResNet-18, 34, 50, 101 or 152 in the v1.5 "
-        "form. Give one of those."
+        f"{source.name}: its config.json does not describe ResNet-18, 34, 50, 101 or 152 in the "
+        "v1.5 form. Use one of those models, such as hf://microsoft/resnet-50."
     )
 
 
@@ -96,7 +100,13 @@ def _config(source: HfCheckpoint, arch: str, classes: int, is_timm: bool) -> Res
             ]
         except (TypeError, AttributeError):
             content[key] = None
-    return ResNetConfig.from_json(content, f"the normalisation of {source.name}")
+    try:
+        return ResNetConfig.from_json(content)
+    except InputError:
+        raise InputError(
+            f"the image normalisation or class count of {source.name} is not valid. Its config "
+            "files must give three means and three positive standard deviations."
+        ) from None
 
 
 def _units(config: ResNetConfig, is_timm: bool) -> Iterator[_Unit]:

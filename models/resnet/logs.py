@@ -1,4 +1,4 @@
-"""NVIDIA's DLLogger records for ResNet."""
+"""Writes ResNet's DLLogger records, with the keys that NVIDIA's scripts used."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _ACCURACIES = ("top1_accuracy", "top5_accuracy")
 
 @dataclass
 class ResNetLog(LogStyle):
-    """ResNet's log style."""
+    """The `LogStyle` that logs ResNet's losses, accuracy and speed in NVIDIA's format."""
 
     benchmark: bool
     every: int

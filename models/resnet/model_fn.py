@@ -1,4 +1,4 @@
-"""The ResNet `model_fn`: pixels, loss, optimiser and metrics."""
+"""ResNet's Estimator `model_fn`: preprocessing, loss, optimizer and metrics."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -19,13 +19,14 @@ from harness.training.train_op import Recipe
 
 
 def model_fn_builder(settings: Settings) -> ModelFn:
+    """Returns the Estimator `model_fn` that trains and evaluates a ResNet with these settings."""
     config = settings.config
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, compute = params["context"], params["context"].compute
         # CPU kernels are fastest, and some only exist, with the channels last.
         is_nchw = settings.data_format == "NCHW" and compute.on_gpu
-        # Without a seed, layers are built as for evaluation.
+        # A `Compute` without a seed builds layers in inference mode, which freezes batch norm.
         layers = ConvLayers(
             dataclasses.replace(compute, seed=None) if settings.freeze_backbone else compute,
             is_nchw,
@@ -64,6 +65,7 @@ def model_fn_builder(settings: Settings) -> ModelFn:
 
 
 def learning_rate(schedule: Schedule) -> Callable[[Tensor], Tensor]:
+    """Returns the function that maps the global step to the learning rate."""
     warm_up = (schedule.peak_rate, schedule.warmup_steps)
     if schedule.kind == "cosine":
         return schedules.WarmUpThenCosine(*warm_up, schedule.decay_steps)
@@ -75,7 +77,7 @@ def learning_rate(schedule: Schedule) -> Callable[[Tensor], Tensor]:
 def _pixels(
     features: Mapping[str, Tensor], settings: Settings, compute: Compute
 ) -> tuple[Tensor, Tensor]:
-    """RGB images of the network's size, from 0 to 255, and their classes."""
+    """Returns the batch's RGB images, from 0 to 255 and at the network's size, and their labels."""
     form = settings.train_form if compute.training else settings.eval_form
     size = settings.serving_config.image_size
     assert form is not None
@@ -111,7 +113,7 @@ def _is_norm(name: str) -> bool:
 
 
 def _l2_loss(settings: Settings) -> Tensor:
-    """Biases are decayed too, as NVIDIA's were."""
+    """Returns the weight decay loss. As in NVIDIA's code, it covers biases but not batch norm."""
     if settings.optimizer == "lars" or not settings.weight_decay:
         return tf.constant(0.0)
     trained = (x for x in tf.trainable_variables() if _is_trained(x.name, settings))

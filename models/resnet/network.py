@@ -1,4 +1,4 @@
-"""The networks, float or quantized, under NVIDIA's variable names."""
+"""Builds the ResNet graphs, float or quantized, with NVIDIA's variable names."""
 
 from typing import Any
 
@@ -11,11 +11,22 @@ _NORM_MOMENTUM = 0.9
 
 
 def normalise(images: Tensor, config: ResNetConfig) -> Tensor:
+    """Returns RGB images, given from 0 to 255, normalised by the config's mean and deviation."""
     return (images - tf.constant(config.mean, tf.float32)) / tf.constant(config.std, tf.float32)
 
 
 class ResNet:
-    """Builds a ResNet on normalised NHWC images."""
+    """Builds a ResNet on normalised NHWC images.
+
+    Args:
+        config: The architecture, variable scope and padding.
+        layers: Creates the layers, in the job's precision and data format.
+        serving_config: The kind of classification layer, and the quantization settings.
+        weight_init: The mode of the variance-scaling initializer: "fan_in" or "fan_out".
+        quant_delay: The number of steps before quantization begins.
+        head_stddev: The standard deviation of the last layer's initial weights, or None to follow
+            `weight_init`.
+    """
 
     def __init__(
         self,
@@ -33,13 +44,13 @@ class ResNet:
         self._quantizers = Quantizers(layers.compute, settings) if serving_config.quantize else None
 
     def stages(self, images: Tensor) -> list[Tensor]:
-        """Each stage's output."""
+        """Builds the network without its classification layer, and returns each stage's output."""
         config, architecture, layers = self._config, self._architecture, self._layers
         x, stem = layers.enter(images), f"{config.scope}/conv2d"
         if architecture.small:
             x = self._activated(x, stem, architecture.width, 3)
         elif layers.compute.on_gpu and not self._quantizers:
-            # The same values, with a quarter of the ReLU's traffic.
+            # Pooling before the ReLU gives the same values, and the ReLU reads a quarter as many.
             x = tf.nn.relu(
                 layers.max_pool(self._unit(x, stem, 64, 7, 2), 3, 2, config.pool_padding)
             )
@@ -53,7 +64,11 @@ class ResNet:
         return outputs
 
     def head(self, images: Tensor) -> Tensor:
-        """The logits. A convolutional head leaves them an image of one pixel."""
+        """Builds the whole network, and returns its logits in the compute dtype.
+
+        They have shape [batch, classes], or are a 1x1 feature map if the last layer is a
+        convolution.
+        """
         layers, scope, is_conv = self._layers, self._config.head, self._interface.use_final_conv
         x = layers.spatial_mean(self.stages(images)[-1])
         shape = [1, 1] * is_conv + [int(x.shape[1]), self._config.num_classes]
@@ -71,7 +86,7 @@ class ResNet:
         return self._quantized(x, f"{scope}/act_quant") if self._interface.quantize_logits else x
 
     def logits(self, images: Tensor) -> Tensor:
-        """float32 [batch, classes]"""
+        """Builds the whole network, and returns float32 logits of shape [batch, classes]."""
         return tf.cast(tf.reshape(self.head(images), [-1, self._config.num_classes]), tf.float32)
 
     def _block(self, x: Tensor, stage: int, number: int) -> Tensor:
@@ -80,7 +95,8 @@ class ResNet:
         inner, outer = architecture.width << stage, architecture.output_width << stage
         x, stride = self._halving(x) if stage and not number else (x, 1)
         last = config.unit(block, 3 if architecture.bottleneck else 2)
-        # The old rewriter named a sum's quantizers after its first operand that had a kernel.
+        # tf.contrib.quantize named an addition's quantizers after the first operand that had a
+        # kernel. Checkpoints depend on those names.
         shortcut, branch_scope, sum_scope = x, f"{last}/conv2d/conv_quant", f"{last}/act_quant"
         if self._layers.channels(x) != outer:
             unit = f"{block}/shortcut/conv2d"
@@ -100,7 +116,7 @@ class ResNet:
         return self._quantized(x, sum_scope)
 
     def _halving(self, x: Tensor) -> tuple[Tensor, int]:
-        """The input and the stride of a stage's first block."""
+        """Returns the input and stride with which a stage's first block halves the resolution."""
         return x, 2
 
     def _activated(self, x: Tensor, unit: str, *geometry: int) -> Tensor:
@@ -110,7 +126,7 @@ class ResNet:
     def _unit(
         self, x: Tensor, unit: str, channels: int, size: int, stride: int = 1, groups: int = 1
     ) -> Tensor:
-        """A convolution and its batch norm."""
+        """Applies a convolution and its batch norm, which is folded into a quantized kernel."""
         config, layers = self._config, self._layers
         name = config.kernel(unit, grouped=groups > 1)
         shape = [size, size, layers.channels(x) // groups, channels]

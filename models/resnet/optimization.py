@@ -1,4 +1,4 @@
-"""The length of a ResNet job and its learning rates, as NVIDIA's runner works them out."""
+"""Computes a ResNet job's number of steps and its learning-rate schedule, as NVIDIA's code does."""
 
 import math
 
@@ -15,7 +15,10 @@ _LARS_DEFAULTS = ((16384, 10.0, 5), (32768, 25.0, 5), (math.inf, 31.2, 25))
 
 
 def resolve_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
-    """Also sets the shared flags for where the job, and this start of it, end."""
+    """Returns the learning-rate schedule for training on `images` with this many ranks.
+
+    Also sets --num_train_steps from --num_iter, and --run_steps from --run_iter.
+    """
     batch = flags.batch_size * flags.num_accumulation_steps * ranks
     if isinstance(images, Synthetic):
         epoch, unit, decay_steps = flags.num_iter, 1, flags.num_iter
@@ -24,14 +27,18 @@ def resolve_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
         if size < batch:
             raise InputError(
                 f"--data_dir: {flags.data_dir} holds about {size} training images, fewer than the "
-                f"global batch of {batch}. Lower --batch_size, or give --num_train_examples."
+                f"global batch of {batch}. Lower --batch_size, or set --num_train_examples if that "
+                "estimate is wrong."
             )
         epoch = size // batch
         unit = epoch if flags.iter_unit == "epoch" else 1
         stock_steps = _STOCK_EPOCHS * size // batch
         decay_steps = flags.num_iter * epoch if flags.iter_unit == "epoch" else stock_steps
     if flags.num_iter * unit > MAX_INTEGER:
-        raise InputError(f"--num_iter={flags.num_iter} is over {MAX_INTEGER:,} steps. Lower it.")
+        raise InputError(
+            f"--num_iter={flags.num_iter} amounts to more than {MAX_INTEGER:,} steps. Lower "
+            "--num_iter."
+        )
     set_if_unset(flags, num_train_steps=flags.num_iter * unit)
     if flags.run_iter >= 0:
         set_if_unset(flags, run_steps=flags.run_iter * unit)

@@ -1,4 +1,4 @@
-"""`--mode=predict`: the class and its probability for an image, or each of a directory."""
+"""Implements `harness.resnet --mode=predict`, which classifies image files."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from harness.models.resnet.from_checkpoint import as_trained, choose_network
 
 
 def predict(flags: Flags) -> None:
+    """Prints the most likely class, and its probability, for each image in --to_predict."""
     resolve_flags(flags)
     require(flags, "to_predict")
     target = Path(flags.to_predict).expanduser()

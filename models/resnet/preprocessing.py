@@ -1,4 +1,4 @@
-"""From an encoded image to RGB values from 0 to 255, as NVIDIA's tf.data pipeline made them."""
+"""Decodes, crops and resizes images for ResNet, as NVIDIA's tf.data pipeline did."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,16 @@ _CROP_SHARE = 224 / 256
 def decode_record(
     features: Mapping[str, Tensor], key: Tensor, *, size: int, training: bool, small: bool
 ) -> dict[str, Tensor]:
-    """Images for a small network are kept whole here, and augmented as a batch."""
+    """Returns one record's `image` (float32 RGB from 0 to 255) and its `label`, counted from 0.
+
+    Args:
+        features: The parsed features of a record in ImageNet's layout.
+        key: The seed of the stateless random ops.
+        size: The height and width of the result.
+        training: Whether to crop and mirror at random.
+        small: Whether to resize the whole image instead of cropping. Such images are augmented
+            later, as a batch.
+    """
     if training and not small:
         boxes = tf.stack([features[edge] for edge in BOX_EDGES], -1)
         image = _training_image(features[IMAGE][0], boxes, size, key)
@@ -24,7 +33,7 @@ def decode_record(
 
 
 def rgb_batch(features: Mapping[str, Tensor], form: Form, size: int) -> tuple[Tensor, Tensor]:
-    """A batch's images at the network's size, and their classes."""
+    """Returns a batch's RGB images, resized to `size` if they are raw pixels, and their labels."""
     if not isinstance(form, Layout):
         return features["image"], features["label"]
     images, classes = batches.unpack(features, form)
@@ -32,7 +41,12 @@ def rgb_batch(features: Mapping[str, Tensor], form: Form, size: int) -> tuple[Te
 
 
 def evaluation_image(encoded: Tensor, size: int, small: bool) -> Tensor:
-    image = _decode(encoded)
+    """Decodes an image to float32 RGB of shape [size, size, 3], with no augmentation.
+
+    The shorter side is resized to 256/224 of `size`, and the centre is cropped. With `small`, the
+    whole image is resized instead.
+    """
+    image = batches.decode_rgb(encoded, **_JPEG)
     if small:
         return _resize(image, [size, size])
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
@@ -43,13 +57,9 @@ def evaluation_image(encoded: Tensor, size: int, small: bool) -> Tensor:
 
 
 def _resize(images: Tensor, size: Tensor) -> Tensor:
-    """TF1's bilinear resize, which has no half-pixel centres and no antialiasing."""
+    """Resizes with TF1's bilinear method, which has no half-pixel centres and no antialiasing."""
     resized = tf.image.resize_images(images, size, tf.image.ResizeMethod.BILINEAR)
     return tf.cast(resized, tf.float32)
-
-
-def _decode(encoded: Tensor) -> Tensor:
-    return batches.decode_rgb(encoded, **_JPEG)
 
 
 def _training_image(encoded: Tensor, boxes: Tensor, size: int, key: Tensor) -> Tensor:
@@ -73,7 +83,7 @@ def _training_image(encoded: Tensor, boxes: Tensor, size: int, key: Tensor) -> T
         return tf.io.decode_and_crop_jpeg(encoded, window(shape), channels=3, **_JPEG)
 
     def decode_then_crop() -> Tensor:
-        image = _decode(encoded)
+        image = batches.decode_rgb(encoded, **_JPEG)
         top, left, height, width = tf.unstack(window(tf.shape(image)), 4)
         return image[top : top + height, left : left + width]
 

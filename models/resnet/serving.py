@@ -1,4 +1,4 @@
-"""ResNet's two inference graphs, with the node names of NVIDIA's."""
+"""ResNet's inference graphs, for a SavedModel and a frozen graph, with NVIDIA's node names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,11 +19,9 @@ from harness.spec import Serving, ToInputs
 
 
 def from_pixels(config: ResNetConfig, serving_config: ServingConfig) -> Serving:
-    """The SavedModel's: NHWC values from 0 to 255."""
-    size, small = (
-        serving_config.image_size,
-        config.architecture.small or serving_config.whole_images,
-    )
+    """Returns the SavedModel's inference graph, which takes NHWC RGB values from 0 to 255."""
+    size = serving_config.image_size
+    small = config.architecture.small or serving_config.whole_images
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:
         return {"input_tensor": random.uniform(0, 255, (batch, size, size, 3)).astype(np.float32)}
@@ -43,11 +41,13 @@ def from_pixels(config: ResNetConfig, serving_config: ServingConfig) -> Serving:
 
 
 def from_normalised(config: ResNetConfig, serving_config: ServingConfig) -> Serving:
-    """The frozen graph's. It computes in NHWC whatever its ends are, so that a CPU can run it."""
-    size, small = (
-        serving_config.image_size,
-        config.architecture.small or serving_config.whole_images,
-    )
+    """Returns the inference graph for `harness.freeze`, which takes images that are already
+    normalised.
+
+    It computes in NHWC, whatever the layout of its input and output, so that a CPU can run it.
+    """
+    size = serving_config.image_size
+    small = config.architecture.small or serving_config.whole_images
     softmax, is_nchw = f"{config.scope}/output/softmax", serving_config.input_format == "NCHW"
     ends_in_transpose = serving_config.use_final_conv and serving_config.compute_format == "NCHW"
     output = f"{softmax}_1" if ends_in_transpose else softmax

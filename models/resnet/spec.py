@@ -1,6 +1,7 @@
-"""ResNet as a `Model`: from flags, and the checkpoint that they lead to, to a `Job`."""
+"""Defines ResNet's `Model`, which turns the flags and any checkpoint into a `Job`."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -28,14 +29,17 @@ _NARROW_HEAD_STDDEV = 0.01
 
 
 def plan(flags: Flags, ranks: int) -> Job:
+    """Checks the flags, finds the data, and returns the ResNet `Job` for this many ranks."""
     resolve_flags(flags)
     if flags.mode == "predict":
-        raise InputError("--mode=predict is not a training job. Run 'python -m harness.resnet'.")
+        raise InputError(
+            "--mode=predict is not supported here. Run 'python -m harness.resnet --mode=predict'."
+        )
     require(flags, "batch_size")
     train = data.find_images(flags, training=True) if flags.do_train else None
     evaluation = data.find_images(flags, training=False) if needs_eval_data(flags) else None
     schedule = resolve_schedule(flags, train, ranks) if train else Schedule()
-    return _job(flags, train, evaluation, schedule, found=None, looked=False)
+    return _job(flags, train, evaluation, schedule, found=None, searched=False)
 
 
 def _network(flags: Flags, found: CheckpointInfo | None) -> tuple[ResNetConfig, ServingConfig]:
@@ -46,29 +50,21 @@ def _network(flags: Flags, found: CheckpointInfo | None) -> tuple[ResNetConfig, 
         is_own = Path(found.prefix).parent == Path(flags.output_dir).expanduser()
         if is_own or not flags.do_train:
             raise InputError(
-                f"--quantize: {found.prefix} is a float checkpoint. Train from it as "
-                "--finetune_checkpoint in a new directory, or quantize it with harness.freeze."
+                f"--quantize: {found.prefix} is a float checkpoint, with no quantization ranges. "
+                "For quantization-aware training, pass it as --finetune_checkpoint with a new "
+                "--results_dir. To quantize it without training, run 'python -m harness.freeze "
+                "--quantize'."
             )
-    return config, serving_config if flags.do_train else from_checkpoint.as_trained(
-        config, serving_config, found
-    )
-
-
-def _check_fine_tuning(
-    flags: Flags, serving_config: ServingConfig, found: CheckpointInfo | None
-) -> None:
-    if flags.freeze_backbone and (serving_config.quantize or not (found or flags.benchmark)):
-        raise InputError(
-            "--freeze_backbone needs trained float weights. Give --finetune_checkpoint, and no "
-            "--quantize."
-        )
+    if not flags.do_train:
+        serving_config = from_checkpoint.as_trained(config, serving_config, found)
+    return config, serving_config
 
 
 def _head_stddev(flags: Flags, config: ResNetConfig, found: CheckpointInfo | None) -> float | None:
-    """The standard deviation of a new head's weights. None leaves them to --weight_init.
+    """Returns the standard deviation of a new classification layer, or None to use --weight_init.
 
-    NVIDIA's fan_out initializer suits ImageNet. With few classes it gives weights so large that
-    the first losses are far above chance, and their gradients harm a pretrained backbone.
+    NVIDIA's fan_out initializer suits ImageNet. With few classes it gives weights so large that the
+    first losses are far above chance, and their gradients harm a pretrained backbone.
     """
     is_asked_for = flags["weight_init"].present and found is None
     is_too_wide = flags.weight_init == "fan_out" and config.num_classes < _IMAGENET_CLASSES
@@ -83,11 +79,15 @@ def _job(
     evaluation: Images | None,
     schedule: Schedule,
     found: CheckpointInfo | None,
-    looked: bool,
+    searched: bool,
 ) -> Job:
     config, serving_config = _network(flags, found)
-    if looked and train:
-        _check_fine_tuning(flags, serving_config, found)
+    is_freezable = not serving_config.quantize and (found or flags.benchmark)
+    if searched and train and flags.freeze_backbone and not is_freezable:
+        raise InputError(
+            "--freeze_backbone needs trained float weights. Pass a pretrained checkpoint as "
+            "--finetune_checkpoint, and do not use --quantize."
+        )
     if any(isinstance(images, Split) for images in (train, evaluation)):
         serving_config = dataclasses.replace(serving_config, whole_images=True)
     elif flags.data_dir:
@@ -105,8 +105,8 @@ def _job(
         head_stddev=_head_stddev(flags, config, found),
         **forms,
     )
-    # Until the runner has looked, a checkpoint may yet bring more classes than the default.
-    is_settled = looked or flags.num_classes
+    # Until the runner has searched for a checkpoint, one may still raise the number of classes.
+    is_settled = searched or flags.num_classes
     classes = Bound(config.num_classes if is_settled else configs.MAX_CLASSES, "--num_classes")
 
     def read(images: Images | None, training: bool) -> Input | None:
@@ -142,22 +142,22 @@ def _job(
         assets=labels.beside_data(flags.data_dir),
         log_style=ResNetLog(flags.benchmark, every, schedule.steps_per_epoch, warm_up, warm_up),
         export=Export("--export_dir", export_dir, saved_model) if export_dir else None,
-        with_checkpoint=lambda found: _job(flags, train, evaluation, schedule, found, looked=True),
+        with_checkpoint=functools.partial(_job, flags, train, evaluation, schedule, searched=True),
         warm_start=WarmStart(replaceable=(f"{config.head}/kernel", f"{config.head}/bias")),
     )
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    """Returns the inference graph for the `config` and `serving` sections of a manifest."""
     from harness.models.resnet import serving
 
-    where = "the checkpoint's manifest"
     return serving.from_normalised(
-        ResNetConfig.from_json(config, where), ServingConfig.from_json(settings, where)
+        ResNetConfig.from_json(config), ServingConfig.from_json(settings)
     )
 
 
 def _use_synthetic_data(flags: Flags, directory: Path) -> None:
-    """Without --data_dir, a benchmark already makes up its images."""
+    """Sets a batch size for `harness.benchmark`. Without --data_dir, the images are synthetic."""
     set_if_unset(flags, batch_size=_USUAL_BATCH)
 
 

@@ -1,1 +1,1 @@
-"""SSD with a ResNet and a feature pyramid, as the Object Detection API built it."""
+"""SSD with a ResNet and a feature pyramid, compatible with the Object Detection API."""

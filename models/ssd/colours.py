@@ -9,7 +9,7 @@ _LUMA = (0.2989, 0.5870, 0.1140)
 
 
 class Change(NamedTuple):
-    """One adjustment, by an amount that is drawn evenly between `low` and `high`."""
+    """One colour adjustment, by an amount that is sampled uniformly between `low` and `high`."""
 
     kind: str
     low: float
@@ -29,7 +29,15 @@ _ORDERINGS = (
 
 
 def changes(name: str, settings: Any) -> list[Change]:
-    """Those of one of `data_augmentation_options`. None, if it is not of colour."""
+    """Returns the colour adjustments that one entry of `data_augmentation_options` asks for.
+
+    Args:
+        name: The option's name, such as "random_adjust_hue".
+        settings: The option's protobuf message.
+
+    Returns:
+        The adjustments in order, or an empty list if the option is a flip, rotation or crop.
+    """
     kind = name.removeprefix("random_").removeprefix("adjust_")
     if kind == "distort_color":
         return [Change(x, *_DISTORTIONS[x]) for x in _ORDERINGS[settings.color_ordering]]
@@ -45,6 +53,7 @@ def changes(name: str, settings: Any) -> list[Change]:
 
 
 def augmented(image: Tensor, wanted: list[Change], key: Tensor) -> Tensor:
+    """Returns a float32 RGB image with the `wanted` adjustments. `key` seeds their amounts."""
     image = tf.cast(image, tf.float32)
     for (kind, low, high), own in zip(wanted, objects.split_key(key, len(wanted)), strict=True):
         shape = tf.shape(image) if kind == "pixel_value_scale" else []
@@ -53,6 +62,7 @@ def augmented(image: Tensor, wanted: list[Change], key: Tensor) -> Tensor:
 
 
 def adjusted(image: Tensor, kind: str, amount: Tensor) -> Tensor:
+    """Returns an RGB image (0 to 255) with one kind of colour adjustment applied by `amount`."""
     if kind == "rgb_to_gray":
         return tf.where_v2(amount < 0, tf.reduce_sum(image * _LUMA, -1, keepdims=True), image)
     if kind == "pixel_value_scale":

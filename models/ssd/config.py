@@ -1,4 +1,4 @@
-"""An SSD: the `model` section of its pipeline, and the backbone that its weights are for."""
+"""The settings of an SSD model: the `model` section of its pipeline.config, and its backbone."""
 
 import functools
 from collections.abc import Mapping
@@ -27,39 +27,40 @@ class SsdConfig:
 
     @classmethod
     def choose(cls, pipeline: Pipeline, found: CheckpointInfo | None) -> "SsdConfig":
+        """Returns the pipeline's model config, with the backbone that the checkpoint needs."""
         ssd = pipeline.message.model.ssd
         arch = ARCH_OF_TYPE[ssd.feature_extractor.type]
         backbone = Backbone.of_checkpoint(found) or Backbone.usual("slim", arch)
         if found and backbone.resnet.arch != arch:
             raise pipeline.error(
                 "model.ssd.feature_extractor.type",
-                f"is of {arch}, but {found.prefix} holds a {backbone.resnet.arch}. Change one",
+                f"asks for {arch}, but the checkpoint {found.prefix} holds a "
+                f"{backbone.resnet.arch}. Change the type to match, or use another checkpoint",
             )
         return cls(ssd, backbone)
 
     @classmethod
     def from_manifest(cls, config: Mapping[str, Any], serving: Mapping[str, Any]) -> "SsdConfig":
+        """Rebuilds the config from the `config` and `serving` sections of a manifest."""
         pipeline = Pipeline.stored(serving)
         return cls(pipeline.message.model.ssd, Backbone.from_json(config.get("backbone")))
 
     @property
     def stated(self) -> dict[str, Any]:
-        """What gives the weights their meaning, and so may not change during a run."""
+        """The settings that trained weights depend on, which may not change when a run resumes."""
         generator = self.generator
+        ratios = list(generator.aspect_ratios)
         return {
             "backbone": self.backbone.to_json(),
             "num_classes": self.ssd.num_classes,
             "levels": list(self.levels),
-            "anchors": [
-                generator.anchor_scale,
-                generator.scales_per_octave,
-                list(generator.aspect_ratios),
-            ],
+            "anchors": [generator.anchor_scale, generator.scales_per_octave, ratios],
             "box_scales": list(self.box_scales),
         }
 
     @property
     def text(self) -> str:
+        """The `model` section in protobuf text format, on one line."""
         return f"model {{ ssd {{ {text_format.MessageToString(self.ssd, as_one_line=True)} }} }}"
 
     @property
@@ -85,12 +86,17 @@ class SsdConfig:
         return coder.y_scale, coder.x_scale, coder.height_scale, coder.width_scale
 
     @property
-    def anchors_a_cell(self) -> int:
+    def anchors_per_cell(self) -> int:
         return int(len(self.generator.aspect_ratios) * self.generator.scales_per_octave)
 
     @functools.cached_property
     def anchors(self) -> Any:
-        """From 0 to 1. Rounding decides ties in matching, so every step is in float32."""
+        """The anchor boxes of all levels, as an array [anchors, 4] of coordinates relative to the
+        image.
+
+        Every operation is in float32, as in the original, because rounding decides ties in
+        matching.
+        """
         steps = self.generator.scales_per_octave
         scales = np.array([2 ** (step / steps) for step in range(steps)], np.float32)
         roots = np.sqrt(np.array(self.generator.aspect_ratios, np.float32))[:, None]
@@ -112,4 +118,4 @@ class Settings:
     # The message `train_config`.
     training: Any
     freezes_backbone_norms: bool
-    makes_up_images: bool
+    uses_random_images: bool

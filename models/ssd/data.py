@@ -1,4 +1,4 @@
-"""The records that a pipeline names, and their scores."""
+"""Builds SSD's training and evaluation inputs from the readers in its pipeline.config."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +21,14 @@ from harness.models.ssd.pipeline import Pipeline
 
 
 class Reader:
-    """The pipeline's `train_input_reader`, or its first `eval_input_reader`."""
+    """Finds the TFRecords and label map of one input reader of the pipeline, and builds its
+    `Input`.
+
+    Args:
+        pipeline: The parsed pipeline.config.
+        flags: The parsed flags, whose paths override the pipeline's.
+        role: "train" for `train_input_reader`, or "eval" for the first `eval_input_reader`.
+    """
 
     def __init__(self, pipeline: Pipeline, flags: Flags, role: str) -> None:
         self._pipeline, self._flags, name = pipeline, flags, f"{role}_input_reader"
@@ -33,10 +40,15 @@ class Reader:
         elif listed:
             self._files = FilePatterns(f"{name}'s input_path", listed)
         else:
-            raise pipeline.error(name, f"names no records. Add them, or give --{role}_input_path")
+            raise pipeline.error(
+                name,
+                "names no records. Set its tf_record_input_reader.input_path, or pass "
+                f"--{role}_input_path",
+            )
         self.label_map = self._read_label_map(name)
 
     def for_training(self, config: SsdConfig) -> Input:
+        """Returns the training `Input`, which augments images and computes anchor targets."""
         training, most = self._pipeline.message.train_config, self._message.max_number_of_boxes
         layout = self._layout(config, most)
 
@@ -52,6 +64,9 @@ class Reader:
         )
 
     def for_evaluation(self, config: SsdConfig, every: int | None) -> Input:
+        """Returns the `Input` that evaluates on one in `every` records, or as the pipeline says if
+        None.
+        """
         settings, layout = self._pipeline.message.eval_config, self._layout(config, None)
 
         def decode(features: Mapping[str, Any], key: Any) -> Mapping[str, Any]:
@@ -78,8 +93,11 @@ class Reader:
         return label_map.beside(self._files)
 
 
-def made_up(flags: Flags) -> Input:
-    """Only counts the images of the inference benchmark. The model makes their pixels."""
+def benchmark_input(flags: Flags) -> Input:
+    """Returns the input of the inference benchmark.
+
+    Its records only set the number of images. The `model_fn` generates random pixels.
+    """
     batch = flags.batch_size or 1
     rows = np.broadcast_to(0, batch * (flags.warmup_iters + flags.benchmark_iters))
     schema = Schema((Feature("row", "int64", Bound(1)),))

@@ -1,4 +1,4 @@
-"""From a record to an image at the network's size, and a target for every anchor."""
+"""SSD's tf.data preprocessing: decodes, augments and resizes an image, and computes its targets."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -23,34 +23,47 @@ def for_training(
     layout: Layout,
     options: Iterable[Any],
 ) -> dict[str, Tensor]:
+    """Returns one record's augmented, resized image and its training targets for every anchor.
+
+    Args:
+        features: The record's parsed features.
+        key: The seed of the stateless random ops.
+        config: The model, which gives the image size and the anchors.
+        layout: How to read the record's objects.
+        options: The pipeline's `data_augmentation_options`, applied in order.
+    """
     image, found = objects.decode(features, layout)
     steps = [option.ListFields()[0] for option in options]
-    for (field, settings), own_key in zip(
-        steps, objects.split_key(key, len(steps) + 1), strict=False
-    ):
+    keys = objects.split_key(key, len(steps) + 1)
+    for (field, settings), own_key in zip(steps, keys, strict=False):
         image, found = _augmented(field.name, settings, (image, found), own_key)
     assert layout.max_objects is not None
-    return {
-        "image": resized(image[None], config)[0],
-        **targets(found.first(layout.max_objects), config),
-    }
+    image = resized(image[None], config)[0]
+    return {"image": image, **targets(found.first(layout.max_objects), config)}
 
 
 def for_evaluation(
     features: Mapping[str, Tensor], config: SsdConfig, layout: Layout
 ) -> dict[str, Tensor]:
+    """Returns one record's resized image, anchor targets, and ground truth for the metrics."""
     image, found = objects.decode(features, layout)
     truth = objects.for_scoring(features, image, found)
     return {"image": resized(image[None], config)[0], **targets(found, config), **truth}
 
 
 def resized(images: Tensor, config: SsdConfig) -> Tensor:
-    """As TF1 resized: without half-pixel centres, and with no regard for the aspect."""
+    """Resizes images to the model's input size, without keeping their aspect ratio.
+
+    As in TF1, the resize op does not use half-pixel centres.
+    """
     method = choice(config.ssd.image_resizer.fixed_shape_resizer, "resize_method").lower()
     return getattr(tf.image, f"resize_{method}")(tf.cast(images, tf.float32), config.size)
 
 
 def targets(found: Objects, config: SsdConfig) -> dict[str, Tensor]:
+    """Matches one image's objects to the anchors, and returns each anchor's targets and loss
+    weights.
+    """
     settings, anchors = config.ssd.matcher.argmax_matcher, tf.constant(config.anchors)
     matcher = matching.Matcher(
         settings.matched_threshold, settings.unmatched_threshold, settings.force_match_for_each_row

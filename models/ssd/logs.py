@@ -1,4 +1,4 @@
-"""The log records of NVIDIA's SSD."""
+"""Writes SSD's DLLogger records, with the keys that NVIDIA's scripts used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,11 +20,11 @@ KEYS = (
 
 @dataclass
 class SsdLog(LogStyle):
-    """The log style of training and evaluation."""
+    """The `LogStyle` that logs SSD's throughput and COCO metrics after each round of training."""
 
     round_steps: int
     eval_events: str
-    # Since the round began.
+    # The examples and seconds since the current round of training began.
     _timed: Timing = field(default_factory=Timing)
 
     unit = "images"
@@ -62,7 +62,7 @@ class SsdLog(LogStyle):
 
 @dataclass
 class BenchmarkLog(LogStyle):
-    """The log style of the inference benchmark."""
+    """The `LogStyle` that logs the throughput and latencies of SSD's inference benchmark."""
 
     percentiles: Sequence[str]
     warm_up_batches: int
@@ -81,11 +81,5 @@ class BenchmarkLog(LogStyle):
                 f"eval_{x}%_latency": float(np.percentile(times, float(x)))
                 for x in self.percentiles
             }
-            sink.record(
-                (),
-                {
-                    "infer_throughput": timing.throughput,
-                    "eval_avg_latency": float(times.mean()),
-                    **levels,
-                },
-            )
+            means = {"infer_throughput": timing.throughput, "eval_avg_latency": float(times.mean())}
+            sink.record((), {**means, **levels})

@@ -1,4 +1,4 @@
-"""SSD's `model_fn`, with its losses and its schedule, and its inference graph."""
+"""SSD's Estimator `model_fn`, with its losses, optimizer and learning-rate schedule."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -21,12 +21,13 @@ _SLIMS_WEIGHT_DECAY = 1e-4
 
 
 def model_fn_builder(settings: Settings) -> ModelFn:
+    """Returns the Estimator `model_fn` that trains, evaluates or times SSD with these settings."""
     config, training = settings.config, settings.training
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context = params["context"]
         network = Ssd(config, context.compute, settings.freezes_backbone_norms)
-        if settings.makes_up_images:
+        if settings.uses_random_images:
             images = tf.random.uniform([tf.shape(features["row"])[0], *config.size, 3], 0, 255)
             found = detect(*network.heads(network.pyramid(images)), config)
             return estimator.EstimatorSpec(estimator.ModeKeys.PREDICT, detectors.outputs(found))
@@ -55,6 +56,14 @@ def model_fn_builder(settings: Settings) -> ModelFn:
 def losses(
     codes: Tensor, logits: Tensor, targets: Mapping[str, Tensor], config: SsdConfig
 ) -> dict[str, Tensor]:
+    """Returns a batch's weighted localization and classification losses, keyed by summary name.
+
+    Args:
+        codes: The predicted box regression values, of shape [batch, anchors, 4].
+        logits: Shape [batch, anchors, classes + 1].
+        targets: The batched results of `inputs.targets`.
+        config: The model, which gives the loss settings.
+    """
     ssd, stated = config.ssd, config.ssd.loss
     gaps = geometry.huber(
         codes - targets["box_targets"], stated.localization_loss.weighted_smooth_l1.delta
@@ -79,7 +88,8 @@ def losses(
 
 
 def _class_losses(logits: Tensor, is_wanted: Tensor, stated: Any) -> Tensor:
-    # The logit of the wrong answer gives both the cross-entropy and the chance of an error.
+    # With the sign flipped for true classes, softplus is the cross-entropy, and sigmoid is the
+    # error probability.
     wrong = tf.where_v2(is_wanted, -logits, logits)
     each = tf.nn.softplus(wrong)
     if not stated.HasField("weighted_sigmoid_focal"):
@@ -87,13 +97,12 @@ def _class_losses(logits: Tensor, is_wanted: Tensor, stated: Any) -> Tensor:
     focal = stated.weighted_sigmoid_focal
     if focal.gamma == 2:
         each *= tf.square(tf.sigmoid(wrong))
-    else:  # A power of 0 would have no gradient.
+    # tf.pow would have no finite gradient at 0, so use exp(gamma * log p).
+    else:
         each *= tf.exp(focal.gamma * (wrong - each))
-    return (
-        each * tf.where_v2(is_wanted, focal.alpha, 1 - focal.alpha)
-        if focal.HasField("alpha")
-        else each
-    )
+    if focal.HasField("alpha"):
+        each *= tf.where_v2(is_wanted, focal.alpha, 1 - focal.alpha)
+    return each
 
 
 def _decay(name: str, config: SsdConfig) -> float:
@@ -110,26 +119,22 @@ def _decay(name: str, config: SsdConfig) -> float:
 
 
 def learning_rate(training: Any) -> Callable[[Tensor], Tensor]:
+    """Returns the function from global step to learning rate that a `train_config` describes."""
     stated = training.optimizer.momentum_optimizer.learning_rate
     if stated.HasField("cosine_decay_learning_rate"):
         cosine = stated.cosine_decay_learning_rate
-        spans = (
-            cosine.warmup_steps,
-            cosine.total_steps,
-            cosine.warmup_steps + cosine.hold_base_rate_steps,
-        )
+        hold_until = cosine.warmup_steps + cosine.hold_base_rate_steps
+        spans = (cosine.warmup_steps, cosine.total_steps, hold_until)
         return schedules.WarmUpThenCosine(
             cosine.learning_rate_base, *spans, first=cosine.warmup_learning_rate
         )
     if not stated.HasField("manual_step_learning_rate"):
         return schedules.WarmUpThenSteps(stated.constant_learning_rate.learning_rate, 0)
     manual = stated.manual_step_learning_rate
-    # Here a step at a boundary already has the new rate.
+    # In the Object Detection API the new rate applies at the boundary step, not after it.
     boundaries = tuple(entry.step - 1 for entry in manual.schedule)
-    rates, first = (
-        tuple(entry.learning_rate for entry in manual.schedule),
-        manual.initial_learning_rate,
-    )
+    rates = tuple(entry.learning_rate for entry in manual.schedule)
+    first = manual.initial_learning_rate
     if manual.warmup and rates:
         return schedules.WarmUpThenSteps(
             rates[0], boundaries[0] + 1, boundaries, rates, first=first

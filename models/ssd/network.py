@@ -1,4 +1,4 @@
-"""SSD's network, under the Object Detection API's variable names, and its detections."""
+"""Builds SSD's network, with the Object Detection API's variable names, and its postprocessing."""
 
 import functools
 import zlib
@@ -20,7 +20,7 @@ _LAST_BACKBONE_LEVEL = 5
 
 
 class Ssd:
-    """Builds SSD's pyramid and heads, on RGB values from 0 to 255 at the config's size."""
+    """Builds SSD's feature pyramid and its box and class prediction heads."""
 
     def __init__(
         self, config: SsdConfig, compute: Compute, freezes_backbone_norms: bool = False
@@ -29,6 +29,7 @@ class Ssd:
         self._weights, self._freezes_norms = SharedWeights(self._layers), freezes_backbone_norms
 
     def pyramid(self, images: Tensor) -> Levels:
+        """Returns the feature maps by level, for RGB images from 0 to 255 at the config's size."""
         config, extractor = self._config, self._config.ssd.feature_extractor
         settings, depth = extractor.conv_hyperparams, extractor.fpn.additional_layer_depth
         scope, first = f"{EXTRACTOR}{config.backbone.scope}/fpn", config.levels[0]
@@ -54,11 +55,11 @@ class Ssd:
         return levels
 
     def heads(self, levels: Levels) -> tuple[Tensor, Tensor]:
-        """Box codes [batch, anchors, 4], and logits [batch, anchors, classes + 1]."""
+        """Returns box regressions [batch, anchors, 4] and logits [batch, anchors, classes + 1]."""
         predictor, slots = self._config.predictor, self._config.ssd.num_classes + 1
 
         def last(x: Tensor, name: str, width: int, start: float = 0.0) -> Tensor:
-            geometry_ = (self._config.anchors_a_cell * width, predictor.kernel_size)
+            geometry_ = (self._config.anchors_per_cell * width, predictor.kernel_size)
             x = self._biased(x, PREDICTOR + name, *geometry_, predictor.conv_hyperparams, start)
             return features.flattened(x, width)
 
@@ -78,10 +79,8 @@ class Ssd:
 
     def _backbone(self) -> BackboneNetwork:
         extractor = self._config.ssd.feature_extractor
-        settings, overrides = (
-            extractor.conv_hyperparams,
-            extractor.override_base_feature_extractor_hyperparams,
-        )
+        settings = extractor.conv_hyperparams
+        overrides = extractor.override_base_feature_extractor_hyperparams
         treatment = Treatment(
             EXTRACTOR,
             trains_norms=not self._freezes_norms,
@@ -95,10 +94,8 @@ class Ssd:
         predictor = self._config.predictor
         for layer in range(predictor.num_layers_before_predictor):
             scope = f"{PREDICTOR}{name}/conv2d_{layer}"
-            norm, sizes = (
-                f"{scope}/BatchNorm/feature_{level_number}",
-                (predictor.depth, predictor.kernel_size),
-            )
+            norm = f"{scope}/BatchNorm/feature_{level_number}"
+            sizes = (predictor.depth, predictor.kernel_size)
             x = tf.nn.relu6(self._normed(x, scope, norm, *sizes, predictor.conv_hyperparams))
         return x
 
@@ -130,21 +127,18 @@ class Ssd:
 
 
 def detect(codes: Tensor, logits: Tensor, config: SsdConfig) -> nms.Detections:
+    """Decodes the outputs of `Ssd.heads` to boxes, and returns those that survive NMS."""
     settings = config.ssd.post_processing
     limits = settings.batch_non_max_suppression
     boxes = geometry.Coder(config.box_scales).decode(codes, tf.constant(config.anchors))
-    scores = _CONVERTERS[choice(settings, "score_converter")](logits / settings.logit_scale)[
-        ..., 1:
-    ]
-    # Boxes that clipping empties are dropped only afterwards, so every class keeps all of its own.
+    convert = _CONVERTERS[choice(settings, "score_converter")]
+    scores = convert(logits / settings.logit_scale)[..., 1:]
+    # NMS applies no overall limit, because boxes that are empty after clipping are dropped later.
     per_class = limits.max_detections_per_class
-    bounds = (
-        per_class,
-        per_class * config.ssd.num_classes,
-        limits.iou_threshold,
-        limits.score_threshold,
+    total = per_class * config.ssd.num_classes
+    found = nms.suppress(
+        boxes, scores, per_class, total, limits.iou_threshold, limits.score_threshold
     )
-    found = nms.suppress(boxes, scores, *bounds)
     found = found._replace(boxes=geometry.clip(found.boxes, [1.0, 1.0]))
     return found.best(limits.max_total_detections, geometry.area(found.boxes) > 0)
 

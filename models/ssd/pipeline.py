@@ -1,4 +1,4 @@
-"""Reads a `pipeline.config`, and refuses by name and line what would not be computed as written."""
+"""Parses a `pipeline.config`, and reports each unsupported or invalid field with its line."""
 
 import functools
 import glob
@@ -13,13 +13,14 @@ from typing import Any
 from harness.errors import InputError
 from harness.models.detection import backbones, label_map
 from harness.models.detection.text_protos import MAX_BYTES, Source, choice
+from harness.models.images.manifests import invalid_manifest
 from harness.models.ssd import schema
 from harness.storage import files
 
 log = logging.getLogger(__name__)
 
 ARCH_OF_TYPE = {f"ssd_{arch}_v1_fpn": arch for arch in backbones.ARCHS}
-MAX_SIDE, MAX_ANCHORS_A_CELL = 4096, 100
+MAX_SIDE, MAX_ANCHORS_PER_CELL = 4096, 100
 _FAULTS_SHOWN = 8
 _SSD = "model.ssd"
 _ANCHORS = f"{_SSD}.anchor_generator.multiscale_anchor_generator"
@@ -29,7 +30,7 @@ _NMS = f"{_SSD}.post_processing.batch_non_max_suppression"
 _MATCHER = f"{_SSD}.matcher.argmax_matcher"
 _MOMENTUM = "train_config.optimizer.momentum_optimizer"
 _TINY = 1e-12
-# The lowest and highest value of numbers, by their last name. Others may not be negative.
+# The allowed range of numeric fields, by field name. All other numbers must be at least 0.
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("class_prediction_bias_init", "mean", "score_threshold"), (-1e30, 1e30)),
     **dict.fromkeys(("height", "width"), (32, MAX_SIDE)),
@@ -69,9 +70,13 @@ Fault = tuple[str, str]
 
 
 class Pipeline:
-    """A parsed `pipeline.config`.
+    """A parsed `pipeline.config`, whose protobuf is the attribute `message`.
 
-    `message` has passed the checks on the model. `check_use` adds the others.
+    The constructor validates the `model` section, and `check_use` validates the other sections.
+
+    Args:
+        sources: The config's text, followed by any overrides.
+        folder: The directory of the config file, in which relative paths are also looked up.
     """
 
     def __init__(self, sources: Sequence[Source], folder: Path | None = None) -> None:
@@ -87,20 +92,22 @@ class Pipeline:
 
     @classmethod
     def read(cls, path: str, override: str | None) -> "Pipeline":
+        """Parses the config file at `path`, and applies the text of --config_override to it."""
         flag, file = "--pipeline_config_path", Path(path).expanduser()
         sources = [Source("\n".join(files.read_lines(file, flag, MAX_BYTES)), f"{flag}: {file}")]
         return cls([*sources, Source(override or "", "--config_override")], file.parent)
 
     @classmethod
     def stored(cls, serving: Mapping[str, Any], override: str | None = None) -> "Pipeline":
+        """Parses the config in a manifest's `serving` section, and applies any `override` to it."""
         if not isinstance(text := serving.get("pipeline"), str):
-            raise InputError("the checkpoint's manifest has no pipeline. Restore it.")
+            raise invalid_manifest("pipeline config")
         return cls(
             [Source(text, "the checkpoint's manifest"), Source(override or "", "--config_override")]
         )
 
     def check_use(self, trains: bool) -> None:
-        """Checks the sections outside `model` that this run reads."""
+        """Validates the evaluation sections, and the training sections too if `trains` is set."""
         sections = [
             name for name in schema.FIELDS if name != "model" and (trains or "eval" in name)
         ]
@@ -119,12 +126,13 @@ class Pipeline:
             log.warning("%s: these fields have no effect here: %s.", self._where, ", ".join(idle))
 
     def locate(self, path: str) -> str:
-        """The working directory comes first, as in the original, and then the config's own."""
+        """Resolves a config's path against the working directory, or else the config's folder."""
         if self._folder is None or not path or _exists(path):
             return path
         return str(self._folder / path) if _exists(str(self._folder / path)) else path
 
     def error(self, path: str, problem: str) -> InputError:
+        """Returns an `InputError` that names the field at dotted `path`, its line and `problem`."""
         return InputError(self._describe((path, problem)))
 
     def _describe(self, fault: Fault) -> str:
@@ -137,10 +145,9 @@ class Pipeline:
         if faults:
             shown = map(self._describe, list(dict.fromkeys(faults))[:_FAULTS_SHOWN])
             raise InputError(
-                "\n".join(shown)
-                + " Change or remove it; docs/models/ssd.md lists what is supported. For any other "
-                "config, run the Object Detection API itself: 'python -m harness.legacy "
-                "object_detection/model_main.py', with the same flags."
+                "\n".join(shown) + " Correct the config; docs/models/ssd.md lists the supported "
+                "fields. To use other features, run the Object Detection API itself with the same "
+                "flags: 'python -m harness.legacy object_detection/model_main.py'."
             )
 
     def _require_architecture(self) -> None:
@@ -150,8 +157,9 @@ class Pipeline:
             found = "is another architecture" if other else f"is {kind!r}" if kind else "is missing"
             raise self.error(
                 other or f"{_EXTRACTOR}.type",
-                f"{found}. This program runs model.ssd with the feature_extractor types "
-                f"{', '.join(ARCH_OF_TYPE)}; harness.mask_rcnn runs NVIDIA's Mask R-CNN",
+                f"{found}. harness.ssd only supports model.ssd with the feature_extractor types "
+                f"{', '.join(ARCH_OF_TYPE)}. Use one of those, or harness.mask_rcnn for NVIDIA's "
+                "Mask R-CNN",
             )
 
     def _unknown(self, section: str) -> Iterator[Fault]:
@@ -181,7 +189,7 @@ class Pipeline:
 
     def _one_of(self, path: str) -> Iterator[Fault]:
         if len(self._at(path).ListFields()) != 1:
-            yield path, f"needs one of {', '.join(self._at(path).DESCRIPTOR.fields_by_name)}"
+            yield path, f"must set one of {', '.join(self._at(path).DESCRIPTOR.fields_by_name)}"
 
     def _model_faults(self) -> Iterator[Fault]:
         yield from ((path, "is missing") for path in _REQUIRED if not self._is_set(path))
@@ -192,11 +200,11 @@ class Pipeline:
                 yield f"{part}.conv_hyperparams.batch_norm.scale", "must be true"
         anchors, pyramid, predictor = map(self._at, (_ANCHORS, f"{_EXTRACTOR}.fpn", _PREDICTOR))
         if (anchors.min_level, anchors.max_level) != (pyramid.min_level, pyramid.max_level):
-            yield _ANCHORS, "must have the levels of feature_extractor.fpn"
+            yield _ANCHORS, "must have the same min_level and max_level as feature_extractor.fpn"
         if pyramid.min_level > min(pyramid.max_level, 5):
             yield f"{_EXTRACTOR}.fpn.min_level", "must be at most 5, and at most max_level"
-        if len(anchors.aspect_ratios) * anchors.scales_per_octave > MAX_ANCHORS_A_CELL:
-            yield _ANCHORS, f"is over the limit of {MAX_ANCHORS_A_CELL} anchors a cell"
+        if len(anchors.aspect_ratios) * anchors.scales_per_octave > MAX_ANCHORS_PER_CELL:
+            yield _ANCHORS, f"is over the limit of {MAX_ANCHORS_PER_CELL} anchors per cell"
         if predictor.num_layers_before_predictor and not predictor.depth:
             yield f"{_PREDICTOR}.depth", "is missing"
         if self._at(_MATCHER).unmatched_threshold > self._at(_MATCHER).matched_threshold:
@@ -207,20 +215,16 @@ class Pipeline:
         yield from self._one_of(path)
         if self.message.train_input_reader.sample_1_of_n_examples != 1:
             yield "train_input_reader.sample_1_of_n_examples", "may only be 1"
-        cosine, manual = (
-            self._at(path).cosine_decay_learning_rate,
-            self._at(path).manual_step_learning_rate,
-        )
+        cosine = self._at(path).cosine_decay_learning_rate
+        manual = self._at(path).manual_step_learning_rate
+        cosine_path = f"{path}.cosine_decay_learning_rate"
         if cosine.total_steps < cosine.warmup_steps:
-            yield f"{path}.cosine_decay_learning_rate.total_steps", "is below warmup_steps"
+            yield f"{cosine_path}.total_steps", "is below warmup_steps"
         if cosine.warmup_steps and cosine.learning_rate_base < cosine.warmup_learning_rate:
-            yield (
-                f"{path}.cosine_decay_learning_rate.warmup_learning_rate",
-                "exceeds learning_rate_base",
-            )
+            yield f"{cosine_path}.warmup_learning_rate", "exceeds learning_rate_base"
         steps = [0, *(entry.step for entry in manual.schedule)]
         if steps != sorted(set(steps)):
-            yield f"{path}.manual_step_learning_rate.schedule", "needs steps that rise from above 0"
+            yield f"{path}.manual_step_learning_rate.schedule", "needs increasing steps above 0"
         if training.fine_tune_checkpoint_type not in ("", "classification", "detection"):
             yield (
                 "train_config.fine_tune_checkpoint_type",
@@ -229,16 +233,13 @@ class Pipeline:
         for option in training.data_augmentation_options:
             path = "train_config.data_augmentation_options"
             if len(option.ListFields()) != 1:
-                yield path, "needs one step in each entry"
+                yield path, "must have exactly one augmentation in each entry"
             for step, settings in option.ListFields():
                 for low in (x for x in step.message_type.fields_by_name if x.startswith("min")):
                     if getattr(settings, low) > getattr(settings, f"max{low[3:]}", math.inf):
                         yield f"{path}.{step.name}", "has a minimum above its maximum"
             if option.random_adjust_hue.max_delta > 1:
-                yield (
-                    f"{path}.random_adjust_hue.max_delta",
-                    "is a share of a full turn, so at most 1",
-                )
+                yield f"{path}.random_adjust_hue.max_delta", "must be at most 1"
         for name in ("freeze_variables", "update_trainable_variables"):
             for pattern in getattr(training, name):
                 try:
@@ -252,7 +253,7 @@ class Pipeline:
 
 
 def _exists(path: str) -> bool:
-    """It may be a pattern, or a checkpoint's prefix."""
+    """Returns whether `path` is an existing file, a matching pattern or a checkpoint prefix."""
     return any(os.path.exists(name) or glob.glob(name) for name in (path, f"{path}.index"))
 
 
@@ -271,7 +272,11 @@ def _first_unknown(path: str) -> str | None:
 
 
 def _lay_over(message: Any, other: Any) -> None:
-    """Unlike a plain merge, it replaces lists and choices, and changes the first eval reader."""
+    """Overrides the fields of `message` with those that are set in `other`.
+
+    Unlike protobuf's merge, it replaces repeated fields and alternatives (such as the kind of
+    learning rate), and it updates the first `eval_input_reader` instead of adding another.
+    """
     for field, value in other.ListFields():
         own = getattr(message, field.name)
         if field.name == "eval_input_reader" and own:

@@ -1,4 +1,4 @@
-"""The fields of `pipeline.config` that are understood, with the original's defaults."""
+"""The supported fields of `pipeline.config`, with the Object Detection API's default values."""
 
 from typing import Any
 
@@ -183,7 +183,7 @@ FIELDS = {
 }
 Pipeline = text_protos.message_class("Pipeline", FIELDS)
 
-# The fields above that may only have their default, by their last name.
+# The names of the fields above for which only the default value is supported.
 ONLY_DEFAULT = {
     *("op", "center", "add_background_class", "explicit_background_class", "ignore_thresholds"),
     *("use_confidences_as_targets", "negatives_lower_than_unmatched", "normalize_coordinates"),
@@ -191,7 +191,7 @@ ONLY_DEFAULT = {
     *("pad_to_multiple", "use_explicit_padding", "batch_norm_trainable", "clip_boxes"),
     *("fine_tune_checkpoint_version", "merge_multiple_label_boxes", "use_moving_averages"),
 }
-# Fields that change no result here, by their last name.
+# The names of fields that are ignored with a warning, because they do not affect results.
 HARMLESS = {
     *("inplace_batchnorm_update", "use_matmul_gather", "min_depth", "regularize_depthwise"),
     *("dropout_keep_probability", "implicit_example_weight", "use_static_shapes"),

@@ -14,6 +14,14 @@ from harness.spec import Serving
 
 
 def serving(config: SsdConfig, names: LabelMap | None, size: Sequence[int | None]) -> Serving:
+    """Returns SSD's inference graph, from uint8 images to detections.
+
+    Args:
+        config: The model.
+        names: The class names, if they are known.
+        size: The input's height and width. None allows any size in that dimension.
+    """
+
     def from_images(images: Tensor) -> dict[str, Tensor]:
         network = Ssd(config, Compute())
         codes, logits = network.heads(network.pyramid(inputs.resized(images, config)))

@@ -1,4 +1,4 @@
-"""SSD as a `Model`: from flags, a pipeline and the checkpoint that they lead to, to a `Job`."""
+"""Defines SSD's `Model`, which turns the flags, pipeline.config and any checkpoint into a `Job`."""
 
 import hashlib
 import logging
@@ -9,7 +9,7 @@ from typing import Any
 from harness.checkpoints.info import CheckpointInfo
 from harness.cli.flagset import Flags, rename, set_if_unset
 from harness.errors import InputError
-from harness.models.detection import exporting, label_map, synthetic_data
+from harness.models.detection import exporting, synthetic_data
 from harness.models.ssd import data, logs
 from harness.models.ssd import flags as ssd_flags
 from harness.models.ssd.config import EXTRACTOR, MODEL_NAME, PREDICTOR, Settings, SsdConfig
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def plan(flags: Flags, ranks: int) -> Job:
+    """Checks the flags and the pipeline.config, finds the data, and returns the SSD `Job`."""
     ssd_flags.resolve_flags(flags)
     pipeline = Pipeline.read(flags.pipeline_config_path, flags.config_override)
     pipeline.check_use(flags.do_train)
@@ -38,7 +39,7 @@ def plan(flags: Flags, ranks: int) -> Job:
     config = SsdConfig.choose(pipeline, None)
     train = evaluation = names = None
     if flags.inference_benchmark:
-        evaluation = data.made_up(flags)
+        evaluation = data.benchmark_input(flags)
     elif needs_eval_data(flags):
         reader = data.Reader(pipeline, flags, "train" if flags.eval_training_data else "eval")
         suffix = "on_train_examples" if flags.eval_training_data else "examples"
@@ -90,11 +91,11 @@ def plan(flags: Flags, ranks: int) -> Job:
 
 
 def _resolve_training(flags: Flags, pipeline: Pipeline) -> int:
-    """Sets the shared flags from `train_config`, and returns the steps of a round."""
+    """Sets the shared flags from `train_config`, and returns the steps between two evaluations."""
     training, ssd = pipeline.message.train_config, pipeline.message.model.ssd
     if flags.do_train and not (flags.num_train_steps or training.num_steps):
         raise pipeline.error(
-            "train_config.num_steps", "is missing. Add it, or give --num_train_steps"
+            "train_config.num_steps", "is missing. Set it, or pass --num_train_steps"
         )
     set_if_unset(flags, num_train_steps=training.num_steps or 2**31 - 1)
     round_steps: int = -(-flags.num_train_steps // flags.eval_count)
@@ -110,21 +111,32 @@ def _resolve_training(flags: Flags, pipeline: Pipeline) -> int:
     total = rate.cosine_decay_learning_rate.total_steps
     if rate.HasField("cosine_decay_learning_rate") and total != flags.num_train_steps:
         log.warning(
-            "the run has %d steps, but its cosine ends at %d.", flags.num_train_steps, total
+            "training lasts %d steps, but the cosine learning-rate schedule ends at step %d. To "
+            "align them, set total_steps in cosine_decay_learning_rate.",
+            flags.num_train_steps,
+            total,
         )
     if ssd.freeze_batchnorm and not flags.freeze_backbone_norms:
         log.warning(
-            "freeze_batchnorm does nothing, as in the original. See --freeze_backbone_norms."
+            "the config's freeze_batchnorm has no effect, as in the original. To freeze the "
+            "backbone's batch norm layers, pass --freeze_backbone_norms."
         )
     if training.optimizer.use_moving_average:
-        log.warning("use_moving_average is on, but no averages are kept: nothing would read them.")
+        log.warning(
+            "the optimizer's use_moving_average is ignored, because evaluation and export never "
+            "use averaged weights. Set it to false in the config to silence this warning."
+        )
     return round_steps
 
 
 def _init_name(
     flags: Flags, training: Any, found: CheckpointInfo | None
 ) -> Callable[[str], str | None]:
-    """A checkpoint's names say what kind it is, so the config's word for that is not needed."""
+    """Returns a function from a variable's name to its name in the initial checkpoint.
+
+    The function returns None for a variable that is not loaded. The checkpoint's own names show
+    whether it is a classifier or a detector, so `fine_tune_checkpoint_type` is not needed.
+    """
     if found and not any(name.startswith(EXTRACTOR) for name in found.shapes):
         return lambda name: name.removeprefix(EXTRACTOR) if name.startswith(EXTRACTOR) else None
     takes_all = training.load_all_detection_checkpoint_vars or flags["init_checkpoint"].present
@@ -148,16 +160,15 @@ def _log_style(flags: Flags, round_steps: int) -> logs.SsdLog | logs.BenchmarkLo
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
+    """Returns the inference graph for the `config` and `serving` sections of a manifest."""
     from harness.models.ssd import serving
 
-    names, size = (
-        label_map.from_json(settings.get("classes")),
-        settings.get("input_size", [None] * 2),
-    )
-    return serving.serving(SsdConfig.from_manifest(config, settings), names, size)
+    model = SsdConfig.from_manifest(config, settings)
+    return serving.serving(model, *exporting.names_and_size(settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
+    """Returns a checkpoint's settings for export, or None if it does not hold an SSD."""
     if found is None or f"{PREDICTOR}BoxPredictor/weights" not in found.shapes:
         return None
     beside = Path(found.prefix).with_name("pipeline.config")
@@ -166,12 +177,18 @@ def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
     elif found.model:
         pipeline = Pipeline.stored(found.serving, flags.config_override)
     else:
-        raise InputError(f"{found.prefix} is an SSD with no manifest. Give --pipeline_config_path.")
+        raise InputError(
+            f"{found.prefix} is an SSD checkpoint that does not record its model settings. Pass "
+            "the pipeline.config that it was trained with as --pipeline_config_path."
+        )
     pipeline.check_use(trains=False)
     config = SsdConfig.choose(pipeline, found)
-    exporting.require_as_trained(found, config.stated, "the pipeline")
+    exporting.require_as_trained(found, config.stated, "the pipeline config")
     if flags.pipeline_config_path and found.serving.get("pipeline", config.text) != config.text:
-        log.warning("--pipeline_config_path is used, though the run had other model settings.")
+        log.warning(
+            "the model settings in --pipeline_config_path differ from those used in training, and "
+            "are used for the export. Remove the flag to export the model as it was trained."
+        )
     return config.stated, {**found.serving, "pipeline": config.text, **exporting.settings(flags)}
 
 

@@ -11,7 +11,7 @@ from harness.models.mask_rcnn import inputs as rcnn_inputs
 from harness.models.mask_rcnn import losses, roi_align, targets
 from harness.models.mask_rcnn import model_fn as rcnn_model
 from harness.models.mask_rcnn.config import Params, Training
-from harness.models.mask_rcnn.forward import Pass
+from harness.models.mask_rcnn.forward import ForwardPass
 from harness.models.mask_rcnn.network import MaskRcnn
 from harness.nn.compute import Compute
 from tests.support.detection_golden import Case, assert_paired, table
@@ -70,7 +70,7 @@ def test_mask_rcnn_inference(rcnn, path):
 
     def build():
         network, compute = MaskRcnn(params, Backbone.usual("tpu", "resnet50"), Compute()), Compute()
-        done = Pass(network, params, compute, tf.constant(images), tf.constant(info))
+        done = ForwardPass(network, params, compute, tf.constant(images), tf.constant(info))
         parts = {"p": done.levels, "rpn_logits_": done.logits, "rpn_deltas_": done.codes}
         tensors = {
             f"{name}{level}": x for name, levels in parts.items() for level, x in levels.items()

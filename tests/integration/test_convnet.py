@@ -77,7 +77,9 @@ def test_cifar10_with_three_channels_from_sagemakers_variables(convnet):
         write_raw_records(root / role, role, images.transpose(0, 3, 1, 2), labels)
         environment[f"SM_CHANNEL_{role.upper()}"] = str(root / role)
     flags = ("--train=", "--optimizer=RMSprop", f"--tensorboard-dir={root / 'board'}")
-    result = convnet.run(*flags, env=environment).says("is read as chw", "Test accuracy: ")
+    result = convnet.run(*flags, env=environment).says(
+        "read as chw", "--image_layout", "Test accuracy: "
+    )
     lines = numbers(
         "Epoch: N, Epoch duration: N sec, Training loss: N, Training accuracy: N, "
         "Validation Loss: N, Validation Accuracy: N",
@@ -125,9 +127,15 @@ def test_each_programs_defaults_on_four_ranks(convnet, line, expected):
     assert (job.train.batch_size, steps, job.logged_settings["effective_learning_rate"]) == expected
 
 
+def test_nothing_goes_into_the_working_directory(convnet):
+    (cwd := convnet.root / "empty").mkdir()
+    Forked("harness.convnet", *convnet.flags("--epochs=1"), cwd=cwd).result().ok()
+    assert not list(cwd.iterdir())
+
+
 def test_mistakes(convnet):
-    convnet.attempt(f"--train={convnet.root}").fails("holds no train_data.npy")
-    convnet.attempt("--network=cifar10").fails("12x12", "at least 22x22")
+    convnet.attempt(f"--train={convnet.root}").fails("--train", "no train_data.npy")
+    convnet.attempt("--network=cifar10").fails("12x12", "22x22", "--network")
     write_npy(convnet.data, "eval", np.zeros((2, 9, 9)), [0, 1])
     convnet.attempt().fails("(12, 12, 1)", "(9, 9, 1)")
 
@@ -161,4 +169,6 @@ def test_no_other_optimizer_or_network_stands_in_for_the_one_named(convnet, flag
 def test_the_test_split_is_never_taken_for_training(convnet):
     for stem in ("mnist_train", "test"):
         write_raw_records(convnet.root / "mixed", stem, convnet.images, convnet.labels)
-    convnet.attempt(f"--train={convnet.root / 'mixed'}").fails("name the split's own files")
+    convnet.attempt(f"--train={convnet.root / 'mixed'}").fails(
+        "--train", "mixed", "holds no", "train.tfrecords"
+    )

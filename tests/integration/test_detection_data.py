@@ -29,9 +29,9 @@ def test_coco_to_records(tmp_path):
         tmp_path,
         f"--output_dir={tmp_path / 'out'}",
     )
-    python(*command).fails("annotations[4], of 0.png, is inverted", "--skip_broken")
+    python(*command).fails("annotations[4]", "0.png", "inverted", "--skip_broken")
     python(*command, "--skip_broken").ok().says(
-        "annotations[4], of 0.png, is inverted", "3 images with 4 objects", "raised by 1"
+        "annotations[4]", "0.png", "inverted", "3 images with 4 objects", "raised by 1"
     )
     assert LabelMap.read(tmp_path / "out/label_map.pbtxt", "").names == {1: "red", 6: "blue"}
     for features, number in zip(
@@ -52,7 +52,7 @@ def test_coco_to_records(tmp_path):
             )
     (tmp_path / "1.png").write_bytes(png(picture(2)[0]))
     (tmp_path / "a.json").write_text(json.dumps({**content, "annotations": []}))
-    python(*command).fails("1.png: it is", "but is annotated as", "--skip_broken")
+    python(*command).fails("1.png", "annotated as", "--skip_broken")
 
 
 def test_voc_to_records(tmp_path):
@@ -60,7 +60,7 @@ def test_voc_to_records(tmp_path):
     command = ("harness.records", "voc", tmp_path, f"--output_dir={tmp_path / 'out'}")
     python(*command).ok()
     python(*command, "--split=test").ok().says(
-        "c.xml: object 0 is empty", "1 images with 0 objects"
+        "c.xml: object 0", "is empty", "1 images with 0 objects"
     )
     (features,) = read_examples(tmp_path / "out/train-00000-of-00001")
     assert (features[records.LABEL], features[records.TEXT]) == ([2], [b"wolf"])

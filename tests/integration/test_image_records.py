@@ -66,7 +66,7 @@ def test_one_split_trains_but_is_not_evaluated(resnet):
     convert(folder, output).ok()
     flags = (f"--data_dir={output}", "--num_classes=3")
     refused = resnet.attempt(*flags, "--mode=train_and_evaluate")
-    refused.fails("no validation-*", "--split=validation", "--mode=train.")
+    refused.fails("no validation-*", "--split=validation", "--mode=train")
     resnet.run(*flags, "--mode=train")
     assert resnet.out.steps()
 
@@ -79,7 +79,9 @@ def test_a_later_split_keeps_the_numbers_of_labels_txt(tmp_path):
     convert(tmp_path / "held out", tmp_path / "out", "--split=validation").ok()
     assert {record["class/label"] for record in read(tmp_path / "out", "validation")} == {2}
     listing.write_text("ant\n")
-    convert(tmp_path / "held out", tmp_path / "out").fails("zèbre is not among the classes")
+    convert(tmp_path / "held out", tmp_path / "out").fails(
+        "zèbre", "not among the classes", str(listing)
+    )
 
 
 @pytest.mark.parametrize("keep", [0, 10, -40])
@@ -94,10 +96,12 @@ def test_a_broken_image_is_named_and_leaves_nothing(tmp_path, keep):
 
 def test_mistakes(tmp_path):
     write_folder(tmp_path / "in", 4)
-    convert(tmp_path / "in/ant", tmp_path / "out").fails("no class folders")
-    convert(tmp_path / "nowhere", tmp_path / "out").fails("is not a folder")
+    convert(tmp_path / "in/ant", tmp_path / "out").fails("in/ant", "no class folders")
+    convert(tmp_path / "nowhere", tmp_path / "out").fails("nowhere", "not a folder")
     convert(tmp_path / "in", tmp_path / "out", "--num_shards=2").ok()
-    convert(tmp_path / "in", tmp_path / "out").fails("train-00000-of-00002 would be read together")
+    convert(tmp_path / "in", tmp_path / "out").fails(
+        "--output_dir", "train-00000-of-00002", "read together"
+    )
 
 
 def test_other_names_of_splits_links_and_16_bit_images(tmp_path):
@@ -108,6 +112,6 @@ def test_other_names_of_splits_links_and_16_bit_images(tmp_path):
     (tmp_path / "in/Training/ant/more").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "elsewhere")
     result = convert(tmp_path / "in", tmp_path / "out").ok()
-    result.says("train: 4 images of 3 classes", "validation: 3 images", "test is passed over")
+    result.says("train: 4 images of 3 classes", "validation: 3 images", "in/test is skipped")
     (deep,) = (r for r in read(tmp_path / "out", "train") if r["filename"] == b"deep.tif")
     assert Image.open(io.BytesIO(deep["encoded"])).getpixel((0, 0)) == (100, 100, 100)

@@ -87,6 +87,8 @@ def test_an_instances_file_gives_the_records_scores(learnt):
             )
     (learnt.root / "a.json").write_text(json.dumps(content))
     evaluate(learnt, "--val_json_file=a.json").ok()
+    # The original's log is the one file that goes into the working directory.
+    assert {x.name for x in learnt.root.iterdir()} == {"a.json", "my records", "out", "mrcnn.json"}
     assert learnt.out.results() == pytest.approx(before, abs=1e-6)
     evaluate(learnt, "--eval_samples=1").ok()
     first_image = learnt.out.results()
@@ -100,14 +102,18 @@ def test_an_instances_file_gives_the_records_scores(learnt):
     for annotation in content["annotations"]:
         del annotation["segmentation"]
     (learnt.root / "a.json").write_text(json.dumps(content))
-    evaluate(learnt, "--val_json_file=a.json").fails("has no segmentations")
+    evaluate(learnt, "--val_json_file=a.json").fails(
+        "--val_json_file", "a.json", "no segmentations"
+    )
 
 
 def test_a_run_keeps_its_mask_head_and_anchors(learnt):
-    with pytest.raises(InputError, match="leave the run's mask head out"):
+    with pytest.raises(InputError, match=r"mask head.*--noinclude_mask"):
         plan(learnt, "--noinclude_mask")
     changed = "--mask_rcnn_flags=--aspect_ratios='[(1., 1.), (2., .5), (.5, 2.)]'"
-    freeze(learnt.out, learnt.root / "model", changed).fails("was trained with aspect_ratios")
+    freeze(learnt.out, learnt.root / "model", changed).fails(
+        "trained with aspect_ratios", "--mask_rcnn_flags"
+    )
 
 
 @pytest.mark.parametrize("kind", ["saved_model", "onnx", "tflite"])
@@ -150,14 +156,14 @@ def test_bias_gradients_are_doubled_and_fake_data_repeats(mask_rcnn):
     assert tensors["box_head/class-predict/bias/Momentum"][2] == pytest.approx(2 / 3, abs=0.1)
 
 
-def test_drawn_regions():
+def test_sampled_regions():
     boxes = np.full((1, 100, 4), -1, np.float32)
     boxes[0, :2] = [[0, 0, 10, 10], [20, 20, 30, 30]]
     classes = np.int32([[4, 7] + [-1] * 98])
     # The overlaps are 0.9, exactly 0.5, 0.1 and 0.
     proposals = np.float32([[[20, 20, 30, 29], [0, 0, 10, 5], [0, 0, 10, 1], [50, 50, 60, 60]]])
     params = Params(batch_size_per_im=8, fg_fraction=0.5)
-    found = targets.draw_regions(*map(tf.constant, (proposals, boxes, classes)), params, [0, 0])
+    found = targets.sample_regions(*map(tf.constant, (proposals, boxes, classes)), params, [0, 0])
     assert found.classes.numpy().tolist() == [[7, 4, 7, 0, 0, 0, 0, 0]]
     np.testing.assert_array_equal(
         found.boxes[0], [proposals[0, 0], *boxes[0, :2], *proposals[0, 2:], *np.zeros((3, 4))]
@@ -171,11 +177,11 @@ def plan(job, *extra):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--image_size=64", "a height and a width"),
-        ("--aspect_ratios=[(1.0,x)]", "comma list of positive"),
-        ("--learning_rate_steps=5", "as many entries"),
-        ("--mrcnn_resolution=7", "an even number"),
-        ("--use_tf_distributed", "horovodrun"),
+        ("--image_size=64", "--image_size .*height"),
+        ("--aspect_ratios=[(1.0,x)]", "--aspect_ratios.*positive numbers"),
+        ("--learning_rate_steps=5", "--learning_rate_steps.*as many entries"),
+        ("--mrcnn_resolution=7", "--mrcnn_resolution .*even"),
+        ("--use_tf_distributed", "--use_tf_distributed.*horovodrun"),
         ("--training_file_pattern=", "--training_file_pattern is required"),
     ],
 )

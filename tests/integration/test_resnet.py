@@ -110,7 +110,7 @@ def test_export_predict_and_freeze_agree_with_numpy(trained_resnet):
     assert [float(line[1]) for line in lines] == pytest.approx(expected.max(1), abs=1e-4)
     assert predict(photos / "1.png").ok().output.split() == lines[1][:2]
     (photos / "1.png").write_bytes(b"<html>")
-    predict(photos).fails("1.png: it is not an image")
+    predict(photos).fails("1.png", "not an image")
 
 
 @pytest.mark.parametrize(

@@ -9,4 +9,4 @@ def test_xla_is_left_off_on_a_cpu_where_it_gains_nothing(resnet):
 
 def test_dali_flags_warn(resnet):
     result = resnet.attempt("--dali", "--data_idx_dir=idx", "--batch_size=64")
-    result.fails("DALI is not used", "about 40 training images, fewer than the global batch of 64")
+    result.fails("DALI is not used", "--data_dir", "40 training images", "global batch of 64")

@@ -125,7 +125,7 @@ def test_evaluation_alone(learnt):
 def test_an_export_cannot_be_given_other_anchors(learnt):
     other = nested("model.ssd.anchor_generator.multiscale_anchor_generator anchor_scale: 9")
     freeze(learnt.out, learnt.root / "model", f"--config_override={other}").fails(
-        "was trained with anchors [2.5, ", "make that [9.0, "
+        "trained with anchors [2.5, ", "[9.0, "
     )
 
 
@@ -169,6 +169,18 @@ def test_the_inference_benchmark(ssd):
     assert found["infer_throughput"] == pytest.approx(1000 / found["eval_avg_latency"])
 
 
+def test_only_the_originals_log_goes_into_the_working_directory(ssd):
+    (cwd := ssd.root / "empty").mkdir()
+    flags = [flag for flag in ssd.flags("--num_train_steps=1") if "--dllog_path" not in flag]
+    timing = [*flags[:2], "--warmup_iters=0", "--benchmark_iters=1"]
+    for line in (flags, timing):
+        Forked("harness.ssd", *line, cwd=cwd).result().ok()
+        assert [path.name for path in cwd.iterdir()] == ["summary.json"]
+        (cwd / "summary.json").unlink()
+    Forked("harness.ssd", *timing, "--raport_file=../out/log.json", cwd=cwd).result().ok()
+    assert not list(cwd.iterdir())
+
+
 def test_it_starts_from_a_detector_with_other_classes(learnt):
     start = f'+train_config fine_tune_checkpoint: "{learnt.out}"'
     flags = (
@@ -198,7 +210,7 @@ def test_it_starts_from_a_classifier_in_one_old_file(ssd):
     norms = [name for name in weights if "BatchNorm" in name]
     assert all(np.array_equal(found[f"FeatureExtractor/{name}"], weights[name]) for name in norms)
     ssd.attempt(start, '+model.ssd.feature_extractor type: "ssd_resnet50_v1_fpn"', out="b").fails(
-        "holds a resnet18"
+        "feature_extractor.type", "holds a resnet18"
     )
     write_checkpoint(ssd.root / "other", {"kernel": np.ones(2, "f")})
     ssd.attempt(f"--init_checkpoint={ssd.root / 'other'}", out="c").fails("no variable")

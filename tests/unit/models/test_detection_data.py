@@ -59,10 +59,10 @@ def warnings(caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"xmin": [0.1, 0.99]}, "object 1 of 'picture 0.png' is inverted"),
+        ({"xmin": [0.1, 0.99]}, "object 1 .*'picture 0.png'.*inverted"),
         ({"ymax": [0.9, 40.0]}, "object 1 .* lies outside the image"),
-        ({"text": [b"red", b"green"]}, "the class 'green', which is not in the label map"),
-        ({"text": None, "label": [1, 3]}, "the class 3, which is not from 1 to 2"),
+        ({"text": [b"red", b"green"]}, "'green'.*not in the label map"),
+        ({"text": None, "label": [1, 3]}, "class 3.*from 1 to 2"),
     ],
 )
 def test_a_grave_fault_stops_the_run_unless_it_is_to_be_skipped(
@@ -104,9 +104,9 @@ def test_each_model_reads_the_others_classes(tmp_path):
     for payload, layout, remedy in (
         (record(0, label=None), Layout(2), "--label_map_path"),
         (record(0, mask=None), Layout(2, needs_masks=True), "--noinclude_mask"),
-        (record(0, xmax=[0.5]), Layout(2), "2 boxes, but 1 of"),
+        (record(0, xmax=[0.5]), Layout(2), "2 boxes.* 1 .*xmax"),
         (record(0, mask=[speck[:-20]] * 2), Layout(2, needs_masks=True), "broken PNG"),
-        (record(0, mask=[speck] * 2), Layout(2, needs_masks=True), "its mask 0 is 3x2"),
+        (record(0, mask=[speck] * 2), Layout(2, needs_masks=True), "mask 0 .*3x2"),
     ):
         with pytest.raises(InputError, match=remedy):
             decoded(tmp_path / "part", payload, layout)
@@ -135,8 +135,8 @@ def test_label_maps(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"category_id": 9}, "category_id 9 is not listed"),
-        ({"image_id": 9}, "image_id 9 is not listed"),
+        ({"category_id": 9}, "category_id 9 .*not listed"),
+        ({"image_id": 9}, "image_id 9 .*not listed"),
         ({"bbox": [1, 2, "3", 4]}, "four numbers"),
         ({"segmentation": {"size": [1, 1], "counts": [1]}}, "neither polygons"),
         ({"segmentation": [[1, 2, 3, 1e30, 5, 6]]}, "neither polygons"),
@@ -219,7 +219,7 @@ def test_matching(found, anchors):
 
 
 @given(st.integers(0, 1000))
-def test_a_balanced_draw(seed):
+def test_balanced_sampling(seed):
     rng = np.random.default_rng(seed)
     kinds = rng.choice(3, (2, 30), p=rng.dirichlet([1, 1, 1]))
     drawn = matching.balanced(tf.constant(kinds == 1), tf.constant(kinds == 0), 4, 12, [seed, 0])

@@ -47,7 +47,7 @@ def convert(tmp_path, size, boxes, categories=({"id": 1, "name": "patch"},), ign
     (tmp_path / "a.json").write_text(json.dumps(content))
     collection = coco_files.read(str(tmp_path / "a.json"), str(tmp_path), False)
     converting.write(
-        collection, converting.Target(tmp_path / "out", "train", 1, 1, False, ignore_exif)
+        collection, image_folders.Target(tmp_path / "out", "train", 1, 1, False, ignore_exif)
     )
     return read_examples(tmp_path / "out/train-00000-of-00001")[0]
 
@@ -85,7 +85,7 @@ def test_boxes_from_0_to_1_are_refused_and_no_objects_are_warned_of(tmp_path, lo
     with pytest.raises(InputError, match="from 0 to 1"):
         convert(tmp_path, (80, 48), [[0.1, 0.1, 0.3, 0.3]])
     convert(tmp_path, (80, 48), [])
-    assert "hold no object" in logged.text
+    assert "no objects" in logged.text
 
 
 @pytest.mark.parametrize("ink", ["black", "white"])
@@ -117,7 +117,7 @@ def test_an_image_that_passes_is_one_that_tensorflow_decodes(tmp_path, suffix):
         try:
             assert seen_by_the_model(path).shape == (48, 80, 3)
         except image_files.BrokenImage as error:
-            refused += "cut short" in str(error)
+            refused += "truncated" in str(error)
     assert refused > 20
 
 
@@ -125,7 +125,7 @@ def classes_of(tmp_path, *folders):
     for folder in folders:
         photo(tmp_path / "photos" / folder / "a.jpg")
     image_folders.convert(
-        image_folders.Conversion(tmp_path / "photos", tmp_path / "out", "train", 1, 1, False)
+        tmp_path / "photos", image_folders.Target(tmp_path / "out", "train", 1, 1, False)
     )
     return (tmp_path / "out/labels.txt").read_text().split()
 
@@ -133,7 +133,8 @@ def classes_of(tmp_path, *folders):
 def test_a_class_may_have_another_case_in_another_split(tmp_path, logged):
     assert classes_of(tmp_path, "train/Cat", "train/dog", "val/cat") == ["Cat", "dog"]
     (record,) = read_examples(tmp_path / "out/validation-00000-of-00001")
-    assert record["image/class/label"] == [1] and "is taken for the class Cat" in logged.text
+    assert record["image/class/label"] == [1] and "val/cat" in logged.text
+    assert "the class Cat" in logged.text
 
 
 def test_classes_of_one_split_that_differ_in_case_stay_apart(tmp_path):
@@ -151,13 +152,13 @@ def test_no_photo_is_passed_over_whatever_its_name(tmp_path, logged):
     assert [path.name for path in readable] == [first.name, "b.ppm", "c"]
     assert {seen_by_the_model(path).shape for path in readable} == {(48, 80, 3)}
     assert "(1 .heic)" in logged.text
-    with pytest.raises(image_files.BrokenImage, match="convert it to JPEG"):
+    with pytest.raises(image_files.BrokenImage, match=r"\.heic files cannot"):
         image_files.load(heic)
 
 
 def test_folders_that_may_be_splits_or_classes_are_refused_until_the_classes_are_listed(tmp_path):
     folders = ("day/cat", "day/dog", "night/cat", "night/dog")
-    with pytest.raises(InputError, match="either may be the classes"):
+    with pytest.raises(InputError, match=r"same subfolders.*labels\.txt"):
         classes_of(tmp_path, *folders)
     (tmp_path / "out").mkdir()
     (tmp_path / "out/labels.txt").write_text("day\nnight\n")
@@ -165,11 +166,11 @@ def test_folders_that_may_be_splits_or_classes_are_refused_until_the_classes_are
 
 
 def test_classes_that_differ_by_a_slip_are_refused(tmp_path):
-    with pytest.raises(InputError, match="differ only in spaces"):
+    with pytest.raises(InputError, match=r"cat '.*only in spaces"):
         classes_of(tmp_path, "cat", "cat ", "dog")
     objects = "".join(f"<object><name>{name}</name></object>" for name in ("Dog", "dog"))
     (tmp_path / "a.xml").write_text(f"<annotation>{objects}</annotation>")
-    with pytest.raises(InputError, match="'Dog' and 'dog', which differ only in case"):
+    with pytest.raises(InputError, match=r"'Dog'.*'dog'.*only in case"):
         voc_files.read(str(tmp_path), "train", None)
 
 
@@ -178,11 +179,11 @@ def test_a_dark_16_bit_image_is_not_brightened_beyond_the_others(tmp_path):
         (tmp_path / "photos" / name).mkdir(parents=True)
         pixels = np.full((8, 8), brightest, np.uint16)
         Image.fromarray(pixels).save(tmp_path / "photos" / name / "a.png")
-    with pytest.raises(InputError, match=r"brightened more than the other.*--scale_each_image"):
+    with pytest.raises(InputError, match=r"dark/a\.png.*brightened.*--scale_each_image"):
         classes_of(tmp_path)
     assert not list(tmp_path.glob("out/train-*"))
-    job = (tmp_path / "photos", tmp_path / "out", "train", 1, 1, False)
-    image_folders.convert(image_folders.Conversion(*job, scale_each_image=True))
+    target = image_folders.Target(tmp_path / "out", "train", 1, 1, False, scale_each_image=True)
+    image_folders.convert(tmp_path / "photos", target)
 
 
 def test_a_box_a_little_outside_its_image_is_clipped_and_one_far_outside_is_refused(tmp_path):

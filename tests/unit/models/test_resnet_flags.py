@@ -40,6 +40,7 @@ BENCHMARK = "--mode training_benchmark --batch_size 8 "
         ("--use_auto_loss_scaling --use_fast_math", {"init_loss_scale": 2**15}),
         ("--label_smooth 0.1 --num_i 7 --disp 3", {"label_smoothing": 0.1, "num_train_steps": 7}),
         ("--results_dir r --model_dir m", {"output_dir": "m", "dllog_path": "r/log.json"}),
+        ("", {"output_dir": ".", "dllog_path": "log.json"}),  # As in the original.
         ("--output_dir o", {"output_dir": "o", "dllog_path": "o/log.json"}),
     ],
 )
@@ -51,9 +52,12 @@ def test_spellings(line, expected):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--mode=train --batch_size=2", "--mode=train needs --data_dir"),
+        ("--mode=train --batch_size=2", "--mode=train .*--data_dir"),
         ("--mode=training_benchmark", "--batch_size is required"),
-        ("--mode=train --batch_size=2 --data_dir=nowhere", "nowhere is not a local directory"),
+        (
+            "--mode=train --batch_size=2 --data_dir=nowhere",
+            "--data_dir: nowhere .*not a local directory",
+        ),
         (BENCHMARK + "--lr 0.1", "--lr could mean --lr_init or --lr_warmup_epochs"),
         (BENCHMARK + "--arch=vgg", "Give one of resnet18"),
         (BENCHMARK + "--static_loss_scale=0", "must be positive"),

@@ -47,9 +47,9 @@ def checked(text, override=None):
         (
             "        depth: 64",
             "depth: 64 use_depthwise: true",
-            "use_depthwise is true, which is not",
+            "use_depthwise is true.*not supported",
         ),
-        ("num_classes: 3", "num_classes: 0", "num_classes is 0, and must be from 1"),
+        ("num_classes: 3", "num_classes: 0", "num_classes is 0.*from 1"),
         ("iou_threshold: 0.5", "iou_threshold: nan", "iou_threshold is nan"),
         ("score_converter: SIGMOID", "score_converter: TANH", "no value named TANH"),
         ("total_steps: 400", "total_steps: 4", "total_steps is below warmup_steps"),
@@ -148,5 +148,5 @@ def test_an_override_replaces_lists_and_choices():
     for reader in (message.train_input_reader, message.eval_input_reader[0]):
         assert reader.tf_record_input_reader.input_path == ["new"]
     assert float(model_fn.learning_rate(message.train_config)(np.int64(0))) == 3
-    with pytest.raises(InputError, match="sample_1_of_n_examples may only be 1"):
+    with pytest.raises(InputError, match=r"sample_1_of_n_examples .*only be 1"):
         checked(CONFIG, "train_input_reader sample_1_of_n_examples: 2")
