@@ -15,7 +15,7 @@ from harness.checkpoints.rank_states import RankState
 from harness.checkpoints.weight_checks import WeightCheck
 from harness.compat import Session, Tensor, slice_of, tf
 from harness.errors import DISK_FULL, HarnessError, InputError, first_line, raising_os_errors
-from harness.nn import onednn
+from harness.graph_edits import onednn
 from harness.storage import outputs
 
 log = logging.getLogger(__name__)
@@ -167,7 +167,7 @@ class BackgroundSaver:
         if self._meta_graph is None:
             with session.graph.as_default():
                 meta_graph = self._scaffold.saver.export_meta_graph()
-            onednn.remove_detours(meta_graph.graph_def)
+            onednn.remove_workarounds(meta_graph.graph_def)
             self._meta_graph = meta_graph.SerializeToString()
         return self._meta_graph
 

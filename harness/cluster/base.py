@@ -18,10 +18,6 @@ class Cluster:
     the same order.
     """
 
-    # Whether `combine_gradients` is element-wise and accepts dynamic shapes, so that it can be
-    # given a slice of a gradient.
-    takes_parts_of_gradients = False
-
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.rank, self.size = launch.rank, launch.size

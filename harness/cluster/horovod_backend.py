@@ -142,7 +142,7 @@ class HorovodCluster(CollectiveCluster):
                 "--use_adasum needs Horovod's MPI controller, but this job uses Gloo. Launch the "
                 "ranks with 'horovodrun --mpi', or remove --use_adasum."
             )
-        self._adasum, self.takes_parts_of_gradients = adasum, not adasum
+        self._adasum = adasum
         self._uses_nccl = False
         self._sender = concurrent.futures.ThreadPoolExecutor(1)
         self._last_sent: concurrent.futures.Future[Any] | None = None

@@ -168,9 +168,9 @@ def wait_for_file(path):
 def test_texts_are_found_in_any_case_and_others_are_named(make_records, tmp_path):
     for name, word in (("a.txt", "a"), ("B.TXT", "b"), ("wiki_00", "c")):
         (tmp_path / "texts" / name).write_text(f"{word} {word}\n{word}\n\n" * 9)
-    make_records().result().fails("much besides its *.txt files", "wiki_00")
+    make_records().result().fails("much other data", "wiki_00")
     (tmp_path / "texts/wiki_00").write_text("c")
-    make_records().result().ok().says("1 file(s) that are not *.txt are passed over", "wiki_00")
+    make_records().result().ok().says("1 file(s)", "not *.txt", "wiki_00")
     assert {5, 6} < {n for x in read_examples(tmp_path / "r/part") for n in x["input_ids"]}
 
 

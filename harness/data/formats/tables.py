@@ -13,9 +13,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.data.formats.json_nodes import encodable
-from harness.data.formats.table_slips import SPREADSHEET_ERROR, Row
 from harness.errors import InputError
 from harness.storage import files
 
@@ -27,6 +27,14 @@ _DELIMITERS = {".tsv": "\t,;", ".txt": "\t,;", ".csv": ",;\t|"}
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _QUOTED_LINES = re.compile(r'^"(?:[^"\n]|"")*\n(?:[^"]|"")*"$', re.MULTILINE)
+SPREADSHEET_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|ERROR!)")
+
+
+class Row(NamedTuple):
+    """The cells of one row of a table, and the number of the line that the row begins on."""
+
+    line: int
+    cells: Sequence[str]
 
 
 def is_table(path: str) -> bool:

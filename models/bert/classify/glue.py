@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.data.formats import tables
-from harness.data.formats.table_slips import Row
-from harness.data.formats.tables import Table
+from harness.data.formats.tables import Row, Table
 from harness.errors import InputError
 
 log = logging.getLogger(__name__)

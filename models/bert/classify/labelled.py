@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.data.formats import example
-from harness.data.formats.table_slips import Row
-from harness.data.formats.tables import JSON_SUFFIXES, Table
+from harness.data.formats.tables import JSON_SUFFIXES, Row, Table
 from harness.errors import InputError
 from harness.models.bert.classify.glue import Layout
 from harness.models.bert.text import Text

@@ -9,8 +9,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from harness.data.formats.table_slips import SPREADSHEET_ERROR, Row
-from harness.data.formats.tables import Table
+from harness.data.formats.tables import SPREADSHEET_ERROR, Row, Table
 from harness.errors import InputError
 from harness.models.bert.tag.entities import OUTSIDE, has_letter, split
 

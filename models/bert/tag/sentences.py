@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from harness.data.formats import tables
 from harness.data.formats.json_nodes import encodable
-from harness.data.formats.table_slips import SPREADSHEET_ERROR, Row
+from harness.data.formats.tables import SPREADSHEET_ERROR, Row
 from harness.errors import InputError
 from harness.models.bert.tag import columns
 from harness.models.bert.tag.entities import OUTSIDE, split

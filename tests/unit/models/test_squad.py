@@ -78,8 +78,8 @@ def test_scores(answers, said, version_2, f1, exact):
         ({"id": "q0"}, "'q0' is used twice"),
         ({"question": None}, "'question' is missing"),
         ({"answers": []}, "needs one answer"),
-        ({"answers": {"text": []}}, "Give a list"),
-        ({"answers": [{"text": "a", "answer_start": "3"}]}, "Give a whole number"),
+        ({"answers": {"text": []}}, "must be a list"),
+        ({"answers": [{"text": "a", "answer_start": "3"}]}, "must be a whole number"),
         ({"is_impossible": True}, "--version_2_with_negative"),
     ],
 )
