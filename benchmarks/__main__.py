@@ -1,129 +1,107 @@
-"""Measures every speed target. Each section is printed and saved as it ends.
+"""Runs the benchmark's sections, and prints and saves the figures of each as it ends.
 
-python -m benchmarks --text=TEXT --mrpc=MRPC --photos=PHOTOS [SECTION...]
+With no section named, it runs all that this machine and the flags allow, and says why each of the
+others is skipped. A figure that misses its target is marked, and does not change the exit status.
 """
 
 import argparse
 import dataclasses
+import glob
 import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
-from benchmarks import (
-    amp_speed,
-    bert_speed,
-    clicks_speed,
-    common,
-    data_speed,
-    figures,
-    mrpc_speed,
-    old_scripts_speed,
-    ranks_speed,
-    resnet_speed,
-    start_up,
-)
-from benchmarks.bench import MIN_ROUNDS, Bench, Skipped
-from harness.errors import HarnessError
-from harness.storage import atomic, files
+from benchmarks import figures, processes, sections
+from benchmarks.bench import CACHE, INPUTS, MIN_ROUNDS, Bench, Skipped
+from benchmarks.sections import SECTIONS
 
-# A function's docstring is its section's title.
-SECTIONS: dict[str, Callable[[Bench], list[figures.Figure]]] = {
-    "old_scripts": old_scripts_speed.old_scripts,
-    "bert": bert_speed.full_length,
-    "bert_512": bert_speed.half_padded,
-    "mrpc": mrpc_speed.mrpc,
-    "resnet": resnet_speed.resnet,
-    "clicks": clicks_speed.clicks,
-    "table_size": clicks_speed.table_size,
-    "amp": amp_speed.amp,
-    "ranks": ranks_speed.ranks,
-    "exchange": ranks_speed.exchange,
-    "overlap": ranks_speed.overlap,
-    "balance": ranks_speed.balance,
-    "overhead": bert_speed.overhead,
-    "help": start_up.answers,
-    "first_step": start_up.first_step,
-    "bert_data": data_speed.records,
-}
-_PATHS = {
-    "text": "a file with one sentence a line and a blank line between documents",
-    "mrpc": "the folder of MRPC's train.tsv",
-    "photos": "a folder of JPEGs",
-    "repositories": "Git directories of the old programs, as OWNER/NAME; default: cloned once",
-    "original_python": "Python 3.7 with TensorFlow 1.15 and Google's BERT; default: installed once",
-    "torch_python": "Python with PyTorch and transformers; default: installed once",
+# The flags that take names or paths, separated by commas.
+_LISTS = {
+    "only": "run only these programs, exports, checks or models of a section that has several",
+    "bert_runs": "fine-tuned BERT runs that bert_parity also exports and compares",
+    "checkpoints": "the checkpoints that freeze_time freezes (default: ResNet-50 and BERT-Base)",
+    "graphs": "the frozen graphs that freeze_portability runs (default: it freezes two)",
 }
 
 
-def _arguments() -> argparse.Namespace:
+def _parse_flags() -> argparse.Namespace:
+    titles = (f"  {name:<20}{title}" for name, (_, title) in SECTIONS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="sections:\n" + "\n".join(f"  {k:<13}{v.__doc__}" for k, v in SECTIONS.items()),
+        epilog="\n".join(["sections:", *titles]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
-    for name, meaning in _PATHS.items():
-        parser.add_argument(f"--{name}", type=Path, help=meaning)
-    parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--rounds", type=int, help="default: 3 to 9, by section")
-    parser.add_argument("--quick", action="store_true", help="only check that the sections run")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.sections if name not in SECTIONS]:
-        parser.error(f"{unknown[0]} is no section. Choose from {', '.join(SECTIONS)}.")
-    if arguments.rounds is not None and arguments.rounds < MIN_ROUNDS:
-        parser.error(f"--rounds={arguments.rounds} gives no median. Give {MIN_ROUNDS} or more.")
-    for name, meaning in _PATHS.items():
-        if (path := getattr(arguments, name)) and not path.exists():
-            parser.error(f"--{name}: {path} does not exist. Give {meaning.partition(';')[0]}.")
-    return arguments
-
-
-def _measure(name: str, setup: Bench, output_dir: Path) -> bool:
-    """Whether nothing failed. A missed target is a result, not a failure."""
-    section, began = SECTIONS[name], time.monotonic()
-    print(heading := f"## {name}: {section.__doc__}\n", flush=True)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help="the sections to run (default: all)")
+    add("--rounds", type=int, help="how often each figure is measured (default: 3 to 9)")
+    add("--quick", action="store_true", help="use tiny sizes, only to check that the sections run")
+    for name, default, meaning in (
+        ("output_dir", CACHE / "benchmarks", "where each section's results and log are saved"),
+        ("work_dir", CACHE / "tf1_programs", "where the TF1 programs' code and results are kept"),
+    ):
+        add(f"--{name}", type=Path, default=default, help=f"{meaning} (default: %(default)s)")
+    for name, meaning in INPUTS.items():
+        add(f"--{name}", type=Path, metavar="PATH", help=meaning)
+    for name, meaning in _LISTS.items():
+        add(f"--{name}", type=lambda text: text.split(","), metavar="A,B", help=meaning)
+    add("--resnet", default="microsoft/resnet-50", help="the Hugging Face ResNet to import")
+    add("--gpu_steps", type=Path, help="the directory that gpu_dump fills and gpu_compare reads")
+    add("--gpu_batch", type=int, default=256, help="the batch size of the steps of gpu_dump")
+    types = ("float16", "bfloat16")
+    add("--gpu_precision", choices=types, default=types[0], help="the 16-bit type of gpu_dump")
+    flags = parser.parse_intermixed_args()
+    if unknown := [name for name in flags.sections if name not in SECTIONS]:
+        parser.error(f"unknown section {unknown[0]}. Choose from {', '.join(SECTIONS)}.")
+    if flags.rounds is not None and flags.rounds < MIN_ROUNDS:
+        parser.error(f"--rounds={flags.rounds} is too few for a median. Pass {MIN_ROUNDS} or more.")
+    for name, meaning in INPUTS.items():
+        if (path := getattr(flags, name)) and not (path.exists() or glob.glob(str(path))):
+            parser.error(f"--{name}: {path} does not exist. Pass {meaning}.")
     try:
-        found = section(setup)
+        flags.output_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--output_dir: cannot create {flags.output_dir}: {error.strerror}.")
+    return flags
+
+
+def _measure(name: str, flags: argparse.Namespace) -> bool:
+    """Runs one section, prints and saves its figures, and returns False if it failed."""
+    print(heading := f"## {name}: {SECTIONS[name][1]}\n", flush=True)
+    began, log = time.monotonic(), flags.output_dir / f"{name}.log"
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            found = processes.in_child(sections.run, name, Bench(Path(scratch), flags), log)
     except Skipped as reason:
         print(f"Skipped: {reason}.\n", flush=True)
         return True
-    except (common.Failure, HarnessError) as failure:
-        print(f"error: {failure}\n", file=sys.stderr, flush=True)
+    except (processes.Failure, BrokenExecutor) as failure:
+        print(f"error: section {name} failed (see {log}): {failure}\n", file=sys.stderr, flush=True)
         return False
-    seconds = time.monotonic() - began
-    caveat = " With --quick the sizes are tiny, and these figures mean nothing." * setup.quick
-    print(text := f"{figures.table(found)}\n\n{common.machine()}; {seconds:.0f} s.{caveat}\n")
-    result = {
-        "machine": common.machine(),
-        "quick": setup.quick,
-        "seconds": seconds,
-        "figures": list(map(dataclasses.asdict, found)),
-    }
-    atomic.write_text(output_dir / f"{name}.md", f"{heading}\n{text}")
-    atomic.write_text(output_dir / f"{name}.json", json.dumps(result, indent=1))
+    seconds, machine = time.monotonic() - began, figures.machine()
+    caveat = " With --quick the sizes are tiny, and these figures mean nothing." * flags.quick
+    print(text := f"{figures.table(found)}\n\n{machine}; {seconds:.0f} s.{caveat}\n", flush=True)
+    saved = list(map(dataclasses.asdict, found))
+    result = {"machine": machine, "quick": flags.quick, "seconds": seconds, "figures": saved}
+    log.with_suffix(".md").write_text(f"{heading}\n{text}")
+    log.with_suffix(".json").write_text(json.dumps(result, indent=1))
     return True
 
 
 def main() -> int:
-    arguments = _arguments()
-    files.make_directory(arguments.output_dir, "--output_dir")
-    paths = {name: getattr(arguments, name) for name in _PATHS}
-    with tempfile.TemporaryDirectory() as scratch:
-        setup = Bench(Path(scratch), arguments.quick, arguments.rounds, paths)
-        names = arguments.sections or SECTIONS
-        passed = [_measure(name, setup, arguments.output_dir) for name in names]
-    print(f"The results are in {arguments.output_dir}.")
+    """Runs the sections on the command line, and returns the exit status."""
+    flags = _parse_flags()
+    passed = [_measure(name, flags) for name in flags.sections or SECTIONS]
+    print(f"The results are in {flags.output_dir}.")
     return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except HarnessError as error:
-        sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

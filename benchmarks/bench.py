@@ -1,27 +1,43 @@
-"""What the sections share: sizes, data, the peers' interpreters and the contestants' commands."""
+"""What the runner gives each section: the flags, scratch space and the peers' interpreters."""
 
+import argparse
 import functools
-import statistics
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from benchmarks import common, contest, matmul_peak, turns
-from benchmarks.figures import Figure, ratios
-from harness.checkpoints import hub
-from harness.models.bert.config import BertConfig
+from benchmarks.processes import Command, run
 
-HERE = Path(__file__).parent
-HARNESS, PEAK = "harness", "matrix-multiply peak"
-TORCH, COMPILED, FASTER_TORCH = "PyTorch", "torch.compile", "the faster PyTorch"
-PUBLISHED_BERT = "hf://google-bert/bert-base-uncased"
+ROOT = Path(__file__).parents[1]
+FLAGFILES, PEERS = ROOT / "flags", ROOT / "benchmarks/peers"
+CACHE = Path.home() / ".cache/harness"
+ORIGINAL_PYTHON = CACHE / "tensorflow-1.15/bin/python"
 MIN_ROUNDS = 3
 
-Command = list[str | Path]
-PEAK_COMMAND: Command = [sys.executable, "-m", "benchmarks.matmul_peak"]
+# The flags that name something that must exist, and what each takes.
+INPUTS = {
+    "text": "a text file with one sentence a line and a blank line between documents",
+    "mrpc": "the directory of MRPC's train.tsv and dev.tsv",
+    "conll_train": "a training file of tagged words in the CoNLL format",
+    "conll_dev": "a development file of tagged words in the CoNLL format",
+    "photos": "a directory of JPEG images",
+    "calibration_photos": "a directory of images to calibrate int8 on, other than --photos",
+    "coco": "TFRecord files of COCO",
+    "detector_run": "the directory of a trained detector",
+    "detector_records": "TFRecord files to score the detector of --detector_run on",
+    "detector_calibration": "TFRecord files to calibrate int8 on, other than --detector_records",
+    "onnx_dir": "a directory of ONNX files that harness.freeze wrote",
+    "repositories": "a directory with the TF1 programs' Git directories, as OWNER/NAME "
+    "(default: they are cloned once)",
+    "original_python": "a Python 3.7 with TensorFlow 1.15 and Google's BERT "
+    "(default: one is installed once)",
+    "torch_python": "a Python with PyTorch and transformers (default: one is installed once)",
+}
+_ORIGINAL_PACKAGES = ("tensorflow==1.15.5", "bert-tensorflow==1.0.1", "protobuf<3.21")
+_TORCH_PACKAGES = ("torch==2.13.0", "transformers", "sentence-transformers", "seqeval")
 
 
 class Skipped(Exception):
@@ -30,127 +46,75 @@ class Skipped(Exception):
 
 @dataclass(frozen=True)
 class Bench:
+    """The argument of every section: a directory that is deleted afterwards, and the flags."""
+
     scratch: Path
-    # Tiny models and one round, to check that the sections run.
-    quick: bool
-    # None leaves the number to each section.
-    given_rounds: int | None
-    # What the flags of these names point to.
-    paths: Mapping[str, Path | None]
+    flags: argparse.Namespace
+
+    @property
+    def quick(self) -> bool:
+        """Whether to use tiny sizes and one round, only to check that the section runs."""
+        return bool(self.flags.quick)
 
     def rounds(self, usual: int = MIN_ROUNDS) -> int:
-        return self.given_rounds or (1 if self.quick else usual)
+        """Returns the number of rounds: `--rounds` if given, 1 with `--quick`, or else `usual`."""
+        return self.flags.rounds or (1 if self.quick else usual)
 
     def data(self, flag: str) -> Path:
-        if path := self.paths[flag]:
-            return path
-        raise Skipped(f"it needs --{flag}")
+        """Returns the path that a flag names. Without that flag, the section is skipped."""
+        if path := getattr(self.flags, flag):
+            return Path(path)
+        raise Skipped(f"it needs --{flag}, {INPUTS.get(flag, 'a directory for the stored steps')}")
+
+    def chosen(self, names: Collection[str]) -> list[str]:
+        """Returns those of a section's cases that `--only` names, or all of them without it."""
+        if unknown := set(self.flags.only or ()) - set(names):
+            raise Skipped(f"--only names {min(unknown)}, but its cases are {', '.join(names)}")
+        return list(self.flags.only or names)
 
     def directory(self) -> Path:
+        """Returns a new, empty directory in the scratch space."""
         return Path(tempfile.mkdtemp(dir=self.scratch))
-
-    @property
-    def bert_file(self) -> Path:
-        return common.TINY_CONFIG if self.quick else common.BASE_CONFIG
-
-    @property
-    def bert(self) -> BertConfig:
-        return BertConfig.read(str(self.bert_file))
-
-    @functools.cached_property
-    def vocabulary(self) -> Path:
-        return hub.locate(PUBLISHED_BERT) / "vocab.txt"
 
     @functools.cached_property
     def original_python(self) -> Path:
-        return self.paths["original_python"] or common.original_environment()
+        """The interpreter that has TensorFlow 1.15. It is installed on first use."""
+        return self.flags.original_python or install_original()
 
     @functools.cached_property
     def torch_python(self) -> Path:
-        return self.paths["torch_python"] or common.torch_environment()
+        """The interpreter that has PyTorch and `transformers`. It is installed on first use."""
+        if self.flags.torch_python:
+            return Path(self.flags.torch_python)
+        if not (python := CACHE / "pytorch/bin/python").exists():
+            run([sys.executable, "-m", "venv", python.parents[1]])
+        run([python, "-m", "pip", "install", *_TORCH_PACKAGES])
+        return python
 
-    def torch(self, script: str, *words: str | Path) -> Command:
-        """Like ours, it keeps freed memory, in huge pages, which spares it page faults."""
+    def original(self, script: str, *arguments: str | Path) -> Command:
+        """Returns the command that runs a script of `peers/` on TensorFlow 1.15."""
+        return [self.original_python, PEERS / script, *arguments]
+
+    def torch(self, script: str, *arguments: str | Path) -> Command:
+        """Returns the command that runs a script of `peers/` on PyTorch.
+
+        Its allocator keeps freed memory, in huge pages, as ours does, which saves it page faults.
+        """
         keep = ("MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 40}")
-        return [
-            "env",
-            *keep,
-            "GLIBC_TUNABLES=glibc.malloc.hugetlb=1",
-            self.torch_python,
-            HERE / script,
-            *words,
-        ]
-
-    def google(self, program: str, *flags: str) -> Command:
-        script = HERE / "original_bert.py"
-        return [self.original_python, script, program, *flags, f"--output_dir={self.directory()}"]
+        huge_pages = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
+        return ["env", *keep, huge_pages, self.torch_python, PEERS / script, *arguments]
 
 
-def ours(*words: str) -> Command:
-    return [sys.executable, "-m", "benchmarks.paced_harness", *words]
-
-
-def race(
-    contestants: Mapping[str, contest.Contestant],
-    examples: int,
-    rounds: int,
-    steps: Mapping[str, tuple[int, int]] | None = None,
-) -> dict[str, list[float]]:
-    """Examples a second, by round, in the round's median step. For `PEAK`, GFLOP/s.
-
-    `steps` gives the warm-up steps and the timed ones of a round, for those that do not take 2 and
-    1. A turn opens with an untimed step, since a program that was stopped has cold caches.
-    `TORCH` races twice, as it is and compiled.
-    """
-
-    def measure(name: str) -> Callable[[], float]:
-        contestant = contestants[TORCH if name == COMPILED else name]
-        if name == PEAK:
-            return functools.partial(best_gigaflops, contestant)
-        warm_up, timed = (steps or {}).get(name, (2, 1))
-        order = turns.COMPILED_STEP if name == COMPILED else turns.STEP
-        contestant.steps(warm_up, order)
-        return lambda: examples / statistics.median(contestant.steps(1 + timed, order)[1:])
-
-    names = [*contestants, COMPILED] if TORCH in contestants else list(contestants)
-    rates = contest.alternate({name: measure(name) for name in names}, rounds)
-    if TORCH in rates:
-        rates[FASTER_TORCH] = max(rates[TORCH], rates[COMPILED], key=statistics.median)
-    return rates
-
-
-def best_gigaflops(peak: contest.Contestant) -> float:
-    return matmul_peak.best_rate(peak.steps(len(matmul_peak.FLOPS)))
-
-
-def rate_figures(
-    rates: Mapping[str, Sequence[float]], unit: str, targets: Mapping[str, float | None]
-) -> list[Figure]:
-    """Each program's rate, and ours over that of each peer in `targets`."""
-    programs = (name for name in rates if name not in (PEAK, FASTER_TORCH))
-    return [
-        *(Figure(f"{name}, {unit}/s", rates[name]) for name in programs),
-        *(
-            Figure(f"Speed against {name}", ratios(rates[HARNESS], rates[name]), target)
-            for name, target in targets.items()
-        ),
-    ]
-
-
-def peak_figures(rates: Mapping[str, Sequence[float]], run: Path, target: float) -> list[Figure]:
-    """The FLOPs are those that the finished `run` counted in its own products."""
-    timing = last_timing(run)
-    gigaflops = timing["flops"] / timing["examples"] / 1e9
-    shares = ratios(rates[HARNESS], rates[PEAK], 100 * gigaflops)
-    return [
-        Figure("GFLOP done for an example", [gigaflops], digits=1),
-        Figure("Matrix-multiply peak, GFLOP/s", rates[PEAK], digits=0),
-        Figure("Share of the peak, %", shares, target, digits=0),
-    ]
-
-
-def last_timing(run: Path) -> dict[str, Any]:
-    timings = [record for record in common.logged(run) if record.get("step") == "TIMING"]
-    if not timings:
-        raise common.Failure("our program logged no TIMING record: it ended within its warm-up.")
-    return dict(timings[-1]["data"])
+def install_original() -> Path:
+    """Installs TensorFlow 1.15 and Google's BERT on conda-forge's Python 3.7, and returns that."""
+    if not ORIGINAL_PYTHON.exists():
+        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if conda is None:
+            raise Skipped(
+                "it needs TensorFlow 1.15. Install micromamba, or pass --original_python with a "
+                f"Python 3.7 that has {' '.join(_ORIGINAL_PACKAGES)}"
+            )
+        prefix = ORIGINAL_PYTHON.parents[1]
+        run([conda, "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", "python=3.7", "pip"])
+    run([ORIGINAL_PYTHON, "-m", "pip", "install", *_ORIGINAL_PACKAGES])
+    return ORIGINAL_PYTHON

@@ -14,7 +14,13 @@ from gcp_storage_emulator.storage import Storage
 
 
 class Server:
-    """A running emulator with one bucket. `env` points a client at it, with no credentials."""
+    """A running GCS emulator with one bucket.
+
+    Attributes:
+        env: The environment variables that point a client at it, with no credentials.
+        requests: The path of each GET request so far.
+        is_forbidden: Set it to answer every GET request with status 403.
+    """
 
     def __init__(self, bucket: str) -> None:
         self.bucket, self.requests, self.is_forbidden = bucket, list[str](), False
@@ -31,17 +37,21 @@ class Server:
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def stop(self) -> None:
+        """Stops the server and closes its port."""
         self._server.shutdown()
         self._server.server_close()
 
     def url(self, key: str) -> str:
+        """Returns the gs:// URL of a key in the bucket."""
         return f"gs://{self.bucket}/{key}"
 
     def put(self, key: str, content: bytes) -> None:
+        """Stores an object under `key`."""
         query = urllib.parse.urlencode({"uploadType": "media", "name": key})
         self._ask(f"/upload/storage/v1/b/{self.bucket}/o?{query}", content)
 
     def get(self, key: str) -> bytes:
+        """Returns the content of the object under `key`."""
         name = urllib.parse.quote(key, safe="")
         return self._ask(f"/download/storage/v1/b/{self.bucket}/o/{name}?alt=media")
 
@@ -53,6 +63,8 @@ class Server:
 
 
 class _Handler(RequestHandler):
+    """Records each GET request, and refuses it while the server's `is_forbidden` is set."""
+
     def __init__(self, owner: Server, *arguments: Any) -> None:
         self._owner = owner
         super().__init__(*arguments)

@@ -1,4 +1,4 @@
-"""moto's S3 server on loopback, behind a gate that counts bytes, and can fail or go away."""
+"""moto's S3 server on loopback, which counts the bytes it sends, and can fail or stop."""
 
 import socket
 import threading
@@ -14,12 +14,14 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 
 class _Quiet(WSGIRequestHandler):
+    """A request handler that logs nothing."""
+
     def log(self, *arguments: Any) -> None:
         pass
 
 
 class Server:
-    """A running server with one bucket. `env` points a client at it."""
+    """A running S3 server with one bucket. The variables in `env` point a client at it."""
 
     def __init__(self, bucket: str) -> None:
         self._moto, self.bucket = DomainDispatcherApplication(create_backend_app), bucket
@@ -50,16 +52,18 @@ class Server:
         self.client.create_bucket(Bucket=bucket)
 
     def start(self) -> None:
+        """Starts serving. After `stop`, it uses the same port and has the same objects."""
         self._server = make_server("127.0.0.1", self._port, self._gate, True, 1, _Quiet)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def stop(self) -> None:
+        """Stops the server, and fails any upload that `hold_upload` is holding."""
         self._release.set()
         self._server.shutdown()
         self._server.server_close()
 
     def hold_upload(self, suffix: str) -> None:
-        """The next upload of such a key never completes."""
+        """Makes the next upload of a key with this suffix hang, and then sets `is_holding`."""
         self._held = suffix
 
     def _gate(self, environ: Any, respond: Any) -> Any:
@@ -79,23 +83,27 @@ class Server:
         return body
 
     def url(self, key: str) -> str:
+        """Returns the s3:// URL of a key in the bucket."""
         return f"s3://{self.bucket}/{key}"
 
     def listed(self, prefix: str = "") -> list[str]:
+        """Returns the keys in the bucket that start with `prefix`."""
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=self.bucket, Prefix=prefix
         )
         return [each["Key"] for page in pages for each in page.get("Contents", ())]
 
     def put(self, path: Path, key: str) -> None:
+        """Uploads a local file under `key`."""
         self.client.put_object(Bucket=self.bucket, Key=key, Body=path.read_bytes())
 
     def fill(self, keys: Iterable[str], content: bytes) -> None:
-        """Straight into the server's memory, which is far quicker than a request for each."""
+        """Stores `content` under each key, directly in memory, which is quicker than uploading."""
         for key in keys:
             s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(self.bucket, key, content)
 
     def fetch(self, prefix: str, directory: Path) -> None:
+        """Downloads every object whose key starts with `prefix` into `directory`."""
         for key in self.listed(prefix):
             (path := directory / key).parent.mkdir(parents=True, exist_ok=True)
             self.client.download_file(self.bucket, key, str(path))

@@ -1,1 +1,1 @@
-"""Times the compiled GPU step beside PyTorch, on a host that needs no TensorFlow."""
+"""Stores a GPU training step as StableHLO, on a machine that has no GPU."""

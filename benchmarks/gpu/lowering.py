@@ -3,7 +3,7 @@
 python -m benchmarks.gpu.lowering DIRECTORY MODULE [FLAGS]
 
 The ops are those that TensorFlow would compile, after its own rewrites. Where one of its clusters
-ends, a barrier stops XLA from fusing across. What the host computes becomes an input.
+ends, an optimization barrier stops XLA from fusing across. What the host computes becomes an input.
 """
 
 import functools
@@ -17,11 +17,12 @@ import numpy as np
 
 from tools.null_gpu.first_step import run_until_step
 
-# Larger arrays are stored as a mean and a deviation.
+# A float array with more elements is stored only as its mean and standard deviation.
 _MAX_STORED_FLOATS = 40_000
 
 
 def store(directory: Path, session: Any, step: list[Any]) -> dict[str, Any]:
+    """Writes the step's StableHLO, its inputs and their description into `directory`."""
     from benchmarks.gpu.pure_step import PureStep
     from harness.compat import tf
     from tools.null_gpu.step_graph import StepGraph
@@ -36,7 +37,7 @@ def store(directory: Path, session: Any, step: list[Any]) -> dict[str, Any]:
     # Null kernels compute nothing, so the values come from the CPU. Only the batch is real there.
     (batches,) = (op for op in graph.get_operations() if op.type == "IteratorGetNext")
     batch = session.run({x.name: x for x in batches.outputs})
-    # The driver reads any single byte as false, and so the batch as unusable.
+    # The null driver copies any single byte back as false, which would mark the batch as unusable.
     batch |= {name: np.True_ for name, x in batch.items() if x.dtype == bool and x.size == 1}
     config = tf.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     config.graph_options.place_pruned_graph = True

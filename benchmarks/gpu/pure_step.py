@@ -11,7 +11,15 @@ from tools.null_gpu.step_graph import cluster_of, producer
 
 
 class PureStep:
-    """It takes every branch as true, and its result `applied` says whether that was right."""
+    """A GPU training step as a pure function from the variables and a batch to new variables.
+
+    It follows the true branch of every condition. Its result `applied` says whether all the
+    conditions were in fact true.
+
+    Args:
+        graph: The step's `GraphDef`, after placement and XLA clustering.
+        fetched: The names of the tensors to return besides the variables, by result name.
+    """
 
     def __init__(self, graph: Any, fetched: Mapping[str, str]) -> None:
         self._graph, self._nodes = graph, {node.name: node for node in graph.node}
@@ -28,7 +36,7 @@ class PureStep:
         self._from_host = sorted(x for x in leaves if producer(x) not in read)
 
     def host_values(self, batch: Mapping[str, Any], config: Any) -> dict[str, Any]:
-        """What the host hands the GPU for this batch."""
+        """Returns the tensors that the host computes for the GPU from this batch, by name."""
         with tf.Graph().as_default(), tf.Session(config=config) as session:
             bare = tf.GraphDef(library=self._graph.library, versions=self._graph.versions)
             for node in self._graph.node:
@@ -39,7 +47,10 @@ class PureStep:
             return dict(session.run({name: name for name in self._from_host}, batch))
 
     def lower(self, values: Mapping[str, Any]) -> tuple[str, list[str]]:
-        """The module's text, and the names of its inputs. The updated variables come first."""
+        """Returns the step as StableHLO text, and its inputs' names, updated variables first.
+
+        `values` holds a value for each variable and for each tensor from the host.
+        """
         # XLA must know the sizes and shapes that come from the host.
         arrays = (x for x in self._from_host if self._nodes[producer(x)].op != "Shape")
         inputs = [*self.variables, *(x for x in arrays if np.ndim(values[x]))]
@@ -87,7 +98,10 @@ class PureStep:
         return source
 
     def _follow_true_branches(self) -> list[Any]:
-        """The nodes that run. The outputs of a Switch or Merge become aliases, or None if dead."""
+        """Returns the nodes that run if every condition is true, in topological order.
+
+        It notes the outputs of each Switch, Merge and Identity as aliases, or as None if dead.
+        """
         sources = {node.name: map(producer, node.input) for node in self._graph.node}
         alive: dict[str, Any] = {}
 
@@ -95,9 +109,7 @@ class PureStep:
             is_dead = not name.startswith("^") and self._aliases.get(_tensor(name), name) is None
             return producer(name) in alive and not is_dead
 
-        for node in map(
-            self._nodes.__getitem__, graphlib.TopologicalSorter(sources).static_order()
-        ):
+        for node in (self._nodes[x] for x in graphlib.TopologicalSorter(sources).static_order()):
             data = [name for name in node.input if not name.startswith("^")]
             if node.op == "Merge":
                 data = list(filter(is_alive, data))
@@ -113,7 +125,7 @@ class PureStep:
         return list(alive.values())
 
     def _behind(self, outputs: Iterable[str]) -> tuple[list[Any], set[str]]:
-        """The GPU's ops behind these tensors, in order, and the tensors from which they start."""
+        """Returns the GPU ops that compute these tensors, in order, and those ops' inputs."""
         pending, needed, leaves = list(outputs), set(), set()
         while pending:
             node = self._nodes[producer(name := self._source(pending.pop()))]

@@ -1,1 +1,1 @@
-"""Public TF1 programs, on TensorFlow 1.15 and under `harness.legacy`."""
+"""Public TF1 programs: where each comes from, and how it is run and frozen."""

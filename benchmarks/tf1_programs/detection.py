@@ -4,7 +4,7 @@ import functools
 import re
 from pathlib import Path
 
-from benchmarks.common import Failure
+from benchmarks.processes import Failure
 from benchmarks.tf1_programs.program import Program
 
 NVIDIA = "NVIDIA/DeepLearningExamples@729963dd47e7c8bd462ad10bfac7a7b0b604e6dd"
@@ -22,13 +22,17 @@ _SMALL = {
     "max_detections_per_class": 4,
     "delay": 2,
 }
-# The least that SSD's ResNet takes.
+# The smallest sizes that SSD's ResNet accepts.
 _RESNET = {"height": 160, "width": 160, "depth_multiplier": 1}
 
 
 def _cut_down(sample: str, folder: Path, data: Path) -> None:
+    """Writes `small.config`: the named sample config, with small sizes and our made-up data."""
     if not (folder / "object_detection/protos/pipeline_pb2.py").exists():
-        raise Failure(f"set up {_FOLDER} in the sources as its g3doc/installation.md says")
+        raise Failure(
+            f"the Object Detection API's protos are not compiled. Under sources/ in --work_dir, "
+            f"set up {_FOLDER} as its g3doc/installation.md says."
+        )
     text = next(folder.glob(f"../../**/{sample}.config")).read_text()
     text = re.sub(r".*(fine_tune_checkpoint|sync_replicas|replicas_to_aggregate).*", "", text)
     for key, value in (_SMALL | (_RESNET if "ssd320" in sample else {})).items():
@@ -46,6 +50,7 @@ def _cut_down(sample: str, folder: Path, data: Path) -> None:
 
 
 def _program(sample: str, *exporters: str) -> Program:
+    """Returns a program that trains a sample config for 6 steps, and then runs the exporters."""
     config = "--pipeline_config_path=small.config"
     exporting = f"{config} --trained_checkpoint_prefix=run/model.ckpt-6 --output_directory"
     return Program(

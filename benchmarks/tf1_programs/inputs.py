@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks import common
+from benchmarks import synthetic
 from harness.data.formats import example, tfrecord
 
 _WORDS = [a + b for a in string.ascii_lowercase[:8] for b in "aeiou"]
@@ -28,6 +28,7 @@ _BERT = {
 
 
 def make(folder: Path) -> None:
+    """Writes the texts, digits, photos and records that the programs read into `folder`."""
     rng = np.random.default_rng(0)
     for name, content in {**_texts(rng), **_digits(rng), **_photos(rng)}.items():
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -56,8 +57,8 @@ def _texts(rng: Any) -> dict[str, Any]:
         "pieces.txt": "\n".join(["<pad>", "<unk>", "<s>", "</s>", *_WORDS]),
         "news.txt": "".join(f"{_TOPICS[n % 10]}\t{x}\n" for n, x in enumerate(lines(20))),
         **{f"clicks/{x}.txt": "".join(map(clicks, range(20))) for x in ("train", "test")},
-        "pretraining/part-0": common.records([32, 20] * 16, 32, 5, 128),
-        "pretraining/part-1": common.records([25, 31] * 16, 32, 5, 128),
+        "pretraining/part-0": synthetic.records([32, 20] * 16, 32, 5, 128),
+        "pretraining/part-1": synthetic.records([25, 31] * 16, 32, 5, 128),
         "documents/text.txt": "\n".join(text(8) for _ in range(40)),
         **{f"text/{x}.txt": text(200) for x in ("input", "train", "valid", "test", "a", "b")},
         **{f"text/{x}.{y}": text(24) for x in ("train", "dev") for y in ("src", "tgt")},
@@ -99,7 +100,7 @@ def _photos(rng: Any) -> dict[str, Any]:
         mask = np.zeros((96, 96), np.uint8)
         mask[top : top + 56, left : left + 56] = 1
         found[f"photos/{'ab'[label - 1]}/{number}.jpg"] = jpeg = _encoded(pixels, "JPEG")
-        sides = {"ymin": top, "xmin": left, "ymax": top + 56, "xmax": left + 56}
+        edges = {"ymin": top, "xmin": left, "ymax": top + 56, "xmax": left + 56}
         numbers = {"class/label": label, "object/class/label": label, "height": 96, "width": 96}
         texts = {"encoded": jpeg, "format": b"jpeg", "source_id": b"%d" % number}
         texts |= {
@@ -108,7 +109,7 @@ def _photos(rng: Any) -> dict[str, Any]:
         }
         content = example.encode(
             {f"image/{key}": [value] for key, value in numbers.items()},
-            {f"image/object/bbox/{key}": [value / 96] for key, value in sides.items()},
+            {f"image/object/bbox/{key}": [value / 96] for key, value in edges.items()},
             {f"image/{key}": value for key, value in texts.items()},
         )
         records.append(tfrecord.frame(content))

@@ -1,4 +1,4 @@
-"""`Program`: how one public program is got and run."""
+"""The description of a public TF1 program."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 
 class Program(NamedTuple):
-    """`{data}` in a command stands for a fresh copy of the made-up data."""
+    """Where a public program comes from, and the commands that run it on made-up data.
 
-    # OWNER/NAME@COMMIT on GitHub, and then any paths to take beside its Python files.
+    `{data}` in a command stands for the directory of that data.
+    """
+
+    # OWNER/NAME@COMMIT on GitHub, and then the paths to take. The default is all Python files.
     source: str
     commands: Sequence[str]
     # Where the commands run, and what else is on their PYTHONPATH.
@@ -18,7 +21,7 @@ class Program(NamedTuple):
     imports: Sequence[str] = ()
     # For a program whose length is fixed: end it after the updates that are compared.
     stops: bool = False
-    # Parts of the data, by the place where the program wants them.
+    # Links to make: the path at which the program looks, and the part of the data to put there.
     places: Mapping[str, str] = {}
     # Makes any other files, given the folder and the data.
     prepare: Callable[[Path, Path], None] | None = None

@@ -1,4 +1,4 @@
-"""The programs, each at a pinned commit, with the command lines that keep it small."""
+"""The public TF1 programs, each at a pinned commit, with command lines that keep it small."""
 
 from benchmarks.tf1_programs import detection
 from benchmarks.tf1_programs.detection import NVIDIA

@@ -5,21 +5,24 @@ from typing import NamedTuple
 
 
 class Served(NamedTuple):
-    """One export. Inputs are named as in the graph that is frozen."""
+    """How to freeze one export, and how to feed it. Inputs have their names before freezing."""
 
     outputs: str
     flags: str = ""
     # Feeds that put the original graph in inference mode. Constant dropout rates are always fed 0.
     settings: Mapping[str, float] = {}
-    # Otherwise 1.15 runs this one of the graphs that the program restored into, to evaluate.
+    # If set, the reference is the graph with this index among those that the program restored a
+    # checkpoint into, which it does to evaluate. Otherwise it is the training graph.
     restored: int | None = None
     # How many values each input of ids can take. Other integers are 0 or 1.
     ids: Mapping[str, int] = {}
+    # The inputs that hold sequence lengths.
     lengths: Sequence[str] = ()
     # Set if the original takes one example at a time.
     is_single: bool = False
     # A file of the program's to freeze, in place of its last checkpoint of training.
     source: str | None = None
+    # The program's name, if it differs from the export's.
     program: str | None = None
 
 

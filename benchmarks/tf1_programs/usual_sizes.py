@@ -12,7 +12,7 @@ _LINES = 6000
 
 
 def _write_corpus(folder: Path, data: Path) -> None:
-    """Made-up words by Zipf's law, in vocabularies and sentences as long as the programs' own."""
+    """Writes made-up text by Zipf's law, with the programs' own vocabulary and sentence sizes."""
     rng, letters = np.random.default_rng(0), list(string.ascii_lowercase)
     words = list(dict.fromkeys("".join(x) for x in rng.choice(letters, (33000, 5))))[:31996]
 
@@ -35,47 +35,37 @@ def _write_corpus(folder: Path, data: Path) -> None:
         (data / "text" / name).write_text(text)
 
 
-def _sized(name: str, command: str) -> Program:
-    return PROGRAMS[name]._replace(commands=[command], places={}, prepare=_write_corpus)
+def sized(name: str) -> Program:
+    """Returns the program `name` of `TIMED`, with its command and its data at the usual size."""
+    return PROGRAMS[name]._replace(commands=[TIMED[name][1]], places={}, prepare=_write_corpus)
 
 
-# With the updates in a round. Their saving and evaluating is put off, since a round is short.
-TIMED: dict[str, tuple[Program, int]] = {
-    "horovod_session": (_sized("horovod_session", "examples/tensorflow/tensorflow_mnist.py"), 15),
+# For each program: the number of updates in a round, and its command. A round is short, so the
+# commands put off saving and evaluating.
+TIMED = {
+    "horovod_session": (15, "examples/tensorflow/tensorflow_mnist.py"),
     "tf_cnn_benchmarks": (
-        _sized(
-            "tf_cnn_benchmarks",
-            """tf_cnn_benchmarks.py --device=cpu --local_parameter_device=cpu --data_format=NHWC
-            --model=resnet20 --data_name=cifar10 --num_batches=9999""",
-        ),
         3,
+        """tf_cnn_benchmarks.py --device=cpu --local_parameter_device=cpu --data_format=NHWC
+        --model=resnet20 --data_name=cifar10 --num_batches=9999""",
     ),
     "text_cnn": (
-        _sized(
-            "text_cnn",
-            """train.py --positive_data_file={data}/text/a.txt --evaluate_every=9999
-            --negative_data_file={data}/text/b.txt --checkpoint_every=9999""",
-        ),
         5,
+        """train.py --positive_data_file={data}/text/a.txt --evaluate_every=9999
+        --negative_data_file={data}/text/b.txt --checkpoint_every=9999""",
     ),
-    "char_rnn": (_sized("char_rnn", "train.py --data_dir={data}/text"), 12),
+    "char_rnn": (12, "train.py --data_dir={data}/text"),
     "nmt": (
-        _sized(
-            "nmt",
-            """-mnmt.nmt --attention=scaled_luong --src=src --tgt=tgt --out_dir=run --num_units=128
-            --vocab_prefix={data}/text/words --train_prefix={data}/text/train --random_seed=1
-            --dev_prefix={data}/text/dev --num_buckets=1""",
-        ),
         2,
+        """-mnmt.nmt --attention=scaled_luong --src=src --tgt=tgt --out_dir=run --num_units=128
+        --vocab_prefix={data}/text/words --train_prefix={data}/text/train --random_seed=1
+        --dev_prefix={data}/text/dev --num_buckets=1""",
     ),
     "transformer": (
-        _sized(
-            "transformer",
-            """train.py --train1={data}/text/train.src --train2={data}/text/train.tgt
-            --eval1={data}/text/dev.src --eval2={data}/text/dev.tgt --vocab={data}/text/pieces.txt
-            --batch_size=32""",
-        ),
         1,
+        """train.py --train1={data}/text/train.src --train2={data}/text/train.tgt
+        --eval1={data}/text/dev.src --eval2={data}/text/dev.tgt --vocab={data}/text/pieces.txt
+        --batch_size=32""",
     ),
-    "gcn": (_sized("gcn", "train.py --epochs=99999 --early_stopping=99999"), 100),
+    "gcn": (100, "train.py --epochs=99999 --early_stopping=99999"),
 }

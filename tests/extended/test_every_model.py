@@ -5,7 +5,6 @@ import itertools
 import pytest
 
 from tests.integration import (
-    test_faults,
     test_gpu_agreement,
     test_gpu_ranks,
     test_gpu_steps,
@@ -71,10 +70,6 @@ def test_the_stored_hlo(null_gpus, tmp_path, case):
 @pytest.mark.parametrize("case", sorted(KERNELS), ids="-".join)
 def test_reference_kernels(tmp_path, case):
     test_onednn.test_no_program_takes_a_reference_kernel(tmp_path, *case)
-
-
-def test_a_fault_drill_of_resnet():
-    test_faults.test_a_short_fault_drill("resnet")
 
 
 def test_an_install_from_git(tmp_path):

@@ -1,4 +1,4 @@
-"""That ranks on GPUs compute the same update, with XLA's defaults on. See tools/null_gpu."""
+"""Checks that ranks on GPUs compute the same update under XLA's defaults. See tools/null_gpu."""
 
 import re
 import sys
@@ -48,7 +48,7 @@ def lars(root):
 
 
 def bert(root):
-    """It clips the averaged gradient, and applies LAMB. tests/extended runs it."""
+    """Returns a job that clips the averaged gradient and applies LAMB, for tests/extended."""
     job, flags = Job(root), ("--num_accumulation_steps=2", "--clip_after_accumulation")
     job.configure(num_hidden_layers=1)
     return ("harness.bert_pretrain", *job.flags("--optimizer_type=lamb", *flags)), ()
@@ -59,7 +59,7 @@ def old_script(root):
 
 
 def compiled_updates(null_gpus, root, case, xla_flags=""):
-    """For each of 2 ranks, the optimized HLO of the clusters that take a norm."""
+    """Returns, for each of 2 ranks, the optimized HLO of the clusters that compute a norm."""
     command, before = case(root)
     env = {"NULL_CONDITIONS": "1", "XLA_FLAGS": xla_flags}
     null_gpus.run(*command, ranks=2, options=["--runs=3", "--hlo"], before=before, env=env).ok()

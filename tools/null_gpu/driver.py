@@ -1,4 +1,4 @@
-"""Builds the null driver, and reads what processes did to it."""
+"""Builds the null CUDA driver, and reads its log of the calls that processes made."""
 
 import collections
 import importlib.util
@@ -18,7 +18,11 @@ _LIBRARIES = (
 
 
 def build(directory: Path) -> Path:
-    """Writes it under the name of each library that TensorFlow loads. It needs no CUDA toolkit."""
+    """Compiles the null driver into `directory`, and returns that directory.
+
+    The driver is linked under the name of each CUDA library that TensorFlow loads. Building it
+    needs a C compiler, but no CUDA toolkit.
+    """
     spec = importlib.util.find_spec("tensorflow")
     assert spec and spec.origin
     include = Path(spec.origin).with_name("include")
@@ -37,7 +41,13 @@ def build(directory: Path) -> Path:
 
 
 def environment(directory: Path, gpus: int, log: Path) -> dict[str, str]:
-    """The variables under which a new process finds that many GPUs."""
+    """Returns the environment variables under which a new process finds null GPUs.
+
+    Args:
+        directory: The directory that `build` filled.
+        gpus: The number of GPUs.
+        log: The file to which the driver appends the calls that it gets.
+    """
     path = filter(None, [str(directory), os.environ.get("LD_LIBRARY_PATH")])
     return {
         "LD_LIBRARY_PATH": os.pathsep.join(path),
@@ -50,7 +60,7 @@ def environment(directory: Path, gpus: int, log: Path) -> dict[str, str]:
 
 
 def usage(log: Path) -> dict[int, dict[int, int]]:
-    """For each process that opened a GPU: the bytes that it reserved on each one that it opened."""
+    """Returns the bytes that each process reserved on each GPU it opened, by process id."""
     found: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     for process, event, gpu, size in events(log):
         if event in ("context", "memory"):
@@ -59,6 +69,6 @@ def usage(log: Path) -> dict[int, dict[int, int]]:
 
 
 def events(log: Path) -> list[tuple[int, str, int, int]]:
-    """What the driver was asked to do: the process, the kind of call, the GPU and the size."""
+    """Returns the calls in the driver's log, each as (process id, kind of call, GPU, size)."""
     lines = map(str.split, log.read_text().splitlines() if log.exists() else ())
     return [(int(process), event, int(gpu), int(size)) for process, event, gpu, size in lines]

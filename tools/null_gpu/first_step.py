@@ -21,16 +21,26 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-PRODUCT = re.compile("MatMul|Conv2D|Depthwise|Einsum")
+MATMUL_OR_CONV = re.compile("MatMul|Conv2D|Depthwise|Einsum")
 
-# (session, the step's targets and fetches) -> more for the report.
+# Takes the session and the step's targets and fetches, and returns entries for the report.
 Visitor = Callable[[Any, list[Any]], dict[str, Any]]
 
 
 def run_until_step(
     command: Sequence[str], directory: Path, visit: Visitor | None = None, dumps: bool = False
 ) -> NoReturn:
-    """With `dumps`, the step's graphs are left in `directory`, for `StepGraph`."""
+    """Runs a program in this process until its first model step, writes a report, and exits.
+
+    The model step is the first `Session.run` that needs a matmul or a convolution. TensorFlow
+    prepares that step for the GPU, but does not run it.
+
+    Args:
+        command: The program's module or script, and then its arguments.
+        directory: Where to write the report, as `rank-N.json`.
+        visit: A function to call once the step is prepared. Its result is added to the report.
+        dumps: Whether to leave the step's graphs in `directory`, for `StepGraph`.
+    """
     # Each rank empties its directories before the step, while the others may be writing to theirs.
     graphs = graph_directory(directory, _rank())
     graphs.mkdir(parents=True, exist_ok=True)
@@ -47,7 +57,7 @@ def run_until_step(
             ops = list(map(graph._get_operation_by_tf_operation, rest[0]))
             tensors = list(map(graph._get_tensor_by_tf_output, fetches))
             behind = {op.type for op in _ancestors(ops + [x.op for x in tensors])}
-            if not any(map(PRODUCT.search, behind)):
+            if not any(map(MATMUL_OR_CONV.search, behind)):
                 return run(session, options, feeds, fetches, *rest)
             module.BaseSession._call_tf_sessionrun = run
             for earlier in [*graphs.iterdir(), *_hlo_directory(directory).glob("*")]:
@@ -64,7 +74,7 @@ def run_until_step(
         module.BaseSession._call_tf_sessionrun = intercept
 
     def patch_manager(module: Any) -> None:
-        """Null kernels cannot say which variables are initialised."""
+        """Makes every variable count as initialized, since null kernels cannot tell."""
         manager = module.SessionManager
         manager._model_ready = manager._model_ready_for_local_init = lambda *_: (True, None)
 
@@ -75,11 +85,11 @@ def run_until_step(
         runpy.run_path(command[0], run_name="__main__")
     else:
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-    sys.exit(f"error: {command[0]} ended without running a model.")
+    sys.exit(f"error: {command[0]} ended before any Session.run with a matmul or a convolution.")
 
 
 def graph_directory(directory: Path, rank: int = 0) -> Path:
-    """Where TensorFlow dumps the graphs of one rank's step."""
+    """Returns the directory into which TensorFlow dumps the graphs of one rank's step."""
     return directory / f"graphs-{rank}"
 
 
@@ -105,6 +115,7 @@ def _ancestors(ops: list[Any]) -> Iterator[Any]:
 
 
 def _finish(directory: Path, report: dict[str, Any]) -> NoReturn:
+    """Writes this rank's report, waits for those of the other ranks, and exits."""
     rank, ranks = _rank(), int(os.environ.get("HOROVOD_SIZE", 1))
     (directory / f"rank-{rank}.json").write_text(json.dumps({"process": os.getpid(), **report}))
     while len(list(directory.glob("rank-*.json"))) < ranks:
@@ -114,9 +125,14 @@ def _finish(directory: Path, report: dict[str, Any]) -> NoReturn:
 
 
 def _after_import(name: str, patch: Callable[[Any], None]) -> None:
-    """So that the program still decides when, and how, TensorFlow is loaded."""
+    """Calls `patch` on the module `name` once something imports it.
+
+    Importing it here would take from the program the choice of when and how TensorFlow is loaded.
+    """
 
     class Finder(importlib.abc.MetaPathFinder):
+        """Wraps the loader of that one module."""
+
         def find_spec(self, wanted: str, path: Any, target: Any = None) -> Any:
             if wanted != name:
                 return None
@@ -134,7 +150,7 @@ def _after_import(name: str, patch: Callable[[Any], None]) -> None:
 
 
 class _HeapFigures(ctypes.Structure):
-    """glibc's mallinfo2."""
+    """The `mallinfo2` struct, in which glibc reports how much memory is allocated."""
 
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 
@@ -147,6 +163,7 @@ def _heap_bytes() -> int:
 
 
 def _repeat(session: Any, step: list[Any], runs: int) -> dict[str, Any]:
+    """Runs the step `runs` times, and returns the heap's size after each run, for the report."""
     heap = []
     for number in range(runs):
         print(f"run {number}", file=sys.stderr, flush=True)
@@ -156,12 +173,17 @@ def _repeat(session: Any, step: list[Any], runs: int) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Runs the program on the command line up to its first model step."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--dump", action="store_true", help="keep the step's graphs, in graphs-RANK"
+        "--dump", action="store_true", help="keep the step's graphs in DIRECTORY/graphs-RANK"
     )
-    parser.add_argument("--runs", type=int, default=0, help="also compile it, and run it so often")
-    parser.add_argument("--hlo", action="store_true", help="keep the step's HLO, in hlo-RANK")
+    parser.add_argument(
+        "--runs", type=int, default=0, help="compile the step and run it RUNS times"
+    )
+    parser.add_argument(
+        "--hlo", action="store_true", help="keep the step's HLO in DIRECTORY/hlo-RANK"
+    )
     parser.add_argument("directory", type=Path)
     parser.add_argument("command", nargs=argparse.REMAINDER)
     given = parser.parse_args()

@@ -1,0 +1,1 @@
+"""Child processes that the sections time, and that run in this interpreter."""
