@@ -1,1 +1,1 @@
-"""Models that users might write, for `harness.train`."""
+"""Example models for `harness train`, written as a user would write them."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 
 def spirals(count: int, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns `count` noisy 2-D points on two spirals, and the spiral (0 or 1) of each."""
     random = np.random.default_rng(seed)
     arms, radii = random.integers(0, 2, count), random.uniform(0.3, 3, count)
     angles = 2.5 * radii + np.pi * arms
@@ -18,6 +19,7 @@ def spirals(count: int, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def write(directory: Path) -> None:
+    """Writes the training and test sets into `directory`, as TFRecords and as .npz files."""
     directory.mkdir(parents=True, exist_ok=True)
     for name, (points, arms) in {"train": spirals(4096, 0), "test": spirals(1000, 1)}.items():
         np.savez(directory / f"{name}.npz", point=points)

@@ -1,4 +1,7 @@
-"""A complete model: it tells two spirals apart. docs/guide/own-models.md shows how to run it."""
+"""An example `Model`, which classifies the points of two spirals.
+
+docs/guide/own-models.md shows how to run it.
+"""
 
 from typing import Any
 
@@ -11,6 +14,7 @@ POINT, ARM = hm.Feature("point", "float", hm.Bound(2)), hm.Feature("arm", "int64
 
 
 def define_flags(flags: hm.FlagSet) -> None:
+    """Defines the model's own flags, and its defaults for two shared ones."""
     flags.text("train_files", None, "TFRecords to train on.")
     flags.text("eval_files", None, "TFRecords to evaluate on.")
     flags.integer("batch_size", 64, "Examples in one rank's micro-batch.")
@@ -19,6 +23,7 @@ def define_flags(flags: hm.FlagSet) -> None:
 
 
 def network(x: Any, width: int) -> Any:
+    """Returns the logits of a three-layer network for a batch of points."""
     for layer, units in enumerate((width, width, 2)):
         kernel = tf.get_variable(f"layer_{layer}/kernel", [x.shape[-1], units])
         bias = tf.get_variable(f"layer_{layer}/bias", [units], initializer=tf.zeros_initializer())
@@ -27,6 +32,8 @@ def network(x: Any, width: int) -> Any:
 
 
 def plan(flags: hm.Flags, ranks: int) -> hm.Job:
+    """Returns the job that the flags describe: the `model_fn` and its inputs."""
+
     def model_fn(features: Any, labels: None, mode: str, params: Any) -> Any:
         logits, arms = network(features["point"], flags.width), features["arm"][:, 0]
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=arms, logits=logits)
@@ -47,6 +54,7 @@ def plan(flags: hm.Flags, ranks: int) -> hm.Job:
 
 
 def serving(config: Any, settings: Any) -> hm.Serving:
+    """Returns the inference graph, which maps points to the probability of each spiral."""
     return hm.Serving(
         sample=lambda batch, random: {"point": random.normal(size=(batch, 2)).astype(np.float32)},
         build=lambda inputs: {"scores": tf.nn.softmax(network(inputs["point"], config["width"]))},

@@ -41,24 +41,29 @@ model = tf.estimator.DNNLinearCombinedClassifier(
 
 
 def rows(path: str) -> Any:
+    """Returns a Dataset of the CSV file's data lines."""
     lines = tf.data.TextLineDataset(path)
     return lines.filter(lambda line: tf.strings.regex_full_match(line, r"\d+,.*"))
 
 
 def parse(lines: Any) -> tuple[dict[str, Any], Any]:
+    """Parses a batch of CSV lines into features, and whether each income is over 50K."""
     cells = tf.io.decode_csv(tf.strings.regex_replace(lines, ", ", ","), list(FIELDS.values()))
     features = dict(zip(FIELDS, cells))  # noqa: B905 (it also runs on TensorFlow 1.15)
     return features, tf.strings.regex_full_match(features.pop("income"), ">50K.*")
 
 
 def train_input() -> Any:
+    """Returns shuffled training batches, repeated without end."""
     return rows(FLAGS.train_csv).shuffle(10_000).repeat().batch(128).map(parse).prefetch(2)
 
 
 def eval_input() -> Any:
+    """Returns one pass over the test set."""
     return rows(FLAGS.test_csv).batch(512).map(parse)
 
 
 def serving_input() -> Any:
+    """Returns the receiver of a SavedModel that takes serialized `tf.Example`s."""
     layout = columns.make_parse_example_spec([*wide, *deep])
     return tf.estimator.export.build_parsing_serving_input_receiver_fn(layout)()

@@ -28,59 +28,86 @@ Description = tuple[Mapping[str, Any], Mapping[str, Any]]
 
 
 class Answer(NamedTuple):
-    """What `harness.predict` says of one input."""
+    """The result that `harness.predict` prints for one input.
+
+    Attributes:
+        line: The result as a line of text.
+        fields: The same result for JSON output. It is empty for a summary line.
+        rows: How many rows of the model's outputs it was made from, as when a long text is read in
+            windows.
+        truncated: How many of the input's tokens did not fit into the model, and were left out.
+    """
 
     line: str
-    # The same, for a line of JSON. A summary has none.
     fields: Mapping[str, Any]
-    # How many rows of the model's outputs it was made from, as when a text is read in windows.
     rows: int = 1
-    # How many of the input's tokens did not fit into the model, and were left out.
     truncated: int = 0
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """What lets `harness.predict` run an export on images or text, and put its outputs in words."""
+    """Tells `harness.predict` how to run an export on images or text, and to describe its outputs.
 
-    # Answers for (a function that runs a batch, the flags of `harness.predict`, its operands).
+    Attributes:
+        answer: Yields the answers, given a function that runs one batch, the flags of
+            `harness.predict`, and its positional arguments.
+        find: If each example is a file, returns the files that a path or pattern names.
+        load: Yields each of those files as a batch of inputs.
+        asset_flags: For each of `Serving.assets`, the flag of `harness.predict` that names that
+            file.
+        takes_text: Whether the positional arguments are text, and not the names of files.
+    """
+
     answer: Callable[[Callable[..., Any], Flags, list[str]], Iterator[Answer]]
-    # If each example is a file: those that a name picks, and each one as a batch.
     find: Callable[[str], list[Path]] = lambda place: []
     load: Callable[[Sequence[Path]], Iterator[Mapping[str, Any]]] = lambda paths: iter(())
-    # For each of `Serving.assets`, the flag of `harness.predict` that names that file.
     asset_flags: Mapping[str, str] = field(default_factory=dict)
-    # Otherwise its operands are the names of files.
     takes_text: bool = False
 
 
 @dataclass(frozen=True)
 class Serving:
-    """An inference graph. The first dimension of every input and output is the batch."""
+    """Describes a model's inference graph, for `harness.freeze` and for SavedModel exports.
 
-    # Valid inputs for (batch size, NumPy generator). They also give names, types and shapes.
+    The first dimension of every input and output is the batch.
+
+    Attributes:
+        sample: Returns valid inputs as named NumPy arrays, given a batch size and a NumPy random
+            generator. They also define the inputs' names, dtypes and shapes.
+        build: Returns the named output tensors, given the named input tensors. It must get its
+            weights from `tf.get_variable`.
+        signature_keys: Maps an input's or output's name to its key in a SavedModel's signature,
+            where the two differ.
+        free_axes: For each input, the axes besides the batch that may have any size.
+        align: Makes the outputs of two runs comparable, if rounding can change their order, as with
+            detections that are sorted by score.
+        scores: The name of the output that holds a score for each class, if there is one.
+        preprocessing: What a caller must do to its data, to be recorded in the export's manifest.
+        records: Opens real data without augmentation, given a flag's name, its value, and whether
+            the held-out records are wanted. Returns the `Input`, and a function that turns its
+            features into this graph's inputs.
+        predictor: Lets `harness.predict` run the export on images or text.
+        assets: The `Job.assets` to copy into an export. Each maps to the file to use, or to None
+            for the run's own copy.
+    """
+
     sample: Callable[[int, Any], Mapping[str, Any]]
-    # Named outputs for named input tensors. Weights come from `tf.get_variable`.
     build: Callable[[Mapping[str, Any]], Mapping[str, Any]]
-    # A SavedModel's key for each of those names that is not its own key.
     signature_keys: Mapping[str, str] = field(default_factory=dict)
-    # For each input, the axes besides the batch that may have any size.
     free_axes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    # For outputs whose order hangs on the last bit of a score: makes two runs' comparable.
     align: Aligner | None = None
-    # The output that holds a score for each class, if there is one.
     scores: str | None = None
-    # What a caller must do to its data, for the export's manifest.
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
-    # The records at (flag, place, whether they are to be held out), without augmentation.
     records: Callable[[str, str, bool], tuple[Input, ToInputs]] | None = None
     predictor: Predictor | None = None
-    # Those of `Job.assets` that travel with an export, and the file of each, if not the run's.
     assets: Mapping[str, str | None] = field(default_factory=dict)
 
 
 class NoInferenceGraph(InputError):
-    """The model has no `Serving`. The message is a clause that says why."""
+    """Raised when no inference graph can be built for a model.
+
+    The message is a clause that gives the reason, and can follow "because".
+    """
 
 
 def _no_serving(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
@@ -89,123 +116,183 @@ def _no_serving(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servi
 
 @dataclass(frozen=True)
 class Export:
-    """A SavedModel to write when the job ends, in a numbered subdirectory."""
+    """A SavedModel to write when the job ends, in a numbered subdirectory.
+
+    Attributes:
+        flag: The flag that asked for it, for messages.
+        directory: The directory that holds the numbered versions.
+        serving: Returns the inference graph to export.
+        version: The number of the subdirectory. None means the current time, as in Estimator.
+    """
 
     flag: str
     directory: Path
     serving: Callable[[], Serving]
-    # The subdirectory. None means the time, as in Estimator.
     version: int | None = None
 
 
 @dataclass(frozen=True)
 class Watch:
-    """A directory of another job's checkpoints, to be evaluated as they appear."""
+    """A directory of another job's checkpoints, to be evaluated as they appear.
+
+    Attributes:
+        flag: The flag that names the directory, for messages.
+        place: The directory.
+        interval_secs: The least time between two evaluations. With None, only the newest checkpoint
+            is evaluated, once.
+        timeout_secs: How long to wait for a new checkpoint. 0 means without limit.
+    """
 
     flag: str
     place: str
-    # None evaluates the newest, once. Otherwise each new one is, at least this far apart.
     interval_secs: float | None = None
-    # How long to wait for a new one. 0 is for ever.
     timeout_secs: float = 0
 
 
 @dataclass(frozen=True)
 class GraphTraits:
-    """What the runner must know of a model's graph before it is built."""
+    """What the runner must know of a model's graph before it is built.
 
-    # Of training. It decides whether XLA repays compiling on a CPU; with 0 it never does.
+    Attributes:
+        flops_per_example: The FLOPs of training on one example, which decide whether XLA is worth
+            its compile time on a CPU. With 0 it never is.
+        wants_rewrites: Whether Grappler is to optimize the graph and insert mixed-precision casts,
+            because the model is not tuned by hand.
+        has_own_train_op: Whether the `model_fn` makes its own train op, and builds the model
+            through `params["adopt"]`.
+        original_used_tf32: Whether the original program ran in one of NVIDIA's containers, where
+            TensorFloat-32 was the default.
+    """
+
     flops_per_example: float = 0
-    # Set if the graph is not tuned by hand, so that Grappler is to optimise it and add the casts.
     wants_rewrites: bool = False
-    # Set if the `model_fn` brings its own train op, and builds it through `params["adopt"]`.
     has_own_train_op: bool = False
-    # Set if the original ran in one of NVIDIA's containers, where TensorFloat-32 was the default.
     original_used_tf32: bool = False
 
 
 @dataclass(frozen=True)
 class WarmStart:
-    """How a model takes its weights from --init_checkpoint."""
+    """How a model takes its weights from --init_checkpoint.
 
-    # Weights that start afresh if the checkpoint has them in another shape.
+    Attributes:
+        replaceable: The weights that are initialized anew if the checkpoint has them in another
+            shape.
+        init_name: Maps a weight's name to its name in the checkpoint, or to None not to load it.
+        otherwise: Called on the chief if the run has no checkpoint at all. It may change the
+            variables' initializers.
+    """
+
     replaceable: Collection[str] = ()
-    # A weight's name in the checkpoint. None leaves it out.
     init_name: Callable[[str], str | None] = lambda name: name
-    # For a run with no checkpoint at all. The chief calls it, to change variables' initializers.
     otherwise: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A job's evaluations and predictions, besides the final evaluation on `Job.eval`."""
+    """A job's evaluations and predictions, besides the final evaluation on `Job.eval`.
 
-    # What --eval_every_steps reads, if not `Job.eval`.
+    Attributes:
+        validation: The input that --eval_every_steps reads, if not `Job.eval`.
+        validates_last_step: Whether --eval_every_steps also evaluates the last step. Set it to
+            False if that would only repeat the final evaluation.
+        predict: The input that --do_predict runs the model on. It needs a scorer.
+        watch: Another job's checkpoints, to evaluate in place of this job's own.
+        best_name: A second checkpoint prefix, given to the best checkpoint after the final
+            evaluation.
+    """
+
     validation: Input | None = None
-    # False if the last of those would only repeat the final evaluation.
     validates_last_step: bool = True
-    # What --do_predict runs the model on. It needs a scorer.
     predict: Input | None = None
     watch: Watch | None = None
-    # A second prefix for the best checkpoint, made after the final evaluation.
     best_name: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One run of a model, as `Model.plan` makes it from the flags: its `model_fn` and its data."""
+    """One run of a model: its `model_fn` and its data.
+
+    `Model.plan` makes it from the flags.
+
+    Attributes:
+        model_fn_builder: Returns the `model_fn`. That takes (features, labels, mode, params), finds
+            a `StepContext` in `params["context"]`, and returns an `EstimatorSpec`.
+        train: The training data, if any.
+        eval: The evaluation data, if any.
+        config: A JSON object that describes the architecture, for `Model.serving`. A run cannot be
+            resumed with a different one.
+        serving: A JSON object with whatever else `Model.serving` needs. It may change between
+            launches.
+        graph: What the runner must know of the graph before it is built.
+        warm_start: How weights are taken from --init_checkpoint.
+        evaluation: Evaluations and predictions besides the final one on `eval`.
+        log_style: The format of the model's log lines.
+        logged_settings: Values derived from the flags, to record in the log and the manifest.
+        epoch_steps: The steps in an epoch, if the job's length is given in epochs. A run that
+            resumes with another value then keeps its position in epochs.
+        export: A SavedModel to write when the job ends.
+        write_saved_model: Writes that SavedModel in place of `Export.serving`, given a checkpoint's
+            prefix and a new directory.
+        assets: The contents of small files to keep beside the checkpoints, such as a vocabulary, by
+            file name.
+        with_checkpoint: Returns the final job, given the checkpoint that the run starts from, or
+            None if there is none.
+    """
 
     model_fn_builder: Callable[[], ModelFn]
     train: Input | None = None
     eval: Input | None = None
-    # Fixed for the life of an output directory.
     config: Mapping[str, Any] = field(default_factory=dict)
-    # What else `Model.serving` needs. It may change between starts.
     serving: Mapping[str, Any] = field(default_factory=dict)
 
     graph: GraphTraits = GraphTraits()
     warm_start: WarmStart = WarmStart()
     evaluation: Evaluation = Evaluation()
     log_style: LogStyle = field(default_factory=LogStyle)
-    # Choices made from the flags, for the log and the manifest.
     logged_settings: Mapping[str, Any] = field(default_factory=dict)
-    # Set if the job's length is given in epochs. A run that resumes with another number of steps
-    # to an epoch then keeps its place in epochs.
     epoch_steps: int | None = None
     export: Export | None = None
-    # Writes the SavedModel of a checkpoint's prefix into a new directory, in place of `Serving`'s.
     write_saved_model: Callable[[Path, Path], None] | None = None
-    # Small files, such as a vocabulary, to keep beside the checkpoints.
     assets: Mapping[str, bytes] = field(default_factory=dict)
-    # Returns the job again once the checkpoint that it starts from is known, or that it has none.
     with_checkpoint: Callable[[CheckpointInfo | None], "Job"] | None = None
 
 
 @dataclass(frozen=True)
 class Model:
-    """Everything that the harness knows of one model: its flags, its jobs and its exports."""
+    """Describes a model to the harness: its flags, how it trains, and how it is exported.
 
-    # Manifests store it, so it never changes.
+    A user's model needs only `name`, `plan`, and optionally `serving` and `define_flags`.
+
+    Attributes:
+        name: The model's name. Manifests store it, so it must not change.
+        plan: Checks the flags and returns the `Job`, given the flags and the number of ranks. It
+            may change the defaults of shared flags.
+        serving: Returns the inference graph, given `Job.config` and `Job.serving` as the manifest
+            stored them.
+        recognise: Tells `harness.freeze` whether a checkpoint is of this model. It returns the two
+            arguments for `serving`, or None if it is not. Without a checkpoint, only the model that
+            old exporters froze with random weights returns them.
+        export_flags: Functions that each define a group of the flags that `recognise` reads. Models
+            may share a group.
+        convert: Converts Hugging Face weights, or returns None if they are not of this model.
+        publish: The reverse of `convert`. It returns the tensors under their published names, and
+            the contents of the other files.
+        use_synthetic_data: Sets the flags with which `plan` trains on generated data, for
+            `harness.benchmark`. It may write files in the directory that it is given.
+        define_flags: Defines the model's training flags. For a user's model, `harness.train` adds
+            the shared flags, while built-in models define those here too.
+    """
+
     name: str
-    # Checks the flags for a number of ranks. It may change the defaults of shared flags.
     plan: Callable[[Flags, int], Job]
-    # Takes `Job.config` and `Job.serving`, as the manifest stored them.
     serving: Callable[[Mapping[str, Any], Mapping[str, Any]], Serving] = _no_serving
-    # What `harness.freeze` is to build from a checkpoint, or None if it is not of this model.
-    # Given no checkpoint, the model that old exporters froze with random weights answers.
     recognise: Callable[[CheckpointInfo | None, Flags], Description | None] = lambda found, flags: (
         None
     )
-    # Each defines a group of the flags that `recognise` reads. Models may share a group.
     export_flags: Sequence[Callable[[FlagSet], None]] = ()
-    # Converts published weights, or returns None if they are not of this model.
     convert: Callable[[HfCheckpoint], ConvertedWeights | None] | None = None
-    # The reverse: the tensors under their published names, and the other files' content.
     publish: Callable[[ConvertedWeights], tuple[Mapping[str, Any], Mapping[str, bytes]]] | None = (
         None
     )
-    # For `harness.benchmark`: sets the flags that `plan` needs to train with no data of the user's.
-    # It may write files in the directory.
     use_synthetic_data: Callable[[Flags, Path], None] = lambda flags, directory: None
-    # Defines its training flags. Ours define the shared ones too, and `harness.train` adds those.
     define_flags: Callable[[FlagSet], None] = lambda flags: None

@@ -19,15 +19,17 @@ _FINGERPRINTED_ROWS = 8
 
 @dataclass(frozen=True)
 class Arrays:
-    """A data set held in NumPy arrays.
+    """A data set held in NumPy arrays, with one example in each row.
 
-    One row of each column is an example. A column may be mapped from a file.
-
-    A column of one dimension holds integers. Any other is sent as the schema's raw array.
+    Attributes:
+        flag: The flag that named the data, for messages.
+        name: The data's file or description, for messages.
+        columns: An array for each feature, all of one length. They may be memory-mapped. A 1-D
+            array holds integers, and any other is passed on as the raw array that the schema
+            declares.
     """
 
     flag: str
-    # For messages.
     name: str
     columns: Mapping[str, NDArray[Any]]
 
@@ -36,7 +38,7 @@ class Arrays:
 
 
 class ArraySource:
-    """`Arrays` as a `Source`."""
+    """Reads batches of records from `Arrays`, as a `Source` does from files."""
 
     def __init__(self, arrays: Arrays, schema: Schema) -> None:
         self._arrays, self._size = arrays, len(arrays)
@@ -46,7 +48,10 @@ class ArraySource:
         self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Shuffled batches without end. Each epoch holds every row once, in a new order."""
+        """Yields this rank's shuffled batches from `position` on, without end.
+
+        Each epoch holds every row once, in a new order.
+        """
         seed, size = position.seed, self._size
         place = position.epoch * size + position.record
         order_of, order = -1, np.zeros(0, np.int64)
@@ -64,7 +69,7 @@ class ArraySource:
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
-        """At most one pass in order. Ranks take whole batches in turn."""
+        """Yields this rank's batches of at most one pass, in order. The ranks take turns."""
         rows = range(0, self._size, stride)[: batch_size * max_batches or None]
         for first in range(batch_size * share.number, len(rows), batch_size * share.among):
             yield Batch([self._record(row) for row in rows[first : first + batch_size]])
@@ -80,7 +85,7 @@ class ArraySource:
             if value.dtype.kind == "f" and not np.isfinite(value).all():
                 raise InputError(
                     f"{self.flag}: row {row} of {self._arrays.name} holds a value that is not "
-                    "finite. Correct or remove it."
+                    "finite. Correct or remove that row."
                 )
             strings[feature.name] = value.tobytes()
         return Record(example.encode(integers, {}, strings), self._arrays.name, row)

@@ -1,4 +1,4 @@
-"""Looks at what the Python generators behind an `input_fn` yield, and loses none of it."""
+"""Previews the Python generators behind an `input_fn`, so that the ranks can compare their data."""
 
 import contextlib
 import copy
@@ -16,14 +16,14 @@ _MAX_BYTES_AHEAD = 64 << 20
 
 
 class Generator:
-    """Stands in for the function that `Dataset.from_generator` is given."""
+    """Wraps the function given to `Dataset.from_generator`, to read it ahead or shuffle it."""
 
     def __init__(self, begin: Callable[[], Any]) -> None:
         self._begin, self._passes, self._bytes = begin, 0, 0
         self._rest: Iterator[Any] | None = None
         self._ahead: list[Any] = []
         self._seed: int | None = None
-        # One for each element that was read ahead, and whether those are a whole pass.
+        # A hash of each element that was read ahead, and whether those are a whole pass.
         self.digests: list[str] = []
         self.has_ended = False
 
@@ -38,13 +38,13 @@ class Generator:
         return (ordered[place] for place in places)
 
     def read_ahead(self, count: int) -> None:
-        """Reads until it holds this many elements. The first pass will still yield them."""
+        """Reads ahead until `count` elements are buffered. The first pass will still yield them."""
         # On another thread, as in tf.data, since this one is building a graph.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(self._read, count).result()
 
     def shuffle_by(self, seed: int) -> None:
-        """Gives each pass an order that follows from its elements and this seed alone."""
+        """Makes the order of each pass depend only on its elements and on `seed`."""
         self._seed = seed
 
     def _read(self, count: int) -> None:
@@ -63,7 +63,10 @@ class Generator:
 
 @contextlib.contextmanager
 def captured() -> Iterator[list[Generator]]:
-    """Lists the generators that the block makes Datasets of, but for those that take tensors."""
+    """Yields a list that gets a `Generator` for each `Dataset.from_generator` call in the block.
+
+    Calls whose `args` are tensors are left alone.
+    """
     found: list[Generator] = []
     datasets = tf.compat.v2.data.Dataset  # The TF1 class calls this one.
     original = datasets.from_generator
@@ -86,7 +89,7 @@ def captured() -> Iterator[list[Generator]]:
 
 
 def _digest(element: Any) -> tuple[str, int]:
-    """A hash of an element's values, and how many bytes those take."""
+    """Returns a hash of an element's values, and their size in bytes."""
     total, size = hashlib.sha256(), 0
     for leaf in tf.nest.flatten(element, expand_composites=True):
         array = np.asarray(leaf)

@@ -1,4 +1,4 @@
-"""A user's `input_fn`, which makes batches in the graph and so has no records to read."""
+"""`InputFn`: a user's `input_fn`, and the flags that say how it is split, saved and resumed."""
 
 from __future__ import annotations
 
@@ -15,34 +15,48 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class InputFn:
-    """A user's `input_fn`. As a `Source` it is empty, since its batches are made in the graph."""
+    """A user's `input_fn`, with its options.
+
+    As a `Source` it is empty, since its batches are made in the graph.
+
+    Attributes:
+        flag: The flag that names it.
+        call: Calls it, given a `tf.distribute.InputContext` or None.
+        takes_turns: Whether the ranks take turns at its training batches. With None, they do if
+            they read the same data.
+        replays: Whether a resumed run reads and discards the batches that were trained on. With
+            None it does if the iterator could not be saved, and with True also if the state of the
+            pipeline's functions could not.
+        is_saved: Whether its iterator is saved with each checkpoint.
+        is_split: Whether the ranks split its batches in evaluation. With None, they do if the graph
+            shows that no metric would change.
+        python_random: Seeds `random` and `np.random` for it.
+    """
 
     flag: str
-    # Given a `tf.distribute.InputContext` or None, it returns what the `input_fn` does.
     call: Callable[[Any], Any]
-    # Whether the ranks take turns at its batches in training. None leaves it to what they read.
     takes_turns: bool | None
-    # Whether a resumed run reads past the batches that were trained on. None does so if its
-    # iterator could not be saved, and True also if the state of its functions could not.
     replays: bool | None
-    # Whether its iterator is saved with each checkpoint.
     is_saved: bool = True
-    # Whether the ranks share out its batches in evaluation. None leaves it to the graph.
     is_split: bool | None = None
     python_random: PythonRandom = field(default_factory=PythonRandom)
 
     @property
     def schema(self) -> Schema:
+        """An empty schema, since an `input_fn` has no records to check."""
         return Schema(())
 
     @property
     def fingerprint(self) -> str:
+        """The key of this input among a checkpoint's data positions."""
         return self.flag
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
+        """Yields nothing, since the batches are made in the graph."""
         yield from ()
 
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
+        """Yields nothing, since the batches are made in the graph."""
         yield from ()

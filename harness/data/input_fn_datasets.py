@@ -27,7 +27,10 @@ _UNMOVABLE = frozenset(
 
 
 def as_dataset(call_input_fn: Callable[[], Any]) -> Any:
-    """Returns a Dataset with the batches of the `input_fn`, or else whatever that returned."""
+    """Calls an `input_fn`, and converts the tensors that it returns into a Dataset if possible.
+
+    Otherwise it returns the `input_fn`'s result unchanged.
+    """
     with noting_iterators() as iterators, replacing_array_queues(_ArrayQueue):
         returned = call_input_fn()
     if not iterators or hasattr(returned, "element_spec"):
@@ -46,13 +49,13 @@ def as_dataset(call_input_fn: Callable[[], Any]) -> Any:
 
 
 def _starts_by_itself(iterator: Any) -> bool:
-    """Otherwise a hook initializes it, and may do so again at any time."""
+    """Returns whether the iterator starts with the session, and not when a hook initializes it."""
     is_one_shot = iterator_handle(iterator).op.type == "OneShotIterator"
     return is_one_shot or iterator.initializer in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)
 
 
 def _mapped(dataset: Any, read: Any, behind: list[Any], returned: Any) -> Any:
-    """The Dataset, followed by what the `input_fn` did to the tensors that it read from it."""
+    """Returns `dataset`, mapped through the ops that the `input_fn` applied after `get_next`."""
     # A stateful op, such as a random one, has to run for each batch even if it reads none.
     stateful = [op for op in behind if op.op_def.is_stateful and not _makes_resource(op)]
     moved = set(descendants(stateful)).intersection(behind) - {read}
@@ -78,7 +81,7 @@ def _makes_resource(op: Any) -> bool:
 
 
 def _without_lists(batch: Any) -> Any:
-    """A Dataset would stack the tensors of a list into one."""
+    """Returns the batch with its lists turned into tuples, since a Dataset would stack a list."""
     if isinstance(batch, Mapping):
         return {key: _without_lists(value) for key, value in batch.items()}
     if type(batch) in (list, tuple):
@@ -87,7 +90,7 @@ def _without_lists(batch: Any) -> Any:
 
 
 class _ArrayQueue:
-    """Stands in for the queue that `numpy_input_fn` and `pandas_input_fn` fill with their rows."""
+    """Replaces the queue of `numpy_input_fn` and `pandas_input_fn` with a Dataset."""
 
     def __init__(
         self,
@@ -106,13 +109,15 @@ class _ArrayQueue:
         self._rows = rows.repeat(num_epochs and num_epochs * num_threads)
 
     def dequeue_many(self, size: int) -> list[Tensor]:
+        """Returns the tensors of the next batch of exactly `size` rows."""
         return self._next(self._rows.batch(size, drop_remainder=True))
 
     def dequeue_up_to(self, size: int) -> list[Tensor]:
+        """Returns the tensors of the next batch. The last may have fewer than `size` rows."""
         return self._next(self._rows.batch(size))
 
     def _next(self, batches: Any) -> list[Tensor]:
-        """The rows' numbers, and then each column."""
+        """Returns the next batch as the queue would: the row indices, and then each column."""
 
         def take(rows: Any) -> list[Any]:
             return [column[rows] for column in self._columns]

@@ -1,4 +1,4 @@
-"""Feeds the graph from a user's `input_fn`."""
+"""Builds the `Feed` of a user's `input_fn`: the tensors that give the model each batch."""
 
 import contextlib
 import logging
@@ -23,6 +23,7 @@ FEATURES, LABELS = "features", "labels"
 
 
 def first_batch(returned: Any, flag: str) -> dict[str, Any]:
+    """Returns the features and labels of one batch, by name, given what an `input_fn` returned."""
     if _is_dataset(returned):
         returned = tf.data.make_initializable_iterator(returned).get_next()
     return _named(returned, flag)
@@ -30,7 +31,7 @@ def first_batch(returned: Any, flag: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class DatasetFeed(Feed):
-    """The `Feed` of an `input_fn` that returns a Dataset."""
+    """The `Feed` of an `input_fn` that returns a Dataset, with that Dataset and its iterator."""
 
     graph: InputGraph
     dataset: Any
@@ -40,7 +41,7 @@ class DatasetFeed(Feed):
 
 
 class Beginning(NamedTuple):
-    """Where a rank's training input begins."""
+    """The seed with which a rank's training input is built, and whether the rank shares it."""
 
     # The same on all ranks.
     seed: int
@@ -49,7 +50,11 @@ class Beginning(NamedTuple):
 
 
 def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Feed:
-    """Ranks that would read the same data make one stream, and take its batches in turn."""
+    """Builds this rank's training batches from the user's `input_fn`.
+
+    Every rank must call it. Ranks that would read the same data build the same stream, and take its
+    batches in turn.
+    """
     context = tf.distribute.InputContext(cluster.size, cluster.rank, cluster.size)
     common = beginning.seed
     takes_turns = False if beginning.keeps_own_stream or cluster.size == 1 else source.takes_turns
@@ -59,7 +64,7 @@ def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Fe
         with source.python_random.restored_afterwards() as restoring:
             source.python_random.start_training_input(python_seed)
             graph = InputGraph(lambda: source.call(context))
-            if graph.has_generator:  # It draws later.
+            if graph.has_generator:  # A generator uses the seeded random state later, as it runs.
                 restoring.pop_all()
         return graph
 
@@ -80,13 +85,17 @@ def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Fe
         if not _is_dataset(returned):
             if source.replays or (len(peers) > 1 and not _is_random(graph)):
                 raise InputError(
-                    f"{source.flag} returns tensors, whose batches can be neither dealt out to the "
-                    "ranks nor replayed. Return the tf.data.Dataset itself; or if it gives each "
-                    "rank its own data, add --nosplit_input."
+                    f"{source.flag} returns tensors, whose batches can be neither split among the "
+                    "ranks nor replayed on resume. Return the tf.data.Dataset itself. If the "
+                    "function already gives each rank its own data, add --nosplit_input instead."
                 )
             return _feed(returned, source.flag, asked, tf.no_op())
         if len(peers) > 1:
-            log.info("The ranks take turns at one stream. If input is slow, use input_context.")
+            log.info(
+                "The ranks take turns at one stream: each runs the whole input pipeline and "
+                "keeps its share of the batches. If input is slow, shard it in the input_fn with "
+                "input_context."
+            )
             returned = _in_fixed_order(graph).shard(len(peers), peers.index(cluster.rank))
         elif cluster.size > 1:
             log.info("Each rank reads all of its own stream from %s.", source.flag)
@@ -107,7 +116,17 @@ def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Fe
 def evaluation_feed(
     source: InputFn, max_batches: int, may_repeat: bool, seed: int, threads: int
 ) -> Feed:
-    """All ranks make one stream from `seed`. Each takes all of it, unless it is given a share."""
+    """Builds the evaluation batches from the user's `input_fn`.
+
+    All ranks build the same stream, and each reads all of it unless `DatasetFeed.share` is fed.
+
+    Args:
+        source: The `input_fn`.
+        max_batches: The most batches to read, or 0 for all.
+        may_repeat: Whether the input will be read more than once, which needs a Dataset.
+        seed: The seed of the pipeline, the same on all ranks.
+        threads: The number of threads for a parallel pipeline.
+    """
     with _seeded(seed), tf.device("/cpu:0"):
         with source.python_random.restored_afterwards():
             source.python_random.start_evaluation_input(seed)
@@ -115,8 +134,9 @@ def evaluation_feed(
         if not _is_dataset(returned := graph.returned):
             if may_repeat:
                 raise InputError(
-                    f"--eval_every_steps: {source.flag} returns tensors, which cannot begin again. "
-                    "Return the tf.data.Dataset itself, or drop the flag."
+                    f"--eval_every_steps: {source.flag} returns tensors, which cannot be "
+                    "restarted for each evaluation. Return the tf.data.Dataset itself, or remove "
+                    "--eval_every_steps."
                 )
             counter = _counter()
             gate = counter.count_up_to(max_batches or 2**62)
@@ -136,10 +156,11 @@ def evaluation_feed(
 def _rehearse(
     build: Callable[[], InputGraph], cluster: Cluster, common: int
 ) -> tuple[int, list[int]]:
-    """Compares pipelines that are built on the side, since an op's seed is fixed as it is made.
+    """Builds the pipeline in a scratch graph, to find the ranks that read the same data.
 
-    Returns the graph seed for this rank, which differs between ranks with different data, and the
-    ranks that may be its peers.
+    Returns this rank's graph seed, which differs between ranks with different data, and the ranks
+    that may be its peers. The seed is needed first, because an op's seed is fixed when it is
+    created.
     """
     with side_graph().as_default(), _seeded(common):
         tf.train.create_global_step()
@@ -157,7 +178,7 @@ def _rehearse(
 
 
 def _sample(dataset: Any) -> list[Any]:
-    """The arrays of the first batch, or none if that takes more than the input_fn has set up."""
+    """Returns the arrays of the Dataset's first batch, or an empty list if it cannot run alone."""
     iterator = tf.data.make_initializable_iterator(dataset)
     batch = tf.nest.flatten(iterator.get_next(), expand_composites=True)
     with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
@@ -203,7 +224,10 @@ def _feed(batch: Any, flag: str, asked: Tensor, initializer: Tensor, *gates: Ten
 def _named(batch: Any, flag: str) -> dict[str, Any]:
     parts = list(batch) if isinstance(batch, list | tuple) else [batch, None]
     if len(parts) != 2 or parts[0] is None or not tf.nest.flatten(parts[0]):
-        raise InputError(f"{flag} must give features, or (features, labels), or a Dataset of them.")
+        raise InputError(
+            f"{flag} must give features, or (features, labels), or a Dataset of them, but "
+            "returned another structure. Correct its return value."
+        )
     named = {key: x for key, x in zip((FEATURES, LABELS), parts, strict=True) if x is not None}
     return dict(tf.nest.map_structure(lambda x: x if tf.is_tensor(x) else tf.constant(x), named))
 
@@ -213,7 +237,7 @@ def _is_dataset(returned: Any) -> bool:
 
 
 def _counter() -> Any:
-    """Its `count_up_to` ends a loop the way an empty iterator does."""
+    """Returns a local counter, whose `count_up_to` ends a loop with an OutOfRangeError."""
     local = [tf.GraphKeys.LOCAL_VARIABLES]
     zero = tf.constant(0, tf.int64)
     return tf.Variable(zero, trainable=False, collections=local, name="batches", use_resource=True)

@@ -1,4 +1,4 @@
-"""The part of a graph that a user's `input_fn` built: what it reads, and whether that repeats."""
+"""Inspects the ops that a user's `input_fn` built: what they read, and whether in a fixed order."""
 
 import hashlib
 import os
@@ -16,7 +16,7 @@ _PARALLEL = re.compile("Parallel|MapAndBatch|ParseExampleDataset")
 
 
 class InputGraph:
-    """Calls `build`, and notes the ops and the functions that it adds to the default graph."""
+    """Calls `build`, and records the ops and functions that it adds to the default graph."""
 
     def __init__(self, build: Callable[[], Any]) -> None:
         graph = tf.get_default_graph()
@@ -29,7 +29,8 @@ class InputGraph:
         self.ops, self.inner_nodes = ops, inner
         self._listings = [op.outputs[0] for op in ops if op.type == "MatchingFiles"]
         self._digests = sorted(map(digest_of, nodes))
-        with warnings.catch_warnings():  # It warns that a function might hide some.
+        # `options` warns that it cannot see those set inside a function.
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             options = getattr(self.returned, "options", lambda: None)()
         self._has_own_threads = bool(options and options.threading.private_threadpool_size)
@@ -42,7 +43,10 @@ class InputGraph:
         self._uses_threads = not has_state and any(map(_PARALLEL.search, (x.op for x in nodes)))
 
     def on_own_threads(self, dataset: Any, threads: int) -> Any:
-        """Otherwise its functions queue behind the step's ops. One thread keeps draws in order."""
+        """Returns `dataset` with its own thread pool, so that it need not wait for the step's ops.
+
+        A pipeline with random or Python ops gets one thread, which keeps their calls in order.
+        """
         options = tf.data.Options()
         # Nothing may read ahead while a saved state is only partly restored.
         options.experimental_warm_start = False
@@ -52,13 +56,16 @@ class InputGraph:
         return dataset.with_options(options)
 
     def fingerprint(self, session: Session) -> str:
-        """It changes with the ops, their constants, and the names and sizes of the files."""
+        """Returns a hash of the pipeline's ops and constants, and of its files' names and sizes."""
         listed = [_describe_files(names) for names in session.run(self._listings)]
         return hashlib.sha256(b"".join([*self._digests, *listed])).hexdigest()[:16]
 
 
 def digest_of(node: Any) -> bytes:
-    """Names are left out, since those of functions count all that the process has made."""
+    """Returns a hash of a node's op type and, for a constant, its value and the files it names.
+
+    Node names are left out, since those of functions depend on what else the process has built.
+    """
     total = hashlib.sha256(node.op.encode())
     if node.op == "Const":
         tensor = node.attr["value"].tensor

@@ -31,7 +31,11 @@ _COMPARED, _REORDERED = 32, 10_000
 
 
 def join_peers(graph: InputGraph, cluster: Cluster) -> list[int]:
-    """Returns this rank's peers, itself included, and edits its graph to read in their order."""
+    """Returns the ranks that read the same data as this one, itself included.
+
+    It also edits this rank's pipeline to read in the same order as they do. Every rank must call
+    it.
+    """
     types = [op.type for op in graph.ops]
     # Ranks may take the first rows of deliberately different orders.
     may_reorder = "ShardDataset" in types or "TakeDataset" not in types
@@ -48,7 +52,7 @@ def join_peers(graph: InputGraph, cluster: Cluster) -> list[int]:
 
 
 def _find_peers(graph: InputGraph, cluster: Cluster, by_seeds: bool) -> list[int]:
-    """The ranks whose graphs read the same data as this one's, which is among them."""
+    """Returns the ranks whose pipelines read the same data as this one's, itself included."""
     parts = sorted(map(digest_of, graph.inner_nodes))
     for op in graph.ops:
         parts.append(op.type.encode())
@@ -63,7 +67,10 @@ def _find_peers(graph: InputGraph, cluster: Cluster, by_seeds: bool) -> list[int
 def compare_generators(
     generators: Sequence[Generator], peers: list[int], cluster: Cluster, seed: int
 ) -> list[int]:
-    """Those of the peers whose generators yield the same elements. Every rank must call it."""
+    """Returns those of `peers` whose generators yield the same elements as this rank's.
+
+    Generators that differ only in order are all shuffled by `seed`. Every rank must call it.
+    """
     if len(peers) == 1:
         generators = ()
     for generator in generators:
@@ -83,10 +90,11 @@ def compare_generators(
 def compare_batches(
     sample: Callable[[], Sequence[Any]], peers: list[int], cluster: Cluster
 ) -> list[int]:
-    """Those of the peers whose first batch is of the same rows. Every rank must call it.
+    """Returns those of `peers` whose first batch has the same rows as this rank's.
 
-    `sample` reads that batch anew. Random augmentation may change some of its arrays, which shows
-    when it is read twice. All others must agree, and so must one that tells the rows apart.
+    Every rank must call it. `sample` reads that batch anew. Random augmentation may change some of
+    its arrays, which shows when it is read twice. All other arrays must agree, and so must at least
+    one whose rows differ from each other.
     """
     batch = sample()
     own = [_hash(*_described(array)) for array in batch]
@@ -112,17 +120,20 @@ def compare_batches(
 
 
 def divides_after_shuffling(graph: InputGraph) -> bool:
-    """Whether it may pick its share from a shuffled stream, which all must then shuffle alike."""
+    """Returns whether the pipeline may select elements after a shuffle, as `shard` does.
+
+    All ranks must then shuffle in the same order.
+    """
     shuffles = [op for op in graph.ops if "Shuffle" in op.type]
     is_picked = any(_SELECTS.search(op.type) for op in reachable(shuffles, consumers))
     return is_picked or any(node.op == "ShardDataset" for node in graph.inner_nodes)
 
 
 def _copy_row_orders(graph: InputGraph, cluster: Cluster) -> None:
-    """Where ranks hold the same rows in their constants, all take the order of the first of them.
+    """Reorders the pipeline's constant arrays to match the first rank that has the same rows.
 
     A row spans all the arrays of one length. Ranks with different examples may well have equally
-    many of each label, and reordering the labels alone would part them from their examples.
+    many of each label, and reordering the labels alone would separate them from their examples.
     """
     arrays = [x for x in graph.ops if x.type == "Const" and x.outputs[0].shape.rank]
     everyones = cluster.gather([_hash(*_data_of(op)) for op in arrays])
@@ -149,7 +160,10 @@ def _copy_row_orders(graph: InputGraph, cluster: Cluster) -> None:
 
 
 def _other_data(graph: InputGraph, known: Sequence[Any]) -> list[bytes]:
-    """The files and arrays besides `known`. Single numbers are left out, as one may be the rank."""
+    """Returns bytes that identify the pipeline's files and arrays, apart from the ops in `known`.
+
+    Scalars are left out, since one may be the rank.
+    """
     inner = [x for x in graph.inner_nodes if x.op == "Const"]
     parts = sorted(digest_of(x) for x in inner if x.attr["value"].tensor.tensor_shape.dim)
     for op in (op for op in graph.ops if op not in known):
@@ -169,7 +183,7 @@ def _length(op: Any) -> int:
 
 
 def _copy_seeds(graph: InputGraph, cluster: Cluster, source: int) -> None:
-    """For a shuffle that was seeded with the rank, or with the time."""
+    """Gives the pipeline the seeds of rank `source`, in case they depend on rank or time."""
     own = _seeds(graph)
     wanted = cluster.gather(own)[source]
     for (op, name), old, new in zip(_seed_places(graph), own, wanted, strict=False):
@@ -179,7 +193,7 @@ def _copy_seeds(graph: InputGraph, cluster: Cluster, source: int) -> None:
 
 
 def _seed_places(graph: InputGraph) -> list[tuple[Any, str]]:
-    """Each op that holds a seed, with the name of the attribute that it is in."""
+    """Returns each op that holds a seed, with the name of the attribute that it is in."""
     constants = [(op, "value") for op in graph.ops if op.type == "Const" and _is_seed(op)]
     random_ops = [op for op in graph.ops if op.type != "Const" and "seed2" in op.node_def.attr]
     return constants + [(op, name) for op in random_ops for name in ("seed", "seed2")]
@@ -193,7 +207,7 @@ def _seeds(graph: InputGraph) -> list[int]:
 
 
 def _fix_parallel_order(graph: InputGraph) -> None:
-    """A sloppy interleave or map yields whatever is ready first, which differs between ranks."""
+    """Makes parallel interleaves and maps deterministic, so that all ranks get the same order."""
     for op in (op for op in graph.ops if "Parallel" in op.type or "ParseExample" in op.type):
         if "sloppy" in op.node_def.attr:
             set_attribute(op, "sloppy", False)
@@ -207,7 +221,7 @@ def _is_seed(op: Any) -> bool:
 
 
 def _data_of(op: Any) -> list[bytes]:
-    """What to compare of the files that an op lists, or of the constant that it holds."""
+    """Returns bytes that identify the files that an op lists, or the constant that it holds."""
     if op.type == "MatchingFiles" and (patterns := _constant(op.inputs[0])) is not None:
         texts = map(os.fsdecode, patterns.ravel())
         names = [name for text in texts for name in sorted(tf.io.gfile.glob(text))]
@@ -216,7 +230,7 @@ def _data_of(op: Any) -> list[bytes]:
 
 
 def _is_data(op: Any) -> bool:
-    """Seeds are not, nor the place of a cache, nor a pattern, whose files are compared instead."""
+    """Returns whether a constant is data, and not a seed, a cache's path or a file pattern."""
     is_place = any(x.type.startswith(("CacheDataset", "MatchingFiles")) for x in consumers(op))
     return not (_is_seed(op) or (is_place and op.outputs[0].dtype == tf.string))
 
@@ -229,7 +243,7 @@ def _constant(tensor: Any) -> Any:
 
 
 def _row_keys(*arrays: Any) -> Any:
-    """For each row of these arrays side by side, bytes that are equal where the rows are."""
+    """Returns a key for each row of the arrays taken together. Equal rows get equal keys."""
     columns = [_row_bytes(value) for value in arrays if value.size]
     if not columns:
         return np.zeros(0, "S1")
@@ -245,7 +259,7 @@ def _row_bytes(value: Any) -> Any:
 
 
 def _described(value: Any) -> list[bytes]:
-    """What to compare of an array. A string that names a file stands for that file's content."""
+    """Returns bytes that identify an array. A string that names a file stands for its content."""
     if value.dtype != object:
         return [value.tobytes()]
     texts = list(map(os.fsencode, value.ravel()))
@@ -253,7 +267,10 @@ def _described(value: Any) -> list[bytes]:
 
 
 def _describe_file(name: bytes) -> bytes:
-    """Hosts may keep different data under one name, or copies of a file in different folders."""
+    """Returns a file's base name, size and a sample of its content, or `name` if it is no file.
+
+    Hosts may keep different data under one path, or copies of a file in different folders.
+    """
     with contextlib.suppress(OSError, ValueError):  # Most strings are not the names of files.
         if os.path.isfile(name):
             with open(name, "rb") as file:

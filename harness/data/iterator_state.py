@@ -1,4 +1,4 @@
-"""Ops that save and restore a user's iterator, with the seeds of its shuffles' coming passes."""
+"""Ops that save and restore a user's tf.data iterator, with the seeds of its later shuffles."""
 
 from typing import Any
 
@@ -11,11 +11,14 @@ _IGNORE, _FAIL = 1, 2
 
 
 class IteratorState:
-    """The state of a feed's iterator. Build it after the model, whose ops' seeds count earlier ops.
+    """Saves and restores the iterator of a `DatasetFeed`.
+
+    Create it after the model, since adding ops earlier would change the seeds of the model's random
+    ops.
 
     TensorFlow saves a shuffle's seed generator with that shuffle's iterator, and drops both once it
     has run out, although later stages still hold its elements. So each such generator is shared
-    with an iterator of ours, which is never read, and only saved.
+    with a helper iterator, which is never read, and only saved.
     """
 
     def __init__(self, feed: DatasetFeed, threads: int) -> None:
@@ -32,32 +35,44 @@ class IteratorState:
             self._given = tf.placeholder(tf.string, [])
             parts = tf.io.parse_tensor(self._given, tf.string)
             self._restore = _deserialize(own, parts[0])
-            # Afterwards, since restoring an iterator first draws new seeds.
+            # The helpers come second, since restoring an iterator advances its seed generators.
             with tf.control_dependencies([self._restore]):
                 rest = [_deserialize(handle, parts[n]) for n, handle in enumerate(others, 1)]
             self._restore = tf.group(self._restore, rest)
             self.has_more = feed.iterator.get_next_as_optional().has_value()
 
     def save(self, session: Session, only_if_whole: bool) -> bytes:
-        """With `only_if_whole`, a pipeline whose functions have state is an OpError."""
+        """Returns the iterator's serialized state.
+
+        If the pipeline's functions are stateful, it raises `tf.errors.OpError` with
+        `only_if_whole`, and otherwise leaves their state out.
+        """
         while True:
             before, own = session.run(self._others), session.run(self._own[only_if_whole])
             if before == session.run(self._others):  # Prefetching may have begun another pass.
                 return bytes(session.run(self._joined, {self._parts: [own, *before]}))
 
     def restore(self, session: Session, content: bytes) -> None:
+        """Restores the iterator from bytes that `save` returned."""
         session.run(self._restore, {self._given: content})
 
 
 def _may_run_out(op: Any) -> bool:
-    """One that is repeated at once is made anew in the same moment."""
+    """Returns whether `op` is a reshuffling Dataset that is not directly followed by `repeat`.
+
+    TensorFlow drops the seed generator of such a shuffle once its elements run out.
+    """
     if op.type != "ShuffleDataset" or not op.get_attr("reshuffle_each_iteration"):
         return False
     return any(reader.type != "RepeatDataset" for reader in op.outputs[0].consumers())
 
 
 def _share_generator(shuffle: Any, start: Any) -> tuple[Tensor, Any]:
-    """Returns our iterator, and the op that makes it once `start` has made the user's."""
+    """Makes a shuffle share its seed generator with a helper iterator, through which it is saved.
+
+    Returns the helper's handle, and the op that initializes it after `start` has initialized the
+    user's iterator.
+    """
     source, size, seed, seed2 = shuffle.inputs
     spec = {name: shuffle.get_attr(name) for name in ("output_types", "output_shapes")}
 
@@ -87,11 +102,12 @@ def _share_generator(shuffle: Any, start: Any) -> tuple[Tensor, Any]:
     shared = generator()
     reroute(shuffle.outputs[0], shuffled(source, shared, **spec))
     with tf.control_dependencies([start]):
-        (handle, made), (twin, made_twin) = keeper(shared), keeper(generator())
-    # Making ours drew seeds. With the twin's state there has been one draw, as there was before,
-    # unless this shuffle feeds another and so begins later. That one then skips its first order.
-    with tf.control_dependencies([made, made_twin]):
-        return handle, _deserialize(handle, _serialized(twin, _FAIL))
+        (handle, made), (fresh, made_fresh) = keeper(shared), keeper(generator())
+    # Creating the helper advanced the shared seed generator. Resetting it from a fresh copy leaves
+    # it advanced once, as it would be without the helper. A shuffle that feeds another one starts
+    # later, and so skips its first order.
+    with tf.control_dependencies([made, made_fresh]):
+        return handle, _deserialize(handle, _serialized(fresh, _FAIL))
 
 
 def _serialized(handle: Tensor, policy: int) -> Tensor:

@@ -1,8 +1,8 @@
 """Seeds the global generators of `random` and NumPy for a user's `input_fn`.
 
-An `input_fn` that shuffles with them must give the same order on every rank, and again when the
-run resumes. A generator that the user's modules seed or draw from as they are imported is not
-seeded again, so that such code gets the numbers that it would get from a plain Estimator.
+An `input_fn` that shuffles with them must give the same order on every rank, and again when the run
+resumes. A generator that the user's modules seed or use as they are imported is not seeded again,
+so that such code gets the numbers that it would get from a plain Estimator.
 """
 
 import contextlib
@@ -23,12 +23,18 @@ _changed_by: dict[str, list[bool]] = {}
 
 
 def note_states_before_import(model: str) -> None:
-    """Call it just before the module that --model names is imported, unless it already was."""
+    """Records the states of `random` and `np.random`, to tell later if a module changed them.
+
+    Call it just before the first import of the module that `model`, the value of --model, names.
+    """
     _before_import[model.partition(":")[0]] = _states()
 
 
 class PythonRandom:
-    """The generators as the user's modules left them. Make it once those are imported."""
+    """Seeds `random` and `np.random` for an `input_fn`, unless the user's module has used them.
+
+    Create it after importing the module that `model`, the value of --model, names.
+    """
 
     def __init__(self, model: str = "") -> None:
         self._after_import, module = _states(), model.partition(":")[0]
@@ -38,7 +44,10 @@ class PythonRandom:
         self._is_users = _changed_by.get(module, [True] * len(_GENERATORS))
 
     def start_training_input(self, seed: int) -> None:
-        """Sets the generators for a call of the training `input_fn`, whatever was called before."""
+        """Seeds the generators before a call of the training `input_fn`.
+
+        One that the user's module changed is reset to its state after that import instead.
+        """
         for (_, set_state, set_seed), state, is_users in zip(
             _GENERATORS, self._after_import, self._is_users, strict=True
         ):
@@ -48,15 +57,16 @@ class PythonRandom:
                 set_seed(seed)
 
     def start_evaluation_input(self, seed: int) -> None:
+        """Seeds the generators that the user's module left alone, for the evaluation `input_fn`."""
         for (_, _, set_seed), is_users in zip(_GENERATORS, self._is_users, strict=True):
             if not is_users:
                 set_seed(seed)
 
     @contextlib.contextmanager
     def restored_afterwards(self) -> Iterator[contextlib.ExitStack]:
-        """Undoes our seeding, so that noise that the model draws differs between the ranks.
+        """Undoes our seeding when the block ends, so that the model's own noise differs by rank.
 
-        Calling `pop_all` on the result keeps the seeded states instead.
+        Calling `pop_all` on the yielded `ExitStack` keeps the seeded states instead.
         """
         with contextlib.ExitStack() as stack:
             for (get_state, set_state, _), is_users in zip(

@@ -43,7 +43,7 @@ class EqualUpdates(Rule):
 
 
 def _merge_rows_first(op: Any) -> None:
-    """A GPU adds rows that have the same index atomically, in no fixed order."""
+    """Sums rows of equal index before a scatter op, which on a GPU adds them in any order."""
     _, indices, values = op.inputs
     if indices.op.type == "Unique" or indices.shape.rank != 1 or values.shape.rank == 0:
         return

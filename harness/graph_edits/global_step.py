@@ -62,7 +62,7 @@ class GlobalStepOrder(Rule):
 
     @functools.cached_property
     def _run(self) -> set[Any]:
-        """The ops that one training step of the spec runs."""
+        """The set of ops that the spec's train op and loss depend on."""
         fetches = tf.nest.flatten([self._spec.train_op, self._spec.loss])
         ops = (getattr(fetch, "op", fetch) for fetch in fetches)
         return set(ancestors(op for op in ops if isinstance(op, tf.Operation)))
@@ -78,7 +78,7 @@ class GlobalStepOrder(Rule):
 
 
 def _order(write: Any, run: set[Any], may_wait_for: Callable[[Any], bool]) -> None:
-    """Has `write` wait for each read among the ops in `run` that comes neither before nor after."""
+    """Makes `write` wait for each read of the global step in `run` that is unordered with it."""
     writes = _writes(write.graph)
     readers = [op for op in _users(_step(write.graph)) if op in run and op not in writes]
     if not readers:
@@ -93,14 +93,14 @@ def _order(write: Any, run: set[Any], may_wait_for: Callable[[Any], bool]) -> No
 
 
 def _step(graph: Any) -> Any:
-    """The variable of the global step, if the graph has one that is not mirrored."""
+    """Returns the graph's global step variable, or None if it has none or a mirrored one."""
     steps = graph.get_collection(tf.GraphKeys.GLOBAL_STEP)
     is_plain = len(steps) == 1 and isinstance(getattr(steps[0], "op", None), tf.Operation)
     return steps[0] if is_plain else None
 
 
 def _writes(graph: Any) -> list[Any]:
-    """The ops that set the global step, apart from its initializer and those in a loop."""
+    """Returns the ops that set the global step, apart from its initializer and those in a loop."""
     if (step := _step(graph)) is None:
         return []
     aliases, initializer = _reached(step.op, _ALIASES), getattr(step, "initializer", None)
@@ -118,19 +118,19 @@ def _written_inputs(op: Any) -> list[Any]:
 
 
 def _users(step: Any) -> list[Any]:
-    """The ops that read or write the step's own buffer."""
+    """Returns the ops that read or write the memory of the global step variable."""
     aliases = _reached(step.op, _ALIASES)
     users = (op for alias in aliases for op in consumers(alias) if op not in aliases)
     return list(dict.fromkeys(users))
 
 
 def _reached(start: Any, types: frozenset[str]) -> list[Any]:
-    """This op, and those that its value reaches through ops of the given types."""
+    """Returns `start`, and the ops that its value reaches through ops of the given types."""
     return reachable([start], lambda op: [x for x in consumers(op) if x.type in types])
 
 
 def _outlets(reader: Any, write: Any) -> list[Any]:
-    """The ops to wait for, so as to be sure that the read is done. It may be none."""
+    """Returns the ops that `write` can wait for to be sure that `reader` has run, if any."""
     if reader.type in CALLS:
         # Once a function is inlined, a control edge from its call does not wait for its reads.
         outlets = consumers(reader)
@@ -143,10 +143,10 @@ def _outlets(reader: Any, write: Any) -> list[Any]:
 
 
 def _may_be_dead(end: Any, write: Any) -> bool:
-    """Whether it hangs on a `Switch` other than those of the branch that the write lies in.
+    """Returns whether `end` may lie in an untaken branch when `write` runs.
 
     An op that waits for one in an untaken branch is silently skipped. TensorFlow does not record
-    that the gradient of a branch lies in that branch, so this looks at the edges.
+    that the gradient of a branch lies in that branch, so this follows the edges to `Switch` ops.
     """
     step = _step(write.graph).op
     return any(
@@ -156,7 +156,7 @@ def _may_be_dead(end: Any, write: Any) -> bool:
 
 
 def _has_no_side_effects(end: Any) -> bool:
-    """Whether running it needs no feed, and does no more to any state than read a variable."""
+    """Returns whether the op can run without a feed, and touches no state but to read variables."""
     return not any(
         op.type == "Placeholder"
         or may_write(op)
@@ -166,7 +166,7 @@ def _has_no_side_effects(end: Any) -> bool:
 
 
 def _bias_corrections(reader: Any) -> list[Any]:
-    """The `Pow` ops of each `1 - beta ** step` that takes its step from this reader."""
+    """Returns the `Pow` op of each `1 - beta ** step` that takes its step from `reader`."""
     if reader.type not in ("Cast", "ReadVariableOp"):
         return []
     steps = _reached(reader, _ALIASES | {"Cast"})
@@ -182,6 +182,7 @@ def _bias_corrections(reader: Any) -> list[Any]:
 
 
 def _count_from_one(powers: list[Any]) -> None:
+    """Adds 1 to the exponent of each `Pow` op, so that a bias correction is not 0 at step 0."""
     if powers:
         log.warning(
             "The optimizer's bias correction raced with the increment of the global step. "

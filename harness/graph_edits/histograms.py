@@ -47,6 +47,8 @@ class SparseHistograms(Rule):
 
 
 def _with_zeros(summary: Tensor, count: Tensor) -> Tensor:
+    """Returns a serialized histogram summary with `count` more zeros in it."""
+
     def in_histogram(old: Fields) -> Fields:
         place = tf.reduce_sum(tf.cast(old["bucket_limit"] <= 0, tf.int32))
         added = count * tf.one_hot(place, tf.size(old["bucket"]), dtype=tf.float64)
@@ -64,7 +66,10 @@ def _with_zeros(summary: Tensor, count: Tensor) -> Tensor:
 def _edited(
     message: Tensor, kind: str, types: dict[str, Any], change: Callable[[Fields], Fields]
 ) -> Tensor:
-    """In ops and not in Python, since the session may be another process's."""
+    """Returns a serialized proto of type `kind`, with the fields that `change` returns replaced.
+
+    It uses ops and not Python, since the session may run in another process.
+    """
     names, kind = list(types), f"tensorflow.{kind}"
     sizes, values = tf.io.decode_proto(tf.reshape(message, [1]), kind, names, list(types.values()))
     fields = dict(zip(names, values, strict=True))

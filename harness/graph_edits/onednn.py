@@ -25,7 +25,7 @@ _WITHOUT_ONEDNN = {"padding": "EXPLICIT", "explicit_paddings": [0] * 8}
 
 
 def is_in_use() -> bool:
-    """Whether this process runs oneDNN's kernels for x86."""
+    """Returns whether TensorFlow uses oneDNN's x86 kernels in this process."""
     return onednn_is_on() and platform.machine() == "x86_64"
 
 
@@ -64,7 +64,7 @@ def remove_workarounds(graph_def: Any) -> Any:
 
 
 def _is_plain(op: Any) -> bool:
-    """Whether its ranks and kernel are known, it has no groups, and its padding has a name."""
+    """Returns whether a convolution has known shapes, no groups and no explicit padding."""
     image, kernel = op.inputs[0], op.inputs[1] if op.type == "Conv2D" else op.outputs[0]
     if not (image.shape.rank and kernel.shape.is_fully_defined()):
         return False
@@ -73,9 +73,10 @@ def _is_plain(op: Any) -> bool:
 
 
 def _may_get_one_image(op: Any) -> bool:
-    """At batch 1, TensorFlow leaves a 2-D kernel that is no constant in its own layout.
+    """Returns whether a `Conv2D` may run at batch size 1 on a slow oneDNN kernel.
 
-    oneDNN has fast code for that layout only with AVX-512.
+    At that size TensorFlow leaves a filter that is not a constant in its own layout, for which
+    oneDNN has fast code only with AVX-512.
     """
     image, kernel = op.inputs
     if image.dtype != tf.float32 or kernel.op.type == "Const" or not _is_plain(op):
@@ -84,6 +85,7 @@ def _may_get_one_image(op: Any) -> bool:
 
 
 def _in_three_dimensions(op: Any) -> Tensor:
+    """Computes a `Conv2D` as a `Conv3D` of depth 1."""
     image, kernel = op.inputs
     layout = op.get_attr("data_format").decode()
     depth = layout.index("H")
@@ -103,11 +105,11 @@ def _in_three_dimensions(op: Any) -> Tensor:
 
 
 class _Axis(NamedTuple):
-    """One spatial axis of a filter gradient."""
+    """The sizes, stride and dilation along one spatial axis of a convolution's filter gradient."""
 
     place: int
-    # Of the image, if it is known.
-    side: int | None
+    # The image's size along this axis, if it is known.
+    size: int | None
     taps: int
     stride: int
     dilation: int
@@ -133,22 +135,31 @@ def _has_bad_filter_gradient(op: Any) -> bool:
 
 
 def _skips_thin_pixels(op: Any) -> bool:
-    """With a strided 1x1 kernel and less than a block of channels, oneDNN writes out of bounds."""
+    """Returns whether the filter is 1x1 and strided, on fewer than 16 channels.
+
+    For its gradient, oneDNN writes out of bounds.
+    """
     axes = _axes(op)
     is_thin = op.outputs[0].shape[-2] < CHANNELS_IN_A_BLOCK
     return bool(is_thin) and all(x.taps == 1 for x in axes) and any(x.stride > 1 for x in axes)
 
 
 def _needs_padding_first(op: Any) -> bool:
-    """oneDNN has no fast code that pads the depth, or an image smaller than the kernel."""
+    """Returns whether the op pads the depth axis, or an image smaller than the kernel.
+
+    For those, oneDNN has no fast code.
+    """
     axes = _axes(op)
     pads_depth = len(axes) == 3 and axes[0].taps > 1
-    is_small = any(axis.side is not None and axis.side < axis.reach for axis in axes)
+    is_small = any(axis.size is not None and axis.size < axis.reach for axis in axes)
     return op.get_attr("padding") == b"SAME" and (pads_depth or is_small)
 
 
 def _is_beyond_onednn(op: Any) -> bool:
-    """Such as a text model's, whose kernel is as wide as the embedding."""
+    """Returns whether TensorFlow's own kernel computes this filter gradient faster than oneDNN.
+
+    That is so for very wide filters, as in text models, and for depthwise ones of unusual sizes.
+    """
     if op.get_attr("data_format") != b"NHWC":  # TensorFlow's own kernel takes no other.
         return False
     height, width = _axes(op)
@@ -160,6 +171,7 @@ def _is_beyond_onednn(op: Any) -> bool:
 
 
 def _plainer_filter_gradient(op: Any) -> Tensor:
+    """Computes a filter gradient with the striding or padding done first, or without oneDNN."""
     image, sizes, upstream = op.inputs
     settings = {name: op.get_attr(name) for name in ("strides", "data_format", "dilations")}
     if _skips_thin_pixels(op):
@@ -169,8 +181,8 @@ def _plainer_filter_gradient(op: Any) -> Tensor:
         margins = [[0, 0]] * image.shape.rank
         for axis in _axes(op):
             # Not the static shape, since nothing checks what a script has said in `set_shape`.
-            side = tf.raw_ops.Shape(input=image)[axis.place]
-            total = tf.maximum(axis.reach - 1 - (side - 1) % axis.stride, 0)
+            size = tf.raw_ops.Shape(input=image)[axis.place]
+            total = tf.maximum(axis.reach - 1 - (size - 1) % axis.stride, 0)
             margins[axis.place] = [total // 2, total - total // 2]
         image = tf.pad(image, margins)
     if _is_beyond_onednn(op):
@@ -182,7 +194,10 @@ def _plainer_filter_gradient(op: Any) -> Tensor:
 
 
 def _has_slow_input_gradient(op: Any) -> bool:
-    """A text model's again: oneDNN fills its vectors with channels, and that has one."""
+    """Returns whether the filter is wide and has few channels, as in a text model.
+
+    Its input gradient is slow in oneDNN, which vectorizes over channels.
+    """
     kernel, image = op.inputs[1].shape, op.outputs[0].shape
     if not (kernel.is_fully_defined() and image.rank and image[-1] == kernel[2]):
         return False
@@ -193,6 +208,7 @@ def _has_slow_input_gradient(op: Any) -> bool:
 
 
 def _own_input_gradient(op: Any) -> Tensor:
+    """Computes a convolution's input gradient with TensorFlow's own kernel."""
     sizes, kernel, upstream = op.inputs
     return tf.raw_ops.Conv2DBackpropInput(
         input_sizes=sizes,
@@ -204,11 +220,14 @@ def _own_input_gradient(op: Any) -> Tensor:
 
 
 def _is_in_constant_layer_norm(op: Any) -> bool:
-    """TensorFlow fuses gamma * rsqrt(variance + epsilon) once gamma is constant, less epsilon."""
+    """Returns whether an `Rsqrt` belongs to a layer norm whose gamma is a constant.
+
+    TensorFlow fuses such a norm into a oneDNN op, and loses its epsilon.
+    """
     if not any(term.op.type == "Mean" for term in op.inputs[0].op.inputs):
         return False
-    products = (reader for reader in op.outputs[0].consumers() if reader.type == "Mul")
-    return any(tf.get_static_value(x) is not None for each in products for x in each.inputs)
+    multiplies = (reader for reader in op.outputs[0].consumers() if reader.type == "Mul")
+    return any(tf.get_static_value(x) is not None for each in multiplies for x in each.inputs)
 
 
 def _reciprocal_of_root(op: Any) -> Tensor:
@@ -216,7 +235,7 @@ def _reciprocal_of_root(op: Any) -> Tensor:
 
 
 def _beside(op: Any) -> Any:
-    """In an imported loop, new constants must wait for something inside it."""
+    """Returns a scope whose new ops, even constants, run in the same loop frame as `op`."""
     return tf.control_dependencies([tf.identity(op.inputs[0]), *op.control_inputs])
 
 

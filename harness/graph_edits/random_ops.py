@@ -1,7 +1,7 @@
 """Moves the state of a graph's random ops, such as dropout's, into variables that can be saved.
 
 TensorFlow's stateful ops run Philox from their two seeds, and advance it by 256 counts for each
-number drawn. `RngReadAndSkip` advances a variable alike, so the numbers stay the same.
+random value. `RngReadAndSkip` advances a variable in the same way, so the values stay the same.
 """
 
 from collections.abc import Iterable
@@ -45,7 +45,7 @@ class SavedRandomOps(Rule):
             self.unsaved.add(op.type)
 
     def edit_function(self, graph: Any, is_control_flow: bool) -> None:
-        """Does the same for a function that has just been traced, if it is a branch or a loop.
+        """Replaces the random ops in the just traced graph of a `tf.cond` branch or a loop body.
 
         A `tf.function` stays as it is, because it may be compiled, or be called again in a graph
         without these variables.
@@ -73,15 +73,16 @@ class SavedRandomOps(Rule):
         ]
 
     def start(self, session: Session, saved: list[list[int]]) -> None:
-        """States that were saved for other ops than these are passed over."""
+        """Loads the `saved` states, or the initial ones if their number does not match."""
         states = saved if len(saved) == len(self._handles) else self._first_states
         session.run(self._writes, {self._given: states})
 
     def states(self, session: Session) -> list[list[int]]:
+        """Returns the current state of each random op, for a checkpoint."""
         return [state.tolist() for state in session.run(self._reads)]
 
     def _keep_iterations_in_order(self, graph: Any) -> None:
-        """Otherwise which iteration gets which draw would depend on timing."""
+        """Makes loops run one iteration at a time, so that their random values repeat."""
         for op in graph.get_operations() if self._handles else ():
             is_entry = (
                 op.type.endswith("Enter") and op.get_attr("frame_name").decode() in self._loops
@@ -100,17 +101,20 @@ class SavedRandomOps(Rule):
             count = tf.cast(tf.reduce_prod(tf.cast(shape, tf.int64)), tf.uint64)
             state = tf.raw_ops.RngReadAndSkip(resource=handle, alg=_PHILOX, delta=count)
             counter, key = (tf.bitcast(part, tf.uint64) for part in (state[:2], state[2:]))
-            draw = getattr(tf.raw_ops, _STATELESS[op.type])
-            drawn = draw(shape=shape, key=key, counter=counter, alg=_PHILOX, **own)
-        reroute(op.outputs[0], drawn)
+            stateless_op = getattr(tf.raw_ops, _STATELESS[op.type])
+            values = stateless_op(shape=shape, key=key, counter=counter, alg=_PHILOX, **own)
+        reroute(op.outputs[0], values)
 
 
 def is_random(op: Any) -> bool:
-    """Whether it is a stateful random op."""
+    """Returns whether `op` is a stateful random op."""
     definition = op.op_def
     return bool(definition.is_stateful and any(x.name == "seed2" for x in definition.attr))
 
 
 def _handle(number: int) -> Tensor:
-    """Handles of one name, on one device, are of one variable."""
+    """Returns a handle to the variable with the state of the random op `number`.
+
+    Handles with the same name on the same device refer to the same variable.
+    """
     return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[3], shared_name=f"random_state/{number}")

@@ -1,4 +1,4 @@
-"""`Rule`, the one form that every edit of a finished graph takes."""
+"""`Rule`, the base class of every edit that is made to a finished graph."""
 
 import abc
 from collections.abc import Iterable

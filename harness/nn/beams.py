@@ -6,11 +6,15 @@ from harness.compat import Tensor, tf
 
 
 def pick(x: Tensor, beams: Tensor) -> Tensor:
+    """Gathers from `x` [batch, beams, ...] the beams that `beams` [batch, beams] lists."""
     return tf.gather(x, beams, axis=1, batch_dims=1)
 
 
 def ancestors(parent_ids: Tensor, lengths: Tensor) -> Tensor:
-    """For each step, the place that each final beam had then. `lengths` is [batch]."""
+    """Returns the index that each final beam had at each step, as [steps, batch, beams].
+
+    `parent_ids` has that shape too, and `lengths` is [batch].
+    """
     steps, batch, beams = tf.unstack(tf.shape(parent_ids))
     own = tf.tile(tf.range(beams)[None], [batch, 1])
 
@@ -28,7 +32,10 @@ def gather_tree(
     end_token: Any,
     name: Any = None,
 ) -> Tensor:
-    """Each beam's tokens, time first. All from its first `end_token` on are that."""
+    """Returns each final beam's tokens as [steps, batch, beams], like TF1's `gather_tree`.
+
+    Everything after a beam's first `end_token` is filled with that token.
+    """
     step_ids, lengths = tf.convert_to_tensor(step_ids), tf.to_int32(max_sequence_lengths)
     ids = tf.gather(step_ids, ancestors(parent_ids, lengths), axis=2, batch_dims=2)
     is_beyond = tf.range(tf.shape(ids)[0])[:, None, None] >= lengths[:, None]

@@ -1,4 +1,4 @@
-"""How a model's graph is to be computed."""
+"""`Compute`: the precision, device and random seed with which a model builds its graph."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -17,9 +17,9 @@ class Compute:
     dtype: tf.DType = tf.float32
     fuser: Fuser = field(default_factory=lambda: Fuser(enabled=False))
     on_gpu: bool = False
-    # Each new shape recompiles the whole step, so there should be very few.
+    # Whether XLA compiles the whole step. Each new shape then recompiles it, so use few shapes.
     whole_graph_compiled: bool = False
-    # What TensorFlow's AMP rewrite makes of a GPU's float32. A model may cast to it itself.
+    # The dtype to which TensorFlow's AMP rewrite casts float32 on a GPU, if it is on.
     rewritten_dtype: tf.DType | None = None
     # Two int64 values that identify the seed, rank and micro-batch. None outside training.
     seed: Tensor | None = None
@@ -32,20 +32,28 @@ class Compute:
 
     @property
     def training(self) -> bool:
+        """Whether the graph is built for training, and so has dropout and batch statistics."""
         return self.seed is not None
 
     @property
     def hashes_dropout(self) -> bool:
-        """A hash costs less than a generator, except as separate kernels on a GPU."""
+        """Whether dropout masks come from a hash of each index, and not from a random op.
+
+        The hash is faster, except on a GPU without XLA, where it runs as separate kernels.
+        """
         return self.whole_graph_compiled or not self.on_gpu
 
     @property
     def needs_fences(self) -> bool:
-        """See `harness.nn.fences`."""
+        """Whether layers should add the XLA optimization barriers of `harness.nn.fences`."""
         return self.whole_graph_compiled and self.training
 
     def random_key(self) -> Tensor:
-        """Two random int32 values, different at each call site."""
+        """Returns a seed for a stateless random op, as two int32 values.
+
+        It depends on the run's seed, the rank and the micro-batch, and differs for each call.
+        Outside training it is zeros.
+        """
         if self.seed is None:
             return tf.zeros([2], tf.int32)
         seed = self.seed + tf.constant([next(self._sites) << 48, 0], tf.int64)

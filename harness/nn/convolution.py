@@ -15,11 +15,15 @@ _MIN_SLICE_CHANNELS = 32
 
 
 def variance_scaling(name: str, scale: float, mode: str, distribution: str) -> Any:
-    """Seeded by name, so that initial values do not depend on the rest of the graph."""
+    """Returns a variance-scaling initializer that is seeded by the variable's `name`.
+
+    The initial values then do not depend on the rest of the graph.
+    """
     return tf.variance_scaling_initializer(scale, mode, distribution, zlib.crc32(name.encode()))
 
 
 def weight(name: str, shape: list[int], initializer: Any, trainable: bool = True) -> Tensor:
+    """Creates or reuses a variable of the model, and returns its value as a tensor."""
     kept = None if trainable else [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MODEL_VARIABLES]
     variable = tf.get_variable(
         name, shape, None, initializer, trainable=trainable, collections=kept
@@ -28,7 +32,7 @@ def weight(name: str, shape: list[int], initializer: Any, trainable: bool = True
 
 
 def statistic(name: str, shape: list[int], start: float) -> Any:
-    """A weight of the model that is tracked, not trained."""
+    """Creates or reuses a non-trainable variable, such as a moving mean, filled with `start`."""
     collections = [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MOVING_AVERAGE_VARIABLES]
     initializer = tf.constant_initializer(start)
     return tf.get_variable(
@@ -48,15 +52,16 @@ class ConvLayers:
         self.spatial_axes = [2, 3] if channels_first else [1, 2]
 
     def enter(self, images: Tensor) -> Tensor:
-        """From float32 NHWC to the type and layout that the layers use."""
+        """Converts float32 NHWC images to the dtype and layout that the layers use."""
         images = tf.cast(images, self.compute.dtype)
         return tf.transpose(images, [0, 3, 1, 2]) if self._channels_first else images
 
     def channels(self, x: Tensor) -> int:
+        """Returns the number of channels of a batch of images."""
         return int(x.shape[1 if self._channels_first else 3])
 
     def conv(self, x: Tensor, kernel: Tensor, stride: int = 1, padding: Padding = "SAME") -> Tensor:
-        """It is grouped if the kernel, in HWIO, has fewer input channels than `x`."""
+        """Convolves `x` with an HWIO kernel, in groups if the kernel has fewer channels."""
         kernel = tf.cast(kernel, x.dtype)
         x, mode = self._padded(x, int(kernel.shape[0]), stride, padding)
 
@@ -71,25 +76,28 @@ class ConvLayers:
         return tf.concat(list(map(plain, tf.split(x, len(kernels), axis), kernels)), axis)
 
     def add_bias(self, x: Tensor, scope: str) -> Tensor:
+        """Adds the variable `SCOPE/bias` to each channel of `x`."""
         is_image = x.shape.rank == 4
         size = self.channels(x) if is_image else int(x.shape[-1])
         bias = tf.cast(weight(f"{scope}/bias", [size], tf.zeros_initializer()), x.dtype)
         return tf.nn.bias_add(x, bias, self.format if is_image else None, f"{scope}/BiasAdd")
 
     def dense(self, x: Tensor, scope: str, units: int, initializer: Any) -> Tensor:
+        """Applies a dense layer with the variables `SCOPE/kernel` and `SCOPE/bias`."""
         kernel = weight(f"{scope}/kernel", [int(x.shape[-1]), units], initializer)
         return self.add_bias(tf.matmul(x, tf.cast(kernel, x.dtype)), scope)
 
     def max_pool(self, x: Tensor, size: int, stride: int, padding: Padding) -> Tensor:
-        """Symmetric padding is with zeros, so it is meant to go with a ReLU."""
+        """Applies max pooling. "SYMMETRIC" pads with zeros, so use it next to a ReLU."""
         x, mode = self._padded(x, size, stride, padding)
         return tf.nn.max_pool2d(x, size, stride, mode, self.format)
 
     def spatial_mean(self, x: Tensor) -> Tensor:
+        """Returns the mean over height and width, computed in float32."""
         return tf.cast(tf.reduce_mean(tf.cast(x, tf.float32), self.spatial_axes), x.dtype)
 
     def per_channel(self, values: Tensor) -> Tensor:
-        """Shapes [channels] or [batch, channels] to broadcast over an image."""
+        """Reshapes `values`, [channels] or [batch, channels], to broadcast over images."""
         size = int(values.shape[-1])
         return tf.reshape(values, [-1, size, 1, 1] if self._channels_first else [-1, 1, 1, size])
 
@@ -103,7 +111,17 @@ class ConvLayers:
 
 
 class BatchNorm:
-    """A batch-norm layer."""
+    """A batch normalization layer, whose moving statistics change only with an applied update.
+
+    Args:
+        layers: Gives the data format and the `Compute`.
+        scope: The prefix of the variables' names.
+        size: The number of channels.
+        momentum: The decay of the moving statistics.
+        epsilon: Added to the variance.
+        trainable: Whether gamma and beta are trained.
+        first_gamma: The initial value of gamma.
+    """
 
     def __init__(
         self,
@@ -124,7 +142,10 @@ class BatchNorm:
         self._variance = statistic(f"{scope}/moving_variance", [size], 1.0)
 
     def __call__(self, x: Tensor, tracks: bool = True) -> Tensor:
-        """Unless it `tracks`, even training uses the stored statistics."""
+        """Normalizes `x`.
+
+        If `tracks` is false, even training uses the moving statistics unchanged.
+        """
         inputs = (x, self._gamma, self._beta)
         settings = {"epsilon": self._epsilon, "data_format": self._layers.format}
         compute = self._layers.compute
@@ -145,11 +166,11 @@ class BatchNorm:
 
     @property
     def folding_factor(self) -> Tensor:
-        """What a kernel is multiplied by, to take over the scaling that inference does."""
+        """The per-channel factor that folds this norm's scaling into a convolution's kernel."""
         return self._gamma * tf.rsqrt(self._variance + self._epsilon)
 
     def fixed(self, conv: Callable[[Tensor], Tensor], kernel: Tensor) -> Tensor:
-        """The norm of `conv(kernel)` by the stored statistics, at the cost of a bias."""
+        """Returns `conv(kernel)` normalized by the moving statistics, with the norm folded in."""
         factor = self.folding_factor
         y = conv(kernel * factor)
         return tf.nn.bias_add(
@@ -157,7 +178,11 @@ class BatchNorm:
         )
 
     def after_folding(self, y: Tensor, unfolded: Callable[[], Tensor], name: str) -> Tensor:
-        """The rest of the norm. Training corrects for the statistics of the batch's `unfolded`."""
+        """Finishes normalizing `y`, the output of a kernel multiplied by `folding_factor`.
+
+        In training it corrects for the batch's own statistics, taken from `unfolded()`, the output
+        of the original kernel.
+        """
         layers, mean, variance = self._layers, self._mean, self._variance
 
         def spread(values: Tensor) -> Tensor:
@@ -179,7 +204,10 @@ class BatchNorm:
 
 
 def _ungrouped(kernel: Tensor, groups: int) -> list[Tensor]:
-    """Kernels for equal slices of the channels. Each is block-diagonal over a few groups."""
+    """Converts a grouped kernel into ordinary kernels, one for each equal slice of the channels.
+
+    Each is block-diagonal over a few groups.
+    """
     height, width, inputs, outputs = kernel.shape.as_list()
     merged = max(
         count

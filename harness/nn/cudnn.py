@@ -1,4 +1,4 @@
-"""What cuDNN's recurrent kernels compute from their one vector of weights, in ordinary ops."""
+"""Computes cuDNN's recurrent networks with ordinary ops, from cuDNN's flat vector of weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 class Weights(NamedTuple):
-    """Those of one direction of one layer. Each has its gates one after another, in its rows."""
+    """The weights of one direction of one RNN layer, with the gates stacked along axis 0."""
 
     of_input: Tensor
     of_state: Tensor
@@ -18,7 +18,10 @@ class Weights(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The vector holds the matrices of all layers and directions, and then all their biases."""
+    """The sizes of a cuDNN RNN, which determine the layout of its flat vector of weights.
+
+    The vector holds the matrices of all layers and directions, and then all their biases.
+    """
 
     mode: str
     layers: int
@@ -27,10 +30,12 @@ class Layout(NamedTuple):
     input_size: int
 
     def depths(self) -> list[int]:
+        """Returns the input size of each direction of each layer."""
         above = [self.units * self.directions] * (self.layers - 1)
         return [depth for depth in (self.input_size, *above) for _ in range(self.directions)]
 
     def unpack(self, vector: Tensor) -> list[Weights]:
+        """Splits the flat vector into the `Weights` of each direction of each layer."""
         rows = GATES[self.mode] * self.units
         columns = [size for depth in self.depths() for size in (depth, self.units)]
         parts = tf.split(vector, [rows * size for size in columns] + [rows] * len(columns))
@@ -42,6 +47,7 @@ class Layout(NamedTuple):
 
 
 def pack(matrices: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
+    """Joins an RNN's matrices and biases into cuDNN's flat vector of weights."""
     return tf.concat([tf.reshape(part, [-1]) for part in (*matrices, *biases)], 0)
 
 
@@ -53,7 +59,19 @@ def run(
     lengths: Any = None,
     between_layers: Callable[[Tensor], Tensor] = tf.identity,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The outputs, time first as `x` is, and the last state: (h, c) for an LSTM, or else (h,)."""
+    """Runs a multi-layer RNN as cuDNN would.
+
+    Args:
+        layout: The kind and sizes of the RNN.
+        vector: Its flat vector of weights.
+        x: The inputs, as [time, batch, features].
+        first: The initial state: (h, c) for an LSTM, and otherwise (h,).
+        lengths: The length of each sequence, or None if all are full.
+        between_layers: Applied to the input of each layer but the first, as dropout is.
+
+    Returns:
+        The time-major outputs, and the final state in the form of `first`.
+    """
     cells, finals = layout.unpack(vector), []
     steps, batch = tf.unstack(tf.shape(x)[:2])
     lengths = tf.fill([batch], steps) if lengths is None else lengths
@@ -84,7 +102,7 @@ def _scan(layout: Layout, weights: Weights, x: Tensor, first: list[Tensor], leng
 
 
 def _next_state(layout: Layout, new: Tensor, old: Tensor, state: list[Tensor]) -> list[Tensor]:
-    """`new` is what the input adds to the gates, and `old` what the state adds."""
+    """Returns a cell's next state. `new` and `old` are the gates' input and state terms."""
     if layout.mode == "lstm":
         i, f, candidate, o = tf.split(new + old, 4, 1)
         c = tf.sigmoid(f) * state[1] + tf.sigmoid(i) * tf.tanh(candidate)

@@ -1,4 +1,4 @@
-"""What an op depends on, and which ops change state."""
+"""Walks a graph's edges, and tells which ops change variables or lookup tables."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -17,32 +17,32 @@ _WRITES = re.compile("Assign|Apply|Scatter|Inplace|LookupTable(Insert|Remove|Imp
 
 
 def producers(op: Any) -> list[Any]:
-    """The ops that give this one its inputs."""
+    """Returns the ops that produce the inputs of `op`."""
     return [x.op for x in op.inputs]
 
 
 def predecessors(op: Any) -> list[Any]:
-    """The ops that give this one its inputs, and its control inputs."""
+    """Returns the ops that produce the inputs of `op`, and its control inputs."""
     return [*producers(op), *op.control_inputs]
 
 
 def consumers(op: Any) -> list[Any]:
-    """The ops that read an output of this one."""
+    """Returns the ops that read an output of `op`."""
     return [consumer for output in op.outputs for consumer in output.consumers()]
 
 
-def ancestors(ends: Iterable[Any]) -> list[Any]:
-    """These ops, and all that run before them."""
-    return reachable(ends, predecessors)
+def ancestors(ops: Iterable[Any]) -> list[Any]:
+    """Returns the given ops, and all ops that they depend on through data or control edges."""
+    return reachable(ops, predecessors)
 
 
-def descendants(starts: Iterable[Any]) -> list[Any]:
-    """These ops, and all that wait for them."""
-    return reachable(starts, successors)
+def descendants(ops: Iterable[Any]) -> list[Any]:
+    """Returns the given ops, and all ops that depend on them through data or control edges."""
+    return reachable(ops, successors)
 
 
 def reachable(ops: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> list[Any]:
-    """These ops, their neighbours, the neighbours of those, and so on."""
+    """Returns `ops`, and every op that is reached from them by calling `neighbours` repeatedly."""
     pending, seen = list(ops), dict[Any, None]()
     while pending:
         if (op := pending.pop()) not in seen:
@@ -52,19 +52,19 @@ def reachable(ops: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> lis
 
 
 def may_write(op: Any) -> bool:
-    """Whether it changes a variable or a table, or hands one to a function."""
+    """Returns whether `op` changes a variable or a lookup table, or passes one to a function."""
     return bool(_state_inputs(op)) and (op.type in CALLS or bool(_WRITES.search(op.type)))
 
 
 def variables_written_by(ops: Iterable[Any], variables: Iterable[Any]) -> list[Any]:
-    """Those of the variables that any of these ops may change."""
+    """Returns those of `variables` that any of `ops` may change."""
     # A variable enters a loop or a branch through ops that pass its handle or reference on.
     holders = set(reachable(filter(may_write, ops), _state_inputs))
     return [variable for variable in variables if variable.op in holders]
 
 
 def unfoldable(tensor: Any) -> Any:
-    """The same value, in a form that TensorFlow cannot fold into a constant.
+    """Returns the value of `tensor` in a form that TensorFlow cannot fold into a constant.
 
     Horovod's ops are not marked as stateful. TensorFlow would run an all-reduce of a constant
     whenever one rank optimizes its graph for new fetches, and wait for the others for ever.

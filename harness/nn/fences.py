@@ -1,6 +1,7 @@
-"""Decides what XLA keeps in memory for the backward pass, when it compiles a whole step.
+"""Layers with XLA optimization barriers, which control what is stored for the backward pass.
 
-Left alone, it stores the float32 values inside a 16-bit layer, and a GPU's step waits on memory.
+When XLA compiles a whole step without them, it stores the float32 values inside a 16-bit layer, and
+a GPU's step is then limited by memory bandwidth.
 """
 
 from collections.abc import Callable
@@ -10,14 +11,20 @@ from harness.compat import Tensor, optimization_barrier, tf
 
 
 def fence(x: Tensor) -> Tensor:
-    """The same values, stored in their own type. So is their gradient."""
+    """Returns `x` unchanged, through an XLA optimization barrier in both passes.
+
+    XLA then stores the tensor and its gradient in their own dtype, and does not fuse across them.
+    """
     return tf.custom_gradient(
         lambda x: (optimization_barrier(x)[0], lambda dy: optimization_barrier(dy)[0])
     )(x)
 
 
 def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Applies an element-wise function in float32. The backward pass keeps only `x`."""
+    """Applies an element-wise function in float32, and recomputes it in the backward pass.
+
+    Only `x` is stored for that.
+    """
 
     def widely(x: Tensor) -> Tensor:
         return tf.cast(function(tf.cast(x, tf.float32)), x.dtype)
@@ -34,7 +41,10 @@ def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
-    """Of [rows, width], computed in float32. It keeps only `x` and two numbers a row."""
+    """Returns the layer norm of `x` [rows, width], computed in float32.
+
+    Only `x` and each row's mean and scale are stored for the backward pass.
+    """
 
     @tf.custom_gradient
     def norm(x: Tensor, gamma: Tensor, beta: Tensor) -> Any:

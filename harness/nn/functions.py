@@ -7,11 +7,12 @@ from harness.compat import Tensor, tf
 
 
 def gelu(x: Tensor) -> Tensor:
-    """The tanh approximation."""
+    """Returns the GELU of `x`, by the tanh approximation."""
     return 0.5 * x * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
 def exact_gelu(x: Tensor) -> Tensor:
+    """Returns the GELU of `x`, computed with erf."""
     return 0.5 * x * (1.0 + tf.erf(x * math.sqrt(0.5)))  # Converters lack the Erfc of tf.nn.gelu.
 
 
@@ -25,13 +26,21 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+    """Normalizes `x` over its last axis, and then scales it by `gamma` and shifts it by `beta`."""
     centred = x - tf.reduce_mean(x, -1, keepdims=True)
     variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
     return centred * tf.rsqrt(variance + epsilon) * gamma + beta
 
 
 def dropout(x: Tensor, key: Tensor, rate: float, hashed: bool) -> Tensor:
-    """The mask is a function of `key`, so a backward pass can make it again."""
+    """Applies dropout with a mask that depends only on `key`, so that backprop can recompute it.
+
+    Args:
+        x: The activations.
+        key: A seed from `Compute.random_key`.
+        rate: The fraction of elements to drop.
+        hashed: Whether the mask comes from a hash of each index, or from a stateless random op.
+    """
     if not rate:
         return x
     if hashed:
@@ -42,7 +51,10 @@ def dropout(x: Tensor, key: Tensor, rate: float, hashed: bool) -> Tensor:
 
 
 def _hashed_bits(x: Tensor, key: Tensor) -> Tensor:
-    """Hashes each element's index. XLA's own generator costs more than the layer."""
+    """Returns 32 random bits for each element of `x`, by hashing its index with `key`.
+
+    XLA's own random generator would cost more than the layer.
+    """
     bits = tf.bitcast(tf.reshape(tf.range(tf.size(x)), tf.shape(x)), tf.uint32)
     first, second = (tf.bitcast(half, tf.uint32) for half in tf.unstack(key, 2))
     xor = tf.bitwise.bitwise_xor

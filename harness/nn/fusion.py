@@ -1,4 +1,4 @@
-"""Compiles small element-wise functions with XLA, and leaves matrix products to oneDNN."""
+"""Compiles small element-wise functions with XLA, and leaves matmuls to oneDNN."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,10 @@ Kernel = Callable[..., Any]
 
 
 class Fuser:
-    """Calls kernels, compiled if `enabled`. All calls of a kernel share one compilation.
+    """Runs small functions ("kernels") as `tf.function`s, compiled with XLA if `enabled`.
 
-    A kernel takes tensors by position and Python settings by keyword.
+    All calls of a kernel share one compilation. A kernel takes tensors by position, and Python
+    settings by keyword.
     """
 
     def __init__(self, enabled: bool) -> None:
@@ -19,7 +20,10 @@ class Fuser:
         self._compiled: dict[tuple[str, Kernel], Kernel] = {}
 
     def call(self, kernel: Kernel, *inputs: Tensor, **settings: Any) -> Any:
-        """Runs a kernel that needs no gradient. Even uncompiled, it is traced once a shape."""
+        """Runs a kernel that needs no gradient.
+
+        Even without XLA, it is traced once for each shape.
+        """
         return self._compile("forward", kernel, kernel)(*inputs, **settings)
 
     def differentiable(self, kernel: Kernel, *inputs: Tensor, **settings: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Leaves padding out of row-wise work."""
+"""Packs the rows of real tokens together, so that row-wise layers do not compute on padding."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,9 +8,10 @@ from harness.compat import Tensor, tf
 
 @contextlib.contextmanager
 def outside_xla() -> Iterator[None]:
-    """For arithmetic that turns a batch's values into a shape. It runs on the host.
+    """Places the block's ops on the CPU and outside XLA, for shapes computed from a batch's values.
 
-    Inside a cluster, those values would be part of XLA's cache key, and every batch would be new.
+    Inside an XLA cluster those values would be part of the cache key, so each batch would recompile
+    it.
     """
     scope = contextlib.nullcontext if tf.executing_eagerly() else tf.xla.experimental.jit_scope
     with tf.device("/cpu:0"), scope(False):
@@ -18,7 +19,10 @@ def outside_xla() -> Iterator[None]:
 
 
 def round_up(count: Tensor, most: Tensor, sizes: int) -> Tensor:
-    """Rounds to one of `sizes` values, because XLA and oneDNN compile for each shape."""
+    """Rounds `count` up to one of `sizes` evenly spaced values, of which `most` is the largest.
+
+    XLA and oneDNN compile a kernel for each shape, so there should be few.
+    """
     if sizes == 1:
         return most
     stride = (most + sizes - 1) // sizes
@@ -26,9 +30,14 @@ def round_up(count: Tensor, most: Tensor, sizes: int) -> Tensor:
 
 
 class Packing:
-    """Selects the rows marked in `needed` [rows], and enough others to round the count up.
+    """Moves the needed rows of a matrix into a smaller matrix, and back.
 
-    The count is one of `sizes` values up to `most`, unless there are not that many rows.
+    Some other rows are added, to round the count up to one of a few sizes.
+
+    Args:
+        needed: A boolean for each row.
+        most: An upper bound on the number of needed rows.
+        sizes: How many different sizes the packed matrix may have.
     """
 
     def __init__(self, needed: Tensor, most: Tensor, sizes: int) -> None:
@@ -44,7 +53,7 @@ class Packing:
             self.slots = tf.where_v2(self.selected, slots, 0)
 
     def pack(self, x: Tensor) -> Tensor:
-        """[rows, width] to [packed rows, width]."""
+        """Returns the selected rows of `x` [rows, width], as [packed rows, width]."""
 
         @tf.custom_gradient
         def pack(x: Tensor) -> Tensor:
@@ -54,7 +63,10 @@ class Packing:
         return pack(x)
 
     def unpack(self, x: Tensor) -> Tensor:
-        """The reverse. Rows that were left out hold filler, on which no result may depend."""
+        """Returns packed rows to their original positions, as [rows, width].
+
+        Rows that were left out hold arbitrary values, on which no result may depend.
+        """
 
         @tf.custom_gradient
         def unpack(x: Tensor) -> Tensor:
@@ -64,7 +76,10 @@ class Packing:
 
 
 def take_rows(table: Tensor, indices: Tensor) -> Tensor:
-    """A gather whose gradient is dense, which is cheaper to add to the table's other ones."""
+    """Gathers rows of `table` like `tf.gather`, but with a dense gradient.
+
+    That is cheaper to add to the table's other, dense gradients.
+    """
 
     @tf.custom_gradient
     def take(table: Tensor) -> Tensor:

@@ -13,19 +13,19 @@ _INITIAL_LIMIT = 6.0
 
 @dataclass(frozen=True)
 class QuantizerSettings:
-    """The form of a network's quantizers, and the step at which they begin."""
+    """Settings of quantization-aware training: the kind of quantizer ops, and when they begin."""
 
     symmetric: bool = False
-    # Signed ops without a zero point, as TensorRT wants them.
+    # Whether to use signed QuantizeAndDequantize ops without a zero point, as TensorRT wants.
     use_qdq: bool = False
     # Updates during which values pass unquantized, while their ranges are already tracked.
     delay: int = 0
 
 
 class Quantizers:
-    """Makes the fake-quantization ops of a network.
+    """Adds 8-bit fake-quantization ops to a network, with one range for each tensor.
 
-    8 bits, and one range a tensor. Outside training, the ranges are only read.
+    The ranges are updated in training, and only read otherwise.
     """
 
     def __init__(self, compute: Compute, settings: QuantizerSettings) -> None:
@@ -39,19 +39,29 @@ class Quantizers:
             compute.with_update.append((step, step + 1))
 
     def weights(self, x: Tensor, scope: str) -> Tensor:
-        ends = self._range_variables(scope, -_INITIAL_LIMIT)
+        """Returns the fake-quantized weights `x`.
+
+        In training the range is their current min and max.
+        """
+        limits = self._range_variables(scope, -_INITIAL_LIMIT)
         if self._compute.training:
             extremes = self._extremes(x, ratio=-1.0)
-            self._compute.with_update += zip(ends, extremes, strict=True)
-            ends = extremes
-        return self._quantize(x, scope, ends, narrow=True)
+            self._compute.with_update += zip(limits, extremes, strict=True)
+            limits = extremes
+        return self._quantize(x, scope, limits, narrow=True)
 
     def activations(self, x: Tensor, scope: str) -> Tensor:
-        ends = self._range_variables(scope, 0.0 if scope.endswith("act_quant") else -_INITIAL_LIMIT)
+        """Returns the fake-quantized activations `x`.
+
+        The range is a moving average over batches.
+        """
+        limits = self._range_variables(
+            scope, 0.0 if scope.endswith("act_quant") else -_INITIAL_LIMIT
+        )
         if self._compute.training:
-            pairs = zip(ends, self._extremes(x, ratio=-254 / 256), strict=True)
-            ends = [self._averaged(scope, variable, value) for variable, value in pairs]
-        return self._quantize(x, scope, ends, narrow=False)
+            pairs = zip(limits, self._extremes(x, ratio=-254 / 256), strict=True)
+            limits = [self._averaged(scope, variable, value) for variable, value in pairs]
+        return self._quantize(x, scope, limits, narrow=False)
 
     def _range_variables(self, scope: str, low: float) -> list[Any]:
         starts = {"min": low, "max": _INITIAL_LIMIT}
@@ -65,7 +75,7 @@ class Quantizers:
         return [tf.minimum(low, 0.0), tf.maximum(high, 0.0)]
 
     def _averaged(self, scope: str, variable: Any, value: Tensor) -> Tensor:
-        """A moving average without the bias towards its start."""
+        """Updates and returns the debiased moving average of `value`, stored in `variable`."""
         biased, count = (
             _counter(f"{scope}/{variable.op.name}/{part}", tf.float32)
             for part in ("biased", "local_step")
@@ -75,8 +85,8 @@ class Quantizers:
         self._compute.with_update += [(biased, total), (count, steps), (variable, average)]
         return average
 
-    def _quantize(self, x: Tensor, scope: str, ends: list[Any], narrow: bool) -> Tensor:
-        wide, (low, high) = tf.cast(x, tf.float32), map(tf.convert_to_tensor, ends)
+    def _quantize(self, x: Tensor, scope: str, limits: list[Any], narrow: bool) -> Tensor:
+        wide, (low, high) = tf.cast(x, tf.float32), map(tf.convert_to_tensor, limits)
         if self._compute.training:
             high = tf.maximum(high, low + 1e-12)  # A layer that is all zeros has no range.
         if self._settings.use_qdq:
@@ -94,7 +104,11 @@ class Quantizers:
 
 
 def _fake_quant_on_gpu(x: Tensor, low: Tensor, high: Tensor, narrow: bool) -> Tensor:
-    """TensorFlow's own gradient also sums for the range, and refuses to under op determinism."""
+    """Fake-quantizes `x`, with a straight-through gradient for `x` alone.
+
+    TensorFlow's own gradient also computes that of the range, which op determinism forbids on a
+    GPU.
+    """
 
     def quantize(values: Tensor) -> Tensor:
         return tf.quantization.fake_quant_with_min_max_vars(values, low, high, 8, narrow)

@@ -1,4 +1,7 @@
-"""Optimisers. Each updates a variable in one kernel, which also scales the gradient."""
+"""Optimizers for `Recipe`.
+
+Each updates a variable in one kernel, which also scales the gradient.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,15 +16,25 @@ _KERAS_EPSILON, _RMSPROP_RHO, _LARS_TRUST = 1e-7, 0.9, 0.001
 
 
 class Optimizer(Protocol):
-    """The base of our optimizers: a rule that updates one variable and its slots."""
+    """The interface of the optimizers that a `Recipe` takes."""
 
-    def create_slots(self, variables: Sequence[Variable]) -> None: ...
+    def create_slots(self, variables: Sequence[Variable]) -> None:
+        """Creates the optimizer's state for each variable. It is called once, before `apply`."""
 
     def apply(self, fuser: Fuser, variable: Variable, gradient: Tensor, scalars: Tensor) -> Tensor:
-        """`scalars` is [factor on the gradient, learning rate, number of this update from 1]."""
+        """Returns the op that updates one variable and its slots.
+
+        Args:
+            fuser: Runs the update, compiled with XLA or not.
+            variable: The variable to update.
+            gradient: Its gradient, not yet unscaled or clipped.
+            scalars: A vector of the factor on the gradient, the learning rate, and the number of
+                this update, counted from 1.
+        """
 
 
 def zeros_like_variable(variable: Variable, suffix: str, collection: str) -> Variable:
+    """Creates a non-trainable variable of zeros, `VARIABLE/suffix`, shaped like `variable`."""
     name = f"{variable.op.name}/{suffix}"
     zeros = tf.zeros_initializer()
     return tf.get_variable(
@@ -30,7 +43,10 @@ def zeros_like_variable(variable: Variable, suffix: str, collection: str) -> Var
 
 
 class _Slotted:
-    """`_slots` are the suffixes of the state that each variable has in a checkpoint."""
+    """The base of the dense optimizers.
+
+    `_slots` lists the name suffixes of each variable's state.
+    """
 
     _slots: tuple[str, ...] = ()
 
@@ -53,13 +69,18 @@ class _Slotted:
 
 
 class AdamWeightDecay(_Slotted):
-    """Adam with decoupled weight decay and no bias correction."""
+    """Adam with decoupled weight decay and no bias correction, as in the original BERT.
+
+    It uses beta1 = 0.9, beta2 = 0.999 and epsilon = 1e-6.
+
+    Args:
+        weight_decay: Maps a variable's name to its rate of weight decay, which may be 0.
+    """
 
     _slots = ("adam_m", "adam_v")
     _corrected = False
 
     def __init__(self, weight_decay: Callable[[str], float]) -> None:
-        """`weight_decay` gives the rate of decay for a variable's name."""
         self._weight_decay = weight_decay
 
     def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
@@ -71,7 +92,13 @@ class AdamWeightDecay(_Slotted):
 
 
 class Lamb(AdamWeightDecay):
-    """Adam with bias correction, its step scaled to the norm of each tensor."""
+    """LAMB: Adam with bias correction and weight decay, whose step is scaled to each tensor's norm.
+
+    It uses beta1 = 0.9, beta2 = 0.999 and epsilon = 1e-6.
+
+    Args:
+        weight_decay: Maps a variable's name to its rate of weight decay, which may be 0.
+    """
 
     _corrected = True
 
@@ -87,7 +114,7 @@ class UncorrectedLamb(AdamWeightDecay):
 
 
 class Adam(_Slotted):
-    """Adam, with bias correction."""
+    """Adam with bias correction, and beta1 = 0.9, beta2 = 0.999 and epsilon = 1e-7."""
 
     _slots = ("Adam", "Adam_1")
 
@@ -96,7 +123,7 @@ class Adam(_Slotted):
 
 
 class RmsProp(_Slotted):
-    """RMSProp: the gradient over the root of its running mean square."""
+    """The RMSProp optimizer, with Keras's defaults: rho = 0.9, epsilon = 1e-7 and no momentum."""
 
     _slots = ("RMSProp",)
 
@@ -105,7 +132,11 @@ class RmsProp(_Slotted):
 
 
 class Momentum(_Slotted):
-    """SGD with momentum."""
+    """SGD with momentum, like `tf.train.MomentumOptimizer`.
+
+    Args:
+        momentum: The factor by which the accumulated gradient decays at each update.
+    """
 
     _slots = ("Momentum",)
 
@@ -117,15 +148,19 @@ class Momentum(_Slotted):
 
 
 class Lars(_Slotted):
-    """LARS: momentum, with each layer's rate scaled to the norm of its weights.
+    """LARS: SGD with momentum, with each layer's learning rate scaled to the norm of its weights.
 
-    Its slot holds the learning rate too, so it must not share a name with Momentum's.
+    Its slot includes the learning rate, so it must not share a name with `Momentum`'s.
+
+    Args:
+        momentum: The factor by which the accumulated update decays.
+        weight_decay: The rate of weight decay.
+        skips: Tells by a variable's name whether it gets neither the scaling nor weight decay.
     """
 
     _slots = ("LARSOptimizer",)
 
     def __init__(self, momentum: float, weight_decay: float, skips: Callable[[str], bool]) -> None:
-        """The variables that `skips` picks get neither the trust ratio nor decay."""
         self._momentum, self._weight_decay, self._skips = momentum, weight_decay, skips
 
     def _kernel(self, name: str) -> tuple[Kernel, dict[str, Any]]:
@@ -134,7 +169,10 @@ class Lars(_Slotted):
 
 
 class _ByRows:
-    """Given a sparse gradient, it updates only those rows, with TensorFlow's own kernels."""
+    """The base of the optimizers that update only the rows of a sparse gradient.
+
+    They use TensorFlow's own kernels.
+    """
 
     takes_sparse_gradients = True
     # The kernel's name after "ResourceApply", and each slot's suffix and first value.
@@ -173,7 +211,13 @@ class _ByRows:
 
 
 class Adagrad(_ByRows):
-    """Adagrad, as `tf.train.AdagradOptimizer` has it."""
+    """Adagrad, like `tf.train.AdagradOptimizer`.
+
+    A sparse gradient updates only its own rows.
+
+    Args:
+        initial_accumulator_value: The starting value of each sum of squared gradients.
+    """
 
     _rule = "Adagrad"
 
@@ -185,7 +229,17 @@ class Adagrad(_ByRows):
 
 
 class Ftrl(_ByRows):
-    """FTRL-Proximal, as `tf.train.FtrlOptimizer` has it."""
+    """FTRL-Proximal, like `tf.train.FtrlOptimizer`.
+
+    A sparse gradient updates only its own rows.
+
+    Args:
+        learning_rate_power: How the learning rate falls as gradients accumulate. It must be 0 or
+            less, and 0 keeps the rate fixed.
+        initial_accumulator_value: The starting value of each sum of squared gradients.
+        l1_regularization_strength: The weight of the L1 penalty.
+        l2_regularization_strength: The weight of the L2 penalty.
+    """
 
     _rule = "Ftrl"
 
@@ -208,7 +262,7 @@ class Ftrl(_ByRows):
 
 
 def _assign(rate: Tensor, *writes: tuple[Variable, Tensor]) -> Tensor:
-    """A kernel must return a tensor, which here stands for its writes."""
+    """Assigns each value to its variable, and returns a tensor that waits for those writes."""
     done = [variable.assign(value, read_value=False) for variable, value in writes]
     with tf.control_dependencies([write for write in done if write is not None]):
         return tf.identity(rate)

@@ -1,4 +1,4 @@
-"""Learning-rate curves: functions of the number of updates applied so far."""
+"""Learning-rate schedules. Each maps the global step to the learning rate, as tensors."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from harness.compat import Tensor, tf
 
 @dataclass(frozen=True)
 class _WarmUp:
-    """Rises from `first` towards `peak`, and then follows `_decayed`."""
+    """The base of the schedules: a linear warm-up from `first` to `peak`, and then `_decayed`."""
 
     peak: float
     warmup_steps: int
@@ -24,7 +24,7 @@ class _WarmUp:
         return tf.cast(rate, tf.float32)
 
     def highest_if_unfinished(self, steps: int) -> float | None:
-        """The rate of the last of that many updates, if the warm-up has not ended by then."""
+        """Returns the final learning rate if a run of `steps` ends in the warm-up, else None."""
         if not self.warmup_steps or steps >= self.delay + self.warmup_steps:
             return None
         return self.first + (self.peak - self.first) * (steps - 1 - self.delay) / self.warmup_steps
@@ -35,7 +35,15 @@ class _WarmUp:
 
 @dataclass(frozen=True)
 class WarmUpThenPolynomial(_WarmUp):
-    """A linear warm-up, and then `decay_from * (1 - step / total) ** power`."""
+    """A linear learning-rate warm-up, and then `decay_from * (1 - step / total_steps) ** power`.
+
+    Attributes:
+        peak: The learning rate that the warm-up rises towards.
+        warmup_steps: The length of the warm-up.
+        total_steps: The step at which the rate reaches 0.
+        decay_from: The value that the decaying curve would have at step 0.
+        power: The exponent of the decay. 1 is linear.
+    """
 
     total_steps: int
     decay_from: float
@@ -47,7 +55,14 @@ class WarmUpThenPolynomial(_WarmUp):
 
 @dataclass(frozen=True)
 class WarmUpThenCosine(_WarmUp):
-    """A linear warm-up, and half a cosine that starts at step `fall_from` whatever the warm-up."""
+    """A learning rate that rises linearly, and then follows half a cosine from `peak` down to 0.
+
+    Attributes:
+        peak: The learning rate that the warm-up rises towards.
+        warmup_steps: The length of the warm-up.
+        total_steps: The step at which the rate reaches 0.
+        fall_from: The step at which the cosine is at `peak`, whatever the length of the warm-up.
+    """
 
     total_steps: int
     fall_from: int = 0
@@ -59,9 +74,13 @@ class WarmUpThenCosine(_WarmUp):
 
 @dataclass(frozen=True)
 class WarmUpThenSteps(_WarmUp):
-    """A linear warm-up, and then a rate that drops at each boundary.
+    """A learning rate that rises linearly, and is then constant but for a drop at each boundary.
 
-    After each boundary, its entry of `rates`, or else a tenth as much as before.
+    Attributes:
+        peak: The learning rate between the warm-up and the first boundary.
+        warmup_steps: The length of the warm-up.
+        boundaries: The steps after which the rate drops, in ascending order.
+        rates: The rate after each boundary. If it is empty, each boundary divides the rate by 10.
     """
 
     boundaries: tuple[int, ...] = ()
@@ -77,7 +96,7 @@ class WarmUpThenSteps(_WarmUp):
 
 @dataclass(frozen=True)
 class WarmUpThenQuadratic(_WarmUp):
-    """MLPerf's curve for LARS: a parabola from the end of the warm-up down to `floor`."""
+    """MLPerf's learning rate for LARS: a linear warm-up, and then a quadratic decay to `floor`."""
 
     total_steps: int
     floor: float = 1e-4

@@ -23,26 +23,30 @@ _RENUMBERS_ROWS = frozenset(
 
 
 def is_sparse(gradient: Gradient) -> bool:
+    """Returns whether the gradient is an `IndexedSlices`."""
     return isinstance(gradient, tf.IndexedSlices)
 
 
 def values_of(gradient: Gradient) -> Tensor:
+    """Returns the values of an `IndexedSlices`, or a dense gradient itself."""
     return gradient.values if is_sparse(gradient) else gradient
 
 
 def with_values(gradient: Gradient, values: Tensor) -> Gradient:
+    """Returns a gradient like this one, sparse or dense, that holds `values` instead."""
     if is_sparse(gradient):
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return values
 
 
 def times(gradient: Gradient, factor: Tensor | float) -> Gradient:
+    """Returns the gradient multiplied by a scalar. A sparse one stays sparse."""
     values = values_of(gradient)
     return with_values(gradient, values * tf.cast(factor, values.dtype))
 
 
 def merged(gradient: Gradient) -> Gradient:
-    """With each row once, as norms and optimizers need it."""
+    """Returns the gradient with rows of the same index summed, as norms and optimizers need it."""
     if not is_sparse(gradient):
         return gradient
     rows, places = tf.unique(gradient.indices)
@@ -54,7 +58,10 @@ def merged(gradient: Gradient) -> Gradient:
 
 
 def has_each_row_once(gradient: Gradient) -> bool:
-    """Whether its rows come from `tf.unique`, as those of `embedding_lookup_sparse` do."""
+    """Returns whether a sparse gradient's indices are unique, because they come from `tf.unique`.
+
+    Those of `embedding_lookup_sparse` do.
+    """
     if not is_sparse(gradient):
         return False
     rows = gradient.indices
@@ -64,16 +71,21 @@ def has_each_row_once(gradient: Gradient) -> bool:
 
 
 def dense_bytes(gradients: list[Gradient], variables: list[Variable], float16: bool) -> int:
-    """What an all-reduce sends of them. The size of a sparse one is not known beforehand."""
+    """Returns how many bytes of dense gradients an all-reduce sends.
+
+    Sparse gradients are not counted, since their size is not known beforehand.
+    """
     pairs = zip(gradients, variables, strict=True)
     sizes = (v.shape.num_elements() or 0 for gradient, v in pairs if not is_sparse(gradient))
     return (2 if float16 else 4) * sum(sizes)
 
 
 class RunningSum:
-    """A sum over micro-batches, in local variables. A sparse one keeps only the rows it was given.
+    """Sums a tensor or an `IndexedSlices` over the micro-batches of an update, in local variables.
 
-    `total` includes this micro-batch's `term`, and `store` keeps that for the next.
+    `total` is the sum including this micro-batch's `term`, and the op `store` keeps it for the
+    next. The sum restarts when `is_first` is true. A sparse sum holds only the rows that it was
+    given.
     """
 
     def __init__(self, term: Gradient, shape: list[int], is_first: Tensor) -> None:
@@ -83,8 +95,8 @@ class RunningSum:
             self.store = kept.assign(self.total, read_value=False)
             return
         parts, stores = [], []
-        for new, sides in ((term.values, shape[1:]), (term.indices, [])):
-            kept = _local(new.dtype, [None, *sides])
+        for new, row_shape in ((term.values, shape[1:]), (term.indices, [])):
+            kept = _local(new.dtype, [None, *row_shape])
             earlier = kept.read_value()
             count = tf.where_v2(is_first, 0, tf.shape(earlier)[0])
             parts.append(tf.concat([earlier[:count], new], 0))
@@ -95,7 +107,7 @@ class RunningSum:
 def _local(dtype: tf.DType, shape: list[Any]) -> Variable:
     with tf.init_scope():
         return tf.Variable(
-            lambda: tf.zeros([side or 0 for side in shape], dtype),
+            lambda: tf.zeros([size or 0 for size in shape], dtype),
             trainable=False,
             collections=[tf.GraphKeys.LOCAL_VARIABLES],
             name="running_sum",

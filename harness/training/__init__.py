@@ -1,1 +1,1 @@
-"""Trains and evaluates any `Model`. Read `runner.py` first."""
+"""Trains and evaluates any `Model`. `runner.py` shows a whole run, so read it first."""

@@ -1,4 +1,4 @@
-"""Cuts the backward pass into buckets, so that each one's all-reduces run beside the next."""
+"""Splits the backward pass into buckets of ops, so that all-reduces overlap with computation."""
 
 import collections
 import itertools
@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.compat import Variable, set_xla_scope, tf, wait_for
 
-# Each costs a GPU a cluster of its own, and a CPU next to nothing.
+# The number of buckets. On a GPU each costs a separate XLA cluster, and on a CPU almost nothing.
 _ON_GPU, _ON_CPU = 4, 8
 # Ops in a loop, or in a branch that is not taken, cannot wait for others or be waited for.
 _BRANCHING = {"Switch", "RefSwitch", "Merge", "RefMerge"}
@@ -31,12 +31,13 @@ def overlap_exchange(
     for gradient, variable in zip(gradients, variables, strict=True):
         if gradient is not None:
             tensor = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-            # A cut after a bias would strand its kernel's gradient outside any cluster.
+            # Biases do not count: a split after one would leave its kernel's gradient outside any
+            # XLA cluster.
             sizes[tensor.op] += variable.shape.num_elements() if variable.shape.rank > 1 else 0
             results[tensor.op].append(tensor)
     buckets = _cut(backward, sizes, _ON_GPU if on_gpu else _ON_CPU)
     if on_gpu:
-        # No result leaves an XLA cluster before all are there.
+        # An XLA cluster releases its outputs only when all of them are computed.
         for number, bucket in enumerate(buckets):
             for op in bucket:
                 set_xla_scope(op, f"bucket_{number}")
@@ -45,7 +46,7 @@ def overlap_exchange(
     earlier: set[Any] = set()
     for bucket, following in itertools.pairwise(buckets):
         earlier.update(bucket)
-        # For the values and not their ops, which a detour around oneDNN may replace.
+        # Wait for the tensors and not their ops, which a oneDNN workaround may replace.
         done = tf.group([tf.identity(x) for op in bucket for x in results[op]], name="bucket")
         for op in following:
             if any(x.op in earlier for x in op.inputs):
@@ -53,7 +54,7 @@ def overlap_exchange(
 
 
 def _cut(ops: Sequence[Any], sizes: Mapping[Any, int], count: int) -> list[list[Any]]:
-    """Runs of ops that yield about equally many weights' gradients."""
+    """Splits `ops` into about `count` consecutive lists, with gradients of equal total size."""
     share, found = max(1, sum(sizes.values()) / count), 0
     buckets: list[list[Any]] = [[]]
     for op in ops:

@@ -20,6 +20,7 @@ class Callbacks:
     post: tuple[Callback, ...] = ()
 
     def after_those_of(self, flags: Flags) -> "Callbacks":
+        """Returns these callbacks, preceded by those that the command line names."""
         return Callbacks(
             _imported(flags, "pre_allreduce_callbacks") + self.pre,
             _imported(flags, "post_allreduce_callbacks") + self.post,
@@ -37,9 +38,17 @@ def run_callbacks(
     variables: Sequence[Any],
     may_be_sparse: bool = False,
 ) -> tuple[list[Any], list[Any]]:
-    """Returns the gradients and their variables, without those that have no gradient.
+    """Passes the gradients through each callback in turn.
 
-    They are dense, unless they `may_be_sparse` and there is no callback.
+    Args:
+        callbacks: The functions to call, in order.
+        gradients: A gradient or None for each variable.
+        variables: The variables that the gradients belong to.
+        may_be_sparse: Whether an `IndexedSlices` may stay sparse if there is no callback. Otherwise
+            all gradients are made dense.
+
+    Returns:
+        The gradients and their variables, without the variables that have no gradient.
     """
     from harness.compat import tf
 
@@ -63,6 +72,7 @@ def run_callbacks(
         if not valid:
             raise InputError(
                 f"the gradient callback {getattr(callback, '__name__', callback)} must return one "
-                "or more (gradient, variable) pairs, with the variables and shapes it was given."
+                "or more (gradient, variable) pairs, with the variables and shapes it was given. "
+                "Correct its return value."
             )
     return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]

@@ -9,7 +9,7 @@ from typing import Literal
 from harness.spec import GraphTraits
 from harness.training.options import RunOptions, SpeedOptions
 
-# Compiling takes some seconds, which a CPU wins back over about this much work.
+# XLA takes some seconds to compile. On a CPU, a run needs about this many FLOPs to win that back.
 _MIN_FLOPS_FOR_XLA = 5e12
 
 LossScaling = Literal["amp", "manual", "static"] | None
@@ -17,7 +17,7 @@ LossScaling = Literal["amp", "manual", "static"] | None
 
 @dataclass(frozen=True)
 class Hardware:
-    """What this rank has to compute with."""
+    """The GPUs, the processor's features and the threads that are available to this rank."""
 
     gpus: int
     bfloat16: bool
@@ -28,7 +28,10 @@ class Hardware:
 
 @dataclass(frozen=True)
 class ComputeOptions:
-    """How a rank computes. Manifests and logs store the names of these fields."""
+    """The device, precision, XLA setting and threads that were chosen for a rank.
+
+    Manifests and logs store the names of these fields.
+    """
 
     device: Literal["cpu", "gpu"]
     precision: str
@@ -37,7 +40,7 @@ class ComputeOptions:
     # Whether TensorFlow's graph rewrite inserts the casts, rather than the model.
     amp_rewrite: bool
     loss_scaling: LossScaling
-    # Fused kernels on a CPU; the whole graph on a GPU.
+    # Whether XLA is used: for small element-wise functions on a CPU, and the whole graph on a GPU.
     xla: bool
     onednn: bool
     threads: int
@@ -50,7 +53,16 @@ def choose(
     batch_size: int,
     model_casts: bool = True,
 ) -> ComputeOptions:
-    """Decides how a rank computes. `model_casts` says whether the model uses `Compute.dtype`."""
+    """Chooses a rank's precision, loss scaling, XLA setting and number of threads.
+
+    Args:
+        options: The run's flags.
+        hardware: What this rank can compute with.
+        graph: What the model has declared about its graph.
+        batch_size: The examples in one rank's micro-batch.
+        model_casts: Whether the model casts to `Compute.dtype` itself. Otherwise only a graph
+            rewrite can lower its precision.
+    """
     speed, on_gpu = options.speed, hardware.gpus > 0
     precision = "float32"
     if speed.manual_fp16:
@@ -86,6 +98,7 @@ def choose(
 
 
 def explain(chosen: ComputeOptions, speed: SpeedOptions) -> str:
+    """Returns the log line that states the chosen device, precision, XLA setting and threads."""
     precision = chosen.precision + (" with loss scaling" if chosen.loss_scaling else "")
     if speed.amp and chosen.precision == "float32":
         on_gpu = chosen.device == "gpu"
@@ -95,7 +108,7 @@ def explain(chosen: ComputeOptions, speed: SpeedOptions) -> str:
         precision += f" (--amp {reason})"
     if chosen.device == "gpu":
         precision += f"; TF32 {'on' if chosen.uses_tf32 else 'off'}"
-    xla = "on" if chosen.xla else "off (it would not repay compiling)" if speed.use_xla else "off"
+    xla = "on" if chosen.xla else "off (too short a run to gain)" if speed.use_xla else "off"
     onednn = "on" if chosen.onednn else "off"
     return (
         f"Computing on {chosen.device.upper()} in {precision}; XLA {xla}; oneDNN {onednn}; "

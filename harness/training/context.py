@@ -11,18 +11,26 @@ from harness.training.train_op import TrainOp
 
 Role = Literal["train", "validation", "eval", "predict"]
 
-# A true `use_resource`, which tells our choice of resource variables from the model's own.
+# A truthy value for `use_resource`. It marks the variables that are resource variables only because
+# we asked for that, where the model would have made reference variables.
 _IN_PLACE_OF_REFERENCES = "in place of reference variables"
 
 
 @dataclass(frozen=True)
 class StepContext:
-    """What a `model_fn` is given besides its features."""
+    """What the harness passes to a `Model`'s `model_fn`, as `params["context"]`.
+
+    Attributes:
+        compute: The precision, device and random seed to build the graph with.
+            `compute.random_key()` returns a seed for a stateless random op.
+        role: What the graph is for: "train", "validation" (evaluation during training), "eval" or
+            "predict".
+        train_op: In training, the `model_fn` must call `train_op.minimize` and return the result as
+            its `EstimatorSpec.train_op`. It is None in the other roles.
+    """
 
     compute: Compute
-    # Which of the job's inputs the features come from.
     role: Role
-    # In training, the model's `train_op` is what `train_op.minimize` returns.
     train_op: TrainOp | None = None
 
 
@@ -42,7 +50,7 @@ def call_model_fn(job: Job, features: Any, context: StepContext, **params: Any) 
 
 
 def _read_as_references_are(create: Callable[..., Variable], **options: Any) -> Variable:
-    """Makes a variable, without the cached value that `tf.nn.dynamic_rnn` and its kin ask for.
+    """Creates a variable, ignoring the `caching_device` that `tf.nn.dynamic_rnn` and others set.
 
     A reference variable's cached value shares its memory, and so shows the update. A resource
     variable's does not, so an average or a clip after the update would get the old weights.

@@ -92,8 +92,8 @@ class Driver:
         if not hasattr(train_op, "outcome"):
             raise InputError(
                 "the Model's model_fn made a train op of its own, so its gradients would not be "
-                'averaged over the ranks. Use params["context"].train_op.minimize(loss, recipe) as '
-                "the EstimatorSpec's train_op."
+                'averaged over the ranks. Use params["context"].train_op.minimize(loss, recipe) '
+                "as the EstimatorSpec's train_op."
             )
         if not plan.options.benchmark:
             _warn_of_long_warm_up(train_op.recipe, plan.options.num_train_steps)
@@ -125,7 +125,7 @@ class Driver:
         return []
 
     def _training_rules(self, batch: Sequence[Tensor]) -> list[Rule]:
-        """The edits that only a training graph gets, given the tensors that it takes in."""
+        """Returns the graph edits that only training needs, given the model's input tensors."""
         return []
 
     def _seed(self, compute: Compute, train_op: BaseTrainOp) -> None:
@@ -135,7 +135,11 @@ class Driver:
 
 
 class UserModelDriver(Driver):
-    """Drives a user's `Model`, with the safeguards that a graph needs if we have not tuned it."""
+    """The driver for a user's `Model`.
+
+    It adds safeguards that our own models do not need. It validates in a separate graph, runs
+    `UPDATE_OPS` with each step, and warns of stateful random ops.
+    """
 
     needs = ModelNeeds(has_long_steps=False, uses_compute_dtype=True)
     loss_may_rise = True
@@ -162,8 +166,8 @@ def _warn_of_long_warm_up(recipe: Recipe, steps: int) -> None:
     reached = getattr(schedule, "highest_if_unfinished", lambda steps: None)(steps)
     if reached is not None:
         log.warning(
-            "the warm-up takes %d steps and the run only %d, so the learning rate reaches %.3g, "
-            "and never %.3g. %s.",
+            "the learning-rate warm-up takes %d steps and the run only %d, so the learning rate "
+            "rises to %.3g and never reaches its peak of %.3g. %s.",
             *(schedule.warmup_steps, steps, reached, schedule.peak, recipe.warm_up_remedy),
         )
 
@@ -172,8 +176,9 @@ def _warn_of_stateful_randomness() -> None:
     for op in tf.get_default_graph().get_operations():
         if op.type.startswith("Random") and "/Initializer/" not in op.name:
             log.warning(
-                "%s draws from a state that no checkpoint holds, so a resumed run will differ. "
-                "Use a stateless op with context.compute.random_key().",
+                "%s is a stateful random op. Checkpoints do not store its state, so a resumed "
+                "run will get other random values. Use a stateless op, with the seed from "
+                'params["context"].compute.random_key().',
                 op.name,
             )
             return

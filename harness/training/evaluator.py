@@ -1,4 +1,4 @@
-"""The evaluation and the prediction that end a run, through `Estimator.evaluate`."""
+"""Runs the final evaluation and prediction of a run, with `Estimator.evaluate`."""
 
 import dataclasses
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(driver: Driver, step: int) -> dict[str, float]:
-    """Does what --do_eval and --do_predict ask of the checkpoint of `step`."""
+    """Runs --do_eval and --do_predict on the checkpoint of `step`, and returns the metrics."""
     plan, results = driver.state.plan, {}
     if plan.eval and plan.options.do_eval:
         results = _evaluate_unless_done(driver, plan.eval, step)
@@ -36,6 +36,7 @@ class Evaluator:
         self._data = driver.open_evaluation_input(records, role)
 
     def evaluate(self) -> dict[str, float]:
+        """Runs the model over the input, and logs and returns the metrics and global step."""
         cluster, reporter = self._worker.cluster, self._worker.reporter
         with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
             eval_estimator = self._driver.estimator(self._model_fn, Path(scratch))
@@ -75,7 +76,7 @@ class Evaluator:
 
 
 def _evaluate_unless_done(driver: Driver, records: OpenInput, step: int) -> dict[str, float]:
-    """A finished job that is started again does not repeat its evaluation."""
+    """Evaluates and returns the metrics, unless an earlier launch has done the same evaluation."""
     state, worker = driver.state, driver.worker
     options, finder, trained = state.plan.options, state.finder, step > state.start.step
     evaluated = {
@@ -87,16 +88,21 @@ def _evaluate_unless_done(driver: Driver, records: OpenInput, step: int) -> dict
     results_path = options.output_dir / RESULTS_NAME
 
     def record() -> None:
-        # Evaluation alone leaves the description of the training as it is.
+        # A launch that only evaluates keeps the manifest that training wrote.
         if manifest := state.manifest if trained else read_manifest(options.output_dir):
             dataclasses.replace(manifest, evaluated=evaluated).write(options.output_dir)
         name = state.plan.job.evaluation.best_name
         if name and finder.resuming and not finder.directory.name_best(name, step):
-            log.warning("%s was written by another program, and stays as it is.", name)
+            log.warning(
+                "the best checkpoint is not also stored under the name %s, because another "
+                "program wrote a checkpoint of that name. Remove that one if you want it "
+                "replaced.",
+                name,
+            )
 
     is_same = options.do_train and not trained and evaluated == state.start.evaluated
     if worker.cluster.from_chief(lambda: is_same and results_path.exists()):
-        log.info("Its evaluation is in %s.", results_path)
+        log.info("This checkpoint was already evaluated. The results are in %s.", results_path)
         return {}
     results = Evaluator(driver, records, "eval").evaluate()
     if state.plan.owns_output_dir:

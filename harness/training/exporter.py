@@ -1,4 +1,4 @@
-"""The SavedModels that end a run: the job's own, and the one that its platform serves."""
+"""Writes the SavedModels at the end of a run: the job's own, and one for a platform to serve."""
 
 import dataclasses
 import functools
@@ -16,16 +16,20 @@ log = logging.getLogger(__name__)
 
 
 def export(state: RunState, worker: Worker, step: int) -> None:
-    """The chief writes them from the checkpoint of `step`."""
+    """Has the chief write the job's SavedModels from the checkpoint of `step`.
+
+    All ranks call it.
+    """
     plan = state.plan
     if plan.job.write_saved_model and plan.owns_output_dir:
-        # For `harness.freeze`, since the run may have been trained without that graph.
+        # `harness.freeze` needs the serving graph, which the run may have been trained without.
         worker.cluster.from_chief(lambda: assets.write(plan.options.output_dir, plan.job.assets))
     for wanted in exports(plan):
         worker.cluster.from_chief(functools.partial(_write, state, worker, wanted, step))
 
 
 def exports(plan: RunPlan) -> list[Export]:
+    """Returns the SavedModels to write: the one that the job asks for, and the platform's."""
     job, model_dir = plan.job, plan.platform.model_dir
     own = [job.export] if job.export else []
     if not (plan.options.logs.keeps_results or plan.options.benchmark):  # The run is read-only.
@@ -45,12 +49,15 @@ def _write(state: RunState, worker: Worker, wanted: Export, step: int) -> None:
     if checkpoint is None or (options.benchmark and options.do_train):
         log.warning("%s is ignored, because this run has no checkpoint to export.", wanted.flag)
     elif was_finished and (found := export_dir.holding(wanted, checkpoint)):
-        log.info("Its SavedModel is in %s.", found)
+        log.info("This checkpoint was already exported. Its SavedModel is in %s.", found)
     else:
         try:
             write = state.plan.job.write_saved_model
             worker.reporter.exported(export_dir.export(wanted, checkpoint, write))
         except NoInferenceGraph as reason:
             if wanted is state.plan.job.export:  # The user asked for it, and not a platform.
-                raise InputError(f"{wanted.flag}: {reason}. Correct that, or drop it.") from None
+                raise InputError(
+                    f"{wanted.flag}: no SavedModel can be written, because {reason}. Change the "
+                    f"model, or remove {wanted.flag}."
+                ) from None
             log.warning("%s gets no SavedModel, because %s.", wanted.flag, reason)

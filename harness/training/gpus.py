@@ -13,18 +13,23 @@ log = logging.getLogger(__name__)
 
 
 def count_usable(options: SpeedOptions) -> int:
-    """The GPUs that this rank may choose from. It opens none."""
+    """Returns how many GPUs this rank may choose from, without initializing any of them."""
     if options.cpu:
         return 0
     count = len(tf.config.experimental.list_physical_devices("GPU"))
     gpu_faults.require_usable(tensorflow_has_gpus=count > 0)
     if 0 < count <= options.gpu_id:
-        raise InputError(f"--gpu_id={options.gpu_id}: the GPUs here are 0 to {count - 1}.")
+        raise InputError(
+            f"--gpu_id={options.gpu_id}: the GPUs here are 0 to {count - 1}. Pass one of those."
+        )
     return count
 
 
 def claim(options: SpeedOptions, cluster: Cluster, count: int) -> int | None:
-    """Hides all GPUs but this rank's, and returns its index. Call it before anything is traced."""
+    """Hides all GPUs but this rank's from TensorFlow, and returns its index, or None if no GPU.
+
+    Call it before any `tf.function` is traced, since tracing initializes every visible GPU.
+    """
     wanted = cluster.launch.local_rank if cluster.size > 1 else options.gpu_id
     # Slurm may show each rank only its own GPU.
     index = wanted % count if count else None
@@ -38,20 +43,23 @@ def claim(options: SpeedOptions, cluster: Cluster, count: int) -> int | None:
 
 
 def choose_transport(cluster: Cluster, config: tf.ConfigProto, on_gpu: bool) -> None:
-    """Puts the collectives on the GPUs if it can, and tries them. Every rank must call it."""
+    """Chooses whether all-reduces run on the GPUs or the CPU, and runs one as a test.
+
+    Every rank must call it.
+    """
     if cluster.size == 1:
         return
     cards = cluster.gather(f"{socket.gethostname()} {pci_bus_id(config)}" if on_gpu else None)
     if None in cards and any(cards):
         raise InputError(
             f"rank {cards.index(None)} has no GPU that TensorFlow can use, and other ranks have "
-            "one. Run 'python -m harness.doctor' on its host, or give all ranks --cpu."
+            "one. Run 'python -m harness.doctor' on that rank's host, or pass --cpu to all ranks."
         )
     is_shared = len(set(cards)) < len(cards)
     if on_gpu and is_shared:
         log.warning(
-            "%d ranks share %d GPU(s), which NCCL refuses, so gradients travel through the CPU. "
-            "One rank for each GPU is faster.",
+            "%d ranks share %d GPU(s), which NCCL does not allow, so gradients are all-reduced "
+            "on the CPU. For more speed, launch one rank for each GPU.",
             len(cards),
             len(set(cards)),
         )

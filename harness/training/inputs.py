@@ -1,4 +1,4 @@
-"""One rank's share of the job's inputs, from the saved data position to the `input_fn`."""
+"""Reads one rank's batches of a job's inputs, starting at the saved data position."""
 
 import abc
 import contextlib
@@ -23,13 +23,19 @@ log = logging.getLogger(__name__)
 
 
 class RankInput(abc.ABC):
-    """This rank's batches of one of the job's inputs. Every rank makes it at the same moment."""
+    """The base class of one rank's view of an input: it gives Estimator an `input_fn`.
+
+    All ranks must create it at the same time, because they communicate.
+    """
 
     def __init__(self, state: RunState, worker: Worker, records: OpenInput, role: Role) -> None:
         self._state, self._worker, self.records, self.role = state, worker, records, role
 
     def input_fn(self) -> dict[str, Tensor]:
-        """The `input_fn` for Estimator. It also sets `feed`, whose other tensors hooks fetch."""
+        """Builds the input pipeline and returns its features, as Estimator's `input_fn`.
+
+        It also sets `feed`, whose other tensors the hooks fetch.
+        """
         self.feed = self._feed()
         return self.feed.features
 
@@ -51,7 +57,11 @@ class RankInput(abc.ABC):
         return list(tf.get_collection(tf.GraphKeys.METRIC_VARIABLES))
 
     def rewind(self, session: Session) -> bool:
-        """Begins an evaluation. Returns whether the ranks share the batches, or each reads all."""
+        """Restarts the input for an evaluation.
+
+        Returns True if the batches are split among the ranks, and False if each rank reads them
+        all.
+        """
         session.run(self.feed.initializer)
         return True
 
@@ -61,7 +71,7 @@ class RankInput(abc.ABC):
 
 
 class RecordInput(RankInput):
-    """Batches of records, which a `Reader` takes from files, arrays or a pipe."""
+    """One rank's batches of records, which a `Reader` takes from files, arrays or a pipe."""
 
     def __init__(
         self, state: RunState, worker: Worker, records: OpenInput, role: Role, lookahead: int = 0
@@ -108,13 +118,18 @@ class RecordInput(RankInput):
     def _position(self) -> Position:
         start = self._state.start
         if saved := start.positions.get(self.source.fingerprint):
-            # The sharded order has taken its cursors already.
+            # In the sharded order, `FileSource.in_order` has already read the saved position.
             return Position(*saved) if isinstance(saved[0], int) else Position(start.seed)
         if start.step:
             cause = (
-                "the files have changed, or --data_order" if start.positions else "none was saved"
+                "the files have changed, or --data_order has"
+                if start.positions
+                else "none was saved"
             )
-            log.warning("no data position to resume (%s), so a new epoch begins.", cause)
+            log.warning(
+                "the checkpoint has no data position for this input (%s), so a new epoch begins.",
+                cause,
+            )
         # Counting epochs from the step avoids an order that the run has already seen.
         return Position(start.seed, epoch=start.step)
 
@@ -132,7 +147,10 @@ class RecordInput(RankInput):
             )
 
     def _share(self) -> Share:
-        """Ranks with other files than this one's, as on another host's disk, read apart."""
+        """Returns this rank's place among the ranks that see the same files, and so divide them.
+
+        A rank with other files, as on another host's disk, is not counted.
+        """
         source, cluster = self.source, self._worker.cluster
         fingerprints = cluster.gather(own := source.fingerprint)
         if (sets := len(set(fingerprints))) > 1:

@@ -14,7 +14,7 @@ from harness.storage import remote
 
 @dataclass(frozen=True)
 class GradientOptions:
-    """The flags that shape an update: accumulation, the all-reduce, clipping and loss scaling."""
+    """The flags that control an update: accumulation, the all-reduce, clipping and loss scaling."""
 
     num_accumulation_steps: int
     allreduce_post_accumulation: bool
@@ -61,13 +61,13 @@ class RankOptions:
 
     @property
     def uses_smdistributed(self) -> bool:
-        """Where that library is absent, --herring means --horovod."""
+        """Whether smdistributed replaces Horovod: --herring is set, and it is installed."""
         return self.herring and importlib.util.find_spec("smdistributed") is not None
 
 
 @dataclass(frozen=True)
 class DebugOptions:
-    """The flags that show more of a run."""
+    """The flags for debugging a run: how often it logs, the graph dump and the profiler."""
 
     display_loss_steps: int
     verbose_logging: bool
@@ -77,7 +77,10 @@ class DebugOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The shared flags of one run, checked. `run_flags.py` says what each means."""
+    """The validated values of the flags that all training programs share.
+
+    `run_flags.py` says what each flag means.
+    """
 
     output_dir: Path
     init_checkpoint: str | None
@@ -101,23 +104,24 @@ class RunOptions:
     logs: LogOptions
     debug: DebugOptions
 
-    # How messages name two flags, since a model may have its own words for them.
+    # The names of --output_dir and --init_checkpoint for messages, since a model may rename them.
     output_flag: str
     init_flag: str
 
     @property
     def infers(self) -> bool:
-        """Whether the model is run on other data once training has ended."""
+        """Whether the job evaluates or predicts, after any training."""
         return self.do_eval or self.do_predict
 
 
 def is_read_only(flags: Flags) -> bool:
-    """Whether the job only evaluates a run that lies where it cannot write."""
+    """Returns whether the job does not train, and its --output_dir exists but is not writable."""
     directory = Path(flags.output_dir).expanduser()
     return not flags.do_train and directory.is_dir() and not os.access(directory, os.W_OK)
 
 
 def read(flags: Flags) -> RunOptions:
+    """Validates the shared flags, and returns them as `RunOptions`."""
     require(flags, "output_dir")
     do_predict = "do_predict" in flags and flags.do_predict
     if not (flags.do_train or flags.do_eval or do_predict):
@@ -125,15 +129,20 @@ def read(flags: Flags) -> RunOptions:
         raise InputError(f"there is nothing to do. Add --do_train, --do_eval{modes}.")
     if flags.amp and flags.manual_fp16:
         raise InputError(
-            "AMP and Manual Mixed Precision Training are both activated. "
-            "Drop --amp or --manual_fp16."
+            "AMP and Manual Mixed Precision Training are both activated. Remove either --amp or "
+            "--manual_fp16."
         )
     if flags.amp_dtype and not flags.amp:
-        raise InputError("--amp_dtype has no effect alone. Add --amp.")
+        raise InputError("--amp_dtype has no effect without --amp. Add --amp.")
     if flags.keep_best and not flags.eval_every_steps:
-        raise InputError("--keep_best compares evaluations. Add --eval_every_steps.")
+        raise InputError(
+            "--keep_best needs evaluations during training to compare. Add --eval_every_steps."
+        )
     if flags.benchmark and flags.do_train and (flags.do_eval or do_predict):
-        raise InputError("--benchmark saves nothing to evaluate. Drop --do_train or --do_eval.")
+        raise InputError(
+            "--benchmark saves no checkpoint, so it cannot train and then evaluate. Remove "
+            "either --do_train, or --do_eval and --do_predict."
+        )
     if flags.static_loss_scale <= 0 and flags.static_loss_scale != -1:
         raise InputError("--static_loss_scale must be positive, or -1 for dynamic scaling.")
     for name in ("output_dir", "init_checkpoint", "dllog_path", "tensorboard_dir"):
@@ -150,8 +159,8 @@ def read(flags: Flags) -> RunOptions:
     if is_read_only(flags):
         if do_predict:
             raise InputError(
-                f"--do_predict cannot write in {output_dir}. Give that as "
-                "--init_checkpoint, with another --output_dir."
+                f"--do_predict cannot write its results, because {output_dir} is read-only. Pass "
+                "that directory as --init_checkpoint, with a writable --output_dir."
             )
         keeps_results = False
         log_path = Path(os.devnull) if log_path.is_relative_to(output_dir) else log_path

@@ -21,11 +21,15 @@ log = logging.getLogger(__name__)
 
 
 def check(model: Model, flags: Flags, callbacks: Callbacks) -> RunPlan:
-    """Has the model plan its job, and refuses what could only fail later."""
+    """Validates the flags, the installation and a sample of the data, and returns the run's plan.
+
+    It calls `model.plan`, and does not import TensorFlow itself, so that mistakes are found
+    quickly.
+    """
     launch, platform = launchers.detect(), platforms.current()
     launchers.require_whole_job(launch)
     if launch.size > 1:
-        meeting.find(launch)  # It refuses variables that are incomplete.
+        meeting.find(launch)  # This fails if the launcher's environment variables are incomplete.
     limit = CorruptRecordLimit(flags.max_corrupt_records)
     channels.configure(platform, flags.pipe_timeout_secs, limit)
     job = model.plan(flags, launch.size)
@@ -44,7 +48,10 @@ def check(model: Model, flags: Flags, callbacks: Callbacks) -> RunPlan:
 
 def _require_libraries(options: run_options.RunOptions, launch: launchers.Launch) -> None:
     if options.ranks.use_adasum and options.ranks.uses_smdistributed:
-        raise InputError("--use_adasum is Horovod's, and smdistributed has none. Drop it.")
+        raise InputError(
+            "--use_adasum needs Horovod, but --herring selects smdistributed, which has no "
+            "Adasum. Remove one of the two flags."
+        )
     if launch.size > 1 and not (options.ranks.uses_smdistributed or launchers.has_horovod()):
         raise InputError(
             f"{launch.launcher} started {launch.size} ranks, but Horovod is not installed, so "
@@ -61,7 +68,8 @@ def _require_directories(job: Job, options: run_options.RunOptions) -> None:
     if watch := job.evaluation.watch:
         if watch.interval_secs is not None and url_map.stands_for_url(watch.place):
             raise InputError(
-                f"{watch.flag}: a URL cannot be watched. Evaluate it once, or mount it."
+                f"{watch.flag}: a URL cannot be watched for new checkpoints. Evaluate only its "
+                "newest checkpoint, or mount it and pass the local path."
             )
         files.require_local_directory(options.output_dir, options.output_flag)
     if job.export:

@@ -32,10 +32,11 @@ _SHAPES_UPDATES = re.compile(
 
 @dataclass(frozen=True)
 class ResumeState:
-    """Where a run starts: its step, seed and data position. Every rank gets it."""
+    """Where a launch starts: the step, seed and data position. The chief sends it to every rank."""
 
     step: int
-    # Added to the step, it gives the place in the schedule. See `Job.epoch_steps`.
+    # The step plus this offset is the position in the learning-rate schedule. See
+    # `Job.epoch_steps`.
     offset: int
     seed: int
     attempt: int
@@ -47,10 +48,16 @@ class ResumeState:
 
 
 class CheckpointFinder:
-    """Picks, verifies and loads the checkpoint to start from. Only the chief's finds anything."""
+    """Picks, verifies and loads the checkpoint that a launch starts from.
+
+    Only the chief calls `find`, so `checkpoint` stays None on the other ranks.
+
+    Args:
+        plan: The run's plan.
+        watched: Another job's checkpoint, to be used in place of those in the output directory.
+    """
 
     def __init__(self, plan: RunPlan, watched: Watch | None = None) -> None:
-        """The checkpoint of `watched` stands in for that of the output directory."""
         options = self._options = plan.options
         self._plan, self._watched = plan, watched
         self._flag = watched.flag if watched else options.output_flag
@@ -90,11 +97,16 @@ class CheckpointFinder:
         return dataclasses.replace(self.checkpoint.describe(), resumed_step=step)
 
     def resume_state(self, job: Job) -> ResumeState:
-        """Checks that the job may go on from what `find` found, and says from where."""
+        """Returns the step, seed and data position to start from.
+
+        Call it after `find`. It checks that the checkpoint fits the job, and moves damaged and
+        diverged checkpoints aside.
+        """
         options = self._options
         checkpoint = self.checkpoint if self.resuming else None
         latest = None if self._ignores_directory else loading.read_manifest(options.output_dir)
-        # Without training, a head of another shape is an error, and is not made afresh.
+        # Without training, an output layer of another shape is an error, and is not initialized
+        # anew.
         self._replaceable = job.warm_start.replaceable if options.do_train else ()
         self._init_name = job.warm_start.init_name
         self._otherwise = None if self.checkpoint else job.warm_start.otherwise
@@ -103,18 +115,26 @@ class CheckpointFinder:
         else:
             self._begin(latest, job.config)
         for step in self._damaged if options.do_train else ():
-            log.warning("moved the damaged step %d to %s.", step, self.directory.set_aside(step))
+            log.warning(
+                "moved the damaged checkpoint of step %d to %s.",
+                step,
+                self.directory.set_aside(step),
+            )
         for step in self._diverged:
             folder = self.directory.set_aside(step, "diverged")
-            log.info("Moved the diverged step %d to %s.", step, folder)
+            log.info(
+                "Moved the checkpoint of step %d, at which training had diverged, to %s.",
+                step,
+                folder,
+            )
 
         known, step = self.earlier or latest, (checkpoint.step or 0) if checkpoint else 0
         state = checkpoint.state if checkpoint else None
-        drawn = known.seed if known else secrets.randbelow(MAX_INTEGER)
+        default_seed = known.seed if known else secrets.randbelow(MAX_INTEGER)
         return ResumeState(
             step=step,
             offset=self._offset(step, job.epoch_steps),
-            seed=drawn if options.seed is None else options.seed,
+            seed=default_seed if options.seed is None else options.seed,
             attempt=1 + max((m.attempt for m in (self.earlier, latest) if m), default=0),
             positions=state.positions if state else {},
             health=vars(state.health) if state and state.health else None,
@@ -123,14 +143,16 @@ class CheckpointFinder:
         )
 
     def follow_training(self) -> None:
-        """Moves on to the checkpoint that training has just saved."""
+        """Switches to the checkpoint that training has just saved, for evaluation and export."""
         if checkpoint := loading.newest_intact(self.directory, self._options.output_flag)[0]:
             self.checkpoint, self.resuming = checkpoint, True
 
     def scaffold(self, own: tf.train.Scaffold, is_strict: bool = False) -> tf.train.Scaffold:
-        """Loads the variables of the default graph. `own` is that of the model's spec.
+        """Returns a Scaffold that loads the default graph's variables from the chosen checkpoint.
 
-        With `is_strict`, every variable is loaded, as `Estimator.evaluate` does.
+        Args:
+            own: The Scaffold of the model's `EstimatorSpec`.
+            is_strict: Whether the checkpoint must hold every variable, as in `Estimator.evaluate`.
         """
         loaded: restoring.Loaded = []
         is_initial = self._options.init_checkpoint and not self.resuming
@@ -155,7 +177,11 @@ class CheckpointFinder:
         return restoring.scaffold(self.checkpoint, loaded, own, self.resuming)
 
     def _pass_over_diverged(self) -> None:
-        """The same command goes on from a diverged checkpoint, since a spike may yet pass."""
+        """Goes back to the last checkpoint before a divergence, if the optimizer's flags changed.
+
+        With unchanged flags the run resumes from the diverged checkpoint, since a loss spike may
+        pass.
+        """
         newest = self.checkpoint
         if not (newest and newest.state and newest.state.diverged):
             return
@@ -179,24 +205,27 @@ class CheckpointFinder:
         )
 
     def _otherwise_named(self) -> Checkpoint | None:
-        """A checkpoint in the output directory that is not `model.ckpt-N`, such as `new.ckpt`."""
+        """Finds a checkpoint to evaluate in the output directory that is not `model.ckpt-N`."""
         options, directory = self._options, self.directory.path
         index = min((x for x in directory.glob("*.index") if step_of(x.name) is None), default=None)
         if index is None or not (directory / "checkpoint").exists():
             return None
         if options.do_train:
             raise InputError(
-                f"{options.output_flag}: {index.with_suffix('')} is not named model.ckpt-STEP, "
-                f"so it cannot be resumed. Rename it, or give it as {options.init_flag}."
+                f"{options.output_flag}: {index.with_suffix('')} is not named model.ckpt-STEP, so "
+                f"it cannot be resumed. Rename its files, or pass it as {options.init_flag}."
             )
         return loading.locate(str(directory), options.output_flag)
 
     def _resume(self, checkpoint: Checkpoint, model: str, config: Mapping[str, Any]) -> None:
         self.earlier = checkpoint.manifest()
         flag, init_flag = self._flag, self._options.init_flag
-        remedy = f"or give it as {init_flag} with a new {flag}."
+        remedy = f"or pass the checkpoint as {init_flag} with a new {flag}."
         if checkpoint.step is None and not self._watched:
-            raise InputError(f"{flag}: {checkpoint.prefix} has no step. Remove it, {remedy}")
+            raise InputError(
+                f"{flag}: the checkpoint {checkpoint.prefix} has no step number, so it cannot be "
+                f"resumed. Remove its files, {remedy}"
+            )
         if self.earlier:
             before = {"model": self.earlier.model, **self.earlier.config}
             if changed := describe_changes(before, {"model": model, **config}):
@@ -222,18 +251,26 @@ class CheckpointFinder:
         is_found_there = self.checkpoint and not options.init_checkpoint
         if was_used and not (options.benchmark or is_found_there or self._diverged):
             log.warning(
-                "%s holds an earlier run but no checkpoint, so this one starts at step 0.",
+                "%s holds an earlier run but no checkpoint, so the new run starts at step 0.",
                 options.output_dir,
             )
         if self.checkpoint:
             source = self.checkpoint.manifest()
             if source and (changed := describe_changes(source.config, config)):
-                log.warning("the config differs from that of %s: %s.", options.init_flag, changed)
+                log.warning(
+                    "the model config differs from the one that the checkpoint of %s was trained "
+                    "with: %s.",
+                    options.init_flag,
+                    changed,
+                )
         elif options.do_train:
             if not self._otherwise:
                 log.info("Training from random weights.")
         elif options.benchmark:
-            log.warning("there is no checkpoint: the weights are random, and so are the scores.")
+            log.warning(
+                "there is no checkpoint, so the benchmark evaluates random weights. Its speed is "
+                "valid, but its metrics mean nothing."
+            )
         else:
             raise InputError(
                 f"{options.output_dir} holds no checkpoint, so evaluation would score random "
@@ -248,7 +285,11 @@ class CheckpointFinder:
         place: int = step + settings.get("step_offset", 0)
         if before != epoch_steps:
             counts = (epoch_steps, before, place / before)
-            log.warning("an epoch now has %d steps, not %d. The run is at epoch %.2f.", *counts)
+            log.warning(
+                "an epoch now has %d steps, and had %d when the checkpoint was saved. The run "
+                "continues at epoch %.2f.",
+                *counts,
+            )
         return int(place * epoch_steps // before) - step
 
     def _best_so_far(self) -> float | None:
@@ -266,7 +307,10 @@ class CheckpointFinder:
 
 
 def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    """Keys that only one side has are passed over, since releases add them."""
+    """Returns "key old -> new" for each value that differs, with secrets masked, or "" if none.
+
+    Keys that only one of the mappings has are ignored, since new releases add keys.
+    """
     before, after = masking.masked(before), masking.masked(after)
     changed = [key for key in after if key in before and before[key] != after[key]]
     return ", ".join(f"{key} {before[key]} -> {after[key]}" for key in changed)

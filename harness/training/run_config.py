@@ -13,6 +13,13 @@ from harness.training.compute_options import ComputeOptions
 def session_config(
     chosen: ComputeOptions, gpu: int | None, wants_rewrites: bool = False
 ) -> tf.ConfigProto:
+    """Returns the `ConfigProto` of a rank's sessions.
+
+    Args:
+        chosen: The rank's device, precision, XLA setting and threads.
+        gpu: The index of the rank's GPU, or None on a CPU.
+        wants_rewrites: Whether Grappler is to optimize the graph on a CPU.
+    """
     config = tf.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=chosen.threads)
     rewrites = config.graph_options.rewrite_options
     if chosen.device == "cpu":
@@ -39,10 +46,11 @@ def session_config(
 
 
 def run_config(config: tf.ConfigProto, seed: int, rank: int, scratch_dir: Path) -> Any:
-    """This rank's RunConfig.
+    """Returns the `RunConfig` of one rank's Estimator, seeded with `seed + rank`.
 
-    Our hooks save and log, so Estimator's own are off and it gets a directory of its own. Given the
-    real one, it would resume from whatever the `checkpoint` file names, unverified.
+    Our hooks save and log, so Estimator's own are off and its `model_dir` is `scratch_dir`. With
+    the real output directory, it would resume from whatever the `checkpoint` file names,
+    unverified.
     """
     return _alone(
         model_dir=str(scratch_dir),
@@ -56,16 +64,18 @@ def run_config(config: tf.ConfigProto, seed: int, rank: int, scratch_dir: Path) 
 
 
 def for_users_code(output_dir: Path) -> Any:
-    """The `config` argument of a plain `model_fn` or `input_fn`."""
+    """Returns the `RunConfig` that a user's `model_fn` or `input_fn` gets as `config`."""
     return _alone(model_dir=str(output_dir))
 
 
 def _alone(**settings: Any) -> Any:
+    """Returns a single-worker `RunConfig`, whatever the TF_CONFIG environment variable says."""
     with launchers.tf_config_hidden():
         return estimator.RunConfig(**settings)
 
 
 def make_compute(chosen: ComputeOptions, training: bool) -> Compute:
+    """Returns the `Compute` with which a model builds its training or evaluation graph."""
     on_gpu = chosen.device == "gpu"
     return Compute(
         dtype=tf.float32 if chosen.amp_rewrite else tf.as_dtype(chosen.precision),

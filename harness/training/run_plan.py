@@ -24,12 +24,13 @@ class OpenInput:
 
     @property
     def batch_size(self) -> int:
+        """The number of examples in one rank's micro-batch."""
         return self.wanted.batch_size
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    """All that is known of a run before TensorFlow is imported."""
+    """Everything known about a run before TensorFlow is imported: its job, flags and inputs."""
 
     model: Model
     job: Job
@@ -47,15 +48,18 @@ class RunPlan:
 
     @property
     def owns_output_dir(self) -> bool:
-        """Whether it locks the directory, and writes checkpoints and the manifest there.
+        """Whether this job locks --output_dir, and writes checkpoints and the manifest there.
 
-        A benchmark does not, nor an evaluation of a read-only run, nor a job that watches another
-        job's checkpoints.
+        It is false for a benchmark, for an evaluation of a read-only run, and for a job that
+        watches another job's checkpoints.
         """
         return self.options.logs.keeps_results and not self.job.evaluation.watch
 
     def with_job(self, job: Job) -> "RunPlan":
-        """Opens the job's inputs, which checks a sample of each. Those already open are kept."""
+        """Returns this plan with `job`, whose inputs it opens and checks by reading a sample.
+
+        Inputs that this plan has already opened are reused.
+        """
 
         def opened(wanted: Input | None) -> OpenInput | None:
             if wanted is None:

@@ -1,4 +1,4 @@
-"""`RunState`: a run once the ranks have agreed on where it starts."""
+"""`RunState`: a run's plan together with the checkpoint and step at which this launch starts."""
 
 import logging
 import platform
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunState:
-    """The plan, the checkpoint that it starts from, and the manifest that describes this start."""
+    """A run's plan, the checkpoint and step that this launch starts from, and its manifest."""
 
     plan: RunPlan
     finder: CheckpointFinder
@@ -29,25 +29,31 @@ class RunState:
 
     @property
     def job_end_step(self) -> int:
-        """Where the whole job ends."""
+        """The global step at which training is complete."""
         return self.plan.options.num_train_steps - self.start.offset
 
     @property
     def stop_step(self) -> int:
-        """Where this start ends."""
+        """The global step at which this launch stops.
+
+        --run_steps may put it before `job_end_step`.
+        """
         cap = self.plan.options.run_steps
         return self.job_end_step if cap is None else min(self.job_end_step, self.start.step + cap)
 
     @property
     def log_parameters(self) -> dict[str, Any]:
-        """DLLogger's PARAMETER record."""
+        """The flags, settings and versions that are logged in DLLogger's PARAMETER record."""
         manifest = self.manifest
         run = {"attempt": manifest.attempt, "start_step": self.start.step, "seed": manifest.seed}
         return {**manifest.flags, **manifest.settings, **manifest.versions, **run}
 
 
 def find_start(plan: RunPlan, worker: Worker, finder: CheckpointFinder) -> RunState:
-    """Finds and verifies the checkpoint. Its tensors are loaded once there is a graph for them."""
+    """Finds and verifies the checkpoint to start from, and returns the same state on every rank.
+
+    The checkpoint's tensors are loaded later, once the graph is built.
+    """
     cluster, complete = worker.cluster, plan.job.with_checkpoint
     # The ranks exchange JSON, so a dataclass travels as its fields.
     found = cluster.from_chief(lambda: (info := finder.find()) and vars(info))

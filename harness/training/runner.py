@@ -1,4 +1,4 @@
-"""The one runner, which every training program calls. Read `run` first."""
+"""Runs a job from its flags to its exports. Every training program calls `run`."""
 
 import contextlib
 from collections.abc import Sequence
@@ -23,7 +23,18 @@ def run(
     log_backends: Sequence[Any] = (),
     callbacks: Callbacks | None = None,
 ) -> dict[str, float]:
-    """Checks, joins, finds the checkpoint, trains, evaluates and exports. Returns the scores."""
+    """Runs a job: checks it, joins the ranks, finds the checkpoint, trains, evaluates and exports.
+
+    Args:
+        model: The model to run.
+        flags: The parsed command line.
+        hooks: `SessionRunHook`s to add to training.
+        log_backends: Further DLLogger backends.
+        callbacks: Gradient callbacks, to run after those that the flags name.
+
+    Returns:
+        The metrics of the final evaluation and prediction, or an empty dict if there was none.
+    """
     plan = preflight.check(model, flags, callbacks or Callbacks())
     options, is_chief = plan.options, plan.launch.rank == 0
     results: dict[str, float] = {}
@@ -49,7 +60,10 @@ def run(
 
 
 def _choose_driver(plan: RunPlan) -> "type[Driver]":
-    """Returns the driver for the job. This is the only code here that asks what kind it is."""
+    """Returns the `Driver` class for the job.
+
+    No other code in `training` asks what kind of model the job has.
+    """
     from harness.training.driver import Driver, UserModelDriver
     from harness.training.plain.driver import PlainDriver
 

@@ -1,4 +1,4 @@
-"""Stops a run whose numbered shards, such as `part-00002-of-00008`, are not one whole set.
+"""Checks that numbered data files, such as `part-00002-of-00008`, form one complete set.
 
 The ranks decide this together, since each host may hold a part of the set on its own disk.
 """
@@ -19,17 +19,26 @@ from harness.training.run_plan import RunPlan
 log = logging.getLogger(__name__)
 
 _FLAG = "allow_missing_shards"
-# In the manifest of a run that a release without this check began on such files.
+# The manifest's key that marks a run which began on an incomplete set, in a release without this
+# check.
 _SETTING = "keeps_its_shards"
 
 
 def require_whole(
     plan: RunPlan, cluster: Cluster, earlier: Manifest | None, positions: dict[str, Any]
 ) -> dict[str, bool]:
-    """Checks every input, and returns the settings that the manifest must record.
+    """Raises `InputError` if an input's numbered shards are incomplete, or mix two sets.
 
-    A run that an earlier release began goes on with the files that it began on. `earlier` is the
-    manifest of its checkpoint, which only the chief has, and `positions` are its data positions.
+    A run that began on such files in a release without this check only gets a warning.
+
+    Args:
+        plan: The run's plan, with its inputs.
+        cluster: The ranks, all of which must call this.
+        earlier: The manifest of the checkpoint being resumed. Only the chief has it.
+        positions: That checkpoint's data positions.
+
+    Returns:
+        Settings to record in the new manifest.
     """
     inputs = (plan.train, plan.validation, plan.eval, plan.predict)
     sources = dict.fromkeys(x.source for x in inputs if x and isinstance(x.source, FileSource))
@@ -58,20 +67,24 @@ def _report(fault: tuple[str, str] | None, began_so: bool) -> None:
 
 
 def _fault(corpus: Corpus, plan: RunPlan, cluster: Cluster) -> tuple[str, str] | None:
-    """What is wrong with this rank's files, and the remedy."""
+    """Returns what is wrong with this rank's shards and the remedy, or None if nothing is."""
     is_meant = plan.options.allow_missing_shards or channels.holding_a_part(corpus.paths[0])
     absent = [] if is_meant else discovery.missing_shards(corpus.listed)
     if any(cluster.gather(bool(absent))):
         names = [os.path.basename(path) for path in corpus.paths]
         held = {name for theirs in cluster.gather(names) for name in theirs}
-        # This rank's own names do not count, since another of its directories may have a namesake.
+        # This rank's own names do not count, since another of its directories may have a file of
+        # the same name.
         elsewhere = held - set(names)
         absent = [path for path in absent if os.path.basename(path) not in elsewhere]
     if absent:
         return (
             f"{corpus.flag}: {discovery.describe_missing(absent)}",
-            f"Restore them, or add --{_FLAG} to use only the others.",
+            f"Restore the missing files, or add --{_FLAG} to use only the others.",
         )
     if mixed := discovery.describe_mixed_sets(corpus.listed):
-        return f"{corpus.flag}: {mixed}", "Remove the old set, or give each its own directory."
+        return (
+            f"{corpus.flag}: {mixed}",
+            "Remove the old set, or put each set in its own directory.",
+        )
     return None

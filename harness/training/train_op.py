@@ -1,4 +1,4 @@
-"""The one train op: scale the loss, accumulate, all-reduce, clip, apply, then count the step."""
+"""The train op of a `Model`: loss scaling, accumulation, all-reduce, clipping and the update."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -20,19 +20,29 @@ from harness.training.options import GradientOptions
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a model is optimised: its optimizer, learning-rate schedule and clipping."""
+    """How a model is optimized: its optimizer, learning-rate schedule and gradient clipping.
+
+    Attributes:
+        optimizer: An optimizer from `harness.modeling`, such as `Adam()`.
+        learning_rate: Maps the global step to the learning rate, both as scalar tensors. The
+            `WarmUpThen...` schedules are such functions.
+        clip_norm: The global norm to which gradients are clipped, or None for no clipping.
+        gradient_factor: Maps a variable's name to a factor on its gradient. 0 freezes the variable.
+        warm_up_remedy: The advice that ends the warning when the warm-up is longer than the run.
+    """
 
     optimizer: Optimizer
     learning_rate: Callable[[Tensor], Tensor]
     clip_norm: float | None
-    # What a variable's gradient is multiplied by, given its name. With 0 it is not trained.
     gradient_factor: Callable[[str], float] = lambda name: 1.0
-    # How to shorten the warm-up, for the warning that it outlasts the run.
     warm_up_remedy: str = "Shorten the warm-up"
 
 
 class Outcome(NamedTuple):
-    """What one run of the train op did. The first three are the same on every rank."""
+    """The tensors that tell the hooks what one `session.run` of the train op did.
+
+    `step`, `applied` and `skipped` are the same on every rank.
+    """
 
     # Updates applied so far, this one included.
     step: Tensor
@@ -48,11 +58,11 @@ class Outcome(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """What one run of the train op cost this rank. Nothing that trains depends on it."""
+    """The all-reduce time and the FLOPs of one run of the train op on this rank, for the log."""
 
-    # From its last gradient until the last average arrived, so without what backprop hides.
+    # From the last gradient until the last all-reduce result, so without what overlaps backprop.
     all_reduce_seconds: Tensor
-    # 0 if the graph's products cannot be counted.
+    # 0 if the graph's matmuls and convolutions cannot be counted.
     flops: Tensor
 
 
@@ -74,7 +84,18 @@ class BaseTrainOp:
 
 
 class TrainOp(BaseTrainOp):
-    """Builds our train op. A `model_fn` finds it in its context, and calls `minimize`."""
+    """Builds the train op of a `Model`, whose `model_fn` calls `minimize`.
+
+    Args:
+        options: The flags for accumulation, the all-reduce, clipping and loss scaling.
+        loss_scaling: The kind of loss scaling, or None.
+        cluster: The ranks over which gradients are averaged.
+        compute: The `Compute` that the model is built with.
+        callbacks: The user's gradient callbacks.
+        usable: A boolean scalar that is false for a damaged batch. If it is false on any rank, all
+            ranks skip the update.
+        step_offset: Added to the global step before the learning rate is computed.
+    """
 
     def __init__(
         self,
@@ -86,7 +107,6 @@ class TrainOp(BaseTrainOp):
         usable: Tensor,
         step_offset: int,
     ) -> None:
-        """If `usable` is false on any rank, all skip the update."""
         self._options, self._cluster, self._compute = options, cluster, compute
         self._fuser, self._callbacks, self._usable = compute.fuser, callbacks, usable
         self._parts, self._offset = options.num_accumulation_steps, step_offset
@@ -106,10 +126,16 @@ class TrainOp(BaseTrainOp):
         logged: Mapping[str, Tensor] | None = None,
         totals: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
-        """Builds the update, and returns the op for `EstimatorSpec.train_op`.
+        """Builds the gradients and the weight update.
 
-        `logged` and `totals` name scalars for the log. The latter are added up over the update's
-        micro-batches and ranks.
+        Args:
+            loss: The scalar loss of this rank's micro-batch.
+            recipe: The optimizer, learning-rate schedule and clipping.
+            logged: Further scalars to log, by name.
+            totals: Scalars to log by name, each summed over the update's micro-batches and ranks.
+
+        Returns:
+            The op to use as `EstimatorSpec.train_op`.
         """
         totals = totals or {}
         self.recipe = recipe
@@ -118,7 +144,7 @@ class TrainOp(BaseTrainOp):
         gradients = self._differentiate(loss * scale)
         recipe.optimizer.create_slots(self._variables)
         factor = 1 / (scale * self._parts)
-        # One exchange carries the totals and, last, the number of unusable batches.
+        # One all-reduce carries the totals and, last, the number of unusable batches.
         counts = tf.stack([tf.cast(x, tf.float64) for x in (*totals.values(), ~self._usable)])
 
         if self._parts == 1:
@@ -148,7 +174,10 @@ class TrainOp(BaseTrainOp):
 
     @property
     def _reduces_each_part(self) -> bool:
-        """Unclipped gradients are linear, so one all-reduce gives the same sum as many."""
+        """Whether each micro-batch's gradients are all-reduced, and not only their sum.
+
+        Without clipping of each micro-batch, one all-reduce of the sum gives the same result.
+        """
         return self._clips_each_part and not self._options.allreduce_post_accumulation
 
     def _differentiate(self, loss: Tensor) -> list[Tensor]:
@@ -159,9 +188,10 @@ class TrainOp(BaseTrainOp):
         variables = [variable for variable in tf.trainable_variables() if factors[variable.op.name]]
         if not variables:
             raise InputError(
-                "every variable is frozen, so there is nothing to train. Freeze fewer."
+                "every variable of the model is frozen, so there is nothing to train. Change the "
+                "flag or the Recipe's gradient_factor that freezes them."
             )
-        # Pairs, because the order in which AddN sums more terms depends on timing.
+        # Add in pairs, because the order in which AddN sums more terms depends on timing.
         pairwise = tf.AggregationMethod.EXPERIMENTAL_TREE
         before = len(loss.graph.get_operations())
         found = tf.gradients(loss, variables, aggregation_method=pairwise)
@@ -182,7 +212,7 @@ class TrainOp(BaseTrainOp):
         return self._cluster.combine_gradients(gradients, name, self._options.fp16_allreduce)
 
     def _time_after(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One rank waits for no other, so it is spared reading the clock."""
+        """Returns the time at which `tensors` are ready. With one rank it is a constant 0."""
         if self._cluster.size == 1:
             return tf.constant(0, tf.float64)
         with tf.control_dependencies(tensors):
@@ -191,6 +221,10 @@ class TrainOp(BaseTrainOp):
     def _accumulate(
         self, gradients: list[Tensor], factor: Tensor, counts: Tensor, ended: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Adds a micro-batch's gradients to the sums, and applies those if `ended` is true.
+
+        Returns whether an update was applied, and the counts of all ranks.
+        """
         clip_each, reduce_each = self._clips_each_part, self._reduces_each_part
         if reduce_each:
             ready = self._time_after(gradients)
@@ -232,7 +266,11 @@ class TrainOp(BaseTrainOp):
     def _update(
         self, gradients: list[Tensor], factor: Tensor, counts: Tensor, reduce: bool, clip: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns whether the update was applied, the counts of all ranks, and when they came."""
+        """All-reduces and clips the gradients if asked to, and applies them if all are finite.
+
+        Returns whether they were applied, `counts` summed over the ranks, and the time at which the
+        all-reduce ended.
+        """
         if reduce:
             gradients = self._average(gradients, "gradient")
         counts = self._cluster.average(counts, "counts") * self._cluster.size
@@ -264,6 +302,7 @@ class TrainOp(BaseTrainOp):
             return tf.identity(applied), counts, arrived
 
     def _next_state(self) -> list[tuple[Variable, Tensor]]:
+        """Returns the pairs of `Compute.with_update`, averaged if the ranks share that state."""
         state = self._compute.with_update
         if not self._compute.ranks_share_state or self._cluster.size == 1:
             return state
@@ -275,7 +314,10 @@ class TrainOp(BaseTrainOp):
         return shared + [pair for pair in state if not pair[1].dtype.is_floating]
 
     def _checked_factor(self, gradients: Sequence[Tensor], factor: Tensor, clip: bool) -> Tensor:
-        """Folds clipping into `factor`, to spare a pass. NaN if any gradient is not finite."""
+        """Returns `factor` times the clipping ratio, or NaN if any gradient is not finite.
+
+        The optimizer multiplies by it, which saves a separate pass over the gradients.
+        """
         halves = [tf.nn.l2_loss(sparse.values_of(gradient)) for gradient in gradients]
         norm = tf.sqrt(2 * tf.reduce_sum(halves)) * factor
         if clip and self.recipe.clip_norm is not None:
@@ -286,6 +328,7 @@ class TrainOp(BaseTrainOp):
 def make_loss_scale(
     kind: LossScaling, options: GradientOptions
 ) -> loss_scale.LossScale | loss_scale.StaticLossScale:
+    """Returns a dynamic or static loss scale of this kind. For None, it is a constant 1."""
     if kind == "amp" or kind == "manual":
         return loss_scale.LossScale(kind, options.init_loss_scale, options.loss_scale_window)
     return loss_scale.StaticLossScale(options.static_loss_scale if kind else 1.0)

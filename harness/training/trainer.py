@@ -19,7 +19,7 @@ from harness.training.hooks.checkpointer import Checkpointer
 from harness.training.hooks.graph_dump import GraphDumpHook
 from harness.training.hooks.metrics import MetricsHook
 from harness.training.hooks.profiler import ProfilerHook
-from harness.training.hooks.save_eval_stop import MAX_STEPS_BETWEEN_VOTES, SaveEvalStopHook
+from harness.training.hooks.save_eval_stop import MAX_STEPS_BETWEEN_SYNCS, SaveEvalStopHook
 from harness.training.hooks.stop_requests import StopRequests, UserHook
 from harness.training.hooks.table_broadcast import BroadcastHook
 from harness.training.hooks.throughput import LogSettings, ThroughputHook
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def train(driver: Driver, user_hooks: Sequence[Any]) -> int:
-    """Trains, if there is anything left to train. Returns the step reached, which is saved."""
+    """Trains, if any steps remain, and returns the global step of the last checkpoint."""
     state = driver.state
     plan, options, start = state.plan, state.plan.options, state.start
     if plan.train is None:
@@ -41,18 +41,18 @@ def train(driver: Driver, user_hooks: Sequence[Any]) -> int:
     if start.step >= state.stop_step:
         _explain_no_steps(state)
         return start.step
-    log.info("Seed %d%s.", start.seed, " (drawn)" if options.seed is None else "")
+    log.info("Seed %d%s.", start.seed, " (chosen at random)" if options.seed is None else "")
     if earlier := state.finder.earlier:
         before, after = (
             {**m.flags, **m.settings, **m.versions, "seed": m.seed}
             for m in (earlier, state.manifest)
         )
         if changed := describe_changes(before, after):
-            log.warning("changed since the checkpoint: %s.", changed)
+            log.warning("these settings have changed since the checkpoint was saved: %s.", changed)
     if (profiled := options.debug.profile_steps) and profiled[0] > state.job_end_step:
         raise InputError(
             f"--profile_steps begins at step {profiled[0]}, but training ends at step "
-            f"{state.job_end_step}. Name earlier steps."
+            f"{state.job_end_step}. Set --profile_steps to earlier steps."
         )
     step = Trainer(driver, plan.train, user_hooks).train()
     if plan.owns_output_dir and (options.infers or exporter.exports(plan)):
@@ -61,7 +61,7 @@ def train(driver: Driver, user_hooks: Sequence[Any]) -> int:
 
 
 class Trainer:
-    """One launch's training: `Estimator.train`, with the `model_fn` and the hooks that it needs."""
+    """Runs `Estimator.train` for one launch, with the harness's scaffold and hooks."""
 
     def __init__(self, driver: Driver, records: OpenInput, user_hooks: Sequence[Any]) -> None:
         self._driver, self._state, self._worker = driver, driver.state, driver.worker
@@ -69,7 +69,7 @@ class Trainer:
         self._requests, self._may_be_stopped = StopRequests(), bool(user_hooks)
         self._cleanup = contextlib.ExitStack()
         # On a GPU, the all-gather of stop and save requests finishes one micro-batch later.
-        lookahead = MAX_STEPS_BETWEEN_VOTES + 1 + (self._worker.compute_options.device == "gpu")
+        lookahead = MAX_STEPS_BETWEEN_SYNCS + 1 + (self._worker.compute_options.device == "gpu")
         self._data = driver.open_training_input(records, lookahead)
 
     def train(self) -> int:
@@ -84,11 +84,15 @@ class Trainer:
         if control.error:
             raise control.error
         if control.step < self._state.stop_step and not control.requested_stop:
-            log.warning("the input ended at step %d, and so did training.", control.step)
+            log.warning(
+                "the input ended at step %d, so training stopped before its last step. To train "
+                "for longer, make the input repeat.",
+                control.step,
+            )
         return control.step
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
-        """The model's own `model_fn`, with our train op, scaffold and hooks."""
+        """Builds the model, and returns its `EstimatorSpec` with our scaffold and hooks."""
         cluster = self._worker.cluster
         spec, train_op = self._driver.build_training(self._data)
         if self._options.eval_every_steps:
@@ -118,7 +122,7 @@ class Trainer:
         return saver
 
     def _users_hooks(self, spec: Any, scaffold: Any) -> list[Any]:
-        """The hooks that the caller, the model and the debugging flags ask for."""
+        """Returns the hooks that the caller, the model and --dump_graph ask for."""
         cluster, of_model = self._worker.cluster, [*spec.training_hooks, *spec.training_chief_hooks]
         if not cluster.is_chief:
             of_model = [x for x in spec.training_hooks if not user_savers.is_saver_hook(x)]
@@ -138,7 +142,7 @@ class Trainer:
     def _hooks(self, train_op: BaseTrainOp, saver: BackgroundSaver | None) -> list[Any]:
         driver, state, worker, options = self._driver, self._state, self._worker, self._options
         cluster, clock = worker.cluster, Clock(state.plan.job.log_style.warm_up_updates)
-        # The chief may have hooks that the others lack, and all must vote at the same moments.
+        # The chief may have hooks that the others lack, and all must sync at the same steps.
         may_be_stopped = any(cluster.gather(self._may_be_stopped))
         self._control = SaveEvalStopHook(
             train_op,
@@ -149,7 +153,7 @@ class Trainer:
             worker=worker,
             requests=self._requests,
             clock=clock,
-            vote_every_step=cluster.size == 1 or may_be_stopped,
+            sync_every_step=cluster.size == 1 or may_be_stopped,
         )
         hooks = [self._throughput_hook(train_op, clock), self._control]
         if (steps := options.debug.profile_steps) and cluster.is_chief:
@@ -187,7 +191,9 @@ class Trainer:
         self._cleanup.callback(self._validation.close)
         if best and best not in self._validation.metrics.names:
             names = ", ".join(self._validation.metrics.names)
-            raise InputError(f"--keep_best={best} is not a metric. Give one of {names}.")
+            raise InputError(
+                f"--keep_best={best} is not a metric of this model. Use one of {names}."
+            )
 
     def _validate(self, session: Session, step: int, is_last: bool) -> dict[str, float]:
         is_repeat = is_last and self._options.do_eval and not self._options.checkpoints.keep_best
@@ -204,8 +210,9 @@ def _explain_no_steps(state: RunState) -> None:
     if state.start.step >= state.job_end_step:
         log.info("Training is complete: it ends at step %d.", state.job_end_step)
     elif state.start.step or not state.plan.options.infers:
-        log.info("This start is limited to no steps, so it trains nothing.")
+        log.info("The step limit of this launch (--run_steps) is 0, so it trains nothing.")
     else:
         raise InputError(
-            "this start is limited to no steps, and has nothing to evaluate. Lift that."
+            "the step limit of this launch is 0 and no checkpoint has been saved, so there is "
+            "nothing to evaluate. Raise --run_steps (or --run_iter, if you passed that)."
         )

@@ -18,7 +18,10 @@ Builder = Callable[[], tuple[Any, MetricsHook]]
 
 
 class Validation(abc.ABC):
-    """Evaluates the weights that are being trained. Make it while the training graph is built."""
+    """The base class of evaluation during training (--eval_every_steps).
+
+    Create it while the training graph is being built.
+    """
 
     metrics: MetricsHook
 
@@ -27,14 +30,17 @@ class Validation(abc.ABC):
 
     @abc.abstractmethod
     def run(self, training: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
-        """Returns the metrics, or none if `interrupted` became true on any rank."""
+        """Evaluates the weights in the `training` session, and returns the metrics.
+
+        The result is empty if `interrupted` returned true on any rank.
+        """
 
     def close(self) -> None:  # noqa: B027
-        """Releases any session of its own."""
+        """Closes the validation's own session, if it has one."""
 
 
 class InTrainingGraph(Validation):
-    """Validates one of our models, which can share its variables with training and copy nothing."""
+    """Validates one of our own models inside the training graph, sharing its variables."""
 
     def __init__(self, worker: Worker, build: Builder) -> None:
         with tf.name_scope("evaluation"):
@@ -106,26 +112,26 @@ class InOwnGraph(Validation):
 
 
 def _copy_from_chief(worker: Worker, statistics: list[Variable]) -> Any:
-    """Each rank keeps moving statistics of its own, and the chief's are the ones saved."""
+    """Returns an op that gives every rank the chief's moving statistics, which checkpoints hold."""
     return worker.cluster.copy_from_chief(list(filter(can_broadcast, statistics)))
 
 
 def _stored_variables() -> dict[str, Variable]:
-    """The default graph's variables, each by its name in a checkpoint and any slice there."""
+    """Returns the default graph's variables, keyed by checkpoint name and any slice spec."""
     pairs = stored_names.of_variables()
     return {f"{name} {slice_of(variable).spec}".strip(): variable for variable, name in pairs}
 
 
 def _stored_tables() -> dict[str, Any]:
-    """The default graph's mutable tables by name, without the iterators that are saved too."""
+    """Returns the default graph's mutable lookup tables, by name."""
     saveables = tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
     return {table.name: table for table in saveables if table.specs[0].dtype != tf.variant}
 
 
 def _not_trained(what: str, instead: str = "") -> InputError:
     return InputError(
-        f"--eval_every_steps: the model evaluates with {what}, which training does not make"
-        f"{instead}. Have the model_fn create it alike in TRAIN and EVAL mode."
+        f"--eval_every_steps: the model evaluates with {what}, which training does not "
+        f"make{instead}. Change the model_fn to create the same one in TRAIN and EVAL mode."
     )
 
 
@@ -138,7 +144,7 @@ def _refuse_hooks_that_restore(spec: Any) -> None:
     others = set(graph.get_operations()).difference(ancestors(loading))
     if any(op.type == "RestoreV2" for op in others):
         raise InputError(
-            "--eval_every_steps: an evaluation hook of the model can restore a checkpoint, which "
-            "would be older than the weights. Give its Saver as Scaffold(saver=...), or drop the "
-            "flag."
+            "--eval_every_steps: one of the model's evaluation_hooks can restore a checkpoint, "
+            "which would replace the weights being trained with older ones. Pass that hook's "
+            "Saver as Scaffold(saver=...) instead, or remove --eval_every_steps."
         )

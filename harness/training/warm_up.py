@@ -1,4 +1,4 @@
-"""Fits a model's default warm-up to a run that would end before it."""
+"""Shortens a model's default learning-rate warm-up when the run would end before it does."""
 
 import logging
 
@@ -9,10 +9,14 @@ log = logging.getLogger(__name__)
 
 
 def fit_to_run(flags: Flags, name: str, length: float) -> None:
-    """Sets the flag `name` to a tenth of the run, if its default leaves no time at the peak rate.
+    """Sets a warm-up flag to a tenth of the run, if its default is as long as the run or longer.
 
-    `length` is the run's, in the flag's own unit. A flag that the user gave is left as it is, and
-    a run that has begun keeps the warm-up that it began with.
+    A value that the user passed is kept, and a resumed run keeps the warm-up that it began with.
+
+    Args:
+        flags: The parsed command line.
+        name: The flag that holds the length of the warm-up.
+        length: The length of the run, in that flag's unit.
     """
     flag, saved = flags[name], SavedConfig(flags)
     if flag.present or not flags.do_train or flags.benchmark:
@@ -22,5 +26,8 @@ def fit_to_run(flags: Flags, name: str, length: float) -> None:
             flag.value = recorded
     elif (usual := getattr(flags, name)) >= length > 0:
         flag.value = type(usual)(length / 10)
-        message = "The default --%s=%g would outlast the run, so it is %g, a tenth of the run."
+        message = (
+            "The default warm-up, --%s=%g, would outlast the run, so it is set to %g, a tenth of "
+            "the run."
+        )
         log.info(message, name, usual, flag.value)

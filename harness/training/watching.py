@@ -1,4 +1,4 @@
-"""Follows a directory in which another job saves checkpoints."""
+"""Watches a directory in which another job saves checkpoints, to evaluate each new one."""
 
 import dataclasses
 import logging
@@ -25,7 +25,10 @@ _POLL_SECONDS = 1.0
 
 
 def checkpoint_finders(plan: RunPlan, cluster: Cluster) -> Iterator[CheckpointFinder]:
-    """One for an ordinary job, and one for each checkpoint that a watching job is to evaluate."""
+    """Yields a `CheckpointFinder` for each checkpoint that the job is to run from.
+
+    An ordinary job gets one. A job that watches a directory gets one for each new checkpoint there.
+    """
     options, watch = plan.options, plan.job.evaluation.watch
     if watch and options.logs.keeps_results:
         cluster.from_chief(lambda: files.make_directory(options.output_dir, options.output_flag))
@@ -37,7 +40,10 @@ def checkpoint_finders(plan: RunPlan, cluster: Cluster) -> Iterator[CheckpointFi
         while follower.step < options.num_train_steps:
             found = _Poll(*cluster.from_chief(follower.poll))
             if found.timed_out:
-                log.warning("no new checkpoint for %g s, so evaluation ends.", watch.timeout_secs)
+                log.warning(
+                    "no new checkpoint has appeared for %g seconds, so evaluation ends.",
+                    watch.timeout_secs,
+                )
                 return
             if found.prefix:
                 follower.step = found.step
@@ -54,18 +60,20 @@ class _Poll(NamedTuple):
 
 
 class _Follower:
+    """Polls a watched directory, and keeps the checkpoint under evaluation from being deleted."""
+
     def __init__(self, watch: Watch, interval: float, options: RunOptions) -> None:
         self._watch, self._interval, self._options = watch, interval, options
         self._store = CheckpointDir(Path(watch.place).expanduser())
         self._held: tempfile.TemporaryDirectory[str] | None = None
         self._idle_since = self._not_before = time.monotonic()
         self._is_announced = False
-        # By step, the state of the files that were found wanting.
+        # For each step that failed verification, the sizes and modification times of its files.
         self._rejected: dict[int, list[tuple[int, int]]] = {}
         self.step = -1
 
     def poll(self) -> _Poll:
-        """If there is no new checkpoint, it waits a little."""
+        """Returns the newest intact checkpoint that is new, or else sleeps briefly."""
         now = time.monotonic()
         if now >= self._not_before:
             steps = [step for step in self._store.steps() if step > self.step]
@@ -76,9 +84,9 @@ class _Follower:
             if 0 < self._watch.timeout_secs <= now - self._idle_since:
                 if self.step < 0:
                     raise HarnessError(
-                        f"{self._watch.flag}: no sound checkpoint appeared in "
-                        f"{self._store.path}. "
-                        "Check the path, or wait longer."
+                        f"{self._watch.flag}: no intact checkpoint appeared in {self._store.path} "
+                        f"within {self._watch.timeout_secs:g} seconds. Check the path, or raise "
+                        "the timeout."
                     )
                 return _Poll(timed_out=True)
         if not self._is_announced:
@@ -93,14 +101,17 @@ class _Follower:
         self._held, self._idle_since = None, time.monotonic()
 
     def _hold(self, step: int) -> Path | None:
-        """Links the files, so that the other job may delete its own while they are evaluated."""
+        """Links a checkpoint's files into a temporary directory, and returns its prefix if intact.
+
+        The training job may then delete its own files while they are evaluated.
+        """
         if not Path(f"{self._store.prefix(step)}.index").exists():
             return None
         held = tempfile.TemporaryDirectory(prefix=".evaluating-", dir=self._options.output_dir)
         try:
             self._store.link_into(step, Path(held.name))
             prefix = self._verified(step, Path(held.name))
-        except FileNotFoundError:  # It is already gone.
+        except FileNotFoundError:  # The training job has already deleted it.
             prefix = None
         if prefix:
             self._held = held
@@ -109,7 +120,10 @@ class _Follower:
         return prefix
 
     def _verified(self, step: int, directory: Path) -> Path | None:
-        """A checkpoint that fails may be half written, so it is tried again once it changes."""
+        """Returns the checkpoint's prefix, or None if it is damaged.
+
+        It may only be half written, so it is verified again once its files change.
+        """
         state = [(x.st_size, x.st_mtime_ns) for x in map(Path.stat, sorted(directory.iterdir()))]
         if self._rejected.get(step) == state:
             return None
@@ -118,6 +132,8 @@ class _Follower:
         except Unreadable as error:
             if step not in self._rejected:
                 cause = str(error).replace(str(directory), str(self._store.path))
-                log.warning("step %d is passed over until its files change: %s", step, cause)
+                log.warning(
+                    "the checkpoint of step %d is skipped until its files change: %s", step, cause
+                )
             self._rejected[step] = state
             return None

@@ -1,4 +1,4 @@
-"""Makes this process a worker: joins it to the other ranks, and gives it a device."""
+"""Sets this process up as one rank of a job: joins the other ranks, and picks its device."""
 
 import contextlib
 import logging
@@ -38,7 +38,7 @@ class ModelNeeds(NamedTuple):
 
 @dataclass(frozen=True)
 class Worker:
-    """This process as one rank of the job: whom it talks to, how it computes, and where it logs."""
+    """This process as one rank of the job: its cluster, compute options, session config and log."""
 
     cluster: Cluster
     compute_options: ComputeOptions
@@ -54,6 +54,7 @@ class Worker:
         return [OneDnnWorkarounds(), *([EmulatedFloat16()] if emulates else [])]
 
     def report_corrupt_records(self, limit: CorruptRecordLimit) -> None:
+        """Logs how many damaged records the ranks have skipped in all. Every rank must call it."""
         everyones = self.cluster.gather(sorted(limit.skipped.copy()))
         if skipped := {tuple(place) for places in everyones for place in places}:
             log.warning("%d damaged record(s) were skipped.", len(skipped))
@@ -62,7 +63,7 @@ class Worker:
 
 @contextlib.contextmanager
 def joined(plan: RunPlan, needs: ModelNeeds, log_backends: Sequence[Any]) -> Iterator[Worker]:
-    """Initialises Horovod, picks the device, precision and XLA, and yields this rank's `Worker`."""
+    """Initializes Horovod, picks the device, precision and XLA, and yields this rank's `Worker`."""
     options, graph = plan.options, plan.job.graph
     batch_size = plan.train.batch_size if plan.train else 0
     gpu_count = gpus.count_usable(options.speed)
@@ -116,7 +117,7 @@ def _cluster(plan: RunPlan, cpu_flops: float | None, has_long_steps: bool) -> Cl
 
 
 def _require_same_job(plan: RunPlan, cluster: Cluster, compute: ComputeOptions) -> None:
-    """Ranks that build different graphs, or stop at different steps, would hang."""
+    """Raises `InputError` if the ranks' flags or configs differ, which would make them hang."""
     own = {
         **plan.job.config,
         **plan.job.logged_settings,

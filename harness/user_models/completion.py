@@ -1,4 +1,4 @@
-"""Completes a user's `Model` with the modes, exports and summaries that ours set up themselves."""
+"""Adds to a user's `Model` what our own models set up themselves: modes, exports and summaries."""
 
 import dataclasses
 import logging
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 def completed(model: Model) -> Model:
+    """Returns a user's `Model`, extended with default modes, --export_dir and summaries."""
+
     def serving(*description: Any) -> Serving:
         given = model.serving(*description)
 
@@ -44,7 +46,10 @@ def completed(model: Model) -> Model:
         set_if_unset(flags, do_train=not (flags["do_eval"].present and flags.do_eval))
         job = model.plan(flags, ranks)
         if not isinstance(job, Job):
-            raise InputError(f"--model={flags.model}: its plan must return a harness.modeling.Job.")
+            raise InputError(
+                f"--model={flags.model}: the Model's plan function returned a "
+                f"{type(job).__name__}, but must return a harness.modeling.Job."
+            )
         _resolve_modes(job, flags)
 
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
@@ -65,10 +70,18 @@ def _resolve_modes(job: Job, flags: Flags) -> None:
     set_if_unset(flags, do_eval=job.eval is not None and not (flags.benchmark and flags.do_train))
     plain = "input_fn" in flags
     if flags.do_train and job.train is None:
-        remedy = "Give --input_fn" if plain else "Give it the data that its --help names"
+        remedy = (
+            "Pass --input_fn"
+            if plain
+            else "Pass the flags for its training data, which --help lists"
+        )
         raise InputError(f"--model={flags.model} has nothing to train on. {remedy}.")
     if (flags.do_eval or flags.eval_every_steps) and not (job.eval or job.evaluation.validation):
-        remedy = "Give --eval_input_fn" if plain else "Give it the data that its --help names"
+        remedy = (
+            "Pass --eval_input_fn"
+            if plain
+            else "Pass the flags for its evaluation data, which --help lists"
+        )
         raise InputError(f"--model={flags.model} has nothing to evaluate on. {remedy}.")
 
 
@@ -87,7 +100,7 @@ def _completed_job(job: Job, flags: Flags, serving: Callable[..., Serving]) -> J
 
 
 def _with_stored_graph(job: Job, flags: Flags, serving: Callable[..., Serving]) -> Job:
-    """`harness.freeze` reads it, and so never has to import the user's code."""
+    """Adds the inference graph to the job's assets, so that `harness.freeze` needs no user code."""
     if flags.benchmark or not flags.do_train or stored_graph.NAME in job.assets:
         return job
     try:
@@ -101,15 +114,21 @@ def _with_stored_graph(job: Job, flags: Flags, serving: Callable[..., Serving]) 
 
 
 def _lack_inference_graph(reason: NoInferenceGraph, job: Job, flags: Flags) -> None:
-    """It is an error if the user asked for an export."""
+    """Reports that the model has no inference graph: an error if an export was asked for."""
     if job.write_saved_model:
-        raise InputError(f"--serving_input_fn: {reason}. Correct that, or drop it.") from None
+        raise InputError(
+            f"--serving_input_fn: the model cannot be exported, because {reason}. Change the "
+            "model, or remove --serving_input_fn."
+        ) from None
     is_plain = job.graph.has_own_train_op
     if flags.export_dir and flags["export_dir"].present:
-        remedy = "Give --serving_input_fn" if is_plain else "Correct that"
-        raise InputError(f"--export_dir: {reason}. {remedy}, or drop it.") from None
-    wanted = "--serving_input_fn here, or " * is_plain + "--output_node_names"
-    log.warning("harness.freeze will need %s, because %s.", wanted, reason)
+        remedy = "Pass --serving_input_fn" if is_plain else "Change the Model's serving function"
+        raise InputError(
+            f"--export_dir: the model cannot be exported, because {reason}. {remedy}, or remove "
+            "--export_dir."
+        ) from None
+    wanted = "--serving_input_fn in this command, or " * is_plain + "--output_node_names"
+    log.warning("to export this run, harness.freeze will need %s, because %s.", wanted, reason)
 
 
 def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
@@ -137,7 +156,10 @@ def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
 
 
 def _mark_statistics(new: list[Any]) -> None:
-    """So that a warm start loads them, as it does the weights. Slots and counters are not."""
+    """Marks non-trainable variables as moving statistics, so that a warm start loads them.
+
+    Optimizer slots and scalars are left out.
+    """
     names = {slice_of(variable).name for variable in tf.global_variables()}
     weights = restoring.model_weights()
     for variable in new:

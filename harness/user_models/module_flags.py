@@ -1,4 +1,4 @@
-"""The global absl flags that a user's module defines, which its model_fn may read."""
+"""Makes the global absl flags that a user's module defines work on our command line."""
 
 import functools
 import logging
@@ -12,12 +12,15 @@ log = logging.getLogger(__name__)
 
 @functools.cache
 def note_those_of_libraries() -> frozenset[int]:
-    """Call it before the user's module is imported."""
+    """Returns the ids of the absl flags that existed at the first call, which belong to libraries.
+
+    Call it before the user's module is imported.
+    """
     return frozenset(id(absl_flags.FLAGS[name]) for name in absl_flags.FLAGS)
 
 
 def adopt(flags: FlagSet) -> None:
-    """One that has the name of a flag of ours follows that."""
+    """Adds the absl flags of the user's module to `flags`, except those whose names we also use."""
     for name, flag in _defined().items():
         if name not in flags.values:
             flags.values[name] = flag
@@ -25,7 +28,10 @@ def adopt(flags: FlagSet) -> None:
 
 
 def hand_over(flags: Flags) -> None:
-    """Gives each pair of one name the same value: the one given, or else the module's default."""
+    """Gives a flag that both we and the user's module define the same value in both places.
+
+    That is the value from the command line, or else the module's default.
+    """
     for name, theirs in _defined().items():
         if name == "model" or name not in flags or (ours := flags[name]) is theirs:
             continue
@@ -37,7 +43,11 @@ def hand_over(flags: Flags) -> None:
             ours.value = ours.parser.parse(theirs.value)
         except (TypeError, ValueError):
             log.warning(
-                "the module's default --%s=%s is not valid for harness.", name, theirs.value
+                "the model's module defines --%s with the default %s, which is not valid for the "
+                "harness's flag of that name. The harness uses its own default; pass the flag to "
+                "set both.",
+                name,
+                theirs.value,
             )
     absl_flags.FLAGS.mark_as_parsed()
 

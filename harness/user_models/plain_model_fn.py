@@ -51,11 +51,14 @@ _MAX_METRIC_SIZE = 1024
 
 
 def as_model(thing: Any, flags: Flags) -> Model:
+    """Returns a `Model` that runs `thing`, which is a plain `model_fn` or an Estimator."""
     code = _Code(thing, flags)
     return Model("model_fn", code.plan, lambda config, settings: code.serving())
 
 
 class _Code:
+    """Holds the user's `model_fn`, `input_fn`s and params, and builds a `Job` from them."""
+
     def __init__(self, thing: Any, flags: Flags) -> None:
         self._thing, self._flags = thing, flags
         self._model_fn = getattr(thing, "model_fn", thing)
@@ -81,6 +84,7 @@ class _Code:
             )
 
     def plan(self, flags: Flags, ranks: int) -> Job:
+        """Returns the job that trains and evaluates the user's functions."""
         settings, served = warm_start_settings(self._thing), self._serving_input
         self._params = _params(self._thing, flags)
         job = Job(
@@ -113,6 +117,7 @@ class _Code:
         return dataclasses.replace(job, with_checkpoint=with_checkpoint)
 
     def serving(self) -> Serving:
+        """Returns the inference graph, whose inputs are like the `input_fn`'s features."""
         return plain_serving.serving(lambda: self._first_batch()[FEATURES], self._predict)
 
     def _predict(self, features: Any) -> Any:
@@ -171,7 +176,10 @@ class _Code:
         spec = self._call(self._model_fn, "--model", **offered)
         spec = spec.as_estimator_spec() if hasattr(spec, "as_estimator_spec") else spec
         if not isinstance(spec, estimator.EstimatorSpec):
-            raise InputError(f"--model={self._flags.model} must return an EstimatorSpec.")
+            raise InputError(
+                f"--model={self._flags.model} must return an EstimatorSpec, but returned a "
+                f"{type(spec).__name__}."
+            )
         self._follow_saver(spec)
         return spec
 
@@ -185,7 +193,7 @@ class _Code:
             stored_names.choose({key: x for key, x in names.items() if x in self._own_names})
 
     def _call(self, function: Callable[..., Any], flag: str, **offered: Any) -> Any:
-        """As Estimator does, it passes the arguments that the function has names for."""
+        """Calls a user's function with the arguments that it names, as Estimator does."""
         offered["params"] = copy.deepcopy(self._params)
         offered["config"] = run_config.for_users_code(Path(self._flags.output_dir).expanduser())
         parameters = inspect.signature(function).parameters
@@ -193,14 +201,16 @@ class _Code:
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if not (name in offered or is_variadic or parameter.default is not parameter.empty):
                 raise InputError(
-                    f"{flag}: the function needs '{name}', but is given only {', '.join(offered)}. "
-                    "If it builds the real function, name a variable that holds its result."
+                    f"{flag}: the function needs '{name}', but is given only "
+                    f"{', '.join(offered)}. Give that argument a default. If the function is a "
+                    "builder that returns the real one, store its result in a variable of the "
+                    f"module, and name that variable in {flag}."
                 )
         return function(**{name: value for name, value in offered.items() if name in parameters})
 
 
 def _users_horovod() -> Any:
-    """Horovod, if it was the user's code that imported it."""
+    """Returns the module `horovod.tensorflow` if the user's code imported it, else None."""
     hvd = sys.modules.get("horovod.tensorflow")
     if hvd is None or "harness.cluster.horovod_backend" not in sys.modules:
         return hvd
@@ -216,7 +226,10 @@ def _params(thing: Any, flags: Flags) -> Any:
     text = (flags.params or "").strip()
     if hasattr(thing, "model_fn"):
         if text or flags["batch_size"].present:
-            raise InputError("an Estimator has its own params. Drop --params and --batch_size.")
+            raise InputError(
+                "--model names an Estimator, which has its own params. Remove --params and "
+                "--batch_size, and set those values where the Estimator is created."
+            )
         return thing.params
     if text.startswith(("{", "[")):
         params = files.parse_json_object(text, "--params")
@@ -226,38 +239,50 @@ def _params(thing: Any, flags: Flags) -> Any:
     if not flags.batch_size:
         return params
     if not isinstance(params, Mapping):
-        raise InputError("--batch_size needs --params to be a dictionary. Set it in those.")
+        raise InputError(
+            "--batch_size needs --params to be a dictionary, but it is a "
+            f"{type(params).__name__}. Remove --batch_size, and set the batch size in that object."
+        )
     return {**params, "batch_size": flags.batch_size}
 
 
 def _warm_start(settings: Any) -> None:
-    """As the Estimator would, once the checkpoint is known to be sound."""
+    """Applies an Estimator's `warm_start_from` settings, after verifying their checkpoint."""
     flag = "the Estimator's warm_start_from"
     prefix = loading.locate(os.fsdecode(settings.ckpt_to_initialize_from), flag).prefix
     try:
         tf.train.warm_start(str(prefix), *settings[1:])
     except (ValueError, tf.errors.OpError) as error:
         raise InputError(
-            f"{flag}: {first_line(error)}. Give a checkpoint of this model, or narrow "
-            "vars_to_warm_start."
+            f"{flag}: {first_line(error)}. Use a checkpoint of this model, or list fewer "
+            "variables in vars_to_warm_start."
         ) from None
     log.info("Warm-starting from %s.", prefix)
 
 
 def _seed_initializers_by_name() -> None:
-    """TensorFlow seeds an op by how many came before it, which the number of ranks changes."""
+    """Seeds each initializer by its op's name, so that the number of ranks does not change it.
+
+    By default TensorFlow seeds an op by the number of ops before it.
+    """
     for op in filter(is_random, ancestors(x.initializer for x in tf.global_variables())):
         if is_seeded_by_place(op):
             set_attribute(op, "seed2", zlib.crc32(op.name.encode()))
 
 
 def _scalar_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """An array, such as a confusion matrix, becomes a metric for each of its numbers."""
+    """Returns the metrics as scalars.
+
+    An array, such as a confusion matrix, gives one per element.
+    """
     kept = {}
     for name, (value, update) in metrics.items():
         value = tf.convert_to_tensor(value)
         if value.dtype == tf.string:
-            log.warning("the metric %s is not a number, so it is left out.", name)
+            log.warning(
+                "the metric %s is a string and not a number, so it is left out of the results.",
+                name,
+            )
         elif value.shape.is_compatible_with([]):
             kept[name] = (value, update)
         elif value.shape.is_fully_defined() and value.shape.num_elements() <= _MAX_METRIC_SIZE:
@@ -265,5 +290,9 @@ def _scalar_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
             for place, number in zip(places, tf.unstack(tf.reshape(value, [-1])), strict=True):
                 kept["_".join([name, *map(str, place)])] = (number, update)
         else:
-            log.warning("the metric %s has too many numbers to report, so it is left out.", name)
+            log.warning(
+                "the metric %s has too many elements to report, or an unknown shape, so it is "
+                "left out of the results.",
+                name,
+            )
     return kept

@@ -1,4 +1,4 @@
-"""The inference graph of a plain `model_fn`: its predictions, from its input's features."""
+"""Derives the inference graph of a plain `model_fn` that has no --serving_input_fn."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,17 +14,25 @@ from harness.spec import NoInferenceGraph, Serving
 
 
 def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> Serving:
-    """`predict` maps features to the model's `EstimatorSpec` in PREDICT mode."""
+    """Returns a `Serving` whose inputs are the features that the model's predictions depend on.
+
+    Args:
+        make_features: Builds one batch of features in the default graph.
+        predict: Maps features to the model's `EstimatorSpec` in PREDICT mode.
+
+    Raises:
+        NoInferenceGraph: The model does not predict numbers from dense numeric features.
+    """
     with side_graph().as_default():
         features = make_features()
     is_named = isinstance(features, Mapping)
     named = features if is_named else {"features": features}
     if not all(isinstance(x, tf.Tensor) and x.shape.rank for x in named.values()):
-        raise NoInferenceGraph("its features are not dense tensors of known rank")
+        raise NoInferenceGraph("the input_fn's features are not all dense tensors of known rank")
     specs = {name: tf.TensorSpec([None, *x.shape[1:]], x.dtype) for name, x in named.items()}
 
     def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        # Such features as labels are read by the code, and reach no prediction.
+        # The code may read features, such as labels, that no prediction depends on.
         whole = {
             name: inputs[name] if name in inputs else tf.placeholder(spec.dtype, spec.shape)
             for name, spec in specs.items()
@@ -62,15 +70,17 @@ def _needed(specs: Mapping[str, Any], build: Callable[[Any], Any]) -> list[str]:
     with side_graph().as_default() as probe:
         inputs = {name: tf.placeholder(x.dtype, x.shape) for name, x in specs.items()}
         try:
-            ends = [x.op.name for x in build(inputs).values()]
+            outputs = [x.op.name for x in build(inputs).values()]
         except NoInferenceGraph:
             raise
         except Exception as error:  # Many a model_fn was only ever trained and evaluated.
             raise NoInferenceGraph(
                 f"in PREDICT mode the model_fn raises {type(error).__name__} ({first_line(error)})"
             ) from None
-    behind = {node.name for node in Graph(probe.as_graph_def(), [], ends).ancestors(ends)}
+    behind = {node.name for node in Graph(probe.as_graph_def(), [], outputs).ancestors(outputs)}
     needed = [name for name, x in inputs.items() if x.op.name in behind]
     if not needed or any(specs[name].dtype == tf.string for name in needed):
-        raise NoInferenceGraph("its predictions are not numbers that follow from numbers")
+        raise NoInferenceGraph(
+            "the model has no numeric predictions that are computed from numeric features alone"
+        )
     return needed

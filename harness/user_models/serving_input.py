@@ -18,21 +18,29 @@ _FLAG = "--serving_input_fn"
 
 
 class ServingInput:
-    """`predict` maps features to the model's `EstimatorSpec` in PREDICT mode."""
+    """Exports a plain `model_fn` as a SavedModel, with Estimator's `export_saved_model`.
+
+    Args:
+        serving_input_fn: The user's function, which returns a `ServingInputReceiver`.
+        predict: Maps features to the model's `EstimatorSpec` in PREDICT mode.
+    """
 
     def __init__(self, serving_input_fn: Callable[[], Any], predict: Callable[[Any], Any]) -> None:
         self._serving_input_fn, self._predict = serving_input_fn, predict
 
     def rehearse(self) -> dict[str, bytes]:
-        """Exports all but the variables. Returns the graph and its files, as a run's assets."""
+        """Tries the export without variables, so that a mistake is found before training.
+
+        Returns the serving graph and its asset files by name, to be stored beside the checkpoints.
+        """
         with self._estimator() as (exporter, scratch):
             try:
                 export_without_variables(exporter, self._receiver, str(scratch / "export"))
             except (tf.errors.OpError, KeyError, TypeError, ValueError) as error:
                 raise InputError(
                     f"{_FLAG}: exporting would fail with {type(error).__name__}: "
-                    f"{first_line(error)}. Give the features that the model reads in PREDICT mode, "
-                    "or correct the model."
+                    f"{first_line(error)}. Have that function provide the features that the model "
+                    "reads in PREDICT mode, or correct the model."
                 ) from None
             (proto,) = parse_saved_model((scratch / "export/saved_model.pb").read_bytes())
             found = {path.name: path.read_bytes() for path in scratch.glob("export/assets/*")}
@@ -40,6 +48,7 @@ class ServingInput:
         return {**found, stored_graph.NAME: proto.SerializeToString()}
 
     def write(self, prefix: Path, directory: Path) -> None:
+        """Writes the SavedModel of the checkpoint at `prefix` directly into `directory`."""
         with self._estimator() as (exporter, _):
             written = exporter.export_saved_model(
                 str(directory), self._receiver, checkpoint_path=str(prefix)
@@ -52,8 +61,10 @@ class ServingInput:
         receiver = self._serving_input_fn()
         if not hasattr(receiver, "receiver_tensors"):
             raise InputError(
-                f"{_FLAG} returns a {type(receiver).__name__}. Name a function that returns a "
-                "ServingInputReceiver, as build_parsing_serving_input_receiver_fn makes."
+                f"{_FLAG} returns a {type(receiver).__name__}, but must return a "
+                "ServingInputReceiver. "
+                "tf.estimator.export.build_parsing_serving_input_receiver_fn makes such a "
+                "function."
             )
         return receiver
 
@@ -69,19 +80,20 @@ class ServingInput:
 
 
 def _require_servable(proto: Any) -> None:
-    ends = [
+    outputs = [
         tensor
         for signature in proto.signature_def.values()
         for _, tensor in graph_files.tensors_of(signature.outputs)
     ]
-    if not ends:
+    if not outputs:
         raise InputError(
-            f"{_FLAG}: none of the model's export_outputs can be served from these inputs. "
-            "Classify and regress need one input of strings; add a PredictOutput for others."
+            f"{_FLAG}: none of the model's export_outputs can be served from this function's "
+            "inputs. Classification and regression outputs need a single string input. For other "
+            "inputs, add a PredictOutput to export_outputs."
         )
-    for node in Graph(proto.graph_def, [], ends).ancestors(ends):
+    for node in Graph(proto.graph_def, [], outputs).ancestors(outputs):
         if node.op in PYTHON_OPS:
             raise InputError(
-                f"{_FLAG}: {node.name} calls Python, which no SavedModel can. Write it with "
-                "TensorFlow's ops."
+                f"{_FLAG}: the op {node.name} calls Python, which a SavedModel cannot do. Rewrite "
+                "that py_func with TensorFlow ops."
             )

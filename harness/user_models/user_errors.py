@@ -23,13 +23,16 @@ _users_packages: set[str] = set()
 
 
 def count_as_users(module: str) -> None:
-    """Any other installed package is a library."""
+    """Marks the package of `module` as the user's code, even if it is in site-packages."""
     _users_packages.add(module.partition(".")[0])
 
 
 @contextlib.contextmanager
 def explained(flags: Flags) -> Iterator[None]:
-    """An exception with no frame of the user's is a defect of ours, and keeps its traceback."""
+    """Turns an exception from the user's code in the block into an error with its file and line.
+
+    An exception with no frame in the user's code is a bug in the harness, and keeps its traceback.
+    """
     try:
         yield
     except HarnessError:
@@ -49,17 +52,20 @@ def explained(flags: Flags) -> Iterator[None]:
 def _describe(error: Exception, can_say_more: bool) -> str | None:
     tensorflow = sys.modules.get("tensorflow")
     if tensorflow and isinstance(error, tensorflow.errors.OpError):
-        return f"its graph failed with {type(error).__name__}: {op_error_cause(error.message)}."
+        return (
+            f"the model's graph failed with {type(error).__name__}: "
+            f"{op_error_cause(error.message)}."
+        )
     if isinstance(error, SyntaxError):
-        return f"{error.filename}:{error.lineno}: {error.msg}. Correct it."
+        return f"{error.filename}:{error.lineno}: {error.msg}. Correct that syntax error."
     frames = [x for x in traceback.extract_tb(error.__traceback__) if _is_users(x.filename)]
     if not frames:
         return None
     places = (f"\n  {x.filename}:{x.lineno}: {x.line}" for x in frames[-_FRAMES_SHOWN:])
     is_old_api = isinstance(error, AttributeError | ImportError) and "tensorflow" in str(error)
-    more = "; --verbose_logging says more" * can_say_more
-    remedy = "For TF1 code, add --tf1." if is_old_api else f"Correct it{more}."
-    return f"its code raised {type(error).__name__}: {error}{''.join(places)}\n{remedy}"
+    more = "; --verbose_logging prints the full traceback" * can_say_more
+    remedy = "For TF1 code, add --tf1." if is_old_api else f"Correct the code{more}."
+    return f"the model's code raised {type(error).__name__}: {error}{''.join(places)}\n{remedy}"
 
 
 def _is_users(path: str) -> bool:

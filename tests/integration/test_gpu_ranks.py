@@ -83,17 +83,17 @@ def test_only_compiling_may_outlast_the_time_out(compiles):
 
 
 @pytest.mark.ranks
-def test_a_gpus_votes_travel_while_it_computes(job):
-    result = forked_ranks(2, "tests.support.early_votes", *job.flags())
-    assert result.output.count("events: run" + " cast run" * 5) == 2, result.output
+def test_a_gpus_sync_overlaps_its_micro_batch(job):
+    result = forked_ranks(2, "tests.support.early_syncs", *job.flags())
+    assert result.output.count("events: run" + " overlap run" * 5) == 2, result.output
     result.says("SIGTERM to rank 1 stopped training at step 6")
     assert job.out.steps() == [6]
 
 
 @pytest.mark.ranks
-def test_a_hook_on_the_chief_alone_makes_every_rank_vote_late(job):
-    result = forked_ranks(2, "tests.support.early_votes", *job.flags(), env={"CHIEF_HOOK": "1"})
-    assert result.output.count("events: run wait") == 2 and " cast" not in result.output
+def test_a_hook_on_the_chief_alone_makes_every_rank_sync_after_the_step(job):
+    result = forked_ranks(2, "tests.support.early_syncs", *job.flags(), env={"CHIEF_HOOK": "1"})
+    assert result.output.count("events: run wait") == 2 and " overlap" not in result.output
     result.says("SIGTERM to rank 1 stopped training at step 5")
 
 

@@ -1,1 +1,1 @@
-"""The `SessionRunHook`s of a run, and their parts. The broadcast hook is the cluster's."""
+"""The `SessionRunHook`s that every run uses, and their helpers."""

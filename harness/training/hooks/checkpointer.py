@@ -1,4 +1,4 @@
-"""Saves a checkpoint, as a step that all ranks take together."""
+"""Saves checkpoints. All ranks take part in each save, and the chief writes the files."""
 
 import math
 import time
@@ -20,7 +20,12 @@ from harness.training.run_state import RunState
 class Checkpointer:
     """Saves checkpoints, and tracks the best metric for --keep_best.
 
-    Only the chief has a `saver`.
+    Args:
+        saver: Writes the files. It is None on all ranks but the chief.
+        cluster: The ranks, which must all call `save` and `wait` together.
+        run: The run, and the checkpoint that it started from.
+        rank_states: Collects the state that each rank keeps outside its variables.
+        loss_may_rise: Whether a checkpoint still counts as healthy if the loss has risen a lot.
     """
 
     def __init__(
@@ -40,7 +45,7 @@ class Checkpointer:
         self.saved_step = run.start.step
 
     def begin(self, session: Session) -> None:
-        """Call it once the variables are loaded."""
+        """Starts the health checks and the save timer. Call it once the variables are loaded."""
         health, saver = self._run.start.health, self._saver
         norm = saver.begin(session) if saver else 0.0
         self.health = HealthMonitor(
@@ -49,10 +54,11 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def timer_is_due(self) -> bool:
+        """Returns whether --save_checkpoints_secs have passed since the last save."""
         return 0 < self._options.save_checkpoints_secs <= time.monotonic() - self._saved_at
 
     def offer(self, metrics: dict[str, float]) -> bool:
-        """Whether these metrics are the best yet, which the next `save` then records."""
+        """Records an evaluation's metrics, and returns whether there is a new best one to save."""
         name = self._options.keep_best
         if name and metrics:
             sign = -1 if "loss" in name or "error" in name else 1
@@ -62,13 +68,16 @@ class Checkpointer:
         return self._improved
 
     def save(self, session: Session, step: int, positions: dict[str, Any]) -> None:
-        """`positions` is this rank's place in its own data."""
+        """Checks that the ranks' weights are equal, and starts writing the checkpoint of `step`.
+
+        `positions` is this rank's position in its training data.
+        """
         if step == self.saved_step or not self._run.plan.owns_output_dir:
             return
         if difference := self._set_aside_if_unequal(session, step, positions):
             raise HarnessError(
-                f"{difference} Look for a hook that changes weights, for unlike processors or for "
-                "faulty hardware, and resume from the last checkpoint."
+                f"{difference} Look for a hook that changes weights, for ranks on different kinds "
+                "of processor, or for faulty hardware. Then resume from the last checkpoint."
             )
         name = self._options.keep_best
         best = {name: self._best} if self._improved and name and self._best is not None else {}
@@ -77,16 +86,16 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def refuse_drift(self, session: Session, step: int, positions: dict[str, Any]) -> None:
-        """Ends the job if a plain `model_fn` has left the ranks with different weights."""
+        """Raises `InputError` if a plain `model_fn` has left the ranks with different weights."""
         if difference := self._set_aside_if_unequal(session, step, positions):
             raise InputError(
-                f"{difference} The model_fn changes it by something other than gradients, so the "
-                "ranks would drift apart. Pass that change through hvd.allreduce, or train on one "
-                "rank."
+                f"{difference} The model_fn changes that variable by something other than "
+                "gradients, so the ranks would drift apart. Pass that change through "
+                "hvd.allreduce, or train on one rank."
             )
 
     def failure(self) -> HarnessError | None:
-        """The failure of a background write, if one has ended in that."""
+        """Returns the error of a failed background write, or None."""
         try:
             if self._saver:
                 self._saver.check()
@@ -95,13 +104,16 @@ class Checkpointer:
         return None
 
     def wait(self) -> None:
-        """No rank may exit sooner: its launcher would then kill the one that is writing."""
+        """Waits on every rank until the chief has finished writing.
+
+        If another rank exited sooner, the launcher would kill the chief in the middle of the write.
+        """
         self._cluster.together(lambda: self._saver.wait() if self._saver else None)
 
     def _set_aside_if_unequal(
         self, session: Session, step: int, positions: dict[str, Any]
     ) -> str | None:
-        """If the ranks' weights differ, it keeps rank 0's, and returns sentences that say so."""
+        """If the ranks' weights differ, saves rank 0's separately and returns a message."""
         if not (difference := self._replicas.difference(session)):
             return None
         if not self._run.plan.owns_output_dir:
@@ -132,7 +144,11 @@ class Checkpointer:
 
 
 def _merged(everyones: list[dict[str, Any]]) -> dict[str, Any]:
-    """Ranks on one stream have one position. In the sharded order, each has a cursor to add."""
+    """Merges the ranks' data positions into those that a checkpoint stores.
+
+    Ranks that follow one stream have the same position. In the sharded order, each adds its own
+    cursor.
+    """
     merged: dict[str, Any] = {}
     for key, place in (pair for positions in everyones for pair in positions.items()):
         if isinstance(place[0], int):

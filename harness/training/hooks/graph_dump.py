@@ -1,4 +1,4 @@
-"""Writes the training graph, for those who analyse it with other tools."""
+"""Writes the training graph to files, for analysis with other tools."""
 
 import logging
 from pathlib import Path
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class GraphDumpHook(tf.train.SessionRunHook):
-    """The hook of --dump_graph."""
+    """Writes graph.pbtxt and checkpoint_model.meta when the session starts, for --dump_graph."""
 
     def __init__(self, directory: Path, scaffold: tf.train.Scaffold, cluster: Cluster) -> None:
         self._directory, self._scaffold, self._cluster = directory, scaffold, cluster

@@ -1,4 +1,4 @@
-"""`MetricsHook`: an evaluation split over the ranks, on its own or in the middle of training."""
+"""`MetricsHook`, which computes evaluation metrics when the batches are split over the ranks."""
 
 import contextlib
 import dataclasses
@@ -23,6 +23,16 @@ class MetricsHook(tf.train.SessionRunHook):
     """Adds up the ranks' metric variables, which must hold sums, and then reads the metrics.
 
     It is a hook for `Estimator.evaluate`. During training, `run` drives it instead.
+
+    Args:
+        spec: The model's `EstimatorSpec`.
+        data: The input to evaluate on.
+        cluster: The ranks.
+        directory: Where the input's scorer may write its results, if anywhere.
+        warm_up_batches: How many batches at the start are left out of the timing.
+        on_batch: Called with the timing of each batch.
+        may_diverge: Whether any metric, including the loss, may be NaN or infinite.
+        may_be_nan: Whether metrics other than the loss may be.
     """
 
     def __init__(
@@ -76,7 +86,10 @@ class MetricsHook(tf.train.SessionRunHook):
     def run(
         self, session: Session, interrupted: Callable[[], bool], hooks: Sequence[Any] = ()
     ) -> dict[str, float]:
-        """Returns the metrics, or none if any rank was interrupted. `hooks` are the model's."""
+        """Evaluates in an existing session, with the model's `hooks`, and returns the metrics.
+
+        The result is empty if `interrupted` returned true on any rank.
+        """
         for hook in (*hooks, self):
             hook.after_create_session(session, None)
         context = tf.train.SessionRunContext(tf.train.SessionRunArgs(self.update), session)
@@ -89,7 +102,10 @@ class MetricsHook(tf.train.SessionRunHook):
         return self.results
 
     def _run_batch(self, context: Any, hooks: Sequence[Any]) -> None:
-        """As a MonitoredSession would, which cannot be made around an existing session."""
+        """Runs one batch and calls the hooks, as a `MonitoredSession` would.
+
+        A real one cannot wrap an existing session.
+        """
         asked = [hook.before_run(context) or tf.train.SessionRunArgs(None) for hook in hooks]
         fetches = {n: x.fetches for n, x in enumerate(asked) if x.fetches is not None}
         feeds = {key: value for x in asked for key, value in (x.feed_dict or {}).items()}
@@ -130,7 +146,8 @@ class MetricsHook(tf.train.SessionRunHook):
         checked = [x for name, x in self.results.items() if name == "loss" or not self._may_be_nan]
         if not (self._may_diverge or np.isfinite(checked).all()):
             raise InputError(
-                f"evaluation gave {self.results}. Evaluate in float32, or an earlier checkpoint."
+                f"evaluation gave metrics that are not finite: {self.results}. Evaluate in "
+                "float32 (without --amp or --manual_fp16), or evaluate an earlier checkpoint."
             )
         self.timing = Timing.side_by_side([Timing(*timing) for timing in timings])
         if self._scorer:

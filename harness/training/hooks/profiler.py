@@ -16,9 +16,14 @@ _OP_IN_LABEL = re.compile(r" = (\w+)\(")
 
 
 class ProfilerHook(tf.train.SessionRunHook):
-    """The hook of --profile_steps.
+    """Traces the steps of --profile_steps, writes a Chrome trace, and logs the slowest ops.
 
-    Counts updates by `step`, from `done`. Without it, every run is a step.
+    Args:
+        steps: The steps to trace.
+        directory: Where to write the trace.
+        clock: The run's clock, which is paused while traces are processed.
+        step: The tensor that counts updates. Without it, each `session.run` is a step.
+        done: The steps that were made before this launch.
     """
 
     def __init__(
@@ -50,7 +55,11 @@ class ProfilerHook(tf.train.SessionRunHook):
         if self._spans:
             self._write()
         elif not self._is_written:
-            log.warning("--profile_steps traced nothing: this start ended at step %d.", self._done)
+            log.warning(
+                "--profile_steps traced nothing, because this launch ended at step %d, before "
+                "the first step to profile.",
+                self._done,
+            )
 
     def _write(self) -> None:
         spans, self._spans, self._is_written = self._spans, [], True

@@ -13,7 +13,10 @@ class ReplicaCheck:
         self._digests = {variable.op.name: _digest(variable) for variable in variables}
 
     def difference(self, session: Session) -> str | None:
-        """Says who differs in what, if any do. Every rank must ask."""
+        """Returns a message that names a rank and a variable that differ from rank 0's, or None.
+
+        Every rank must call it.
+        """
         if not self._digests:
             return None
         own = {name: int(digest) for name, digest in session.run(self._digests).items()}
@@ -21,12 +24,12 @@ class ReplicaCheck:
         for rank, theirs in enumerate(everyone):
             for name in everyone[0]:
                 if theirs.get(name) != everyone[0][name]:
-                    return f"ranks 0 and {rank} disagree about {name}"
+                    return f"ranks 0 and {rank} disagree about the value of {name}"
         return None
 
 
 def _digest(variable: Variable) -> Tensor:
-    """The wrapping sum of its bits: one pass over memory, and exact."""
+    """Returns a checksum of a variable: the wrapping sum of its bits, read as int32."""
     value = variable.value()
     whole = value if value.dtype.size >= 4 else tf.cast(value, tf.float32)
     return tf.reduce_sum(tf.bitcast(whole, tf.int32))

@@ -18,26 +18,40 @@ from harness.training.run_state import RunState
 from harness.training.train_op import BaseTrainOp, Outcome
 from harness.training.workers import Worker
 
-# Ranks vote about this often, but after at most this many micro-batches.
-SECONDS_BETWEEN_VOTES = 0.25
-MAX_STEPS_BETWEEN_VOTES = 8
+# The ranks sync about this often, but after at most this many micro-batches.
+SECONDS_BETWEEN_SYNCS = 0.25
+MAX_STEPS_BETWEEN_SYNCS = 8
 # Overflows in a row at a loss scale that cannot fall, after which waiting will not help.
 MAX_HOPELESS_OVERFLOWS = 10
 
 
-class _Vote(NamedTuple):
+class _Status(NamedTuple):
+    """What one rank tells the others at a sync: its stop requests, failure and save timer."""
+
     signal: int | None
     hook_asks_to_stop: bool
     failure: list[Any] | None
     timer_is_due: bool
-    steps_to_next_vote: int
+    steps_to_next_sync: int
 
 
 class SaveEvalStopHook(tf.train.SessionRunHook):
     """The hook that saves, evaluates and stops, at the same step on every rank.
 
-    Signals, failures and timers are local to a rank, so the ranks exchange them in a vote every few
-    steps. `error` is set if training ended early, for the trainer to raise after the last save.
+    Signals, failures and timers are local to a rank, so every few steps the ranks sync: they
+    all-gather them. If training ended early, `error` is set, for the trainer to raise after the
+    last save.
+
+    Args:
+        train_op: The train op, whose outcome is fetched with each run.
+        data: The training input, whose position goes into checkpoints.
+        checkpointer: Saves the checkpoints.
+        evaluate: Returns the metrics, given the session, the step and whether it is the last.
+        state: The run, and where this launch starts and stops.
+        worker: This rank.
+        requests: The signals and hooks that have asked this rank to stop.
+        clock: The run's clock, which is paused for saving and evaluation.
+        sync_every_step: Whether the ranks sync after each micro-batch.
     """
 
     def __init__(
@@ -51,7 +65,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         worker: Worker,
         requests: StopRequests,
         clock: Clock,
-        vote_every_step: bool,
+        sync_every_step: bool,
     ) -> None:
         device = worker.compute_options.device
         self._scalars = Scalars(train_op.outcome._replace(totals={}, logged={}), device)
@@ -59,13 +73,14 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         self._data, self._checkpointer, self._evaluate = data, checkpointer, evaluate
         self._options, self._cluster, self._requests = state.plan.options, worker.cluster, requests
         self._clock, self._loss_scaling = clock, worker.compute_options.loss_scaling
-        self._max_gap = 1 if vote_every_step else MAX_STEPS_BETWEEN_VOTES
+        self._max_gap = 1 if sync_every_step else MAX_STEPS_BETWEEN_SYNCS
         self._stop_step, self._offset = state.stop_step, state.start.offset
-        self._steps_to_vote = 1
-        # A GPU would idle through a vote, so its ballots travel while the micro-batch runs. That
-        # delays a stop by one micro-batch, which on a CPU could outlast a scheduler's patience.
-        self._votes_early = worker.compute_options.device == "gpu" and not vote_every_step
-        self._ballots: Callable[[], list[Any]] | None = None
+        self._steps_to_sync = 1
+        # A GPU would idle during a sync, so there the all-gather overlaps the next micro-batch.
+        # That delays a stop by one micro-batch, which on a CPU could exceed a scheduler's grace
+        # period.
+        self._syncs_early = worker.compute_options.device == "gpu" and not sync_every_step
+        self._pending: Callable[[], list[Any]] | None = None
         self._step_seconds: float | None = None
         self._train_op = train_op
         self._hopeless_overflows = self._runs = 0
@@ -77,31 +92,35 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
     def after_create_session(self, session: Session, coord: Any) -> None:
         if self._has_session:
             # Estimator's own recovery would restart this rank alone, from stale weights.
-            raise HarnessError("TensorFlow aborted the session. Run the same command again.")
+            raise HarnessError(
+                "TensorFlow aborted the training session. Run the same command again to resume "
+                "from the last checkpoint."
+            )
         self._has_session = True
         self._data.start(session)
         self._checkpointer.begin(session)
 
     def before_run(self, run_context: Any) -> Any:
         self._cluster.note_progress(f"computing step {self.step + 1}", self._step_seconds is None)
-        if self._votes_early and self._steps_to_vote == 1:
-            self._ballots = self._cluster.gather_later(self._ballot())
+        if self._syncs_early and self._steps_to_sync == 1:
+            self._pending = self._cluster.gather_later(self._status())
         self._began = time.monotonic()
         return self._fetches
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         outcome, position = self._scalars.unpack(run_values.results[0]), run_values.results[1]
         options, self._step_seconds = self._options, time.monotonic() - self._began
-        ballots, self._ballots = self._ballots, None
+        pending, self._pending = self._pending, None
         self.step = step = int(outcome.step)
         self._watch_skips(outcome)
         if outcome.applied:
             self._checkpointer.health.add(float(outcome.loss))
         if outcome.applied or (outcome.skipped and not self.error):
-            # A stop in the middle of an update drops it, and the next start makes it again.
+            # A stop in the middle of an update discards it, and the next launch repeats it.
             self._positions = self._data.saved_position(position.tolist())
         self._runs += 1
-        # At each doubling, since a warm-up may move nothing at first. Each save checks too.
+        # Check after runs 1, 2, 4, 8 and so on, since a warm-up may change no weight at first. Each
+        # save checks too.
         if self._train_op.may_drift and self._runs.bit_count() == 1:
             self._checkpointer.refuse_drift(run_context.session, step, self._positions)
 
@@ -113,9 +132,9 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         stop = step >= self._stop_step or self.error is not None
         save = due(options.checkpoints.save_checkpoints_steps)
         # If a skipped update is made again, a stop before that would lose it.
-        self._steps_to_vote -= not (outcome.skipped and self._train_op.repeats_skipped_updates)
-        if self._steps_to_vote == 0 and not stop:
-            stop, timer_is_due = self._vote(ballots)
+        self._steps_to_sync -= not (outcome.skipped and self._train_op.repeats_skipped_updates)
+        if self._steps_to_sync == 0 and not stop:
+            stop, timer_is_due = self._sync(pending)
             save |= timer_is_due
         if due(options.eval_every_steps) and not self.error:
             with self._clock.paused("evaluation"):
@@ -131,7 +150,7 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         self._checkpointer.save(session, self.step, self._positions)
         self._checkpointer.wait()
         if self._options.infers and not self.error:
-            self._vote()  # A signal during the last step or save still cancels the evaluation.
+            self._sync()  # A signal during the last step or save still cancels the evaluation.
 
     def _evaluate_for_best(self, session: Session, is_last: bool) -> bool:
         try:
@@ -158,9 +177,10 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
                     "in float32."
                 )
 
-    def _ballot(self) -> _Vote:
-        fitting = int(SECONDS_BETWEEN_VOTES / (self._step_seconds or math.inf))
-        return _Vote(
+    def _status(self) -> _Status:
+        """Returns what this rank has to tell the others at the next sync."""
+        fitting = int(SECONDS_BETWEEN_SYNCS / (self._step_seconds or math.inf))
+        return _Status(
             self._requests.signal,
             self._requests.by_hook,
             describe_failure(self._data.failure or self._checkpointer.failure()),
@@ -168,23 +188,28 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
             min(max(fitting, 1), self._max_gap),
         )
 
-    def _vote(self, ballots: Callable[[], list[Any]] | None = None) -> tuple[bool, bool]:
-        """Whether to stop, and whether the chief's timer asks for a checkpoint."""
-        cast = ballots() if ballots else self._cluster.gather(self._ballot())
-        votes = [_Vote(*vote) for vote in cast]
-        self._steps_to_vote = min(vote.steps_to_next_vote for vote in votes)
-        self.error = first_failure([vote.failure for vote in votes]) or self._stopped(votes)
-        stop = self.error is not None or any(vote.hook_asks_to_stop for vote in votes)
-        return stop, votes[0].timer_is_due
+    def _sync(self, pending: Callable[[], list[Any]] | None = None) -> tuple[bool, bool]:
+        """All-gathers the ranks' statuses, or finishes the all-gather that `pending` began.
 
-    def _stopped(self, votes: list[_Vote]) -> Stopped | None:
-        for rank, vote in enumerate(votes):
-            if vote.signal:
+        Returns whether to stop, and whether the chief's timer asks for a checkpoint.
+        """
+        gathered = pending() if pending else self._cluster.gather(self._status())
+        statuses = [_Status(*status) for status in gathered]
+        self._steps_to_sync = min(status.steps_to_next_sync for status in statuses)
+        self.error = first_failure([status.failure for status in statuses]) or self._stopped(
+            statuses
+        )
+        stop = self.error is not None or any(status.hook_asks_to_stop for status in statuses)
+        return stop, statuses[0].timer_is_due
+
+    def _stopped(self, statuses: list[_Status]) -> Stopped | None:
+        for rank, status in enumerate(statuses):
+            if status.signal:
                 saved = "which is saved" if self.step else "before the first update"
                 saved = "of a benchmark" if self._options.benchmark else saved
                 return Stopped(
-                    f"{signal.Signals(vote.signal).name} to rank {rank} stopped training at step "
+                    f"{signal.Signals(status.signal).name} to rank {rank} stopped training at step "
                     f"{self.step}, {saved}. Run the same command again to continue.",
-                    vote.signal,
+                    status.signal,
                 )
         return None

@@ -6,9 +6,10 @@ from harness.compat import tf
 
 
 class Scalars:
-    """A nest of scalar tensors. A hook fetches `fetches`, and gives the result to `unpack`.
+    """Packs a nest of scalar tensors into one fetch, to save the session's overhead for each.
 
-    On a GPU they stay apart, so that its step has no op on the host.
+    A hook fetches `fetches`, and passes the result to `unpack`. On a GPU they are not packed, which
+    would add an op on the host to the step.
     """
 
     def __init__(self, nest: Any, device: str) -> None:
@@ -19,6 +20,7 @@ class Scalars:
                 self.fetches = tf.stack([tf.reshape(tf.cast(x, tf.float64), []) for x in flat])
 
     def unpack(self, values: Any) -> Any:
+        """Returns the fetched values in the structure and types of the original nest."""
         if self.fetches is self._nest:
             return values
         typed = [kind(x) for kind, x in zip(self._types, values.tolist(), strict=True)]

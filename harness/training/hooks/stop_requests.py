@@ -1,4 +1,4 @@
-"""Requests to stop, from signals and from users' hooks. They are noted here and agreed later."""
+"""Records requests to stop training, from signals and users' hooks, until the ranks next sync."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from harness.host import process
 
 
 class StopRequests:
-    """Whether a signal or a user's hook has asked this rank to stop."""
+    """Records whether a signal or a user's hook has asked this rank to stop."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -20,7 +20,10 @@ class StopRequests:
 
     @contextlib.contextmanager
     def listening(self, numbers: Sequence[int] | None = None) -> Iterator[None]:
-        """Notes these signals, or all stop signals, in place of their usual effect."""
+        """Within the block, records a signal in `self.signal` instead of ending the process.
+
+        `numbers` are the signals to catch, by default all stop signals.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield
             return

@@ -1,4 +1,4 @@
-"""Gives every rank the chief's variables, and the tables and strings that Horovod leaves out."""
+"""Hooks that broadcast the chief's variables and lookup tables to all ranks as training starts."""
 
 import base64
 from typing import Any
@@ -12,11 +12,16 @@ _OTHER_TYPES = (tf.string, tf.bfloat16, tf.complex64, tf.complex128, tf.uint32, 
 
 
 def can_broadcast(variable: Variable) -> bool:
+    """Returns whether Horovod's broadcast supports the variable's dtype."""
     return variable.dtype.base_dtype not in _OTHER_TYPES
 
 
 class TableBroadcastHook(tf.train.SessionRunHook):
-    """They travel as messages, since Horovod takes neither strings nor shapes that differ."""
+    """Broadcasts the chief's mutable lookup tables, and the variables that Horovod cannot send.
+
+    They are serialized and all-gathered, since Horovod takes neither strings nor shapes that differ
+    between ranks.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -48,7 +53,7 @@ class TableBroadcastHook(tf.train.SessionRunHook):
 
 
 class BroadcastHook(tf.train.SessionRunHook):
-    """Gives every rank all that the chief has loaded, as soon as the Scaffold has loaded it.
+    """Broadcasts the chief's variables and tables to all ranks as soon as the Scaffold loads them.
 
     `after_create_session` would be too late, since `local_init_op` may read those variables.
     """

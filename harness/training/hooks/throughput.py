@@ -17,7 +17,7 @@ from harness.training.train_op import BaseTrainOp, Cost, Outcome
 
 @dataclass
 class _Interval:
-    """Sums since the last record."""
+    """The totals of the updates since the last line of the training log."""
 
     updates: int = 0
     examples: int = 0

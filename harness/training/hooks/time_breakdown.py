@@ -12,18 +12,19 @@ from harness.logs.reporter import Reporter
 from harness.logs.style import Lap
 from harness.training.train_op import Cost
 
-# Records follow each doubling of a start's updates from the first number, and then each multiple
-# of the second. So a run that is killed has one for most of its length.
+# A record is logged after 16, 32, 64, ... updates of a launch, and then after every 1,024. So a run
+# that is killed has one that covers most of its length.
 _FIRST_RECORD, _UPDATES_BETWEEN_RECORDS = 16, 1024
 _LATENCIES_KEPT = 10_000
-# Measuring the peak is a short pause. The best reading counts: other work can only lower one.
+# Measuring the peak FLOP rate pauses training briefly. The best reading counts, since other work on
+# the host can only lower one.
 _SECONDS_BEFORE_PEAK, _SECONDS_BETWEEN_PEAKS = 1.0, 120.0
 
 
 class TimeBreakdown:
-    """The time spent on input, all-reduce, saving and evaluation, and the FLOP rate.
+    """Measures and logs the time spent on input, all-reduce, saving and evaluation, and FLOPs.
 
-    Every rank calls the same methods at the same updates, because they communicate.
+    Every rank must call the same methods at the same updates, because they communicate.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class TimeBreakdown:
         self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
 
     def add(self, step: int, lap: Lap, costs: list[Cost]) -> None:
-        """`costs` are those of the update's micro-batches."""
+        """Counts one update, given its timing and the `Cost` of each of its micro-batches."""
         self._step = step
         self._usage = self._usage or load.Usage.now()
         if lap.is_warm:
@@ -53,6 +54,7 @@ class TimeBreakdown:
             self._flops += sum(float(cost.flops) for cost in costs)
 
     def record_if_due(self) -> None:
+        """Logs a TIMING record if the number of updates so far calls for one."""
         laps = self._clock.laps
         if laps % _UPDATES_BETWEEN_RECORDS == 0 or (
             laps >= _FIRST_RECORD and laps.bit_count() == 1
@@ -60,6 +62,7 @@ class TimeBreakdown:
             self.record()
 
     def record(self) -> None:
+        """Logs a TIMING record for the updates so far, unless all were warm-up updates."""
         if self._latencies:
             with self._clock.paused():
                 self._reporter.timed("train", self._clock.timing, self._figures())
@@ -69,7 +72,7 @@ class TimeBreakdown:
         own = [clock.timing.seconds, clock.timing.input_wait, self._all_reduce, self._flops]
         seconds, input_wait, all_reduce, flops = zip(*gather(own), strict=True)
         if any(flops) and seconds[0] >= self._peak_is_due:
-            # All at once, as they train, since ranks may share cores.
+            # All ranks measure at the same time, as they train, since they may share cores.
             self._peak = max(self._peak, sum(gather(self._measure_peak())))
             self._peak_is_due = seconds[0] + _SECONDS_BETWEEN_PEAKS
         return {
@@ -88,7 +91,11 @@ class TimeBreakdown:
         }
 
     def _other_work(self) -> float | None:
-        """On the busiest host. The kernel counts in hundredths of a second, so it takes a while."""
+        """Returns the share of the cores that other programs used, on the busiest host.
+
+        Returns None during the first second, since the kernel counts only in hundredths of a
+        second.
+        """
         assert self._usage is not None
         usage, hosts = load.Usage.now().since(self._usage), collections.defaultdict(list)
         message = [socket.gethostname(), list(usage.cores.items()), usage.own, usage.moment]

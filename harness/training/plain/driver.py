@@ -24,9 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class PlainDriver(UserModelDriver):
-    """Drives ordinary Estimator code, and saves the state that it keeps outside its variables.
+    """The driver for ordinary Estimator code: a `model_fn` with its own train op, and `input_fn`s.
 
-    In training, the job's `model_fn` gets `PlainTrainOp.adopt` as `params["adopt"]`, and builds the
+    It also saves and restores the state that such code keeps outside its checkpointed variables. In
+    training, the job's `model_fn` gets `PlainTrainOp.adopt` as `params["adopt"]`, and builds the
     user's model through it.
     """
 
@@ -71,11 +72,14 @@ class PlainDriver(UserModelDriver):
         try:
             run_estimator()
         except InnerGradientsFound as found:
-            log.info("The model has inner gradients, which stay those of each micro-batch.")
+            log.info(
+                "The model uses some gradients to compute its loss, as in meta-learning. Those "
+                "inner gradients are neither averaged over the ranks nor accumulated."
+            )
             self._inner_calls = found.calls
             run_estimator()
         if self._resume.was_replayed_to_its_end:
-            log.info("The input had ended, so it begins again.")
+            log.info("The training input had ended at the checkpoint, so it begins again.")
             self._resume_point = dataclasses.replace(self._resume_point, place=None)
             run_estimator()
 

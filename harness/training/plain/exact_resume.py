@@ -26,7 +26,7 @@ _OTHER_SEED = "the seed has changed"
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """What this rank takes over from the checkpoint, besides the chief's variables."""
+    """The state that this rank restores from a checkpoint, besides the chief's variables."""
 
     beginning: Beginning
     # The saved position of its input, or None if the input starts from its beginning.
@@ -36,7 +36,10 @@ class ResumePoint:
 
 
 def find_resume_point(state: RunState, source: InputFn, cluster: Cluster) -> ResumePoint:
-    """Reads the ranks' saved states. Every rank calls it, before the graph is built."""
+    """Returns this rank's input position, random state and variables from the checkpoint.
+
+    Every rank must call it, before the graph is built.
+    """
     step, seed = state.start.step, state.start.seed
     saved, ranks = _receive(state, cluster)
     obstacle = cluster.from_chief(lambda: _change_of_run(state))
@@ -44,12 +47,12 @@ def find_resume_point(state: RunState, source: InputFn, cluster: Cluster) -> Res
     if saved is None:  # The ranks' file is lost, but the step tells how much was read.
         saved = RankState([], seed, step * state.plan.options.gradients.num_accumulation_steps, "")
     if not (obstacle or saved.iterator) and source.replays is False:
-        obstacle = "its place was not saved"
+        obstacle = "its position was not saved"
     if saved.batches and not obstacle:
         beginning = Beginning(saved.input_seed, saved.keeps_own_stream)
         return ResumePoint(beginning, saved, random, saved.variables)
     if step and saved.batches:
-        log.warning("the input begins again, because %s.", obstacle)
+        log.warning("the training input begins again instead of resuming, because %s.", obstacle)
     # Another seed avoids the order that the run has already seen.
     return ResumePoint(Beginning(seed + step), None, random, saved.variables)
 
@@ -76,7 +79,11 @@ class ExactResumeHook(tf.train.SessionRunHook):
         self._initializer, self._can_save, self._is_whole = feed.initializer, source.is_saved, True
         self._is_probed = self._is_in_update = self._has_replayed = False
         if kinds := ", ".join(sorted(self._random_ops.unsaved)):
-            log.warning("%s cannot be saved, so a resumed run draws other numbers there.", kinds)
+            log.warning(
+                "the state of the random op(s) %s cannot be saved, so they will give other "
+                "values in a resumed run than in an uninterrupted one.",
+                kinds,
+            )
         if self._feed is None:
             self._give_up("it returns tensors, and not a Dataset")
             return
@@ -85,7 +92,7 @@ class ExactResumeHook(tf.train.SessionRunHook):
 
     @property
     def was_replayed_to_its_end(self) -> bool:
-        """Whether training found nothing left after the batches that were passed over."""
+        """Whether the input ended right after the already trained batches had been skipped."""
         return self._has_replayed and self._is_in_update
 
     def after_create_session(self, session: Session, coord: Any) -> None:
@@ -97,7 +104,9 @@ class ExactResumeHook(tf.train.SessionRunHook):
             return
         obstacle = self._shared(self._why_unreachable(place))
         if obstacle := obstacle or self._shared(self._go_to(place, session)):
-            log.warning("the input begins again, because %s.", obstacle)
+            log.warning(
+                "the training input begins again instead of resuming, because %s.", obstacle
+            )
             session.run(self._initializer)
         else:
             self._has_replayed = not all(self._cluster.gather(bool(place.iterator)))
@@ -114,8 +123,11 @@ class ExactResumeHook(tf.train.SessionRunHook):
             self._iterator(run_context.session)
 
     def collect(self, session: Session) -> list[RankState]:
-        """Every rank calls it between two updates, and the chief gets the states of all."""
-        # Only the end of the input cuts an update short. The next start then makes a new pass.
+        """Returns the state of every rank on the chief, and only its own on the others.
+
+        Every rank must call it, between two updates.
+        """
+        # Only the end of the input cuts an update short. The next launch then makes a new pass.
         iterator = b"" if self._is_in_update else self._iterator(session)
         random = self._random_ops.states(session)
         own = RankState(
@@ -144,7 +156,10 @@ class ExactResumeHook(tf.train.SessionRunHook):
         return None
 
     def _go_to(self, place: RankState, session: Session) -> str | None:
-        """Moves the iterator to its saved place, or says why it could not."""
+        """Moves the iterator to its saved position.
+
+        Returns None, or the reason why it could not.
+        """
         if not place.iterator:
             return self._replay(place.batches, session)
         try:
@@ -159,7 +174,11 @@ class ExactResumeHook(tf.train.SessionRunHook):
         return None if has_more else "it had ended"
 
     def _replay(self, batches: int, session: Session) -> str | None:
-        log.info("Reading past the %d batches already used. --noreplay_input omits that.", batches)
+        log.info(
+            "Reading and discarding the %d batches that were already trained on. To restart the "
+            "input instead, pass --noreplay_input.",
+            batches,
+        )
         for _ in range(batches):
             self._cluster.note_progress("reading its input up to the checkpoint")
             if not session.run(self._state.has_more):
@@ -178,8 +197,9 @@ class ExactResumeHook(tf.train.SessionRunHook):
             self._is_whole = False
             if content := self._iterator(session):
                 log.warning(
-                    "a resumed run keeps its place in %s, but not the state of its functions (%s). "
-                    "To resume bit for bit, use stateless ops there, or add --replay_input.",
+                    "a resumed run keeps its position in %s, but not the state of its functions, "
+                    "such as random ops in Dataset.map (%s). To resume bit for bit, use "
+                    "stateless ops in the pipeline, or add --replay_input.",
                     *(self._source.flag, cause),
                 )
         if len(content) > MAX_ITERATOR_BYTES:
@@ -188,17 +208,23 @@ class ExactResumeHook(tf.train.SessionRunHook):
 
     def _give_up(self, cause: str) -> bytes:
         if self._can_save:
-            problem = f"the place in {self._source.flag} cannot be saved ({cause})"
+            problem = f"the position in {self._source.flag} cannot be saved ({cause})"
             if self._feed is None or self._source.replays is False:
-                log.warning("%s, so a resume begins it again.", problem)
+                log.warning(
+                    "%s, so a resumed run will read that input from its beginning.", problem
+                )
             else:
-                log.info("Note that %s, so a resume reads it again up to there.", problem)
+                log.info(
+                    "Note that %s, so a resumed run will read and discard the batches up to that "
+                    "position.",
+                    problem,
+                )
         self._can_save = False
         return b""
 
 
 def _change_of_run(state: RunState) -> str | None:
-    """What makes this start's batches other than those of the checkpoint's run, if anything."""
+    """Returns why this launch cannot continue the checkpoint's sequence of batches, or None."""
     earlier = state.finder.earlier
     if earlier is None:
         return "the checkpoint has no data position"
@@ -206,11 +232,14 @@ def _change_of_run(state: RunState) -> str | None:
         return _OTHER_SEED
     # The batches of one rank are not those of the same rank among more.
     is_same = earlier.settings.get("ranks") == state.manifest.settings["ranks"]
-    return None if is_same else "the ranks have changed"
+    return None if is_same else "the number of ranks has changed"
 
 
 def _receive(state: RunState, cluster: Cluster) -> tuple[RankState | None, int]:
-    """This rank's saved state, or the chief's if it is new, and how many ranks saved theirs."""
+    """Returns this rank's saved state, and how many ranks the checkpoint has a state for.
+
+    A rank that the checkpoint has no state for gets the chief's.
+    """
     finder, states = state.finder, []
 
     def read() -> int:
@@ -226,7 +255,10 @@ def _receive(state: RunState, cluster: Cluster) -> tuple[RankState | None, int]:
 
 
 def _pass_on(state: RankState | None, sender: int, cluster: Cluster) -> RankState:
-    """One at a time, so that no rank but the chief has to hold them all."""
+    """Sends the `sender` rank's state to all ranks, and returns it.
+
+    States are sent one at a time, so that only the chief has to hold them all.
+    """
     message = None
     if state and cluster.rank == sender:
         message = [state.fields(), [base64.b64encode(x).decode() for x in state.contents()]]

@@ -1,4 +1,4 @@
-"""Scales, accumulates and combines a plain `model_fn`'s gradients, as it takes them."""
+"""Adds loss scaling, accumulation and the all-reduce to a plain `model_fn`'s gradients."""
 
 import functools
 import math
@@ -21,9 +21,18 @@ from harness.training.train_op import make_loss_scale
 
 
 class PlainGradients:
-    """Hands the `model_fn` the gradient of the whole update: of all micro-batches and ranks.
+    """Replaces a `model_fn`'s gradients with their mean over all micro-batches and ranks.
 
-    An op's seed follows from how many came before it, so nothing is built until it is needed.
+    TensorFlow seeds a random op by the number of ops before it, so no op is built until it is
+    needed.
+
+    Args:
+        options: The flags for accumulation, the all-reduce and loss scaling.
+        scaling: The kind of loss scaling, or None.
+        cluster: The ranks.
+        callbacks: The user's gradient callbacks.
+        inner_calls: The indices of the model's gradient calls whose results are neither averaged
+            nor accumulated. See `inner_gradients`.
     """
 
     def __init__(
@@ -34,7 +43,6 @@ class PlainGradients:
         callbacks: Callbacks,
         inner_calls: Collection[int],
     ) -> None:
-        """The gradients of `inner_calls` are left as they are. See `inner_gradients`."""
         self.calls, self._inner_calls, self._is_misplaced = GradientCalls(), inner_calls, False
         self._options, self._scaling = options, scaling
         self._cluster, self._callbacks = cluster, callbacks
@@ -48,12 +56,13 @@ class PlainGradients:
 
     @functools.cached_property
     def scale(self) -> Any:
+        """The loss scale, which is created on first use."""
         with tf.init_scope(), tf.variable_scope(self._scope):
             return make_loss_scale(self._scaling, self._options)
 
     @functools.cached_property
     def is_first(self) -> Tensor:
-        """Fed as true with an update's first micro-batch."""
+        """A boolean placeholder that is fed True with the first micro-batch of each update."""
         with tf.init_scope():
             return tf.placeholder_with_default(False, [], "is_first_micro_batch")
 
@@ -64,7 +73,17 @@ class PlainGradients:
         sources: list[Any],
         by_horovod: bool,
     ) -> list[Any]:
-        """Gradients with respect to anything but weights belong to this rank's examples."""
+        """Computes gradients in place of one call of `tf.gradients` or `GradientTape.gradient`.
+
+        Only gradients with respect to variables are accumulated and averaged. The others belong to
+        this rank's examples.
+
+        Args:
+            differentiate: Makes the original call, given the loss scale or None.
+            targets: The tensors being differentiated.
+            sources: The tensors or variables to differentiate with respect to.
+            by_horovod: Whether the caller is Horovod's optimizer, which does the all-reduce itself.
+        """
         variables = list(map(_variable_of, sources))
         is_scaled = bool(self._scaling) and any(x is not None for x in variables)
         found = differentiate(self.scale.value if is_scaled else None)
@@ -82,19 +101,25 @@ class PlainGradients:
         return results
 
     def check(self) -> None:
-        """Call it once the model is built. Raises `InnerGradientsFound` if it must be rebuilt."""
+        """Checks the gradient calls of the finished model.
+
+        Raises:
+            InnerGradientsFound: The graph has inner gradients, and must be built again.
+            InputError: A call lies inside control flow, where it cannot be scaled or accumulated.
+        """
         has_callbacks = self._callbacks.pre or self._callbacks.post
         is_changed = self.exchanges or self._parts > 1 or self._scaling or has_callbacks
         if is_changed and not self._inner_calls and (inner := self.calls.inner()):
             raise InnerGradientsFound(inner)
         if self._is_misplaced:
             raise InputError(
-                "accumulation and float16 need gradients that are taken outside any tf.cond, loop "
-                "or tf.function. Move that call out, or drop those flags."
+                "the model_fn computes gradients inside a tf.cond, a loop or a tf.function, "
+                "where they cannot be accumulated or loss-scaled. Move that call outside, or "
+                "train without --num_accumulation_steps and float16."
             )
 
     def summed(self, term: Gradient, shape: list[int]) -> Gradient:
-        """Over the micro-batches of an update."""
+        """Returns the sum of `term` over the micro-batches of the current update."""
         if self._parts == 1:
             return term
         known = len(tf.local_variables())
@@ -110,9 +135,12 @@ class PlainGradients:
         untrained: Sequence[Variable],
         shapes: Mapping[Any, Any],
     ) -> MicroBatchWrites:
-        """What each micro-batch runs but an update's last, which the model's train op takes."""
+        """Returns the ops to run for every micro-batch of an update except the last.
+
+        The last one runs the model's own train op. `MicroBatchWrites` describes the arguments.
+        """
         if not self._handed_over:
-            raise not_accumulable("it takes no gradient of a variable")
+            raise not_accumulable("it computes no gradient of a variable")
         if not self._early([sums := tf.group(self._stores)]):
             raise not_accumulable("its loss, or one gradient, waits for another gradient")
         return MicroBatchWrites(
@@ -120,11 +148,14 @@ class PlainGradients:
         )
 
     def skip_unless(self, condition: Tensor, train_op: Any, loss: Tensor) -> tuple[Any, Tensor]:
-        """Makes the finished train op skip its writes, unless `condition` holds.
+        """Makes the finished train op skip its variable updates unless `condition` is true.
 
-        Each write comes to wait for one side of a Switch, as if it had been built in a `tf.cond`.
-        Returns an op to await, and a loss that has a value either way. The writes that cannot wait
-        are listed in `unconditional_writes`.
+        Each write gets a control input from the true output of a `Switch`, as if it had been built
+        in a `tf.cond`. The writes that cannot be made conditional are listed in
+        `unconditional_writes`.
+
+        Returns:
+            An op to run in place of the train op, and a loss that has a value in either case.
         """
         untaken, taken = map(tf.identity, tf.raw_ops.Switch(data=condition, pred=condition))
         shown = [loss.op, *_collected(tf.GraphKeys.UPDATE_OPS), *_collected(tf.GraphKeys.SUMMARIES)]
@@ -149,17 +180,18 @@ class PlainGradients:
         return either_way(done, False).op, either_way(loss, math.nan)
 
     def _early(self, ops: list[Any]) -> list[Any]:
-        """Those that wait for no gradient of the whole update."""
+        """Returns those of `ops` that do not depend on an accumulated or loss-scaled gradient."""
         late = set(self._handed_over)
         return [op for op in ops if late.isdisjoint(ancestors([op]))]
 
     def overflowed(self) -> Tensor:
-        """Whether a scaled gradient is not finite, as this rank has it."""
+        """Returns a boolean scalar that is true if any of this rank's gradients is not finite."""
         return ~tf.reduce_all([True, *self._checks])
 
     def _whole(
         self, own: dict[int, Gradient], variables: Sequence[Variable], by_horovod: bool
     ) -> dict[int, Gradient]:
+        """Returns the gradients in `own` averaged over micro-batches and ranks, and unscaled."""
         gradients, halved = list(own.values()), self._options.fp16_allreduce
         is_changed = self._parts > 1 or self._scaling
         first = sparse.values_of(gradients[0]).op
@@ -174,7 +206,8 @@ class PlainGradients:
             gradients = [sparse.with_values(x, unfoldable(sparse.values_of(x))) for x in gradients]
             gradients = self._cluster.combine_gradients(gradients, name, halved)
         if self._parts > 1 or self._cluster.size > 1:
-            # One large batch would have each of these rows once, which a norm of the values shows.
+            # One large batch would have each of these rows once, and a norm of the values depends
+            # on that.
             pairs = zip(gradients, map(sparse.has_each_row_once, own.values()), strict=True)
             gradients = [sparse.merged(x) if is_merged else x for x, is_merged in pairs]
         if is_changed:
@@ -185,7 +218,10 @@ class PlainGradients:
         return dict(zip(own, gradients, strict=True))
 
     def _checked(self, gradients: list[Gradient]) -> list[Gradient]:
-        """After an overflow they are zeros, which no summary or check of the model's trips over."""
+        """Records whether the gradients are finite, and replaces them with zeros if they are not.
+
+        Otherwise the model's own summaries and numeric checks would fail on an overflow.
+        """
         values = list(map(sparse.values_of, gradients))
         finite = all_finite(gradients)
         self._checks.append(finite)
@@ -200,7 +236,7 @@ def _collected(key: str) -> list[Any]:
 
 
 def _variable_of(source: Any) -> Variable | None:
-    """An optimizer may name a variable by its tensor."""
+    """Returns the variable that `source` is, or is the tensor or handle of, or else None."""
     if isinstance(source, tf.Variable):
         return source
     if source.op.type not in ("VariableV2", "VarHandleOp"):

@@ -1,4 +1,4 @@
-"""Finds the gradients that a model computes with, as opposed to those that it trains with.
+"""Finds a model's inner gradients: those that enter its loss, and do not update its weights.
 
 Meta-learning adapts the weights to a task by one gradient, and trains on the loss of the adapted
 weights. That inner gradient belongs to one micro-batch of one rank, and must be neither averaged
@@ -16,7 +16,10 @@ _RUNS_FUNCTION = CALLS | {"PartitionedCall", "StatelessCase", "StatelessIf", "St
 
 
 class InnerGradientsFound(Exception):
-    """Asks for the graph to be built again. `calls` counts the model's calls for gradients."""
+    """Raised when a model turns out to have inner gradients, so that its graph is built again.
+
+    `calls` holds the indices of the gradient calls whose results must be left as they are.
+    """
 
     def __init__(self, calls: frozenset[int]) -> None:
         super().__init__()
@@ -30,7 +33,7 @@ class _Call(NamedTuple):
 
 
 class GradientCalls:
-    """The calls for gradients that a model has made, in their order."""
+    """Records a model's calls of `tf.gradients` and `GradientTape.gradient`, in order."""
 
     def __init__(self) -> None:
         self._calls: list[_Call] = []
@@ -41,6 +44,7 @@ class GradientCalls:
         return len(self._calls)
 
     def add(self, targets: list[Any], results: list[Any], is_of_variables: bool) -> None:
+        """Records one gradient call: its targets, its results, and if they are of variables."""
         found = [sparse.values_of(gradient).op for gradient in results if gradient is not None]
         ends = [target.op for target in targets if isinstance(target, tf.Tensor)]
         self._calls.append(_Call(ends, found, is_of_variables))
@@ -50,11 +54,11 @@ class GradientCalls:
             graph = graph.outer_graph
 
     def of_other_tensors(self) -> list[Any]:
-        """The ops that give gradients with respect to anything but variables."""
+        """Returns the ops that compute gradients with respect to tensors that are not variables."""
         return [op for call in self._calls if not call.is_of_variables for op in call.results]
 
     def inner(self) -> frozenset[int]:
-        """The calls whose gradients enter a later call's loss, and update no weight themselves."""
+        """Returns the indices of calls whose gradients enter a later loss, and no update."""
         numbers = range(len(self._calls) - 1)
         return frozenset(n for n in numbers if self._calls[n].is_of_variables and self._is_inner(n))
 
@@ -79,7 +83,7 @@ class GradientCalls:
         return not (is_applied or variables_written_by(writes, tf.trainable_variables()))
 
     def _callers(self, op: Any) -> Iterator[Any]:
-        """The loops, branches and calls that this op lies in, from the inside out."""
+        """Yields the loop, branch and function-call ops that contain `op`, innermost first."""
         graph = op.graph
         while graph in self._traced_at:
             made_since = graph.outer_graph.get_operations()[self._traced_at[graph] :]

@@ -36,7 +36,7 @@ class TrainingInput(RankInput):
 
 
 class EvaluationInput(RankInput):
-    """The batches of --eval_input_fn, which the ranks share out if that cannot change a metric."""
+    """The batches of --eval_input_fn. They are split among the ranks if no metric would change."""
 
     def metric_sums(self, spec: Any, update: Any) -> list[Variable]:
         source, cluster = input_fn_of(self.records), self._worker.cluster

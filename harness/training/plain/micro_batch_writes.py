@@ -25,7 +25,11 @@ from harness.nn.dependencies import (
 
 
 class MicroBatchWrites:
-    """The op for each micro-batch but an update's last, and the variables to put back after it.
+    """Finds the ops to run for each micro-batch of an update but the last, under accumulation.
+
+    `op` adds to the gradient sums and makes the writes that depend on the batch. It may also change
+    variables that should change only once an update. Those are listed in `undone`, and the caller
+    restores them.
 
     Args:
         train_op: The model's finished train op.
@@ -63,7 +67,7 @@ class MicroBatchWrites:
         return set(reachable(ops, lambda op: [x for x in consumers(op) if x in self._used]))
 
     def _writes_from(self, batch: Iterable[Any]) -> set[Any]:
-        """The writes of values that come from the batch, and not from the update's gradients."""
+        """Returns the writes whose values come from the batch, and not from the gradients."""
         sources, writes = set(batch), set[Any]()
         while found := set(filter(may_write, self._computed_from(sources) - self._from_gradients)):
             if found == writes:
@@ -83,11 +87,14 @@ class MicroBatchWrites:
             raise not_accumulable(f"it sets {weights[0].op.name} from the batch, with no gradient")
 
     def _without_waiting(self, writes: set[Any], sums: Any) -> list[Any]:
-        """Ops that make these writes. Those that were put behind the update are copied."""
+        """Returns ops that make these writes without running the weight update.
+
+        A write that has a control dependency on the update is copied without it.
+        """
         is_outside = tf.get_default_graph().is_fetchable
 
         def onward(op: Any) -> list[Any]:
-            """A write in a TF1 branch or loop is run by what comes out of that."""
+            """Returns the next ops towards the exit of the TF1 branch or loop around `op`."""
             return [] if is_outside(op) else [x for x in successors(op) if x in self._used]
 
         ends = sorted(filter(is_outside, reachable(writes, onward)), key=lambda op: op.name)
@@ -98,15 +105,15 @@ class MicroBatchWrites:
         for op in late:
             if op in self._from_gradients or not is_outside(op):
                 raise not_accumulable(
-                    f"{op.name} keeps state of the batch in a branch or loop that waits for the "
-                    "gradients"
+                    f"{op.name} stores values from the batch inside a tf.cond or loop that waits "
+                    "for the gradients"
                 )
         with tf.control_dependencies([sums, *(op for op in ends if op not in self._waiting)]):
             copies = copy_ops(set(late), {})
         return [copies.get(op, op) for op in ends]
 
     def _written_too_often(self, writes: set[Any]) -> list[Variable]:
-        """The variables that a micro-batch writes, although no batch goes into them."""
+        """Returns the variables that `self.op` writes with values not taken from the batch."""
         variables = [*self._untrained, *tf.trainable_variables(), tf.train.get_global_step()]
         # A loop or a call may have been handed the weights only to read them.
         direct = [op for op in writes if op.type not in CALLS]
@@ -123,13 +130,17 @@ class MicroBatchWrites:
         ]
 
     def _only_serves(self, variable: Variable, writes: set[Any]) -> bool:
-        """Whether it is like the counter of a debiased average, which must keep in step with it."""
+        """Returns whether the variable feeds these writes and not the weight update.
+
+        The counter of a debiased moving average does, and must advance with each micro-batch too.
+        """
         reached = self._computed_from([variable.op])
         return not reached.isdisjoint(writes) and reached.isdisjoint(self._from_gradients)
 
 
 def not_accumulable(reason: str) -> InputError:
+    """Returns the error for a `model_fn` whose gradients cannot be accumulated, for `reason`."""
     return InputError(
-        f"--num_accumulation_steps cannot split this model_fn's update, because {reason}. "
-        "Drop the flag."
+        "--num_accumulation_steps cannot split this model_fn's update into micro-batches, "
+        f"because {reason}. Remove --num_accumulation_steps."
     )

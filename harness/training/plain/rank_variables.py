@@ -17,7 +17,15 @@ log = logging.getLogger(__name__)
 
 
 class RankVariablesHook(tf.train.SessionRunHook):
-    """Put it after the user's hooks, which may make or set variables as a session starts."""
+    """Restores a rank's local and non-trainable variables, and collects them for checkpoints.
+
+    It must come after the user's hooks, which may create or set variables as a session starts.
+
+    Args:
+        untrained: The model's variables that no optimizer trains.
+        saved: This rank's serialized values from the checkpoint, by variable name.
+        cluster: The ranks.
+    """
 
     def __init__(
         self, untrained: Sequence[Variable], saved: Mapping[str, bytes], cluster: Cluster
@@ -53,7 +61,10 @@ class RankVariablesHook(tf.train.SessionRunHook):
         self._restore(session)
 
     def collect(self, session: Session) -> dict[str, bytes]:
-        """Serializes the values that a resumed run could not get otherwise. All ranks call it."""
+        """Returns the serialized values that a resumed run could not otherwise recover, by name.
+
+        Every rank must call it.
+        """
         own = self._fingerprinted(session)
         chiefs = self._cluster.gather(own if self._cluster.is_chief else None)[0]
         # What a resumed run would find: the chief's values, or else those of the initializers.
@@ -72,7 +83,12 @@ class RankVariablesHook(tf.train.SessionRunHook):
                 session.run(self._assignments[name], {self._given: saved[name]})
             except tf.errors.InvalidArgumentError as error:  # The batch size may have changed.
                 cause = op_error_cause(error.message)
-                log.warning("the saved %s no longer fits (%s), so it starts afresh.", name, cause)
+                log.warning(
+                    "the saved value of the variable %s no longer fits it (%s), so it is not "
+                    "restored. That is expected if the batch size has changed.",
+                    name,
+                    cause,
+                )
 
 
 def _all_variables() -> list[Variable]:

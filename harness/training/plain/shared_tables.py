@@ -23,14 +23,24 @@ _MIXES_ROWS = re.compile("Bincount|^Size$|^Unique|UnsortedSegment")
 
 
 def refuse_writes_in(graph: Any) -> None:
-    """For the graph of a function, which the ranks may not all run equally often."""
+    """Raises `InputError` if a function's graph writes to a lookup table.
+
+    The ranks may not all run the function equally often, so they could not exchange its writes.
+    """
     for op in graph.get_operations():
         if op.type in WRITES:
             raise _refusal(op, "it lies in a tf.cond, a loop or a tf.function")
 
 
 class TableExchange:
-    """Edits the table writes among the ops of a finished training step."""
+    """Edits a training step so that every rank applies the lookup-table writes of all ranks.
+
+    Args:
+        cluster: The ranks.
+        step: The ops that one training step runs.
+        batch: The tensors of this rank's batch.
+        local_gradients: The ops that compute gradients which are not averaged over the ranks.
+    """
 
     def __init__(
         self,
@@ -45,6 +55,7 @@ class TableExchange:
         self._numbers, self._gathered_uniques = itertools.count(), set[Any]()
 
     def edit(self) -> None:
+        """Edits each table write, or raises `InputError` for one that the ranks cannot share."""
         for write in sorted((x for x in self._step if x.type in WRITES), key=lambda x: x.name):
             if not write.graph.is_fetchable(write):
                 raise _refusal(write, "it lies in a tf.cond, a loop or a tf.function")
@@ -61,7 +72,7 @@ class TableExchange:
                     self._repeat_for_each_rank(write)
 
     def _gather_before(self, unique: Any, write: Any) -> None:
-        """Counts, and ids for new words, are only right if `unique` sees the keys of all ranks."""
+        """Feeds the `Unique` op the keys of all ranks, so that counts and new ids are right."""
         after = reachable([unique], lambda op: [x for x in consumers(op) if x in self._step])
         feeding = {x for op in after if op.type in WRITES for x in (op, *self._sources(op))}
         entering = {x.op for op in after if op is not unique for x in op.inputs}.difference(after)
@@ -72,7 +83,10 @@ class TableExchange:
             reroute(unique.inputs[0], tf.concat(self._gathered(unique.inputs[0]), 0), [unique])
 
     def _repeat_for_each_rank(self, write: Any) -> None:
-        """In the order of the ranks, so that the last write of a key wins, as in one batch."""
+        """Repeats a table write with each rank's keys and values.
+
+        The ranks go in order, so that the last write of a key wins, as in one large batch.
+        """
         table, *contents = write.inputs
         *earlier, last = zip(*map(self._gathered, contents), strict=True)
         waits = write.control_inputs
@@ -84,7 +98,7 @@ class TableExchange:
             reroute(own, gathered, [write])
 
     def _gathered(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's value. It travels as bytes, because Horovod cannot send strings."""
+        """Returns every rank's value of `tensor`, sent as bytes since Horovod has no strings."""
         cluster, name = self._cluster, f"table_write{next(self._numbers)}"
 
         def summed(values: Tensor, part: str) -> Tensor:
@@ -101,17 +115,20 @@ class TableExchange:
 
     @staticmethod
     def _sources(write: Any) -> list[Any]:
-        """The ops from whose values the keys and values of a write are computed."""
+        """Returns the ops that the keys and values of a table write are computed from."""
         return reachable([x.op for x in write.inputs[1:]], producers)
 
 
 def _require_rows_apart(write: Any, sources: list[Any], own: list[Any]) -> None:
-    """A rank's write must not build on a state of the table that another rank's write changes."""
+    """Refuses a write that depends on table contents which another rank's write would change."""
     reads = {op.type for op in sources if op in consumers(write.inputs[0].op)}
     if own and "LookupTableSizeV2" in reads:
-        raise _refusal(write, "it numbers new keys without tf.unique")
+        raise _refusal(write, "it assigns ids to new keys without passing them through tf.unique")
     if reads and (mixing := next(filter(_mixes_rows, own), None)):
-        raise _refusal(write, f"it updates an entry by {mixing.name}, which sums up one batch")
+        raise _refusal(
+            write,
+            f"it updates an entry with {mixing.name}, which reduces over only one rank's batch",
+        )
 
 
 def _mixes_rows(op: Any) -> bool:
@@ -127,6 +144,7 @@ def _consumers_on_this_rank(op: Any) -> list[Any]:
 
 def _refusal(write: Any, reason: str) -> InputError:
     return InputError(
-        f"the ranks cannot share the table write {write.name}, because {reason}. Each would keep "
-        "a different table. Change that, or train on one rank."
+        f"the ranks cannot share the table write {write.name}, because {reason}. Each rank would "
+        "end up with a different lookup table. Change that write in the model_fn, or train on "
+        "one rank."
     )

@@ -1,4 +1,4 @@
-"""Whether the ranks can share out an `input_fn`'s evaluation, and get the same results."""
+"""Decides whether an `input_fn`'s evaluation can be split over the ranks with the same results."""
 
 import logging
 from typing import Any
@@ -17,7 +17,17 @@ _SUMS = ("AssignAdd", "AssignAddVariableOp", "AssignSub", "AssignSubVariableOp")
 
 
 class Split:
-    """Decides it from the graph. `sums` are the metric variables that `update` adds to."""
+    """Decides from the graph whether the ranks may each evaluate only a part of the batches.
+
+    `sums` lists the metric variables that must then be added up over the ranks.
+
+    Args:
+        source: The user's evaluation `input_fn`.
+        feed: Its tensors in the evaluation graph.
+        spec: The model's `EstimatorSpec`.
+        update: The op that updates all metrics.
+        cluster: The ranks.
+    """
 
     def __init__(
         self, source: InputFn, feed: Feed, spec: Any, update: Any, cluster: Cluster
@@ -37,7 +47,11 @@ class Split:
         self._is_told = False
 
     def feeds(self, session: Session) -> dict[Any, Any]:
-        """For the feed's initializer; none if each rank reads all. The sums must be reset."""
+        """Returns the `feed_dict` that makes the iterator's initializer select this rank's batches.
+
+        It is empty if each rank must read all batches. Reset the metric variables before calling
+        it.
+        """
         cluster, feed, obstacle = self._cluster, self._feed, self._obstacle
         if cluster.size == 1 or self._source.is_split is False:
             return {}
@@ -61,7 +75,7 @@ class Split:
         if self._source.is_split:
             return None
         if spec.evaluation_hooks or any(op.type in PYTHON_OPS for op in ops):
-            return "Python code may be counting its batches (see --split_eval)"
+            return "a hook or a Python op may need to see every batch (--split_eval overrides this)"
         if not self._feed.graph.is_repeatable:
-            return "its order may differ between them (see --split_eval)"
+            return "the order of its batches may differ between ranks (--split_eval overrides this)"
         return None

@@ -35,7 +35,19 @@ log = logging.getLogger(__name__)
 
 
 class PlainTrainOp(BaseTrainOp):
-    """The train op that a plain `model_fn` made itself. One run of it is one update."""
+    """Wraps a plain `model_fn`'s own train op with accumulation, loss scaling and the all-reduce.
+
+    One run of it is one update.
+
+    Args:
+        options: The flags for accumulation, the all-reduce and loss scaling.
+        loss_scaling: The kind of loss scaling, or None.
+        cluster: The ranks.
+        callbacks: The user's gradient callbacks.
+        feed: The tensors of the training input.
+        step: The global step at which this launch starts.
+        inner_calls: The indices of the model's gradient calls that give inner gradients.
+    """
 
     may_drift = repeats_skipped_updates = True
 
@@ -71,7 +83,10 @@ class PlainTrainOp(BaseTrainOp):
         self.saved_constants, self.random_ops = {}, SavedRandomOps()
 
     def adopt(self, build: Callable[[], Any]) -> Any:
-        """`build` returns the model's `EstimatorSpec`."""
+        """Builds the user's model, and returns its `EstimatorSpec` with the wrapped train op.
+
+        `build` calls the user's `model_fn`, whose gradient calls are intercepted meanwhile.
+        """
         gradients, global_step = self._gradients, tf.train.get_global_step()
         known = [*tf.global_variables(), *tf.local_variables()]
         noting: Any = noting_static_shapes if self.parts > 1 else contextlib.nullcontext
@@ -86,7 +101,7 @@ class PlainTrainOp(BaseTrainOp):
         variables = {x.op: x for x in (*tf.global_variables(), *tf.local_variables())}
         self.untrained = [variable for op, variable in variables.items() if op not in others]
         if gradients.exchanges:
-            log.info("Its gradients are combined over the ranks as it takes them.")
+            log.info("The gradients that the model_fn computes are averaged over the ranks.")
         train_op, loss = tf.group(spec.train_op), tf.cast(tf.reshape(spec.loss, []), tf.float32)
         ops = ancestors([train_op, loss.op])
         if self._cluster.size > 1:
@@ -134,7 +149,11 @@ class PlainTrainOp(BaseTrainOp):
         return list(tf.unstack(tf.round(self._cluster.average(counts, name) * self._cluster.size)))
 
     def _skipping_overflows(self, train_op: Any, loss: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
-        """Whether the update is applied, a loss that is there even if not, and what to await."""
+        """Makes the train op skip the update if a gradient overflowed on any rank.
+
+        Returns whether the update is applied, a loss that has a value in either case, and the ops
+        that the step must wait for.
+        """
         finite = tf.equal(self._sum_over_ranks([self._gradients.overflowed()], "overflows")[0], 0)
         done, loss = self._gradients.skip_unless(finite, train_op, loss)
         writes = self._gradients.unconditional_writes
@@ -160,7 +179,10 @@ def _seed_updates_alike(ops: Sequence[Any], loss: Tensor, cluster: Cluster) -> N
 
 
 class _Guard(tf.train.SessionRunHook):
-    """What it raises, every rank raises. The update is made by then, so nothing is saved."""
+    """Stops every rank if the loss is NaN on any, and stores the global step when training ends.
+
+    The bad update has been applied by then, so no checkpoint is saved.
+    """
 
     def __init__(self, step: Tensor, failures: Tensor, store_step: Tensor) -> None:
         self._fetches, self._store_step = tf.train.SessionRunArgs((step, failures)), store_step

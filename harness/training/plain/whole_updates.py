@@ -1,7 +1,7 @@
-"""Shows the hooks of a plain `model_fn` one run for each update, however many runs that takes.
+"""Makes each update look like one `session.run` to the hooks of a plain `model_fn`.
 
 An update takes several runs of the session if it has several micro-batches, or if it overflows
-float16 and is made again at a lower loss scale.
+float16 and is repeated at a lower loss scale.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class WholeUpdatesHook(tf.train.SessionRunHook):
 
     @property
     def hooks(self) -> list[Any]:
-        """For Estimator. This hook comes last, since it needs the feeds of the others."""
+        """The hooks to give Estimator. This one comes last, since it needs the others' feeds."""
         return [*self._held, self]
 
     def before_run(self, run_context: Any) -> Any:
@@ -86,12 +86,12 @@ class WholeUpdatesHook(tf.train.SessionRunHook):
                 raise InputError(
                     f"--num_accumulation_steps: a hook feeds the input {name} once an update, so "
                     "every micro-batch would be the same. Have the input_fn return a Dataset, or "
-                    "drop the flag."
+                    "remove --num_accumulation_steps."
                 )
 
 
 class _Held(tf.train.SessionRunHook):
-    """Passes on the first `before_run` of an update, and its last `after_run`."""
+    """Wraps a hook so that it sees only an update's first `before_run` and last `after_run`."""
 
     def __init__(self, hook: Any, updates: WholeUpdatesHook) -> None:
         self._hook, self._updates = hook, updates
@@ -113,6 +113,7 @@ class _Held(tf.train.SessionRunHook):
         self._last_run = (run_context, run_values)
 
     def finish(self) -> None:
+        """Calls the wrapped hook's `after_run` with the results of the update's last run."""
         self._hook.after_run(*self._last_run)
 
     def end(self, session: Session) -> None:
@@ -120,7 +121,7 @@ class _Held(tf.train.SessionRunHook):
 
 
 class _Backup:
-    """Ops that copy some variables aside, and put those values back."""
+    """Holds two ops: `take` copies the variables' values, and `restore` assigns them back."""
 
     def __init__(self, variables: Sequence[Variable], scope: str) -> None:
         takes, restores = [], []

@@ -46,8 +46,8 @@ def test_the_flops_of_convolutions_and_of_what_cannot_be_counted():
 
 def test_the_peak_is_that_of_the_best_product(monkeypatch):
     seconds = {256: 0.001, 512: 0.002, 1024: 0.5}
-    assert peak._time_product(tf.ConfigProto(), tf.float32, 8) > 0
-    monkeypatch.setattr(peak, "_time_product", lambda config, dtype, side: seconds[side])
+    assert peak._time_matmul(tf.ConfigProto(), tf.float32, 8) > 0
+    monkeypatch.setattr(peak, "_time_matmul", lambda config, dtype, side: seconds[side])
     assert peak.flops_per_second(tf.ConfigProto(), "float32") == 2 * 512**3 / 0.002
 
 

@@ -1,4 +1,4 @@
-"""BERT pretraining on the CPU, voting as on a GPU whose every micro-batch is slow.
+"""BERT pretraining on the CPU, syncing its ranks as on a GPU whose every micro-batch is slow.
 
 Rank 1 gets SIGTERM during step 5. Each rank prints, in order, what its control hook did.
 With CHIEF_HOOK set, only the chief has a hook that could stop the job.
@@ -46,7 +46,7 @@ if __name__ == "__main__":
         return hooks(self, *arguments)
 
     trainer.Trainer._hooks = with_chief_hook
-    save_eval_stop.SECONDS_BETWEEN_VOTES, trainer.SaveEvalStopHook = 0, Hook
+    save_eval_stop.SECONDS_BETWEEN_SYNCS, trainer.SaveEvalStopHook = 0, Hook
     HorovodCluster.gather = noting("wait", HorovodCluster.gather)
-    HorovodCluster.gather_later = noting("cast", HorovodCluster.gather_later)
+    HorovodCluster.gather_later = noting("overlap", HorovodCluster.gather_later)
     runpy.run_module("harness.bert_pretrain", run_name="__main__")
