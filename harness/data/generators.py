@@ -11,8 +11,17 @@ from typing import Any
 import numpy as np
 
 from harness.compat import tf
+from harness.patching import Patch, When
 
 _MAX_BYTES_AHEAD = 64 << 20
+
+# TF1's Dataset class calls this one.
+_FROM_GENERATOR = Patch(
+    When.PLAIN_MODEL_FN,
+    "tensorflow.compat.v2.data.Dataset.from_generator",
+    "While several ranks build their training input, wraps each generator so that its first "
+    "elements can be read ahead. The ranks compare those to learn whether they read the same data.",
+)
 
 
 class Generator:
@@ -68,24 +77,17 @@ def captured() -> Iterator[list[Generator]]:
     Calls whose `args` are tensors are left alone.
     """
     found: list[Generator] = []
-    datasets = tf.compat.v2.data.Dataset  # The TF1 class calls this one.
-    original = datasets.from_generator
 
-    def from_generator(
-        generator: Any, output_types: Any = None, output_shapes: Any = None, *rest: Any, **more: Any
-    ) -> Any:
-        arguments = (rest[0] if rest else more.get("args")) or ()
+    def from_generator(original: Any, generator: Any, *rest: Any, **more: Any) -> Any:
+        arguments = (rest[2] if len(rest) > 2 else more.get("args")) or ()
         if callable(generator) and not any(map(tf.is_tensor, tf.nest.flatten(arguments))):
             values = [tf.make_ndarray(tf.make_tensor_proto(x))[()] for x in arguments]
             own = generator
             found.append(generator := Generator(lambda: own(*values)))
-        return original(generator, output_types, output_shapes, *rest, **more)
+        return original(generator, *rest, **more)
 
-    datasets.from_generator = staticmethod(tf.autograph.experimental.do_not_convert(from_generator))
-    try:
+    with _FROM_GENERATOR.wrapping(tf.autograph.experimental.do_not_convert(from_generator)):
         yield found
-    finally:
-        datasets.from_generator = staticmethod(original)
 
 
 def _digest(element: Any) -> tuple[str, int]:

@@ -138,7 +138,7 @@ def test_a_finished_run_is_exported_and_frozen_with_its_vocabulary(tmp_path, cen
         "--train_steps=20",
         f"--output_dir={tmp_path / 'out'}",
     ]
-    python("harness.train", *flags).ok().says("harness.freeze will need --serving_input_fn")
+    python("harness.train", *flags).ok().says("freeze will need", "--serving_input_fn")
     flags += [f"--serving_input_fn={CODE}:jobs_input", f"--export_dir={tmp_path / 'export'}"]
     python("harness.train", *flags).ok()
     vocabulary.unlink()

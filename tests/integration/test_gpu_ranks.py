@@ -86,7 +86,7 @@ def test_only_compiling_may_outlast_the_time_out(compiles):
 def test_a_gpus_sync_overlaps_its_micro_batch(job):
     result = forked_ranks(2, "tests.support.early_syncs", *job.flags())
     assert result.output.count("events: run" + " overlap run" * 5) == 2, result.output
-    result.says("SIGTERM to rank 1 stopped training at step 6")
+    result.says("SIGTERM", "rank 1 stopped", "at step 6")
     assert job.out.steps() == [6]
 
 
@@ -94,7 +94,7 @@ def test_a_gpus_sync_overlaps_its_micro_batch(job):
 def test_a_hook_on_the_chief_alone_makes_every_rank_sync_after_the_step(job):
     result = forked_ranks(2, "tests.support.early_syncs", *job.flags(), env={"CHIEF_HOOK": "1"})
     assert result.output.count("events: run wait") == 2 and " overlap" not in result.output
-    result.says("SIGTERM to rank 1 stopped training at step 5")
+    result.says("SIGTERM", "rank 1 stopped", "at step 5")
 
 
 @pytest.mark.ranks

@@ -87,6 +87,13 @@ def test_validation_sees_the_names_that_evaluation_does(tmp_path, code, by):
         assert found[f"eval_{name}"] == pytest.approx(expected[name], abs=1e-5)
 
 
+def test_validation_refuses_a_variable_of_another_shape_than_in_training(tmp_path):
+    words = flags(tmp_path / "out", "wider_in_evaluation", *EVALUATED)
+    result = Forked("harness.train", *words).result()
+    result.fails("--eval_every_steps", "variable w ", "(4, 2)", "(4, 1)")
+    assert not Output(tmp_path / "out").steps()
+
+
 def test_a_saver_may_list_partitioned_and_reference_variables(tmp_path, code):
     run(flags(tmp_path / "out", "in_parts", *EVALUATED))
     assert_evaluation(tmp_path / "out", code.judge(code.in_parts, tmp_path / "judge", 6), code)
@@ -95,7 +102,7 @@ def test_a_saver_may_list_partitioned_and_reference_variables(tmp_path, code):
 def test_a_new_infinity_is_not_saved_and_a_hook_that_restores_is_refused(tmp_path):
     # A longer run may try one more save before it stops, and then names that step.
     words = flags(tmp_path / "out", "refusable", "--save_checkpoints_steps=1", steps=2)
-    Forked("harness.train", *words, *EVALUATED).result().fails("can restore a checkpoint")
+    Forked("harness.train", *words, *EVALUATED).result().fails("--eval_every_steps", "can restore")
     Forked("harness.train", *words).result().fails("w is not finite at step 2")
     assert Output(tmp_path / "out").steps() == [1]
 
@@ -166,7 +173,7 @@ def test_two_ranks_equal_an_estimator_with_twice_the_batch(tmp_path, code):
         )
         assert found == expected and len(found) > 16
     words = flags(tmp_path / "total", "with_tables", total=True)
-    forked_ranks(2, "harness.train", *words).fails("cannot share the table write", "one rank")
+    forked_ranks(2, "harness.train", *words).fails("cannot share", "table write", "one rank")
 
 
 def test_micro_batches_get_the_hooks_feeds_and_their_own_inner_gradients(tmp_path, code):
@@ -181,7 +188,7 @@ def test_micro_batches_get_the_hooks_feeds_and_their_own_inner_gradients(tmp_pat
 
 def test_micro_batches_that_a_hook_would_make_alike_are_refused(tmp_path):
     words = flags(tmp_path, "fed_its_input", "--num_accumulation_steps=2")
-    Forked("harness.train", *words).result().fails("a hook feeds the input", "drop the flag")
+    Forked("harness.train", *words).result().fails("hook feeds", "--num_accumulation_steps")
 
 
 @pytest.mark.parametrize("parts", [1, 2])

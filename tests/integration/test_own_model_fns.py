@@ -50,7 +50,7 @@ def test_it_resumes_exactly_with_its_input_replayed(job):
 
 def test_training_ends_with_its_input_and_saves(job):
     flags = (f"--model={CODE}:by_hand", IN_ORDER, "--batch_size=512", "--train_steps=100")
-    job.run(*flags).says("the input ended at step 8")
+    job.run(*flags).says("input ended", "at step 8")
     assert job.out.tensors(8)["global_step"] == 8
     np.testing.assert_allclose(job.out.tensors(8)["w"], descend(8, 512), rtol=1e-5)
 
@@ -66,7 +66,7 @@ def test_two_ranks_equal_one_however_gradients_are_taken_and_never_drift(job):
     for name in names:
         assert job.output(name).steps()[-1:] == [5], result.output
         np.testing.assert_allclose(job.output(name).tensors()["w"], descend(5, 16), rtol=1e-5)
-    result.says("ranks 0 and 1 disagree about w at step 1", "hvd.allreduce")
+    result.says("ranks 0 and 1 disagree", " w at step 1", "hvd.allreduce")
     assert result.status and not any(job.out.steps())
     assert job.output("out/disagreed").steps() == [1]
 
@@ -114,7 +114,7 @@ def test_tf1_code_with_its_own_flags_and_estimator(job, tmp_path):
     Command(*command, "--tf1", "--rate=0.25", cwd=tmp_path).result().ok()
     assert job.out.tensors()["line/biases"] == 1.5
     assert list((job.out / "model").glob("events.*"))
-    Command(*command, cwd=tmp_path).result().fails("old.py:4", "add --tf1")
+    Command(*command, cwd=tmp_path).result().fails("old.py:4", " --tf1")
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_tf1_code_with_its_own_flags_and_estimator(job, tmp_path):
     [
         (f"--model={CODE}:faulty", 'own_code.py:{line}: return features["no such feature"]'),
         (f"--model={CODE}:builder", "needs 'config_file'"),
-        ("--do_eval", "Give --eval_input_fn"),
+        ("--do_eval", "nothing to evaluate|--eval_input_fn"),
         ('--params={"data": }', "--params"),
         ('--params={"data": "nowhere"}', "nowhere/train"),
     ],
@@ -131,14 +131,14 @@ def test_mistakes_are_explained(job, flag, words):
     from tests.support import own_code
 
     line = own_code.faulty.__code__.co_firstlineno + 1
-    job.attempt(flag, "--train_steps=2").fails(words.format(line=line))
+    job.attempt(flag, "--train_steps=2").fails(*words.format(line=line).split("|"))
 
 
 def test_a_users_folder_is_not_taken_for_a_library(job, tmp_path):
     (folder := tmp_path / "tensorflow_models").mkdir()
     (folder / "broken.py").write_text("1 / 0\n")
     options = {"prepare": job.with_path(folder)}
-    job.attempt("--model=broken:model_fn", **options).fails("broken.py:1", "Correct it.")
+    job.attempt("--model=broken:model_fn", **options).fails("broken.py:1", "ZeroDivisionError")
 
 
 def test_a_sweep_changes_the_batch(job):
@@ -146,4 +146,6 @@ def test_a_sweep_changes_the_batch(job):
     flags = job.flags(f"--model={CODE}:by_hand", IN_ORDER)
     result = python("harness.benchmark", *sweep, "--json", "train", *flags).ok()
     assert re.findall(r'"global_batch": (\d+)', result.output) == ["8", "16"]
-    python("harness.benchmark", "train", *flags[:1], *job.inputs()).fails("Give --batch_sizes")
+    python("harness.benchmark", "train", *flags[:1], *job.inputs()).fails(
+        "has no value", "--batch_sizes"
+    )

@@ -123,7 +123,7 @@ def test_it_resumes_bit_for_bit_with_shuffling_and_dropout(job, extra):
 def test_each_rank_resumes_its_own_state_and_gets_the_tables(job):
     assert resumed_is_whole(job, *code(model="with_dropout", input_fn="shuffled"), ranks=2)[0]
     job.run(*code(model="with_dropout", input_fn="shuffled"), "--train_steps=31").says(
-        "the ranks have changed"
+        "begins again", "ranks has changed"
     )
     flags = code(model="with_table", eval_input_fn="once")
     job.attempt_ranks(2, *flags, "--train_steps=3", out="table").ok()
@@ -162,8 +162,8 @@ def test_dropout_draws_what_tensorflows_own_ops_would():
 @pytest.mark.parametrize(
     ("names", "words"),
     [
-        ({"input_fn": "generated"}, "the place in --input_fn cannot be saved"),
-        ({"input_fn": "augmented"}, "but not the state of its functions"),
+        ({"input_fn": "generated"}, "--input_fn cannot be saved"),
+        ({"input_fn": "augmented"}, "state of its functions"),
         ({"model": "with_shuffle"}, "RandomShuffle cannot be saved"),
     ],
 )
@@ -213,7 +213,7 @@ def test_evaluation_is_split_only_where_that_gives_the_same_results(job):
     assert timing[-1]["examples"] == timing[-2]["examples"] - 24  # Each rank's first is not timed.
 
     whole = job.attempt_ranks(2, *flags, *code(model="with_maximum"), "--do_eval").ok()
-    whole.says("does not merely add to a metric")
+    whole.says("Every rank evaluates", "merely add")
     assert job.out.results()["most"] == pytest.approx(
         np.random.default_rng(0).normal(size=(256, 4)).max()
     )
@@ -246,7 +246,9 @@ def test_an_estimator_warm_starts_what_it_names_into_other_partitions(job):
 
 def test_an_update_in_two_stages_is_not_accumulated(job):
     flags = (*code(model="in_two_stages"), "--train_steps=1")
-    job.attempt(*flags, "--num_accumulation_steps=2").fails("waits for another gradient")
+    job.attempt(*flags, "--num_accumulation_steps=2").fails(
+        "--num_accumulation_steps", "another gradient"
+    )
     job.run(*flags, "--manual_fp16", "--init_loss_scale=8")
 
 

@@ -92,7 +92,7 @@ def test_without_a_manifest_the_variables_reveal_a_changed_config(trained, chang
 
 def test_changed_files_are_reported(trained):
     write_examples(trained.data / "part-2", make_examples(3))
-    trained.run("--num_train_steps=13").says("the files have changed")
+    trained.run("--num_train_steps=13").says("no data position", "files have changed")
 
 
 def test_output_dir_overrides_init_checkpoint_and_gives_both_steps(trained):
@@ -141,7 +141,7 @@ def test_random_weights_are_never_evaluated(job):
 def test_starting_again_from_nothing_is_announced(trained):
     for path in trained.out.path.glob("model.ckpt-*"):
         path.unlink()
-    trained.run("--num_train_steps=1").says("an earlier run but no checkpoint")
+    trained.run("--num_train_steps=1").says("earlier run", "no checkpoint")
 
 
 def test_a_checkpoint_of_weights_alone_resumes_with_a_warning(trained):

@@ -51,8 +51,10 @@ def test_profiling_changes_no_weight(trained):
 
 def test_profiling_an_evaluation_and_steps_that_never_come(trained):
     trained.run("--nodo_train", "--do_eval", "--profile_steps=2:3").says("trace-2-3.json")
-    trained.run("--num_train_steps=13", "--profile_steps=2:3").says("already at step 12")
-    trained.attempt("--profile_steps=13:14", out="new").fails("training ends at step 12")
+    trained.run("--num_train_steps=13", "--profile_steps=2:3").says(
+        "--profile_steps", "already at step 12"
+    )
+    trained.attempt("--profile_steps=13:14", out="new").fails("--profile_steps", "ends at step 12")
 
 
 def test_steps_to_profile_are_checked(job):

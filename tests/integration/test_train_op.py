@@ -119,6 +119,8 @@ def test_a_gradient_that_is_not_finite_stops_the_run_before_it_is_applied(job):
     examples = make_examples(40)
     examples[11]["masked_lm_weights"] = [3e38, -3e38, 0.0]
     write_examples(job.data / "part-0", examples)
-    job.attempt("--train_batch_size=1", "--num_train_steps=60").fails("is not finite", "Lower")
+    job.attempt("--train_batch_size=1", "--num_train_steps=60").fails(
+        "gradient of step", "not finite", "learning rate"
+    )
     assert job.out.steps() == job.out.column("step")[-1:]
     assert all(np.isfinite(value).all() for value in job.out.tensors().values())

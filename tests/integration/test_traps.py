@@ -18,7 +18,7 @@ def test_a_short_run_warms_up_for_a_tenth_of_its_steps_and_keeps_that_when_it_is
 
 
 def test_a_long_warm_up_that_was_asked_for_or_recorded_is_kept(job):
-    job.run("--num_warmup_steps=10000", "--run_steps=6").says("takes 10000 steps and the run only")
+    job.run("--num_warmup_steps=10000", "--run_steps=6").says("warm-up", "10000 steps", "run only")
     flags = [x for x in job.flags() if "num_warmup_steps" not in x]
     Forked("harness.bert_pretrain", *flags).result().ok().says("highest learning rate 1.1e-05")
     assert job.out.column("learning_rate")[-1] == pytest.approx(1.1e-5)

@@ -410,3 +410,12 @@ def chosen_by_name(features, labels, mode, params):
     product = tf.get_default_graph().get_tensor_by_name(f"{prefix}product:0")
     metrics = {"product": tf.metrics.mean(product)}
     return Spec(mode, loss=loss, train_op=_descend(loss), eval_metric_ops=metrics)
+
+
+def wider_in_evaluation(features, labels, mode):
+    """Its one variable has another shape in evaluation than in training."""
+    weights = _weights(shape=(4, 2 if mode == Modes.EVAL else 1))
+    if mode == Modes.PREDICT:
+        return Spec(mode, predictions={"y": tf.matmul(features["x"], weights)})
+    loss = _error(weights, features["x"], labels)
+    return Spec(mode, loss=loss, train_op=_descend(loss) if mode == Modes.TRAIN else None)

@@ -47,17 +47,26 @@ class StopRequests:
         self.signal = number
 
 
-class UserHook(tf.train.SessionRunHook):
-    """Runs a user's hook, and turns its `request_stop` into a request to all ranks."""
+class HookWrapper(tf.train.SessionRunHook):
+    """Forwards a session's start and end to `_hook`. Subclasses decide which runs that sees."""
 
-    def __init__(self, hook: Any, requests: StopRequests) -> None:
-        self._hook, self._requests = hook, requests
+    _hook: Any
 
     def begin(self) -> None:
         self._hook.begin()
 
     def after_create_session(self, session: Session, coord: Any) -> None:
         self._hook.after_create_session(session, coord)
+
+    def end(self, session: Session) -> None:
+        self._hook.end(session)
+
+
+class UserHook(HookWrapper):
+    """Runs a user's hook, and turns its `request_stop` into a request to all ranks."""
+
+    def __init__(self, hook: Any, requests: StopRequests) -> None:
+        self._hook, self._requests = hook, requests
 
     def before_run(self, run_context: Any) -> Any:
         self._context = tf.train.SessionRunContext(run_context.original_args, run_context.session)
@@ -66,6 +75,3 @@ class UserHook(tf.train.SessionRunHook):
     def after_run(self, run_context: Any, run_values: Any) -> None:
         self._hook.after_run(self._context, run_values)
         self._requests.by_hook |= self._context.stop_requested
-
-    def end(self, session: Session) -> None:
-        self._hook.end(session)

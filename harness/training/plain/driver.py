@@ -37,6 +37,7 @@ class PlainDriver(UserModelDriver):
     _inner_calls = frozenset[int]()
 
     def open_training_input(self, records: OpenInput, lookahead: int) -> RankInput:
+        """Opens --input_fn, after reading this rank's saved position in it."""
         self._source, cluster = input_fn_of(records), self.worker.cluster
         self._resume_point = find_resume_point(self.state, self._source, cluster)
         return TrainingInput(self.state, self.worker, records, self._resume_point.beginning)
@@ -45,6 +46,7 @@ class PlainDriver(UserModelDriver):
         return EvaluationInput(self.state, self.worker, records, role)
 
     def build_training(self, data: RankInput) -> tuple[Any, BaseTrainOp]:
+        """Builds the user's model with its own train op, and the hook that restores its state."""
         plan, cluster, chosen = self.state.plan, self.worker.cluster, self.worker.compute_options
         compute = run_config.make_compute(chosen, training=True)
         train_op = self._train_op = PlainTrainOp(
@@ -65,10 +67,12 @@ class PlainDriver(UserModelDriver):
         return spec, train_op
 
     def training_hooks(self, users_hooks: list[Any]) -> list[Any]:
+        """Adds the hooks that restore state, and makes all of them see one run for each update."""
         hooks = [self._resume, *users_hooks, self._resume.variables]
         return WholeUpdatesHook(self._train_op, hooks).hooks
 
     def train(self, run_estimator: Callable[[], object]) -> None:
+        """Trains, and starts over if the graph must be rebuilt or the input had ended."""
         try:
             run_estimator()
         except InnerGradientsFound as found:

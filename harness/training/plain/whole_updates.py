@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.compat import Session, Variable, tf
+from harness.compat import Variable, tf
 from harness.errors import InputError
 from harness.nn.dependencies import ancestors
+from harness.training.hooks.stop_requests import HookWrapper
 from harness.training.plain.train_op import PlainTrainOp
 
 # How often an update is made again before its batch is given up. The first has no limit, because
@@ -90,18 +91,12 @@ class WholeUpdatesHook(tf.train.SessionRunHook):
                 )
 
 
-class _Held(tf.train.SessionRunHook):
+class _Held(HookWrapper):
     """Wraps a hook so that it sees only an update's first `before_run` and last `after_run`."""
 
     def __init__(self, hook: Any, updates: WholeUpdatesHook) -> None:
         self._hook, self._updates = hook, updates
         self.feeds: dict[Any, Any] = {}
-
-    def begin(self) -> None:
-        self._hook.begin()
-
-    def after_create_session(self, session: Session, coord: Any) -> None:
-        self._hook.after_create_session(session, coord)
 
     def before_run(self, run_context: Any) -> Any:
         if not self._updates.repeats:
@@ -115,9 +110,6 @@ class _Held(tf.train.SessionRunHook):
     def finish(self) -> None:
         """Calls the wrapped hook's `after_run` with the results of the update's last run."""
         self._hook.after_run(*self._last_run)
-
-    def end(self, session: Session) -> None:
-        self._hook.end(session)
 
 
 class _Backup:
