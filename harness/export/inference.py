@@ -12,7 +12,7 @@ from harness.checkpoints.loading import Checkpoint
 from harness.compat import Session, Tensor, tf
 from harness.export.graph import editable as graphs
 from harness.export.graph.editable import Arrays
-from harness.nn import onednn
+from harness.graph_edits import rules
 from harness.spec import Serving
 
 _INIT_OP = "inference_init_op"
@@ -91,7 +91,7 @@ def restored(
         tf.set_random_seed(0)
         inputs, outputs = build(serving)
         if not for_saving:
-            onednn.add_detours(tf.get_default_graph())
+            rules.work_around_onednn(tf.get_default_graph())
         with graphs.session() as opened:
             if checkpoint:
                 restoring.require_weights(checkpoint, flag)

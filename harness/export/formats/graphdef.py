@@ -12,7 +12,7 @@ from harness.export.formats.base import Format, Signature, WriteOptions, require
 from harness.export.graph import editable as graphs
 from harness.export.graph.editable import Graph, Runner
 from harness.export.quantization import quantizers
-from harness.nn import onednn
+from harness.graph_edits import rules
 
 # Importing a GraphDef makes five copies of its weights, so a file over this size is run with its
 # weights fed through placeholders.
@@ -49,7 +49,7 @@ def opened(path: Path, signature: Signature) -> Iterator[Runner]:
     with tf.Graph().as_default():
         tf.import_graph_def(_read(path), name="")
         session = graphs.session(optimize=True)
-    onednn.add_detours(session.graph)
+    rules.work_around_onednn(session.graph)
     with contextlib.closing(session):
         yield lambda batch: graphs.run(session, batch, signature.outputs)
 

@@ -14,7 +14,7 @@ from harness.export.formats import base, graphdef
 from harness.export.formats.base import Format, Signature, WriteOptions
 from harness.export.graph import editable as graphs
 from harness.export.graph.editable import Runner
-from harness.nn import onednn
+from harness.graph_edits import rules
 
 
 def write(options: WriteOptions, path: Path) -> None:
@@ -67,7 +67,7 @@ def opened(path: Path, signature: Signature) -> Iterator[Runner]:
     with tf.Graph().as_default():
         session = graphs.session(optimize=True)
         tf.saved_model.load(session, ["serve"], str(path))
-        onednn.add_detours(session.graph)
+        rules.work_around_onednn(session.graph)
     with contextlib.closing(session):
         yield lambda batch: graphs.run(session, batch, signature.outputs)
 

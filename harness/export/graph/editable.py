@@ -10,7 +10,7 @@ from google.protobuf import text_format
 
 from harness.compat import op_definition, tf
 from harness.errors import InputError
-from harness.nn import onednn
+from harness.graph_edits import rules
 
 Node = Any
 Arrays = Mapping[str, Any]
@@ -371,7 +371,7 @@ class Graph:
             # workaround.
             copies = {x: tf.identity(imported.get_tensor_by_name(_full(x))) for x in wanted}
             opened = session()
-        onednn.add_detours(imported)
+        rules.work_around_onednn(imported)
 
         def run_batch(batch: Arrays) -> Arrays:
             with explained("the frozen graph does not run", _OTHER_NODES):

@@ -11,7 +11,7 @@ from harness.export import inference
 from harness.export.graph import folding
 from harness.export.graph.editable import Graph
 from harness.export.sources.base import ExportSource
-from harness.nn import onednn
+from harness.graph_edits import onednn
 from harness.spec import Description, Model
 
 # Takes a checkpoint (None for random weights), and returns its model and that model's settings.
@@ -32,7 +32,7 @@ def load(checkpoint: Checkpoint | None, recognise: Recogniser) -> Iterator[Expor
     carried = assets.read(checkpoint.prefix.parent, serving.assets) if checkpoint else {}
     with inference.restored(serving, checkpoint, "--checkpoint") as restored:
         names = ([x.op.name for x in tensors] for tensors in (restored.inputs, restored.outputs))
-        graph = Graph(onednn.remove_detours(restored.session.graph.as_graph_def()), *names)
+        graph = Graph(onednn.remove_workarounds(restored.session.graph.as_graph_def()), *names)
         graph.prune()
         variables = {variable.op.name: variable for variable in tf.global_variables()}
         folding.freeze_variables(graph, restored.session.run(variables))

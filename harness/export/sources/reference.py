@@ -10,8 +10,8 @@ from harness.export.graph import editable as graphs
 from harness.export.graph import layout, tables, writes
 from harness.export.graph.editable import Arrays, Graph
 from harness.export.sources.state import State
+from harness.graph_edits import rules
 from harness.host import process
-from harness.nn import onednn
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
     if not process.uses_onednn():
         layout.channels_last(graph)
     imported, constants = graph.imported()
-    onednn.add_detours(imported)
+    rules.work_around_onednn(imported)
     with imported.as_default():
         session = graphs.session()
         with graphs.explained(
