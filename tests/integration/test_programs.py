@@ -1,5 +1,6 @@
 """The programs as a newcomer meets them, from a checkout and from an install."""
 
+import ast
 import re
 import shutil
 import sys
@@ -44,6 +45,15 @@ def test_flags_and_records_are_checked_without_tensorflow(job):
     assert "tensorflow" not in imported
 
 
+def code_of(path):
+    """A module's source without its docstrings and comments, which may give examples."""
+    module = ast.parse(path.read_text())
+    for node in ast.walk(module):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.unparse(module)
+
+
 def test_the_spine_knows_no_model():
     packages = [p for p in (ROOT / "harness").iterdir() if p.name not in ("models", "recipes")]
     # A program's --help may name models in its examples.
@@ -58,7 +68,7 @@ def test_the_spine_knows_no_model():
         if "contrib" not in p.parts
         and p != ROOT / "harness/legacy/catalogue.py"
         # sentence-transformers has a sentence_bert_config.json, whatever the model.
-        and re.search("(?i)(?<!sentence_)bert|masked_lm|resnet|convnet|mnist", p.read_text())
+        and re.search("(?i)(?<!sentence_)bert|masked_lm|resnet|convnet|mnist", code_of(p))
     ]
     private = [
         p for p in [*spine, *ROOT.glob("models/**/*.py")] if "tensorflow.python" in p.read_text()
