@@ -4,6 +4,7 @@ Each job must go on or end with a clear error, and what was on the disk before m
 DRILL_WRITES sets how many of each job's writes are tried, and DRILL_SEED chooses them.
 """
 
+import functools
 import os
 import random
 import shutil
@@ -19,7 +20,7 @@ from benchmarks import synthetic
 from benchmarks.processes import in_child
 from harness.errors import InputError
 from harness.export import manifest
-from tests.support.processes import Forked
+from tests.support.processes import Forked, Result
 
 pytestmark = pytest.mark.faults
 
@@ -36,8 +37,17 @@ class Job(NamedTuple):
     resumes: bool = False
 
 
-def run(command, **env):
-    return Forked(*command, env=env).result()
+def print_to(log):
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+
+
+def run(command, out, **env):
+    """Runs a job. Its console goes to a file whose path starts with `out`, so that can fail too."""
+    log = out.with_suffix(".log")
+    status = Forked(*command, env=env, prepare=functools.partial(print_to, log)).result().status
+    return Result(status, log.read_text())
 
 
 def pretraining(inputs):
@@ -75,7 +85,8 @@ def records(inputs, out):
 
 
 def export(inputs, out):
-    run([*pretraining(inputs), f"--output_dir={inputs / 'run'}", "--save_checkpoints_steps=3"]).ok()
+    saving = [f"--output_dir={inputs / 'run'}", "--save_checkpoints_steps=3"]
+    run([*pretraining(inputs), *saving], out).ok()
     flags = [f"--output_file={out / 'model'}", "--format=saved_model", vocabulary(inputs)]
 
     def source():
@@ -104,9 +115,9 @@ def fail_in_turn(directory, name, sample, seed):
         shutil.copytree(saved, out)
         trace.write_text("")
         env = {"DRILL_ROOT": str(out), "DRILL_TRACE": str(trace), "DRILL_FAIL_AT": str(fail_at)}
-        return run(job.command, **env), trace.read_text().splitlines()
+        return run(job.command, out, **env), trace.read_text().splitlines()
 
-    run(job.before).ok()
+    run(job.before, out).ok()
     shutil.copytree(out, saved)
     old, (undisturbed, writes) = job.state(), attempt(0)
     undisturbed.ok()
@@ -120,7 +131,7 @@ def fail_in_turn(directory, name, sample, seed):
         assert result.status in (0, 1, 2) and "Traceback" not in result.output, what
         assert result.status == 0 or "error: " in result.output, what
         if job.resumes and result.status:
-            again = run(job.command)
+            again = run(job.command, out)
             assert again.status == 0 and "Resuming from" in again.output, what + again.output
         allowed = [new, old] if result.status and not job.resumes else [new]
         is_whole = job.state() in allowed
