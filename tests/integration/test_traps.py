@@ -56,7 +56,7 @@ def test_a_new_head_of_few_classes_and_a_frozen_backbone(trained_resnet):
     assert any("moving_mean" in name for name in kept)
     assert all(np.array_equal(before[name], after[name]) for name in kept)
     assert after["resnet20/output/dense/bias"].any()
-    job.attempt("--freeze_backbone", out="new").fails("Give --finetune_checkpoint")
+    job.attempt("--freeze_backbone", out="new").fails("--freeze_backbone", "--finetune_checkpoint")
 
 
 def test_only_a_change_to_the_updates_sends_a_diverged_run_back(job):
