@@ -174,14 +174,6 @@ def from_manifest(content: Mapping[str, Any]) -> BertConfig:
     return kind.checked(content, "the checkpoint's manifest")
 
 
-def invalid_manifest(key: str) -> InputError:
-    """Returns the error for a checkpoint manifest whose entry `key` is missing or invalid."""
-    return InputError(
-        f"the checkpoint's manifest (the JSON file saved with it) has no valid {key!r} entry, so "
-        "it was edited or damaged. Restore the file from a backup, or use another checkpoint."
-    )
-
-
 def _value(key: str, value: Any, kind: object, where: str) -> Any:
     """Returns a config value converted to the type `kind`, or raises if it is out of range."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from harness.compat import Tensor, tf
-from harness.models.bert.config import Block
+from harness.models.bert.config import BertConfig, Block
 from harness.models.bert.layers import Layers
-from harness.models.bert.layout import PaddedLayout
+from harness.models.bert.layout import PackedLayout, PaddedLayout, first_positions
+from harness.nn.compute import Compute
 
 _MANUAL_FP16_NORM_EPSILON = 1e-4
 
@@ -20,12 +21,32 @@ class Encoder:
     """
 
     def __init__(self, layers: Layers, layout: PaddedLayout, manual_fp16: bool = False) -> None:
-        self._layers, self._layout = layers, layout
+        self.layers, self.layout = layers, layout
         self._config = config = layers.config
         self._epsilon = _MANUAL_FP16_NORM_EPSILON if manual_fp16 else config.norm_epsilon
         self.word_table = layers.matrix(
             "bert/embeddings/word_embeddings", config.vocab_size, config.embedding_width
         )
+
+    @classmethod
+    def for_batch(
+        cls,
+        config: BertConfig,
+        compute: Compute,
+        mask: Tensor,
+        skips_padding: bool,
+        manual_fp16: bool = False,
+    ) -> "Encoder":
+        """Returns an encoder for the batch whose `input_mask` is `mask`.
+
+        With `skips_padding`, it computes only the real tokens and [CLS].
+        """
+        layout = (
+            PackedLayout(mask, first_positions(mask), compute)
+            if skips_padding
+            else PaddedLayout(mask)
+        )
+        return cls(Layers(config, compute), layout, manual_fp16)
 
     def encode(self, features: Mapping[str, Tensor], wanted: Tensor | None = None) -> Tensor:
         """Runs the encoder and returns the last layer's hidden states as float32 [rows, hidden].
@@ -51,16 +72,16 @@ class Encoder:
     def pool(self, first_tokens: Tensor) -> Tensor:
         """Applies BERT's pooler, a dense layer with tanh, to the hidden states of [CLS]."""
         size = self._config.hidden_size
-        return tf.tanh(self._layers.dense(first_tokens, "bert/pooler/dense", units=size))
+        return tf.tanh(self.layers.dense(first_tokens, "bert/pooler/dense", units=size))
 
     def _first_rows(self, features: Mapping[str, Tensor]) -> Tensor:
-        x = tf.cast(self._embed(features), self._layers.dtype)
+        x = tf.cast(self._embed(features), self.layers.dtype)
         if (size := self._config.hidden_size) != self._config.embedding_width:
-            x = self._layers.dense(x, "bert/encoder/embedding_hidden_mapping_in", units=size)
+            x = self.layers.dense(x, "bert/encoder/embedding_hidden_mapping_in", units=size)
         return x
 
     def _embed(self, features: Mapping[str, Tensor]) -> Tensor:
-        config, layers, layout = self._config, self._layers, self._layout
+        config, layers, layout = self._config, self.layers, self.layout
         scope, size, ids = "bert/embeddings", config.embedding_width, features["input_ids"]
         types = layers.matrix(f"{scope}/token_type_embeddings", config.type_vocab_size, size)
         places = layers.matrix(f"{scope}/position_embeddings", config.max_position_embeddings, size)
@@ -70,7 +91,7 @@ class Encoder:
         return layers.norm(x, scope, config.hidden_dropout_prob)
 
     def _layer(self, x: Tensor, block: Block, wanted: Tensor | None) -> Tensor:
-        layers, layout, size = self._layers, self._layout, self._config.hidden_size
+        layers, layout, size = self.layers, self.layout, self._config.hidden_size
         names = [f"{block.attention}/self/{part}" for part in ("query", "key", "value")]
         if wanted is None:
             grid = layout.to_grid(layers.dense(x, *names, units=size))

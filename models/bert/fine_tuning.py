@@ -23,7 +23,7 @@ from harness.cli.flagset import (
 from harness.data import record_cache
 from harness.data.discovery import FilePatterns
 from harness.errors import InputError
-from harness.models.bert import dialects, from_checkpoint, hf_tokenizer, text
+from harness.models.bert import dialects, from_checkpoint, hf_tokenizer, logs, text
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import GOOGLE, NVIDIA, Dialect, Optimization
 from harness.models.bert.text import Text
@@ -208,7 +208,8 @@ class FineTuning:
         `count_examples` returns the size of the training set. It is called only if that is needed.
         """
         flags = self.flags
-        if flags.do_train and not flags["num_train_steps"].present and self._counts_epochs:
+        counts_epochs = self.dialect is not dialects.ALBERT or flags["num_train_epochs"].present
+        if flags.do_train and not flags["num_train_steps"].present and counts_epochs:
             count, epochs = flags.num_train_examples or count_examples(), flags.num_train_epochs
             steps = count / self.global_batch * epochs
             if not 1 <= steps <= MAX_INTEGER:
@@ -220,7 +221,10 @@ class FineTuning:
                 )
             flags["num_train_steps"].value = int(steps)
         warmup = flags.num_warmup_steps
-        if warmup is None or self._prefers_proportion:
+        only_proportion = (
+            flags["warmup_proportion"].present and not flags["num_warmup_steps"].present
+        )
+        if warmup is None or only_proportion:
             warmup = int(flags.num_train_steps * flags.warmup_proportion)
         return dialects.optimization(flags, self.dialect, self.ranks, warmup)
 
@@ -294,6 +298,7 @@ class FineTuning:
             },
             serving={**serving, "tokenizer": "nvidia"} if self.dialect is NVIDIA else serving,
             logged_settings={**logged, **job.logged_settings},
+            log_style=logs.FineTuningLog(),
             assets=self.text.assets if self.text else {},
             with_checkpoint=with_checkpoint,
             graph=GraphTraits(
@@ -303,15 +308,6 @@ class FineTuning:
             evaluation=dataclasses.replace(job.evaluation, best_name=self.dialect.best_name),
         )
         return whole
-
-    @property
-    def _counts_epochs(self) -> bool:
-        return self.dialect is not dialects.ALBERT or bool(self.flags["num_train_epochs"].present)
-
-    @property
-    def _prefers_proportion(self) -> bool:
-        flags = self.flags
-        return bool(flags["warmup_proportion"].present and not flags["num_warmup_steps"].present)
 
 
 def _forward_model_name(flags: Flags) -> None:

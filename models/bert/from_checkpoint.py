@@ -16,6 +16,7 @@ from harness.export import labels
 from harness.models.bert import config as configs
 from harness.models.bert import embeddings, hf_tokenizer, stored_head, text
 from harness.models.bert.config import AlbertConfig, BertConfig
+from harness.models.manifests import invalid_manifest
 
 CONFIG_FILES = {"bert_config.json": BertConfig, "albert_config.json": AlbertConfig}
 
@@ -158,7 +159,7 @@ class ServingConfig:
         """Validates and combines a manifest's `Job.config` and `Job.serving` entries."""
         checked, length = configs.from_manifest(config), settings.get("max_seq_length")
         if not isinstance(length, int) or not 0 < length <= checked.max_position_embeddings:
-            raise configs.invalid_manifest("max_seq_length")
+            raise invalid_manifest("max_seq_length")
         return cls(checked, length, {**config, **settings})
 
 

@@ -1,7 +1,7 @@
 """The parts of BERT's inference graph and of `harness.predict` that all task heads share."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,18 +15,41 @@ from harness.export.input_files import texts
 from harness.models.bert import embeddings, hf_tokenizer, text
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig
-from harness.models.bert.layers import Layers
-from harness.models.bert.layout import PaddedLayout
 from harness.models.bert.text import INPUTS, Text
 from harness.nn.compute import Compute
 from harness.spec import Answer, Predictor, Serving, ToInputs
 
-Head = Callable[[Mapping[str, Tensor], Encoder, Layers], dict[str, Tensor]]
-Answerer = Callable[[Runner, Text, Flags, list[str]], Iterator[Answer]]
-
 _BATCH = 8
 # Subtracted at padded positions, so that max pooling never picks them. It fits in a float16.
 _FAR_BELOW = 1e4
+
+
+class Request(NamedTuple):
+    """One call of `harness.predict` on text: the export, its tokenizer and the command line."""
+
+    run: Runner
+    text: Text
+    flags: Flags
+    # Each is a text, or the name of a file of texts.
+    operands: list[str]
+
+    def lines(self) -> Iterator[str]:
+        """Yields the texts of all operands."""
+        return (line for operand in self.operands for line in texts(operand))
+
+    def outputs(self, examples: Sequence[Mapping[str, list[int]]]) -> Iterator[Arrays]:
+        """Runs tokenized examples through the export in batches, and yields each one's outputs."""
+        for first in range(0, len(examples), _BATCH):
+            batch = examples[first : first + _BATCH]
+            found = self.run(
+                {name: np.array([x[name] for x in batch], np.int32) for name in INPUTS}
+            )
+            for row in range(len(batch)):
+                yield {name: values[row] for name, values in found.items()}
+
+
+Head = Callable[[Mapping[str, Tensor], Encoder], dict[str, Tensor]]
+Answerer = Callable[[Request], Iterator[Answer]]
 
 
 def with_head(
@@ -37,7 +60,7 @@ def with_head(
     Args:
         stored: The model's config and serving settings. If they include `pooling`, the graph
             returns embeddings or the encoder's outputs, and `head` and `answer` are not used.
-        head: Builds the named output tensors from the inputs, the encoder and its layers.
+        head: Builds the named output tensors from the inputs and the encoder.
         answer: Runs an export on raw text for `harness.predict`, and yields the results.
         scores: The name of the output that has a score for each class, if any.
     """
@@ -52,15 +75,15 @@ def with_head(
         return dict(zip(INPUTS, np.array([ids, mask, segments], np.int32), strict=True))
 
     def build(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        layers = Layers(config, Compute())
-        return head(inputs, Encoder(layers, PaddedLayout(inputs["input_mask"])), layers)
+        mask = inputs["input_mask"]
+        return head(inputs, Encoder.for_batch(config, Compute(), mask, skips_padding=False))
 
     def records(flag: str, place: str, held_out: bool) -> tuple[Input, ToInputs]:
         schema = Schema(text.token_features(config, length))
         return Input(FilePatterns(flag, place), schema, 1), dict
 
     def answer_text(run: Runner, flags: Flags, operands: list[str]) -> Iterator[Answer]:
-        return answer(run, text.for_export(flags, stored.stated, config), flags, operands)
+        return answer(Request(run, text.for_export(flags, stored.stated, config), flags, operands))
 
     tokens = "token ids of [CLS] A [SEP] or [CLS] A [SEP] B [SEP], padded with 0"
     if "unsupported" in stored.stated.get(hf_tokenizer.KEY, {}):
@@ -108,17 +131,17 @@ def _pool(mode: str, sequence: Tensor, real: Tensor) -> Tensor:
 def _embedding_head(stored: ServingConfig) -> tuple[Head, Answerer]:
     is_pooled = bool(embeddings.modes(stored.stated))
 
-    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder) -> dict[str, Tensor]:
         outputs = encoder_outputs(encoder.encode(inputs), encoder, stored.length)
         if not is_pooled:
             return trained(outputs, stored)
         sequence = outputs["sequence_output"]
         return {"embedding": pooled(sequence, inputs["input_mask"], stored.stated)}
 
-    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
-        lines = [line for operand in operands for line in texts(operand)]
-        encoded = list(text.encode(([x, flags.pair or ""] for x in lines), stored.length))
-        results = run_all(run, [each.inputs for each in encoded])
+    def answer(request: Request) -> Iterator[Answer]:
+        lines, pair = list(request.lines()), request.flags.pair or ""
+        encoded = list(request.text.encode(([x, pair] for x in lines), stored.length))
+        results = request.outputs([each.inputs for each in encoded])
         for line, (inputs, truncated), outputs in zip(lines, encoded, results, strict=True):
             if not is_pooled:
                 real = outputs["sequence_output"][: sum(inputs["input_mask"])]
@@ -144,14 +167,3 @@ def trained(outputs: Mapping[str, Tensor], stored: ServingConfig) -> dict[str, T
 def tab_separated(*cells: str) -> str:
     """Joins cells with tabs into one line, replacing tabs and newlines inside them with spaces."""
     return "\t".join(" ".join(cell.split()) for cell in cells)
-
-
-def run_all(run: Runner, examples: Sequence[Mapping[str, list[int]]]) -> Iterator[Arrays]:
-    """Runs tokenized examples through an exported model in batches, and yields each one's
-    outputs.
-    """
-    for first in range(0, len(examples), _BATCH):
-        batch = examples[first : first + _BATCH]
-        outputs = run({name: np.array([x[name] for x in batch], np.int32) for name in INPUTS})
-        for row in range(len(batch)):
-            yield {name: values[row] for name, values in outputs.items()}

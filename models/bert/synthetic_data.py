@@ -26,19 +26,18 @@ def for_answering(flags: Flags, directory: Path) -> None:
     """Writes a one-question SQuAD file in `directory`, and points --train_file at it."""
     question = {"id": "0", "question": "word", "answers": [{"text": "word", "answer_start": 0}]}
     article = {"paragraphs": [{"context": "word", "qas": [question]}]}
-    (path := directory / "questions.json").write_text(json.dumps({"data": [article]}))
-    flags["train_file"].parse(str(path))
-    _supply_vocabulary(flags, directory)
+    _train_on(flags, directory / "questions.json", json.dumps({"data": [article]}))
 
 
 def for_tagging(flags: Flags, directory: Path) -> None:
     """Writes a one-sentence CoNLL file in `directory`, and points --train_file at it."""
-    (path := directory / "sentences.conll").write_text("word O\nword B\n")
+    _train_on(flags, directory / "sentences.conll", "word O\nword B\n")
+
+
+def _train_on(flags: Flags, path: Path, content: str) -> None:
+    """Writes the training file, and a vocabulary beside it unless the flags supply one."""
+    path.write_text(content)
     flags["train_file"].parse(str(path))
-    _supply_vocabulary(flags, directory)
-
-
-def _supply_vocabulary(flags: Flags, directory: Path) -> None:
     if not (flags.vocab_file or flags.init_checkpoint or flags.model_name):
-        (path := directory / "vocab.txt").write_text("\n".join(_WORDS))
-        flags["vocab_file"].parse(str(path))
+        (vocabulary := path.with_name("vocab.txt")).write_text("\n".join(_WORDS))
+        flags["vocab_file"].parse(str(vocabulary))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.models.images.datasets import Layout
-from harness.models.images.manifests import invalid_manifest
+from harness.models.manifests import invalid_manifest
 
 MAX_CLASSES = 1 << 16
 

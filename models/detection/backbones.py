@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.checkpoints.info import CheckpointInfo
-from harness.models.images.manifests import invalid_manifest
+from harness.models.manifests import invalid_manifest
 from harness.models.resnet.config import ARCHITECTURES, ResNetConfig
 
 ARCHS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")

@@ -1,33 +1,29 @@
 """Writes annotated images as TFRecords that both SSD and Mask R-CNN read."""
 
-import collections
+import functools
 import hashlib
-import io
 import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from harness.data import workers
 from harness.data.formats import example, shards, tfrecord
 from harness.errors import InputError
-from harness.logs.progress import Progress
 from harness.models.detection import label_map, records
 from harness.models.detection.label_map import LabelMap
 from harness.models.images import image_files, image_folders
 from harness.models.images.image_files import BrokenImage, LoadedImage
-from harness.models.images.image_folders import Target
+from harness.models.images.image_folders import Encoded, Target
 
 log = logging.getLogger(__name__)
 
-_IMAGES_PER_TASK = 16
 _MAX_WARNINGS = 50
+_REMEDY = "Correct the data"
 
 
 class Annotation(NamedTuple):
@@ -68,19 +64,6 @@ def existing_label_map(target: Target) -> Path | None:
     return path if path.exists() else None
 
 
-class _Result(NamedTuple):
-    """The outcome of encoding one image. If `record` is None, `notes` holds the reason."""
-
-    record: bytes | None
-    objects: int
-    notes: list[str]
-    # A description of any change to the image that the user should be warned about.
-    change: str | None = None
-    depth: int | None = None
-    # The first problem that stops the conversion unless --skip_broken is set.
-    refusal: str | None = None
-
-
 def write(collection: Collection, target: Target) -> None:
     """Writes a data set as Object Detection API TFRecord shards, with a label map."""
     images, classes = collection
@@ -93,30 +76,16 @@ def write(collection: Collection, target: Target) -> None:
         )
     paths = [image.path for image in images]
     names = image_folders.shard_paths(target.output_dir, target.split, paths, target.num_shards)
-    tasks = (images[at : at + _IMAGES_PER_TASK] for at in range(0, len(images), _IMAGES_PER_TASK))
-    results = workers.map_in_order(_Encoder(classes, target.ignore_exif), tasks, target.num_workers)
-    objects = notes = 0
-    changes = collections.Counter[str | None]()
+    encode = functools.partial(_encode, classes, target.ignore_exif)
     depths = image_files.OneDepth(target.scale_each_image)
-    with (
-        shards.writing(names, "--output_dir") as writer,
-        Progress("Writing", "images", len(images)) as bar,
-    ):
-        for done, result in enumerate((result for part in results for result in part), 1):
-            if result.refusal and not target.skip_broken:
-                raise InputError(f"{result.refusal}. Correct the data, or add --skip_broken.")
-            depths.check(paths[done - 1], result.depth)
-            for note in result.notes[: max(0, _MAX_WARNINGS - notes)]:
-                log.warning("%s; skipped.", note)
-            objects, notes = objects + result.objects, notes + len(result.notes)
-            changes[result.change] += 1
-            writer.write([result.record] if result.record else [])
-            bar.update(done)
+    with shards.writing(names, "--output_dir") as writer:
+        objects, skipped = image_folders.write_images(
+            "Writing", images, encode, target, writer, depths, _MAX_WARNINGS
+        )
         if not writer.count:
             raise InputError("none of the images can be read. Check the path of the image folder.")
         if not existing:
             classes.write(target.output_dir / label_map.FILE_NAME)
-    image_folders.warn_of_changes(changes)
     if not objects:
         log.warning(
             "the records hold no objects, so they are useless for training or evaluation. Check "
@@ -125,13 +94,11 @@ def write(collection: Collection, target: Target) -> None:
     log.info(
         "Wrote %d images with %d objects to %s, and skipped %d images or objects. The highest "
         "class id is %d.",
-        *(
-            writer.count,
-            objects,
-            target.output_dir / f"{target.split}-*",
-            notes,
-            max(classes.names),
-        ),
+        writer.count,
+        objects,
+        target.output_dir / f"{target.split}-*",
+        skipped,
+        max(classes.names),
     )
 
 
@@ -165,52 +132,43 @@ def _as_annotated(image: Annotated, ignore_exif: bool) -> LoadedImage:
     )
 
 
-@dataclass(frozen=True)
-class _Encoder:
-    classes: LabelMap
-    ignore_exif: bool
-
-    def __call__(self, images: Sequence[Annotated]) -> list[_Result]:
-        return list(map(self._encode, images))
-
-    def _encode(self, image: Annotated) -> _Result:
-        try:
-            content, kind, (width, height), _, change, depth = _as_annotated(
-                image, self.ignore_exif
-            )
-            if image.size not in (None, (width, height)):
-                stated = "x".join(map(str, image.size or ()))
-                raise BrokenImage(f"it is {width}x{height}, but is annotated as {stated}")
-        except BrokenImage as error:
-            return _Result(None, 0, [note := f"{image.path}: {error}"], refusal=note)
-        faults = [_fault(each.box, width, height) for each in image.objects]
-        pairs = list(zip(image.objects, faults, strict=True))
-        notes = [f"{each.name} {fault}" for each, (fault, _) in pairs if fault]
-        grave = (f"{each.name} {fault}" for each, (fault, is_grave) in pairs if is_grave)
-        kept = [each for each, (fault, _) in pairs if not fault]
-        x, y, across, down = np.reshape([each.box for each in kept], (-1, 4)).T
-        edges = np.clip([y / height, x / width, (y + down) / height, (x + across) / width], 0, 1)
-        integers = {
-            "image/height": [height],
-            "image/width": [width],
-            records.LABEL: [each.label for each in kept],
-            records.CROWD: [int(each.is_crowd) for each in kept],
-            "image/object/difficult": [int(each.is_difficult) for each in kept],
-        }
-        floats = dict(zip(records.EDGES, edges.tolist(), strict=True))
-        floats[records.AREA] = [each.area or each.box[2] * each.box[3] for each in kept]
-        strings: dict[str, bytes | Sequence[bytes]] = {
-            records.IMAGE: content,
-            records.SOURCE_ID: os.fsencode(image.id),
-            records.FILE_NAME: os.fsencode(image.path.name),
-            records.TEXT: [self.classes.names[each.label].encode() for each in kept],
-            "image/format": kind.lower().encode(),
-            "image/key/sha256": hashlib.sha256(content).hexdigest().encode(),
-        }
-        if any(each.outline for each in kept):
-            strings[records.MASK] = [_mask(each.outline, width, height) for each in kept]
-        record = tfrecord.frame(example.encode(integers, floats, strings))
-        return _Result(record, len(kept), notes, change, depth, next(grave, None))
+def _encode(classes: LabelMap, ignore_exif: bool, image: Annotated) -> Encoded:
+    try:
+        content, kind, (width, height), _, note, depth = _as_annotated(image, ignore_exif)
+        if image.size not in (None, (width, height)):
+            stated = "x".join(map(str, image.size or ()))
+            raise BrokenImage(f"it is {width}x{height}, but is annotated as {stated}")
+    except BrokenImage as error:
+        problem = f"{image.path}: {error}"
+        return Encoded(image.path, None, [problem], f"{problem}. {_REMEDY}")
+    faults = [_fault(each.box, width, height) for each in image.objects]
+    pairs = list(zip(image.objects, faults, strict=True))
+    skipped = [f"{each.name} {fault}" for each, (fault, _) in pairs if fault]
+    grave = (f"{each.name} {fault}. {_REMEDY}" for each, (fault, is_grave) in pairs if is_grave)
+    kept = [each for each, (fault, _) in pairs if not fault]
+    x, y, across, down = np.reshape([each.box for each in kept], (-1, 4)).T
+    edges = np.clip([y / height, x / width, (y + down) / height, (x + across) / width], 0, 1)
+    integers = {
+        "image/height": [height],
+        "image/width": [width],
+        records.LABEL: [each.label for each in kept],
+        records.CROWD: [int(each.is_crowd) for each in kept],
+        "image/object/difficult": [int(each.is_difficult) for each in kept],
+    }
+    floats = dict(zip(records.EDGES, edges.tolist(), strict=True))
+    floats[records.AREA] = [each.area or each.box[2] * each.box[3] for each in kept]
+    strings: dict[str, bytes | Sequence[bytes]] = {
+        records.IMAGE: content,
+        records.SOURCE_ID: os.fsencode(image.id),
+        records.FILE_NAME: os.fsencode(image.path.name),
+        records.TEXT: [classes.names[each.label].encode() for each in kept],
+        "image/format": kind.lower().encode(),
+        "image/key/sha256": hashlib.sha256(content).hexdigest().encode(),
+    }
+    if any(each.outline for each in kept):
+        strings[records.MASK] = [_mask(each.outline, width, height) for each in kept]
+    record = tfrecord.frame(example.encode(integers, floats, strings))
+    return Encoded(image.path, record, skipped, next(grave, None), note, depth, len(kept))
 
 
 def _fault(box: Sequence[float], width: int, height: int) -> tuple[str, bool]:
@@ -239,5 +197,4 @@ def _mask(outline: Any, width: int, height: int) -> bytes:
 
     runs = masks.frPyObjects(outline, height, width)
     pixels = masks.decode(masks.merge(runs) if isinstance(outline, list) else runs)
-    Image.fromarray(pixels).save(encoded := io.BytesIO(), "PNG")
-    return encoded.getvalue()
+    return image_files.encode(Image.fromarray(pixels), "PNG")

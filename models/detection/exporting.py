@@ -9,7 +9,7 @@ from harness.checkpoints.info import CheckpointInfo
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
 from harness.models.detection.label_map import LabelMap
-from harness.models.images.manifests import invalid_manifest
+from harness.models.manifests import invalid_manifest
 
 _DIMENSION = r"\s*(-1|[1-9]\d{0,3})\s*"
 

@@ -114,9 +114,12 @@ class SharedWeights:
             self._made[name] = weight(name, shape, initializer)
         return self._made[name]
 
-    def kernel(self, x: Tensor, name: str, channels: int, size: int, initializer: Any) -> Tensor:
-        """Returns the `size` x `size` convolution kernel that maps `x` to `channels` channels."""
-        return self.get(name, [size, size, self._layers.channels(x), channels], initializer)
+    def conv(
+        self, x: Tensor, name: str, channels: int, size: int, initializer: Any, stride: int = 1
+    ) -> Tensor:
+        """Convolves `x` with the `size` x `size` kernel variable `name`, to `channels` channels."""
+        kernel = self.get(name, [size, size, self._layers.channels(x), channels], initializer)
+        return self._layers.conv(x, kernel, stride)
 
     def add_bias(self, x: Tensor, name: str, start: float = 0.0) -> Tensor:
         """Adds the bias variable `name`, whose initial value is `start`, to `x`."""

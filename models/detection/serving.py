@@ -134,9 +134,8 @@ def _score(
         found = results.ImageDetections.of(predictions, 0, images[-1]["size"])
         pictures.save(f"record-{len(images)}", batch["truth/image"][0], found)
         if flags.output_file:
-            names = layout.label_map.names if layout.label_map else {}
             likely = drawing.likely(found, flags.min_score)
-            yield Answer("", {"record": len(images), **_fields(likely, names)})
+            yield Answer("", {"record": len(images), **_fields(likely, pictures.names)})
     for kind, title in (("bbox", "Boxes"), ("segm", "Masks"))[: 1 + layout.needs_masks]:
         yield Answer(f"{title}, on {len(images)} images:", {})
         yield Answer(scoring.score(images, layout.scored_classes, kind).summary, {})
@@ -147,7 +146,7 @@ class _Pictures:
 
     def __init__(self, flags: Flags, names: Mapping[int, str]) -> None:
         self._directory = Path(flags.output_dir).expanduser() if flags.output_dir else None
-        self._min_score, self._names = flags.min_score, names
+        self._min_score, self.names = flags.min_score, names
         self._used: set[str] = set()
 
     def save(self, stem: str, encoded: bytes, found: results.ImageDetections) -> None:
@@ -159,5 +158,5 @@ class _Pictures:
         # The suffix prevents overwriting an input image that is in the same directory.
         with atomic.replacing(self._directory / f"{stem}.detections.png") as scratch:
             scratch.write_bytes(
-                drawing.draw(encoded, drawing.likely(found, self._min_score), self._names)
+                drawing.draw(encoded, drawing.likely(found, self._min_score), self.names)
             )

@@ -1,6 +1,5 @@
 """Writes synthetic detection records, on which `harness.benchmark` trains the detectors."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from PIL import Image
 from harness.cli.flagset import Flags
 from harness.data.formats import example, tfrecord
 from harness.models.detection import records
+from harness.models.images import image_files
 
 # Typical values for a COCO image.
 _WIDTH, _HEIGHT, _OBJECTS = 640, 480, 7
@@ -44,13 +44,8 @@ def _record(rng: np.random.Generator, with_masks: bool) -> bytes:
     for top, left, bottom, right in (boxes * (_HEIGHT, _WIDTH, _HEIGHT, _WIDTH)).astype(int):
         mask = np.zeros((_HEIGHT, _WIDTH), np.uint8)
         mask[top:bottom, left:right] = 1
-        masks += [_encoded(Image.fromarray(mask), "PNG")] if with_masks else []
-    strings = {records.IMAGE: [_encoded(coarse.resize((_WIDTH, _HEIGHT)), "JPEG")]}
+        masks += [image_files.encode(Image.fromarray(mask), "PNG")] if with_masks else []
+    strings = {records.IMAGE: [image_files.encode(coarse.resize((_WIDTH, _HEIGHT)), "JPEG")]}
     edges = dict(zip(records.EDGES, boxes.T.tolist(), strict=True))
     labels = {records.LABEL: [1] * _OBJECTS}
     return tfrecord.frame(example.encode(labels, edges, {**strings, records.MASK: masks}))
-
-
-def _encoded(image: Image.Image, kind: str) -> bytes:
-    image.save(content := io.BytesIO(), kind)
-    return content.getvalue()

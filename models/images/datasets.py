@@ -75,6 +75,22 @@ class Split:
         )
 
 
+@dataclass(frozen=True)
+class Synthetic:
+    """The input of a benchmark whose `model_fn` generates its own images on the device.
+
+    The records hold no pixels, and only set the number of examples.
+    """
+
+    batches: int
+
+    def input(self, batch_size: int) -> Input:
+        """Returns an `Input` of `batches` batches, whose only feature is `number`."""
+        numbers = np.broadcast_to(np.int32(0), self.batches * batch_size)
+        arrays = Arrays("synthetic data", "synthetic data", {"number": numbers})
+        return Input(arrays, Schema((Feature("number", "int64", Bound(1)),)), batch_size)
+
+
 def find_split(flag: str, directory: str, role: Role, order: str = "auto") -> Split | None:
     """Returns the split for `role` that a directory holds, or None if it has no such files.
 

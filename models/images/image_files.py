@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from harness.errors import InputError
 
@@ -123,8 +124,6 @@ def load(path: Path, upright: bool = True) -> LoadedImage:
         path: The image file.
         upright: Whether to apply the EXIF orientation.
     """
-    from PIL import UnidentifiedImageError
-
     if path.suffix.lower() in _OTHER_PHOTOS and not _has_signature(path):
         raise BrokenImage(f"{path.suffix} files cannot be read; convert it to JPEG or PNG")
     try:
@@ -149,16 +148,18 @@ def load(path: Path, upright: bool = True) -> LoadedImage:
         raise BrokenImage(f"it is truncated, or cannot be decoded ({error})") from None
 
 
-def _opened(content: bytes) -> Any:
-    from PIL import Image
+def encode(image: Image.Image, kind: str, **options: Any) -> bytes:
+    """Returns an image encoded as `kind`, "PNG" or "JPEG". `options` go to Pillow's `save`."""
+    image.save(content := io.BytesIO(), kind, **options)
+    return content.getvalue()
 
+
+def _opened(content: bytes) -> Any:
     Image.init()
     return Image.open(io.BytesIO(content), formats=[x for x in _FORMATS if x in Image.OPEN])
 
 
 def _decoded(content: bytes, upright: bool) -> LoadedImage:
-    from PIL import ImageOps
-
     image = _opened(content)
     size, is_jpeg = image.size, image.format in ("JPEG", "MPO")
     if size[0] * size[1] > MAX_PIXELS:
@@ -187,11 +188,11 @@ def _decoded(content: bytes, upright: bool) -> LoadedImage:
         flat.getexif()[_ORIENTATION_TAG] = left
         flat = ImageOps.exif_transpose(flat)
     kind = "JPEG" if is_jpeg else "PNG"
-    flat.save(encoded := io.BytesIO(), kind, quality=_JPEG_QUALITY, exif=b"")
+    encoded = encode(flat, kind, quality=_JPEG_QUALITY, exif=b"")
     note = None
     if depth and depth < _DEPTHS[-1]:
         note = f"the 16-bit values were brightened: the brightest pixel suggests {depth}-bit data"
-    return LoadedImage(encoded.getvalue(), kind, flat.size, orientation, note, depth)
+    return LoadedImage(encoded, kind, flat.size, orientation, note, depth)
 
 
 def _on_a_background(image: Any) -> Any:
@@ -199,8 +200,6 @@ def _on_a_background(image: Any) -> Any:
 
     TensorFlow drops the alpha channel, which would hide black drawings on a transparent background.
     """
-    from PIL import Image
-
     if not image.has_transparency_data or image.mode.startswith("I"):
         return image
     pixels = np.asarray(with_alpha := image.convert("RGBA"))
@@ -214,8 +213,6 @@ def _on_a_background(image: Any) -> Any:
 
 
 def _in_eight_bits(image: Any, is_deep: bool) -> tuple[Any, int | None]:
-    from PIL import Image
-
     pixels = np.asarray(image)
     if not is_deep:
         raise ValueError("its 32-bit values have no fixed range; convert it to 8 bits")

@@ -2,13 +2,16 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 import logging
 import os
+import sys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,13 +40,21 @@ class _Item(NamedTuple):
     label: int
 
 
-class _Encoded(NamedTuple):
-    """One image as a TFRecord, with the `note` and `depth` of its `LoadedImage`."""
+class Encoded(NamedTuple):
+    """The outcome of converting one image file to a TFRecord."""
 
-    record: bytes
     path: Path
-    note: str | None
-    depth: int | None
+    # None if the image is unusable.
+    record: bytes | None
+    # The image or the objects that are left out, each with the reason.
+    skipped: Sequence[str] = ()
+    # The problem that stops the conversion unless --skip_broken is set, followed by a remedy.
+    error: str | None = None
+    # The `note` and `depth` of the `LoadedImage`.
+    note: str | None = None
+    depth: int | None = None
+    # The number of annotated objects in the record.
+    objects: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,7 +87,12 @@ def convert(root: Path, job: Target) -> None:
     with contextlib.ExitStack() as stack:
         for split, items in listed.items():
             writer = stack.enter_context(shards.writing(names[split], "--output_dir"))
-            _write(job, split, items, writer, depths)
+            write_images(split.capitalize(), items, _encode, job, writer, depths)
+            if not writer.count:
+                raise InputError(
+                    f"none of the {split} images can be read. Fix the files that the warnings "
+                    "above name."
+                )
             counts = (writer.count, len({item.label for item in items}), len(names[split]))
             log.info("%s: %d images of %d classes, in %d shard(s).", split, *counts)
         atomic.write_text(job.output_dir / labels.NAME, "".join(f"{name}\n" for name in classes))
@@ -211,50 +227,59 @@ def shard_paths(
     return paths
 
 
-def _write(
-    job: Target, split: str, items: list[_Item], writer: shards.ShardWriter, depths: OneDepth
-) -> None:
-    tasks = (items[at : at + _IMAGES_PER_TASK] for at in range(0, len(items), _IMAGES_PER_TASK))
-    done, notes = 0, collections.Counter[str | None]()
-    with Progress(split.capitalize(), "images", len(items)) as progress:
-        for results in workers.map_in_order(_encode_all, tasks, job.num_workers):
-            encoded = [result for result in results if isinstance(result, _Encoded)]
-            for each in encoded:
-                depths.check(each.path, each.depth)
-                notes[each.note] += 1
-            for problem in (result for result in results if isinstance(result, str)):
-                if not job.skip_broken:
-                    raise InputError(
-                        f"{problem}. Replace or remove the file, or add --skip_broken."
-                    )
+def write_images(
+    title: str,
+    images: Sequence[Any],
+    encode: Callable[[Any], Encoded],
+    job: Target,
+    writer: shards.ShardWriter,
+    depths: OneDepth,
+    max_warnings: int = sys.maxsize,
+) -> tuple[int, int]:
+    """Converts images to records in worker processes, and writes the records in order.
+
+    Args:
+        title: The title of the progress bar.
+        images: The arguments for `encode`, one for each image.
+        encode: Converts one image. It must be picklable.
+        job: Gives the number of workers, and whether broken images are skipped.
+        writer: The shards to write to.
+        depths: Checks the bit depth of each 16-bit image.
+        max_warnings: The largest number of skipped images and objects to warn about.
+
+    Returns:
+        The number of objects written, and the number of images and objects skipped.
+    """
+    tasks = (images[at : at + _IMAGES_PER_TASK] for at in range(0, len(images), _IMAGES_PER_TASK))
+    results = workers.map_in_order(functools.partial(_encode_all, encode), tasks, job.num_workers)
+    objects = skipped = 0
+    notes = collections.Counter[str | None]()
+    with Progress(title, "images", len(images)) as progress:
+        for done, result in enumerate(itertools.chain.from_iterable(results), 1):
+            if result.error and not job.skip_broken:
+                raise InputError(f"{result.error}, or add --skip_broken.")
+            depths.check(result.path, result.depth)
+            for problem in result.skipped[: max(0, max_warnings - skipped)]:
                 log.warning("%s; skipped.", problem)
-            writer.write([each.record for each in encoded])
-            done += len(results)
+            objects, skipped = objects + result.objects, skipped + len(result.skipped)
+            notes[result.note] += 1
+            writer.write([result.record] if result.record else [])
             progress.update(done)
-    warn_of_changes(notes)
-    if not writer.count:
-        raise InputError(
-            f"none of the {split} images can be read. Fix the files that the warnings above name."
-        )
+    for note in filter(None, notes):
+        log.warning("in %d image(s), %s.", notes[note], note)
+    return objects, skipped
 
 
-def warn_of_changes(notes: Mapping[str | None, int]) -> None:
-    """Logs one warning for each kind of change to the images, given its description and count."""
-    for note, count in notes.items():
-        if note:
-            log.warning("in %d image(s), %s.", count, note)
+def _encode_all(encode: Callable[[Any], Encoded], images: Sequence[Any]) -> list[Encoded]:
+    return list(map(encode, images))
 
 
-def _encode_all(items: Sequence[_Item]) -> list[_Encoded | str]:
-    return list(map(_encode, items))
-
-
-def _encode(item: _Item) -> _Encoded | str:
-    """Returns the image's record, or a message that says why the image is unusable."""
+def _encode(item: _Item) -> Encoded:
     try:
         content, kind, (width, height), _, note, depth = load(item.path)
     except BrokenImage as error:
-        return f"{item.path}: {error}"
+        problem = f"{item.path}: {error}"
+        return Encoded(item.path, None, [problem], f"{problem}. Replace or remove the file")
     numbers = {"class/label": item.label, "height": height, "width": width, "channels": 3}
     strings = {
         "encoded": content,
@@ -265,4 +290,5 @@ def _encode(item: _Item) -> _Encoded | str:
     }
     integers = {f"image/{name}": [number] for name, number in numbers.items()}
     named = {f"image/{name}": string for name, string in strings.items()}
-    return _Encoded(tfrecord.frame(example.encode(integers, {}, named)), item.path, note, depth)
+    record = tfrecord.frame(example.encode(integers, {}, named))
+    return Encoded(item.path, record, note=note, depth=depth)

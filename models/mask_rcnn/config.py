@@ -13,7 +13,7 @@ import numpy as np
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
 from harness.models.detection import anchors, backbones, label_map
-from harness.models.images.manifests import invalid_manifest
+from harness.models.manifests import invalid_manifest
 
 MAX_SIDE, MAX_OBJECTS = 4096, 100
 _MOST = 1 << 14

@@ -115,10 +115,8 @@ class MaskRcnn:
     def _conv(
         self, x: Tensor, scope: str, channels: int, size: int, spread: float | None = None
     ) -> Tensor:
-        kernel = self._weights.kernel(
-            x, f"{scope}/kernel", channels, size, _initializer(scope, spread)
-        )
-        return self._weights.add_bias(self._layers.conv(x, kernel), f"{scope}/bias")
+        x = self._weights.conv(x, f"{scope}/kernel", channels, size, _initializer(scope, spread))
+        return self._weights.add_bias(x, f"{scope}/bias")
 
 
 def _initializer(name: str, spread: float | None) -> Any:

@@ -13,7 +13,7 @@ from harness.cli.flagset import Flags, FlagSet, fill
 from harness.errors import InputError
 from harness.models.detection import exporting, synthetic_data
 from harness.models.detection.backbones import Backbone
-from harness.models.images.manifests import invalid_manifest
+from harness.models.manifests import invalid_manifest
 from harness.models.mask_rcnn import config as parameters
 from harness.models.mask_rcnn import flags as own_flags
 from harness.models.mask_rcnn.config import Params, Training

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from harness.checkpoints.info import CheckpointInfo
 from harness.models.images.datasets import Layout
-from harness.models.images.manifests import MANIFEST, invalid_manifest
+from harness.models.manifests import MANIFEST, invalid_manifest
 
 MODEL_NAME = "resnet.classifier"
 MAX_CLASSES = 1 << 20

@@ -6,34 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from harness.cli.flagset import Flags
 from harness.data import channels, records
-from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
 from harness.data.input import Input
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.images.datasets import Role, Split, find_split
+from harness.models.images.datasets import Role, Split, Synthetic, find_split
 from harness.models.resnet.config import BOX_EDGES, IMAGE, LABEL, Form
 from harness.storage import placeholders
-
-
-@dataclass(frozen=True)
-class Synthetic:
-    """Synthetic input for benchmarks.
-
-    The records hold no pixels, and only set the number of examples. The `model_fn` generates one
-    batch of images, which stays on the device.
-    """
-
-    batches: int
-
-    def input(self, batch_size: int) -> Input:
-        numbers = np.broadcast_to(np.int32(0), self.batches * batch_size)
-        arrays = Arrays("synthetic data", "synthetic data", {"number": numbers})
-        return Input(arrays, Schema((Feature("number", "int64", Bound(1)),)), batch_size)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import math
 
 from harness.cli.flagset import MAX_INTEGER, Flags, set_if_unset
 from harness.errors import InputError
+from harness.models.images.datasets import Synthetic
 from harness.models.resnet.config import Schedule
-from harness.models.resnet.data import Images, Synthetic
+from harness.models.resnet.data import Images
 from harness.training import warm_up
 
 _REFERENCE_BATCH = 256

@@ -108,14 +108,3 @@ class SsdConfig:
             for level in self.levels
         ]
         return np.concatenate(pixels) * (np.float32(1) / np.array(self.size * 2, np.float32))
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The settings that SSD's `model_fn` is built from."""
-
-    config: SsdConfig
-    # The message `train_config`.
-    training: Any
-    freezes_backbone_norms: bool
-    uses_random_images: bool

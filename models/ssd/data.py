@@ -1,20 +1,18 @@
 """Builds SSD's training and evaluation inputs from the readers in its pipeline.config."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from harness.cli.flagset import Flags
-from harness.data.arrays import Arrays
 from harness.data.discovery import FilePatterns
 from harness.data.input import Input, Scorer
-from harness.data.schema import Bound, Feature, Schema
 from harness.logs.dllogger import print_line
 from harness.models.detection import drawing, label_map, scoring
 from harness.models.detection.label_map import LabelMap
 from harness.models.detection.records import Layout
+from harness.models.images.datasets import Synthetic
 from harness.models.ssd import logs
 from harness.models.ssd.config import SsdConfig
 from harness.models.ssd.pipeline import Pipeline
@@ -64,8 +62,9 @@ class Reader:
         )
 
     def for_evaluation(self, config: SsdConfig, every: int | None) -> Input:
-        """Returns the `Input` that evaluates on one in `every` records, or as the pipeline says if
-        None.
+        """Returns the evaluation `Input`, which reads only one in `every` records.
+
+        If `every` is None, the reader's `sample_1_of_n_examples` is used.
         """
         settings, layout = self._pipeline.message.eval_config, self._layout(config, None)
 
@@ -98,13 +97,9 @@ def benchmark_input(flags: Flags) -> Input:
 
     Its records only set the number of images. The `model_fn` generates random pixels.
     """
-    batch = flags.batch_size or 1
-    rows = np.broadcast_to(0, batch * (flags.warmup_iters + flags.benchmark_iters))
-    schema = Schema((Feature("row", "int64", Bound(1)),))
+    wanted = Synthetic(flags.warmup_iters + flags.benchmark_iters).input(flags.batch_size or 1)
     scorer = Scorer(lambda predictions: [], lambda rows, directory: {})
-    return Input(
-        Arrays("--benchmark_iters", "made-up images", {"row": rows}), schema, batch, scorer=scorer
-    )
+    return dataclasses.replace(wanted, scorer=scorer)
 
 
 def _scorer(layout: Layout, settings: Any) -> Scorer:
@@ -121,11 +116,11 @@ def _scorer(layout: Layout, settings: Any) -> Scorer:
             found[f"{logs.PREFIX}PerformanceByCategory/mAP/{names.get(label, label)}"] = value
         return found
 
-    def draw(predictions: Mapping[str, Any], row: int) -> bytes:
-        limits = (settings.min_score_threshold, settings.max_num_boxes_to_visualize or None)
-        return drawing.from_predictions(predictions, row, names, *limits)
-
-    def rows(predictions: Mapping[str, Any]) -> list[Any]:
-        return scoring.rows(predictions, uses_areas=False)
-
-    return Scorer(rows, conclude, keys, draw, settings.num_visualizations)
+    limits = (settings.min_score_threshold, settings.max_num_boxes_to_visualize or None)
+    return Scorer(
+        lambda predictions: scoring.rows(predictions, uses_areas=False),
+        conclude,
+        keys,
+        lambda predictions, row: drawing.from_predictions(predictions, row, names, *limits),
+        settings.num_visualizations,
+    )

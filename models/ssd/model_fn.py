@@ -9,7 +9,7 @@ from harness.models.detection import boxes as geometry
 from harness.models.detection import features as feature_maps
 from harness.models.detection import objects
 from harness.models.detection import serving as detectors
-from harness.models.ssd.config import EXTRACTOR, PREDICTOR, Settings, SsdConfig
+from harness.models.ssd.config import EXTRACTOR, PREDICTOR, SsdConfig
 from harness.models.ssd.network import Ssd, detect
 from harness.nn import metrics
 from harness.optim import schedules
@@ -20,15 +20,23 @@ from harness.training.train_op import Recipe
 _SLIMS_WEIGHT_DECAY = 1e-4
 
 
-def model_fn_builder(settings: Settings) -> ModelFn:
-    """Returns the Estimator `model_fn` that trains, evaluates or times SSD with these settings."""
-    config, training = settings.config, settings.training
+def model_fn_builder(
+    config: SsdConfig, training: Any, freezes_backbone_norms: bool, uses_random_images: bool
+) -> ModelFn:
+    """Returns the Estimator `model_fn` that trains, evaluates or times SSD.
+
+    Args:
+        config: The model.
+        training: The pipeline's `train_config` message.
+        freezes_backbone_norms: The value of --freeze_backbone_norms.
+        uses_random_images: Whether to only run inference on random pixels, for a benchmark.
+    """
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context = params["context"]
-        network = Ssd(config, context.compute, settings.freezes_backbone_norms)
-        if settings.uses_random_images:
-            images = tf.random.uniform([tf.shape(features["row"])[0], *config.size, 3], 0, 255)
+        network = Ssd(config, context.compute, freezes_backbone_norms)
+        if uses_random_images:
+            images = tf.random.uniform([tf.shape(features["number"])[0], *config.size, 3], 0, 255)
             found = detect(*network.heads(network.pyramid(images)), config)
             return estimator.EstimatorSpec(estimator.ModeKeys.PREDICT, detectors.outputs(found))
         codes, logits = network.heads(network.pyramid(features["image"]))
@@ -97,8 +105,8 @@ def _class_losses(logits: Tensor, is_wanted: Tensor, stated: Any) -> Tensor:
     focal = stated.weighted_sigmoid_focal
     if focal.gamma == 2:
         each *= tf.square(tf.sigmoid(wrong))
-    # tf.pow would have no finite gradient at 0, so use exp(gamma * log p).
     else:
+        # tf.pow would have no finite gradient at 0, so use exp(gamma * log p).
         each *= tf.exp(focal.gamma * (wrong - each))
     if focal.HasField("alpha"):
         each *= tf.where_v2(is_wanted, focal.alpha, 1 - focal.alpha)

@@ -99,14 +99,16 @@ class Ssd:
             x = tf.nn.relu6(self._normed(x, scope, norm, *sizes, predictor.conv_hyperparams))
         return x
 
-    def _kernel(self, x: Tensor, scope: str, channels: int, size: int, settings: Any) -> Tensor:
+    def _conv(
+        self, x: Tensor, scope: str, channels: int, size: int, settings: Any, stride: int = 1
+    ) -> Tensor:
         name = f"{scope}/weights"
-        return self._weights.kernel(x, name, channels, size, _initializer(settings, name))
+        return self._weights.conv(x, name, channels, size, _initializer(settings, name), stride)
 
     def _biased(
         self, x: Tensor, scope: str, channels: int, size: int, settings: Any, start: float = 0.0
     ) -> Tensor:
-        x = self._layers.conv(x, self._kernel(x, scope, channels, size, settings))
+        x = self._conv(x, scope, channels, size, settings)
         return self._weights.add_bias(x, f"{scope}/biases", start)
 
     def _normed(
@@ -119,9 +121,9 @@ class Ssd:
         settings: Any,
         stride: int = 1,
     ) -> Tensor:
-        layers, stated = self._layers, settings.batch_norm
-        x = layers.conv(x, self._kernel(x, scope, channels, size, settings), stride)
-        return BatchNorm(layers, norm_scope, channels, stated.decay, stated.epsilon)(
+        stated = settings.batch_norm
+        x = self._conv(x, scope, channels, size, settings, stride)
+        return BatchNorm(self._layers, norm_scope, channels, stated.decay, stated.epsilon)(
             x, stated.train
         )
 

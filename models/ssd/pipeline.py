@@ -13,7 +13,7 @@ from typing import Any
 from harness.errors import InputError
 from harness.models.detection import backbones, label_map
 from harness.models.detection.text_protos import MAX_BYTES, Source, choice
-from harness.models.images.manifests import invalid_manifest
+from harness.models.manifests import invalid_manifest
 from harness.models.ssd import schema
 from harness.storage import files
 

@@ -12,7 +12,7 @@ from harness.errors import InputError
 from harness.models.detection import exporting, synthetic_data
 from harness.models.ssd import data, logs
 from harness.models.ssd import flags as ssd_flags
-from harness.models.ssd.config import EXTRACTOR, MODEL_NAME, PREDICTOR, Settings, SsdConfig
+from harness.models.ssd.config import EXTRACTOR, MODEL_NAME, PREDICTOR, SsdConfig
 from harness.models.ssd.pipeline import Pipeline
 from harness.spec import (
     Description,
@@ -52,14 +52,13 @@ def plan(flags: Flags, ranks: int) -> Job:
     def job_for(found: CheckpointInfo | None) -> Job:
         chosen = SsdConfig.choose(pipeline, found)
         training = pipeline.message.train_config
-        settings = Settings(
-            chosen, training, flags.freeze_backbone_norms, flags.inference_benchmark
-        )
 
         def model_fn_builder() -> ModelFn:
             from harness.models.ssd import model_fn
 
-            return model_fn.model_fn_builder(settings)
+            return model_fn.model_fn_builder(
+                chosen, training, flags.freeze_backbone_norms, flags.inference_benchmark
+            )
 
         return Job(
             config=chosen.stated,

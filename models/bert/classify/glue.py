@@ -101,8 +101,9 @@ class Task:
     predict: Layout | None
 
     def path(self, data_dir: str, layout: Layout) -> str:
-        """Returns the path of `layout`'s file: in the task's subfolder of `data_dir`, or else in
-        it.
+        """Returns the path of one of the task's files.
+
+        That is `DATA_DIR/FOLDER/FILE` if it exists, and otherwise `DATA_DIR/FILE`.
         """
         root = Path(data_dir).expanduser()
         nested = root / self.folder / layout.file

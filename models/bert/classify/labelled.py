@@ -65,7 +65,7 @@ class LabelledFile:
         `may_be_lists=False` if the user has said that each cell is one label, even with a comma in
         it.
         """
-        rows = list(self._rows(()))
+        rows = self._rows(())
         if width := _vector_width(rows):
             return list(map(str, range(width)))
         first_seen: dict[str, tuple[str, int]] = {}
@@ -130,7 +130,7 @@ class LabelledFile:
                 )
             return found
 
-        rows = list(self._rows(labels))
+        rows = self._rows(labels)
         # With more classes, the rows of a small file may all happen to list the classes 0 and 1.
         are_vectors = self.layout.is_labelled and _vector_width(rows) == len(labels) > 0
         for line, cells in rows:
@@ -219,15 +219,13 @@ class LabelledFile:
             if len(parts) > 1 and is_list:
                 raise self.table.error(line, f"the label {label[:40]!r} may be several. {remedy}")
 
-    def _rows(self, labels: Sequence[str]) -> Iterator[Row]:
-        row = None
-        for row in self.layout.rows(self.table, labels):
-            yield row
-        if row is None:
+    def _rows(self, labels: Sequence[str]) -> list[Row]:
+        if not (rows := list(self.layout.rows(self.table, labels))):
             raise InputError(
                 f"{self.table.flag}: {self.table.path} holds no examples. Add rows of data, or "
                 "pass another file."
             )
+        return rows
 
 
 def require_distinct(labels: Sequence[str]) -> None:

@@ -6,23 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from harness.cli.flagset import Flags
 from harness.compat import Tensor
 from harness.data.formats import tables
 from harness.errors import InputError
-from harness.export.graph.editable import Runner
 from harness.export.input_files import texts
 from harness.export.labels import top
 from harness.models.bert.classify import glue
 from harness.models.bert.classify.labelled import Columns, LabelledFile
 from harness.models.bert.classify.model_fn import class_logits, probabilities
-from harness.models.bert.config import invalid_manifest
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig, row_names
-from harness.models.bert.layers import Layers
 from harness.models.bert.layout import first_positions
-from harness.models.bert.serving import encoder_outputs, run_all, tab_separated, with_head
-from harness.models.bert.text import Text
+from harness.models.bert.serving import Request, encoder_outputs, tab_separated, with_head
+from harness.models.manifests import invalid_manifest
 from harness.spec import Answer, Serving
 
 log = logging.getLogger(__name__)
@@ -31,27 +27,27 @@ log = logging.getLogger(__name__)
 def serving(stored: ServingConfig) -> Serving:
     """Returns the `Serving` that exports a classifier and predicts classes for text."""
     if not isinstance(stated := stored.stated.get("labels"), list):
-        raise invalid_manifest("labels")
+        raise invalid_manifest("list of labels")
     labels, multi_label = list(map(str, stated)), bool(stored.stated.get("multi_label"))
 
-    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder) -> dict[str, Tensor]:
         outputs = {}
         if stored.stated.get("encoder_outputs"):
             outputs = encoder_outputs(encoder.encode(inputs), encoder, stored.length)
             pooled = outputs["pooled_output"]
         else:
             pooled = encoder.pool(encoder.encode(inputs, first_positions(inputs["input_ids"])))
-        outputs["logits"] = class_logits(pooled, layers, labels)
+        outputs["logits"] = class_logits(pooled, encoder.layers, labels)
         if labels:
             outputs["probabilities"] = probabilities(outputs["logits"], multi_label)
         return outputs
 
-    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
-        names = row_names(flags, len(labels), labels) if labels else []
-        for operand in operands:
-            examples = _examples(operand, flags.pair, stored.stated, labels)
-            encoded = list(text.encode((parts for parts, _ in examples), stored.length))
-            results = run_all(run, [each.inputs for each in encoded])
+    def answer(request: Request) -> Iterator[Answer]:
+        names = row_names(request.flags, len(labels), labels) if labels else []
+        for operand in request.operands:
+            examples = _examples(operand, request.flags.pair, stored.stated, labels)
+            encoded = list(request.text.encode((parts for parts, _ in examples), stored.length))
+            results = request.outputs([each.inputs for each in encoded])
             found = []
             for (parts, _), each, outputs in zip(examples, encoded, results, strict=True):
                 shares = outputs["probabilities" if labels else "logits"]
@@ -59,7 +55,7 @@ def serving(stored: ServingConfig) -> Serving:
                     shares > 0.5 if multi_label else np.argmax(shares) if labels else shares[0]
                 )
                 best: dict[str, Any] = (
-                    top(shares, names, flags.top) if labels else {"score": shares[0]}
+                    top(shares, names, request.flags.top) if labels else {"score": shares[0]}
                 )
                 ranked: Any = zip(*best.values(), strict=True) if labels else [("", shares[0])]
                 if multi_label:

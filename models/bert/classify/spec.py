@@ -17,14 +17,7 @@ from harness.data.formats import tables
 from harness.data.input import Input, Scorer
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.bert import (
-    dialects,
-    from_checkpoint,
-    hf_adapter,
-    logs,
-    stored_head,
-    synthetic_data,
-)
+from harness.models.bert import dialects, from_checkpoint, hf_adapter, stored_head, synthetic_data
 from harness.models.bert.classify import glue, labelled
 from harness.models.bert.classify.flags import DEFAULTS, define_flags
 from harness.models.bert.classify.labelled import Columns, LabelledFile
@@ -83,7 +76,6 @@ def plan(flags: Flags, ranks: int) -> Job:
         model_fn_builder=model_fn_builder,
         train=read("train", run.batch_size) if flags.do_train else None,
         eval=read("eval", flags.eval_batch_size),
-        log_style=logs.FineTuningLog(),
         evaluation=Evaluation(predict=read("predict", flags.predict_batch_size)),
         warm_start=WarmStart(replaceable=("output_weights", "output_bias")),
     )

@@ -18,8 +18,6 @@ from harness.logs.progress import Progress
 from harness.models.bert import embeddings, from_checkpoint
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.features.flags import Extraction
-from harness.models.bert.layers import Layers
-from harness.models.bert.layout import PackedLayout, first_positions
 from harness.models.bert.serving import pooled
 from harness.models.bert.text import INPUTS, Encoded
 from harness.nn.compute import Compute
@@ -68,11 +66,10 @@ def _encoder(job: Extraction) -> Iterator[Callable[[list[Inputs]], Any]]:
     tf.config.experimental.enable_tensor_float_32_execution(False)
     with tf.Graph().as_default():
         inputs = {name: tf.placeholder(tf.int32, [None, job.length]) for name in INPUTS}
-        mask, compute, size = inputs["input_mask"], Compute(), job.config.hidden_size
-        layout = PackedLayout(mask, first_positions(mask), compute)
-        every = Encoder(Layers(job.config, compute), layout).every_layer(inputs)
+        encoder = Encoder.for_batch(job.config, Compute(), inputs["input_mask"], skips_padding=True)
+        layout, every = encoder.layout, encoder.every_layer(inputs)
         rows = layout.to_grid(tf.concat([every[number] for number in job.layers], 1))
-        result = tf.reshape(rows, [-1, layout.length, len(job.layers) * size])
+        result = tf.reshape(rows, [-1, layout.length, len(job.layers) * job.config.hidden_size])
         if job.pooling:
             result = pooled(result, layout.mask, job.pooling)
         from_checkpoint.require_no_more_layers(job.config, checkpoint.describe())

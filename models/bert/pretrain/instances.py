@@ -89,15 +89,15 @@ class InstanceMaker:
         self, first: Sentence, second: Sentence, rng: random.Random
     ) -> tuple[Sentence, Sentence]:
         """Drops tokens from a random end of the longer segment, until the pair fits."""
-        draw, first_start, second_start = rng.random, 0, 0
+        uniform, first_start, second_start = rng.random, 0, 0
         first_length, second_length = len(first), len(second)
         for _ in range(first_length + second_length - self._room):
             if first_length > second_length:
                 first_length -= 1
-                first_start += draw() < 0.5
+                first_start += uniform() < 0.5
             else:
                 second_length -= 1
-                second_start += draw() < 0.5
+                second_start += uniform() < 0.5
         return (
             first[first_start : first_start + first_length],
             second[second_start : second_start + second_length],
@@ -175,11 +175,11 @@ def shuffle(items: list[Any], rng: random.Random) -> None:
 
     It uses the same random numbers, and avoids two Python function calls per item.
     """
-    draw = rng.getrandbits
+    random_bits = rng.getrandbits
     for bits in range(len(items).bit_length(), 1, -1):
         # The indices whose number of candidates needs this many random bits.
         for last in range(min(len(items), 2**bits - 1) - 1, 2 ** (bits - 1) - 2, -1):
-            while (other := draw(bits)) > last:
+            while (other := random_bits(bits)) > last:
                 pass
             items[last], items[other] = items[other], items[last]
 
@@ -212,5 +212,5 @@ def _joined(sentences: list[Sentence]) -> Sentence:
 
 def _another(number: int, count: int, rng: random.Random) -> int:
     """Returns a random document index other than `number`, or `number` if ten tries find none."""
-    draws = (rng.randint(0, count - 1) for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT))
-    return next((drawn for drawn in draws if drawn != number), number)
+    tries = (rng.randint(0, count - 1) for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT))
+    return next((other for other in tries if other != number), number)

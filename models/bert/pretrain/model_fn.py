@@ -74,14 +74,14 @@ def _forward(
     )
     pair_logits = sentence_logits(encoder.pool(outputs[:, 0]), layers)
     return (
-        _Classification(word_logits(masked, encoder, layers), ids, weights),
+        _Classification(word_logits(masked, encoder), ids, weights),
         _Classification(pair_logits, features["next_sentence_labels"][:, 0]),
     )
 
 
-def word_logits(x: Tensor, encoder: Encoder, layers: Layers) -> Tensor:
+def word_logits(x: Tensor, encoder: Encoder) -> Tensor:
     """Returns the masked-LM logits [rows, vocabulary size] for the hidden states `x`."""
-    scope, config = "cls/predictions", layers.config
+    scope, layers, config = "cls/predictions", encoder.layers, encoder.layers.config
     x = layers.activated(x, f"{scope}/transform/dense", config.embedding_width)
     x = layers.norm(x, f"{scope}/transform")
     logits = layers.multiply(x, encoder.word_table, transpose_b=True)

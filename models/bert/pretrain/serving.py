@@ -5,16 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.cli.flagset import Flags
 from harness.compat import Tensor, tf
 from harness.errors import InputError
-from harness.export.graph.editable import Runner
-from harness.export.input_files import texts
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig
-from harness.models.bert.layers import Layers
 from harness.models.bert.pretrain import model_fn
-from harness.models.bert.serving import encoder_outputs, run_all, tab_separated, trained, with_head
+from harness.models.bert.serving import Request, encoder_outputs, tab_separated, trained, with_head
 from harness.models.bert.text import Text
 from harness.spec import Answer, Serving
 
@@ -22,23 +18,24 @@ from harness.spec import Answer, Serving
 def serving(stored: ServingConfig) -> Serving:
     """Returns the `Serving` that exports a pretrained BERT, with its heads if it has them."""
 
-    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder) -> dict[str, Tensor]:
         rows = encoder.encode(inputs)
         outputs = encoder_outputs(rows, encoder, stored.length)
         if stored.stated.get("heads", True):
-            words = model_fn.word_logits(rows, encoder, layers)
+            words = model_fn.word_logits(rows, encoder)
             shape = [-1, stored.length, stored.config.vocab_size]
             outputs["masked_lm_logits"] = tf.reshape(words, shape)
             pooled = outputs["pooled_output"]
-            outputs["next_sentence_logits"] = model_fn.sentence_logits(pooled, layers)
+            outputs["next_sentence_logits"] = model_fn.sentence_logits(pooled, encoder.layers)
         return trained(outputs, stored)
 
-    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+    def answer(request: Request) -> Iterator[Answer]:
         """Yields the likeliest tokens for each [MASK] in a text, or else its pooled output."""
+        text, flags = request.text, request.flags
         tokens = {number: token for token, number in text.tokenizer.vocabulary.items()}
-        for line in (line for operand in operands for line in texts(operand)):
+        for line in request.lines():
             inputs = _with_masks(text, [line, *filter(None, [flags.pair])], stored.length)
-            (outputs,) = run_all(run, [inputs])
+            (outputs,) = request.outputs([inputs])
             gaps = np.equal(inputs["input_ids"], text.tokenizer.vocabulary["[MASK]"])
             if gaps.any() and "masked_lm_logits" in outputs:
                 guesses = [

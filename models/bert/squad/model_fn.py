@@ -7,8 +7,8 @@ from harness.compat import Tensor, estimator, tf
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import Optimization
 from harness.models.bert.encoder import Encoder
-from harness.models.bert.layers import HEAD_STDDEV, MASKED_SCORE, Layers
-from harness.models.bert.layout import PackedLayout, PaddedLayout, first_positions
+from harness.models.bert.layers import HEAD_STDDEV, MASKED_SCORE
+from harness.models.bert.layout import PackedLayout
 from harness.models.bert.recipe import training_spec
 from harness.spec import ModelFn
 
@@ -16,12 +16,13 @@ _BOUNDARIES = ("start", "end")
 
 
 def span_logits(
-    rows: Tensor, mask: Tensor, layout: PaddedLayout, layers: Layers, skip_padding: bool
+    rows: Tensor, mask: Tensor, encoder: Encoder, skip_padding: bool
 ) -> dict[str, Tensor]:
     """Returns `start_logits` and `end_logits`, each [batch, max length], for the encoder's `rows`.
 
     With `skip_padding`, positions where `mask` is 0 get a very low logit.
     """
+    layers, layout = encoder.layers, encoder.layout
     scores = layout.to_grid(layers.scores(rows, "cls/squad/", len(_BOUNDARIES), HEAD_STDDEV))
     scores = tf.reshape(scores, [-1, layout.length, len(_BOUNDARIES)])
     if isinstance(layout, PackedLayout):
@@ -39,17 +40,11 @@ def model_fn_builder(
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, mask = params["context"], features["input_mask"]
-        layers = Layers(config, context.compute)
-        layout = (
-            PackedLayout(mask, first_positions(mask), context.compute)
-            if skip_padding
-            else PaddedLayout(mask)
-        )
-        encoder = Encoder(layers, layout, manual_fp16)
+        encoder = Encoder.for_batch(config, context.compute, mask, skip_padding, manual_fp16)
         rows = encoder.encode(features)
         # The pooler is unused, but the originals' checkpoints have its variables.
         encoder.pool(rows)
-        logits = span_logits(rows, mask, layout, layers, skip_padding)
+        logits = span_logits(rows, mask, encoder, skip_padding)
         if mode != estimator.ModeKeys.TRAIN:
             predictions = {"unique_ids": features["unique_ids"][:, 0], **logits}
             return estimator.EstimatorSpec(estimator.ModeKeys.PREDICT, predictions)

@@ -3,23 +3,18 @@
 import logging
 from collections.abc import Iterator, Mapping
 
-from harness.cli.flagset import Flags
 from harness.compat import Tensor
 from harness.errors import InputError
-from harness.export.graph.editable import Runner
 from harness.export.input_files import texts
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig
-from harness.models.bert.layers import Layers
-from harness.models.bert.layout import PaddedLayout
-from harness.models.bert.serving import encoder_outputs, run_all, tab_separated, with_head
+from harness.models.bert.serving import Request, encoder_outputs, tab_separated, with_head
 from harness.models.bert.squad import questions
 from harness.models.bert.squad import scores as squad_scores
 from harness.models.bert.squad.answers import Decoder, Decoding, Peaks, word_pieces
 from harness.models.bert.squad.model_fn import span_logits
 from harness.models.bert.squad.questions import Context, Question
 from harness.models.bert.squad.windows import Reader, Windowing
-from harness.models.bert.text import Text
 from harness.spec import Answer, Serving
 
 log = logging.getLogger(__name__)
@@ -29,25 +24,25 @@ def serving(stored: ServingConfig) -> Serving:
     """Returns the `Serving` that exports a SQuAD model and answers questions about a context."""
     stated = stored.stated
 
-    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder) -> dict[str, Tensor]:
         rows, mask = encoder.encode(inputs), inputs["input_mask"]
         extras = encoder_outputs(rows, encoder, stored.length)
-        logits = span_logits(
-            rows, mask, PaddedLayout(mask), layers, bool(stated.get("skip_padding"))
-        )
+        logits = span_logits(rows, mask, encoder, bool(stated.get("skip_padding")))
         return {**extras, **logits} if stated.get("encoder_outputs") else logits
 
-    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
+    def answer(request: Request) -> Iterator[Answer]:
         query = stated.get("max_query_length", 64)
         query = query if query + 3 < stored.length else (stored.length - 3) // 2
-        reader = Reader(text, Windowing(stored.length, stated.get("doc_stride", 128), query))
+        reader = Reader(
+            request.text, Windowing(stored.length, stated.get("doc_stride", 128), query)
+        )
         decoding = Decoding(**{key: stated.get(key, x) for key, x in vars(Decoding()).items()})
-        decoder = Decoder(word_pieces(text), decoding)
-        for operand in operands:
+        decoder = Decoder(word_pieces(request.text), decoding)
+        for operand in request.operands:
             said = []
-            for reading in map(reader.read, _questions(operand, flags.pair, decoding)):
-                outputs = run_all(
-                    run, [reader.inputs(reading, window) for window in reading.windows]
+            for reading in map(reader.read, _questions(operand, request.flags.pair, decoding)):
+                outputs = request.outputs(
+                    [reader.inputs(reading, window) for window in reading.windows]
                 )
                 peaks = [
                     Peaks.of(x["start_logits"], x["end_logits"], decoding.n_best_size)
@@ -60,7 +55,7 @@ def serving(stored: ServingConfig) -> Serving:
                 fields = {"question": question, "answer": found.text, "probability": share}
                 fields |= {"id": reading.question.id} if reading.question.id else {}
                 line = tab_separated(question, found.text, f"{share:.4f}")
-                whole = text.tokenizer.encode([reading.question.text])[0]
+                whole = request.text.tokenizer.encode([reading.question.text])[0]
                 yield Answer(line, fields, len(reading.windows), len(whole) - len(reading.query))
             if scores := squad_scores.score(said, decoding.version_2_with_negative):
                 log.info("%s: F1 %.2f, exact match %.2f.", operand, *scores.values())

@@ -13,7 +13,7 @@ from harness.data.discovery import FilePatterns
 from harness.data.input import Input, Scorer
 from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
-from harness.models.bert import dialects, from_checkpoint, hf_adapter, logs, synthetic_data
+from harness.models.bert import dialects, from_checkpoint, hf_adapter, synthetic_data
 from harness.models.bert.config import AlbertConfig
 from harness.models.bert.fine_tuning import FineTuning
 from harness.models.bert.from_checkpoint import ServingConfig
@@ -97,7 +97,6 @@ def plan(flags: Flags, ranks: int) -> Job:
         },
         model_fn_builder=model_fn_builder,
         train=train,
-        log_style=logs.FineTuningLog(),
         evaluation=Evaluation(validation=predict, predict=predict),
     )
     return run.job(job, optimization)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.models.bert.config import invalid_manifest
 from harness.models.bert.tag import nvidia
+from harness.models.manifests import invalid_manifest
 
 # The label of a position that the loss leaves out.
 IGNORED = -1
@@ -57,5 +57,5 @@ class Head:
     def read(cls, stated: Mapping[str, Any]) -> "Head":
         """Returns the output layer that the entries of a stored `Job.config` describe."""
         if not (isinstance(rows := stated.get("tags"), list) and rows):
-            raise invalid_manifest("tags")
+            raise invalid_manifest("list of tags")
         return cls(list(map(str, rows)), bool(stated.get("labels_every_position")))

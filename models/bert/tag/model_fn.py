@@ -7,8 +7,7 @@ from harness.compat import Tensor, estimator, tf
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import Optimization
 from harness.models.bert.encoder import Encoder
-from harness.models.bert.layers import HEAD_STDDEV, Layers
-from harness.models.bert.layout import PackedLayout, PaddedLayout, first_positions
+from harness.models.bert.layers import HEAD_STDDEV
 from harness.models.bert.recipe import training_spec
 from harness.models.bert.tag.config import IGNORED, Head
 from harness.nn import metrics
@@ -17,11 +16,9 @@ from harness.spec import ModelFn
 _DROPOUT = 0.1
 
 
-def tag_logits(
-    features: Mapping[str, Tensor], encoder: Encoder, layers: Layers, head: Head
-) -> Tensor:
+def tag_logits(features: Mapping[str, Tensor], encoder: Encoder, head: Head) -> Tensor:
     """Runs the encoder and the output layer, and returns the tag logits [token rows, labels]."""
-    rows = encoder.encode(features)
+    layers, rows = encoder.layers, encoder.encode(features)
     encoder.pool(rows)  # The pooler is unused, but the originals' checkpoints have its variables.
     return layers.scores(layers.dropout(rows, _DROPOUT), head.prefix, len(head.rows), HEAD_STDDEV)
 
@@ -33,10 +30,9 @@ def model_fn_builder(
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, mask = params["context"], features["input_mask"]
-        layers, layout = Layers(config, context.compute), PaddedLayout(mask)
-        if not head.is_nvidias:  # NVIDIA's loss includes padding, so it cannot be skipped.
-            layout = PackedLayout(mask, first_positions(mask), context.compute)
-        logits = tag_logits(features, Encoder(layers, layout, manual_fp16), layers, head)
+        # NVIDIA's loss includes padding, so it cannot be skipped.
+        encoder = Encoder.for_batch(config, context.compute, mask, not head.is_nvidias, manual_fp16)
+        layout, logits = encoder.layout, tag_logits(features, encoder, head)
         logits = tf.reshape(layout.to_grid(logits), [-1, layout.length, len(head.rows)])
         targets = features["label_ids"][:, : layout.length]
         weights = tf.cast(tf.not_equal(targets, IGNORED), tf.float32)

@@ -3,19 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from harness.cli.flagset import Flags
 from harness.compat import Tensor, tf
-from harness.export.graph.editable import Runner
-from harness.export.input_files import texts
 from harness.models.bert.encoder import Encoder
 from harness.models.bert.from_checkpoint import ServingConfig, row_names
-from harness.models.bert.layers import Layers
-from harness.models.bert.serving import run_all, tab_separated, with_head
+from harness.models.bert.serving import Request, tab_separated, with_head
 from harness.models.bert.tag.config import Head
 from harness.models.bert.tag.entities import entities
 from harness.models.bert.tag.model_fn import tag_logits
 from harness.models.bert.tag.windows import windows
-from harness.models.bert.text import Text
 from harness.models.bert.tokenization import word_spans
 from harness.spec import Answer, Serving
 
@@ -24,20 +19,26 @@ def serving(stored: ServingConfig) -> Serving:
     """Returns the `Serving` that exports a tagger and finds the named entities in text."""
     tagger = Head.read(stored.stated)
 
-    def head(inputs: Mapping[str, Tensor], encoder: Encoder, layers: Layers) -> dict[str, Tensor]:
-        logits = tag_logits(inputs, encoder, layers, tagger)
+    def head(inputs: Mapping[str, Tensor], encoder: Encoder) -> dict[str, Tensor]:
+        logits = tag_logits(inputs, encoder, tagger)
         logits = tf.reshape(logits, [-1, stored.length, len(tagger.rows)])
         return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
 
-    def answer(run: Runner, text: Text, flags: Flags, operands: list[str]) -> Iterator[Answer]:
-        named = Head(row_names(flags, len(tagger.rows), list(tagger.rows)), tagger.is_nvidias)
+    def answer(request: Request) -> Iterator[Answer]:
+        named = Head(
+            row_names(request.flags, len(tagger.rows), list(tagger.rows)), tagger.is_nvidias
+        )
         tag_rows, tags = named.tag_rows, named.tags
-        for line in (line for operand in operands for line in texts(operand)):
+        for line in request.lines():
             spans = word_spans(line)
-            cut = list(windows([line[start:end] for start, end in spans], text, stored.length))
+            cut = list(
+                windows([line[start:end] for start, end in spans], request.text, stored.length)
+            )
             shares = [
                 row[tag_rows]
-                for window, outputs in zip(cut, run_all(run, [x.inputs for x in cut]), strict=True)
+                for window, outputs in zip(
+                    cut, request.outputs([x.inputs for x in cut]), strict=True
+                )
                 for row in outputs["probabilities"][window.positions]
             ]
             found: list[dict[str, Any]] = []

@@ -12,14 +12,7 @@ from harness.data.discovery import FilePatterns
 from harness.data.formats.tables import Table
 from harness.data.input import Input
 from harness.errors import InputError
-from harness.models.bert import (
-    dialects,
-    from_checkpoint,
-    hf_adapter,
-    logs,
-    stored_head,
-    synthetic_data,
-)
+from harness.models.bert import dialects, from_checkpoint, hf_adapter, stored_head, synthetic_data
 from harness.models.bert.fine_tuning import FineTuning, missing_data
 from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.tag import nvidia, records, tag_sets
@@ -78,7 +71,6 @@ def plan(flags: Flags, ranks: int) -> Job:
         model_fn_builder=model_fn_builder,
         train=train,
         eval=read("eval", flags.eval_batch_size),
-        log_style=logs.FineTuningLog(),
         evaluation=Evaluation(predict=read("predict", flags.predict_batch_size)),
         warm_start=WarmStart(head.weights, lambda name: None if name in new else name),
     )

@@ -1,4 +1,4 @@
-"""The error that the image models raise when a checkpoint's manifest is damaged."""
+"""The error that the models raise when a checkpoint's manifest is damaged."""
 
 from harness.errors import InputError
 
