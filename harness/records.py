@@ -18,7 +18,6 @@ from pathlib import Path
 from harness import app
 from harness.cli.flagset import Flags, FlagSet, fill, require
 from harness.data import discovery
-from harness.data.discovery import FilePatterns
 from harness.data.inspection import Inspection
 from harness.errors import HarnessError, InputError
 from harness.host import hardware
@@ -74,7 +73,7 @@ def main(flags: Flags, operands: list[str]) -> None:
 
 
 def _inspect(flags: Flags, names: list[str]) -> None:
-    paths = [path for name in names for path in FilePatterns("inspect", name).expand()]
+    paths = [path for name in names for path in discovery.FilePatterns("inspect", name).expand()]
     sizes = {path: placeholders.size_of(path) for path in paths}
     if missing := discovery.missing_shards(sizes):
         log.warning("%s", discovery.describe_missing(missing))

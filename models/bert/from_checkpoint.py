@@ -13,9 +13,8 @@ from harness.checkpoints.saved_config import SavedConfig
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
 from harness.export import labels
-from harness.models.bert import config as configs
 from harness.models.bert import embeddings, hf_tokenizer, stored_head, text
-from harness.models.bert.config import AlbertConfig, BertConfig
+from harness.models.bert.config import AlbertConfig, BertConfig, from_manifest
 from harness.models.manifests import invalid_manifest
 
 CONFIG_FILES = {"bert_config.json": BertConfig, "albert_config.json": AlbertConfig}
@@ -62,7 +61,7 @@ def read_config(flags: Flags, saved: SavedConfig) -> BertConfig:
         return _with_heads_as_trained(given, heads)
     for manifest in saved.manifests():
         if manifest.model.startswith("bert."):
-            return configs.from_manifest(manifest.config)
+            return from_manifest(manifest.config)
     if beside := saved.file(*CONFIG_FILES):
         return _config_in(beside)
     raise InputError(
@@ -157,7 +156,7 @@ class ServingConfig:
     @classmethod
     def read(cls, config: Mapping[str, Any], settings: Mapping[str, Any]) -> "ServingConfig":
         """Validates and combines a manifest's `Job.config` and `Job.serving` entries."""
-        checked, length = configs.from_manifest(config), settings.get("max_seq_length")
+        checked, length = from_manifest(config), settings.get("max_seq_length")
         if not isinstance(length, int) or not 0 < length <= checked.max_position_embeddings:
             raise invalid_manifest("max_seq_length")
         return cls(checked, length, {**config, **settings})
@@ -235,7 +234,7 @@ def _config(found: CheckpointInfo, flags: Flags) -> BertConfig:
     if given := _given_config(flags, is_albert):
         return _with_heads_as_trained(given, found.config.get("num_attention_heads"))
     if found.config:
-        return configs.from_manifest(found.config)
+        return from_manifest(found.config)
     for name in CONFIG_FILES:
         if (beside := Path(found.prefix).with_name(name)).exists():
             return _config_in(beside)

@@ -11,9 +11,8 @@ import numpy as np
 
 from harness.checkpoints.info import ConvertedWeights, HfCheckpoint
 from harness.errors import InputError
-from harness.models.bert import config as configs
 from harness.models.bert import embeddings, hf_tokenizer, text
-from harness.models.bert.config import AlbertConfig, BertConfig
+from harness.models.bert.config import AlbertConfig, BertConfig, from_manifest
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +97,7 @@ def publish(ours: ConvertedWeights) -> tuple[dict[str, Any], dict[str, bytes]]:
     Returns the tensors under their `transformers` names, and the content of the config and
     tokenizer files by file name.
     """
-    config = configs.from_manifest(ours.config)
+    config = from_manifest(ours.config)
     if isinstance(config, AlbertConfig):
         raise InputError(
             "only BERT can be exported to Hugging Face, and this checkpoint is an ALBERT. To "

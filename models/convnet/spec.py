@@ -15,7 +15,6 @@ from harness.export import labels
 from harness.host import process
 from harness.models.convnet import data
 from harness.models.convnet.config import PROGRAMS, ConvnetConfig, Program, Settings
-from harness.models.convnet.data import Splits
 from harness.models.convnet.flags import define_flags, resolve_flags
 from harness.models.convnet.logs import EpochLog
 from harness.models.images.datasets import Layout, Split
@@ -92,7 +91,7 @@ def _config(flags: Flags, layout: Layout) -> ConvnetConfig:
     return ConvnetConfig(network, flags.num_classes, *layout.shape)
 
 
-def _resolve_length(flags: Flags, program: Program, splits: Splits, ranks: int) -> int:
+def _resolve_length(flags: Flags, program: Program, splits: data.Splits, ranks: int) -> int:
     """Sets the shared flags for when to stop, save and evaluate. Returns the steps per epoch."""
     batch = flags.batch_size * flags.num_accumulation_steps * ranks
     batches = 1.0

@@ -8,7 +8,6 @@ from typing import Any
 from harness.data.formats.json_nodes import Node
 from harness.models.detection import label_map
 from harness.models.detection.converting import Annotated, Annotation, Collection
-from harness.models.detection.label_map import LabelMap
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def read(path: str, folder: str, with_masks: bool, flag: str = "the instances fi
                 "'categories'. Correct the id, or remove the annotation."
             )
         image.objects.append(_annotation(node, image, label, with_masks))
-    return Collection(list(images.values()), LabelMap.of(names))
+    return Collection(list(images.values()), label_map.LabelMap.of(names))
 
 
 def _categories(root: Node) -> tuple[dict[int, str], int]:

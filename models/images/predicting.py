@@ -11,7 +11,6 @@ from harness.export import labels
 from harness.export.graph import editable as graphs
 from harness.export.graph.editable import Arrays, Runner
 from harness.models.images import image_files
-from harness.models.images.image_files import BrokenImage
 from harness.spec import Answer, Predictor
 
 
@@ -41,7 +40,7 @@ def image_loader(
         for path in paths:
             try:
                 yield {input_name: session.run(prepared, {encoded: image_files.read_image(path)})}
-            except (BrokenImage, tf.errors.InvalidArgumentError) as error:
+            except (image_files.BrokenImage, tf.errors.InvalidArgumentError) as error:
                 cause = "it cannot be decoded" if isinstance(error, tf.errors.OpError) else error
                 raise InputError(
                     f"{path}: {cause}. Pass a valid JPEG or PNG file instead."

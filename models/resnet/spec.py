@@ -13,9 +13,15 @@ from harness.data.schema import Bound
 from harness.errors import InputError
 from harness.export import labels
 from harness.models.images.datasets import Split
-from harness.models.resnet import config as configs
 from harness.models.resnet import data, from_checkpoint, hf_adapter
-from harness.models.resnet.config import ResNetConfig, Schedule, ServingConfig, Settings
+from harness.models.resnet.config import (
+    MAX_CLASSES,
+    MODEL_NAME,
+    ResNetConfig,
+    Schedule,
+    ServingConfig,
+    Settings,
+)
 from harness.models.resnet.data import Images
 from harness.models.resnet.flags import define_flags, resolve_flags
 from harness.models.resnet.logs import ResNetLog
@@ -107,7 +113,7 @@ def _job(
     )
     # Until the runner has searched for a checkpoint, one may still raise the number of classes.
     is_settled = searched or flags.num_classes
-    classes = Bound(config.num_classes if is_settled else configs.MAX_CLASSES, "--num_classes")
+    classes = Bound(config.num_classes if is_settled else MAX_CLASSES, "--num_classes")
 
     def read(images: Images | None, training: bool) -> Input | None:
         size, small = serving_config.image_size, config.architecture.small
@@ -162,7 +168,7 @@ def _use_synthetic_data(flags: Flags, directory: Path) -> None:
 
 
 MODEL = Model(
-    configs.MODEL_NAME,
+    MODEL_NAME,
     plan,
     serving_fn,
     from_checkpoint.recognise,

@@ -24,7 +24,6 @@ from harness.models.bert.classify.labelled import Columns, LabelledFile
 from harness.models.bert.config import BertConfig
 from harness.models.bert.dialects import ALBERT, NVIDIA, Dialect
 from harness.models.bert.fine_tuning import FineTuning, missing_data
-from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.text import token_features
 from harness.spec import Description, Evaluation, Job, Model, ModelFn, Serving, WarmStart
 from harness.storage import atomic
@@ -257,7 +256,7 @@ def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servin
     """Returns the classifier's inference graph, for the config and settings in a manifest."""
     from harness.models.bert.classify.serving import serving
 
-    return serving(ServingConfig.read(config, settings))
+    return serving(from_checkpoint.ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:

@@ -14,7 +14,6 @@ from harness.data.schema import Bound, Feature, Schema
 from harness.errors import InputError
 from harness.models.bert import dialects, from_checkpoint, hf_adapter, logs, synthetic_data
 from harness.models.bert.config import BertConfig
-from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.pretrain.flags import define_flags, resolve_dialect
 from harness.models.bert.text import Text, token_features
 from harness.spec import (
@@ -99,7 +98,7 @@ def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servin
     """Returns a pretrained BERT's inference graph, for the config and settings in a manifest."""
     from harness.models.bert.pretrain.serving import serving
 
-    return serving(ServingConfig.read(config, settings))
+    return serving(from_checkpoint.ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:

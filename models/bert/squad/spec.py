@@ -16,7 +16,6 @@ from harness.errors import InputError
 from harness.models.bert import dialects, from_checkpoint, hf_adapter, synthetic_data
 from harness.models.bert.config import AlbertConfig
 from harness.models.bert.fine_tuning import FineTuning
-from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.squad import flags as squad_flags
 from harness.models.bert.squad import questions, scores
 from harness.models.bert.squad.answers import Answer, Decoder, Decoding, Peaks, word_pieces
@@ -169,7 +168,7 @@ def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servin
     """Returns the SQuAD model's inference graph, for the config and settings in a manifest."""
     from harness.models.bert.squad.serving import serving
 
-    return serving(ServingConfig.read(config, settings))
+    return serving(from_checkpoint.ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:

@@ -14,7 +14,6 @@ from harness.data.input import Input
 from harness.errors import InputError
 from harness.models.bert import dialects, from_checkpoint, hf_adapter, stored_head, synthetic_data
 from harness.models.bert.fine_tuning import FineTuning, missing_data
-from harness.models.bert.from_checkpoint import ServingConfig
 from harness.models.bert.tag import nvidia, records, tag_sets
 from harness.models.bert.tag.config import Head
 from harness.models.bert.tag.flags import DEFAULTS, define_flags
@@ -137,7 +136,7 @@ def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servin
     """Returns the tagger's inference graph, for the config and settings in a manifest."""
     from harness.models.bert.tag.serving import serving
 
-    return serving(ServingConfig.read(config, settings))
+    return serving(from_checkpoint.ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
