@@ -55,9 +55,7 @@ def main(flags: Flags, arguments: list[str]) -> None:
 
 
 class _Job:
-    """A horovodrun command that can be run several times, and that stop signals are
-    forwarded to.
-    """
+    """A horovodrun command that can be run several times. Stop signals are forwarded to it."""
 
     def __init__(self, command: list[str]) -> None:
         self._command = command

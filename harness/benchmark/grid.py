@@ -78,9 +78,7 @@ class Choices:
 
     @classmethod
     def read(cls, flags: Flags) -> "Choices":
-        """Returns the values to try, parsed from the benchmark's flags. Raises if one is
-        invalid.
-        """
+        """Returns the values to try, parsed from the benchmark's flags. Raises on a bad value."""
         choices = cls(
             sorted(_listed(flags, "batch_sizes", _count, "whole numbers from 1")),
             _listed(flags, "precisions", _precision, ", ".join(PRECISIONS)),

@@ -24,9 +24,7 @@ _LINES_OF_A_CRASH = 20
 
 @dataclass(frozen=True)
 class Outcome:
-    """The result of one benchmark trial: the `summary` of its log, or else its `failure`
-    message.
-    """
+    """The result of one benchmark trial: the `summary` of its log, or its `failure` message."""
 
     settings: Settings
     summary: Summary | None = None

@@ -28,9 +28,7 @@ def is_possible(wanted: Input) -> bool:
 
 
 def write(wanted: Input, path: Path, at_least: int) -> None:
-    """Writes a TFRecord file of `at_least` or more random examples that match the input's
-    schema.
-    """
+    """Writes a TFRecord file of `at_least` or more random examples with the input's schema."""
     rng = np.random.default_rng(0)
     distinct = [_record(wanted.schema.features, rng) for _ in range(_DISTINCT_RECORDS)]
     with path.open("wb") as file:

@@ -44,7 +44,6 @@ class HealthMonitor:
         self._norm = resumed.norm if resumed and resumed.diverged else norm
         self._best = resumed.loss if resumed else -math.inf
         self._recent: collections.deque[float] = collections.deque(maxlen=_UPDATES_A_LEVEL)
-        self._updates = 0
 
     def add(self, loss: float) -> None:
         """Records the loss of one training step."""
@@ -54,14 +53,14 @@ class HealthMonitor:
         if not self._recent and not self._was_diverged and math.isfinite(loss):
             self._best = max(self._best, loss)
         self._recent.append(loss)
-        self._updates += 1
 
     def judge(self) -> Callable[[float], Health]:
         """Returns a function that gives the `Health` at this step from the norm of the weights.
 
         The losses are read now. The norm comes later, from the thread that saves the checkpoint.
         """
-        recent, updates = list(self._recent), self._updates
+        recent = self._recent
+        is_whole = len(recent) == _UPDATES_A_LEVEL
         level = statistics.median_high(recent) if math.isfinite(recent[-1]) else math.inf
 
         def with_norm(norm: float) -> Health:
@@ -69,10 +68,9 @@ class HealthMonitor:
             has_risen, max_growth = level > best + max(abs(best), _MIN_RISE), _MAX_GROWTH
             if self._loss_may_rise:
                 has_risen, max_growth = math.isinf(level), _MAX_GROWTH_IF_LOSS_MAY_RISE
-            has_learnt = updates >= _UPDATES_A_LEVEL and level < best
+            has_learnt = is_whole and level < best
             has_grown = not norm <= max_growth * max(self._norm, 1.0) and not has_learnt
             if not (has_risen or has_grown):
-                is_whole = len(recent) == _UPDATES_A_LEVEL
                 self._best, self._norm = min(best, level) if is_whole else best, norm
                 best = self._best
             return Health(has_risen or has_grown, best, self._norm)

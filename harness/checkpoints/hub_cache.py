@@ -1,6 +1,5 @@
 """Imports a Hugging Face model into a cached checkpoint, so that checkpoint flags accept it."""
 
-import hashlib
 import logging
 import subprocess
 import sys
@@ -52,7 +51,7 @@ def is_hf_model(name: str) -> bool:
 def _identity(folder: Path) -> str:
     paths = [(folder / name).resolve() for name in hub.ALL_FILES if (folder / name).exists()]
     facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return hashlib.sha256(ascii([__version__, _IMPORT_VERSION, facts]).encode()).hexdigest()[:16]
+    return files.short_hash(ascii([__version__, _IMPORT_VERSION, facts]).encode())
 
 
 def _import(folder: Path, directory: Path, flag: str) -> None:

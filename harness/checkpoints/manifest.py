@@ -53,10 +53,7 @@ class Manifest:
     def from_json(cls, content: Any, path: Path) -> "Manifest":
         """Returns the manifest in parsed JSON, or raises `Unreadable`, naming `path`."""
         check_version(content, MANIFEST_VERSION, path)
-        values = {}
-        for field in dataclasses.fields(cls):
-            kind: Any = getattr(field.type, "__origin__", field.type)
-            values[field.name] = _typed(content, field.name, kind, path)
+        values = _fields_of(cls, content, path)
         # An earlier release may have recorded secrets.
         return cls(**values | {"flags": masking.masked(values["flags"])})
 
@@ -104,9 +101,7 @@ class CheckpointState:
 
     @classmethod
     def read(cls, prefix: Path) -> "CheckpointState | None":
-        """Returns the state in PREFIX.json, or None if it is absent. Raises `Unreadable` if
-        damaged.
-        """
+        """Returns the state in PREFIX.json, or None if absent. Raises `Unreadable` if damaged."""
         path = Path(f"{prefix}.json")
         if not path.exists():
             return None
@@ -118,10 +113,8 @@ class CheckpointState:
                 raise Unreadable(f"{path} holds an invalid data position")
         if not all(isinstance(value, float) for value in best.values()):
             raise Unreadable(f"{path} holds an invalid metric")
-        health = None
-        if stated := content.get("health"):
-            kinds = {field.name: field.type for field in dataclasses.fields(Health)}
-            health = Health(**{key: _typed(stated, key, kind, path) for key, kind in kinds.items()})
+        stated = content.get("health")
+        health = Health(**_fields_of(Health, stated, path)) if stated else None
         return cls(Manifest.from_json(content.get("manifest"), path), positions, best, health)
 
 
@@ -172,6 +165,14 @@ def check_version(content: Any, newest: int, path: Path) -> None:
             f"{path} has format version {version}, but this release of harness reads only "
             f"versions up to {newest}. Upgrade harness."
         )
+
+
+def _fields_of(cls: Any, content: Any, path: Path) -> dict[str, Any]:
+    """Returns the value of each field of the dataclass `cls` in parsed JSON, checking its type."""
+    return {
+        field.name: _typed(content, field.name, getattr(field.type, "__origin__", field.type), path)
+        for field in dataclasses.fields(cls)
+    }
 
 
 def _typed(content: Any, key: str, kind: Any, path: Path) -> Any:

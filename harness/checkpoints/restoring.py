@@ -177,18 +177,11 @@ def scaffold(
         resuming: Whether the checkpoint is this run's own. If so, saved iterators are restored too,
             and the `init_op` and `init_fn` of `own` are skipped.
     """
-    names = [stored for _, stored in loaded]
     taken = {variable.op.name for variable, _ in loaded}
     rest = [variable for variable in tf.global_variables() if variable.op.name not in taken]
     assignments = []
     if checkpoint:
-        with tf.device("/cpu:0"):
-            values = tf.raw_ops.RestoreV2(
-                prefix=str(checkpoint.prefix),
-                tensor_names=names,
-                shape_and_slices=[slice_of(variable).spec for variable, _ in loaded],
-                dtypes=[checkpoint.dtypes[name] for name in names],
-            )
+        values = _read(checkpoint, [(name, slice_of(variable).spec) for variable, name in loaded])
         assignments = [
             variable.assign(
                 tf.reshape(tf.cast(value, variable.dtype.base_dtype), variable.shape),
@@ -296,19 +289,22 @@ def _is_stored(checkpoint: Checkpoint, saveable: Any) -> bool:
 
 def _restore_saveables(checkpoint: Checkpoint, resuming: bool) -> list[Any]:
     """Returns ops that restore mutable tables, and saved iterators too if `resuming`."""
-    restores = []
-    for saveable in _saveables():
-        parts = saveable.specs
-        if _is_stored(checkpoint, saveable) and (resuming or parts[0].dtype != tf.variant):
-            with tf.device("/cpu:0"):
-                values = tf.raw_ops.RestoreV2(
-                    prefix=str(checkpoint.prefix),
-                    tensor_names=[part.name for part in parts],
-                    shape_and_slices=[part.slice_spec for part in parts],
-                    dtypes=[part.dtype for part in parts],
-                )
-            restores.append(saveable.restore(values, None))
-    return restores
+    return [
+        saveable.restore(_read(checkpoint, [(x.name, x.slice_spec) for x in saveable.specs]), None)
+        for saveable in _saveables()
+        if _is_stored(checkpoint, saveable) and (resuming or saveable.specs[0].dtype != tf.variant)
+    ]
+
+
+def _read(checkpoint: Checkpoint, parts: Sequence[tuple[str, str]]) -> Any:
+    """Returns tensors that read from the checkpoint, one for each (name, slice spec) in `parts`."""
+    with tf.device("/cpu:0"):
+        return tf.raw_ops.RestoreV2(
+            prefix=str(checkpoint.prefix),
+            tensor_names=[name for name, _ in parts],
+            shape_and_slices=[spec for _, spec in parts],
+            dtypes=[checkpoint.dtypes[name] for name, _ in parts],
+        )
 
 
 def _fits(checkpoint: Checkpoint, variable: Variable, name: str) -> bool:

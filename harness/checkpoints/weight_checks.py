@@ -2,19 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from harness.compat import Tensor, tf
-
-
-class Measures(NamedTuple):
-    """The L2 norm of the trainable variables' finite values, and counts of non-finite values."""
-
-    norm: float
-    # For each watched variable, how many of its values are infinite or NaN.
-    non_finite: dict[str, int]
 
 
 class WeightCheck:
@@ -38,10 +30,14 @@ class WeightCheck:
             name: tf.nn.l2_loss(tf.cast(value, tf.float32)) for name, value in self._values.items()
         }
 
-    def measure(self, run: Callable[[Any], Any]) -> Measures:
-        """Returns the norm and the non-finite counts, computed with `run`, a session's run method.
+    def measure(self, run: Callable[[Any], Any]) -> tuple[float, dict[str, int]]:
+        """Measures the weights with `run`, a session's run method.
 
         A variable's values are fetched only if its own norm is not finite.
+
+        Returns:
+            The L2 norm of the trainable variables' finite values, and for each watched variable,
+            by name, how many of its values are infinite or NaN.
         """
         squares, non_finite = 0.0, dict.fromkeys(self._values, 0)
         for name, halved in run(self._halved_squares).items():
@@ -51,7 +47,7 @@ class WeightCheck:
                 halved, non_finite[name] = finite @ finite / 2, value.size - finite.size
             if name in self._trainable:
                 squares += 2 * float(halved)
-        return Measures(math.sqrt(squares), non_finite)
+        return math.sqrt(squares), non_finite
 
     def _is_watched(self, name: str) -> bool:
         owner, _, last = name.rpartition("/")

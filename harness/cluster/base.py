@@ -57,9 +57,7 @@ class Cluster:
         """
 
     def check_allreduce(self, session_config: Any) -> None:
-        """Runs a test all-reduce on the device that gradients will use, and raises if it is
-        wrong.
-        """
+        """Runs a test all-reduce on the device of the gradients, and raises if a sum is wrong."""
 
     def combine_gradients(self, gradients: Sequence[Any], name: str, float16: bool) -> list[Any]:
         """Returns tensors that hold each gradient's mean over all ranks, or its Adasum.

@@ -81,9 +81,7 @@ class Watchdog:
             done.set()
 
     def lost_peers(self) -> str:
-        """Returns a clause that names the dead or suspended ranks on this host, or "" if
-        none are.
-        """
+        """Returns a clause that names this host's dead or suspended ranks, or "" if none are."""
         findings = []
         for rank, (host, pid) in enumerate(self.peers):
             if host != socket.gethostname():

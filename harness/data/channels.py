@@ -65,12 +65,10 @@ def count(records: FilePatterns, estimate: bool = False) -> int:
             "size of the data set."
         )
     paths = records.expand()
-    try:
+    with files.reading(records.flag):
         if estimate:
             return record_files.count(paths[0]) * (len(paths) - 1) + record_files.count(paths[-1])
         return sum(map(record_files.count, paths))
-    except OSError as error:
-        raise files.unreadable(error.filename, records.flag, error) from None
 
 
 def first_records(records: FilePatterns, most: int) -> tuple[str, list[bytes]]:
@@ -80,7 +78,5 @@ def first_records(records: FilePatterns, most: int) -> tuple[str, list[bytes]]:
     """
     if channel := pipe_of(records):
         return records.value, [record.payload for record in channel.sample[:most]]
-    try:
+    with files.reading(records.flag):
         return (path := records.expand()[0]), record_files.first(path, most)
-    except OSError as error:
-        raise files.unreadable(error.filename, records.flag, error) from None

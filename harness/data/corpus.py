@@ -1,7 +1,6 @@
 """Defines `Corpus`, which lists and samples the TFRecord files of one input."""
 
 import bisect
-import hashlib
 import io
 import itertools
 import logging
@@ -45,8 +44,10 @@ class Corpus:
     ) -> None:
         self.flag, self.schema, self.corrupt_limit = patterns.flag, schema, corrupt_limit
         self._is_compressed: dict[str, bool] = {}
+        # "GZIP" or "ZLIB", by path, for each file whose decompressed copy was cut short by damage.
+        self.broken_streams: dict[str, str | None] = {}
         self._open: weakref.WeakValueDictionary[str, SharedFile] = weakref.WeakValueDictionary()
-        try:
+        with files.reading(self.flag):
             listed = [(path, placeholders.size_of(path)) for path in patterns.expand()]
             if not any(size for _, size in listed):
                 raise InputError(
@@ -64,12 +65,10 @@ class Corpus:
             self.listed = dict(listed)
             self.paths, self.sizes = zip(*(pair for pair in listed if pair[1]), strict=True)
             first_record = self._sample()
-        except OSError as error:
-            raise files.unreadable(error.filename, self.flag, error) from None
         # The offset of each file in the concatenation, followed by the total size.
         self.edges = [0, *itertools.accumulate(self.sizes)]
         identity = ascii(self.names).encode() + first_record
-        self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
+        self.fingerprint = files.short_hash(identity)
 
     @property
     def names(self) -> list[tuple[str, int]]:
@@ -94,10 +93,6 @@ class Corpus:
         self._is_compressed[path] = bool(tfrecord.compression_of(head[: tfrecord.HEADER_BYTES]))
         return head
 
-    def broken_stream(self, path: str) -> str | None:
-        """Returns "GZIP" or "ZLIB" if damage cut short the file's decompressed copy, else None."""
-        return None
-
     def section(self, path: str) -> Section | None:
         """Returns an unbuffered reader of a local file, or None for a file in an object store."""
         if placeholders.is_remote(path):
@@ -107,8 +102,7 @@ class Corpus:
         return Section(file, 0, self.listed[path])
 
     def open(self, path: str, part: range, max_request: int) -> IO[bytes]:
-        """Opens one of the files for sequential reading, with a buffer that suits the part to be
-        read.
+        """Opens one of the files for sequential reading, with a buffer sized to suit `part`.
 
         Args:
             path: The file.
@@ -141,8 +135,9 @@ class Corpus:
         )
 
     def _sample(self) -> bytes:
-        """Checks a few records, sets `record_bytes` and `has_compressed_files`, and returns the
-        first.
+        """Checks a sample of records, and returns the first.
+
+        It also sets `record_bytes` and `has_compressed_files`.
         """
         payloads: list[bytes] = []
         lengths = []

@@ -61,7 +61,7 @@ class _InflatedCorpus(Corpus):
             )
         # Where each file's content lies in the copy, and its size.
         self._places: dict[str, tuple[int, int]] = {}
-        self._broken: dict[str, str | None] = {}
+        self.broken_streams = {}
         with explaining_tmpdir():
             # It has no name, so nothing is left behind however the job ends.
             copy = tempfile.TemporaryFile()  # noqa: SIM115
@@ -82,9 +82,6 @@ class _InflatedCorpus(Corpus):
     def is_compressed(self, path: str) -> bool:
         return False
 
-    def broken_stream(self, path: str) -> str | None:
-        return self._broken.get(path)
-
     def section(self, path: str) -> Section | None:
         place = self._places.get(path)
         return Section(self._copy, *place) if place else super().section(path)
@@ -94,10 +91,10 @@ class _InflatedCorpus(Corpus):
         with placeholders.open_binary(path) as source:
             kind = compression.detect(source.peek(tfrecord.HEADER_BYTES))
             if not compression.inflate(source, copy):
-                self._broken[path] = kind
+                self.broken_streams[path] = kind
         self._places[path] = start, copy.tell() - start
         # No reader visits an empty file, so report the damage here.
-        if path in self._broken and copy.tell() == start:
+        if path in self.broken_streams and copy.tell() == start:
             self.corrupt_limit(tfrecord.CorruptRecord(path, 0, tfrecord.broken_stream(kind)))
 
     def _first_length(self, path: str) -> int:

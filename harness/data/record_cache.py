@@ -1,6 +1,5 @@
 """Caches the TFRecords converted from a user's files, until the files or the settings change."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.data.formats import tfrecord
-from harness.storage import atomic, lock
+from harness.storage import atomic, files, lock
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ def cached(
             file's name, so no job overwrites records that another is reading.
         make: Returns the serialized records. It is called only if they are not cached.
     """
-    key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+    key = files.short_hash(json.dumps(inputs, sort_keys=True).encode())
     path = directory / f"{name}-{key}.tf_record"
     with lock.in_turn(directory, flag):
         if path.is_file() and path.stat().st_size:

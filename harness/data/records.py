@@ -89,4 +89,4 @@ def count(path: str) -> int:
 
 
 def _ignore(damage: tfrecord.CorruptRecord) -> None:
-    pass
+    """Skips a damaged record in silence. The job reports it when it reads the file."""

@@ -60,9 +60,7 @@ def find_hidden_peers() -> Fault | None:
 
 
 def _find_idle_gpu() -> Fault | None:
-    """Returns a fault if there is a GPU that TensorFlow does not list, and the user did not
-    hide.
-    """
+    """Returns a fault if TensorFlow lists no GPU, yet there is one that the user did not hide."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     if not re.match(r"\s*(\d|GPU-|MIG-)", visible):
         return None

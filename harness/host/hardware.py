@@ -16,9 +16,7 @@ _AMPERE = (8, 0)
 
 
 def count_gpus() -> int:
-    """Returns how many GPUs NVIDIA's driver shows this process, even if TensorFlow cannot
-    use them.
-    """
+    """Returns how many GPUs NVIDIA's driver shows this process, usable by TensorFlow or not."""
     return len(compute_capabilities())
 
 

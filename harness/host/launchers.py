@@ -95,14 +95,12 @@ def detect(environ: Mapping[str, str] = os.environ, reads_tf_config: bool = True
                 int(local_rank) if local_rank.isdecimal() else 0,
                 int(local_size) if local_size.isdecimal() else 1,
             )
-    try:
-        rank_in_cluster, addresses = tf_config_tasks(environ if reads_tf_config else {})
-    except InputError:
-        return Launch()
-    if len(addresses) < 2:
-        return Launch()
-    local = (rank_in_cluster, len(addresses)) if all(map(is_loopback, addresses)) else (0, 1)
-    return Launch(TF_CONFIG, rank_in_cluster, len(addresses), *local)
+    with contextlib.suppress(InputError):
+        index, addresses = tf_config_tasks(environ if reads_tf_config else {})
+        if len(addresses) > 1:
+            local = (index, len(addresses)) if all(map(is_loopback, addresses)) else (0, 1)
+            return Launch(TF_CONFIG, index, len(addresses), *local)
+    return Launch()
 
 
 def require_whole_job(launch: Launch, reads_tf_config: bool = True) -> None:

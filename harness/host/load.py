@@ -29,9 +29,7 @@ class Usage:
 
     @classmethod
     def now(cls) -> "Usage":
-        """Returns the current CPU time counters of this process and of the cores that it
-        may use.
-        """
+        """Returns the current CPU time counters of this process and of the cores it may use."""
         times = psutil.cpu_times(percpu=True)
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
         # "steal" is the time that a hypervisor gave to other virtual machines.

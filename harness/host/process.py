@@ -87,9 +87,7 @@ def _xla_has_flag(name: str) -> bool:
 
 
 def _turn_off(variable: str, flag: str) -> None:
-    """Appends --FLAG=false to an environment variable such as XLA_FLAGS, unless it has that
-    flag.
-    """
+    """Appends --FLAG=false to an environment variable such as XLA_FLAGS, unless it has FLAG."""
     flags = os.environ.get(variable, "").strip()
     # A value that does not start with "--" names a file of flags, and is left alone.
     if flag not in flags and (flags or "--").startswith("--"):

@@ -10,7 +10,5 @@ PLATFORMS: tuple[type[Platform], ...] = (SageMaker,)
 
 
 def current() -> Platform:
-    """Returns the managed service that runs this process, or a plain `Platform` if there is
-    none.
-    """
+    """Returns the managed service that runs this process, or else a plain `Platform`."""
     return next(filter(None, (platform.find() for platform in PLATFORMS)), Platform())

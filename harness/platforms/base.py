@@ -50,15 +50,11 @@ class Platform:
 
     @property
     def model_dir(self) -> Path | None:
-        """The directory from which the service collects a SavedModel, or None if it
-        collects none.
-        """
+        """The directory from which the service collects a SavedModel, or None if it does not."""
         return None
 
     def arguments(self, given: Sequence[str]) -> Sequence[str]:
-        """Returns the `given` command line of a training program, with the service's flags
-        added.
-        """
+        """Returns a training program's `given` command line, with the service's flags added."""
         return given
 
     def fill_flags(self, flag_set: FlagSet) -> None:

@@ -1,6 +1,4 @@
-"""Runs training programs on Amazon SageMaker, by turning hyperparameters and channels into
-flags.
-"""
+"""Runs training programs on Amazon SageMaker, turning hyperparameters and channels into flags."""
 
 import contextlib
 import difflib

@@ -17,9 +17,9 @@ def sentence(run: Summary) -> str:
             f"The machine was busy: other programs took {run.other_work:.0%} of the job's cores. "
             "Stop those programs or use another machine, and time the job again."
         )
-    share, loss = max(_losses(run), key=lambda pair: pair[0])
+    share, advice = max(_overheads(run), key=lambda pair: pair[0])
     if share >= _WORTH_NAMING:
-        return loss.format(share=f"{share:.0%} of the time")
+        return advice.format(share=f"{share:.0%} of the time")
     if run.time_shares.compute is not None:
         return _computing(run, run.time_shares.compute)
     if run.train.throughput is None and run.eval.throughput is None:
@@ -33,7 +33,7 @@ def sentence(run: Summary) -> str:
     )
 
 
-def _losses(run: Summary) -> list[tuple[float, str]]:
+def _overheads(run: Summary) -> list[tuple[float, str]]:
     """Returns each overhead's fraction of the time, with a message that has a `{share}` field."""
     shares, slowest = run.time_shares, run.slowest_rank
     waiting, reducing, lagging, whose = shares.input_wait or 0, shares.all_reduce or 0, 0.0, ""

@@ -4,8 +4,7 @@ import csv
 import dataclasses
 import io
 import json
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.logs.text import plain
@@ -97,8 +96,4 @@ def _cell(value: Any) -> Any:
 
 def _finite(value: Any) -> Any:
     """Returns a nested value with NaN and infinity replaced by None, since JSON has neither."""
-    if isinstance(value, Mapping):
-        return {key: _finite(member) for key, member in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.loads(json.dumps(value), parse_constant=lambda name: None)

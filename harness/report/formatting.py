@@ -55,9 +55,7 @@ def flops(value: float | None) -> str:
 
 
 def spread(speed: Speed) -> str:
-    """Formats the 10th and 90th percentiles of the throughput as "LOW to HIGH", or "-" if
-    unknown.
-    """
+    """Formats the throughput's 10th and 90th percentiles as "LOW to HIGH", or "-" if unknown."""
     low, high = speed.throughput_p10, speed.throughput_p90
     return ABSENT if low is None else f"{figure(low)} to {figure(high)}"
 

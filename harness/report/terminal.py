@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from harness.logs.text import plain
@@ -23,13 +23,12 @@ def console() -> Console:
 
 
 def table(headings: Sequence[str]) -> Table:
-    """Returns an empty table with these headings: a column of labels, then right-aligned
-    figures.
-    """
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for place, heading in enumerate(headings):
-        made.add_column(Text(heading), justify="right" if place else "left", overflow="fold")
-    return made
+    """Returns an empty table with these headings: a column of labels, then columns of figures."""
+    columns = (
+        Column(Text(heading), justify="right" if place else "left", overflow="fold")
+        for place, heading in enumerate(headings)
+    )
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 def show(report: Report) -> None:

@@ -40,7 +40,7 @@ def read_lines(
     """
     max_line = max_line or MAX_LINE_CHARACTERS
     number = size = 0
-    with _explaining(path, what), placeholders.open_binary(path) as raw:
+    with reading(what, path), placeholders.open_binary(path) as raw:
         if max_bytes is not None and placeholders.size_of(path) > max_bytes:
             raise _too_large(path, what, max_bytes)
         # Bad bytes are escaped here, so that encoding each line finds the line that has them.
@@ -68,7 +68,7 @@ def read_lines(
 
 def read_bytes(path: str | Path, what: str, max_bytes: int) -> bytes:
     """Returns the content of a file. Raises `InputError` if it is unreadable or too large."""
-    with _explaining(path, what), placeholders.open_binary(path) as file:
+    with reading(what, path), placeholders.open_binary(path) as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise _too_large(path, what, max_bytes)
@@ -82,19 +82,18 @@ def _too_large(path: str | Path, what: str, max_bytes: int) -> InputError:
 
 
 @contextlib.contextmanager
-def _explaining(path: str | Path, what: str) -> Iterator[None]:
-    """Turns an `OSError` from reading `path` into an `InputError` that names the file."""
+def reading(what: str, path: str | Path | None = None) -> Iterator[None]:
+    """Turns an `OSError` in the block into an `InputError` that names the unreadable file.
+
+    That file is `path`, or by default the one that the `OSError` names.
+    """
     try:
         yield
     except OSError as error:
-        raise unreadable(path, what, error) from None
-
-
-def unreadable(path: str | Path, what: str, error: OSError) -> InputError:
-    """Returns the error to raise when reading `path` has failed with `error`."""
-    return InputError(
-        f"{what}: cannot read {path}: {error.strerror}. Check the path and its permissions."
-    )
+        raise InputError(
+            f"{what}: cannot read {path or error.filename}: {error.strerror}. Check the path and "
+            "its permissions."
+        ) from None
 
 
 def read_json_object(
@@ -154,10 +153,18 @@ def _nests_deeper(value: Any, levels: int) -> bool:
 def digest(path: str | Path, what: str) -> str:
     """Returns the SHA-256 hash of a file's content, in hexadecimal."""
     total = hashlib.sha256()
-    with _explaining(path, what), placeholders.open_binary(path) as file:
+    with reading(what, path), placeholders.open_binary(path) as file:
         while chunk := file.read(1 << 20):
             total.update(chunk)
     return total.hexdigest()
+
+
+def short_hash(content: bytes) -> str:
+    """Returns the first 16 hexadecimal digits of the SHA-256 hash of `content`.
+
+    Cache directories are named by it, and checkpoints store it, so it must never change.
+    """
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def visible_files(directory: Path) -> Iterator[Path]:

@@ -5,7 +5,6 @@ gets a placeholder, through which the `placeholders` module streams the object.
 """
 
 import fnmatch
-import hashlib
 import logging
 import re
 from collections.abc import Sequence
@@ -52,11 +51,7 @@ def local(name: str, what: str) -> str:
     cache = files.cache_directory() / "inputs"
     # The directory's name is a hash of its objects, so no job changes files that another is
     # reading.
-    directory = (
-        cache
-        / hashlib.sha256(ascii([_LAYOUT, url, objects]).encode()).hexdigest()[:16]
-        / _leaf(root)
-    )
+    directory = cache / files.short_hash(ascii([_LAYOUT, url, objects]).encode()) / _leaf(root)
     places = {each: place_of(root, each) for each in objects}
     whole = [
         x for x in objects if _WHOLE.search(x.url) or (x.url == url and x.size <= _SMALL_BYTES)

@@ -1,7 +1,6 @@
 """Lets a job write to an s3:// or gs:// URL, through a local directory that is uploaded."""
 
 import contextlib
-import hashlib
 import logging
 import shutil
 import tempfile
@@ -64,18 +63,13 @@ class UploadDirs(contextlib.ExitStack):
 
 @contextlib.contextmanager
 def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["UploadDir"]:
-    home = (
-        files.cache_directory()
-        / "outputs"
-        / hashlib.sha256(ascii([url, name, rank]).encode()).hexdigest()[:16]
-    )
-    upload = UploadDir(url, home / "files", name)
-    url_map.register(upload.directory, url)
+    home = files.cache_directory() / "outputs" / files.short_hash(ascii([url, name, rank]).encode())
+    url_map.register(home / "files", url)
     url_map.register(home, url)
     with lock.exclusive(home, flag):
         # Start from the store's content, since the job may have run on another host since this
         # directory was last used.
-        upload.survey()
+        upload = UploadDir(url, home / "files", name)
         if rank == 0:
             _keep_unsent(upload)
         shutil.rmtree(upload.directory, ignore_errors=True)
@@ -123,28 +117,23 @@ def _finish(upload: "UploadDir") -> None:
 class UploadDir:
     """A local directory that mirrors an output URL, and whose changes `send` uploads.
 
-    If `name` is not empty, it mirrors only the objects whose names start with `name`.
+    Creating it lists the objects under the URL. If `name` is not empty, it mirrors only the objects
+    whose names start with `name`.
     """
 
     def __init__(self, url: str, directory: Path, name: str) -> None:
-        self.url, self.directory, self._name, self.is_whole = url, directory, name, not name
+        self.url, self.directory, self.is_whole = url, directory, not name
         self._store = remote.store_of(url)
-        self._found: dict[PurePosixPath, remote.Object] = {}
+        self._found = {
+            inputs.place_of(url, x): x
+            for x in self._store.under(url, None if self.is_whole else 1)
+            if x.url.startswith(f"{url}/{name}")
+        }
         # Every file in the store, and the size and modification time that each local file had when
         # it last matched the store.
-        self._stored: set[PurePosixPath] = set()
+        self._stored = set(self._found)
         self._equal: dict[PurePosixPath, tuple[int, int]] = {}
         self._has_failed = False
-
-    def survey(self) -> None:
-        """Lists the objects that the store holds under this directory's URL."""
-        listed = self._store.under(self.url, None if self.is_whole else 1)
-        self._found = {
-            inputs.place_of(self.url, x): x
-            for x in listed
-            if x.url.startswith(f"{self.url}/{self._name}")
-        }
-        self._stored = set(self._found)
 
     def unsent(self) -> list[PurePosixPath]:
         """Returns the local files that the store lacks, except TensorBoard event files.

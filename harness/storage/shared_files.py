@@ -1,9 +1,10 @@
 """Lets thousands of readers share one file descriptor for each local file."""
 
-import io
 import os
 import weakref
 from typing import Any
+
+from harness.storage.seekable import SeekableFile
 
 
 class SharedFile:
@@ -14,24 +15,15 @@ class SharedFile:
         weakref.finalize(self, os.close, descriptor)
 
 
-class Section(io.RawIOBase):
+class Section(SeekableFile):
     """A read-only file object for `size` bytes of a shared file, beginning at offset `start`.
 
     Each section has its own position, so many can read the same descriptor at once.
     """
 
     def __init__(self, file: SharedFile, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._place = file, start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
-        return self._place
+        super().__init__(size)
+        self._file, self._start = file, start
 
     def read(self, size: int = -1) -> bytes:
         left = max(self._size - self._place, 0)

@@ -7,28 +7,30 @@ from typing import Any
 
 from harness.errors import explaining_tmpdir
 from harness.storage import remote
-from harness.storage.streaming import ObjectFile, requests
+from harness.storage.seekable import SeekableFile
+from harness.storage.streaming import requests
 
 _CHUNK_BYTES = 1 << 18
 # During sequential reading, requests grow up to this many chunks.
 _MOST_CHUNKS = 32
 
 
-class SpooledFile(ObjectFile):
+class SpooledFile(SeekableFile):
     """An object in S3 or GCS as a seekable file, in which each part is fetched only once.
 
     The fetched parts are kept in a sparse temporary file until this file is closed.
     """
 
     def __init__(self, source: remote.Object) -> None:
-        super().__init__(source)
+        super().__init__(source.size)
+        self.name = source.url
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._chunks: dict[int, Future[None]] = {}
         self._run = 1
 
     def prefetch(self, start: int, stop: int) -> None:
         """Starts fetching the bytes from `start` to `stop` in the background."""
-        stop = -(-min(stop, self._source.size) // _CHUNK_BYTES)
+        stop = -(-min(stop, self._size) // _CHUNK_BYTES)
         number = start // _CHUNK_BYTES
         while number < stop:
             first = number
@@ -43,7 +45,7 @@ class SpooledFile(ObjectFile):
             number = max(number, first + 1)
 
     def readinto(self, buffer: Any) -> int:
-        start, stop = self._place, min(self._place + len(buffer), self._source.size)
+        start, stop = self._place, min(self._place + len(buffer), self._size)
         if start >= stop:
             return 0
         numbers = range(start // _CHUNK_BYTES, -(-stop // _CHUNK_BYTES))
@@ -65,9 +67,9 @@ class SpooledFile(ObjectFile):
         super().close()
 
     def _fetch(self, first: int, stop: int) -> None:
-        url, start = self._source.url, first * _CHUNK_BYTES
+        url, start = self.name, first * _CHUNK_BYTES
         content = memoryview(
-            remote.store_of(url).read(url, start, min(stop * _CHUNK_BYTES, self._source.size))
+            remote.store_of(url).read(url, start, min(stop * _CHUNK_BYTES, self._size))
         )
         with explaining_tmpdir():
             while content:

@@ -1,12 +1,11 @@
 """Streams an S3 or GCS object from front to back, as a file object."""
 
 import functools
-import io
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from harness.storage import remote
+from harness.storage.seekable import SeekableFile
 
 USUAL_MAX_REQUEST = 8 << 20
 _MIN_REQUEST = 32 << 10
@@ -22,26 +21,6 @@ def requests() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_REQUESTS_AT_ONCE, "storage")
 
 
-class ObjectFile(io.RawIOBase):
-    """The base class for reading an S3 or GCS object as a seekable file.
-
-    Subclasses implement `readinto`, and decide what to fetch and what to keep.
-    """
-
-    def __init__(self, source: remote.Object) -> None:
-        self._source, self.name, self._place = source, source.url, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._source.size)[whence]
-        return self._place
-
-
 class _Part(NamedTuple):
     """A byte range of an object, and the request that fetches it."""
 
@@ -50,7 +29,7 @@ class _Part(NamedTuple):
     content: Future[bytes]
 
 
-class StreamedFile(ObjectFile):
+class StreamedFile(SeekableFile):
     """An S3 or GCS object as a file for sequential reading, with only nearby parts in memory.
 
     Requests start small and grow, up to `max_request` bytes, with the amount that has been read. A
@@ -59,14 +38,15 @@ class StreamedFile(ObjectFile):
     """
 
     def __init__(self, source: remote.Object, max_request: int, stop: int | None = None) -> None:
-        super().__init__(source)
+        super().__init__(source.size)
+        self.name = source.url
         self._max_request, self._stop = max_request, min(stop or source.size, source.size)
         self._parts: list[_Part] = []
         self._delivered = self._last_end = 0
 
     def readinto(self, buffer: Any) -> int:
         place = self._place
-        if place >= self._source.size:
+        if place >= self._size:
             return 0
         kept = _KEPT_BYTES if place == self._last_end else _KEPT_BYTES_WHEN_SEEKING
         self._parts = [part for part in self._parts if part.stop > place - kept]
@@ -98,7 +78,7 @@ class StreamedFile(ObjectFile):
         return min(max(wanted, _MIN_REQUEST), self._max_request)
 
     def _request(self, start: int, stop: int, in_background: bool) -> _Part:
-        stop = min(stop, self._source.size, *(x.start for x in self._parts if x.start > start))
+        stop = min(stop, self._size, *(x.start for x in self._parts if x.start > start))
         fetch = functools.partial(remote.store_of(self.name).read, self.name, start, stop)
         content = requests().submit(fetch) if in_background else Future[bytes]()
         if not in_background:

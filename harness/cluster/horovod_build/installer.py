@@ -53,7 +53,7 @@ def install(toolchain: Toolchain, cache_dir: Path, rebuild: bool) -> Path:
     log_path = wheel.with_name("install.log")
     log_path.unlink(missing_ok=True)
     _pip("Installing Horovod", ["install", "--force-reinstall", "--no-deps", wheel], log_path)
-    _pip("Installing its dependencies", ["install", wheel], log_path)
+    _pip("Installing Horovod's dependencies", ["install", wheel], log_path)
     return wheel
 
 

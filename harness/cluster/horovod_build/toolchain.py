@@ -75,9 +75,7 @@ def detect() -> Toolchain:
 
 
 def find_compiler() -> str | None:
-    """Returns the path of the C++ compiler ($CXX, or else one on PATH), or None if there is
-    none.
-    """
+    """Returns the path of the C++ compiler ($CXX, or else one on PATH), or None without one."""
     names = os.environ.get("CXX", "").split()[:1] or ["c++", "g++", "clang++"]
     return next(filter(None, map(shutil.which, names)), None)
 

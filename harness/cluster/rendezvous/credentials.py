@@ -9,8 +9,7 @@ SECRET_VARIABLE = "HARNESS_JOB_SECRET"
 
 
 class Proof(NamedTuple):
-    """The evidence that a process sends to the rendezvous server to show that it belongs to the
-    job.
+    """What a process sends to the rendezvous server to prove that it belongs to the job.
 
     Attributes:
         process: A random id of the process.
@@ -42,9 +41,7 @@ class Credentials:
         self.own = Proof(process, self._signature(process), credential)
 
     def accepts(self, proof: Proof) -> bool:
-        """Returns whether `proof` has this job's signature and, with MUNGE, comes from this
-        user.
-        """
+        """Returns whether `proof` has this job's signature and, with MUNGE, is this user's."""
         if not hmac.compare_digest(self._signature(proof.process), proof.signature):
             return False
         if not self.own.munge:

@@ -155,12 +155,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._answer(HTTPStatus.OK)
 
     def log_message(self, format: str, *arguments: Any) -> None:
-        pass
+        """Logs nothing. The base class would print each request to standard error."""
 
     def _has_token(self) -> bool:
-        """Returns whether the request's path begins with the job's token, and replies 403
-        if not.
-        """
+        """Returns whether the request's path begins with the job's token. Replies 403 if not."""
         expected = f"/{self.server.token}".encode()
         if not (is_right := hmac.compare_digest(self.path.encode()[: len(expected)], expected)):
             self._answer(HTTPStatus.FORBIDDEN)

@@ -31,19 +31,20 @@ def read_array(path: Path, flag: str, other_kinds: str = "") -> NDArray[Any]:
         flag: The flag that named the file, for error messages.
         other_kinds: NumPy dtype kinds to accept besides numbers, such as "SU" for strings.
     """
-    try:
-        with path.open("rb") as file:
-            head = file.read(6)
-        array = _read_npy(path) if head == b"\x93NUMPY" else _read_idx(path, head)
-        if array.dtype.kind not in f"buif{other_kinds}" or array.ndim == 0 or array.size == 0:
-            raise ValueError(f"it holds {array.dtype} of shape {array.shape}, not rows of numbers")
-    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile, struct.error) as error:
-        raise InputError(
-            f"{flag}: cannot use {path}: {error}. Download the file again, or save a numeric "
-            "array with numpy.save."
-        ) from None
-    except OSError as error:
-        raise files.unreadable(path, flag, error) from None
+    with files.reading(flag, path):
+        try:
+            with path.open("rb") as file:
+                head = file.read(6)
+            array = _read_npy(path) if head == b"\x93NUMPY" else _read_idx(path, head)
+            if array.dtype.kind not in f"buif{other_kinds}" or array.ndim == 0 or array.size == 0:
+                raise ValueError(
+                    f"it holds {array.dtype} of shape {array.shape}, not rows of numbers"
+                )
+        except (ValueError, EOFError, zlib.error, gzip.BadGzipFile, struct.error) as error:
+            raise InputError(
+                f"{flag}: cannot use {path}: {error}. Download the file again, or save a numeric "
+                "array with numpy.save."
+            ) from None
     return array
 
 

@@ -48,9 +48,7 @@ class _Splitter:
         self.is_lost = False
 
     def add(self, start: int, content: bytes) -> Chunk:
-        """Adds the decompressed `content` of the chunk at `start`, and returns the records it
-        completes.
-        """
+        """Adds the decompressed bytes of the chunk at `start`, and returns the records they end."""
         chunk, data, at = Chunk(start, [], []), self.pending, 0
         data += content
         while len(data) - at >= HEADER_BYTES:

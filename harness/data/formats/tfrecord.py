@@ -118,7 +118,6 @@ class RecordFile:
         self._file = opened or placeholders.open_binary(path)
         self._head_bytes = head_bytes
         self._broken = broken
-        self._size: int | None = None
         # Where the last read ended. Reading straight on from there needs no seek.
         self._place: int | None = None
 
@@ -126,9 +125,6 @@ class RecordFile:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         with contextlib.suppress(OSError):  # A full TMPDIR has been reported already.
             self._file.close()
 
@@ -137,18 +133,17 @@ class RecordFile:
         """The file's compression, which is "GZIP", "ZLIB" or None."""
         return None if self._is_plain else compression_of(self._bytes(0, _HEADER.size))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The file's uncompressed size in bytes. The first use decompresses a compressed file."""
-        if self._size is None:
-            if self.compression:
-                with self._file as source:
-                    source.seek(0)
-                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                    whole = compression.inflate(source, self._file, self._head_bytes)
-                    self._broken = None if whole else self.compression
-            self._size = self._place = self._file.seek(0, os.SEEK_END)
-        return self._size
+        if self.compression:
+            with self._file as source:
+                source.seek(0)
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                whole = compression.inflate(source, self._file, self._head_bytes)
+                self._broken = None if whole else self.compression
+        self._place = self._file.seek(0, os.SEEK_END)
+        return self._place
 
     def prefetch(self, start: int, stop: int) -> None:
         """Starts fetching a byte range if the file is in an object store, as a hint for speed."""

@@ -91,8 +91,7 @@ class Blocks:
         self.line = functools.lru_cache(2)(self._line)
 
     def shift(self, epoch: int, place: int) -> int:
-        """Returns the number to add to `place`, an offset on the epoch's line, to get its corpus
-        offset.
+        """Returns what to add to `place`, an offset on an epoch's line, to get its corpus offset.
 
         The number is the same for all offsets in one block.
         """

@@ -212,12 +212,11 @@ class _PieceReader:
     def _read_plain(
         self, opened: IO[bytes], path: str, piece: Piece, base: int, part: range
     ) -> Iterator[_RecordAndRest]:
-        """Yields the records that begin in `part` of an uncompressed file, each with the unread
-        rest.
+        """Yields each record that begins in `part` of a plain file, and the piece left after it.
 
         `base` is the offset of the file's first byte on the epoch's line.
         """
-        report, broken = self._corpus.corrupt_limit, self._corpus.broken_stream(path)
+        report, broken = self._corpus.corrupt_limit, self._corpus.broken_streams.get(path)
         file = RecordFile(path, opened=opened, is_plain=True, broken=broken)
         epoch, start, stop = piece[:3]
         for offset, length in file.walk(report, part.start, part.stop, piece.is_aligned):

@@ -5,7 +5,6 @@ times the batch size, and a data position is four integers.
 """
 
 import contextlib
-import hashlib
 import itertools
 from collections.abc import Iterator
 
@@ -16,7 +15,7 @@ from harness.data.corpus import Corpus
 from harness.data.formats.tfrecord import FRAMING_BYTES, CorruptRecord, RecordFile
 from harness.data.streams import Batch, Batches, Position, Record, Share
 from harness.errors import InputError
-from harness.storage import placeholders
+from harness.storage import files, placeholders
 
 # These shape the order of the data, which saved positions refer to. Never change them.
 BLOCKS_PER_WINDOW = 256
@@ -50,7 +49,7 @@ class SharedOrder:
         self.windows = -(-self._blocks // per_window)
 
         identity = ascii((corpus.names, self._block_bytes)).encode() + first_record
-        self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
+        self.fingerprint = files.short_hash(identity)
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
         """Yields shuffled batches endlessly. Each epoch has every record once, in a new order."""
@@ -103,9 +102,7 @@ class SharedOrder:
         return payload
 
     def _sample(self) -> tuple[int, bool, bytes]:
-        """Returns the mean record size, whether any sampled file is compressed, and the first
-        record.
-        """
+        """Returns a sample's mean record size, whether any is compressed, and its first record."""
         payloads, compressed = [], False
         for path in self.corpus.sampled_paths:
             with RecordFile(path, _SAMPLED_BYTES) as file:

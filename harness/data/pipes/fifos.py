@@ -70,11 +70,11 @@ class Pipe:
         return int(text or 0)
 
 
-class _Fifo(io.RawIOBase):
+class _Fifo(io.FileIO):
     """Reads a FIFO with a timeout, where a plain `open` or `read` could wait forever."""
 
     def __init__(self, path: Path, pipe: Pipe) -> None:
-        self._path, self._pipe, self._descriptor = path, pipe, -1
+        self._path, self._pipe = path, pipe
         deadline = time.monotonic() + pipe.timeout_secs
         while not path.exists():
             if time.monotonic() > deadline:
@@ -83,27 +83,18 @@ class _Fifo(io.RawIOBase):
                     "did not appear" if is_first else "did not appear, so the passes are used up"
                 )
             time.sleep(_POLL_SECONDS)
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        super().__init__(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         with contextlib.suppress(OSError, AttributeError):
-            fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
+            fcntl.fcntl(self.fileno(), fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
         self._waiter = select.poll()
-        self._waiter.register(self._descriptor, select.POLLIN)
-
-    def readable(self) -> bool:
-        return True
+        self._waiter.register(self.fileno(), select.POLLIN)
 
     def readinto(self, buffer: Any) -> int:
         # Until a writer has come, a read would report the end, but a poll waits.
         while self._waiter.poll(1000 * self._pipe.timeout_secs):
             with contextlib.suppress(BlockingIOError):
-                return os.readv(self._descriptor, [buffer])
+                return os.readv(self.fileno(), [buffer])
         raise self._timed_out("sent nothing")
-
-    def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-            self._descriptor = -1
-        super().close()
 
     def _timed_out(self, event: str) -> HarnessError:
         return HarnessError(
