@@ -1,7 +1,8 @@
 """Runs the benchmark's sections, and prints and saves the figures of each as it ends.
 
 With no section named, it runs all that this machine and the flags allow, and says why each of the
-others is skipped. A figure that misses its target is marked, and does not change the exit status.
+others is skipped. A figure that misses its target is marked. That makes the exit status 1 only in
+the sections that compare results, such as bert_parity.
 """
 
 import argparse
@@ -89,7 +90,7 @@ def _measure(name: str, flags: argparse.Namespace) -> bool:
     result = {"machine": machine, "quick": flags.quick, "seconds": seconds, "figures": saved}
     log.with_suffix(".md").write_text(f"{heading}\n{text}")
     log.with_suffix(".json").write_text(json.dumps(result, indent=1))
-    return True
+    return name not in sections.CHECKS or all(figure.is_met for figure in found)
 
 
 def main() -> int:

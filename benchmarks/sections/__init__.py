@@ -51,6 +51,8 @@ SECTIONS = {
     "gpu_compare": ("gpu", "The stored GPU steps, against torch.compile"),
     "gpu_onnx": ("gpu", "Outputs of ONNX exports on a GPU, against the CPU"),
 }
+# The sections that check results. Unlike a missed speed, a missed target there is a failure.
+CHECKS = {"old_losses", "old_exports", "bert_parity", "resnet_parity", "text_parity", "gpu_onnx"}
 
 
 def run(name: str, setup: Bench, log: Path) -> list[Figure]:

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from benchmarks import __main__ as runner
 from benchmarks import sections
 from benchmarks.bench import PEERS
 from benchmarks.figures import Figure, table
@@ -55,3 +56,12 @@ def test_a_missed_target_is_marked():
     assert [figure.is_met for figure in figures] == [False, True, True]
     assert table(figures).count("missed") == 1 and "1 of 2" in table(figures)
     assert not Figure("d", [float("nan")], under=1).is_met
+
+
+@pytest.mark.parametrize(("section", "status"), [("bert_parity", 1), ("bert", 0)])
+def test_a_missed_target_fails_only_a_section_that_checks_results(
+    tmp_path, monkeypatch, section, status
+):
+    monkeypatch.setattr(runner.processes, "in_child", lambda *_: [Figure("a", [2], under=1)])
+    monkeypatch.setattr(sys, "argv", ["benchmarks", f"--output_dir={tmp_path}", section])
+    assert runner.main() == status

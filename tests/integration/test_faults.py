@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.support.processes import Command, is_alive, python, wait_until
+from tests.extended.test_fault_drill import check_restarts
+from tests.support.processes import Command, is_alive, wait_until
 
 pytestmark = pytest.mark.faults
 
@@ -104,7 +105,5 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(job):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("model", ["bert"])
-def test_a_short_fault_drill(model):
-    result = python("benchmarks.fault_drill", "--kills=3", "--seed=3", f"--model={model}")
-    result.ok().says("1 of 1 chains ended bit-equal")
+def test_a_short_fault_drill(tmp_path):
+    check_restarts(tmp_path, "bert", kills=3, seed=3)

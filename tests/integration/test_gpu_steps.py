@@ -126,7 +126,7 @@ def test_the_stored_hlo_gives_tensorflows_outputs(null_gpus, tmp_path, kind, pre
     command = [f"harness.{job.program}", *job.flags(*flags, *narrow, out="null")]
     dump.store_step(command, tmp_path / "hlo", null_gpus.built)
     code = (
-        "import sys, pathlib, numpy; from benchmarks.gpu.jax_step import JaxStep\n"
+        "import sys, pathlib, numpy; from benchmarks.peers.jax_step import JaxStep\n"
         "step = JaxStep(root := pathlib.Path(sys.argv[1])); step.start()\n"
         "before = step.variables(); step()\n"
         "moves = {name: x - before[name] for name, x in step.variables().items()}\n"

@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+from tests.extended.test_write_drill import check_failing_writes
 from tests.support.jobs import make_examples, read_examples, write_examples
 from tests.support.processes import Forked, python, wait_until
 
@@ -209,6 +210,6 @@ def test_a_lost_connection_is_not_taken_for_a_missing_file(tmp_path):
     result.fails("preprocessor_config.json cannot be fetched", "the network", status=1)
 
 
-def test_a_sample_of_the_write_drill():
-    result = python("benchmarks.write_drill", "--sample=5", "--seed=1").ok()
-    assert result.output.count("5 of ") == result.output.count("; 0 fault(s)") == 3
+@pytest.mark.parametrize("name", ["training", "records", "export"])
+def test_a_sample_of_the_write_drill(tmp_path, name):
+    check_failing_writes(tmp_path, name, sample=5, seed=1)

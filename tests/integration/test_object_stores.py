@@ -183,9 +183,9 @@ def test_a_diverged_run_goes_back_on_another_host(job, s3):
     assert indexes == ["run/model.ckpt-4.index", "run/model.ckpt-5.index"]
 
 
-def test_a_rank_of_many_reads_little_more_than_it_trains_on():
-    flags = ("--megabytes=48", "--ranks=8", "--data=bert")
-    python("benchmarks.read_bytes", *flags).ok().says("Every target is met")
+def test_a_rank_of_many_reads_little_more_than_it_trains_on(tmp_path):
+    flags = ("read_bytes", "--quick", f"--output_dir={tmp_path}")
+    python("benchmarks", *flags).ok().says("Every target is met")
 
 
 def test_the_sharded_order_on_a_store_gives_the_batches_of_a_disk(job, s3):
