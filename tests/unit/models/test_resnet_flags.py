@@ -59,7 +59,7 @@ def test_spellings(line, expected):
             "--data_dir: nowhere .*not a local directory",
         ),
         (BENCHMARK + "--lr 0.1", "--lr could mean --lr_init or --lr_warmup_epochs"),
-        (BENCHMARK + "--arch=vgg", "Give one of resnet18"),
+        (BENCHMARK + "--arch=vgg", "--arch=vgg.*one of resnet18"),
         (BENCHMARK + "--static_loss_scale=0", "must be positive"),
         (BENCHMARK + "--model_dir=hdfs://name/run", "--model_dir=hdfs://name/run is a URL"),
     ],
