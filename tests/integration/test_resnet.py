@@ -230,7 +230,7 @@ def test_another_batch_size_keeps_the_place_in_epochs(resnet):
     flags = ("--iter_unit=epoch", "--num_iter=4", "--cosine", "--lr_warmup_epochs=0")
     resnet.attempt(*flags, "--run_iter=0", "--mode=train_and_evaluate").fails("nothing to evaluate")
     resnet.run(*flags, "--run_iter=2")
-    resnet.run(*flags, "--batch_size=8").says("5 steps, not 10", "epoch 2.00")
+    resnet.run(*flags, "--batch_size=8").says("has 5 steps", "had 10", "epoch 2.00")
     assert resnet.out.steps() == [20, 30]
     cosine = 0.005 * (1 + np.cos(np.pi * np.arange(10, 20) / 20))
     assert resnet.out.column("learning_rate")[20:] == pytest.approx(cosine, abs=1e-8)

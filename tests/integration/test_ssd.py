@@ -119,7 +119,7 @@ def test_evaluation_alone(learnt):
     for path in learnt.out.path.glob("model.ckpt-*.data-*"):
         path.write_bytes(b"cut")
     result = learnt.attempt(watched, "--eval_timeout_secs=3", out="never")
-    assert result.fails("no sound checkpoint", status=1).output.count("step 60 is passed") == 1
+    assert result.fails("no intact checkpoint", status=1).output.count("step 60 is skipped") == 1
 
 
 def test_an_export_cannot_be_given_other_anchors(learnt):
