@@ -60,7 +60,7 @@ def configure(
     timeout: int,
     deterministic: bool,
     cpu_flops: float | None,
-    is_users_model: bool = False,
+    has_long_steps: bool = True,
 ) -> None:
     """Sets the environment variables that tune Horovod. Call it before `hvd.init`.
 
@@ -72,7 +72,7 @@ def configure(
         timeout: The value of --rank_timeout_secs.
         deterministic: Whether results must be reproducible bit for bit.
         cpu_flops: The FLOPs of one training step on a CPU, or 0 if unknown. None on a GPU.
-        is_users_model: Whether the model is the user's own, and not a built-in one.
+        has_long_steps: Whether the model's steps are known to take much longer than a cycle.
     """
     # The watchdog explains a stall better than Gloo does, so it must fire first.
     environment.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(timeout + 30))
@@ -83,7 +83,7 @@ def configure(
         cycle = min(max(cpu_flops / _FLOPS_PER_CYCLE_MS, _MIN_CYCLE_MS), _MAX_CYCLE_MS)
         # A user's model keeps the short cycle: its step may take only milliseconds, and wait for
         # three collective ops in a row.
-        environment.setdefault("HOROVOD_CYCLE_TIME", "1" if is_users_model else str(round(cycle)))
+        environment.setdefault("HOROVOD_CYCLE_TIME", str(round(cycle)) if has_long_steps else "1")
         # Fuse only small tensors. On a CPU, copying large ones into the fusion buffer and back
         # takes as long as the all-reduce itself.
         environment.setdefault("HOROVOD_FUSION_THRESHOLD", str(_CPU_FUSION_BYTES))

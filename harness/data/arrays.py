@@ -1,6 +1,5 @@
 """Examples held in NumPy arrays, served as records in the same resumable order."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from harness.data.formats import example
 from harness.data.schema import Schema
 from harness.data.streams import Batch, Batches, Position, Record, Share
 from harness.errors import InputError
+from harness.storage import files
 
 _FINGERPRINTED_ROWS = 8
 
@@ -45,7 +45,7 @@ class ArraySource:
         self.flag, self.schema = arrays.flag, schema
         rows = range(0, self._size, -(-self._size // _FINGERPRINTED_ROWS))
         identity = b"".join([b"%d" % self._size, *(self._record(row).payload for row in rows)])
-        self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
+        self.fingerprint = files.short_hash(identity)
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
         """Yields this rank's shuffled batches from `position` on, without end.

@@ -44,8 +44,8 @@ class Compute:
         return self.whole_graph_compiled or not self.on_gpu
 
     @property
-    def needs_fences(self) -> bool:
-        """Whether layers should add the XLA optimization barriers of `harness.nn.fences`."""
+    def needs_barriers(self) -> bool:
+        """Whether layers should add the XLA optimization barriers of `harness.nn.barriers`."""
         return self.whole_graph_compiled and self.training
 
     def random_key(self) -> Tensor:

@@ -197,7 +197,11 @@ def define(flags: FlagSet) -> None:
     flags.output_file("dllog_path", None, "DLLogger JSON file. Default: OUTPUT_DIR/dllog.json.")
     flags.integer("display_loss_steps", 1, "Log the loss at step 1 and at multiples of this step.")
     flags.output("tensorboard_dir", None, "Directory for TensorBoard events. Default: OUTPUT_DIR.")
-    flags.switch("verbose_logging", False, "List every trainable variable.")
+    flags.switch(
+        "verbose_logging",
+        False,
+        "Print the full DLLogger line of every logged step, and list the trainable variables.",
+    )
     flags.switch("dump_graph", False, "Write graph.pbtxt and checkpoint_model.meta in OUTPUT_DIR.")
     flags.text(
         "profile_steps",

@@ -109,7 +109,7 @@ def _cluster(plan: RunPlan, cpu_flops: float | None, has_long_steps: bool) -> Cl
 
     timeout = ranks.rank_timeout_secs
     launch = joining.prepare_gloo(launch, timeout)
-    configure(os.environ, timeout, plan.options.deterministic, cpu_flops, not has_long_steps)
+    configure(os.environ, timeout, plan.options.deterministic, cpu_flops, has_long_steps)
     # Each packet would wake Horovod's threads, which take the core from a long step.
     shares_cores = cpu_flops is not None and launch.spans_hosts and has_long_steps
     with process.batch_scheduling() if shares_cores else contextlib.nullcontext():

@@ -55,8 +55,8 @@ def export(name: str, flags: Flags, folder: Path) -> None:
             break
     else:
         raise InputError(
-            f"{checkpoint.prefix} is not a BERT checkpoint, and only BERT can be exported to "
-            "Hugging Face's format. To export other models, use 'python -m harness.freeze'."
+            f"{checkpoint.prefix} is not a checkpoint of a model that can be exported to Hugging "
+            "Face's format. To export it as a graph, use 'python -m harness.freeze'."
         )
     serving = model.serving(*described)
     # Restoring the weights into the model checks that the config matches the checkpoint.

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.compat import Tensor, tf
 from harness.models.bert.config import BertConfig
-from harness.nn import fences, functions
+from harness.nn import barriers, functions
 from harness.nn.compute import Compute
 
 # The standard deviation of a new fine-tuning head's weights, whatever the config says.
@@ -86,8 +86,10 @@ class Layers:
     def activated(self, x: Tensor, name: str, units: int) -> Tensor:
         """Applies the dense layer `name`, followed by the config's activation function."""
         kind = self.config.hidden_act
-        if self.compute.needs_fences:
-            return fences.recomputed(functions.ACTIVATIONS[kind], self.dense(x, name, units=units))
+        if self.compute.needs_barriers:
+            return barriers.recomputed(
+                functions.ACTIVATIONS[kind], self.dense(x, name, units=units)
+            )
         inputs = self._dense_without_bias(x, (name,), units)
         return self.compute.fuser.differentiable(_activate, *inputs, name=kind)
 
@@ -101,9 +103,9 @@ class Layers:
             self._norm_weights(norm, size),
         )
         key, dropout = self.compute.random_key(), self._dropout(self.config.hidden_dropout_prob)
-        if self.compute.needs_fences:
-            summed = fences.fence(tf.cast(_sum(*terms, key, **dropout), x.dtype))
-            return fences.layer_norm(summed, *weights, epsilon)
+        if self.compute.needs_barriers:
+            summed = barriers.barrier(tf.cast(_sum(*terms, key, **dropout), x.dtype))
+            return barriers.layer_norm(summed, *weights, epsilon)
         return self.compute.fuser.differentiable(
             _residual, *terms, *weights, key, epsilon=epsilon, **dropout
         )

@@ -91,7 +91,7 @@ def test_on_two_ranks(golden, out):
 
 def test_logs_keep_nvidias_layout(golden, out):
     case = golden / "nvidia/lamb"
-    result = run(case, out)
+    result = run(case, out, "--verbose_logging")
     ours, theirs = out.log(), Output(case).log()
     for own, original in zip(ours[:12], theirs[:12], strict=True):
         assert list(own) == list(original) and own["metric"] == original["metric"]

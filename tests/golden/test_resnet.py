@@ -157,7 +157,8 @@ def test_log_layout(golden, tmp_path, mode):
     parameters, *expected = read(golden / f"logs/{mode}.json")
     given = {name: value for name, value in parameters["data"].items() if value is not None}
     flags = (f"--{name}={value}" for name, value in given.items())
-    output = Forked("harness.resnet", *flags, cwd=tmp_path).result().ok().output
+    resnet = Forked("harness.resnet", *flags, "--verbose_logging", cwd=tmp_path)
+    output = resnet.result().ok().output
     ours, *found = read(tmp_path / given["results_dir"] / given["log_filename"])
     found = [record for record in found if record.get("step") != "TIMING"]
     assert ours["step"] == "PARAMETER" and ours["data"].keys() >= parameters["data"].keys()

@@ -96,7 +96,7 @@ def test_a_users_update_leaves_to_xla_nothing_that_depends_on_timing(null_gpus, 
         indices, values = (nodes[producer(name)] for name in scatter.input[1:3])
         assert (indices.op, values.op, cluster_of(values)) == ("Unique", "UnsortedSegmentSum", None)
         assert {cluster_of(x) for x in nodes.values() if x.op in ("L2Loss", "Sqrt")} == {None}
-        assert "gram" in step.products_outside_xla() and len(step.products_outside_xla()) == 2
+        assert "gram" in step.matmuls_outside_xla() and len(step.matmuls_outside_xla()) == 2
 
 
 def test_merging_rows_changes_no_sum():

@@ -111,4 +111,4 @@ def test_the_first_all_reduce_need_not_wait_for_the_last_gradient(null_gpus, job
     ]
     assert min(behind, key=len) < max(behind, key=len)
     assert 3 <= len(set(map(frozenset, behind))) <= 8
-    assert step.products_outside_xla() == [] and step.values_in_cache_keys() == set()
+    assert step.matmuls_outside_xla() == [] and step.values_in_cache_keys() == set()

@@ -50,8 +50,8 @@ def test_a_gpu_step_is_narrow_compiled_fed_and_deterministic(null_gpus, tmp_path
     flags += ["--amp", f"--amp_dtype={precision}", "--use_xla", "--deterministic"]
     null_gpus.run_job(kind(tmp_path), *flags, options=["--dump"]).ok()
     step = StepGraph(null_gpus.directory)
-    assert step.product_types() == {TYPES[precision]}
-    assert step.products_outside_xla() == []
+    assert step.matmul_types() == {TYPES[precision]}
+    assert step.matmuls_outside_xla() == []
     assert step.ops_on_cpu() <= ON_CPU | listed
     assert ["GPU" in x.device for x in step.graph.node if x.op == "IteratorGetNext"] == [True]
     assert step.values_in_cache_keys() == set()
@@ -75,7 +75,7 @@ def test_a_plain_model_fn_with_dropout_gets_float16_products(null_gpus, tmp_path
     code = "tests.support.plain_code"
     flags = (f"--model={code}:with_dropout", f"--input_fn={code}:shuffled", "--amp")
     null_gpus.run_job(PlainJob(tmp_path), *flags, "--amp_dtype=float16", options=["--dump"]).ok()
-    assert StepGraph(null_gpus.directory).product_types() == {TYPES["float16"]}
+    assert StepGraph(null_gpus.directory).matmul_types() == {TYPES["float16"]}
 
 
 def test_a_batchs_value_in_a_cache_key_is_noticed(null_gpus, tmp_path):

@@ -146,7 +146,7 @@ def test_a_model_that_takes_only_short_sequences_is_exported(tmp_path, code, pos
 def test_a_checkpoint_without_the_averages_that_evaluation_needs_is_refused(tmp_path):
     run(flags(tmp_path / "b", "penalized", steps=1))
     words = flags(tmp_path / "b", "averaged", EVALUATED[0], "--do_eval", by="saver")
-    Forked("harness.train", *words).result().fails("evaluates with w/ExponentialMovingAverage")
+    Forked("harness.train", *words).result().fails("evaluates with", "w/ExponentialMovingAverage")
 
 
 @pytest.mark.ranks

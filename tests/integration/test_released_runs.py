@@ -10,11 +10,12 @@ from harness.data.corpus import SMALL_CORPUS_BYTES
 from tests.support.detection_jobs import MaskRcnnJob, SsdJob
 from tests.support.image_jobs import ConvnetJob, ResNetJob
 from tests.support.jobs import Job
+from tests.support.own_jobs import PlainJob
 from tests.support.processes import Command, Forked
 from tests.support.releases import check_out
 from tests.support.text_jobs import ClassifierJob, SquadJob
 
-RELEASE = "cfee04d"
+RELEASES = ("cfee04d", "3fa0d21")
 # Each kind of job, with the flags that keep it from predicting.
 JOBS = {
     Job: (),
@@ -36,10 +37,10 @@ for program, flags in json.loads(sys.argv[1]):
 pytestmark = pytest.mark.xdist_group("released")
 
 
-@pytest.fixture(scope="module")
-def released_jobs(tmp_path_factory):
+@pytest.fixture(scope="module", params=RELEASES)
+def released_jobs(request, tmp_path_factory):
     """Each has logged 3 steps, and has checkpoints of all three."""
-    tree = check_out(RELEASE, tmp_path_factory.mktemp("release"))
+    tree = check_out(request.param, tmp_path_factory.mktemp("release"))
     jobs = {kind: kind(tmp_path_factory.mktemp(kind.program)) for kind in JOBS}
     # A new run would take the sharded order at this size, and refuse the missing shards.
     (large := jobs[Job].data / "part-2-of-8").write_bytes(
@@ -76,3 +77,13 @@ def test_a_released_run_resumes_freezes_and_reports(kind, released_jobs):
     report = Forked("harness.report", job.out, "--json").result().ok().output
     (run,) = json.JSONDecoder().raw_decode(report, report.index("{"))[0]["runs"]
     assert run["last_step"] == 3
+
+
+def test_a_plain_model_fns_run_resumes_with_its_input_to_the_same_bits(tmp_path):
+    tree, job = check_out(RELEASES[1], tmp_path / "release"), PlainJob(tmp_path)
+    flags = ("--train_steps=6", "--save_checkpoints_steps=3")
+    runs = [("train", job.flags(*flags, out="straight"))]
+    Command(sys.executable, "-c", TRAIN_ALL, json.dumps(runs), cwd=tree).result().ok()
+    job.copy_run("straight", "out", last_step=3)
+    job.run(*flags).says("(step 3)")
+    assert job.out.bits() == job.output("straight").bits()

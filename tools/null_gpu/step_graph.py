@@ -37,11 +37,11 @@ class StepGraph:
         # After Grappler and placement, with each node's cluster named.
         self.graph = self._largest("mark_for_compilation")
 
-    def product_types(self) -> set[str]:
+    def matmul_types(self) -> set[str]:
         """Returns the data types of the step's matmuls and convolutions, such as `DT_HALF`."""
         return {types_pb2.DataType.Name(node.attr["T"].type) for node in self._matmuls}
 
-    def products_outside_xla(self) -> list[str]:
+    def matmuls_outside_xla(self) -> list[str]:
         """Returns the names of the matmuls and convolutions that are in no XLA cluster."""
         return [node.name for node in self._matmuls if not cluster_of(node)]
 

@@ -10,7 +10,7 @@ from typing import Any
 from harness.compat import Tensor, optimization_barrier, tf
 
 
-def fence(x: Tensor) -> Tensor:
+def barrier(x: Tensor) -> Tensor:
     """Returns `x` unchanged, through an XLA optimization barrier in both passes.
 
     XLA then stores the tensor and its gradient in their own dtype, and does not fuse across them.
@@ -33,7 +33,7 @@ def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     def run(x: Tensor) -> Any:
         def gradient(upstream: Tensor) -> Tensor:
             upstream, again = map(tf.identity, optimization_barrier(upstream, x))
-            return fence(tf.gradients(widely(again), again, upstream)[0])
+            return barrier(tf.gradients(widely(again), again, upstream)[0])
 
         return widely(x), gradient
 
