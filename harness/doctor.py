@@ -1,5 +1,10 @@
-"""Reports versions, devices and Horovod's build, with a remedy for each fault."""
+"""Checks this installation: versions, devices, Horovod's build and harness's patches.
 
+It prints a remedy for each fault, and exits with status 1 if there is any.
+"""
+
+import importlib.util
+import os
 import platform
 import shutil
 import sys
@@ -9,11 +14,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import app
+from harness import app, patching
 from harness.cli.flagset import Flags
 from harness.cluster.horovod_build import patches, toolchain
 from harness.errors import HarnessError
 from harness.host import gpu_faults, hardware, load, process
+from harness.legacy import old_keras
 from harness.version import __version__
 
 _BUILD = "Run 'python -m harness.install_horovod'."
@@ -26,21 +32,22 @@ class Finding(NamedTuple):
     subject: str
     state: str
     remedy: str | None = None
-    # A fault that may pass by itself does not fail the check.
-    is_passing: bool = False
+    # A temporary fault is printed as a note, and does not change the exit status.
+    is_temporary: bool = False
 
 
 def main(flags: Flags) -> None:
+    """Prints the report, and raises `HarnessError` if it has a fault."""
     process.prepare()
     faults = 0
-    for subject, state, remedy, is_passing in _findings():
-        verdict = "ok" if not remedy else "note" if is_passing else "FAULT"
+    for subject, state, remedy, is_temporary in _findings():
+        verdict = "ok" if not remedy else "note" if is_temporary else "FAULT"
         print(f"{verdict:<7}{subject:<12}{state}", flush=True)
         if remedy:
             print(f"{'':<19}{remedy}")
-            faults += not is_passing
+            faults += not is_temporary
     if faults:
-        raise HarnessError(f"{faults} fault(s) found.")
+        raise HarnessError(f"{faults} fault(s) found. A remedy is printed under each.")
 
 
 def _findings() -> Iterator[Finding]:
@@ -50,6 +57,11 @@ def _findings() -> Iterator[Finding]:
     onednn = "on" if process.uses_onednn() else "off"
     yield Finding("CPU", f"{hardware.usable_cores()} cores, {bfloat16} bfloat16, oneDNN {onednn}")
     yield _load_finding()
+    try:
+        os.environ.update(old_keras.environment())
+        has_keras_2 = True
+    except HarnessError:
+        has_keras_2 = False
     try:
         from harness.compat import tf
     except Exception as error:  # A broken installation fails in every way there is.
@@ -66,15 +78,45 @@ def _findings() -> Iterator[Finding]:
     if fault := gpu_faults.find_hidden_peers():
         yield Finding("Slurm", *fault)
     yield from _horovod_findings(gpus)
+    yield from patch_findings(has_keras_2)
+
+
+def patch_findings(has_keras_2: bool) -> Iterator[Finding]:
+    """Yields a fault for each patch whose target is gone, and then a count of the patches.
+
+    Patches of packages that are not installed are skipped. Without Keras 2, so are those that only
+    the TF1 API needs.
+    """
+    try:
+        from harness.legacy.tf1 import tpu
+
+        tpu.load_estimator_api(1)  # TPUEstimator can be imported only after this.
+        declared = patching.declared()
+    except Exception as error:
+        yield Finding("Patches", f"cannot be loaded: {error}", patching.REMEDY)
+        return
+    found = skipped = 0
+    for patch in declared:
+        is_installed = importlib.util.find_spec(patch.targets[0].partition(".")[0])
+        if not is_installed or (patch.when is patching.When.TF1 and not has_keras_2):
+            skipped += 1
+        elif fault := patch.fault():
+            yield Finding("Patches", fault, patching.REMEDY)
+        else:
+            found += 1
+    unchecked = f"; {skipped} are for packages that are not installed" * bool(skipped)
+    yield Finding("Patches", f"{found} of {len(declared)} have their targets{unchecked}")
 
 
 def _load_finding() -> Finding:
     start = load.Usage.now()
     time.sleep(_LOAD_SECONDS)
     share = load.share_of_others([load.Usage.now().since(start)])
-    remedy = "A job would be slower now, and its timings uneven. 'top' shows who they are."
+    remedy = (
+        "Training would be slow now, with uneven timings. 'top' shows which programs are running."
+    )
     state = f"other programs take {share:.0%} of the cores"
-    return Finding("Load", state, remedy if share >= load.BUSY else None, is_passing=True)
+    return Finding("Load", state, remedy if share >= load.BUSY else None, is_temporary=True)
 
 
 def _horovod_findings(gpus: int) -> Iterator[Finding]:
@@ -88,7 +130,11 @@ def _horovod_findings(gpus: int) -> Iterator[Finding]:
         state = str(error) if broken else "not installed, so only one process can train"
         yield Finding("Horovod", state, _BUILD)
         if toolchain.find_compiler() is None:
-            yield Finding("Compiler", "no C++ compiler for that build", toolchain.COMPILER_REMEDY)
+            yield Finding(
+                "Compiler",
+                "no C++ compiler was found to build Horovod with",
+                toolchain.COMPILER_REMEDY,
+            )
         return
     built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
     parts = ", ".join(f"{name} {'yes' if has else 'no'}" for name, has in built.items())
@@ -96,7 +142,11 @@ def _horovod_findings(gpus: int) -> Iterator[Finding]:
     if (mpi := toolchain.find_mpi()) and not built["MPI"]:
         yield Finding("MPI", f"{mpi} is installed, but Horovod was built without it", _BUILD)
     if gpus > 1 and not built["NCCL"]:
-        yield Finding("NCCL", "GPUs will communicate through the CPU", toolchain.NCCL_REMEDY)
+        yield Finding(
+            "NCCL",
+            "Horovod was built without it, so GPUs will communicate through the CPU",
+            toolchain.NCCL_REMEDY,
+        )
     if fault := patches.find_launcher_fault():
         yield Finding("horovodrun", *fault)
     launcher, folder = shutil.which("horovodrun"), Path(sys.executable).parent

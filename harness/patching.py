@@ -23,6 +23,10 @@ from typing import Any
 
 from harness.errors import InputError
 
+REMEDY = (
+    "Install a release of that package which harness supports, or update the patch as harness's "
+    "CONTRIBUTING.md describes."
+)
 _ABSENT = object()
 _DECLARED: list["Patch"] = []
 
@@ -68,8 +72,8 @@ class Patch:
         self.originals: dict[tuple[int, str], tuple[Any, Any]] = {}
         _DECLARED.append(self)
 
-    def check(self) -> None:
-        """Raises `InputError` if a target is gone. It imports the targets' modules."""
+    def fault(self) -> str | None:
+        """Returns a message if a target is gone, or else None. It imports the targets' modules."""
         for target in self.targets:
             needed = _split(target)[0] if self.is_new else target
             while "*" in needed:
@@ -77,12 +81,16 @@ class Patch:
             try:
                 resolve(needed)
             except (AttributeError, ImportError, KeyError) as error:
-                raise InputError(
-                    f"{self.module} patches {target}, which {_release(target)} does not have "
-                    f"({type(error).__name__}: {error}). The patch is for this: {self.reason} "
-                    "Install a release of that package which harness supports, or update the "
-                    "patch as harness's CONTRIBUTING.md describes."
-                ) from error
+                return (
+                    f"{_release(target)} has no {needed} ({type(error).__name__}: {error}), so "
+                    f'this patch in {self.module} cannot be applied: "{self.reason}"'
+                )
+        return None
+
+    def check(self) -> None:
+        """Raises `InputError` if a target is gone."""
+        if fault := self.fault():
+            raise InputError(f"{fault} {REMEDY}")
 
     def wrap(self, *wrappers: Callable[..., Any]) -> None:
         """Sends each call of a target function to `wrapper(original, *arguments, **keywords)`."""
@@ -135,12 +143,13 @@ class Patch:
             yield
 
     def _places(self, values: Sequence[Any]) -> list[tuple[Any, str, Any]]:
-        """Returns the owner, the key and the value for each target that is still unchanged."""
+        """Returns each target's owner, key and value, or nothing if the patch has been applied."""
+        if self.originals:
+            return []
         self.check()
         values = [*values] * len(self.targets) if len(values) == 1 else values
         pairs = zip(map(_split, self.targets), values, strict=True)
-        places = [(resolve(parent), key, value) for (parent, key), value in pairs]
-        return [place for place in places if (id(place[0]), place[1]) not in self.originals]
+        return [(resolve(parent), key, value) for (parent, key), value in pairs]
 
     def _claim(self, owner: Any, key: str) -> bool:
         """Records a place that is about to change. Returns False if this patch has changed it."""
@@ -177,7 +186,8 @@ def declared() -> list[Patch]:
             if b"\nfrom harness.patching import " in path.read_bytes():
                 parts = path.relative_to(package.parent).with_suffix("").parts
                 importlib.import_module(".".join(parts).removesuffix(".__init__"))
-    return sorted(_DECLARED, key=lambda patch: patch.module)
+    own = (patch for patch in _DECLARED if patch.module.startswith("harness."))
+    return sorted(own, key=lambda patch: patch.module)
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -216,7 +226,7 @@ def _release(target: str) -> str:
     """Returns the name and the version of the package that a target belongs to."""
     from importlib import metadata
 
-    package = target.removeprefix("sys.modules[").partition(".")[0].rstrip("]")
+    package = target.partition(".")[0]
     if package in sys.stdlib_module_names:
         return f"Python {sys.version.split()[0]}"
     with contextlib.suppress(metadata.PackageNotFoundError):

@@ -16,12 +16,7 @@ from harness.compat._devices import (
     pci_bus_id,
     use_only_gpu,
 )
-from harness.compat._estimator import (
-    change_training_specs,
-    is_canned,
-    load_estimator,
-    warm_start_settings,
-)
+from harness.compat._estimator import is_canned, load_estimator, warm_start_settings
 from harness.compat._gradients import changing_gradients
 from harness.compat._graphs import (
     extend_graph,
@@ -79,7 +74,6 @@ __all__ = [
     "Tensor",
     "Variable",
     "after_tracing",
-    "change_training_specs",
     "changing_gradients",
     "element_tensors",
     "enable_op_determinism",

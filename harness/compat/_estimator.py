@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import types
-from collections.abc import Callable
 from typing import Any
 
 from harness.patching import Patch, When, within
@@ -78,22 +77,6 @@ def is_canned(estimator: Any) -> bool:
 def warm_start_settings(estimator: Any) -> Any:
     """Returns an Estimator's `WarmStartSettings`, or None if it has none or is no Estimator."""
     return getattr(estimator, "_warm_start_settings", None)
-
-
-def change_training_specs(change: Callable[[Any, list[Any], Any], Any]) -> None:
-    """From now on every Estimator trains `change(itself, its input tensors, its spec)`."""
-    import tensorflow as tf
-
-    estimator = load_estimator()
-    original = estimator.Estimator._call_model_fn
-
-    def call_model_fn(self: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
-        # The model_fn may take things out of `features`.
-        inputs = tf.nest.flatten([features, labels])
-        spec = original(self, features, labels, mode, config)
-        return change(self, inputs, spec) if mode == estimator.ModeKeys.TRAIN else spec
-
-    estimator.Estimator._call_model_fn = call_model_fn
 
 
 def _restore_export_names() -> None:

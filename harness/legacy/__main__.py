@@ -4,7 +4,7 @@
     python -m harness.legacy [FLAGS] -m module [ARGS]
     python -m harness.legacy --check SCRIPT_OR_DIRECTORY... | -m module
 
-These flags come first. Everything after the script's name is the script's own.
+The flags below go before the script's name. Everything after that name is passed to the script.
 """
 
 import dataclasses
@@ -28,25 +28,47 @@ _LOG_START = dllogger.PREFIX.encode()
 
 
 def define_flags(flags: FlagSet) -> None:
-    flags.switch("tf2", False, "Keep TF2's API and behaviour, and only bring back tf.estimator.")
-    flags.switch("tune", True, "Choose oneDNN, the allocator and each rank's threads for speed.")
+    """Defines the flags of `harness.legacy`."""
+    flags.switch(
+        "tf2",
+        False,
+        "For a TensorFlow 2 script: keep TF2's API and behavior, and only restore tf.estimator.",
+    )
+    flags.switch(
+        "tune",
+        True,
+        "Speed up training on a CPU: turn on oneDNN, avoid its slow kernels, tune the memory "
+        "allocator, and share the cores among the ranks.",
+    )
     flags.text("throughput_log", None, "Log each Estimator's training speed to this DLLogger file.")
     flags.integer(
-        "throughput_every_steps", Options.throughput_every_steps, "Steps between its records."
+        "throughput_every_steps",
+        Options.throughput_every_steps,
+        "The number of steps between two records in --throughput_log.",
     )
     flags.switch(
         "checkpoint_on_sigterm",
         Options.checkpoint_on_sigterm,
-        "When a signal that the script does not handle stops an Estimator, save first.",
+        "Save a checkpoint before exiting if a stop signal, such as SIGTERM, arrives during "
+        "Estimator.train and the script has no handler for it.",
     )
-    flags.switch("cpu", False, "Show the script no GPU.")
-    flags.switch("check", False, "Run nothing. List what would not work in these sources.")
+    flags.switch("cpu", False, "Hide all GPUs from the script.")
+    flags.switch(
+        "check",
+        False,
+        "Do not run anything. List the imports and names that would fail in the given scripts or "
+        "directories.",
+    )
 
 
 def main(flags: Flags, command: Sequence[str]) -> None:
+    """Runs `command`, which is a script or `-m MODULE` with its arguments, or checks sources."""
     if not command:
-        wanted = "files or directories to --check" if flags.check else "a script, or -m MODULE"
-        raise InputError(f"give {wanted}. See 'python -m harness.legacy --help'.")
+        wanted = "--check needs files or directories" if flags.check else "no script was named"
+        raise InputError(
+            f"{wanted}. After the flags, give a path such as train.py, or -m MODULE. See "
+            "'python -m harness.legacy --help'."
+        )
     if flags.check:
         return report.check(command, flags.tf2)
     options = flagset.fill(Options, flags)
@@ -61,11 +83,14 @@ def main(flags: Flags, command: Sequence[str]) -> None:
 
 
 def _writable(name: str) -> str:
-    """The absolute path, because the script may change directory."""
+    """Checks that the file of --throughput_log can be appended to, and returns its absolute path.
+
+    The path must be absolute, because the script may change directory.
+    """
     path = Path(name).absolute()
     if "://" in name or (os.path.exists(path) and not os.path.isfile(path)):
         raise InputError(
-            f"--throughput_log={name} is not a local file. Give one, such as log.json."
+            f"--throughput_log={name} is not a local file. Pass a path such as log.json."
         )
     files.make_directory(path.parent, "--throughput_log")
     try:
@@ -73,15 +98,23 @@ def _writable(name: str) -> str:
             file.seek(0)
             start = file.read(len(_LOG_START))
     except OSError as error:
-        raise InputError(f"--throughput_log={name}: {error.strerror}. Give another.") from None
-    # Where its value was forgotten, the flag has taken the script's name.
+        raise InputError(
+            f"--throughput_log={name} cannot be written: {error.strerror}. Pass another path."
+        ) from None
+    # If the user forgot the flag's value, it has taken the script's name, and must not write there.
     if not _LOG_START.startswith(start):
-        raise InputError(f"--throughput_log={name} is not a DLLogger file. Give a new file's name.")
+        raise InputError(
+            f"--throughput_log={name} is not a DLLogger file, so no records can be added to it. "
+            "Pass the name of a new file, as in --throughput_log=log.json."
+        )
     return str(path)
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our flags, and the command. An unknown flag is an error, as it may be the script's."""
+    """Splits the command line into our flags and the script's command.
+
+    An unknown flag before the script's name is an error, since it may be meant for the script.
+    """
     known = FlagSet()
     define_flags(known)
     own: list[str] = []

@@ -1,4 +1,4 @@
-"""`AbsentModule`: a module of TensorFlow 1.15 that can be imported here, but not used."""
+"""Stands in for the modules of TensorFlow 1.15 that can be imported here, but not used."""
 
 import types
 from typing import Any, NoReturn
@@ -7,7 +7,14 @@ from harness.legacy import guards
 
 
 class AbsentModule(types.ModuleType):
-    """Scripts import much that a run never uses. This stands for such a module, or a name in it."""
+    """A removed module, or a name in one, that raises an error only when it is used.
+
+    Scripts import much that a run never uses, so importing it or subclassing it succeeds.
+
+    Args:
+        name: Its dotted name.
+        explanation: The message of the error, which says what to use instead.
+    """
 
     def __init__(self, name: str, explanation: str) -> None:
         super().__init__(name, explanation)

@@ -1,4 +1,4 @@
-"""Installs the import hooks that give a process the TF1 API."""
+"""Applies, in the right order, the patches that let a process run TF1 code."""
 
 import functools
 import importlib
@@ -20,6 +20,8 @@ from harness.legacy import (
     tuning,
 )
 from harness.legacy.options import Options
+from harness.legacy.tf1 import modules, sessions
+from harness.patching import Patch, When
 
 _RESTORERS = {
     "PIL.Image": old_python.restore_pillow,
@@ -35,138 +37,197 @@ _RESTORERS = {
     "yaml": old_python.restore_yaml,
 }
 
+_LIBRARY_HOOKS = Patch(
+    When.LEGACY,
+    "sys.meta_path",
+    "Adds import hooks that load `_pb2` files from an old `protoc`, offer Keras 2 as `keras`, find "
+    "the moved modules of SciPy and scikit-learn, and patch each library once it is imported.",
+)
+_KERAS_HOOK = Patch(
+    When.TF1, "sys.meta_path", "Adds an import hook that makes `keras` stand-alone Keras 2.2."
+)
+_SHIM_HOOK = Patch(
+    When.LEGACY,
+    "sys.meta_path",
+    "Adds an import hook that supplies `dllogger`, `sagemaker_tensorflow` and `smdistributed` if "
+    "the real packages are not installed.",
+)
+_OLD_MODULE_HOOK = Patch(
+    When.LEGACY, "sys.meta_path", "Adds an import hook for TensorFlow's modules that have moved."
+)
+_CONTRIB_HOOK = Patch(When.TF1, "sys.meta_path", "Adds an import hook for `tensorflow.contrib`.")
+_GONE_MODULE_HOOK = Patch(
+    When.LEGACY,
+    "sys.meta_path",
+    "Adds an import hook that lets TensorFlow's removed modules and `nvidia.dali` be imported but "
+    "not used. It reads the importing line, so that a `try` with a fallback still takes that.",
+)
+_SCRIPT_HOOKS = Patch(
+    When.SCRIPT,
+    "sys.meta_path",
+    "Adds import hooks that patch TensorFlow, Horovod and `numpy.zeros` only when the script "
+    "imports them, so that it can first set variables such as `CUDA_VISIBLE_DEVICES`.",
+)
+_PY_FUNC_PROMOTION = Patch(
+    When.LEGACY,
+    "tensorflow.python.ops.script_ops.FuncRegistry.__call__",
+    "With NumPy 2.1, turns on NumPy 1's type promotion in the thread that runs a `tf.py_func`.",
+)
+_FLAG_NAMES = Patch(
+    When.LEGACY,
+    "absl.flags.FLAGS[*].allow_override",
+    "Lets a script define a flag, such as `--log_dir`, that absl or TensorFlow now defines too.",
+)
+_MISSING_ESTIMATORS = Patch(
+    When.LEGACY,
+    (f"{api['tensorflow.estimator']}.__getattr__" for api in modules.API.values()),
+    "Says what to use instead of a removed name of `tf.estimator`, such as the boosted trees.",
+    is_new=True,
+)
+_TPU_RESOLVER = Patch(
+    When.TF1,
+    "tensorflow.compat.v1.distribute.cluster_resolver.TPUClusterResolver",
+    "Resolves any TPU's name to this machine, without asking a cloud service.",
+)
+_STEP_ORDER_IN_ESTIMATORS = Patch(
+    When.LEGACY,
+    sessions.CALL_MODEL_FN,
+    "Orders the reads of `global_step` in a train op against its increment, which would race.",
+)
+_STEP_ORDER_IN_SESSIONS = Patch(
+    When.LEGACY,
+    sessions.EXTEND_GRAPH,
+    "Orders the reads of `global_step` against its increment in a script that has no Estimator.",
+)
+_EMPTY_BATCHES = Patch(
+    When.SCRIPT,
+    sessions.RUN,
+    "With oneDNN, bypasses convolutions and pooling when an empty batch is fed, because oneDNN "
+    "returns a wrong shape or aborts.",
+)
+
 
 def activate_for_script() -> None:
-    """Each bridge is built when the script first imports what it concerns.
+    """Prepares a script's process, so that each library is patched when the script imports it.
 
     Until then the script can set variables, such as CUDA_VISIBLE_DEVICES, that libraries read once.
     """
-    _bridge_python(options := Options.from_environment())
+    _patch_python(options := Options.from_environment())
+    changes = {"horovod.tensorflow": _prepare_horovod}
     if options.tune:  # The script may run `from numpy import *` before it imports TensorFlow.
-        sys.meta_path.insert(0, importing.AfterImport({"numpy": lambda _: heap.keep_zeros_lazy()}))
-    sys.meta_path.insert(0, importing.AfterImport({"horovod.tensorflow": _prepare_horovod}))
-    sys.meta_path.insert(0, importing.FirstImport("tensorflow", _load_tensorflow_for_script))
+        changes["numpy"] = lambda _: heap.keep_zeros_lazy()
+    _SCRIPT_HOOKS.add_import_hooks(
+        importing.FirstImport("tensorflow", _load_tensorflow_for_script),
+        importing.AfterImport(changes),
+    )
 
 
-@functools.cache
 def activate() -> None:
-    """Gives this process, for good, what `harness.legacy` gives a script. It imports TensorFlow.
+    """Imports TensorFlow, and gives this process the TF1 API and old libraries, permanently.
 
-    Call it before the old code is imported, and before any graph is built.
+    `--tf1` calls this. Call it before the old code is imported, and before any graph is built.
     """
-    if "tensorflow.contrib" in sys.modules:  # This process runs under `harness.legacy`.
+    if "tensorflow.contrib" in sys.modules:  # This function or `harness.legacy` has done it.
         return
     os.environ.update(old_keras.environment())
-    _bridge_python(Options())
-    _bridge_tensorflow(Options())
-    _mend_step_races()
+    _patch_python(Options())
+    _patch_tensorflow(Options())
+    _order_global_step()
 
 
-def _bridge_python(options: Options) -> None:
+def _patch_python(options: Options) -> None:
     old_python.restore_standard_library()
-    keras = functools.partial(old_keras.module, version=2 if options.tf2 else 1)
-    sys.meta_path[:0] = [
+    keras_1, keras_2 = (functools.partial(old_keras.module, version=x) for x in (1, 2))
+    _LIBRARY_HOOKS.add_import_hooks(
         old_protos.OldProtos(),
-        importing.Renamed(old_keras.is_module, keras),
+        importing.Renamed(old_keras.is_module, keras_2),
         importing.Renamed(old_scipy.MODULES.get, old_scipy.moved_module),
         importing.AfterImport(_RESTORERS),
-    ]
-    sys.meta_path.append(importing.Shims())
+    )
+    if not options.tf2:
+        _KERAS_HOOK.add_import_hooks(importing.Renamed(old_keras.is_module, keras_1))
+    _SHIM_HOOK.add_import_hooks(importing.Shims(), last=True)
 
 
 def _load_tensorflow_for_script() -> None:
     if "harness.compat" in sys.modules:
-        # One of our own programs, which the script started.
+        # This is one of our own programs, which the script has started.
         importlib.import_module("tensorflow")
-        return
-    options = Options.from_environment()
-    _bridge_tensorflow(options)
-    _guard_training(options)
-    if options.tune:
-        tuning.apply()
-    _mend_step_races()
-    _avoid_onednns_faults()
-    # The script decides what is logged.
-    logging.getLogger("tensorflow").setLevel(logging.NOTSET)
+    else:
+        patch_tensorflow_for_script(Options.from_environment())
 
 
-def _bridge_tensorflow(options: Options) -> None:
-    from harness.compat import _tf1, _tf1_sessions, tf
-    from harness.legacy import automatic_precision
-    from harness.legacy.contrib import tpu
-
-    _tf1.restore_estimator()
-    if switch := old_numpy.switch_for_each_thread():
-        _tf1_sessions.before_py_funcs(switch)
-    sys.meta_path.insert(0, importing.OldModules(with_contrib=not options.tf2))
-    sys.meta_path.append(importing.GoneModules())
-    _yield_flag_names(tf.flags.FLAGS)
-    _explain_missing_estimators()
-    if not options.tf2:
-        tf.distribute.cluster_resolver.TPUClusterResolver = tpu.TPUClusterResolver
-        _tf1.become_tf1()
-        automatic_precision.follow_environment()
-
-
-def _mend_step_races() -> None:
-    from harness.compat import _tf1_sessions, change_training_specs, tf
-    from harness.graph_edits import rules
-    from harness.graph_edits.global_step import GlobalStepOrder
-
-    def mend(owner: Any, inputs: list[Any], spec: Any) -> Any:
-        rules.apply(tf.get_default_graph(), [GlobalStepOrder(spec)])
-        return spec
-
-    change_training_specs(mend)
-    _tf1_sessions.before_extending(
-        lambda graph, is_new: rules.apply(graph, [GlobalStepOrder()], is_new)
-    )
-
-
-def _avoid_onednns_faults() -> None:
-    """Also under --notune, since TensorFlow turns oneDNN on by itself on many processors."""
-    from harness.compat import _tf1_sessions, onednn_is_on
+def patch_tensorflow_for_script(options: Options) -> None:
+    """Imports TensorFlow, and applies all the patches of it that a script gets."""
+    _patch_tensorflow(options)
+    from harness.compat import onednn_is_on
     from harness.graph_edits import strided_gradients
-    from harness.legacy import empty_batches
-
-    strided_gradients.mend(also_in_plain_graphs=True)
-    if onednn_is_on():
-        _tf1_sessions.on_empty_feeds(empty_batches.bypass_kernels)
-
-
-def _guard_training(options: Options) -> None:
-    """What only a script gets. For a model under `harness.train`, the runner does all this."""
-    from harness.legacy import gpus, hooks, stopping
+    from harness.legacy import empty_batches, gpus, hooks, stopping
 
     gpus.prepare()
     if options.throughput_log:
         hooks.log_throughput(Path(options.throughput_log), options.throughput_every_steps)
     if options.checkpoint_on_sigterm:
         stopping.add_to_estimators()
+    if options.tune:
+        tuning.apply()
+    _order_global_step()
+    # These are needed under --notune too, since TensorFlow turns oneDNN on for many processors.
+    strided_gradients.mend(also_in_plain_graphs=True)
+    if onednn_is_on():
+        sessions.on_empty_feeds(_EMPTY_BATCHES, empty_batches.bypass_kernels)
+    # The script decides what is logged.
+    logging.getLogger("tensorflow").setLevel(logging.NOTSET)
+
+
+def _patch_tensorflow(options: Options) -> None:
+    """Applies the patches of TensorFlow that `harness.legacy` and `--tf1` share."""
+    from harness.compat import tf
+    from harness.legacy import automatic_precision
+    from harness.legacy.contrib import tpu
+    from harness.legacy.tf1 import api
+
+    api.restore_estimator()
+    if switch := old_numpy.switch_for_each_thread():
+        _PY_FUNC_PROMOTION.wrap(switch)
+    _OLD_MODULE_HOOK.add_import_hooks(importing.OldModules())
+    _GONE_MODULE_HOOK.add_import_hooks(importing.GoneModules(), last=True)
+    for module, flags in tf.flags.FLAGS.flags_by_module_dict().items():
+        for flag in flags if module.partition(".")[0] in ("absl", "tensorflow") else ():
+            _FLAG_NAMES.assign(flag, "allow_override", True)
+    _MISSING_ESTIMATORS.set(_refuse_estimator)
+    if not options.tf2:
+        _CONTRIB_HOOK.add_import_hooks(importing.Contrib())
+        _TPU_RESOLVER.set(tpu.TPUClusterResolver)
+        api.become_tf1()
+        automatic_precision.follow_environment()
+
+
+def _order_global_step() -> None:
+    from harness.compat import tf
+    from harness.graph_edits import rules
+    from harness.graph_edits.global_step import GlobalStepOrder
+
+    def edit(owner: Any, inputs: list[Any], spec: Any) -> Any:
+        rules.apply(tf.get_default_graph(), [GlobalStepOrder(spec)])
+        return spec
+
+    sessions.change_training_specs(_STEP_ORDER_IN_ESTIMATORS, edit)
+    sessions.before_extending(
+        _STEP_ORDER_IN_SESSIONS,
+        lambda graph, is_new: rules.apply(graph, [GlobalStepOrder()], is_new),
+    )
 
 
 def _prepare_horovod(hvd: Any) -> None:
-    # Importing it has imported TensorFlow. One of our own programs joins its ranks itself.
+    # Importing Horovod has imported TensorFlow, and for a script that has imported `gpus`. If it
+    # has not, this is one of our own programs, which joins its ranks itself.
     if "harness.legacy.gpus" in sys.modules:
         from harness.legacy import ranks
 
         ranks.prepare(hvd)
 
 
-def _explain_missing_estimators() -> None:
-    for version in (1, 2):
-        api: Any = sys.modules[f"tensorflow.compat.v{version}.estimator"]
-        api.__getattr__ = _refuse_estimator
-
-
 def _refuse_estimator(name: str) -> NoReturn:
     remedy = advice.NAMES.get(f"tensorflow.estimator.{name}", "")
     raise AttributeError(f"tf.estimator.{name} is not available. {remedy}".strip())
-
-
-def _yield_flag_names(flags: Any) -> None:
-    """A script may define a flag, such as --log_dir, that absl or TensorFlow has since taken."""
-    for module, defined in flags.flags_by_module_dict().items():
-        if module.partition(".")[0] in ("absl", "tensorflow"):
-            for flag in defined:
-                flag.allow_override = True

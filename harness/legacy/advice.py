@@ -1,8 +1,8 @@
-"""What to use in place of a name that is gone."""
+"""The remedies that error messages give for names of TensorFlow 1.15 that are gone."""
 
 _FEATURE_COLUMNS = "Use tf.feature_column."
 _PROBABILITY = "Use the tensorflow-probability package."
-_STATISTICS = "Remove it, and use TensorFlow's profiler."
+_STATISTICS = "Remove it from the script, and use TensorFlow's profiler."
 
 # By the name within tf.contrib. The longest match counts.
 CONTRIB = {
@@ -45,7 +45,7 @@ CONTRIB = {
     "saved_model": "Use tf.saved_model.",
     "signal": "Use tf.signal.",
     "slim": "Use the tf_slim package, or tf.layers.",
-    "stateless": "Use tf.random.stateless_uniform and its kin.",
+    "stateless": "Use tf.random.stateless_uniform and the other tf.random.stateless functions.",
     "summary": "Use tf.summary.",
     "tensor_forest": "Use the ydf package.",
     "tensorboard": "Use the tensorboard package's plugins.",
@@ -58,16 +58,16 @@ CONTRIB = {
 MODULES = {
     "nvidia": "Install DALI and its TensorFlow plugin, or let the script read with tf.data.",
     "tensorflow.examples": "Use tf.keras.datasets.",
-    "tensorflow": "It was private. Use its public name under tf.",
+    "tensorflow": "It was a private module of TensorFlow 1. Use the public tf API instead.",
     "tensorflow.models": "Copy what you need from the tensorflow/models repository.",
 }
 
-# The public names of TensorFlow 1.15 that have no bridge.
+# The public names of TensorFlow 1.15 that we do not restore.
 NAMES = {
     "tensorflow.data.experimental.CheckpointInputPipelineHook": (
         "Use tf.data.experimental.make_saveable_from_iterator."
     ),
-    "tensorflow.data.experimental.MapVectorizationOptions": "Remove it.",
+    "tensorflow.data.experimental.MapVectorizationOptions": "Remove it from the script.",
     "tensorflow.data.experimental.StatsAggregator": _STATISTICS,
     "tensorflow.data.experimental.StatsOptions": _STATISTICS,
     "tensorflow.data.experimental.bytes_produced_stats": _STATISTICS,
@@ -77,6 +77,6 @@ NAMES = {
     "tensorflow.estimator.BoostedTreesRegressor": "Use the ydf package.",
     "tensorflow.estimator.tpu.experimental": "TPU embeddings need a TPU. " + _FEATURE_COLUMNS,
     "tensorflow.keras.mixed_precision.experimental": "Use tf.keras.mixed_precision.",
-    "tensorflow.lite.experimental.get_potentially_supported_ops": "Remove it.",
+    "tensorflow.lite.experimental.get_potentially_supported_ops": "Remove it from the script.",
     "tensorflow.lite.experimental.nn": "Use tf.keras.layers.LSTM.",
 }

@@ -1,4 +1,4 @@
-"""The variables with which NVIDIA's containers turned on mixed precision and loss scaling."""
+"""Supports TF_ENABLE_AUTO_MIXED_PRECISION, which turned on float16 in NVIDIA's containers."""
 
 import functools
 import inspect
@@ -6,34 +6,49 @@ import logging
 import os
 from typing import Any
 
-from harness.compat import Tensor, _tf1_private, tf
+from harness.compat import Tensor, tf
 from harness.optim import sparse
 from harness.optim.loss_scale import ScalingPolicy, all_finite
+from harness.patching import Patch, When
 
 log = logging.getLogger("tensorflow")
 
 _VARIABLE = "TF_ENABLE_AUTO_MIXED_PRECISION"
 _FIRST_SCALE, _POLICY = 2.0**15, ScalingPolicy(good_steps=2000)
 
+_GRAPH_REWRITE = Patch(
+    When.TF1,
+    "tensorflow.python.training.experimental.mixed_precision_global_state"
+    ".is_mixed_precision_graph_rewrite_enabled",
+    f"Turns on Grappler's float16 rewrite in each new session if `{_VARIABLE}` is set.",
+)
+_LOSS_SCALING = Patch(
+    When.TF1,
+    "tensorflow.compat.v1.train.Optimizer.compute_gradients",
+    f"Scales the loss, and makes the optimizer skip updates that overflow, if `{_VARIABLE}` is "
+    "set. It does nothing if a class with `LossScale` in its name is on the call stack.",
+)
+
 
 def follow_environment() -> None:
-    """Scripts set the variables as they run, so they are read at each session and optimizer."""
-    _tf1_private.rewrite_to_float16_when(functools.partial(_is_on, "GRAPH_REWRITE"))
-    original = tf.train.Optimizer.compute_gradients
+    """Makes sessions and optimizers obey TF_ENABLE_AUTO_MIXED_PRECISION from now on.
 
-    @functools.wraps(original)
-    def compute_gradients(self: Any, loss: Any, *arguments: Any, **options: Any) -> Any:
-        if not _is_on("LOSS_SCALING") or tf.executing_eagerly() or _is_scaled_by_caller():
-            return original(self, loss, *arguments, **options)
-        scaler = getattr(self, "_automatic_scaler", None)
-        if scaler is None or scaler.graph is not tf.get_default_graph():
-            scaler = self._automatic_scaler = _Scaler(self)
-        scale = scaler.scale()
-        loss = tf.convert_to_tensor(loss() if callable(loss) else loss)
-        pairs = original(self, sparse.times(loss, scale), *arguments, **options)
-        return [(x if x is None else sparse.times(x, 1 / scale), variable) for x, variable in pairs]
+    Scripts set the variable as they run, so it is read again for each session and each gradient.
+    """
+    _GRAPH_REWRITE.wrap(lambda is_enabled: is_enabled() or _is_on("GRAPH_REWRITE"))
+    _LOSS_SCALING.wrap(_scaled_gradients)
 
-    tf.train.Optimizer.compute_gradients = compute_gradients
+
+def _scaled_gradients(original: Any, self: Any, loss: Any, *arguments: Any, **options: Any) -> Any:
+    if not _is_on("LOSS_SCALING") or tf.executing_eagerly() or _is_scaled_by_caller():
+        return original(self, loss, *arguments, **options)
+    scaler = getattr(self, "_automatic_scaler", None)
+    if scaler is None or scaler.graph is not tf.get_default_graph():
+        scaler = self._automatic_scaler = _Scaler(self)
+    scale = scaler.scale()
+    loss = tf.convert_to_tensor(loss() if callable(loss) else loss)
+    pairs = original(self, sparse.times(loss, scale), *arguments, **options)
+    return [(x if x is None else sparse.times(x, 1 / scale), variable) for x, variable in pairs]
 
 
 def _is_on(part: str) -> bool:
@@ -42,7 +57,10 @@ def _is_on(part: str) -> bool:
 
 
 def _is_scaled_by_caller() -> bool:
-    """Two scales would fight, so a script's own LossScaleOptimizer wins."""
+    """Returns whether a loss-scaling optimizer is asking for the gradients, and so scales them.
+
+    Scripts carry their own copies of such classes, so only the class's name can identify one.
+    """
     callers = (record.frame.f_locals.get("self") for record in inspect.stack(0))
     return any("LossScale" in type(caller).__name__ for caller in callers)
 

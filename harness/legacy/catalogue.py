@@ -1,15 +1,11 @@
-"""Answers what an old name means today, for the import hooks and for `--check` alike."""
+"""Looks up what a name of TensorFlow 1.15 is today, for the import hooks and for `--check`."""
 
 import difflib
 import functools
-import runpy
-from pathlib import Path
 
 from harness.legacy import advice
 from harness.legacy.contrib import names
-
-# Importing that package would import TensorFlow.
-_MODULES = runpy.run_path(str(Path(__file__).parents[1] / "compat/_tf1_modules.py"))
+from harness.legacy.tf1 import modules
 
 CONTRIB = "tensorflow.contrib"
 SHIMS = {
@@ -24,39 +20,43 @@ OUTSIDE_CONTRIB = {
     "tensorflow.examples.tutorials.mnist.input_data": "harness.legacy.contrib.learn.mnist",
     "tensorflow.tools.graph_transforms": "harness.legacy.contrib.graph_transforms",
 }
-SOURCES: dict[str, str] = {
-    f"{CONTRIB}.{name}": source for name, source in (names.SOURCES | _MODULES["CONTRIB"]).items()
-}
+SOURCES = {f"{CONTRIB}.{name}": source for name, source in names.SOURCES.items()}
 
 
 def is_within(name: str, package: str) -> bool:
+    """Returns whether a dotted name is `package` itself or lies inside it."""
     return f"{name}.".startswith(f"{package}.")
 
 
 def is_contrib(name: str) -> bool:
+    """Returns whether a dotted name is `tensorflow.contrib` or lies inside it."""
     return is_within(name, CONTRIB)
 
 
 def is_private(name: str) -> bool:
-    return any(is_within(name, package) for package in _MODULES["PRIVATE_PACKAGES"])
+    """Returns whether a dotted name lies in a private package, such as `tensorflow.core`."""
+    return any(is_within(name, package) for package in modules.PRIVATE_PACKAGES)
 
 
 def is_private_keras(name: str) -> bool:
+    """Returns whether a name lies in a private module that we make offer the public layers."""
     return any(
-        is_within(name, module)
-        for module in (*_MODULES["PRIVATE_KERAS"], *_MODULES["PRIVATE_LAYERS"])
+        is_within(name, module) for module in (*modules.PRIVATE_KERAS, *modules.PRIVATE_LAYERS)
     )
 
 
 def api_location(name: str, version: int) -> str | None:
-    """The installed name that a public one comes from, unless it is only added at run time."""
-    if any(is_within(name, f"tensorflow.{added}") for added in _MODULES["ADDED"][version]):
+    """Returns where a public name of TF1's or TF2's API lies in the installed files.
+
+    Returns None for a name that is only added at run time, and so is in no file.
+    """
+    if any(is_within(name, f"tensorflow.{added}") for added in modules.ADDED[version]):
         return None
-    return _translate(name, _MODULES["API"][version])
+    return _translate(name, modules.API[version])
 
 
 def prefixes(name: str) -> list[str]:
-    """The name itself, and then each package above it."""
+    """Returns a dotted name and each package above it: `a.b.c`, `a.b`, `a`."""
     parts = name.split(".")
     return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
 
@@ -67,59 +67,62 @@ def _translate(name: str, table: dict[str, str]) -> str | None:
 
 
 def new_name(module: str) -> str | None:
-    return _translate(module, _MODULES["MOVED"])
+    """Returns today's name of a module that has moved since TensorFlow 1.15, or else None."""
+    return _translate(module, modules.MOVED)
 
 
 def moved_within(package: str) -> list[str]:
-    """The modules of a moved package that did not go along with it."""
-    return [name for name in _MODULES["MOVED"] if name.rpartition(".")[0] == package]
+    """Returns the old names of a moved package's modules that were renamed or went elsewhere."""
+    return [name for name in modules.MOVED if name.rpartition(".")[0] == package]
 
 
 def leads_to_own(name: str) -> bool:
-    """Whether it is one of the lost packages above a module that we rebuild."""
+    """Returns whether a name is a removed package that contains a module which we rebuild."""
     return existed(name) and any(is_within(own, name) for own in OUTSIDE_CONTRIB)
 
 
 def keras_name(name: str) -> str | None:
-    """For a lost module of TensorFlow's private Keras, its name in stand-alone Keras."""
-    return _translate(name, _MODULES["MOVED_TO_KERAS"])
+    """Returns the stand-alone Keras name of a module that TensorFlow's private Keras has lost."""
+    return _translate(name, modules.MOVED_TO_KERAS)
 
 
 def existed(name: str) -> bool:
-    """Whether it lies in a module that TensorFlow 1.15 had and today's lacks."""
+    """Returns whether a name lies in a module that TensorFlow 1.15 had and today's lacks."""
     if is_contrib(name):
         return name.removeprefix(f"{CONTRIB}.").partition(".")[0] in names.PACKAGES
     if name == "nvidia" or is_within(name, "nvidia.dali"):  # NVIDIA's containers had it.
         return True
-    return name.startswith("tensorflow.") and not _MODULES["GONE"].isdisjoint(prefixes(name))
+    return name.startswith("tensorflow.") and not modules.GONE.isdisjoint(prefixes(name))
 
 
 def _canonical(name: str) -> str:
-    """A module inside one of contrib's packages stands for that package."""
+    """Shortens a long path in contrib: `rnn.python.ops.rnn_cell.X` becomes `rnn.X`."""
     while (inner := _translate(name, SOURCES)) and is_contrib(inner):
         name = inner
     return name
 
 
 def source(name: str) -> str | None:
-    """Where a name of contrib comes from. None for a package of such names."""
+    """Returns the dotted name that supplies a name of contrib, or None for a package of contrib."""
     canonical = _canonical(name)
     return _translate(canonical, SOURCES) or (canonical if canonical != name else None)
 
 
 @functools.cache
 def members(package: str) -> list[str]:
+    """Returns the names that we offer directly inside a package of `tensorflow.contrib`."""
     inside = (name[len(package) + 1 :] for name in SOURCES if name.startswith(f"{package}."))
     return sorted({name.partition(".")[0] for name in inside})
 
 
 def offers(name: str) -> bool:
+    """Returns whether we offer this dotted name of `tensorflow.contrib`."""
     name = _canonical(name)
     return bool(_translate(name, SOURCES) or members(name))
 
 
 def explain(name: str) -> str:
-    """Why a name is missing, and what to use."""
+    """Returns the error message for a name that is not available, with what to use instead."""
     if not is_contrib(name):
         known = next(prefix for prefix in prefixes(name) if prefix in advice.MODULES)
         return f"{name} is not available. {advice.MODULES[known]}"

@@ -19,9 +19,15 @@ _MISHANDLES_EMPTY_BATCHES = re.compile(r"Conv\dD|DepthwiseConv2d|(Max|Avg)Pool(3
 def bypass_kernels(
     feeds: Mapping[Tensor, Any], fetched: Sequence[Any]
 ) -> tuple[dict[Tensor, Any], list[Any]]:
-    """For a run of the ops `fetched` with an empty feed: the feeds to add, and the ops to add.
+    """Works out how a `session.run` with an empty feed can avoid oneDNN's faulty kernels.
 
-    The added ops are those that only a bypassed op needed, which may have side effects.
+    Args:
+        feeds: The run's feeds.
+        fetched: The ops that it fetches.
+
+    Returns:
+        More feeds, which supply the outputs of the ops to bypass, and more ops to run. Those are
+        the inputs of the bypassed ops, which must still run in case they have side effects.
     """
     suspects = [
         op
@@ -60,7 +66,7 @@ def _ancestors(fetched: Sequence[Any], feeds: Mapping[Tensor, Any]) -> Iterator[
 
 
 def _with_fed_shapes(graph: Any, feeds: Mapping[Tensor, Any]) -> Any:
-    """A scratch copy of the graph, in which TensorFlow has inferred shapes from the fed values."""
+    """Returns a scratch copy of the graph, with shapes inferred from those of the fed values."""
     with tf.Graph().as_default() as shaped:
         with tf.name_scope("harness_fed"):
             inputs = {x.name: tf.placeholder(x.dtype, np.shape(feeds[x])) for x in feeds}

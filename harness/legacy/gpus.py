@@ -1,28 +1,43 @@
-"""Keeps a script's float32 exact on a GPU, and refuses to train beside a GPU that cannot work."""
+"""Turns off TF32 for a script, and stops it from training on the CPU because a GPU is unusable."""
 
 import functools
 from typing import Any
 
-from harness.compat import Session, _tf1_sessions, tf
+from harness.compat import Session, tf
 from harness.host import gpu_faults
 from harness.legacy.refusals import ending_script
+from harness.legacy.tf1 import sessions
 from harness.nn.dependencies import ancestors
+from harness.patching import Patch, When
+
+_SESSIONS = Patch(
+    When.SCRIPT,
+    sessions.RUN_OR_MAKE_CALLABLE,
+    "Ends the script with an error if a session computes gradients while the machine has a GPU "
+    "that TensorFlow cannot use. It would otherwise train on the CPU without notice.",
+)
+_TAPES = Patch(
+    When.SCRIPT,
+    "tensorflow.GradientTape.__enter__",
+    "Ends the script with an error if eager code trains beside a GPU that TensorFlow cannot use.",
+)
 
 
 def prepare() -> None:
-    """The script may still set CUDA_VISIBLE_DEVICES, so GPUs are looked for only as it trains."""
+    """Turns off TF32, and arranges for the GPUs to be checked when the script starts to train.
+
+    They cannot be checked now, because the script may still set CUDA_VISIBLE_DEVICES.
+    """
     # TensorFlow 1 had no TF32, which keeps only 10 bits of each matmul's inputs.
     tf.config.experimental.enable_tensor_float_32_execution(False)
-    _tf1_sessions.before_running(_check_session)
-    enter = tf.GradientTape.__enter__
+    sessions.before_running(_SESSIONS, _check_session)
+    _TAPES.wrap(_check_tape)
 
-    @functools.wraps(enter)
-    def check_and_enter(tape: Any) -> Any:
-        if tf.executing_eagerly_outside_functions() and _has_fault():
-            _refuse()
-        return enter(tape)
 
-    tf.GradientTape.__enter__ = check_and_enter
+def _check_tape(enter: Any, tape: Any) -> Any:
+    if tf.executing_eagerly_outside_functions() and _has_fault():
+        _refuse()
+    return enter(tape)
 
 
 def _check_session(session: Session, config: Any, fetched: list[Any]) -> None:

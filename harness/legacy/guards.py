@@ -1,4 +1,4 @@
-"""Tells from its source whether code has another way when a name is missing."""
+"""Reads a script's source to tell whether it has a fallback for a name that is missing."""
 
 import ast
 import dis
@@ -15,19 +15,19 @@ _MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "harness.legacy")
 
 
 class Site(NamedTuple):
-    """The place in a script that is asking for a name right now."""
+    """Describes the line of a script that is importing or looking up a name right now."""
 
-    # Inside a `try` that recovers.
+    # Whether it is inside a `try` that has a fallback.
     is_guarded: bool
-    # Written as `package.name`, where `hasattr` or an import would not be.
+    # Whether the name is written as `package.name`, and not passed to `hasattr` or imported.
     is_attribute: bool
     is_base_class: bool
 
 
 def fallbacks(block: ast.Try) -> list[ast.ExceptHandler]:
-    """The handlers that go on without a missing name.
+    """Returns the `except` clauses of a `try` that let the code go on if a name is missing.
 
-    A broad one around a loop or a `with` does not count, since it is there to report errors.
+    `except Exception` around a loop or a `with` does not count, since it is there to report errors.
     """
     inside = (node for statement in block.body for node in ast.walk(statement))
     is_long = any(isinstance(node, ast.For | ast.While | ast.With) for node in inside)
@@ -49,6 +49,7 @@ def _ends(handler: ast.ExceptHandler) -> bool:
 
 
 def site() -> Site:
+    """Describes the nearest line on the call stack outside the import system and this package."""
     frame = sys._getframe(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
         frame = frame.f_back
@@ -59,7 +60,7 @@ def site() -> Site:
 
 @functools.cache
 def _marked_lines(path: str) -> tuple[set[int], set[int]]:
-    """The lines that are guarded, and those that name a base class."""
+    """Returns a file's line numbers inside a `try` with a fallback, and those of base classes."""
     guarded: set[int] = set()
     bases: set[int] = set()
     try:

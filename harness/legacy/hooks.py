@@ -5,22 +5,32 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from harness.compat import Session, Tensor, change_training_specs, tf
+from harness.compat import Session, Tensor, tf
+from harness.legacy.tf1 import sessions
 from harness.logs import dllogger
 from harness.logs.clock import Clock
 from harness.nn.dependencies import EXCHANGES
+from harness.patching import Patch, When
+
+_THROUGHPUT = Patch(
+    When.SCRIPT,
+    sessions.CALL_MODEL_FN,
+    "With `--throughput_log`, adds a hook that logs the training speed.",
+)
 
 
 def log_throughput(path: Path, every: int) -> None:
+    """Makes each Estimator append its speed to the DLLogger file `path`, every `every` steps."""
+
     def add_hook(owner: Any, inputs: list[Tensor], spec: Any) -> Any:
         hook = _ThroughputHook(inputs, spec.loss, path, every)
         return spec._replace(training_hooks=[*spec.training_hooks, hook])
 
-    change_training_specs(add_hook)
+    sessions.change_training_specs(_THROUGHPUT, add_hook)
 
 
 def horovod_of_graph() -> Any:
-    """Horovod, if it has several ranks and all train the default graph together, or else None."""
+    """Returns Horovod if it has several ranks that all train the default graph, or else None."""
     graph, hvd = tf.get_default_graph(), sys.modules.get("horovod.tensorflow")
     if hvd is None or not hvd.is_initialized() or hvd.size() == 1:
         return None
@@ -33,6 +43,8 @@ def horovod_of_graph() -> Any:
 
 
 class _ThroughputHook(tf.train.SessionRunHook):
+    """Logs the loss, steps per second and examples per second of all ranks, on rank 0."""
+
     def __init__(self, inputs: list[Any], loss: Tensor, path: Path, every: int) -> None:
         self._inputs, self._loss, self._path, self._every = inputs, loss, path, every
 

@@ -1,4 +1,4 @@
-"""Import hooks that answer to old module names."""
+"""Import hooks that supply modules under their old names, and patch libraries as they load."""
 
 import functools
 import importlib
@@ -13,10 +13,21 @@ from typing import Any
 
 from harness.legacy import catalogue, guards
 from harness.legacy.absent import AbsentModule
+from harness.patching import Patch, When
+
+_OLD_MEMBERS = Patch(
+    When.LEGACY,
+    ["tensorflow.python.trackable.*", "tensorflow_estimator.python.estimator.keras"],
+    "When a moved package is imported by its old name, gives it the submodules that it had then.",
+    is_new=True,
+)
 
 
 class _Substitute(importlib.abc.Loader):
-    """Python gives the importer whatever `sys.modules` holds once the loader is done."""
+    """A module loader that gives the importer whatever object `make` returns.
+
+    It relies on Python returning what `sys.modules` holds once a loader has finished.
+    """
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make = make
@@ -27,7 +38,7 @@ class _Substitute(importlib.abc.Loader):
 
 
 class FirstImport(importlib.abc.MetaPathFinder):
-    """An import hook that leaves the first import of a package to `load`."""
+    """An import hook that calls `load` in place of the first import of a package."""
 
     def __init__(self, package: str, load: Callable[[], None]) -> None:
         self._package, self._load, self._waiting = package, load, True
@@ -44,17 +55,21 @@ class FirstImport(importlib.abc.MetaPathFinder):
         return sys.modules[self._package]
 
 
-class OldModules(importlib.abc.MetaPathFinder):
-    """An import hook for `tensorflow.contrib`, and for the modules that have moved."""
-
-    def __init__(self, with_contrib: bool) -> None:
-        self._with_contrib = with_contrib
+class Contrib(importlib.abc.MetaPathFinder):
+    """An import hook for `tensorflow.contrib` and the modules inside it."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if self._with_contrib and catalogue.is_contrib(name):
-            if not catalogue.offers(name):
-                return _absent(name)
-            return ModuleSpec(name, _Substitute(functools.partial(_offered, name)))
+        if not catalogue.is_contrib(name):
+            return None
+        if not catalogue.offers(name):
+            return _absent(name)
+        return ModuleSpec(name, _Substitute(functools.partial(_offered, name)))
+
+
+class OldModules(importlib.abc.MetaPathFinder):
+    """An import hook for TensorFlow's modules that have moved, or that we rebuild."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if (moved := catalogue.new_name(name)) and importlib.util.find_spec(moved):
             return ModuleSpec(name, _Substitute(functools.partial(_moved, name, moved)))
         if name in catalogue.OUTSIDE_CONTRIB or catalogue.leads_to_own(name):
@@ -65,7 +80,7 @@ class OldModules(importlib.abc.MetaPathFinder):
 
 
 class GoneModules(importlib.abc.MetaPathFinder):
-    """An import hook for TensorFlow's other lost modules. It is asked last."""
+    """An import hook that supplies an `AbsentModule` for a removed module. It must come last."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name == "nvidia":  # Libraries look in it for CUDA, and must find it empty.
@@ -74,7 +89,12 @@ class GoneModules(importlib.abc.MetaPathFinder):
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
-    """An import hook that passes each module of a table to its function, once it has loaded."""
+    """An import hook that calls a function with a module as soon as that has been imported.
+
+    Args:
+        changes: The function for each module's name. Those of modules that are already imported
+            are called at once.
+    """
 
     def __init__(self, changes: Mapping[str, Callable[[Any], None]]) -> None:
         self._waiting = dict(changes)
@@ -94,7 +114,7 @@ class AfterImport(importlib.abc.MetaPathFinder):
 
 
 class Renamed(importlib.abc.MetaPathFinder):
-    """An import hook for modules that `make` builds, where `has` knows their name."""
+    """An import hook that supplies `make(name)` for each module name for which `has` is true."""
 
     def __init__(self, has: Callable[[str], object], make: Callable[[str], Any]) -> None:
         self._has, self._make = has, make
@@ -106,7 +126,7 @@ class Renamed(importlib.abc.MetaPathFinder):
 
 
 class Shims(importlib.abc.MetaPathFinder):
-    """An import hook for packages that we replace. It is asked last, so a real package wins."""
+    """An import hook for our stand-ins, such as `dllogger`. It comes last, so real packages win."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         # A real package's submodules have a path to be looked for in.
@@ -133,7 +153,7 @@ def _moved(old_name: str, name: str) -> Any:
     # `from package import x` would look for these under the package's new name.
     for stray in catalogue.moved_within(old_name):
         found = importlib.import_module(catalogue.new_name(stray) or stray)
-        setattr(module, stray.rpartition(".")[2], found)
+        _OLD_MEMBERS.assign(module, stray.rpartition(".")[2], found)
     return module
 
 
@@ -151,7 +171,7 @@ def _shim(name: str) -> Any:
 
 
 def _offered(name: str) -> Any:
-    """What a name in `tf.contrib` stands for."""
+    """Returns the module, class or function that a name in `tf.contrib` stands for."""
     source = catalogue.source(name)
     if source is None:
         package = _package(name)
@@ -160,7 +180,9 @@ def _offered(name: str) -> Any:
         package.__getattr__ = functools.partial(_member, name)
         return package
     if catalogue.is_within(source, "tf_slim") and importlib.util.find_spec("tf_slim") is None:
-        raise ImportError(f"{name} needs the 'legacy' extra. Run 'pip install tf-slim'.")
+        raise ImportError(
+            f"{name} needs tf-slim, which is not installed. Run 'pip install tf-slim'."
+        )
     if public := source.partition("tf.")[2] if source.startswith("tf.") else "":
         return functools.reduce(getattr, public.split("."), sys.modules["tensorflow.compat.v1"])
     return pkgutil.resolve_name(source)

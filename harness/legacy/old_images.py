@@ -1,4 +1,7 @@
-"""The image functions of `scipy.misc`. All but `imread` stretch other types to 0..255 first."""
+"""The image functions that `scipy.misc` had, with their original arguments.
+
+Those that take an array first scale it to the range 0 to 255, unless its type is uint8.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "cubic": 3}
 
 
 def bytescale(data: Any, cmin: Any = None, cmax: Any = None, high: int = 255, low: int = 0) -> Any:
+    """Scales an array so that `cmin` to `cmax` becomes `low` to `high`, and returns it as uint8."""
     if data.dtype == np.uint8:
         return data
     least = data.min() if cmin is None else cmin
@@ -18,6 +22,7 @@ def bytescale(data: Any, cmin: Any = None, cmax: Any = None, high: int = 255, lo
 
 
 def fromimage(im: Any, flatten: bool = False, mode: str | None = None) -> Any:
+    """Returns a Pillow image as an array. `flatten` converts it to one channel of floats."""
     if mode is None and im.mode == "P":
         mode = "RGBA" if "transparency" in im.info else "RGB"
     image = im.convert(mode) if mode else im
@@ -36,13 +41,17 @@ def toimage(
     mode: str | None = None,
     channel_axis: int | None = None,
 ) -> Any:
+    """Returns an array as a Pillow image, scaled as by `bytescale`."""
     data = np.asarray(arr)
     if data.ndim == 2 and mode == "F":
         return Image.fromarray(data.astype(np.float32))
     if data.ndim == 3 and channel_axis is None:
         channel_axis = next((data.shape.index(n) for n in (3, 4) if n in data.shape), None)
     if data.ndim != 2 and (data.ndim != 3 or channel_axis is None):
-        raise ValueError(f"An array of shape {data.shape} is no grey or colour image.")
+        raise ValueError(
+            f"An array of shape {data.shape} is not an image. Pass one with 2 dimensions, or one "
+            "with 3 dimensions of which one has 3 or 4 channels."
+        )
     pixels = bytescale(data, cmin, cmax, high, low)
     if data.ndim == 3:
         pixels = np.moveaxis(pixels, channel_axis or 0, -1)
@@ -54,22 +63,25 @@ def toimage(
 
 
 def imread(name: Any, flatten: bool = False, mode: str | None = None) -> Any:
+    """Reads an image file as an array. `flatten` converts it to one channel of floats."""
     with Image.open(name) as image:
         return fromimage(image, flatten, mode)
 
 
 def imsave(name: Any, arr: Any, format: str | None = None) -> None:
+    """Writes an array as an image file."""
     toimage(arr, channel_axis=2).save(name, format)
 
 
 def imresize(arr: Any, size: Any, interp: str = "bilinear", mode: str | None = None) -> Any:
-    """`size` is a percentage as an int, a fraction as a float, or (height, width)."""
+    """Resizes an image to `size`: a percentage (int), a fraction (float), or (height, width)."""
     image = toimage(arr, mode=mode)
     if np.isscalar(size):
         factor = size / 100 if isinstance(size, int | np.integer) else size
-        size = [side * factor for side in image.size[::-1]]
+        size = [length * factor for length in image.size[::-1]]
     return fromimage(image.resize((int(size[1]), int(size[0])), _FILTERS[interp]))
 
 
 def imrotate(arr: Any, angle: float, interp: str = "bilinear") -> Any:
+    """Returns an image rotated counterclockwise by `angle` degrees."""
     return fromimage(toimage(arr).rotate(angle, _FILTERS[interp]))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
+from harness.patching import Patch, When, resolve
 
 # Modules of Keras 2.2, whose names have gone up into their package.
 _FLATTENED = {
@@ -41,6 +42,22 @@ _DEFAULTS = {
     "Adamax": {"learning_rate": 0.002},
     "Nadam": {"learning_rate": 0.002},
 }
+
+_LAYER_NAMES = Patch(
+    When.TF1,
+    (
+        f"tf_keras.src.engine.{x}.Layer._init_set_name.__defaults__"
+        for x in ("base_layer", "base_layer_v1")
+    ),
+    "Once `keras.models` or `keras.optimizers` is imported, numbers the layers as stand-alone "
+    "Keras did: the first is `dense_1`, and not `dense`.",
+)
+_OPTIMIZER_DEFAULTS = Patch(
+    When.TF1,
+    (f"tf_keras.optimizers.legacy.{name}.__init__.__defaults__" for name in _DEFAULTS),
+    "Once `keras.models` or `keras.optimizers` is imported, gives these optimizers the default "
+    "arguments of stand-alone Keras.",
+)
 
 
 def environment() -> dict[str, str]:
@@ -106,10 +123,9 @@ def _member(package: str, sources: list[Any], name: str) -> Any:
 
 def _use_stand_alone_defaults() -> None:
     """They are set on the classes, so that an optimizer that is named in a string has them too."""
-    for module in ("base_layer", "base_layer_v1"):  # Its first layer was dense_1, and not dense.
-        layer = importlib.import_module(f"tf_keras.src.engine.{module}").Layer
-        layer._init_set_name.__defaults__ = (False,)
+    _LAYER_NAMES.set((False,))
     for name, defaults in _DEFAULTS.items():
-        initialize = getattr(importlib.import_module("tf_keras.optimizers.legacy"), name).__init__
+        initialize = resolve(f"tf_keras.optimizers.legacy.{name}.__init__")
         known = list(inspect.signature(initialize).parameters.values())[1:-1]
-        initialize.__defaults__ = tuple(defaults.get(x.name, x.default) for x in known)
+        values = tuple(defaults.get(x.name, x.default) for x in known)
+        _OPTIMIZER_DEFAULTS.assign(initialize, "__defaults__", values)

@@ -1,18 +1,17 @@
-"""NumPy as it was in TensorFlow 1's day."""
+"""Restores the names and the behavior that NumPy had in the days of TensorFlow 1."""
 
 import ctypes
 import functools
 import gc
 import importlib
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterator, ValuesView
 from typing import Any
 
 from harness.errors import InputError
 from harness.legacy import refusals
-from harness.legacy.old_python import add_names
+from harness.patching import Patch, When, within
 
 _BUILTINS = {"unicode": str, "long": int} | {
     kind.__name__: kind for kind in (bool, complex, float, int, object, str)
@@ -42,29 +41,73 @@ _RENAMED = {
     "typeDict": "sctypeDict",
     "unicode_": "str_",
 }
-# Those that old scripts give rows of different lengths.
-_TAKE_RAGGED = "array_split delete ndim save savez savez_compressed shape size split take"
-NAMES = {*_BUILTINS, *_RENAMED, "NINF", "alen", "asfarray", "asscalar", "in1d", "rank", "warnings"}
+_REMOVED = ("NINF", "alen", "asfarray", "asscalar", "in1d", "rank", "warnings")
+NAMES = (*_BUILTINS, *_RENAMED, *_REMOVED)
+
+_OLD_NAMES = Patch(
+    When.LEGACY, within("numpy", NAMES), "Restores names that NumPy has removed.", is_new=True
+)
+_RAGGED_ROWS = Patch(
+    When.LEGACY,
+    within(
+        "numpy",
+        """array asanyarray asarray array_split delete ndim save savez savez_compressed shape size
+        split take random.choice random.permutation""",
+    ),
+    "Turns rows of different lengths into an array of objects, and reads `copy=False` as "
+    "'copy only if needed', as NumPy once did.",
+)
+_STACKING = Patch(
+    When.LEGACY,
+    within("numpy", "column_stack dstack hstack stack vstack"),
+    "Accepts an iterator or a dictionary's values in place of a list of arrays.",
+)
+_FROM_STRING = Patch(
+    When.LEGACY,
+    "numpy.fromstring",
+    "Reads binary data again, which is how most scripts get arrays out of TFRecords.",
+)
+_TO_STRING = Patch(
+    When.LEGACY,
+    "numpy.ndarray.tostring",
+    "Restores the old name of `tobytes` where NumPy lacks it. The class is written in C, so this "
+    "goes through `ctypes`.",
+    is_new=True,
+)
+_THREADS = Patch(
+    When.LEGACY,
+    "threading.Thread._bootstrap_inner",
+    "With NumPy 2.1, turns on NumPy 1's type promotion in each new thread. Subclasses replace "
+    "`run`, so that method would not do.",
+)
 
 
 def promotion_fault(version: str) -> str | None:
-    """Why this NumPy would change an old script's numbers, if it would."""
+    """Returns an error message if this NumPy version cannot promote types as NumPy 1 did."""
     # The variable is NumPy's own way to ask for the new rules.
     if version.startswith(("1.", "2.0.", "2.1.")) or _wants_new_promotion():
         return None
     return (
-        f"NumPy {version} does not widen types as NumPy 1 did, so a uint8 200 plus 100 is 44. For "
-        "the old numbers, run \"pip install 'numpy<2.2'\". If the code is written for NumPy 2, "
-        "set NPY_PROMOTION_STATE=weak."
+        f"NumPy {version} does not widen types as NumPy 1 did, which would change an old script's "
+        "results: a uint8 200 plus 100 is 44. Run \"pip install 'numpy<2.2'\". If the script is "
+        "written for NumPy 2, set NPY_PROMOTION_STATE=weak instead."
     )
 
 
-def switch_for_each_thread() -> Callable[[], None] | None:
-    """What each thread must call to get NumPy 1's promotion. Only NumPy 2.1 needs that."""
+def switch_for_each_thread() -> Callable[..., Any] | None:
+    """Returns a wrapper for `Patch.wrap` that turns on NumPy 1's type promotion before the call.
+
+    Returns None unless this is NumPy 2.1, the only release that keeps that setting for each thread.
+    """
     np: Any = importlib.import_module("numpy")
     if not np.__version__.startswith("2.1.") or _wants_new_promotion():
         return None
-    return functools.partial(np._set_promotion_state, "legacy")
+
+    def switch(original: Callable[..., Any], *arguments: Any) -> Any:
+        np._set_promotion_state("legacy")
+        return original(*arguments)
+
+    return switch
 
 
 def _wants_new_promotion() -> bool:
@@ -78,41 +121,34 @@ def _restore_promotion(np: Any) -> None:
     if not (np.__version__.startswith("1.") or _wants_new_promotion()):
         np._set_promotion_state("legacy")
     if switch := switch_for_each_thread():
-        threads: Any = threading.Thread
-        # Not `run`, which subclasses replace.
-        bootstrap = threads._bootstrap_inner
-
-        def switch_and_bootstrap(thread: threading.Thread) -> None:
-            switch()
-            bootstrap(thread)
-
-        threads._bootstrap_inner = switch_and_bootstrap
+        _THREADS.wrap(switch)
 
 
 def restore(np: Any) -> None:
+    """Gives the module `numpy` its old names, type promotion, printing and lenient functions."""
     _restore_promotion(np)
-    add_names(np, **_BUILTINS)
-    add_names(np, **{old: vars(np)[new] for old, new in _RENAMED.items() if new in vars(np)})
-    add_names(
-        np,
-        NINF=-np.inf,
-        asfarray=lambda a, dtype=float: np.asarray(
+    values = {
+        **_BUILTINS,
+        **{old: vars(np)[new if new in vars(np) else old] for old, new in _RENAMED.items()},
+        "NINF": -np.inf,
+        "alen": len,
+        "asfarray": lambda a, dtype=float: np.asarray(
             a, dtype if np.dtype(dtype).kind in "fc" else float
         ),
-        asscalar=lambda a: a.item(),
-        in1d=lambda *arguments, **options: np.isin(*arguments, **options).ravel(),
-    )
-    add_names(np, alen=len, rank=np.ndim, warnings=warnings)
+        "asscalar": lambda a: a.item(),
+        "in1d": lambda *arguments, **options: np.isin(*arguments, **options).ravel(),
+        "rank": np.ndim,
+        "warnings": warnings,
+    }
+    _OLD_NAMES.set(*(values[name] for name in NAMES), keep_existing=True)
     _restore_binary_strings(np)
     _accept_ragged_rows(np)
-    for name in ("column_stack", "dstack", "hstack", "stack", "vstack"):
-        setattr(np, name, _accepting_iterators(getattr(np, name)))
+    _STACKING.wrap(_accepting_iterators)
     if not np.__version__.startswith("1."):
         np.set_printoptions(legacy="1.25")
 
 
 def _accept_ragged_rows(np: Any) -> None:
-    """Rows of different lengths made an array of objects."""
     array = np.array
 
     def as_objects(value: Any) -> Any:
@@ -138,35 +174,26 @@ def _accept_ragged_rows(np: Any) -> None:
 
         return call
 
-    for name in ("array", "asanyarray", "asarray", *_TAKE_RAGGED.split()):
-        setattr(np, name, retrying(getattr(np, name)))
-    for name in ("choice", "permutation"):
-        setattr(np.random, name, retrying(getattr(np.random, name)))
+    _RAGGED_ROWS.replace(retrying)
 
 
-def _accepting_iterators(stack: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stack)
-    def call(*arguments: Any, **options: Any) -> Any:
-        listed = (list(x) if isinstance(x, Iterator | ValuesView) else x for x in arguments)
-        return stack(*listed, **options)
-
-    return call
+def _accepting_iterators(stack: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    listed = (list(x) if isinstance(x, Iterator | ValuesView) else x for x in arguments)
+    return stack(*listed, **options)
 
 
 def _restore_binary_strings(np: Any) -> None:
-    """`tostring` and `fromstring` are how most scripts put arrays into TFRecords."""
-    from_text = np.fromstring
-
-    @functools.wraps(from_text)
-    def fromstring(string: Any, dtype: Any = float, count: int = -1, sep: str = "") -> Any:
+    def fromstring(
+        from_text: Any, string: Any, dtype: Any = float, count: int = -1, sep: str = ""
+    ) -> Any:
         if sep:
             return from_text(string, dtype, count, sep=sep)
         return np.frombuffer(
             string.encode() if isinstance(string, str) else string, dtype, count
         ).copy()
 
-    np.fromstring = fromstring
+    _FROM_STRING.wrap(fromstring)
     if not hasattr(np.ndarray, "tostring"):
         # A class written in C refuses setattr, so this writes to the dictionary behind it.
-        gc.get_referents(vars(np.ndarray))[0]["tostring"] = np.ndarray.tobytes
+        _TO_STRING.assign(gc.get_referents(vars(np.ndarray))[0], "tostring", np.ndarray.tobytes)
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(np.ndarray))

@@ -1,4 +1,4 @@
-"""The modules and functions that SciPy and scikit-learn have since moved or removed."""
+"""Restores the modules and functions that SciPy and scikit-learn have moved or removed."""
 
 import functools
 import importlib
@@ -6,11 +6,13 @@ import pkgutil
 import types
 from typing import Any
 
+from harness.patching import Patch, When, within
+
 _IMAGES = "harness.legacy.old_images"
 _OLD_IMAGE_NAMES = "bytescale fromimage imread imresize imrotate imsave toimage"
 _WINDOWS = "bartlett blackman gaussian hamming hann kaiser tukey"
 
-# Each of these modules stands for the one that now has its functions.
+# Each old module, with the one that now has its functions.
 MODULES = {
     "scipy.misc": "scipy.special",
     "scipy.misc.pilutil": _IMAGES,
@@ -34,24 +36,49 @@ NAMES = {
     "scipy.signal.hanning": "scipy.signal.windows.hann",
 }
 
+# Each module has a patch of its own, because applying a patch imports all of its targets.
+_OLD_NAMES = {
+    module: Patch(
+        When.LEGACY,
+        (name for name in NAMES if name.startswith(f"{module}.")),
+        "Restores what SciPy has renamed, moved or removed.",
+        is_new=True,
+    )
+    for module in within("scipy", "integrate ndimage signal")
+}
+_TOP_LEVEL = Patch(
+    When.LEGACY,
+    "scipy.__getattr__",
+    "Offers NumPy's names in `scipy`, and `scipy.misc` without an import, as SciPy once did.",
+    is_new=True,
+)
+_SPARSE = Patch(
+    When.LEGACY,
+    within("scipy.sparse.spmatrix", "A H"),
+    "Restores the properties that give a sparse matrix as an array, and its conjugate transpose.",
+    is_new=True,
+)
+
 
 def moved_module(name: str) -> Any:
+    """Returns a stand-in for one of the old modules in `MODULES`."""
     module: Any = types.ModuleType(name)
     module.__path__ = []
     module.__getattr__ = functools.partial(getattr, importlib.import_module(MODULES[name]))
-    restore_names(module)
+    for old, source in NAMES.items():
+        if old.rpartition(".")[0] == name:
+            setattr(module, old.rpartition(".")[2], pkgutil.resolve_name(source))
     return module
 
 
 def restore_names(module: Any) -> None:
-    for name, source in NAMES.items():
-        package, _, member = name.rpartition(".")
-        if package == module.__name__:
-            vars(module).setdefault(member, pkgutil.resolve_name(source))
+    """Gives one of SciPy's modules the functions in `NAMES` that it has lost."""
+    patch = _OLD_NAMES[module.__name__]
+    patch.set(*(pkgutil.resolve_name(NAMES[name]) for name in patch.targets), keep_existing=True)
 
 
 def restore_top_level(scipy: Any) -> None:
-    """It had all of NumPy's names, and `misc` without an import of its own."""
+    """Gives the module `scipy` all of NumPy's names, and `misc` without an import."""
     own = vars(scipy).get("__getattr__")
 
     def look_up(name: str) -> Any:
@@ -62,9 +89,9 @@ def restore_top_level(scipy: Any) -> None:
             return own(name)
         return getattr(numpy, name)
 
-    scipy.__getattr__ = look_up
+    _TOP_LEVEL.set(look_up)
 
 
 def restore_sparse(sparse: Any) -> None:
-    sparse.spmatrix.A = property(lambda self: self.toarray())
-    sparse.spmatrix.H = property(lambda self: self.T.conjugate())
+    """Restores the properties `A` and `H` of SciPy's sparse matrices."""
+    _SPARSE.set(property(lambda self: self.toarray()), property(lambda self: self.T.conjugate()))

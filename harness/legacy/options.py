@@ -1,4 +1,4 @@
-"""Our own flags, as they reach the script's process and its children."""
+"""Passes the flags of `harness.legacy` to the script's process and its children."""
 
 import json
 import os
@@ -18,8 +18,10 @@ class Options:
     checkpoint_on_sigterm: bool = True
 
     def as_environment(self) -> dict[str, str]:
+        """Returns the environment variable that carries these options."""
         return {_VARIABLE: json.dumps(asdict(self))}
 
     @classmethod
     def from_environment(cls) -> "Options":
+        """Returns the options that `harness.legacy` has put into the environment."""
         return cls(**json.loads(os.environ[_VARIABLE]))

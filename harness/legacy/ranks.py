@@ -6,48 +6,64 @@ from typing import Any
 
 from harness.cluster import allreduce_check, horovod_backend
 from harness.cluster.rendezvous import joining
-from harness.compat import Session, Tensor, _tf1_sessions, tf
+from harness.compat import Session, Tensor, tf
 from harness.errors import InputError
 from harness.host import launchers, process
 from harness.legacy.refusals import ending_script
+from harness.legacy.tf1 import sessions
 from harness.nn.dependencies import ancestors
+from harness.patching import Patch, When, within
 
 _JOIN_TIMEOUT_SECONDS = 600
 
+_INIT = Patch(
+    When.SCRIPT,
+    "horovod.tensorflow.init",
+    "Joins the ranks under launchers other than `horovodrun`, and ends the script with an error if "
+    "they would train as separate jobs.",
+)
+_ALLREDUCES = Patch(
+    When.SCRIPT,
+    within("horovod.tensorflow", "_allreduce _grouped_allreduce"),
+    "Finds the script's first all-reduce on a GPU, so that a test all-reduce can run before it.",
+)
+_SESSIONS = Patch(
+    When.SCRIPT,
+    sessions.RUN_OR_MAKE_CALLABLE,
+    "Checks that Horovod's GPU kernels sum correctly before a session runs its first all-reduce.",
+)
+
 
 def prepare(hvd: Any) -> None:
-    """Call it once the script has imported `horovod.tensorflow`."""
-    hvd.init = _joining(hvd, hvd.init)
+    """Patches the module `horovod.tensorflow`, which the script has just imported as `hvd`."""
+    _INIT.wrap(functools.partial(_init_as_one_job, hvd))
     check = _FirstAllreduce(hvd)
-    for name in ("_allreduce", "_grouped_allreduce"):
-        setattr(hvd, name, check.watching(getattr(hvd, name)))
-    _tf1_sessions.before_running(check.before_running)
+    _ALLREDUCES.replace(check.watching)
+    sessions.before_running(_SESSIONS, check.before_running)
 
 
-def _joining(hvd: Any, init: Any) -> Any:
-    @functools.wraps(init)
-    def init_as_one_job(comm: Any = None, *arguments: Any, **keywords: Any) -> None:
-        if comm is not None:  # The script chooses its ranks itself, through MPI.
-            init(comm, *arguments, **keywords)
-            return
-        with ending_script():
-            # A script's TF_CONFIG is its own business.
-            launch = launchers.detect(reads_tf_config=False)
-            launchers.require_whole_job(launch, reads_tf_config=False)
-            horovod_backend.warn_of_unpatched_launcher(launch)
-            joining.prepare_gloo(launch, _JOIN_TIMEOUT_SECONDS)
-            init(comm, *arguments, **keywords)
-            if hvd.size() == 1 < launch.size:
-                raise InputError(
-                    f"{launch.launcher} started {launch.size} ranks, but only 1 joined, so they "
-                    f"would train as separate jobs. {horovod_backend.JOIN_REMEDY}"
-                )
-
-    return init_as_one_job
+def _init_as_one_job(
+    hvd: Any, init: Any, comm: Any = None, *arguments: Any, **keywords: Any
+) -> None:
+    if comm is not None:  # The script chooses its ranks itself, through MPI.
+        init(comm, *arguments, **keywords)
+        return
+    with ending_script():
+        # TF_CONFIG is left for the script to interpret.
+        launch = launchers.detect(reads_tf_config=False)
+        launchers.require_whole_job(launch, reads_tf_config=False)
+        horovod_backend.warn_of_unpatched_launcher(launch)
+        joining.prepare_gloo(launch, _JOIN_TIMEOUT_SECONDS)
+        init(comm, *arguments, **keywords)
+        if hvd.size() == 1 < launch.size:
+            raise InputError(
+                f"{launch.launcher} started {launch.size} ranks, but only 1 joined, so they "
+                f"would train as separate jobs. {horovod_backend.JOIN_REMEDY}"
+            )
 
 
 class _FirstAllreduce:
-    """Runs the check once, just before the script's first all-reduce and on the same device.
+    """Runs a test all-reduce once, just before the script's first one and on the same device.
 
     Only then is it sure that every rank takes part, and that the script has chosen its GPU.
     """
@@ -58,6 +74,8 @@ class _FirstAllreduce:
         self._built: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
     def watching(self, allreduce: Any) -> Any:
+        """Returns a wrapper of one of Horovod's all-reduce functions that records its ops."""
+
         @tf.autograph.experimental.do_not_convert
         @functools.wraps(allreduce)
         def watched(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -70,6 +88,7 @@ class _FirstAllreduce:
         return watched
 
     def before_running(self, session: Session, config: Any, fetched: list[Any]) -> None:
+        """Runs the test all-reduce if the fetched ops depend on one of the script's."""
         if self._is_done or not (names := self._built.get(session.graph)):
             return
         if first := next((op for op in ancestors(fetched) if op.name in names), None):
@@ -79,7 +98,7 @@ class _FirstAllreduce:
 
     def _note(self, result: Tensor) -> None:
         process.keep_ranks_alike()  # The script may have set XLA_FLAGS since it started.
-        if "CPU" in result.device.upper():  # As an eager call is. Only a GPU has kernels to doubt.
+        if "CPU" in result.device.upper():  # Only the GPU kernels need the test.
             return
         if not tf.executing_eagerly_outside_functions():
             self._built.setdefault(result.graph, set()).add(result.op.name)

@@ -9,7 +9,7 @@ from harness.errors import HarnessError
 
 @contextlib.contextmanager
 def ending_script() -> Iterator[None]:
-    """Ends the script with the error's message and exit code, and no traceback."""
+    """Turns a `HarnessError` in the block into its message and exit code, with no traceback."""
     try:
         yield
     except HarnessError as error:

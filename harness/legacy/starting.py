@@ -1,6 +1,7 @@
-"""Replaces this process by a plain `python script.py`, whose start-up turns the bridges on.
+"""Replaces this process by a plain `python script.py`, which applies our patches as it starts.
 
-So `__main__`, `sys.argv`, `sys.path`, tracebacks, signals and the exit code are Python's own.
+startup/sitecustomize.py applies them. So `__main__`, `sys.argv`, `sys.path`, tracebacks, signals
+and the exit code behave exactly as they do under plain Python.
 """
 
 import importlib.util
@@ -19,9 +20,17 @@ _STARTUP = Path(__file__).parent / "startup"
 
 
 def start(command: Sequence[str], options: Options) -> NoReturn:
-    """`command` is a script or `-m MODULE`, and then its arguments."""
+    """Replaces this process with a Python that runs the script under our patches.
+
+    Args:
+        command: A script or `-m MODULE`, and then its arguments.
+        options: The flags of `harness.legacy`, which are passed on in the environment.
+    """
     if sys.flags.ignore_environment or sys.flags.no_site:
-        raise InputError("Python's -E, -I and -S keep the bridges from loading. Leave them out.")
+        raise InputError(
+            "harness.legacy cannot load the TF1 API if Python is started with -E, -I or -S. Run "
+            "Python without those options."
+        )
     _require_target(command)
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environ = {
@@ -46,12 +55,19 @@ def _require_target(command: Sequence[str]) -> None:
 
 def _require_script(script: Path) -> None:
     if re.fullmatch(r"python[\d.]*", script.name):
-        raise InputError(f"harness.legacy takes the place of Python. Leave out '{script}'.")
+        raise InputError(
+            f"expected a script, but got the interpreter '{script}'. harness.legacy starts Python "
+            "itself, so put the script's name directly after its flags."
+        )
     if script.suffix == ".ipynb":
-        raise InputError(f"{script} is a notebook. Run what 'jupyter nbconvert --to script' makes.")
+        raise InputError(
+            f"{script} is a notebook. Convert it with 'jupyter nbconvert --to script {script}', "
+            "and run the resulting .py file."
+        )
     if script.suffix == ".sh":
         raise InputError(
-            f"{script} is a shell script. Put '-m harness.legacy' after each 'python' in it."
+            f"{script} is a shell script. Put '-m harness.legacy' after each 'python' in it, "
+            "and run it with your shell."
         )
     if not os.path.exists(script / "__main__.py" if os.path.isdir(script) else script):
         raise InputError(
@@ -62,8 +78,11 @@ def _require_script(script: Path) -> None:
 def _require_module(name: str) -> None:
     parts = name.split(".")
     if name.endswith(".py") or not all(part.replace("-", "_").isidentifier() for part in parts):
-        raise InputError("-m needs a module's name, such as -m package.train. A file needs no -m.")
-    # Looking for a submodule would run its package, before the bridges are there.
+        raise InputError(
+            f"-m needs a module's name, such as package.train, but got {name!r}. To run a file, "
+            "give its path without -m."
+        )
+    # Looking for a submodule would run its package, before our patches are applied.
     if importlib.util.find_spec(parts[0]) is None:
         raise InputError(
             f"-m {name}: there is no module {parts[0]!r}. Install it, or add the directory "
@@ -72,7 +91,7 @@ def _require_module(name: str) -> None:
 
 
 def _interpreter_options() -> list[str]:
-    """Such as -u and -W, where they were given to this interpreter."""
+    """Returns the options that this Python interpreter was started with, such as -u and -W."""
     found: list[str] = []
     words = iter(sys.orig_argv[1:])
     for word in words:

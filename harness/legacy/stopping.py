@@ -1,7 +1,6 @@
 """Makes each of a script's Estimators save a checkpoint when a signal stops its training."""
 
 import contextlib
-import functools
 import os
 import signal
 import sys
@@ -11,15 +10,30 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from harness.compat import Session, change_training_specs, estimator, tf
+from harness.compat import Session, tf
 from harness.host import process
 from harness.legacy.hooks import horovod_of_graph
+from harness.legacy.tf1 import sessions
+from harness.patching import Patch, When
 from harness.training.hooks.stop_requests import StopRequests
 
-# What a chief has, after a signal, to finish its step and read the variables from their servers.
+# The chief's time, after a signal, to finish its step and read the variables from their servers.
 _SECONDS_FOR_SERVERS = 60
-# A vote takes a millisecond or two, which short steps should not pay each time.
-_SECONDS_BETWEEN_VOTES, _MAX_STEPS_BETWEEN_VOTES = 0.25, 64
+# The all-reduce of stop requests takes a millisecond or two, so short steps do not each run it.
+_SECONDS_BETWEEN_CHECKS, _MAX_STEPS_BETWEEN_CHECKS = 0.25, 64
+
+_TRAIN = Patch(
+    When.SCRIPT,
+    f"{sessions.ESTIMATOR}.train",
+    "Restores the signal handlers when training ends, and exits if a stop signal came after the "
+    "last step. `--nocheckpoint_on_sigterm` leaves this out.",
+)
+_SIGNAL_HOOK = Patch(
+    When.SCRIPT,
+    sessions.CALL_MODEL_FN,
+    "Adds a hook that saves a checkpoint and ends the script after a stop signal. "
+    "`--nocheckpoint_on_sigterm` leaves this out.",
+)
 
 
 class _Interrupted(KeyboardInterrupt, SystemExit):
@@ -27,11 +41,10 @@ class _Interrupted(KeyboardInterrupt, SystemExit):
 
 
 def add_to_estimators() -> None:
+    """Makes every later `Estimator.train` save a checkpoint and exit after a stop signal."""
     requests, listeners = StopRequests(), list[contextlib.ExitStack]()
-    original_train = estimator.Estimator.train
 
-    @functools.wraps(original_train)
-    def train(*arguments: Any, **keywords: Any) -> Any:
+    def train(original_train: Any, *arguments: Any, **keywords: Any) -> Any:
         try:
             with contextlib.ExitStack() as stack:
                 listeners.append(stack)
@@ -49,17 +62,20 @@ def add_to_estimators() -> None:
         hook = _SignalHook(requests, listeners[-1], spec.scaffold, owner.config)
         return spec._replace(training_hooks=[*spec.training_hooks, hook])
 
-    estimator.Estimator.train = train
-    change_training_specs(add_hook)
+    _TRAIN.wrap(train)
+    sessions.change_training_specs(_SIGNAL_HOOK, add_hook)
 
 
 def _can_save_alone(config: Any) -> bool:
-    """In a TF_CONFIG cluster only the chief saves, and under a strategy it needs the workers."""
+    """Returns whether this task can save a checkpoint without the other tasks of its cluster.
+
+    In a TF_CONFIG cluster only the chief saves, and under a strategy it needs the workers for that.
+    """
     return bool(config.is_chief) and not (config.train_distribute and config.cluster_spec)
 
 
 def _is_handled(number: int) -> bool:
-    """Whether the script has a handler of its own for a signal, or ignores it."""
+    """Returns whether the script has a handler of its own for a signal, or ignores it."""
     if signal.getsignal(number) not in (signal.SIG_DFL, signal.default_int_handler):
         return True
     if number not in (signal.SIGUSR1, signal.SIGUSR2) or sys.platform != "linux":
@@ -71,9 +87,10 @@ def _is_handled(number: int) -> bool:
 
 @contextlib.contextmanager
 def _ending_if_stuck(numbers: Collection[int]) -> Iterator[None]:
-    """If the parameter servers were stopped too, `session.run` would wait for them for ever.
+    """Exits the process if the block has not ended 60 seconds after one of the signals `numbers`.
 
-    No Python handler runs meanwhile, so a thread learns of the signal through a pipe.
+    If the parameter servers were stopped too, `session.run` would wait for them forever. No Python
+    signal handler runs meanwhile, so a thread learns of the signal through a pipe.
     """
     has_ended, (reading, writing) = threading.Event(), os.pipe()
 
@@ -84,8 +101,8 @@ def _ending_if_stuck(numbers: Collection[int]) -> Iterator[None]:
                     print(
                         f"error: the chief has not saved within {_SECONDS_FOR_SERVERS} s of the "
                         "stop signal, probably because its parameter servers do not answer. The "
-                        "next start resumes from the last checkpoint. Stop the chief before its "
-                        "servers to keep the steps since then.",
+                        "next launch resumes from the last checkpoint. Next time, stop the chief "
+                        "before its parameter servers, so that it can save.",
                         file=sys.stderr,
                     )
                     os._exit(128 + received[0])
@@ -102,7 +119,10 @@ def _ending_if_stuck(numbers: Collection[int]) -> Iterator[None]:
 
 
 class _SignalHook(tf.train.SessionRunHook):
-    """Horovod's ranks vote between steps, so that all leave after the same one."""
+    """Saves a checkpoint and ends the script after a stop signal.
+
+    Horovod's ranks all-reduce their signals between steps, so that all stop after the same step.
+    """
 
     def __init__(
         self, requests: StopRequests, cleanup: contextlib.ExitStack, scaffold: Any, config: Any
@@ -114,11 +134,11 @@ class _SignalHook(tf.train.SessionRunHook):
         self._hvd, self._step = horovod_of_graph(), tf.train.get_global_step()
         if self._hvd:
             with tf.device("/cpu:0"):
-                self._ballot = tf.placeholder_with_default([0, 0], [2], name="harness_signal")
+                self._request = tf.placeholder_with_default([0, 0], [2], name="harness_signal")
                 # Unlike an all-gather, this goes on when a rank has left through `hvd.join`.
-                self._result = self._hvd.mpi_ops._allreduce(self._ballot, op=self._hvd.Max)
-        self._steps_to_vote = self._steps_between_votes = 1
-        self._voted_at = time.monotonic()
+                self._result = self._hvd.mpi_ops._allreduce(self._request, op=self._hvd.Max)
+        self._steps_to_check = self._steps_between_checks = 1
+        self._checked_at = time.monotonic()
 
     def after_create_session(self, session: Session, coord: Any) -> None:
         # Until now there was nothing to save, and a signal simply ended the script.
@@ -128,24 +148,24 @@ class _SignalHook(tf.train.SessionRunHook):
             self._cleanup.enter_context(_ending_if_stuck(unhandled))
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._steps_to_vote -= 1
-        if self._steps_to_vote == 0 and (number := self._vote(run_context.session)):
+        self._steps_to_check -= 1
+        if self._steps_to_check == 0 and (number := self._check_ranks(run_context.session)):
             self._leave(run_context.session, number)
 
-    def _vote(self, session: Session) -> int:
-        """Returns the signal that any rank has received, or 0, and agrees on the next vote."""
+    def _check_ranks(self, session: Session) -> int:
+        """Returns the signal that any rank has received, or 0, and agrees when to check next."""
         number, steps = self._requests.signal or 0, 1
         if self._hvd:
-            step_seconds = (time.monotonic() - self._voted_at) / self._steps_between_votes
-            steps = min(int(_SECONDS_BETWEEN_VOTES / step_seconds), _MAX_STEPS_BETWEEN_VOTES)
+            step_seconds = (time.monotonic() - self._checked_at) / self._steps_between_checks
+            steps = min(int(_SECONDS_BETWEEN_CHECKS / step_seconds), _MAX_STEPS_BETWEEN_CHECKS)
             # The maximum of the negated counts is that of the slowest rank.
-            number, negated = session.run(self._result, {self._ballot: [number, -steps]})
-            steps, self._voted_at = max(1, -negated), time.monotonic()
-        self._steps_to_vote = self._steps_between_votes = steps
+            number, negated = session.run(self._result, {self._request: [number, -steps]})
+            steps, self._checked_at = max(1, -negated), time.monotonic()
+        self._steps_to_check = self._steps_between_checks = steps
         return int(number)
 
     def _leave(self, session: Session, number: int) -> NoReturn:
-        """Ends the script, which would otherwise go on as if training were complete."""
+        """Saves, and ends the script, which would otherwise go on as if training were complete."""
         if not self._hvd or self._hvd.rank() == 0:
             saver = self._scaffold.saver or session.graph.get_collection(tf.GraphKeys.SAVERS)[0]
             prefix = os.path.join(self._config.model_dir, "model.ckpt")
@@ -153,7 +173,7 @@ class _SignalHook(tf.train.SessionRunHook):
             with contextlib.suppress(OSError):  # The launcher may be gone, with its pipe.
                 print(f"{signal.Signals(number).name}: saved {saved}", file=sys.stderr, flush=True)
         # A launcher kills the other ranks once one has left, so none leaves before the save.
-        self._vote(session)
+        self._check_ranks(session)
         _exit(number)
 
 

@@ -1,16 +1,28 @@
-"""Makes an old script faster on a CPU, with the same numbers to rounding. `--notune` omits it."""
+"""Speeds up an old script on a CPU, changing its numbers only by rounding, unless `--notune`."""
 
 import os
 import platform
 
 from harness.host import hardware, heap, launchers
+from harness.legacy.tf1 import sessions
+from harness.patching import Patch, When
 
-# Not the inter-op threads: a script whose py_funcs wait for each other hangs with too few.
+# Inter-op threads are not limited, because py_funcs that wait for each other hang with too few.
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS")
+
+_GRAPH_COPIES = Patch(
+    When.SCRIPT,
+    sessions.EXTEND_GRAPH,
+    "Makes a CPU session run a copy of its graph, with replacement ops for oneDNN's slow or wrong "
+    "kernels and for histograms of sparse gradients. `--notune` leaves this out.",
+)
 
 
 def environment() -> dict[str, str]:
-    """Defaults only: the user's variables and the script's ConfigProto both win over them."""
+    """Returns default environment variables that turn on oneDNN and share the cores among ranks.
+
+    The user's own variables and the script's `ConfigProto` both override them.
+    """
     chosen = {"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}
     threads = hardware.threads_per_rank(launchers.detect(reads_tf_config=False))
     if threads < (os.cpu_count() or 1):
@@ -19,9 +31,8 @@ def environment() -> dict[str, str]:
 
 
 def apply() -> None:
-    """Call it once TensorFlow is imported."""
-    from harness.compat import _tf1_sessions
+    """Tunes the allocator, and makes sessions avoid slow kernels. TensorFlow must be imported."""
     from harness.legacy import graph_copy
 
     heap.keep_freed_memory()
-    _tf1_sessions.run_copies(graph_copy.where_needed)
+    sessions.run_copies(_GRAPH_COPIES, graph_copy.where_needed)

@@ -22,7 +22,10 @@ ENTRY_POINTS = "harness.models"
 
 
 def training_program(name: str) -> tuple[Callable[[FlagSet], None], Callable[[Flags], Model]]:
-    """What defines a training program's flags, and what gives its `Model` for their values."""
+    """Returns two functions for the training program `name`.
+
+    The first defines its flags, and the second returns its `Model` for the flags' values.
+    """
     if name not in registry.TRAINING_PROGRAMS:
         names = ", ".join(registry.TRAINING_PROGRAMS)
         raise InputError(f"{name!r} is not a training program. Give one of {names}.")
@@ -32,17 +35,24 @@ def training_program(name: str) -> tuple[Callable[[FlagSet], None], Callable[[Fl
 
 
 def define_flags(flags: FlagSet) -> None:
+    """Defines --model and --tf1. The other flags depend on the model, and are defined later."""
     flags.group("Model")
     flags.text(
         "model",
         None,
-        "MODULE:NAME of a Model, a model_fn or an Estimator, or the name of an installed model.",
+        "What to train: MODULE:NAME of a Model, a model_fn or an Estimator, or the name of an "
+        "installed model.",
     )
-    flags.switch("tf1", False, "Make 'import tensorflow' the TF1 API, as harness.legacy does.")
+    flags.switch(
+        "tf1",
+        False,
+        "Make 'import tensorflow' give the TF1 API in the model's code, as harness.legacy does.",
+    )
     flags.define_rest = _define_rest
 
 
 def model_of(flags: Flags) -> Model:
+    """Returns the `Model` that --model names. A `model_fn` or an Estimator is wrapped as one."""
     if not flags.model:
         raise InputError(f"--model is required. {_choices()}")
     if flags.model in registry.MODELS:
@@ -67,7 +77,12 @@ def _define_rest(flags: FlagSet) -> None:
     flags.default(max_eval_steps=0)
     flags.group("Exports and summaries")
     flags.output("export_dir", None, "Write a SavedModel here when the job ends.")
-    flags.integer("save_summary_steps", 100, "How often the model's own summaries run.", low=0)
+    flags.integer(
+        "save_summary_steps",
+        100,
+        "Write the model's own TensorBoard summaries every this many steps.",
+        low=0,
+    )
     try:
         if isinstance(thing, Model):
             flags.group(f"Flags of {name}")
@@ -83,7 +98,10 @@ def _define_rest(flags: FlagSet) -> None:
             _define_plain(flags)
     except absl_flags.DuplicateFlagError as error:
         taken = str(error).partition(" is defined twice")[0]
-        raise InputError(f"--model={name}: {taken} is one of harness's. Rename it.") from None
+        raise InputError(
+            f"--model={name}: {taken} is already one of harness's flags. Give the model's flag "
+            "another name."
+        ) from None
     if name:
         module_flags.adopt(flags)
 
@@ -93,34 +111,42 @@ def _define_plain(flags: FlagSet) -> None:
     flags.text("input_fn", None, "MODULE:NAME of the input_fn for training.")
     flags.text("eval_input_fn", None, "MODULE:NAME of the input_fn for evaluation.")
     flags.text("params", None, "The Estimator's params: a JSON object, or MODULE:NAME.")
-    flags.integer("batch_size", None, "Sets params['batch_size'], the batch of one rank.")
+    flags.integer(
+        "batch_size",
+        None,
+        "The batch size of one rank. It is passed to the model as params['batch_size'].",
+    )
     flags.text(
         "serving_input_fn", None, "MODULE:NAME of the serving_input_receiver_fn for exports."
     )
     flags.switch(
-        "save_input", True, "Save the input's iterator, and its buffers, with checkpoints."
+        "save_input",
+        True,
+        "Save the state of the input_fn's iterator, including its buffers, with each checkpoint, "
+        "so that a resumed run continues with the same batches.",
     )
     flags.switch(
         "replay_input",
         None,
-        "On resuming, read the input again up to where training stopped. Default: if its iterator "
-        "could not be saved.",
+        "When resuming, read and discard the batches that were already trained on. Default: only "
+        "if the input's iterator could not be saved.",
     )
     flags.switch(
         "split_input",
         None,
-        "Have the ranks take turns at the training batches. Default: those do that read the same "
-        "data.",
+        "Divide the input_fn's batches among the ranks, which take them in turn. Default: only "
+        "among ranks whose input_fn reads the same data.",
     )
     flags.switch(
         "split_eval",
         None,
-        "Share out the evaluation's batches among the ranks. Default: if that is sure to give the "
-        "same results.",
+        "Divide the evaluation batches among the ranks. Default: only if that is sure to give the "
+        "same results as evaluating on one rank.",
     )
 
 
 def _load(flags: Flags) -> Any:
+    """Imports and returns the `Model`, `model_fn` or Estimator that --model names."""
     name = flags.model
     if ":" not in name:
         registered = importlib.metadata.entry_points(group=ENTRY_POINTS, name=name)
@@ -128,7 +154,10 @@ def _load(flags: Flags) -> Any:
             raise InputError(f"--model: no model named {name!r} is installed. {_choices()}")
         targets = sorted({f"{point.module}:{point.attr}" for point in registered})
         if len(targets) > 1:
-            raise InputError(f"--model: {name} may be {' or '.join(targets)}. Give one of those.")
+            raise InputError(
+                f"--model: several installed packages register the name {name}, so it may be "
+                f"{' or '.join(targets)}. Pass one of those to --model."
+            )
         name = targets[0]
     _import_tensorflow(flags.tf1)
     user_errors.count_as_users(name.partition(":")[0])
@@ -140,14 +169,14 @@ def _load(flags: Flags) -> Any:
         thing = objects.load(name, "--model")
     if not (isinstance(thing, Model) or callable(getattr(thing, "model_fn", thing))):
         raise InputError(
-            f"--model: {name} is a {type(thing).__name__}. Name a harness.modeling.Model, a "
-            "model_fn or an Estimator."
+            f"--model: {name} is a {type(thing).__name__}, which cannot be trained. Name a "
+            "harness.modeling.Model, a model_fn or an Estimator."
         )
     return thing
 
 
 def _import_tensorflow(as_tf1: bool) -> None:
-    """Before the user's module does, which may need `tf.estimator` as it is imported."""
+    """Imports TensorFlow and restores `tf.estimator`, which the user's module may need to load."""
     process.prepare()
     # Estimator left TensorFlow before Keras 3 came, so its users wrote for Keras 2.
     if "tensorflow" not in sys.modules and importlib.util.find_spec("tf_keras"):
@@ -156,9 +185,9 @@ def _import_tensorflow(as_tf1: bool) -> None:
         from harness.legacy import activation
 
         activation.activate()
-    from harness.compat import _tf1
+    from harness.legacy.tf1 import api
 
-    _tf1.restore_estimator()
+    api.restore_estimator()
     module_flags.note_those_of_libraries()
 
 

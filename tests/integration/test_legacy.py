@@ -47,7 +47,7 @@ def test_without_the_flag_a_signal_is_the_scripts_own(tmp_path):
         assert running.result().status == -signal.SIGTERM
 
 
-def test_child_processes_get_the_bridges(tmp_path):
+def test_child_processes_get_the_patches(tmp_path):
     source = """
         import multiprocessing, subprocess, sys
         from collections import Mapping
@@ -113,20 +113,23 @@ import dllogger
 @pytest.mark.parametrize(
     ("arguments", "phrases"),
     [
-        ([], ["give a script, or -m MODULE"]),
-        (["absent.py"], ["absent.py is not a script", "Give the path"]),
+        ([], ["no script", "-m MODULE"]),
+        (["absent.py"], ["absent.py", "not a script", ".py file"]),
         (["."], [". is not a script"]),
-        (["-m"], ["-m needs a module's name"]),
+        (["-m"], ["-m", "module's name"]),
         (["-m", "absent.train"], ["no module 'absent'", "PYTHONPATH"]),
-        (["-m", "train.py"], ["A file needs no -m"]),
+        (["-m", "train.py"], ["module's name", "'train.py'", "without -m"]),
         (["train.sh"], ["shell script", "-m harness.legacy"]),
-        (["python", "train.py"], ["Leave out 'python'"]),
+        (["python", "train.py"], ["interpreter", "'python'"]),
         (["job.ipynb"], ["notebook", "nbconvert"]),
-        (["--batch_size=8", "train.py"], ["--batch_size=8", "after its name"]),
+        (["--batch_size=8", "train.py"], ["--batch_size=8", "not a flag"]),
         (["--throughput_every_steps=0", "train.py"], ["--throughput_every_steps"]),
-        (["--throughput_log=job", "train.py"], ["--throughput_log=job is not a local file"]),
+        (["--throughput_log=job", "train.py"], ["--throughput_log=job", "not a local file"]),
         (["--throughput_log=train.py/log", "train.py"], ["--throughput_log"]),
-        (["--throughput_log", "train.py", "train.py"], ["train.py is not a DLLogger file"]),
+        (
+            ["--throughput_log", "train.py", "train.py"],
+            ["--throughput_log=train.py", "not a DLLogger file"],
+        ),
     ],
 )
 def test_a_bad_command_is_explained(tmp_path, arguments, phrases):

@@ -1,6 +1,7 @@
 """The API that a script meets, against what TensorFlow 1.15 gave for the same script."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -69,18 +70,19 @@ def test_every_offered_name_resolves_and_others_say_what_to_use(tmp_path):
     """
     result = legacy(write(tmp_path / "names.py", source), cwd=tmp_path).ok()
     assert printed(result, "broken") == [[]] and printed(result, "probed") == [False]
-    result.says(
-        "tf.contrib.layers.batchnorm is not available. Did you mean batch_norm?",
-        "No TPU was named",
-        "tf.estimator.BoostedTreesClassifier is not available. Use the ydf package",
-        "tf.contrib.never_was is not available",
-        "tf.contrib.factorization is not available. Use tf.estimator.experimental.KMeans",
-        "tf.contrib.rnn.GridLSTMCell is not available. Use tf.nn.rnn_cell",
-        "tf.contrib.tensor_forest is not available. Use the ydf package",
-        "tf.contrib.gan is not available. Use the tensorflow-gan package",
-        "nvidia.dali is not available. Install DALI",
-        "tensorflow.python.tpu.async_checkpoint is not available",
-    )
+    result.says("No TPU was named")
+    for name, remedy in {
+        "tf.contrib.layers.batchnorm": "batch_norm",
+        "tf.estimator.BoostedTreesClassifier": "ydf",
+        "tf.contrib.never_was": "",
+        "tf.contrib.factorization": "tf.estimator.experimental.KMeans",
+        "tf.contrib.rnn.GridLSTMCell": "tf.nn.rnn_cell",
+        "tf.contrib.tensor_forest": "ydf",
+        "tf.contrib.gan": "tensorflow-gan",
+        "nvidia.dali": "DALI",
+        "tensorflow.python.tpu.async_checkpoint": "",
+    }.items():
+        assert re.search(f"{name} .*not available.*{remedy}", result.output), result.output
 
 
 def test_what_tensorflow_1_cannot_show_on_a_cpu(tmp_path):
@@ -118,7 +120,11 @@ def test_a_program_can_turn_the_old_api_on_for_itself(first):
 from harness.legacy.activation import activate
 activate()
 activate()
+from harness.legacy.tf1.api import restore_estimator
+restore_estimator()
 import numpy as np, tensorflow as tf
+from tensorflow.estimator import DNNClassifier
+assert DNNClassifier is tf.estimator.DNNClassifier
 x = tf.layers.dense(tf.placeholder(tf.float32, [None, 2]), np.int(3))
 tf.contrib.layers.batch_norm(x)
 print([variable.op.name for variable in tf.trainable_variables()])

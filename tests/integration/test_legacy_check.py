@@ -25,12 +25,12 @@ FAULTY = """
         return slim.conv2D(gan.gan_model, tf.train.NoSuchOptimizer)
 """
 FINDINGS = [
-    (1, "no module cPickle. It is Python 2's. Use pickle"),
+    (1, "no module cPickle", "Python 2", "Use pickle"),
     (3, "no module not_installed_anywhere"),
-    (5, "no_such_ops was private, and is gone"),
-    (11, "tf.contrib.gan is not available. Use the tensorflow-gan"),
-    (11, "tf.contrib.slim.conv2D is not available"),
-    (11, "tf.train.NoSuchOptimizer is not in TF1's API"),
+    (5, "no_such_ops", "private"),
+    (11, "tf.contrib.gan ", "not available", "tensorflow-gan"),
+    (11, "tf.contrib.slim.conv2D", "not available"),
+    (11, "tf.train.NoSuchOptimizer", "not in TF1"),
 ]
 
 
@@ -48,9 +48,9 @@ def findings(tmp_path, capsys):
 
 
 def assert_findings(found, wanted):
-    assert [line for line, _ in found] == [line for line, _ in wanted], found
-    for (_, message), (_, phrase) in zip(found, wanted, strict=True):
-        assert phrase in message
+    assert [line for line, _ in found] == [line for line, *_ in wanted], found
+    for (_, message), (_, *phrases) in zip(found, wanted, strict=True):
+        assert all(phrase in message for phrase in phrases), message
 
 
 def test_a_tree_is_listed_by_file_and_line_without_running_or_tensorflow(tmp_path):
@@ -81,9 +81,9 @@ def test_the_switch_changes_the_api(findings):
         tf.train.Checkpoint, tf.random.Generator, tf.nn.crelu, tf.io.gfile.glob
         tf.compat.v2.placeholder
     """
-    in_tf2 = (5, "not in TF2's API. Take it from tf.compat.v1.")
+    in_tf2 = (5, "not in TF2", "tf.compat.v1.")
     assert_findings(findings(source), [in_tf2])
-    wanted = [(2, "or run without --tf2"), (3, "tf.contrib is only in TF1"), in_tf2]
+    wanted = [(2, "tf.Session", "without --tf2"), (3, "tf.contrib", "only in TF1"), in_tf2]
     assert_findings(findings(source, tf2=True), wanted)
 
 
@@ -142,7 +142,7 @@ def test_a_script_is_followed_through_its_imports(tmp_path, start):
     write(tmp_path / "parts/deep/layers.py", gone)
     write(tmp_path / "parts/unused.py", gone)
     result = legacy("--check", *start, cwd=tmp_path).fails("1 problem(s) in 1 of 4", status=1)
-    result.says("parts/deep/layers.py:1: tf.contrib.gan is not available")
+    result.says("parts/deep/layers.py:1: tf.contrib.gan ", "not available")
 
 
 SAVED = "# café\nimport tensorflow as tf\ntf.contrib.gan\n"

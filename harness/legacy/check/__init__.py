@@ -1,1 +1,1 @@
-"""`--check`: what in a source tree would not work, found without running it."""
+"""Implements `harness.legacy --check`, which finds what would fail without running the code."""

@@ -25,11 +25,18 @@ _INSTALL = {
     "horovod": "Run 'python -m harness.install_horovod'.",
     "imp": "This Python dropped it. Use importlib.",
     "tf_slim": "Run 'pip install tf-slim'.",
-    **{old: f"It is Python 2's. Use {new}." for old, new in _PYTHON_2.items()},
+    **{old: f"It existed only in Python 2. Use {new}." for old, new in _PYTHON_2.items()},
 }
 
 
 def fault(reference: Reference, own_modules: Collection[str], tf2: bool) -> str | None:
+    """Returns why a name would be missing under `harness.legacy`, with a remedy, or else None.
+
+    Args:
+        reference: A name that the script imports or uses.
+        own_modules: The names of the script's own modules, which are not checked here.
+        tf2: Whether the script would run with --tf2.
+    """
     name, package = reference.name, reference.name.partition(".")[0]
     if not package or (reference.is_import and not tf2 and catalogue.existed(name)):
         return None
@@ -44,12 +51,12 @@ def fault(reference: Reference, own_modules: Collection[str], tf2: bool) -> str 
     if any(catalogue.is_within(known, name) for known in catalogue.SHIMS):
         return _absent("horovod") if package == "smdistributed" else None
     if any(catalogue.is_within(known, package) for known in catalogue.SHIMS):
-        return f"{name} has no stand-in. Install the real package."
+        return f"{name} is not part of harness's stand-in for {package}. Install the real package."
     return _absent(package)
 
 
 def _absent(package: str) -> str | None:
-    remedy = _INSTALL.get(package, "Install it, or check its sources along with these.")
+    remedy = _INSTALL.get(package, "Install it, or add the directory that holds it to --check.")
     return None if installed.exists(package) else f"There is no module {package}. {remedy}"
 
 
@@ -59,7 +66,10 @@ def _in_tensorflow(spelled: str, tf2: bool) -> str | None:
     name = _COMPAT.sub("tensorflow", spelled)
     if catalogue.is_contrib(name):
         if tf2 or compat:
-            return "tf.contrib is only in TF1's own 'tensorflow'. Import that, without --tf2."
+            return (
+                "tf.contrib is only in TF1's top-level module. Use 'import tensorflow as tf', and "
+                "run without --tf2."
+            )
         if not catalogue.offers(name):
             return catalogue.explain(name)
         return _absent("tf_slim") if (catalogue.source(name) or "").startswith("tf_slim") else None
@@ -75,7 +85,7 @@ def _in_tensorflow(spelled: str, tf2: bool) -> str | None:
         return None
     if catalogue.is_private(name):
         missing = _missing(name, catalogue.new_name(name) or name)
-        return missing and f"{missing} was private, and is gone. Use its public name under tf."
+        return missing and f"{missing} was private, and is gone. Use the public tf API instead."
     version = int(compat[1]) if compat else 2 if tf2 else 1
     if not (missing := _missing_in_api(name, version)):
         return None

@@ -8,7 +8,13 @@ from harness.legacy.check import installed
 
 
 def files_of(name: str, importer: Path, script: Path) -> Iterator[Path]:
-    """The sources that importing `name` runs, outside the installed packages."""
+    """Yields the source files that importing `name` would run, other than installed packages.
+
+    Args:
+        name: The module's dotted name. That of a relative import begins with dots.
+        importer: The file that has the import.
+        script: The script whose imports led to that file.
+    """
     parts = name.lstrip(".").split(".") if name.strip(".") else []
     if level := len(name) - len(name.lstrip(".")):
         roots = list(importer.absolute().parents)[level - 1 : level]

@@ -1,4 +1,4 @@
-"""Tells what the installed packages hold from their files, importing none."""
+"""Finds out what the installed packages contain by reading their files, without importing them."""
 
 import functools
 import importlib.util
@@ -10,13 +10,14 @@ from pathlib import Path
 
 @functools.cache
 def exists(package: str) -> bool:
+    """Returns whether a top-level package or module is installed."""
     if package == "distutils":  # Looking for setuptools' copy would import it.
         return package in sys.stdlib_module_names or exists("setuptools")
     return package in sys.modules or importlib.util.find_spec(package) is not None
 
 
 def lacks(name: str) -> int | None:
-    """If a part of a dotted name is absent, the number of parts that follow it.
+    """Returns how many parts of a dotted name follow its first missing part, or None if it exists.
 
     It looks no further than the first part that is not a package.
     """
@@ -35,7 +36,7 @@ def lacks(name: str) -> int | None:
 
 @functools.cache
 def _members(directory: Path) -> set[str]:
-    """A package's modules, and the names that its `__init__` imports or assigns."""
+    """Returns a package's modules, and the names that its `__init__` imports or assigns."""
     start = directory / "__init__.py"
     text = start.read_text("utf-8") if start.is_file() else ""
     found = re.findall(r"^from \S+ import (?:\w+ as )?(\w+)|^(\w+) =", text, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Decides whether a name of NumPy, SciPy, scikit-learn or Keras is there, or is bridged."""
+"""Decides whether a name of NumPy, SciPy, scikit-learn or Keras exists, or is restored by us."""
 
 import functools
 import importlib
@@ -14,7 +14,10 @@ CHECKED = ("numpy", "scipy", "sklearn")
 
 @functools.cache
 def fault(name: str, is_module: bool) -> str | None:
-    """It imports the library, which is quick and is not the script's code."""
+    """Returns why a name of NumPy, SciPy or scikit-learn would fail, or else None.
+
+    It imports the library, which is quick and runs none of the script's code.
+    """
     package, *parts = name.split(".")
     if name == "numpy" and is_module:
         return old_numpy.promotion_fault(importlib.import_module("numpy").__version__)
@@ -22,7 +25,7 @@ def fault(name: str, is_module: bool) -> str | None:
         return None
     prefixes = catalogue.prefixes(name)
     if old_scipy.NAMES.keys() & prefixes or (
-        package == "numpy" and old_numpy.NAMES & set(parts[:1])
+        package == "numpy" and "".join(parts[:1]) in old_numpy.NAMES
     ):
         return None
     moved = next((prefix for prefix in prefixes if prefix in old_scipy.MODULES), None)
@@ -32,7 +35,7 @@ def fault(name: str, is_module: bool) -> str | None:
 
 
 def _exists(name: str) -> bool:
-    """It looks no further than the first part that is not a module."""
+    """Returns whether a dotted name exists, up to its first part that is not a module."""
     package, *parts = name.split(".")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -49,7 +52,10 @@ def _exists(name: str) -> bool:
 
 
 def in_keras(name: str, is_module: bool) -> str | None:
-    """Only modules are checked, since their names cannot be listed without TensorFlow."""
+    """Returns why importing a module of Keras would fail, or else None.
+
+    The names inside a module are not checked, since listing them would import TensorFlow.
+    """
     if is_module and installed.exists("tf_keras") and not old_keras.is_module(name):
         return f"{name} is gone from Keras 2. Look for its names in the package above."
     return None

@@ -1,4 +1,4 @@
-"""Lists the full names that a module imports or reaches through its imports."""
+"""Lists the full dotted names that a source file imports, or uses through its imports."""
 
 import ast
 import re
@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from harness.legacy import guards
 
-# In a condition, such a word asks what is installed.
+# A condition with such a word tests what is installed, so only one of its branches must work.
 _PROBE = re.compile(
     r"^(hasattr|dir|find_spec)$|(^|_)py(thon)?_?[23]|^_*version|(tf|tensorflow|loose|parse)_?ver",
     re.I,
 )
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-# More decide nothing, and would make the work quadratic.
+# Limits on a name's parts and a variable's meanings, without which the work would be quadratic.
 _MAX_PARTS = 12
 _MAX_MEANINGS = 8
 
@@ -24,23 +24,24 @@ Meanings = Mapping[str, list[str]]
 
 @dataclass(frozen=True)
 class Reference:
-    """A full name that a line of source uses. One of a relative import begins with dots."""
+    """A full dotted name that a line of source uses. In a relative import it begins with dots."""
 
     line: int
     name: str
     is_module: bool = False
-    # Only imported there, which succeeds for anything that TensorFlow 1.15 had.
+    # Whether the line only imports it. That succeeds for any module that TensorFlow 1.15 had.
     is_import: bool = False
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Branches of which one is enough, as in a `try` that recovers or a test of a version."""
+    """Branches of code of which only one must work, as in a `try` with a fallback."""
 
     branches: list[list["Reference | Choice"]]
 
 
 def find(tree: ast.Module) -> list[Reference | Choice]:
+    """Returns the dotted names that a parsed file uses, with alternatives grouped as a `Choice`."""
     found: list[Reference | Choice] = []
     waiting: list[tuple[ast.AST, ChainMap[str, list[str]], list[Reference | Choice]]]
     waiting = [(tree, ChainMap(), found)]
@@ -84,7 +85,7 @@ def _branches(node: ast.AST) -> list[Sequence[ast.AST]]:
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """In the order of the source, and without the insides of nested functions."""
+    """Yields a scope's syntax nodes in source order, without the bodies of nested functions."""
     waiting = list(ast.iter_child_nodes(scope))[::-1]
     while waiting:
         yield (node := waiting.pop())
@@ -93,7 +94,11 @@ def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 
 
 def _enter(scope: ast.AST, outer: ChainMap[str, list[str]]) -> ChainMap[str, list[str]]:
-    """Follows imports, and lines like `slim = tf.contrib.slim`. Other variables hide those."""
+    """Returns the full names that each variable of a module or function may stand for.
+
+    It follows imports and lines like `slim = tf.contrib.slim`. Any other assignment or argument
+    hides the outer scope's variable of that name.
+    """
     own: dict[str, list[str]] = {}
     meanings = outer.new_child(own)
     for node in _own_nodes(scope):

@@ -1,4 +1,4 @@
-"""Prints each finding as `file:line: message`."""
+"""Runs `--check` over the given sources, and prints each problem as `file:line: message`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,12 @@ Finding = tuple[int, str]
 
 
 def check(arguments: Sequence[str], tf2: bool) -> None:
-    """Checks all of a directory. Of a script, or `-m MODULE`, it also checks what that imports."""
+    """Prints the problems in the sources, and raises `HarnessError` if there are any.
+
+    Args:
+        arguments: Files and directories, or `-m MODULE`. Files that they import are checked too.
+        tf2: Whether the code would run with --tf2.
+    """
     if arguments[0] == "-m":
         arguments = _files_of_module("".join(arguments[1:2]))
     # Each file, with the script that led to it.
@@ -39,12 +44,15 @@ def check(arguments: Sequence[str], tf2: bool) -> None:
 def _files_of_module(name: str) -> list[str]:
     found = name and list(following.files_of(f"{name}.__main__", Path("-m"), Path("-m")))
     if not found:
-        raise InputError(f"--check: there is no module {name!r} here. Give its file.")
+        raise InputError(
+            f"--check: there is no module {name!r} in the current directory or on PYTHONPATH. Pass "
+            "the path of its file instead."
+        )
     return list(map(str, found))
 
 
 class _Source:
-    """One file. `imported` gathers the files of the tree that it imports."""
+    """Checks one source file, and collects in `imported` the user's files that it imports."""
 
     def __init__(self, path: Path, script: Path, own_modules: set[str], tf2: bool) -> None:
         self._path, self._script, self._own_modules, self._tf2 = path, script, own_modules, tf2
@@ -78,7 +86,11 @@ class _Source:
 
 
 def _own_modules(paths: Sequence[Path]) -> set[str]:
-    """Scripts extend sys.path freely, so any name in the tree, or beside a script, may be meant."""
+    """Returns the names that may be the user's own modules.
+
+    Scripts extend `sys.path` freely, so every directory above a file and every module beside it
+    counts.
+    """
     names: set[str] = set()
     for directory in {path.absolute().parent for path in paths}:
         names.update(directory.parts)

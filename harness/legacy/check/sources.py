@@ -1,4 +1,4 @@
-"""Finds and parses Python files, within limits."""
+"""Finds and parses the Python files for `--check`, within limits on their number and size."""
 
 import ast
 import importlib.util
@@ -18,7 +18,7 @@ _SKIPPED = frozenset({"__pycache__", "node_modules", "site-packages"})
 
 
 class Unreadable(Exception):
-    """A source file cannot be parsed, or is over a limit."""
+    """Raised when a source file cannot be parsed, or is over a limit of `--check`."""
 
     def __init__(self, reason: str, line: int | None = None) -> None:
         super().__init__(reason)
@@ -26,6 +26,7 @@ class Unreadable(Exception):
 
 
 def find(arguments: Sequence[str]) -> list[Path]:
+    """Returns the given files, and the .py files under the given directories, each once."""
     found: dict[str, Path] = {}
     for argument in arguments:
         if not os.path.exists(argument):
@@ -37,19 +38,23 @@ def find(arguments: Sequence[str]) -> list[Path]:
             found.setdefault(os.path.realpath(path), path)
             if len(found) > MAX_FILES:
                 raise InputError(
-                    f"--check: {argument} is over the limit of {MAX_FILES:,} files. Give a part."
+                    f"--check: {argument} is over the limit of {MAX_FILES:,} Python files. "
+                    "Check its subdirectories one at a time."
                 )
     if not found:
-        raise InputError(f"--check: no .py file is in {', '.join(arguments)}. Give another path.")
+        raise InputError(
+            f"--check: no .py file is in {', '.join(arguments)}. Pass a script, or a directory "
+            "that holds Python files."
+        )
     return list(found.values())
 
 
 def _walk(directory: Path, depth: int) -> Iterator[Path]:
-    """Leaves out hidden directories, virtual environments and links to directories."""
+    """Yields the .py files in a tree, skipping hidden and linked directories and virtualenvs."""
     if depth > MAX_DIRECTORY_DEPTH:
         raise InputError(
             f"--check: {directory} is over the limit of {MAX_DIRECTORY_DEPTH} levels of "
-            "directories. Give a path further down."
+            "directories. Pass a directory further down to --check."
         )
     try:
         entries = sorted(os.scandir(directory), key=lambda entry: entry.name)
@@ -68,7 +73,7 @@ def _walk(directory: Path, depth: int) -> Iterator[Path]:
 
 
 def parse(path: Path) -> ast.Module:
-    """Python's own parser decodes the bytes, so this accepts exactly what Python would run."""
+    """Returns a file's syntax tree, or raises `Unreadable` if Python could not run the file."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -76,7 +81,7 @@ def parse(path: Path) -> ast.Module:
     except SyntaxError as error:
         raise Unreadable(_explain(error), error.lineno) from None
     except ValueError as error:
-        raise Unreadable(f"Python cannot read it: {error}. Save it as UTF-8.") from None
+        raise Unreadable(f"Python cannot read this file: {error}. Save it as UTF-8.") from None
     except (RecursionError, MemoryError):
         raise _too_deep() from None
     level: list[ast.AST] = [tree]
@@ -88,31 +93,40 @@ def parse(path: Path) -> ast.Module:
 
 def _content(path: Path) -> bytes:
     if not os.path.isfile(path):
-        raise Unreadable("It is a broken link, or not a regular file. Replace it with the source.")
+        raise Unreadable("This is a broken link, or not a regular file. Put the source file there.")
     if path.suffix == ".ipynb":
         raise Unreadable(
-            "It is a notebook. Check what 'jupyter nbconvert --to script' makes of it."
+            "This file is a notebook. Convert it with 'jupyter nbconvert --to script', and check "
+            "the resulting .py file."
         )
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise Unreadable(f"It cannot be read: {error.strerror}. Check its permissions.") from None
+        raise Unreadable(
+            f"This file cannot be read: {error.strerror}. Check its permissions."
+        ) from None
     if len(content) > MAX_FILE_BYTES:
-        raise Unreadable(f"It is over the limit of {MAX_FILE_BYTES:,} bytes. Split it to check it.")
+        raise Unreadable(
+            f"This file is over the limit of {MAX_FILE_BYTES:,} bytes. Split it to check it."
+        )
     if b"\0" in content:
-        raise Unreadable("Python cannot read it: it is UTF-16, or not text. Save it as UTF-8.")
+        raise Unreadable(
+            "This file is UTF-16, or not text, so Python cannot read it. Save it as UTF-8."
+        )
     # The parser lets stray bytes pass in a comment, where `python script.py` does not.
     importlib.util.decode_source(content)
     return content
 
 
 def _too_deep() -> Unreadable:
-    return Unreadable(f"It nests over the limit of {MAX_NESTING} levels. Split the expression.")
+    return Unreadable(
+        f"An expression in this file nests over the limit of {MAX_NESTING} levels. Split it up."
+    )
 
 
 def _explain(error: SyntaxError) -> str:
     reason = error.msg.rstrip(".")
     if any(word in reason for word in ("encoding", "decode", "non-printable")):
-        return f"Python cannot read it: {reason}. Save it as plain UTF-8."
-    return f"Python 3 cannot parse it: {reason}. If it is Python 2, convert it with 2to3."
+        return f"Python cannot read this file: {reason}. Save it as plain UTF-8."
+    return f"Python 3 cannot parse this file: {reason}. If it is Python 2, convert it with 2to3."

@@ -1,12 +1,10 @@
-"""The names of `tf.contrib` that come from public APIs or from us. `tf` is the TF1 API.
-
-Those from private modules are in compat/_tf1_modules.py.
-"""
+"""Maps each name of `tf.contrib` to where it comes from today. `tf` is the TF1 API."""
 
 import re
 from pathlib import Path
 
 _OWN = "harness.legacy.contrib"
+_PRIVATE = "tensorflow.python"
 _DEFINITION = re.compile(r"^(?:def |class )([A-Za-z]\w*)|^([A-Z][A-Z_]+)\b(?=.* = )", re.MULTILINE)
 
 # All that TensorFlow 1.15 had.
@@ -126,6 +124,16 @@ _ATTENTION_PARTS = """
     _BaseAttentionMechanism _BaseMonotonicAttentionMechanism _bahdanau_score _luong_score
 """
 _EAGER = "GradientTape TensorSpec Variable custom_gradient enable_eager_execution executing_eagerly"
+_LOOKUP = """
+    FastHashSpec HashTable IdTableWithHashBuckets MutableHashTable StrongHashSpec
+    TextFileIdTableInitializer TextFileStringTableInitializer index_table_from_file
+    index_table_from_tensor index_to_string_table_from_file index_to_string_table_from_tensor
+"""
+_SUMMARY = """
+    always_record_summaries audio create_file_writer flush generic histogram image initialize
+    never_record_summaries record_summaries_every_n_global_steps scalar should_record_summaries
+    summary_writer_initializer_op
+"""
 
 SOURCES = {
     **_take("cluster_resolver", "tf.distribute.cluster_resolver", _RESOLVERS),
@@ -254,4 +262,33 @@ SOURCES = {
         get_or_create_eval_step wait_for_new_checkpoint""",
     ),
     **_inner("training", "python.training", "evaluation hparam training"),
+    # The rest come from private modules.
+    "all_reduce.python.all_reduce": f"{_PRIVATE}.distribute.v1.all_reduce",
+    **_take("compiler", f"{_PRIVATE}.compiler.xla", "jit xla"),
+    "framework.get_graph_from_inputs": f"{_PRIVATE}.framework.ops._get_graph_from_inputs",
+    **_take("framework", f"{_PRIVATE}.framework.ops", "get_name_scope"),
+    **_take("framework", f"{_PRIVATE}.framework.smart_cond", "smart_case smart_cond"),
+    **_take("framework", f"{_PRIVATE}.framework.smart_cond", "smart_constant_value"),
+    **_take("framework", f"{_PRIVATE}.ops.confusion_matrix", "remove_squeezable_dimensions"),
+    **_take("framework", f"{_PRIVATE}.ops.data_flow_ops", "RecordInput"),
+    **_take("framework", f"{_PRIVATE}.util", "nest"),
+    **_take("framework", f"{_PRIVATE}.util.deprecation", "deprecated deprecated_args"),
+    **_take("framework", f"{_PRIVATE}.util.deprecation", "deprecated_arg_values"),
+    **_take("lookup", f"{_PRIVATE}.ops.lookup_ops", _LOOKUP),
+    "nccl": f"{_PRIVATE}.ops.nccl_ops",
+    "rnn.best_effort_input_batch_size": f"{_PRIVATE}.ops.rnn._best_effort_input_batch_size",
+    **_take("staging", f"{_PRIVATE}.ops.data_flow_ops", "StagingArea"),
+    **_take("summary", f"{_PRIVATE}.ops.summary_ops_v2", _SUMMARY),
+    "summary.all_summary_ops": f"{_PRIVATE}.ops.summary_ops_v2.all_v2_summary_ops",
+    **_take("tpu.python.ops", f"{_PRIVATE}.tpu.ops", "tpu_ops"),
+    **_take("tpu.python.tpu", f"{_PRIVATE}.tpu", "bfloat16 device_assignment topology tpu"),
+    **_take("tpu.python.tpu", f"{_PRIVATE}.tpu", "tpu_feed tpu_function tpu_optimizer"),
+    **_take("tpu.python.tpu", f"{_PRIVATE}.tpu", "training_loop"),
+    **_take(
+        "tpu.python.tpu",
+        "tensorflow_estimator.python.estimator.tpu",
+        "error_handling tpu_config tpu_context tpu_estimator util",
+    ),
+    **_take("util", f"{_PRIVATE}.framework.meta_graph", "ops_used_by_graph_def"),
+    **_take("util", f"{_PRIVATE}.framework.meta_graph", "stripped_op_list_for_graph"),
 }

@@ -1,1 +1,1 @@
-"""Packages that old scripts import, for machines that lack the real ones."""
+"""Stand-ins for packages that old scripts import, used where the real ones are not installed."""

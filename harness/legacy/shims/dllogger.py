@@ -1,4 +1,4 @@
-"""NVIDIA's `dllogger`, over our writer."""
+"""Stands in for NVIDIA's `dllogger` package, using harness's own writer of that format."""
 
 import atexit
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ __all__ = [
 
 
 class Verbosity:
-    """The levels of records and of backends."""
+    """The verbosity levels of records and of backends."""
 
     OFF = -1
     DEFAULT = writer.DEFAULT
@@ -40,11 +40,11 @@ class Verbosity:
 
 
 class DLLoggerNotInitialized(Exception):
-    """Something was logged before `init`."""
+    """Raised when something is logged before `dllogger.init` has been called."""
 
 
 class DLLoggerAlreadyInitialized(Exception):
-    """`init` was called twice."""
+    """Raised when `dllogger.init` is called a second time."""
 
 
 # The real package spells it so.
@@ -52,7 +52,7 @@ DLLLoggerAlreadyInitialized = DLLoggerAlreadyInitialized
 
 
 class Backend:
-    """The base of a script's own backends."""
+    """The base class of a script's own DLLogger backends."""
 
     def __init__(self, verbosity: int) -> None:
         self._verbosity = verbosity
@@ -137,7 +137,7 @@ GLOBAL_LOGGER: Any = _NotInitialized()
 def init(backends: Sequence[writer.Backend]) -> None:
     global GLOBAL_LOGGER
     if isinstance(GLOBAL_LOGGER, Logger):
-        raise DLLoggerAlreadyInitialized("dllogger.init was called before.")
+        raise DLLoggerAlreadyInitialized("dllogger.init was called twice. Call it only once.")
     GLOBAL_LOGGER = Logger(backends)
 
 

@@ -1,4 +1,4 @@
-"""`sagemaker_tensorflow`, which is our reader of Pipe mode."""
+"""Stands in for the `sagemaker_tensorflow` package, using harness's own reader of Pipe mode."""
 
 from harness.data.pipes.dataset import PipeModeDataset, PipeModeDatasetException
 

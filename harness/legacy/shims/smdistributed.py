@@ -1,4 +1,4 @@
-"""`smdistributed.dataparallel.tensorflow`, over Horovod."""
+"""Stands in for SageMaker's `smdistributed.dataparallel.tensorflow`, using Horovod."""
 
 import enum
 from typing import Any
@@ -7,7 +7,7 @@ try:
     import horovod.tensorflow as hvd
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "smdistributed is absent, and so is Horovod, which would stand in for it. "
+        "smdistributed is not installed, and neither is Horovod, which can replace it. "
         "Run 'python -m harness.install_horovod'.",
         name="smdistributed",
     ) from error

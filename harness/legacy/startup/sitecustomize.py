@@ -1,4 +1,4 @@
-"""Python runs this before the script, and before any Python child process of the script."""
+"""Applies our patches as Python starts, in the script's process and in its Python children."""
 
 import importlib
 import os

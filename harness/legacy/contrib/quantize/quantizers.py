@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from harness.compat import Tensor, _tf1_private, tf
+from harness.compat import Tensor, internals, tf
 
 _STEP = "fake_quantization_step"
 _DECAY, _FIRST_BOUND = 0.999, 6.0
@@ -70,4 +70,4 @@ def _range_of(x: Tensor, symmetric: bool, ratio: float) -> tuple[Tensor, Tensor]
 def _follow(variable: Any, value: Tensor, at_once: bool) -> Tensor:
     if at_once:
         return tf.assign(variable, value)
-    return _tf1_private.assign_moving_average(variable, value, _DECAY)
+    return internals.assign_moving_average(variable, value, _DECAY)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from harness.compat import Tensor, _tf1_private, tf
+from harness.compat import Tensor, internals, tf
 from harness.nn.cudnn import Layout, Weights, pack
 
 _CELLS = {"lstm": "cudnn_compatible_lstm_cell", "gru": "cudnn_compatible_gru_cell"}
@@ -57,7 +57,7 @@ def _from_named(mode: str, named: Mapping[str, Tensor], units: int) -> Weights:
     return Weights(*parts)
 
 
-class Saveable(_tf1_private.SaveableObject):
+class Saveable(internals.SaveableObject):
     """Saves the vector as the variables of the compatible cells, and restores it from those."""
 
     def __init__(self, vector: Any, layout: Layout, scope: str) -> None:
@@ -65,7 +65,7 @@ class Saveable(_tf1_private.SaveableObject):
         named = [_named(layout.mode, weights, layout.units) for weights in layout.unpack(vector)]
         self._keys = list(named[0])
         specs = [
-            _tf1_private.SaveSpec(tensor, "", f"{scope}/{cell}/{key}")
+            internals.SaveSpec(tensor, "", f"{scope}/{cell}/{key}")
             for cell, tensors in zip(_scopes(layout), named, strict=True)
             for key, tensor in tensors.items()
         ]

@@ -1,56 +1,57 @@
-"""Joins Estimator to TensorFlow's distribute coordinator, which spreads a strategy over hosts.
+"""Connects Estimator to TensorFlow's distribute coordinator, which runs a strategy across hosts.
 
-Estimator calls these functions by their names in a module that later releases dropped.
+Estimator calls these functions by name in a module that TensorFlow removed after 2.15.
 """
 
 import copy
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorflow.python.distribute import distribute_coordinator as coordinator
-from tensorflow.python.distribute import distribute_coordinator_context
-
 from harness.compat import tf
+from harness.compat.internals import distribute_coordinator, distribute_coordinator_context
+from harness.patching import Patch, When, within
 
-_INDEPENDENT = coordinator.CoordinatorMode.INDEPENDENT_WORKER
+_INDEPENDENT = distribute_coordinator.CoordinatorMode.INDEPENDENT_WORKER
+
+_COORDINATION = Patch(
+    When.USER_CODE,
+    within(
+        "tensorflow.python.distribute.estimator_training",
+        "init_run_config train_and_evaluate estimator_train estimator_evaluate",
+    ),
+    "Restores the functions through which Estimator runs a distribution strategy across hosts.",
+    is_new=True,
+)
 
 
 def install() -> None:
-    module = sys.modules["tensorflow.python.distribute.estimator_training"]
-    if not hasattr(module, "init_run_config"):
-        for function in (
-            init_run_config,
-            should_run_distribute_coordinator,
-            train_and_evaluate,
-            estimator_train,
-            estimator_evaluate,
-        ):
-            setattr(module, function.__name__, function)
+    """Puts this module's functions where Estimator looks for them, unless TensorFlow has them."""
+    functions = (init_run_config, train_and_evaluate, estimator_train, estimator_evaluate)
+    _COORDINATION.set(*functions, keep_existing=True)
 
 
 def init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
+    """Completes a `RunConfig` that has a distribution strategy, from the parsed TF_CONFIG."""
     if extra := config._experimental_distribute:
         if extra.remote_cluster:
             raise NotImplementedError(
-                "remote_cluster is not supported. Start the script on each host, with TF_CONFIG."
+                "DistributeConfig(remote_cluster=...) is not supported. Remove remote_cluster, and "
+                "start the script on each host with that task's TF_CONFIG."
             )
         config._train_distribute = extra.train_distribute or config._train_distribute
         config._eval_distribute = extra.eval_distribute or config._eval_distribute
     cluster = tf_config.get("cluster", {})
     is_spread = config.train_distribute and cluster and "master" not in cluster
     config._distribute_coordinator_mode = _INDEPENDENT if is_spread else None
-    # Under the coordinator, a task takes its place only once it starts to work.
+    # Under the coordinator, `_for_this_task` fills in the task's role when it starts.
     config._init_distributed_setting_from_environment_var({} if is_spread else tf_config)
     if not is_spread:
         config._maybe_overwrite_session_config_for_distributed_training()
 
 
-def should_run_distribute_coordinator(config: Any) -> bool:
-    return bool(getattr(config, "_distribute_coordinator_mode", None))
-
-
 def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any, executor: Any) -> Any:
+    """Runs this task's part of `tf.estimator.train_and_evaluate` under a distribution strategy."""
+
     def train(strategy: Any) -> None:
         own = _for_this_task(estimator, _train_distribute=strategy)
         own.train(train_spec.input_fn, hooks=list(train_spec.hooks), max_steps=train_spec.max_steps)
@@ -63,6 +64,8 @@ def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any, executor
 
 
 def estimator_train(estimator: Any, train: Callable[..., Any], hooks: Sequence[Any]) -> Any:
+    """Runs this task's part of `Estimator.train` under a distribution strategy."""
+
     def work(strategy: Any) -> Any:
         return train(_for_this_task(estimator, _train_distribute=strategy), strategy, hooks)
 
@@ -70,11 +73,15 @@ def estimator_train(estimator: Any, train: Callable[..., Any], hooks: Sequence[A
 
 
 def estimator_evaluate(estimator: Any, evaluate: Callable[..., Any], hooks: Sequence[Any]) -> Any:
-    raise ValueError("In a cluster, give eval_distribute to tf.estimator.train_and_evaluate.")
+    """Raises `ValueError`, because `Estimator.evaluate` cannot run a strategy across hosts."""
+    raise ValueError(
+        "Estimator.evaluate cannot use eval_distribute in a TF_CONFIG cluster. Call "
+        "tf.estimator.train_and_evaluate instead."
+    )
 
 
 def _coordinate(config: Any, train: Callable[[Any], Any], evaluate: Callable[[Any], Any]) -> Any:
-    return coordinator.run_distribute_coordinator(
+    return distribute_coordinator.run_distribute_coordinator(
         train,
         config.train_distribute,
         evaluate,
@@ -85,7 +92,7 @@ def _coordinate(config: Any, train: Callable[[Any], Any], evaluate: Callable[[An
 
 
 def _for_this_task(estimator: Any, **strategies: Any) -> Any:
-    """A copy of the Estimator whose RunConfig describes the task that the coordinator started."""
+    """Returns a copy of an Estimator whose `RunConfig` describes the coordinator's current task."""
     task = distribute_coordinator_context.get_current_worker_context()
     own, cluster = copy.copy(estimator), task.cluster_spec.as_dict()
     own._config = config = copy.copy(estimator.config)
