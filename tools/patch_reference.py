@@ -72,7 +72,7 @@ def _targets(patch: patching.Patch) -> str:
 
 
 def _parent(target: str) -> str:
-    return target[: target.partition("[")[0].rfind(".") + 1]
+    return target if "[" in target else target[: target.rfind(".") + 1]
 
 
 def _horovod_rows() -> Iterator[tuple[str, str]]:

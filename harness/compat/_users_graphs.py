@@ -49,10 +49,9 @@ def set_attribute(op: Any, name: str, value: Any) -> None:
 
 
 def is_seeded_by_place(op: Any) -> bool:
-    """Returns whether a random op's seed comes from its position in the graph.
+    """Returns whether a random op's seed is the id of one of the four ops before it.
 
-    In a graph with a seed, TensorFlow seeds an op that has none with the id of the latest op. A
-    few constants may be built between that op and the random op.
+    That is how TensorFlow 1 seeded an op that was given no seed.
     """
     return bool(0 < op._id - op.get_attr("seed2") <= 4)
 

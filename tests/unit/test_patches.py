@@ -1,6 +1,7 @@
 """Every change to another package is declared, has its target, and is applied once.
 
-The last part tests the private behavior of TensorFlow that harness relies on without patching it.
+tests/integration/test_patch_audit.py checks the same in a process that has applied them all. The
+last part here tests the private behavior of TensorFlow that harness relies on without patching it.
 """
 
 import ast
@@ -12,9 +13,9 @@ import pytest
 from harness import compat, doctor, patching
 from harness.compat import tf
 from harness.errors import InputError
+from harness.legacy.tf1 import sessions
 from harness.patching import Patch, When
-from tests.support.old_code import printed
-from tests.support.processes import ROOT, python
+from tests.support.processes import ROOT
 from tools import patch_reference
 
 SOURCES = [
@@ -114,38 +115,9 @@ def test_the_doctor_finds_every_target_without_keras_2_and_names_one_that_is_gon
         return [x.state for x in doctor.patch_findings(has_keras_2=False) if x.remedy]
 
     assert faults() == []
-    monkeypatch.delattr("tensorflow.python.ops.array_ops.size_internal")
+    monkeypatch.delattr(patching.resolve("tensorflow.python.ops.array_ops"), "size_internal")
     (fault,) = faults()
     assert "array_ops.size_internal" in fault and tf.__version__ in fault
-
-
-def audit(tmp_path, *bad_examples):
-    pytest.importorskip("tf_keras")
-    env = {"PYTHONPATH": str(ROOT)}
-    result = python("tests.support.patch_audit", *bad_examples, cwd=tmp_path, env=env)
-    return printed(result.ok(), "audit")[0]
-
-
-def test_all_patches_have_their_targets_apply_once_and_are_all_that_changes(tmp_path):
-    found = audit(tmp_path)
-    assert (found["gone"], found["twice"], found["outside"]) == ([], [], [])
-    assert {"numpy.array", "sys.modules.tensorflow"} <= set(found["inside"])
-
-
-def test_that_audit_notices_bad_examples(tmp_path):
-    found = audit(
-        tmp_path,
-        "import functools, numpy; numpy.ones = functools.partial(numpy.ones)",
-        "import fractions; fractions.Fraction.is_patched = True",
-        "vars(sys.modules['tensorflow.python.ops.array_ops']).pop('size_internal', None)",
-    )
-    assert found["twice"] == ["numpy.ones"]
-    assert [x.rpartition(".")[2] for x in found["outside"]] == [
-        "is_patched",
-        "ones",
-        "size_internal",
-    ]
-    assert len(found["gone"]) == 1 and "size_internal" in found["gone"][0]
 
 
 def root_of(node):
@@ -185,8 +157,13 @@ def changes_in(source):
             called = ast.unparse(node.func)
             if called in ("delattr", "setattr"):
                 written.append(node.args[0])
-            elif called.startswith("mock.") or called.endswith("RegisterGradient") or (
-                called.rpartition(".")[2] in MUTATORS and called.count(".") + called.count("(") > 1
+            elif (
+                called.startswith("mock.")
+                or called.endswith("RegisterGradient")
+                or (
+                    called.rpartition(".")[2] in MUTATORS
+                    and called.count(".") + called.count("(") > 1
+                )
             ):
                 written.append(node.func)
     found = {ast.unparse(node) for node in written if root_of(node) in foreign}
@@ -195,7 +172,8 @@ def changes_in(source):
 
 def test_no_source_file_changes_another_package_outside_the_registry():
     found = {str(path.relative_to(ROOT)): changes_in(path.read_text()) for path in SOURCES}
-    assert {path: changes for path, changes in found.items() if changes} == EXEMPT
+    changing = {path: changes for path, changes in found.items() if changes}
+    assert changing == EXEMPT, "declare a Patch, as CONTRIBUTING.md describes"
 
 
 @pytest.mark.parametrize(
@@ -218,7 +196,7 @@ def test_that_search_notices_a_bad_example(source):
 
 def test_every_patch_is_declared_where_the_registry_finds_it():
     declaring = {patch.module for patch in patching.declared()}
-    for path in SOURCES:
+    for path in (x for x in SOURCES if "Patch(" in x.read_text()):
         tree = ast.parse(path.read_text())
         functions = [x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef)]
         calls = [x for x in ast.walk(tree) if isinstance(x, ast.Call)]
@@ -229,7 +207,7 @@ def test_every_patch_is_declared_where_the_registry_finds_it():
 
 
 def test_private_modules_are_imported_only_in_compat_and_all_exist():
-    for path in SOURCES:
+    for path in (x for x in SOURCES if "tensorflow.python" in x.read_text()):
         for node in ast.walk(ast.parse(path.read_text())):
             is_import = isinstance(node, ast.Import | ast.ImportFrom)
             if is_import and " tensorflow.python" in (statement := ast.unparse(node)):
@@ -249,15 +227,24 @@ def test_a_partitioned_variable_tells_its_slice(graph):
     assert compat.slice_of(list(parts)[1]) == ("table", [4, 3], "4 3 2,2:0,3")
 
 
-@pytest.mark.parametrize("make", [tf.random_uniform, tf.random_normal, tf.truncated_normal])
-def test_a_seed_from_an_ops_position_is_told_from_a_given_one(graph, make):
-    make([2]), make([2], seed=1000)
+def test_an_unseeded_op_is_seeded_by_the_count_of_unseeded_ops_before_it(graph):
+    tf.random_uniform([2]), tf.no_op(), tf.random_normal([2], seed=9), tf.truncated_normal([2])
     ops = [op for op in graph.get_operations() if "seed2" in op.node_def.attr]
-    assert list(map(compat.is_seeded_by_place, ops)) == [True, False]
+    assert [op.get_attr("seed2") for op in ops] == [0, 9, 1]
 
 
-def test_a_graphs_version_is_the_id_of_its_latest_op(graph):
-    assert tf.no_op()._id == graph.version and tf.no_op()._id == graph.version
+def test_each_op_counts_as_new_to_sessions_once(graph):
+    patch, seen = Patch(When.LEGACY, sessions.EXTEND_GRAPH, "Lists the new ops."), []
+
+    def note(graph, is_new):
+        seen.append([op.name for op in graph.get_operations() if is_new(op)])
+
+    with patch.scope(), tf.Session() as session:
+        sessions.before_extending(patch, note)
+        session.run([tf.no_op("first"), tf.no_op("second")])
+        session.run(tf.no_op("third"))
+        session.run("third")
+    assert seen == [["first", "second"], ["third"]]
 
 
 def test_a_traced_branch_is_told_from_a_function(graph):
@@ -300,6 +287,7 @@ def test_xla_obeys_the_attributes_that_we_set(graph, mark, clusters):
         result = (tf.sin, tf.cos)[place % 2](result)
         mark(result.op, place // 6)
     config, metadata = tf.ConfigProto(), tf.RunMetadata()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
     options = config.graph_options.optimizer_options
     options.global_jit_level, options.cpu_global_jit = options.ON_1, True
     with tf.Session(config=config) as session:

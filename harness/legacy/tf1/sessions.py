@@ -112,15 +112,16 @@ def before_extending(patch: Patch, change: Callable[[Any, Callable[[Any], bool]]
         patch: A patch of `EXTEND_GRAPH`.
         change: Gets the graph, and a function that returns whether an op is one of the new ones.
     """
-    lock, versions = threading.Lock(), weakref.WeakKeyDictionary[Any, int]()
+    # For each graph: its version, and the id of its latest op, when a session last loaded it.
+    lock, loaded = threading.Lock(), weakref.WeakKeyDictionary[Any, tuple[int, int]]()
 
     def extend_graph(extend: Any, session: Any) -> None:
         graph = session.graph
         with lock:
-            # A graph's version is the id of its latest op.
-            if (seen := versions.get(graph, 0)) != graph.version:
-                change(graph, lambda op: op._id > seen)
-                versions[graph] = graph.version
+            version, latest = loaded.get(graph, (0, 0))
+            if version != graph.version:
+                change(graph, lambda op: op._id > latest)
+                loaded[graph] = graph.version, graph.get_operations()[-1]._id
         extend(session)
 
     patch.wrap(extend_graph)
