@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -113,9 +114,9 @@ def activate_for_script() -> None:
     Until then the script can set variables, such as CUDA_VISIBLE_DEVICES, that libraries read once.
     """
     _patch_python(options := Options.from_environment())
-    changes = {"horovod.tensorflow": _prepare_horovod}
+    changes: dict[str, Callable[[Any], None]] = {"horovod.tensorflow": _prepare_horovod}
     if options.tune:  # The script may run `from numpy import *` before it imports TensorFlow.
-        changes["numpy"] = lambda _: heap.keep_zeros_lazy()
+        changes["numpy"] = lambda numpy: heap.keep_zeros_lazy()
     _SCRIPT_HOOKS.add_import_hooks(
         importing.FirstImport("tensorflow", _load_tensorflow_for_script),
         importing.AfterImport(changes),

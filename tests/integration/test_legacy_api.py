@@ -60,13 +60,13 @@ def test_every_offered_name_resolves_and_others_say_what_to_use(tmp_path):
         from tensorflow.contrib.factorization import KMeans
         from tensorflow.contrib.rnn import GridLSTMCell
         from tensorflow.contrib.tensor_forest.python import tensor_forest
-        from tensorflow.python.tpu import async_checkpoint
+        from tensorflow.python.util import deprecation_wrapper
         gan = tf.contrib.gan
         class Pipe(dali.pipeline.Pipeline):
             pass
         for use in "KMeans() GridLSTMCell(3) tensor_forest.ForestHParams gan.losses Pipe()".split():
             print(error(use))
-        print(error("async_checkpoint.AsyncCheckpointSaverHook"))
+        print(error("deprecation_wrapper.DeprecationWrapper"))
     """
     result = legacy(write(tmp_path / "names.py", source), cwd=tmp_path).ok()
     assert printed(result, "broken") == [[]] and printed(result, "probed") == [False]
@@ -80,7 +80,7 @@ def test_every_offered_name_resolves_and_others_say_what_to_use(tmp_path):
         "tf.contrib.tensor_forest": "ydf",
         "tf.contrib.gan": "tensorflow-gan",
         "nvidia.dali": "DALI",
-        "tensorflow.python.tpu.async_checkpoint": "",
+        "tensorflow.python.util.deprecation_wrapper": "",
     }.items():
         assert re.search(f"{name} .*not available.*{remedy}", result.output), result.output
 
