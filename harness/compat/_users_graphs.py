@@ -48,14 +48,6 @@ def set_attribute(op: Any, name: str, value: Any) -> None:
     op._set_attr(name, tf.compat.v1.AttrValue(**{field: value.encode() if field == "s" else value}))
 
 
-def is_seeded_by_place(op: Any) -> bool:
-    """Returns whether a random op's seed is the id of one of the four ops before it.
-
-    That is how TensorFlow 1 seeded an op that was given no seed.
-    """
-    return bool(0 < op._id - op.get_attr("seed2") <= 4)
-
-
 def iterator_handle(iterator: Any) -> Any:
     """Returns the resource tensor of a TF1 `tf.data` iterator."""
     return iterator._iterator_resource

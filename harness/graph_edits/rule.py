@@ -8,8 +8,8 @@ from typing import Any
 class Rule(abc.ABC):
     """One edit of a finished `tf.Graph`: which ops it changes, and how it changes each.
 
-    The edits come after the model is built, because TensorFlow seeds a random op by the number of
-    ops before it. An op that was added any sooner would change the results of a seeded run.
+    The edits come after the model is built, so that they reach every op, including the gradients,
+    whichever library made it.
     """
 
     @abc.abstractmethod

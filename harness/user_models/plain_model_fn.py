@@ -7,7 +7,6 @@ import inspect
 import logging
 import os
 import sys
-import zlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,6 @@ from harness.cli.flagset import Flags
 from harness.compat import (
     estimator,
     is_canned,
-    is_seeded_by_place,
-    set_attribute,
     side_graph,
     tf,
     warm_start_settings,
@@ -34,7 +31,6 @@ from harness.data.input_fn_feed import FEATURES, LABELS, first_batch
 from harness.data.python_random import PythonRandom
 from harness.data.schema import Schema
 from harness.errors import InputError, first_line
-from harness.graph_edits.random_ops import is_random
 from harness.nn.dependencies import ancestors, variables_written_by
 from harness.spec import GraphTraits, Job, Model, Serving, WarmStart
 from harness.storage import files
@@ -151,8 +147,6 @@ class _Code:
     def _harness_model_fn(self, batch: Any, labels: None, mode: str, params: Any) -> Any:
         if mode == estimator.ModeKeys.TRAIN:
             spec = params["adopt"](lambda: self._spec(batch[FEATURES], batch.get(LABELS), mode))
-            if self._is_canned:
-                _seed_initializers_by_name()
             return spec
         spec = self._evaluation_spec(batch)
         return spec._replace(eval_metric_ops=_scalar_metrics(spec.eval_metric_ops))
@@ -258,16 +252,6 @@ def _warm_start(settings: Any) -> None:
             "variables in vars_to_warm_start."
         ) from None
     log.info("Warm-starting from %s.", prefix)
-
-
-def _seed_initializers_by_name() -> None:
-    """Seeds each initializer by its op's name, so that the number of ranks does not change it.
-
-    By default TensorFlow seeds an op by the number of ops before it.
-    """
-    for op in filter(is_random, ancestors(x.initializer for x in tf.global_variables())):
-        if is_seeded_by_place(op):
-            set_attribute(op, "seed2", zlib.crc32(op.name.encode()))
 
 
 def _scalar_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:

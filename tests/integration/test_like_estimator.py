@@ -6,7 +6,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from harness.compat import _tf1, tf
+from harness.compat import tf
+from harness.legacy.tf1.api import restore_estimator
 from tests.support.exports import freeze, run_export
 from tests.support.jobs import Output, read_checkpoint
 from tests.support.processes import Forked, forked_ranks
@@ -16,7 +17,7 @@ CODE = "tests.support.estimator_code"
 
 @pytest.fixture
 def code():
-    _tf1.restore_estimator()
+    restore_estimator()
     from tests.support import estimator_code
 
     return estimator_code

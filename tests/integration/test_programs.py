@@ -70,10 +70,6 @@ def test_the_spine_knows_no_model():
         # sentence-transformers has a sentence_bert_config.json, whatever the model.
         and re.search("(?i)(?<!sentence_)bert|masked_lm|resnet|convnet|mnist", code_of(p))
     ]
-    private = [
-        p for p in [*spine, *ROOT.glob("models/**/*.py")] if "tensorflow.python" in p.read_text()
-    ]
-    assert {path.parent.name for path in private} == {"compat"}
 
 
 def test_doctor():

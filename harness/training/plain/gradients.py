@@ -23,8 +23,7 @@ from harness.training.train_op import make_loss_scale
 class PlainGradients:
     """Replaces a `model_fn`'s gradients with their mean over all micro-batches and ranks.
 
-    TensorFlow seeds a random op by the number of ops before it, so no op is built until it is
-    needed.
+    It builds each of its own ops and variables only when that is first needed.
 
     Args:
         options: The flags for accumulation, the all-reduce and loss scaling.

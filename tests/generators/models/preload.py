@@ -5,9 +5,10 @@ Today's TensorFlow has no `tf.estimator`, so even the judge needs it put back.
 
 import importlib
 
-from harness.compat import _startup, _tf1
+from harness.compat import _startup
+from harness.legacy.tf1 import api
 
 with _startup.collector_paused():
-    _tf1.restore_estimator()
+    api.restore_estimator()
     for name in ("tf_keras", "tf_slim", "harness.training.trainer", "harness.export.freeze"):
         importlib.import_module(name)
