@@ -10,6 +10,7 @@ import pytest
 from harness.data.formats import example, tfrecord
 from tests.support.exports import freeze
 from tests.support.jobs import Output
+from tests.support.own_jobs import keras_job
 from tests.support.processes import ROOT, Command, Forked, horovodrun, python
 
 pytest.importorskip("tf_slim")
@@ -169,3 +170,10 @@ def test_tf2s_canned_estimators_get_keras_2(tmp_path):
     sizes = ("--train_steps=200", "--num_accumulation_steps=2", "--eval_every_steps=100")
     python("harness.train", *flags, *sizes, "--output_dir=out", cwd=tmp_path).ok()
     assert Output(tmp_path / "out").results()["accuracy"] == 1
+
+
+def test_unnamed_keras_layers_keep_their_names_in_evaluation(tmp_path):
+    """Keras 3 would number them on from the training graph's, and so find no weights."""
+    flags = ("--train_steps=30", "--eval_input_fn=job:data", "--eval_steps=1")
+    python("harness.train", *keras_job(tmp_path), *flags, cwd=tmp_path).ok()
+    assert Output(tmp_path / "out").results()["loss"] < 0.01

@@ -9,9 +9,9 @@ import pytest
 from harness.data.corpus import SMALL_CORPUS_BYTES
 from tests.support.detection_jobs import MaskRcnnJob, SsdJob
 from tests.support.image_jobs import ConvnetJob, ResNetJob
-from tests.support.jobs import Job
-from tests.support.own_jobs import PlainJob
-from tests.support.processes import Command, Forked
+from tests.support.jobs import Job, Output
+from tests.support.own_jobs import PlainJob, keras_job
+from tests.support.processes import Command, Forked, python
 from tests.support.releases import check_out
 from tests.support.text_jobs import ClassifierJob, SquadJob
 
@@ -87,3 +87,15 @@ def test_a_plain_model_fns_run_resumes_with_its_input_to_the_same_bits(tmp_path)
     job.copy_run("straight", "out", last_step=3)
     job.run(*flags).says("(step 3)")
     assert job.out.bits() == job.output("straight").bits()
+
+
+def test_a_run_that_used_keras_3_resumes_with_its_upgrade_step(tmp_path):
+    tree, flags = check_out(RELEASES[1], tmp_path / "release"), keras_job(tmp_path)
+    python(
+        "harness.train", *flags, "--train_steps=2", cwd=tmp_path, env={"PYTHONPATH": str(tree)}
+    ).ok()
+    assert Output(tmp_path / "out").json()["versions"]["harness"] == "0.1.0"
+    keras_3 = {"TF_USE_LEGACY_KERAS": "0"}
+    python("harness.train", *flags, "--train_steps=3", cwd=tmp_path, env=keras_3).ok().says(
+        "(step 2)"
+    )

@@ -49,3 +49,18 @@ class PlainJob(ModelJob):
     def inputs(self):
         params = json.dumps({"data": str(self.data)})
         return "--input_fn=examples.plain_spirals:train_input", f"--params={params}"
+
+
+def keras_job(directory):
+    """Writes a model_fn with unnamed Keras layers into `directory`, and returns its flags."""
+    (directory / "job.py").write_text(
+        "import tensorflow as tf\n"
+        "def data(): return tf.data.Dataset.from_tensors(([[-1.], [1.]], [0, 1])).repeat()\n"
+        "def model_fn(features, labels, mode):\n"
+        "    v1, logits = tf.compat.v1, tf.keras.layers.Dense(2)(features)\n"
+        "    if mode == 'infer': return tf.estimator.EstimatorSpec(mode, logits)\n"
+        "    loss = v1.losses.sparse_softmax_cross_entropy(labels, logits)\n"
+        "    op = v1.train.AdamOptimizer(0.5).minimize(loss, v1.train.get_global_step())\n"
+        "    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=op)\n"
+    )
+    return "--model=job:model_fn", "--input_fn=job:data", "--seed=1", "--output_dir=out"
