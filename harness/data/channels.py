@@ -35,7 +35,12 @@ def configure(platform: Platform, timeout_secs: float, on_corrupt: OnCorrupt) ->
 
 
 def pipe_of(records: FilePatterns) -> PipeReader | None:
-    """Returns the reader of the Pipe channel that `records` names, or None for ordinary files."""
+    """Returns the reader of a SageMaker Pipe-mode channel, or None for ordinary files.
+
+    Args:
+        records: A data flag and its value. It names a channel if the value is that channel's
+            directory.
+    """
     return _pipes.get(Path(records.value))
 
 

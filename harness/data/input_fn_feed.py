@@ -178,7 +178,12 @@ def _rehearse(
 
 
 def _sample(dataset: Any) -> list[Any]:
-    """Returns the arrays of the Dataset's first batch, or an empty list if it cannot run alone."""
+    """Returns the arrays of the Dataset's first batch, so that the ranks can compare their data.
+
+    It reads the batch in a temporary CPU session, after initializing variables and tables. If that
+    raises a `tf.errors.OpError`, as an unfed placeholder or an empty Dataset does, it returns an
+    empty list.
+    """
     iterator = tf.data.make_initializable_iterator(dataset)
     batch = tf.nest.flatten(iterator.get_next(), expand_composites=True)
     with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:

@@ -67,9 +67,14 @@ def _find_peers(graph: InputGraph, cluster: Cluster, by_seeds: bool) -> list[int
 def compare_generators(
     generators: Sequence[Generator], peers: list[int], cluster: Cluster, seed: int
 ) -> list[int]:
-    """Returns those of `peers` whose generators yield the same elements as this rank's.
+    """Returns the ranks in `peers` whose Python generators yield the same elements as this rank's.
 
-    Generators that differ only in order are all shuffled by `seed`. Every rank must call it.
+    It compares the first elements of each generator. If the ranks' generators yield the same
+    elements in different orders, and are short enough to read whole, they count as the same. This
+    function then changes them: from now on, they yield their elements in a random order that is
+    derived from `seed`, and is the same on all those ranks.
+
+    It is a collective call, so every rank must make it.
     """
     if len(peers) == 1:
         generators = ()

@@ -13,12 +13,11 @@ _IGNORE, _FAIL = 1, 2
 class IteratorState:
     """Saves and restores the iterator of a `DatasetFeed`.
 
-    Create it after the model, since adding ops earlier would change the seeds of the model's random
-    ops.
-
-    TensorFlow saves a shuffle's seed generator with that shuffle's iterator, and drops both once it
-    has run out, although later stages still hold its elements. So each such generator is shared
-    with a helper iterator, which is never read, and only saved.
+    A `shuffle` takes each epoch's order from a seed generator. Once the shuffle has yielded an
+    epoch's last element, TensorFlow leaves that generator out of the saved state, even while later
+    stages, such as `prefetch`, still hold elements of the epoch. A run that resumed from such a
+    state would shuffle its later epochs differently from an uninterrupted run. So each such
+    generator is shared with a helper iterator, which is never read, and is saved through it.
     """
 
     def __init__(self, feed: DatasetFeed, threads: int) -> None:

@@ -36,9 +36,10 @@ def require_faithful(source: ExportSource, mode: Mode, batch_size: int | None) -
         return
     if cause := independence.mixing(source, limit, is_exact):
         raise InputError(
-            f"{cause}. Export a graph that was built for inference. Or add --batch_size=1 if the "
-            "model takes one example at a time, or --nobatched if dimension 0 of its inputs is not "
-            "the batch."
+            f"{cause}. In an exported model, an example's outputs must be independent of the rest "
+            "of its batch. Export a graph that was built for inference. Or add --batch_size=1 if "
+            "the model takes one example at a time, or --nobatched if dimension 0 of its inputs is "
+            "not the batch."
         )
 
 

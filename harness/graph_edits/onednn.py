@@ -75,8 +75,8 @@ def _is_plain(op: Any) -> bool:
 def _may_get_one_image(op: Any) -> bool:
     """Returns whether a `Conv2D` may run at batch size 1 on a slow oneDNN kernel.
 
-    At that size TensorFlow leaves a filter that is not a constant in its own layout, for which
-    oneDNN has fast code only with AVX-512.
+    At batch size 1, TensorFlow passes a non-constant filter to oneDNN in TensorFlow's HWIO layout,
+    without reordering it. oneDNN has fast code for that layout only on CPUs with AVX-512.
     """
     image, kernel = op.inputs
     if image.dtype != tf.float32 or kernel.op.type == "Const" or not _is_plain(op):

@@ -1,4 +1,8 @@
-"""Reports an error of ours from inside a script, which has no handler for it."""
+"""Prints a `HarnessError` and exits, when harness code that a user's TF1 script calls raises one.
+
+The script does not catch harness's exceptions, so the user would otherwise see a traceback. Wrap
+such code in `with ending_script():`.
+"""
 
 import contextlib
 import sys

@@ -146,7 +146,10 @@ class SageMaker(Platform):
     def _is_injected(self, model_dir: str) -> bool:
         """Returns whether the SageMaker SDK added this --model_dir, rather than the user.
 
-        That directory is not used for checkpoints, which would bloat the model archive.
+        The SDK adds either an S3 URL that ends in JOB_NAME/model, or the local model directory,
+        such as /opt/ml/model. Neither is passed on as a flag, and `_checkpoint_directory` chooses
+        where checkpoints go: it prefers /opt/ml/checkpoints, and falls back on the S3 URL. It never
+        chooses the local model directory, all of which SageMaker packs into model.tar.gz.
         """
         job = self.hyperparameters.get("sagemaker_job_name") or os.environ.get("TRAINING_JOB_NAME")
         local = ("/opt/ml/model", "/opt/ml/shared/model", str(self.model_dir))

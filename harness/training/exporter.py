@@ -29,7 +29,14 @@ def export(state: RunState, worker: Worker, step: int) -> None:
 
 
 def exports(plan: RunPlan) -> list[Export]:
-    """Returns the SavedModels to write: the one that the job asks for, and the platform's."""
+    """Returns the SavedModels that this run must write, of which there are at most two.
+
+    One is the export that the job asks for. The other goes into the directory from which a training
+    service collects the model, such as SageMaker's SM_MODEL_DIR, if the job runs on such a service.
+
+    Args:
+        plan: The run's job, options and platform.
+    """
     job, model_dir = plan.job, plan.platform.model_dir
     own = [job.export] if job.export else []
     if not (plan.options.logs.keeps_results or plan.options.benchmark):  # The run is read-only.

@@ -79,8 +79,9 @@ def _picture(tree: ElementTree.Element, path: Path, namesakes: list[Path]) -> Pa
     found = [each for each in namesakes if each.name == stated] or namesakes
     if len(found) > 1:
         raise InputError(
-            f"{path} may describe either {found[0]} or {found[1]}. Remove the file that it does "
-            "not describe, or name the right one in its <filename> element."
+            f"the Pascal VOC annotation {path} may describe either of two images, {found[0]} or "
+            f"{found[1]}. Remove the wrong image, or write the right image's file name in the "
+            "annotation's XML element 'filename'."
         )
     return found[0]
 

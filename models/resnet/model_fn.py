@@ -77,7 +77,13 @@ def learning_rate(schedule: Schedule) -> Callable[[Tensor], Tensor]:
 def _pixels(
     features: Mapping[str, Tensor], settings: Settings, compute: Compute
 ) -> tuple[Tensor, Tensor]:
-    """Returns the batch's RGB images, from 0 to 255 and at the network's size, and their labels."""
+    """Returns the batch's RGB images, from 0 to 255 and at the network's size, and their labels.
+
+    Args:
+        features: The batch from the input pipeline.
+        settings: The job's settings, which give the input's format, image size and augmentation.
+        compute: Says whether the graph is for training, and holds the seed for random augmentation.
+    """
     form = settings.train_form if compute.training else settings.eval_form
     size = settings.serving_config.image_size
     assert form is not None

@@ -114,7 +114,11 @@ def resolve_flags(flags: Flags) -> None:
         )
     if flags.do_train and (flags.checkpoint_dir or flags.inference_benchmark):
         raise InputError(
-            "--checkpoint_dir and --inference_benchmark never train. Remove --do_train."
+            "--do_train cannot be combined with --checkpoint_dir, which only evaluates existing "
+            "checkpoints, or with --inference_benchmark, which only times inference. Remove "
+            "--do_train. Or, to train, pass --model_dir, and remove whichever of these you passed: "
+            "--checkpoint_dir, --inference_benchmark, --warmup_iters, --benchmark_iters and "
+            "--percentiles (the last three imply --inference_benchmark)."
         )
     for name in ("run_once", "eval_training_data"):
         if flags[name].value and flags.do_train:

@@ -134,7 +134,16 @@ def _readers(graph: Graph, effects: Effects) -> dict[str, list[tuple[Node, int]]
 
 
 def _overwritten(graph: Graph, effects: Effects) -> Iterator[tuple[Node, list[tuple[Node, int]]]]:
-    """Yields each assignment whose value can replace all reads of its variable, and those reads."""
+    """Yields each assignment whose value can replace all reads of its variable, and those reads.
+
+    The assignment must be the variable's only write, must overwrite all of it, and must run before
+    every read. Neither it nor a read may be inside control flow, each read must take the whole
+    variable, and the assigned value must not depend on a variable or table that is written.
+
+    Args:
+        graph: The graph to export.
+        effects: The graph's writes to variables and tables, and which nodes wait for each write.
+    """
     for name, readers in _readers(graph, effects).items():
         write, *others = effects.writes[name]
         if others or write.op not in writes.OVERWRITES:

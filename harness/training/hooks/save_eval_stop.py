@@ -208,8 +208,8 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
                 saved = "which is saved" if self.step else "before the first update"
                 saved = "of a benchmark" if self._options.benchmark else saved
                 return Stopped(
-                    f"{signal.Signals(status.signal).name} to rank {rank} stopped training at step "
-                    f"{self.step}, {saved}. Run the same command again to continue.",
+                    f"sending {signal.Signals(status.signal).name} to rank {rank} stopped training "
+                    f"at step {self.step}, {saved}. Run the same command again to continue.",
                     status.signal,
                 )
         return None

@@ -74,8 +74,9 @@ class PlainGradients:
     ) -> list[Any]:
         """Computes gradients in place of one call of `tf.gradients` or `GradientTape.gradient`.
 
-        Only gradients with respect to variables are accumulated and averaged. The others belong to
-        this rank's examples.
+        The call comes from a "plain" `model_fn`: an Estimator `model_fn` that builds its own train
+        op. Gradients with respect to variables are accumulated over micro-batches and averaged over
+        ranks. Gradients with respect to other tensors, such as inputs, stay local to this rank.
 
         Args:
             differentiate: Makes the original call, given the loss scale or None.

@@ -45,7 +45,8 @@ def model_fn_builder(
         multi_label: Whether a text may have any number of classes.
         metric_names: The evaluation metrics to compute.
         optimization: The optimizer and learning rate schedule.
-        manual_fp16: The value of --manual_fp16.
+        manual_fp16: Whether layer norm uses the larger epsilon of NVIDIA's --manual_fp16. This
+            argument does not set the dtype, which comes from `params["context"].compute`.
     """
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
