@@ -32,10 +32,12 @@ def test_a_job_that_is_signalled_and_pre_empted_ends_bit_equal(slurm, job):
     number = int(submitted.result().ok().output)
 
     def wait_for_attempt(attempt):
+        mark = "Iteration: " if attempt == 1 else f"attempt : {attempt}"
+
         def is_training():
             state = slurm.job(number)["JobState"]
             assert state in ("PENDING", "RUNNING", "COMPLETING"), log.read_text()
-            return log.exists() and f"attempt : {attempt}" in log.read_text()
+            return log.exists() and mark in log.read_text()
 
         wait_until(is_training)
 
