@@ -13,7 +13,10 @@ MAX_CLASSES = 1 << 16
 
 @dataclass(frozen=True)
 class Program:
-    """The flag defaults and training conventions of one of the original SageMaker scripts."""
+    """The flag defaults and training conventions of one of the original SageMaker scripts.
+
+    `PROGRAMS` holds one for each value of --network.
+    """
 
     # Values for the flags that the user leaves unset.
     defaults: Mapping[str, Any]
@@ -59,7 +62,10 @@ class ConvnetConfig:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "ConvnetConfig":
-        """Parses and validates the config that a checkpoint's manifest stores."""
+        """Returns the config that a checkpoint's manifest stores as the dictionary `content`.
+
+        Raises `InputError` if the network is unknown, or a size is missing or out of range.
+        """
         network, *sizes = (content.get(field.name) for field in dataclasses.fields(cls))
         if isinstance(network, str) and network in PROGRAMS:
             valid = [size for size in sizes if isinstance(size, int) and 0 < size <= MAX_CLASSES]
@@ -70,7 +76,7 @@ class ConvnetConfig:
 
 @dataclass(frozen=True)
 class Settings:
-    """The settings that the convnets' `model_fn` is built from."""
+    """The network, input formats, optimizer and augmentation that the `model_fn` is built from."""
 
     config: ConvnetConfig
     # By role: "train", "validation" and "eval".

@@ -21,9 +21,9 @@ _SYNTHETIC_EVAL_IMAGES = 10000
 
 
 class Splits(NamedTuple):
-    """The training, validation and test data.
+    """The training, validation and test (`eval`) data of a job. A missing split is None.
 
-    If only one of the last two exists, it is used for both.
+    If only one of the validation and test splits exists, `find_splits` puts it in both fields.
     """
 
     train: Split | None
@@ -32,7 +32,11 @@ class Splits(NamedTuple):
 
 
 def find_splits(flags: Flags) -> Splits:
-    """Returns the splits that the flags name, and checks that their images have the same shape."""
+    """Returns the data that --train, --validation and --eval name, or that --synthetic generates.
+
+    A split whose flag is unset is looked for in the --train directory. Raises `InputError` if the
+    job lacks the data that it needs, or if the splits' images differ in shape.
+    """
     if flags.synthetic:
         return _synthetic()
     train = _find(flags, "train") if flags.do_train else None

@@ -88,7 +88,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def resolve_flags(flags: Flags) -> None:
-    """Fills unset paths from SageMaker's environment variables, and normalises the old flags."""
+    """Fills unset paths from SageMaker's environment variables, and translates the old flags.
+
+    It changes `flags` in place: --model_dir sets --output_dir, --model_type sets --network, and
+    --optimizer=momentum becomes sgd. An unsupported optimizer raises `InputError`.
+    """
     for name, variable in _FROM_ENVIRONMENT:
         flags[name].value = flags[name].value or os.environ.get(variable)
     flags["optimizer"].value = flags.optimizer.lower()

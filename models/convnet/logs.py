@@ -9,9 +9,10 @@ from harness.logs.style import LogStyle, Metrics, Sink, Update
 
 @dataclass
 class EpochLog(LogStyle):
-    """The `LogStyle` that prints the loss and accuracy after each epoch.
+    """Prints the loss and accuracy after each epoch, and writes them to TensorBoard.
 
-    The cifar10 network uses its original script's wording, and reports accuracy in percent.
+    The training loop calls its methods, as for any `LogStyle`. If `network` is "cifar10", it uses
+    that original script's wording, and reports accuracy in percent.
     """
 
     network: str

@@ -14,7 +14,12 @@ _FIXED_SEED, _FIXED_DEVIATION = 99, 0.05
 
 
 class Network:
-    """Builds the small convolutional network that a `ConvnetConfig` names."""
+    """Builds the small convolutional network that a `ConvnetConfig` names.
+
+    Args:
+        config: The network's name, number of classes and input size.
+        compute: The dtype and device, whether the graph is for training, and the seed for dropout.
+    """
 
     def __init__(self, config: ConvnetConfig, compute: Compute) -> None:
         self._config, self._compute, self._layers = config, compute, ConvLayers(compute)

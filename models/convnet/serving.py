@@ -20,7 +20,12 @@ from harness.spec import Serving, ToInputs
 
 
 def serving(config: ConvnetConfig) -> Serving:
-    """Returns a convnet's inference graph, which maps NHWC `image` to `logits` and `scores`."""
+    """Describes a convnet's inference graph, which maps NHWC `image` to `logits` and `scores`.
+
+    The returned `Serving` builds that graph on demand, for a SavedModel or `harness.freeze`.
+    `scores` is the softmax of `logits`. Pixels run from 0 to 255 for the cifar10 network, and from
+    0 to 1 for the others.
+    """
     white = PROGRAMS[config.network].white
 
     def sample(batch: int, random: np.random.Generator) -> dict[str, Any]:

@@ -25,7 +25,11 @@ _MAX_BATCH_WITHOUT_ONEDNN = 2
 
 
 def plan(flags: Flags, ranks: int) -> Job:
-    """Checks the flags, finds the data, and returns the convnet `Job` for this many ranks."""
+    """Checks the flags, finds the data, and returns the `Job` that describes a convnet run.
+
+    It builds no graph. It fills in unset `flags` in place, from the chosen network's defaults and
+    the size of the data. `ranks` is the number of Horovod processes.
+    """
     resolve_flags(flags)
     is_tiny = flags.network in (None, "mnist") and flags.batch_size <= _MAX_BATCH_WITHOUT_ONEDNN
     process.prepare(wants_onednn=flags.amp or not is_tiny)
@@ -92,7 +96,17 @@ def _config(flags: Flags, layout: Layout) -> ConvnetConfig:
 
 
 def _resolve_length(flags: Flags, program: Program, splits: data.Splits, ranks: int) -> int:
-    """Sets the shared flags for when to stop, save and evaluate. Returns the steps per epoch."""
+    """Sets the unset flags for when to stop, save and evaluate, and returns the steps per epoch.
+
+    By default, a job trains for --epochs, and saves and evaluates after each epoch.
+
+    Args:
+        flags: The parsed flags, which are changed in place.
+        program: The conventions of the network's original script, such as whether an epoch counts a
+            last, partial batch.
+        splits: The job's training, validation and test data.
+        ranks: The number of Horovod processes, which multiplies the batch size.
+    """
     batch = flags.batch_size * flags.num_accumulation_steps * ranks
     batches = 1.0
     if splits.train and not (flags.steps_per_epoch or flags.synthetic):
@@ -120,14 +134,21 @@ def _resolve_length(flags: Flags, program: Program, splits: data.Splits, ranks: 
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    """Returns the inference graph for the `config` section of a checkpoint's manifest."""
+    """Returns the `Serving` that builds a trained convnet's inference graph, for an export.
+
+    `config` is the `config` section of the checkpoint's manifest. `settings` is unused.
+    """
     from harness.models.convnet.serving import serving
 
     return serving(ConvnetConfig.from_json(config))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
-    """Returns a checkpoint's config and serving settings, or None if it is not a convnet's."""
+    """Tells `harness.freeze` whether the checkpoint `found` is a convnet's, by its manifest.
+
+    Returns the manifest's `config` and `serving` sections, which `serving_fn` takes, or None if
+    there is no checkpoint or it is another model's. `flags` is unused.
+    """
     return (found.config, found.serving) if found and found.model == MODEL.name else None
 
 

@@ -8,6 +8,9 @@ import numpy as np
 def tile(image_size: tuple[int, int], level: int, shapes: Any) -> Any:
     """Returns one pyramid level's anchors in pixels, as a float32 array of shape [anchors, 4].
 
+    Each of `shapes` is centred on every cell of the level's grid. A box is (ymin, xmin, ymax,
+    xmax).
+
     Args:
         image_size: The image's height and width.
         level: The pyramid level. Its stride is 2 to this power.

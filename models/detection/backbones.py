@@ -26,9 +26,11 @@ class Backbone:
 
     @classmethod
     def usual(cls, form: Literal["slim", "tpu"], arch: str) -> "Backbone":
-        """Returns the default backbone of this form and architecture.
+        """Returns the default backbone for an architecture `arch`, such as "resnet50".
 
-        TF-Slim and Cloud TPU have no ResNet-18 or 34, so those always get the "classifier" form.
+        `form` says whose layers, variable names and input normalisation to follow: TF-Slim's
+        ("slim") or Cloud TPU's ("tpu"). Neither has a ResNet-18 or 34, so those always follow
+        `harness.resnet` (the "classifier" form).
         """
         plain = ResNetConfig(arch, 1, arch, "SYMMETRIC")
         if not ARCHITECTURES[arch].bottleneck:
@@ -42,10 +44,11 @@ class Backbone:
 
     @classmethod
     def of_checkpoint(cls, found: CheckpointInfo | None) -> "Backbone | None":
-        """Returns the backbone that a checkpoint's weights need, or None if it does not say.
+        """Returns the backbone that the weights of the checkpoint `found` need, if that is known.
 
-        A `harness.resnet` classifier keeps the strides, padding and normalisation that it was
-        trained with.
+        It is known for a detector's checkpoint whose manifest records a backbone, and for a ResNet
+        classifier of `harness.resnet` or NVIDIA, which keeps the strides, padding and normalisation
+        that it was trained with. For any other checkpoint, or none, the result is None.
         """
         if found and "backbone" in found.config:
             return cls.from_json(found.config["backbone"])
@@ -54,7 +57,7 @@ class Backbone:
 
     @classmethod
     def from_json(cls, content: Any) -> "Backbone":
-        """Parses and validates the output of `to_json`."""
+        """Returns the backbone for a dictionary from `to_json`. Raises `InputError` if invalid."""
         if not isinstance(content, Mapping) or content.get("form") not in _FORMS:
             raise invalid_manifest("backbone")
         rest = {key: value for key, value in content.items() if key != "form"}

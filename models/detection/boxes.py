@@ -28,11 +28,10 @@ def intersection(first: Tensor, second: Tensor) -> Tensor:
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
-    """Returns the pairwise intersection over union [..., n, m] of boxes [..., n, 4] and [..., m,
-    4].
+    """Returns the pairwise IoU [..., n, m] of boxes [..., n, 4] and [..., m, 4].
 
-    The order of the float32 operations is the originals', because rounding decides ties between
-    anchors.
+    The float32 operations are in the same order as in the original SSD and Mask R-CNN code, because
+    rounding decides ties between anchors.
     """
     shared = intersection(first, second)
     union = area(first)[..., :, None] + area(second)[..., None, :] - shared

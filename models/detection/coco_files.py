@@ -53,7 +53,11 @@ def read(path: str, folder: str, with_masks: bool, flag: str = "the instances fi
 
 
 def _categories(root: Node) -> tuple[dict[int, str], int]:
-    """Returns the class names by id, and the offset (0 or 1) that was added to the file's ids."""
+    """Returns the class names by id, and the offset (0 or 1) that was added to the file's ids.
+
+    `root` is the parsed COCO instances file. Id 0 is reserved for the background, so if a category
+    has it, all ids are raised by 1, with a warning. Invalid categories raise `InputError`.
+    """
     nodes = root.children("categories")
     used = {node.get("category_id", int) for node in root.children("annotations", optional=True)}
     # Roboflow's exports begin with an unused parent category of id 0, which may share a child's
@@ -96,15 +100,19 @@ def _annotation(node: Node, image: Annotated, label: int, with_masks: bool) -> A
 
 
 def _blank(image: Annotated) -> dict[str, Any]:
-    """Returns an all-zero mask for an empty box, whose own polygon is seldom valid."""
+    """Returns an all-zero mask of the image's size, in COCO's uncompressed run-length encoding.
+
+    It stands in for the segmentation of an object with an empty box, whose polygon is seldom valid.
+    """
     width, height = image.size or (0, 0)
     return {"size": [height, width], "counts": [width * height]}
 
 
 def _outline(node: Node, image: Annotated) -> Any:
-    """Returns an annotation's segmentation as polygons or uncompressed run lengths.
+    """Returns the segmentation of the COCO annotation `node`, as polygons or uncompressed RLE.
 
-    It is validated here because pycocotools does not check its input.
+    Raises `InputError` unless it has a valid polygon, or run lengths that cover exactly the size of
+    `image`. It is validated here because pycocotools does not check its input.
     """
     outline, (width, height) = node.content.get("segmentation"), image.size or (0, 0)
     if isinstance(outline, list) and all(isinstance(x, list) and _are_numbers(x) for x in outline):

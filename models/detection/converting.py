@@ -59,13 +59,23 @@ class Collection(NamedTuple):
 
 
 def existing_label_map(target: Target) -> Path | None:
-    """Returns the label map that an earlier conversion left in the output directory, if any."""
+    """Returns the path of label_map.pbtxt in `target.output_dir`, or None if there is none.
+
+    Such a file is left by an earlier conversion, such as that of another split.
+    """
     path = target.output_dir / label_map.FILE_NAME
     return path if path.exists() else None
 
 
 def write(collection: Collection, target: Target) -> None:
-    """Writes a data set as Object Detection API TFRecord shards, with a label map."""
+    """Writes a data set as Object Detection API TFRecord shards, with a label map.
+
+    Raises `InputError` if the output directory already has a label map with other classes.
+
+    Args:
+        collection: The annotated images and their classes, as read from COCO or Pascal VOC files.
+        target: The output directory, the split's name, and the other options of the conversion.
+    """
     images, classes = collection
     _refuse_relative_boxes(images)
     existing = existing_label_map(target)
@@ -113,10 +123,11 @@ def _refuse_relative_boxes(images: Sequence[Annotated]) -> None:
 
 
 def _as_annotated(image: Annotated, ignore_exif: bool) -> LoadedImage:
-    """Loads an image in the orientation in which it was annotated.
+    """Loads an annotated image's file in the orientation in which its boxes were drawn.
 
-    Some tools annotate a photo after applying its EXIF orientation, and some before. Where the
-    annotated size does not show which, the orientation is applied, with a warning.
+    Some tools annotate a photo after applying its EXIF orientation, and some before. The width and
+    height in the annotations decide which. Where they cannot, the orientation is applied, and the
+    result carries a warning in its `note`. With `ignore_exif`, it is never applied.
     """
     loaded = image_files.load(image.path, upright=not ignore_exif)
     stored_size = loaded.size[::-1] if loaded.orientation > 4 else loaded.size
@@ -172,10 +183,12 @@ def _encode(classes: LabelMap, ignore_exif: bool, image: Annotated) -> Encoded:
 
 
 def _fault(box: Sequence[float], width: int, height: int) -> tuple[str, bool]:
-    """Returns why a box cannot be used ("" if it can), and whether that is an error or a warning.
+    """Returns why a box cannot be used ("" if it can), and whether that is an error (True).
 
-    It is an error (True) if skipping the box would lose a real object. A box that reaches a little
-    outside its image is accepted, and is clipped as in training.
+    `box` is (x, y, width, height) in pixels, in an image of `width` x `height`. A box that is
+    inverted, not finite or far outside the image is an error, because skipping it would lose a real
+    object. An empty box only needs a warning. A box that reaches a little outside is accepted, and
+    the caller clips it.
     """
     x, y, across, down = box
     shown = f"(x, y, width, height = {', '.join(f'{value:g}' for value in box)})"

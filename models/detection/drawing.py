@@ -15,13 +15,22 @@ _GOLDEN_RATIO = 0.618034
 
 
 def likely(found: ImageDetections, min_score: float, most: int | None = None) -> ImageDetections:
-    """Returns the detections that score at least `min_score`, up to `most` of them."""
+    """Returns those of an image's detections, `found`, that score at least `min_score`.
+
+    `found` must be sorted by descending score. `most` limits their number, unless it is None.
+    """
     count = int((found.scores[:most] >= min_score).sum())
     return ImageDetections(found.size, *(None if x is None else x[:count] for x in found[1:]))
 
 
 def draw(encoded: bytes, found: ImageDetections, names: Mapping[int, str]) -> bytes:
-    """Returns a PNG of the `encoded` image, with boxes, masks and class names drawn on it."""
+    """Returns a PNG of an image, with boxes, masks, class names and scores drawn on it.
+
+    Args:
+        encoded: The content of the image's file, such as a JPEG.
+        found: The image's detections, in pixels.
+        names: The class names by id. A class with no name is shown as its id.
+    """
     image = Image.open(io.BytesIO(encoded)).convert("RGB")
     for label, mask in zip(found.classes, found.pasted(), strict=False):
         image.paste(_colour(label), mask=Image.fromarray(mask.astype(np.uint8) * _MASK_OPACITY))
@@ -49,7 +58,8 @@ def from_predictions(
     """Returns a PNG of one image of an evaluation batch, with its detections drawn on it.
 
     Args:
-        predictions: The batch's detection outputs and `truth/` features.
+        predictions: The batch's detections, with its encoded images (`truth/image`) and their
+            sizes (`truth/size`).
         row: The image's index in the batch.
         names: The class names by id.
         min_score: The lowest score to draw.

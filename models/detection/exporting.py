@@ -56,9 +56,11 @@ def require_as_trained(found: CheckpointInfo, config: Mapping[str, Any], flags: 
 
 
 def names_and_size(serving: Mapping[str, Any]) -> tuple[LabelMap | None, list[int | None]]:
-    """Returns the label map and the input's height and width from a manifest's serving settings.
+    """Returns the label map, and the [height, width] of the input, for exporting a detector.
 
-    The label map is None if none was stored, and a height or width is None if it may be any.
+    `serving` is the dictionary of export settings: the `serving` section of a checkpoint's
+    manifest, updated from the flags. The label map is None if it has none, and a height or width is
+    None if the export accepts any.
     """
     size = serving.get("input_size", [None] * 2)
     if not (stored := serving.get("classes")):
@@ -71,7 +73,12 @@ def names_and_size(serving: Mapping[str, Any]) -> tuple[LabelMap | None, list[in
 
 
 def settings(flags: Flags) -> dict[str, Any]:
-    """Returns the serving settings that --label_map_path and --input_shape give."""
+    """Returns the export settings that --label_map_path and --input_shape give, as a dictionary.
+
+    The first flag gives the key `classes`, and the second `batch_size` and `input_size`, with None
+    for a dimension of any size. An unset flag adds no key, so that the result can be merged over
+    the settings that the checkpoint's manifest stores.
+    """
     found: dict[str, Any] = {}
     if flags.label_map_path:
         path = Path(flags.label_map_path).expanduser()

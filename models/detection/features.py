@@ -21,6 +21,7 @@ _ORIGINALS_NORM_MOMENTUM, _CLASSIFIERS_NORM_MOMENTUM = 0.997, 0.9
 class Treatment:
     """Which parts of its backbone a detector trains, and how the backbone's layers are set up."""
 
+    # Prepended to the name of each of the backbone's variables.
     prefix: str = ""
     # The stem and this many stages are frozen. None trains all layers.
     frozen_stages: int | None = None
@@ -34,7 +35,16 @@ class Treatment:
 
 
 class BackboneNetwork(ResNet):
-    """Builds a ResNet backbone's feature maps, with the variable names of its original."""
+    """Builds a detector's ResNet backbone, which has no classification layer.
+
+    Its variables are named as in TF-Slim, Cloud TPU or `harness.resnet`, so that checkpoints from
+    there can be loaded.
+
+    Args:
+        backbone: The architecture, and which of those three it follows.
+        layers: Creates the layers, in the job's precision.
+        treatment: Which layers are frozen, and the name prefix, activation and initializer to use.
+    """
 
     def __init__(self, backbone: Backbone, layers: ConvLayers, treatment: Treatment) -> None:
         super().__init__(backbone.resnet, layers, ServingConfig(0))
@@ -81,7 +91,13 @@ class BackboneNetwork(ResNet):
         return norm(conv(kernel)) if is_tracked else norm.fixed(conv, kernel)
 
     def _names(self, unit: str, grouped: bool) -> tuple[str, str]:
-        """Returns the name of a convolution's kernel variable, and the scope of its batch norm."""
+        """Returns the name of a convolution's kernel variable, and the scope of its batch norm.
+
+        It translates `unit`, the convolution's scope in `harness.resnet`, to the naming of this
+        backbone: TF-Slim's, Cloud TPU's or that same one. `grouped` says whether the convolution is
+        grouped. Each call advances the counter from which Cloud TPU's names come, so call it once
+        for each convolution, in order.
+        """
         backbone, number = self._backbone, self._units
         self._units += 1
         # Cloud TPU's ResNet numbers its layers in the order in which they run.
@@ -133,7 +149,12 @@ def subsample(x: Tensor) -> Tensor:
 
 
 def top_down(laterals: Mapping[int, Tensor], layers: ConvLayers) -> Levels:
-    """Returns the FPN's top-down pathway: each level plus the upsampled sum from the one above."""
+    """Returns the FPN's top-down pathway: each level plus the upsampled sum from the one above.
+
+    Args:
+        laterals: The NHWC outputs of the lateral 1x1 convolutions, by pyramid level.
+        layers: Only says whether the graph runs on a GPU, which decides how to upsample.
+    """
     sums: Levels = {}
     for level in sorted(laterals, reverse=True):
         x = laterals[level]
@@ -158,14 +179,18 @@ def _doubled(x: Tensor, on_gpu: bool) -> Tensor:
 
 
 def flattened(x: Tensor, width: int) -> Tensor:
-    """Reshapes [batch, rows, columns, anchors * width] to float32 [batch, all anchors, width]."""
+    """Reshapes [batch, rows, columns, anchors * width] to float32 [batch, all anchors, width].
+
+    `x` is a detection head's output on one pyramid level, and `width` is the number of values per
+    anchor, such as 4 for a box.
+    """
     return tf.cast(tf.reshape(x, [-1, x.shape[1:].num_elements() // width, width]), tf.float32)
 
 
 def l2_loss(decay: Callable[[str], float]) -> Tensor:
-    """Returns the L2 loss of the trainable variables.
+    """Returns the weight decay loss: a weighted sum of `tf.nn.l2_loss` of the trainable variables.
 
-    `decay` maps a variable's name to its weight.
+    `decay` maps a variable's name to the factor on its loss. A factor of 0 leaves the variable out.
     """
     rates = [(decay(variable.op.name), variable) for variable in tf.trainable_variables()]
     return tf.reduce_sum([0.0, *(rate * tf.nn.l2_loss(x) for rate, x in rates if rate)])

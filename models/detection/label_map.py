@@ -41,7 +41,10 @@ class LabelMap:
 
     @classmethod
     def read(cls, path: str | Path, what: str) -> "LabelMap":
-        """Reads a text or binary label map. `what` is the flag or field to name in errors."""
+        """Reads a text or binary label map file, or raises `InputError` if it is invalid.
+
+        `what` is the flag or config field that gave `path`, for error messages.
+        """
         path = inputs.local(str(path), what)
         where = f"{what}: {path}"
         names: dict[int, str] = {}
@@ -81,7 +84,10 @@ class LabelMap:
 
 
 def beside(records: FilePatterns) -> LabelMap | None:
-    """Returns the label_map.pbtxt in the directory of these records, or None if there is none."""
+    """Reads the label_map.pbtxt that lies beside the first TFRecord file that `records` names.
+
+    Returns None if there is no such file, or if the records come from a SageMaker pipe.
+    """
     if channels.pipe_of(records):
         return None
     path = Path(records.expand()[0]).with_name(FILE_NAME)

@@ -51,13 +51,23 @@ class Matcher:
 def pick(values: Tensor, matches: Tensor, otherwise: Tensor) -> Tensor:
     """Returns, for each anchor, the row of `values` that belongs to its matched box.
 
-    An unmatched anchor gets the single row of `otherwise`.
+    Args:
+        values: One row for each ground-truth box, such as its class or its coordinates.
+        matches: For each anchor, the index of its box, or a negative number if it has none.
+        otherwise: A tensor with a single row, which the anchors with no box get.
     """
     return tf.gather(tf.concat([otherwise, values], 0), tf.maximum(matches + 1, 0))
 
 
 def box_targets(boxes: Tensor, anchors: Tensor, matches: Tensor, coder: geometry.Coder) -> Tensor:
-    """Returns each anchor's box regression target, which is zero if the anchor is unmatched."""
+    """Returns each anchor's box regression target, which is zero if the anchor is unmatched.
+
+    Args:
+        boxes: One image's ground-truth boxes, of shape [boxes, 4].
+        anchors: The anchors, of shape [anchors, 4].
+        matches: For each anchor, the index of its box, or a negative number if it has none.
+        coder: Encodes a box relative to an anchor.
+    """
     codes = coder.encode(pick(boxes, matches, _ORDINARY_BOX), anchors)
     return tf.where_v2(matches[:, None] >= 0, codes, 0.0)
 
@@ -85,9 +95,13 @@ def balanced(
 
 
 def _sample(candidates: Tensor, count: Tensor, most: int, noise: Tensor) -> Tensor:
-    """Keeps the `count` true entries of each row that have the highest `noise`.
+    """Returns a boolean mask of up to `count` randomly chosen candidates in each row.
 
-    `most` is a static upper bound on `count`.
+    Args:
+        candidates: A boolean mask of the entries to choose from, of shape [..., size].
+        count: How many to choose, as a scalar or for each row.
+        most: A static upper bound on `count`.
+        noise: Uniform random values, one per entry. The candidates with the highest are chosen.
     """
     noise = tf.where_v2(candidates, noise, -1.0)
     size = int(candidates.shape[-1])

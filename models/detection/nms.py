@@ -1,4 +1,7 @@
-"""Non-maximum suppression (NMS). On a CPU it uses an op that TensorFlow 1.15 and ONNX have."""
+"""Non-maximum suppression (NMS) on batches of boxes, for SSD and Mask R-CNN.
+
+On a CPU, and so in exports, it uses an op that TensorFlow 1.15 has and that converts to ONNX.
+"""
 
 from typing import NamedTuple
 
@@ -72,10 +75,17 @@ def suppress(
 def _suppress_in_order(
     boxes: Tensor, scores: Tensor, most: int, overlap: float, min_score: float
 ) -> Detections:
-    """Runs single-class NMS so that, of boxes with equal scores, the first is kept.
+    """Runs single-class NMS so that, of overlapping boxes with equal scores, the first is kept.
 
     Each runtime's NMS op breaks ties differently, so the op is given sort positions in place of
-    scores.
+    scores. The returned detections have the real scores.
+
+    Args:
+        boxes: Shape [batch, rows, 4].
+        scores: Shape [batch, rows].
+        most: The largest number of boxes to keep per image.
+        overlap: The IoU above which the lower-scoring box is removed.
+        min_score: The score that a box must exceed.
     """
     rows = int(scores.shape[1])
     scores, order = tf.nn.top_k(scores, rows)
@@ -123,9 +133,15 @@ def suppress_each_class(
 ) -> Detections:
     """Runs NMS per class on class-specific boxes, and returns the best `most` of each image.
 
-    `boxes` has shape [batch, rows, classes, 4], and `scores` [batch, rows, classes]. The other
-    arguments are those of `suppress_one_class`. ONNX's NMS has no class-specific boxes, so the
-    classes are moved into the batch dimension.
+    ONNX's NMS has no class-specific boxes, so the classes are moved into the batch dimension.
+
+    Args:
+        boxes: Shape [batch, rows, classes, 4].
+        scores: Shape [batch, rows, classes], without the background class.
+        most: The largest number of detections per image.
+        overlap: The IoU above which the lower-scoring box of a class is removed.
+        min_score: The score that a box must exceed.
+        compute: Says whether this is training, and whether it runs on a GPU or under XLA.
     """
     _, rows, classes = scores.shape
     boxes = tf.reshape(tf.transpose(boxes, [0, 2, 1, 3]), [-1, rows, 4])

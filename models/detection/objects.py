@@ -31,10 +31,14 @@ class Objects(NamedTuple):
 
 
 def decode(features: Mapping[str, Tensor], layout: records.Layout) -> tuple[Tensor, Objects]:
-    """Returns a record's decoded RGB image and its objects.
+    """Returns a record's decoded uint8 RGB image and its ground-truth objects.
 
-    Objects with an invalid box or class are dropped. The record checks in `records.Layout` have
-    already reported them.
+    Objects with an invalid box or class are dropped silently, since the checks in `records.Layout`
+    have already reported them.
+
+    Args:
+        features: The parsed features of one record in the Object Detection API's format.
+        layout: The number of classes, and any label map in which to look class names up.
     """
     boxes = tf.stack([features[edge] for edge in records.EDGES], -1)
     count = tf.shape(boxes)[0]
@@ -68,6 +72,11 @@ def for_scoring(
 
     Objects and masks are serialized to strings, so that images with different numbers of objects
     can be batched.
+
+    Args:
+        features: The parsed record, which gives the image's id and its encoded bytes.
+        image: The decoded image, before any resizing. Only its size is used.
+        objects: The image's ground-truth boxes, classes and masks.
     """
     columns = (objects.classes, objects.is_crowd, objects.areas)
     table = tf.concat([objects.boxes, *(tf.cast(x, tf.float32)[:, None] for x in columns)], 1)
@@ -81,7 +90,10 @@ def for_scoring(
 
 
 def truth_of(features: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the `truth/` features of a batch, for a `model_fn` to add to its predictions."""
+    """Returns the features whose names begin with `truth/`, which hold a batch's ground truth.
+
+    A `model_fn` adds them to its predictions, from which the COCO metrics are computed.
+    """
     return {name: value for name, value in features.items() if name.startswith("truth/")}
 
 

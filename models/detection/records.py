@@ -116,14 +116,29 @@ class Layout:
         return None
 
     def _classes(self, found: Mapping[str, list[Any]]) -> list[tuple[int, str]] | None:
-        """Returns each object's class id and stored label, or None if there are no labels."""
+        """Returns each object's class id, paired with its stored label as text for error messages.
+
+        `found` maps the record's feature names to lists of values. If there is a label map, class
+        names are looked up in it, and an unknown name gets id 0. Numeric labels are used if names
+        cannot be, or if the record has both and `prefers_text` is false. The result is None if the
+        record has no labels that can be used.
+        """
         if self.label_map and found.get(TEXT) and (self.prefers_text or not found.get(LABEL)):
             texts = (text.decode(errors="replace") for text in found[TEXT])
             return [(self.label_map.ids.get(text, 0), repr(text[:60])) for text in texts]
         return [(label, str(label)) for label in found.get(LABEL, ())] or None
 
     def _fault(self, box: tuple[float, ...], label: int, text: str) -> tuple[str, bool]:
-        """Returns what is wrong with an object ("" if nothing), and whether it stops the run."""
+        """Returns what is wrong with an object ("" if nothing), and whether that is an error.
+
+        An unknown class, or a box that is inverted or far outside the image, is an error, which
+        stops the run unless --skip_bad_boxes is set. The other faults only need a warning.
+
+        Args:
+            box: The object's (ymin, xmin, ymax, xmax), which should run from 0 to 1.
+            label: Its class id.
+            text: Its class as the record states it, for the message: a quoted name, or a number.
+        """
         top, left, bottom, right = box
         shown = f"(ymin, xmin, ymax, xmax = {', '.join(f'{x:.4g}' for x in box)})"
         if not 0 < label <= self.num_classes:
@@ -149,9 +164,10 @@ class Layout:
 
 
 def _mask_problem(image: bytes, masks: list[bytes]) -> str | None:
-    """Returns what is wrong with a record's masks, or None if they are valid.
+    """Returns a phrase that says what is wrong with a record's masks, or None if they are valid.
 
-    An image that cannot be opened is not reported here, because decoding it will report that.
+    Each of `masks` must be a readable PNG of the same size as the encoded `image`. An image that
+    cannot be opened is not reported here, because decoding it will report that.
     """
     wanted = _size(image, None)
     for number, mask in enumerate(masks):

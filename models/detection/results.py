@@ -21,9 +21,12 @@ class ImageDetections(NamedTuple):
 
     @classmethod
     def of(cls, outputs: Mapping[str, Any], row: int, size: Any) -> "ImageDetections":
-        """Returns the detections of image `row` of a batch's outputs.
+        """Returns one image's detections from a batch, without padding, and with boxes in pixels.
 
-        `size` is its (height, width).
+        Args:
+            outputs: The detector's outputs as NumPy arrays, such as `detection_boxes`.
+            row: The image's index in the batch.
+            size: The image's original height and width.
         """
         boxes, scores, classes, count = (outputs[name][row] for name in OUTPUTS)
         count, (height, width) = int(count), map(int, size)
@@ -44,9 +47,14 @@ def in_pixels(boxes: Any, height: int, width: int) -> Any:
 
 
 def paste(mask: Any, box: Any, size: tuple[int, int]) -> Any:
-    """Resizes a mask to its box, and returns it as a boolean array of the image's `size`.
+    """Resizes a predicted mask to its box, and returns it as a boolean array of the whole image.
 
     The mask is padded with zeros first, so that it fades out at the edge of the box.
+
+    Args:
+        mask: A small square grid of probabilities that covers the box. Above 0.5 counts as true.
+        box: (x, y, width, height) in pixels.
+        size: The image's height and width.
     """
     bordered, image = np.pad(mask, 1), np.zeros(size, bool, order="F")
     side = len(bordered)

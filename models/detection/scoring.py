@@ -33,7 +33,7 @@ def rows(predictions: Mapping[str, Any], uses_areas: bool) -> list[dict[str, Any
     """Returns each image's id, size, ground truth and detections, as COCO annotations for `score`.
 
     Args:
-        predictions: One batch's detection outputs and `truth/` features.
+        predictions: One batch's detection outputs, and its ground truth in the `truth/` features.
         uses_areas: Whether an object's area is the one in its record, if there is one, rather than
             that of its box.
     """
@@ -56,7 +56,7 @@ def score(images: Sequence[Mapping[str, Any]], classes: Sequence[int], kind: str
     """Returns COCO's metrics for a set of images.
 
     Args:
-        images: The results of `rows`, for all batches.
+        images: Each image's size, ground truth and detections, from `rows`, for all batches.
         classes: The class ids to evaluate.
         kind: "bbox" to evaluate boxes, or "segm" to evaluate masks.
     """
@@ -79,9 +79,15 @@ def score(images: Sequence[Mapping[str, Any]], classes: Sequence[int], kind: str
 def with_truth_of(
     images: Sequence[Mapping[str, Any]], instances: Collection, has_classes: bool
 ) -> list[dict[str, Any]]:
-    """Returns `images` with their ground truth replaced by that of a COCO instances file.
+    """Returns copies of `images` whose ground truth is that of a COCO instances file.
 
-    Images are matched by id. If `has_classes` is False, every object gets class 1.
+    Images are matched by id. One that the file lacks, or lists at another size, raises
+    `InputError`.
+
+    Args:
+        images: Each evaluated image's id, size, ground truth and detections, from `rows`.
+        instances: The parsed --val_json_file.
+        has_classes: Whether objects keep their classes. If False, every object gets class 1.
     """
     known, replaced = {image.id: image for image in instances.images}, []
     for image in images:

@@ -26,9 +26,11 @@ _PATCH = 16
 
 
 def outputs(found: Detections) -> dict[str, Tensor]:
-    """Returns detections under the output names of the Object Detection API's exporter.
+    """Returns the batch of detections `found` as a dictionary of named output tensors.
 
-    As in that exporter, the padding rows have class 1.
+    The names are those of the Object Detection API's exporter: `detection_boxes`,
+    `detection_scores`, `detection_classes` and `num_detections`. As there, the padding rows have
+    class 1.
     """
     values = (found.boxes, found.scores, tf.maximum(found.classes, 1.0), found.number)
     return dict(zip(detections.OUTPUTS, values, strict=True))
@@ -44,7 +46,7 @@ def detector(
 
     Args:
         detect: Builds the named outputs for uint8 images of shape [batch, height, width, 3].
-        layout: How to read TFRecords for calibration and evaluation.
+        layout: The classes, label map and masks of the TFRecords to calibrate or evaluate on.
         usual_size: The height and width of the sample images that an export is checked on.
         fixed_size: The input's height and width. None allows any size in that dimension.
     """
@@ -123,9 +125,17 @@ def _score(
     pictures: "_Pictures",
     flags: Flags,
 ) -> Iterator[Answer]:
-    """Runs the detector on records, and yields COCO's summary of the results.
+    """Runs an exported detector on TFRecords, and yields the results that `harness.predict` prints.
 
-    Each record's detections are yielded too, but only if --output_file is set.
+    It yields each record's detections if --output_file is set, and at the end COCO's summary of
+    average precision and recall, for boxes and for any masks.
+
+    Args:
+        run: Runs the exported model on one batch of inputs.
+        batches: The records, one per batch, each with the model's input and the `truth/` features.
+        layout: Says which classes to evaluate, and whether there are masks.
+        pictures: Saves each image with its detections drawn on it, if --output_dir is set.
+        flags: The flags of `harness.predict`.
     """
     images = []
     for batch in batches:
@@ -142,7 +152,11 @@ def _score(
 
 
 class _Pictures:
-    """Saves each image, with its detections drawn on it, in --output_dir if that is set."""
+    """Saves each image, with its detections drawn on it, in --output_dir if that is set.
+
+    `flags` are those of `harness.predict`, whose --min_score is the lowest score to draw. `names`
+    holds the class names by id.
+    """
 
     def __init__(self, flags: Flags, names: Mapping[int, str]) -> None:
         self._directory = Path(flags.output_dir).expanduser() if flags.output_dir else None

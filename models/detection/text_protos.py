@@ -79,6 +79,8 @@ class Source:
 
         Returns the dotted path and line number of every field in the text, including the skipped
         ones.
+
+        Text that cannot be parsed raises `InputError`.
         """
         fields = list(self._fields())
         try:
@@ -101,8 +103,9 @@ class Source:
         return InputError(f"{self.where}{line}: {cause}. Correct the protobuf text there.")
 
     def _fields(self) -> Iterator[tuple[str, int]]:
-        """Yields the dotted path and line number of each field, which protobuf's parser does not
-        keep.
+        """Yields the dotted path and line number of each field in the text, known or not.
+
+        Error messages need the line numbers, and protobuf's parser does not keep them.
         """
         parents: list[str] = []
         name = ""

@@ -51,9 +51,15 @@ def survivors(boxes: Tensor, is_candidate: Tensor, *, most: int, overlap: float)
 
 
 def _among_themselves(boxes: Tensor, is_candidate: Tensor, overlap: float) -> Tensor:
-    """Returns a mask of the boxes in one tile that no kept, higher-scoring box overlaps.
+    """Runs greedy NMS within one tile of boxes, and returns a boolean mask of those that are kept.
 
-    Removing one box can restore another, so the mask is updated until it stops changing.
+    A candidate is kept unless an earlier, kept box overlaps it. Removing one box can restore
+    another, so the mask is updated until it stops changing.
+
+    Args:
+        boxes: Shape [batch, tile, 4], sorted by descending score.
+        is_candidate: A boolean mask [batch, tile] of the boxes to consider.
+        overlap: The IoU above which the later box is removed.
     """
     places = tf.range(boxes.shape[1])
     beats = (geometry.iou(boxes, boxes) > overlap) & (places[:, None] < places)

@@ -71,9 +71,15 @@ def read(folder: str, split: str, known: str | Path | None) -> Collection:
 
 
 def _picture(tree: ElementTree.Element, path: Path, namesakes: list[Path]) -> Path:
-    """Returns the image that an XML file annotates, out of those with the same base name.
+    """Returns the path of the image that a Pascal VOC XML file annotates.
 
-    The file's `<filename>` element is often out of date, so it is used only to choose among those.
+    The XML's `<filename>` element is often out of date, so it is used only to choose among
+    `namesakes`. Raises `InputError` if more than one of them remains.
+
+    Args:
+        tree: The parsed XML.
+        path: The XML file, for the error message.
+        namesakes: The image files with the same base name as the XML file. There is at least one.
     """
     stated = PureWindowsPath(tree.findtext("filename", "").strip()).name
     found = [each for each in namesakes if each.name == stated] or namesakes

@@ -10,7 +10,13 @@ from harness.nn.compute import Compute
 
 
 def unpack(features: Mapping[str, Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
-    """Returns a batch of raw pixel features as NHWC float32 images from 0 to 255, and labels."""
+    """Returns a batch of raw pixel features as NHWC float32 images from 0 to 255, and labels.
+
+    Args:
+        features: A batch of parsed records, with flattened pixels and a `label` of shape
+            [batch, 1].
+        layout: The pixel feature's name, and the images' size, channel order and value range.
+    """
     images = tf.cast(features[layout.feature], tf.float32)
     if layout.channels_first:
         planes = tf.reshape(images, [-1, layout.channels, layout.height, layout.width])
@@ -22,7 +28,7 @@ def shift_and_mirror(images: Tensor, margin: int, compute: Compute) -> Tensor:
     """Returns NHWC images that are randomly shifted, and mirrored with probability 0.5.
 
     Each image is padded with `margin` black pixels, then cropped back to its size at a random
-    offset.
+    offset. `compute` supplies the seeds of the stateless random ops.
     """
     shape, count = images.shape, tf.shape(images)[0]
 
@@ -38,10 +44,10 @@ def shift_and_mirror(images: Tensor, margin: int, compute: Compute) -> Tensor:
 
 
 def mixup(images: Tensor, targets: Tensor, alpha: float, compute: Compute) -> tuple[Tensor, Tensor]:
-    """Applies mixup, and returns the blended images and one-hot targets.
+    """Applies mixup, and returns the blended NHWC images and the blended one-hot targets.
 
-    Example i is blended with example i of the reversed batch, in a ratio sampled from Beta(alpha,
-    alpha).
+    Example i is blended with example i of the reversed batch, in a ratio that is sampled from
+    Beta(alpha, alpha). `compute` supplies the seeds of the stateless random ops.
     """
     shape = [2, tf.shape(images)[0]]
     # Work with logarithms, because Gamma(alpha) samples underflow when alpha is small.
@@ -75,6 +81,8 @@ def scores(logits: Tensor, labels: Tensor, **hits: Tensor) -> tuple[Tensor, dict
 
     The metrics average over images, so a smaller last batch does not skew them.
 
+    They are `loss`, `images` (the number of images), and an accuracy for each of `hits`.
+
     Args:
         logits: Shape [batch, classes].
         labels: Class indices, of shape [batch].
@@ -87,7 +95,10 @@ def scores(logits: Tensor, labels: Tensor, **hits: Tensor) -> tuple[Tensor, dict
 
 
 def decode_rgb(encoded: Tensor, **jpeg_settings: Any) -> Tensor:
-    """Decodes one JPEG, PNG, BMP or GIF to a uint8 tensor of shape [height, width, 3]."""
+    """Decodes one JPEG, PNG, BMP or GIF to a uint8 tensor of shape [height, width, 3].
+
+    `jpeg_settings` are passed to `tf.io.decode_jpeg`, and do not affect the other formats.
+    """
     image = tf.cond(
         tf.io.is_jpeg(encoded),
         lambda: tf.io.decode_jpeg(encoded, 3, **jpeg_settings),

@@ -61,7 +61,12 @@ class Split:
         return len(self.data) if isinstance(self.data, Arrays) else channels.count(self.data)
 
     def input(self, batch_size: int, classes: Bound) -> Input:
-        """Returns the `Input` that reads this split. Its labels must be below `classes`."""
+        """Returns the `Input` that tells the harness how to read this split in batches.
+
+        `classes` holds the number of classes and the flag that sets it. A label that is not below
+        that number raises `InputError` here if the split is in arrays. In TFRecords, it is reported
+        when its record is read.
+        """
         data, layout = self.data, self.layout
         if isinstance(data, Arrays) and (top := data.columns["label"].max()) >= classes.value:
             raise InputError(
@@ -85,7 +90,7 @@ class Synthetic:
     batches: int
 
     def input(self, batch_size: int) -> Input:
-        """Returns an `Input` of `batches` batches, whose only feature is `number`."""
+        """Returns an `Input` of `batches` batches, whose only feature is a dummy, `number`."""
         numbers = np.broadcast_to(np.int32(0), self.batches * batch_size)
         arrays = Arrays("synthetic data", "synthetic data", {"number": numbers})
         return Input(arrays, Schema((Feature("number", "int64", Bound(1)),)), batch_size)
@@ -112,7 +117,12 @@ def find_split(flag: str, directory: str, role: Role, order: str = "auto") -> Sp
 
 
 def record_split(patterns: FilePatterns, order: str) -> Split:
-    """Returns a split of raw-pixel TFRecords, whose layout is inferred from the first records."""
+    """Returns a split of raw-pixel TFRecords, whose layout is inferred from the first records.
+
+    Args:
+        patterns: The TFRecord files, and the flag that named them.
+        order: The channel order of flattened colour images: "chw", "hwc", or "auto" to detect it.
+    """
     path, payloads = channels.first_records(patterns, _SAMPLED_IMAGES)
     name, sample = _sampled_images(payloads, f"{patterns.flag}: {path}")
     layout = _flat_layout(sample, order, f"{patterns.flag}: {path}")
@@ -205,7 +215,15 @@ def _roughness(images: NDArray[Any]) -> float:
 
 
 def _sampled_images(payloads: list[bytes], where: str) -> tuple[str, NDArray[np.uint8]]:
-    """Returns the name of the records' image feature, and their pixels as one row per image."""
+    """Returns the name of the records' image feature, and their pixels as one row per image.
+
+    Images whose length differs from the first one's are left out. Raises `InputError` if no record
+    has the bytes feature `image` or `image_raw`.
+
+    Args:
+        payloads: Serialized `tf.train.Example`s, from the start of a file.
+        where: The flag and file that they came from, for the error message.
+    """
     try:
         records = [example.decode(payload) for payload in payloads]
     except DecodeError:

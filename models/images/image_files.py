@@ -64,7 +64,8 @@ def is_image_name(path: Path) -> bool:
 def images_under(folder: Path) -> list[Path]:
     """Returns the sorted image files in a folder and its subfolders, except hidden ones.
 
-    Logs a warning that counts the files that are skipped because they are not images.
+    Photos in formats that cannot be decoded, such as HEIC, are included, so that loading them
+    reports the problem. One warning counts the skipped files, apart from text and annotation files.
     """
     found = []
     visited = set()
@@ -198,7 +199,8 @@ def _decoded(content: bytes, upright: bool) -> LoadedImage:
 def _on_a_background(image: Any) -> Any:
     """Returns a transparent image composited onto white, or onto black if its content is light.
 
-    TensorFlow drops the alpha channel, which would hide black drawings on a transparent background.
+    `image` is a Pillow image, and is returned as it is if it is opaque. TensorFlow's decoders drop
+    the alpha channel, which would hide black drawings on a transparent background.
     """
     if not image.has_transparency_data or image.mode.startswith("I"):
         return image
@@ -233,6 +235,8 @@ class OneDepth:
 
     A file does not say how many of its bits the camera used, so the bit depth is inferred from each
     image's brightest pixel. Images keep their relative brightness only if all depths agree.
+
+    Call `check` for each image. With `may_differ` (--scale_each_image), it accepts any depths.
     """
 
     def __init__(self, may_differ: bool) -> None:
@@ -240,7 +244,11 @@ class OneDepth:
         self._first: tuple[int, Path] | None = None
 
     def check(self, path: Path, depth: int | None) -> None:
-        """Raises `InputError` if this image's inferred bit depth differs from the first image's."""
+        """Raises `InputError` if an image's bit depth differs from that of the first one checked.
+
+        `depth` is the number of bits that the 16-bit image at `path` was inferred to use. It is
+        None for other images, which always pass, as do all images if `may_differ` is set.
+        """
         if not depth or self._may_differ:
             return
         first_depth, first_path = self._first = self._first or (depth, path)

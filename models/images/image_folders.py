@@ -1,4 +1,4 @@
-"""Converts folders of images, one folder per class, to TFRecord shards in ImageNet's layout."""
+"""Converts folders of images, one folder per class, to TFRecord shards with ImageNet's features."""
 
 import collections
 import contextlib
@@ -41,7 +41,7 @@ class _Item(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """The outcome of converting one image file to a TFRecord."""
+    """The outcome of converting one image file: its TFRecord bytes, and any problems to report."""
 
     path: Path
     # None if the image is unusable.
@@ -74,7 +74,9 @@ class Target:
 def convert(root: Path, job: Target) -> None:
     """Writes the images under `root` as shuffled TFRecord shards, and their classes as labels.txt.
 
-    `root` holds one folder per class, or train/ and val/ folders that do.
+    Args:
+        root: Holds one folder per class, or train/ and val/ folders that do.
+        job: The output directory, the split's name, and the other options of the conversion.
     """
     splits = _splits(root, job)
     classes = _classes(job, list(splits.values()))
@@ -133,9 +135,14 @@ def _splits(root: Path, job: Target) -> dict[str, Path]:
 
 
 def _classes(job: Target, folders: Sequence[Path]) -> list[str]:
-    """Returns the class names in label order: those of labels.txt, or else the sorted folders.
+    """Returns the class names in label order: those of labels.txt, or else the sorted subfolders.
 
-    Reusing an existing labels.txt keeps the labels the same across separately converted splits.
+    Reusing an existing labels.txt keeps the labels the same across separately converted splits. A
+    class folder that the file does not list raises `InputError`.
+
+    Args:
+        job: The conversion's options. labels.txt is looked for in its output directory.
+        folders: The folder of each split, which has one subfolder per class.
     """
     listing = job.output_dir / labels.NAME
     classes = labels.read(listing, "--output_dir") if listing.exists() else []
@@ -166,10 +173,11 @@ def _classes(job: Target, folders: Sequence[Path]) -> list[str]:
 
 
 def _class_folders(folder: Path, known: Sequence[str]) -> dict[str, Path]:
-    """Returns the subfolders of `folder` by class name.
+    """Returns a dictionary from class name to subfolder, for the subfolders of a split's `folder`.
 
-    A folder whose name differs from a `known` class only in case belongs to that class, unless
-    there is also a folder with the exact name.
+    `known` holds the class names from labels.txt or from another split. A subfolder whose name
+    differs from one of them only in case belongs to that class, unless another subfolder has the
+    exact name. Any other subfolder is a class of its own name.
     """
 
     def plain(name: str) -> str:
@@ -187,7 +195,11 @@ def _class_folders(folder: Path, known: Sequence[str]) -> dict[str, Path]:
 
 
 def _items(folder: Path, classes: Sequence[str]) -> list[_Item]:
-    """Returns a split's images and labels, shuffled because other programs read shards in order."""
+    """Returns the path, class name and label of each image in the class subfolders of `folder`.
+
+    A label is the class's position in `classes`, counted from 1. The list is shuffled, always in
+    the same way, because other programs read shards in order.
+    """
     numbers = {name: label for label, name in enumerate(classes, 1)}
     items = [
         _Item(path, name, numbers[name])
@@ -206,7 +218,10 @@ def _items(folder: Path, classes: Sequence[str]) -> list[_Item]:
 def shard_paths(
     output_dir: Path, split: str, images: Sequence[Path], count: int | None
 ) -> list[Path]:
-    """Returns the paths of the shards to write, and checks that no old shards would remain.
+    """Returns the paths of the TFRecord shards to write, named SPLIT-00000-of-0000N.
+
+    Raises `InputError` if the directory has other SPLIT-* files, which the new shards would not
+    overwrite, and which training would therefore read too.
 
     Args:
         output_dir: The directory of the shards.

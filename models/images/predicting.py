@@ -28,6 +28,9 @@ def image_loader(
 ) -> Callable[[Sequence[Path]], Iterator[Arrays]]:
     """Returns a function that loads image files as model inputs, one batch per file.
 
+    The function takes a list of paths, and yields `{input_name: array}` for each. It raises
+    `InputError` for a file that cannot be decoded.
+
     Args:
         prepare: Builds the ops that turn one encoded image into a batch of size 1.
         input_name: The name of the model's input.
@@ -50,7 +53,7 @@ def image_loader(
 
 
 def image_predictor(prepare: Callable[[Tensor], Tensor], input_name: str, scores: str) -> Predictor:
-    """Returns the `Predictor` that reports the highest-scoring classes of each image file.
+    """Returns the `Predictor` with which `harness.predict` prints each image's top classes.
 
     Args:
         prepare: Builds the ops that turn one encoded image into a batch of size 1.

@@ -1,4 +1,4 @@
-"""Mask R-CNN's hyperparameters. The original hard-coded them, and here each is a flag."""
+"""Mask R-CNN's hyperparameters. NVIDIA's code hard-coded them, and here each is a flag."""
 
 import dataclasses
 import functools
@@ -103,7 +103,10 @@ class Params:
 
     @classmethod
     def checked(cls, content: Mapping[str, Any]) -> "Params":
-        """Returns validated parameters from a dictionary. Missing entries take their defaults."""
+        """Returns the `Params` for a dictionary of field values. Missing ones take their defaults.
+
+        Raises `InputError` if a value has the wrong type or form, or conflicts with another.
+        """
         values = {}
         for field in dataclasses.fields(cls):
             value = content.get(field.name, field.default)
@@ -159,7 +162,7 @@ class Params:
 
     @property
     def padded_size(self) -> tuple[int, int]:
-        """The network's input size: `image_size` rounded up to a multiple of the top stride."""
+        """The input's height and width: `image_size` rounded up to multiples of 2**`max_level`."""
         height, width = (
             math.ceil(side / 2**self.max_level) << self.max_level for side in self.image_size
         )

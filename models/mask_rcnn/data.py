@@ -20,7 +20,10 @@ _PICTURES, _DRAWN_FROM = 10, 0.5
 
 
 def layout(params: Params, names: LabelMap | None) -> Layout:
-    """Returns what Mask R-CNN expects of its TFRecords, given its parameters and any label map."""
+    """Returns the `Layout` that says which classes TFRecords may hold, and if they need masks.
+
+    `params` holds the model's hyperparameters, and `names` is the label map, if there is one.
+    """
     most = params.num_classes - 1 if params.use_category else label_map.MAX_ID
     return Layout(
         most,
@@ -32,7 +35,13 @@ def layout(params: Params, names: LabelMap | None) -> Layout:
 
 
 class Data:
-    """Finds a job's TFRecords and label map, and builds its training and evaluation `Input`s."""
+    """Finds a job's TFRecords and label map, and builds its training and evaluation `Input`s.
+
+    Args:
+        flags: The parsed flags. The training files are needed only with --do_train.
+        params: The model's hyperparameters.
+        evaluates: Whether the job evaluates, and so needs --validation_file_pattern.
+    """
 
     def __init__(self, flags: Flags, params: Params, evaluates: bool) -> None:
         self._flags, self._params = flags, params
@@ -66,9 +75,7 @@ class Data:
         )
 
     def for_evaluation(self) -> Input | None:
-        """Returns the evaluation `Input` with its COCO metrics, or None if the job does not
-        evaluate.
-        """
+        """Returns the evaluation `Input`, with COCO's metrics, or None if nothing is evaluated."""
         if self._validation is None:
             return None
         # An instances file has the masks, so the records need none.

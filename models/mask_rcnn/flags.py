@@ -123,7 +123,10 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def resolve_flags(flags: Flags) -> None:
-    """Translates Mask R-CNN's flags into the shared training flags, and checks them."""
+    """Sets the shared training flags from Mask R-CNN's own, in place.
+
+    For example, --mode sets --do_train and --do_eval. Invalid flags raise `InputError`.
+    """
     if flags.use_tf_distributed:
         raise InputError(
             "--use_tf_distributed is not supported. Remove the flag, and launch with horovodrun to "
@@ -159,7 +162,9 @@ def resolve_flags(flags: Flags) -> None:
 def _has_random_backbone(flags: Flags) -> bool:
     """Returns whether the run's backbone began with random weights, and so must not be frozen.
 
-    A benchmark counts as pretrained, so that it times the usual job with frozen layers.
+    The result is the default of --train_whole_backbone. A new run's backbone is random if there is
+    no initial checkpoint, and a resumed run keeps the value that it recorded for that flag. A
+    benchmark counts as pretrained, so that it times the usual job with frozen layers.
     """
     if flags.benchmark:
         return False

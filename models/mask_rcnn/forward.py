@@ -29,7 +29,8 @@ class ForwardPass:
         params: The model's hyperparameters.
         compute: The precision, device and random seeds.
         images: Scaled and padded RGB images from 0 to 255.
-        info: The `image_info` of each image, of shape [batch, 5]; see `inputs.fitted`.
+        info: Each image's scaled height and width, 1 / scale, and original height and width, of
+            shape [batch, 5].
     """
 
     def __init__(
@@ -42,7 +43,11 @@ class ForwardPass:
         self._pyramid = roi_align.Pyramid(self.levels, compute.training)
 
     def losses(self, features: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the five weighted training losses, keyed by their names in the log."""
+        """Builds the box and mask heads, and returns the five weighted losses by name.
+
+        They are the RPN's score and box losses, the box head's class and box losses, and the mask
+        loss. `features` is the training batch, with the ground truth and the anchors' targets.
+        """
         params, truth = self._params, (features["gt_boxes"], features["gt_classes"])
         anchor_targets = (features["score_targets"], features["box_targets"])
         score_loss, anchor_loss = losses.of_proposals(

@@ -18,8 +18,14 @@ def for_training(
 ) -> dict[str, Tensor]:
     """Returns one record's scaled and padded image, its ground truth, and its RPN anchor targets.
 
-    `key` seeds the random mirroring and the sampling of anchors. Boxes are in pixels, and the
-    objects are padded with -1 to `MAX_OBJECTS` rows.
+    Boxes are in pixels of the scaled image, and the objects are padded with -1 to `MAX_OBJECTS`
+    rows.
+
+    Args:
+        features: The record's parsed features.
+        key: The stateless seed for the random mirroring and the sampling of anchors.
+        params: The model's hyperparameters.
+        layout: The valid classes and any label map, for reading the record's objects.
     """
     image, found = objects.decode(features, layout)
     found = (found.where(~found.is_crowd) if params.skip_crowd_during_training else found).first(
@@ -57,17 +63,24 @@ def for_training(
 def for_evaluation(
     features: Mapping[str, Tensor], params: Params, layout: Layout
 ) -> dict[str, Tensor]:
-    """Returns one record's scaled and padded image, its `image_info`, and its ground truth."""
+    """Returns one record's scaled and padded image, its `image_info`, and its ground truth.
+
+    Args:
+        features: The record's parsed features.
+        params: The model's hyperparameters, which give the image size.
+        layout: The valid classes and any label map, for reading the record's objects.
+    """
     image, found = objects.decode(features, layout)
     images, info = fitted(image[None], params)
     return {"image": images[0], "image_info": info, **objects.for_scoring(features, image, found)}
 
 
 def fitted(images: Tensor, params: Params) -> tuple[Tensor, Tensor]:
-    """Scales images to fit `image_size`, keeping their aspect ratio, and pads them with zeros.
+    """Scales NHWC images to fit `params.image_size`, and pads them to `params.padded_size`.
 
-    Returns the images, and their `image_info`: (scaled height, scaled width, 1 / scale, original
-    height, original width).
+    The aspect ratio is kept, and zeros are added below and to the right. Returns the float32
+    images, and one `image_info` vector for the whole batch: (scaled height, scaled width, 1 /
+    scale, original height, original width).
     """
     size = tf.cast(tf.shape(images)[1:3], tf.float32)
     scale = tf.reduce_min(tf.constant(params.image_size, tf.float32) / size)

@@ -49,7 +49,11 @@ def of_boxes(
 
 
 def of_masks(logits: Tensor, classes: Tensor, targets: Tensor) -> Tensor:
-    """Returns the mean sigmoid cross-entropy of the masks of foreground regions (class above 0)."""
+    """Returns the mean sigmoid cross-entropy of the masks of foreground regions (class above 0).
+
+    `logits` and the binary `targets` have shape [regions, height, width], and `classes` holds each
+    region's true class.
+    """
     each = tf.nn.sigmoid_cross_entropy_with_logits(labels=targets, logits=logits)
     return _mean(tf.reduce_mean(each, [1, 2]), classes > 0)
 

@@ -23,7 +23,11 @@ def model_fn_builder(
 ) -> ModelFn:
     """Returns the Estimator `model_fn` that trains and evaluates Mask R-CNN.
 
-    `decay` holds the steps after which the learning rate changes, and the rate after each.
+    Args:
+        params: The model's hyperparameters.
+        backbone: Describes the model's ResNet.
+        training: The optimizer's settings, and which backbone layers are trained.
+        decay: The steps after which the learning rate changes, and the rate after each.
     """
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, given: Any) -> Any:
@@ -55,9 +59,13 @@ def l2_loss(rate: float) -> Tensor:
 
 
 def recipe(training: Training, decay: Decay) -> Recipe:
-    """Returns the optimizer, learning-rate schedule and gradient clipping for training.
+    """Returns the momentum optimizer, learning-rate schedule and gradient clipping for training.
 
-    As in the original, the gradients of biases and batch norm offsets are doubled.
+    As in NVIDIA's code, the gradients of biases and batch norm offsets are doubled.
+
+    Args:
+        training: The momentum, initial learning rate, warm-up and clipping norm.
+        decay: The steps after which the learning rate changes, and the rate after each.
     """
     schedule = WarmUpThenSteps(
         training.init_learning_rate,

@@ -1,4 +1,4 @@
-"""Builds Mask R-CNN's layers, with the original's variable names."""
+"""Builds Mask R-CNN's layers, with the variable names of NVIDIA's implementation."""
 
 import math
 import zlib
@@ -19,7 +19,15 @@ _COCO_CLASSES = 91
 
 
 class MaskRcnn:
-    """Builds Mask R-CNN's backbone, feature pyramid, and proposal, box and mask heads."""
+    """Builds Mask R-CNN's backbone, feature pyramid, and proposal, box and mask heads.
+
+    Args:
+        params: The model's hyperparameters.
+        backbone: Describes the model's ResNet.
+        compute: The dtype and device, and whether the graph is for training.
+        training: Says which backbone layers are trained. By default, the stem, the first stage and
+            all batch norms are frozen.
+    """
 
     def __init__(
         self, params: Params, backbone: Backbone, compute: Compute, training: Training | None = None
@@ -33,8 +41,11 @@ class MaskRcnn:
             self._treatment = Treatment(frozen_stages=1)
 
     def normalised(self, images: Tensor, info: Tensor) -> Tensor:
-        """Normalises padded RGB images, and sets their padding to 0 afterwards, as the original
-        does.
+        """Returns padded RGB images normalised by the backbone's mean and deviation.
+
+        The padding is then set to 0 again, because NVIDIA's code pads after it normalises. `info`
+        is the batch's `image_info`, whose first two columns are each image's height and width
+        without the padding.
         """
         rows, columns = (
             tf.cast(tf.range(side, dtype=tf.float32) < info[:, axis, None], tf.float32)
@@ -61,8 +72,10 @@ class MaskRcnn:
         return levels
 
     def proposal_head(self, levels: Levels) -> tuple[Levels, Levels]:
-        """Returns the RPN's logits [batch, anchors] and box regressions [batch, anchors, 4] by
-        level.
+        """Applies the region proposal network to the pyramid's feature maps, `levels`.
+
+        Returns two dictionaries by level: the objectness logits [batch, anchors], and the box
+        regression values [batch, anchors, 4].
         """
         params, logits, codes = self._params, {}, {}
         count = params.num_scales * len(params.aspect_ratios) // 2
@@ -77,8 +90,9 @@ class MaskRcnn:
         return logits, codes
 
     def box_head(self, crops: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns logits [regions, classes] and box regressions [regions, classes, 4] for RoI
-        crops.
+        """Applies the box head to RoIAlign crops of shape [regions, height, width, channels].
+
+        Returns the class logits [regions, classes] and box regression values [regions, classes, 4].
         """
         params, x = self._params, tf.reshape(crops, [-1, crops.shape[1:].num_elements()])
 
@@ -94,7 +108,10 @@ class MaskRcnn:
         return tf.cast(logits, tf.float32), tf.cast(codes, tf.float32)
 
     def mask_head(self, x: Tensor, classes: Tensor) -> Tensor:
-        """Returns each RoI crop's mask logits for its class, as [regions, height, width]."""
+        """Returns the mask logits [regions, 2 * height, 2 * width] of each region's own class.
+
+        `x` holds RoIAlign crops [regions, height, width, channels], and `classes` their class ids.
+        """
         channels, count = self._params.mask_channels, self._params.num_classes
         for layer in range(_MASK_LAYERS):
             spread = math.sqrt(2 / (9 * channels))
@@ -120,7 +137,11 @@ class MaskRcnn:
 
 
 def _initializer(name: str, spread: float | None) -> Any:
-    """Returns a normal initializer with standard deviation `spread`, or Glorot uniform if None."""
+    """Returns a normal initializer with standard deviation `spread`, or Glorot uniform if None.
+
+    It is seeded by the layer's `name`, so the initial values do not depend on the rest of the
+    graph.
+    """
     if spread is None:
         return variance_scaling(name, 1.0, "fan_avg", "uniform")
     return tf.random_normal_initializer(0, spread, zlib.crc32(name.encode()))

@@ -17,6 +17,11 @@ class Pyramid:
 
     The cells of all levels are stored as the rows of one matrix, so that a single gather serves all
     regions.
+
+    Args:
+        levels: The NHWC feature maps, keyed by consecutive pyramid levels in ascending order.
+        is_trained: Whether gradients will flow back into the feature maps, which selects the gather
+            op.
     """
 
     def __init__(self, levels: Mapping[int, Tensor], is_trained: bool) -> None:

@@ -20,9 +20,15 @@ def box_coder(params: Params) -> geometry.Coder:
 def proposals(
     logits: Levels, codes: Levels, info: Tensor, params: Params, compute: Compute
 ) -> Detections:
-    """Returns each image's region proposals, in pixels, from the RPN's outputs.
+    """Returns each image's region proposals, in pixels, by decoding the RPN's outputs and NMS.
 
-    `logits` and `codes` come from `MaskRcnn.proposal_head`, and `info` is the batch's `image_info`.
+    Args:
+        logits: For each pyramid level, the objectness logits, of shape [batch, anchors].
+        codes: For each level, the box regression values, of shape [batch, anchors, 4].
+        info: The batch's `image_info`, which gives each image's scaled size, for clipping the
+            boxes.
+        params: The anchors, the NMS threshold, and the numbers of proposals to keep.
+        compute: Says whether to use the settings for training, and whether NMS runs on a GPU.
     """
     before, after = params.test_rpn_pre_nms_topn, params.test_rpn_post_nms_topn
     overlap = params.test_rpn_nms_thresh
@@ -48,10 +54,16 @@ def proposals(
 def detections(
     logits: Tensor, codes: Tensor, regions: Tensor, info: Tensor, params: Params, compute: Compute
 ) -> Detections:
-    """Returns the final detections, in pixels of the scaled image, from the box head's outputs.
+    """Returns the final detections, in pixels of the scaled image, after NMS for each class.
 
-    `logits` and `codes` come from `MaskRcnn.box_head`, for the proposals `regions` of shape [batch,
-    count, 4]. `info` is the batch's `image_info`.
+    Args:
+        logits: The box head's class logits, of shape [batch * count, classes].
+        codes: The box head's regression values, of shape [batch * count, classes, 4].
+        regions: The proposals that the box head ran on, of shape [batch, count, 4].
+        info: The batch's `image_info`, which gives each image's scaled size, for clipping the
+            boxes.
+        params: The NMS threshold, and the number of detections to keep.
+        compute: Says whether NMS runs on a GPU.
     """
     count, classes = int(regions.shape[1]), params.num_classes - 1
     most = params.test_detections_per_image

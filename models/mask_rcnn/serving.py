@@ -17,7 +17,9 @@ from harness.spec import Serving
 def serving(
     params: Params, backbone: Backbone, names: LabelMap | None, size: Sequence[int | None]
 ) -> Serving:
-    """Returns Mask R-CNN's inference graph, from uint8 images to detections and masks.
+    """Returns the `Serving` that builds Mask R-CNN's graph from uint8 images to detections.
+
+    The graph is for exports. It resizes the images itself, and outputs masks if the model has them.
 
     Args:
         params: The model's hyperparameters.

@@ -42,7 +42,11 @@ _FIXED = (
 
 
 def plan(flags: Flags, ranks: int) -> Job:
-    """Checks the flags, finds the data, and returns the Mask R-CNN `Job`."""
+    """Checks the flags, finds the data, and returns the `Job` that describes a Mask R-CNN run.
+
+    It builds no graph, and fills in unset `flags` in place. `ranks`, the number of Horovod
+    processes, is unused.
+    """
     own_flags.resolve_flags(flags)
     saved = SavedConfig(flags)
     earlier = next((x for x in saved.manifests() if x.model == MODEL_NAME), None)
@@ -141,7 +145,12 @@ def _described(params: Params, backbone: Backbone) -> tuple[dict[str, Any], dict
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    """Returns the inference graph for the `config` and `serving` sections of a manifest."""
+    """Returns the `Serving` that builds a trained Mask R-CNN's inference graph, for an export.
+
+    Args:
+        config: The `config` section of a checkpoint's manifest, which gives the backbone.
+        settings: Its `serving` section: the hyperparameters, and any class names and input size.
+    """
     from harness.models.mask_rcnn import serving
 
     if not isinstance(stated := settings.get("params"), Mapping):
@@ -155,7 +164,12 @@ def _define_export_flags(flags: FlagSet) -> None:
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
-    """Returns a checkpoint's settings for export, or None if it does not hold a Mask R-CNN."""
+    """Tells `harness.freeze` whether the checkpoint `found` is a Mask R-CNN, and how to export it.
+
+    Returns the two dictionaries that `serving_fn` takes, or None for no checkpoint or another
+    model's. The hyperparameters come from the checkpoint, overridden by --mask_rcnn_flags. An
+    override of one that the weights are recorded to depend on raises `InputError`.
+    """
     if found is None or _MARK not in found.shapes:
         return None
     shapes = found.shapes

@@ -59,7 +59,11 @@ def sample_regions(
 
 
 def box_targets(regions: Regions, params: Params) -> Tensor:
-    """Returns each region's box regression target, which is zero for background regions."""
+    """Returns each region's box regression target, which is zero for background regions.
+
+    `regions` holds the sampled regions, each with the ground-truth box that it overlaps most.
+    `params` gives the weights of the box encoding.
+    """
     is_object = regions.classes[..., None] > 0
     return tf.where_v2(is_object, box_coder(params).encode(regions.nearest, regions.boxes), 0.0)
 

@@ -80,17 +80,26 @@ class ResNetConfig:
         return f"{self.scope}/output/dense"
 
     def block(self, stage: int, number: int) -> str:
-        """Returns the variable scope of a residual block. `stage` and `number` count from 0."""
+        """Returns the variable scope of the `number`-th residual block of a stage.
+
+        `stage` and `number` both count from 0.
+        """
         first = int(self.scope == FIRST_GENERATION)
         kind = "btlnck" if self.architecture.bottleneck else "basic"
         return f"{self.scope}/{kind}_block_{stage + first}_{number + first}"
 
     def unit(self, block: str, number: int) -> str:
-        """Returns the scope of a block's `number`-th convolution and batch norm, counted from 1."""
+        """Returns the variable scope of one convolution and its batch norm in a residual block.
+
+        `block` is the block's scope, and `number` is the convolution's position in it, from 1.
+        """
         return f"{block}/{'bottleneck' if self.architecture.bottleneck else 'conv'}_{number}"
 
     def kernel(self, unit: str, grouped: bool) -> str:
-        """Returns the name of the kernel variable of the convolution in the scope `unit`."""
+        """Returns the name of the kernel variable of the convolution in the scope `unit`.
+
+        NVIDIA's code names the kernel differently if the convolution is `grouped`, as in ResNeXt.
+        """
         leaf = f"{unit.rpartition('/')[2]}group_filter" if grouped else "conv2d/kernel"
         return f"{unit}/{leaf}"
 
@@ -105,7 +114,10 @@ class ResNetConfig:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], where: str = MANIFEST) -> "ResNetConfig":
-        """Parses and validates the output of `to_json`. `where` names its source in errors."""
+        """Returns the config for a dictionary from `to_json`, or raises `InputError` if invalid.
+
+        `where` names the dictionary's source in the error message.
+        """
         try:
             config = cls(**{**content, **{key: tuple(content[key]) for key in ("mean", "std")}})
             if config._is_valid():
@@ -149,7 +161,11 @@ class ResNetConfig:
 
 @dataclass(frozen=True)
 class ServingConfig:
-    """A ResNet's settings that can change for the same weights: size, layout and quantization."""
+    """A ResNet's settings besides its architecture: image size, data formats and quantization.
+
+    Training and export both use them. A checkpoint's manifest stores them as its `serving` section,
+    and unlike a `ResNetConfig`, they may change when a run resumes.
+    """
 
     image_size: int
     use_final_conv: bool = False
@@ -165,7 +181,10 @@ class ServingConfig:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], where: str = MANIFEST) -> "ServingConfig":
-        """Parses and validates a manifest's `serving` section. `where` names it in errors."""
+        """Returns the settings in `content`, the `serving` section of a checkpoint's manifest.
+
+        Unknown keys are ignored. Invalid values raise `InputError`, which names the source `where`.
+        """
         known = {field.name: field.type for field in dataclasses.fields(cls)}
         given = {name: value for name, value in content.items() if name in known}
         is_typed = all(type(value) is known[name] for name, value in given.items())
@@ -195,7 +214,8 @@ class Schedule:
 class Settings:
     """The settings that ResNet's `model_fn` is built from.
 
-    The fields from `batch_size` on hold the flags of the same names.
+    `train_form` and `eval_form` say how the images reach the `model_fn`, and are None if there is
+    no such data. The fields from `batch_size` on come from the flags of the same names.
     """
 
     config: ResNetConfig

@@ -19,7 +19,7 @@ from harness.storage import placeholders
 
 @dataclass(frozen=True)
 class Shards:
-    """TFRecords of encoded images, in ImageNet's layout."""
+    """TFRecord files of encoded images, with the feature names of the usual ImageNet shards."""
 
     patterns: FilePatterns
 
@@ -49,7 +49,11 @@ Images = Synthetic | Shards | Split
 
 
 def form_of(images: Images) -> Form:
-    """Returns how the `model_fn` receives the images: a raw `Layout`, "synthetic" or "decoded"."""
+    """Returns the form in which the `model_fn` receives the images of the data source `images`.
+
+    That is the `Layout` (size, channel order and range) of a small data set's raw pixels, "decoded"
+    for ImageNet-style shards, which tf.data decodes, or "synthetic" if the graph generates them.
+    """
     if isinstance(images, Split):
         return images.layout
     return "synthetic" if isinstance(images, Synthetic) else "decoded"
@@ -72,9 +76,11 @@ def read(images: Images, batch_size: int, classes: Bound, **decoding: Any) -> In
 
 
 def find_images(flags: Flags, training: bool) -> Images:
-    """Returns the training or evaluation images that the flags name.
+    """Returns the source of the training images, or of the evaluation images if not `training`.
 
-    A benchmark without --data_dir gets synthetic data.
+    The source is ImageNet-style `Shards` or a small data set's `Split`, in --data_dir. Evaluation
+    uses --eval_data_dir instead if that is set. With no directory, a benchmark gets `Synthetic`
+    data, and any other job raises `InputError`.
     """
     flag = "--data_dir" if training or not flags.eval_data_dir else "--eval_data_dir"
     directory = flags[flag.removeprefix("--")].value
@@ -103,6 +109,9 @@ def find_images(flags: Flags, training: bool) -> Images:
 
 def images_at(flag: str, place: str, training: bool, order: str) -> Shards | Split:
     """Returns the training or validation images in a directory, or those that a pattern matches.
+
+    The result is a `Split` if the directory holds a small data set of raw pixels, and otherwise
+    ImageNet-style `Shards`. No image is decoded yet.
 
     Args:
         flag: The flag that named `place`, for error messages.

@@ -19,15 +19,15 @@ _LAYOUTS = ("NCHW", "NHWC")
 def choose_network(
     flags: Flags, found: CheckpointInfo | None, arch_flag: str = "arch"
 ) -> tuple[ResNetConfig, ServingConfig]:
-    """Returns the network's config and serving config.
+    """Returns the architecture of the ResNet to build, and its image size and quantization.
 
-    Flags override the checkpoint's settings.
+    Flags override the checkpoint's settings, and those override the defaults.
 
     Args:
         flags: The parsed flags.
         found: The checkpoint that the weights come from, if any.
-        arch_flag: The name of the flag that gives the architecture, which must match the
-            checkpoint's.
+        arch_flag: The name of the flag that gives the architecture. If the flag and the checkpoint
+            name different architectures, `InputError` is raised.
     """
     arch = flags[arch_flag].value
     stored = ResNetConfig.of_checkpoint(found, flags.dali) if found else None
@@ -58,7 +58,10 @@ def choose_network(
 
 
 def has_ranges(config: ResNetConfig, found: CheckpointInfo | None) -> bool:
-    """Returns whether the checkpoint holds the ranges of quantization-aware training."""
+    """Returns whether the checkpoint `found` holds the ranges of quantization-aware training.
+
+    `config` gives the variable scope to look in. With no checkpoint, it returns False.
+    """
     return found is not None and f"{config.head}/weights_quant/max" in found.shapes
 
 
@@ -69,6 +72,13 @@ def as_trained(
 
     NVIDIA's loss bypassed the quantizer of the logits, so its checkpoints still hold the initial
     range of 0 to 6, which would clip them.
+
+    In that case, it logs a warning and returns a changed copy.
+
+    Args:
+        config: The network, which gives the variable scope of the logits' quantizer.
+        serving_config: The settings to evaluate or export with, including whether to quantize.
+        found: The checkpoint that the weights come from, if any.
     """
     scope = f"{config.head}/act_quant"
     names = (f"{scope}/min", f"{scope}/max", f"{scope}/{scope}/max/local_step")
@@ -100,9 +110,11 @@ def define_export_flags(flags: FlagSet) -> None:
 def recognise(
     found: CheckpointInfo | None, flags: Flags
 ) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
-    """Returns a checkpoint's settings for export, or None if it does not hold a ResNet.
+    """Tells `harness.freeze` whether the checkpoint `found` holds a ResNet, and how to export it.
 
-    With no checkpoint, the flags alone describe the network.
+    Returns the `ResNetConfig` and `ServingConfig` as dictionaries, with the export's `flags`
+    applied, or None for another model's checkpoint. If `found` is None, the flags alone describe
+    the network.
     """
     if found and ResNetConfig.of_checkpoint(found) is None:
         return None

@@ -27,7 +27,13 @@ _Unit = tuple[str, bool, str, str]
 
 
 def convert(source: HfCheckpoint) -> ConvertedWeights | None:
-    """Returns a Hugging Face ResNet's weights under our names, or None if it is another model."""
+    """Returns a `transformers` or `timm` ResNet's weights under NVIDIA's TF1 variable names.
+
+    `source` holds the model's config and tensors. The result also has the config and class names to
+    save with the weights. It is None if `source` is another kind of model, and a ResNet with
+    missing or extra layers raises `InputError`. A 1,000-class head gets NVIDIA's unused 1,001st
+    output.
+    """
     is_timm = source.config.get("model_type") != "resnet"
     arch = _TIMM_NAMES.get(str(source.config.get("architecture"))) if is_timm else _arch(source)
     if arch is None:

@@ -119,7 +119,11 @@ def _is_norm(name: str) -> bool:
 
 
 def _l2_loss(settings: Settings) -> Tensor:
-    """Returns the weight decay loss. As in NVIDIA's code, it covers biases but not batch norm."""
+    """Returns `settings.weight_decay` times the L2 loss of the variables that are being trained.
+
+    As in NVIDIA's code, it covers biases but not batch norm. It is 0 with the LARS optimizer, which
+    applies weight decay itself.
+    """
     if settings.optimizer == "lars" or not settings.weight_decay:
         return tf.constant(0.0)
     trained = (x for x in tf.trainable_variables() if _is_trained(x.name, settings))

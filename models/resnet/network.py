@@ -11,7 +11,7 @@ _NORM_MOMENTUM = 0.9
 
 
 def normalise(images: Tensor, config: ResNetConfig) -> Tensor:
-    """Returns RGB images, given from 0 to 255, normalised by the config's mean and deviation."""
+    """Returns `(images - config.mean) / config.std`, for channels-last RGB from 0 to 255."""
     return (images - tf.constant(config.mean, tf.float32)) / tf.constant(config.std, tf.float32)
 
 
@@ -116,7 +116,11 @@ class ResNet:
         return self._quantized(x, sum_scope)
 
     def _halving(self, x: Tensor) -> tuple[Tensor, int]:
-        """Returns the input and stride with which a stage's first block halves the resolution."""
+        """Returns the input and stride with which a stage's first block halves the resolution.
+
+        Here that is the feature map `x` itself and a stride of 2. A subclass can instead subsample
+        `x` and return a stride of 1, as the detectors' TF-Slim backbone does.
+        """
         return x, 2
 
     def _activated(self, x: Tensor, unit: str, *geometry: int) -> Tensor:
@@ -126,7 +130,11 @@ class ResNet:
     def _unit(
         self, x: Tensor, unit: str, channels: int, size: int, stride: int = 1, groups: int = 1
     ) -> Tensor:
-        """Applies a convolution and its batch norm, which is folded into a quantized kernel."""
+        """Applies a `size` x `size` convolution and its batch norm to `x`, with no activation.
+
+        The variables are created in the scope `unit`, and the output has `channels` channels. In a
+        quantized network, the batch norm is folded into the kernel before the kernel is quantized.
+        """
         config, layers = self._config, self._layers
         name = config.kernel(unit, grouped=groups > 1)
         shape = [size, size, layers.channels(x) // groups, channels]

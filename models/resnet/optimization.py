@@ -16,9 +16,14 @@ _LARS_DEFAULTS = ((16384, 10.0, 5), (32768, 25.0, 5), (math.inf, 31.2, 25))
 
 
 def resolve_schedule(flags: Flags, images: Images, ranks: int) -> Schedule:
-    """Returns the learning-rate schedule for training on `images` with this many ranks.
+    """Returns the learning-rate schedule that the flags ask for, with its lengths in steps.
 
-    Also sets --num_train_steps from --num_iter, and --run_steps from --run_iter.
+    Args:
+        flags: The parsed flags. If they are unset, --num_train_steps is set in place from
+            --num_iter, --run_steps from --run_iter, and --lr_warmup_epochs to suit LARS or a short
+            run.
+        images: The source of the training data, whose size gives the steps per epoch.
+        ranks: The number of Horovod processes, which multiplies the batch size.
     """
     batch = flags.batch_size * flags.num_accumulation_steps * ranks
     if isinstance(images, Synthetic):

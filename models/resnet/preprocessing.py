@@ -33,7 +33,14 @@ def decode_record(
 
 
 def rgb_batch(features: Mapping[str, Tensor], form: Form, size: int) -> tuple[Tensor, Tensor]:
-    """Returns a batch's RGB images, resized to `size` if they are raw pixels, and their labels."""
+    """Returns a batch's RGB images, resized to `size` if they are raw pixels, and their labels.
+
+    Args:
+        features: A batch from the input pipeline.
+        form: The `Layout` (size, channel order and range) of a small data set's raw pixels, or
+            "decoded" if tf.data has already decoded and resized the images.
+        size: The height and width of the network's input.
+    """
     if not isinstance(form, Layout):
         return features["image"], features["label"]
     images, classes = batches.unpack(features, form)

@@ -19,7 +19,12 @@ from harness.spec import Serving, ToInputs
 
 
 def from_pixels(config: ResNetConfig, serving_config: ServingConfig) -> Serving:
-    """Returns the SavedModel's inference graph, which takes NHWC RGB values from 0 to 255."""
+    """Describes the inference graph for --export_dir, which takes NHWC RGB from 0 to 255.
+
+    The returned `Serving` builds the graph on demand. The graph normalises the images itself, and
+    outputs each image's class and probabilities. `config` gives the architecture, and
+    `serving_config` the image size and quantization.
+    """
     size = serving_config.image_size
     small = config.architecture.small or serving_config.whole_images
 
@@ -41,10 +46,11 @@ def from_pixels(config: ResNetConfig, serving_config: ServingConfig) -> Serving:
 
 
 def from_normalised(config: ResNetConfig, serving_config: ServingConfig) -> Serving:
-    """Returns the inference graph for `harness.freeze`, which takes images that are already
-    normalised.
+    """Describes the inference graph for `harness.freeze`, from normalised images to probabilities.
 
-    It computes in NHWC, whatever the layout of its input and output, so that a CPU can run it.
+    The returned `Serving` builds the graph on demand. The graph computes in NHWC, whatever the data
+    format of its input and output, so that a CPU can run it. `config` gives the architecture, and
+    `serving_config` the image size, data formats and quantization.
     """
     size = serving_config.image_size
     small = config.architecture.small or serving_config.whole_images

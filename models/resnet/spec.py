@@ -35,7 +35,11 @@ _NARROW_HEAD_STDDEV = 0.01
 
 
 def plan(flags: Flags, ranks: int) -> Job:
-    """Checks the flags, finds the data, and returns the ResNet `Job` for this many ranks."""
+    """Checks the flags, finds the data, and returns the `Job` that describes a ResNet run.
+
+    It builds no graph, and fills in unset `flags` in place. `ranks` is the number of Horovod
+    processes, which scales the global batch and the learning rate.
+    """
     resolve_flags(flags)
     if flags.mode == "predict":
         raise InputError(
@@ -67,10 +71,18 @@ def _network(flags: Flags, found: CheckpointInfo | None) -> tuple[ResNetConfig, 
 
 
 def _head_stddev(flags: Flags, config: ResNetConfig, found: CheckpointInfo | None) -> float | None:
-    """Returns the standard deviation of a new classification layer, or None to use --weight_init.
+    """Returns the standard deviation of a new classification layer's initial weights.
 
-    NVIDIA's fan_out initializer suits ImageNet. With few classes it gives weights so large that the
-    first losses are far above chance, and their gradients harm a pretrained backbone.
+    That is --head_stddev if it is set. None means that --weight_init decides. But NVIDIA's fan_out
+    initializer suits only ImageNet: with few classes it gives weights so large that the first
+    losses are far above chance, and their gradients harm a pretrained backbone. So for fewer than
+    1,000 classes 0.01 replaces fan_out, unless the user passed --weight_init and trains from
+    scratch.
+
+    Args:
+        flags: The parsed flags.
+        config: The network, which gives the number of classes.
+        found: The checkpoint that the run starts from, if any.
     """
     is_asked_for = flags["weight_init"].present and found is None
     is_too_wide = flags.weight_init == "fan_out" and config.num_classes < _IMAGENET_CLASSES
@@ -154,7 +166,11 @@ def _job(
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    """Returns the inference graph for the `config` and `serving` sections of a manifest."""
+    """Returns the `Serving` that builds a ResNet's inference graph, for `harness.freeze`.
+
+    `config` and `settings` are a `ResNetConfig` and a `ServingConfig` as dictionaries, as in the
+    `config` and `serving` sections of a checkpoint's manifest. The graph takes normalised images.
+    """
     from harness.models.resnet import serving
 
     return serving.from_normalised(
@@ -163,7 +179,10 @@ def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servin
 
 
 def _use_synthetic_data(flags: Flags, directory: Path) -> None:
-    """Sets a batch size for `harness.benchmark`. Without --data_dir, the images are synthetic."""
+    """Sets --batch_size, if it is unset, so that `harness.benchmark` can time ResNet.
+
+    A benchmark without --data_dir generates its images in the graph, so `directory` is unused.
+    """
     set_if_unset(flags, batch_size=_USUAL_BATCH)
 
 

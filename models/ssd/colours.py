@@ -53,7 +53,13 @@ def changes(name: str, settings: Any) -> list[Change]:
 
 
 def augmented(image: Tensor, wanted: list[Change], key: Tensor) -> Tensor:
-    """Returns a float32 RGB image with the `wanted` adjustments. `key` seeds their amounts."""
+    """Returns a float32 RGB image, from 0 to 255, after a series of random colour adjustments.
+
+    Args:
+        image: One RGB image, from 0 to 255.
+        wanted: The adjustments in order, each with the range that its amount is sampled from.
+        key: The seed of the stateless random ops.
+    """
     image = tf.cast(image, tf.float32)
     for (kind, low, high), own in zip(wanted, objects.split_key(key, len(wanted)), strict=True):
         shape = tf.shape(image) if kind == "pixel_value_scale" else []
@@ -62,7 +68,12 @@ def augmented(image: Tensor, wanted: list[Change], key: Tensor) -> Tensor:
 
 
 def adjusted(image: Tensor, kind: str, amount: Tensor) -> Tensor:
-    """Returns an RGB image (0 to 255) with one kind of colour adjustment applied by `amount`."""
+    """Returns an RGB image, from 0 to 255, with one colour adjustment applied.
+
+    For the `kind`s "brightness", "contrast", "hue" and "saturation", `amount` is the argument of
+    `tf.image.adjust_KIND`, on pixels from 0 to 1. "pixel_value_scale" multiplies the pixels by
+    `amount`, and "rgb_to_gray" turns the image grey if `amount` is negative.
+    """
     if kind == "rgb_to_gray":
         return tf.where_v2(amount < 0, tf.reduce_sum(image * _LUMA, -1, keepdims=True), image)
     if kind == "pixel_value_scale":

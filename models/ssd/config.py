@@ -27,7 +27,12 @@ class SsdConfig:
 
     @classmethod
     def choose(cls, pipeline: Pipeline, found: CheckpointInfo | None) -> "SsdConfig":
-        """Returns the pipeline's model config, with the backbone that the checkpoint needs."""
+        """Returns the config for the `model` section of a parsed pipeline.config.
+
+        `found` is the checkpoint that the weights come from, if any. The backbone is the one that
+        this checkpoint is known to need, or else the default, which follows TF-Slim. Raises
+        `InputError` if the checkpoint and the pipeline name different ResNets.
+        """
         ssd = pipeline.message.model.ssd
         arch = ARCH_OF_TYPE[ssd.feature_extractor.type]
         backbone = Backbone.of_checkpoint(found) or Backbone.usual("slim", arch)
@@ -47,7 +52,11 @@ class SsdConfig:
 
     @property
     def stated(self) -> dict[str, Any]:
-        """The settings that trained weights depend on, which may not change when a run resumes."""
+        """The settings that trained weights depend on, as a dictionary for a checkpoint's manifest.
+
+        They are the backbone, classes, levels, anchors and box scales. A resumed run or an export
+        may not change them.
+        """
         generator = self.generator
         ratios = list(generator.aspect_ratios)
         return {
@@ -91,11 +100,10 @@ class SsdConfig:
 
     @functools.cached_property
     def anchors(self) -> Any:
-        """The anchor boxes of all levels, as an array [anchors, 4] of coordinates relative to the
-        image.
+        """The anchor boxes of all levels, as an array [anchors, 4] in fractions of the image.
 
-        Every operation is in float32, as in the original, because rounding decides ties in
-        matching.
+        Every operation is in float32, as in the Object Detection API, because rounding decides ties
+        in matching.
         """
         steps = self.generator.scales_per_octave
         scales = np.array([2 ** (step / steps) for step in range(steps)], np.float32)

@@ -19,8 +19,9 @@ from harness.models.ssd.pipeline import Pipeline
 
 
 class Reader:
-    """Finds the TFRecords and label map of one input reader of the pipeline, and builds its
-    `Input`.
+    """Finds the TFRecords and label map of one input reader of a pipeline.config.
+
+    `for_training` and `for_evaluation` then return the `Input` that reads those records.
 
     Args:
         pipeline: The parsed pipeline.config.

@@ -93,7 +93,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def resolve_flags(flags: Flags) -> None:
-    """Translates SSD's flags into the shared training flags, and checks them for conflicts."""
+    """Sets the shared training flags from SSD's own, in place.
+
+    It decides whether the job trains, evaluates or times inference. Missing or conflicting flags
+    raise `InputError`.
+    """
     require(flags, "pipeline_config_path")
     is_bare = flags["batch_size"].present and not (flags.model_dir or flags.output_dir)
     is_timing = is_bare or any(flags[name].present for name in _BENCHMARK_FLAGS)

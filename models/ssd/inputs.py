@@ -29,7 +29,7 @@ def for_training(
         features: The record's parsed features.
         key: The seed of the stateless random ops.
         config: The model, which gives the image size and the anchors.
-        layout: How to read the record's objects.
+        layout: The valid classes, any label map, and the largest number of objects to use.
         options: The pipeline's `data_augmentation_options`, applied in order.
     """
     image, found = objects.decode(features, layout)
@@ -45,7 +45,13 @@ def for_training(
 def for_evaluation(
     features: Mapping[str, Tensor], config: SsdConfig, layout: Layout
 ) -> dict[str, Tensor]:
-    """Returns one record's resized image, anchor targets, and ground truth for the metrics."""
+    """Returns one record's resized image, anchor targets, and ground truth for the metrics.
+
+    Args:
+        features: The record's parsed features.
+        config: The model, which gives the image size and the anchors.
+        layout: The valid classes and any label map, for reading the record's objects.
+    """
     image, found = objects.decode(features, layout)
     truth = objects.for_scoring(features, image, found)
     return {"image": resized(image[None], config)[0], **targets(found, config), **truth}
@@ -61,8 +67,10 @@ def resized(images: Tensor, config: SsdConfig) -> Tensor:
 
 
 def targets(found: Objects, config: SsdConfig) -> dict[str, Tensor]:
-    """Matches one image's objects to the anchors, and returns each anchor's targets and loss
-    weights.
+    """Matches one image's ground-truth objects, `found`, to the anchors of the model `config`.
+
+    Returns tensors with one row per anchor: the index of its object (`matches`), its targets
+    (`classes`, `box_targets`), and their weights in the loss (`class_weights`, `box_weights`).
     """
     settings, anchors = config.ssd.matcher.argmax_matcher, tf.constant(config.anchors)
     matcher = matching.Matcher(

@@ -20,7 +20,12 @@ KEYS = (
 
 @dataclass
 class SsdLog(LogStyle):
-    """The `LogStyle` that logs SSD's throughput and COCO metrics after each round of training."""
+    """The `LogStyle` that logs SSD's throughput and COCO metrics after each round of training.
+
+    Args:
+        round_steps: The steps in a round. --eval_count splits training into that many rounds.
+        eval_events: The name of the subdirectory for the evaluation's TensorBoard events.
+    """
 
     round_steps: int
     eval_events: str

@@ -26,9 +26,9 @@ def model_fn_builder(
     """Returns the Estimator `model_fn` that trains, evaluates or times SSD.
 
     Args:
-        config: The model.
+        config: The model's settings, from its pipeline.config.
         training: The pipeline's `train_config` message.
-        freezes_backbone_norms: The value of --freeze_backbone_norms.
+        freezes_backbone_norms: Whether training leaves the backbone's batch norms unchanged.
         uses_random_images: Whether to only run inference on random pixels, for a benchmark.
     """
 
@@ -127,7 +127,11 @@ def _decay(name: str, config: SsdConfig) -> float:
 
 
 def learning_rate(training: Any) -> Callable[[Tensor], Tensor]:
-    """Returns the function from global step to learning rate that a `train_config` describes."""
+    """Returns the function that maps the global step to the learning rate.
+
+    `training` is the pipeline.config's `train_config` message, whose optimizer has a constant,
+    cosine or manual-step schedule.
+    """
     stated = training.optimizer.momentum_optimizer.learning_rate
     if stated.HasField("cosine_decay_learning_rate"):
         cosine = stated.cosine_decay_learning_rate

@@ -20,7 +20,14 @@ _LAST_BACKBONE_LEVEL = 5
 
 
 class Ssd:
-    """Builds SSD's feature pyramid and its box and class prediction heads."""
+    """Builds SSD's feature pyramid and its box and class prediction heads.
+
+    Args:
+        config: The model's settings, from its pipeline.config.
+        compute: The dtype and device, and whether the graph is for training.
+        freezes_backbone_norms: Whether training leaves the variables and moving statistics of the
+            backbone's batch norms unchanged.
+    """
 
     def __init__(
         self, config: SsdConfig, compute: Compute, freezes_backbone_norms: bool = False
@@ -55,7 +62,11 @@ class Ssd:
         return levels
 
     def heads(self, levels: Levels) -> tuple[Tensor, Tensor]:
-        """Returns box regressions [batch, anchors, 4] and logits [batch, anchors, classes + 1]."""
+        """Applies the box and class heads to the pyramid's feature maps, `levels`.
+
+        Returns the box regression values [batch, anchors, 4] and the logits
+        [batch, anchors, classes + 1], for the anchors of all levels.
+        """
         predictor, slots = self._config.predictor, self._config.ssd.num_classes + 1
 
         def last(x: Tensor, name: str, width: int, start: float = 0.0) -> Tensor:
@@ -129,7 +140,13 @@ class Ssd:
 
 
 def detect(codes: Tensor, logits: Tensor, config: SsdConfig) -> nms.Detections:
-    """Decodes the outputs of `Ssd.heads` to boxes, and returns those that survive NMS."""
+    """Decodes the outputs of `Ssd.heads` to boxes, and returns those that survive NMS.
+
+    Args:
+        codes: The box regression values, of shape [batch, anchors, 4].
+        logits: Shape [batch, anchors, classes + 1], with the background first.
+        config: The model, which gives the anchors and the NMS settings.
+    """
     settings = config.ssd.post_processing
     limits = settings.batch_non_max_suppression
     boxes = geometry.Coder(config.box_scales).decode(codes, tf.constant(config.anchors))

@@ -92,14 +92,21 @@ class Pipeline:
 
     @classmethod
     def read(cls, path: str, override: str | None) -> "Pipeline":
-        """Parses the config file at `path`, and applies the text of --config_override to it."""
+        """Parses the config file at `path`, and then applies `override` to it.
+
+        `override` is the protobuf text of --config_override, or None. Its fields replace the
+        file's.
+        """
         flag, file = "--pipeline_config_path", Path(path).expanduser()
         sources = [Source("\n".join(files.read_lines(file, flag, MAX_BYTES)), f"{flag}: {file}")]
         return cls([*sources, Source(override or "", "--config_override")], file.parent)
 
     @classmethod
     def stored(cls, serving: Mapping[str, Any], override: str | None = None) -> "Pipeline":
-        """Parses the config in a manifest's `serving` section, and applies any `override` to it."""
+        """Parses the config that a checkpoint's manifest stores in its section `serving`.
+
+        `override` is the protobuf text of --config_override, whose fields replace the stored ones.
+        """
         if not isinstance(text := serving.get("pipeline"), str):
             raise invalid_manifest("pipeline config")
         return cls(
@@ -107,7 +114,11 @@ class Pipeline:
         )
 
     def check_use(self, trains: bool) -> None:
-        """Validates the evaluation sections, and the training sections too if `trains` is set."""
+        """Validates the evaluation sections, and the training sections too if `trains` is set.
+
+        Unsupported or invalid fields raise `InputError`, with their line numbers. Fields that are
+        harmless but have no effect here only get a warning.
+        """
         sections = [
             name for name in schema.FIELDS if name != "model" and (trains or "eval" in name)
         ]
@@ -126,7 +137,11 @@ class Pipeline:
             log.warning("%s: these fields have no effect here: %s.", self._where, ", ".join(idle))
 
     def locate(self, path: str) -> str:
-        """Resolves a config's path against the working directory, or else the config's folder."""
+        """Returns where to find a file, pattern or checkpoint prefix that the config names.
+
+        If `path` matches nothing from the working directory, but does from the config file's
+        folder, it is joined to that folder. Otherwise it is returned unchanged.
+        """
         if self._folder is None or not path or _exists(path):
             return path
         return str(self._folder / path) if _exists(str(self._folder / path)) else path
@@ -272,7 +287,7 @@ def _first_unknown(path: str) -> str | None:
 
 
 def _lay_over(message: Any, other: Any) -> None:
-    """Overrides the fields of `message` with those that are set in `other`.
+    """Overrides the fields of the protobuf `message`, in place, with those that are set in `other`.
 
     Unlike protobuf's merge, it replaces repeated fields and alternatives (such as the kind of
     learning rate), and it updates the first `eval_input_reader` instead of adding another.

@@ -14,10 +14,10 @@ from harness.spec import Serving
 
 
 def serving(config: SsdConfig, names: LabelMap | None, size: Sequence[int | None]) -> Serving:
-    """Returns SSD's inference graph, from uint8 images to detections.
+    """Returns the `Serving` that builds SSD's inference graph, from uint8 images to detections.
 
     Args:
-        config: The model.
+        config: The model's settings, from its pipeline.config.
         names: The class names, if they are known.
         size: The input's height and width. None allows any size in that dimension.
     """

@@ -31,7 +31,11 @@ log = logging.getLogger(__name__)
 
 
 def plan(flags: Flags, ranks: int) -> Job:
-    """Checks the flags and the pipeline.config, finds the data, and returns the SSD `Job`."""
+    """Checks the flags and pipeline.config, and returns the `Job` that describes an SSD run.
+
+    It finds the data, and fills in unset `flags` in place, but builds no graph. `ranks`, the number
+    of Horovod processes, is unused.
+    """
     ssd_flags.resolve_flags(flags)
     pipeline = Pipeline.read(flags.pipeline_config_path, flags.config_override)
     pipeline.check_use(flags.do_train)
@@ -90,7 +94,12 @@ def plan(flags: Flags, ranks: int) -> Job:
 
 
 def _resolve_training(flags: Flags, pipeline: Pipeline) -> int:
-    """Sets the shared flags from `train_config`, and returns the steps between two evaluations."""
+    """Sets unset flags in place from the pipeline's `train_config`, and returns a round's steps.
+
+    The flags give the length of training, the initial checkpoint, and when to save and evaluate.
+    --eval_count splits training into rounds, each of which ends with a checkpoint and any
+    evaluation. It also warns of config fields that have no effect or do not fit the run's length.
+    """
     training, ssd = pipeline.message.train_config, pipeline.message.model.ssd
     if flags.do_train and not (flags.num_train_steps or training.num_steps):
         raise pipeline.error(
@@ -133,8 +142,15 @@ def _init_name(
 ) -> Callable[[str], str | None]:
     """Returns a function from a variable's name to its name in the initial checkpoint.
 
-    The function returns None for a variable that is not loaded. The checkpoint's own names show
-    whether it is a classifier or a detector, so `fine_tune_checkpoint_type` is not needed.
+    The function returns None for a variable that is not loaded. A classifier's checkpoint gives
+    only the backbone. A detector's gives the feature extractor, and also the heads if
+    --init_checkpoint was passed or `load_all_detection_checkpoint_vars` is set. The checkpoint's
+    own names show which kind it is, so `fine_tune_checkpoint_type` is not needed.
+
+    Args:
+        flags: The parsed flags.
+        training: The pipeline's `train_config` message.
+        found: The checkpoint, if any.
     """
     if found and not any(name.startswith(EXTRACTOR) for name in found.shapes):
         return lambda name: name.removeprefix(EXTRACTOR) if name.startswith(EXTRACTOR) else None
@@ -159,7 +175,12 @@ def _log_style(flags: Flags, round_steps: int) -> logs.SsdLog | logs.BenchmarkLo
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    """Returns the inference graph for the `config` and `serving` sections of a manifest."""
+    """Returns the `Serving` that builds a trained SSD's inference graph, for an export.
+
+    Args:
+        config: The `config` section of a checkpoint's manifest, which gives the backbone.
+        settings: Its `serving` section: the pipeline.config, and any class names and input size.
+    """
     from harness.models.ssd import serving
 
     model = SsdConfig.from_manifest(config, settings)
@@ -167,7 +188,12 @@ def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servin
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
-    """Returns a checkpoint's settings for export, or None if it does not hold an SSD."""
+    """Tells `harness.freeze` whether the checkpoint `found` holds an SSD, and how to export it.
+
+    Returns the two dictionaries that `serving_fn` takes, or None for no checkpoint or another
+    model's. The model's settings come from --pipeline_config_path, or else the checkpoint's
+    manifest, or else a pipeline.config beside it. With none of those, it raises `InputError`.
+    """
     if found is None or f"{PREDICTOR}BoxPredictor/weights" not in found.shapes:
         return None
     beside = Path(found.prefix).with_name("pipeline.config")
