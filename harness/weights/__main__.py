@@ -75,7 +75,10 @@ def main(flags: Flags, operands: list[str]) -> None:
 
 
 def _empty_store(flags: Flags, must_be_bare: bool) -> CheckpointDir:
-    """Returns --output_dir, which must hold no checkpoint, or no file at all if `must_be_bare`."""
+    """Returns --output_dir as a `CheckpointDir`, after checking that nothing would be overwritten.
+
+    Raises `InputError` if the directory holds a checkpoint or, with `must_be_bare`, any file.
+    """
     require(flags, "output_dir")
     store = CheckpointDir(Path(flags.output_dir).expanduser())
     require_local_directory(store.path, "--output_dir")

@@ -22,7 +22,14 @@ log = logging.getLogger(__name__)
 
 
 def strip(name: str, store: CheckpointDir) -> None:
-    """Copies the checkpoint `name` into `store`, without its optimizer slots and counters."""
+    """Copies a checkpoint without its optimizer slots and counters, except for the global step.
+
+    The vocabulary and other files that describe the model are copied too.
+
+    Args:
+        name: The checkpoint to read: a prefix, a directory, or a Hugging Face model.
+        store: The directory to write the smaller checkpoint to.
+    """
     checkpoint = inspecting.open_named(name)
     kept = inspecting.weight_names(checkpoint)
     tensors, step = dict(loading.read_tensors(checkpoint, kept)), checkpoint.step or 0
@@ -47,7 +54,13 @@ def strip(name: str, store: CheckpointDir) -> None:
 
 
 def export(name: str, flags: Flags, folder: Path) -> None:
-    """Writes the checkpoint `name` to `folder` as a Hugging Face model."""
+    """Writes a checkpoint as a Hugging Face model, or raises `InputError` if it is not supported.
+
+    Args:
+        name: The checkpoint's prefix or directory.
+        flags: The parsed command line, which may supply the config, vocabulary or class names.
+        folder: The new or empty directory to write the weights, config and tokenizer files to.
+    """
     checkpoint = inspecting.open_named(name)
     found = checkpoint.describe()
     for model in registry.models(found.model):

@@ -1,4 +1,7 @@
-"""Imports a Hugging Face model as a TensorFlow checkpoint at step 0, with its manifest."""
+"""Imports a Hugging Face model as a TensorFlow checkpoint at step 0.
+
+A manifest is written beside it: a JSON file that names the model and holds its config.
+"""
 
 import contextlib
 import logging
@@ -23,7 +26,11 @@ log = logging.getLogger(__name__)
 
 
 def convert(hf: HfCheckpoint) -> tuple[Model, ConvertedWeights]:
-    """Returns the `Model` that can import a Hugging Face model, and the converted weights."""
+    """Converts the weights of the Hugging Face model `hf` to harness's variable names, in memory.
+
+    Returns the first built-in `Model` that supports the architecture, and the converted weights.
+    Raises `InputError` if none does.
+    """
     for model in registry.models():
         if model.convert and (converted := model.convert(hf)):
             return model, converted
@@ -35,10 +42,16 @@ def convert(hf: HfCheckpoint) -> tuple[Model, ConvertedWeights]:
 
 
 def write(model: Model, converted: ConvertedWeights, source: str, store: CheckpointDir) -> None:
-    """Writes converted weights into `store` as a checkpoint at step 0.
+    """Writes weights that were converted from Hugging Face's format as a checkpoint at step 0.
 
-    The checkpoint gets its final name only after `model` has been restored from it successfully.
-    `source` is the imported model's name, for the manifest and for messages.
+    The checkpoint gets its final name only after it has been restored into the model's inference
+    graph successfully.
+
+    Args:
+        model: The built-in model that the weights belong to.
+        converted: The weights, with the config and vocabulary to save beside them.
+        source: The Hugging Face model's name, to record with the checkpoint and for messages.
+        store: The directory to write to.
     """
     manifest = Manifest(
         model=model.name,
@@ -70,10 +83,15 @@ def write(model: Model, converted: ConvertedWeights, source: str, store: Checkpo
 def staged(
     store: CheckpointDir, step: int, weights: Mapping[str, Any], manifest: Manifest | None
 ) -> Iterator[Path]:
-    """Writes `weights` as a temporary checkpoint, and yields its prefix.
+    """Writes a temporary checkpoint, and yields its prefix for the caller to check or add to.
 
-    If the `with` block succeeds, the checkpoint is committed to `store` at `step`. Otherwise it is
-    deleted.
+    If the `with` block succeeds, the checkpoint gets its final name. Otherwise it is deleted.
+
+    Args:
+        store: The checkpoint directory.
+        step: The checkpoint's number, which is also saved as `global_step`.
+        weights: The arrays to save, by variable name.
+        manifest: The model's name and config, to write as JSON beside the checkpoint, or None.
     """
     loading.refuse_unusable_path(store.path, "--output_dir")
     tensors = {**weights, "global_step": np.int64(step)}

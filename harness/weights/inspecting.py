@@ -18,7 +18,11 @@ _COUNTER = re.compile(
 
 
 def open_named(name: str) -> Checkpoint:
-    """Opens a checkpoint given as a prefix, a directory, or a Hugging Face folder or hf:// name."""
+    """Opens a checkpoint given as a prefix, a directory, or a Hugging Face folder or hf:// name.
+
+    A directory stands for its newest undamaged checkpoint. A Hugging Face model is first converted
+    to a checkpoint in the local cache.
+    """
     return loading.locate(hub_cache.resolve(name, "the checkpoint"), "the checkpoint")
 
 
@@ -34,7 +38,10 @@ def weight_names(checkpoint: Checkpoint) -> list[str]:
 
 
 def show(name: str, with_state: bool) -> None:
-    """Prints each weight's dtype, shape and statistics. `with_state` adds the optimizer state."""
+    """Prints the dtype, shape and statistics of each weight in the checkpoint at the path `name`.
+
+    With `with_state`, optimizer slots and counters are listed too.
+    """
     checkpoint = open_named(name)
     weights, manifest = weight_names(checkpoint), checkpoint.manifest()
     names = sorted(checkpoint.shapes) if with_state else weights
@@ -52,10 +59,11 @@ def show(name: str, with_state: bool) -> None:
 
 
 def diff(one: str, other: str, with_state: bool, tolerance: float) -> None:
-    """Prints how two checkpoints differ, and raises `HarnessError` if they do.
+    """Prints how the checkpoints at the paths `one` and `other` differ.
 
-    Values within `tolerance` of each other count as equal. `with_state` also compares optimizer
-    slots and counters.
+    Raises `HarnessError` if any tensor is missing from one of them, has another shape, or has an
+    absolute difference above `tolerance`. Optimizer slots and counters are compared only if
+    `with_state` is true.
     """
     checkpoints = open_named(one), open_named(other)
     left, right = (set(each.shapes if with_state else weight_names(each)) for each in checkpoints)

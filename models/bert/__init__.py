@@ -1,3 +1,1 @@
-"""BERT and ALBERT: the network, tokenizers, pretraining, and fine-tuning for three kinds of
-task.
-"""
+"""BERT and ALBERT: the network, tokenizers, pretraining, and three kinds of fine-tuning."""

@@ -84,7 +84,9 @@ class BertConfig:
 
     @classmethod
     def checked(cls, content: Mapping[str, Any], where: str) -> "BertConfig":
-        """Validates parsed JSON and returns it as a config. Unrelated keys are ignored.
+        """Returns parsed JSON as a config, or raises `InputError` if it is not a valid one.
+
+        Unknown keys are ignored, unless they look like typos or like another architecture's keys.
 
         Args:
             content: The keys and values of a config file.
@@ -169,13 +171,20 @@ class AlbertConfig(BertConfig):
 
 
 def from_manifest(content: Mapping[str, Any]) -> BertConfig:
-    """Returns the BERT or ALBERT config that a checkpoint's manifest stores as `content`."""
+    """Returns a validated `BertConfig` or `AlbertConfig`, whichever the keys of `content` imply.
+
+    `content` is the config dict from a manifest, the JSON file that is saved with each checkpoint.
+    """
     kind = AlbertConfig if "num_hidden_groups" in content else BertConfig
     return kind.checked(content, "the checkpoint's manifest")
 
 
 def _value(key: str, value: Any, kind: object, where: str) -> Any:
-    """Returns a config value converted to the type `kind`, or raises if it is out of range."""
+    """Validates the `value` of the config entry `key`, and returns it converted to the type `kind`.
+
+    An int must be positive, a float must be in [0, 1), and a str must name an activation function.
+    Otherwise it raises `InputError`, with `where` as the name of the config's file.
+    """
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if kind is int:
         expected = "a whole number above 0"

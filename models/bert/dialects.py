@@ -14,13 +14,21 @@ from harness.models.bert.config import AlbertConfig, BertConfig
 
 @dataclass(frozen=True)
 class Dialect:
-    """How one original BERT program interprets the batch size, learning rate and decay flags."""
+    """How one original BERT program, such as Google's or NVIDIA's, interprets the training flags.
+
+    Attributes:
+        name: The value of --dialect that selects these rules.
+        batch_is_per_rank: Whether --train_batch_size is per Horovod rank, and not the total.
+        rate_scales_with_ranks: Whether --learning_rate is multiplied by the number of ranks.
+        continuous_decay: Whether Adam's learning rate decay starts higher, so that it meets the
+            peak rate at the end of the warm-up.
+        best_name: An extra checkpoint prefix for the best checkpoint, if the program wrote one.
+        used_tf32: Whether the program ran with TensorFloat-32 by default.
+    """
 
     name: str
-    # Whether --train_batch_size is per rank. Otherwise it is split between the ranks.
     batch_is_per_rank: bool = False
     rate_scales_with_ranks: bool = False
-    # Whether Adam's decay starts higher, so that it meets the peak rate at the end of the warm-up.
     continuous_decay: bool = False
     best_name: str | None = None
     used_tf32: bool = False
@@ -35,9 +43,19 @@ _BY_NAME = {dialect.name: dialect for dialect in (GOOGLE, NVIDIA, NVIDIA_EARLY, 
 
 @dataclass(frozen=True)
 class Optimization:
-    """The optimizer and learning rate schedule that result from the flags and the dialect."""
+    """The optimizer and learning rate schedule of a BERT job: linear warm-up, polynomial decay.
 
-    # "adam", "lamb" or "uncorrected_lamb".
+    Attributes:
+        optimizer: "adam", "lamb" or "uncorrected_lamb", which is LAMB without bias correction.
+        peak_rate: The learning rate that the warm-up rises towards.
+        decay_from: The rate that the decay curve has at step 0. The curve applies after the
+            warm-up.
+        power: The exponent of the decay.
+        warmup_steps: The length of the warm-up.
+        total_steps: The step at which the decay ends.
+        first_step: The step at which the warm-up begins.
+    """
+
     optimizer: str
     peak_rate: float
     decay_from: float
@@ -48,7 +66,10 @@ class Optimization:
 
     @property
     def logged(self) -> dict[str, Any]:
-        """The optimizer name and learning rates to record in the log and the manifest."""
+        """The optimizer's name and peak learning rate, as a dict to record in the run's log.
+
+        If the run ends during the warm-up, the dict also has the highest rate that is reached.
+        """
         found = {"optimizer": self.optimizer, "effective_learning_rate": self.peak_rate}
         if (done := self.total_steps - self.first_step) < self.warmup_steps:
             found["highest_learning_rate"] = float(
@@ -87,7 +108,10 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def balanced_by(flags: Flags) -> str | None:
-    """Returns the feature by which --balance_tokens balances the ranks, or None if it is off."""
+    """Returns "input_mask" if --balance_tokens is on, or else None, for `Input.balanced_by`.
+
+    The input pipeline uses that feature to give all ranks about as many non-padding tokens.
+    """
     return "input_mask" if flags.balance_tokens else None
 
 
@@ -111,12 +135,15 @@ def define_old_spellings(flags: FlagSet) -> None:
 def resolve_flags(
     flags: Flags, config: BertConfig, likely: Dialect, defaults: dict[Dialect, dict[str, Any]]
 ) -> Dialect:
-    """Chooses the dialect, applies its defaults to the flags that are unset, and returns it.
+    """Chooses the `Dialect`, which says whose flag conventions apply, and returns it.
+
+    It also sets that dialect's defaults on the unset flags, and translates --use_fp16 to --amp or
+    --manual_fp16. The nvidia dialect turns on --amp by default.
 
     Args:
-        flags: The parsed flags, which are changed in place.
-        config: The model's config. An ALBERT config implies the albert dialect.
-        likely: The dialect that the other flags suggest. `--dialect` overrides it.
+        flags: The parsed flags, which are changed in place. --dialect decides, if it is given.
+        config: The model's config. Without --dialect, an ALBERT config implies the albert dialect.
+        likely: The dialect to use if neither --dialect nor `config` decides.
         defaults: Each dialect's default flag values.
     """
     likely = ALBERT if isinstance(config, AlbertConfig) else likely
@@ -130,7 +157,11 @@ def resolve_flags(
 
 
 def batch_per_rank(flags: Flags, dialect: Dialect, ranks: int) -> int:
-    """Returns the training batch size of one rank, as the dialect reads --train_batch_size."""
+    """Returns the training batch size of each of `ranks` Horovod ranks.
+
+    That is --train_batch_size itself if `dialect` follows NVIDIA's programs. Otherwise the flag is
+    divided by `ranks`, and `InputError` is raised if that leaves a remainder.
+    """
     batch: int = flags.train_batch_size
     if dialect.batch_is_per_rank:
         return batch
@@ -143,7 +174,14 @@ def batch_per_rank(flags: Flags, dialect: Dialect, ranks: int) -> int:
 
 
 def optimization(flags: Flags, dialect: Dialect, ranks: int, warmup: int) -> Optimization:
-    """Returns the dialect's optimizer and learning rate schedule, with `warmup` warm-up steps."""
+    """Returns the settings of the optimizer and learning rate schedule that the flags ask for.
+
+    Args:
+        flags: Supplies --optimizer_type, --learning_rate and --num_train_steps.
+        dialect: Whose conventions to follow: those of Google's, NVIDIA's or ALBERT's program.
+        ranks: The number of Horovod ranks, by which the nvidia dialect multiplies the rate.
+        warmup: The number of warm-up steps.
+    """
     total = flags.num_train_steps
     peak = decay_from = flags.learning_rate * (ranks if dialect.rate_scales_with_ranks else 1)
     if flags.optimizer_type == "lamb":

@@ -50,9 +50,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def settings(flags: Flags, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the pooling settings to use: the flags, or else those `stored` with a checkpoint.
+    """Returns a dict of `pooling` and `normalize_embeddings`, or {} if pooling is not specified.
 
-    The result is empty if neither asks for pooling.
+    Each value comes from the flag of that name, or else from `stored`, the inference settings that
+    were saved with the checkpoint. Raises `InputError` if `stored` marks an imported model as not
+    reproducible and --pooling is unset, or if --normalize_embeddings is given without pooling.
     """
     if stored.get(UNSUPPORTED) and not flags.pooling:
         raise InputError(
@@ -71,15 +73,20 @@ def settings(flags: Flags, stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def modes(pooling: Mapping[str, Any]) -> list[str]:
-    """Returns the pooling modes whose results are concatenated into an embedding, if any."""
+    """Returns the pooling modes, such as ["cls", "mean"], whose results make up an embedding.
+
+    `pooling` is a dict of settings, whose "pooling" entry lists the modes with commas. The result
+    is empty if that entry is missing or "none".
+    """
     return [mode for mode in str(pooling.get("pooling") or NONE).split(",") if mode != NONE]
 
 
 def read(source: HfCheckpoint, positions: int) -> dict[str, Any]:
-    """Returns the pooling and length settings of a `sentence-transformers` model.
+    """Returns the pooling and length settings of `source`, a `sentence-transformers` model.
 
-    The result is empty for any other model. If the model cannot be reproduced, the reason is under
-    the key `UNSUPPORTED`. The length is capped at `positions`, the size of the position table.
+    The result is empty for any other Hugging Face model, and for one that has only a Transformer
+    module. If harness cannot reproduce the model's embeddings, the reason is under the key
+    `UNSUPPORTED`. The length is capped at `positions`, the model's `max_position_embeddings`.
     """
     if hub.MODULES not in source.files:
         return {}
@@ -121,8 +128,11 @@ def adds_lower_case(source: HfCheckpoint) -> bool:
 def published(serving: Mapping[str, Any], width: int) -> dict[str, Any]:
     """Returns the JSON files, by name, that let `sentence-transformers` load an exported model.
 
-    `serving` holds the pooling settings, and `width` is the hidden size. Without pooling, no files
-    are needed.
+    The result is empty if the model has no pooling.
+
+    Args:
+        serving: The model's `pooling`, `normalize_embeddings` and `max_seq_length` settings.
+        width: The hidden size.
     """
     if not (named := modes(serving)):
         return {}

@@ -37,9 +37,16 @@ class Encoder:
         skips_padding: bool,
         manual_fp16: bool = False,
     ) -> "Encoder":
-        """Returns an encoder for the batch whose `input_mask` is `mask`.
+        """Returns an encoder for one batch. Call its `encode` to build the forward pass.
 
-        With `skips_padding`, it computes only the real tokens and [CLS].
+        Args:
+            config: The model's architecture.
+            compute: The precision, kernel fusion and training mode to build for.
+            mask: The batch's `input_mask`, [batch, length].
+            skips_padding: Whether to leave padded positions out of the computation, which is
+                faster.
+            manual_fp16: Whether to use the larger layer norm epsilon of NVIDIA's --manual_fp16. It
+                does not set the dtype.
         """
         layout = (
             PackedLayout(mask, first_positions(mask), compute)
@@ -49,12 +56,13 @@ class Encoder:
         return cls(Layers(config, compute), layout, manual_fp16)
 
     def encode(self, features: Mapping[str, Tensor], wanted: Tensor | None = None) -> Tensor:
-        """Runs the encoder and returns the last layer's hidden states as float32 [rows, hidden].
+        """Builds the forward pass, and returns the last layer's output as float32 [rows, hidden].
 
         Args:
             features: `input_ids` and `segment_ids`, each [batch, length].
-            wanted: [batch, count] token positions. If given, the last layer computes only those.
-                Otherwise the result has all of the layout's rows.
+            wanted: [batch, count] token positions. If given, the last layer computes only those,
+                and the result has batch * count rows. Otherwise it has a row for each token of the
+                batch, where `self.layout` decides whether padding is included.
         """
         x = self._first_rows(features)
         *blocks, last = self._config.blocks()
@@ -63,7 +71,11 @@ class Encoder:
         return tf.cast(self._layer(x, last, wanted), tf.float32)
 
     def every_layer(self, features: Mapping[str, Tensor]) -> list[Tensor]:
-        """Runs the encoder and returns the [rows, hidden] output of each Transformer layer."""
+        """Builds the forward pass, and returns the output of each Transformer layer, in order.
+
+        `features` holds `input_ids` and `segment_ids`. Each output is [rows, hidden], with the
+        tokens of the whole batch as rows.
+        """
         found = [self._first_rows(features)]
         for block in self._config.blocks():
             found.append(self._layer(found[-1], block, None))
@@ -113,8 +125,10 @@ class Encoder:
         return layers.residual(inner, x, block.output, block.output_norm, self._epsilon)
 
     def _split_heads(self, grid: Tensor, length: Tensor, parts: int) -> list[Tensor]:
-        """Splits [batch * length, parts * hidden] into tensors [batch, heads, length, head
-        size].
+        """Splits fused query, key or value projections into `parts` tensors for attention.
+
+        `grid` is [batch * length, parts * hidden]. Each result is
+        [batch, heads, length, head size].
         """
         heads = self._config.num_attention_heads
         split = tf.reshape(grid, [-1, length, parts, heads, self._config.hidden_size // heads])

@@ -69,7 +69,11 @@ def missing_data(role: str) -> InputError:
 
 
 def define_flags(flags: FlagSet, supported: Iterable[Dialect]) -> None:
-    """Defines the flags of every fine-tuning program. `--dialect` chooses among `supported`."""
+    """Defines the flags that all of BERT's fine-tuning programs share.
+
+    `supported` are the values of --dialect, which selects the original program (Google's, NVIDIA's
+    or ALBERT's) whose flag meanings and defaults apply.
+    """
     flags.group("Model")
     flags.text(
         "model_name",
@@ -116,8 +120,17 @@ def define_flags(flags: FlagSet, supported: Iterable[Dialect]) -> None:
 
 @dataclass(frozen=True)
 class FineTuning:
-    """A fine-tuning job's flags, with the model config, dialect and vocabulary resolved
-    from them.
+    """The setup that BERT's fine-tuning tasks share. Create it from the flags with `read`.
+
+    Its methods compute batch sizes and step counts, cache tokenized data, and complete the `Job`.
+
+    Attributes:
+        flags: The parsed flags, with defaults filled in.
+        ranks: The number of Horovod ranks.
+        saved: Looks up what was saved with the checkpoints in --output_dir and --init_checkpoint.
+        config: The model's architecture.
+        dialect: Whose flag conventions apply: those of Google's, NVIDIA's or ALBERT's program.
+        text: The vocabulary and tokenizer, or None if the job has none.
     """
 
     flags: Flags
@@ -136,13 +149,16 @@ class FineTuning:
         defaults: dict[Dialect, dict[str, Any]],
         usual_case: bool = True,
     ) -> "FineTuning":
-        """Validates the flags, finds the config, dialect and vocabulary, and returns them together.
+        """Validates the flags, finds the model's config and vocabulary, and returns a `FineTuning`.
 
         Args:
-            flags: The parsed flags. Those left unset get the dialect's or the checkpoint's values.
+            flags: The parsed flags. Unset ones are changed in place, to values from `defaults` or
+                from the checkpoint.
             ranks: The number of Horovod ranks.
-            model: The `Model.name`. Settings are inherited only from a checkpoint of this model.
-            defaults: Each dialect's default flag values.
+            model: The task's name, such as "bert.classify". Flag values are inherited only from a
+                checkpoint of the same task.
+            defaults: The default flag values for each `Dialect`, which stands for the original
+                program (Google's, NVIDIA's or ALBERT's) that the job imitates.
             usual_case: The value of --do_lower_case if no flag, checkpoint or vocabulary implies
                 one.
         """
@@ -203,9 +219,11 @@ class FineTuning:
         return self.batch_size * self.ranks * int(self.flags.num_accumulation_steps)
 
     def optimization(self, count_examples: Callable[[], int]) -> Optimization:
-        """Returns the optimizer and schedule, and derives --num_train_steps from the epochs.
+        """Returns the settings of the optimizer and the learning rate schedule.
 
-        `count_examples` returns the size of the training set. It is called only if that is needed.
+        If the job trains and --num_train_steps was not given, this also sets that flag from
+        --num_train_epochs. With ALBERT's defaults it does so only if the epochs were given.
+        `count_examples` returns the size of the training set, and is called only for that purpose.
         """
         flags = self.flags
         counts_epochs = self.dialect is not dialects.ALBERT or flags["num_train_epochs"].present
@@ -238,8 +256,8 @@ class FineTuning:
     ) -> FilePatterns:
         """Converts data files to a cached TFRecord file, unless it exists, and returns that file.
 
-        The file is also linked as `OUTPUT_DIR/NAME.tf_record`, where the original programs wrote
-        it.
+        If --output_dir is writable, the file is also linked as `OUTPUT_DIR/NAME.tf_record`, where
+        the original programs wrote it.
 
         Args:
             name: "train", "eval" or "predict".
@@ -265,12 +283,16 @@ class FineTuning:
     def job(
         self, job: Job, optimization: Optimization, served: Callable[..., Serving] | None = None
     ) -> Job:
-        """Returns a task's `job` with the settings and checks that all fine-tuning shares.
+        """Returns a copy of a task's `job`, completed with what all fine-tuning tasks share.
+
+        That includes the BERT config and vocabulary to save with checkpoints, the log format, any
+        SavedModel export, and a check that the starting checkpoint has every encoder layer.
 
         Args:
             job: The task's own inputs, `model_fn` and settings.
-            optimization: The optimizer and schedule, for the log.
-            served: Builds the inference graph for --export_dir, if the task has that flag.
+            optimization: The optimizer and schedule, which are only logged here.
+            served: Returns the inference graph for --export_dir, given `Job.config` and
+                `Job.serving`. It is None if the task lacks that flag.
         """
         if served and self.flags.export_dir:
             directory = Path(self.flags.export_dir).expanduser()
@@ -311,7 +333,10 @@ class FineTuning:
 
 
 def _forward_model_name(flags: Flags) -> None:
-    """Sets --init_checkpoint from --model_name, which is a folder or a Hugging Face name."""
+    """Sets --init_checkpoint from --model_name, which is a folder or a Hugging Face name.
+
+    It does nothing without --model_name, and raises `InputError` if both flags are given.
+    """
     if not (name := flags.model_name):
         return
     if flags.init_checkpoint:

@@ -54,7 +54,11 @@ def _config_in(path: Path) -> BertConfig:
 
 
 def read_config(flags: Flags, saved: SavedConfig) -> BertConfig:
-    """Returns the model's config: from a flag, or else from the checkpoint the job starts from."""
+    """Returns the BERT or ALBERT config for a job, or raises `InputError` if there is none.
+
+    It comes from --bert_config_file or --albert_config_file, or else from `saved`, which looks up
+    what was saved with the checkpoints in --output_dir and --init_checkpoint.
+    """
     if given := _given_config(flags, "dialect" in flags and flags.dialect == "albert"):
         # On resuming, the runner refuses any change to the config.
         heads = None if saved.has_run else saved.stated("num_attention_heads")
@@ -72,10 +76,11 @@ def read_config(flags: Flags, saved: SavedConfig) -> BertConfig:
 
 
 def _with_heads_as_trained(config: BertConfig, trained_heads: int | None) -> BertConfig:
-    """Returns `config` after checking that its attention head count matches the checkpoint's.
+    """Returns `config` unchanged, or raises `InputError` if its attention head count is wrong.
 
-    The weights have the same shapes for any head count, so a mismatch would go unnoticed and give
-    wrong outputs.
+    `trained_heads` is the count that the checkpoint was trained with, or None if that is unknown.
+    The weights have the same shapes for any count, so a mismatch would otherwise go unnoticed and
+    give wrong outputs.
     """
     if trained_heads not in (None, config.num_attention_heads):
         raise InputError(
@@ -87,7 +92,7 @@ def _with_heads_as_trained(config: BertConfig, trained_heads: int | None) -> Ber
 
 
 def require_positions(config: BertConfig, length: int) -> None:
-    """Checks that the model's position embeddings cover sequences of `length` tokens."""
+    """Raises `InputError` if the sequence length `length` exceeds `max_position_embeddings`."""
     if length > config.max_position_embeddings:
         raise InputError(
             f"--max_seq_length={length} exceeds max_position_embeddings, which is "
@@ -96,9 +101,11 @@ def require_positions(config: BertConfig, length: int) -> None:
 
 
 def init_name(flags: Flags, found: CheckpointInfo | None) -> Callable[[str], str]:
-    """Returns a function that maps a variable's name to its name in the checkpoint `found`.
+    """Returns a function that maps a variable's name to the name to warm-start it from.
 
-    Names are unchanged, except that --init_from_group0 maps missing ALBERT groups to group 0.
+    Names are unchanged, with one exception. With --init_from_group0, a variable of an ALBERT layer
+    group that the checkpoint lacks maps to the same variable of group 0. `found` describes that
+    checkpoint, and is None if the job has none.
     """
 
     def stored(name: str) -> str:
@@ -110,9 +117,11 @@ def init_name(flags: Flags, found: CheckpointInfo | None) -> Callable[[str], str
 
 
 def require_encoder(config: BertConfig, flags: Flags, found: CheckpointInfo | None) -> None:
-    """Checks that the checkpoint `found`, if any, has every encoder layer in `config`.
+    """Raises `InputError` if the checkpoint `found` lacks an encoder layer that `config` has.
 
-    Otherwise fine-tuning would run on randomly initialized layers and produce a useless model.
+    Fine-tuning would otherwise run on randomly initialized layers and produce a useless model. If
+    `found` is None, nothing is checked. `flags` supplies --init_from_group0, which lets ALBERT's
+    group 0 stand in for missing groups.
     """
     stored = init_name(flags, found)
     for block in config.blocks():
@@ -125,9 +134,9 @@ def require_encoder(config: BertConfig, flags: Flags, found: CheckpointInfo | No
 
 
 def require_no_more_layers(config: BertConfig, found: CheckpointInfo) -> None:
-    """Checks that the checkpoint has no more encoder layers than `config`.
+    """Raises `InputError` if the checkpoint `found` has more encoder layers than `config`.
 
-    Otherwise layer -1 would not be the checkpoint's last layer.
+    Feature extraction would otherwise take an inner layer for the last one, as with --layers=-1.
     """
     if f"bert/encoder/layer_{config.num_hidden_layers}/output/dense/kernel" in found.shapes:
         raise InputError(
@@ -146,7 +155,8 @@ class ServingConfig:
     Attributes:
         config: The model's architecture.
         length: The sequence length of the inputs.
-        stated: All entries of `Job.config` and `Job.serving`, as the manifest stores them.
+        stated: All settings that were saved with the checkpoint, such as the labels and the
+            pooling, in one dict.
     """
 
     config: BertConfig
@@ -155,7 +165,11 @@ class ServingConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any], settings: Mapping[str, Any]) -> "ServingConfig":
-        """Validates and combines a manifest's `Job.config` and `Job.serving` entries."""
+        """Returns a `ServingConfig` from the two dicts that are saved with a checkpoint.
+
+        `config` describes the architecture, and `settings` holds the inference settings, such as
+        `max_seq_length`. Raises `InputError` if the architecture or the length is invalid.
+        """
         checked, length = from_manifest(config), settings.get("max_seq_length")
         if not isinstance(length, int) or not 0 < length <= checked.max_position_embeddings:
             raise invalid_manifest("max_seq_length")
@@ -177,10 +191,13 @@ def define_export_flags(flags: FlagSet) -> None:
 
 
 def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """Returns the config and serving settings for exporting a checkpoint, or None if not BERT.
+    """Returns the two dicts from which an inference graph for the checkpoint `found` is built.
 
-    The values come from the flags, the checkpoint's manifest and the files beside it. Each task
-    adds the settings of its own head.
+    The first has the architecture and the vocabulary's settings. The second has inference settings,
+    such as `max_seq_length` and the pooling. The values come from the flags, and from what was
+    saved with the checkpoint. Each task then adds the settings of its own output layer.
+
+    Returns None if the checkpoint is not of a BERT or an ALBERT.
     """
     if "bert/embeddings/word_embeddings" not in found.shapes:
         return None
@@ -215,9 +232,10 @@ def describe(found: CheckpointInfo, flags: Flags) -> tuple[dict[str, Any], dict[
 
 
 def row_names(flags: Flags, count: int, otherwise: list[str] | None = None) -> list[str]:
-    """Returns a name for each of a head's `count` classes.
+    """Returns a name for each of the `count` classes of an output layer.
 
-    The names come from --labels_file, or else from `otherwise`, or else they are the class numbers.
+    The names come from --labels_file, or else from the list `otherwise`, or else they are the class
+    numbers. Raises `InputError` if the file does not have exactly `count` names.
     """
     if not flags.labels_file:
         return otherwise or list(map(str, range(count)))

@@ -59,10 +59,11 @@ _BUFFERS = ("bert.embeddings.position_ids", "bert.embeddings.token_type_ids")
 
 
 def converter(head: str) -> Callable[[HfCheckpoint], ConvertedWeights | None]:
-    """Returns a function that imports a Hugging Face BERT whose head is `head`.
+    """Returns a function that converts a Hugging Face BERT to harness's variable names and config.
 
-    `head` is "pretraining", "classifier", "squad" or "tagger". The function returns None for any
-    other model.
+    `head` names the task: "pretraining", "classifier", "squad" or "tagger". A BERT with no known
+    task head counts as "pretraining". The function returns `ConvertedWeights`, or None if the model
+    is not a BERT for that task. It writes no files.
     """
 
     def convert(source: HfCheckpoint) -> ConvertedWeights | None:
@@ -92,10 +93,10 @@ def converter(head: str) -> Callable[[HfCheckpoint], ConvertedWeights | None]:
 
 
 def publish(ours: ConvertedWeights) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Converts BERT weights for export to Hugging Face.
+    """Converts `ours`, a harness BERT's weights, config and vocabulary, to Hugging Face's format.
 
     Returns the tensors under their `transformers` names, and the content of the config and
-    tokenizer files by file name.
+    tokenizer files by file name. It writes and uploads nothing. Raises `InputError` for an ALBERT.
     """
     config = from_manifest(ours.config)
     if isinstance(config, AlbertConfig):
@@ -183,11 +184,18 @@ def _our_config(source: HfCheckpoint) -> BertConfig:
 def _our_tensors(
     source: HfCheckpoint, config: BertConfig, head: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the imported weights under our names, and serving settings about any mismatch.
+    """Converts the tensors of `source`, a Hugging Face BERT, to harness's names and shapes.
 
-    The settings record a missing pooler or next-sentence head, and weights of an unknown head.
-    Neither stops the import, because fine-tuning needs only the encoder. Exports check the
-    settings.
+    Returns the tensors, and a dict of notes that a later export checks. The notes list the outputs
+    that are untrained because `source` lacks the pooler or the next-sentence head, which then get
+    initial values. They also name any weights of an unknown head, which are skipped. Neither case
+    stops the import, because fine-tuning needs only the encoder. Any other missing weight raises
+    `InputError`, as does a classifier's missing pooler.
+
+    Args:
+        source: The Hugging Face model.
+        config: Its architecture.
+        head: Its task: "pretraining", "classifier", "squad" or "tagger".
     """
     left = {}
     for name, tensor in source.tensors.items():
@@ -266,7 +274,11 @@ def _initial_values(config: BertConfig) -> dict[str, Any]:
 
 
 def _labels(source: HfCheckpoint, count: int) -> list[str]:
-    """Returns a head's `count` class names from `id2label`, or an empty list for regression."""
+    """Returns the names of `count` classes, from `id2label` in the Hugging Face model's config.
+
+    A class without a name gets its number. If `count` is 1, which means regression, the list is
+    empty.
+    """
     names = source.config.get("id2label")
     names = names if isinstance(names, dict) else {}
     return [str(names.get(str(n), n)) for n in range(count)] if count > 1 else []

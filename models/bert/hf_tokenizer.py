@@ -30,7 +30,13 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class HfTokenizer(Tokenizer):
-    """BERT's WordPiece tokenizer, assembled from the parts that `transformers` uses."""
+    """BERT's WordPiece tokenizer as `transformers` runs it, for a model imported from Hugging Face.
+
+    Args:
+        vocabulary: The id of each token, including the added tokens.
+        lower_case: Whether to lowercase text.
+        settings: The tokenizer options and added tokens that `read` stored under `KEY`.
+    """
 
     def __init__(
         self, vocabulary: dict[str, int], lower_case: bool, settings: Mapping[str, Any]
@@ -56,16 +62,23 @@ class HfTokenizer(Tokenizer):
         return [word for word, _ in self._library.pre_tokenizer.pre_tokenize_str(plain)]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Returns the token ids of each text. Added tokens such as [SEP] are matched in it."""
+        """Returns the token ids of each text, without adding [CLS] or [SEP].
+
+        A special or added token that is written in a text, such as "[SEP]", becomes its own id.
+        """
         return [list(encoding.ids) for encoding in self._library.encode_batch(list(texts))]
 
 
 def read(source: HfCheckpoint, adds_lower_case: bool) -> tuple[bytes | None, dict[str, Any]]:
-    """Reads a Hugging Face model's tokenizer, and returns a `vocab.txt` and config entries.
+    """Converts the tokenizer of the Hugging Face model `source`, for importing that model.
 
-    If the tokenizer cannot be reproduced, the vocabulary is None and a config entry gives the
-    reason. The weights can then still be used, with token ids made elsewhere. `adds_lower_case`
-    says that the model lowercases text before its tokenizer runs.
+    Returns the content of a `vocab.txt`, and the tokenizer settings to add to the model's config.
+    If the model has no tokenizer, or one that harness cannot reproduce, it logs a warning and
+    returns None for the vocabulary. In the second case the settings give the reason. The weights
+    can then still be used, with token ids made elsewhere.
+
+    `adds_lower_case` says that the model lowercases text before its tokenizer runs, as a
+    `sentence-transformers` model may.
     """
     stated, whole = (read_json(source, x) for x in ("tokenizer_config.json", "tokenizer.json"))
     if not (whole or stated or "vocab.txt" in source.files):
@@ -102,7 +115,10 @@ def read(source: HfCheckpoint, adds_lower_case: bool) -> tuple[bytes | None, dic
 
 
 def require_supported(settings: Mapping[str, Any] | None) -> None:
-    """Raises `InputError` if stored tokenizer `settings` mark the tokenizer as unsupported."""
+    """Raises `InputError` if an imported model has a tokenizer that harness cannot reproduce.
+
+    `settings` is the tokenizer's entry in the model's saved config, or None if there is no entry.
+    """
     if cause := (settings or {}).get("unsupported"):
         raise InputError(
             f"harness cannot tokenize text for the imported model, because {cause}. Make token "
@@ -111,7 +127,13 @@ def require_supported(settings: Mapping[str, Any] | None) -> None:
 
 
 def published(vocabulary: bytes, config: Mapping[str, Any]) -> tuple[bytes, dict[str, Any]]:
-    """Returns the contents of `vocab.txt` and `tokenizer_config.json` for a Hugging Face export."""
+    """Returns the bytes of `vocab.txt` and the dict for `tokenizer_config.json`, for Hugging Face.
+
+    Args:
+        vocabulary: The content of the model's own `vocab.txt`. Any added tokens at its end are
+            moved into the dict.
+        config: The model's saved config, with `do_lower_case` and any imported tokenizer settings.
+    """
     stated = {"tokenizer_class": "BertTokenizer", "do_lower_case": config["do_lower_case"]}
     if "pieces" not in (settings := config.get(KEY, {})):
         return vocabulary, stated
@@ -123,7 +145,10 @@ def published(vocabulary: bytes, config: Mapping[str, Any]) -> tuple[bytes, dict
 
 
 def length(source: HfCheckpoint, positions: int) -> int:
-    """Returns the length at which the model's tokenizer truncates text, at most `positions`."""
+    """Returns the `model_max_length` of the tokenizer of the Hugging Face model `source`.
+
+    `positions` is the model's `max_position_embeddings`, and is both the default and the limit.
+    """
     stated = read_json(source, "tokenizer_config.json").get("model_max_length")
     return min(stated, positions) if isinstance(stated, int) and stated > 2 else positions
 
@@ -179,10 +204,17 @@ def _pieces(source: HfCheckpoint, whole: Mapping[str, Any]) -> list[str]:
 def _added_tokens(
     source: HfCheckpoint, stated: Mapping[str, Any], whole: Mapping[str, Any], pieces: list[str]
 ) -> dict[int, dict[str, Any]]:
-    """Returns the tokenizer's added tokens by id, without BERT's five special tokens.
+    """Returns the `AddedToken` arguments of each token that was added to a tokenizer, by token id.
 
-    Three files are read, because different versions of `transformers` store the tokens in different
-    ones.
+    BERT's five special tokens are left out. Three files are read, because versions of
+    `transformers` store the tokens in different ones. Raises `_Unsupported` if a token neither
+    matches `pieces` at its id nor can be appended to them as the next line of a `vocab.txt`.
+
+    Args:
+        source: The Hugging Face model, which may have an `added_tokens.json`.
+        stated: Its parsed `tokenizer_config.json`.
+        whole: Its parsed `tokenizer.json`.
+        pieces: Its WordPiece vocabulary, in the order of the ids.
     """
     found = {n: {"content": x} for x, n in read_json(source, "added_tokens.json").items()}
     found |= {token["id"]: token for token in whole.get("added_tokens") or ()}

@@ -18,7 +18,9 @@ MASKED_SCORE = -10000.0
 
 
 class Layers:
-    """Creates BERT's variables under their original names, and applies layers to [rows, width].
+    """Creates BERT's variables under their original names, and applies its layers.
+
+    Most methods take and return [rows, width] matrices, with a row for each token.
 
     Args:
         config: The model's architecture.
@@ -50,25 +52,30 @@ class Layers:
         return self._variable(name, [size], tf.constant_initializer(fill))
 
     def _variable(self, name: str, shape: list[int], initializer: object) -> Tensor:
-        """Creates a variable, or reuses it if it exists.
+        """Returns the variable `name` as a tensor, creating the variable unless it exists.
 
-        ALBERT needs the reuse: its last layer may fetch the shared query, key and value weights in
-        another grouping.
+        ALBERT needs the reuse, because its layers share weights and may ask for them more than
+        once.
         """
         scope = tf.get_variable_scope()
         with tf.variable_scope(scope, reuse=tf.AUTO_REUSE, auxiliary_name_scope=False):
             return tf.convert_to_tensor(tf.get_variable(name, shape, initializer=initializer))
 
     def dense(self, x: Tensor, *names: str, units: int) -> Tensor:
-        """Applies the dense layers `names` to `x` in one matmul, and concatenates their outputs."""
+        """Applies several dense layers to `x` in one matmul, and concatenates their outputs.
+
+        `names` are the layers' variable scopes, and `units` is the output size of each layer. No
+        activation function is applied.
+        """
         result, bias = self._dense_without_bias(x, names, units)
         return tf.nn.bias_add(result, tf.cast(bias, x.dtype))
 
     def scores(self, x: Tensor, prefix: str, count: int, stddev: float | None = None) -> Tensor:
-        """Returns `count` logits per row, from a head's output layer.
+        """Applies a task's output layer to `x` [rows, width], and returns [rows, count] logits.
 
-        Its variables are `PREFIXoutput_weights`, stored transposed as [count, width], and
-        `PREFIXoutput_bias`.
+        The layer's variables are named `prefix` plus "output_weights", which is stored transposed
+        as [count, width], and `prefix` plus "output_bias". `stddev` is that of the initial weights,
+        and defaults to the config's `initializer_range`.
         """
         weights = self.matrix(f"{prefix}output_weights", count, x.shape[-1], stddev)
         result = self.multiply(x, weights, transpose_b=True)
@@ -84,7 +91,7 @@ class Layers:
         return tf.cast(result, x.dtype)
 
     def activated(self, x: Tensor, name: str, units: int) -> Tensor:
-        """Applies the dense layer `name`, followed by the config's activation function."""
+        """Applies the dense layer in the variable scope `name`, then the config's activation."""
         kind = self.config.hidden_act
         if self.compute.needs_barriers:
             return barriers.recomputed(
@@ -94,8 +101,10 @@ class Layers:
         return self.compute.fuser.differentiable(_activate, *inputs, name=kind)
 
     def residual(self, x: Tensor, skip: Tensor, dense: str, norm: str, epsilon: float) -> Tensor:
-        """Returns `layer_norm(skip + dropout(dense(x)))`. `dense` and `norm` are variable
-        scopes.
+        """Returns `layer_norm(skip + dropout(dense(x)))`, which ends each Transformer sublayer.
+
+        `dense` and `norm` are the variable scopes of the dense layer and the layer normalization,
+        and `epsilon` is the normalization's.
         """
         size = self.config.hidden_size
         terms, weights = (
@@ -140,7 +149,11 @@ class Layers:
     def _dense_without_bias(
         self, x: Tensor, names: tuple[str, ...], units: int
     ) -> tuple[Tensor, Tensor]:
-        """Returns `x` times the layers' concatenated kernels, and their bias, not yet added."""
+        """Multiplies `x` by the concatenated kernels of the dense layers with the scopes `names`.
+
+        Each layer has `units` outputs. Returns the product and the concatenated biases separately,
+        so that the caller can fuse the addition with later ops.
+        """
         if names not in self._joined:
             kernels = [self.matrix(f"{name}/kernel", x.shape[-1], units) for name in names]
             biases = [self.vector(f"{name}/bias", units) for name in names]

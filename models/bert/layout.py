@@ -1,4 +1,7 @@
-"""Maps the tokens of a batch to the rows of a matrix, either with or without the padding."""
+"""Maps the tokens of a batch to the rows of the [rows, width] matrices that BERT's layers use.
+
+`PaddedLayout` gives every position a row. `PackedLayout` leaves out padding, to save computation.
+"""
 
 from harness.compat import Tensor, tf
 from harness.nn.compute import Compute
@@ -10,14 +13,18 @@ _LENGTHS = 4
 
 
 def first_positions(values: Tensor) -> Tensor:
-    """Returns the position of [CLS] in each sequence of `values`: zeros of shape [batch, 1]."""
+    """Returns the position of [CLS] in each sequence, as zeros of shape [batch, 1].
+
+    `values` is any [batch, length] tensor, and gives only the batch size and dtype.
+    """
     return tf.zeros_like(values[:, :1])
 
 
 class PaddedLayout:
-    """Gives every token position a matrix row, padding included.
+    """Maps a batch's tokens to the rows of BERT's activations, with padding included.
 
-    Exports use this layout, because it needs only standard ops that every converter supports.
+    Exports use this class, because it needs only standard ops that every converter supports. Its
+    subclass `PackedLayout` leaves out the padding. `mask` is the [batch, length] `input_mask`.
     """
 
     def __init__(self, mask: Tensor) -> None:
@@ -34,15 +41,27 @@ class PaddedLayout:
         return tf.gather(table, indices)
 
     def to_grid(self, x: Tensor) -> Tensor:
-        """Converts [rows, width] to the padded [batch * length, width] that attention needs."""
+        """Converts `x`, with a row per computed token, to the [batch * length, width] of attention.
+
+        This class already has a row for every position, so it returns `x`. `PackedLayout` overrides
+        it to put the padding back.
+        """
         return x
 
     def from_grid(self, x: Tensor) -> Tensor:
-        """Converts the padded [batch * length, width] back to [rows, width]."""
+        """Converts attention's padded [batch * length, width] back to a row per computed token.
+
+        This class computes every position, so it returns `x`. `PackedLayout` overrides it to drop
+        the padding.
+        """
         return x
 
     def at(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Returns the rows of `x` at [batch, count] token positions, as [batch * count, width]."""
+        """Gathers the hidden states of some tokens from `x`, which has a row per computed token.
+
+        `positions` is [batch, count], and holds indices within each sequence. The result is
+        [batch * count, width].
+        """
         return self.lookup(x, self._cells(positions))
 
     def _cells(self, positions: Tensor) -> Tensor:
@@ -51,9 +70,16 @@ class PaddedLayout:
 
 
 class PackedLayout(PaddedLayout):
-    """Skips padding: only real tokens and the `wanted` [batch, count] positions get a row.
+    """Maps a batch's tokens to the rows of BERT's activations, leaving out padding to save time.
 
-    The results do not change, because the attention weight of a padded key underflows to exactly 0.
+    The results for real tokens do not change, because the attention weight of a padded key
+    underflows to exactly 0. The number of rows is rounded up to one of a few sizes.
+
+    Args:
+        mask: The [batch, length] `input_mask`, with 0 for padding.
+        wanted: [batch, count] positions that the caller will read. They get a row even if they are
+            padding.
+        compute: Tells whether XLA compiles the whole step, in which case fewer sizes are used.
     """
 
     @outside_xla()

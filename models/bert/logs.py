@@ -42,9 +42,10 @@ class BertLog(LogStyle):
         return {**_METADATA, **shared}
 
     def timing_lines(self, stage: str, timing: Timing) -> list[str]:
-        """Returns the time and throughput lines for the end of training or inference.
+        """Returns the log lines with the total time and throughput that `timing` measured.
 
-        They start with `INFO:tensorflow:`, because NVIDIA's benchmark scripts search for that.
+        `stage` is "Training" or "Inference". The lines start with `INFO:tensorflow:`, because
+        NVIDIA's benchmark scripts search for that.
         """
         return [f"INFO:tensorflow:{line}" for line in self._figures(stage, timing)]
 

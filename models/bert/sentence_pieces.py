@@ -59,15 +59,21 @@ class SentencePieces:
         ]
 
     def starts_word(self, token: str) -> bool:
-        """Returns whether `token` begins a new word, for whole-word masking.
+        """Returns whether the piece `token` begins a new word, for whole-word masking.
 
-        As in ALBERT, only a piece of ASCII letters and punctuation can continue a word.
+        As in ALBERT, a piece continues a word only if it consists of ASCII letters and punctuation,
+        and is not a single punctuation mark. So a piece with SentencePiece's word-start mark always
+        begins one.
         """
         is_english = all(x in string.ascii_letters or x in _MARKS for x in token)
         return token in _MARKS or not is_english
 
     def _split(self, number: int) -> list[int]:
-        """Returns the ids for one piece, splitting off a final comma that follows a digit."""
+        """Returns the ids that stand for the piece with the id `number`, usually just `[number]`.
+
+        As in ALBERT, a piece that ends in a digit and a comma, such as "2019,", is tokenized again
+        without the comma, and the comma's own id is appended.
+        """
         piece = self._pieces[number]
         if not (piece.endswith(",") and piece[-2:-1].isdigit()):
             return [number]

@@ -25,20 +25,29 @@ _FAR_BELOW = 1e4
 
 
 class Request(NamedTuple):
-    """One call of `harness.predict` on text: the export, its tokenizer and the command line."""
+    """What a BERT task needs to answer one `harness.predict` command on raw text.
+
+    Attributes:
+        run: Runs the exported model on a batch of named arrays, and returns its named outputs.
+        text: The model's vocabulary and tokenizer.
+        flags: The parsed flags.
+        operands: The positional arguments. Each is a text, or the name of a file of texts.
+    """
 
     run: Runner
     text: Text
     flags: Flags
-    # Each is a text, or the name of a file of texts.
     operands: list[str]
 
     def lines(self) -> Iterator[str]:
-        """Yields the texts of all operands."""
+        """Yields the input texts: each command-line operand, or the rows of the file it names."""
         return (line for operand in self.operands for line in texts(operand))
 
     def outputs(self, examples: Sequence[Mapping[str, list[int]]]) -> Iterator[Arrays]:
-        """Runs tokenized examples through the export in batches, and yields each one's outputs."""
+        """Runs the exported model on `examples` in batches, and yields each one's named outputs.
+
+        Each example is a dict of padded `input_ids`, `input_mask` and `segment_ids`.
+        """
         for first in range(0, len(examples), _BATCH):
             batch = examples[first : first + _BATCH]
             found = self.run(
@@ -111,8 +120,9 @@ def pooled(sequence: Tensor, mask: Tensor, settings: Mapping[str, Any]) -> Tenso
 
 
 def _pool(mode: str, sequence: Tensor, real: Tensor) -> Tensor:
-    """Applies one `sentence-transformers` pooling mode. `real` is 1 for tokens and 0 for
-    padding.
+    """Pools `sequence` [batch, length, width] over its tokens, by a `sentence-transformers` mode.
+
+    `real` is a float mask of shape [batch, length, 1], with 1 for tokens and 0 for padding.
     """
     if mode == "cls":
         return sequence[:, 0]
@@ -153,17 +163,24 @@ def _embedding_head(stored: ServingConfig) -> tuple[Head, Answerer]:
 
 
 def encoder_outputs(rows: Tensor, encoder: Encoder, length: int) -> dict[str, Tensor]:
-    """Returns BERT's `sequence_output` and `pooled_output`, given the last layer's `rows`."""
+    """Returns a dict of BERT's `sequence_output` [batch, length, hidden] and `pooled_output`.
+
+    `rows` is the last layer's output, as [batch * length, hidden]. `encoder` supplies the pooler.
+    """
     sequence = tf.reshape(rows, [-1, length, rows.shape[-1]])
     return {"sequence_output": sequence, "pooled_output": encoder.pool(sequence[:, 0])}
 
 
 def trained(outputs: Mapping[str, Tensor], stored: ServingConfig) -> dict[str, Tensor]:
-    """Returns `outputs` without those whose layers an imported model lacked, which are random."""
+    """Returns the named tensors in `outputs`, except those that untrained layers compute.
+
+    A model from Hugging Face may lack the pooler or the next-sentence head, which then have random
+    weights. `stored`, the checkpoint's saved settings, lists the outputs that this affects.
+    """
     untrained = stored.stated.get("untrained_outputs", ())
     return {name: value for name, value in outputs.items() if name not in untrained}
 
 
 def tab_separated(*cells: str) -> str:
-    """Joins cells with tabs into one line, replacing tabs and newlines inside them with spaces."""
+    """Joins cells with tabs into one line. A run of whitespace inside a cell becomes a space."""
     return "\t".join(" ".join(cell.split()) for cell in cells)

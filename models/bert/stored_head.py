@@ -1,7 +1,8 @@
-"""Finds out what the head of a BERT checkpoint computes, when the checkpoint has no manifest.
+"""Finds out whether a BERT checkpoint from another program is a text classifier or a tagger.
 
-TF1 programs call the head of a sentence classifier and that of a tagger `output_weights` alike,
-and give them the same shape. Only the graph in the `.meta` file tells them apart.
+Exporting it needs that, and only harness's own checkpoints record it. TF1 programs call the output
+layer of both kinds `output_weights`, and give it the same shape. The graph in the `.meta` file
+tells them apart.
 """
 
 import collections
@@ -43,10 +44,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def kind(found: CheckpointInfo, flags: Flags) -> str | None:
-    """Returns the kind of head in a BERT checkpoint that has no manifest.
+    """Returns the kind of output layer in `found`, a BERT checkpoint that another program wrote.
 
-    The result is CLASSIFIER, MULTI_LABEL or TAGGER, or None if the checkpoint has none of these or
-    --pooling replaces the head. Raises `InputError` if the head is unknown or ambiguous.
+    The result is CLASSIFIER, MULTI_LABEL or TAGGER. It comes from --bert_head, or is inferred from
+    the variables and the `.meta` graph. It is None if the checkpoint has none of these, or if
+    --pooling asks for embeddings instead. Raises `InputError` if the head is unknown or ambiguous.
     """
     if flags.pooling or "bert/embeddings/word_embeddings" not in found.shapes:
         return None
@@ -92,7 +94,11 @@ def _require_known_weights(found: CheckpointInfo) -> None:
 
 @functools.cache
 def _from_graph(prefix: str) -> str | None:
-    """Infers the kind of head from the `.meta` graph. Returns None if no graph has the head."""
+    """Returns CLASSIFIER, MULTI_LABEL or TAGGER, by how a `.meta` graph uses `output_weights`.
+
+    `prefix` is the checkpoint's. Returns None if there is no `.meta` file, or if no matmul in it
+    reads that variable. Raises `InputError` if the graph uses the variable in any other way.
+    """
     from harness.export.sources import graph_files  # It imports TensorFlow.
 
     if not (path := meta_graph_of(Path(prefix))).is_file():
@@ -132,13 +138,18 @@ class _Graph:
                 self._readers[tensor.partition(":")[0]].append(node)
 
     def matmuls_with(self, variable: str) -> list[Any]:
-        """Returns the MatMul and Einsum nodes that read the variable named `variable`."""
+        """Returns the MatMul and Einsum nodes that use the variable named `variable`.
+
+        They may use it through ops such as Identity, Cast and Transpose.
+        """
         found = self.readers(self._nodes[variable]) if variable in self._nodes else ()
         return [node for node in found if "MatMul" in node.op or node.op == "Einsum"]
 
     def readers(self, node: Any) -> Iterator[Any]:
-        """Yields the nodes that consume `node`, looking through copies, transposes and
-        additions.
+        """Yields the forward-pass NodeDefs that consume the output of `node`.
+
+        Additions, transposes and ops that only pass a value on, such as Identity, Reshape and Cast,
+        are not yielded. Their own consumers are yielded in their place.
         """
         waiting, seen = [node], set()
         while waiting:
@@ -150,9 +161,10 @@ class _Graph:
                     waiting.append(reader)
 
     def sources(self, tensor: str) -> Iterator[Any]:
-        """Yields the nodes that produce `tensor`, looking back through copies and dropout.
+        """Yields the NodeDefs that compute the tensor named `tensor`.
 
-        The output of a `tf.cond` has one producer for each branch.
+        It looks back through dropout, and through ops that only pass a value on, such as Identity,
+        Reshape and Cast. The output of a `tf.cond` has one source for each branch.
         """
         waiting, seen = [tensor], set()
         while waiting:
@@ -172,7 +184,7 @@ class _Graph:
                 yield node
 
     def is_pooled(self, node: Any, poolers: list[Any]) -> bool:
-        """Returns whether `node` is the tanh that follows one of the pooler's matmuls."""
+        """Returns whether `node` is BERT's pooled output: a Tanh after a MatMul in `poolers`."""
         following = {reader.name for pooler in poolers for reader in self.readers(pooler)}
         return node.op == "Tanh" and node.name in following
 

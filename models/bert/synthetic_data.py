@@ -1,4 +1,7 @@
-"""Synthetic data for each BERT program, with which `harness.benchmark` trains it."""
+"""Sets the flags with which `harness.benchmark` trains each BERT program without real data.
+
+Where a program reads raw text, a tiny training file is written too.
+"""
 
 import json
 from pathlib import Path
@@ -9,14 +12,21 @@ _WORDS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "word")
 
 
 def for_pretraining(flags: Flags, directory: Path) -> None:
-    """Points pretraining's input flags at `directory`, unless the user named records."""
+    """Sets --input_files_dir to the scratch `directory`, unless it or --input_file is already set.
+
+    This only satisfies pretraining's flag checks. `harness.benchmark` generates the records later.
+    """
     # Which of the two flags names the records decides the dialect.
     if not (flags.input_file or flags.input_files_dir):
         flags["input_files_dir"].parse(str(directory))
 
 
 def for_classifying(flags: Flags, directory: Path) -> None:
-    """Points --train_file into `directory`, and sets two classes unless the flags give some."""
+    """Sets the classifier's flags so that `harness.benchmark` can train it on generated records.
+
+    --train_file gets a placeholder path in the scratch `directory`, where nothing is written yet.
+    --num_labels becomes 2, unless another flag already defines the labels.
+    """
     flags["train_file"].parse(str(directory / "records"))
     if not (flags.task_name or flags.labels or flags.num_labels or flags.regression):
         flags["num_labels"].parse("2")
@@ -35,7 +45,10 @@ def for_tagging(flags: Flags, directory: Path) -> None:
 
 
 def _train_on(flags: Flags, path: Path, content: str) -> None:
-    """Writes the training file, and a vocabulary beside it unless the flags supply one."""
+    """Writes `content` to `path`, and sets --train_file to that path.
+
+    If no flag supplies a vocabulary, it also writes a tiny one beside it and sets --vocab_file.
+    """
     path.write_text(content)
     flags["train_file"].parse(str(path))
     if not (flags.vocab_file or flags.init_checkpoint or flags.model_name):

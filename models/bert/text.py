@@ -77,7 +77,10 @@ class Text:
 
     @classmethod
     def given(cls, flags: Flags, lower_case: bool, nvidia: bool = False) -> "Text | None":
-        """Returns the vocabulary that --spm_model_file or --vocab_file names, or None."""
+        """Returns a `Text` for the vocabulary in --spm_model_file or --vocab_file, or else None.
+
+        An hf:// name is downloaded. `nvidia` selects NVIDIA's variant of the WordPiece rules.
+        """
         for asset, flag in FLAG_OF_ASSET.items():
             if path := flags[flag].value:
                 is_on_hub = path.startswith(hub.SCHEME)
@@ -89,10 +92,14 @@ class Text:
     def inherited(
         cls, saved: SavedConfig, lower_case: bool | None = None, nvidia: bool = False
     ) -> "Text | None":
-        """Returns the vocabulary saved with the checkpoint that a job starts from, or None.
+        """Returns a `Text` for the vocabulary saved with the job's checkpoint, or else None.
 
-        If `lower_case` is None it is read from the checkpoint's manifest, and the result is None if
-        the manifest lacks it too.
+        Args:
+            saved: Looks up what was saved with the checkpoints in --output_dir and
+                --init_checkpoint.
+            lower_case: Whether to lowercase text. If None, the saved setting is used, and without a
+                saved setting the result is None.
+            nvidia: Whether to use NVIDIA's variant of the WordPiece rules.
         """
         lower_case = saved.stated("do_lower_case") if lower_case is None else lower_case
         path = saved.file(SENTENCE_PIECES, _ALBERTS_NAME, WORD_PIECES)
@@ -105,10 +112,15 @@ class Text:
     def resolve(
         cls, flags: Flags, saved: SavedConfig, nvidia: bool, usual_case: bool = True
     ) -> "Text | None":
-        """Returns a job's vocabulary: from the flags, or else from its checkpoint, or else None.
+        """Returns a `Text` for the vocabulary in the flags, or else the checkpoint's, or else None.
 
-        `usual_case` is the value of --do_lower_case if no flag, checkpoint or vocabulary implies
-        one.
+        Args:
+            flags: The parsed flags.
+            saved: Looks up what was saved with the checkpoints in --output_dir and
+                --init_checkpoint.
+            nvidia: Whether to use NVIDIA's variant of the WordPiece rules.
+            usual_case: The value of --do_lower_case if no flag, checkpoint or vocabulary implies
+                one.
         """
         lower_case = _lower_case(flags, saved, usual_case)
         if given := cls.given(flags, lower_case, nvidia):
@@ -116,9 +128,11 @@ class Text:
         return cls.inherited(saved, lower_case, nvidia)
 
     def as_used_by(self, config: Mapping[str, Any]) -> "Text":
-        """Returns this vocabulary with the Hugging Face tokenizer settings stored in `config`.
+        """Returns a copy that tokenizes as a model imported from Hugging Face does, or else `self`.
 
-        The settings apply only if `config` was saved for this same vocabulary.
+        `config` is the dict saved with the model's checkpoint. The copy is made only if it has
+        Hugging Face tokenizer settings for this same vocabulary. Raises `InputError` if it marks
+        the model's tokenizer as one that harness cannot reproduce.
         """
         hf_tokenizer.require_supported(settings := config.get(hf_tokenizer.KEY))
         is_its_own = settings and config.get("vocabulary") == self.stated["vocabulary"]
@@ -138,9 +152,9 @@ class Text:
 
     @property
     def stated(self) -> dict[str, Any]:
-        """The vocabulary's hash and tokenizer settings, to store in `Job.config`.
+        """A dict of the vocabulary's hash and the tokenizer settings, to save with checkpoints.
 
-        They keep a run from being resumed with different token ids.
+        It goes into `Job.config`, so that a run cannot be resumed with different token ids.
         """
         settings = {hf_tokenizer.KEY: self.hf_settings} if self.hf_settings else {}
         return {**describe(self.assets[self.asset], self.lower_case), **settings}
@@ -157,7 +171,7 @@ class Text:
         return Tokenizer(vocabulary, self.lower_case, self.nvidia)
 
     def require_fit(self, config: BertConfig) -> None:
-        """Checks that every token id of the vocabulary is below the model's `vocab_size`."""
+        """Raises `InputError` if the vocabulary has a token id of `config.vocab_size` or above."""
         if max(self.tokenizer.vocabulary.values()) >= config.vocab_size:
             raise InputError(
                 f"--{FLAG_OF_ASSET[self.asset]}: {self.path} has more than the model's "
@@ -166,9 +180,10 @@ class Text:
             )
 
     def inputs(self, segments: Sequence[Sequence[int]], length: int) -> dict[str, list[int]]:
-        """Returns BERT's three inputs for one or two lists of token ids, padded to `length`.
+        """Returns a dict of `input_ids`, `input_mask` and `segment_ids`, each padded to `length`.
 
-        The sequence is [CLS], and then each segment followed by [SEP]. Nothing is truncated.
+        `segments` is one or two lists of token ids. The sequence is [CLS], and then each segment
+        followed by [SEP]. Nothing is truncated.
         """
         vocabulary = self.tokenizer.vocabulary
         ids, types = [vocabulary["[CLS]"]], [0]
@@ -180,9 +195,10 @@ class Text:
         return {name: row + padding for name, row in zip(INPUTS, rows, strict=True)}
 
     def encode(self, examples: Iterable[Sequence[str]], length: int) -> Iterator[Encoded]:
-        """Tokenizes each text or text pair, and yields its model inputs of `length` tokens.
+        """Yields an `Encoded` for each example: its inputs of `length` tokens, and the tokens lost.
 
-        An example that is too long is truncated at the end of its longer text.
+        Each example is a sequence of one or two strings. One that is too long is truncated at the
+        end of its longer text.
         """
         remaining = iter(examples)
         while batch := list(itertools.islice(remaining, _TEXTS_AT_ONCE)):
@@ -193,12 +209,18 @@ class Text:
 
 
 def describe(content: bytes, lower_case: bool) -> dict[str, Any]:
-    """Returns the config entries that identify a vocabulary: its hash and `do_lower_case`."""
+    """Returns the config entries that identify a vocabulary: its hash and `do_lower_case`.
+
+    `content` is the bytes of the vocabulary file.
+    """
     return {"vocabulary": hashlib.sha256(content).hexdigest()[:16], "do_lower_case": lower_case}
 
 
 def token_features(config: BertConfig, length: int) -> tuple[Feature, ...]:
-    """Returns the record schema of `input_ids`, `input_mask` and `segment_ids`."""
+    """Returns the `Feature`s for `input_ids`, `input_mask` and `segment_ids` in a TFRecord.
+
+    Each has `length` values, which must lie within the limits that `config` sets.
+    """
     tokens = Bound(length, "--max_seq_length")
     words = Bound(config.vocab_size, "vocab_size in --bert_config_file")
     types = Bound(config.type_vocab_size, "type_vocab_size in --bert_config_file")
@@ -224,7 +246,10 @@ def no_text(input_file: str) -> InputError:
 
 
 def output_path(output_file: str, inputs: Iterable[str]) -> Path:
-    """Returns --output_file as a path, after checking that it would not overwrite an input."""
+    """Returns `output_file` as a `Path`, or raises `InputError` if it is a directory or an input.
+
+    `inputs` are the paths of the files that the program reads.
+    """
     output = Path(output_file).expanduser()
     if output.is_dir() or os.path.realpath(output) in map(os.path.realpath, inputs):
         raise InputError(
@@ -234,9 +259,14 @@ def output_path(output_file: str, inputs: Iterable[str]) -> Path:
 
 
 def for_export(flags: Flags, stated: Mapping[str, Any], config: BertConfig) -> Text:
-    """Returns the vocabulary with which `harness.predict` tokenizes text for an export.
+    """Returns the `Text` (vocabulary and tokenizer) that `harness.predict` uses with an export.
 
-    Checks that it is the one recorded in `stated`, the export's stored settings.
+    Raises `InputError` if there is no vocabulary, or if it is not the one used in training.
+
+    Args:
+        flags: The parsed flags, in which --vocab_file or --spm_model_file names the vocabulary.
+        stated: The settings saved with the export, including the training vocabulary's hash.
+        config: The model's architecture, whose `vocab_size` the vocabulary must fit.
     """
     lower_case = stated.get("do_lower_case", True)
     lower_case = lower_case if flags.do_lower_case is None else flags.do_lower_case
@@ -256,7 +286,8 @@ def for_export(flags: Flags, stated: Mapping[str, Any], config: BertConfig) -> T
 def release_case(checkpoint: str) -> bool | None:
     """Returns the `do_lower_case` implied by the directory name of a Google BERT release.
 
-    For example, `uncased_L-12_H-768_A-12` gives True. Any other kind of name gives None.
+    `checkpoint` is the path of that directory, or a checkpoint prefix in it. For example,
+    `uncased_L-12_H-768_A-12` gives True. Any other kind of name gives None.
     """
     path = Path(checkpoint)
     names = (path.name, path.parent.name)
@@ -265,10 +296,11 @@ def release_case(checkpoint: str) -> bool | None:
 
 
 def vocabulary_case(flags: Flags, inherited: Path | None = None) -> bool | None:
-    """Returns the value of --do_lower_case that the vocabulary implies, or None.
+    """Returns the value of --do_lower_case that the vocabulary implies, or None if it is unclear.
 
-    A vocabulary on the Hugging Face Hub has its model's setting, and one with capital letters
-    implies False. `inherited` is the WordPiece file to examine if no flag names a vocabulary.
+    An hf:// vocabulary has its model's setting, and a WordPiece file with many capital letters
+    implies False. The vocabulary is the one that the flags name, or else `inherited`, the path of
+    the checkpoint's `vocab.txt`.
     """
     name = flags.spm_model_file or flags.vocab_file or str(inherited or "")
     if name.startswith(hub.SCHEME):
@@ -284,7 +316,10 @@ def vocabulary_case(flags: Flags, inherited: Path | None = None) -> bool | None:
 
 
 def _config_of_text(saved: SavedConfig) -> Mapping[str, Any]:
-    """Returns the stored config with the tokenizer settings. A resumed run's has priority."""
+    """Returns the first saved model config that records a vocabulary or tokenizer, or else {}.
+
+    `saved` looks at the checkpoint in --output_dir first, and then at --init_checkpoint.
+    """
     configs = (manifest.config for manifest in saved.manifests())
     return next((x for x in configs if x.keys() & {"vocabulary", hf_tokenizer.KEY}), {})
 
@@ -305,7 +340,10 @@ def _lower_case(flags: Flags, saved: SavedConfig, usual: bool) -> bool:
 
 
 def _cut(segments: list[list[int]], length: int) -> list[list[int]]:
-    """Truncates one or two token lists to fit in `length` tokens with [CLS] and each [SEP]."""
+    """Truncates one or two token lists to fit in `length` tokens with [CLS] and each [SEP].
+
+    It returns new lists. Tokens are dropped from the end of the longer list first.
+    """
     first, *rest = segments
     if not any(rest):  # As in the originals, an empty second text is dropped.
         return [first[: length - 2]]

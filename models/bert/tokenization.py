@@ -74,9 +74,7 @@ def learn_vocabulary(lines: Iterable[str], size: int, lower_case: bool) -> list[
 
 
 class _Table(dict[int, str]):
-    """A table for `str.translate` that computes each character's entry with `rule`, and
-    caches it.
-    """
+    """A table for `str.translate` that calls `rule` once per character to get its replacement."""
 
     def __init__(self, rule: Callable[[str], str]) -> None:
         self._rule = rule
@@ -152,7 +150,11 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 
 
 def _kind(character: str) -> str:
-    """Classifies a character: " " space, "p" a word by itself, "w" part of a word, "-" dropped."""
+    """Returns a one-character code for the role of `character` in BERT's splitting into words.
+
+    The code is " " for whitespace, "p" for punctuation or a CJK ideograph, which is a word by
+    itself, "w" for a part of a word, and "-" for a character that the tokenizer drops.
+    """
     if character in "\t\n\r" or unicodedata.category(character).startswith("Z"):
         return " "
     if character == "\ufffd" or unicodedata.category(character) in ("Cc", "Cf"):

@@ -1,4 +1,4 @@
-"""The labels, file names and column layouts of the GLUE tasks and XNLI."""
+"""The labels, file names and TSV columns of the GLUE tasks and XNLI."""
 
 import itertools
 import logging
@@ -31,9 +31,11 @@ class Layout:
     language: str | None = None
 
     def rows(self, table: Table, labels: Sequence[str]) -> Iterator[Row]:
-        """Yields the texts and any label of each example in `table`.
+        """Yields a `Row` for each example in `table`, one of a GLUE task's TSV files.
 
-        `labels` are the task's classes. They help to tell a header from an example.
+        A row has the line number, and as cells the texts followed by any label. `labels` are the
+        task's class names, which only help to tell a header from an example. A row with too few
+        columns raises `InputError`, unless `drops_short_rows` is set.
         """
         places, header = self._header(table, labels)
         needed, dropped = max(places) + 1 + (-1 in places), 0
@@ -63,7 +65,12 @@ class Layout:
             )
 
     def _header(self, table: Table, labels: Sequence[str]) -> tuple[list[int], Row]:
-        """Returns the indices of the columns to read, and the header row (line 0 if none)."""
+        """Returns the indices of the text and label columns in `table`, and its header row.
+
+        Columns are found by name, or else by their usual positions. A file without a header gives
+        an empty row at line 0. If a header is required but the first line looks like an example,
+        such as by having one of the class names `labels`, it raises `InputError`.
+        """
         places = list(self.columns.values())
         top = list(itertools.islice(table.split(), tables.MAX_LINES_ABOVE_HEADER + 1))
         for row in top:
@@ -101,9 +108,10 @@ class Task:
     predict: Layout | None
 
     def path(self, data_dir: str, layout: Layout) -> str:
-        """Returns the path of one of the task's files.
+        """Returns the path under `data_dir` of the file that `layout` describes, such as train.tsv.
 
-        That is `DATA_DIR/FOLDER/FILE` if it exists, and otherwise `DATA_DIR/FILE`.
+        That is `DATA_DIR/FOLDER/FILE` if it exists, where FOLDER is the task's own, such as MRPC.
+        Otherwise it is `DATA_DIR/FILE`.
         """
         root = Path(data_dir).expanduser()
         nested = root / self.folder / layout.file

@@ -39,7 +39,10 @@ class Columns:
     is_labelled: bool
 
     def rows(self, table: Table, labels: Sequence[str]) -> Iterator[Row]:
-        """Yields the texts and any label of each example in `table`. `labels` is unused."""
+        """Yields a `Row` for each example in `table`: its line number, its texts and any label.
+
+        `labels` is unused, and is there to match `glue.Layout.rows`.
+        """
         for row in table.select(self.names, self.names[-1:] if self.is_labelled else ()):
             is_kept = table.keeps_empty_rows or "".join(row.cells[:-1]).strip()
             if self.is_labelled and not is_kept:
@@ -52,18 +55,25 @@ class Columns:
 
 @dataclass(frozen=True)
 class LabelledFile:
-    """A table of texts and labels, which it validates and converts to TFRecord examples."""
+    """A TSV, CSV or JSON Lines file of texts and labels, to validate and convert to TFRecords.
+
+    Attributes:
+        table: The file.
+        layout: Which columns hold the texts and the label.
+        multi_label: Whether a text may have any number of labels.
+    """
 
     table: Table
     layout: Layout | Columns
     multi_label: bool = False
 
     def labels(self, may_be_lists: bool = True) -> list[str]:
-        """Returns the sorted class names that occur in the file, and rejects likely mistakes.
+        """Returns the sorted class names that occur in the file.
 
-        If every label is a vector of zeros and ones, the classes are the vector's indices. Pass
-        `may_be_lists=False` if the user has said that each cell is one label, even with a comma in
-        it.
+        If every label is a vector of zeros and ones, the classes are the vector's indices. Likely
+        mistakes raise `InputError`, such as an empty label, two spellings of one label, or a single
+        class. So does a label that looks like a list, such as "a,b", unless the file is
+        single-label and `may_be_lists` is false.
         """
         rows = self._rows(())
         if width := _vector_width(rows):
@@ -157,7 +167,13 @@ class LabelledFile:
             )
 
     def records(self, labels: Sequence[str], text: Text, length: int) -> Iterator[bytes]:
-        """Yields each row as a serialized `tf.train.Example`, tokenized to `length` tokens."""
+        """Yields each row as a serialized `tf.train.Example` with BERT's inputs and `label_ids`.
+
+        Args:
+            labels: The class names, in the order of their ids. Empty for regression.
+            text: The vocabulary and tokenizer.
+            length: The number of tokens to which each example is padded or truncated.
+        """
         examples = list(self.examples(labels))
         encoded, cut = text.encode((texts for texts, _ in examples), length), 0
         for (integers, truncated), (_, target) in zip(encoded, examples, strict=True):
@@ -203,7 +219,10 @@ class LabelledFile:
         return list(filter(None, map(str.strip, parts)))
 
     def _refuse_lists(self, first_seen: Mapping[str, tuple[str, int]]) -> None:
-        """Raises if a label looks like several labels, and would wrongly become a single class."""
+        """Raises `InputError` if a label looks like several, and would wrongly become one class.
+
+        `first_seen` maps each normalized label in the file to its spelling and first line number.
+        """
         for label, line in first_seen.values():
             if self.multi_label:
                 parts = list(map(_plain, label.split()))
@@ -229,7 +248,7 @@ class LabelledFile:
 
 
 def require_distinct(labels: Sequence[str]) -> None:
-    """Checks that the names in --labels are at least two, all different and not empty."""
+    """Raises `InputError` unless the names in --labels are two or more, unique and not empty."""
     if len(set(map(_plain, labels))) != len(labels) or len(labels) < 2 or not all(labels):
         raise InputError(
             "--labels must list two or more different class names, as in --labels=bad,good."
@@ -237,7 +256,10 @@ def require_distinct(labels: Sequence[str]) -> None:
 
 
 def reordered(labels: list[str], like: Sequence[str]) -> list[str]:
-    """Returns `labels` in the order of `like` if both have the same classes, or else unchanged."""
+    """Returns `labels` in the order of `like` if both have the same classes, or else unchanged.
+
+    Names are compared loosely, so that TRUE equals true and 1.0 equals 1.
+    """
     by_key, keys = {_plain(label): label for label in labels}, [_plain(str(x)) for x in like]
     return [by_key[key] for key in keys] if sorted(keys) == sorted(by_key) else labels
 
@@ -250,7 +272,7 @@ def _bits(cell: str) -> list[bool]:
 
 
 def _vector_width(rows: Sequence[Row]) -> int:
-    """Returns the length of the 0/1 label vectors if all rows have one of equal length, or 0."""
+    """Returns N if every row's label is a vector of N zeros and ones, like "[0, 1]", else 0."""
     widths = (len(_bits(row.cells[-1])) for row in rows if "".join(row.cells).strip())
     first = next(widths, 0)
     return first if first and all(width == first for width in widths) else 0

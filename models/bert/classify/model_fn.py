@@ -17,9 +17,10 @@ _DROPOUT = 0.1
 
 
 def class_logits(pooled: Tensor, layers: Layers, labels: Sequence[str]) -> Tensor:
-    """Returns the logits [batch, classes] for BERT's pooled output.
+    """Applies dropout and the output layer to BERT's `pooled` output, and returns the logits.
 
-    If `labels` is empty, the task is regression and there is one column.
+    `layers` creates the variables. The result is [batch, classes], with a column for each class
+    name in `labels`. If `labels` is empty, the task is regression and there is one column.
     """
     return layers.scores(layers.dropout(pooled, _DROPOUT), "", len(labels) or 1, HEAD_STDDEV)
 
@@ -81,7 +82,17 @@ def model_fn_builder(
 
 
 def _metric(name: str, answers: Tensor, targets: Tensor, losses: Tensor, weights: Tensor) -> Any:
-    """Returns the evaluation metric `name`. Multi-label accuracy needs all labels to be right."""
+    """Returns one entry of `eval_metric_ops`: a metric's value and its update op.
+
+    Args:
+        name: "eval_accuracy", "eval_f1", or "eval_loss" or "MSE" for the mean loss. Any other name
+            gives the correlation of `answers` and `targets`.
+        answers: The predicted classes or scores. For a multi-label task they are [batch, classes]
+            zeros and ones, and accuracy counts an example only if all of them are right.
+        targets: The true values, in the same shape.
+        losses: Each example's loss.
+        weights: 1 for each real example, and 0 for one that only pads the batch.
+    """
     is_multi_label = answers.shape.rank == 2
     if name == "eval_accuracy":
         right = tf.equal(answers, targets)

@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def serving(stored: ServingConfig) -> Serving:
-    """Returns the `Serving` that exports a classifier and predicts classes for text."""
+    """Returns the `Serving` that builds a classifier's inference graph and runs it on raw text.
+
+    `stored` holds the config, sequence length and class names that were saved with the checkpoint.
+    """
     if not isinstance(stated := stored.stated.get("labels"), list):
         raise invalid_manifest("list of labels")
     labels, multi_label = list(map(str, stated)), bool(stored.stated.get("multi_label"))
@@ -98,7 +101,14 @@ def _examples(
 
 
 def _report(name: str, found: Any, targets: list[Any], labels: Sequence[str]) -> None:
-    """Logs the accuracy, or the mean squared error for regression, of the rows that have labels."""
+    """Logs the accuracy, or the mean squared error for regression, of the rows that have labels.
+
+    Args:
+        name: The input file's name, for the message.
+        found: An array with the prediction for each row.
+        targets: Each row's true value, or None if it has none.
+        labels: The class names. Empty for regression.
+    """
     if not (known := [row for row, target in enumerate(targets) if target is not None]):
         return
     found, targets = found[known], [targets[row] for row in known]

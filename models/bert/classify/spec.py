@@ -34,8 +34,9 @@ Data = LabelledFile | FilePatterns
 
 
 def plan(flags: Flags, ranks: int) -> Job:
-    """Validates the flags, tokenizes the data, and returns the classification job for `ranks`
-    ranks.
+    """Validates the flags, caches the data as TFRecords, and returns the classifier's `Job`.
+
+    The job holds the `model_fn` builder and the inputs. `ranks` is the number of Horovod ranks.
     """
     if flags.albert_hub_module_handle:
         raise InputError(
@@ -92,9 +93,11 @@ def _task(flags: Flags) -> glue.Task | None:
 
 
 def _resolve_multi_label(run: FineTuning, task: glue.Task | None) -> None:
-    """Inherits --multi_label from the checkpoint where needed, and checks it against other flags.
+    """Sets --multi_label in `run.flags` if it is unset and the checkpoint was trained with it.
 
-    A new training run from --init_checkpoint does not inherit it.
+    That applies when the job resumes a run or does not train, but not to a new training run from
+    --init_checkpoint. Raises `InputError` if the flag differs from the resumed run's, or is
+    combined with regression or with `task`, the GLUE task that --task_name names.
     """
     flags, resumed = run.flags, run.saved.resumed()
     was = bool(resumed.config.get("multi_label") if resumed else run.saved.stated("multi_label"))
@@ -165,9 +168,15 @@ def _labels(run: FineTuning, task: glue.Task | None, train: Data | None) -> list
 
 
 def _in_the_heads_order(labels: list[str], run: FineTuning, data: Mapping[str, Data]) -> list[str]:
-    """Returns `labels` in the checkpoint's order, if the checkpoint has the same classes.
+    """Returns the class names `labels` in the checkpoint's order, if it has the same classes.
 
-    The rows of the output layer are restored by index, so each class must keep its index.
+    The rows of the output layer are restored by index, so each class must keep its index. If the
+    order must change but --labels or ready-made TFRecords have fixed it, this raises `InputError`.
+
+    Args:
+        labels: The job's class names.
+        run: The job's flags and the settings saved with its checkpoint.
+        data: The job's text files or TFRecords, under "train", "eval" and "predict".
     """
     stated = run.saved.stated("labels")
     ordered = labelled.reordered(labels, stated) if isinstance(stated, list) else labels
@@ -228,7 +237,12 @@ def _metrics(task: str, labels: Sequence[str], dialect: Dialect) -> list[str]:
 
 
 def _results_writer(labels: Sequence[str], multi_label: bool) -> Scorer:
-    """Returns the `Scorer` that writes `test_results.tsv` and `submit_results.tsv`."""
+    """Returns a `Scorer` that computes no metrics, and only writes the results of --do_predict.
+
+    `test_results.tsv` gets each example's probabilities, and `submit_results.tsv` its predicted
+    class, or classes if `multi_label`. `labels` are the class names. If there are none, the task is
+    regression and both files get the score.
+    """
 
     def answer(row: Sequence[float]) -> Any:
         if multi_label:
@@ -253,14 +267,22 @@ def _results_writer(labels: Sequence[str], multi_label: bool) -> Scorer:
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    """Returns the classifier's inference graph, for the config and settings in a manifest."""
+    """Returns the `Serving` that describes the classifier's inference graph, for exports.
+
+    `config` and `settings` are the dicts that were saved with the checkpoint: the architecture and
+    class names, and inference settings such as `max_seq_length`.
+    """
     from harness.models.bert.classify.serving import serving
 
     return serving(from_checkpoint.ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
-    """Returns the config and settings for exporting a BERT classifier, or None if it is not one."""
+    """Returns the two arguments of `serving_fn` if the checkpoint `found` is a BERT classifier's.
+
+    Otherwise it returns None. Exporters call it to identify a checkpoint's model. `flags` can
+    supply what was not saved with the checkpoint, such as the config file and the class names.
+    """
     if found is None or len(found.shapes.get("output_weights", ())) != 2:
         return None
     head = None if found.model else stored_head.kind(found, flags)

@@ -30,9 +30,10 @@ Inputs = dict[str, list[int]]
 
 
 def extract(job: Extraction) -> None:
-    """Encodes each line of --input_file, and writes the results to --output_file.
+    """Runs BERT on each line of --input_file, and writes token features or embeddings to a file.
 
-    Blank lines get a result too, so that result N always belongs to line N.
+    `job` holds the validated flags, including --output_file. Blank lines get a result too, so that
+    result N always belongs to line N.
     """
     count, longest, cut = 0, 0, []
     for count, (inputs, truncated) in enumerate(_encoded(job), 1):
@@ -56,10 +57,11 @@ def extract(job: Extraction) -> None:
 
 @contextlib.contextmanager
 def _encoder(job: Extraction) -> Iterator[Callable[[list[Inputs]], Any]]:
-    """Restores the encoder, and yields a function that runs it on a batch.
+    """Restores BERT from --init_checkpoint into a session, and yields a function that runs a batch.
 
-    That function returns [batch, length, layers * width], or with pooling [batch, modes * layers *
-    width].
+    That function takes a list of tokenized examples. It returns the concatenated outputs of
+    `job.layers` as [batch, length, layers * width], or with pooling as
+    [batch, modes * layers * width]. TensorFloat-32 is turned off for the whole process.
     """
     checkpoint = loading.locate(hub_cache.resolve(job.flags.init_checkpoint, _FLAG), _FLAG)
     # The original computed in float32, and TF32 would keep only 10 bits of each matmul's inputs.

@@ -56,9 +56,7 @@ class Extraction:
 
     @classmethod
     def read(cls, flags: Flags) -> "Extraction":
-        """Validates the flags and returns the job that they describe, without importing
-        TensorFlow.
-        """
+        """Validates the flags and returns the job that they describe. It imports no TensorFlow."""
         require(flags, "input_file", "output_file", "init_checkpoint")
         output = text.output_path(flags.output_file, [flags.input_file])
         files.require_local_directory(output.parent, "--output_file")

@@ -51,7 +51,14 @@ class AlbertInstanceMaker(InstanceMaker):
     def _runs(
         self, words: list[list[int]], wanted: int, taken: set[int], rng: random.Random
     ) -> list[int]:
-        """Randomly chooses up to `wanted` positions, as n-grams of whole words not yet `taken`."""
+        """Randomly chooses token positions to mask or permute, as n-grams of consecutive words.
+
+        Args:
+            words: The token positions of each word in the sequence.
+            wanted: The most positions to return.
+            taken: The positions to avoid. The chosen ones are added to it.
+            rng: The random number generator.
+        """
         chosen: list[int] = []
         lengths = range(1, len(self._run_weights) + 1)
         for first in rng.sample(range(len(words)), len(words)):

@@ -114,8 +114,14 @@ def define_flags(flags: FlagSet) -> None:
 
 @dataclasses.dataclass
 class _Maker:
-    """Converts documents to shuffled, framed TFRecord entries. It can be sent to worker
-    processes.
+    """Converts documents to pretraining examples, as bytes that can be appended to a TFRecord file.
+
+    It can be pickled and sent to worker processes.
+
+    Attributes:
+        text: The vocabulary and tokenizer.
+        sampling: How sentence pairs and masked tokens are sampled.
+        seed: The value of --random_seed.
     """
 
     text: Text
@@ -125,7 +131,13 @@ class _Maker:
     def records(
         self, text: Iterable[list[str]], seed: int | str, progress: Progress | None = None
     ) -> list[bytes]:
-        """Returns the shuffled, framed records for documents that are given as lists of lines."""
+        """Returns shuffled pretraining examples, each with its TFRecord length and checksums.
+
+        Args:
+            text: The documents, each a list of lines.
+            seed: Seeds the sampling and the shuffle.
+            progress: A progress display to update after each document, if any.
+        """
         tokenizer, sampling = self.text.tokenizer, self.sampling
         encoded = (list(filter(None, tokenizer.encode(lines))) for lines in text)
         documents: list[Document] = list(filter(None, encoded))
@@ -143,7 +155,11 @@ class _Maker:
         return framed
 
     def chunk(self, task: tuple[int, Documents]) -> tuple[int, list[bytes]]:
-        """Returns the size in characters and the records of one numbered chunk of documents."""
+        """Converts one chunk of a large corpus to TFRecord entries, as a worker process's task.
+
+        `task` is the chunk's number, which varies the random seed, and its documents. Returns the
+        chunk's size in characters, for the progress display, and the entries.
+        """
         number, text = task
         return sum(map(_size, text)), self.records(text, f"{self.seed}/{number}")
 
@@ -194,9 +210,11 @@ def create(flags: Flags) -> None:
 
 
 def text_files(names: str) -> list[str]:
-    """Expands --input_file into a list of files. A directory stands for its *.txt files.
+    """Returns the files that `names`, the value of --input_file, stands for.
 
-    Raises `InputError` if that would skip a large part of a directory.
+    It is a comma-separated list of files, glob patterns and directories. A directory stands for its
+    *.txt files. Its other files cause a warning, or `InputError` if their size exceeds a tenth of
+    that of the text.
     """
     found = FilePatterns("--input_file", names, in_directory="*.[tT][xX][tT]").expand()
     if others := sorted(set(FilePatterns("--input_file", names).expand()) - set(found)):
@@ -260,9 +278,10 @@ def _documents(paths: Sequence[str], max_characters: float = float("inf")) -> It
 
 
 def _chunks(paths: Sequence[str]) -> Iterator[Documents]:
-    """Yields lists of documents of about CHUNK_CHARACTERS each.
+    """Reads the text files `paths`, and yields lists of documents of about CHUNK_CHARACTERS each.
 
-    The remainder joins the last chunk, because on its own it might be a single document.
+    The remainder joins the last chunk. On its own it might be a single document, with no other
+    document to sample random next sentences from.
     """
     full: Documents = []
     filling: Documents = []

@@ -81,8 +81,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def resolve_dialect(flags: Flags, config: BertConfig) -> Dialect:
-    """Chooses the pretraining dialect, applies its defaults and warm-up to `flags`, and
-    returns it.
+    """Returns the `Dialect`: whether Google's, NVIDIA's or ALBERT's flag conventions apply.
+
+    Without --dialect, it is inferred from the other flags and from whether `config` is an ALBERT's.
+    This function also changes `flags`: unset ones get the dialect's defaults, and
+    --num_warmup_steps is fitted to the length of the run. Conflicting flags raise `InputError`.
     """
     if flags.input_file and flags.input_files_dir:
         raise InputError("--input_file and --input_files_dir are both given. Pass only one.")

@@ -1,6 +1,4 @@
-"""Creates BERT's pretraining examples, which are masked sentence pairs, from tokenized
-documents.
-"""
+"""Creates BERT's pretraining examples, which are masked sentence pairs, from token ids."""
 
 import functools
 import itertools
@@ -128,8 +126,10 @@ class InstanceMaker:
         return {}
 
     def _words(self, ids: list[int], separator: int) -> list[list[int]]:
-        """Returns the groups of positions that are masked together: whole words, or single
-        tokens.
+        """Returns the groups of positions that are masked together: whole words, or single tokens.
+
+        `ids` is [CLS] A [SEP] B [SEP], and `separator` is the index of the first [SEP]. The three
+        special tokens are in no group.
         """
         if not self._continuations:
             return self._singles[1:separator] + self._singles[separator + 1 : len(ids) - 1]
@@ -148,7 +148,12 @@ class InstanceMaker:
     def _mask_tokens(
         self, ids: list[int], words: list[list[int]], rng: random.Random
     ) -> dict[int, int]:
-        """Masks `ids` in place, and returns the original id at each chosen position."""
+        """Masks random tokens of `ids` in place, and returns their original ids by position.
+
+        `words` are the groups of positions that are masked together, and are shuffled in place. As
+        in BERT, a chosen token becomes [MASK] 80% of the time, and otherwise stays or becomes
+        random.
+        """
         shuffle(words, rng)
         missing = self._count_to_mask(ids)
         answers: dict[int, int] = {}
@@ -186,7 +191,19 @@ def shuffle(items: list[Any], rng: random.Random) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _layout(first: int, second: int, padding: int, hidden: int, unused: int, label: bool) -> bytes:
-    """Returns the serialized features that depend only on lengths, which many records share."""
+    """Returns the serialized features of a pretraining example that do not depend on its token ids.
+
+    They are `input_mask`, `segment_ids`, `masked_lm_weights` and `next_sentence_labels`. Many
+    examples share them, so they are cached.
+
+    Args:
+        first: The number of tokens in the first segment, without special tokens.
+        second: The same for the second segment.
+        padding: The number of padding tokens.
+        hidden: The number of masked tokens.
+        unused: The number of masked-LM prediction slots that stay empty.
+        label: The next-sentence label: True if the second segment does not follow the first.
+    """
     integers = {
         "input_mask": [1] * (first + second + _SPECIAL_TOKENS) + [0] * padding,
         "segment_ids": [0] * (first + 2) + [1] * (second + 1) + [0] * padding,
@@ -196,8 +213,9 @@ def _layout(first: int, second: int, padding: int, hidden: int, unused: int, lab
 
 
 def _run_of(document: Document, start: int, tokens: int) -> list[Sentence]:
-    """Returns consecutive sentences from index `start`: at least one, and enough to reach
-    `tokens`.
+    """Returns consecutive sentences of `document` from the index `start`, and at least one.
+
+    It stops as soon as they hold `tokens` tokens or more, or at the end of the document.
     """
     stop = start
     while stop < len(document) and (stop == start or tokens > 0):
@@ -211,6 +229,9 @@ def _joined(sentences: list[Sentence]) -> Sentence:
 
 
 def _another(number: int, count: int, rng: random.Random) -> int:
-    """Returns a random document index other than `number`, or `number` if ten tries find none."""
+    """Returns a random document index below `count` that differs from the index `number`.
+
+    If ten tries find none, it returns `number`.
+    """
     tries = (rng.randint(0, count - 1) for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT))
     return next((other for other in tries if other != number), number)

@@ -18,7 +18,14 @@ _PREDICTION_COUNTS = 8
 
 
 def model_fn_builder(config: BertConfig, optimization: Optimization, manual_fp16: bool) -> ModelFn:
-    """Returns the `model_fn` that trains and evaluates both pretraining tasks."""
+    """Returns the `model_fn` that trains and evaluates the masked-LM and next-sentence tasks.
+
+    Args:
+        config: The encoder's architecture.
+        optimization: The optimizer and learning rate schedule.
+        manual_fp16: Whether layer norm uses the larger epsilon of NVIDIA's --manual_fp16. This
+            argument does not set the dtype.
+    """
     pair_task = "sentence_order" if isinstance(config, AlbertConfig) else "next_sentence"
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
@@ -80,7 +87,10 @@ def _forward(
 
 
 def word_logits(x: Tensor, encoder: Encoder) -> Tensor:
-    """Returns the masked-LM logits [rows, vocabulary size] for the hidden states `x`."""
+    """Returns the masked-LM logits [rows, vocabulary size] for hidden states `x` [rows, hidden].
+
+    The head uses the word embeddings of `encoder` as its output matrix.
+    """
     scope, layers, config = "cls/predictions", encoder.layers, encoder.layers.config
     x = layers.activated(x, f"{scope}/transform/dense", config.embedding_width)
     x = layers.norm(x, f"{scope}/transform")

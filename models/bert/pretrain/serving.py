@@ -16,7 +16,11 @@ from harness.spec import Answer, Serving
 
 
 def serving(stored: ServingConfig) -> Serving:
-    """Returns the `Serving` that exports a pretrained BERT, with its heads if it has them."""
+    """Returns the `Serving` that builds a pretrained BERT's inference graph and runs it on text.
+
+    The graph returns the encoder's outputs, and the masked-LM and next-sentence logits if the
+    checkpoint has those heads. `stored` holds the config and settings saved with the checkpoint.
+    """
 
     def head(inputs: Mapping[str, Tensor], encoder: Encoder) -> dict[str, Tensor]:
         rows = encoder.encode(inputs)
@@ -30,7 +34,11 @@ def serving(stored: ServingConfig) -> Serving:
         return trained(outputs, stored)
 
     def answer(request: Request) -> Iterator[Answer]:
-        """Yields the likeliest tokens for each [MASK] in a text, or else its pooled output."""
+        """Yields an `Answer` for each text in `request`, for `harness.predict` to print.
+
+        It has the likeliest tokens for each [MASK]. If the text has no [MASK], or the model has no
+        masked-LM head, it has the pooled output.
+        """
         text, flags = request.text, request.flags
         tokens = {number: token for token, number in text.tokenizer.vocabulary.items()}
         for line in request.lines():

@@ -95,15 +95,22 @@ def plan(flags: Flags, ranks: int) -> Job:
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    """Returns a pretrained BERT's inference graph, for the config and settings in a manifest."""
+    """Returns the `Serving` that describes a pretrained BERT's inference graph, for exports.
+
+    `config` and `settings` are the dicts that were saved with the checkpoint: the architecture, and
+    inference settings such as `max_seq_length`.
+    """
     from harness.models.bert.pretrain.serving import serving
 
     return serving(from_checkpoint.ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
-    """Returns the config and settings for exporting a BERT checkpoint, or None if it is not
-    BERT.
+    """Returns the two arguments of `serving_fn` if the checkpoint `found` is of a BERT, else None.
+
+    Exporters call it to identify a checkpoint's model. If the checkpoint lacks the pretraining
+    heads, the result describes only the encoder. `flags` can supply what was not saved with the
+    checkpoint, such as the config file.
     """
     if found is None or not (described := from_checkpoint.describe(found, flags)):
         return None
@@ -114,7 +121,10 @@ def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
 
 
 def training_flops(config: BertConfig, length: int, predictions: int) -> float:
-    """Returns the matmul FLOPs of one sequence's forward and backward pass, padding included."""
+    """Returns the matmul FLOPs of one sequence's forward and backward pass, padding included.
+
+    The sequence has `length` tokens, of which `predictions` are masked and predicted.
+    """
     head = predictions * config.embedding_width * (config.hidden_size + config.vocab_size)
     return 3 * (config.forward_flops(length) + 2.0 * head)
 
@@ -129,7 +139,10 @@ def _patterns(flags: Flags, purpose: str, *names: str) -> FilePatterns:
 
 
 def schema(config: BertConfig, length: int, predictions: int) -> Schema:
-    """Returns the features of a pretraining record with `length` tokens and `predictions` masks."""
+    """Returns the `Schema` of a pretraining TFRecord: its features, their lengths and their limits.
+
+    `length` is --max_seq_length, and `predictions` is --max_predictions_per_seq.
+    """
     ids, *others = token_features(config, length)
     slots = Bound(predictions, "--max_predictions_per_seq")
     return Schema(

@@ -39,7 +39,10 @@ class Peaks(NamedTuple):
 
     @classmethod
     def of(cls, start_logits: Any, end_logits: Any, count: int) -> "Peaks":
-        """Returns the `count` highest start logits and end logits of one window."""
+        """Returns the `Peaks` of one context window: its `count` highest start and end logits.
+
+        Both arguments are 1-D arrays, with a logit for each position of the model's input.
+        """
 
         def best(logits: Any) -> list[Any]:
             return [[int(n), float(logits[n])] for n in np.argsort(-logits, kind="stable")[:count]]
@@ -50,7 +53,14 @@ class Peaks(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """A question's predicted answer, its n-best candidates, and its "no answer" score margin."""
+    """The predicted answer to one SQuAD question.
+
+    Attributes:
+        text: The answer, or "" for no answer.
+        candidates: The n-best answers, each with its text, probability and logits.
+        null_odds: The score of "no answer" minus that of the best other answer. It is 0 in SQuAD
+            1.1.
+    """
 
     text: str
     candidates: list[dict[str, Any]]
@@ -77,7 +87,12 @@ class Decoder:
         self._pieces = {number: piece for piece, number in tokenizer.vocabulary.items()}
 
     def answer(self, reading: Reading, peaks: Sequence[Peaks]) -> Answer:
-        """Returns the best answer to a tokenized question. `peaks` has an entry for each window."""
+        """Returns the `Answer` to one question: the best span of its context, or no answer.
+
+        Args:
+            reading: The tokenized question, and its context split into overlapping windows.
+            peaks: The model's highest start and end logits for each of those windows, in order.
+        """
         settings = self._decoding
         nulls = [_Span(range(0), *window.null) for window in peaks] or [_Span(range(0), 0.0, 0.0)]
         null = min(nulls, key=lambda span: span.score)
@@ -112,8 +127,11 @@ class Decoder:
                         yield _Span(range(first, end - offset + 1), start_logit, end_logit)
 
     def _words(self, reading: Reading, tokens: range) -> str:
-        """Returns the context's original text for `tokens`, or their whole words if alignment
-        fails.
+        """Returns the original text of an answer, with the case and spacing that its context has.
+
+        `reading` is the tokenized question and context, and `tokens` is a range of indices of
+        context tokens. If the tokens cannot be aligned with the original characters, the result is
+        the whole words that contain them. An empty range gives "".
         """
         if not tokens:
             return ""
@@ -150,7 +168,10 @@ def _candidates(best: Mapping[str, _Span]) -> list[dict[str, Any]]:
 
 
 def word_pieces(text: Text) -> Tokenizer:
-    """Returns the WordPiece tokenizer of `text`. SQuAD does not support SentencePiece."""
+    """Returns the WordPiece tokenizer of the vocabulary `text`, which is a `Text` object.
+
+    Raises `InputError` for a SentencePiece vocabulary, which question answering does not support.
+    """
     if not isinstance(text.tokenizer, Tokenizer):
         raise InputError(
             "question answering needs a WordPiece vocabulary, but this one is a SentencePiece "

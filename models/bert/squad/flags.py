@@ -73,7 +73,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def resolve_flags(flags: Flags) -> None:
-    """Turns --do_eval into --do_predict, and checks that the needed SQuAD files are named."""
+    """Replaces --do_eval with --do_predict in `flags`, since SQuAD is scored from its predictions.
+
+    Raises `InputError` if a needed --train_file or --predict_file is missing, or if the job asks
+    only for --export_triton, which is not supported.
+    """
     if flags.do_eval:  # Scores come with the answers.
         set_if_unset(flags, do_predict=True)
         flags["do_eval"].value = False

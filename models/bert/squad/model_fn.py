@@ -18,9 +18,15 @@ _BOUNDARIES = ("start", "end")
 def span_logits(
     rows: Tensor, mask: Tensor, encoder: Encoder, skip_padding: bool
 ) -> dict[str, Tensor]:
-    """Returns `start_logits` and `end_logits`, each [batch, max length], for the encoder's `rows`.
+    """Applies the SQuAD output layer, and returns a dict of `start_logits` and `end_logits`.
 
-    With `skip_padding`, positions where `mask` is 0 get a very low logit.
+    Each is [batch, max length].
+
+    Args:
+        rows: The result of `encoder.encode`, with one row of hidden states per token.
+        mask: The batch's `input_mask`, with 0 for padding.
+        encoder: The encoder that computed `rows`.
+        skip_padding: Whether padded positions get a very low logit, so that no answer is there.
     """
     layers, layout = encoder.layers, encoder.layout
     scores = layout.to_grid(layers.scores(rows, "cls/squad/", len(_BOUNDARIES), HEAD_STDDEV))
@@ -36,7 +42,15 @@ def span_logits(
 def model_fn_builder(
     config: BertConfig, optimization: Optimization, skip_padding: bool, manual_fp16: bool
 ) -> ModelFn:
-    """Returns the `model_fn` that trains a SQuAD model, or predicts its start and end logits."""
+    """Returns the `model_fn` that trains a SQuAD model, or predicts its start and end logits.
+
+    Args:
+        config: The encoder's architecture.
+        optimization: The optimizer and learning rate schedule.
+        skip_padding: Whether padded positions are left out of the computation and of the softmax.
+        manual_fp16: Whether layer norm uses the larger epsilon of NVIDIA's --manual_fp16. This
+            argument does not set the dtype.
+    """
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, mask = params["context"], features["input_mask"]

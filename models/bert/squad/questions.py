@@ -23,9 +23,10 @@ class Context:
         self.words: list[str] = _WORD.findall(text)
 
     def words_at(self, first_character: int, answer: str) -> tuple[int, int] | None:
-        """Returns the indices of an answer's first and last word, given its character offset.
+        """Returns the indices in `self.words` of the first and last word of the text `answer`.
 
-        Returns None if the text `answer` is not at that offset.
+        `first_character` is the answer's character offset in the paragraph, SQuAD's `answer_start`.
+        Returns None if the words at that offset do not contain `answer`.
         """
         last_character = first_character + len(answer) - 1
         if not (answer.strip() and first_character >= 0 and last_character < len(self.text)):
@@ -115,7 +116,11 @@ def read(
 
 
 def _only_place(entry: Node, context: Context, answer: str) -> tuple[int, int]:
-    """Returns the first and last word of a misplaced answer, if the context has it exactly once."""
+    """Searches `context` for an `answer` whose `answer_start` is wrong, and returns its word span.
+
+    The span is the indices of the first and last word. Unless the answer occurs exactly once, this
+    raises an `InputError` that points at `entry`, the question's JSON object.
+    """
     start = context.text.find(answer)
     if start != context.text.rfind(answer) or not (span := context.words_at(start, answer)):
         raise entry.error(

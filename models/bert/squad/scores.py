@@ -15,10 +15,10 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def score(answered: Sequence[tuple[Question, str]], allows_none: bool) -> dict[str, float]:
-    """Returns `f1` and `exact_match`, in percent, for (question, predicted answer) pairs.
+    """Returns a dict of `f1` and `exact_match`, in percent, for (question, predicted answer) pairs.
 
-    Questions without reference answers are skipped, and the result is empty if all are.
-    `allows_none` selects SQuAD 2.0's rules.
+    Questions whose `answers` is None are skipped, and the result is empty if all are. `allows_none`
+    selects SQuAD 2.0's rules, under which "" is the right answer to an unanswerable question.
     """
     pairs = [_best(x.answers, said, allows_none) for x, said in answered if x.answers is not None]
     if 0 < len(pairs) < len(answered):

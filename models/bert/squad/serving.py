@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def serving(stored: ServingConfig) -> Serving:
-    """Returns the `Serving` that exports a SQuAD model and answers questions about a context."""
+    """Returns the `Serving` that builds a SQuAD model's inference graph and answers questions.
+
+    `stored` holds the config, sequence length and decoding settings saved with the checkpoint.
+    """
     stated = stored.stated
 
     def head(inputs: Mapping[str, Tensor], encoder: Encoder) -> dict[str, Tensor]:

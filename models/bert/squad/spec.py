@@ -29,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def plan(flags: Flags, ranks: int) -> Job:
-    """Validates the flags, tokenizes the questions, and returns the SQuAD job for `ranks` ranks."""
+    """Validates the flags, converts the questions to cached TFRecords, and returns the SQuAD `Job`.
+
+    The job holds the `model_fn` builder and the inputs. `ranks` is the number of Horovod ranks.
+    """
     squad_flags.resolve_flags(flags)
     run = FineTuning.read(flags, ranks, MODEL.name, squad_flags.DEFAULTS)
     if isinstance(run.config, AlbertConfig):
@@ -44,7 +47,7 @@ def plan(flags: Flags, ranks: int) -> Job:
             "--max_seq_length, or lower --max_query_length."
         )
     set_if_unset(flags, skip_padding=bool(flags.skip_padding))
-    # A run whose manifest lacks this setting skipped such answers.
+    # A resumed run keeps its setting. One whose manifest lacks it skipped misplaced answers.
     if resumed := run.saved.resumed():
         skips = resumed.serving.get("skip_misplaced_answers", True)
         set_if_unset(flags, skip_misplaced_answers=skips)
@@ -125,7 +128,16 @@ def _records(
 def _scorer(
     asked: Sequence[Question], reader: Reader, decoder: Decoder, decoding: Decoding
 ) -> Scorer:
-    """Returns the `Scorer` that decodes logits into answers, writes them, and scores them."""
+    """Returns the `Scorer` that turns logits into answers, and computes F1 and exact match.
+
+    If the scorer is given a directory, it also writes `predictions.json` and its companions there.
+
+    Args:
+        asked: The questions, in the order of their records.
+        reader: Tokenizes each question again, to find the context windows of its records.
+        decoder: Chooses a question's answer from the logits of its windows.
+        decoding: The flags that control that choice.
+    """
 
     def rows(predictions: Mapping[str, Any]) -> list[Any]:
         columns = (predictions[key] for key in ("unique_ids", "start_logits", "end_logits"))
@@ -165,14 +177,22 @@ def _write(directory: Path, answers: Mapping[str, Answer], decoding: Decoding) -
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    """Returns the SQuAD model's inference graph, for the config and settings in a manifest."""
+    """Returns the `Serving` that describes the SQuAD model's inference graph, for exports.
+
+    `config` and `settings` are the dicts that were saved with the checkpoint: the architecture, and
+    inference settings such as `max_seq_length` and `doc_stride`.
+    """
     from harness.models.bert.squad.serving import serving
 
     return serving(from_checkpoint.ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
-    """Returns the config and settings for exporting a SQuAD model, or None if it is not one."""
+    """Returns the two arguments of `serving_fn` if the checkpoint `found` has a SQuAD output layer.
+
+    Otherwise it returns None. Exporters call it to identify a checkpoint's model. `flags` can
+    supply what was not saved with the checkpoint, such as the config file.
+    """
     is_ours = found and "cls/squad/output_weights" in found.shapes
     return from_checkpoint.describe(found, flags) if found and is_ours else None
 

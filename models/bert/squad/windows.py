@@ -35,14 +35,16 @@ class Reading:
     windows: list[range]
 
     def offset(self, window: range) -> int:
-        """Returns what to add to a context token's index to get its position in `window`'s
-        input.
+        """Returns what to add to a context token's index to get its position in the model's input.
+
+        That input is [CLS], the question, [SEP], and then the context tokens in the range `window`.
         """
         return len(self.query) + 2 - window.start
 
     def best_window(self, token: int) -> range:
-        """Returns the window in which `token` is farthest from the nearer edge, as BERT's code
-        does.
+        """Returns the window in which the context token with the index `token` is most central.
+
+        As in BERT's code, that is the range in which the token is farthest from the nearer edge.
         """
         holding = (window for window in self.windows if token in window)
         return max(holding, key=lambda x: min(token - x[0], x[-1] - token) + 0.01 * len(x))
@@ -69,7 +71,10 @@ class Reader:
         return Reading(question, query, tokens, word_of, windows)
 
     def inputs(self, reading: Reading, window: range) -> dict[str, list[int]]:
-        """Returns BERT's three inputs for the question followed by one window of its context."""
+        """Returns the padded `input_ids`, `input_mask` and `segment_ids` for one context window.
+
+        `reading` is the tokenized question and context, and `window` is a range of context tokens.
+        """
         segments = (reading.query, reading.tokens[window.start : window.stop])
         return self.text.inputs(segments, self._windowing.max_seq_length)
 
@@ -104,9 +109,10 @@ class Reader:
         return list(itertools.chain.from_iterable(pieces)), word_of
 
     def _answer(self, reading: Reading) -> tuple[int, int] | None:
-        """Returns the indices of the answer's first and last token, or None if there is no answer.
+        """Returns the indices of the context tokens at which the reference answer begins and ends.
 
-        The answer may be part of a word, as 1895 is in "(1895-1943)".
+        `reading` is the tokenized question and context. The result is None if the question has no
+        answer. The answer may be part of a word, as 1895 is in "(1895-1943)".
         """
         span, answers = reading.question.span, reading.question.answers
         inside = [

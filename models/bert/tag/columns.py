@@ -1,7 +1,7 @@
 """Finds the words and the tags among the columns of a CoNLL file that has no header.
 
-The word usually comes first and the tag last. Other corpora number their words or put the tag
-first, and training on those columns would end without an error, with a useless model.
+The word usually comes first and the tag last. Some corpora number their words or put the tag first.
+Reading the usual columns of those would train a useless model, without any error.
 """
 
 import collections
@@ -33,11 +33,16 @@ def numbered(flag_value: str | None) -> int | None:
 def without_header(
     table: Table, rows: list[Row], word: int | None, tag: int | None
 ) -> tuple[int, int | None, list[Row]]:
-    """Infers the columns of a CoNLL file that has no header.
+    """Infers which columns of a CoNLL file without a header hold the words and the tags.
 
     Returns the word column's index, the tag column's index or None, and the rows that are words or
-    blank. `word` and `tag` are the indices that the user gave, if any. Raises `InputError` if the
-    others are ambiguous.
+    sentence breaks. Raises `InputError` if a column that the user did not choose is ambiguous.
+
+    Args:
+        table: The file, for error messages.
+        rows: Its lines, split into cells.
+        word: The index of the word column if the user chose it, or else None.
+        tag: The same for the tag column.
     """
     is_numbered = 0 not in (word, tag) and (words := _numbered_words(rows)) is not None
     rows = words if is_numbered and words else rows
@@ -89,9 +94,10 @@ def without_header(
 
 
 def _numbered_words(rows: Sequence[Row]) -> list[Row] | None:
-    """Returns the word rows if the first column numbers the words, or else None.
+    """Returns a CoNLL file's `rows` if their first column numbers the words, or else None.
 
-    A blank row is inserted wherever the numbering restarts, to begin a new sentence.
+    Comments and CoNLL-U's rows for multiword tokens and empty nodes are left out. Blank rows, which
+    separate sentences, are kept, and one is inserted wherever the numbering restarts without one.
     """
     found: list[Row] = []
     for row in rows:

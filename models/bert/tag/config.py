@@ -36,8 +36,9 @@ class Head:
 
     @property
     def tag_rows(self) -> list[int]:
-        """The indices of the labels that a word can get, which excludes [PAD], X, [CLS] and
-        [SEP].
+        """The indices, among the output layer's labels, of the tags that a word can get.
+
+        That is all of them, except that NVIDIA's layer has [PAD], X, [CLS] and [SEP] to leave out.
         """
         has_marks = self.is_nvidias and nvidia.FIRST in self.rows
         marks = (nvidia.PADDING, nvidia.CONTINUATION, nvidia.FIRST, nvidia.LAST) * has_marks
@@ -50,12 +51,15 @@ class Head:
 
     @property
     def stated(self) -> dict[str, Any]:
-        """The entries that record this output layer in `Job.config`."""
+        """This output layer's description as a dict, which is saved with checkpoints for `read`."""
         return {"tags": list(self.rows), "labels_every_position": self.is_nvidias}
 
     @classmethod
     def read(cls, stated: Mapping[str, Any]) -> "Head":
-        """Returns the output layer that the entries of a stored `Job.config` describe."""
+        """Returns the `Head` that `stated`, the config dict saved with a checkpoint, describes.
+
+        Raises `InputError` if the dict has no list of tags.
+        """
         if not (isinstance(rows := stated.get("tags"), list) and rows):
             raise invalid_manifest("list of tags")
         return cls(list(map(str, rows)), bool(stated.get("labels_every_position")))

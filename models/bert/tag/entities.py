@@ -35,7 +35,10 @@ def split(tag: str) -> tuple[str, str]:
 
 
 def has_letter(tag: str) -> bool:
-    """Returns whether `tag` is O or has a position letter, as B-PER and PER-B do."""
+    """Returns whether `tag` is O, or marks a place in an entity with a letter such as B or I.
+
+    So it is true for B-PER, PER-B and B, and false for a bare PER.
+    """
     return split(tag)[1] != tag
 
 

@@ -17,7 +17,11 @@ _DROPOUT = 0.1
 
 
 def tag_logits(features: Mapping[str, Tensor], encoder: Encoder, head: Head) -> Tensor:
-    """Runs the encoder and the output layer, and returns the tag logits [token rows, labels]."""
+    """Runs `encoder` on `features`, applies the output layer, and returns [tokens, labels] logits.
+
+    The tokens of the whole batch form the first dimension. `head` gives the output layer's labels
+    and variable names.
+    """
     layers, rows = encoder.layers, encoder.encode(features)
     encoder.pool(rows)  # The pooler is unused, but the originals' checkpoints have its variables.
     return layers.scores(layers.dropout(rows, _DROPOUT), head.prefix, len(head.rows), HEAD_STDDEV)
@@ -26,7 +30,15 @@ def tag_logits(features: Mapping[str, Tensor], encoder: Encoder, head: Head) -> 
 def model_fn_builder(
     config: BertConfig, head: Head, optimization: Optimization, manual_fp16: bool
 ) -> ModelFn:
-    """Returns the `model_fn` that trains, evaluates and runs a BERT tagger."""
+    """Returns the `model_fn` that trains, evaluates and runs a BERT tagger.
+
+    Args:
+        config: The encoder's architecture.
+        head: Describes the output layer, including its labels.
+        optimization: The optimizer and learning rate schedule.
+        manual_fp16: Whether layer norm uses the larger epsilon of NVIDIA's --manual_fp16. This
+            argument does not set the dtype.
+    """
 
     def model_fn(features: Mapping[str, Tensor], labels: None, mode: str, params: Any) -> Any:
         context, mask = params["context"], features["input_mask"]

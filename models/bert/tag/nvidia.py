@@ -12,8 +12,12 @@ PADDING, CONTINUATION, FIRST, LAST = "[PAD]", "X", "[CLS]", "[SEP]"
 
 
 class Task(NamedTuple):
-    """One task of NVIDIA's `run_ner.py`: its files in --data_dir, tags and sentence length
-    limit.
+    """One named entity recognition task of NVIDIA's `run_ner.py`.
+
+    Attributes:
+        files: The names of its files in --data_dir, under "train", "eval" and "predict".
+        tags: The tags that a word can get.
+        most_words: Longer sentences are split. None means no limit.
     """
 
     files: Mapping[str, Sequence[str]]
@@ -26,9 +30,10 @@ class Task(NamedTuple):
         return [PADDING, *self.tags, CONTINUATION, FIRST, LAST]
 
     def pieces(self, sentence: Sentence) -> Iterator[Sentence]:
-        """Splits a sentence into parts of at most `most_words` words, as NVIDIA's code does.
+        """Yields a sentence in parts of at most `most_words` words, as NVIDIA's code splits it.
 
-        Each part ends at its last word tagged O, or after one word if it has none.
+        To keep entities whole, each cut comes after the last word within the limit that is tagged
+        O, or after one word if there is none. A sentence within the limit is yielded whole.
         """
         words, tags, most = sentence.words, sentence.tags, self.most_words or len(sentence.words)
         while words:
@@ -39,8 +44,9 @@ class Task(NamedTuple):
 
 
 def _files(train: str, held_out: str, test: str) -> dict[str, list[str]]:
-    """Returns the train, eval and predict files. As in NVIDIA's code, training includes
-    `held_out`.
+    """Returns a task's lists of file names, under "train", "eval" and "predict".
+
+    `held_out` is the evaluation file. As in NVIDIA's code, it is also part of the training data.
     """
     return {"train": [train, held_out], "eval": [held_out], "predict": [test]}
 

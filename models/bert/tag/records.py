@@ -24,7 +24,11 @@ METRICS = ("precision", "recall", "f1", "eval_accuracy")
 
 
 def schema(config: BertConfig, length: int, head: Head) -> Schema:
-    """Returns the features of a tagging record with `length` tokens."""
+    """Returns the `Schema` of a tagging TFRecord: BERT's inputs, `label_ids` and `starts_word`.
+
+    Each feature has `length` values. `config` limits the token ids, and `head`, which describes the
+    output layer, limits the label ids.
+    """
     tokens = Bound(length, "--max_seq_length")
     labels = Feature("label_ids", "int64", tokens, Bound(len(head.rows) + 1), first=IGNORED)
     starts = Feature("starts_word", "int64", tokens, Bound(2))
@@ -32,8 +36,13 @@ def schema(config: BertConfig, length: int, head: Head) -> Schema:
 
 
 def records(sentences: Sequence[Sentence], head: Head, text: Text, length: int) -> Iterator[bytes]:
-    """Yields a serialized `tf.train.Example` for each window of `length` tokens of each
-    sentence.
+    """Yields a serialized `tf.train.Example` for each sentence, or for each window of a long one.
+
+    Args:
+        sentences: The words, and any tags.
+        head: Describes the output layer, whose order of labels gives the label ids.
+        text: The vocabulary and tokenizer.
+        length: The number of tokens in a record. Longer sentences become overlapping windows.
     """
     numbers, long = {tag: number for number, tag in enumerate(head.rows)}, 0
     for sentence in sentences:
@@ -64,10 +73,16 @@ def _labels(
 
 
 def scorer(sentences: Sequence[Sentence], head: Head, role: str) -> Scorer:
-    """Returns the `Scorer` that writes the true and predicted tags of `sentences`, and scores them.
+    """Returns the `Scorer` that computes entity precision, recall and F1, and word accuracy.
 
-    If `role` is "predict", the scores are only logged and written to a file, so that they do not
-    replace the evaluation's metrics.
+    If the scorer is given a directory, it also writes the true and predicted tags there, and a
+    report in the format of `conlleval`.
+
+    Args:
+        sentences: The sentences with their true tags, in the order of their records.
+        head: Describes the output layer, and so gives the tags' names.
+        role: "eval" or "predict". For "predict", the scores appear only in the report, so that they
+            do not replace the evaluation's metrics.
     """
 
     def rows(predictions: Mapping[str, Any]) -> list[Any]:
@@ -93,7 +108,10 @@ def scorer(sentences: Sequence[Sentence], head: Head, role: str) -> Scorer:
 
 
 def _lines(sentence: Sentence, predicted: Sequence[str]) -> str:
-    """Formats a sentence for `conlleval`: one line per word, with its true and predicted tag."""
+    """Formats a sentence for `conlleval`: one line per word, with its true and `predicted` tag.
+
+    A blank line follows. If the sentence is untagged, O stands for each true tag.
+    """
     columns = (sentence.words, sentence.tags or [OUTSIDE] * len(predicted), predicted)
     rows = (" ".join("_".join(x.split()) or "_" for x in row) for row in zip(*columns, strict=True))
     return "".join(f"{row}\n" for row in rows) + "\n"

@@ -37,9 +37,13 @@ class Sentence(NamedTuple):
 
 @dataclass(frozen=True)
 class TaggedFile:
-    """A CoNLL or JSON Lines file of sentences to tag.
+    """A CoNLL or JSON Lines file of words and their tags, from which `sentences` reads.
 
-    `words_name` and `tags_name` select its columns or keys. If None, those are inferred.
+    Attributes:
+        table: The file.
+        words_name: The column or JSON key of the words: a name, or a number from 1. If None, it is
+            inferred.
+        tags_name: The same for the tags.
     """
 
     table: tables.Table
@@ -75,10 +79,11 @@ class TaggedFile:
             current += [row] * bool(row.cells)
 
     def _without_comments(self, rows: list[tuple[Row, bool]]) -> list[Row]:
-        """Returns the rows that are not comments.
+        """Returns the rows of a CoNLL file that are not comments.
 
-        A line such as `### O` looks like a comment, but is kept as a word if it ends in one of the
-        file's tags.
+        `rows` pairs each row with whether it looks like a comment. Such a row, for example `### O`,
+        is still kept as a word if it has the usual number of columns and ends in one of the file's
+        tags.
         """
         plain = [row for row, is_doubtful in rows if not is_doubtful]
         width, endings = columns.usual_width(plain), {x.cells[-1] for x in plain if x.cells}
@@ -90,8 +95,9 @@ class TaggedFile:
         return [row for row, is_doubtful in rows if not is_doubtful or is_word(row.cells)]
 
     def _rows(self) -> Iterator[tuple[Row, bool]]:
-        """Yields each line's cells, and whether it looks like a comment. A blank line has
-        no cells.
+        """Yields a `Row` of cells for each line of the file, and whether it looks like a comment.
+
+        A blank line has no cells.
         """
         lines = list(files.read_lines(self.table.path, self.table.flag))
         delimiter = self._delimiter(lines)
@@ -122,7 +128,11 @@ class TaggedFile:
         return best if 2 * counts[best] > len(filled) else None
 
     def _columns(self, rows: list[Row]) -> tuple[int, int | None, int | None, list[Row]]:
-        """Returns the indices of the word, tag and sentence number columns, and the data rows."""
+        """Finds the columns of a CoNLL file's `rows`, from the user's choice, a header or the data.
+
+        Returns the indices of the word, tag and sentence number columns, and the rows without the
+        header. The second and third index are None if the file has no such column.
+        """
         given_word, given_tag = map(columns.numbered, (self.words_name, self.tags_name))
         words_name = self.words_name if given_word is None else None
         tags_name = self.tags_name if given_tag is None else None
@@ -215,12 +225,19 @@ class TaggedFile:
 
 
 def _is_renumbered(row: Row, first: Row, column: int | None) -> bool:
-    """Returns whether `row` has a new sentence number. An empty one continues the sentence."""
+    """Returns whether `row` begins a new sentence, judging by its sentence number.
+
+    `first` is the first row of the current sentence, and `column` is the index of the sentence
+    number column, or None if there is none. An empty cell continues the sentence.
+    """
     return column is not None and row.cells[column] not in ("", first.cells[column])
 
 
 def _usual_spelling(tag: str) -> str:
-    """Normalizes a tag's position letter, so that b_per becomes B-per."""
+    """Returns `tag` with its prefix letter in upper case and a hyphen after it: b_per gives B-per.
+
+    The tag o becomes O, and a tag without such a prefix is unchanged.
+    """
     if re.match(r"[bieslu](?:[-_].|$)", tag, re.IGNORECASE):
         return tag[0].upper() + (f"-{tag[2:]}" if tag[1:] else "")
     return OUTSIDE if split(tag)[0] == OUTSIDE else tag

@@ -16,7 +16,10 @@ from harness.spec import Answer, Serving
 
 
 def serving(stored: ServingConfig) -> Serving:
-    """Returns the `Serving` that exports a tagger and finds the named entities in text."""
+    """Returns the `Serving` that builds a tagger's inference graph and finds entities in raw text.
+
+    `stored` holds the config, sequence length and tags that were saved with the checkpoint.
+    """
     tagger = Head.read(stored.stated)
 
     def head(inputs: Mapping[str, Tensor], encoder: Encoder) -> dict[str, Tensor]:

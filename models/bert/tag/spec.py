@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 
 
 def plan(flags: Flags, ranks: int) -> Job:
-    """Validates the flags, tokenizes the sentences, and returns the tagging job for `ranks`
-    ranks.
+    """Validates the flags, caches the sentences as TFRecords, and returns the tagger's `Job`.
+
+    The job holds the `model_fn` builder and the inputs. `ranks` is the number of Horovod ranks.
     """
     if task := nvidia.find_task(flags.task_name) if flags.task_name else None:
         set_if_unset(flags, dialect=dialects.NVIDIA.name)
@@ -96,9 +97,16 @@ def _sentences(files: Sequence[TaggedFile], task: nvidia.Task | None, role: str)
 def _head(
     run: FineTuning, task: nvidia.Task | None, train: Sequence[Sentence] | None
 ) -> tuple[Head, bool]:
-    """Returns the output layer, and whether it can be restored from the checkpoint's.
+    """Chooses the tagger's labels, and returns a `Head` and whether to warm-start its weights.
 
-    Its rows are restored by index, so that needs the same tags in the same order.
+    The labels come from `task`, --labels, the training data or the checkpoint. The output layer is
+    restored by row index, so the second result is False if the checkpoint records other tags or
+    another order. A job that does not train raises `InputError` in that case.
+
+    Args:
+        run: The job's flags and the settings saved with its checkpoint.
+        task: The built-in task that --task_name names, if any.
+        train: The training sentences, if any.
     """
     flags, stored = run.flags, None
     if run.saved.stated("tags"):
@@ -133,14 +141,22 @@ def _head(
 
 
 def serving_fn(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Serving:
-    """Returns the tagger's inference graph, for the config and settings in a manifest."""
+    """Returns the `Serving` that describes the tagger's inference graph, for exports.
+
+    `config` and `settings` are the dicts that were saved with the checkpoint: the architecture and
+    tags, and inference settings such as `max_seq_length`.
+    """
     from harness.models.bert.tag.serving import serving
 
     return serving(from_checkpoint.ServingConfig.read(config, settings))
 
 
 def recognise(found: CheckpointInfo | None, flags: Flags) -> Description | None:
-    """Returns the config and settings for exporting a BERT tagger, or None if it is not one."""
+    """Returns the two arguments of `serving_fn` if the checkpoint `found` is a BERT tagger's.
+
+    Otherwise it returns None. Exporters call it to identify a checkpoint's model. `flags` can
+    supply what was not saved with the checkpoint, such as the config file and the tags' names.
+    """
     if found is None or not (found.model or stored_head.kind(found, flags) == stored_head.TAGGER):
         return None
     if described := from_checkpoint.describe(found, flags):

@@ -15,7 +15,11 @@ _LETTERED = re.compile(r"[A-Za-z]\d?[-_](.+)")
 
 
 def found_in(sentences: Iterable[Sentence]) -> list[str]:
-    """Validates the tags in `sentences`, and returns them sorted: O first, then by entity type."""
+    """Returns the distinct tags in the training `sentences`: O first, and then by entity type.
+
+    Likely mistakes raise `InputError`, such as numeric tags, two spellings of a tag, or only one
+    tag.
+    """
     first: dict[str, tuple[str, str]] = {}
     for sentence in sentences:
         for tag in sentence.tags:
@@ -49,10 +53,11 @@ def found_in(sentences: Iterable[Sentence]) -> list[str]:
 def named(
     sentences: Sequence[Sentence], tags: Sequence[str], must_be_known: bool
 ) -> list[Sentence]:
-    """Returns `sentences` with each tag, or tag number, replaced by its name in `tags`.
+    """Returns copies of `sentences` whose tags are spelt as in `tags`, the model's list of tags.
 
-    An unknown tag raises `InputError` if `must_be_known`, if it is a number, or if there are more
-    unknown tags than known ones. Otherwise it causes a warning.
+    Case is ignored, and a numeric tag is an index into `tags`. An unknown tag raises `InputError`
+    if `must_be_known`, if it is a number, or if the distinct unknown tags outnumber `tags`.
+    Otherwise it is kept, with a warning.
     """
     names = {str(number): tag for number, tag in enumerate(tags)} | {x.casefold(): x for x in tags}
     unknown = {t: x.place for x in reversed(sentences) for t in x.tags if t.casefold() not in names}
@@ -71,7 +76,7 @@ def named(
 
 
 def require_tags(sentences: Iterable[Sentence]) -> None:
-    """Checks that every sentence has tags, as training and evaluation need."""
+    """Raises `InputError` if a sentence has no tags, which training and evaluation need."""
     if bare := next((x for x in sentences if not x.tags), None):
         raise InputError(
             f"{bare.place}: the sentence has no tags, which training and evaluation need. Give "

@@ -1,4 +1,4 @@
-"""Splits a long sentence into overlapping model inputs. Each word is tagged in exactly one."""
+"""Splits a long sentence into overlapping model inputs, of which exactly one tags each word."""
 
 import bisect
 import itertools
@@ -21,10 +21,11 @@ class Window(NamedTuple):
 
 
 def windows(words: Sequence[str], text: Text, length: int) -> Iterator[Window]:
-    """Yields model inputs of `length` tokens that together cover a sentence's `words`.
+    """Yields a `Window` for each model input of `length` tokens that a sentence's `words` need.
 
-    Consecutive windows overlap by half. Each word is tagged in the window where it has more
-    context.
+    `text` is the vocabulary and tokenizer. A sentence that fits gives one window. Otherwise
+    consecutive windows overlap by about half, and each word is tagged in only one of them, where it
+    has more context.
     """
     vocabulary, room = text.tokenizer.vocabulary, length - 2
     unknown = vocabulary.get("[UNK]", vocabulary.get("<unk>", 0))
