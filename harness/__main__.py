@@ -36,7 +36,11 @@ compdef _harness harness""",
 
 
 def main() -> None:
-    """Runs the command line in `sys.argv`."""
+    """Runs the `harness` command: replaces this process with the program that `sys.argv` names.
+
+    It also handles --help, --version and tab completion. Anything else prints an error, and exits
+    with status 2.
+    """
     match sys.argv[1:]:
         case [program, *arguments] if program in PROGRAMS:
             _start(program, arguments)
@@ -60,7 +64,11 @@ def main() -> None:
 
 
 def completions(line: str) -> list[str]:
-    """Returns the programs, flags or flag values that can complete the last word of `line`."""
+    """Returns the programs, flags or flag values that can complete the last word of `line`.
+
+    This serves the shell's tab completion. `line` is the command up to the cursor, such as "harness
+    resnet --ba".
+    """
     words = re.split(r"\s+", line.lstrip())
     last, choices = words[-1], [*PROGRAMS, *_OPTIONS] if len(words) == 2 else []
     if len(words) == 3 and words[1] == "--completion":

@@ -18,11 +18,12 @@ def run(
     Args:
         program: The name of a training program, such as "bert_pretrain".
         arguments: The program's command line, without the program's name.
-        hooks: `SessionRunHook`s for `Estimator.train`. They run for every micro-batch, or with a
-            plain `model_fn` for every update. Pass hooks on all ranks or on none.
+        hooks: `SessionRunHook`s for `Estimator.train`. They run for every micro-batch of gradient
+            accumulation, or once for every update if the `model_fn` builds its own train op. Pass
+            hooks on all ranks or on none.
         log_backends: DLLogger backends. On rank 0 they receive every record.
-        pre_allreduce_callbacks: Functions that take a list of (gradient, variable) pairs and
-            return such a list. They get this rank's gradients, still multiplied by the loss scale.
+        pre_allreduce_callbacks: Functions that take a list of (gradient, variable) pairs and return
+            such a list. They get this rank's gradients, still multiplied by the loss scale.
         post_allreduce_callbacks: Functions of the same kind, which get the gradients after they
             have been averaged over the ranks and unscaled.
 

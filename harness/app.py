@@ -1,4 +1,7 @@
-"""Runs a program's `main`: parses flags, stages URLs, prints errors and sets the exit code."""
+"""Runs a program's `main`: parses its flags, prints its errors and sets the exit code.
+
+It also replaces object-store URLs among the flags with local paths.
+"""
 
 import contextlib
 import functools
@@ -79,7 +82,11 @@ def run(
 def run_with_operands(
     main: Callable[[Flags, list[str]], None], define_flags: Callable[[FlagSet], None]
 ) -> NoReturn:
-    """Like `run`, but also passes `main` the command-line arguments that are not its flags."""
+    """Runs a program that takes positional arguments besides its flags, and exits.
+
+    It is like `run`, but calls `main(flags, others)`. `others` are the command-line arguments that
+    are not among the flags that `define_flags` defines, including any unknown flags.
+    """
     own, others = split_arguments(sys.argv[1:], define_flags)
     run(functools.wraps(main)(lambda flags: main(flags, others)), define_flags, own)
 
@@ -89,9 +96,16 @@ def parse(
     arguments: Sequence[str],
     platform: Platform | None = None,
 ) -> Flags:
-    """Parses a command line, and returns the values of the flags that `define_flags` defines.
+    """Parses a command line, and returns its values as an absl `FlagValues`.
 
-    For a training program, `platform` adds its own values, such as SageMaker's channels.
+    Args:
+        define_flags: Defines the program's flags in the `FlagSet` that it is given.
+        arguments: The command line without the program's name.
+        platform: The managed service that runs the job, if any. For a training program it adds flag
+            values of its own, such as SageMaker's hyperparameters and data paths.
+
+    Raises:
+        InputError: If a flag is misspelt or has an invalid value.
     """
     flag_set = _define(define_flags)
     if platform is None or not (flag_set.define_rest or "do_train" in flag_set.values):
@@ -105,7 +119,12 @@ def parse(
 
 @contextlib.contextmanager
 def staged(flags: Flags) -> Iterator[None]:
-    """Replaces the URLs among the flags with local paths, and uploads what is written there."""
+    """A context manager that lets a program treat the s3:// and gs:// URLs in its flags as paths.
+
+    On entry it changes `flags` in place. An input's URL becomes a local path from which the data
+    can be read. An output's URL becomes a local path whose contents are uploaded, at the latest on
+    exit. --init_checkpoint and the absl flags of the user's own code keep their URLs.
+    """
     texts: list[Any] = [
         flags[name]
         for name in flags
@@ -144,9 +163,13 @@ def _entries(value: str) -> list[str]:
 def split_arguments(
     arguments: Sequence[str], define_flags: Callable[[FlagSet], None]
 ) -> tuple[list[str], list[str]]:
-    """Returns the arguments that are the program's own flags, and then all other arguments.
+    """Splits a command line into two lists: the program's own flags, and all other arguments.
 
     A flag that is not boolean takes the next argument as its value, unless it has an `=`.
+
+    Args:
+        arguments: The command line without the program's name.
+        define_flags: Defines the program's own flags in the `FlagSet` that it is given.
     """
     names = _define(define_flags).values
     own: list[str] = []
@@ -203,7 +226,11 @@ class _Handler(logging.Handler):
 
 
 def start_logging() -> None:
-    """Sends harness's log messages to stderr. Ranks other than 0 print only errors."""
+    """Sends harness's log messages to stderr, with secrets masked.
+
+    Ranks other than 0 print only errors. Under a launcher such as mpirun, it also makes stdout and
+    stderr line-buffered. Calling it again is harmless.
+    """
     # Unbuffered, `print` writes the newline separately, and mpirun tags that as another line.
     for stream in (sys.stdout, sys.stderr):
         if launchers.detect().launcher and isinstance(stream, io.TextIOWrapper):

@@ -13,7 +13,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    """Runs the classification job that the flags describe."""
+    """Fine-tunes, evaluates or predicts with a BERT text classifier, as the parsed flags say."""
     runner.run(MODEL, flags)
 
 

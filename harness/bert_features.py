@@ -13,7 +13,7 @@ from harness.models.bert.features.flags import Extraction, define_flags
 
 
 def main(flags: Flags) -> None:
-    """Writes the features or embeddings that the flags describe."""
+    """Runs BERT on --input_file, and writes token features or line embeddings to --output_file."""
     extraction = Extraction.read(flags)
     process.prepare()
     from harness.models.bert.features import extracting  # It imports TensorFlow.

@@ -11,7 +11,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    """Runs the pretraining job that the flags describe."""
+    """Pretrains or evaluates BERT or ALBERT, as the parsed flags say."""
     runner.run(MODEL, flags)
 
 

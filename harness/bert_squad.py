@@ -11,7 +11,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    """Runs the question answering job that the flags describe."""
+    """Fine-tunes BERT on SQuAD, or answers questions with it, as the parsed flags say."""
     runner.run(MODEL, flags)
 
 

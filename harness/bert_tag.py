@@ -11,7 +11,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    """Runs the tagging job that the flags describe."""
+    """Fine-tunes, evaluates or predicts with a BERT named-entity tagger, as the flags say."""
     runner.run(MODEL, flags)
 
 

@@ -10,7 +10,7 @@ from harness.models.bert.vocabulary import define_flags, learn
 
 
 def main(flags: Flags) -> None:
-    """Learns and writes the vocabulary that the flags describe."""
+    """Learns a WordPiece or SentencePiece vocabulary from --input_file, into --output_file."""
     learn(flags)
 
 

@@ -10,7 +10,7 @@ from harness.training import runner
 
 
 def main(flags: Flags) -> None:
-    """Trains and evaluates the small network that the flags choose."""
+    """Trains and evaluates a small convolutional network on MNIST or CIFAR-10, as the flags say."""
     runner.run(MODEL, flags)
 
 

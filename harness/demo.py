@@ -53,12 +53,15 @@ def main(flags: Flags) -> None:
 
 
 def count_ranks() -> int:
-    """Returns how many ranks the demo trains on: two, unless they would have to share a GPU."""
+    """Returns how many Horovod ranks the demo trains on: 1 with exactly one GPU, or else 2."""
     return 1 if hardware.count_gpus() == 1 else 2
 
 
 def _paragraphs() -> dict[str, list[str]]:
-    """Returns the paragraphs of Python's `help()` topics, with every twentieth held out."""
+    """Returns the demo's text corpus, the paragraphs of Python's `help()` topics, by split.
+
+    Every twentieth paragraph is under the key "eval", and the others are under "train".
+    """
     from pydoc_data.topics import topics
 
     prose = (part.strip() for topic in topics.values() for part in topic.split("\n\n"))

@@ -27,7 +27,11 @@ _LOAD_SECONDS = 0.5
 
 
 class Finding(NamedTuple):
-    """One line of the report. It has a remedy if it is a fault."""
+    """The result of one check of the installation, which `harness doctor` prints as one line.
+
+    `subject` is what was checked, such as "Horovod", and `state` is what was found. `remedy` says
+    how to fix a fault, and is None if the check passed.
+    """
 
     subject: str
     state: str
@@ -37,7 +41,7 @@ class Finding(NamedTuple):
 
 
 def main(flags: Flags) -> None:
-    """Prints the report, and raises `HarnessError` if it has a fault."""
+    """Checks the installation and prints each result. Raises `HarnessError` if any is a fault."""
     process.prepare()
     faults = 0
     for subject, state, remedy, is_temporary in _findings():
@@ -82,10 +86,14 @@ def _findings() -> Iterator[Finding]:
 
 
 def patch_findings(has_keras_2: bool) -> Iterator[Finding]:
-    """Yields a fault for each patch whose target is gone, and then a count of the patches.
+    """Checks that everything which harness monkey-patches in other packages still exists.
 
-    Patches of packages that are not installed are skipped. Without Keras 2, so are those that only
-    the TF1 API needs.
+    It yields a `Finding`, a line for `harness doctor`, for each patch whose target is gone, and
+    then one that counts the patches. Patches of packages that are not installed are skipped.
+
+    Args:
+        has_keras_2: Whether Keras 2 is available. If not, the patches that only the emulated TF1
+            API needs are skipped too.
     """
     try:
         from harness.legacy.tf1 import tpu

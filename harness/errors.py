@@ -15,7 +15,9 @@ _REMEDIES = {
 
 
 class HarnessError(Exception):
-    """Raised when a run fails for a known reason. Running it again may succeed.
+    """The base class of the errors that a program prints as one message, without a traceback.
+
+    Raise it when a run fails for a known reason, and running it again may succeed.
 
     Attributes:
         exit_code: The status with which a program exits after it has printed this error.
@@ -64,9 +66,11 @@ def os_error_in(error: BaseException) -> OSError | None:
 
 @contextlib.contextmanager
 def raising_os_errors() -> Iterator[None]:
-    """Re-raises a TensorFlow error about a failed write as an `OSError` with the same errno.
+    """A context manager that re-raises TensorFlow's error about a failed write as an `OSError`.
 
-    The `OSError` has no file name, because TensorFlow's is often that of a temporary file.
+    The errno, such as that of a full disk, is recovered from the error's text. Other exceptions
+    pass unchanged. The `OSError` has no file name, because TensorFlow's is often that of a
+    temporary file.
     """
     try:
         yield
@@ -80,7 +84,11 @@ def raising_os_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explaining_tmpdir() -> Iterator[None]:
-    """Re-raises an `OSError` from writing a temporary file as an error that names TMPDIR."""
+    """A context manager for code that writes temporary files, which explains a failure to do so.
+
+    Any `OSError` in the block is re-raised as a `HarnessError` that names the temporary directory
+    and gives a remedy, such as setting TMPDIR.
+    """
     try:
         yield
     except OSError as error:

@@ -23,7 +23,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def main(flags: Flags) -> None:
-    """Writes the export that the flags describe, or prints the suggestions of --list_nodes."""
+    """Exports --checkpoint as an inference model, such as a frozen graph, to --output_file.
+
+    With --list_nodes it exports nothing, and prints the stored graph's likely input and output
+    nodes.
+    """
     process.prepare()
     process.hide_gpus()
     if flags.list_nodes:
@@ -43,10 +47,10 @@ def main(flags: Flags) -> None:
 
 
 def _refuse_model_flags(flags: Flags) -> None:
-    """Raises an error if a model's flag, such as --pooling, was passed.
+    """Raises an `InputError` if an export flag of a built-in model, such as --pooling, was passed.
 
-    A SavedModel or a frozen graph is not rebuilt from the model's code, so such a flag would be
-    silently ignored.
+    It is called when --checkpoint is a SavedModel or a frozen graph. Those are not rebuilt from the
+    model's code, so such a flag would be silently ignored.
     """
     options.define_flags(shared := FlagSet())
     define_flags(every := FlagSet())
@@ -60,7 +64,10 @@ def _refuse_model_flags(flags: Flags) -> None:
 
 
 def recognise(checkpoint: CheckpointInfo | None, flags: Flags) -> tuple[Model, Description]:
-    """Returns the built-in model that a checkpoint belongs to, and its `Description`.
+    """Returns the built-in model that a checkpoint belongs to, and the settings to rebuild it with.
+
+    The settings are a pair of JSON objects, the architecture and the serving options, from which
+    the model builds its inference graph.
 
     Args:
         checkpoint: What is known about the checkpoint, or None for --random_weights.

@@ -33,7 +33,13 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def main(flags: Flags, arguments: list[str]) -> None:
-    """Runs horovodrun with `arguments` until it succeeds, at most 1 + --max_restarts times."""
+    """Runs horovodrun with `arguments` until it succeeds, at most 1 + --max_restarts times.
+
+    Raises:
+        InputError: If the job failed on a bad flag or input, after which it is not restarted.
+        Stopped: If this process received a stop signal.
+        HarnessError: If the last restart failed too.
+    """
     if not arguments:
         raise InputError(
             "there is no command to launch. Add horovodrun's arguments, such as: -np 2 python -m "
@@ -66,7 +72,7 @@ class _Job:
             signal.signal(number, self._forward)
 
     def run(self) -> bool:
-        """Runs the command once, and returns whether it succeeded.
+        """Runs the horovodrun command once, waits for it, and returns whether it succeeded.
 
         Raises:
             Stopped: If this process has received a stop signal.
@@ -111,7 +117,11 @@ class _Job:
 
 
 def _end_with_parent() -> None:
-    """Asks Linux to send SIGTERM to this child process when its parent dies."""
+    """Asks Linux to send SIGTERM to this child process when its parent dies.
+
+    It is the `preexec_fn` of horovodrun, so that the job does not outlive a launcher that is
+    killed. On other systems it does nothing.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 

@@ -56,6 +56,9 @@ _known: set[str] = set()
 def masked(value: Any, name: str = "", depth: int = 0) -> Any:
     """Returns a copy of a value with every secret in it replaced by `***`, safe to log or store.
 
+    Secrets are passwords, tokens and keys. A value that is masked because of its name is also
+    remembered, so that it is masked wherever it appears later.
+
     Args:
         value: A flag's value, or a nested mapping, list or tuple of such values.
         name: The name of the flag or key that holds `value`. If it is a secret's name, such as
@@ -88,11 +91,15 @@ def masked_message(text: str) -> str:
 
 
 def remember(value: Any, name: str = "") -> None:
-    """Records the secrets in `value`, so that they are masked wherever they appear later.
+    """Records the passwords, tokens and keys in `value`, to mask them wherever they appear later.
+
+    They go into a process-wide set, which `masked` and `masked_message` search their text for.
+    Secrets shorter than 6 characters are left out, since they would match unrelated words.
 
     Args:
         value: A string, or a nested mapping, list or tuple.
-        name: The name of the flag or key that holds `value`, if any.
+        name: The name of the flag or key that holds `value`, if any. If it is a secret's name, such
+            as `db_password`, all of `value` is a secret.
     """
     _known.update(x for x in _secrets_in(value, name) if len(x) >= _SHORTEST_SEARCHED)
 
@@ -150,7 +157,15 @@ def _masked_text(text: str, is_message: bool) -> str:
 
 
 def _spans(text: str, is_message: bool) -> Iterator[tuple[int, int]]:
-    """Yields the start and end index of each URL password, and each value after a secret's name."""
+    """Yields the start and end index of each secret in `text`, so that it can be masked.
+
+    A secret is the password in a URL, or the value after a secret's name, as in `api_key=VALUE`.
+
+    Args:
+        text: The text to search.
+        is_message: Whether `text` is a log or error message. "name: value" and "--name value" then
+            do not count, since they occur in ordinary sentences.
+    """
     for url in _URL_PASSWORD.finditer(text):
         yield url.span(url.lastindex or 0)
     done = 0

@@ -51,7 +51,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def main(flags: Flags, operands: list[str]) -> None:
-    """Checks the flags, and runs the model on `operands`: the files or texts after the flags."""
+    """Runs the exported --model on `operands`, and prints or writes its predictions.
+
+    `operands` are the command's positional arguments: files, directories, texts, or "-" for
+    standard input.
+    """
     require(flags, "model")
     if not operands:
         raise InputError(

@@ -51,7 +51,11 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def main(flags: Flags, operands: list[str]) -> None:
-    """Runs the subcommand that `operands` begins with: inspect, images, coco or voc."""
+    """Inspects TFRecord files, or converts a dataset to TFRecords in --output_dir.
+
+    `operands` are the command's positional arguments: a subcommand (inspect, images, coco or voc),
+    and then its input paths.
+    """
     match operands:
         case ["inspect", *names] if names:
             _inspect(flags, names)

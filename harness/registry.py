@@ -11,7 +11,7 @@ from harness.spec import Model
 
 
 class Row(NamedTuple):
-    """One entry of `MODELS`: a built-in model's stored name, and the module that defines it."""
+    """One entry of the table of built-in models: a model's name in checkpoints, and its module."""
 
     # The model's `Model.name`, which manifests store.
     stored_name: str
@@ -62,13 +62,21 @@ TRAINING_PROGRAMS = tuple(name for name in PROGRAMS if name in (*MODELS, "train"
 
 
 def load(name: str) -> Model:
-    """Imports and returns the built-in model that has this name in `MODELS`."""
+    """Imports and returns the built-in `Model` with this key in `MODELS`, such as "resnet"."""
     model: Model = importlib.import_module(MODELS[name].module).MODEL
     return model
 
 
 def models(stored_name: str = "") -> list[Model]:
-    """Returns the built-in model that manifests call `stored_name`, or all if that is empty."""
+    """Imports and returns a list of built-in models: the one called `stored_name`, or else all.
+
+    Args:
+        stored_name: A model's name as a checkpoint or an export records it, such as
+            "bert.pretrain". An empty name selects all models.
+
+    Raises:
+        InputError: If the name is that of a user's own model, or is unknown.
+    """
     names = [name for name, row in MODELS.items() if stored_name in ("", row.stored_name)]
     if stored_name.startswith(OWN_PREFIX):
         raise InputError(
@@ -84,13 +92,19 @@ def models(stored_name: str = "") -> list[Model]:
 
 
 def define_export_flags(flags: FlagSet, of: Iterable[Model]) -> None:
-    """Adds the export flags of the models in `of` to `flags`, defining each shared group once."""
+    """Defines in `flags` the models' own options for `harness freeze`, such as --pooling.
+
+    `of` lists the models. A group of flags that several of them share is defined only once.
+    """
     for define in dict.fromkeys(group for model in of for group in model.export_flags):
         define(flags)
 
 
 def program_flags(program: str) -> FlagSet:
-    """Returns the flags that `harness PROGRAM --help` lists, with their default values."""
+    """Imports a program, such as "resnet", and returns a `FlagSet` of its flags at their defaults.
+
+    These are the flags that `harness PROGRAM --help` lists. The program is not run.
+    """
     module, flag_set = importlib.import_module(f"harness.{program}"), FlagSet()
     if hasattr(module, "__path__"):
         module = importlib.import_module(f"harness.{program}.__main__")

@@ -16,7 +16,13 @@ from harness.user_models import loader
 
 
 def main(flags: Flags) -> None:
-    """Runs the training program that the container's `program` hyperparameter names."""
+    """Runs the training program that the SageMaker job's `program` hyperparameter names, and exits.
+
+    The other hyperparameters become that program's flags, and `flags` is not used.
+
+    Raises:
+        InputError: If this is not a SageMaker container, or `program` is missing or unknown.
+    """
     container = SageMaker.find()
     if container is None:
         raise InputError(

@@ -14,7 +14,7 @@ from harness.user_models.loader import define_flags, model_of
 
 
 def main(flags: Flags) -> None:
-    """Loads the model that --model names, and runs its job."""
+    """Loads the `Model` or `model_fn` that --model names, and trains or evaluates it."""
     with user_errors.explained(flags):
         runner.run(model_of(flags), flags)
 

@@ -24,7 +24,12 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def main(flags: Flags, arguments: list[str]) -> None:
-    """Runs the trials and prints their results. `arguments` is the program's name and its flags."""
+    """Times a training program under each combination of settings, and prints the results.
+
+    Args:
+        flags: The benchmark's own flags, which list the settings to try.
+        arguments: The training program's name, such as "resnet", and then its flags.
+    """
     choices = grid.Choices.read(flags)
     if not arguments:
         raise InputError(

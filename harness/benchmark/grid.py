@@ -78,7 +78,12 @@ class Choices:
 
     @classmethod
     def read(cls, flags: Flags) -> "Choices":
-        """Returns the values to try, parsed from the benchmark's flags. Raises on a bad value."""
+        """Parses --batch_sizes, --precisions, --xla_modes and --rank_counts into the values to try.
+
+        Raises:
+            InputError: If a value is invalid, there are too many combinations, or several ranks are
+                asked for without Horovod.
+        """
         choices = cls(
             sorted(_listed(flags, "batch_sizes", _count, "whole numbers from 1")),
             _listed(flags, "precisions", _precision, ", ".join(PRECISIONS)),
@@ -100,7 +105,11 @@ class Choices:
 
     @property
     def first(self) -> Settings:
-        """The settings of the first trial, which is run before the default values are known."""
+        """The settings of the benchmark's first trial: the first value of each list.
+
+        For an empty list it uses the program's own batch size, float32, or one rank. That trial
+        reveals the batch size and the device, on which the other default values depend.
+        """
         batch = self.batch_sizes[0] if self.batch_sizes else None
         precision, ranks = (*self.precisions, "float32")[0], (*self.rank_counts, 1)[0]
         return Settings(batch, precision, self.xla_modes[0], ranks)
@@ -124,7 +133,14 @@ class Choices:
 
 
 def _listed(flags: Flags, name: str, read: Callable[[str], T | None], expected: str) -> list[T]:
-    """Parses a comma-separated flag with `read`, which returns None for an invalid item."""
+    """Returns the distinct items of a comma-separated flag, or an empty list if it is not set.
+
+    Args:
+        flags: The parsed flags.
+        name: The flag's name.
+        read: Converts one lower-cased item to its value, or returns None if the item is invalid.
+        expected: Describes the valid items, for the `InputError` that an invalid one causes.
+    """
     if (text := flags[name].value) is None:
         return []
     found = [read(word) for word in text.lower().replace(",", " ").split()]

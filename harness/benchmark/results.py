@@ -24,7 +24,8 @@ _HEADINGS = (
 def recommend(outcomes: Sequence[Outcome]) -> tuple[Settings, Summary]:
     """Returns the settings and results of the simplest trial that is within 3% of the fastest.
 
-    It prefers float32, then fewer ranks, then a smaller batch, and then no XLA.
+    It prefers float32, then fewer ranks, then a smaller batch, and then no XLA. `outcomes` has the
+    result of each benchmark trial. Failed trials are ignored, and at least one must have succeeded.
     """
     timed = [(x.settings, x.summary) for x in outcomes if x.summary]
     enough = (1 - TOLERANCE) * max(run.train.throughput or 0 for _, run in timed)
@@ -35,7 +36,10 @@ def recommend(outcomes: Sequence[Outcome]) -> tuple[Settings, Summary]:
 
 
 def as_json(sweep: Sweep, outcomes: Sequence[Outcome]) -> str:
-    """Returns the results of all trials, and the recommended settings, as a JSON document."""
+    """Returns the results of all trials, and the recommended settings, as a JSON document.
+
+    `sweep` is the training command that was timed, and `outcomes` has the result of each trial.
+    """
     best, run = recommend(outcomes)
     recommended = {**best._asdict(), "flags": _flags(best, run)}
     trials = [{**x.settings._asdict(), "failure": x.failure, **_figures(x)} for x in outcomes]
@@ -51,7 +55,10 @@ def _figures(outcome: Outcome) -> dict[str, Any]:
 
 
 def show(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
-    """Prints a table of the trials, any failures, the recommended command and its bottleneck."""
+    """Prints a table of the trials, any failures, the recommended command and its bottleneck.
+
+    `sweep` is the training command that was timed, and `outcomes` has the result of each trial.
+    """
     best, run = recommend(outcomes)
     table, out = terminal.table(_HEADINGS), terminal.console()
     for outcome in outcomes:

@@ -48,10 +48,14 @@ class Sweep:
     timed_steps: int
 
     def outcomes(self, choices: Choices) -> Iterator[Outcome]:
-        """Runs a trial for each combination of settings, and yields each result as it finishes.
+        """Runs a trial for each combination in `choices`, and yields each result as it finishes.
 
-        If the first trial fails, its error is raised, since the command itself is probably wrong. A
-        later failure is yielded as an outcome.
+        A trial is a short, timed training run in a subprocess. `choices` lists the batch sizes,
+        precisions, XLA modes and numbers of ranks to try. If the first trial fails, its error is
+        raised, since the command itself is probably wrong. A later failure is yielded as an
+        outcome.
+
+        It also installs a SIGTERM handler, which ends the benchmark by raising `Stopped`.
         """
         signal.signal(signal.SIGTERM, _stop)
         log.info("Trial 1: %s.", describe(choices.first))
@@ -107,7 +111,15 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def _run(command: Sequence[str], trial: Trial) -> None:
-    """Runs a trial's command. If it fails, raises an error with the message that it printed."""
+    """Runs one benchmark trial as a subprocess, and waits for it. Its output is not shown.
+
+    Args:
+        command: The subprocess's command line.
+        trial: The trial's parameters, which the subprocess gets in an environment variable.
+
+    Raises:
+        HarnessError: If the subprocess fails. The message is the error that it printed.
+    """
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=trial.environment, **streams) as process:  # type: ignore[call-overload]
         try:

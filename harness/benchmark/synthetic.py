@@ -14,10 +14,11 @@ _DISTINCT_RECORDS = 64
 
 
 def is_possible(wanted: Input) -> bool:
-    """Returns whether valid random records can be generated from this input's schema alone.
+    """Returns whether valid random records for a benchmark can be made from a schema alone.
 
-    They cannot if it has encoded bytes such as JPEGs, variable-length features, or a check across
-    features (`audit`).
+    `wanted` is a model's declaration of its training input, whose schema lists the features of a
+    record. The answer is False if the schema has no features, or has encoded bytes such as JPEGs,
+    variable-length features, or a check across features (`audit`).
     """
     features = wanted.schema.features
     return (
@@ -28,7 +29,13 @@ def is_possible(wanted: Input) -> bool:
 
 
 def write(wanted: Input, path: Path, at_least: int) -> None:
-    """Writes a TFRecord file of `at_least` or more random examples with the input's schema."""
+    """Writes a TFRecord file of random `tf.train.Example`s to `path`, for a benchmark to train on.
+
+    Args:
+        wanted: A model's declaration of its training input, whose schema the records follow.
+        path: The file to write.
+        at_least: The smallest number of records to write. The same 64 records are repeated.
+    """
     rng = np.random.default_rng(0)
     distinct = [_record(wanted.schema.features, rng) for _ in range(_DISTINCT_RECORDS)]
     with path.open("wb") as file:

@@ -70,11 +70,14 @@ def main() -> None:
 def plan(model: Model, trial: Trial, directory: Path, flags: Flags, ranks: int) -> Job:
     """Returns the model's `Job`, changed to train on synthetic data with no evaluation or export.
 
+    A `Job` is a `model_fn` with its inputs. This function replaces `Model.plan` during a benchmark
+    trial, which is a short, timed training run.
+
     Args:
         model: The model to time.
         trial: Gives the batch size and the number of warm-up steps.
-        directory: This rank's scratch directory, for the synthetic data.
-        flags: The training program's flags. The batch size and data flags are changed.
+        directory: This rank's scratch directory, in which the synthetic data is written.
+        flags: The training program's flags. The batch size and data flags are changed in place.
         ranks: The number of ranks in the trial.
     """
     batch_flag = next((name for name in _BATCH_FLAGS if name in flags), None)
@@ -117,7 +120,11 @@ def plan(model: Model, trial: Trial, directory: Path, flags: Flags, ranks: int) 
 
 
 def _refuse_overrides(flags: Flags) -> None:
-    """Raises an `InputError` for training flags that would override the settings being timed."""
+    """Raises an `InputError` for training flags that would spoil the benchmark's timings.
+
+    These are --manual_fp16, --profile_steps, and an --amp_dtype or --force_xla that contradicts the
+    precision or XLA setting being timed.
+    """
     for name, is_set, remedy in (
         ("manual_fp16", flags.manual_fp16, "pass --precisions=float16 instead"),
         ("amp_dtype", flags.amp_dtype and not flags.amp, "pass --precisions instead"),
@@ -131,10 +138,14 @@ def _refuse_overrides(flags: Flags) -> None:
 
 
 def only_time(flags: Flags, trial: Trial, directory: Path) -> None:
-    """Changes a training program's flags so that it only trains for the trial's few steps.
+    """Changes a training program's `flags` in place, so that it only trains for a few timed steps.
 
+    `trial` gives the numbers of warm-up and timed steps of this benchmark run, and its log file.
     Evaluation, prediction and experiment tracking are turned off, and output paths are moved into
-    `directory`.
+    the scratch `directory`.
+
+    Raises:
+        InputError: If a flag, such as --manual_fp16, would override the settings being timed.
     """
     _refuse_overrides(flags)
     for name in flags:

@@ -1,1 +1,1 @@
-"""Defines flags, and parses command lines and flagfiles as the original programs did."""
+"""Defines flags, and parses command lines and flagfiles as absl, argparse and TF1 programs did."""

@@ -33,18 +33,29 @@ _MISSPELT_SIMILARITY = 0.75
 
 
 class InputFileParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
-    """Marks a flag whose file may also lie beside the flagfile that names it."""
+    """The absl parser that marks a string flag as the path of an input file.
+
+    If a flagfile sets such a flag to a path that is not in the working directory, the path is also
+    looked up relative to that flagfile.
+    """
 
 
 class OutputParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
-    """Marks a flag that names a place to write to."""
+    """The absl parser that marks a string flag as the path of an output directory or file.
+
+    If such a flag is an object store's URL, the program writes to a local path, which is uploaded.
+    `is_directory` says whether the flag names a directory, rather than a file.
+    """
 
     def __init__(self, is_directory: bool) -> None:
         self.is_directory = is_directory
 
 
 class IgnoredParser(absl_flags.ArgumentParser):  # type: ignore[type-arg]
-    """Marks an old flag that is accepted, with any value or none, and has no effect."""
+    """The absl parser that marks an obsolete flag, which old launch scripts may still pass.
+
+    Such a flag is accepted with any value or none, and has no effect except to log a warning.
+    """
 
 
 def apply(
@@ -56,6 +67,10 @@ def apply(
         flags: The defined flags, which are changed in place.
         arguments: The command line, without the program's name.
         abbreviable: The flags that may be shortened to an unambiguous prefix, as in argparse.
+
+    Raises:
+        InputError: If a value is invalid, or an unknown flag looks like a misspelling of a known
+            one. Other unknown flags only cause a warning.
     """
     latest: dict[str, RawFlag] = {}
     expanded = list(_expand(_split_command_line(arguments), (), []))
@@ -72,7 +87,10 @@ def apply(
 
 
 def apply_known(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Sets `flags` from a command line, and silently skips the flags that are not defined."""
+    """Sets `flags` in place from the command line `arguments`, silently skipping unknown flags.
+
+    This is a first pass, to read a flag such as --model that decides which other flags exist.
+    """
     given = _expand(_split_command_line(arguments), (), [])
     for one in given:
         if known := _canonical(flags, one, ()):
@@ -119,7 +137,12 @@ def _expand(
 
 
 def _locate(given: RawFlag) -> str:
-    """Returns the path that a flag names: in the working directory, or else by its flagfile."""
+    """Returns the path or URL of the input file that is the value of the flag `given`.
+
+    If the flag came from a flagfile, and the path does not exist in the working directory, it is
+    looked up relative to that flagfile. If it is not there either, it is returned as it was
+    written.
+    """
     path = given.value or ""
     if not (given.file and path) or "://" in path or Path(path).exists():
         return path
@@ -133,9 +156,17 @@ def _locate(given: RawFlag) -> str:
 def _canonical(
     flags: absl_flags.FlagValues, given: RawFlag, abbreviable: Sequence[str]
 ) -> RawFlag | None:
-    """Returns the flag under its defined name, or None if it is unknown.
+    """Returns a copy of the flag `given` under its defined name, or None if it is unknown.
 
-    This resolves hyphens, aliases, abbreviations and --no prefixes.
+    This resolves hyphens, aliases and abbreviations, and turns --noNAME into NAME=false.
+
+    Args:
+        flags: The defined flags.
+        given: A flag's name and value, as the user wrote them.
+        abbreviable: The names of the flags that may be shortened to a prefix.
+
+    Raises:
+        InputError: If an abbreviation could mean several flags.
     """
     name, value = given.name.replace("-", "_"), given.value
     positive = re.sub("^no_?", "", name)
@@ -157,13 +188,16 @@ def _canonical(
 
 
 def _spellings(given: RawFlag) -> set[str]:
-    """Returns the flag's name with underscores for hyphens, with and without a --no prefix."""
+    """Returns the names by which the unknown flag `given` is compared with other flags' names.
+
+    They are its name with underscores for hyphens, and the same without any leading "no" or "no_".
+    """
     name = given.name.replace("-", "_")
     return {name, re.sub("^no_?", "", name)}
 
 
 def _report_unknown(flags: absl_flags.FlagValues, given: RawFlag) -> None:
-    """Raises if an unknown flag looks like a misspelling of a known one, and otherwise warns.
+    """Logs a warning for the unknown flag `given`, or raises `InputError` if it seems misspelt.
 
     `tf.app.run` ignored unknown flags, and launchers rely on that. But after a misspelling, the
     job would run without the setting that the user meant.
@@ -179,7 +213,11 @@ def _report_unknown(flags: absl_flags.FlagValues, given: RawFlag) -> None:
 
 
 def _resembles(name: str, known: str) -> bool:
-    """Returns whether `name` is `known` misspelt, with letters swapped, or with words left out."""
+    """Returns whether the unknown flag `name` looks like a mistake for the defined flag `known`.
+
+    It does if the two are spelt similarly, have the same letters in another order, or if every
+    underscore-separated word of `name` is in `known`.
+    """
     return (
         difflib.SequenceMatcher(None, name, known).ratio() >= _MISSPELT_SIMILARITY
         or sorted(name) == sorted(known)

@@ -21,7 +21,11 @@ _CLOSING_QUOTE = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 
 @dataclass(frozen=True)
 class RawFlag:
-    """One flag as the user wrote it. `value` is None when there was none."""
+    """One flag as the user wrote it, before it is matched with a defined flag and parsed.
+
+    `name` has no leading dashes, and `value` is None if none was written. `file` and `line` say
+    where in a flagfile it stands. `file` is None for the command line.
+    """
 
     name: str
     value: str | None
@@ -30,12 +34,17 @@ class RawFlag:
 
     @property
     def where(self) -> str:
-        """The flagfile and line, as the start of a message. Empty for the command line."""
+        """The prefix "FILE, line N: " for messages about this flag, or "" outside a flagfile."""
         return f"{self.file}, line {self.line}: " if self.file else ""
 
 
 def read(path: Path, what: str) -> list[RawFlag]:
-    """Returns the flags in a flagfile, in order. `what` names the file's flag in errors."""
+    """Returns the flags in a flagfile, in order, as names and unparsed values.
+
+    Args:
+        path: The flagfile. Any --flagfile inside it is returned like other flags, and not read.
+        what: What an error calls the file if it cannot be read, such as "--flagfile".
+    """
     found: list[RawFlag] = []
     continued = False
     for number, line in enumerate(files.read_lines(path, what, MAX_BYTES), 1):
@@ -67,7 +76,13 @@ def _split(text: str, place: RawFlag) -> Iterator[RawFlag]:
 
 
 def _take_value(text: str, place: RawFlag) -> tuple[str | None, str]:
-    """Splits what follows a flag's name into its value and the rest of the line."""
+    """Returns a flag's value, or None if it has none, and the rest of the flagfile's line.
+
+    Args:
+        text: What follows the flag's name on the line. The value may follow an `=` or a space, and
+            may be quoted.
+        place: Gives the file and line number for the `InputError` about an unclosed quote.
+    """
     has_equals = text.lstrip().startswith("=")
     if has_equals:
         text = text.lstrip()[1:]

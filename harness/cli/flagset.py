@@ -48,11 +48,11 @@ class FlagSet:
         return {"flag_values": self.values, "module_name": self._title}
 
     def text(self, name: str, default: str | None, meaning: str) -> None:
-        """Defines a flag whose value is a string."""
+        """Defines a string flag. `meaning` is its help text."""
         absl_flags.DEFINE_string(name, default, meaning, **self._place)
 
     def switch(self, name: str, default: bool | None, meaning: str) -> None:
-        """Defines a boolean flag, which --NAME turns on and --noNAME turns off."""
+        """Defines a boolean flag, set by --NAME and cleared by --noNAME. `meaning` is its help."""
         absl_flags.DEFINE_boolean(name, default, meaning, **self._place)
 
     def integer(
@@ -63,7 +63,10 @@ class FlagSet:
         low: int | None = 1,
         high: int | None = MAX_INTEGER,
     ) -> None:
-        """Defines an integer flag that accepts `low` to `high` inclusive. None means no limit."""
+        """Defines an integer flag that accepts `low` to `high` inclusive.
+
+        `meaning` is its help text. A bound of None means no limit.
+        """
         self._parsed(absl_flags.IntegerParser(low, high), name, default, meaning)
 
     def number(
@@ -74,30 +77,46 @@ class FlagSet:
         low: float = 0,
         high: float | None = None,
     ) -> None:
-        """Defines a float flag that accepts finite values from `low` to `high` inclusive."""
+        """Defines a float flag that accepts finite values from `low` to `high` inclusive.
+
+        `meaning` is its help text. A `high` of None means no upper limit.
+        """
         self._parsed(absl_flags.FloatParser(low, high), name, default, meaning)
 
     def choice(self, name: str, default: str | None, choices: Sequence[str], meaning: str) -> None:
-        """Defines a flag whose value is one of `choices`, in upper or lower case."""
+        """Defines a flag whose value is one of `choices`, in any case. `meaning` is its help."""
         parser = absl_flags.EnumParser(choices, case_sensitive=False)
         self._parsed(parser, name, default, f"{' | '.join(choices)}. {meaning}")
 
     def input_file(self, name: str, meaning: str) -> None:
-        """Defines a flag for a file to read, which may also be found beside the flagfile."""
+        """Defines a flag for the path of a file to read, with no default. `meaning` is its help.
+
+        If a flagfile gives a path that is not in the working directory, the path is also looked up
+        relative to that flagfile.
+        """
         self._parsed(InputFileParser(), name, None, meaning)
 
     def output(self, name: str, default: str | None, meaning: str) -> None:
-        """Defines a flag for a directory to write in, which may be an object store's URL."""
+        """Defines a flag for a directory to write in, which may be an object store's URL.
+
+        `meaning` is its help text. For a URL, the program gets a local directory that is uploaded.
+        """
         self._parsed(OutputParser(True), name, default, meaning)
 
     def output_file(self, name: str, default: str | None, meaning: str) -> None:
-        """Defines a flag for a file to write, which may be an object store's URL."""
+        """Defines a flag for a file to write, which may be an object store's URL.
+
+        `meaning` is its help text. For a URL, the program gets a local file that is uploaded.
+        """
         self._parsed(OutputParser(False), name, default, meaning)
 
     def channel(self, names: Sequence[str], *flags: str) -> None:
-        """Makes a SageMaker input channel with one of `names` the value of the first of `flags`.
+        """Declares which data flag gets the path of a SageMaker input channel.
 
-        The channel is not used if the user has set any of `flags`.
+        Args:
+            names: The names that the channel may have, such as ("train", "training").
+            flags: Names of flags. The first is set to the channel's path, unless any of them
+                already has a value.
         """
         self.channels.update(dict.fromkeys(names, flags))
 
@@ -138,23 +157,29 @@ class FlagSet:
 
 
 def require(flags: Flags, *names: str) -> None:
-    """Raises `InputError`, quoting the flag's help, if one of the named flags has no value."""
+    """Raises `InputError`, quoting the flag's help, if a named flag is None, empty, 0 or False."""
     for name in names:
         if not flags[name].value:
             raise InputError(f"--{name} is required. {flags[name].help}")
 
 
 def set_if_unset(flags: Flags, **values: Any) -> None:
-    """Sets each of these flags that the user did not give."""
+    """Sets flags, given as `name=value`, except those that the user passed explicitly."""
     for name, value in values.items():
         if not flags[name].present:
             flags[name].value = value
 
 
 def copy_flag(flags: Flags, own: str, shared: str) -> None:
-    """Copies a model's flag `own` to the equivalent flag `shared` of all training programs.
+    """Copies the value of a model's own flag to the equivalent flag of all training programs.
 
-    Messages about `shared` then name `own`. Nothing changes if only `shared` has a value.
+    Error messages about `shared` then name `own`, which is the flag that the user knows. Nothing
+    changes if only `shared` has a value.
+
+    Args:
+        flags: The parsed flags, which are changed in place.
+        own: The name of the model's flag, such as "model_dir".
+        shared: The name of the flag to set, such as "output_dir".
     """
     if flags[own].value or not flags[shared].value:
         flags[shared].value = flags[own].value
@@ -162,7 +187,11 @@ def copy_flag(flags: Flags, own: str, shared: str) -> None:
 
 
 def rename(flags: Flags, name: str, words: str) -> None:
-    """Makes error messages refer to the flag `name` as `words`. See `spelling`."""
+    """Makes error messages refer to the flag `name` as `words`, such as "--model_dir".
+
+    Use it when the flag's value came from another flag or from a config file. It changes only what
+    `spelling` returns, and not the flag's name on the command line.
+    """
     vars(flags[name])["given_as"] = words
 
 
@@ -179,12 +208,19 @@ def fill(kind: type[T], flags: Flags, **given: Any) -> T:
 
 
 def spelling(flags: Flags, name: str) -> str:
-    """Returns how error messages refer to a flag: as --NAME, unless `rename` changed that."""
+    """Returns the text by which error messages should refer to the flag `name`.
+
+    That is "--NAME", unless `rename` recorded that the user gave the value under another name.
+    """
     return getattr(flags[name], "given_as", f"--{name}")
 
 
 def resolved(flags: Flags) -> dict[str, Any]:
-    """Returns each flag's value for recording, without aliases, ignored flags or secrets."""
+    """Returns every flag's value by name, as a JSON-serializable dict for logs and manifests.
+
+    Aliases and ignored flags are left out. Secrets are replaced by `***`, here and in later
+    messages. A local path that stands for an object store's URL is replaced by that URL.
+    """
     values = {
         name: url_map.with_urls(value) if isinstance(value := flags[name].value, str) else value
         for name in flags

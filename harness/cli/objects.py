@@ -9,7 +9,15 @@ from harness.errors import InputError
 
 
 def load(name: str, flag: str) -> Any:
-    """Imports and returns the object that `name` gives as MODULE:NAME. Errors mention `flag`."""
+    """Imports and returns the Python object that a flag's value names.
+
+    Args:
+        name: The flag's value, as MODULE:NAME, such as "project.job:fn".
+        flag: The flag, such as "--model". It is used only in error messages.
+
+    Raises:
+        InputError: If `name` is malformed, or the module or the object does not exist.
+    """
     module, _, path = name.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *path.split("."))):
         raise InputError(
@@ -29,7 +37,15 @@ def load(name: str, flag: str) -> Any:
 
 
 def load_function(name: str, flag: str) -> Callable[..., Any]:
-    """Imports and returns the function that `name` gives as MODULE:NAME. Errors mention `flag`."""
+    """Imports and returns the function that a flag's value names.
+
+    Args:
+        name: The flag's value, as MODULE:NAME, such as "project.job:fn".
+        flag: The flag, such as "--input_fn". It is used only in error messages.
+
+    Raises:
+        InputError: If `name` is malformed, does not exist, or is not callable.
+    """
     function: Callable[..., Any] = load(name, flag)
     if not callable(function):
         raise InputError(

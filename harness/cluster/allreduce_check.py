@@ -62,6 +62,9 @@ def in_function(hvd: Any, device: str) -> None:
     Args:
         hvd: The initialized `horovod.tensorflow` module.
         device: The name of the device to run on, or "" to let TensorFlow choose.
+
+    Raises:
+        HarnessError: If NCCL or one of Horovod's CUDA kernels fails, or the sums are wrong.
     """
     sums = tf.function(functools.partial(_sums, hvd), autograph=False)
     with tf.device(device or None):
@@ -69,7 +72,11 @@ def in_function(hvd: Any, device: str) -> None:
 
 
 def _sums(hvd: Any, tensors: list[Tensor]) -> Any:
-    """Sums the tensors over all ranks, as one group so that Horovod always fuses them."""
+    """Returns ops that sum each of the test's `tensors` over all ranks, with Horovod (`hvd`).
+
+    The tensors are all-reduced as one group, so that Horovod always copies them into its fusion
+    buffer. That copy is what the check has to exercise.
+    """
     return hvd.grouped_allreduce(tensors, op=hvd.Sum, name="check", ignore_name_scope=True)
 
 

@@ -36,28 +36,38 @@ class Cluster:
         yield
 
     def gather(self, value: Any) -> list[Any]:
-        """All-gathers a JSON-serializable value, and returns every rank's value in rank order."""
+        """All-gathers a JSON-serializable value, and returns every rank's value in rank order.
+
+        It takes and returns Python values, not tensors, and blocks until every rank has called it.
+        """
         return [value]
 
     def gather_later(self, value: Any) -> Callable[[], list[Any]]:
-        """Starts a `gather`, and returns a function that waits for the result and returns it.
+        """Starts an all-gather of a JSON value, and returns a function that waits for the result.
 
-        With Horovod the exchange runs in the background meanwhile. Other backends do the whole
-        exchange when the function is called.
+        That function returns every rank's `value`, in rank order. With Horovod the exchange runs in
+        the background meanwhile. Other backends do the whole exchange when the function is called.
         """
         return lambda: self.gather(value)
 
     def place_collectives(self, own_gpus: bool) -> None:
         """Chooses whether collective ops run on the GPU with NCCL, or on the CPU.
 
-        Call it before building a graph.
+        Every rank must call it, before building a graph. Only the Horovod backend has this choice:
+        it uses NCCL if `own_gpus` is true and every rank's Horovod was built with NCCL.
 
         Args:
             own_gpus: Whether each rank has a GPU to itself, which NCCL requires.
         """
 
     def check_allreduce(self, session_config: Any) -> None:
-        """Runs a test all-reduce on the device of the gradients, and raises if a sum is wrong."""
+        """Runs a test all-reduce on the device of the gradients, and raises if a sum is wrong.
+
+        Every rank calls it before training. Only the Horovod backend implements the test.
+
+        Args:
+            session_config: The `ConfigProto` of the training session, for the test's own session.
+        """
 
     def combine_gradients(self, gradients: Sequence[Any], name: str, float16: bool) -> list[Any]:
         """Returns tensors that hold each gradient's mean over all ranks, or its Adasum.
@@ -70,11 +80,18 @@ class Cluster:
         return list(gradients)
 
     def average(self, tensor: Any, name: str) -> Any:
-        """Returns the mean of `tensor` over all ranks. `name` must be the same on every rank."""
+        """Adds an all-reduce to the graph, and returns the mean of `tensor` over all ranks.
+
+        `name` matches the op with its counterparts on the other ranks, so all must pass the same
+        one.
+        """
         return tensor
 
     def copy_from_chief(self, variables: Sequence[Any]) -> list[Any]:
-        """Returns ops that broadcast rank 0's values of these variables to every rank."""
+        """Returns ops that overwrite `variables` on every rank with their values on rank 0.
+
+        Every rank must build and run these ops. In a job of one process the list is empty.
+        """
         return []
 
     def broadcast_hooks(self) -> list[Any]:
@@ -84,17 +101,21 @@ class Cluster:
     def note_progress(self, activity: str, is_first_run: bool = False) -> None:
         """Tells the watchdog that this rank is making progress, which restarts its timeout.
 
+        The watchdog is a thread that exits a rank which has stalled for --rank_timeout_secs. A job
+        of one process has none.
+
         Args:
             activity: What this rank does next, such as "evaluating". A timeout message quotes it.
-            is_first_run: Whether that is the first run of a graph, which XLA may need extra time to
-                compile.
+            is_first_run: Whether `activity` is the first run of a graph, which XLA may need extra
+                time to compile.
         """
 
     def together(self, action: Callable[[], T]) -> T:
-        """Runs `action` on every rank, and returns this rank's result.
+        """Calls `action()` on this rank and returns its result, unless it failed on any rank.
 
-        If `action` raises a `HarnessError` or an `OSError` on any rank, all ranks raise that error,
-        so that none is left waiting for the others.
+        Every rank must call this method. If `action` raises a `HarnessError` or an `OSError` on any
+        rank, all ranks raise a `HarnessError` with the message of the lowest such rank, so that
+        none is left waiting for the others.
         """
         failure = None
         try:
@@ -108,23 +129,29 @@ class Cluster:
         return result
 
     def from_chief(self, action: Callable[[], Any]) -> Any:
-        """Runs `action` on rank 0 only, and returns its JSON-serializable result on every rank.
+        """Calls `action()` on rank 0 only, and returns its JSON-serializable result on every rank.
 
-        If `action` raises a `HarnessError` or an `OSError`, all ranks raise that error.
+        Every rank must call this method. If `action` raises a `HarnessError` or an `OSError`, all
+        ranks raise a `HarnessError` with its message.
         """
         return self.gather(self.together(lambda: action() if self.is_chief else None))[0]
 
 
 def describe_failure(failure: HarnessError | None) -> list[Any] | None:
-    """Converts an error, or None, to a JSON value that can be sent to the other ranks."""
+    """Converts an error to a JSON value that can be sent to the other ranks.
+
+    The value is [whether `failure` is an `InputError`, its message], or None if `failure` is None.
+    `first_failure` turns it back into an exception.
+    """
     return None if failure is None else [isinstance(failure, InputError), str(failure)]
 
 
 def first_failure(by_rank: Sequence[list[Any] | None]) -> HarnessError | None:
-    """Returns the error of the lowest rank that failed, or None if no rank failed.
+    """Returns, without raising it, the error of the lowest rank that failed, or None if none did.
 
     Args:
-        by_rank: Each rank's result of `describe_failure`, in rank order.
+        by_rank: Each rank's result of `describe_failure`, in rank order. That is None for a rank
+            that succeeded.
     """
     for rank, described in enumerate(by_rank):
         if described:

@@ -82,9 +82,15 @@ class CollectiveCluster(Cluster):
         self._library.init()
 
     def _build_messages(self) -> None:
-        """Adds the ops that `_exchange` runs to the default graph."""
+        """Adds to the default graph the ops with which `_exchange` all-gathers byte strings.
+
+        Each backend implements it. It is called on connecting, in a graph apart from the model's.
+        """
         raise NotImplementedError
 
     def _exchange(self, message: bytes) -> Sequence[bytes]:
-        """All-gathers a byte string, and returns every rank's string in rank order."""
+        """All-gathers a byte string, and returns every rank's string in rank order.
+
+        Each backend implements it. It blocks until every rank has called it.
+        """
         raise NotImplementedError

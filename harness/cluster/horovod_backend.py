@@ -47,9 +47,14 @@ def import_horovod() -> Any:
 
 
 def warn_of_unpatched_launcher(launch: Launch) -> None:
-    """Warns if the ranks were launched with a Horovod that lacks our fixes to `horovodrun`.
+    """Logs a warning if the installed Horovod lacks harness's fixes to `horovodrun`.
 
-    That happens when Horovod is the user's own build, or one that an earlier release installed.
+    Without them the ranks get no time to save a checkpoint when the job is stopped. They are
+    missing from the user's own build, and from one that an earlier release installed.
+
+    Args:
+        launch: Says which launcher started this process. Only horovodrun and Open MPI get the
+            warning.
     """
     if launch.launcher in ("horovodrun", "Open MPI") and (fault := patches.find_launcher_fault()):
         log.warning("%s. %s", *fault)
@@ -69,10 +74,14 @@ def configure(
 
     Args:
         environment: The mapping to change, usually `os.environ`.
-        timeout: The value of --rank_timeout_secs.
+        timeout: The seconds without progress after which a rank exits (--rank_timeout_secs). Gloo's
+            timeout and Horovod's stall warning are derived from it.
         deterministic: Whether results must be reproducible bit for bit.
-        cpu_flops: The FLOPs of one training step on a CPU, or 0 if unknown. None on a GPU.
-        has_long_steps: Whether the model's steps are known to take much longer than a cycle.
+        cpu_flops: When training on a CPU, the FLOPs of one step, or 0 if unknown. A larger step
+            gets a longer cycle time, the interval at which Horovod's ranks poll each other. None on
+            a GPU, which keeps Horovod's own cycle time and fusion threshold.
+        has_long_steps: Whether the model's steps are known to take much longer than a cycle. If
+            not, the cycle time on a CPU is 1 ms.
     """
     # The watchdog explains a stall better than Gloo does, so it must fire first.
     environment.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(timeout + 30))
@@ -95,7 +104,7 @@ def configure(
 
 
 def check_adasum(local_sizes: Sequence[int], with_nccl: bool) -> None:
-    """Checks that the numbers of ranks and hosts allow --use_adasum.
+    """Raises an `InputError` unless the numbers of ranks and hosts allow Horovod's Adasum.
 
     Without NCCL, the number of ranks must be a power of 2. With NCCL, Adasum is applied only
     between hosts, so their number must be a power of 2, and all must have equally many ranks.
@@ -223,10 +232,10 @@ class HorovodCluster(CollectiveCluster):
         return [hook]
 
     def _device_of(self, op: Any) -> Any:
-        """A device function that places Horovod's ops on the CPU unless NCCL is used.
+        """Returns the device for `op`: the CPU for Horovod's ops, unless NCCL is used.
 
-        Other ops keep their device, because pinning the read of a variable to the CPU would move
-        the variable off the GPU too.
+        This is a device function for `tf.device`. Other ops keep their device, because pinning the
+        read of a variable to the CPU would move the variable off the GPU too.
         """
         return _CPU if op.type.startswith("Horovod") and not self._uses_nccl else op.device
 

@@ -13,7 +13,7 @@ from harness.host.launchers import Launch
 
 @functools.cache
 def _init_once(library: Any) -> None:
-    """Initializes smdistributed on the first call only, since a second `init` is an error."""
+    """Calls `init()` on the smdistributed module `library` only once, as a second call fails."""
     library.init()
 
 
@@ -22,6 +22,10 @@ class SmdistributedCluster(CollectiveCluster):
 
     The library has no all-gather, and its only all-reduce for tensors other than gradients is a
     mean. `gather` is therefore built from that mean.
+
+    Args:
+        launch: The rank and job size that the launcher gave this process.
+        timeout: The seconds without progress after which this rank exits.
     """
 
     def __init__(self, launch: Launch, timeout: int) -> None:
@@ -60,9 +64,14 @@ class SmdistributedCluster(CollectiveCluster):
         return self._joined([int.from_bytes(size, "little") for size in sizes], message)
 
     def _joined(self, sizes: list[int], own: bytes) -> list[bytes]:
-        """All-gathers byte strings whose sizes are known, by means of an all-reduce.
+        """All-gathers byte strings whose sizes are known, and returns them in rank order.
 
-        Each rank writes `own` into its slice of a vector of zeros, and the vectors are summed.
+        smdistributed has no all-gather. So each rank writes its string into its slice of a vector
+        of zeros, and an all-reduce sums the vectors. Every rank must call it.
+
+        Args:
+            sizes: The length of each rank's string, in rank order.
+            own: This rank's string.
         """
         row, ends = np.zeros(sum(sizes), np.float32), np.cumsum(sizes)
         row[ends[self.rank] - len(own) : ends[self.rank]] = np.frombuffer(own, np.uint8)

@@ -21,14 +21,23 @@ _RECOMPILES = 8
 
 
 class _Activity(NamedTuple):
-    """What a rank is doing, and whether XLA may be compiling during it."""
+    """What a rank is doing now, as it last told the watchdog that exits stalled ranks.
+
+    Attributes:
+        description: A phrase for the timeout's message, such as "computing step 5".
+        compiles: Whether XLA may be compiling meanwhile, in which case the timeout is longer.
+    """
 
     description: str
     compiles: bool
 
 
 def identity() -> list[Any]:
-    """Returns this process's host name and process id, by which other ranks check on it."""
+    """Returns [host name, process id] of this process.
+
+    The ranks exchange these, so that after a stall each can tell whether another rank on its host
+    has died or is suspended.
+    """
     return [socket.gethostname(), os.getpid()]
 
 
@@ -71,7 +80,11 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self, activity: str) -> Iterator[None]:
-        """Runs the watchdog's thread during a `with` block, whose first activity is `activity`."""
+        """Runs the watchdog's thread during a `with` block, to exit the process if it stalls.
+
+        `activity` says what the rank does first in the block, such as "starting". A timeout message
+        quotes it.
+        """
         self.note(activity)
         done = threading.Event()
         threading.Thread(target=self._watch, args=(done,), daemon=True).start()
@@ -81,7 +94,11 @@ class Watchdog:
             done.set()
 
     def lost_peers(self) -> str:
-        """Returns a clause that names this host's dead or suspended ranks, or "" if none are."""
+        """Returns text that names the job's ranks on this host that have died or are suspended.
+
+        The text, such as "rank 1 (process 42) has died", goes into an error message. It is "" if
+        there are no such ranks. Ranks on other hosts cannot be checked.
+        """
         findings = []
         for rank, (host, pid) in enumerate(self.peers):
             if host != socket.gethostname():

@@ -34,9 +34,11 @@ def require_usable(tensorflow_has_gpus: bool) -> None:
 
 
 def find(tensorflow_has_gpus: bool) -> Fault | None:
-    """Returns the reason why TensorFlow cannot train on this machine's GPU, or None.
+    """Returns why TensorFlow cannot train on this machine's GPU, with a remedy, or None.
 
-    Call it after TensorFlow has listed its GPUs, which loads CUDA's libraries.
+    The fault may be that CUDA's libraries do not load, that the driver shows no GPU, or that cuDNN
+    is too new for the GPU. None means that the GPU is usable, that there is none, or that the user
+    hid it. Call this after TensorFlow has listed its GPUs, which loads CUDA's libraries.
 
     Args:
         tensorflow_has_gpus: Whether TensorFlow lists at least one GPU.
@@ -60,7 +62,11 @@ def find_hidden_peers() -> Fault | None:
 
 
 def _find_idle_gpu() -> Fault | None:
-    """Returns a fault if TensorFlow lists no GPU, yet there is one that the user did not hide."""
+    """Returns the cause and remedy if this machine has a GPU that TensorFlow fails to list.
+
+    Call it only when TensorFlow lists no GPU. It returns None if the machine has none, or if the
+    user hid them all with CUDA_VISIBLE_DEVICES.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     if not re.match(r"\s*(\d|GPU-|MIG-)", visible):
         return None

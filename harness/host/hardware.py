@@ -93,7 +93,9 @@ def core_quota() -> int | None:
 def threads_per_rank(launch: Launch) -> int:
     """Returns the number of compute threads for this rank: its share of the host's cores.
 
-    If the launcher has already bound each rank to separate cores, the rank uses all of its own.
+    The usable cores are divided by the number of ranks on this host, which `launch` gives. If MPI
+    or Slurm has already bound each rank to separate cores, the rank uses all the cores it is bound
+    to.
     """
     cores = usable_cores()
     bound = launch.may_bind_cores and cores * launch.local_size <= (os.cpu_count() or 1)

@@ -28,7 +28,9 @@ _ZEROS = Patch(
 def keep_freed_memory() -> None:
     """Makes glibc's allocator keep freed memory for reuse, in huge pages where it can.
 
-    By default it returns large tensors to the kernel, and each step pays their page faults again.
+    By default glibc returns a large tensor's memory to the kernel, and each training step pays the
+    page faults again. The change lasts for the whole process, and also patches `np.zeros` (see
+    `keep_zeros_lazy`). Only the first call has an effect, and only with glibc.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -59,10 +61,12 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
 
 
 def keep_zeros_lazy() -> None:
-    """Makes a large `np.zeros` take memory only where it is written, as it does without tuning.
+    """Patches `np.zeros` so that a large array takes memory only where it is written.
 
-    Replay buffers and co-occurrence matrices rely on that. `calloc` leaves pages untouched only in
-    a mapping of their own, and `keep_freed_memory` allows it none.
+    That is NumPy's usual behaviour, on which replay buffers and co-occurrence matrices rely. But
+    `keep_freed_memory` stops glibc from giving large blocks an `mmap` of their own, and `calloc`
+    then writes zeros to the whole array, which makes all of it resident. Without glibc this does
+    nothing.
     """
     import numpy as np
 
@@ -81,7 +85,11 @@ def keep_zeros_lazy() -> None:
 
 
 def _clear(libc: ctypes.CDLL, address: int, size: int) -> None:
-    """Fills a block of the heap with zeros, without making more of it resident."""
+    """Zeroes `size` bytes of the heap at `address`, without bringing untouched pages into RAM.
+
+    If some of the pages are not resident, it has the kernel discard the block's pages, which then
+    read as zeros. Otherwise it uses `memset`. `libc` is the C library, loaded with ctypes.
+    """
     start, length = _pages_around(address, size)
     resident = ctypes.create_string_buffer(length.value // mmap.PAGESIZE)
     libc.mincore(start, length, resident)
@@ -99,6 +107,9 @@ def _clear(libc: ctypes.CDLL, address: int, size: int) -> None:
 
 
 def _pages_around(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
-    """Returns the start and the length of the whole pages that a block lies in."""
+    """Returns the start and length of the whole pages that hold `size` bytes at `address`.
+
+    Both are ctypes values, for calls such as `madvise` that need a page-aligned range.
+    """
     start, end = address - address % mmap.PAGESIZE, address + size
     return ctypes.c_void_p(start), ctypes.c_size_t(end + -end % mmap.PAGESIZE - start)

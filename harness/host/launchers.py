@@ -57,7 +57,7 @@ class Launch:
 
     @property
     def may_bind_cores(self) -> bool:
-        """Whether this launcher may have pinned each rank to separate CPU cores."""
+        """Whether the launcher is MPI or srun, which may have pinned each rank to its own cores."""
         return self.launcher in ("Open MPI", "MPI", SRUN)
 
 
@@ -106,11 +106,12 @@ def detect(environ: Mapping[str, str] = os.environ, reads_tf_config: bool = True
 def require_whole_job(launch: Launch, reads_tf_config: bool = True) -> None:
     """Raises an `InputError` if the environment describes a distributed job wrongly or in part.
 
+    Examples are WORLD_SIZE without RANK, a rank beyond the job's size, and a malformed TF_CONFIG.
     Without this check each process would train alone, on the same data, and resume from the
     checkpoints of the others.
 
     Args:
-        launch: The result of `detect`.
+        launch: The rank and job size that `detect` read from the environment.
         reads_tf_config: Whether to check TF_CONFIG too.
     """
     environ = os.environ
@@ -203,6 +204,9 @@ def has_horovod() -> bool:
 
 
 def tasks_by_node(environ: Mapping[str, str]) -> list[int]:
-    """Returns the number of Slurm tasks on each node, such as [2, 2, 2, 1] for "2(x3),1"."""
+    """Returns the number of Slurm tasks on each node, or an empty list outside srun.
+
+    It parses SLURM_STEP_TASKS_PER_NODE in `environ`. For example, "2(x3),1" gives [2, 2, 2, 1].
+    """
     found = re.findall(r"(\d+)(?:\(x(\d{1,5})\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     return [int(count) for count, times in found for _ in range(int(times or 1))]

@@ -40,7 +40,7 @@ class Usage:
         return cls(busy, time.process_time(), time.monotonic())
 
     def since(self, start: "Usage") -> "Usage":
-        """Returns the CPU time that was used between the earlier reading `start` and this one."""
+        """Returns a `Usage` of the CPU time between the earlier reading `start` and this one."""
         cores = {n: x - start.cores.get(n, x) for n, x in self.cores.items()}
         return Usage(cores, self.own - start.own, self.moment - start.moment)
 

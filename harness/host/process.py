@@ -23,8 +23,8 @@ _FUSION_AUTOTUNER = "xla_gpu_experimental_enable_fusion_autotuner"
 def prepare(wants_onednn: bool = True) -> None:
     """Sets up this process for TensorFlow. Call it before importing TensorFlow.
 
-    It turns oneDNN on or off, raises the limit on open files, and in a distributed job calls
-    `keep_ranks_alike`.
+    It turns oneDNN on or off, and raises the limit on open files. In a distributed job it also
+    makes GPU reductions sum in the same order on all ranks (`keep_ranks_alike`).
 
     Args:
         wants_onednn: Whether to use oneDNN on x86. It is ignored if TF_ENABLE_ONEDNN_OPTS is
@@ -52,14 +52,18 @@ def stop_signals() -> list[signal.Signals]:
 
 
 def hide_gpus() -> None:
-    """Hides all GPUs from TensorFlow, so that a CPU-only program does not reserve their memory."""
+    """Hides all GPUs from TensorFlow, so that a CPU-only program does not reserve their memory.
+
+    It empties CUDA_VISIBLE_DEVICES, so call it before anything initializes CUDA.
+    """
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def compile_before_running() -> None:
     """Turns off XLA's lazy compilation, so that each new input shape is compiled at once.
 
-    By default, TensorFlow first runs a new shape without XLA.
+    By default, TensorFlow first runs a new shape without XLA. This adds a flag to TF_XLA_FLAGS,
+    unless the user has set that flag, so call it before importing TensorFlow.
     """
     _turn_off("TF_XLA_FLAGS", "tf_xla_enable_lazy_compilation")
 
@@ -68,7 +72,9 @@ def keep_ranks_alike() -> None:
     """Makes GPU reductions sum in the same order on all ranks, so that their weights stay equal.
 
     By default, XLA autotunes each reduction, such as a gradient's norm, separately in each process,
-    and may pick different kernels. Call this before anything is compiled.
+    and may pick different kernels. This function sets environment variables that turn that
+    autotuner off, and that make segment reductions deterministic. Call it before anything is
+    compiled.
     """
     os.environ.setdefault("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS", "1")
     if _xla_has_flag(_FUSION_AUTOTUNER):
@@ -87,7 +93,10 @@ def _xla_has_flag(name: str) -> bool:
 
 
 def _turn_off(variable: str, flag: str) -> None:
-    """Appends --FLAG=false to an environment variable such as XLA_FLAGS, unless it has FLAG."""
+    """Appends `--<flag>=false` to the environment variable `variable`, such as XLA_FLAGS.
+
+    It does nothing if the variable already mentions `flag`, or names a file of flags.
+    """
     flags = os.environ.get(variable, "").strip()
     # A value that does not start with "--" names a file of flags, and is left alone.
     if flag not in flags and (flags or "--").startswith("--"):

@@ -17,7 +17,7 @@ def percentiles(values: Sequence[float], levels: Sequence[int]) -> list[float]:
 
 
 def latency_figures(seconds: Iterable[float]) -> dict[str, float]:
-    """Returns the mean and the percentiles of these latencies, converted to milliseconds."""
+    """Returns the "mean", "p50", "p90", "p95" and "p99", in ms, of latencies given in seconds."""
     times = [1000 * float(value) for value in seconds]
     levels = zip(PERCENTILES, percentiles(times, PERCENTILES), strict=True)
     return {"mean": sum(times) / len(times), **{f"p{level}": value for level, value in levels}}
@@ -25,7 +25,10 @@ def latency_figures(seconds: Iterable[float]) -> dict[str, float]:
 
 @dataclass
 class Timing:
-    """How many examples training or inference processed in how long, without and with warm-up."""
+    """The number of examples that training or inference processed, and the time that it took.
+
+    `examples` and `seconds` leave out the warm-up steps and all pauses, and give the throughput.
+    """
 
     examples: int = 0
     seconds: float = 0.0
@@ -39,7 +42,10 @@ class Timing:
 
     @classmethod
     def side_by_side(cls, ranks: Sequence["Timing"]) -> "Timing":
-        """Returns the timing of ranks that ran in parallel: all examples, in the longest time."""
+        """Combines the timings in `ranks`, one for each parallel process, into one for the job.
+
+        Examples are summed, and latencies are pooled. The times are those of the slowest rank.
+        """
         slowest = max(ranks, key=lambda rank: rank.seconds)
         return cls(
             sum(rank.examples for rank in ranks),
@@ -61,6 +67,8 @@ class Clock:
 
     The first `warm_up_laps` laps and all pauses count only towards `all_examples` and
     `all_seconds`, and not towards the throughput.
+
+    `now` is the function that returns the current time in seconds.
     """
 
     def __init__(self, warm_up_laps: int, now: Callable[[], float] = time.perf_counter) -> None:
@@ -69,7 +77,7 @@ class Clock:
         self.start()
 
     def start(self) -> None:
-        """Resets the clock, and begins the first lap."""
+        """Discards all measurements, and begins timing the first lap (training step or batch)."""
         self.timing = Timing()
         self.laps = 0
         # Seconds, by the reason for the pause.
@@ -78,11 +86,16 @@ class Clock:
 
     @property
     def is_warm(self) -> bool:
-        """Whether the last lap came after the warm-up, and so counts towards the throughput."""
+        """Whether the last timed step or batch came after the warm-up, and so counts for speed."""
         return self.laps > self.warm_up_laps
 
     def lap(self, examples: int, input_wait: float = 0.0) -> float:
-        """Ends a lap, which spent `input_wait` seconds waiting for data, and returns its length."""
+        """Ends the timing of one training step or batch, begins the next, and returns its seconds.
+
+        Args:
+            examples: The number of examples that the step processed, which is added to `timing`.
+            input_wait: The seconds of the step that were spent waiting for data.
+        """
         now = self._now()
         seconds, self._lap_started = now - self._lap_started, now
         self.laps += 1
@@ -96,7 +109,10 @@ class Clock:
 
     @contextlib.contextmanager
     def paused(self, reason: str = "other") -> Iterator[None]:
-        """Leaves the time spent in this context out of the lap, and adds it to `pauses`."""
+        """A context manager whose time is left out of the current step's, and of the throughput.
+
+        The time is added to `pauses[reason]` instead, where `reason` is a name such as "saving".
+        """
         began = self._now()
         try:
             yield

@@ -17,10 +17,14 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 class QuietBackend(dllogger.StdoutBackend):
-    """Prints results in full, but shortens the records of training steps and omits the flags.
+    """The default DLLogger backend for the console, which shortens the records of training steps.
 
-    On a terminal, a step's loss and throughput appear beside the progress bar. Elsewhere they get
-    a short `DLL` line, at most once every few seconds.
+    It prints results in full, and omits the record of the run's flags. On a terminal, a step's loss
+    and throughput appear beside the progress bar. Elsewhere they get a short line on stdout: the
+    first 20 records all do, and then at most one every 5 seconds.
+
+    Args:
+        step_label: Formats a record's step for its line, such as "Iteration: 5 ".
     """
 
     def __init__(self, step_label: Callable[[Step], str]) -> None:

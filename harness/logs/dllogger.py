@@ -27,7 +27,11 @@ _TAIL_BYTES = 1 << 20
 
 
 class Backend(Protocol):
-    """DLLogger's backend interface. It receives the records whose verbosity is at most its own."""
+    """The interface of a destination for log records, as NVIDIA's DLLogger defines it.
+
+    `log` receives a step's values, and `metadata` a metric's unit and format. A backend gets only
+    the records whose verbosity level is at most its own `verbosity`.
+    """
 
     @property
     def verbosity(self) -> int: ...
@@ -43,7 +47,10 @@ class Backend(Protocol):
 
 @functools.cache
 def warn_of_lost_records(place: str, cause: str) -> None:
-    """Warns that log records cannot be written to `place`, once for each place and cause."""
+    """Logs a warning that log records cannot be written, once for each `place` and `cause`.
+
+    `place` names the destination, such as a file. `cause` is the text of the error.
+    """
     log.warning(
         "cannot write to %s: %s. The job continues, but log records are lost there until you fix "
         "that, for example by freeing disk space.",
@@ -78,7 +85,10 @@ class Logger:
 
     @contextlib.contextmanager
     def _surviving(self, backend: Backend) -> Iterator[None]:
-        """Turns a backend's `OSError` into a warning, so that a failed log does not end the run."""
+        """A context manager that turns an `OSError` from the log `backend` into a warning.
+
+        A log that cannot be written, such as on a full disk, must not end the run.
+        """
         try:
             yield
         except OSError as error:
@@ -92,7 +102,10 @@ class Logger:
 
 
 class JsonBackend:
-    """A DLLogger backend that appends each record to a file, as one unbuffered `DLLL` line."""
+    """A DLLogger backend that appends each record to the file `path`, without buffering.
+
+    Each record is one line: the prefix `DLLL`, and then a JSON object, as in NVIDIA's DLLogger.
+    """
 
     verbosity = VERBOSE
 
@@ -134,7 +147,11 @@ class JsonBackend:
 
 
 def _mend_last_line(path: Path) -> None:
-    """Drops a record that a crash cut short, so that every line of the log parses."""
+    """Repairs the end of the DLLogger file `path` in place, so that records can be appended.
+
+    A last record that a crash cut short is removed. Any other last line that lacks its newline gets
+    one. A missing file is ignored.
+    """
     if not path.is_file():
         return
     with path.open("rb+") as file:
@@ -160,7 +177,11 @@ def print_line(text: str) -> None:
 
 
 class StdoutBackend:
-    """A DLLogger backend that prints each record in full to stdout, as a `DLL` line."""
+    """A DLLogger backend that prints each record in full to stdout, on a line that begins `DLL`.
+
+    Args:
+        step_label: Formats a record's step for its line, such as "Iteration: 5 ".
+    """
 
     verbosity = DEFAULT
 

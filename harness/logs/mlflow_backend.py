@@ -20,7 +20,14 @@ _CLOSING_SECONDS = 60
 
 
 class MlflowBackend(TrackerBackend):
-    """Sends DLLogger records to an MLflow run, from a thread, so that no step waits for them."""
+    """Sends DLLogger records to an MLflow run, from a thread, so that no step waits for them.
+
+    Creating it starts the MLflow run, or reopens it for a resumed job.
+
+    Args:
+        options: Gives the experiment's name, and the output directory, which identifies the job.
+        parameters: The job's flags and settings, which become the run's parameters.
+    """
 
     title = "MLflow"
 

@@ -63,13 +63,20 @@ class Progress:
 
     @classmethod
     def show_status(cls, status: str) -> bool:
-        """Shows `status` beside the progress bar, and returns whether a bar is on the screen."""
+        """Shows the text `status`, such as the loss, beside every progress bar on the terminal.
+
+        It returns whether there is such a bar. If there is none, it prints nothing.
+        """
         for shown in cls._on_screen:
             shown._bar.update(shown._task, status=status)
         return bool(cls._on_screen)
 
     def update(self, done: int, total: int | None = None) -> None:
-        """Sets the count that is done so far, and the total if that is given."""
+        """Sets the count that is `done` so far, and the `total` if given, and shows the progress.
+
+        On a terminal it moves the bar. Elsewhere it logs a line with the time that remains, at most
+        once every 30 seconds.
+        """
         self._total = total or self._total
         if self._bar:
             self._bar.update(self._task, completed=done, total=self._total)

@@ -25,7 +25,16 @@ RESULTS_NAME = "eval_results.txt"
 
 
 class Outputs:
-    """The `Sink` of a run: its open DLLogger file, console, trackers and TensorBoard writers."""
+    """Opens and writes a run's logs: the DLLogger file, the console, TensorBoard, MLflow and W&B.
+
+    It implements `Sink`, the interface through which a model's `LogStyle` writes.
+
+    Args:
+        options: Where the logs go, and whether to use MLflow or Weights & Biases.
+        style: The model's log format, which labels the steps on the console.
+        backends: The user's additional DLLogger backends.
+        parameters: The run's flags and settings.
+    """
 
     def __init__(
         self,
@@ -61,7 +70,10 @@ class Outputs:
         self._summarise(step, points, subdirectory)
 
     def pictures(self, step: int, pictures: Sequence[bytes], subdirectory: str) -> None:
-        """Writes encoded images to TensorBoard."""
+        """Writes `pictures`, which are encoded image files, as TensorBoard summaries at `step`.
+
+        The events go into `subdirectory` of the run's TensorBoard directory.
+        """
         images = (tf.Summary.Image(encoded_image_string=picture) for picture in pictures)
         points = [tf.Summary.Value(tag=f"examples/{n}", image=x) for n, x in enumerate(images)]
         self._summarise(step, points, subdirectory)
@@ -71,7 +83,11 @@ class Outputs:
         self._add_event(subdirectory, lambda writer: writer.add_summary(summary, step))
 
     def forget_after(self, step: int) -> None:
-        """Tells TensorBoard to drop the points that an earlier attempt wrote after `step`."""
+        """Writes an event that tells TensorBoard to discard the existing points after `step`.
+
+        A run that resumes from a checkpoint at `step` repeats the later steps, whose curves would
+        otherwise overlap.
+        """
         start = tf.SessionLog(status=tf.SessionLog.START)
         self._add_event("", lambda writer: writer.add_session_log(start, step + 1))
 
@@ -100,9 +116,15 @@ class Outputs:
 
 
 class Reporter:
-    """Receives a run's events, and has the model's `LogStyle` write them.
+    """Logs the events of a training run, such as a finished step or evaluation.
 
-    Every rank calls its methods, but it writes nothing until `open`, which only rank 0 calls.
+    Any rank may call its methods, but they write nothing until `open`, which only rank 0 calls. Use
+    it as a context manager, which closes the logs.
+
+    Args:
+        style: The model's log format, which turns each event into DLLogger records.
+        options: Where the logs go.
+        backends: The user's additional DLLogger backends.
     """
 
     def __init__(
@@ -125,21 +147,32 @@ class Reporter:
             self._out.close(error)
 
     def training_started(self, step: int) -> None:
-        """Reports that training begins or resumes at `step`."""
+        """Tells TensorBoard that training begins or resumes at `step`, to discard later points."""
         if self._out:
             self._out.forget_after(step)
 
     def updated(self, update: Update) -> None:
-        """Reports one training step."""
+        """Logs one training step, whose number, losses and timing are in `update`.
+
+        The model's `LogStyle` chooses the DLLogger records. TensorBoard gets scalars only at the
+        steps that --display_loss_steps picks.
+        """
         if self._out:
             self._style.updated(self._out, update)
             if data := update.interval:
                 self._out.scalars(update.step, {"loss": data["total_loss"], **data})
 
     def timed(self, stage: str, timing: Timing, figures: Mapping[str, Any]) -> None:
-        """Writes a TIMING record, which says where the time went, to the log file only.
+        """Writes a DLLogger record of where the time went, which `harness report` reads.
 
-        Call this before `trained` or `evaluated`, whose records the originals' scripts expect last.
+        The record has the step "TIMING", and is not shown on the console. Call this before
+        `trained` or `evaluated`, since scripts that parse NVIDIA's logs expect their records to
+        come last.
+
+        Args:
+            stage: "train" or "eval".
+            timing: Gives the examples and the seconds after the warm-up.
+            figures: More fields for the record, such as latencies and the time in all-reduces.
         """
         if self._out:
             whole = {"stage": stage, "examples": timing.examples, "seconds": timing.seconds}
@@ -147,36 +180,51 @@ class Reporter:
             self._out.record("TIMING", data, dllogger.VERBOSE)
 
     def trained(self, timing: Timing, last_average_loss: float | None) -> None:
-        """Reports the throughput and the last loss at the end of training."""
+        """Logs the throughput and the last loss at the end of training.
+
+        Args:
+            timing: The examples that were trained on, and the time that they took.
+            last_average_loss: The mean loss over the last logging interval, or None if there is
+                none.
+        """
         if self._out:
             _explain("Training", timing, f"{self._style.warm_up_updates} step(s)")
             self._style.trained(self._out, timing, last_average_loss)
 
     def validated(self, step: int, metrics: Metrics) -> None:
-        """Reports the metrics of an evaluation made during training."""
+        """Logs the `metrics` of an evaluation during training, at `step`, also to TensorBoard."""
         if self._out:
             self._style.validated(self._out, step, metrics)
             self._out.scalars(step, metrics, self._style.eval_events)
 
     def pictured(self, step: int, pictures: Sequence[bytes]) -> None:
-        """Reports encoded images of an evaluation's examples to TensorBoard."""
+        """Writes `pictures`, encoded images of evaluation examples, to TensorBoard at `step`."""
         if self._out and pictures:
             self._out.pictures(step, pictures, self._style.eval_events)
 
     def evaluated_batch(self, lap: Lap) -> None:
-        """Reports the time that one batch of an evaluation took."""
+        """Passes `lap`, the size and duration of one evaluation batch, to the model's `LogStyle`.
+
+        The default style logs nothing for it.
+        """
         if self._out:
             self._style.evaluated_batch(self._out, lap)
 
     def evaluated(self, step: int, metrics: Metrics, timing: Timing) -> None:
-        """Reports the final evaluation, and writes its metrics to `eval_results.txt`."""
+        """Reports the final evaluation, and writes its metrics to `eval_results.txt`.
+
+        `step` is the global step of the evaluated weights, and `timing` gives the throughput.
+        """
         if self._out:
             self._inferred(timing)
             self._style.evaluated(self._out, step, metrics, timing)
             self._keep(self._out, step, metrics)
 
     def predicted(self, step: int, metrics: Metrics, timing: Timing) -> None:
-        """Reports a finished prediction, and writes any metrics to `eval_results.txt`."""
+        """Reports a finished prediction, and writes any metrics to `eval_results.txt`.
+
+        `step` is the global step of the weights that were used, and `timing` gives the throughput.
+        """
         if self._out:
             self._inferred(timing)
             self._style.predicted(self._out, metrics, timing)
@@ -197,12 +245,12 @@ class Reporter:
             atomic.write_text(self._options.output_dir / RESULTS_NAME, "".join(lines))
 
     def exported(self, directory: Path) -> None:
-        """Reports the directory of an exported SavedModel."""
+        """Logs the `directory` to which a SavedModel has been exported."""
         if self._out:
             self._style.exported(self._out, directory)
 
     def skipped_records(self, count: int) -> None:
-        """Reports how many corrupt input records were skipped."""
+        """Logs `count`, the number of corrupt input records that the run skipped."""
         if self._out:
             self._out.record((), {"corrupt_records": count})
 

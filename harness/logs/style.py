@@ -20,17 +20,22 @@ class Sink(Protocol):
 
     # {"attempt": N}, for records whose step a resumed run may repeat.
     attempt: Mapping[str, int]
-    # Add this to a step before dividing by the steps per epoch.
+    # Add this to a step before dividing by the steps per epoch. It is not 0 if the run was resumed
+    # with another number of steps per epoch.
     step_offset: int
 
     def describe(self, key: str, metadata: Mapping[str, Any]) -> None:
-        """Writes a DLLogger METADATA record, with the unit and format of the metric `key`."""
+        """Writes a DLLogger METADATA record: `metadata` has the unit and format of metric `key`."""
 
     def record(self, step: Step, data: Mapping[str, Any], verbosity: int = ...) -> None:
-        """Writes a DLLogger LOG record. Final results have the step `()`."""
+        """Writes a DLLogger record with the values in `data`, for a training `step`.
+
+        Final results have the step `()`. A `verbosity` of `dllogger.VERBOSE` keeps the record off
+        the console.
+        """
 
     def scalars(self, step: int, values: Metrics, subdirectory: str = ...) -> None:
-        """Writes scalar summaries for TensorBoard, in a subdirectory of the event directory."""
+        """Writes `values` as TensorBoard scalars at `step`, in `subdirectory` of its directory."""
 
     def line(self, text: str) -> None:
         """Prints a line to stdout."""
@@ -65,9 +70,11 @@ class Update:
 
 
 class LogStyle:
-    """Turns a run's events into log records. A model overrides methods to match its original.
+    """Turns a run's events, such as a finished step or evaluation, into log records.
 
-    The methods are called on rank 0 only.
+    This class writes the default format. A model subclasses it to reproduce the logs of the script
+    that the model was ported from, such as NVIDIA's. The methods are called on rank 0 only, and
+    write to their `sink` argument.
     """
 
     unit = "examples"
@@ -92,52 +99,82 @@ class LogStyle:
         }
 
     def step_label(self, step: Step) -> str:
-        """Returns the text that stands for `step` in a `DLL` line."""
+        """Returns the label of a record's `step` on the console, such as "Iteration: 5 ".
+
+        By default, a step that is not an integer, such as the `()` of final results, gets "".
+        """
         return f"Iteration: {step} " if isinstance(step, int) else ""
 
     def timing_lines(self, stage: str, timing: Timing) -> Sequence[str]:
-        """Returns the messages to print at the end of `stage`: "Training" or "Inference"."""
+        """Returns extra lines about speed, to print at the end of "Training" or "Inference".
+
+        `stage` is one of those two words, and `timing` has its examples and seconds. The default
+        returns no lines, and a model's subclass may override it.
+        """
         return ()
 
     def opened(self, sink: Sink, parameters: Mapping[str, Any]) -> None:
-        """Writes the first records of a launch: the metadata, and the run's `parameters`."""
+        """Writes the first log records when a run starts or resumes, to the log outputs `sink`.
+
+        They are each metric's unit and format, and then `parameters`: the run's flags and settings.
+        """
         for key, metadata in self.metadata().items():
             sink.describe(key, metadata)
         sink.record("PARAMETER", parameters, dllogger.VERBOSE)
 
     def updated(self, sink: Sink, update: Update) -> None:
-        """Logs one training step."""
+        """Writes the losses and throughput of the training step `update` to the log outputs `sink`.
+
+        It is called after every step that changes the weights. The default writes a record only at
+        the steps that --display_loss_steps picks.
+        """
         if update.interval:
             sink.record(update.step, {**update.interval, **sink.attempt})
 
     def trained(self, sink: Sink, timing: Timing, last_average_loss: float | None) -> None:
-        """Logs the throughput and the last loss at the end of training."""
+        """Logs the throughput and the last loss at the end of training.
+
+        Args:
+            sink: The log outputs to write to.
+            timing: The examples that were trained on, and the time that they took.
+            last_average_loss: The mean loss over the last logging interval, or None if there is
+                none.
+        """
         self._throughput(sink, "throughput_train", "Training", timing)
         if last_average_loss is not None:
             sink.record((), {"total_loss": last_average_loss})
 
     def validated(self, sink: Sink, step: int, metrics: Metrics) -> None:
-        """Logs the metrics of an evaluation made during training."""
+        """Writes the `metrics` of an evaluation during training to the log outputs `sink`.
+
+        They go into one record for the training `step`, with `eval_` before each name.
+        """
         data = {f"eval_{name}": value for name, value in sorted(metrics.items())}
         sink.record(step, {**data, **sink.attempt})
 
     def evaluated_batch(self, sink: Sink, lap: Lap) -> None:
-        """Logs the time of one batch of an evaluation. The default logs nothing."""
+        """Lets a subclass log `lap`, the size and duration of one evaluation batch, to `sink`.
+
+        It is called after each batch. The default logs nothing.
+        """
 
     def evaluated(self, sink: Sink, step: int, metrics: Metrics, timing: Timing) -> None:
-        """Logs the throughput and the metrics of the final evaluation."""
+        """Writes the throughput and `metrics` of the final evaluation to the log outputs `sink`.
+
+        `step` is the global step of the evaluated weights, and `timing` gives the throughput.
+        """
         self._throughput(sink, "throughput_val", "Inference", timing)
         for name, value in sorted({"global_step": step, **metrics}.items()):
             sink.record((), {name: value})
 
     def predicted(self, sink: Sink, metrics: Metrics, timing: Timing) -> None:
-        """Logs the throughput and any metrics of a finished prediction."""
+        """Writes a finished prediction's throughput (from `timing`) and any `metrics` to `sink`."""
         self._throughput(sink, "throughput_val", "Inference", timing)
         for name, value in metrics.items():
             sink.record((), {name: value})
 
     def exported(self, sink: Sink, directory: Path) -> None:
-        """Logs the directory of an exported SavedModel."""
+        """Writes the `directory` of an exported SavedModel to the log outputs `sink`."""
         sink.record((), {"export_dir": str(directory)})
 
     def _throughput(self, sink: Sink, key: str, stage: str, timing: Timing) -> None:

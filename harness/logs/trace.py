@@ -15,7 +15,11 @@ _KINDS_SHOWN, _NODES_SHOWN, _NAME_WIDTH = 12, 8, 90
 
 
 class Span(NamedTuple):
-    """One execution of one op in a traced step. Times are in microseconds."""
+    """One execution of one op in a profiled training step.
+
+    `node` is the op's name in the graph, and `op` is its type, such as "MatMul". `start` and
+    `length` are in microseconds.
+    """
 
     step: int
     device: str
@@ -30,7 +34,13 @@ class Span(NamedTuple):
 
 
 def read_steps(text: str | None) -> range | None:
-    """Returns the steps that a value of --profile_steps names, or None if the flag is empty."""
+    """Parses the value of --profile_steps, and returns the training steps to trace.
+
+    `text` is one step, or the first and the last, as in "10:12". An empty value gives None.
+
+    Raises:
+        InputError: If `text` is malformed, includes step 0, or names more than `MAX_STEPS` steps.
+    """
     if not text:
         return None
     given = re.fullmatch(r"\s*([0-9]{1,10})\s*(?:[:,]\s*([0-9]{1,10})\s*)?", text)
@@ -44,7 +54,10 @@ def read_steps(text: str | None) -> range | None:
 
 
 def covered(spans: Iterable[Span]) -> int:
-    """Returns the microseconds in which at least one of the ops ran, counting overlaps once."""
+    """Returns the microseconds during which at least one of the op executions in `spans` ran.
+
+    Time in which several ops ran at once counts only once.
+    """
     total = reached = 0
     for span in sorted(spans, key=lambda span: span.start):
         total += max(0, span.end - max(span.start, reached))
@@ -53,7 +66,10 @@ def covered(spans: Iterable[Span]) -> int:
 
 
 def costliest(spans: Sequence[Span]) -> list[str]:
-    """Returns the lines of two tables: the op types and the nodes that took the most time."""
+    """Returns the lines of two tables: the op types and the nodes that took the most time.
+
+    `spans` are the op executions of the profiled steps, in step order, and must not be empty.
+    """
     steps, whole = len({span.step for span in spans}), covered(spans) or 1
 
     def table(title: str, name: Callable[[Span], str], most: int) -> list[str]:
@@ -71,13 +87,26 @@ def costliest(spans: Sequence[Span]) -> list[str]:
 
 
 def slowest(spans: Sequence[Span], count: int) -> list[tuple[str, float]]:
-    """Returns the `count` nodes that ran longest, each with its share of the time that ops ran."""
+    """Returns the `count` graph nodes that ran longest in `spans`, a profile's op executions.
+
+    Each is a pair of "NAME (TYPE)" and the node's fraction of the time in which any op ran. The
+    slowest comes first.
+    """
     whole = covered(spans) or 1
     return [(name, time / whole) for name, time, _ in _longest(spans, _node_name)[:count]]
 
 
 def _longest(spans: Sequence[Span], name: Callable[[Span], str]) -> list[tuple[str, int, int]]:
-    """Groups spans by `name`, and returns each group's name, time and size, longest first."""
+    """Groups a profile's op executions, and returns the groups with the most time first.
+
+    Args:
+        spans: The op executions.
+        name: Returns the group of an execution, such as its op type.
+
+    Returns:
+        For each group: its name, the microseconds in which any of its ops ran, and the number of
+        its executions.
+    """
     groups = collections.defaultdict(list)
     for span in spans:
         groups[name(span)].append(span)
@@ -90,7 +119,11 @@ def _node_name(span: Span) -> str:
 
 
 def read(path: Path) -> list[Span]:
-    """Returns the op executions in a trace file that `write` made."""
+    """Returns the op executions in a Chrome trace file that --profile_steps wrote.
+
+    Raises:
+        InputError: If the file is unreadable, damaged, or another kind of trace.
+    """
     events = files.read_json_object(path, "the trace", MAX_BYTES).get("traceEvents")
     try:
         return [
@@ -113,7 +146,10 @@ def read(path: Path) -> list[Span]:
 
 
 def write(path: Path, spans: Sequence[Span]) -> None:
-    """Writes op executions in Chrome's trace event format, overlapping ops in separate rows."""
+    """Writes the op executions `spans` to the file `path`, in Chrome's trace event format.
+
+    Each device is shown as a process, in which ops that overlap in time get separate rows.
+    """
     devices = {name: n for n, name in enumerate(sorted({span.device for span in spans}))}
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": number, "args": {"name": name}}

@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def require_installed(package: str, flag: str) -> None:
-    """Raises `InputError` if the tracker's client `package`, which `flag` needs, is missing."""
+    """Raises an `InputError` if an experiment tracker's Python `package` is not installed.
+
+    `package` is "wandb" or "mlflow". `flag` is the flag that needs it, for the message.
+    """
     spec = importlib.util.find_spec(package)
     # A client's own folder of runs may look like a package that has no files.
     if spec is None or spec.origin is None:
@@ -28,10 +31,14 @@ def require_installed(package: str, flag: str) -> None:
 
 
 class TrackerBackend:
-    """Sends DLLogger records to one run of a tracker.
+    """The base class of DLLogger backends for an experiment tracker, such as MLflow or W&B.
 
-    A resumed job continues the same run in the tracker. If the tracker fails after it has
-    started, the backend warns and sends no more, and the job continues.
+    A resumed job continues the same run in the tracker. If the tracker fails after it has started,
+    the backend warns and sends no more, and the job continues.
+
+    Args:
+        options: Gives the job's output directory, which names the tracker's run.
+        parameters: The job's flags and settings. Its seed and that directory identify the run.
     """
 
     verbosity = dllogger.DEFAULT
@@ -40,7 +47,7 @@ class TrackerBackend:
     def __init__(self, options: LogOptions, parameters: Data) -> None:
         directory = options.output_dir.resolve()
         digest = hashlib.sha256(ascii([directory, parameters["seed"]]).encode()).hexdigest()
-        # This is the same at every launch of a job. A benchmark is a new run each time.
+        # The run's id is the same at every launch of a job. A benchmark is a new run each time.
         self._identity = digest[:16] if options.keeps_results else None
         self._name = url_map.with_urls(str(directory)).rpartition("/")[2]
         self._has_failed = False
@@ -66,7 +73,10 @@ class TrackerBackend:
                 self._finish(error)
 
     def _send(self, step: int | None, data: Data) -> None:
-        """Sends one record to the tracker. `step` is None for the final results."""
+        """Sends a log record's values, `data`, to the experiment tracker. Subclasses implement it.
+
+        `step` is the training step, or None for the final results.
+        """
         raise NotImplementedError
 
     def _finish(self, error: BaseException | None) -> None:

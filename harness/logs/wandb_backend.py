@@ -12,7 +12,14 @@ _AXIS = "global_step"
 
 
 class WandbBackend(TrackerBackend):
-    """Sends DLLogger records to a Weights & Biases run."""
+    """Sends DLLogger records to a Weights & Biases run.
+
+    Creating it starts that run, or reopens it for a resumed job.
+
+    Args:
+        options: Gives the project's name, and the output directory, which identifies the job.
+        parameters: The job's flags and settings, which become the run's config.
+    """
 
     title = "Weights & Biases"
 

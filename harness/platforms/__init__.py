@@ -10,5 +10,8 @@ PLATFORMS: tuple[type[Platform], ...] = (SageMaker,)
 
 
 def current() -> Platform:
-    """Returns the managed service that runs this process, or else a plain `Platform`."""
+    """Returns the `Platform` of the managed service, such as SageMaker, that runs this process.
+
+    On an ordinary machine it returns the base `Platform`, which adds no flags and collects nothing.
+    """
     return next(filter(None, (platform.find() for platform in PLATFORMS)), Platform())

@@ -1,4 +1,7 @@
-"""Defines `Platform`: the inputs that a managed training service provides, and its outputs."""
+"""Defines `Platform`, the interface to a managed training service such as SageMaker.
+
+A service may supply a job's flags and data, and collect its model, results and failure message.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,7 +48,7 @@ class Platform:
 
     @property
     def channels(self) -> Mapping[str, Channel]:
-        """The data inputs that the service provides, by name."""
+        """The training service's data inputs, such as "train", by name, if there are any."""
         return {}
 
     @property
@@ -54,11 +57,19 @@ class Platform:
         return None
 
     def arguments(self, given: Sequence[str]) -> Sequence[str]:
-        """Returns a training program's `given` command line, with the service's flags added."""
+        """Returns a training program's command line, with the training service's flags added.
+
+        `given` is the command line as the process got it, without the program's name. The base
+        class returns it unchanged.
+        """
         return given
 
     def fill_flags(self, flag_set: FlagSet) -> None:
-        """Sets flags that the command line left unset, such as data and output paths."""
+        """Lets the training service set flags that the user left unset, such as data paths.
+
+        It is called after the command line has been parsed, and changes the values in `flag_set` in
+        place. The base class sets none.
+        """
 
     def keep_results(self, output_dir: Path, log_path: Path) -> None:
         """Copies a run's metrics, predictions and log to where the service collects outputs.

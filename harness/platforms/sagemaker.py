@@ -94,10 +94,11 @@ class SageMaker(Platform):
         return {name: _decoded(value) for name, value in self._config("hyperparameters").items()}
 
     def arguments(self, given: Sequence[str]) -> list[str]:
-        """Returns the hyperparameters as flags, followed by the `given` flags, which override them.
+        """Returns a command line: the job's hyperparameters as flags, and then the `given` flags.
 
-        The hyperparameters are read from their file. The copy that SageMaker's toolkit adds to the
-        command line is removed.
+        `given` is the process's own command line, whose flags override the hyperparameters. The
+        hyperparameters are read from SageMaker's config file, leaving out SageMaker's own entries.
+        The copy of them that SageMaker's training toolkit appends to `given` is removed.
         """
         stated = {
             name: value
@@ -204,10 +205,11 @@ def _text(value: Any) -> str:
 
 
 def _without_the_toolkits(given: Sequence[str]) -> Sequence[str]:
-    """Returns the command line without the hyperparameters that SageMaker's toolkit appended.
+    """Returns the command line `given` without the hyperparameters that SageMaker appended to it.
 
-    The toolkit passes them through a shell, which splits some values and drops others, so they are
-    matched without spaces and quotes.
+    SageMaker's training toolkit lists those arguments in SM_USER_ARGS. It passes them through a
+    shell, which splits some values and drops others, so they are compared without spaces and
+    quotes. If `given` does not end with them, it is returned unchanged.
     """
     try:
         passed = " ".join(json.loads(os.environ.get("SM_USER_ARGS") or "[]"))
@@ -226,7 +228,17 @@ def _without_the_toolkits(given: Sequence[str]) -> Sequence[str]:
 def _connect_channels(
     channels: dict[str, Channel], flag_set: FlagSet, launch: launchers.Launch
 ) -> None:
-    """Sets each unset data flag to the path of the channel that is meant for it."""
+    """Sets each data flag that has no value to the path of the SageMaker channel meant for it.
+
+    A channel is a named input of the job, such as "train". It fills the flag that the program
+    declared for it with `FlagSet.channel`, or else the flag of the same name. A channel that no
+    flag uses causes a warning, or an `InputError` if its name looks misspelt.
+
+    Args:
+        channels: The job's channels, by name.
+        flag_set: The program's parsed flags, which are changed in place.
+        launch: Gives this process's local rank, which picks among train_0, train_1 and so on.
+    """
     flags = flag_set.values
     for stem in sorted({channel.stem for channel in channels.values()} - {SSH_CHANNEL}):
         targets = flag_set.channels.get(stem, [stem] if stem in flags else [])
@@ -244,9 +256,16 @@ def _connect_channels(
 
 
 def _refuse_misspelling(stem: str, channels: dict[str, Channel], flag_set: FlagSet) -> None:
-    """Raises an `InputError` if an unused channel's name is close to that of an unset input flag.
+    """Raises an `InputError` if a SageMaker channel that no flag uses seems to be misspelt.
 
-    Other unused channels are allowed, since the user's own code may read them.
+    That is so if its name is close to that of a channel or input flag which the program knows, and
+    which has no data yet. Other unused channels are allowed, since the user's own code may read
+    them.
+
+    Args:
+        stem: The unused channel's name, without any rank suffix such as _0.
+        channels: All of the job's channels (named data inputs), by name.
+        flag_set: The program's parsed flags.
     """
     flags, stems = flag_set.values, {channel.stem for channel in channels.values()}
     named = [name for name in flags if isinstance(flags[name].parser, InputFileParser)]
@@ -266,7 +285,17 @@ def _refuse_misspelling(stem: str, channels: dict[str, Channel], flag_set: FlagS
 
 
 def _own(channels: dict[str, Channel], stem: str, launch: launchers.Launch) -> Channel:
-    """Returns the channel that this rank reads: STEM_<local rank>, or else the shared STEM."""
+    """Returns the SageMaker channel that this rank reads: STEM_<local rank>, or else STEM.
+
+    Args:
+        channels: All of the job's channels (named data inputs), by name.
+        stem: A channel's name without a rank suffix, such as "train".
+        launch: Gives this process's local rank, and the number of ranks on its host.
+
+    Raises:
+        InputError: If there are numbered channels but not one for each rank of the host, or if
+            several ranks would share one Pipe-mode channel.
+    """
     channel = channels.get(f"{stem}_{launch.local_rank}") or channels.get(stem)
     count = sum(x.stem == stem != x.name for x in channels.values())
     is_shared_pipe = not count and channel and channel.pipe_state and launch.local_size > 1
@@ -280,7 +309,11 @@ def _own(channels: dict[str, Channel], stem: str, launch: launchers.Launch) -> C
 
 
 def _path(channel: Channel, flags: Flags, name: str) -> str:
-    """Returns the channel's directory, or its only file if the flag `name` takes a single file."""
+    """Returns the path that the flag `name`, one of `flags`, gets from a SageMaker data channel.
+
+    That is the channel's directory. But if the flag takes a single file, and the channel holds
+    exactly one and is not in Pipe mode, it is the path of that file.
+    """
     if isinstance(flags[name].parser, InputFileParser) and not channel.pipe_state:
         found = list(files.visible_files(channel.directory))
         return str(found[0] if len(found) == 1 else channel.directory)

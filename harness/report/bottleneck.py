@@ -11,7 +11,11 @@ _GOOD_SHARE_OF_PEAK = _MOST_OF_A_STEP = 0.5
 
 
 def sentence(run: Summary) -> str:
-    """Returns a sentence that names what limits this run's speed, and suggests a remedy."""
+    """Returns a sentence that names what limits a training run's speed, and suggests a remedy.
+
+    `run` holds the figures from the run's log. If they are too few, the sentence says how to get
+    more.
+    """
     if (run.other_work or 0) >= load.BUSY and run.parameters.get("device") != "gpu":
         return (
             f"The machine was busy: other programs took {run.other_work:.0%} of the job's cores. "
@@ -34,7 +38,11 @@ def sentence(run: Summary) -> str:
 
 
 def _overheads(run: Summary) -> list[tuple[float, str]]:
-    """Returns each overhead's fraction of the time, with a message that has a `{share}` field."""
+    """Returns a (fraction of training time, advice) pair for each possible bottleneck of a run.
+
+    These are waiting for input, the all-reduce, one slow rank, saving and evaluation. `run` holds
+    the figures from the run's log. Each advice has a `{share}` field, for the caller to format.
+    """
     shares, slowest = run.time_shares, run.slowest_rank
     waiting, reducing, lagging, whose = shares.input_wait or 0, shares.all_reduce or 0, 0.0, ""
     if slowest and run.ranks:
@@ -71,7 +79,10 @@ def _overheads(run: Summary) -> list[tuple[float, str]]:
 
 
 def _fewer_bytes(run: Summary) -> str:
-    """Returns the flags that would reduce this run's all-reduce traffic."""
+    """Returns a phrase that suggests flags to reduce the all-reduce traffic of a training run.
+
+    It goes after "try" in the report's advice, and depends on the flags that `run` already used.
+    """
     given = run.parameters
     is_once = given.get("allreduce_post_accumulation") or given.get("clip_after_accumulation")
     if (whole_number(given.get("num_accumulation_steps")) or 1) > 1 and not is_once:
@@ -82,7 +93,11 @@ def _fewer_bytes(run: Summary) -> str:
 
 
 def _computing(run: Summary, share: float) -> str:
-    """Returns the advice for a run whose bottleneck is computation, at `share` of the time."""
+    """Returns a sentence of advice for a training run whose bottleneck is computation.
+
+    `run` holds the figures from the run's log, and `share` is the fraction of its time spent
+    computing.
+    """
     given, reached = run.parameters, run.share_of_peak
     found = f"Computing is the bottleneck: it takes {share:.0%} of the time"
     found += f", at {reached:.0%} of the device's peak" if reached else ""

@@ -71,10 +71,10 @@ def evaluation(report: Report) -> list[Chart]:
 
 
 def thinned(curve: Curve) -> Curve:
-    """Returns a curve reduced to at most `MAX_POINTS` points, by averaging consecutive points.
+    """Returns a curve of (step, value) pairs, reduced to at most `MAX_POINTS` points for plotting.
 
-    Each average is placed at the last step of its group. A group with a NaN or an infinity gets the
-    value None, which is drawn as a gap.
+    Consecutive points are averaged, and each average is placed at the last step of its group. A
+    group with a NaN or an infinity gets the value None, which is drawn as a gap.
     """
     size = math.ceil(len(curve) / MAX_POINTS) or 1
     points = []

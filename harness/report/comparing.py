@@ -38,9 +38,15 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Change:
-    """A run's throughput compared with the baseline's, in the `stage` "training" or "evaluation".
+    """A run's throughput compared with that of the --baseline run.
 
-    `slowdown` is 1 - throughput / baseline. `is_regression` says that it exceeds --max_slowdown.
+    Attributes:
+        run: The run's name.
+        stage: "training" or "evaluation".
+        baseline: The baseline's throughput, in examples per second.
+        throughput: The run's throughput.
+        slowdown: 1 - throughput / baseline, which is negative if the run is faster.
+        is_regression: Whether `slowdown` exceeds --max_slowdown.
     """
 
     run: str
@@ -70,10 +76,12 @@ def _comparable(value: Any) -> str:
 
 
 def scaling(runs: Sequence[Summary]) -> Mapping[str, Scaling]:
-    """Returns the scaling efficiency, by run name, of each run that has a reference among `runs`.
+    """Returns how well each run's throughput scales with its number of ranks, by run name.
 
-    The reference is the same job on the fewest ranks, with the same batch size per rank (weak
-    scaling), or else with the same global batch size (strong scaling).
+    A run's efficiency is its throughput per rank, divided by that of a reference among `runs`. The
+    reference is the same job on the fewest ranks, with the same batch size per rank (weak scaling),
+    or else with the same global batch size (strong scaling). A run is left out if there is no such
+    reference on fewer ranks.
     """
     rates = {x.name: x.train.throughput / x.ranks for x in runs if x.ranks and x.train.throughput}
     timed = sorted((x for x in runs if x.name in rates), key=lambda x: x.ranks or 0)
@@ -112,7 +120,7 @@ def read_limit(text: str) -> float:
 
 
 def changes(baseline: Summary, run: Summary, limit: float) -> list[Change]:
-    """Compares a run's training and evaluation throughput with the baseline's, where both have it.
+    """Returns a run's slowdown from the baseline, in training and evaluation if both have them.
 
     Args:
         baseline: The run to compare with.

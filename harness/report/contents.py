@@ -66,7 +66,11 @@ def _baseline(place: str, others: Sequence[Path]) -> list[Path]:
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """Returns a display name for each log: the shortest suffix of its path that is unique."""
+    """Returns a display name for each run, given the `paths` of the runs' log files.
+
+    A name is the fewest trailing path components that tell the run from the others. The usual file
+    name, dllog.json, is left out. A repeated path gets the suffix " (again)".
+    """
     wholes = [Path(os.path.abspath(path)) for path in paths]
     parts = [(x.parent if x.name == dllogger.USUAL_NAME else x).parts for x in wholes]
     names: list[str] = []

@@ -35,7 +35,10 @@ def as_json(report: Report) -> str:
 
 
 def versioned_json(content: Mapping[str, Any]) -> str:
-    """Returns `content` as JSON text, with a "version" key, and null for NaN and infinity."""
+    """Returns `content` as indented JSON text, with the output format's number under "version".
+
+    NaN and infinity become null.
+    """
     return json.dumps(_finite({"version": VERSION, **content}), indent=2, allow_nan=False)
 
 

@@ -31,7 +31,10 @@ class Section(NamedTuple):
 
 
 def figure(value: float | None) -> str:
-    """Formats a number with four significant digits, or in full from 1,000 up. None gives "-"."""
+    """Formats a number with four significant digits, or from 1,000 up as an integer like "12,345".
+
+    None gives "-".
+    """
     if value is None:
         return ABSENT
     return f"{value:,.0f}" if math.isfinite(value) and 1000 <= abs(value) < 1e15 else f"{value:.4g}"
@@ -63,7 +66,9 @@ def spread(speed: Speed) -> str:
 def verdict(change: Change, limit: float) -> str:
     """Returns a sentence on how a run's speed differs from the baseline's, and if that is allowed.
 
-    `limit` is the largest allowed slowdown, as a fraction.
+    Args:
+        change: The throughputs of the run and of the baseline run, and the slowdown between them.
+        limit: The largest allowed slowdown, as a fraction, for the sentence to quote.
     """
     direction = "slower" if change.slowdown > 0 else "faster"
     return (
@@ -74,7 +79,11 @@ def verdict(change: Change, limit: float) -> str:
 
 
 def sections(report: Report) -> list[Section]:
-    """Returns the sections of the report's table, without those for which no run has a value."""
+    """Returns the report's table of figures, as titled groups of rows with a cell for each run.
+
+    The groups are "Run", "Training", "Evaluation" and so on. One in which no run has a value is
+    left out.
+    """
     columns = [dict(_cells(run, report)) for run in report.runs]
     found = []
     for title in columns[0]:
@@ -86,7 +95,10 @@ def sections(report: Report) -> list[Section]:
 
 
 def flags(report: Report) -> Section:
-    """Returns the table section that shows each run's values of the flags that differ."""
+    """Returns the part of the report's table that lists the flags whose values differ between runs.
+
+    It has a row for each such flag, with each run's value as text.
+    """
     rows = {
         plain(name): [_flag(run.parameters, name) for run in report.runs]
         for name in report.differing_flags

@@ -33,7 +33,11 @@ _MAX_STEP = 2**53
 
 
 class Point(NamedTuple):
-    """The values that were logged for one training step. A value that was not logged is None."""
+    """The values that were logged for one training step. A value that was not logged is None.
+
+    `rate` is the throughput in examples per second, and `input_wait` is the seconds per step spent
+    waiting for data.
+    """
 
     step: int
     loss: float | None
@@ -54,13 +58,13 @@ class Scores(NamedTuple):
 
 @dataclass
 class Stage:
-    """The speed measurements that one attempt logged for its training, or its last evaluation.
+    """The speed measurements that one launch of a run logged for training, or its last evaluation.
 
     Attributes:
         closing_rate: The overall throughput that was logged at the end, if any.
         warm_rates: Logged throughputs that already exclude the warm-up.
         latency_ms: Logged latencies by statistic, such as "mean" and "p90".
-        timing: The data of the TIMING record, if any.
+        timing: The data of the log's TIMING record, if any, which says where the time went.
     """
 
     closing_rate: float | None = None
@@ -83,27 +87,28 @@ class Attempt:
 
     @property
     def first_step(self) -> int | None:
-        """The global step that this attempt started from, or None if the log does not show it."""
+        """The global step at which this launch of the run began, or None if that is not logged."""
         stated = whole_number(self.parameters.get("start_step"))
         return self.points[0].step - 1 if stated is None and self.points else stated
 
     @property
     def trains(self) -> bool:
-        """Whether this attempt trained or was asked to train, as opposed to only evaluating."""
+        """Whether this launch of the run trained or was asked to, as opposed to only evaluating."""
         has_trained = self.points or self.train != Stage()
         return bool(self.parameters.get("do_train") or has_trained)
 
     @property
     def times_training(self) -> bool:
-        """Whether this attempt was a training benchmark, run only to measure speed."""
+        """Whether this launch of the run was a training benchmark, made only to measure speed."""
         is_ours = self.parameters.get("benchmark") and self.parameters.get("do_train")
         return bool(is_ours or self.parameters.get("mode") == "training_benchmark")
 
 
 class History:
-    """The training curve and evaluation results of one run, joined over all its attempts.
+    """The training curve and evaluation results of one run, read from its DLLogger records.
 
-    If a resumed attempt repeats a step, its record replaces the earlier one.
+    A run that was resumed has several attempts (launches), which are joined. If a later attempt
+    repeats a step, its record replaces the earlier one.
 
     Args:
         path: The log file, for messages and for finding profiler traces beside it.
@@ -212,7 +217,7 @@ class History:
     def _closing(self, data: Mapping[str, Any]) -> None:
         attempt = self.attempts[-1]
         if not data.keys().isdisjoint((*_TRAIN_RATES, "Total processed steps")):
-            # The originals write 0 or -1 when they timed nothing.
+            # NVIDIA's scripts write 0 or -1 when they timed nothing.
             if rate := positive(_first(data, _TRAIN_RATES)):
                 attempt.train.closing_rate = rate
                 # The log has one throughput for each round of training, and none for single steps.
@@ -238,7 +243,12 @@ class History:
         self._closing_scores.update(values)
 
     def _end_scores(self) -> None:
-        """Stores the metrics collected from the latest summary records as one evaluation."""
+        """Appends the pending evaluation metrics to `scores` as one evaluation, and clears them.
+
+        A final evaluation may log each metric in a record of its own, so the metrics are collected
+        until that evaluation is over. They are merged with the last entry of `scores` if it has the
+        same step. If none are pending, nothing happens.
+        """
         values, self._closing_scores = self._closing_scores, {}
         step, attempt = whole_number(values.pop("global_step", None)), self.attempts[-1]
         if not values:
@@ -251,7 +261,11 @@ class History:
 
     @staticmethod
     def _last_step(attempt: Attempt) -> int | None:
-        """Returns the step at which an attempt ended, which may be after its last logged step."""
+        """Returns the global step at which `attempt`, one launch of a run, ended, if it is known.
+
+        That may be after the last step whose loss was logged. For a launch that only evaluated, it
+        is the step that it started from.
+        """
         if not attempt.trains:
             return attempt.first_step
         stated = whole_number(attempt.train.timing.get("step"))
@@ -259,16 +273,21 @@ class History:
 
 
 def _weight_decay(data: Mapping[str, Any]) -> float | None:
-    """Returns the weight decay part of a record's loss, or None if the record does not show it."""
+    """Returns the part of a training step's loss that is weight decay, or None if it is unknown.
+
+    `data` holds the values of one log record. The result is its L2 loss, or else its total loss
+    minus its cross entropy.
+    """
     whole, bare = finite(data.get("total_loss")), finite(data.get("cross_entropy"))
     stated = finite(_first(data, _WEIGHT_DECAYS))
     return whole - bare if stated is None and whole is not None and bare is not None else stated
 
 
 def _scores(data: Mapping[str, Any]) -> dict[str, float]:
-    """Returns a record's evaluation metrics, with any `eval_` prefix removed from their names.
+    """Returns the evaluation metrics among a log record's values, without any `eval_` prefix.
 
-    Periodic evaluations log that prefix and the final one does not, and both belong on one curve.
+    Every number in `data` counts, except throughputs, latencies and counters such as the step.
+    Periodic evaluations log the prefix and the final one does not, and both belong on one curve.
     """
     return {
         re.sub("^(eval_)+", "", key): score

@@ -21,10 +21,13 @@ _WHAT = "the log"
 
 
 def find(place: str) -> list[Path]:
-    """Returns the DLLogger files that a path stands for.
+    """Returns the DLLogger files that `place`, the path of a log or of a run's directory, names.
 
     A file stands for itself. A directory stands for its `dllog.json`, or else for every `*.json`
     file in it that is a DLLogger file.
+
+    Raises:
+        InputError: If `place` is a URL, or a directory without such a file.
     """
     path = Path(place).expanduser()
     if "://" in place:

@@ -95,10 +95,10 @@ class Summary:
 
 
 def summarise(name: str, history: History) -> Summary:
-    """Computes the figures of the run in `history`, which the report will call `name`.
+    """Computes a run's throughput, time breakdown and last results from its parsed log, `history`.
 
-    Speed and flags come from the last attempt that timed any training, since settings may have
-    changed between attempts.
+    `name` is what the report calls the run. If the run was launched several times, speed and flags
+    come from the last launch that timed any training, since settings may have changed in between.
     """
     trained = [attempt for attempt in history.attempts if attempt.trains]
     attempt = next((x for x in reversed(trained) if _training_speed(x).throughput), None)
@@ -137,9 +137,11 @@ def summarise(name: str, history: History) -> Summary:
 
 
 def _slowest_ops(history: History) -> dict[str, float]:
-    """Returns the slowest ops in the run's newest profiler trace, with their fractions of the time.
+    """Returns the five slowest ops in a run's newest profiler trace, with their fractions of time.
 
-    Returns none unless the log shows --profile_steps, since the directory may hold old traces.
+    `history` is the run's parsed log. The trace is read from the log's directory, or else from the
+    run's output directory. The dict is empty if there is no readable trace, or if the log does not
+    show --profile_steps, since the directory may hold traces of an older run.
     """
     asking = [x.parameters for x in history.attempts if x.parameters.get("profile_steps")]
     folders = [history.path.parent, *(Path(str(x.get("output_dir"))) for x in asking[-1:])]
@@ -158,7 +160,11 @@ def _global_batch(attempt: Attempt) -> int | None:
 
 
 def _warm_intervals(attempt: Attempt) -> list[tuple[int, float, Point]]:
-    """Returns (number of steps covered, throughput, record) for each record after the warm-up."""
+    """Returns the intervals between a training log's throughput records, after the warm-up steps.
+
+    `attempt` holds the records of one launch of a run. Each interval is a tuple of its number of
+    steps, its throughput, and the record at its end.
+    """
     timed = [point for point in attempt.points if point.rate]
     warm_up = whole_number(attempt.train.timing.get("warm_up_updates"))
     warm_up = LogStyle.warm_up_updates if warm_up is None else warm_up
@@ -231,7 +237,11 @@ def _durations(values: Any) -> list[float]:
 
 
 def _logged_input_wait(attempt: Attempt) -> float | None:
-    """Returns the fraction of time spent waiting for input, for a log with no TIMING record."""
+    """Returns the fraction of training time spent waiting for input, or None if it is unknown.
+
+    It is computed from the step records of `attempt`, one launch of a run, after the warm-up. It is
+    the fallback for a log that has no TIMING record to say where the time went.
+    """
     intervals, batch = _warm_intervals(attempt), _global_batch(attempt)
     waits = _durations([point.input_wait for _, _, point in intervals])
     if not (batch and waits):

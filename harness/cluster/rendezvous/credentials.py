@@ -41,7 +41,12 @@ class Credentials:
         self.own = Proof(process, self._signature(process), credential)
 
     def accepts(self, proof: Proof) -> bool:
-        """Returns whether `proof` has this job's signature and, with MUNGE, is this user's."""
+        """Returns whether the process that sent `proof` to the rendezvous server is of this job.
+
+        The proof must be signed with this job's name and secret. If this process has a credential
+        from MUNGE, Slurm's authentication service, then the proof must also have one, from the same
+        Unix user.
+        """
         if not hmac.compare_digest(self._signature(proof.process), proof.signature):
             return False
         if not self.own.munge:
@@ -55,7 +60,15 @@ class Credentials:
 
 
 def _munge(program: str, text: str, *options: str) -> str:
-    """Pipes `text` through munge or unmunge. Returns "" if that fails or is not installed."""
+    """Runs a command of MUNGE, Slurm's authentication service, and returns its standard output.
+
+    It returns "" if the command fails or is not installed.
+
+    Args:
+        program: "munge" to create a credential, or "unmunge" to verify and decode one.
+        text: The command's standard input.
+        options: The command's arguments.
+    """
     try:
         done = subprocess.run([program, *options], input=text, capture_output=True, text=True)
     except OSError:

@@ -73,9 +73,17 @@ def prepare_gloo(launch: Launch, timeout: float) -> Launch:
 
 
 def _serve(meeting: Meeting, launch: Launch, credentials: Credentials) -> str:
-    """Starts the rendezvous server in this rank, and returns the address to reach it from here.
+    """Starts the rendezvous server in a thread, and returns the IP address to reach it from here.
 
     The server listens only on the address that the ranks use, where that is known.
+
+    Args:
+        meeting: The host name and port at which the ranks expect the server.
+        launch: Gives the number of ranks, and whether some may be on other hosts.
+        credentials: Checks that a registering process belongs to the job.
+
+    Raises:
+        HarnessError: If the server cannot listen on the port.
     """
     address = _LOOPBACK
     if launch.spans_hosts:
@@ -96,10 +104,20 @@ def _serve(meeting: Meeting, launch: Launch, credentials: Credentials) -> str:
 
 
 def _register(asked: Registration, host: str, port: int, timeout: float) -> tuple[Layout, str, str]:
-    """Posts this rank's registration to the server repeatedly, until all ranks have registered.
+    """Posts this rank's registration to the rendezvous server, until all ranks have registered.
+
+    Args:
+        asked: The registration: this process's rank, job size, host name and proof of membership.
+        host: The server's host name or IP address.
+        port: The server's port.
+        timeout: The seconds to keep trying.
 
     Returns:
-        The job's layout, this rank's IP address on the connection, and the server's IP address.
+        The server's reply, which says which host each rank is on; this rank's IP address on the
+        connection; and the server's IP address.
+
+    Raises:
+        HarnessError: If the server refuses this rank, or the timeout passes.
     """
     deadline = time.monotonic() + timeout
     while True:

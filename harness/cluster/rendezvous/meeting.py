@@ -28,7 +28,12 @@ class Meeting:
 def find(launch: Launch, environ: Mapping[str, str] = os.environ) -> Meeting | None:
     """Returns the rendezvous address for ranks launched by srun, torchrun, Kubernetes or TF_CONFIG.
 
-    Returns None under horovodrun or MPI, where Horovod connects the ranks by itself.
+    Returns None without a launcher, and under horovodrun or MPI, where Horovod connects the ranks
+    by itself.
+
+    Args:
+        launch: Says which launcher started this process, and with what rank.
+        environ: The environment variables that the launcher set.
 
     Raises:
         InputError: If the launcher's variables do not give a valid host and port.

@@ -27,7 +27,11 @@ _ABSENT_SECONDS = 5
 
 
 class Registration(NamedTuple):
-    """A process's request to the rendezvous server to join the job as a given rank."""
+    """A process's request to the rendezvous server to join the job as a given rank.
+
+    `size` is the number of ranks that the process expects the job to have. `hostname` tells the
+    server which ranks share a host, and `proof` shows that the process belongs to the job.
+    """
 
     rank: int
     size: int
@@ -36,7 +40,10 @@ class Registration(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The rendezvous server's reply once all ranks have registered: which host each rank is on."""
+    """The rendezvous server's reply once all ranks have registered: which host each rank is on.
+
+    `token` is the secret that Gloo must put in each request to the server's key-value store.
+    """
 
     token: str
     # For each rank, the number of its host.
@@ -46,7 +53,11 @@ class Layout(NamedTuple):
 
 
 class _Member(NamedTuple):
-    """A registered rank, and the time at which it last posted its registration."""
+    """A rank that has registered with the rendezvous server, as the server remembers it.
+
+    `process` is the random id of the process that holds the rank. `seen_at` is the
+    `time.monotonic()` of its latest registration, by which the server notices that it has exited.
+    """
 
     process: str
     # The host's name and IP address. The address is "" for the server's own host.
@@ -158,7 +169,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         """Logs nothing. The base class would print each request to standard error."""
 
     def _has_token(self) -> bool:
-        """Returns whether the request's path begins with the job's token. Replies 403 if not."""
+        """Returns whether the request's path begins with the job's secret token.
+
+        Only registered ranks know the token, which guards the key-value store. If it is missing,
+        this method also sends the reply 403 Forbidden.
+        """
         expected = f"/{self.server.token}".encode()
         if not (is_right := hmac.compare_digest(self.path.encode()[: len(expected)], expected)):
             self._answer(HTTPStatus.FORBIDDEN)
