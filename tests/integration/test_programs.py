@@ -68,7 +68,9 @@ def test_the_spine_knows_no_model():
         if "contrib" not in p.parts
         and p != ROOT / "harness/legacy/catalogue.py"
         # sentence-transformers has a sentence_bert_config.json, whatever the model.
-        and re.search("(?i)(?<!sentence_)bert|masked_lm|resnet|convnet|mnist", code_of(p))
+        and re.search(
+            "(?i)(?<!sentence_)bert|masked_lm|resnet|convnet|mnist|\\bssd|mask_rcnn", code_of(p)
+        )
     ]
 
 

@@ -53,11 +53,19 @@ def released_jobs(request, tmp_path_factory):
     return jobs
 
 
+def places_in_the_data(job):
+    """The positions at step 3, without a cursor's layouts, which resuming migrates."""
+    return {
+        key: saved if isinstance(saved[0], int) else [cursor[:3] + cursor[4:8] for cursor in saved]
+        for key, saved in job.out.json("model.ckpt-3.json")["positions"].items()
+    }
+
+
 @pytest.mark.parametrize("kind", JOBS, ids=lambda kind: kind.program)
 def test_a_released_run_resumes_freezes_and_reports(kind, released_jobs):
     job = released_jobs[kind]
     before, stored_name = job.out.tensors(3), job.out.json()["model"]
-    positions = job.out.json("model.ckpt-3.json")["positions"]
+    positions = places_in_the_data(job)
     for path in job.out.path.glob("model.ckpt-3.*"):
         path.unlink()
 
@@ -67,7 +75,7 @@ def test_a_released_run_resumes_freezes_and_reports(kind, released_jobs):
 
     job.run("--run_steps=1", "--save_checkpoints_steps=1", *JOBS[kind]).says("(step 2)")
     after = job.out.tensors(3)
-    assert job.out.json("model.ckpt-3.json")["positions"] == positions
+    assert places_in_the_data(job) == positions
     assert after.keys() == before.keys()
     for name, value in before.items():
         np.testing.assert_allclose(after[name], value, rtol=1e-3, atol=1e-4, err_msg=name)
@@ -79,14 +87,16 @@ def test_a_released_run_resumes_freezes_and_reports(kind, released_jobs):
     assert run["last_step"] == 3
 
 
-def test_a_plain_model_fns_run_resumes_with_its_input_to_the_same_bits(tmp_path):
+def test_a_plain_model_fns_run_resumes_at_its_place_in_the_input(tmp_path):
     tree, job = check_out(RELEASES[1], tmp_path / "release"), PlainJob(tmp_path)
     flags = ("--train_steps=6", "--save_checkpoints_steps=3")
     runs = [("train", job.flags(*flags, out="straight"))]
     Command(sys.executable, "-c", TRAIN_ALL, json.dumps(runs), cwd=tree).result().ok()
     job.copy_run("straight", "out", last_step=3)
     job.run(*flags).says("(step 3)")
-    assert job.out.bits() == job.output("straight").bits()
+    # The release rounds differently. Other batches would move the weights by about 0.01 a step.
+    for name, value in job.output("straight").tensors(6).items():
+        np.testing.assert_allclose(job.out.tensors(6)[name], value, atol=1e-5, err_msg=name)
 
 
 def test_a_run_that_used_keras_3_resumes_with_its_upgrade_step(tmp_path):
