@@ -73,8 +73,9 @@ def compare(
         batches: The inputs, each a mapping from input name to array.
         scores: The name of the output with class scores, to measure top-class agreement.
         align: Makes the outputs comparable first, for example by pairing up detections.
-        is_exact: Whether the models should agree up to rounding. If so, integer and string outputs
-            are checked as well as float ones.
+        is_exact: Whether the models should agree up to rounding. If so, an integer or string output
+            counts as well as the float ones, once over a tenth of its elements (and more than one)
+            differ.
         is_batched: Whether dimension 0 of the inputs is the batch.
     """
     sums: dict[str, NDArray[Any]] = {}
@@ -111,9 +112,11 @@ def compare(
 
 
 def _gaps(reference: NDArray[Any], result: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Returns the elementwise absolute differences, and the absolute values of `reference`.
+    """Returns `abs(result - reference)` and `abs(reference)`, elementwise, for two model outputs.
 
-    For integers and strings, the difference is 1 where they differ and every value counts as 1.
+    For integers and strings, the difference is 1 where they differ and every value counts as 1. A
+    NaN or a mismatch of shapes gives an infinite difference. Two huge or infinite values of the
+    same sign count as equal.
     """
     if reference.shape != result.shape:
         return np.array(np.inf), np.array(1.0)
@@ -133,8 +136,9 @@ def _gaps(reference: NDArray[Any], result: NDArray[Any]) -> tuple[NDArray[Any], 
 def in_batches_of(size: int | None, run: Runner) -> Runner:
     """Wraps a model with the fixed batch size `size` so that it accepts any number of examples.
 
-    The examples are split into batches, and the last batch is padded with repeated examples. If
-    `size` is None, returns `run` unchanged.
+    `run` runs the model on one batch. The returned function splits its examples into batches, pads
+    the last with repeated examples, and joins the outputs without that padding. If `size` is None,
+    returns `run` unchanged.
     """
     if size is None:
         return run

@@ -91,7 +91,9 @@ def report(output: Path, content: dict[str, Any], gain: str | None, compared_wit
 def warn_of_little_gain(
     content: dict[str, Any], float_bytes: int, options: ExportOptions, symmetric: bool
 ) -> None:
-    """Warns if quantizing barely shrank the file, or made it slower in ONNX Runtime.
+    """Logs a warning if quantizing barely shrank the file, or will make it slow in ONNX Runtime.
+
+    The second warning is for symmetric int8 in an ONNX file, unless --runtime=tensorrt was given.
 
     Args:
         content: The export's manifest.

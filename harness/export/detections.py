@@ -68,14 +68,28 @@ def align(
 
 
 def _table(outputs: Mapping[str, Any], row: int) -> Any:
-    """Returns a row for each detection in one image: class, score, and box and mask times score."""
+    """Returns a matrix of the detections in image number `row` of a detector's batch of outputs.
+
+    Each valid detection has a row: its class, its score, its box times the score, and, if there are
+    masks, its mask's mean times the score.
+    """
     boxes, scores, classes, count = (np.asarray(outputs[name][row]) for name in OUTPUTS)
     rest = [boxes, outputs[MASKS][row].mean((1, 2))[:, None]] if MASKS in outputs else [boxes]
     return np.column_stack([classes, scores, np.hstack(rest) * scores[:, None]])[: int(count)]
 
 
 def _partners(table: Any, others: Any, is_exact: bool) -> Any:
-    """Returns, for each row of `table`, the closest row of `others` with that class, or zeros."""
+    """Returns, for each detection in `table`, the closest one of the same class in `others`.
+
+    The results lack the class column, and are zeros where `others` has no detection of that class.
+
+    Args:
+        table: One run's detections in an image, each a row of class, score and score-weighted box.
+        others: The other run's detections in that image.
+        is_exact: Whether the runs should agree up to rounding. If so, detections with tied scores,
+            and the worst 1 in 20 of all, are returned as their own partners, so that they show no
+            difference.
+    """
     own = table[:, 1:]
     if not (len(table) and len(others)):
         return np.zeros_like(own)

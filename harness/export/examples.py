@@ -27,7 +27,9 @@ _HELD_OUT_SHARE = 5
 def read(options: ExportOptions, source: ExportSource) -> tuple[list[Arrays], list[Arrays]]:
     """Returns the examples to calibrate on, and the held-out examples to measure the error on.
 
-    Without --validation_files, a fifth of the examples from --calibration_files are held out.
+    `options` names the files, and `source` is the model whose inputs they are read for. Each
+    example is a batch of one. Without --validation_files, a fifth of the examples from
+    --calibration_files are held out. A list is empty if no flag gives examples for it.
     """
     held_out, most = [], options.calibration_examples
     if options.validation_files:
@@ -52,7 +54,16 @@ def read(options: ExportOptions, source: ExportSource) -> tuple[list[Arrays], li
 def _read(
     source: ExportSource, flag: str, place: str, most: int, held_out: bool = False
 ) -> list[Arrays]:
-    """Returns up to `most` distinct examples, sampled from all over the files at `place`."""
+    """Returns up to `most` distinct examples, sampled from all over the files at `place`.
+
+    Args:
+        source: The model whose inputs to read. Each example is returned as a batch of one.
+        flag: The flag that gave `place`, for error messages.
+        place: A file of input values, or for a built-in model, its images or record files.
+        most: The largest number of examples to return.
+        held_out: Whether to read the validation records of a data set, and not its training
+            records.
+    """
     serving = source.serving
     if serving is None or Path(place).suffix in input_files.ARRAY_SUFFIXES:
         rows = input_files.examples(source.inputs, place, flag)
@@ -68,12 +79,15 @@ def _read(
 
 
 def _spread(count: int) -> list[int]:
-    """Returns the numbers below `count` in a fixed pseudo-random order."""
+    """Returns the numbers below `count` in a fixed pseudo-random order.
+
+    Taking the first few of them gives a repeatable sample from all over a list of `count` examples.
+    """
     return [int(place) for place in np.argsort(shuffle.hash_of(np.arange(count)))]
 
 
 def each_record(wanted: Input, convert: ToInputs, most: int | None = None) -> Iterator[Arrays]:
-    """Yields a model's inputs for each record, after the model's evaluation preprocessing.
+    """Yields a model's inputs for each record, as a batch of one, preprocessed as for evaluation.
 
     Args:
         wanted: Describes the record files and how to decode them.

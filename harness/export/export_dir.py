@@ -1,4 +1,4 @@
-"""Writes Estimator's export directory of numbered SavedModels, checking each one first."""
+"""Writes SavedModels into numbered subdirectories, as Estimator's `export_saved_model` does."""
 
 import dataclasses
 import logging
@@ -34,6 +34,8 @@ def export(
             replaced.
         checkpoint: The weights to export.
         write: The job's own `write_saved_model(checkpoint_prefix, directory)`, if it has one.
+            Without it, the SavedModel is built here, and appears only if its outputs match the
+            checkpoint's.
     """
     loading.refuse_unusable_path(wanted.directory, wanted.flag)
     files.make_directory(wanted.directory, wanted.flag)
@@ -59,6 +61,8 @@ def export(
 def rehearse(serving: Serving) -> None:
     """Runs the inference graph with random weights, to find export problems before training.
 
+    `serving` describes the graph and its sample input. Nothing is written.
+
     Raises:
         NoInferenceGraph: The graph fails on its sample input.
     """
@@ -72,7 +76,11 @@ def rehearse(serving: Serving) -> None:
 
 
 def holding(wanted: Export, checkpoint: Checkpoint) -> Path | None:
-    """Returns the latest SavedModel's path if it has this checkpoint's weights, or else None."""
+    """Returns the latest SavedModel's path if it has this checkpoint's weights, or else None.
+
+    It lets a finished run skip exporting the same checkpoint again. `wanted` gives the directory of
+    numbered SavedModels, and may name the version to check in place of the latest.
+    """
     path = wanted.directory / str(wanted.version or max(_versions(wanted.directory), default=0))
     try:
         ours = tf.train.NewCheckpointReader(str(checkpoint.prefix))
@@ -88,7 +96,9 @@ def holding(wanted: Export, checkpoint: Checkpoint) -> Path | None:
 def _add_extras(checkpoint: Checkpoint, folder: Path) -> None:
     """Copies the run's labels, vocabulary and manifest into the SavedModel's `assets.extra`.
 
-    A server receives only the SavedModel directory, so these files must be inside it.
+    `folder` is that directory, which this creates. The files are those stored with `checkpoint`,
+    and the manifest is copied without its flags. A server receives only the SavedModel directory,
+    so these files must be inside it.
     """
     folder.mkdir()
     for name, content in assets.read_all(checkpoint.prefix.parent).items():
@@ -119,7 +129,11 @@ def _write(serving: Serving, checkpoint: Checkpoint, directory: Path, flag: str)
 
 
 def _accepted_sample(serving: Serving, model: inference.Restored, batch: int) -> Arrays:
-    """Returns a sample batch that the model runs on, shortening its variable axes if necessary."""
+    """Returns a sample batch that the model runs on, shortening its variable axes if necessary.
+
+    `serving` makes the sample of `batch` examples, and `model` is its graph in a session. If the
+    model fails at every length, the error for the full-length sample is raised.
+    """
     whole = serving.sample(batch, np.random.default_rng(batch))
 
     def shortened(size: int) -> Arrays:

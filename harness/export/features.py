@@ -32,7 +32,10 @@ class Feature(NamedTuple):
 
 
 def serialize(values: Iterable[tuple[Feature, Any]]) -> bytes:
-    """Returns a serialized `tf.train.Example` of (feature, value) pairs, without list padding."""
+    """Returns a serialized `tf.train.Example` that holds the given (`Feature`, array) pairs.
+
+    Padding values are removed from variable-length features.
+    """
     by_type: dict[str, dict[str, Any]] = {kind: {} for kind in ("int64", "float32", "string")}
     for feature, value in values:
         padding = (b"", feature.padding) if feature.shape is None else ()

@@ -73,10 +73,15 @@ def freeze(options: ExportOptions, recognise: model.Recogniser, models: Models) 
 def _load(
     options: ExportOptions, recognise: model.Recogniser, models: Models
 ) -> AbstractContextManager[ExportSource]:
-    """Opens --checkpoint as an `ExportSource`.
+    """Returns a context manager that loads --checkpoint, and yields it as an `ExportSource`.
 
     A built-in model is rebuilt from its code, unless the user names output nodes. Anything else is
     read from its stored graph.
+
+    Args:
+        options: The checked flags.
+        recognise: Identifies the built-in model that a checkpoint belongs to.
+        models: Looks up a built-in model by the name in an earlier export's manifest.
     """
     name, subgraph = options.checkpoint, options.subgraph
     is_whole_graph = name and is_graph_def(name) and not (subgraph.inputs or subgraph.outputs)
@@ -101,11 +106,20 @@ def _opened(
     path: Path,
     sample: Arrays,
 ) -> Iterator[Runner]:
-    """Opens the export at `path` in its runtime, and yields a function to compare it with.
+    """Opens a newly written export in its runtime, and yields a function that runs one batch.
 
-    If the graph has random ops, its outputs cannot be compared. The export is then only run once on
-    `sample`, and `deterministic`, a copy with constant noise, is written to a temporary file and
-    opened in its place.
+    If the graph has random ops, its outputs cannot be compared with the original model's. The
+    export is then only run once, and `deterministic` is written to a temporary file and opened in
+    its place.
+
+    Args:
+        name: The export's format, such as "onnx".
+        written: What the export was written from. Its graph's weights are cleared, to free memory.
+        deterministic: A copy of that graph with fixed values for its random ops, or the same object
+            if it has none.
+        signature: The names of the inputs and outputs.
+        path: The export.
+        sample: A batch of inputs, for the single run of an export that has random ops.
     """
     with tempfile.TemporaryDirectory() as scratch:
         if deterministic is not written.graph:
@@ -119,13 +133,21 @@ def _opened(
 
 
 def _assets(source: ExportSource, options: ExportOptions) -> dict[str, bytes]:
-    """Returns the files to write beside the export, such as class names and a vocabulary."""
+    """Returns the files to write beside the export, such as class names and a vocabulary.
+
+    The result maps file names to contents. They are those that came with the model `source`, except
+    that --labels_file replaces its class names.
+    """
     names = labels.read(options.labels_file) if options.labels_file else ()
     return {**source.assets, **labels.as_asset(names)}
 
 
 def _mode(options: ExportOptions, source: ExportSource) -> Mode:
-    """Returns the quantization mode that follows from the flags and the graph."""
+    """Returns how the export will be quantized, such as "float32" or "int8_weights".
+
+    The flags in `options` decide, unless the graph of `source` has quantization ops from training.
+    Then it is "int8_trained", and --calibration_files or --float16_weights raises `InputError`.
+    """
     if quantizers.has_quantizers(source.graph):
         if options.calibration_files or options.float16_weights:
             flag = "--float16_weights" if options.float16_weights else "--calibration_files"
@@ -145,7 +167,14 @@ def _mode(options: ExportOptions, source: ExportSource) -> Mode:
 def _calibrate(
     source: ExportSource, batches: Sequence[Arrays], format_: Format, symmetric: bool
 ) -> dict[str, calibration.Range]:
-    """Returns the range of each activation to quantize, or nothing if there are no `batches`."""
+    """Runs the model on real examples, and returns the int8 range of each activation, by name.
+
+    Args:
+        source: The model to export.
+        batches: The examples, each a batch of one. If there are none, the result is empty.
+        format_: The export's format, which decides whether the outputs of matmuls are quantized.
+        symmetric: Whether the quantizers will be symmetric around zero.
+    """
     if not batches:
         return {}
     log.info("Calibrating on %d examples.", len(batches))
@@ -155,7 +184,12 @@ def _calibrate(
 
 
 def _fix_batch(source: ExportSource, options: ExportOptions) -> int | None:
-    """Sets the batch size of the graph's inputs, and returns it. None means any batch size."""
+    """Fixes the batch size of the inputs of `source.graph`, in place, and returns that size.
+
+    The size is --batch_size, or else the model's default, or else the only size that the graph runs
+    at. If there is none, the graph is left to accept any, and the result is None. Raises
+    `InputError` if the graph cannot have the requested size.
+    """
     if options.batch_size and not source.is_batched:
         raise InputError(
             "--batch_size cannot be used, because the graph's inputs have no batch dimension. "

@@ -1,4 +1,4 @@
-"""Builds a model's inference graph and restores its weights, as the reference for exports."""
+"""Builds a model's inference graph and restores its weights, to export it or check an export."""
 
 import contextlib
 from collections.abc import Iterator
@@ -36,8 +36,8 @@ class Restored:
 def build(serving: Serving) -> tuple[list[Tensor], list[Tensor]]:
     """Builds a model's inference graph in the default graph.
 
-    Returns the input placeholders and the output tensors. Each op has the name that `serving` gives
-    it.
+    `serving` is the model's description of that graph. Returns the input placeholders and the
+    output tensors, whose ops have the names that `serving` gives them.
     """
     sample = serving.sample(1, np.random.default_rng(0))
     inputs = {}
@@ -61,12 +61,19 @@ def set_init_op(op: Any) -> None:
 
 
 def init_op() -> Any:
-    """Returns the op that `set_init_op` registered for the default graph, or None."""
+    """Returns the op to run after the default graph's variables are restored, or None.
+
+    It is the op that the model registered with `set_init_op`.
+    """
     return next(iter(tf.get_collection(_INIT_OP)), None)
 
 
 def signature(serving: Serving, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
-    """Returns the predict SignatureDef of these tensors, under the model's signature keys."""
+    """Returns the predict SignatureDef of these tensors, under the model's signature keys.
+
+    `serving.signature_keys` maps op names to keys. A tensor that is not listed there has its op's
+    name as its key.
+    """
 
     def keyed(tensors: list[Tensor]) -> dict[str, Tensor]:
         return {serving.signature_keys.get(x.op.name, x.op.name): x for x in tensors}

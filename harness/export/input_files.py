@@ -42,12 +42,13 @@ class Inputs:
 
     @property
     def takes_text(self) -> bool:
-        """Whether the graph's only input is a plain string."""
+        """Whether the graph's only input takes text: strings that are not `tf.train.Example`s."""
         return [dtype for dtype, _ in self.specs.values()] == ["string"] and not self.features
 
     def read(self, operand: str, flag: str) -> Iterator[Arrays]:
-        """Yields input batches from a file: one for an .npy or .npz file, and otherwise one per
-        row.
+        """Returns an iterator over the input batches in a file, each as arrays by input name.
+
+        An .npy or .npz file is one batch. In other files, each row or record is a batch of one.
 
         Args:
             operand: The file's path. Its suffix selects the format.
@@ -76,7 +77,11 @@ class Inputs:
         return (self.batch_of(row, f"{flag}: {path}, line {number}") for number, row in rows)
 
     def batch_of(self, row: Mapping[str, Any], where: str) -> Arrays:
-        """Converts one row of named values to a batch of one. `where` names the row in errors."""
+        """Converts one row of a file to a batch of one example, as arrays by input name.
+
+        `row` maps input names, signature keys or feature names to values. A missing or invalid
+        value raises `InputError`, whose message starts with `where`, such as the file and the line.
+        """
         batch, known = {}, {feature.name: feature for feature in self.features}
         for name, (dtype, shape) in self.specs.items():
             key = self.keys.get(name, name)
@@ -92,7 +97,12 @@ class Inputs:
         return batch
 
     def _cells(self, table: tables.Table) -> Iterator[tuple[int, Mapping[str, Any]]]:
-        """Yields the line number and the named values of each row of a table."""
+        """Yields the line number and the named values of each row of a table.
+
+        `table` is a file such as a CSV, whose columns are matched by name to the graph's inputs or
+        features. If none matches, a graph with a single input gets the whole row, and any other
+        raises an error.
+        """
         names = [*(self.keys.get(name, name) for name in self.specs), *self.specs]
         names = list(dict.fromkeys(names + [feature.name for feature in self.features]))
         if present := [name for name in names if table.has([name])]:
@@ -133,7 +143,11 @@ class Inputs:
 
 
 def is_text(operand: str) -> bool:
-    """Returns whether a command-line argument is literal text, and not the name of a text file."""
+    """Returns whether a command-line argument is literal text, and not the name of a text file.
+
+    An argument with the suffix of a supported file, such as .txt or .csv, counts as a file name.
+    Raises `InputError` if it names an existing file of another type.
+    """
     if tables.is_table(operand):
         return False
     if os.path.isfile(operand):
@@ -160,7 +174,12 @@ def texts(operand: str) -> list[str]:
 
 
 def _feature(feature: Feature, value: Any, where: str) -> Any:
-    """Converts a file's value for one feature to an array, using its default if it is empty."""
+    """Converts a value from a file to the array for one feature of a `tf.train.Example`.
+
+    An empty value gives the feature's default, or one padding element if the feature has a variable
+    length and no default. An invalid value raises `InputError`, whose message starts with `where`,
+    such as the file and the line.
+    """
     where = f"{where}: {feature.name!r}"
     if value in (None, "", []) and None in feature.dims:
         return features.as_array([(feature.default or [feature.padding])[0]], feature.dtype)
@@ -219,7 +238,11 @@ def _scalar(value: Any, dtype: str) -> Any:
 
 
 def examples(inputs: Inputs, place: str, flag: str) -> list[Arrays]:
-    """Returns all examples in the file `place`, each as a batch of one. `flag` is for errors."""
+    """Returns all examples in the file `place`, each as a batch of one.
+
+    `inputs` describes the graph's inputs, and `flag` names the file in error messages. Raises
+    `InputError` if the file has no examples.
+    """
     batches = list(inputs.read(place, flag))
     if not batches:
         raise InputError(f"{flag}: {place} holds no examples. Pass a file with at least one.")
@@ -245,7 +268,9 @@ def joined(batches: Iterable[Arrays], most: int) -> Iterator[Arrays]:
 def sampler(inputs: Inputs, place: str, flag: str) -> Callable[[int, Any], Arrays]:
     """Returns a function that makes batches of any size from the examples in the file `place`.
 
-    It is for graphs that do not run on synthetic inputs.
+    It is for graphs that do not run on synthetic inputs. The function takes a batch size, and a
+    random generator that it ignores. It returns the first examples, repeated if there are too few.
+    `inputs` describes the graph's inputs, and `flag` names the file in error messages.
     """
     first = examples(inputs, place, flag)
     if not inputs.is_batched:

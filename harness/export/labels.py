@@ -14,7 +14,10 @@ MAX_BYTES = 64 << 20
 
 
 def read(path: str | Path, flag: str = "--labels_file") -> list[str]:
-    """Returns the class names in a file with one per line, starting with class 0."""
+    """Returns the class names in a file with one per line, starting with class 0.
+
+    Blank lines are skipped. `flag` names the file in error messages.
+    """
     return list(filter(None, map(str.strip, files.read_lines(path, flag, MAX_BYTES))))
 
 
@@ -24,10 +27,10 @@ def as_asset(names: Sequence[str]) -> dict[str, bytes]:
 
 
 def beside_data(place: str | None) -> dict[str, bytes]:
-    """Returns the `labels.txt` that lies beside the training data, in the form of `Job.assets`.
+    """Returns `{"labels.txt": content}` for the class names that lie beside the training data.
 
     `place` is a directory of record files, or a file pattern. The result is empty if there is no
-    such file.
+    such file. A model passes it as `Job.assets`, the files that are stored with its checkpoints.
     """
     path = Path(place or "").expanduser()
     found = (x for x in (path / NAME, path.parent / NAME)[: 1 + (not path.is_dir())])
@@ -36,9 +39,10 @@ def beside_data(place: str | None) -> dict[str, bytes]:
 
 
 def top(scores: Any, names: Sequence[str], count: int) -> dict[str, list[Any]]:
-    """Returns the `count` highest-scoring classes and their scores, under the keys `TOP_KEYS`.
+    """Returns `{"top_classes": [...], "top_scores": [...]}` for the `count` best classes.
 
-    A class that has no entry in `names` is given by its number.
+    `scores` is one example's vector of class scores, and `names` holds the class names. The best
+    class comes first. A class that has no entry in `names` is given by its number, as a string.
     """
     best = np.argsort(-scores, kind="stable")[:count].tolist()
     classes = [names[n] if n < len(names) else str(n) for n in best]

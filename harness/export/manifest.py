@@ -61,10 +61,14 @@ def digest(export: Path) -> str:
 
 @contextlib.contextmanager
 def replacing(export: Path, assets: Mapping[str, bytes]) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Writes an export, its assets and its manifest atomically: either all appear, or none.
+    """Writes an export, its assets and its manifest, which appear only if the block succeeds.
 
     Yields a temporary path to write the export to, and the manifest's dictionary to fill in.
-    `assets` maps the name of each file to write beside the export to its content.
+    Afterwards it adds the size and the SHA-256 to the manifest, and moves all files into place.
+
+    Args:
+        export: The export's final path. An earlier export there is replaced.
+        assets: The content of each file to write beside the export, such as a vocabulary, by name.
     """
     files.make_directory(export.parent, "--output_file")
     content: dict[str, Any] = {"version": VERSION, "assets": sorted(assets)}
@@ -81,7 +85,9 @@ def replacing(export: Path, assets: Mapping[str, bytes]) -> Iterator[tuple[Path,
 def read(export: Path, flag: str) -> dict[str, Any]:
     """Returns an export's manifest, after checking the export against the manifest's SHA-256.
 
-    `flag` names the export in error messages.
+    `export` is the path of the export itself, and `flag` names it in error messages. Raises
+    `InputError` if either file is missing or invalid, or they do not match. If `harness.freeze` was
+    killed while moving the files into place, this first completes that move.
     """
     path = path_of(export)
     _finish_killed_freeze(export)
@@ -119,7 +125,11 @@ def read(export: Path, flag: str) -> dict[str, Any]:
 
 
 def _finish_killed_freeze(export: Path) -> None:
-    """Completes an export whose freeze was killed while it was renaming its temporary files."""
+    """Repairs an export if `harness.freeze` was killed while moving its files into place.
+
+    If a temporary manifest was left behind, and its SHA-256 matches the file at `export`, it
+    becomes the export's manifest. Errors are ignored.
+    """
     pending = atomic.scratch_of(path_of(export))
     if not pending.exists():
         return

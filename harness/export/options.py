@@ -189,7 +189,10 @@ class ExportOptions:
 
 
 def read(flags: Flags) -> ExportOptions:
-    """Checks the flags, fills in the defaults that depend on other flags, and returns them."""
+    """Checks the flags of `harness.freeze`, and returns them as `ExportOptions`.
+
+    Defaults that depend on other flags are set in `flags` too. Invalid flags raise `InputError`.
+    """
     _suit_runtime(flags)
     _suit_file_name(flags)
     output = _output_file(flags)
@@ -200,7 +203,10 @@ def read(flags: Flags) -> ExportOptions:
 
 
 def _suit_runtime(flags: Flags) -> None:
-    """Sets the defaults that --runtime implies, and checks that it can read --format."""
+    """Sets --format and --symmetric to suit --runtime, unless the user gave them.
+
+    Raises `InputError` if that runtime cannot read the --format that the user gave.
+    """
     if flags.runtime:
         readable, symmetric = RUNTIMES[flags.runtime]
         set_if_unset(flags, format=readable[0], symmetric=symmetric)
@@ -212,7 +218,11 @@ def _suit_runtime(flags: Flags) -> None:
 
 
 def _suit_file_name(flags: Flags) -> None:
-    """Sets --format from the suffix of --output_file, and rejects flags that contradict it."""
+    """Sets --format from the suffix of --output_file, such as .onnx, unless the user gave it.
+
+    A .pbtxt suffix also turns on --write_text_graphdef. Raises `InputError` if --output_file is
+    missing, or if --format or --runtime contradicts its suffix.
+    """
     require(flags, "output_file")
     suffix = Path(flags.output_file).suffix.lower()
     if (promised := _FORMAT_OF_SUFFIX.get(suffix)) is None:
@@ -241,7 +251,12 @@ def _require_weights(flags: Flags) -> None:
 
 
 def _output_file(flags: Flags) -> Path:
-    """Returns --output_file as a path, after checking that writing it destroys nothing else."""
+    """Returns --output_file as a path, after checking that writing it destroys nothing else.
+
+    An earlier export may be replaced. Raises `InputError` if the path is not local, is named like a
+    checkpoint's file, or would overwrite the input, an unrelated directory or an unrelated JSON
+    file.
+    """
     output = Path(flags.output_file).expanduser()
     if "://" in flags.output_file or output.name in ("", ".."):
         raise InputError(
@@ -341,7 +356,11 @@ def is_self_contained(name: str) -> bool:
 
 
 def _subgraph(flags: Flags) -> SubgraphSpec:
-    """Parses the flags that select a part of a stored graph."""
+    """Parses the flags that select the part of a stored graph to export into a `SubgraphSpec`.
+
+    They include --input_node_names, --output_node_names, --input_shapes and --constants. Raises
+    `InputError` if a shape or a constant is malformed.
+    """
 
     def listed(text: str | None, separator: str = ",") -> list[str]:
         return list(filter(None, map(str.strip, (text or "").split(separator))))

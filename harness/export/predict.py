@@ -110,7 +110,11 @@ def predict(
 
 
 def _with_cuts_marked(answers: Iterable[Answer]) -> Iterator[Answer]:
-    """Marks each answer whose input text was truncated, and finally warns about all of them."""
+    """Yields the predictions `answers`, noting in each how many input tokens were cut off, if any.
+
+    The note goes into both the printed line and the JSON fields. After the last answer, one warning
+    is logged that lists the truncated inputs.
+    """
     cut = []
     for number, answer in enumerate(answers, 1):
         if count := answer.truncated:
@@ -128,14 +132,18 @@ def _with_cuts_marked(answers: Iterable[Answer]) -> Iterator[Answer]:
 
 
 def _built_in_batch(described: Mapping[str, Any]) -> int | None:
-    """Returns the fixed batch size that a manifest records, or None."""
+    """Returns the fixed batch size in the export's manifest `described`, or None if it has none."""
     return described["inputs"][0]["shape"][0] if described.get("batched", True) else None
 
 
 def _predictor(
     described: Mapping[str, Any], models: Callable[[str], list[Model]]
 ) -> Predictor | None:
-    """Returns the pre- and postprocessing of the manifest's built-in model, or None."""
+    """Returns the `Predictor` with which a built-in model's export runs on raw images or text.
+
+    `described` is the export's manifest, and `models` looks up a built-in model by the name in it.
+    The result is None if the manifest names no model, or the model has no `Predictor`.
+    """
     settings = (described.get(key) or {} for key in ("config", "serving"))
     stored_name = str(described.get("model") or "")
     return models(stored_name)[0].serving(*settings).predictor if stored_name else None
@@ -155,7 +163,15 @@ def _inputs(described: Mapping[str, Any]) -> Inputs:
 def _use_own_files(
     path: Path, described: Mapping[str, Any], flags: Flags, predictor: Predictor | None
 ) -> None:
-    """Defaults flags such as --labels_file and --vocab_file to the files beside the export."""
+    """Sets flags such as --labels_file and --vocab_file to the files beside the export, if unset.
+
+    Args:
+        path: The export.
+        described: Its manifest, which lists those files.
+        flags: The flags of `harness.predict`, which are changed in place.
+        predictor: The model's pre- and postprocessing, if any, which gives the flag for each of its
+            files.
+    """
     flag_of = {labels.NAME: "labels_file", **(predictor.asset_flags if predictor else {})}
     for name, beside in manifest.asset_files(path, described, flag_of).items():
         if name in flag_of and beside.exists():
@@ -169,9 +185,17 @@ def _with_stdin(
     inputs: Inputs,
     scratch: Path,
 ) -> Iterator[str]:
-    """Yields the inputs, with `-` replaced by a temporary file that holds standard input.
+    """Yields the command line's inputs, with `-` replaced by a file that holds standard input.
 
     For an image model, `-` is replaced by the file names that standard input lists.
+
+    Args:
+        operands: The inputs from the command line: file names, literal text, or "-".
+        given: The flag --stdin_format, which becomes the file's suffix. None means txt if there is
+            a `predictor` or the graph takes text, and jsonl otherwise.
+        predictor: The pre- and postprocessing of a built-in model, or None.
+        inputs: Describes the graph's inputs.
+        scratch: A temporary directory for the file.
     """
     for operand in operands:
         if operand != "-":
@@ -187,7 +211,13 @@ def _with_stdin(
 
 
 def _batches(described: Mapping[str, Any], inputs: Inputs, operands: list[str]) -> Iterator[Arrays]:
-    """Reads the inputs, and yields them in batches of a size that the export can run."""
+    """Reads the command line's inputs, and yields them in batches that the export can run.
+
+    Args:
+        described: The export's manifest.
+        inputs: Describes the graph's inputs, and reads them from files.
+        operands: File names, or literal text if the graph takes text.
+    """
 
     def read(operand: str) -> Iterable[Arrays]:
         is_array = Path(operand).suffix in ARRAY_SUFFIXES
@@ -218,7 +248,16 @@ def _batches(described: Mapping[str, Any], inputs: Inputs, operands: list[str]) 
 def _arrays(
     batches: Iterable[Arrays], described: Mapping[str, Any], flags: Flags
 ) -> Iterator[Answer]:
-    """Yields each whole output array as text, then each example's top classes, if named."""
+    """Yields the `Answer`s to print when the inputs are NumPy files and there is no --output_file.
+
+    First comes each output's name, shape and values, joined over all batches. With --labels_file,
+    each example's top classes follow as JSON.
+
+    Args:
+        batches: The export's outputs for each batch, by name.
+        described: The export's manifest.
+        flags: The flags of `harness.predict`.
+    """
     batches = list(batches)
     for _, group in itertools.groupby(batches, lambda x: [np.shape(y)[1:] for y in x.values()]):
         alike = list(group)
@@ -237,7 +276,15 @@ def _whole(parts: list[Any]) -> Any:
 def _answers(
     batches: Iterable[Arrays], described: Mapping[str, Any], flags: Flags
 ) -> Iterator[Answer]:
-    """Yields a JSON object per example, or per batch if the outputs are not per example."""
+    """Yields an `Answer` with the export's outputs as a JSON object, for each example.
+
+    If the outputs have no common batch dimension, it yields one for each batch.
+
+    Args:
+        batches: The export's outputs for each batch, by name.
+        described: The export's manifest, whose signature keys become the JSON keys.
+        flags: The flags of `harness.predict`. With --labels_file, the --top best classes are added.
+    """
     names = labels.read(flags.labels_file) if flags.labels_file else []
     keys = {entry["name"]: entry["key"] for entry in described["outputs"]}
     for outputs in batches:

@@ -20,8 +20,13 @@ _SYNTHETIC_EXAMPLES = 8
 def require_faithful(source: ExportSource, mode: Mode, batch_size: int | None) -> None:
     """Checks the simplified graph against the original model, before any quantizing.
 
-    The outputs must match at two batch sizes. Unless `batch_size` is 1, an example's outputs must
-    also be independent of the other examples in its batch.
+    The outputs must match at two batch sizes, or it raises `HarnessError`. An example's outputs
+    must also be independent of the other examples in its batch, or it raises `InputError`.
+
+    Args:
+        source: Holds the simplified graph and the original model.
+        mode: The quantization mode. "int8_trained" allows a larger difference.
+        batch_size: The export's fixed batch size, or None. With 1, independence is not checked.
     """
     original = comparison.in_batches_of(source.batch_size, source.reference)
     limit = _QUANTIZED_TOLERANCE if mode == "int8_trained" else comparison.TOLERANCE
@@ -52,6 +57,8 @@ def require_close(
     max_error: float,
 ) -> dict[str, Any]:
     """Checks the written export against the original model, and measures its error and latency.
+
+    Raises `HarnessError` if the error is too large.
 
     Args:
         source: The original model.

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class Row(NamedTuple):
-    """The facts about a format that are needed to check flags, before TensorFlow is imported."""
+    """One row of `FORMATS`: the facts about an export format that are needed to check flags.
+
+    They are kept apart from the format's module, so that checking flags does not import TensorFlow.
+    """
 
     # The optional packages that it needs. The pip extra that installs them has the format's name.
     needs: tuple[str, ...] = ()
@@ -53,7 +56,9 @@ def load(name: str) -> "Format":
 def opened(name: str, path: Path, signature: "Signature") -> Iterator[Any]:
     """Loads an export in its format's runtime, and yields a function that runs one batch.
 
-    Any error of the runtime is raised as a one-line `HarnessError`.
+    `name` is the format, such as "onnx", and `signature` names the inputs and outputs. The function
+    takes and returns arrays by name. Any error of the runtime is raised as a one-line
+    `HarnessError`.
     """
 
     def explained(action: Any, *arguments: Any) -> Any:

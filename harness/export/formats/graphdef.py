@@ -21,7 +21,11 @@ _TEXT_GROWTH = 3
 
 
 def prepared(options: WriteOptions) -> Graph:
-    """Quantizes `options.graph` in place as `options.mode` asks, and returns it."""
+    """Quantizes `options.graph` in place as `options.mode` asks, and returns it.
+
+    The GraphDef and SavedModel formats both call this before writing. In float32 mode it changes
+    nothing.
+    """
     graph = options.graph
     if options.mode == "float16_weights":
         quantizers.store_float16(graph)
@@ -32,7 +36,11 @@ def prepared(options: WriteOptions) -> Graph:
 
 
 def write(options: WriteOptions, path: Path) -> None:
-    """Quantizes the graph as requested, and writes it to `path` as a GraphDef."""
+    """Quantizes the graph as requested, and writes it to `path` as a GraphDef.
+
+    `options` holds the graph, which is changed in place, and says how to quantize it and whether to
+    write text. Raises `InputError` if the file would exceed 2 GB.
+    """
     graph = prepared(options)
     require_fit(graph.weight_bytes * (_TEXT_GROWTH if options.as_text else 1), "the GraphDef")
     with path.open("wb") as file:

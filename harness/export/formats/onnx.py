@@ -25,7 +25,12 @@ log = logging.getLogger(__name__)
 
 
 def write(options: WriteOptions, path: Path) -> dict[str, Any]:
-    """Converts the graph to ONNX, writes it to `path`, and returns extra manifest entries."""
+    """Converts the graph to ONNX, writes it to `path`, and returns extra manifest entries.
+
+    `options` holds the graph, which is changed in place, and says how to quantize it. The only
+    extra entry is `fingerprints`, which lists any inputs that were added to take the hashes of
+    strings.
+    """
     graph = options.graph
     require_fit(graph.weight_bytes, "the float graph that tf2onnx reads")
     quantizers.apply_weight_quantizers(graph)
@@ -48,7 +53,10 @@ def write(options: WriteOptions, path: Path) -> dict[str, Any]:
 
 
 def _weight_axes(graph: Any) -> dict[str, int]:
-    """Returns the output-channel axis (for an embedding, the row axis) of each weight, by name."""
+    """Returns the axis along which to quantize each weight of an ONNX graph, by tensor name.
+
+    That is the axis of output channels for a Conv, MatMul or Gemm, and of rows for a Gather.
+    """
     axes = {}
     for node in graph.node:
         if node.op_type in ("Conv", "Gather"):
@@ -62,7 +70,9 @@ def _weight_axes(graph: Any) -> dict[str, int]:
 def _narrow_weights(graph: Any, half: bool) -> None:
     """Stores each kernel of an ONNX graph as int8, or as float16 if `half` is set.
 
-    A new node with the kernel's original name converts it back to float32.
+    The GraphProto and its subgraphs are changed in place. Embedding tables count as kernels, and
+    very small kernels are left alone. A new node, whose output has the kernel's original name,
+    converts each back to float32.
     """
     axes, widening = _weight_axes(graph), []
     for tensor in list(graph.initializer):

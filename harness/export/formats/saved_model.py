@@ -18,7 +18,11 @@ from harness.graph_edits import rules
 
 
 def write(options: WriteOptions, path: Path) -> None:
-    """Quantizes the graph as requested, and writes it to `path` as a SavedModel."""
+    """Quantizes the graph as requested, and writes it to `path` as a SavedModel.
+
+    `options` holds the frozen graph, which is changed in place, and says how to quantize it. If the
+    weights exceed a GraphDef's 2 GB limit, they are stored as variables.
+    """
     graph, keys = graphdef.prepared(options), options.keys
     loading.refuse_unusable_path(path, "--output_file")
     is_large = graph.weight_bytes > base.MAX_FILE_BYTES

@@ -26,7 +26,11 @@ _NOT_IN_TFLITE: dict[str, splicing.Builder] = {
 
 
 def write(options: WriteOptions, path: Path) -> None:
-    """Replaces the ops that TFLite lacks, converts the graph, and writes it to `path`."""
+    """Replaces the ops that TFLite lacks, converts the graph, and writes it to `path`.
+
+    `options` holds the frozen graph, which is changed in place, and says how to quantize it. Raises
+    `InputError` if the graph cannot be converted.
+    """
     graph = options.graph
     require_fit(graph.weight_bytes, "the float graph that the TFLite converter reads")
     if options.mode in ("int8_calibrated", "int8_trained"):
@@ -71,7 +75,11 @@ def _refusal(graph: Graph, error: Exception) -> InputError:
 
 
 def _function(options: WriteOptions) -> Any:
-    """Wraps the graph in a concrete `tf.function`, which the converter needs for a signature."""
+    """Returns `options.graph` as a concrete `tf.function`, for the TFLite converter.
+
+    The converter writes a signature only for a function. Its arguments and results are named by the
+    signature keys in `options.keys`.
+    """
     graph, keys = options.graph, options.keys
 
     def serve(*tensors: Tensor) -> dict[str, Tensor]:

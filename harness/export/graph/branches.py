@@ -13,8 +13,9 @@ IF_OPS, WHILE_OPS = {"If", "StatelessIf"}, {"While", "StatelessWhile"}
 def resolve(graph: Graph) -> None:
     """Inlines all calls, `If`s and `While`s that the outputs need, and removes untaken branches.
 
-    The graph is changed in place. Control edges are kept, because later passes need the order of
-    variable writes.
+    The graph is changed in place. A branch is untaken if constants decide its condition. The other
+    `If`s and the `While`s become TF1 control flow, such as Switch and Merge ops. Control edges are
+    kept, because later passes need the order of variable writes.
     """
     functions = {function.signature.name for function in graph.library.function}
     for _ in range(MAX_CALL_DEPTH):
@@ -45,7 +46,11 @@ def _truth(graph: Graph, tensor: str) -> bool | None:
 
 
 def _is_plain_choice(graph: Graph, node: Node) -> bool:
-    """Returns whether the node is a `tf.where` outside any loop that does not broadcast."""
+    """Returns whether the node is a `tf.where` that one of its two value inputs could replace.
+
+    That requires an output of the same shape as both values, so no broadcasting, and no input that
+    comes straight from a loop's Enter op. The condition is not examined here.
+    """
     if node.op not in ("Select", "SelectV2"):
         return False
     shapes = [graph.saved_shape(tensor) for tensor in (node.name, *node.input[1:3])]
@@ -81,7 +86,9 @@ def _control_inputs(node: Node) -> list[str]:
 def _resolve_switches(graph: Graph) -> None:
     """Removes the untaken branch of each Switch or `tf.where` whose condition is constant.
 
-    As in TensorFlow at run time, every node from the untaken output up to the Merge is dead.
+    The graph is changed in place. As in TensorFlow at run time, every node from the untaken output
+    up to the Merge is dead. Dead nodes are disconnected from the outputs, and are left for
+    `Graph.prune` to delete. Raises `InputError` if one of the graph's outputs is dead.
     """
     dead: set[str] = set()
     # A Switch that is resolved becomes an Identity, which has only port 0.

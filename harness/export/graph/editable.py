@@ -63,7 +63,10 @@ def data_inputs(node: Node) -> list[str]:
 
 
 def reachable(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
-    """Returns `starts` and every name that repeated calls of `neighbours` lead to."""
+    """Returns the names in `starts`, and every name that can be reached from them.
+
+    `neighbours(name)` returns the names that are one step away from `name`.
+    """
     found = set(pending := list(starts))
     while pending:
         pending += (new := set(neighbours(pending.pop())) - found)
@@ -79,7 +82,11 @@ def setting(node: Node, name: str) -> Any:
 
 
 def cause(error: Exception) -> str:
-    """Returns a TensorFlow error as one line, including the name of the node that failed."""
+    """Returns one line that says why a TensorFlow call failed, for use in an error message.
+
+    It is the first informative line of `error`, preceded by the failing node's name if that is
+    known.
+    """
     text = getattr(error, "message", str(error))
     lines = (line.strip() for line in text.rpartition("\nNode: ")[2].splitlines())
     noise = ("Graph exec", "Detected", "File ", "in user code", "'")
@@ -90,7 +97,11 @@ def cause(error: Exception) -> str:
 
 @contextlib.contextmanager
 def explained(what: str, remedy: str) -> Iterator[None]:
-    """Turns TensorFlow errors in the block into an `InputError`: "`what`: cause. `remedy`"."""
+    """Turns a `ValueError` or `tf.errors.OpError` in the `with` block into an `InputError`.
+
+    The message is "`what`: TensorFlow's reason. `remedy`", where `what` says what failed and
+    `remedy` tells the user what to do.
+    """
     try:
         yield
     except (ValueError, tf.errors.OpError) as error:
@@ -111,10 +122,10 @@ def attribute(value: Any) -> Any:
 
 
 def session(optimize: bool = False) -> Any:
-    """Returns a CPU-only session for the default graph.
+    """Returns a new CPU-only session for the default graph.
 
-    Graph optimization makes several copies of every constant, so it is off unless `optimize` is
-    set, as it is for measuring latency.
+    TensorFlow's graph optimizers make several copies of every constant, so they are off unless
+    `optimize` is set, as it is for measuring latency.
     """
     config = tf.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     if not optimize:
@@ -151,7 +162,12 @@ class Graph:
                 adopted.attr["shape"].shape.unknown_rank = True
 
     def adopt(self, original: Node) -> Node:
-        """Adds a copy of a NodeDef, without its device and private attributes, and returns it."""
+        """Adds a copy of the NodeDef `original` to this graph, and returns the copy.
+
+        It replaces any node of that name. The copy has no device, and no attributes that start with
+        an underscore. A Const's value is moved to `values`, and recorded output shapes to
+        `saved_shapes`.
+        """
         inputs = [name.removesuffix(":0") for name in original.input]
         is_constant = original.op == "Const"
         kept = {
@@ -180,7 +196,11 @@ class Graph:
         return copy
 
     def put(self, name: str, op: str, inputs: Iterable[str] = (), **attributes: Any) -> str:
-        """Adds a node, replacing any node of that name, and returns the name."""
+        """Adds a node, replacing any node of that name, and returns the name.
+
+        `op` is the op type, and `inputs` are tensor names. The keyword arguments become the node's
+        attributes, and may be AttrValues, dtypes, shapes, strings or numbers.
+        """
         values = {key: attribute(value) for key, value in attributes.items()}
         self.nodes[name] = tf.NodeDef(name=name, op=op, input=list(inputs), attr=values)
         self.values.pop(name, None)
@@ -232,7 +252,10 @@ class Graph:
         return tensor
 
     def consumers(self) -> dict[str, list[Node]]:
-        """Returns the nodes that read each tensor. An empty NodeDef stands for a graph output."""
+        """Returns the nodes that read each tensor, by tensor name.
+
+        Each output of the graph has an extra, empty NodeDef in its list, so that it counts as read.
+        """
         found = collections.defaultdict(list, {name: [tf.NodeDef()] for name in self.outputs})
         for node in self.nodes.values():
             for tensor in node.input:
@@ -240,7 +263,11 @@ class Graph:
         return found
 
     def redirect(self, replacements: Mapping[str, str]) -> None:
-        """Makes all consumers of each tensor read its replacement, following chains of those."""
+        """Rewires the inputs of all nodes, given a mapping from old tensor names to new ones.
+
+        Chains are followed: if a maps to b and b to c, the readers of a then read c. The lists
+        `inputs` and `outputs` are not changed.
+        """
         for node in self.nodes.values():
             for place, tensor in enumerate(node.input):
                 while tensor in replacements:
@@ -248,9 +275,10 @@ class Graph:
                 node.input[place] = tensor
 
     def replace(self, name: str, results: Sequence[str]) -> None:
-        """Replaces the outputs of the node `name` with the tensors `results`.
+        """Makes the readers of output i of the node `name` get the tensor `results[i]` instead.
 
-        The node becomes an Identity of the first result, so that its name stays valid.
+        The node becomes an Identity of the first result, so that its name stays valid. If `results`
+        is empty or holds control inputs, the node becomes a NoOp that waits for them.
         """
         self.redirect({f"{name}:{port}": tensor for port, tensor in enumerate(results) if port})
         if results and results[0][0] != "^":
@@ -286,7 +314,11 @@ class Graph:
         return {node.name for node in self.needed_nodes()}
 
     def part(self, tensors: Sequence[str]) -> "Graph":
-        """Returns the subgraph that computes `tensors`. It shares its NodeDefs with this graph."""
+        """Returns a new `Graph` whose outputs are `tensors`, with only the nodes that they need.
+
+        It keeps all of this graph's inputs. The NodeDefs are shared between the two graphs, not
+        copied.
+        """
         part = Graph(tf.GraphDef(library=self.library), self.inputs, tensors)
         part.nodes, part.values = self.nodes, self.values
         part.prune()
@@ -359,10 +391,11 @@ class Graph:
 
     @contextlib.contextmanager
     def running(self, tensors: Sequence[str] | None = None) -> Iterator[Runner]:
-        """Opens a session, and yields a function that computes `tensors` for one batch.
+        """Opens a CPU session, and yields a function that computes `tensors` for one batch.
 
-        `tensors` defaults to the graph's outputs. Large constants are fed, which avoids copying
-        them.
+        The function takes arrays by input name, and returns arrays by tensor name. `tensors`
+        defaults to the graph's outputs. Large constants are fed through placeholders, which avoids
+        copying them into the session's graph.
         """
         wanted = self.outputs if tensors is None else tensors
         imported, fed = self.part(wanted).imported()
@@ -406,7 +439,11 @@ class Graph:
         return header
 
     def _complete(self, node: Node) -> Node:
-        """Returns a node as it is written: with its Const value, and loadable by TF 1.15."""
+        """Returns a copy of a node in the form in which it goes into a GraphDef.
+
+        A Const gets its value back from `values`. Attributes that TensorFlow 1.15 does not know are
+        removed if they have their default value, so that 1.15 can load the result.
+        """
         whole = tf.NodeDef.FromString(node.SerializeToString())
         if node.name in self.values:
             value = self.values[node.name]
@@ -423,7 +460,10 @@ class Graph:
 
 
 def run(opened: Any, batch: Arrays, tensors: Sequence[str]) -> Arrays:
-    """Feeds `batch` to the session `opened`, and returns the values of `tensors` by name."""
+    """Runs the session `opened`, and returns the values of `tensors`, by name.
+
+    `batch` maps tensor names to the arrays to feed. Any name may leave out `:0`.
+    """
     feeds = {_full(name): value for name, value in batch.items()}
     return dict(opened.run({tensor: _full(tensor) for tensor in tensors}, feeds))
 

@@ -42,8 +42,9 @@ def is_loop_merge(graph: Graph, node: Node) -> bool:
 
 
 def scopes(graph: Graph) -> dict[str, Scope]:
-    """Returns the loops and branches that enclose each node, by node name.
+    """Returns the TF1 loops and `cond` branches that enclose each node, by node name.
 
+    Each value is a tuple of `Level`s, outermost first, and is empty outside all control flow.
     Enter, Switch and Exit nodes, and the Merge of a `cond`, count as outside the level that they
     open or close.
     """
@@ -64,7 +65,11 @@ def scopes(graph: Graph) -> dict[str, Scope]:
 
 
 def scope_of(graph: Graph, known: Mapping[str, Scope], tensor: str) -> Scope:
-    """Returns the loops and branches that enclose a tensor. `known` is the result of `scopes`."""
+    """Returns the loops and branches that enclose a tensor, outermost first.
+
+    `known` is the result of `scopes(graph)`. The output of an Enter or a Switch lies one level
+    deeper than the node itself.
+    """
     node = graph.producer(tensor)
     if node.op.endswith("Enter"):
         return (*known[node.name], Level(node.attr["frame_name"].s.decode()))
@@ -79,7 +84,8 @@ def scope_of(graph: Graph, known: Mapping[str, Scope], tensor: str) -> Scope:
 def drop_control_edges(graph: Graph, awaited: Collection[str] = ()) -> None:
     """Removes control edges, except those needed to keep a node inside its loop or branch.
 
-    Edges from the nodes named in `awaited` are kept too.
+    The graph is changed in place. `awaited` names nodes that must still run first: control edges
+    from them are kept too.
     """
     known = scopes(graph)
     pivots = _pivots(graph, known)
@@ -94,10 +100,10 @@ def drop_control_edges(graph: Graph, awaited: Collection[str] = ()) -> None:
 
 
 def tie_constants(graph: Graph) -> None:
-    """Adds control edges that put input-less constants into the loop that reads them.
+    """Adds control edges, in place, that put input-less constants into the loop that reads them.
 
-    Call this after a rewrite that creates constants, which TensorFlow would otherwise place in the
-    wrong frame.
+    Call this after a rewrite that creates constants. A Const without inputs lies outside every TF1
+    `while_loop`, and TensorFlow rejects a node whose inputs come from different loop frames.
     """
     known = scopes(graph)
     pivots = _pivots(graph, known)
@@ -109,7 +115,11 @@ def tie_constants(graph: Graph) -> None:
 
 
 def _pivots(graph: Graph, known: Mapping[str, Scope]) -> dict[Scope, str]:
-    """Returns each scope's pivot: a node that runs exactly when that loop or branch runs."""
+    """Returns the name of a pivot node for each loop or branch that has one.
+
+    A pivot runs exactly when its loop or branch runs, so a control edge from it puts another node
+    there. `known` is the result of `scopes(graph)`, and its values are the keys of this result.
+    """
     pivots: dict[Scope, str] = {}
     waited_for = {x[1:] for node in graph.nodes.values() for x in node.input if x[0] == "^"}
     for name in (name for name in known if name in waited_for):

@@ -1,4 +1,7 @@
-"""Turns variables into constants, and folds constants and batch norms, keeping the outputs."""
+"""Turns a graph's variables into constants, and folds its constants and batch norms.
+
+These rewrites prepare a graph for export, and change its outputs only by rounding.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,8 +26,8 @@ _MAX_FILLED = 1 << 16
 def freeze_variables(graph: Graph, values: Mapping[str, Any]) -> None:
     """Replaces each variable with a constant of the same name, whose value is `values[name]`.
 
-    Ops that read or forward a variable, including into loops and branches, are changed to take the
-    plain value.
+    The graph is changed in place. Ops that read or forward a variable, including into loops and
+    branches, are changed to take an ordinary tensor in place of a reference or a resource handle.
     """
     for node in graph.nodes.values():
         source = graph.producer(graph.origin(node.name))
@@ -78,7 +81,11 @@ def drop_pass_throughs(graph: Graph) -> None:
 
 
 def fold_constants(graph: Graph) -> None:
-    """Replaces each subgraph that depends only on constants with its computed value."""
+    """Replaces each subgraph that depends only on constants with its computed value.
+
+    The graph is changed in place. Stateful, control-flow and quantization ops are not folded, nor
+    are ops such as Tile, whose output can be far larger than their inputs.
+    """
     known = {name for name in graph.values if not graph.nodes[name].input}
     for node in graph.nodes.values():
         is_small = (
@@ -109,7 +116,10 @@ def fold_constants(graph: Graph) -> None:
 
 
 def _gives_a_value(graph: Graph, node: Node) -> bool:
-    """Returns whether the node's output can be a constant, unlike a random op or a TensorList."""
+    """Returns whether the node could be replaced by a Const if all its inputs were constant.
+
+    That is false for a stateful op, such as a random op, and for a variant, such as a TensorList.
+    """
     is_stateful = getattr(op_definition(node.op), "is_stateful", False)
     return not is_stateful and graph.type_of(node.name) != tf.variant
 
@@ -134,7 +144,11 @@ def _keep_layer_norms_unfused(graph: Graph) -> None:
 
 
 def _unshare_kernels(graph: Graph) -> None:
-    """Gives each convolution that feeds a batch norm its own copy of a shared kernel."""
+    """Gives each convolution that feeds a batch norm its own copy of a shared kernel.
+
+    Folding the batch norm scales the kernel, which would otherwise change the other layers that use
+    it.
+    """
     consumers = graph.consumers()
     for node in [node for node in graph.nodes.values() if node.op in BATCH_NORMS]:
         layer = graph.producer(node.input[0])
@@ -147,7 +161,9 @@ def _unshare_kernels(graph: Graph) -> None:
 def fold_batch_norms(graph: Graph) -> None:
     """Folds each inference-mode batch norm into the kernel of the layer before it.
 
-    Where that is not possible, the batch norm becomes a Mul and a BiasAdd.
+    The graph is changed in place. A Mul by one constant per channel is folded too. If the kernel
+    cannot be scaled, as when it is shared, a fused batch norm becomes a Mul and a BiasAdd. One that
+    is not 4-D and float32, or whose statistics outputs are read, is left alone.
     """
     consumers = graph.consumers()
     for node in list(graph.nodes.values()):
@@ -185,12 +201,26 @@ def _fold_batch_norm(graph: Graph, node: Node, consumers: Mapping[str, list[Node
 
 
 def _parts(graph: Graph, node: Node) -> list[str]:
-    """Returns the data inputs of a BiasAdd or a ConcatV2, and nothing for any other op."""
+    """Returns the tensors that a BiasAdd or a ConcatV2 passes on, or [] for any other op.
+
+    These are all inputs but the bias or the axis. To scale the node's output, each must be scaled.
+    """
     return list(node.input[:-1]) if node.op in ("BiasAdd", "ConcatV2") else []
 
 
 def _can_scale(graph: Graph, tensor: str, consumers: Mapping[str, list[Node]], layout: str) -> bool:
-    """Returns whether a per-channel scale of `tensor` can be folded into unshared weights."""
+    """Returns whether a per-channel scale of `tensor` can be folded into the weights before it.
+
+    The tensor must come from a convolution or a matmul with constant weights, possibly through
+    BiasAdds and concatenations of channels, and nothing else may read those weights or the tensors
+    on the way.
+
+    Args:
+        graph: The frozen graph.
+        tensor: The name of the tensor to scale, such as a batch norm's input.
+        consumers: The result of `graph.consumers()`.
+        layout: The tensor's data format, "NHWC" or "NCHW".
+    """
     node = graph.producer(tensor)
     kinds = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BiasAdd", "ConcatV2")
     if node.op not in kinds or len(consumers[tensor]) != 1 or node.input[-1] not in graph.values:
@@ -213,7 +243,11 @@ def _channels(graph: Graph, tensor: str) -> int:
 
 
 def _scale(graph: Graph, tensor: str, scale: Any) -> None:
-    """Multiplies each channel of `tensor` by `scale`, by changing the weights that produce it."""
+    """Multiplies each channel of `tensor` by its entry in `scale`, by changing the graph's weights.
+
+    It scales the kernels and biases that produce the tensor. `_can_scale` must be true for the
+    tensor.
+    """
     node = graph.producer(tensor)
     if node.op != "ConcatV2":
         value = graph.values[node.input[1]]

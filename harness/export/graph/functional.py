@@ -1,4 +1,4 @@
-"""Converts TF1 control flow to TF2's `While` and `If` ops, which the converters require."""
+"""Converts TF1 control flow to TF2's `While` and `If` ops, for export to ONNX and TFLite."""
 
 import collections
 import contextlib
@@ -44,14 +44,19 @@ class _Builder:
         # The shape invariant of each loop variable, by the name of its Merge.
         self._invariants: dict[str, Any] = {}
         self._constants: dict[tuple[Any, str], Tensor] = {}
-        # The Exits of each loop, the Merges of each branch, and the Merges of each loop.
+        # The Exits of each loop, the Merges of each `cond`, and the Merges of each loop.
         self._groups = collections.defaultdict(list)
         for node in graph.nodes.values():
             if node.op in ("Exit", "Merge"):
                 self._groups[self._group(node)].append(node)
 
     def build(self) -> Any:
-        """Returns the new GraphDef. Raises `ShapeChanged` if it must be called again."""
+        """Rebuilds the graph with TF2 control flow, and returns it as a GraphDef.
+
+        Raises `ShapeChanged` if a shape that it assumed for a loop variable or a TensorArray was
+        wrong. The builder remembers the corrected shape, so the caller should call this again until
+        it returns.
+        """
         self._constants.clear()
         with tf.Graph().as_default() as new:
             specs = self._graph.specs.items()
@@ -63,7 +68,11 @@ class _Builder:
         return new.as_graph_def()
 
     def _group(self, node: Node) -> tuple[Any, ...]:
-        """Returns a key that is shared by the Exits, or the Merges, of one loop or `cond`."""
+        """Returns a key that groups an Exit or Merge node with the others of its loop or `cond`.
+
+        Each group is rebuilt together, by one `tf.while_loop` or `tf.cond`. A loop has two keys:
+        one for its Exits, and one for the Merges of its loop variables.
+        """
         outside = self._scopes[node.name]
         if flow.is_loop_merge(self._graph, node):
             return "variables", outside[-1].name
@@ -86,9 +95,11 @@ class _Builder:
         return [self._value(tensor, built) for tensor in tensors]
 
     def _value(self, tensor: str, built: Built) -> Any:
-        """Returns the new tensor for an old tensor name.
+        """Returns the tensor of the new graph that stands for the name `tensor` in the old graph.
 
-        Constants are created inside the function that reads them, where converters expect them.
+        `built` holds the new outputs of each node that has been rebuilt, by its old name. Constants
+        are not taken from there, but created inside the loop body or branch that reads them, where
+        the ONNX and TFLite converters expect them.
         """
         if (name := self._graph.origin(tensor)) not in self._graph.values:
             return built[node_of(tensor)][port_of(tensor)]
@@ -97,7 +108,7 @@ class _Builder:
         return self._constants[key]
 
     def _needs(self, node: Node) -> list[str]:
-        """Returns the tensors that must be built before this node.
+        """Returns the names of the old graph's tensors that must be rebuilt before this node.
 
         For an Exit or a Merge, these are the tensors that its whole loop or `cond` reads from
         outside.

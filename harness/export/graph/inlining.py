@@ -52,7 +52,11 @@ def call(
 
 
 def branch(graph: Graph, node: Node) -> list[str]:
-    """Inlines an `If` node as Switch and Merge ops, and returns the names of its output tensors."""
+    """Inlines an `If` node as Switch and Merge ops, and returns the names of its output tensors.
+
+    The new nodes are added to `graph`. The `If` node stays, and the caller must replace it with
+    those outputs.
+    """
     name, (condition, *given) = f"{node.name}/inlined", data_inputs(node)
     if (dtype := graph.type_of(condition)) != tf.bool:
         condition = graph.put(f"{name}/truth", "Cast", [condition], SrcT=dtype, DstT=tf.bool)
@@ -87,8 +91,9 @@ def branch(graph: Graph, node: Node) -> list[str]:
 def loop(graph: Graph, node: Node) -> list[str]:
     """Inlines a `While` node as a TF1 loop, and returns the names of its output tensors.
 
-    Loop variables that the body returns unchanged, such as variable handles, enter as loop
-    constants.
+    The new nodes are added to `graph`. The `While` node stays, and the caller must replace it with
+    those outputs. Loop variables that the body returns unchanged, such as variable handles, enter
+    as loop constants.
     """
     name, given = f"{node.name}/inlined", data_inputs(node)
     test, body = (node.attr[part].func.name for part in ("cond", "body"))
@@ -122,7 +127,10 @@ def loop(graph: Graph, node: Node) -> list[str]:
 
 
 def returns_unchanged(graph: Graph, body: str, place: int) -> bool:
-    """Returns whether the loop body named `body` returns its argument number `place` unchanged."""
+    """Returns whether a `While` op's body passes loop variable number `place` through unchanged.
+
+    `body` is the name of the body's function in the graph's library.
+    """
     function = function_of(graph, body)
     nodes, signature = {node.name: node for node in function.node_def}, function.signature
     tensor = function.ret[signature.output_arg[place].name]
@@ -132,7 +140,10 @@ def returns_unchanged(graph: Graph, body: str, place: int) -> bool:
 
 
 def function_of(graph: Graph, name: str) -> Any:
-    """Returns the FunctionDef `name` from the graph's library, checking that its ops all exist."""
+    """Returns the FunctionDef `name` from the graph's library.
+
+    Raises `InputError` if it is missing, or uses an op that the installed TensorFlow lacks.
+    """
     functions = {function.signature.name: function for function in graph.library.function}
     if name not in functions:
         raise InputError(

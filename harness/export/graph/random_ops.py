@@ -23,7 +23,10 @@ def _repeated(numbers: Any, shape: Tensor, dtype: Any) -> Tensor:
 
 
 def _from(numbers: Any) -> splicing.Builder:
-    """Returns a builder that replaces a random op with the repeated `numbers`."""
+    """Returns a function for `splicing.expand` that replaces a random op with fixed values.
+
+    The replacement has the op's shape and dtype, and is filled by repeating the array `numbers`.
+    """
     return lambda node, shape: [_repeated(numbers, shape, tf.as_dtype(node.attr["dtype"].type))]
 
 
@@ -33,7 +36,11 @@ def _integers(uniform: Any, node: Node, shape: Tensor, low: Tensor, high: Tensor
 
 
 def _categories(uniform: Any, node: Node, logits: Tensor, count: Tensor) -> list[Tensor]:
-    """Replaces Multinomial with the Gumbel-max trick: the argmax of logits plus fixed noise."""
+    """Builds a deterministic replacement for the Multinomial op `node`, and returns its outputs.
+
+    It uses the Gumbel-max trick: each of the `count` samples for a row is the argmax of `logits`
+    plus noise. The noise is computed from `uniform`, a fixed array of numbers between 0 and 1.
+    """
     shape = tf.stack([tf.shape(logits)[0], count, tf.shape(logits)[1]])
     noise = _repeated(-np.log(-np.log(uniform)), shape, logits.dtype)
     dtype = tf.as_dtype(setting(node, "output_dtype").type)
@@ -56,12 +63,15 @@ BUILDERS = _builders(_PERIOD)
 
 
 def find(graph: Graph) -> list[Node]:
-    """Returns the stateful random ops that the graph's outputs depend on."""
+    """Returns the stateful random ops that the outputs depend on, of the types in `BUILDERS`."""
     return [node for node in graph.needed_nodes() if node.op in BUILDERS]
 
 
 def with_fixed_values(graph: Graph, is_same_everywhere: bool = False) -> Graph:
     """Returns a copy of the graph in which random ops give fixed values from a table.
+
+    This makes the outputs of a model that samples repeatable, so that its export can be compared
+    with the original.
 
     Args:
         graph: The graph to copy. If it has no random ops, it is returned itself.

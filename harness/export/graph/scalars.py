@@ -63,7 +63,11 @@ def _unknown(tensor: str) -> Any:
 
 
 def operands(node: Node) -> list[str]:
-    """Returns the inputs whose values matter to an op in `OPS`: not shapes or predicates."""
+    """Returns the names of the inputs whose values `evaluate` needs for a node of a type in `OPS`.
+
+    It leaves out inputs that do not affect the values, such as a Reshape's shape or a Switch's
+    predicate.
+    """
     inputs = data_inputs(node)
     if node.op in PASS_THROUGH:
         return inputs[:1]
@@ -71,7 +75,7 @@ def operands(node: Node) -> list[str]:
 
 
 def is_number(value: Any) -> bool:
-    """Returns whether a constant array can be treated as one number: a scalar, or all zeros."""
+    """Returns whether an array can be treated as one number: it has one element, or only zeros."""
     return value.dtype != object and (value.size == 1 or not (value.flat[:8].any() or value.any()))
 
 

@@ -25,11 +25,14 @@ _MAX_KNOWN_VALUES = 64
 
 
 def expand(graph: Graph, builders: Mapping[str, Builder], flatten: bool = True) -> bool:
-    """Replaces every node that the outputs need and whose op type has a builder.
+    """Replaces nodes of certain op types with equivalent ops, which Python functions build.
+
+    Only nodes that the outputs depend on are replaced.
 
     Args:
         graph: The graph to change in place.
-        builders: The function that builds the replacement, by op type.
+        builders: For each op type to replace, a function that takes the NodeDef and its input
+            tensors, and returns the new output tensors.
         flatten: Afterwards, inlines all functions, including the loops that builders create.
 
     Returns:
@@ -56,7 +59,8 @@ def splice(graph: Graph, node: Node, build: Builder, shapes: Sequence[Any]) -> N
         graph: The graph to change in place.
         node: The node to replace.
         build: Creates the new ops, and returns their outputs.
-        shapes: The shape of each data input of the node. False leaves that input out of the call.
+        shapes: The static shape of each data input of the node, or None if it is unknown. An input
+            whose entry is False is not passed to `build`.
     """
     scope, sources = graph.unused_name(f"{node.name}/plain"), {}
     with tf.Graph().as_default() as built, tf.name_scope(f"{scope}/"):
@@ -88,7 +92,11 @@ def splice(graph: Graph, node: Node, build: Builder, shapes: Sequence[Any]) -> N
 
 
 def _scope_controls(graph: Graph, node: Node) -> list[str]:
-    """Returns the control inputs that put a new node into the same loop or branch as `node`."""
+    """Returns the control inputs that put a new node into the same loop or branch as `node`.
+
+    The list is empty if `node` is outside all control flow. This may add an Identity node to the
+    graph, for the control edge to come from.
+    """
     known = flow.scopes(graph)
     if not known.get(node.name):
         return []
@@ -102,7 +110,8 @@ def _scope_controls(graph: Graph, node: Node) -> list[str]:
 def inferred_shapes(graph: Graph, tensors: Sequence[str]) -> dict[str, Any]:
     """Returns the shapes that TensorFlow infers for these tensors, by name.
 
-    Where the GraphDef recorded a shape, it supplies the rank and the last dimension.
+    If the GraphDef recorded a compatible shape, its rank and, unless that is 1, its last dimension
+    are merged in. A shape that cannot be found is an unknown `TensorShape`.
     """
     shapes = dict.fromkeys(tensors, tf.TensorShape(None))
     with contextlib.suppress(InputError):

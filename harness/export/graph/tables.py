@@ -1,4 +1,4 @@
-"""Turns lookup tables into constants and plain ops, so that an export needs no initializer."""
+"""Turns lookup tables into constants and stateless ops, so that an export needs no initializer."""
 
 import itertools
 import math
@@ -30,7 +30,7 @@ _ROW = "row_of_key"
 
 
 class Contents(NamedTuple):
-    """A table's keys, and the value of each."""
+    """The contents of a lookup table, as two NumPy arrays: its keys, and the value of each key."""
 
     keys: Any
     values: Any
@@ -65,7 +65,9 @@ def freeze(graph: Graph, contents: Mapping[str, Contents]) -> None:
 def _find(keys: Any, values: Any, wanted: Tensor, default: Tensor) -> Tensor:
     """Builds a hash-table lookup from ordinary ops, and returns the values for the keys `wanted`.
 
-    The keys are stored sorted by hash bucket, so each lookup compares only a small window of them.
+    `keys` and `values` are the table's contents as NumPy arrays, and a key that is not among them
+    gets `default`. The keys are stored sorted by hash bucket, so each lookup compares only a small
+    window of them.
     """
     count = next(n for n in itertools.count(max(len(keys), 2)) if _is_prime(n))
     with tf.Graph().as_default(), graphs.session() as session:
@@ -99,10 +101,10 @@ def _is_prime(number: int) -> bool:
 
 
 def string_lookups(graph: Graph) -> Iterator[tuple[Node, str, Any]]:
-    """Yields the string lookups that `freeze` built, for runtimes that have their own lookup op.
+    """Yields the string lookups that `freeze` built, so that ONNX can use its own lookup op.
 
-    Each item is the node that outputs the row numbers, the tensor that is looked up, and the
-    table's keys.
+    Each item is the node that outputs the position of each string among the keys (from 1, or 0 if
+    it is missing), the name of the tensor that is looked up, and the array of the table's keys.
     """
     for node in list(graph.nodes.values()):
         if node.op == "Max" and node.name.endswith(_ROW):

@@ -21,13 +21,19 @@ OPS = {
 
 
 class ShapeChanged(Exception):
-    """Raised when an assumed shape turns out to be wrong, so that the graph is built again."""
+    """Tells `functional.rebuilt` to start again, because a shape that it assumed was wrong.
+
+    The shape is that of a loop variable, or of a TensorArray's elements. The corrected shape is
+    recorded before this is raised, and the user never sees this exception.
+    """
 
 
 class DenseArrays:
     """Builds the dense-tensor equivalents of a graph's TensorArray and TensorList ops.
 
-    An array grows as it is written, and all its elements must have the same shape.
+    It is used when a graph's loops are rebuilt for ONNX or TFLite. Each array becomes a tensor with
+    one row for each element. It grows as it is written, and all its elements must have the same
+    shape.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -36,7 +42,12 @@ class DenseArrays:
         self._element_shapes: dict[str, Any] = {}
 
     def apply(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
-        """Builds the dense equivalent of `node` on the new `inputs`, and returns its outputs."""
+        """Builds the dense equivalent of a TensorArray or TensorList op, and returns its outputs.
+
+        `node` is the op in the old graph, and `inputs` are its inputs, already rebuilt in the
+        default graph. If a write first reveals the shape of an array's elements, this records the
+        shape and raises `ShapeChanged`, so that the caller builds the graph again.
+        """
         action, is_list = OPS[node.op], "List" in node.op
         if action == "create":
             return self._create(node, inputs)

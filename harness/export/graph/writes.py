@@ -20,14 +20,18 @@ def is_write(node: Node) -> bool:
 
 
 def holder(graph: Graph, tensor: str) -> Node:
-    """Returns the node, such as a variable or a table, that a tensor is a copy or reference of."""
+    """Returns the node, such as a variable or a table, that a tensor is a copy or reference of.
+
+    It follows first inputs back through Identity, Enter and Switch ops and through writes such as
+    Assign, and returns the first node of any other kind.
+    """
     while (node := graph.producer(tensor)).op in COPIES or is_write(node):
         tensor = node.input[0]
     return node
 
 
 def variable_read(graph: Graph, tensor: str) -> Node | None:
-    """Returns the variable node whose value this tensor is, or None if it is not a variable's."""
+    """Returns the variable node that a tensor is the value, reference or handle of, or None."""
     if (node := holder(graph, tensor)).op == "ReadVariableOp":
         node = holder(graph, node.input[0])
     return node if node.op in VARIABLES else None

@@ -1,6 +1,7 @@
 """Replacements, built from basic ops, for ops that some runtime lacks.
 
-Each is a `Builder`, which `graph.splicing` puts in the place of the op.
+Each is a function that takes the NodeDef to replace and its input tensors, and returns the new
+output tensors. `graph.splicing.expand` puts the ops that it builds in the node's place.
 """
 
 from harness.export.graph.splicing import Builder

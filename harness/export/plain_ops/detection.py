@@ -7,7 +7,12 @@ from harness.export.graph.editable import Node, setting
 
 
 def combined_suppression(node: Node, boxes: Tensor, scores: Tensor, *limits: Tensor) -> Any:
-    """Builds the outputs of a CombinedNonMaxSuppression node from ops that TFLite has."""
+    """Builds the outputs of a CombinedNonMaxSuppression node from ops that TFLite has.
+
+    `limits` are the node's other inputs: the most detections per class and per image, the IoU
+    threshold and the score threshold. Raises `ValueError` if the first two are not constants, or
+    the node uses `pad_per_class`.
+    """
     per_class, total = (int(tf.get_static_value(x) or 0) for x in limits[:2])
     if not (per_class and total) or setting(node, "pad_per_class").b:
         raise ValueError(
@@ -20,8 +25,9 @@ def combined_suppression(node: Node, boxes: Tensor, scores: Tensor, *limits: Ten
 def post_process(node: Node, codes: Tensor, scores: Tensor, anchors: Tensor) -> Any:
     """Builds the outputs of a TFLite_Detection_PostProcess node from TensorFlow ops.
 
-    That op ends the graphs of the Object Detection API's `export_tflite_ssd_graph`. It decodes the
-    boxes and suppresses overlapping ones. Classes are numbered from 0.
+    That op ends the graphs of the Object Detection API's `export_tflite_ssd_graph`. It decodes
+    `codes`, the predicted box offsets from `anchors`, and suppresses overlapping boxes. The outputs
+    are the boxes, classes (numbered from 0), scores and number of detections.
     """
     attr = node.attr
     if attr["max_classes_per_detection"].i > 1:

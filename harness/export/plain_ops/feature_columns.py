@@ -17,8 +17,9 @@ _SHIFT = 47
 def cross(node: Node, *inputs: Tensor) -> Any:
     """Builds the outputs of a hashed SparseCross node: the indices, values and dense shape.
 
-    It hashes every combination of one value from each column, with the last column changing
-    fastest.
+    It replaces that op for ONNX. `inputs` are the node's inputs, with each string already replaced
+    by its int64 fingerprint. It hashes every combination of one value from each column, with the
+    last column changing fastest.
     """
     count, buckets = node.attr["N"].i, node.attr["num_buckets"].i
     if not (node.attr["hashed_output"].b and 0 < buckets < 2**31):
@@ -42,13 +43,20 @@ def cross(node: Node, *inputs: Tensor) -> Any:
 
 
 def _dense(places: Tensor, values: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns a sparse tensor in dense form, and a mask that is 1 where it has a value."""
+    """Returns a sparse tensor in dense form, and a mask that is 1 where it has a value.
+
+    `places`, `values` and `shape` are the indices, values and dense shape of a 2-D sparse tensor.
+    """
     values, present = (tf.sparse_to_dense(places, shape, x) for x in (values, tf.ones_like(values)))
     return tf.reshape(values, shape[:2]), tf.reshape(present, shape[:2])
 
 
 def hash_bucket(node: Node, fingerprints: Tensor) -> Any:
-    """Builds the output of a StringToHashBucketFast node from the strings' fingerprints."""
+    """Builds the output of a StringToHashBucketFast node from the strings' fingerprints.
+
+    ONNX cannot hash strings, so `fingerprints` holds their int64 FarmHash values, which the caller
+    of the exported model computes. Raises `ValueError` for 2**31 buckets or more.
+    """
     if (count := node.attr["num_buckets"].i) >= 2**31:
         raise ValueError("it has over 2 billion buckets")
     return [_unsigned_remainder(fingerprints, count)]

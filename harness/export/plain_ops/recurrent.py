@@ -11,7 +11,16 @@ from harness.nn import beams, cudnn
 
 
 def cudnn_rnn(node: Node, x: Tensor, h: Tensor, c: Tensor, vector: Tensor, *rest: Any) -> Any:
-    """Builds a CudnnRNN node's output and final states from CPU ops, leaving out its dropout."""
+    """Builds a CudnnRNN node's output and final states from CPU ops, leaving out its dropout.
+
+    Args:
+        node: The CudnnRNN, CudnnRNNV2 or CudnnRNNV3 node to replace.
+        x: The input sequences.
+        h: The initial hidden state.
+        c: The initial cell state, which only an LSTM uses.
+        vector: All weights and biases, as cuDNN's flat parameter vector.
+        *rest: The sequence lengths, for CudnnRNNV3.
+    """
     is_latest = node.op == "CudnnRNNV3"
     if setting(node, "input_mode").s != b"linear_input" or (
         is_latest and setting(node, "num_proj").i
@@ -38,7 +47,11 @@ def cudnn_rnn(node: Node, x: Tensor, h: Tensor, c: Tensor, vector: Tensor, *rest
 
 
 def cudnn_params(node: Node, layers: Any, units: Any, depth: Any, *weights: Tensor) -> Any:
-    """Packs weights and biases into one vector, as CudnnRNNCanonicalToParams does."""
+    """Builds a CPU replacement for a CudnnRNNCanonicalToParams node, and returns its outputs.
+
+    The one output is `weights`, the matrices and then the biases, flattened and joined into one
+    vector. The node's first three inputs, `layers`, `units` and `depth`, are not needed.
+    """
     return [cudnn.pack(weights, ())]
 
 
@@ -48,7 +61,12 @@ def gather_tree(node: Node, *inputs: Tensor) -> Any:
 
 
 def lstm_block_cell(node: Node, x: Tensor, c: Tensor, h: Tensor, *weights: Tensor) -> Any:
-    """Builds one LSTM step, and returns the seven outputs of an LSTMBlockCell node."""
+    """Builds one LSTM step, and returns the seven outputs of an LSTMBlockCell node.
+
+    It uses basic ops, because ONNX and TFLite lack the fused one. `x` is the input, `c` and `h` are
+    the previous cell state and output, and `weights` are the kernel, the three peephole weights and
+    the bias.
+    """
     kernel, peep_i, peep_f, peep_o, bias = weights
     i, new, f, o = tf.split(tf.nn.xw_plus_b(tf.concat([x, h], 1), kernel, bias), 4, 1)
     if node.op == "BlockLSTMV2":
@@ -66,7 +84,12 @@ def lstm_block_cell(node: Node, x: Tensor, c: Tensor, h: Tensor, *weights: Tenso
 
 
 def block_lstm(node: Node, length: Tensor, x: Tensor, c: Tensor, h: Tensor, *weights: Any) -> Any:
-    """Builds a BlockLSTM node's outputs as a scan over time. Steps from `length` on are zero."""
+    """Builds a BlockLSTM node's outputs as a scan over time. Steps from `length` on are zero.
+
+    It uses basic ops, because ONNX and TFLite lack the fused one. `x` is the time-major input, `c`
+    and `h` are the initial cell state and output, and `weights` are the kernel, the three peephole
+    weights and the bias.
+    """
 
     def step(last: list[Tensor], now: Tensor) -> list[Tensor]:
         following = lstm_block_cell(node, now, last[1], last[6], *weights)
@@ -78,7 +101,12 @@ def block_lstm(node: Node, length: Tensor, x: Tensor, c: Tensor, h: Tensor, *wei
 
 
 def gru_block_cell(node: Node, x: Tensor, h: Tensor, *weights: Tensor) -> Any:
-    """Builds one GRU step, and returns the four outputs of a GRUBlockCell node."""
+    """Builds one GRU step, and returns the four outputs of a GRUBlockCell node.
+
+    It uses basic ops, because ONNX and TFLite lack the fused one. `x` is the input, `h` is the
+    previous state, and `weights` are the kernels of the gates and of the candidate, and then their
+    biases.
+    """
     gates, candidate, gates_bias, candidate_bias = weights
     reset, kept = tf.split(tf.sigmoid(tf.concat([x, h], 1) @ gates + gates_bias), 2, 1)
     new = tf.tanh(tf.concat([x, h * reset], 1) @ candidate + candidate_bias)

@@ -7,9 +7,10 @@ from harness.export.graph.editable import Node, setting
 
 
 def one_hot(node: Node, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Any:
-    """Builds OneHot as a comparison, so that an index of -1 gives no class, as in TensorFlow.
+    """Builds a replacement for a OneHot node in which an index of -1 gives no class in ONNX too.
 
-    ONNX's own op would take -1 for the last class.
+    ONNX's own op would take -1 for the last class, so this compares the indices with a range. It
+    does so only for `axis=-1`, and otherwise builds an ordinary OneHot.
     """
     if setting(node, "axis").i != -1:
         return [tf.one_hot(indices, depth, on, off, setting(node, "axis").i)]
@@ -17,7 +18,11 @@ def one_hot(node: Node, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor)
 
 
 def squeeze(node: Node, x: Tensor) -> Any:
-    """Builds Squeeze as a slice, since TFLite's converter loses its axes after a transpose."""
+    """Builds a replacement for a Squeeze node as a slice, for TFLite.
+
+    TFLite's converter loses the axes of a Squeeze that follows a transpose. If the node lists no
+    axes, or the rank of `x` is unknown, this builds an ordinary Squeeze.
+    """
     if not (axes := node.attr["squeeze_dims"].list.i) or x.shape.rank is None:
         return [tf.squeeze(x, list(axes))]
     dropped = {axis % x.shape.rank for axis in axes}
@@ -34,6 +39,9 @@ def sigmoid(node: Node, x: Tensor) -> Any:
 
 
 def softmax(node: Node, x: Tensor) -> Any:
-    """Builds Softmax from Exp and Log, so that it stays float in a quantized TFLite model."""
+    """Builds Softmax from Exp and Log, so that it stays float in a quantized TFLite model.
+
+    TFLite would round the output of its own Softmax to 256 levels, which blurs a detector's scores.
+    """
     x -= tf.reduce_max(x, -1, keepdims=True)
     return [tf.exp(x - tf.log(tf.reduce_sum(tf.exp(x), -1, keepdims=True)))]

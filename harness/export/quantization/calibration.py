@@ -32,6 +32,9 @@ def calibrate(
 ) -> dict[str, Range]:
     """Returns, for each tensor to quantize, the clipping range with the least squared error.
 
+    It runs the graph on the examples twice, and does not change it. The input of a Softmax instead
+    gets a range that covers its largest values.
+
     Args:
         graph: The frozen float graph.
         examples: The batches to measure the activations on.
@@ -79,7 +82,15 @@ def _histogram(value: Any, low: float, high: float) -> Any:
 
 
 def _best_range(counts: Any, low: float, high: float, symmetric: bool) -> Range:
-    """Returns the range with the least clipping and rounding error for a histogram of values."""
+    """Returns the range with the least clipping and rounding error for a histogram of values.
+
+    Args:
+        counts: The histogram of a tensor's nonzero values, in `_BINS` equal bins from `low` to
+            `high`.
+        low: The smallest value seen, or 0 if that is less.
+        high: The largest value seen, or 0 if that is more.
+        symmetric: Whether the 256 levels will be spread symmetrically around zero.
+    """
     high = max(high, low + 1e-6)
     centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
 
@@ -95,10 +106,15 @@ def _best_range(counts: Any, low: float, high: float, symmetric: bool) -> Range:
 
 
 def _sites(graph: Graph, after_matmuls: bool) -> dict[str, str]:
-    """Maps each tensor to quantize to the tensor whose range it uses, which is often itself.
+    """Chooses the activations to quantize, and maps each to the tensor whose range it uses.
 
-    These are the inputs and outputs of each layer with weights, and the outputs of residual sums.
-    Runtimes compute a layer in integers when both its input and its output are quantized.
+    Most use their own range, but the output of an op such as Reshape or MaxPool shares that of its
+    input. The chosen tensors are the inputs and outputs of convolutions and matmuls outside control
+    flow, and the outputs of residual sums. Runtimes compute a layer in integers when both its input
+    and its output are quantized.
+
+    Unless `after_matmuls` is set, as it is for TFLite, the output of a matmul or of a last layer is
+    chosen only if it ends in a ReLU or is another layer's input.
     """
     consumers = graph.consumers()
     sites: dict[str, str] = {}
@@ -134,7 +150,11 @@ def _sites(graph: Graph, after_matmuls: bool) -> dict[str, str]:
 
 
 def _end_of_layer(graph: Graph, consumers: Mapping[str, list[Node]], node: Node) -> Node:
-    """Returns the last node of a layer, including the bias and ReLU that runtimes fuse with it."""
+    """Returns the last node of a layer, including the bias and ReLU that runtimes fuse with it.
+
+    `node` is the layer's convolution, matmul or sum, and is returned itself if neither follows it.
+    `consumers` is the result of `graph.consumers()`.
+    """
     for fused in ({"BiasAdd", *_SUMS}, _ACTIVATIONS):
         readers = consumers[node.name]
         is_sole = len(readers) == 1 and readers[0].op in fused

@@ -55,15 +55,19 @@ def weight_axes(graph: Graph) -> dict[str, int]:
 
 
 def is_scale(name: str, value: Any) -> bool:
-    """Returns whether a constant holds the per-row scales of an already quantized table."""
+    """Returns whether a constant holds the per-row scales of an already quantized table.
+
+    It judges by the constant's `name`, and by its array `value` having one element in each row.
+    Such scales must not be quantized again.
+    """
     return "/scale" in name and bool(value.size == len(value))
 
 
 def store_embeddings(graph: Graph, half: bool) -> None:
     """Stores large embedding tables as int8, or as float16 if `half` is set.
 
-    Only the rows that are gathered are converted back to float32. Tables that any other op reads
-    are left alone.
+    The graph is changed in place. Only the rows that are gathered are converted back to float32.
+    Tables that any other op reads are left alone, as are tables that would overflow float16.
     """
     consumers = graph.consumers()
     for name in weight_axes(graph):
@@ -99,7 +103,10 @@ def _looks_up(graph: Graph, node: Node, table: str) -> bool:
 
 
 def store_float16(graph: Graph) -> None:
-    """Stores kernels and embedding tables as float16, each followed by a cast to float32."""
+    """Stores kernels and embedding tables as float16, each followed by a cast to float32.
+
+    The graph is changed in place. Weights that would overflow float16 stay float32.
+    """
     store_embeddings(graph, half=True)
     for name in weight_axes(graph):
         if np.abs(graph.values[name]).max() <= np.finfo(np.float16).max:
@@ -111,8 +118,8 @@ def store_float16(graph: Graph) -> None:
 def store_int8(graph: Graph) -> None:
     """Stores kernels and embedding tables as int8, followed by ops that convert them to float32.
 
-    Weights from quantization-aware training keep their trained levels. All others get one scale per
-    channel.
+    The graph is changed in place. Weights from quantization-aware training keep their trained
+    levels. All others get one scale per channel.
     """
     store_embeddings(graph, half=False)
     for name, axis in weight_axes(graph).items():
@@ -125,20 +132,31 @@ def store_int8(graph: Graph) -> None:
 
 
 def trained_weight_quantizers(graph: Graph) -> list[Node]:
-    """Returns the quantization ops whose input is a constant weight."""
+    """Returns the FakeQuant and QuantizeAndDequantize nodes whose input is a constant weight.
+
+    They come from quantization-aware training.
+    """
     quantizers = (node for node in graph.nodes.values() if node.op.startswith(QUANTIZERS))
     return [node for node in quantizers if node.input[0] in graph.values]
 
 
 def apply_weight_quantizers(graph: Graph) -> None:
-    """Replaces each quantization op on a weight with a float constant of its output."""
+    """Replaces each quantization op on a weight with a float constant of its output.
+
+    The graph is changed in place. Those ops come from quantization-aware training, so the new
+    constants hold the weights rounded to their trained levels.
+    """
     for node in trained_weight_quantizers(graph):
         graph.constant(node.name, _quantized(graph, node))
     graph.prune()
 
 
 def replace_qdq(graph: Graph) -> None:
-    """Replaces QuantizeAndDequantize ops with FakeQuant ops that have the same levels."""
+    """Replaces QuantizeAndDequantize ops with FakeQuant ops that have the same levels.
+
+    The graph is changed in place, for the TFLite converter. Only ops with `range_given` are
+    replaced, and they are assumed to be signed and 8-bit.
+    """
     for node in list(graph.nodes.values()):
         if node.op.startswith("QuantizeAndDequantize") and node.attr["range_given"].b:
             low, high = (graph.values[name] for name in node.input[1:3])
@@ -167,7 +185,8 @@ def mark_weights(graph: Graph) -> None:
 def quantize_activations(graph: Graph, ranges: Mapping[str, Range], symmetric: bool) -> None:
     """Inserts a quantization op after each tensor in `ranges`.
 
-    If `symmetric` is set, these are signed QuantizeAndDequantize ops without a zero point, as
+    The graph is changed in place, and `ranges` maps tensor names to their calibrated ranges. If
+    `symmetric` is set, the new ops are signed QuantizeAndDequantize ops without a zero point, as
     TensorRT requires. Otherwise they are FakeQuant ops.
     """
     names = {x: graph.unused_name(f"{x.replace(':', '_')}/quantized") for x in ranges}
@@ -179,7 +198,11 @@ def quantize_activations(graph: Graph, ranges: Mapping[str, Range], symmetric: b
 
 
 def _put_bounds(graph: Graph, name: str, limits: Range) -> list[str]:
-    """Adds constants for the minimum and the maximum of a range, and returns their names."""
+    """Adds constants for the minimum and the maximum of a range, and returns their names.
+
+    `limits` is the range, and `name` is the quantization op that will read them, under whose name
+    scope they go.
+    """
     bounds = limits._asdict().items()
     return [graph.constant(graph.unused_name(f"{name}/{key}"), np.float32(x)) for key, x in bounds]
 
@@ -205,7 +228,9 @@ def _quantized(graph: Graph, quantizer: Node) -> NDArray[Any]:
 def _store(graph: Graph, name: str, stored: Codes) -> None:
     """Replaces the weight `name` with an int8 constant and ops that convert it to float32.
 
-    It uses only Cast, Sub and Mul, which every TensorFlow version has. The last op keeps `name`.
+    `stored` holds the int8 values, with their scale and zero point. The conversion uses only Cast,
+    Sub and Mul, which every TensorFlow version has. The last op takes over `name`, so the weight's
+    readers need no change.
     """
 
     def part(suffix: str) -> str:

@@ -35,7 +35,10 @@ _MAX_CORRECTION = 2.01
 
 
 class Update(NamedTuple):
-    """An op that assigns to a variable, and the tensors that the assigned value depends on."""
+    """An op that assigns to a variable, and what the assigned value is computed from.
+
+    `Averages` makes one for each op that might update a moving average.
+    """
 
     node: Node
     # All tensors of the elementwise subgraph that computes the value.
@@ -45,7 +48,10 @@ class Update(NamedTuple):
 
 
 class Limit(NamedTuple):
-    """The value that a variable converges to when an update op is run repeatedly."""
+    """The value that a variable converges to when an update op is run repeatedly.
+
+    It also holds the decay of that update, and the `Update` itself.
+    """
 
     value: float
     # The fraction of the old value that each update keeps. It is 0 if the variable is simply
@@ -79,15 +85,21 @@ class Averages:
         self.updates = dict(self.updates)
 
     def ratio(self, variable: str, tensor: str) -> float | None:
-        """Returns the variable's limit divided by the tensor's value, or None if that varies."""
+        """Returns c if the variable's updates make it converge to c times the tensor, or else None.
+
+        It simulates the updates with the tensor held at two different values. A true moving average
+        of the tensor gives 1. Both arguments are names.
+        """
         limits = [self.limit(variable, {tensor: probe}) for probe in _PROBES]
         low, high = (x.value / y if x else np.nan for x, y in zip(limits, _PROBES, strict=True))
         return float(high) if abs(low - high) <= _TOLERANCE * abs(high) else None
 
     def is_average(self, variable: str, tensor: str, most: float = 1.0) -> bool:
-        """Returns whether the variable converges to the tensor's value times 1 to `most`.
+        """Returns whether the variable is a moving average of the tensor. Both are given by name.
 
-        A `most` above 1 allows for Bessel's correction of a variance.
+        With the tensor held constant, the variable's updates must make it converge to c times the
+        tensor, where 1 <= c <= `most`. A `most` above 1 allows for Bessel's correction of a
+        variance.
         """
         ratio = self.ratio(variable, tensor) or 0
         return 1 - _TOLERANCE <= ratio <= most + _TOLERANCE
@@ -99,7 +111,11 @@ class Averages:
         return {x for name in read for update in updates(name, ()) for x in update.tensors}
 
     def statistics(self, variable: str, nodes: Collection[str]) -> set[str]:
-        """Returns the batch statistics that a variable averages, among the outputs of `nodes`."""
+        """Returns the names of the batch statistics of which `variable` is a moving average.
+
+        A batch statistic is a tensor that is reduced over the batch, such as batch norm's mean.
+        Only the outputs of the nodes named in `nodes` are considered.
+        """
         return {
             tensor
             for tensor in self.sources(variable)
@@ -110,11 +126,14 @@ class Averages:
     def limit(
         self, variable: str, given: Mapping[str, float], waiting: tuple[str, ...] = ()
     ) -> Limit | None:
-        """Returns the value that a variable converges to, or None if that cannot be determined.
+        """Returns the `Limit` that a variable converges to if its update op is run repeatedly.
+
+        The updates are simulated with NumPy. Returns None if none of them can be evaluated and
+        converges.
 
         Args:
             variable: The variable's name.
-            given: The values at which to hold some tensors or variables constant.
+            given: The values at which to hold some tensors or variables constant, by name.
             waiting: The variables whose limits are being computed, to stop infinite recursion.
         """
         for update in self.updates.get(variable, ()) if variable not in waiting else ():
@@ -134,7 +153,17 @@ class Averages:
         waiting: tuple[str, ...],
         old: float,
     ) -> Any:
-        """Returns the variable's value after one run of `update`, starting from `old`."""
+        """Returns the variable's value after one simulated run of `update`, starting from `old`.
+
+        Raises `scalars.Unknown` if that needs a value which is neither given nor can be assumed.
+
+        Args:
+            variable: The variable's name.
+            update: One of the ops that assign to it.
+            given: The values at which to hold some tensors or variables constant, by name.
+            waiting: The variables whose limits are being computed, to stop infinite recursion.
+            old: The variable's value before the update.
+        """
         graph = self.graph
 
         def otherwise(tensor: str) -> Any:
@@ -154,7 +183,12 @@ class Averages:
         return kept * old + added * scalars.evaluate(graph, update.node.input[1], given, otherwise)
 
     def _setting(self, tensor: str) -> Any:
-        """Returns the real or an assumed value for a scalar such as a count or a decay."""
+        """Returns a value for a scalar that an update op reads, such as a decay or a count.
+
+        It is the real value if constants determine it. Otherwise it is a very large number if the
+        scalar comes from a tensor's shape, and 0.5 if not. Raises `scalars.Unknown` for a constant
+        with several elements.
+        """
         if tensor not in self._settings:
             known = flow.constant_values(self.graph, [tensor])
             if known and np.size(known[0]) > 1:
@@ -164,7 +198,13 @@ class Averages:
         return self._settings[tensor]
 
     def _settled(self, variable: str, given: Mapping[str, float], waiting: tuple[str, ...]) -> Any:
-        """Returns the value that another variable has after many training steps."""
+        """Returns the long-run value of a variable that another variable's update op reads.
+
+        That is its entry in `given`, or else the value that its own updates converge to, or else
+        its scalar value in the checkpoint. A float that is updated but does not converge is taken
+        for a step counter, and gets a very large number. Raises `scalars.Unknown` if none of these
+        applies. `given` and `waiting` are as in `limit`.
+        """
         if variable in given:
             return given[variable]
         if limit := self.limit(variable, given, waiting):
@@ -178,9 +218,10 @@ class Averages:
         return max(saved.item(), 1)
 
     def _update(self, node: Node, variable: str) -> Update | None:
-        """Describes an assignment, or returns None if it reads per-example values.
+        """Returns the `Update` for `node`, an op that assigns to the variable named `variable`.
 
-        That rules out an optimizer's updates.
+        Returns None if the assigned value is computed elementwise from per-example values, and not
+        from statistics of the batch, since such an op does not update a moving average.
         """
         tensors, reads, pending = set(), set(), [node.input[1]]
         while pending:
@@ -199,16 +240,21 @@ class Averages:
         return Update(node, frozenset(tensors), frozenset(reads - {variable}))
 
     def _has_state(self, update: Update) -> bool:
-        """Returns whether the update reads a batch statistic or a variable."""
+        """Returns whether an assigned value is computed from a batch statistic or a variable.
+
+        An assignment that reads neither, such as an initializer, does not update a moving average.
+        """
         return any(
             self.dependence.is_statistic(x) or writes.variable_read(self.graph, x)
             for x in update.tensors
         )
 
     def _is_carrier(self, tensor: str) -> bool:
-        """Returns whether the tensor is the mean of the statistics of several virtual batches.
+        """Returns whether the tensor is the mean of the batch statistics of several sub-batches.
 
-        Those statistics are assumed to be equal, so the mean passes its input through.
+        Batch norm with `virtual_batch_size` computes such a mean. The simulation of an update
+        assumes that the statistics of the sub-batches are equal, and so treats the mean as an
+        Identity.
         """
         node = self.graph.producer(tensor)
         is_mean = node.op == "Mean" and "keep_dims" in node.attr and node.attr["keep_dims"].b

@@ -54,7 +54,10 @@ class ExportSource:
         return Inputs(self.graph.specs, *parts)
 
     def signature(self, rename_key: Callable[[str], str] = str) -> Signature:
-        """Returns the graph's inputs and outputs, with `rename_key` applied to each one's key."""
+        """Returns the names of the graph's inputs and outputs, and the signature key of each.
+
+        `rename_key` converts each key into one that the export's format allows.
+        """
         inputs, outputs = self.graph.inputs, self.graph.outputs
         keys = {name: rename_key(self.signature_keys.get(name, name)) for name in inputs + outputs}
         return Signature(inputs, outputs, keys)
@@ -76,5 +79,9 @@ class ExportSource:
 
     @property
     def align(self) -> Aligner | None:
-        """The function that pairs up two runs' detections before they are compared, or None."""
+        """The function that pairs up two runs' detections for comparison, if the model needs one.
+
+        Rounding can change the order of an object detector's results. For other models this is
+        None.
+        """
         return self.serving.align if self.serving else self.aligner

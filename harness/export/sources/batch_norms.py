@@ -32,23 +32,30 @@ class Plan:
     shapes: dict[str, list[int]] = field(default_factory=dict)
 
     def fits(self, graph: Graph) -> bool:
-        """Returns whether `graph` has all the nodes that this plan refers to."""
+        """Returns whether `graph` has all the nodes that this plan refers to.
+
+        If so, the plan can be applied to `graph` even if it was made for another version of that
+        graph.
+        """
         helpers = (x for x in self.helpers.values() if isinstance(x, str))
         tensors = (*self.averages, *self.handles.values(), *helpers)
         return all(node_of(tensor) in graph.nodes for tensor in tensors)
 
 
 def plan(averages: Averages, shadows: Collection[str], is_alone: bool) -> Plan:
-    """Finds the moving-average variable for each batch statistic that the outputs depend on.
+    """Returns a `Plan` that replaces the batch statistics of batch norms with moving averages.
 
-    A statistic without a moving average is left alone. It may belong to a layer norm, and if it
-    does not, the check in `independence.py` reports it.
+    The graph is not changed until `apply` is called. A statistic without a moving average is left
+    alone. It may belong to a layer norm, and if it does not, the check in `independence.py` reports
+    it.
 
     Args:
-        averages: The analysis of the graph's update ops.
-        shadows: Variables that average other variables, and so are not batch norm's averages.
+        averages: The graph, its saved values, and the analysis of its update ops.
+        shadows: The names of variables that average other variables, and so are not batch norm's
+            averages.
         is_alone: Whether the graph takes a single example or has no batch dimension. Such a graph
-            may be meant to normalize by the statistics of its own input.
+            may be meant to normalize by the statistics of its own input. So if the averages were
+            never updated, it gets an empty plan, while any other graph raises `InputError`.
     """
     graph, found = averages.graph, Plan()
     nodes = graph.needed_nodes()
@@ -78,7 +85,10 @@ def plan(averages: Averages, shadows: Collection[str], is_alone: bool) -> Plan:
 
 
 def apply(found: Plan, graph: Graph) -> None:
-    """Rewrites the graph in place to read moving averages in place of batch statistics."""
+    """Rewrites the graph in place to read moving averages in place of batch statistics.
+
+    `found` is the result of `plan`, and says which variable replaces each statistic.
+    """
     needed = graph.needed_nodes() if found.helpers else []
     for node in (node for node in needed if not writes.is_write(node)):
         for place, tensor in enumerate(data_inputs(node) if node.op not in COPIES else ()):
@@ -110,10 +120,14 @@ def apply(found: Plan, graph: Graph) -> None:
 
 
 def require_understood(averages: Averages, found: Plan) -> None:
-    """Raises an error if a batch statistic updates a variable, but not as a moving average.
+    """Raises `InputError` if a batch statistic updates a variable, but not as a moving average.
 
     Graphs with a batch size of 1 need this check, since comparing batches cannot reveal that they
     are still in training mode.
+
+    Args:
+        averages: The graph, and the analysis of its update ops.
+        found: The result of `plan`. If it replaces any statistic, nothing is checked.
     """
     graph = averages.graph
     needed = graph.needed_names()
@@ -129,7 +143,10 @@ def require_understood(averages: Averages, found: Plan) -> None:
 
 
 def _statistics(averages: Averages, node: Node) -> list[str]:
-    """Returns those outputs of the node that are statistics of the whole batch."""
+    """Returns the names of the node's outputs that are batch statistics, such as a batch mean.
+
+    `averages` is the analysis of the node's graph.
+    """
     if is_training_norm(node):
         return [f"{node.name}:1", f"{node.name}:2"]
     return [node.name] if averages.dependence.is_statistic(node.name) else []
@@ -138,7 +155,13 @@ def _statistics(averages: Averages, node: Node) -> list[str]:
 def _trackers(
     averages: Averages, needed: Collection[str], shadows: Collection[str]
 ) -> dict[str, list[str]]:
-    """Returns the variables that average each batch statistic which the outputs depend on."""
+    """Maps the name of each batch statistic to the variables that are moving averages of it.
+
+    Args:
+        averages: The graph, and the analysis of its update ops.
+        needed: The names of the nodes that the outputs depend on. Other statistics are ignored.
+        shadows: The names of variables to ignore, because they average other variables.
+    """
     graph, found = averages.graph, collections.defaultdict(list)
     for variable in (name for name in averages.updates if name not in shadows):
         tracked = averages.statistics(variable, needed)
@@ -160,9 +183,16 @@ def _formula(graph: Graph, tensor: str) -> Iterator[str]:
 def _chosen(
     averages: Averages, tensor: str, trackers: list[str], needed: Collection[str]
 ) -> str | None:
-    """Returns the moving average that inference should read for a statistic, or None.
+    """Returns the name of the variable to read in place of a batch statistic, or None.
 
-    `trackers` are all the variables that average the statistic `tensor`.
+    It prefers a moving average that the training graph's outputs do not read, and raises
+    `InputError` if several candidates remain.
+
+    Args:
+        averages: The graph, and the analysis of its update ops.
+        tensor: The name of the statistic, such as a batch mean.
+        trackers: The names of all variables that are moving averages of that statistic.
+        needed: The names of the nodes that the outputs depend on.
     """
     graph, node = averages.graph, averages.graph.producer(tensor)
     if not trackers and port_of(tensor):
@@ -186,7 +216,10 @@ def _chosen(
 
 
 def _handle(graph: Graph, update: Node) -> str:
-    """Returns the variable node, or its Enter node in a loop, that an update op writes through."""
+    """Returns the name of the node through which the assignment op `update` reaches its variable.
+
+    That is the variable itself, or inside a loop, the Enter node that brings the variable in.
+    """
     node = graph.producer(update.input[0])
     while node.op not in writes.VARIABLES and not node.op.endswith("Enter"):
         node = graph.producer(node.input[0])
@@ -194,7 +227,15 @@ def _handle(graph: Graph, update: Node) -> str:
 
 
 def _shapes(averages: Averages, chosen: Mapping[str, str]) -> dict[str, list[int]]:
-    """Returns the shape of each statistic whose rank differs from that of its moving average."""
+    """Returns the shapes that moving averages must be given to replace their batch statistics.
+
+    The result has an entry, by the statistic's name, only where the two differ in rank, as after
+    `keepdims=True`. Unknown dimensions are -1.
+
+    Args:
+        averages: The graph, and the saved values of its variables.
+        chosen: Maps the name of each statistic to the name of its moving-average variable.
+    """
     graph, found = averages.graph, {}
     shapes = {x: graph.saved_shape(x) for x in chosen if not port_of(x)}
     if unknown := [tensor for tensor, shape in shapes.items() if shape.rank is None]:
@@ -206,9 +247,15 @@ def _shapes(averages: Averages, chosen: Mapping[str, str]) -> dict[str, list[int
 
 
 def _were_trained(found: Plan, values: Mapping[str, Any], is_alone: bool) -> bool:
-    """Returns whether the moving averages have left their initial zeros and ones.
+    """Returns False if all of batch norm's moving averages still hold their initial zeros or ones.
 
     If they have not, that is an error unless `is_alone` is set.
+
+    Args:
+        found: The plan that names the moving averages.
+        values: The checkpoint's value of each variable, by name.
+        is_alone: Whether the graph takes a single example or has no batch dimension. If not, this
+            raises `InputError` instead of returning False.
     """
     saved = {name: values[name] for name in found.averages.values() if name in values}
     if not saved or not all((x == 0).all() or (x == 1).all() for x in saved.values()):
@@ -227,7 +274,10 @@ def _were_trained(found: Plan, values: Mapping[str, Any], is_alone: bool) -> boo
 
 
 def _require_whole(graph: Graph, found: Plan) -> None:
-    """Raises an error if a fused batch norm has a moving mean or variance, but not both."""
+    """Raises `InputError` if a fused batch norm has a moving mean or variance, but not both.
+
+    `found` is the plan that lists the moving average that was found for each batch statistic.
+    """
     for tensor in found.averages:
         if port_of(tensor) and f"{node_of(tensor)}:{3 - port_of(tensor)}" not in found.averages:
             cause = (

@@ -31,7 +31,11 @@ def reduces_first_axis(graph: Graph, node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Dependence:
-    """How each node of a graph depends on the values (not the shapes) of the graph's inputs."""
+    """How each node of a graph depends on the values (not the shapes) of the graph's inputs.
+
+    It tells the nodes that hold a value for each example from those that hold a statistic of the
+    whole batch, such as batch norm's mean. `analyse` makes it.
+    """
 
     graph: Graph
     per_example: frozenset[str]
@@ -48,7 +52,11 @@ class Dependence:
 
 
 def analyse(graph: Graph) -> Dependence:
-    """Follows the data edges from the graph's inputs, and returns each node's `Dependence`."""
+    """Returns a `Dependence`, which tells per-example tensors from statistics of the batch.
+
+    It follows the data edges from the graph's inputs, its other non-scalar placeholders and its
+    input pipeline, and notes where they pass through a reduction over the batch.
+    """
     readers: dict[str, list[tuple[str, Node]]] = {}
     for node in graph.nodes.values():
         for tensor in node.input if node.op not in SHAPE_OPS else ():

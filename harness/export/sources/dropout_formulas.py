@@ -36,7 +36,7 @@ _KERAS_NOISE = re.compile(r"(^|/)gaussian_noise(_\d+)*/")
 
 
 class _Kind(enum.Enum):
-    """What a tensor depends on."""
+    """Classifies a tensor, in the search for dropout, as a scalar setting, as noise or as data."""
 
     SETTING = "only scalars, such as a dropout rate"
     NOISE = "scalars and one random op"
@@ -44,7 +44,7 @@ class _Kind(enum.Enum):
 
 
 class _Form(enum.Enum):
-    """How noise changes the tensor that it is applied to."""
+    """How training noise changes a tensor: it masks it, scales it, or is added to it."""
 
     MASK = "drops some of it"
     SCALE = "multiplies it"
@@ -52,7 +52,12 @@ class _Form(enum.Enum):
 
 
 class Dropout(NamedTuple):
-    """A subgraph from the tensor `start` to the node `end` whose mean output equals `start`."""
+    """One dropout, or other training noise, that was found in a graph.
+
+    It is the subgraph from the tensor `start` to the node `end`. Averaged over the noise, its
+    output equals `start` (alpha dropout is the exception), so inference can replace `end` with
+    `start`.
+    """
 
     start: str
     end: str
@@ -65,10 +70,12 @@ class Dropout(NamedTuple):
     mean: float | None
 
     def is_for_training(self, allow_sampling: bool | None) -> bool:
-        """Returns whether to remove this noise, given the value of --allow_sampling.
+        """Returns whether this noise is only for training, so that the export should remove it.
 
-        Masks are always removed. Additive noise could also be meant for sampling, so unless it is
-        Keras's GaussianNoise, it is removed only with --noallow_sampling.
+        Dropout masks always are. Other noise could be meant for sampling, so it is kept if
+        `allow_sampling` is True (--allow_sampling), and removed if it is False. With None,
+        multiplicative noise and Keras's GaussianNoise are removed, and other additive noise is
+        kept.
         """
         if allow_sampling is not None:
             return self.form is _Form.MASK or not allow_sampling
@@ -94,11 +101,14 @@ class Formulas:
                 self.readers[node_of(tensor)].append(node)
 
     def nodes_of_type(self, ops: set[str]) -> list[str]:
-        """Returns the names of the needed nodes whose op type is in `ops`."""
+        """Returns the names of the nodes that the outputs depend on and whose type is in `ops`."""
         return [node.name for node in self.nodes if node.op in ops]
 
     def dropouts(self) -> Iterator[Dropout]:
-        """Yields each subgraph that applies noise whose mean leaves its input unchanged."""
+        """Yields a `Dropout` for each dropout or similar noise that the outputs depend on.
+
+        It looks for subgraphs whose output, averaged over their random op, equals their input.
+        """
         taken: set[str] = set()
         for node in self.nodes:
             kinds = [self._kind(x) for x in self._operands(node)]
@@ -108,7 +118,10 @@ class Formulas:
                 yield found
 
     def idle_random_ops(self) -> list[str]:
-        """Returns the random ops that have no effect, as in a sparse dropout with a rate of 0."""
+        """Returns the names of the random ops whose values cannot affect the outputs.
+
+        An example is the random op of a sparse dropout with a rate of 0.
+        """
         exits = collections.defaultdict(list)
         for name, random_op in self.random_op_of.items():
             is_read = any(self.kinds[x.name] is _Kind.DATA for x in self.readers[name])
@@ -122,7 +135,11 @@ class Formulas:
         return idle
 
     def settings(self, tensors: list[str]) -> list[str]:
-        """Returns the non-constant scalars that these tensors depend on, nearest first."""
+        """Returns the names of the scalar settings that these tensors depend on, nearest first.
+
+        A setting, such as a fed dropout rate, is a tensor other than a Const that depends on
+        neither the data nor a random op. At most `_MAX_SETTINGS` are returned.
+        """
         found: list[str] = []
         pending, seen = collections.deque(tensors), set()
         while pending and len(found) < _MAX_SETTINGS:
@@ -136,13 +153,13 @@ class Formulas:
         return found
 
     def sampled(self, tensor: str, random_op: str, noise: str, given: Mapping[str, Any]) -> Any:
-        """Evaluates a tensor over the whole distribution of one random op.
+        """Evaluates a tensor with NumPy on a grid that covers the distribution of one random op.
 
         Args:
-            tensor: The tensor to evaluate.
+            tensor: The name of the tensor to evaluate.
             random_op: The uniform or normal random op to vary.
             noise: The noise tensor, such as a mask, whose discontinuity must be located exactly.
-            given: The values to assume for other tensors.
+            given: The values to assume for other tensors, by name.
 
         Returns:
             The tensor's values, and the probability of each.
@@ -192,20 +209,32 @@ class Formulas:
         return _Kind.NOISE
 
     def data(self, node: Node) -> list[str]:
-        """Returns the node's inputs that are data, as opposed to noise or scalar settings."""
+        """Returns the names of the node's inputs that carry data, such as activations.
+
+        It leaves out random noise, and scalars such as a dropout rate.
+        """
         return [x for x in self._operands(node) if self._kind(x) is _Kind.DATA]
 
     def _is_step(self, node: Node) -> bool:
-        """Returns whether the node is elementwise arithmetic on exactly one data tensor."""
+        """Returns whether the node is elementwise arithmetic on exactly one data tensor.
+
+        Its other inputs may be scalars or noise, and an Identity counts too. Such a node may be one
+        step of a dropout, such as the division by the keep probability.
+        """
         is_arithmetic = node.op in scalars.OPS and node.op not in {*scalars.PASS_THROUGH, "Cast"}
         return (is_arithmetic or node.op == "Identity") and len(self.data(node)) == 1
 
     def _dropout(self, join: Node, kinds: list[_Kind], taken: set[str]) -> Dropout | None:
         """Returns the dropout around the node `join`, or None if there is none.
 
-        It tries each chain of arithmetic before and after the node, and picks the one whose mean is
-        closest to its input. `taken` holds the last nodes of earlier dropouts, whose scaling must
-        not be counted as part of this one.
+        It tries each chain of arithmetic before and after the node, and picks the one whose mean
+        output is closest to its input.
+
+        Args:
+            join: A node that combines one data tensor with noise, such as the Mul by a mask.
+            kinds: The `_Kind` of each of that node's operands.
+            taken: The names of the last nodes of earlier dropouts, whose scaling must not be
+                counted as part of this one.
         """
         place = kinds.index(_Kind.NOISE)
         noise, starts, ends = join.input[place], self.data(join), [join]
@@ -227,9 +256,15 @@ class Formulas:
     def _shown(
         self, start: str, end: Node, random_op: str, noise: str
     ) -> tuple[float, _Form, float | None] | None:
-        """Tests whether the subgraph from `start` to `end` is a dropout.
+        """Tests whether the subgraph from the tensor `start` to the node `end` is a dropout.
 
-        Returns the error of its mean, its form and the mean of its noise, or None if it is not one.
+        It is one if its output, averaged over the values of the node named `random_op`, equals its
+        input, or if it is alpha dropout. `noise` names the tensor, such as a mask, that is combined
+        with the data.
+
+        Returns None if it is not a dropout. Otherwise returns the relative error of that average,
+        the `_Form`, and the mean of `noise`. That mean is None for alpha dropout, and for a rate
+        that is not constant.
         """
         try:
             values, weights = self.sampled(end.name, random_op, noise, {start: INPUTS})
@@ -243,7 +278,15 @@ class Formulas:
     def _shown_at_any_rate(
         self, start: str, end: Node, random_op: str, noise: str
     ) -> tuple[float, _Form, None] | None:
-        """Like `_shown`, for a rate that is not constant: tests the subgraph at assumed rates."""
+        """Tests whether a subgraph is a dropout whose rate is fed or scheduled, and so unknown.
+
+        The subgraph leads from the tensor `start` to the node `end`, and applies the tensor
+        `noise`, which comes from the node named `random_op`. Each scalar that `noise` depends on is
+        tried as the rate, at two assumed values. The mean output must equal the input at both.
+
+        Returns the relative error of that mean, the `_Form` and None, or only None if it is not a
+        dropout.
+        """
         for rate in self.settings([noise]):
             with contextlib.suppress(scalars.Unknown):
                 tried = [
@@ -270,14 +313,30 @@ def _is_linear(values: Any) -> bool:
 
 
 def _bias(values: Any, weights: Any) -> float:
-    """Returns the largest relative difference between a formula's mean output and its input."""
+    """Returns how far a candidate dropout's mean output is from its input, as a relative error.
+
+    The result is infinite if the output is not linear in the input.
+
+    Args:
+        values: The candidate's outputs, with a row for each of `INPUTS` and a column for each value
+            of its random op.
+        weights: The probability of each column.
+    """
     if not _is_linear(values):
         return np.inf
     return float(np.abs((values @ weights - INPUTS[:, 0]) / np.maximum(1, abs(INPUTS[:, 0]))).max())
 
 
 def _is_alpha_dropout(values: Any, weights: Any) -> bool:
-    """Returns whether a formula sets some values to a constant, keeping mean 0 and variance 1."""
+    """Returns whether a subgraph's outputs are those of alpha dropout, as used with SELU.
+
+    Alpha dropout sets some values to a constant, and keeps a mean of 0 and a variance of 1.
+
+    Args:
+        values: The outputs, with a row for each of `INPUTS` and a column for each value of the
+            random op.
+        weights: The probability of each column.
+    """
     shift, gain = values[0], values[1] - values[0]
     if not _is_linear(values) or len(np.unique(gain.round(6))) != 2 or gain.min() != 0:
         return False

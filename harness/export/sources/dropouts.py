@@ -1,4 +1,7 @@
-"""Removes dropout and other training noise from a graph, and turns it off in the reference."""
+"""Removes dropout and other training noise from a graph that is being exported.
+
+It also turns the noise off in the original graph, with which the export is later compared.
+"""
 
 import contextlib
 import logging
@@ -17,10 +20,11 @@ def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
 
     Args:
         graph: The graph to export. Each dropout becomes an Identity.
-        original: The reference to compare with. It keeps its dropout ops, but gets a rate of 0 or
-            the mean of the noise.
-        allow_sampling: The value of --allow_sampling. If False, additive noise is removed too, and
-            every other normal random op is replaced by zeros.
+        original: A copy of the graph, with which the export is later compared. It keeps its dropout
+            ops, but is changed in place to use a rate of 0 or the mean of the noise.
+        allow_sampling: True (--allow_sampling) removes only dropout masks. None also removes
+            multiplicative noise and Keras's GaussianNoise. False also removes all additive noise,
+            and replaces every other normal random op with zeros.
 
     Returns:
         Whether all of that noise could be turned off in `original`.
@@ -49,8 +53,13 @@ def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
 def _feed(formulas: Formulas, original: Graph, dropout: Dropout) -> bool:
     """Turns one dropout off in `original`, and returns whether that was possible.
 
-    It fixes the placeholder of the dropout's rate if there is one, and otherwise replaces the noise
-    with its mean.
+    If the dropout's rate is a placeholder, that becomes the constant at which nothing is dropped.
+    Otherwise the noise is replaced with its mean.
+
+    Args:
+        formulas: The analysis of the graph to export, in which the dropout was found.
+        original: The copy of that graph with which the export is compared. It is changed in place.
+        dropout: The dropout to turn off.
     """
     graph = formulas.graph
     tensor = (known := graph.nodes[dropout.join]).input[dropout.place]

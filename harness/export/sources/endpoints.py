@@ -21,7 +21,10 @@ _SAME_SHAPE = {"Identity", "Cast", "Add", "AddV2", "Sub", "Mul", "RealDiv"}
 
 
 def require_nodes(graph: Graph, tensors: Iterable[str], flag: str) -> None:
-    """Raises an error that names `flag` if any of these tensors is not in the graph."""
+    """Raises `InputError` if the node of any of these tensor names is not in the graph.
+
+    `flag` is the command-line flag that gave the names, for the message.
+    """
     for tensor in tensors:
         name, _, port = tensor.partition(":")
         if name not in graph.nodes or not (port or "0").isdecimal():
@@ -31,7 +34,14 @@ def require_nodes(graph: Graph, tensors: Iterable[str], flag: str) -> None:
 
 
 def named(given: Sequence[str], signature: Mapping[str, Any]) -> Named:
-    """Returns the tensors that the user named, or else those of a signature's inputs or outputs."""
+    """Returns the tensors that the user named, or else those of a signature's inputs or outputs.
+
+    The result maps each tensor name to its signature key, or to None if the user named it.
+
+    Args:
+        given: The tensor names from a flag such as --input_node_names. It may be empty.
+        signature: The `inputs` or the `outputs` of a SignatureDef.
+    """
     if given:
         return dict.fromkeys(tensor.removesuffix(":0") for tensor in given)
     return {tensor: key for key, tensor in graph_files.tensors_of(signature)}
@@ -41,7 +51,12 @@ def name_outputs(graph: Graph, meta: MetaGraph, subgraph: SubgraphSpec) -> dict[
     """Sets `graph.outputs`, and returns the signature key of each output by node name.
 
     The outputs are those in --output_node_names, or else a frozen graph's last nodes, or else those
-    of the serving signature.
+    of the serving signature. Identity nodes are added where an output needs a node name of its own.
+
+    Args:
+        graph: The graph to change in place.
+        meta: The stored graph that `graph` was made from, with its signature.
+        subgraph: The user's flags, which include --output_node_names.
     """
     flag, keys = "--output_node_names", {}
     outputs = [*named(subgraph.outputs or meta.last_nodes, {}).items()] or [
@@ -70,8 +85,9 @@ def name_outputs(graph: Graph, meta: MetaGraph, subgraph: SubgraphSpec) -> dict[
 def found_inputs(graph: Graph) -> Named:
     """Returns the placeholders and input-pipeline tensors that the outputs depend on.
 
-    Scalar placeholders other than strings are left out, because they are usually settings such as a
-    dropout rate.
+    They become the export's inputs if neither the user nor a signature names any. The result maps
+    each tensor name to None, for no signature key. Scalar placeholders other than strings are left
+    out, because they are usually settings such as a dropout rate.
     """
     nodes = graph.needed_nodes()
     read = {tensor for node in nodes for tensor in node.input}
@@ -86,7 +102,12 @@ def found_inputs(graph: Graph) -> Named:
 
 
 def input_shapes(graph: Graph, inputs: Named, given: Sequence[Shape]) -> list[Shape]:
-    """Returns the shape of each input: those `given` in --input_shapes, or else the graph's own."""
+    """Returns the shape of each input: those `given` in --input_shapes, or else the graph's own.
+
+    `inputs` has the tensor names as its keys. Raises `InputError` if an input is not in the graph,
+    if `given` has the wrong number of shapes, or if a shape is neither recorded nor can be
+    inferred.
+    """
     require_nodes(graph, inputs, "--input_node_names")
     if given and len(given) != len(inputs):
         raise InputError(
@@ -97,7 +118,11 @@ def input_shapes(graph: Graph, inputs: Named, given: Sequence[Shape]) -> list[Sh
 
 
 def cut_inputs(graph: Graph, inputs: Named, shapes: Sequence[Shape]) -> None:
-    """Replaces these tensors with placeholders of these shapes, which become the graph's inputs."""
+    """Replaces the tensors named in `inputs` with placeholders, which become `graph.inputs`.
+
+    The graph is changed in place, and `shapes` has the shape of each placeholder, in order. This
+    cuts off whatever computed those tensors, such as an input pipeline.
+    """
     types = [_type_of(graph, tensor, "--input_node_names") for tensor in inputs]
     graph.inputs = [_node_name(graph, tensor) for tensor in inputs]
     graph.redirect({x: name for x, name in zip(inputs, graph.inputs, strict=True) if x != name})
@@ -107,7 +132,11 @@ def cut_inputs(graph: Graph, inputs: Named, shapes: Sequence[Shape]) -> None:
 
 
 def drop_unused_inputs(graph: Graph, was_named: bool) -> None:
-    """Removes inputs that no output depends on, with a warning if the user named them."""
+    """Removes from `graph.inputs` the inputs that no output depends on.
+
+    It logs a warning for each if `was_named`, which means that the user listed the inputs in
+    --input_node_names. Raises `InputError` if no input is left.
+    """
     needed = graph.needed_names()
     for name in graph.inputs if was_named else ():
         if name not in needed:
@@ -135,9 +164,10 @@ def _node_name(graph: Graph, tensor: str) -> str:
 
 
 def _keep_other_ports(graph: Graph, name: str) -> None:
-    """Copies a node under a new name, if its outputs other than 0 are read.
+    """Moves the readers of a node's outputs 1, 2, ... to a copy of the node under a new name.
 
-    Output 0 is about to become a placeholder with the node's name.
+    The node `name` is about to be replaced by a placeholder, which has only output 0. Nothing is
+    done if no other output is read.
     """
     others = {x for n in graph.nodes.values() for x in n.input if node_of(x) == name and ":" in x}
     if others:
@@ -163,7 +193,11 @@ def _shape(graph: Graph, tensor: str) -> Shape:
 
 
 def _shape_by_reader(graph: Graph, tensor: str) -> Shape | None:
-    """Infers an input's shape from the first matmul, convolution or reshape that reads it."""
+    """Infers an input's shape from the first matmul, convolution or reshape that reads it.
+
+    It is for an input whose shape the graph does not record. Only the rank and the last dimension
+    are found, and the other dimensions are None. Returns None if there is no such op.
+    """
     consumers, pending = graph.consumers(), [tensor]
     while pending:
         for node in consumers[current := pending.pop()]:

@@ -58,7 +58,10 @@ class MetaGraph:
 
     @property
     def last_nodes(self) -> list[str]:
-        """The likely outputs of a frozen graph: computed tensors that no other node reads."""
+        """The names of a frozen graph's likely outputs: computed tensors that no node reads.
+
+        The list is empty for a graph that has a checkpoint or is a SavedModel.
+        """
         nodes = self.proto.graph_def.node if self.variables is None else ()
         read = {node_of(tensor) for node in nodes for tensor in node.input}
         idle = ("Const", "NoOp", "Assert", "Placeholder", "Initialize", "LookupTableImport")
@@ -124,7 +127,7 @@ def _meta_beside(prefix: Path) -> Path:
 
 
 def read_graph(path: Path, prefix: Path | None, flag: str = "--checkpoint") -> MetaGraph:
-    """Reads a `.meta` file, or a binary or text GraphDef.
+    """Reads a `.meta` file, or a binary or text GraphDef, into a `MetaGraph`.
 
     Args:
         path: The graph's file.
@@ -147,7 +150,11 @@ def read_graph(path: Path, prefix: Path | None, flag: str = "--checkpoint") -> M
 
 
 def _parsed(path: Path, parse: Any, flag: str) -> Any:
-    """Returns the MetaGraphDefs that `parse` finds in a file, checking that each is complete."""
+    """Reads a graph file, and returns the list of MetaGraphDefs that `parse(content)` gives.
+
+    Raises `InputError` if the bytes cannot be parsed, or if a graph is empty or refers to a node
+    that it lacks. `flag` is the flag that named the file, for the message.
+    """
     try:
         graphs = parse(files.read_bytes(path, flag, MAX_BYTES))
     except (DecodeError, text_format.ParseError, RecursionError):
@@ -165,7 +172,10 @@ def _parsed(path: Path, parse: Any, flag: str) -> Any:
 
 
 def tensors_of(tensor_infos: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yields (key, tensor name) for a signature's inputs or outputs: three for a sparse one."""
+    """Yields (key, tensor name) for each entry in a SignatureDef's `inputs` or `outputs`.
+
+    A sparse tensor gives three pairs, with the keys KEY_indices, KEY_values and KEY_dense_shape.
+    """
     for key, info in sorted(tensor_infos.items()):
         if info.name:
             yield key, info.name.removesuffix(":0")
@@ -189,7 +199,10 @@ def shape_of(graph: Graph, tensor: str) -> Shape | None:
 
 
 def feeders(node: Node) -> list[str]:
-    """Returns the output tensors of an iterator, dequeue or unstage op, and none for other ops."""
+    """Returns the names of the tensors that a node delivers from an input pipeline.
+
+    These are all outputs of an IteratorGetNext, QueueDequeue or Unstage op. Other ops give [].
+    """
     if not node.op.startswith(_FEEDERS):
         return []
     types = next(

@@ -22,7 +22,7 @@ def mixing(source: ExportSource, limit: float, is_exact: bool = True) -> str | N
     Args:
         source: The model to test.
         limit: The largest allowed difference, as a fraction of an output's largest value.
-        is_exact: Whether integer and string outputs must match too.
+        is_exact: Whether integer and string outputs are compared as well as float ones.
 
     Returns:
         A clause for an error message that describes the dependence, or None if there is none.
@@ -74,7 +74,11 @@ def _row(batch: Arrays, row: int) -> Arrays:
 
 
 def _varied(batch: Arrays) -> Arrays:
-    """Returns the batch with larger values in its first example and smaller ones in its last."""
+    """Returns a copy of a batch of three in which the examples differ more from one another.
+
+    In float and uint8 inputs, the first example gets larger values and the last smaller ones. This
+    exposes ops such as a maximum over the batch, which similar examples would hide.
+    """
     varied = dict(batch)
     for name, value in batch.items():
         if value.dtype.kind == "f" or value.dtype == np.uint8:
@@ -84,9 +88,11 @@ def _varied(batch: Arrays) -> Arrays:
 
 
 def _with_scores(graph: Graph) -> Graph:
-    """Returns the graph with the inputs of ArgMax and TopK as extra outputs, if none is a float.
+    """Returns a graph that also outputs the scores from which ArgMax and TopK ops choose classes.
 
-    A predicted class seldom changes when its scores do, so classes alone would hide a dependence.
+    A predicted class seldom changes when its scores do, so classes alone would hide that the
+    examples of a batch affect one another. If the graph already has a float output, or has no such
+    op outside control flow, it is returned itself.
     """
     choices = (x for x in graph.needed_nodes() if x.op in ("ArgMax", "TopKV2"))
     scopes = flow.scopes(graph)
@@ -97,9 +103,14 @@ def _with_scores(graph: Graph) -> Graph:
 
 
 def _rows_of(together: Arrays, alone: Arrays, row: int) -> Arrays:
-    """Returns example number `row` of each output of `together` that has exactly one batch axis.
+    """Returns one example's part of a batch's outputs, to compare with its outputs when run alone.
 
-    `alone` holds the outputs for a batch of one, whose shapes show which axis that is.
+    An output is left out if it does not have exactly one batch axis, or if it has a NaN in `alone`.
+
+    Args:
+        together: The outputs for a batch of three, by name.
+        alone: The outputs for a batch of one, whose shapes show which axis is the batch.
+        row: The index of the example to take. The batch axis is kept, with size 1.
     """
     found = {}
     for name, value in together.items():
@@ -136,7 +147,11 @@ def _batch_reductions(graph: Graph) -> Iterator[Node]:
 
 
 def _suspect(graph: Graph) -> str:
-    """Returns a clause that names the node most likely to mix examples, or an empty string."""
+    """Returns the end of an error message, naming the node most likely to mix a batch's examples.
+
+    That is a batch norm in training mode, or else a float reduction over the batch. If the graph
+    has neither, the result is an empty string.
+    """
     if node := next(filter(dependence.is_training_norm, graph.nodes.values()), None):
         return (
             f": the node {node.name} ({node.op}) is batch norm in training mode, with no moving "
@@ -153,6 +168,11 @@ def _influential_reduction(graph: Graph, batch: Arrays, limit: float) -> Node | 
     Some reductions, such as clipping by the whole batch's norm, have no effect on synthetic inputs.
     So each reduction is fed other values that a different batch could give it. One that cancels
     out, as in a softmax, leaves the outputs unchanged.
+
+    Args:
+        graph: The frozen graph to test.
+        batch: Sample inputs for three examples.
+        limit: The largest change to ignore, as a fraction of an output's largest value.
     """
     consumers, suspects = graph.consumers(), {}
     for node in _batch_reductions(graph):
@@ -178,7 +198,16 @@ def _influential_reduction(graph: Graph, batch: Arrays, limit: float) -> Node | 
 def _changes(
     run: Runner, example: Arrays, usual: Arrays, tensor: str, outputs: list[str], limit: float
 ) -> bool:
-    """Returns whether feeding larger values for `tensor` changes any of `outputs` from `usual`."""
+    """Returns whether feeding larger values for an inner tensor changes the graph's outputs.
+
+    Args:
+        run: Runs the graph on the given feeds.
+        example: The inputs for one example.
+        usual: The result of `run(example)`, which includes the value of `tensor`.
+        tensor: The name of the tensor to override, which is a reduction over the batch.
+        outputs: The names of the outputs to compare.
+        limit: The largest change to ignore, as a fraction of an output's largest value.
+    """
     value = np.asarray(usual[tensor])
     for other in (value + 1, *((np.abs(value) + 1) * factor for factor in (1e4, 1e12))):
         with contextlib.suppress(InputError):

@@ -62,7 +62,10 @@ def _is_seeded_by_a_variable(graph: Graph, node: Node) -> bool:
 
 
 def refusal(node: Node, cause: str) -> InputError:
-    """Returns the error for a node that cannot be frozen. `cause` completes "the node NAME ..."."""
+    """Returns, without raising it, the `InputError` for a node that cannot be exported.
+
+    `cause` completes the sentence "the node NAME (OP) ...". Advice on avoiding the node follows it.
+    """
     return InputError(
         f"the node {node.name} ({node.op}) {cause}. {EXCLUDE_NODE}, or pass a graph that was built "
         "for inference as --input_graph."
@@ -70,10 +73,10 @@ def refusal(node: Node, cause: str) -> InputError:
 
 
 def without_spare_inputs(graph: Graph) -> Graph:
-    """Returns a copy of the graph in which placeholders that are not inputs are zeros.
+    """Returns a copy of the graph in which placeholders not in `graph.inputs` are constant zeros.
 
-    Only training branches read those placeholders, but TensorFlow would still require them to be
-    fed.
+    Only branches for training read those placeholders, such as labels, but TensorFlow would still
+    require them to be fed.
     """
     graph = graph.copy()
     for node in graph.needed_nodes():

@@ -37,7 +37,11 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class _Cut:
-    """The subgraph between the chosen inputs and outputs, converted for inference."""
+    """The part of a stored graph between the chosen inputs and outputs, converted for inference.
+
+    Its variables are not frozen yet. It comes with a less rewritten copy to compare the export
+    with, and with the facts about the conversion that the later steps of `load` need.
+    """
 
     graph: Graph
     # The same subgraph with its saved ops, but with training switches and dropout turned off, to
@@ -93,7 +97,18 @@ def load(meta: MetaGraph, subgraph: SubgraphSpec) -> Iterator[ExportSource]:
 
 
 def _cut(meta: MetaGraph, subgraph: SubgraphSpec) -> tuple[_Cut, state.State]:
-    """Returns the subgraph to export, converted for inference, and its saved state."""
+    """Cuts the part to export out of a stored graph, and converts it for inference.
+
+    It fixes flags such as `is_training`, inlines functions, removes dropout and side effects, and
+    makes batch norm use its moving averages. It raises `InputError` if the result could not be
+    frozen.
+
+    Returns that part, and the saved values of the variables and lookup tables.
+
+    Args:
+        meta: The stored graph, and the location of its variables.
+        subgraph: The user's choice of inputs and outputs, and of how to convert the graph.
+    """
     graph = Graph(meta.proto.graph_def, [], [])
     endpoints.require_nodes(graph, subgraph.constants, "--constants")
     keys = endpoints.name_outputs(graph, meta, subgraph)
@@ -155,9 +170,10 @@ def _holds_state(graph: Graph) -> bool:
 
 
 def _require_weights(meta: MetaGraph, graph: Graph) -> None:
-    """Raises an error if --input_graph reads nothing from the checkpoint.
+    """Raises `InputError` if the graph from --input_graph needs nothing from the checkpoint.
 
-    An already frozen graph would be exported with its own weights, and not the checkpoint's.
+    An already frozen graph would be exported with its own weights, and not the checkpoint's. `meta`
+    says whether the graph came from that flag, and `graph` is its part to export.
     """
     if meta.is_borrowed and not _holds_state(graph):
         raise InputError(
@@ -168,7 +184,17 @@ def _require_weights(meta: MetaGraph, graph: Graph) -> None:
 
 
 def _described(meta: MetaGraph, cut: _Cut, is_original: bool) -> tuple[dict[str, str], str]:
-    """Returns the manifest entries about the source, and a phrase that names the reference."""
+    """Describes where an export comes from, and which graph its outputs are compared with.
+
+    Returns the manifest's `source` and `compared_with` entries, and a phrase that names that graph
+    in messages.
+
+    Args:
+        meta: The stored graph.
+        cut: Its part to export, converted for inference.
+        is_original: Whether the comparison is with the stored ops, and not with the converted
+            graph.
+    """
     if meta.variables is None:
         whole = f"the frozen graph {meta.path}"
     elif meta.path.is_dir():
@@ -191,10 +217,11 @@ def _described(meta: MetaGraph, cut: _Cut, is_original: bool) -> tuple[dict[str,
 
 
 def _require_no_batch_norm(graph: Graph) -> None:
-    """Raises an error if a graph with no batch dimension has a training-mode batch norm.
+    """Raises `InputError` if the graph still has a fused batch norm in training mode.
 
-    No later check would find one. Keras builds layer norm from a batch norm whose dimension 0 is 1,
-    which is allowed.
+    It is for graphs whose inputs have no batch dimension, where no later check would find one. A
+    batch norm whose input has size 1 in dimension 0 is allowed, because Keras builds layer norm
+    that way.
     """
     norms = list(filter(dependence.is_training_norm, graph.nodes.values()))
     for node in norms:
@@ -204,7 +231,12 @@ def _require_no_batch_norm(graph: Graph) -> None:
 
 
 def _kept_to_one_example(source: ExportSource, cut: _Cut) -> ExportSource:
-    """Fixes the batch size at 1 if the graph was built for 1 and reduces over dimension 0."""
+    """Returns `source`, with its batch size fixed at 1 if a larger batch would give wrong results.
+
+    That is so if the graph was saved with batch size 1, and running it shows that the examples of a
+    larger batch would affect one another. `cut` gives the saved input shapes. A graph whose batch
+    norms were converted to use moving averages is not limited in this way.
+    """
     is_for_one = source.is_batched and all(shape[0] == 1 for shape in cut.shapes.values())
     if not is_for_one or source.batch_size or cut.statistics:
         return source
@@ -218,7 +250,15 @@ def _kept_to_one_example(source: ExportSource, cut: _Cut) -> ExportSource:
 
 
 def _is_batched(shapes: Mapping[str, Shape], asked: bool | None) -> bool:
-    """Returns whether dimension 0 of every input is the batch. `asked` is the flag --batched."""
+    """Returns whether to treat dimension 0 of every input as the batch.
+
+    That is possible if no input is a scalar, and the known sizes of dimension 0 agree.
+
+    Args:
+        shapes: The shape of each input, by name.
+        asked: The flag --batched. None means yes if possible, False means no, and True raises
+            `InputError` if it is not possible.
+    """
     can_be = all(shapes.values()) and len({shape[0] for shape in shapes.values()} - {None}) < 2
     if asked and not can_be:
         raise InputError(
@@ -238,8 +278,14 @@ def _open_reference(
 ) -> tuple[Runner, Sampler, bool]:
     """Opens the graph to compare the export with, and finds sample inputs that it runs on.
 
-    It prefers the original graph, and falls back to the converted one. The session stays open until
-    the ExitStack `stack` closes.
+    It prefers the original graph, and falls back to the converted one.
+
+    Args:
+        cut: The converted graph, and the original if that can be used.
+        saved: The values of the variables and lookup tables.
+        subgraph: The user's flags, which may name real inputs to try if synthetic ones fail.
+        is_batched: Whether dimension 0 of the inputs is the batch.
+        stack: The ExitStack that will close the session.
 
     Returns:
         A function that runs the reference, a function that makes inputs for it, and whether the
@@ -275,7 +321,15 @@ def _open_reference(
 
 
 def _built_in_batch(cut: _Cut, run: Runner, sample: Sampler) -> int | None:
-    """Returns the graph's saved batch size if it cannot run at others, and otherwise None."""
+    """Returns the batch size that the graph was saved with if it works at no other, or else None.
+
+    It runs the graph at two other sizes, and checks that dimension 0 of the outputs follows.
+
+    Args:
+        cut: Gives the saved shapes of the inputs.
+        run: Runs the graph on one batch.
+        sample: Makes a batch, given its size and a random generator.
+    """
     if not (stated := next((shape[0] for shape in cut.shapes.values() if shape[0]), None)):
         return None
     with contextlib.suppress(InputError):
@@ -292,10 +346,11 @@ def _built_in_batch(cut: _Cut, run: Runner, sample: Sampler) -> int | None:
 
 
 def _with_features(source: ExportSource, as_inputs: bool) -> ExportSource:
-    """Records the features that the graph parses from `tf.train.Example`s, if it parses any.
+    """Returns a copy of `source` that lists the features it parses from `tf.train.Example`s.
 
-    With `as_inputs`, for formats that cannot parse examples, each feature becomes a separate input
-    in place of the parser.
+    With `as_inputs`, for formats that cannot parse examples, the graph is also changed in place:
+    each feature becomes a separate input, and the parser is removed. Unless exactly one input feeds
+    a ParseExample op, `source` is returned unchanged.
     """
     graph = source.graph
     parsed = [(name, node) for name in graph.inputs if (node := parsers.find(graph, name))]

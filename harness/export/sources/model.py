@@ -1,4 +1,4 @@
-"""Loads a built-in model for export, by building its `Serving` graph and restoring its weights."""
+"""Loads a built-in model for export: builds its inference graph, and freezes its weights."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -20,7 +20,12 @@ Recogniser = Callable[[CheckpointInfo | None], tuple[Model, Description]]
 
 @contextlib.contextmanager
 def load(checkpoint: Checkpoint | None, recognise: Recogniser) -> Iterator[ExportSource]:
-    """Yields a built-in model as an `ExportSource`, with random weights if given no checkpoint."""
+    """Yields a built-in model as an `ExportSource`, with random weights if given no checkpoint.
+
+    `recognise` takes the checkpoint's description, or None, and returns the model with its config
+    and its serving settings. The session that runs the original model stays open during the `with`
+    block.
+    """
     model, (config, settings) = recognise(checkpoint.describe() if checkpoint else None)
     serving = model.serving(config, settings)
     source = str(checkpoint.prefix) if checkpoint else None

@@ -76,7 +76,11 @@ def first_accepted(
 
 
 def _numbers(dtype: Any, high: int | None = None) -> _MakeValues:
-    """Returns a function that makes random floats in [0, 1), or random integers below `high`."""
+    """Returns a function that makes random floats in [0, 1), or random integers below `high`.
+
+    The function takes a shape and a NumPy generator, and returns an array of the `tf.DType`
+    `dtype`. `high` defaults to 256 for uint8, and to 2 for other integers.
+    """
     if dtype.is_floating:
         return lambda size, random: np.asarray(random.random(size)).astype(dtype.as_numpy_dtype)
     # Integers other than pixels may be indices or masks.
@@ -137,7 +141,12 @@ class SyntheticInputs:
         return _each(one)
 
     def _values_for(self, tensor: str, consumers: Any) -> _MakeValues:
-        """Returns a function that makes values for a tensor which suit the ops that read it."""
+        """Returns a function that makes values for a tensor which suit the ops that read it.
+
+        For example, it makes JPEG files for an image decoder, known keys for a lookup table, and
+        valid indices for an embedding. The function takes a shape and a random generator.
+        `consumers` is the result of `Graph.consumers`.
+        """
         dtype, readers = self.graph.type_of(tensor), list(self._readers(tensor, consumers))
         numpy_type, ops = dtype.as_numpy_dtype, {node.op for node, _ in readers}
         if dtype.is_floating:
@@ -161,9 +170,11 @@ class SyntheticInputs:
         return _numbers(dtype, min(limits, default=None))
 
     def _lengths(self, name: str, numpy_type: Any) -> _MakeValues:
-        """Returns a function that makes valid lengths for the sequences in another input.
+        """Returns a function that makes random values for `name`, an input of sequence lengths.
 
-        The first length is the maximum, as that of the longest sequence in a padded batch is.
+        The function takes a shape and a random generator. The lengths run from 1 to the padded
+        length of the sequences in the other inputs. The first is that maximum, as a padded batch
+        has one sequence of full length.
         """
         rank = len(self.shapes[name])
         others = (self._size(x, 1) for x in self.shapes if len(self.shapes[x]) > rank)
@@ -177,7 +188,11 @@ class SyntheticInputs:
         return make
 
     def _limit(self, node: Node, place: int) -> int | None:
-        """Returns the number of rows or classes if the node's input `place` takes indices."""
+        """Returns the exclusive upper bound for indices in the node's input number `place`.
+
+        That is the number of rows that a Gather reads from, or the depth of a OneHot. For other ops
+        and inputs it is None.
+        """
         values = collections.ChainMap(self.graph.values, self.state.variables)
         if node.op in _GATHERS and place == 1:
             return len(x) if np.ndim(x := values.get(self._table(node.input[0]), 0)) else None
@@ -190,7 +205,11 @@ class SyntheticInputs:
         return self._table(node.input[0]) if node.op == "ReadVariableOp" else str(node.name)
 
     def _readers(self, tensor: str, consumers: Any) -> Iterator[tuple[Node, int]]:
-        """Yields (node, input index) for the ops that use a tensor's values, past any reshaping."""
+        """Yields (node, input index) for the ops that use a tensor's values, past any reshaping.
+
+        It looks through ops that only copy, cast or rearrange values. `consumers` is the result of
+        `Graph.consumers`.
+        """
         pending, seen = [tensor], set()
         while pending:
             for node in consumers.get(current := pending.pop(), ()):
@@ -202,7 +221,10 @@ class SyntheticInputs:
 
 
 def _each(one: Callable[[np.random.Generator], bytes]) -> _MakeValues:
-    """Returns a function that fills an array of strings by calling `one` for each element."""
+    """Returns a function that fills an array of strings by calling `one` for each element.
+
+    `one` takes a NumPy generator and returns bytes. The result takes a shape and a generator.
+    """
 
     def make(size: Sequence[int], random: np.random.Generator) -> Any:
         return np.array([one(random) for _ in range(int(np.prod(size)))], object).reshape(size)

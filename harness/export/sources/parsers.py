@@ -22,7 +22,11 @@ def find(graph: Graph, name: str) -> Node | None:
 
 
 def features(graph: Graph, parser: Node) -> Iterator[tuple[Feature, str]]:
-    """Yields each feature of a ParseExample node and the tensor of its values, sparse first."""
+    """Yields a `Feature`, and the name of its values tensor, for each feature that `parser` parses.
+
+    `parser` is a ParseExample node. Sparse features come first. Raises `InputError` if a feature is
+    ragged, or its key or default is not a constant.
+    """
     sparse, dense = (parser.attr[key].list.type for key in ("sparse_types", "Tdense"))
     constants = flow.constant_values(graph, [x for x in parser.input[2:] if x[0] != "^"])
     if not constants or (parser.op != "ParseExample" and len(constants[2])):
@@ -51,7 +55,9 @@ def _plain(default: list[Any]) -> list[Any] | None:
 def cut(graph: Graph, parser: Node) -> dict[str, Feature]:
     """Replaces a ParseExample node and its input with one placeholder for each feature.
 
-    Returns the features by the names of their new placeholders.
+    The graph is changed in place, for formats that cannot parse `tf.train.Example`s. A sparse
+    feature is then fed as a padded dense tensor. Returns the features by the names of their new
+    placeholders.
     """
     found, examples = {}, graph.origin(parser.input[0])
     for feature, _ in features(graph, parser):

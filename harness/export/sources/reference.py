@@ -1,4 +1,4 @@
-"""Runs a stored graph with real variables and tables, as the reference for its export."""
+"""Runs a stored graph with real variables and tables, to give the outputs its export must match."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,12 @@ from harness.host import process
 
 @contextlib.contextmanager
 def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
-    """Loads a graph and its saved state into a session, and yields a function that runs a batch."""
+    """Loads a graph and its saved state into a session, and yields a function that runs a batch.
+
+    `state` holds the values of the variables and lookup tables. The function takes arrays by input
+    name, and returns arrays by output name. `graph` is pruned in place, and is converted to NHWC if
+    oneDNN is off.
+    """
     graph.prune()
     graph.prune_library()
     if not process.uses_onednn():
@@ -51,7 +56,11 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
 
 
 def _filling(graph: Graph, state: State, session: tf.Session) -> tuple[Any, Arrays]:
-    """Returns an op that loads the saved values into the variables and tables, and its feeds."""
+    """Returns an op that loads the saved values into the variables and tables, and its feeds.
+
+    The op is added to the graph of `session`, into which `graph` has been imported, and is not run.
+    `state` holds the values. Raises `InputError` if it lacks one of the variables.
+    """
     loads, feeds = [], {}
 
     def fed(value: object, dtype: int) -> tf.Tensor:

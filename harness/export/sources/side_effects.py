@@ -17,7 +17,10 @@ from harness.export.sources.inference_form import refusal
 
 @dataclass(frozen=True)
 class Effects:
-    """The writes to variables and tables that run when a graph's outputs are computed."""
+    """The writes to variables and tables that run when a graph's outputs are computed.
+
+    They are recorded before an export drops them, to check that the outputs do not depend on them.
+    """
 
     # The writing ops, by the name of the variable or table that they change.
     writes: dict[str, list[Node]]
@@ -30,7 +33,9 @@ class Effects:
 def keep_only_writes(graph: Graph) -> None:
     """Disconnects assertions, summaries, prints and broadcasts from the graph's outputs.
 
-    Control edges that wait for a write to a variable or a table are kept.
+    The graph is changed in place: control edges are dropped, and Print and HorovodBroadcast ops
+    become Identity ops. Control edges that wait for a write to a variable or a table are kept, as
+    are those that hold a node inside its loop or branch.
     """
     flow.drop_control_edges(graph, writes.followers(graph, writes.writers(graph)))
     for node in list(graph.nodes.values()):
@@ -39,7 +44,12 @@ def keep_only_writes(graph: Graph) -> None:
 
 
 def take_out(graph: Graph) -> Effects:
-    """Returns the writes of a flattened graph and their order, and drops their control edges."""
+    """Records the graph's writes to variables and tables, and then drops its control edges.
+
+    The graph's functions must already be inlined. It is changed in place, so that the outputs no
+    longer wait for those writes. The returned `Effects` lists the writes, and which nodes waited
+    for each.
+    """
     nodes = graph.needed_nodes()
     running = collections.defaultdict(list)
     for node in filter(writes.is_write, nodes):
@@ -47,7 +57,7 @@ def take_out(graph: Graph) -> Effects:
     awaited: dict[str, frozenset[str]] = {}
     carried: frozenset[str] = frozenset()
     if running:
-        # A second pass lets a write in a loop reach the next iteration, and what follows the loop.
+        # Two more passes let a write in a loop reach the next iteration, and what follows the loop.
         for node in nodes * (1 + 2 * flow.has_flow(graph)):
             awaited[node.name] = _awaited(graph, node, awaited)
         per_example = dependence.analyse(graph).is_per_example
@@ -65,9 +75,10 @@ def follow_overwrites(graph: Graph, original: Graph, effects: Effects) -> None:
 
     Args:
         graph: The graph to export, which is changed in place.
-        original: The reference. It keeps those assignments and their order, so that comparing the
-            two graphs checks this rewrite. Its other writes are disconnected.
-        effects: The result of `take_out(graph)`.
+        original: A copy of the graph, with which the export is later compared. It keeps those
+            assignments and their order, so that the comparison checks this rewrite. Its other
+            writes are disconnected, in place.
+        effects: The graph's writes, and which nodes wait for each, from `take_out(graph)`.
     """
     followed, reading = [], []
     while found := next(_overwritten(graph, effects), None):
@@ -88,8 +99,15 @@ def follow_overwrites(graph: Graph, original: Graph, effects: Effects) -> None:
 def require_none_left(graph: Graph, effects: Effects, learned: Collection[str]) -> None:
     """Raises `InputError` if the outputs still depend on a write to a variable or a table.
 
-    The variables in `learned`, such as batch norm's moving averages, are updated only for training,
-    and may keep their saved values.
+    That is so if a read waits for a write, or if a variable carries per-example state from one run
+    to the next.
+
+    Args:
+        graph: The graph to export.
+        effects: The graph's writes, and which nodes wait for each, from `take_out(graph)`.
+        learned: The names of variables that are updated only for training, such as batch norm's
+            moving averages. Reads that wait for their updates are allowed, and get the saved
+            values.
     """
     for name, readers in _readers(graph, effects).items():
         for write in effects.writes[name] if name not in learned else ():
@@ -108,7 +126,10 @@ def require_none_left(graph: Graph, effects: Effects, learned: Collection[str]) 
 
 
 def _awaited(graph: Graph, node: Node, known: dict[str, frozenset[str]]) -> frozenset[str]:
-    """Returns the names of the writes that must run before `node`, given those of its inputs."""
+    """Returns the names of the writes to variables or tables that must run before `node`.
+
+    `known` holds the same result for the nodes that have been visited so far, by node name.
+    """
     found: frozenset[str] = frozenset()
     for source in map(graph.producer, node.input):
         more = known.get(source.name, frozenset())
@@ -119,7 +140,11 @@ def _awaited(graph: Graph, node: Node, known: dict[str, frozenset[str]]) -> froz
 
 
 def _readers(graph: Graph, effects: Effects) -> dict[str, list[tuple[Node, int]]]:
-    """Returns (node, input index) for each use of each variable or table that is written."""
+    """Returns the reads of each variable or table that the graph also writes to, by its name.
+
+    Each read is a (node, input index) pair, and only nodes that the outputs depend on count.
+    `effects` lists the graph's writes.
+    """
     found = collections.defaultdict(list)
     for node in graph.needed_nodes() if effects.writes else ():
         if node.op in COPIES and node.name not in graph.outputs:

@@ -33,7 +33,9 @@ class State:
 def read(meta: MetaGraph, tables: Collection[str]) -> State:
     """Returns the values of all saved variables, and the contents of the named lookup tables.
 
-    It runs the graph's own restore op, which handles renamed and partitioned variables.
+    `meta` is the stored graph with the path of its checkpoint, and `tables` holds node names. In a
+    temporary session, this runs the graph's own restore op, which handles renamed and partitioned
+    variables, and then the table initializers.
     """
     saver, part = meta.proto.saver_def, Graph(meta.proto.graph_def, [], [])
     restoring = [saver.restore_op_name] if saver.restore_op_name in part.nodes else []
@@ -72,9 +74,10 @@ def read(meta: MetaGraph, tables: Collection[str]) -> State:
 
 
 def _by_name(meta: MetaGraph) -> dict[str, Any]:
-    """Reads a checkpoint's tensors directly by name, for a GraphDef that has no Saver.
+    """Returns all tensors of the checkpoint by name, if `meta` is a GraphDef that has no Saver.
 
-    Returns nothing for any other graph. A SavedModel without a Saver has no variables.
+    Returns an empty dictionary for any other graph: one with a Saver is restored by that Saver, and
+    a frozen graph or a SavedModel without a Saver has no variables.
     """
     if meta.variables is None or meta.proto.saver_def.restore_op_name or meta.path.is_dir():
         return {}
@@ -83,7 +86,7 @@ def _by_name(meta: MetaGraph) -> dict[str, Any]:
 
 
 def _read(graph: Graph, variable: Node) -> str:
-    """Returns a tensor with a variable's value, adding a read op for a resource variable."""
+    """Returns the name of a tensor with a variable's value, adding a read op if one is needed."""
     if variable.op != "VarHandleOp":
         return str(variable.name)
     name = graph.unused_name(f"{variable.name}/value")
@@ -91,7 +94,7 @@ def _read(graph: Graph, variable: Node) -> str:
 
 
 def _export(graph: Graph, table: Node) -> tuple[str, str]:
-    """Adds an op that exports a table's contents, and returns its key and value tensors."""
+    """Adds a LookupTableExport op for a table, and returns the names of its keys and values."""
     op = "LookupTableExport" + "V2" * table.op.endswith("V2")
     types = {"Tkeys": table.attr["key_dtype"], "Tvalues": table.attr["value_dtype"]}
     name = graph.put(graph.unused_name(f"{table.name}/contents"), op, [table.name], **types)
@@ -99,7 +102,7 @@ def _export(graph: Graph, table: Node) -> tuple[str, str]:
 
 
 def _init_ops(meta: MetaGraph) -> list[str]:
-    """Returns the ops that TensorFlow's loader runs after it has restored a SavedModel."""
+    """Returns the names of the ops that TensorFlow's loader runs after restoring a SavedModel."""
     collections, signatures = meta.proto.collection_def, meta.proto.signature_def
     found = [x for key in _INIT_COLLECTIONS for x in collections[key].node_list.value]
     return found + [x.name for x in signatures["__saved_model_init_op"].outputs.values()]
@@ -108,9 +111,11 @@ def _init_ops(meta: MetaGraph) -> list[str]:
 def _assignments_at_loading(
     meta: MetaGraph, graph: Graph, restored: Collection[str]
 ) -> Iterator[str]:
-    """Yields the variable assignments that a SavedModel's init ops perform.
+    """Yields the names of the variable assignments that a SavedModel's init ops perform.
 
-    They may initialize local variables, or copy moving averages into the weights.
+    They may initialize local variables, or copy moving averages into the weights. `restored` names
+    the nodes that the Saver's restore op uses. The initializers of the variables among them are
+    left out, since they would overwrite the restored values.
     """
     for node in graph.ancestors(x for x in _init_ops(meta) if node_of(x) in graph.nodes):
         if writes.is_write(node) and (variable := writes.variable_read(graph, node.input[0])):
@@ -121,7 +126,11 @@ def _assignments_at_loading(
 
 
 def _initializers(meta: MetaGraph, graph: Graph, tables: Collection[str]) -> Iterator[str]:
-    """Yields the names of the ops that fill these lookup tables."""
+    """Yields the names of the ops that fill these lookup tables.
+
+    `tables` holds node names. A table without an initializer of its own gets the init ops of the
+    SavedModel `meta`. If there are none of those either, an immutable table raises `InputError`.
+    """
     consumers, general = graph.consumers(), _init_ops(meta)
     for name in tables:
         own = [
@@ -137,9 +146,11 @@ def _initializers(meta: MetaGraph, graph: Graph, tables: Collection[str]) -> Ite
 
 
 def _vocabulary_files(meta: MetaGraph, graph: Graph, initializers: list[str]) -> dict[str, str]:
-    """Finds the files that the table initializers read, and returns their paths as feeds.
+    """Finds the vocabulary files that the ops named in `initializers` read into lookup tables.
 
-    The path in the graph may no longer exist, so files are also looked for near the checkpoint.
+    Returns a feed dictionary from each filename tensor to the file's path. The path in the graph
+    may no longer exist, so files are also looked for near the checkpoint or SavedModel of `meta`.
+    Raises `InputError` if one is missing.
     """
     needed, folder = graph.ancestors(initializers), (meta.variables or meta.path).parent
     folder = meta.path if meta.path.is_dir() else folder

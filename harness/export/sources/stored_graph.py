@@ -23,8 +23,9 @@ NAME = "inference.meta"
 def assets_of(serving: Serving) -> dict[str, bytes]:
     """Builds a model's inference graph, and returns the files to store with its checkpoints.
 
-    The result maps file names to contents: `inference.meta`, and any vocabulary files that its
-    lookup tables read.
+    `serving` describes how to build that graph. The result maps file names to contents:
+    `inference.meta`, and any vocabulary files that its lookup tables read. Nothing is written to
+    disk.
     """
     with side_graph().as_default():
         inputs, outputs = inference.build(serving)

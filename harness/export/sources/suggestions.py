@@ -18,7 +18,10 @@ _MAX_SUGGESTED = 20
 
 
 def describe(meta: MetaGraph) -> Iterator[str]:
-    """Yields the lines that --list_nodes prints: likely inputs, training switches and outputs."""
+    """Yields the lines that --list_nodes prints: likely inputs, training switches and outputs.
+
+    Training switches are placeholders or variables such as `is_training`.
+    """
     graph = Graph(meta.proto.graph_def, [], [])
     nodes = list(graph.nodes.values())
     inputs, outputs = _likely_inputs(nodes), [x.removesuffix(":0") for x in meta.last_nodes]
@@ -45,14 +48,23 @@ def describe(meta: MetaGraph) -> Iterator[str]:
 
 
 def _likely_inputs(nodes: list[Node]) -> list[str]:
-    """Returns the placeholders that are not just for training, and the input pipeline's outputs."""
+    """Returns the names of the tensors that are probably a stored graph's inputs for inference.
+
+    These are the outputs of its input pipeline, and its placeholders, except those whose names
+    suggest a flag such as `is_training`, a loss, a metric or a Saver.
+    """
     plain = [node for node in nodes if node.op == "Placeholder" and value_by_name(node) is None]
     names = [node.name for node in plain if not _TRAINING_SCOPE.search(node.name)]
     return names + [tensor for node in nodes for tensor in feeders(node)]
 
 
 def _likely_outputs(graph: Graph, inputs: list[str]) -> list[str]:
-    """Returns the nodes after the last layer that look like scores, or else the last layers."""
+    """Returns the names of the nodes that are probably a stored graph's outputs for inference.
+
+    It searches forwards from the tensors named in `inputs`. It prefers nodes after the last matmul
+    or convolution whose op type or name suggests scores, and falls back on the last layers
+    themselves.
+    """
     reached, scopes = set(map(node_of, inputs)), flow.scopes(graph)
     forward = []
     for node in graph.ancestors(graph.nodes):

@@ -30,7 +30,11 @@ _FILLERS = {
 
 
 class _Form(NamedTuple):
-    """Counts of the ops that the outputs depend on when a boolean switch has one of its values."""
+    """A summary of the nodes that the outputs need when a boolean input has a given value.
+
+    Comparing the summaries for True and False shows whether that input is a flag such as
+    `is_training`, and which of its values means inference.
+    """
 
     layers: int
     dropouts: int
@@ -41,10 +45,11 @@ class _Form(NamedTuple):
 
 
 def value_by_name(node: Node) -> bool | None:
-    """Returns the inference value of a node named like a training switch, and otherwise None.
+    """Returns the value for inference of a node whose name marks it as a training flag, or None.
 
-    For example, it is False for `is_training` and True for `is_test`. Every word of the name must
-    fit.
+    For example, it is False for `is_training` and True for `is_test`. The node must be a scalar
+    placeholder or variable. Each word of its name must be about training, or each about inference,
+    apart from fillers such as "is" and "mode".
     """
     if node.op not in PLACEHOLDERS | writes.VARIABLES or (shape := node.attr["shape"].shape).dim:
         return None
@@ -63,6 +68,9 @@ def value_by_name(node: Node) -> bool | None:
 
 def fix(graph: Graph, constants: Mapping[str, float]) -> dict[str, bool]:
     """Replaces training switches with their inference values, and placeholders with their defaults.
+
+    A training switch is a scalar placeholder or variable such as `is_training`. It is recognised by
+    its name, or by its effect on dropout and batch norm, and becomes a constant.
 
     Args:
         graph: The graph to change in place. Its inputs are left alone.
@@ -99,7 +107,11 @@ def fix(graph: Graph, constants: Mapping[str, float]) -> dict[str, bool]:
 
 
 def _words(node: Node) -> set[str]:
-    """Returns the lower-case words in the last meaningful part of a node's name."""
+    """Returns the lower-case words in the last meaningful part of a node's name.
+
+    That is the part after the last slash, or the enclosing scope if the node has a default name
+    such as `Placeholder_1`. For example, `model/isTraining` gives {"is", "training"}.
+    """
     *scopes, last = node.name.split("/")
     # Without a name of its own, a node is called after its op, inside the scope that names it.
     if scopes and last.startswith(("Placeholder", "Variable")):
@@ -130,11 +142,11 @@ def _take_defaults(graph: Graph) -> None:
 
 
 def _value_by_effect(graph: Graph, switch: Node) -> bool | None:
-    """Infers a boolean switch's inference value from its effect, or returns None.
+    """Returns the value that a boolean placeholder or variable should have for inference, or None.
 
-    The inference value is the one that removes dropout, or that replaces batch statistics with
-    variables. A switch that removes whole layers, or batch norm itself, selects an architecture and
-    is not a training switch.
+    It tries both values of `switch` on copies of the graph. The inference value is the one that
+    removes dropout, or that replaces batch statistics with variables. The result is None if neither
+    does, or if the switch selects an architecture, by removing whole layers or batch norm itself.
     """
     try:
         forms = {value: _form(graph, switch.name, value) for value in (False, True)}
@@ -153,7 +165,11 @@ def _value_by_effect(graph: Graph, switch: Node) -> bool | None:
 
 
 def _form(graph: Graph, switch: str, value: bool) -> _Form:
-    """Counts the layers, dropouts and batch statistics that remain when `switch` is `value`."""
+    """Counts the layers, dropouts and batch statistics that remain when `switch` is `value`.
+
+    `switch` names a boolean placeholder or variable, such as `is_training`. This works on a copy of
+    the graph, from which it removes the branches that are then not taken.
+    """
     graph = graph.copy()
     _set(graph, switch, value)
     # Other switches stay undecided, since their defaults could hide the effect of this one.
@@ -179,7 +195,11 @@ def _form(graph: Graph, switch: str, value: bool) -> _Form:
 
 
 def _require_plain_default(graph: Graph, node: Node) -> None:
-    """Raises an error if a switch of unknown effect is named for training and defaults to True."""
+    """Raises `InputError` if a boolean placeholder defaults to True and has a name like "train".
+
+    It is called for a placeholder whose value for inference could not be worked out. Taking such a
+    default could export the graph in training mode, so the user must choose with --constants.
+    """
     if node.op != "PlaceholderWithDefault" or not _words(node) & _TRAINING:
         return
     try:

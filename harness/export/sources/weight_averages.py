@@ -22,7 +22,10 @@ _PART = re.compile(r"/part_(\d+)$")
 
 
 def find_shadows(averages: Averages) -> dict[str, str]:
-    """Maps each shadow variable (a moving average of another variable) to that other variable."""
+    """Maps each shadow variable (a moving average of another variable) to that other variable.
+
+    Both are given by name. `averages` is the analysis of the graph's update ops.
+    """
     graph, values, found = averages.graph, averages.values, {}
     for name, updates in averages.updates.items():
         for update in updates:
@@ -52,9 +55,10 @@ def choose(
         meta: The stored graph, whose checkpoint is searched for further averages.
         graph: The graph to export.
         values: The value of each variable, by name. It is changed in place.
-        shadows: The result of `find_shadows`.
-        wanted: The value of --use_moving_averages. If it is None and averages exist, that is an
-            error, unless the graph has a serving signature.
+        shadows: Maps the name of each moving average to the name of the variable that it averages.
+        wanted: The flag --use_moving_averages. True raises `InputError` if there are no averages.
+            None raises it if there are some that differ from the weights, unless the graph has a
+            serving signature.
 
     Returns:
         The number of weights that were replaced.
@@ -92,7 +96,11 @@ def choose(
 
 
 def _only(name: str, shadows: list[str]) -> str:
-    """Returns the moving average of the variable `name`, or raises an error if it has several."""
+    """Returns which of `shadows`, the names of the variable `name`'s moving averages, to export.
+
+    Those with "ExponentialMovingAverage" in their names are preferred. Raises `InputError` if more
+    than one candidate remains.
+    """
     usual = [x for x in shadows if _USUAL_NAME in x] or shadows
     if len(usual) > 1:
         raise InputError(
@@ -112,9 +120,11 @@ def _read_by_layers(graph: Graph) -> set[str]:
 def _in_checkpoint(
     meta: MetaGraph, names: Collection[str], values: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Returns the checkpoint's averages of these variables, found by their standard names.
+    """Returns the checkpoint's moving averages of the variables `names`, by variable name.
 
-    This finds `ExponentialMovingAverage` variables even if the graph lacks their update ops.
+    It looks for keys such as NAME/ExponentialMovingAverage in the checkpoint of `meta`, so it works
+    even if the graph lacks their update ops. `values` holds the value of every variable. A variable
+    that has no average of its own shape is left out.
     """
     if not names or (meta.path.is_dir() and not meta.proto.saver_def.restore_op_name):
         return {}
@@ -136,7 +146,11 @@ def _in_checkpoint(
 
 
 def _part_of(whole: Any, name: str, values: Mapping[str, Any]) -> Any:
-    """Returns the slice of `whole` that belongs to `name`, one part of a partitioned variable."""
+    """Returns the slice of `whole` that belongs to `name`, one part of a partitioned variable.
+
+    `whole` is an array of the unpartitioned shape, and `name` ends in `/part_N`. `values` holds the
+    value of every part by name, whose shapes give the axis and the offset.
+    """
     stem, _, number = name.rpartition("_")
     axis = int(np.argmax(np.not_equal(whole.shape, values[name].shape)))
     start = sum(values[f"{stem}_{n}"].shape[axis] for n in range(int(number)))

@@ -52,9 +52,10 @@ class _Converter:
         self._numbers = itertools.count()
 
     def model(self, graph: Graph, prefix: str) -> Any:
-        """Returns the ModelProto of a graph or function body, with `prefix` before every name.
+        """Converts a graph or a function body to an ONNX ModelProto, modifying `graph` on the way.
 
-        The prefix keeps the names of different bodies apart.
+        `prefix` is put before every name in the result, to keep the names of different bodies
+        apart.
         """
         graph.prune()
         library, counts = graph.library, (len(graph.inputs), len(graph.outputs))
@@ -80,7 +81,10 @@ class _Converter:
         return model
 
     def _flat(self, graph: Graph) -> Any:
-        """Converts a graph without control flow, using tf2onnx."""
+        """Converts a graph without control flow to an ONNX ModelProto, using tf2onnx.
+
+        Raises `InputError` if tf2onnx fails, or leaves an op that ONNX does not have.
+        """
         with quiet_import():
             import tf2onnx
 
@@ -108,7 +112,14 @@ class _Converter:
         return model
 
     def _call(self, graph: Graph, callee: str, given: Sequence[str], into: Any) -> list[str]:
-        """Adds a function's nodes to an ONNX graph, and returns the names of its results."""
+        """Converts a TensorFlow function to ONNX nodes, and returns the names of its results.
+
+        Args:
+            graph: The graph whose library holds the function.
+            callee: The function's name.
+            given: The names of the ONNX tensors to pass as its arguments.
+            into: The ONNX GraphProto to add the nodes to.
+        """
         function = inlining.function_of(graph, callee)
         graph_def, results = function_body(function, graph.library)
         graph_def.library.CopyFrom(graph.library)
@@ -129,7 +140,11 @@ class _Converter:
     def _branch(
         self, graph: Graph, node: Node, given: list[str], results: list[str], into: Any
     ) -> None:
-        """Adds an ONNX If for a TensorFlow `If` node to the ONNX graph `into`."""
+        """Adds an ONNX If for a TensorFlow `If` node to the ONNX graph `into`.
+
+        `graph` holds the functions of the two branches. `given` names the ONNX tensors of the
+        node's inputs, the condition first, and `results` are the names to give to its outputs.
+        """
         branches = {}
         for key in ("then_branch", "else_branch"):
             branches[key] = body = onnx.GraphProto(name=f"{results[0]}/{key}")
@@ -142,7 +157,9 @@ class _Converter:
     ) -> None:
         """Adds an ONNX Loop for a TensorFlow `While` node to the ONNX graph `into`.
 
-        Loop variables that the body returns unchanged are read from the enclosing graph.
+        `graph` holds the functions of the condition and the body. `given` names the ONNX tensors of
+        the loop variables' initial values, and `results` are the names to give to their final
+        values. Loop variables that the body returns unchanged are read from the enclosing graph.
         """
         test, step = (node.attr[part].func.name for part in ("cond", "body"))
         dtypes, body = node.attr["T"].list.type, onnx.GraphProto(name=f"{results[0]}/body")
@@ -163,7 +180,9 @@ class _Converter:
 def _cut_out(graph: Graph, node: Node) -> tuple[list[str], list[str]]:
     """Removes a control-flow node, making its inputs graph outputs and its outputs graph inputs.
 
-    Returns the names of the tensors that the node read, and of the placeholders for its results.
+    The graph is changed in place, so that tf2onnx can convert the rest without this `While` or
+    `If`. Returns two lists of names: the new outputs that hold the node's inputs, and the
+    placeholders that stand for its results.
     """
     given = [
         graph.put(f"{node.name}/given_{n}", "Identity", [x], T=graph.type_of(x))
@@ -190,7 +209,7 @@ def _declared(name: str, dtype: Any, shape: list[int] | None = None) -> Any:
 
 
 def _sort(graph: Any, needs: dict[str, list[str]]) -> None:
-    """Sorts the nodes of an ONNX graph topologically.
+    """Sorts the nodes of an ONNX graph topologically, in place.
 
     `needs` maps the first output of each Loop or If to the outer tensors that its body reads.
     """

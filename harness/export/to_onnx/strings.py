@@ -27,7 +27,9 @@ _REARRANGING = {
 def mark_lookups(graph: Graph) -> list[Any]:
     """Replaces string lookups, and comparisons with a constant string, with marker ops.
 
-    Returns the vocabulary of each marker, to be passed to `handlers`.
+    The graph is changed in place. tf2onnx cannot convert the original ops, but `handlers` makes it
+    turn each marker into ONNX's CategoryMapper. Returns the vocabulary of each marker, to be passed
+    to `handlers`.
     """
     vocabularies = []
 
@@ -52,7 +54,11 @@ def mark_lookups(graph: Graph) -> list[Any]:
 
 
 def handlers(vocabularies: Sequence[Any]) -> Mapping[str, Any]:
-    """Returns the tf2onnx custom op handlers that turn the marked lookups into CategoryMappers."""
+    """Returns the tf2onnx custom op handlers that turn the marked lookups into CategoryMappers.
+
+    `vocabularies` is the result of `mark_lookups`. Each ONNX CategoryMapper maps a string to its
+    position in its vocabulary, counted from 1, or to 0 if it is not there.
+    """
 
     def category_mapper(converted: Any, node: Any, *_: Any) -> None:
         words = vocabularies[node.get_attr_value("num_buckets") - 1]
@@ -68,7 +74,9 @@ def handlers(vocabularies: Sequence[Any]) -> Mapping[str, Any]:
 def take_fingerprints(graph: Graph) -> None:
     """Makes the ops that hash strings read precomputed hashes from new int64 inputs.
 
-    For a string input NAME, the caller must feed the hashes as NAME_fingerprint64.
+    The graph is changed in place, because ONNX cannot hash strings. For a string input NAME,
+    whoever runs the exported model must feed FarmHash's Fingerprint64 of each string as
+    NAME_fingerprint64.
     """
     for node in list(graph.nodes.values()):
         if node.op in ("StringToHashBucketFast", "SparseCross"):
@@ -78,7 +86,13 @@ def take_fingerprints(graph: Graph) -> None:
 
 
 def _fingerprints_of(graph: Graph, tensor: str, hashing: Any) -> str:
-    """Returns a tensor with the hashes of the string tensor `tensor`, adding the nodes it needs."""
+    """Returns the name of an int64 tensor that holds the hashes of the string tensor `tensor`.
+
+    ONNX cannot hash strings, so this adds a graph input for the hashes of the string input that
+    `tensor` comes from, and repeats on it any ops, such as Reshape, that lie between the two. If
+    the strings are computed in any other way, it raises an `InputError` that names `hashing`, the
+    node that needs the hashes.
+    """
     source, name = graph.producer(tensor), tensor + FINGERPRINT
     if name in graph.nodes:
         return name
@@ -99,7 +113,8 @@ def _fingerprints_of(graph: Graph, tensor: str, hashing: Any) -> str:
 def with_fingerprints(batch: Arrays, names: Sequence[str]) -> dict[str, Any]:
     """Returns the ONNX Runtime feeds for the inputs `names`, computing any string hashes.
 
-    Bytes are decoded to str, which ONNX Runtime requires.
+    `batch` holds the arrays by input name. An input NAME_fingerprint64 that it lacks gets the
+    hashes of the strings in `batch[NAME]`. Bytes are decoded to str, which ONNX Runtime requires.
     """
     feeds = {}
     for name in names:
