@@ -32,7 +32,10 @@ _DECLARED: list["Patch"] = []
 
 
 class When(enum.Enum):
-    """The occasions on which patches are applied. Each value is a heading in the docs."""
+    """The occasions on which harness patches other packages. Each value is a heading in the docs.
+
+    A "plain" `model_fn` is a user's Estimator `model_fn` that builds its own train op.
+    """
 
     IMPORT = "When harness imports TensorFlow"
     TRAINING = "During training"
@@ -44,9 +47,10 @@ class When(enum.Enum):
 
 
 class Patch:
-    """One declared change to another package, or a table of like changes.
+    """One declared monkey patch of another package, or a table of like patches.
 
-    The methods that apply it raise `InputError` if a target is gone. They change each target only
+    Creating it only registers it, and a method such as `wrap` or `set` applies it. Those methods
+    raise `InputError` if a target is gone from the installed package. They change each target only
     once, however often they are called. Those that take several values or wrappers need either one
     for each target, in order, or a single one for all targets.
 
@@ -73,7 +77,10 @@ class Patch:
         _DECLARED.append(self)
 
     def fault(self) -> str | None:
-        """Returns a message if a target is gone, or else None. It imports the targets' modules."""
+        """Returns an error message if a name that this patch changes is gone, or else None.
+
+        It imports the targets' modules to look, but does not apply the patch.
+        """
         for target in self.targets:
             needed = _split(target)[0] if self.is_new else target
             while "*" in needed:
@@ -88,45 +95,65 @@ class Patch:
         return None
 
     def check(self) -> None:
-        """Raises `InputError` if a target is gone."""
+        """Raises `InputError` if a name that this patch changes is gone from its package."""
         if fault := self.fault():
             raise InputError(f"{fault} {REMEDY}")
 
     def wrap(self, *wrappers: Callable[..., Any]) -> None:
-        """Sends each call of a target function to `wrapper(original, *arguments, **keywords)`."""
+        """Sends each call of a target function to `wrapper(original, *arguments, **keywords)`.
+
+        Pass one wrapper for each of the patch's targets, in order, or a single one for all. It does
+        nothing if the patch has been applied already.
+        """
         for owner, key, wrapper in self._places(wrappers):
             call = _calling(wrapper, _get(owner, key))
             is_static = isinstance(_own(owner, key), staticmethod)
             self.assign(owner, key, staticmethod(call) if is_static else call)
 
     def replace(self, make: Callable[[Any], Any]) -> None:
-        """Replaces each target with `make(original)`. Unlike `wrap`, it adds no call of its own."""
+        """Replaces each of the patch's targets with `make(original)`, unless already applied.
+
+        `make` is called now, once for each target, like a decorator. Unlike `wrap`, this adds no
+        stack frame of its own to later calls.
+        """
         for owner, key, _ in self._places([make]):
             self.assign(owner, key, make(_get(owner, key)))
 
     def set(self, *values: Any, keep_existing: bool = False) -> None:
-        """Sets the targets to these values. With `keep_existing`, it sets only missing targets."""
+        """Applies the patch by setting its targets to `values`, unless it is applied already.
+
+        Args:
+            values: One value for each target, in order, or a single one for all.
+            keep_existing: Whether to set only the targets that do not exist yet.
+        """
         for owner, key, value in self._places(values):
             if not keep_existing or _own(owner, key) is _ABSENT:
                 self.assign(owner, key, value)
 
     def assign(self, owner: Any, key: str, value: Any) -> None:
-        """Sets one attribute of `owner`, or one entry if that is a dictionary.
+        """Sets the attribute `key` of `owner`, or that entry of a dictionary, as part of the patch.
 
-        Use it where the place is found at run time, so that the target cannot name it exactly.
+        Use it where the place is found at run time, so that the target cannot name it exactly. It
+        records the old value, and does nothing if this patch has set that place before.
         """
         if self._claim(owner, key):
             _put(owner, key, value)
 
     def add_import_hooks(self, *finders: Any, last: bool = False) -> None:
-        """Puts module finders at the start of `sys.meta_path`, or at its end."""
+        """Puts module finders at the start of `sys.meta_path`, or at its end if `last` is true.
+
+        Only the first call on each patch has an effect.
+        """
         if self._claim(sys, "meta_path"):
             place = len(sys.meta_path) if last else 0
             sys.meta_path[place:place] = finders
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Restores, at the end of a `with` block, the targets that this patch has set inside it."""
+        """Returns a context that, on exit, undoes what this patch has set inside the block.
+
+        It applies nothing itself: call a method such as `set` in the block.
+        """
         outer, self.originals = self.originals, {}
         try:
             yield
@@ -137,13 +164,22 @@ class Patch:
 
     @contextlib.contextmanager
     def wrapping(self, *wrappers: Callable[..., Any]) -> Iterator[None]:
-        """Like `wrap`, but only until the end of a `with` block."""
+        """Wraps the patch's target functions for the length of a `with` block.
+
+        Each call of a target goes to `wrapper(original, *arguments, **keywords)`. Pass one wrapper
+        for each target, in order, or a single one for all.
+        """
         with self.scope():
             self.wrap(*wrappers)
             yield
 
     def _places(self, values: Sequence[Any]) -> list[tuple[Any, str, Any]]:
-        """Returns each target's owner, key and value, or nothing if the patch has been applied."""
+        """Pairs each target with its new value, as `(owner, key, value)`, without changing it.
+
+        The owner is the module, class or dictionary that holds the target under `key`. `values` has
+        one item for each target, or a single one for all. Returns an empty list if the patch has
+        been applied, and raises `InputError` if a target is gone.
+        """
         if self.originals:
             return []
         self.check()
@@ -152,7 +188,10 @@ class Patch:
         return [(resolve(parent), key, value) for (parent, key), value in pairs]
 
     def _claim(self, owner: Any, key: str) -> bool:
-        """Records a place that is about to change. Returns False if this patch has changed it."""
+        """Records the current value of the attribute or entry `key` of `owner`, before a change.
+
+        Returns True if the caller should go on to change it, and False if this patch already has.
+        """
         if not self.originals:
             self.check()
         if (id(owner), key) in self.originals:
@@ -162,12 +201,15 @@ class Patch:
 
 
 def within(parent: str, names: str | Iterable[str]) -> list[str]:
-    """Returns the dotted names of members of `parent`. A string of names is split at its spaces."""
+    """Returns `parent.name` for each of `names`, as targets for a `Patch`.
+
+    `names` is an iterable, or one string of names separated by whitespace.
+    """
     return [f"{parent}.{name}" for name in (names.split() if isinstance(names, str) else names)]
 
 
 def resolve(name: str) -> Any:
-    """Returns the object that a target's name stands for, and imports modules as needed."""
+    """Returns the object named by `a.b.c` or `a.table[key]`, and imports modules as needed."""
     parent, key = _split(name)
     if not parent:
         return importlib.import_module(name)
@@ -201,7 +243,10 @@ def _get(owner: Any, key: str) -> Any:
 
 
 def _own(owner: Any, key: str) -> Any:
-    """Returns what the owner itself stores, ignoring base classes and `__getattr__`."""
+    """Returns the attribute or dictionary entry `key` that `owner` itself stores, or `_ABSENT`.
+
+    It ignores base classes and `__getattr__`.
+    """
     return (owner if isinstance(owner, dict) else vars(owner)).get(key, _ABSENT)
 
 
@@ -223,7 +268,7 @@ def _calling(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
 
 
 def _release(target: str) -> str:
-    """Returns the name and the version of the package that a target belongs to."""
+    """Returns the package and version of the dotted name `target`, such as "numpy 2.0.2"."""
     from importlib import metadata
 
     package = target.partition(".")[0]

@@ -12,9 +12,10 @@ def enable_op_determinism() -> None:
 
 
 def side_graph() -> Any:
-    """Returns a scratch graph in which a user's code can be built for inspection.
+    """Returns a new, empty `tf.Graph`, in which a user's code can be built for inspection.
 
-    Under op determinism the graph has a seed, because TensorFlow then refuses unseeded random ops.
+    Under op determinism the graph has the seed 0, because TensorFlow then refuses unseeded random
+    ops.
     """
     import tensorflow as tf
     from tensorflow.python.framework import config

@@ -20,7 +20,11 @@ _opened_no_gpu = False
 
 
 def keep_eager_context_off_gpus() -> None:
-    """Leaves the GPUs to sessions, as TF1 did. Code that runs eagerly still gets them."""
+    """Patches TensorFlow so that its eager context opens no GPU when it starts in graph mode.
+
+    Tracing a function starts that context, which would take the memory of every GPU before a
+    session's `ConfigProto` is read. Code that runs eagerly still gets the GPUs.
+    """
     from tensorflow.python.framework import ops
 
     def ensure_initialized(start: Callable[[Any], None], self: Any) -> None:
@@ -48,7 +52,8 @@ def use_only_gpu(index: int | None) -> bool:
         index: The GPU's position among the physical GPUs, or None to hide them all.
 
     Returns:
-        False if it is too late, because the eager context has opened another GPU as its first.
+        False if it is too late, because the eager context has already started with another GPU as
+        GPU:0. Otherwise True. Once that context has opened GPUs, this function changes nothing.
     """
     import tensorflow as tf
     from tensorflow.python.eager import context
@@ -90,7 +95,11 @@ def pci_bus_id(session_config: Any) -> str:
 
 
 def _report_session_gpus(eager: Any) -> None:
-    """Makes the eager context list the GPUs that sessions will get, although it opened none."""
+    """Makes TensorFlow's eager context, `eager`, list its visible GPUs as logical devices.
+
+    The context was started without opening them, to leave them to sessions. Calls such as
+    `tf.config.list_logical_devices` would otherwise tell a script that there is no GPU.
+    """
     from tensorflow.python.eager import context
 
     eager._num_gpus = sum(x.device_type == "GPU" for x in eager._visible_device_list)

@@ -49,7 +49,10 @@ _CORE_API = Patch(
 
 
 def load_estimator() -> Any:
-    """Returns `tf.estimator`, first putting it back if this TensorFlow has none."""
+    """Returns `tf.estimator`, first patching it back into TensorFlow 2.16 or later.
+
+    There it holds only the core classes, taken from the `tensorflow-estimator` package.
+    """
     import tensorflow as tf
 
     if hasattr(tf, "estimator"):
@@ -90,7 +93,11 @@ def _restore_export_names() -> None:
 
 
 def _stub_distribute_coordinator() -> None:
-    """Supplies the one function of that module which every Estimator calls."""
+    """Registers a stub of TensorFlow's private module `estimator_training`, if that is gone.
+
+    Estimator imports the module. The stub has only `should_run_distribute_coordinator`, which every
+    Estimator calls.
+    """
     if importlib.util.find_spec(_COORDINATION) is None:
         stub: Any = types.ModuleType(_COORDINATION)
         stub.should_run_distribute_coordinator = lambda config: bool(

@@ -24,12 +24,14 @@ _GRADIENTS = Patch(
 def changing_gradients(change: Change) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which `tf.gradients` and `GradientTape.gradient` call `change`.
 
-    Calls that they make themselves, as for a loop's or a function's gradient, pass through.
+    Nested calls, which TensorFlow makes for a loop's or a function's gradient, are not intercepted.
 
     Args:
-        change: Returns the gradients that the caller is to get. Its arguments are a function that
-            computes the gradients, the tensors to differentiate, the tensors or variables to
-            differentiate by, and whether Horovod will all-reduce the gradients.
+        change: Called as `change(differentiate, ys, xs, by_horovod)`, and returns the gradients
+            that the caller is to get, one for each of `xs`. `differentiate(factor)`, which it must
+            call, computes the gradients of `ys` with respect to `xs`, multiplied by `factor` unless
+            that is None. `by_horovod` says whether Horovod made the call, and so will all-reduce
+            them.
     """
     import tensorflow as tf
 

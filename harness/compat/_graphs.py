@@ -13,7 +13,8 @@ def op_definition(op: str) -> Any:
 def function_body(function: Any, library: Any) -> tuple[Any, list[str]]:
     """Returns a `FunctionDef` as a `GraphDef`, and the names of the tensors that it returns.
 
-    The function's arguments become placeholders. `library` holds the functions that it calls.
+    The function's arguments become placeholders. `library` is a `FunctionDefLibrary` with the
+    functions that it calls.
     """
     import tensorflow as tf
     from tensorflow.python.framework import function_def_to_graph
@@ -33,7 +34,10 @@ def optimization_barrier(*tensors: Any) -> list[Any]:
 
 
 def reroute(old: Any, new: Any, readers: list[Any] | None = None) -> None:
-    """Makes the ops that read the tensor `old` read `new` instead: all, or only `readers`."""
+    """Edits the graph in place, so that the ops that read the tensor `old` read `new` instead.
+
+    If `readers` is given, only those ops are changed.
+    """
     for op in old.consumers() if readers is None else readers:
         for place, tensor in enumerate(list(op.inputs)):
             if tensor is old:
@@ -74,7 +78,7 @@ def parse_asset(content: bytes) -> Any:
 
 
 def lite() -> Any:
-    """Returns TF2's `tf.lite`, whose converter keeps a model's signatures, unlike TF1's."""
+    """Returns TF2's module `tf.lite`, whose converter keeps a model's signatures, unlike TF1's."""
     import tensorflow as tf
 
     return tf.lite

@@ -37,7 +37,11 @@ def noting_iterators() -> Iterator[list[tuple[Any, Any]]]:
 
 @contextlib.contextmanager
 def replacing_array_queues(make_queue: Callable[..., Any]) -> Iterator[None]:
-    """Makes `numpy_input_fn` and `pandas_input_fn` get their queue from `make_queue` in a block."""
+    """Makes `numpy_input_fn` and `pandas_input_fn` get their queue from `make_queue` in a block.
+
+    `make_queue` replaces Estimator's private `_enqueue_data`, and takes the same arguments. That
+    lets harness read the arrays through a Dataset, which can be sharded and resumed.
+    """
     with _ARRAY_QUEUES.scope():
         _ARRAY_QUEUES.set(make_queue)
         yield

@@ -24,5 +24,5 @@ def saver_names(saver: Any) -> dict[str, str] | None:
 
 
 def saver_of_hook(hook: Any) -> tuple[Any, str]:
-    """Returns a `CheckpointSaverHook`'s Saver (None if it was given none) and its path prefix."""
+    """Returns a `CheckpointSaverHook`'s Saver, or None, and the path prefix of its checkpoints."""
     return hook._saver, str(hook._save_path)

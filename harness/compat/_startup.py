@@ -55,9 +55,10 @@ def quiet_import() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector in the block, and exempts all existing objects from it after.
+    """Pauses the garbage collector in the block, and then calls `gc.freeze` on all live objects.
 
-    Importing TensorFlow makes a million permanent objects, and scanning them costs seconds.
+    Use it around importing TensorFlow, which makes a million permanent objects. Scanning those,
+    then and in later collections, would cost seconds.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -71,14 +72,20 @@ def collector_paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def jax_hidden() -> Iterator[None]:
-    """Makes `import jax` fail inside the block, unless JAX has been imported already."""
+    """Makes `import jax` fail inside the block, unless JAX has been imported already.
+
+    TensorFlow would otherwise spend time on importing JAX, which harness does not use.
+    """
     with _NO_JAX.scope():
         _NO_JAX.set(None, keep_existing=True)
         yield
 
 
 def silence_deprecations() -> None:
-    """Turns off TensorFlow's deprecation warnings, and its Python log messages below errors."""
+    """Turns off TensorFlow's deprecation warnings, and its Python log messages below errors.
+
+    With TF_CPP_MIN_LOG_LEVEL=0, the level of the Python log is left as it is.
+    """
     import tensorflow as tf
 
     _DEPRECATIONS.set(False, 0)

@@ -1,7 +1,7 @@
 """Inspects and edits the graph of a user's `model_fn` through private parts of TensorFlow.
 
-Some of these functions would give a wrong answer, and no error, if TensorFlow changed.
-tests/unit/test_patches.py checks those.
+If those parts changed, some of these functions would give a wrong answer and no error.
+tests/unit/test_patches.py checks such functions.
 """
 
 import contextlib
@@ -25,7 +25,10 @@ _TRACING = Patch(
 
 
 class Slice(NamedTuple):
-    """The checkpoint tensor that holds a variable, and which part of that tensor it is."""
+    """The name and full shape of a variable's tensor in a checkpoint, and the variable's part.
+
+    A partitioned variable is saved as a slice of a larger tensor, which `spec` describes.
+    """
 
     name: str
     shape: list[int]
@@ -63,7 +66,11 @@ def loops_around(op: Any) -> list[str]:
 
 
 def runs_whenever(op: Any, other: Any) -> bool:
-    """Returns whether every TF1 branch and loop that holds `op`'s outputs also holds `other`."""
+    """Returns whether `other` lies inside every TF1 branch and loop that holds `op`'s outputs.
+
+    If so, whenever the op `other` runs, the `tf.cond` branches around `op` have been taken too. It
+    compares only control flow contexts, and not dependencies.
+    """
     from tensorflow.python.ops import control_flow_util
 
     own, context = control_flow_util.GetOutputContext(op), other._get_control_flow_context()
@@ -77,7 +84,10 @@ def successors(op: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def in_branch_of(op: Any) -> Iterator[None]:
-    """Builds the block's ops in the graph and `tf.cond` branch of `op`, even if finalized."""
+    """Makes the block add its ops to the graph of `op`, in the same TF1 branch or loop as `op`.
+
+    It works even if the graph is finalized, and clears any enclosing control dependencies.
+    """
     graph = op.graph
     with graph.as_default(), graph.control_dependencies(None):
         outer = graph._get_control_flow_context(), graph._finalized
@@ -114,7 +124,8 @@ def after_tracing(change: Callable[[Any, bool], None]) -> contextlib.AbstractCon
     """Returns a context that calls `change` after TensorFlow traces a function, loop or branch.
 
     Args:
-        change: Gets the traced graph, and whether that is a loop or a branch outside any function.
+        change: Gets the traced `FuncGraph`, which it may edit in place, and a bool. That is true if
+            the graph is the body of a loop or a branch that lies in no `tf.function`.
     """
 
     def trace(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -128,7 +139,10 @@ def after_tracing(change: Callable[[Any, bool], None]) -> contextlib.AbstractCon
 
 
 def export_without_variables(estimator: Any, serving_input_fn: Any, directory: str) -> None:
-    """Writes an Estimator's SavedModel with its graph and assets but no variables."""
+    """Writes an Estimator's SavedModel to `directory`, with its graph and assets but no variables.
+
+    It needs no checkpoint, so it can show before training whether the real export would fail.
+    """
     import tensorflow as tf
 
     builder = tf.compat.v1.saved_model.Builder(directory)

@@ -62,7 +62,13 @@ def define_flags(flags: FlagSet) -> None:
 
 
 def main(flags: Flags, command: Sequence[str]) -> None:
-    """Runs `command`, which is a script or `-m MODULE` with its arguments, or checks sources."""
+    """Runs an old script in place of this process, or with --check only inspects its source.
+
+    Args:
+        flags: The parsed flags of `harness.legacy`.
+        command: A script or `-m MODULE`, and then its arguments. With --check, it is the files and
+            directories to check, or `-m MODULE`.
+    """
     if not command:
         wanted = "--check needs files or directories" if flags.check else "no script was named"
         raise InputError(
@@ -83,9 +89,10 @@ def main(flags: Flags, command: Sequence[str]) -> None:
 
 
 def _writable(name: str) -> str:
-    """Checks that the file of --throughput_log can be appended to, and returns its absolute path.
+    """Returns the absolute path of `name`, the file of --throughput_log, creating it if missing.
 
-    The path must be absolute, because the script may change directory.
+    The path must be absolute, because the script may change directory. Raises `InputError` if the
+    file is not local, cannot be appended to, or holds something other than a DLLogger log.
     """
     path = Path(name).absolute()
     if "://" in name or (os.path.exists(path) and not os.path.isfile(path)):
@@ -111,9 +118,10 @@ def _writable(name: str) -> str:
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Splits the command line into our flags and the script's command.
+    """Splits the command line into the flags of `harness.legacy` and the script's command.
 
-    An unknown flag before the script's name is an error, since it may be meant for the script.
+    An unknown flag before the script's name raises `InputError`, since it may be meant for the
+    script.
     """
     known = FlagSet()
     define_flags(known)

@@ -7,9 +7,11 @@ from harness.legacy import guards
 
 
 class AbsentModule(types.ModuleType):
-    """A removed module, or a name in one, that raises an error only when it is used.
+    """A placeholder for a removed TF1 module, or a name in one, that raises an error when used.
 
-    Scripts import much that a run never uses, so importing it or subclassing it succeeds.
+    Scripts import much that a run never uses, so importing it or subclassing it succeeds. Calling
+    it or instantiating a subclass raises `ImportError`. Reading an attribute raises
+    `AttributeError`, except to name a base class.
 
     Args:
         name: Its dotted name.

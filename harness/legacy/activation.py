@@ -109,9 +109,10 @@ _EMPTY_BATCHES = Patch(
 
 
 def activate_for_script() -> None:
-    """Prepares a script's process, so that each library is patched when the script imports it.
+    """Installs the import hooks that patch each library for TF1 code when a script imports it.
 
-    Until then the script can set variables, such as CUDA_VISIBLE_DEVICES, that libraries read once.
+    `sitecustomize` calls it as the script's Python starts. It does not import TensorFlow, so the
+    script can still set variables, such as CUDA_VISIBLE_DEVICES, that libraries read only once.
     """
     _patch_python(options := Options.from_environment())
     changes: dict[str, Callable[[Any], None]] = {"horovod.tensorflow": _prepare_horovod}
@@ -124,9 +125,10 @@ def activate_for_script() -> None:
 
 
 def activate() -> None:
-    """Imports TensorFlow, and gives this process the TF1 API and old libraries, permanently.
+    """Imports TensorFlow, and permanently patches it and libraries such as NumPy for TF1 code.
 
-    `--tf1` calls this. Call it before the old code is imported, and before any graph is built.
+    harness's own programs call this when given --tf1. Call it before the old code is imported, and
+    before any graph is built. A second call does nothing.
     """
     if "tensorflow.contrib" in sys.modules:  # This function or `harness.legacy` has done it.
         return
@@ -159,7 +161,12 @@ def _load_tensorflow_for_script() -> None:
 
 
 def patch_tensorflow_for_script(options: Options) -> None:
-    """Imports TensorFlow, and applies all the patches of it that a script gets."""
+    """Imports TensorFlow, and applies all its patches for a script that `harness.legacy` runs.
+
+    They restore Estimator and the TF1 API, check the GPUs, and work around oneDNN's faults.
+    `options`, the flags of `harness.legacy`, can leave out the TF1 API, and choose whether to tune
+    for CPUs, log the throughput, and save a checkpoint on a stop signal.
+    """
     _patch_tensorflow(options)
     from harness.compat import onednn_is_on
     from harness.graph_edits import strided_gradients
@@ -182,7 +189,11 @@ def patch_tensorflow_for_script(options: Options) -> None:
 
 
 def _patch_tensorflow(options: Options) -> None:
-    """Applies the patches of TensorFlow that `harness.legacy` and `--tf1` share."""
+    """Imports TensorFlow, and restores Estimator, its old modules and the TF1 API.
+
+    These are the patches that both `harness.legacy` and the flag --tf1 of harness's own programs
+    need. If `options.tf2` is set, TF2's API and behavior are kept, and there is no `tf.contrib`.
+    """
     from harness.compat import tf
     from harness.legacy import automatic_precision
     from harness.legacy.contrib import tpu
@@ -221,8 +232,8 @@ def _order_global_step() -> None:
 
 
 def _prepare_horovod(hvd: Any) -> None:
-    # Importing Horovod has imported TensorFlow, and for a script that has imported `gpus`. If it
-    # has not, this is one of our own programs, which joins its ranks itself.
+    # Horovod has imported TensorFlow. In an old script, that ran `patch_tensorflow_for_script`,
+    # which imports `gpus`. Otherwise this is one of harness's programs, which joins its own ranks.
     if "harness.legacy.gpus" in sys.modules:
         from harness.legacy import ranks
 

@@ -4,7 +4,7 @@ _FEATURE_COLUMNS = "Use tf.feature_column."
 _PROBABILITY = "Use the tensorflow-probability package."
 _STATISTICS = "Remove it from the script, and use TensorFlow's profiler."
 
-# By the name within tf.contrib. The longest match counts.
+# The keys are names within tf.contrib. The longest key that is a prefix of a missing name is used.
 CONTRIB = {
     "": "Look for its successor in tf.compat.v1 or tf.keras, or copy it from TensorFlow 1.15.",
     "autograph": "Use tf.autograph.",

@@ -31,9 +31,11 @@ _LOSS_SCALING = Patch(
 
 
 def follow_environment() -> None:
-    """Makes sessions and optimizers obey TF_ENABLE_AUTO_MIXED_PRECISION from now on.
+    """Patches sessions and optimizers to obey TF_ENABLE_AUTO_MIXED_PRECISION from now on.
 
-    Scripts set the variable as they run, so it is read again for each session and each gradient.
+    While that environment variable is 1 or true, as in NVIDIA's TF1 containers, new sessions use
+    Grappler's float16 rewrite, and optimizers scale the loss dynamically. Scripts set the variable
+    as they run, so it is read again for each session and each call of `compute_gradients`.
     """
     _GRAPH_REWRITE.wrap(lambda is_enabled: is_enabled() or _is_on("GRAPH_REWRITE"))
     _LOSS_SCALING.wrap(_scaled_gradients)
@@ -57,18 +59,22 @@ def _is_on(part: str) -> bool:
 
 
 def _is_scaled_by_caller() -> bool:
-    """Returns whether a loss-scaling optimizer is asking for the gradients, and so scales them.
+    """Returns whether a loss-scaling optimizer is on the call stack, so the loss is already scaled.
 
-    Scripts carry their own copies of such classes, so only the class's name can identify one.
+    Scripts carry their own copies of such classes, so it looks for a method of any object whose
+    class has `LossScale` in its name.
     """
     callers = (record.frame.f_locals.get("self") for record in inspect.stack(0))
     return any("LossScale" in type(caller).__name__ for caller in callers)
 
 
 class _Scaler:
-    """One optimizer's dynamic loss scale. It makes the optimizer skip updates that overflow.
+    """One optimizer's dynamic loss scale, for TF_ENABLE_AUTO_MIXED_PRECISION.
 
-    Its state is in no collection and needs no initializer, so checkpoints stay as they were.
+    Creating it replaces `optimizer.apply_gradients` with a version that skips an update whose
+    gradients overflow, and adjusts the scale. The caller multiplies the loss by `scale()`, and
+    divides the gradients by it. The state is in no collection and needs no initializer, so
+    checkpoints do not contain it.
     """
 
     def __init__(self, optimizer: Any) -> None:

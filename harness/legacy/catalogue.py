@@ -15,7 +15,7 @@ SHIMS = {
     "sagemaker_tensorflow.pipemode": "harness.legacy.shims.sagemaker_tensorflow",
     "smdistributed.dataparallel.tensorflow": "harness.legacy.shims.smdistributed",
 }
-# The modules of TensorFlow's other packages that we rebuild.
+# The removed modules outside tf.contrib that harness reimplements, each with its replacement.
 OUTSIDE_CONTRIB = {
     "tensorflow.examples.tutorials.mnist.input_data": "harness.legacy.contrib.learn.mnist",
     "tensorflow.tools.graph_transforms": "harness.legacy.contrib.graph_transforms",
@@ -34,21 +34,27 @@ def is_contrib(name: str) -> bool:
 
 
 def is_private(name: str) -> bool:
-    """Returns whether a dotted name lies in a private package, such as `tensorflow.core`."""
+    """Returns whether a dotted name is in a private package of TensorFlow, such as its `core`."""
     return any(is_within(name, package) for package in modules.PRIVATE_PACKAGES)
 
 
 def is_private_keras(name: str) -> bool:
-    """Returns whether a name lies in a private module that we make offer the public layers."""
+    """Returns whether a dotted name is in one of TensorFlow's private modules of Keras or layers.
+
+    Those are the modules, such as `tensorflow.python.keras.layers`, that harness patches to give
+    old scripts the public classes, as TF1 did.
+    """
     return any(
         is_within(name, module) for module in (*modules.PRIVATE_KERAS, *modules.PRIVATE_LAYERS)
     )
 
 
 def api_location(name: str, version: int) -> str | None:
-    """Returns where a public name of TF1's or TF2's API lies in the installed files.
+    """Returns the dotted name that a public name has in TensorFlow's generated API packages.
 
-    Returns None for a name that is only added at run time, and so is in no file.
+    For example, `tensorflow.train` with `version` 1 (TF1's API; 2 is TF2's) gives
+    `tensorflow._api.v2.compat.v1.train`. `--check` looks for it in the installed files, without
+    importing them. Returns None for a name that is only added at run time, and so is in no file.
     """
     if any(is_within(name, f"tensorflow.{added}") for added in modules.ADDED[version]):
         return None
@@ -72,22 +78,34 @@ def new_name(module: str) -> str | None:
 
 
 def moved_within(package: str) -> list[str]:
-    """Returns the old names of a moved package's modules that were renamed or went elsewhere."""
+    """Returns the TF1 names of the modules directly inside `package` that have moved separately.
+
+    `package` is the TF1 name of a TensorFlow package that has moved. These modules were renamed or
+    went elsewhere, so they cannot be found under the package's new name.
+    """
     return [name for name in modules.MOVED if name.rpartition(".")[0] == package]
 
 
 def leads_to_own(name: str) -> bool:
-    """Returns whether a name is a removed package that contains a module which we rebuild."""
+    """Returns whether `name` is a removed TF1 package above a module that harness reimplements.
+
+    An example is `tensorflow.examples.tutorials`. It must be importable, as an empty package, for
+    scripts to reach the `mnist.input_data` below it. `tf.contrib` is not covered here.
+    """
     return existed(name) and any(is_within(own, name) for own in OUTSIDE_CONTRIB)
 
 
 def keras_name(name: str) -> str | None:
-    """Returns the stand-alone Keras name of a module that TensorFlow's private Keras has lost."""
+    """Returns the `keras.*` name for a module that `tensorflow.python.keras` has lost, or None."""
     return _translate(name, modules.MOVED_TO_KERAS)
 
 
 def existed(name: str) -> bool:
-    """Returns whether a name lies in a module that TensorFlow 1.15 had and today's lacks."""
+    """Returns whether a dotted name lies in a module of TensorFlow 1.15 that has been removed.
+
+    That includes the packages of `tf.contrib`, even those that harness supplies, and `nvidia.dali`.
+    It does not include modules that have only moved.
+    """
     if is_contrib(name):
         return name.removeprefix(f"{CONTRIB}.").partition(".")[0] in names.PACKAGES
     if name == "nvidia" or is_within(name, "nvidia.dali"):  # NVIDIA's containers had it.
@@ -96,33 +114,47 @@ def existed(name: str) -> bool:
 
 
 def _canonical(name: str) -> str:
-    """Shortens a long path in contrib: `rnn.python.ops.rnn_cell.X` becomes `rnn.X`."""
+    """Returns the public form of a dotted name in `tensorflow.contrib`, or else `name` unchanged.
+
+    For example, `tensorflow.contrib.rnn.python.ops.rnn_cell.X` becomes `tensorflow.contrib.rnn.X`.
+    """
     while (inner := _translate(name, SOURCES)) and is_contrib(inner):
         name = inner
     return name
 
 
 def source(name: str) -> str | None:
-    """Returns the dotted name that supplies a name of contrib, or None for a package of contrib."""
+    """Returns the dotted name of the object that stands in today for a `tensorflow.contrib` name.
+
+    The object may be in harness, in tf-slim or in TensorFlow, where `tf.` means the TF1 API.
+    Returns None if there is no single such object, as for a package that harness assembles name by
+    name.
+    """
     canonical = _canonical(name)
     return _translate(canonical, SOURCES) or (canonical if canonical != name else None)
 
 
 @functools.cache
 def members(package: str) -> list[str]:
-    """Returns the names that we offer directly inside a package of `tensorflow.contrib`."""
+    """Returns the short names that harness supplies directly inside a `tf.contrib` package.
+
+    `package` is a full dotted name, such as `tensorflow.contrib.rnn`.
+    """
     inside = (name[len(package) + 1 :] for name in SOURCES if name.startswith(f"{package}."))
     return sorted({name.partition(".")[0] for name in inside})
 
 
 def offers(name: str) -> bool:
-    """Returns whether we offer this dotted name of `tensorflow.contrib`."""
+    """Returns whether harness supplies this full dotted name of `tensorflow.contrib`."""
     name = _canonical(name)
     return bool(_translate(name, SOURCES) or members(name))
 
 
 def explain(name: str) -> str:
-    """Returns the error message for a name that is not available, with what to use instead."""
+    """Returns the error message for a removed TF1 module or name, with what to use instead.
+
+    `name` is a full dotted name that harness does not supply, such as `tensorflow.contrib.gan`.
+    """
     if not is_contrib(name):
         known = next(prefix for prefix in prefixes(name) if prefix in advice.MODULES)
         return f"{name} is not available. {advice.MODULES[known]}"

@@ -1,8 +1,8 @@
-"""Lets a script feed an empty batch, as many do when the batch size divides the data.
+"""Lets a TF1 script feed an empty batch, as many do last if the batch size divides the data.
 
 On an empty batch, oneDNN's convolutions return a tensor of the wrong shape and its pooling aborts
 the process. What those ops should return is known without running them: an empty tensor, or zeros
-for the gradient of a kernel. So such a `session.run` also feeds their outputs.
+for the gradient of a kernel. So harness adds those outputs to the feeds of such a `session.run`.
 """
 
 import re
@@ -21,9 +21,12 @@ def bypass_kernels(
 ) -> tuple[dict[Tensor, Any], list[Any]]:
     """Works out how a `session.run` with an empty feed can avoid oneDNN's faulty kernels.
 
+    On an empty batch, its convolutions return a wrong shape and its pooling aborts the process.
+    Feeding the outputs of those ops keeps them from running.
+
     Args:
-        feeds: The run's feeds.
-        fetched: The ops that it fetches.
+        feeds: The run's feeds, from tensors to arrays.
+        fetched: The ops that the run fetches.
 
     Returns:
         More feeds, which supply the outputs of the ops to bypass, and more ops to run. Those are

@@ -1,4 +1,7 @@
-"""Turns off TF32 for a script, and stops it from training on the CPU because a GPU is unusable."""
+"""Turns off TF32 for a TF1 script, and ends the script if it trains beside an unusable GPU.
+
+If TensorFlow cannot load CUDA, for example, it would otherwise train on the CPU without notice.
+"""
 
 import functools
 from typing import Any
@@ -24,9 +27,10 @@ _TAPES = Patch(
 
 
 def prepare() -> None:
-    """Turns off TF32, and arranges for the GPUs to be checked when the script starts to train.
+    """Turns off TF32, and patches sessions and gradient tapes to check the GPUs before training.
 
-    They cannot be checked now, because the script may still set CUDA_VISIBLE_DEVICES.
+    If the machine then has a GPU that TensorFlow cannot use, the script exits with an error. The
+    GPUs cannot be checked now, because the script may still set CUDA_VISIBLE_DEVICES.
     """
     # TensorFlow 1 had no TF32, which keeps only 10 bits of each matmul's inputs.
     tf.config.experimental.enable_tensor_float_32_execution(False)

@@ -1,4 +1,8 @@
-"""Keeps a script's sessions clear of slow and wrong kernels, by editing a copy of the graph."""
+"""Makes a TF1 script's CPU sessions run an edited copy of the graph, which the script never sees.
+
+The copy replaces the ops whose oneDNN kernels are slow or wrong, and slow histograms of sparse
+gradients.
+"""
 
 from typing import Any
 
@@ -14,10 +18,12 @@ _GPU_AT_TARGET: dict[bytes, bool] = {}
 
 
 def where_needed(session: Session) -> "EditedCopy | None":
-    """Returns a copy of the session's graph for it to run, or None if no op needs an edit.
+    """Returns an `EditedCopy` for the session to run instead of its graph, or None to use no copy.
 
-    A copy costs time and memory, but a session that holds variables cannot change to one. So a
-    graph that has no layers yet is copied in any case.
+    The copy replaces ops whose CPU kernels are slow or wrong. There is none if oneDNN is off, if
+    the session has a GPU, or if no op needs replacing, since a copy costs time and memory. But a
+    graph with no matmul or convolution yet always gets one: its model may be built later, and by
+    then the session cannot switch graphs without losing its variables.
     """
     if not onednn.is_in_use() or _has_gpu(session):
         return None
@@ -27,9 +33,10 @@ def where_needed(session: Session) -> "EditedCopy | None":
 
 
 def _has_gpu(session: Session) -> bool:
-    """Whether the session has a GPU.
+    """Returns whether the session has a GPU among its devices.
 
-    A cluster is asked only once, because the call holds the GIL for as long as a server is down.
+    The answer for a remote target is cached, because `list_devices` holds the GIL for as long as a
+    server is down.
     """
     target = session.sess_str
     if not target or target not in _GPU_AT_TARGET:
@@ -38,7 +45,11 @@ def _has_gpu(session: Session) -> bool:
 
 
 class EditedCopy:
-    """A graph that computes what the original does, under the same op names."""
+    """A copy of the graph `original`, in which ops with slow or wrong CPU kernels are replaced.
+
+    The copy is `graph`, which is empty until `catch_up` is called. It keeps every op name, so that
+    a session can run it with the feeds and fetches of the original.
+    """
 
     def __init__(self, original: Any) -> None:
         self._original, self.graph = original, tf.Graph()
@@ -46,7 +57,10 @@ class EditedCopy:
         self._functions: set[str] = set()
 
     def catch_up(self) -> None:
-        """Copies the ops that the original has gained since the last call, and edits them."""
+        """Copies the ops that the original graph has gained since the last call into `graph`.
+
+        In the copy, it then replaces those whose CPU kernels are slow or wrong.
+        """
         whole = self._original.as_graph_def(add_shapes=True)
         rule_of = {op.name: rule for rule, op in rules.selected(self._original, _RULES)}
         added = tf.GraphDef(versions=whole.versions)
@@ -68,7 +82,10 @@ class EditedCopy:
                 rule_of[original.name].edit(op)
 
     def _behind_identity(self, node: Any) -> list[Any]:
-        """Renames a node, and puts an Identity under its old name for the script to fetch."""
+        """Returns two `NodeDef`s: a renamed copy of `node`, and its Identity under the old name.
+
+        The renamed op can then be replaced, while the script still fetches the result by name.
+        """
         output = self._original.get_operation_by_name(node.name).outputs[0]
         dtype = tf.AttrValue(type=output.dtype.as_datatype_enum)
         identity = tf.NodeDef(name=node.name, op="Identity", attr={"T": dtype})

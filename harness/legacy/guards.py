@@ -1,4 +1,8 @@
-"""Reads a script's source to tell whether it has a fallback for a name that is missing."""
+"""Reads an old script's source to tell whether a `try` has a fallback for a missing TF1 name.
+
+If it has, harness must raise the error that the fallback expects. Otherwise it can supply a
+placeholder that fails only when it is used.
+"""
 
 import ast
 import dis
@@ -15,11 +19,18 @@ _MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "harness.legacy")
 
 
 class Site(NamedTuple):
-    """Describes the line of a script that is importing or looking up a name right now."""
+    """Describes the line of a script that is importing or looking up a name right now.
 
-    # Whether it is inside a `try` that has a fallback.
+    The import hooks use it to choose between an error and a placeholder for a removed TF1 name.
+
+    Attributes:
+        is_guarded: Whether the line is inside a `try` that has a fallback for a missing name.
+        is_attribute: Whether the name is written as `package.name`, and not passed to `hasattr` or
+            imported.
+        is_base_class: Whether the line lists the base classes of a `class` statement.
+    """
+
     is_guarded: bool
-    # Whether the name is written as `package.name`, and not passed to `hasattr` or imported.
     is_attribute: bool
     is_base_class: bool
 
@@ -27,7 +38,9 @@ class Site(NamedTuple):
 def fallbacks(block: ast.Try) -> list[ast.ExceptHandler]:
     """Returns the `except` clauses of a `try` that let the code go on if a name is missing.
 
-    `except Exception` around a loop or a `with` does not count, since it is there to report errors.
+    Such a clause catches `ImportError` or `AttributeError`, and does not end by raising or exiting.
+    A bare `except` or `except Exception` counts too, unless the `try` holds a loop or a `with`,
+    since it is then there to report errors.
     """
     inside = (node for statement in block.body for node in ast.walk(statement))
     is_long = any(isinstance(node, ast.For | ast.While | ast.With) for node in inside)
@@ -49,7 +62,12 @@ def _ends(handler: ast.ExceptHandler) -> bool:
 
 
 def site() -> Site:
-    """Describes the nearest line on the call stack outside the import system and this package."""
+    """Returns a `Site` for the script's line that is now importing or looking up a name.
+
+    That is the nearest line on the call stack outside the import system and `harness.legacy`. The
+    `Site` says whether the line is in a `try` with a fallback, reads an attribute, or names a base
+    class.
+    """
     frame = sys._getframe(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
         frame = frame.f_back
@@ -60,7 +78,12 @@ def site() -> Site:
 
 @functools.cache
 def _marked_lines(path: str) -> tuple[set[int], set[int]]:
-    """Returns a file's line numbers inside a `try` with a fallback, and those of base classes."""
+    """Parses a Python file, and returns two sets of its line numbers.
+
+    The first has the lines in the body of a `try` with a fallback for a missing import or
+    attribute. The second has the lines that name a class's bases. Both are empty if the file cannot
+    be parsed.
+    """
     guarded: set[int] = set()
     bases: set[int] = set()
     try:

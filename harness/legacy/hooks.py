@@ -30,7 +30,11 @@ def log_throughput(path: Path, every: int) -> None:
 
 
 def horovod_of_graph() -> Any:
-    """Returns Horovod if it has several ranks that all train the default graph, or else None."""
+    """Returns the module `horovod.tensorflow` if all ranks train the default graph, or else None.
+
+    They do if Horovod is initialized with several ranks, and the graph has an all-reduce or an
+    all-gather over all of them.
+    """
     graph, hvd = tf.get_default_graph(), sys.modules.get("horovod.tensorflow")
     if hvd is None or not hvd.is_initialized() or hvd.size() == 1:
         return None
@@ -43,7 +47,18 @@ def horovod_of_graph() -> Any:
 
 
 class _ThroughputHook(tf.train.SessionRunHook):
-    """Logs the loss, steps per second and examples per second of all ranks, on rank 0."""
+    """Logs the loss, steps per second and examples per second of an Estimator's training.
+
+    Under Horovod only rank 0 logs. It reports its own loss, and its examples times the number of
+    ranks.
+
+    Args:
+        inputs: The flattened features and labels. The first that is not a scalar gives the batch
+            size.
+        loss: The loss tensor.
+        path: The DLLogger file to append to. Each record is also printed.
+        every: The number of steps between two records. A summary follows at the end.
+    """
 
     def __init__(self, inputs: list[Any], loss: Tensor, path: Path, every: int) -> None:
         self._inputs, self._loss, self._path, self._every = inputs, loss, path, every

@@ -38,7 +38,11 @@ class _Substitute(importlib.abc.Loader):
 
 
 class FirstImport(importlib.abc.MetaPathFinder):
-    """An import hook that calls `load` in place of the first import of a package."""
+    """An import hook that calls `load()` in place of the first import of the package `package`.
+
+    `load` must import the real package itself, and may then patch it. The importer gets whatever
+    `sys.modules` then holds under that name.
+    """
 
     def __init__(self, package: str, load: Callable[[], None]) -> None:
         self._package, self._load, self._waiting = package, load, True
@@ -56,7 +60,11 @@ class FirstImport(importlib.abc.MetaPathFinder):
 
 
 class Contrib(importlib.abc.MetaPathFinder):
-    """An import hook for `tensorflow.contrib` and the modules inside it."""
+    """An import hook that supplies harness's stand-ins for `tensorflow.contrib` and its modules.
+
+    A package of TF1's contrib that has no stand-in is imported as a placeholder that fails when it
+    is used. Inside a `try` with a fallback, its import raises `ModuleNotFoundError` instead.
+    """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if not catalogue.is_contrib(name):
@@ -67,7 +75,11 @@ class Contrib(importlib.abc.MetaPathFinder):
 
 
 class OldModules(importlib.abc.MetaPathFinder):
-    """An import hook for TensorFlow's modules that have moved, or that we rebuild."""
+    """An import hook that supplies TensorFlow's modules under the names that they had in TF1.
+
+    It gives the module from its new location, or harness's reimplementation of a removed one, such
+    as the MNIST tutorial's `input_data`.
+    """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if (moved := catalogue.new_name(name)) and importlib.util.find_spec(moved):
@@ -80,7 +92,11 @@ class OldModules(importlib.abc.MetaPathFinder):
 
 
 class GoneModules(importlib.abc.MetaPathFinder):
-    """An import hook that supplies an `AbsentModule` for a removed module. It must come last."""
+    """An import hook that supplies, for a removed TF1 module, a placeholder that fails when used.
+
+    Inside a `try` with a fallback, the import raises `ModuleNotFoundError` instead. The hook must
+    come last in `sys.meta_path`, so that a module which does exist is found first.
+    """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name == "nvidia":  # Libraries look in it for CUDA, and must find it empty.
@@ -89,11 +105,11 @@ class GoneModules(importlib.abc.MetaPathFinder):
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
-    """An import hook that calls a function with a module as soon as that has been imported.
+    """An import hook that passes a module to a function, to patch it, right after its first import.
 
     Args:
-        changes: The function for each module's name. Those of modules that are already imported
-            are called at once.
+        changes: Maps a module's name to its function. For a module that is already imported, the
+            constructor calls the function at once.
     """
 
     def __init__(self, changes: Mapping[str, Callable[[Any], None]]) -> None:
@@ -126,7 +142,10 @@ class Renamed(importlib.abc.MetaPathFinder):
 
 
 class Shims(importlib.abc.MetaPathFinder):
-    """An import hook for our stand-ins, such as `dllogger`. It comes last, so real packages win."""
+    """An import hook for harness's stand-ins for packages such as `dllogger` and `smdistributed`.
+
+    It goes last in `sys.meta_path`, so that a real package is used if it is installed.
+    """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         # A real package's submodules have a path to be looked for in.
@@ -171,7 +190,11 @@ def _shim(name: str) -> Any:
 
 
 def _offered(name: str) -> Any:
-    """Returns the module, class or function that a name in `tf.contrib` stands for."""
+    """Returns the module, class or function that harness supplies for a `tensorflow.contrib` name.
+
+    For a package, it builds a module that looks up its members on demand. Raises `ImportError` if
+    the name needs tf-slim, and that is not installed.
+    """
     source = catalogue.source(name)
     if source is None:
         package = _package(name)

@@ -12,7 +12,10 @@ _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "cubic": 3}
 
 
 def bytescale(data: Any, cmin: Any = None, cmax: Any = None, high: int = 255, low: int = 0) -> Any:
-    """Scales an array so that `cmin` to `cmax` becomes `low` to `high`, and returns it as uint8."""
+    """Scales an array so that `cmin` to `cmax` becomes `low` to `high`, and returns it as uint8.
+
+    `cmin` and `cmax` default to the array's extremes. A uint8 array is returned unchanged.
+    """
     if data.dtype == np.uint8:
         return data
     least = data.min() if cmin is None else cmin
@@ -41,7 +44,12 @@ def toimage(
     mode: str | None = None,
     channel_axis: int | None = None,
 ) -> Any:
-    """Returns an array as a Pillow image, scaled as by `bytescale`."""
+    """Returns an array as a Pillow image, like the removed `scipy.misc.toimage`.
+
+    Unless the array is uint8, its values from `cmin` to `cmax`, by default its extremes, are scaled
+    to the range `low` to `high`. `pal` is a palette, and `mode` a Pillow mode. Mode "F" keeps the
+    values of a 2-D array as floats.
+    """
     data = np.asarray(arr)
     if data.ndim == 2 and mode == "F":
         return Image.fromarray(data.astype(np.float32))
@@ -69,12 +77,16 @@ def imread(name: Any, flatten: bool = False, mode: str | None = None) -> Any:
 
 
 def imsave(name: Any, arr: Any, format: str | None = None) -> None:
-    """Writes an array as an image file."""
+    """Writes an array to the image file `name`, first scaled to 0 to 255 unless it is uint8."""
     toimage(arr, channel_axis=2).save(name, format)
 
 
 def imresize(arr: Any, size: Any, interp: str = "bilinear", mode: str | None = None) -> Any:
-    """Resizes an image to `size`: a percentage (int), a fraction (float), or (height, width)."""
+    """Resizes an image array to `size`: a percentage (int), a fraction (float) or (height, width).
+
+    As in the removed `scipy.misc.imresize`, an array that is not uint8 is first scaled to the range
+    0 to 255 and returned as uint8, unless the Pillow `mode` is "F".
+    """
     image = toimage(arr, mode=mode)
     if np.isscalar(size):
         factor = size / 100 if isinstance(size, int | np.integer) else size
@@ -83,5 +95,8 @@ def imresize(arr: Any, size: Any, interp: str = "bilinear", mode: str | None = N
 
 
 def imrotate(arr: Any, angle: float, interp: str = "bilinear") -> Any:
-    """Returns an image rotated counterclockwise by `angle` degrees."""
+    """Returns an image array rotated counterclockwise by `angle` degrees, as uint8.
+
+    An array of another type is first scaled to the range 0 to 255.
+    """
     return fromimage(toimage(arr).rotate(angle, _FILTERS[interp]))

@@ -83,7 +83,11 @@ _THREADS = Patch(
 
 
 def promotion_fault(version: str) -> str | None:
-    """Returns an error message if this NumPy version cannot promote types as NumPy 1 did."""
+    """Returns an error message if this NumPy version cannot promote types as NumPy 1 did.
+
+    That is so from NumPy 2.2 on. Returns None for earlier versions, and if the user has asked for
+    NumPy 2's rules with NPY_PROMOTION_STATE=weak.
+    """
     # The variable is NumPy's own way to ask for the new rules.
     if version.startswith(("1.", "2.0.", "2.1.")) or _wants_new_promotion():
         return None
@@ -97,7 +101,9 @@ def promotion_fault(version: str) -> str | None:
 def switch_for_each_thread() -> Callable[..., Any] | None:
     """Returns a wrapper for `Patch.wrap` that turns on NumPy 1's type promotion before the call.
 
-    Returns None unless this is NumPy 2.1, the only release that keeps that setting for each thread.
+    The wrapper is called as `wrapper(original, *arguments)`. It is needed only by NumPy 2.1, the
+    one release that keeps that setting for each thread. Returns None for any other release, and if
+    NPY_PROMOTION_STATE=weak asks for NumPy 2's rules.
     """
     np: Any = importlib.import_module("numpy")
     if not np.__version__.startswith("2.1.") or _wants_new_promotion():
@@ -125,7 +131,12 @@ def _restore_promotion(np: Any) -> None:
 
 
 def restore(np: Any) -> None:
-    """Gives the module `numpy` its old names, type promotion, printing and lenient functions."""
+    """Patches the module `numpy` in place, so that it behaves as it did in the days of TF1.
+
+    It restores removed names such as `np.float`, NumPy 1's type promotion and printing, and the
+    acceptance of ragged lists. NumPy 2.2 and later cannot promote types the old way, so with those
+    it prints an error and exits, unless NPY_PROMOTION_STATE is "weak".
+    """
     _restore_promotion(np)
     values = {
         **_BUILTINS,

@@ -11,7 +11,11 @@ from typing import Any
 
 
 class OldProtos(importlib.abc.MetaPathFinder):
-    """An import hook for `_pb2` modules."""
+    """An import hook that loads `_pb2` modules from an old protoc, which today's protobuf refuses.
+
+    It builds the message classes from the serialized descriptor in the module's source. Modules
+    from protoc 3.19 or later are left to the usual import.
+    """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name.endswith("_pb2") else None

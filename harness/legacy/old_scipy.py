@@ -61,7 +61,11 @@ _SPARSE = Patch(
 
 
 def moved_module(name: str) -> Any:
-    """Returns a stand-in for one of the old modules in `MODULES`."""
+    """Returns a stand-in for a removed module of SciPy or scikit-learn, such as `scipy.misc`.
+
+    `name` is a key of `MODULES`. The stand-in forwards attributes to the module's successor, and
+    also has the functions that `NAMES` lists for it.
+    """
     module: Any = types.ModuleType(name)
     module.__path__ = []
     module.__getattr__ = functools.partial(getattr, importlib.import_module(MODULES[name]))
@@ -72,13 +76,16 @@ def moved_module(name: str) -> Any:
 
 
 def restore_names(module: Any) -> None:
-    """Gives one of SciPy's modules the functions in `NAMES` that it has lost."""
+    """Adds its removed functions back to `scipy.integrate`, `scipy.ndimage` or `scipy.signal`.
+
+    `module` is the imported module. `NAMES` maps each old name to the function that replaces it.
+    """
     patch = _OLD_NAMES[module.__name__]
     patch.set(*(pkgutil.resolve_name(NAMES[name]) for name in patch.targets), keep_existing=True)
 
 
 def restore_top_level(scipy: Any) -> None:
-    """Gives the module `scipy` all of NumPy's names, and `misc` without an import."""
+    """Patches the module `scipy` to offer NumPy's names again, and `misc` without an import."""
     own = vars(scipy).get("__getattr__")
 
     def look_up(name: str) -> Any:

@@ -1,4 +1,7 @@
-"""Joins the ranks of a Horovod script under any launcher, and checks their first all-reduce."""
+"""Patches Horovod for an old script, so that its ranks form one job under any launcher.
+
+A test all-reduce also checks Horovod's GPU kernels, just before the script's first all-reduce.
+"""
 
 import functools
 import weakref
@@ -35,7 +38,12 @@ _SESSIONS = Patch(
 
 
 def prepare(hvd: Any) -> None:
-    """Patches the module `horovod.tensorflow`, which the script has just imported as `hvd`."""
+    """Patches the module `horovod.tensorflow`, which an old script has just imported, as `hvd`.
+
+    `hvd.init` then connects the ranks under launchers other than `horovodrun` too, and a test
+    all-reduce checks the sums before the script's first all-reduce on a GPU. If either fails, the
+    script exits with an error.
+    """
     _INIT.wrap(functools.partial(_init_as_one_job, hvd))
     check = _FirstAllreduce(hvd)
     _ALLREDUCES.replace(check.watching)
@@ -63,9 +71,11 @@ def _init_as_one_job(
 
 
 class _FirstAllreduce:
-    """Runs a test all-reduce once, just before the script's first one and on the same device.
+    """Checks Horovod's GPU kernels with one test all-reduce, just before the script's first one.
 
-    Only then is it sure that every rank takes part, and that the script has chosen its GPU.
+    Kernels that were built for another GPU would silently give wrong sums, so the script exits with
+    an error if the test fails. The test waits for that moment, and uses the same device, because
+    only then is it sure that every rank takes part, and that the script has chosen its GPU.
     """
 
     def __init__(self, hvd: Any) -> None:
@@ -74,7 +84,11 @@ class _FirstAllreduce:
         self._built: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
     def watching(self, allreduce: Any) -> Any:
-        """Returns a wrapper of one of Horovod's all-reduce functions that records its ops."""
+        """Returns a wrapper of the Horovod function `allreduce` that watches for its use on a GPU.
+
+        In graph mode, the wrapper records each such op, so that `before_running` can test Horovod's
+        kernels before the op first runs. Under eager execution it runs that test itself, once.
+        """
 
         @tf.autograph.experimental.do_not_convert
         @functools.wraps(allreduce)
@@ -88,7 +102,15 @@ class _FirstAllreduce:
         return watched
 
     def before_running(self, session: Session, config: Any, fetched: list[Any]) -> None:
-        """Runs the test all-reduce if the fetched ops depend on one of the script's."""
+        """Tests Horovod's GPU kernels, once, if a session is about to run a recorded all-reduce.
+
+        If a test all-reduce gives wrong sums, it prints an error and exits.
+
+        Args:
+            session: The script's session. The test runs in a separate one.
+            config: That session's `ConfigProto`.
+            fetched: The ops that the session is about to run.
+        """
         if self._is_done or not (names := self._built.get(session.graph)):
             return
         if first := next((op for op in ancestors(fetched) if op.name in names), None):

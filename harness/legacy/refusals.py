@@ -13,7 +13,10 @@ from harness.errors import HarnessError
 
 @contextlib.contextmanager
 def ending_script() -> Iterator[None]:
-    """Turns a `HarnessError` in the block into its message and exit code, with no traceback."""
+    """Catches a `HarnessError` from the block, prints its message, and exits with its exit code.
+
+    Use it in harness code that a user's script calls, so that the user sees no traceback.
+    """
     try:
         yield
     except HarnessError as error:

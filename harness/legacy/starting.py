@@ -1,7 +1,8 @@
-"""Replaces this process by a plain `python script.py`, which applies our patches as it starts.
+"""Replaces this process, by `exec`, with an ordinary `python script.py` that runs a TF1 script.
 
-startup/sitecustomize.py applies them. So `__main__`, `sys.argv`, `sys.path`, tracebacks, signals
-and the exit code behave exactly as they do under plain Python.
+startup/sitecustomize.py, which is put on PYTHONPATH, applies harness's patches as that Python
+starts. So `__main__`, `sys.argv`, `sys.path`, tracebacks, signals and the exit code behave exactly
+as they do without harness.
 """
 
 import importlib.util
@@ -20,11 +21,14 @@ _STARTUP = Path(__file__).parent / "startup"
 
 
 def start(command: Sequence[str], options: Options) -> NoReturn:
-    """Replaces this process with a Python that runs the script under our patches.
+    """Replaces this process with a Python that runs the script with harness's TF1 patches.
 
     Args:
         command: A script or `-m MODULE`, and then its arguments.
         options: The flags of `harness.legacy`, which are passed on in the environment.
+
+    Raises:
+        InputError: If there is no such script or module, or Python was started with -E, -I or -S.
     """
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise InputError(

@@ -41,7 +41,10 @@ class _Interrupted(KeyboardInterrupt, SystemExit):
 
 
 def add_to_estimators() -> None:
-    """Makes every later `Estimator.train` save a checkpoint and exit after a stop signal."""
+    """Patches `Estimator.train` to save a checkpoint and exit on a stop signal, such as SIGTERM.
+
+    A signal that the script handles or ignores itself is left alone.
+    """
     requests, listeners = StopRequests(), list[contextlib.ExitStack]()
 
     def train(original_train: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -67,15 +70,16 @@ def add_to_estimators() -> None:
 
 
 def _can_save_alone(config: Any) -> bool:
-    """Returns whether this task can save a checkpoint without the other tasks of its cluster.
+    """Returns whether the task with this `RunConfig` can save a checkpoint without other tasks.
 
-    In a TF_CONFIG cluster only the chief saves, and under a strategy it needs the workers for that.
+    In a TF_CONFIG cluster only the chief saves. Under a distribution strategy across hosts even the
+    chief cannot save alone, because it needs the workers for that.
     """
     return bool(config.is_chief) and not (config.train_distribute and config.cluster_spec)
 
 
 def _is_handled(number: int) -> bool:
-    """Returns whether the script has a handler of its own for a signal, or ignores it."""
+    """Returns whether the script has its own handler for the signal `number`, or ignores it."""
     if signal.getsignal(number) not in (signal.SIG_DFL, signal.default_int_handler):
         return True
     if number not in (signal.SIGUSR1, signal.SIGUSR2) or sys.platform != "linux":
@@ -119,9 +123,15 @@ def _ending_if_stuck(numbers: Collection[int]) -> Iterator[None]:
 
 
 class _SignalHook(tf.train.SessionRunHook):
-    """Saves a checkpoint and ends the script after a stop signal.
+    """Saves a checkpoint and raises `SystemExit` after a stop signal, such as SIGTERM.
 
     Horovod's ranks all-reduce their signals between steps, so that all stop after the same step.
+
+    Args:
+        requests: Installs the signal handlers, and holds the signal that has arrived.
+        cleanup: An `ExitStack` that closes when `Estimator.train` ends, and restores the handlers.
+        scaffold: The `EstimatorSpec`'s Scaffold, whose Saver is used if it has one.
+        config: The Estimator's `RunConfig`.
     """
 
     def __init__(
@@ -153,7 +163,11 @@ class _SignalHook(tf.train.SessionRunHook):
             self._leave(run_context.session, number)
 
     def _check_ranks(self, session: Session) -> int:
-        """Returns the signal that any rank has received, or 0, and agrees when to check next."""
+        """Returns the number of a stop signal that any rank has received, or 0 if there is none.
+
+        Under Horovod it runs an all-reduce, so every rank must call it. It also sets the number of
+        steps until the next check, alike on all ranks.
+        """
         number, steps = self._requests.signal or 0, 1
         if self._hvd:
             step_seconds = (time.monotonic() - self._checked_at) / self._steps_between_checks
@@ -165,7 +179,11 @@ class _SignalHook(tf.train.SessionRunHook):
         return int(number)
 
     def _leave(self, session: Session, number: int) -> NoReturn:
-        """Saves, and ends the script, which would otherwise go on as if training were complete."""
+        """Saves a checkpoint on rank 0, and raises `SystemExit` with 128 + the signal's `number`.
+
+        Every rank must call it, and waits for the save. If training merely stopped, the script
+        would go on as if it were complete.
+        """
         if not self._hvd or self._hvd.rank() == 0:
             saver = self._scaffold.saver or session.graph.get_collection(tf.GraphKeys.SAVERS)[0]
             prefix = os.path.join(self._config.model_dir, "model.ckpt")

@@ -1,4 +1,7 @@
-"""Speeds up an old script on a CPU, changing its numbers only by rounding, unless `--notune`."""
+"""Speeds up an old script on a CPU, through oneDNN, thread counts and the memory allocator.
+
+The script's results change only by rounding. The flag --notune of `harness.legacy` turns this off.
+"""
 
 import os
 import platform
@@ -31,7 +34,11 @@ def environment() -> dict[str, str]:
 
 
 def apply() -> None:
-    """Tunes the allocator, and makes sessions avoid slow kernels. TensorFlow must be imported."""
+    """Speeds up an old script on a CPU, for the rest of the process. It imports TensorFlow.
+
+    The memory allocator then keeps freed memory for reuse, and a session runs a copy of its graph
+    if ops with slow or wrong oneDNN kernels need replacing.
+    """
     from harness.legacy import graph_copy
 
     heap.keep_freed_memory()

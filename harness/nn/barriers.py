@@ -21,9 +21,10 @@ def barrier(x: Tensor) -> Tensor:
 
 
 def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Applies an element-wise function in float32, and recomputes it in the backward pass.
+    """Returns the element-wise `function(x)`, computed in float32 and cast back to `x`'s dtype.
 
-    Only `x` is stored for that.
+    The backward pass computes it again from `x`, behind an XLA optimization barrier. So XLA stores
+    only `x`, and none of the float32 values.
     """
 
     def widely(x: Tensor) -> Tensor:

@@ -6,14 +6,21 @@ from harness.compat import Tensor, tf
 
 
 def pick(x: Tensor, beams: Tensor) -> Tensor:
-    """Gathers from `x` [batch, beams, ...] the beams that `beams` [batch, beams] lists."""
+    """Returns `x[b, beams[b, k]]` for each example b and beam k of a beam search.
+
+    `x` is [batch, beams, ...], and the indices `beams` are [batch, beams].
+    """
     return tf.gather(x, beams, axis=1, batch_dims=1)
 
 
 def ancestors(parent_ids: Tensor, lengths: Tensor) -> Tensor:
-    """Returns the index that each final beam had at each step, as [steps, batch, beams].
+    """Returns the index that each final beam of a beam search had at each step.
 
-    `parent_ids` has that shape too, and `lengths` is [batch].
+    Args:
+        parent_ids: [steps, batch, beams], like the result. For each beam at each step, the beam of
+            the step before that it continues.
+        lengths: [batch]. The number of steps that each example took. From its last step on, each
+            beam has its own index.
     """
     steps, batch, beams = tf.unstack(tf.shape(parent_ids))
     own = tf.tile(tf.range(beams)[None], [batch, 1])

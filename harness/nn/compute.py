@@ -11,7 +11,10 @@ from harness.nn.fusion import Fuser
 class Compute:
     """The precision, device and random seed with which a model builds its graph.
 
-    The defaults give plain float32 ops and no dropout, as an exported graph needs.
+    A model passes it to its layers. The defaults give ordinary float32 ops and no dropout, as an
+    exported graph needs. `seed` is set only for training, and `fuser` may compile small functions
+    with XLA. Layers append `(variable, next value)` to `with_update`, for state such as moving
+    statistics, and the train op assigns those values when it applies an update.
     """
 
     dtype: tf.DType = tf.float32
@@ -45,7 +48,11 @@ class Compute:
 
     @property
     def needs_barriers(self) -> bool:
-        """Whether layers should add the XLA optimization barriers of `harness.nn.barriers`."""
+        """Whether layers should add the XLA optimization barriers of `harness.nn.barriers`.
+
+        They should when XLA compiles a whole training step. It would otherwise store float32 values
+        of 16-bit layers for the backward pass, which is slow.
+        """
         return self.whole_graph_compiled and self.training
 
     def random_key(self) -> Tensor:

@@ -23,7 +23,7 @@ def variance_scaling(name: str, scale: float, mode: str, distribution: str) -> A
 
 
 def weight(name: str, shape: list[int], initializer: Any, trainable: bool = True) -> Tensor:
-    """Creates or reuses a variable of the model, and returns its value as a tensor."""
+    """Creates or reuses a float32 variable with `tf.get_variable`, and returns it as a tensor."""
     kept = None if trainable else [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MODEL_VARIABLES]
     variable = tf.get_variable(
         name, shape, None, initializer, trainable=trainable, collections=kept
@@ -41,9 +41,13 @@ def statistic(name: str, shape: list[int], start: float) -> Any:
 
 
 class ConvLayers:
-    """Makes convolutions, pools and dense layers.
+    """Builds convolutions, pools and dense layers in one data format, NHWC or NCHW.
 
     Weights are float32, and are cast to the type of the input.
+
+    Args:
+        compute: The dtype of the activations, and whether the graph is for a GPU and for training.
+        channels_first: Whether the layers use NCHW.
     """
 
     def __init__(self, compute: Compute, channels_first: bool = False) -> None:
@@ -61,7 +65,10 @@ class ConvLayers:
         return int(x.shape[1 if self._channels_first else 3])
 
     def conv(self, x: Tensor, kernel: Tensor, stride: int = 1, padding: Padding = "SAME") -> Tensor:
-        """Convolves `x` with an HWIO kernel, in groups if the kernel has fewer channels."""
+        """Convolves `x` with an HWIO kernel, in groups if that has fewer input channels than `x`.
+
+        `padding` is "SAME", "VALID", or "SYMMETRIC", which pads both sides alike, as PyTorch does.
+        """
         kernel = tf.cast(kernel, x.dtype)
         x, mode = self._padded(x, int(kernel.shape[0]), stride, padding)
 
@@ -76,7 +83,7 @@ class ConvLayers:
         return tf.concat(list(map(plain, tf.split(x, len(kernels), axis), kernels)), axis)
 
     def add_bias(self, x: Tensor, scope: str) -> Tensor:
-        """Adds the variable `SCOPE/bias` to each channel of `x`."""
+        """Returns `x` plus a per-channel bias: the variable `SCOPE/bias`, created if need be."""
         is_image = x.shape.rank == 4
         size = self.channels(x) if is_image else int(x.shape[-1])
         bias = tf.cast(weight(f"{scope}/bias", [size], tf.zeros_initializer()), x.dtype)
@@ -88,7 +95,11 @@ class ConvLayers:
         return self.add_bias(tf.matmul(x, tf.cast(kernel, x.dtype)), scope)
 
     def max_pool(self, x: Tensor, size: int, stride: int, padding: Padding) -> Tensor:
-        """Applies max pooling. "SYMMETRIC" pads with zeros, so use it next to a ReLU."""
+        """Applies max pooling over windows of `size` by `size`.
+
+        `padding` is "SAME", "VALID", or "SYMMETRIC", which pads both sides alike, as PyTorch does.
+        But it pads with zeros, which would win over negative values, so use it only next to a ReLU.
+        """
         x, mode = self._padded(x, size, stride, padding)
         return tf.nn.max_pool2d(x, size, stride, mode, self.format)
 
@@ -111,10 +122,14 @@ class ConvLayers:
 
 
 class BatchNorm:
-    """A batch normalization layer, whose moving statistics change only with an applied update.
+    """A batch normalization layer, whose moving statistics change only when the weights do.
+
+    Creating it creates its variables. It does not use `UPDATE_OPS`: in training it adds the new
+    statistics to `Compute.with_update`, and the train op assigns them unless it skips the update.
 
     Args:
-        layers: Gives the data format and the `Compute`.
+        layers: Gives the data format, and the `Compute` that says whether the graph is for
+            training.
         scope: The prefix of the variables' names.
         size: The number of channels.
         momentum: The decay of the moving statistics.
@@ -142,9 +157,11 @@ class BatchNorm:
         self._variance = statistic(f"{scope}/moving_variance", [size], 1.0)
 
     def __call__(self, x: Tensor, tracks: bool = True) -> Tensor:
-        """Normalizes `x`.
+        """Returns the batch normalization of the images `x`.
 
-        If `tracks` is false, even training uses the moving statistics unchanged.
+        In training it uses the batch's statistics, and has the train op update the moving ones.
+        Outside training, or if `tracks` is false, it uses the moving statistics and leaves them
+        unchanged.
         """
         inputs = (x, self._gamma, self._beta)
         settings = {"epsilon": self._epsilon, "data_format": self._layers.format}
@@ -170,7 +187,11 @@ class BatchNorm:
         return self._gamma * tf.rsqrt(self._variance + self._epsilon)
 
     def fixed(self, conv: Callable[[Tensor], Tensor], kernel: Tensor) -> Tensor:
-        """Returns `conv(kernel)` normalized by the moving statistics, with the norm folded in."""
+        """Returns a convolution followed by this batch norm, frozen at its moving statistics.
+
+        The norm's scale is folded into `kernel`, and its shift is added as a bias. `conv` is a
+        function that convolves the input with the kernel that it is given.
+        """
         factor = self.folding_factor
         y = conv(kernel * factor)
         return tf.nn.bias_add(
@@ -178,10 +199,16 @@ class BatchNorm:
         )
 
     def after_folding(self, y: Tensor, unfolded: Callable[[], Tensor], name: str) -> Tensor:
-        """Finishes normalizing `y`, the output of a kernel multiplied by `folding_factor`.
+        """Finishes a batch norm that is folded into a kernel, for quantization-aware training.
 
-        In training it corrects for the batch's own statistics, taken from `unfolded()`, the output
-        of the original kernel.
+        It adds the norm's shift. In training it also rescales `y` from the moving statistics to the
+        batch's own, and has the train op update the moving statistics.
+
+        Args:
+            y: The output of a convolution whose kernel was multiplied by `folding_factor`.
+            unfolded: Returns the convolution's output with the original kernel, from which the
+                batch's statistics are taken. It is called only in training.
+            name: The name of the final Add op.
         """
         layers, mean, variance = self._layers, self._mean, self._variance
 
@@ -204,9 +231,11 @@ class BatchNorm:
 
 
 def _ungrouped(kernel: Tensor, groups: int) -> list[Tensor]:
-    """Converts a grouped kernel into ordinary kernels, one for each equal slice of the channels.
+    """Converts a grouped HWIO kernel into ordinary kernels, one for each equal slice of channels.
 
-    Each is block-diagonal over a few groups.
+    Convolving each slice of the input with its kernel, and concatenating, gives the grouped
+    convolution, for which TensorFlow has no gradient on a CPU. Narrow groups are merged for speed,
+    so that a kernel may be block-diagonal over several groups.
     """
     height, width, inputs, outputs = kernel.shape.as_list()
     merged = max(

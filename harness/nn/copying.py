@@ -1,4 +1,4 @@
-"""Copies a part of a graph, with other inputs."""
+"""Copies some ops of a `tf.Graph`, so that the same computation runs on other input tensors."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,10 +7,14 @@ from harness.compat import tf
 
 
 def copy_ops(ops: Collection[Any], replaced: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Copies the ops into the default graph, where they read `replaced[tensor]` for each tensor.
+    """Copies `ops` into the default graph, with the inputs that are keys of `replaced` swapped.
 
-    Returns `replaced`, with the copy of each op and of each output added. Of their control inputs,
-    the copies keep only those that are copied too. The ops may not form a TF1 loop.
+    A copy reads `replaced[tensor]` in place of such a tensor, and shares its other outside inputs
+    with the original. Of its control inputs, it keeps only those that are copied too. The ops must
+    not form a TF1 loop.
+
+    Returns:
+        A new dictionary with the entries of `replaced`, and the copy of each op and of each output.
     """
     copies, graph = dict(replaced), tf.get_default_graph()
     pending = sorted(ops, key=lambda op: op.name, reverse=True)

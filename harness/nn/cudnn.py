@@ -9,7 +9,11 @@ GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 class Weights(NamedTuple):
-    """The weights of one direction of one RNN layer, with the gates stacked along axis 0."""
+    """The weights of one direction of one RNN layer, with the gates stacked along axis 0.
+
+    The matrix `of_input` multiplies the layer's input, and `of_state` its previous hidden state. As
+    in cuDNN, each product has its own bias.
+    """
 
     of_input: Tensor
     of_state: Tensor
@@ -20,7 +24,9 @@ class Weights(NamedTuple):
 class Layout(NamedTuple):
     """The sizes of a cuDNN RNN, which determine the layout of its flat vector of weights.
 
-    The vector holds the matrices of all layers and directions, and then all their biases.
+    The vector holds the matrices of all layers and directions, and then all their biases. `mode` is
+    "lstm", "gru", "rnn_tanh" or "rnn_relu", and `directions` is 2 for a bidirectional RNN, or else
+    1.
     """
 
     mode: str
@@ -59,13 +65,14 @@ def run(
     lengths: Any = None,
     between_layers: Callable[[Tensor], Tensor] = tf.identity,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Runs a multi-layer RNN as cuDNN would.
+    """Runs a multi-layer RNN as cuDNN would, but with ordinary ops that work on any device.
 
     Args:
         layout: The kind and sizes of the RNN.
         vector: Its flat vector of weights.
         x: The inputs, as [time, batch, features].
-        first: The initial state: (h, c) for an LSTM, and otherwise (h,).
+        first: The initial state: (h, c) for an LSTM, and otherwise (h,). Each part is [layers *
+            directions, batch, units].
         lengths: The length of each sequence, or None if all are full.
         between_layers: Applied to the input of each layer but the first, as dropout is.
 
@@ -102,7 +109,14 @@ def _scan(layout: Layout, weights: Weights, x: Tensor, first: list[Tensor], leng
 
 
 def _next_state(layout: Layout, new: Tensor, old: Tensor, state: list[Tensor]) -> list[Tensor]:
-    """Returns a cell's next state. `new` and `old` are the gates' input and state terms."""
+    """Returns an RNN cell's state after one step: [h, c] for an LSTM, and otherwise [h].
+
+    Args:
+        layout: Gives the kind of cell and its number of units.
+        new: The step's input times its weights, plus bias, for all gates: [batch, gates * units].
+        old: The previous h times its weights, plus bias, in the same shape.
+        state: The previous state.
+    """
     if layout.mode == "lstm":
         i, f, candidate, o = tf.split(new + old, 4, 1)
         c = tf.sigmoid(f) * state[1] + tf.sigmoid(i) * tf.tanh(candidate)

@@ -52,7 +52,10 @@ def reachable(ops: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> lis
 
 
 def may_write(op: Any) -> bool:
-    """Returns whether `op` changes a variable or a lookup table, or passes one to a function."""
+    """Returns whether `op` may change a variable or a lookup table, judging by its type and inputs.
+
+    A function call, `If`, `Case` or `While` counts if it gets any resource, whatever its body does.
+    """
     return bool(_state_inputs(op)) and (op.type in CALLS or bool(_WRITES.search(op.type)))
 
 
@@ -66,8 +69,12 @@ def variables_written_by(ops: Iterable[Any], variables: Iterable[Any]) -> list[A
 def unfoldable(tensor: Any) -> Any:
     """Returns the value of `tensor` in a form that TensorFlow cannot fold into a constant.
 
-    Horovod's ops are not marked as stateful. TensorFlow would run an all-reduce of a constant
-    whenever one rank optimizes its graph for new fetches, and wait for the others for ever.
+    Use it on the input of a Horovod op. Those ops are not marked as stateful, so TensorFlow would
+    run an all-reduce of a constant whenever one rank optimizes its graph for new fetches, and wait
+    for the other ranks for ever.
+
+    If the value already depends on a stateful op or a placeholder, it returns `tensor` itself.
+    Otherwise it adds a zero that is computed from the global step, which must exist.
     """
     pending, seen = [tensor.op], set()
     while pending:

@@ -51,9 +51,10 @@ def dropout(x: Tensor, key: Tensor, rate: float, hashed: bool) -> Tensor:
 
 
 def _hashed_bits(x: Tensor, key: Tensor) -> Tensor:
-    """Returns 32 random bits for each element of `x`, by hashing its index with `key`.
+    """Returns a random uint32 for each element of `x`, by hashing its index with the seed `key`.
 
-    XLA's own random generator would cost more than the layer.
+    Only the shape of `x` is used, and `key` is two int32 values. Dropout takes its mask from these
+    bits, because XLA's own random generator would cost more than the layer.
     """
     bits = tf.bitcast(tf.reshape(tf.range(tf.size(x)), tf.shape(x)), tf.uint32)
     first, second = (tf.bitcast(half, tf.uint32) for half in tf.unstack(key, 2))

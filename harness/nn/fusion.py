@@ -1,4 +1,7 @@
-"""Compiles small element-wise functions with XLA, and leaves matmuls to oneDNN."""
+"""Compiles small element-wise functions of a model with XLA, so that each runs as one kernel.
+
+The rest of the graph stays outside XLA, so that on a CPU the matmuls still run on oneDNN.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,14 +23,21 @@ class Fuser:
         self._compiled: dict[tuple[str, Kernel], Kernel] = {}
 
     def call(self, kernel: Kernel, *inputs: Tensor, **settings: Any) -> Any:
-        """Runs a kernel that needs no gradient.
+        """Runs a kernel that needs no gradient as a `tf.function`, and returns its result.
 
-        Even without XLA, it is traced once for each shape.
+        `kernel` is a Python function of the tensors `inputs` and the Python values `settings`. It
+        is compiled with XLA if this Fuser is enabled. Even without XLA, calls with the same shapes
+        and settings share one trace.
         """
         return self._compile("forward", kernel, kernel)(*inputs, **settings)
 
     def differentiable(self, kernel: Kernel, *inputs: Tensor, **settings: Any) -> Tensor:
-        """Runs a kernel whose backward pass recomputes it, so only its inputs stay in memory."""
+        """Returns the tensor `kernel(*inputs, **settings)`, with a gradient for the float inputs.
+
+        `kernel` is a Python function of the tensors `inputs` and the Python values `settings`. If
+        this Fuser is enabled, both passes are compiled with XLA, and the backward pass recomputes
+        the kernel, so that only its inputs stay in memory. Otherwise the kernel is simply called.
+        """
         if not self.enabled:
             return kernel(*inputs, **settings)
 

@@ -1,4 +1,7 @@
-"""Evaluation metrics whose state is a sum, so that the ranks' parts add up to the whole."""
+"""Streaming evaluation metrics, which return (value, update op) like those of `tf.metrics`.
+
+Their variables hold only sums, so adding up the variables of all ranks gives the overall metric.
+"""
 
 from harness.compat import Tensor, tf
 

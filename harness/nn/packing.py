@@ -19,9 +19,10 @@ def outside_xla() -> Iterator[None]:
 
 
 def round_up(count: Tensor, most: Tensor, sizes: int) -> Tensor:
-    """Rounds `count` up to one of `sizes` evenly spaced values, of which `most` is the largest.
+    """Rounds `count` up to a multiple of `ceil(most / sizes)`, but not to 0 or beyond `most`.
 
-    XLA and oneDNN compile a kernel for each shape, so there should be few.
+    The result is used as a dimension. XLA and oneDNN compile a kernel for each shape, and this
+    leaves at most `sizes` different ones.
     """
     if sizes == 1:
         return most
@@ -30,14 +31,15 @@ def round_up(count: Tensor, most: Tensor, sizes: int) -> Tensor:
 
 
 class Packing:
-    """Moves the needed rows of a matrix into a smaller matrix, and back.
+    """Gathers the needed rows of a matrix into a smaller matrix (`pack`), and back (`unpack`).
 
-    Some other rows are added, to round the count up to one of a few sizes.
+    Row-wise layers can then skip rows such as those of padding tokens. Some unneeded rows are
+    included, to round the count up to one of a few sizes, since kernels compile for each shape.
 
     Args:
         needed: A boolean for each row.
         most: An upper bound on the number of needed rows.
-        sizes: How many different sizes the packed matrix may have.
+        sizes: How many different numbers of rows the packed matrix may have.
     """
 
     def __init__(self, needed: Tensor, most: Tensor, sizes: int) -> None:
@@ -53,7 +55,10 @@ class Packing:
             self.slots = tf.where_v2(self.selected, slots, 0)
 
     def pack(self, x: Tensor) -> Tensor:
-        """Returns the selected rows of `x` [rows, width], as [packed rows, width]."""
+        """Returns the needed rows of `x` [rows, width], in order, as [packed rows, width].
+
+        Some unneeded rows may follow them, to round up the count.
+        """
 
         @tf.custom_gradient
         def pack(x: Tensor) -> Tensor:
@@ -63,9 +68,10 @@ class Packing:
         return pack(x)
 
     def unpack(self, x: Tensor) -> Tensor:
-        """Returns packed rows to their original positions, as [rows, width].
+        """Moves the rows of `x` [packed rows, width] back to where `pack` took them from.
 
-        Rows that were left out hold arbitrary values, on which no result may depend.
+        The result is [rows, width]. The rows that `pack` left out hold arbitrary values, on which
+        no result may depend.
         """
 
         @tf.custom_gradient

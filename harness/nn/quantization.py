@@ -13,19 +13,30 @@ _INITIAL_LIMIT = 6.0
 
 @dataclass(frozen=True)
 class QuantizerSettings:
-    """Settings of quantization-aware training: the kind of quantizer ops, and when they begin."""
+    """Settings of quantization-aware training: the kind of quantizer ops, and when they begin.
+
+    Attributes:
+        symmetric: Whether each range is centered on zero.
+        use_qdq: Whether to use signed QuantizeAndDequantize ops without a zero point, as TensorRT
+            wants, instead of FakeQuantWithMinMaxVars.
+        delay: The number of training steps during which values pass unquantized, while their ranges
+            are already tracked.
+    """
 
     symmetric: bool = False
-    # Whether to use signed QuantizeAndDequantize ops without a zero point, as TensorRT wants.
     use_qdq: bool = False
-    # Updates during which values pass unquantized, while their ranges are already tracked.
     delay: int = 0
 
 
 class Quantizers:
     """Adds 8-bit fake-quantization ops to a network, with one range for each tensor.
 
-    The ranges are updated in training, and only read otherwise.
+    The ranges are variables, which are updated in training, and only read otherwise.
+
+    Args:
+        compute: Says whether the graph is for training, and collects the ranges' new values for the
+            train op to assign. The constructor sets it to average such values over the ranks.
+        settings: The kind of quantizer ops, and the step at which they begin.
     """
 
     def __init__(self, compute: Compute, settings: QuantizerSettings) -> None:
@@ -39,9 +50,10 @@ class Quantizers:
             compute.with_update.append((step, step + 1))
 
     def weights(self, x: Tensor, scope: str) -> Tensor:
-        """Returns the fake-quantized weights `x`.
+        """Returns the weights `x`, fake-quantized to 8 bits.
 
-        In training the range is their current min and max.
+        In training the range comes from their current min and max, and the train op stores it in
+        the variables `SCOPE/min` and `SCOPE/max`. Otherwise the stored range is used.
         """
         limits = self._range_variables(scope, -_INITIAL_LIMIT)
         if self._compute.training:
@@ -51,9 +63,10 @@ class Quantizers:
         return self._quantize(x, scope, limits, narrow=True)
 
     def activations(self, x: Tensor, scope: str) -> Tensor:
-        """Returns the fake-quantized activations `x`.
+        """Returns the activations `x`, fake-quantized to 8 bits.
 
-        The range is a moving average over batches.
+        The range is a moving average of each training batch's min and max, kept in the variables
+        `SCOPE/min` and `SCOPE/max`. Outside training it is only read.
         """
         limits = self._range_variables(
             scope, 0.0 if scope.endswith("act_quant") else -_INITIAL_LIMIT
@@ -75,7 +88,12 @@ class Quantizers:
         return [tf.minimum(low, 0.0), tf.maximum(high, 0.0)]
 
     def _averaged(self, scope: str, variable: Any, value: Tensor) -> Tensor:
-        """Updates and returns the debiased moving average of `value`, stored in `variable`."""
+        """Returns the debiased moving average of a range's min or max, with this batch's `value`.
+
+        It assigns nothing itself. With the next update, the train op stores the average in
+        `variable`, and its biased sum and step count in two variables that this creates under
+        `scope`.
+        """
         biased, count = (
             _counter(f"{scope}/{variable.op.name}/{part}", tf.float32)
             for part in ("biased", "local_step")
@@ -104,10 +122,10 @@ class Quantizers:
 
 
 def _fake_quant_on_gpu(x: Tensor, low: Tensor, high: Tensor, narrow: bool) -> Tensor:
-    """Fake-quantizes `x`, with a straight-through gradient for `x` alone.
+    """Fake-quantizes `x` to 8 bits in [`low`, `high`], with a straight-through gradient for `x`.
 
-    TensorFlow's own gradient also computes that of the range, which op determinism forbids on a
-    GPU.
+    The range gets no gradient. TensorFlow's own gradient op computes one, which op determinism
+    forbids on a GPU. `narrow` is the op's `narrow_range`, for 255 levels instead of 256.
     """
 
     def quantize(values: Tensor) -> Tensor:

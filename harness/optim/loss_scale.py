@@ -1,4 +1,4 @@
-"""Loss scaling for float16: the one update rule, and our train ops' variables for it."""
+"""Loss scaling for float16 training: the rule that adjusts a scale, and variables that hold it."""
 
 import math
 from collections.abc import Iterable
@@ -30,9 +30,15 @@ class ScalingPolicy:
     limit: float = math.inf
 
     def next_state(self, finite: Tensor, scale: Tensor, good: Tensor, bad: Tensor) -> list[Tensor]:
-        """Returns the loss scale and the counts of good and bad steps after one more step.
+        """Returns `[scale, good, bad]` after one more step, as tensors. It assigns no variable.
 
         The caller stores them, because each optimizer's checkpoints have other names for them.
+
+        Args:
+            finite: Whether this step's gradients were all finite.
+            scale: The current loss scale.
+            good: The number of steps in a row without an overflow, since the scale last changed.
+            bad: The number of overflows since the scale last changed.
         """
         good = tf.where_v2(finite, good + 1, tf.zeros_like(good))
         bad = bad + tf.cast(~finite, bad.dtype.base_dtype)
@@ -56,17 +62,20 @@ class StaticLossScale:
         self.value = tf.constant(value, tf.float32)
 
     def update(self, finite: Tensor) -> Tensor:
-        """Returns an op that does nothing."""
+        """Returns a no-op, since a static scale ignores whether the gradients were `finite`."""
         return tf.no_op()
 
 
 class LossScale:
-    """A dynamic loss scale, under the variable names that the original programs' checkpoints have.
+    """A dynamic loss scale for float16, with the variable names of NVIDIA's TF1 checkpoints.
+
+    Multiply the loss by the tensor `value`, and run the op from `update` once for each step.
 
     Args:
-        kind: With "amp" it halves on each overflow, and with "manual" on every second one.
+        kind: With "amp" the scale halves on each overflow, and with "manual" on every second one.
+            The two also name their variables differently.
         initial: The first loss scale.
-        window: It doubles after this many steps in a row without an overflow.
+        window: The scale doubles after this many steps in a row without an overflow.
     """
 
     def __init__(self, kind: Literal["amp", "manual"], initial: float, window: int) -> None:
@@ -80,7 +89,10 @@ class LossScale:
         self.value = self._variables[0].read_value()
 
     def update(self, finite: Tensor) -> Tensor:
-        """Returns the op that counts one step, given whether its gradients were finite."""
+        """Returns the op that counts one step, and doubles or halves the loss scale if that is due.
+
+        `finite` is a boolean scalar that says whether the step's gradients were all finite.
+        """
         good, bad = [*self._variables[1:], tf.constant(0)][:2]
         state = self._policy.next_state(finite, self.value, good, bad)
         return tf.group(list(map(tf.assign, self._variables, state)))

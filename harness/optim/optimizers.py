@@ -1,6 +1,7 @@
-"""Optimizers for `Recipe`.
+"""The optimizers of harness's train op. A model picks one in its `Recipe`, the training settings.
 
-Each updates a variable in one kernel, which also scales the gradient.
+They are not `tf.train.Optimizer`s: each only builds the update of one variable at a time, from a
+gradient that it first multiplies by a factor for loss scaling and clipping.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,11 @@ _KERAS_EPSILON, _RMSPROP_RHO, _LARS_TRUST = 1e-7, 0.9, 0.001
 
 
 class Optimizer(Protocol):
-    """The interface of the optimizers that a `Recipe` takes."""
+    """The interface of harness's optimizers, one of which a model gives in its `Recipe`.
+
+    The train op computes the gradients, calls `create_slots` once, and then `apply` for each
+    variable.
+    """
 
     def create_slots(self, variables: Sequence[Variable]) -> None:
         """Creates the optimizer's state for each variable. It is called once, before `apply`."""
@@ -25,16 +30,19 @@ class Optimizer(Protocol):
         """Returns the op that updates one variable and its slots.
 
         Args:
-            fuser: Runs the update, compiled with XLA or not.
+            fuser: Runs the update as a `tf.function`, compiled with XLA or not.
             variable: The variable to update.
             gradient: Its gradient, not yet unscaled or clipped.
-            scalars: A vector of the factor on the gradient, the learning rate, and the number of
-                this update, counted from 1.
+            scalars: A vector of three floats: the factor that unscales and clips the gradient, the
+                learning rate, and the number of this update, counted from 1.
         """
 
 
 def zeros_like_variable(variable: Variable, suffix: str, collection: str) -> Variable:
-    """Creates a non-trainable variable of zeros, `VARIABLE/suffix`, shaped like `variable`."""
+    """Creates a non-trainable variable of zeros, `VARIABLE/suffix`, shaped like `variable`.
+
+    The new variable is added only to the graph collection `collection`.
+    """
     name = f"{variable.op.name}/{suffix}"
     zeros = tf.zeros_initializer()
     return tf.get_variable(
@@ -43,9 +51,10 @@ def zeros_like_variable(variable: Variable, suffix: str, collection: str) -> Var
 
 
 class _Slotted:
-    """The base of the dense optimizers.
+    """The base of the optimizers that update a whole variable and its slots in one `tf.function`.
 
-    `_slots` lists the name suffixes of each variable's state.
+    A subclass lists the name suffixes of each variable's slots in `_slots`. Its `_kernel` takes a
+    variable's name, and returns the update function and that function's keyword arguments.
     """
 
     _slots: tuple[str, ...] = ()
@@ -107,7 +116,11 @@ class Lamb(AdamWeightDecay):
 
 
 class UncorrectedLamb(AdamWeightDecay):
-    """LAMB in Google's form: no bias correction, and only the tensors that decay are scaled."""
+    """The LAMB optimizer in Google's form, which has no bias correction.
+
+    Only variables with a weight decay above 0 have their step scaled by the trust ratio. The
+    argument `weight_decay` maps a variable's name to its rate of weight decay.
+    """
 
     def _is_scaled(self, name: str) -> bool:
         return self._weight_decay(name) > 0
@@ -150,12 +163,14 @@ class Momentum(_Slotted):
 class Lars(_Slotted):
     """LARS: SGD with momentum, with each layer's learning rate scaled to the norm of its weights.
 
-    Its slot includes the learning rate, so it must not share a name with `Momentum`'s.
+    Its momentum slot includes the learning rate, unlike `Momentum`'s. So the slot has another name,
+    which keeps either optimizer from restoring the other's from a checkpoint.
 
     Args:
         momentum: The factor by which the accumulated update decays.
         weight_decay: The rate of weight decay.
-        skips: Tells by a variable's name whether it gets neither the scaling nor weight decay.
+        skips: Takes a variable's name, and returns True if it gets neither scaling nor weight
+            decay.
     """
 
     _slots = ("LARSOptimizer",)
@@ -169,9 +184,11 @@ class Lars(_Slotted):
 
 
 class _ByRows:
-    """The base of the optimizers that update only the rows of a sparse gradient.
+    """The base of the optimizers that, given a sparse gradient, update only the rows in it.
 
-    They use TensorFlow's own kernels.
+    They run TensorFlow's own `ResourceApply...` and `ResourceSparseApply...` ops, so dense
+    gradients work too. A subclass names the op in `_rule`, gives each slot's suffix and initial
+    value in `_slots`, and returns the op's other arguments from `_inputs`.
     """
 
     takes_sparse_gradients = True
@@ -262,7 +279,11 @@ class Ftrl(_ByRows):
 
 
 def _assign(rate: Tensor, *writes: tuple[Variable, Tensor]) -> Tensor:
-    """Assigns each value to its variable, and returns a tensor that waits for those writes."""
+    """Assigns each `(variable, value)` of `writes`, and returns a tensor that waits for them all.
+
+    That tensor is a copy of `rate`, the learning rate, which only gives the caller something to
+    return.
+    """
     done = [variable.assign(value, read_value=False) for variable, value in writes]
     with tf.control_dependencies([write for write in done if write is not None]):
         return tf.identity(rate)

@@ -8,7 +8,11 @@ from harness.compat import Tensor, tf
 
 @dataclass(frozen=True)
 class _WarmUp:
-    """The base of the schedules: a linear warm-up from `first` to `peak`, and then `_decayed`."""
+    """The base of the learning-rate schedules, which are called with the global step.
+
+    The rate rises linearly from `first`, at the step `delay`, to `peak` over `warmup_steps`. After
+    that it comes from the subclass's `_decayed`.
+    """
 
     peak: float
     warmup_steps: int
@@ -24,7 +28,11 @@ class _WarmUp:
         return tf.cast(rate, tf.float32)
 
     def highest_if_unfinished(self, steps: int) -> float | None:
-        """Returns the final learning rate if a run of `steps` ends in the warm-up, else None."""
+        """Returns the last learning rate of a run that ends before its warm-up does, or else None.
+
+        `steps` is the global step at which the run ends. The result is for a warning that the rate
+        never reaches `peak`.
+        """
         if not self.warmup_steps or steps >= self.delay + self.warmup_steps:
             return None
         return self.first + (self.peak - self.first) * (steps - 1 - self.delay) / self.warmup_steps
@@ -96,7 +104,10 @@ class WarmUpThenSteps(_WarmUp):
 
 @dataclass(frozen=True)
 class WarmUpThenQuadratic(_WarmUp):
-    """MLPerf's learning rate for LARS: a linear warm-up, and then a quadratic decay to `floor`."""
+    """MLPerf's learning rate for LARS: a linear warm-up, and then a quadratic decay to `floor`.
+
+    The rate reaches `peak` at the step `warmup_steps`, and `floor` just after `total_steps`.
+    """
 
     total_steps: int
     floor: float = 1e-4

@@ -46,7 +46,10 @@ def times(gradient: Gradient, factor: Tensor | float) -> Gradient:
 
 
 def merged(gradient: Gradient) -> Gradient:
-    """Returns the gradient with rows of the same index summed, as norms and optimizers need it."""
+    """Returns an `IndexedSlices` with its duplicate rows summed, or a dense gradient unchanged.
+
+    Norms and optimizers need each row only once.
+    """
     if not is_sparse(gradient):
         return gradient
     rows, places = tf.unique(gradient.indices)
@@ -58,9 +61,10 @@ def merged(gradient: Gradient) -> Gradient:
 
 
 def has_each_row_once(gradient: Gradient) -> bool:
-    """Returns whether a sparse gradient's indices are unique, because they come from `tf.unique`.
+    """Returns whether a gradient is an `IndexedSlices` whose indices come from `tf.unique`.
 
-    Those of `embedding_lookup_sparse` do.
+    Those of `embedding_lookup_sparse` do. It inspects the graph's ops and not the values, so False
+    does not mean that there are duplicates.
     """
     if not is_sparse(gradient):
         return False
@@ -74,6 +78,11 @@ def dense_bytes(gradients: list[Gradient], variables: list[Variable], float16: b
     """Returns how many bytes of dense gradients an all-reduce sends.
 
     Sparse gradients are not counted, since their size is not known beforehand.
+
+    Args:
+        gradients: The gradients to all-reduce.
+        variables: The variable of each gradient, which gives its size.
+        float16: Whether they are sent as float16, and not as float32.
     """
     pairs = zip(gradients, variables, strict=True)
     sizes = (v.shape.num_elements() or 0 for gradient, v in pairs if not is_sparse(gradient))
@@ -81,11 +90,17 @@ def dense_bytes(gradients: list[Gradient], variables: list[Variable], float16: b
 
 
 class RunningSum:
-    """Sums a tensor or an `IndexedSlices` over the micro-batches of an update, in local variables.
+    """Accumulates a tensor or an `IndexedSlices` over the micro-batches of one weight update.
 
-    `total` is the sum including this micro-batch's `term`, and the op `store` keeps it for the
-    next. The sum restarts when `is_first` is true. A sparse sum holds only the rows that it was
-    given.
+    Each micro-batch is one `session.run`. The attribute `total` is the sum including this one's
+    `term`, and the op `store`, which the caller must run, keeps that in local variables for the
+    next. A sparse sum only concatenates the rows that it was given.
+
+    Args:
+        term: This micro-batch's value, such as a gradient.
+        shape: The dense shape of `term`.
+        is_first: A boolean scalar that is true in an update's first micro-batch, to restart the
+            sum.
     """
 
     def __init__(self, term: Gradient, shape: list[int], is_first: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Decides whether a name would be there when the script runs."""
+"""Decides, for `--check`, whether a module or name that a script uses would exist at run time."""
 
 import functools
 import re

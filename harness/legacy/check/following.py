@@ -1,4 +1,4 @@
-"""Finds the files that a script's imports lead to."""
+"""Finds the user's own source files that a script imports, so that `--check` reads them too."""
 
 import os
 from collections.abc import Iterator
@@ -12,8 +12,9 @@ def files_of(name: str, importer: Path, script: Path) -> Iterator[Path]:
 
     Args:
         name: The module's dotted name. That of a relative import begins with dots.
-        importer: The file that has the import.
-        script: The script whose imports led to that file.
+        importer: The file that has the import statement.
+        script: The top-level script whose imports led to `importer`. Its directory is searched
+            first for an absolute import.
     """
     parts = name.lstrip(".").split(".") if name.strip(".") else []
     if level := len(name) - len(name.lstrip(".")):

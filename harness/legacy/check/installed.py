@@ -17,9 +17,10 @@ def exists(package: str) -> bool:
 
 
 def lacks(name: str) -> int | None:
-    """Returns how many parts of a dotted name follow its first missing part, or None if it exists.
+    """Returns None if a dotted name is installed, or else how many parts follow the missing one.
 
-    It looks no further than the first part that is not a package.
+    For `a.b.c.d` it returns 2 if `a` has no `b`, and 0 if only `d` is missing. It reads files and
+    imports nothing, so it accepts whatever follows the first part that is not a package.
     """
     package, *parts = name.split(".")
     spec = importlib.util.find_spec(package)

@@ -1,4 +1,7 @@
-"""Decides whether a name of NumPy, SciPy, scikit-learn or Keras exists, or is restored by us."""
+"""Decides, for `--check`, whether a name of NumPy, SciPy, scikit-learn or Keras is usable.
+
+It is if the installed library has it, or if `harness.legacy` restores it.
+"""
 
 import functools
 import importlib
@@ -14,9 +17,15 @@ CHECKED = ("numpy", "scipy", "sklearn")
 
 @functools.cache
 def fault(name: str, is_module: bool) -> str | None:
-    """Returns why a name of NumPy, SciPy or scikit-learn would fail, or else None.
+    """Returns why a dotted name of NumPy, SciPy or scikit-learn would fail, or else None.
 
-    It imports the library, which is quick and runs none of the script's code.
+    A name that `harness.legacy` restores does not fail. This imports the library, which is quick
+    and runs none of the script's code.
+
+    Args:
+        name: The full dotted name that a script uses.
+        is_module: Whether the script imports it as a module. For `numpy` itself, the result then
+            says whether the installed version is too new to promote types as NumPy 1 did.
     """
     package, *parts = name.split(".")
     if name == "numpy" and is_module:
@@ -52,9 +61,10 @@ def _exists(name: str) -> bool:
 
 
 def in_keras(name: str, is_module: bool) -> str | None:
-    """Returns why importing a module of Keras would fail, or else None.
+    """Returns why importing the Keras module `name` would fail, or else None.
 
-    The names inside a module are not checked, since listing them would import TensorFlow.
+    If `is_module` is false, `name` is something inside a module, and the result is always None.
+    Listing such names would import TensorFlow.
     """
     if is_module and installed.exists("tf_keras") and not old_keras.is_module(name):
         return f"{name} is gone from Keras 2. Look for its names in the package above."

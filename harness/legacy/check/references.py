@@ -18,30 +18,46 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _MAX_PARTS = 12
 _MAX_MEANINGS = 8
 
-# variable: the full names that it may stand for
+# Maps each variable to the full dotted names that it may stand for.
 Meanings = Mapping[str, list[str]]
 
 
 @dataclass(frozen=True)
 class Reference:
-    """A full dotted name that a line of source uses. In a relative import it begins with dots."""
+    """A full dotted name that a line of a script uses, for `--check` to look up.
+
+    Attributes:
+        line: The line's number.
+        name: The name with its aliases expanded, such as `tensorflow.train.Saver`. In a relative
+            import it begins with dots.
+        is_module: Whether it must be a module, as `x` must in `import x` and `from x import y`.
+        is_import: Whether the line only imports it. That succeeds for any module that TensorFlow
+            1.15 had.
+    """
 
     line: int
     name: str
     is_module: bool = False
-    # Whether the line only imports it. That succeeds for any module that TensorFlow 1.15 had.
     is_import: bool = False
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Branches of code of which only one must work, as in a `try` with a fallback."""
+    """Branches of a script of which only one must work, as in a `try` with a fallback.
+
+    Each of `branches` lists the names that one branch uses, as `Reference`s and nested `Choice`s.
+    `--check` reports a missing name only if every branch has one.
+    """
 
     branches: list[list["Reference | Choice"]]
 
 
 def find(tree: ast.Module) -> list[Reference | Choice]:
-    """Returns the dotted names that a parsed file uses, with alternatives grouped as a `Choice`."""
+    """Returns a `Reference` for each dotted name that a parsed file imports or uses via an import.
+
+    Those in the branches of a `try` with a fallback, or of an `if` that tests a version, are
+    grouped as a `Choice`, since only one branch must work.
+    """
     found: list[Reference | Choice] = []
     waiting: list[tuple[ast.AST, ChainMap[str, list[str]], list[Reference | Choice]]]
     waiting = [(tree, ChainMap(), found)]
@@ -94,10 +110,14 @@ def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 
 
 def _enter(scope: ast.AST, outer: ChainMap[str, list[str]]) -> ChainMap[str, list[str]]:
-    """Returns the full names that each variable of a module or function may stand for.
+    """Returns the full dotted names that each variable of a module or function may stand for.
 
     It follows imports and lines like `slim = tf.contrib.slim`. Any other assignment or argument
     hides the outer scope's variable of that name.
+
+    Args:
+        scope: The syntax node of the module or function.
+        outer: The same mapping for the enclosing scopes. The result is a new child of it.
     """
     own: dict[str, list[str]] = {}
     meanings = outer.new_child(own)

@@ -13,11 +13,14 @@ Finding = tuple[int, str]
 
 
 def check(arguments: Sequence[str], tf2: bool) -> None:
-    """Prints the problems in the sources, and raises `HarnessError` if there are any.
+    """Prints each import or name that would fail under `harness.legacy`, without running the code.
 
     Args:
         arguments: Files and directories, or `-m MODULE`. Files that they import are checked too.
-        tf2: Whether the code would run with --tf2.
+        tf2: Whether the code would run with --tf2, which keeps TF2's API.
+
+    Raises:
+        HarnessError: If it has found any problem.
     """
     if arguments[0] == "-m":
         arguments = _files_of_module("".join(arguments[1:2]))
@@ -52,7 +55,17 @@ def _files_of_module(name: str) -> list[str]:
 
 
 class _Source:
-    """Checks one source file, and collects in `imported` the user's files that it imports."""
+    """Checks one source file for imports and names that would fail under `harness.legacy`.
+
+    `findings` returns them as (line, message), and collects in `imported` the user's files that
+    this one imports.
+
+    Args:
+        path: The file to check.
+        script: The top-level script whose imports led to it.
+        own_modules: The names of the user's own modules, which are not reported as missing.
+        tf2: Whether the code would run with --tf2, which keeps TF2's API.
+    """
 
     def __init__(self, path: Path, script: Path, own_modules: set[str], tf2: bool) -> None:
         self._path, self._script, self._own_modules, self._tf2 = path, script, own_modules, tf2
@@ -86,10 +99,10 @@ class _Source:
 
 
 def _own_modules(paths: Sequence[Path]) -> set[str]:
-    """Returns the names that may be the user's own modules.
+    """Returns the names that may be the user's own modules, which `--check` does not call missing.
 
-    Scripts extend `sys.path` freely, so every directory above a file and every module beside it
-    counts.
+    Scripts extend `sys.path` freely, so it counts every directory above one of the source files
+    `paths`, and every module or directory beside one.
     """
     names: set[str] = set()
     for directory in {path.absolute().parent for path in paths}:

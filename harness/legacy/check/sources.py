@@ -26,7 +26,10 @@ class Unreadable(Exception):
 
 
 def find(arguments: Sequence[str]) -> list[Path]:
-    """Returns the given files, and the .py files under the given directories, each once."""
+    """Returns the files in `arguments`, and the .py files under its directories, each once.
+
+    Raises `InputError` if a path does not exist, or if there are no files or too many.
+    """
     found: dict[str, Path] = {}
     for argument in arguments:
         if not os.path.exists(argument):
@@ -50,7 +53,11 @@ def find(arguments: Sequence[str]) -> list[Path]:
 
 
 def _walk(directory: Path, depth: int) -> Iterator[Path]:
-    """Yields the .py files in a tree, skipping hidden and linked directories and virtualenvs."""
+    """Yields the .py files in a tree, skipping hidden and linked directories and virtualenvs.
+
+    `depth` counts the levels of recursion so far. Raises `InputError` if that is too many, or if a
+    directory cannot be listed.
+    """
     if depth > MAX_DIRECTORY_DEPTH:
         raise InputError(
             f"--check: {directory} is over the limit of {MAX_DIRECTORY_DEPTH} levels of "
@@ -73,7 +80,11 @@ def _walk(directory: Path, depth: int) -> Iterator[Path]:
 
 
 def parse(path: Path) -> ast.Module:
-    """Returns a file's syntax tree, or raises `Unreadable` if Python could not run the file."""
+    """Returns a file's syntax tree.
+
+    Raises `Unreadable` if Python 3 cannot read or parse the file, or if it is too large or too
+    deeply nested for `--check`.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

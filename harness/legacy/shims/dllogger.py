@@ -66,7 +66,10 @@ class Backend:
 
 
 class JSONStreamBackend(writer.JsonBackend):
-    """A backend that writes `DLLL` lines to a file."""
+    """A DLLogger backend that writes each record to a file, as a line of `DLLL` and then JSON.
+
+    Creating it empties the file, unless `append` is true.
+    """
 
     def __init__(self, verbosity: int, filename: str, append: bool = False) -> None:
         path = Path(filename)
@@ -115,7 +118,10 @@ class StdOutBackend(writer.StdoutBackend):
 
 
 class Logger(writer.Logger):
-    """Passes a script's records to its backends."""
+    """Stands in for `dllogger.Logger`, which passes each logged record to all of `backends`.
+
+    It masks secrets in a record whose step is "PARAMETER", and flushes the backends at exit.
+    """
 
     def __init__(self, backends: Sequence[writer.Backend]) -> None:
         super().__init__(backends)

@@ -1,1 +1,4 @@
-"""The directory that `harness.legacy` puts on PYTHONPATH. It must hold nothing else."""
+"""The directory that `harness.legacy` puts on PYTHONPATH, so that Python runs its `sitecustomize`.
+
+It must hold no other module, since that could hide one of the same name.
+"""

@@ -1,4 +1,8 @@
-"""Applies our patches as Python starts, in the script's process and in its Python children."""
+"""Installs harness's TF1 patches as Python starts, in an old script's process and its children.
+
+`harness.legacy` puts this directory on PYTHONPATH, so Python imports this file by itself. It then
+runs the installation's own `sitecustomize`, if there is one.
+"""
 
 import importlib
 import os

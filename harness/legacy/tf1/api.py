@@ -1,4 +1,4 @@
-"""Turns this process's TensorFlow into the one that an old script was written for."""
+"""Patches TensorFlow in this process, so that an old script gets `tf.estimator` and the TF1 API."""
 
 import importlib
 import operator
@@ -75,7 +75,8 @@ _PRIVATE_LAYERS = Patch(
 def restore_estimator() -> None:
     """Restores all of `tf.estimator` and the private names that have moved, for TF1 or TF2 code.
 
-    TensorFlow's behavior, such as eager execution, stays as it is.
+    It also patches TPUEstimator to run on this machine, and keeps graph code from opening the GPUs
+    before a session does. Eager execution and TF2's other behavior stay as they are.
     """
     apis = {version: tpu.load_estimator_api(version) for version in (1, 2)}
     keep_eager_context_off_gpus()
@@ -95,7 +96,11 @@ def restore_estimator() -> None:
 
 
 def become_tf1() -> None:
-    """Makes `import tensorflow` give the TF1 API, with TF1's behavior, from now on."""
+    """Makes `import tensorflow` give the TF1 API, with TF1's behavior, from now on.
+
+    It calls `tf.disable_v2_behavior`, and adds `tf.contrib`. Libraries that are written for today's
+    TensorFlow, such as Keras and Horovod, still see today's API.
+    """
     tf.disable_v2_behavior()
     _publish(_TF1_SUBMODULES, tf.estimator, "tensorflow.estimator")
     for name, value in vars(tf).items():
@@ -120,7 +125,14 @@ def become_tf1() -> None:
 def _put_facade(
     patch: Patch, name: str, old: Any, modern: frozenset[str] = _MODERN_PACKAGES
 ) -> None:
-    """Replaces the module called `name` with a `_facade`, in `sys.modules` and in its package."""
+    """Replaces the module `name` with a stand-in whose attributes depend on who asks for them.
+
+    Args:
+        patch: The `Patch` that records the change, in `sys.modules` and in the parent package.
+        name: The dotted name of one of TensorFlow's modules.
+        old: The module whose attributes old code gets instead, where it has them.
+        modern: The top-level packages whose code still gets the real module's attributes.
+    """
     package, _, member = name.rpartition(".")
     facade = _facade(importlib.import_module(name), old, modern)
     patch.assign(sys.modules, name, facade)
@@ -128,10 +140,11 @@ def _put_facade(
 
 
 def _is_scripts_own(variables: dict[str, Any]) -> bool:
-    """Returns whether the module with these globals is part of the script, and not a library.
+    """Returns whether the module whose globals are `variables` is the user's, and not a library.
 
-    Installed libraries must see the real version, because they check that it is new enough. A
-    package that `-m` runs counts as the script.
+    Only the user's code is told that TensorFlow's version is 1.15. Libraries in site-packages must
+    see the real version, because they check that it is new enough. A package that `-m` runs counts
+    as the user's, even if it is installed.
     """
     started = getattr(sys.modules["__main__"].__spec__, "name", "").partition(".")[0]
     package = str(variables.get("__name__")).partition(".")[0]
@@ -142,8 +155,9 @@ def _is_scripts_own(variables: dict[str, Any]) -> bool:
 def _facade(today: Any, old: Any, modern: frozenset[str]) -> Any:
     """Returns a stand-in for the module `today`, whose attributes depend on who asks for them.
 
-    Code in the packages `modern` gets those of `today`. Other code gets those of the module `old`,
-    where that has them.
+    Code in the top-level packages that `modern` names gets the attributes of `today`. Other code
+    gets those of the module `old`, such as `tf.compat.v1`, and those of `today` where `old` lacks
+    one.
     """
 
     def look_up(name: str) -> Any:
@@ -163,7 +177,10 @@ def _facade(today: Any, old: Any, modern: frozenset[str]) -> Any:
 
 
 def _publish(patch: Patch, package: Any, alias: str) -> None:
-    """Lets a package and its submodules be imported under another name."""
+    """Adds the module `package` and its loaded submodules to `sys.modules` under the name `alias`.
+
+    They can then be imported by that name. `patch` is the `Patch` that records the change.
+    """
     if not isinstance(package, types.ModuleType) or "__name__" not in vars(package):
         return
     patch.assign(sys.modules, alias, package)

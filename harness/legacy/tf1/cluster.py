@@ -25,13 +25,20 @@ _COORDINATION = Patch(
 
 
 def install() -> None:
-    """Puts this module's functions where Estimator looks for them, unless TensorFlow has them."""
+    """Restores the functions through which Estimator runs a distribution strategy across hosts.
+
+    It adds them to `tensorflow.python.distribute.estimator_training`, and keeps any that exist.
+    """
     functions = (init_run_config, train_and_evaluate, estimator_train, estimator_evaluate)
     _COORDINATION.set(*functions, keep_existing=True)
 
 
 def init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
-    """Completes a `RunConfig` that has a distribution strategy, from the parsed TF_CONFIG."""
+    """Fills in, in place, the cluster settings of a `RunConfig` that has a distribution strategy.
+
+    `RunConfig.__init__` calls it, with the parsed TF_CONFIG. It decides whether the distribute
+    coordinator will run the training. Raises `NotImplementedError` for a `remote_cluster`.
+    """
     if extra := config._experimental_distribute:
         if extra.remote_cluster:
             raise NotImplementedError(
@@ -50,7 +57,11 @@ def init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
 
 
 def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any, executor: Any) -> Any:
-    """Runs this task's part of `tf.estimator.train_and_evaluate` under a distribution strategy."""
+    """Runs this task's part of `tf.estimator.train_and_evaluate` under a distribution strategy.
+
+    Estimator calls it in a TF_CONFIG cluster. Workers train, and the evaluator task evaluates each
+    new checkpoint. `executor` is Estimator's private class `_TrainingExecutor`.
+    """
 
     def train(strategy: Any) -> None:
         own = _for_this_task(estimator, _train_distribute=strategy)
@@ -64,7 +75,11 @@ def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any, executor
 
 
 def estimator_train(estimator: Any, train: Callable[..., Any], hooks: Sequence[Any]) -> Any:
-    """Runs this task's part of `Estimator.train` under a distribution strategy."""
+    """Runs this task's part of `Estimator.train` under a distribution strategy.
+
+    Estimator calls it in a TF_CONFIG cluster. It calls `train(estimator, strategy, hooks)` through
+    the distribute coordinator, with a copy of the Estimator that is configured for this task.
+    """
 
     def work(strategy: Any) -> Any:
         return train(_for_this_task(estimator, _train_distribute=strategy), strategy, hooks)
@@ -73,7 +88,10 @@ def estimator_train(estimator: Any, train: Callable[..., Any], hooks: Sequence[A
 
 
 def estimator_evaluate(estimator: Any, evaluate: Callable[..., Any], hooks: Sequence[Any]) -> Any:
-    """Raises `ValueError`, because `Estimator.evaluate` cannot run a strategy across hosts."""
+    """Always raises `ValueError`, because `Estimator.evaluate` cannot run a strategy across hosts.
+
+    Estimator calls it if `eval_distribute` is set in a TF_CONFIG cluster.
+    """
     raise ValueError(
         "Estimator.evaluate cannot use eval_distribute in a TF_CONFIG cluster. Call "
         "tf.estimator.train_and_evaluate instead."
@@ -92,7 +110,11 @@ def _coordinate(config: Any, train: Callable[[Any], Any], evaluate: Callable[[An
 
 
 def _for_this_task(estimator: Any, **strategies: Any) -> Any:
-    """Returns a copy of an Estimator whose `RunConfig` describes the coordinator's current task."""
+    """Returns a copy of an Estimator whose `RunConfig` describes the coordinator's current task.
+
+    Call it inside a function that the distribute coordinator runs. `strategies` is
+    `_train_distribute` or `_eval_distribute`, the attribute to set on the copy and on its config.
+    """
     task = distribute_coordinator_context.get_current_worker_context()
     own, cluster = copy.copy(estimator), task.cluster_spec.as_dict()
     own._config = config = copy.copy(estimator.config)

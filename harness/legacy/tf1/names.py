@@ -120,7 +120,11 @@ def restore_moved_names() -> None:
 
 
 def restore_tf1_behavior() -> None:
-    """Restores the small behaviors of TF1 that `tf.disable_v2_behavior` does not."""
+    """Patches in the small behaviors of TF1 that `tf.disable_v2_behavior` does not restore.
+
+    For example, every Dataset gets `output_shapes`, and `isinstance(x, tf.Variable)` becomes true
+    for resource variables.
+    """
     base = _private("ops.variables").Variable
     _VARIABLE_CHECK.set(
         lambda kind, value: type.__instancecheck__(base if kind is tf.Variable else kind, value)
@@ -144,7 +148,11 @@ def _registered_ops() -> dict[str, Any]:
 
 
 def _finding_moved_names(module: str) -> Callable[[str], Any]:
-    """Returns a `__getattr__` for a private module that looks in the module's successors."""
+    """Returns a module-level `__getattr__` that finds the names that a TF1 module has since lost.
+
+    `module` is a name under `tensorflow.python`, such as `framework.ops`. The function looks in the
+    modules to which `_SUCCESSORS` says that its names have moved.
+    """
     own_look_up = vars(_private(module)).get("__getattr__")
 
     def look_up(name: str) -> Any:

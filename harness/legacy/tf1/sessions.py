@@ -1,8 +1,8 @@
-"""Lets harness step in when a script runs a session or trains an Estimator.
+"""Patches sessions and Estimators to call back into harness when an old script runs or trains.
 
-Each function applies the `Patch` that it is given, so that each caller declares its own reason. The
-constants here are the targets that those patches must have. This module can be imported before
-TensorFlow.
+Each function takes a callback and a `Patch`, the declaration of a monkey patch, so that each caller
+states its own reason. The constants here name the methods that those patches must target. This
+module can be imported before TensorFlow.
 """
 
 import threading
@@ -23,20 +23,25 @@ RUN_OR_MAKE_CALLABLE = (RUN, f"{_SESSION}._make_callable_from_options")
 
 
 class GraphCopy(Protocol):
-    """An edited copy of a session's graph, with a node for each name in the original."""
+    """The interface of an edited copy of a graph, which a session runs instead of the original.
+
+    The copy is the `tf.Graph` in `graph`. It has a node for each name in the original, so the same
+    feeds and fetches work.
+    """
 
     graph: Any
 
     def catch_up(self) -> None:
-        """Copies the ops that the original has gained since the last call."""
+        """Adds to `graph` the ops that the original graph has gained since the last call."""
 
 
 def change_training_specs(patch: Patch, change: Callable[[Any, list[Any], Any], Any]) -> None:
-    """Makes every Estimator train the `EstimatorSpec` that `change` returns.
+    """Patches Estimator, so that in TRAIN mode it uses the `EstimatorSpec` that `change` returns.
 
     Args:
-        patch: A patch of `CALL_MODEL_FN`.
-        change: Gets the Estimator, its input tensors, and the spec that its `model_fn` returned.
+        patch: The caller's `Patch`, which this function applies. Its target is `CALL_MODEL_FN`.
+        change: Gets the Estimator, a flat list of its features and labels, and the spec that its
+            `model_fn` returned.
     """
     from harness.compat import estimator, tf
 
@@ -50,10 +55,11 @@ def change_training_specs(patch: Patch, change: Callable[[Any, list[Any], Any], 
 
 
 def before_running(patch: Patch, visit: Callable[[Any, Any, list[Any]], None]) -> None:
-    """Calls `visit` before a session runs a set of fetches for the first time.
+    """Patches sessions, so that each calls `visit` before it first runs a given set of fetches.
 
     Args:
-        patch: A patch of `RUN_OR_MAKE_CALLABLE`.
+        patch: The caller's `Patch`, which this function applies. Its targets are
+            `RUN_OR_MAKE_CALLABLE`.
         visit: Gets the session, its `ConfigProto` and the fetched ops.
     """
     key = f"_visited_by_{id(visit)}"
@@ -77,11 +83,12 @@ def before_running(patch: Patch, visit: Callable[[Any, Any, list[Any]], None]) -
 
 
 def on_empty_feeds(patch: Patch, extend: Callable[[Any, list[Any]], tuple[Any, list[Any]]]) -> None:
-    """Lets `extend` add to each `session.run` that feeds an array with no elements.
+    """Patches `session.run`, so that `extend` can add to each run that feeds an empty array.
 
     Args:
-        patch: A patch of `RUN`.
-        extend: Gets the feeds and the fetched ops, and returns more feeds and more ops to run.
+        patch: The caller's `Patch`, which this function applies. Its target is `RUN`.
+        extend: Gets the feeds and the fetched ops, and returns more feeds and more ops to run. By
+            feeding an op's output, it can bypass a kernel that fails on an empty batch.
     """
 
     def do_run(
@@ -104,13 +111,14 @@ def on_empty_feeds(patch: Patch, extend: Callable[[Any, list[Any]], tuple[Any, l
 
 
 def before_extending(patch: Patch, change: Callable[[Any, Callable[[Any], bool]], None]) -> None:
-    """Calls `change` whenever a session is about to load ops that no session has loaded yet.
+    """Patches sessions to call `change` just before they load ops that no session has loaded yet.
 
-    Call this after `run_copies`, so that a copy of the graph has the changes too.
+    That is the last moment at which those ops can be edited. If `run_copies` is used too, call it
+    first, so that the copies of the graph get the edits.
 
     Args:
-        patch: A patch of `EXTEND_GRAPH`.
-        change: Gets the graph, and a function that returns whether an op is one of the new ones.
+        patch: The caller's `Patch`, which this function applies. Its target is `EXTEND_GRAPH`.
+        change: Gets the graph, to edit in place, and a function that returns whether an op is new.
     """
     # For each graph: its version, and the id of its latest op, when a session last loaded it.
     lock, loaded = threading.Lock(), weakref.WeakKeyDictionary[Any, tuple[int, int]]()
@@ -128,13 +136,14 @@ def before_extending(patch: Patch, change: Callable[[Any, Callable[[Any], bool]]
 
 
 def run_copies(patch: Patch, choose: Callable[[Any], GraphCopy | None]) -> None:
-    """Lets each session run an edited copy of its graph, which the script neither sees nor saves.
+    """Patches sessions to run an edited copy of the graph, which the script never sees or saves.
 
     A session finds its feeds and fetches by name, so the original's tensors serve for both graphs.
 
     Args:
-        patch: A patch of `EXTEND_GRAPH`.
-        choose: Gets a session before its first run. Returns the copy, or None to use no copy.
+        patch: The caller's `Patch`, which this function applies. Its target is `EXTEND_GRAPH`.
+        choose: Gets a session before its first run. Returns the `GraphCopy` for it to run, or None
+            to run the original.
     """
     lock = threading.Lock()
 
@@ -158,7 +167,10 @@ def run_copies(patch: Patch, choose: Callable[[Any], GraphCopy | None]) -> None:
 
 
 def _move(session: Any, graph: Any) -> None:
-    """Makes a session run another graph, by swapping its C++ session for a new one."""
+    """Makes a session run another graph, by swapping its C++ session for a new one.
+
+    `session.graph` stays the original. The old C++ session is closed, with any variables in it.
+    """
     from harness.compat import tf
 
     with tf.Session(session._target, graph, session._config) as other:

@@ -42,7 +42,10 @@ _ONE_SHARD = Patch(
 
 
 def load_estimator_api(version: int) -> Any:
-    """Imports and returns `tf.estimator` as TensorFlow 1 or TensorFlow 2 had it."""
+    """Imports and returns the whole `tf.estimator` module, in TF1's or TF2's form (`version` 1, 2).
+
+    It first registers stubs for the TPU modules that Estimator imports and TensorFlow has removed.
+    """
     for name in _MODULES:
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             _STUBS.assign(sys.modules, name, stub := types.ModuleType(name))
@@ -60,7 +63,11 @@ def _refuse_embeddings(*arguments: Any, **options: Any) -> None:
 
 
 def keep_off_tpus() -> None:
-    """Makes code that was written for a TPU run on this machine's CPU or GPU."""
+    """Patches TensorFlow so that code written for a TPU runs on this machine's CPU or GPU.
+
+    `TPUEstimator` then ignores `use_tpu`, and `CrossShardOptimizer` and `cross_replica_sum` leave
+    out the sum over shards.
+    """
     _NO_TPU.wrap(_initialize_without_tpu)
     _ONE_SHARD.set(
         lambda self, *arguments, **options: self._opt.apply_gradients(*arguments, **options),
