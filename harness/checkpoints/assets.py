@@ -29,32 +29,45 @@ def find(directory: Path, name: str) -> Path | None:
 
 
 def read(directory: Path, wanted: Mapping[str, str | None]) -> dict[str, bytes]:
-    """Returns the content of each wanted asset that exists, by name.
+    """Returns the content of a checkpoint's asset files, such as its vocabulary, by file name.
 
     Args:
         directory: The checkpoint directory to look in.
-        wanted: For each asset's name, a path to read instead of the directory's file, or None.
+        wanted: Maps each asset's file name to a path to read it from, or to None to look for it in
+            `directory`. An asset that is not found in `directory` is left out of the result.
+
+    Raises:
+        InputError: If a file cannot be read or is larger than `MAX_BYTES`.
     """
     paths = {name: given or find(directory, name) for name, given in wanted.items()}
     return {name: files.read_bytes(path, name, MAX_BYTES) for name, path in paths.items() if path}
 
 
 def read_all(directory: Path) -> dict[str, bytes]:
-    """Returns the content of every file in a run's `assets` subdirectory, by name."""
+    """Returns the content of every non-hidden file in a run's `assets` subdirectory, by file name.
+
+    `directory` is the run's output directory, or its subdirectory `best`.
+    """
     names = (path.name for path in (_run_of(directory) / _FOLDER).glob("[!.]*"))
     return read(directory, dict.fromkeys(names))
 
 
 def companions(directory: Path) -> list[Path]:
-    """Returns the config and vocabulary files that lie beside a published checkpoint."""
+    """Returns the config and vocabulary files in the `directory` of a published checkpoint."""
     return sorted(path for pattern in COMPANIONS for path in directory.glob(pattern))
 
 
 def _run_of(directory: Path) -> Path:
-    """Returns the run's output directory, which for the subdirectory `best` is its parent."""
+    """Returns the output directory of the run that a checkpoint directory belongs to.
+
+    That is `directory` itself, or its parent if it is `best`, the subdirectory of --keep_best.
+    """
     return directory.absolute().parent if directory.absolute().name == BEST_NAME else directory
 
 
 def beside_export(export: Path, name: str) -> Path:
-    """Returns the path of an exported model's asset, such as model.pb.vocab.txt."""
+    """Returns the path at which the asset file `name` lies beside the exported model `export`.
+
+    For model.pb and "vocab.txt", it is model.pb.vocab.txt. The file need not exist.
+    """
     return export.with_name(f"{export.name}.{name}")

@@ -20,7 +20,12 @@ _MAX_LIST_BYTES = 1 << 24
 
 
 class CheckpointDir:
-    """A directory of model.ckpt-N checkpoints, which keeps the newest `keep` (all if it is 0)."""
+    """A directory of model.ckpt-N checkpoints, to which new ones are added atomically.
+
+    To save one, write it to the prefix that `stage` returns, and then call `commit`. Committing
+    deletes old checkpoints, except the newest `keep` and the newest one that was saved before
+    training diverged. If `keep` is 0, all are kept.
+    """
 
     def __init__(self, path: Path, keep: int = 0) -> None:
         self.path, self._keep = path, keep
@@ -46,7 +51,10 @@ class CheckpointDir:
                 self._publish(int(committed.name.removeprefix(".saved-")))
 
     def stage(self, step: int) -> Path:
-        """Creates an empty staging directory, and returns the prefix to write a checkpoint to."""
+        """Creates an empty staging directory, and returns the prefix in it for `step`'s checkpoint.
+
+        Write the checkpoint's files to that prefix, and then call `commit`.
+        """
         self.discard_staged()
         self._staging.mkdir(parents=True)
         return self._staging / self.prefix(step).name
@@ -63,7 +71,10 @@ class CheckpointDir:
         self._publish(step)
 
     def newest_sound(self, steps: Sequence[int]) -> int | None:
-        """Returns the last of `steps` whose checkpoint is not marked as diverged, or None."""
+        """Returns the last of the ascending `steps` at which training had not diverged, or None.
+
+        It goes by the mark in each checkpoint's .json file, and does not check for damage.
+        """
         states = ((step, Path(f"{self.prefix(step)}.json")) for step in reversed(steps))
         return next((step for step, state in states if not is_diverged(state)), None)
 
@@ -84,10 +95,15 @@ class CheckpointDir:
             atomic.link(source, directory / source.name)
 
     def name_best(self, name: str, step: int) -> bool:
-        """Links the best checkpoint under the prefix `name`, and returns whether it did.
+        """Gives the best checkpoint a second prefix in this directory, by hard links or copies.
 
-        The best checkpoint is the one in the subdirectory `best`, or else that of `step`. Nothing
-        is linked if a checkpoint from another program already has that prefix.
+        Args:
+            name: The new prefix. The files are called NAME.index, NAME.meta and so on.
+            step: The step of the checkpoint to use if the subdirectory `best` holds none.
+
+        Returns:
+            True, or False if nothing was linked because another program's checkpoint has that
+            prefix.
         """
         index, state = (self.path / f"{name}.{suffix}" for suffix in ("index", "json"))
         if index.exists() and not state.exists():
@@ -118,7 +134,11 @@ class CheckpointDir:
         self._write_list([step])
 
     def _rotate(self, newest: int) -> None:
-        """Removes old checkpoints, but keeps the newest one that is not marked as diverged."""
+        """Deletes all but the newest `keep` checkpoints, and rewrites the `checkpoint` file.
+
+        It also spares the newest checkpoint that is not marked as diverged, and any that was copied
+        here by hand without a .json file. `newest` is the step that has just been saved.
+        """
         # Like Estimator, leave alone checkpoints that a user has put here by hand.
         listed = {*self._read_list(), newest}
         ours = {step for step, path in _members(self.path) if path.suffix == ".json"}
@@ -157,5 +177,8 @@ def _members(directory: Path) -> list[tuple[int, Path]]:
 
 
 def _index_last(paths: list[Path]) -> list[Path]:
-    """Sorts the .index file last, since other tools take it to mean a complete checkpoint."""
+    """Returns a checkpoint's `paths` with the .index file last, which is the order to move them in.
+
+    Other tools take an .index file to mean that the checkpoint is complete.
+    """
     return sorted(paths, key=lambda path: path.suffix == ".index")

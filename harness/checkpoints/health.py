@@ -19,11 +19,13 @@ _MAX_GROWTH_IF_LOSS_MAY_RISE = 100.0
 
 @dataclass(frozen=True)
 class Health:
-    """Whether training had diverged at a checkpoint, and the baseline it was judged against."""
+    """Whether training had diverged at a checkpoint, and the baseline it was judged against.
+
+    `loss` and `norm` are that baseline: the lowest median loss and the norm of the weights, as of
+    the last checkpoint at which training had not diverged.
+    """
 
     diverged: bool
-    # The lowest median loss, and the norm of the trainable weights, as of the last checkpoint that
-    # had not diverged.
     loss: float
     norm: float
 
@@ -55,9 +57,11 @@ class HealthMonitor:
         self._recent.append(loss)
 
     def judge(self) -> Callable[[float], Health]:
-        """Returns a function that gives the `Health` at this step from the norm of the weights.
+        """Returns a function that maps the norm of the weights to the `Health` of a new checkpoint.
 
-        The losses are read now. The norm comes later, from the thread that saves the checkpoint.
+        Call it when a save starts, after at least one `add`. The recent losses are read now, while
+        the norm comes later, from the thread that writes the checkpoint. If training has not
+        diverged, the returned function also updates the baseline for later checkpoints.
         """
         recent = self._recent
         is_whole = len(recent) == _UPDATES_A_LEVEL

@@ -35,7 +35,10 @@ _MAX_CONFIG_BYTES = 1 << 24
 
 
 def read(name: str) -> HfCheckpoint:
-    """Returns the config, weights and tokenizer files of a model folder or a hub name."""
+    """Loads a Hugging Face model's config and weights, and finds its tokenizer files.
+
+    `name` is a local folder, or a hub name such as hf://OWNER/MODEL, which is downloaded first.
+    """
     folder = locate(name)
 
     def config(file_name: str) -> dict[str, Any]:
@@ -47,7 +50,11 @@ def read(name: str) -> HfCheckpoint:
 
 
 def locate(name: str) -> Path:
-    """Returns the local folder of a model, downloading it first if `name` is a hub name."""
+    """Returns the local folder of a Hugging Face model, downloading the model first if needed.
+
+    `name` is a folder, or a hub name of the form [hf://]OWNER/MODEL[@REVISION]. It raises
+    `InputError` if the folder has no model.safetensors.
+    """
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _download(name)
@@ -75,7 +82,7 @@ def fetch_file(name: str, usual: str, flag: str) -> Path:
     file_name = found[3] or usual
     try:
         return _Repository(found[1], found[2], file_name).fetch(file_name)
-    except Exception as error:  # The client passes on those of its HTTP library.
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise HarnessError(
             f"{flag}: cannot fetch {file_name} of {SCHEME}{found[1]}: {first_line(error)}. Check "
             "the model's name and the network, or pass the path of a local file."
@@ -83,7 +90,13 @@ def fetch_file(name: str, usual: str, flag: str) -> Path:
 
 
 def write(folder: Path, tensors: Mapping[str, Any], others: Mapping[str, bytes]) -> None:
-    """Creates a model folder with `tensors` as safetensors, and `others` as files by name."""
+    """Creates `folder`, which must not exist, and writes a Hugging Face model into it.
+
+    Args:
+        folder: The directory to create.
+        tensors: The weights as NumPy arrays, by name. They go into model.safetensors.
+        others: The content of each further file, such as config.json, by its relative path.
+    """
     from safetensors.numpy import save
 
     # safetensors writes an array's raw memory, so a transposed view must be copied first.
@@ -111,7 +124,7 @@ def _download(name: str) -> Path:
         # The weights come last, so that a cache that has them is known to be complete.
         repository.fetch(file_name := WEIGHTS)
         return folder
-    except Exception as error:  # The client passes on those of its HTTP library.
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise HarnessError(
             f"{name} is not a folder, and its {file_name} cannot be fetched from the Hugging Face "
             f"hub: {first_line(error)}. Check the model's name and the network, or pass a local "
@@ -120,7 +133,16 @@ def _download(name: str) -> Path:
 
 
 class _Repository:
-    """One revision of a Hugging Face model, read from the cache if the hub is unreachable."""
+    """Fetches the files of one revision of a Hugging Face model, through the hub client's cache.
+
+    If some file of the model is cached, the constructor tests the connection once. If that fails,
+    only the cache is used from then on.
+
+    Args:
+        name: The model's OWNER/MODEL.
+        revision: A branch, tag or commit, or None for "main".
+        first_file: The file that will be fetched first, which is the first looked for in the cache.
+    """
 
     def __init__(self, name: str, revision: str | None, first_file: str) -> None:
         import huggingface_hub
@@ -143,9 +165,11 @@ class _Repository:
         return Path(self._hub.hf_hub_download(self._name, file_name, **options))
 
     def fetch_if_present(self, file_name: str, snapshot: Path) -> None:
-        """Downloads an optional file into the cache folder `snapshot`, if the model has that file.
+        """Downloads an optional file of the model, and does nothing if the model has no such file.
 
-        A lost connection raises, so that it is not mistaken for a file that the model lacks.
+        `snapshot` is the folder of this revision in the hub client's cache. A lost connection
+        raises, so that it is not mistaken for a file that the model lacks. The exception is a
+        cached model that gives the same results without the file, for which it logs a warning.
         """
         from huggingface_hub import errors
 
@@ -174,12 +198,20 @@ class _Repository:
             pass
 
     def _cached(self, file_name: str) -> object:
-        """Returns a file's cached path, a marker that the model lacks it, or None if unknown."""
+        """Looks up one of the model's files in the hub client's cache, without using the network.
+
+        Returns the file's path as a string, or the client's marker object if the model is known to
+        lack the file, or None if the cache knows nothing of it.
+        """
         return self._hub.try_to_load_from_cache(self._name, file_name, revision=self._revision)
 
 
 def _may_need(snapshot: Path, file_name: str) -> bool:
-    """Returns whether an optional file that is not cached could change the model's results."""
+    """Returns whether a cached model might give other results without the optional `file_name`.
+
+    It is asked when the hub cannot be reached and that file is not in `snapshot`, the model's cache
+    folder. If the answer is False, the model is loaded without the file.
+    """
     if file_name == MODULES:  # Only a model with no head can be an embedding model.
         classes = files.read_json_object(snapshot / CONFIG, "", _MAX_CONFIG_BYTES)
         return any(str(name).endswith("Model") for name in classes.get("architectures") or ())

@@ -42,7 +42,10 @@ def resolve(name: str, flag: str) -> str:
 
 
 def is_hf_model(name: str) -> bool:
-    """Returns whether `name` is an hf:// name, or a folder that holds a Hugging Face model."""
+    """Returns whether `name` is an hf:// name, or a folder that holds a Hugging Face model.
+
+    Such a folder has a config.json, and no .index file of a TensorFlow checkpoint.
+    """
     folder = Path(name).expanduser()
     is_theirs = (folder / hub.CONFIG).is_file() and not any(folder.glob("*.index"))
     return name.startswith(hub.SCHEME) or is_theirs

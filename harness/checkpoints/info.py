@@ -37,9 +37,13 @@ class HfCheckpoint:
 
 @dataclass(frozen=True)
 class ConvertedWeights:
-    """Imported weights under this project's variable names, with the config to save beside them.
+    """The weights of an imported model, converted and ready to be written as a checkpoint.
 
-    `config` and `serving` hold what `Job.config` and `Job.serving` would for the same model.
+    Attributes:
+        config: The architecture as a JSON object, which a training run would give as `Job.config`.
+        serving: Further settings of the inference graph, as in `Job.serving`.
+        tensors: The weights as NumPy arrays, by this project's variable names.
+        assets: The content of each file to store beside them, such as a vocabulary, by file name.
     """
 
     config: Mapping[str, Any]

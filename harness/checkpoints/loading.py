@@ -30,18 +30,30 @@ READ_ERRORS = (tf.errors.OpError, RuntimeError, IndexError, ValueError)
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A verified checkpoint, with the shapes and dtypes of its tensors and its saved state."""
+    """A checkpoint on disk that `verify` has read in full, and what was found in it.
+
+    Attributes:
+        prefix: The path prefix of its files.
+        step: The value of its `global_step`, or None if it has none.
+        shapes: The shape of each tensor, by name.
+        dtypes: The dtype of each tensor, by name.
+        scalars: The value of each float scalar, by name.
+        state: The content of PREFIX.json, or None if another program wrote the checkpoint.
+    """
 
     prefix: Path
     step: int | None
     shapes: dict[str, list[int]]
     dtypes: dict[str, Any]
     scalars: dict[str, float]
-    # None if another program wrote the checkpoint.
     state: CheckpointState | None
 
     def manifest(self) -> Manifest | None:
-        """Returns the manifest saved with the checkpoint, or else its directory's, or else None."""
+        """Returns the `Manifest` (model, config and flags) of the run that wrote the checkpoint.
+
+        It comes from the checkpoint's own .json file, or else from the directory's manifest.json.
+        If there is neither, it returns None.
+        """
         return self.state.manifest if self.state else read_manifest(self.prefix.parent)
 
     def describe(self) -> CheckpointInfo:
@@ -52,7 +64,10 @@ class Checkpoint:
 
 
 def read_manifest(directory: Path) -> Manifest | None:
-    """Returns a directory's manifest, or None if it is absent or damaged. Damage is logged."""
+    """Returns the run description in `directory`/manifest.json, or None if it is absent or damaged.
+
+    For a damaged file it logs a warning.
+    """
     try:
         return Manifest.read(directory)
     except Unreadable as error:
@@ -61,7 +76,11 @@ def read_manifest(directory: Path) -> Manifest | None:
 
 
 def refuse_unusable_path(path: Path, flag: str) -> None:
-    """Raises `InputError` if the path has a character that TensorFlow reads as a glob pattern."""
+    """Raises `InputError` if a checkpoint path has "[" or a backslash in it.
+
+    TensorFlow takes those for glob syntax, and could not read the checkpoint. `flag` is the flag
+    that gave the path, for the error message.
+    """
     if re.search(r"[\[\\]", str(path)):
         raise InputError(
             f"{flag}: TensorFlow cannot read checkpoints under {path}, because it treats '[' and "
@@ -152,7 +171,11 @@ def newest_intact(
 
 
 def way_back(store: CheckpointDir) -> str:
-    """Returns a sentence for a warning, on which checkpoint a diverged run would go back to."""
+    """Returns a sentence that tells the user where a diverged run would restart from.
+
+    That is the newest checkpoint in the directory `store` that is not marked as diverged, or else
+    the start of training. The caller adds the sentence to a warning.
+    """
     sound = store.newest_sound(store.steps())
     place = "the start" if sound is None else f"{store.prefix(sound)}, which is kept"
     return (
@@ -203,7 +226,8 @@ def locate(name: str, flag: str) -> Checkpoint:
 def describe_step(name: str) -> str:
     """Returns a phrase such as "step 100" for the checkpoint `name`, to use in a log message.
 
-    The checkpoint is not verified, and need not exist.
+    `name` is a prefix, a directory or a Hugging Face model. The checkpoint is not verified, and if
+    it is missing or unreadable the phrase says that the step is unknown.
     """
     if hub_cache.is_hf_model(name):
         return "weights only, step 0"
@@ -220,7 +244,11 @@ def describe_step(name: str) -> str:
 
 
 def _only_one(directory: Path, flag: str) -> Path:
-    """Returns a directory's only checkpoint, or else the one that its `checkpoint` file names."""
+    """Returns a directory's only checkpoint, or else the one that its `checkpoint` file names.
+
+    The result is a prefix or the path of an .index file. If there is no checkpoint, or no way to
+    choose among several, it raises an `InputError` that names the command-line flag `flag`.
+    """
     if (directory / ".index").is_file():
         return _with_a_stem(directory)
     found = sorted(directory.glob("*.index"))

@@ -51,14 +51,23 @@ class Manifest:
 
     @classmethod
     def from_json(cls, content: Any, path: Path) -> "Manifest":
-        """Returns the manifest in parsed JSON, or raises `Unreadable`, naming `path`."""
+        """Builds a `Manifest` from parsed JSON, with any secrets among its flags masked.
+
+        It raises `Unreadable` if a field is missing or mistyped, and `InputError` if a newer
+        release wrote it. `path` is the file that `content` came from, and is used only in those
+        messages.
+        """
         check_version(content, MANIFEST_VERSION, path)
         values = _fields_of(cls, content, path)
         # An earlier release may have recorded secrets.
         return cls(**values | {"flags": masking.masked(values["flags"])})
 
     def masked(self) -> "Manifest":
-        """Returns a copy with secrets masked in the flags and in a user's model's settings."""
+        """Returns a copy in which secrets, such as tokens and passwords, are hidden.
+
+        They are masked in `flags`, and for a user's own model also in `config`, `serving` and
+        `settings`.
+        """
         names = ["flags"]
         if self.model.startswith(OWN_PREFIX):
             names += ["config", "serving", "settings"]
@@ -159,7 +168,11 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def check_version(content: Any, newest: int, path: Path) -> None:
-    """Checks that the "version" in a file's parsed JSON is at most `newest`."""
+    """Checks that this release can read a file, by the "version" in its parsed JSON, `content`.
+
+    It raises `InputError` if the version is above `newest`, and `Unreadable` if there is no integer
+    version. `path` names the file in those messages.
+    """
     if (version := _typed(content, "version", int, path)) > newest:
         raise InputError(
             f"{path} has format version {version}, but this release of harness reads only "
@@ -168,7 +181,10 @@ def check_version(content: Any, newest: int, path: Path) -> None:
 
 
 def _fields_of(cls: Any, content: Any, path: Path) -> dict[str, Any]:
-    """Returns the value of each field of the dataclass `cls` in parsed JSON, checking its type."""
+    """Returns the value of each field of the dataclass `cls` from the JSON object `content`.
+
+    If one is missing or has the wrong type, it raises `Unreadable`, naming the file `path`.
+    """
     return {
         field.name: _typed(content, field.name, getattr(field.type, "__origin__", field.type), path)
         for field in dataclasses.fields(cls)

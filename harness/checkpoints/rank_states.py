@@ -1,7 +1,8 @@
-"""Reads and writes model.ckpt-N.ranks, which holds each rank's state for a plain `model_fn`.
+"""Reads and writes model.ckpt-N.ranks, which lets each rank resume exactly where it stopped.
 
-That state is the rank's input iterator, its random ops, and the variables in which it differs from
-the checkpoint.
+The file is written for a user's Estimator `model_fn` that trains on its own `input_fn`. For each
+rank it holds the input iterator, the state of the random ops, and the variables whose values differ
+from those in the checkpoint.
 """
 
 import json
@@ -44,7 +45,10 @@ class RankState:
     keeps_own_stream: bool = False
 
     def fields(self) -> dict[str, object]:
-        """Returns the state as JSON values, without the binary parts that `contents` returns."""
+        """Returns the state as a JSON object, without the binary parts that `contents` returns.
+
+        The iterator is left out, and "variables" lists only the variables' names.
+        """
         fields = {name: value for name, value in vars(self).items() if name != "iterator"}
         return {**fields, "variables": list(self.variables)}
 
@@ -111,10 +115,11 @@ def _members(rank: int, fields: Mapping[str, Any]) -> list[str]:
 
 
 def _from_version_1(ranks: list[Any], archive: zipfile.ZipFile) -> list[Any]:
-    """Adds the fields that format version 1 lacks to each rank's JSON.
+    """Returns `ranks`, each rank's JSON from a version 1 .ranks file, with the newer fields added.
 
-    Version 1 did not record whether the ranks shared one input stream. They did if the serialized
-    iterator names a Shard stage.
+    `variables` is empty. Version 1 did not record `keeps_own_stream` either, so that is inferred
+    from rank 0's serialized iterator in the zip file `archive`: the ranks split one input stream
+    among them if the iterator has a Shard stage, and otherwise each read its own.
     """
     iterator = archive.read("iterator-0")
     is_own = len(ranks) > 1 and bool(iterator) and b"::Shard" not in iterator

@@ -30,18 +30,20 @@ def model_weights() -> dict[str, Variable]:
 
 
 def allow_surplus() -> None:
-    """Marks the default graph as allowed to load a checkpoint with weights that it does not use.
+    """Makes `require_weights` accept a checkpoint that has weights which the default graph lacks.
 
-    This is for a model that builds some layers only in another mode, such as training.
+    This is for a model that builds some layers only in another mode, such as training. The mark is
+    kept in a collection of the default graph.
     """
     tf.add_to_collection(_ALLOWS_SURPLUS, 1)
 
 
 def require_weights(checkpoint: Checkpoint, flag: str) -> None:
-    """Checks that the checkpoint has exactly the default graph's weights, with the same shapes.
+    """Raises `InputError` unless the checkpoint has the default graph's weights, by name and shape.
 
-    Extra variables are accepted outside the model's top-level scopes, or after `allow_surplus`.
-    `flag` is the flag that named the checkpoint, for the error message.
+    Extra variables in the checkpoint are accepted if they are scalars or optimizer slots, if they
+    lie outside the model's top-level scopes, or after `allow_surplus`. `flag` is the flag that
+    named the checkpoint, for the error message.
     """
     names = _stored_names()
     wanted = [(v, names.get(key, slice_of(v).name)) for key, v in model_weights().items()]
@@ -59,10 +61,11 @@ def require_weights(checkpoint: Checkpoint, flag: str) -> None:
 
 
 def for_resume(checkpoint: Checkpoint, flag: str) -> Loaded:
-    """Returns the variables to load when resuming, each with its name in the checkpoint.
+    """Returns the default graph's variables to load on resuming, as (variable, checkpoint name).
 
-    All the model's weights must match. Other variables that the checkpoint lacks, such as optimizer
-    slots, get their initial values, with a warning.
+    It raises `InputError` unless all the model's weights match the checkpoint. Other variables that
+    the checkpoint lacks, such as optimizer slots, are left out with a warning, and so get their
+    initial values. `flag` is the flag that named the checkpoint, for the error message.
     """
     require_weights(checkpoint, flag)
     wanted = stored_names.of_variables()
@@ -78,11 +81,12 @@ def for_resume(checkpoint: Checkpoint, flag: str) -> Loaded:
 
 
 def for_evaluation(checkpoint: Checkpoint, flag: str) -> Loaded:
-    """Returns the variables to load for evaluation, each with its name in the checkpoint.
+    """Returns the default graph's variables to load for evaluation, as (variable, checkpoint name).
 
     As in Estimator, the checkpoint must have every variable that the model's Saver lists. The
     exception is a non-trainable scalar that is not a slot of another variable, such as a counter,
-    which may keep its initial value.
+    which may keep its initial value. A missing variable or a wrong shape raises an `InputError`
+    that names `flag`, the flag that gave the checkpoint.
     """
     wanted, listed = stored_names.of_variables(), stored_names.chosen()
     _check_shapes(checkpoint, flag, wanted)
@@ -153,9 +157,14 @@ def for_warm_start(
 
 
 def require_all_loaded(checkpoint: Checkpoint, flag: str, loaded: Loaded) -> None:
-    """Checks that `loaded` covers all the model's weights, for a job that does not train.
+    """Raises `InputError` unless every weight of the default graph is loaded from the checkpoint.
 
-    Otherwise its evaluation or predictions would come from randomly initialized weights.
+    A job that does not train calls it, since its results would otherwise come from random weights.
+
+    Args:
+        checkpoint: The checkpoint, for the error message.
+        flag: The flag that named the checkpoint, for the error message.
+        loaded: The variables that will be loaded, each with its name in the checkpoint.
     """
     if absent := model_weights().keys() - {variable.op.name for variable, _ in loaded}:
         raise InputError(
@@ -220,9 +229,10 @@ def scaffold(
 
 
 def completed_local_init_op(own: Any) -> Any:
-    """Returns an op that runs the model's `local_init_op`, `own`, which may be None.
+    """Returns a `local_init_op` that runs `own` and also initializes whatever `own` leaves out.
 
-    The op also initializes the local variables and tables that `own` leaves out.
+    `own` is the `local_init_op` of the model's Scaffold, or None. The result covers all local
+    variables, and all tables except those whose initializers need a placeholder to be fed.
     """
     return _also_initializing([] if own is None else own, tf.local_variables(), _unfed_tables())
 
@@ -258,9 +268,14 @@ class LoadingScaffold(tf.train.Scaffold):
 
 
 def _also_initializing(op: Any, variables: Sequence[Variable], tables: Sequence[Any] = ()) -> Any:
-    """Groups `op` with the initializers of the variables and tables that it does not cover.
+    """Returns an op that runs `op`, and the further initializers that `op` does not already run.
 
     A model's own init op misses the variables that the harness creates after the `model_fn`.
+
+    Args:
+        op: The model's init op, or a list of ops.
+        variables: The variables that must be initialized.
+        tables: The initializer ops of the tables that must be initialized.
     """
     own = tf.group(op)
     covered = set(ancestors([own]))
@@ -269,7 +284,10 @@ def _also_initializing(op: Any, variables: Sequence[Variable], tables: Sequence[
 
 
 def _unfed_tables() -> list[Any]:
-    """Returns the table initializers, except those with placeholders, which a hook must feed."""
+    """Returns the default graph's table initializers that can run without a `feed_dict`.
+
+    One that depends on a placeholder is left out, for the model's own hook to run.
+    """
     initializers = [getattr(x, "op", x) for x in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)]
     return [x for x in initializers if not any(op.type == "Placeholder" for op in ancestors([x]))]
 
@@ -288,7 +306,11 @@ def _is_stored(checkpoint: Checkpoint, saveable: Any) -> bool:
 
 
 def _restore_saveables(checkpoint: Checkpoint, resuming: bool) -> list[Any]:
-    """Returns ops that restore mutable tables, and saved iterators too if `resuming`."""
+    """Returns ops that restore the default graph's mutable tables from the checkpoint.
+
+    If `resuming` a run from its own checkpoint, the iterators that the model saves are restored
+    too. Objects that the checkpoint lacks are skipped.
+    """
     return [
         saveable.restore(_read(checkpoint, [(x.name, x.slice_spec) for x in saveable.specs]), None)
         for saveable in _saveables()
@@ -331,7 +353,11 @@ def _check_shapes(checkpoint: Checkpoint, flag: str, wanted: Loaded) -> None:
 
 
 def _unused(checkpoint: Checkpoint, weights: Collection[str]) -> list[str]:
-    """Returns the checkpoint's variables that are not in `weights`, except scalars and slots."""
+    """Returns the names of the checkpoint's weights that the model does not use.
+
+    `weights` holds the checkpoint names that the model does use. Scalars and optimizer slots do not
+    count as weights.
+    """
     return [
         name
         for name, shape in checkpoint.shapes.items()

@@ -30,12 +30,18 @@ class SavedConfig:
         return self._run is not None
 
     def recorded_flag(self, name: str) -> Any:
-        """Returns a flag's value at the output directory's last save, or None if not recorded."""
+        """Returns the value that the flag `name` had in the earlier run in the output directory.
+
+        It is the value at that run's last save, or None if there is no such run or no such flag.
+        """
         manifest = self.resumed()
         return manifest.flags.get(name) if manifest else None
 
     def resumed(self) -> Manifest | None:
-        """Returns the manifest of the run in the output directory, or None if there is none."""
+        """Returns the saved model, config and flags of the run in the output directory, or None.
+
+        That is the run which this job would resume. --init_checkpoint is not consulted.
+        """
         return _manifest(self._run) if self._run else None
 
     def manifests(self) -> Iterator[Manifest]:
@@ -43,11 +49,18 @@ class SavedConfig:
         return filter(None, map(_manifest, self._places()))
 
     def stated(self, key: str) -> Any:
-        """Returns the value of `key` in the first saved `Job.config` that has it, or None."""
+        """Returns the value of `key` in the model config that was saved with a checkpoint, or None.
+
+        The output directory's config is tried first, and then that of --init_checkpoint.
+        """
         return next((m.config[key] for m in self.manifests() if key in m.config), None)
 
     def file(self, *names: str) -> Path | None:
-        """Returns the path of the first saved asset that has one of `names`, or None."""
+        """Returns the path of a file saved with a checkpoint, such as a vocabulary, or None.
+
+        `names` are alternative file names, in order of preference. The output directory is searched
+        first, and then the directory of --init_checkpoint.
+        """
         directories = (place if place.is_dir() else place.parent for place in self._places())
         found = (assets.find(directory, name) for directory in directories for name in names)
         return next(filter(None, found), None)

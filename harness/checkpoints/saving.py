@@ -68,9 +68,10 @@ class BackgroundSaver:
             )
 
     def begin(self, session: Session) -> float:
-        """Records which weights start out non-finite, and returns the norm of the weights.
+        """Records which weights start out non-finite, and returns the trainable weights' L2 norm.
 
-        Call it once, after the variables have been initialized or restored.
+        Call it once, after the variables have been initialized or restored. A later save fails if a
+        variable has more NaN or infinite values than it has now.
         """
         # Values that are not finite from the start are deliberate, as in a mask.
         norm, self._non_finite_at_first = self._live_check.measure(session.run)
@@ -112,7 +113,10 @@ class BackgroundSaver:
             pending.result()
 
     def close(self) -> None:
-        """Waits for the background write to finish, and stops the thread."""
+        """Waits for the background write to finish, and stops the thread.
+
+        Unlike `wait`, it does not raise the error of a failed write.
+        """
         self._writer.shutdown()
 
     def _write(
@@ -151,7 +155,11 @@ class BackgroundSaver:
             log.warning("the run seems to have diverged by step %d. %s", step, way_back(store))
 
     def _checked_norm(self, session: Session, step: int) -> float:
-        """Returns the norm of the snapshot's weights. Raises if training made any non-finite."""
+        """Returns the L2 norm of the trainable weights in the snapshot that is about to be saved.
+
+        It raises `InputError`, so that nothing is saved, if a variable has more NaN or infinite
+        values than it had at `begin`. `step` is used only in that message.
+        """
         run = functools.partial(session.run, options=_ON_THIS_THREAD)
         norm, non_finite = self._check.measure(run)
         for name, count in non_finite.items():

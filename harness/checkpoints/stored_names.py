@@ -15,18 +15,28 @@ _COLLECTION = "names_in_checkpoints"
 
 
 def choose(names: Mapping[str, str]) -> None:
-    """Records custom checkpoint names in the default graph, as a mapping from variable op names."""
+    """Records in the default graph the names under which checkpoints must store its variables.
+
+    `names` maps a variable's op name to its name in a checkpoint, as the model's own Saver has it.
+    Saving, restoring and exporting then use those names. A later call replaces an earlier one.
+    """
     tf.add_to_collection(_COLLECTION, json.dumps(names))
 
 
 def chosen() -> dict[str, str] | None:
-    """Returns the default graph's custom checkpoint names by variable op name, or None if unset."""
+    """Returns the mapping that `choose` last recorded in the default graph, or None if it has none.
+
+    It maps each variable's op name to the name under which the model's Saver stores that variable.
+    """
     recorded = tf.get_collection(_COLLECTION)
     return json.loads(recorded[-1]) if recorded else None
 
 
 def of_variables() -> list[tuple[Variable, str]]:
-    """Returns each global variable, paired with its name in a checkpoint."""
+    """Returns each global variable of the default graph, paired with its name in a checkpoint.
+
+    That is the variable's own name, unless the model's Saver stores it under another.
+    """
     variables = {variable.op.name: variable for variable in tf.global_variables()}
     names = chosen() or {}
     vacated = {names[key]: slice_of(variables[key]).name for key in names if key in variables}

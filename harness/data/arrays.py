@@ -1,4 +1,4 @@
-"""Examples held in NumPy arrays, served as records in the same resumable order."""
+"""Serves examples from NumPy arrays as batches of records, in an order that can be resumed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +38,10 @@ class Arrays:
 
 
 class ArraySource:
-    """Reads batches of records from `Arrays`, as a `Source` does from files."""
+    """A `Source` that yields the rows of `Arrays` as batches of serialized `tf.train.Example`s.
+
+    `schema` says which of the arrays become features, and with which types.
+    """
 
     def __init__(self, arrays: Arrays, schema: Schema) -> None:
         self._arrays, self._size = arrays, len(arrays)
@@ -50,7 +53,8 @@ class ArraySource:
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
         """Yields this rank's shuffled batches from `position` on, without end.
 
-        Each epoch holds every row once, in a new order.
+        Each epoch holds every row once, in a new order. `share` says which of how many ranks this
+        is, and the ranks take batches of `batch_size` rows in turn.
         """
         seed, size = position.seed, self._size
         place = position.epoch * size + position.record
@@ -69,7 +73,12 @@ class ArraySource:
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
-        """Yields this rank's batches of at most one pass, in order. The ranks take turns."""
+        """Yields this rank's batches of at most one pass over the rows, without shuffling.
+
+        The ranks take whole batches in turn, and `share` says which of them this is. `max_batches`
+        limits the batches of all ranks together, unless it is 0. Only every `stride`-th row is
+        used.
+        """
         rows = range(0, self._size, stride)[: batch_size * max_batches or None]
         for first in range(batch_size * share.number, len(rows), batch_size * share.among):
             yield Batch([self._record(row) for row in rows[first : first + batch_size]])

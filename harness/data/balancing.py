@@ -22,7 +22,12 @@ class BalancedSource:
         self.flag, self.schema, self.fingerprint = source.flag, source.schema, source.fingerprint
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Reads the batch of this rank's whole group, and yields this rank's balanced part."""
+        """Yields this rank's batches of `batch_size` records, chosen to even out the ranks' work.
+
+        Each rank in a group of up to 8 reads the whole group's records for a step, splits them in
+        the same way, and keeps its own part, so the ranks need not communicate. `position` is where
+        in the data to begin, and `share` says which of how many ranks this is.
+        """
         size = max(n for n in range(1, _MAX_GROUP + 1) if share.among % n == 0)
         group, rank = divmod(share.number, size)
         pooled = Share(group, share.among // size)
@@ -40,7 +45,10 @@ class BalancedSource:
 
 
 def deal(work: Sequence[int], ranks: int) -> list[list[int]]:
-    """Splits the indices of `work` into `ranks` lists of equal length, with about equal total work.
+    """Splits items among `ranks` ranks, so that all get equally many and about equal total work.
+
+    `work` has the cost of each item, and its length must be a multiple of `ranks`. The result has a
+    list of indices into `work` for each rank.
 
     In each round, the rank with the least work so far gets the largest remaining item.
     """

@@ -18,10 +18,12 @@ _pipes: dict[Path, PipeReader] = {}
 
 
 def configure(platform: Platform, timeout_secs: float, on_corrupt: OnCorrupt) -> None:
-    """Sets up a reader for each of the platform's Pipe channels. Call it at the start of a job.
+    """Creates the process's reader for each SageMaker Pipe-mode channel. Call it as a job starts.
+
+    The other functions of this module use those readers, and the channels of `platform`.
 
     Args:
-        platform: The platform that the job runs on.
+        platform: The training service that the job runs on. Outside SageMaker it has no channels.
         timeout_secs: How long to wait for a pipe's data.
         on_corrupt: Called with each corrupt record.
     """
@@ -45,10 +47,10 @@ def pipe_of(records: FilePatterns) -> PipeReader | None:
 
 
 def holding_a_part(path: str) -> Channel | None:
-    """Returns the SageMaker channel that contains `path` if its files are not the whole data set.
+    """Returns the SageMaker channel that contains `path`, if this host sees only part of its data.
 
-    That is so for a pipe, a channel that is sharded among hosts, and one of several numbered
-    channels. For any other path it returns None.
+    That is so for a Pipe-mode channel, a channel that is sharded among hosts, and one of several
+    numbered channels that make up one data set. For any other path it returns None.
     """
     for channel in _platform.channels.values():
         is_partial = channel.pipe_state or channel.is_sharded or channel.stem != channel.name
@@ -58,10 +60,16 @@ def holding_a_part(path: str) -> Channel | None:
 
 
 def count(records: FilePatterns, estimate: bool = False) -> int:
-    """Returns the number of records in the files.
+    """Returns the number of records in the TFRecord files that a data flag names.
 
-    With `estimate`, only the first and the last file are read, and the others are assumed to have
-    as many records as the first.
+    Args:
+        records: The flag, and its paths or patterns.
+        estimate: Whether to read only the first and the last file, and assume that the others have
+            as many records as the first.
+
+    Raises:
+        InputError: If the flag names a SageMaker channel that is a pipe or holds only part of the
+            data.
     """
     if channel := holding_a_part(records.value):
         raise InputError(
@@ -77,9 +85,10 @@ def count(records: FilePatterns, estimate: bool = False) -> int:
 
 
 def first_records(records: FilePatterns, most: int) -> tuple[str, list[bytes]]:
-    """Returns the path of the first file or pipe, and up to `most` serialized records from it.
+    """Returns the path of a data flag's first file or pipe, and up to `most` records from it.
 
-    Damaged records in a file are skipped here, and are reported when the job reads them.
+    `records` is the flag with its paths or patterns. The records are returned serialized. Damaged
+    ones in a file are skipped here, and are reported when the job reads them.
     """
     if channel := pipe_of(records):
         return records.value, [record.payload for record in channel.sample[:most]]

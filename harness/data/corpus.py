@@ -72,7 +72,7 @@ class Corpus:
 
     @property
     def names(self) -> list[tuple[str, int]]:
-        """Each file's base name and size, which identify the data wherever it is moved."""
+        """Each non-empty file's base name and size, which identify the data even if it moves."""
         return list(zip(map(os.path.basename, self.paths), self.sizes, strict=True))
 
     @property
@@ -94,7 +94,11 @@ class Corpus:
         return head
 
     def section(self, path: str) -> Section | None:
-        """Returns an unbuffered reader of a local file, or None for a file in an object store."""
+        """Returns an unbuffered file object for the whole of `path`, one of the corpus's files.
+
+        All such objects for one file share a descriptor, but each has its own position. For a file
+        in S3 or GCS it returns None.
+        """
         if placeholders.is_remote(path):
             return None
         if not (file := self._open.get(path)):
@@ -135,9 +139,10 @@ class Corpus:
         )
 
     def _sample(self) -> bytes:
-        """Checks a sample of records, and returns the first.
+        """Checks the first record of up to 8 files against the schema, and returns the first.
 
-        It also sets `record_bytes` and `has_compressed_files`.
+        The result is serialized, and empty if no record was intact. It also sets `record_bytes`,
+        the estimated mean size of a record, and `has_compressed_files`.
         """
         payloads: list[bytes] = []
         lengths = []

@@ -90,7 +90,10 @@ def missing_shards(sizes: Mapping[str, int]) -> list[str]:
 
 
 def describe_missing(paths: Sequence[str]) -> str:
-    """Returns a sentence for a message about `paths`, the non-empty result of `missing_shards`."""
+    """Returns a sentence such as "2 of 8 shards are missing, such as PATH.", for a message.
+
+    `paths` are the missing or empty shards that `missing_shards` returned, at least one.
+    """
     found = NUMBERED.fullmatch(paths[0])
     assert found
     state = "empty" if os.path.lexists(paths[0]) else "missing"
@@ -99,10 +102,10 @@ def describe_missing(paths: Sequence[str]) -> str:
 
 
 def describe_mixed_sets(paths: Iterable[str]) -> str | None:
-    """Returns a sentence for a message if two sets of shards have the same name, or else None.
+    """Returns a sentence for a message if `paths` mix two sets of shards, or else None.
 
-    That happens when data is written again with another number of shards, and the old ones are
-    left.
+    An example is train-00000-of-00004 beside train-00000-of-00008. That happens when data is
+    written again with another number of shards, and the old ones are left.
     """
     for (stem, _), by_count in _sets(paths).items():
         if len(by_count) > 1:

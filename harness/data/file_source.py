@@ -1,4 +1,8 @@
-"""Reads a set of TFRecord files as a `Source`, in the shared or the sharded order."""
+"""Reads a set of TFRecord files as batches of records, for training or evaluation.
+
+Training has two orders. In the shared order, all ranks compute one shuffled stream and take its
+batches in turn. In the sharded order, each rank reads only its own byte ranges of the files.
+"""
 
 import functools
 import itertools
@@ -14,12 +18,13 @@ from harness.data.streams import Batch, Batches, Position, Record, Share
 
 
 class FileSource:
-    """A `Source` that reads a set of TFRecord files.
+    """A `Source` that reads a set of TFRecord files as batches of serialized records.
 
     Args:
         corpus: The files.
-        order: How training shuffles the records and splits them among the ranks. The default is the
-            shared order for a small corpus, and the sharded order otherwise.
+        order: How training shuffles the records and splits them among the ranks. The default for a
+            small corpus is `SharedOrder`, in which the ranks take turns at one stream. Otherwise it
+            is `ShardedOrder`, in which each rank reads only its own part of the files.
     """
 
     def __init__(self, corpus: Corpus, order: SharedOrder | ShardedOrder | None = None) -> None:
@@ -28,11 +33,13 @@ class FileSource:
         self.fingerprint = self.order.fingerprint
 
     def in_order(self, name: str | None, positions: Mapping[str, Any]) -> "FileSource":
-        """Returns a source of the same files, in the requested order or else the checkpoint's.
+        """Returns a new source of the same files, with the shuffling scheme that training must use.
 
         Args:
-            name: The value of --data_order: "shared", "sharded" or None.
-            positions: The data positions saved in the checkpoint, by fingerprint.
+            name: The value of --data_order. With "shared", the ranks take turns at one shuffled
+                stream, and with "sharded", each reads its own part of the files. With None, it is
+                the scheme that the checkpoint used for these files, or else that of this source.
+            positions: The data positions saved in the checkpoint, by the fingerprint of their data.
         """
         corpus, order = self.corpus, self.order
         cursors = positions.get(corpus.fingerprint)
@@ -40,7 +47,7 @@ class FileSource:
             return FileSource(
                 corpus, ShardedOrder(corpus, list(map(Cursor.from_json, cursors or ())))
             )
-        # Its fingerprint takes a larger sample, so it is computed only if it may be needed.
+        # The shared order's fingerprint needs a larger sample, so compute it only if needed.
         may_be_shared = any(isinstance(saved[0], int) for saved in positions.values())
         if isinstance(order, ShardedOrder) and (name or may_be_shared):
             shared = SharedOrder(corpus)
@@ -48,7 +55,11 @@ class FileSource:
         return FileSource(corpus, order)
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Yields shuffled batches endlessly. Each epoch has every record once, in a new order."""
+        """Yields this rank's shuffled batches endlessly, beginning at the data position `position`.
+
+        Each epoch has every record once, in a new order. `share` says which of how many ranks this
+        is.
+        """
         return self.order.training_batches(position, batch_size, share)
 
     def evaluation_batches(
@@ -57,6 +68,8 @@ class FileSource:
         """Yields this rank's batches of at most one pass over the files, in file order.
 
         The ranks take whole batches in turn, so the batches do not depend on the number of ranks.
+        `share` says which rank this is. `max_batches` limits the batches of all ranks together,
+        unless it is 0. Only every `stride`-th record is used.
         """
         corpus, batch, seen = self.corpus, list[Record](), 0
         for path, offset, read in itertools.islice(self._usable(), 0, None, stride):
@@ -87,7 +100,11 @@ class FileSource:
 
 
 def _usual_order(corpus: Corpus) -> SharedOrder | ShardedOrder:
-    """Returns the shared order if it can shuffle the whole corpus at once, or else the sharded."""
+    """Returns the default scheme for shuffling a corpus and splitting it among the ranks.
+
+    That is `SharedOrder`, in which every rank scans all files, if the corpus has at most 8 MiB and
+    can be shuffled in one piece. Otherwise it is `ShardedOrder`, in which each rank reads a part.
+    """
     if corpus.edges[-1] <= SMALL_CORPUS_BYTES and (shared := SharedOrder(corpus)).windows == 1:
         return shared
     return ShardedOrder(corpus)

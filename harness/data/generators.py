@@ -25,7 +25,14 @@ _FROM_GENERATOR = Patch(
 
 
 class Generator:
-    """Wraps the function given to `Dataset.from_generator`, to read it ahead or shuffle it."""
+    """Wraps the function given to `Dataset.from_generator`, to read it ahead or shuffle it.
+
+    The ranks compare hashes of the elements that they read ahead, to learn whether they have the
+    same data. Calling the wrapper starts a pass, and the first pass includes those elements.
+
+    Args:
+        begin: Calls the user's generator function, and returns its iterable for one pass.
+    """
 
     def __init__(self, begin: Callable[[], Any]) -> None:
         self._begin, self._passes, self._bytes = begin, 0, 0
@@ -47,13 +54,21 @@ class Generator:
         return (ordered[place] for place in places)
 
     def read_ahead(self, count: int) -> None:
-        """Reads ahead until `count` elements are buffered. The first pass will still yield them."""
+        """Buffers the generator's first elements, and adds a hash of each to `digests`.
+
+        It stops when `count` elements or 64 MiB are buffered, or when the generator ends, which
+        sets `has_ended`. The first pass will still yield the buffered elements.
+        """
         # On another thread, as in tf.data, since this one is building a graph.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(self._read, count).result()
 
     def shuffle_by(self, seed: int) -> None:
-        """Makes the order of each pass depend only on its elements and on `seed`."""
+        """Makes each later pass yield its elements in a random order that is derived from `seed`.
+
+        A pass is then read whole and sorted before it is shuffled. So ranks whose generators yield
+        the same elements in different orders all get the same order.
+        """
         self._seed = seed
 
     def _read(self, count: int) -> None:
@@ -72,9 +87,10 @@ class Generator:
 
 @contextlib.contextmanager
 def captured() -> Iterator[list[Generator]]:
-    """Yields a list that gets a `Generator` for each `Dataset.from_generator` call in the block.
+    """Patches `Dataset.from_generator` during the block, to wrap each generator in a `Generator`.
 
-    Calls whose `args` are tensors are left alone.
+    It yields a list, to which each wrapper is added, so that the caller can read the generators
+    ahead and compare them across ranks. Calls whose `args` are tensors are left alone.
     """
     found: list[Generator] = []
 

@@ -28,7 +28,11 @@ _copies: "weakref.WeakKeyDictionary[Corpus, Corpus]" = weakref.WeakKeyDictionary
 
 
 def is_worthwhile(corpus: Corpus) -> bool:
-    """Returns whether a corpus has compressed files, and is small or has too few to shuffle."""
+    """Returns whether a corpus should be decompressed into TMPDIR before it is shuffled.
+
+    It should if it has compressed files, and either is small or has too few files to be shuffled
+    well as whole files.
+    """
     count, size = len(corpus.paths), corpus.edges[-1]
     if count <= _FEW_FILES or (count <= _SOME_FILES and size <= _SOME_FILES_BYTES):
         return any(map(corpus.is_compressed, corpus.paths))

@@ -15,22 +15,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class InputFn:
-    """A user's `input_fn`, with its options.
+    """A user's Estimator `input_fn`, with the options for sharing it among ranks and resuming it.
 
-    As a `Source` it is empty, since its batches are made in the graph.
+    It has the methods of a `Source`, but they yield nothing, since its batches are made in the
+    graph.
 
     Attributes:
-        flag: The flag that names it.
-        call: Calls it, given a `tf.distribute.InputContext` or None.
-        takes_turns: Whether the ranks take turns at its training batches. With None, they do if
-            they read the same data.
+        flag: The flag that names the `input_fn`, for messages.
+        call: Calls the `input_fn`, given a `tf.distribute.InputContext` or None.
+        takes_turns: Whether all ranks build one training stream, and each keeps every Nth batch.
+            With None, the ranks that would read the same data do so.
         replays: Whether a resumed run reads and discards the batches that were trained on. With
             None it does if the iterator could not be saved, and with True also if the state of the
             pipeline's functions could not.
-        is_saved: Whether its iterator is saved with each checkpoint.
-        is_split: Whether the ranks split its batches in evaluation. With None, they do if the graph
+        is_saved: Whether the training iterator is saved with each checkpoint.
+        is_split: Whether the ranks split the batches in evaluation. With None, they do if the graph
             shows that no metric would change.
-        python_random: Seeds `random` and `np.random` for it.
+        python_random: Seeds `random` and `np.random` before the `input_fn` is called.
     """
 
     flag: str
@@ -48,15 +49,21 @@ class InputFn:
 
     @property
     def fingerprint(self) -> str:
-        """The key of this input among a checkpoint's data positions."""
+        """The flag's name, which takes the place of a hash as the key of a saved data position."""
         return self.flag
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Yields nothing, since the batches are made in the graph."""
+        """Yields nothing, since an `input_fn` makes its batches in the graph.
+
+        It exists to satisfy the `Source` protocol, and ignores its arguments.
+        """
         yield from ()
 
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
-        """Yields nothing, since the batches are made in the graph."""
+        """Yields nothing, since an `input_fn` makes its batches in the graph.
+
+        It exists to satisfy the `Source` protocol, and ignores its arguments.
+        """
         yield from ()

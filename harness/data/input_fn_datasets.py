@@ -29,7 +29,10 @@ _UNMOVABLE = frozenset(
 def as_dataset(call_input_fn: Callable[[], Any]) -> Any:
     """Calls an `input_fn`, and converts the tensors that it returns into a Dataset if possible.
 
-    Otherwise it returns the `input_fn`'s result unchanged.
+    That is possible if they come from `numpy_input_fn`, `pandas_input_fn` or one `get_next` of an
+    iterator that needs no hook to initialize it, and depend on no placeholder, variable or TF1
+    control flow. Any other result, such as a Dataset, is returned unchanged. `call_input_fn` takes
+    no arguments.
     """
     with noting_iterators() as iterators, replacing_array_queues(_ArrayQueue):
         returned = call_input_fn()
@@ -49,13 +52,23 @@ def as_dataset(call_input_fn: Callable[[], Any]) -> Any:
 
 
 def _starts_by_itself(iterator: Any) -> bool:
-    """Returns whether the iterator starts with the session, and not when a hook initializes it."""
+    """Returns whether a tf.data iterator is ready in a new session without a hook's help.
+
+    It is if it is a one-shot iterator, or if its initializer is among the table initializers.
+    """
     is_one_shot = iterator_handle(iterator).op.type == "OneShotIterator"
     return is_one_shot or iterator.initializer in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)
 
 
 def _mapped(dataset: Any, read: Any, behind: list[Any], returned: Any) -> Any:
-    """Returns `dataset`, mapped through the ops that the `input_fn` applied after `get_next`."""
+    """Returns `dataset`, mapped through copies of the ops that an `input_fn` ran after `get_next`.
+
+    Args:
+        dataset: The Dataset that the `input_fn`'s iterator reads.
+        read: That iterator's `IteratorGetNext` op.
+        behind: All the ops that `returned` depends on.
+        returned: The tensors that the `input_fn` returned. Each new element has their structure.
+    """
     # A stateful op, such as a random one, has to run for each batch even if it reads none.
     stateful = [op for op in behind if op.op_def.is_stateful and not _makes_resource(op)]
     moved = set(descendants(stateful)).intersection(behind) - {read}
@@ -90,7 +103,13 @@ def _without_lists(batch: Any) -> Any:
 
 
 class _ArrayQueue:
-    """Replaces the queue of `numpy_input_fn` and `pandas_input_fn` with a Dataset."""
+    """Replaces the queue of `numpy_input_fn` and `pandas_input_fn` with a Dataset.
+
+    Unlike a queue, a Dataset can be split among ranks and saved with a checkpoint. The arguments
+    are those that Estimator makes the queue with: `data` is a dict of arrays or a DataFrame, and
+    `capacity` is ignored. As with the queue, the rows repeat `num_epochs * num_threads` times, or
+    forever if `num_epochs` is None.
+    """
 
     def __init__(
         self,
@@ -117,7 +136,10 @@ class _ArrayQueue:
         return self._next(self._rows.batch(size))
 
     def _next(self, batches: Any) -> list[Tensor]:
-        """Returns the next batch as the queue would: the row indices, and then each column."""
+        """Returns the tensors of the next batch as the queue would: row indices, then each column.
+
+        `batches` is a Dataset of batches of row indices.
+        """
 
         def take(rows: Any) -> list[Any]:
             return [column[rows] for column in self._columns]

@@ -23,7 +23,14 @@ FEATURES, LABELS = "features", "labels"
 
 
 def first_batch(returned: Any, flag: str) -> dict[str, Any]:
-    """Returns the features and labels of one batch, by name, given what an `input_fn` returned."""
+    """Returns the tensors of one batch under the keys "features" and, if there are any, "labels".
+
+    Args:
+        returned: The result of an `input_fn`: features, (features, labels), or a Dataset of either.
+            A Dataset gets an iterator that is never initialized, so its tensors serve only to build
+            a graph.
+        flag: The flag that named the `input_fn`, for the error if the result has another structure.
+    """
     if _is_dataset(returned):
         returned = tf.data.make_initializable_iterator(returned).get_next()
     return _named(returned, flag)
@@ -31,7 +38,12 @@ def first_batch(returned: Any, flag: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class DatasetFeed(Feed):
-    """The `Feed` of an `input_fn` that returns a Dataset, with that Dataset and its iterator."""
+    """The batch tensors (`Feed`) of an `input_fn` that returns a Dataset, with their iterator.
+
+    `graph` describes the ops that the `input_fn` built, and `dataset` is the part of its Dataset
+    that this rank reads. They are kept so that the iterator can be saved, restored or started
+    again.
+    """
 
     graph: InputGraph
     dataset: Any
@@ -41,19 +53,29 @@ class DatasetFeed(Feed):
 
 
 class Beginning(NamedTuple):
-    """The seed with which a rank's training input is built, and whether the rank shares it."""
+    """The settings with which a run first built its `input_fn`, which a resumed run must reuse.
 
-    # The same on all ranks.
+    Attributes:
+        seed: The base seed of the training input, which is the same on all ranks.
+        keeps_own_stream: Whether each rank reads all of its own stream, even if the ranks have the
+            same data and would otherwise split one stream among them.
+    """
+
     seed: int
-    # Set in a run that began with a stream for each rank, whatever they read.
     keeps_own_stream: bool = False
 
 
 def training_feed(source: InputFn, cluster: Cluster, beginning: Beginning) -> Feed:
-    """Builds this rank's training batches from the user's `input_fn`.
+    """Calls the user's `input_fn` in the default graph, and returns this rank's batch tensors.
 
-    Every rank must call it. Ranks that would read the same data build the same stream, and take its
-    batches in turn.
+    By default, ranks that would read the same data build the same stream, and take its batches in
+    turn. With a Dataset, the input ends on all ranks as soon as it ends on one. It is a collective
+    call, so every rank must make it.
+
+    Args:
+        source: The `input_fn` and its options.
+        cluster: The ranks of the job.
+        beginning: The input's seed, and whether each rank must keep a stream of its own.
     """
     context = tf.distribute.InputContext(cluster.size, cluster.rank, cluster.size)
     common = beginning.seed
@@ -156,11 +178,20 @@ def evaluation_feed(
 def _rehearse(
     build: Callable[[], InputGraph], cluster: Cluster, common: int
 ) -> tuple[int, list[int]]:
-    """Builds the pipeline in a scratch graph, to find the ranks that read the same data.
+    """Builds the user's input pipeline in a scratch graph, to find the ranks with the same data.
 
-    Returns this rank's graph seed, which differs between ranks with different data, and the ranks
-    that may be its peers. The seed is needed first, because an op's seed is fixed when it is
-    created.
+    Those ranks need the same graph seed, and it must be known before the real pipeline is built,
+    because an op's seed is fixed when the op is created. Every rank must call it.
+
+    Args:
+        build: Calls the `input_fn` in the default graph.
+        cluster: The ranks of the job.
+        common: The base seed, which is the same on all ranks.
+
+    Returns:
+        This rank's graph seed, and the ranks that seem to read the same data, this one included.
+        Ranks with different data get different seeds, unless the pipeline selects elements after a
+        shuffle. If the `input_fn` returns tensors, every rank gets its own seed.
     """
     with side_graph().as_default(), _seeded(common):
         tf.train.create_global_step()
@@ -242,7 +273,10 @@ def _is_dataset(returned: Any) -> bool:
 
 
 def _counter() -> Any:
-    """Returns a local counter, whose `count_up_to` ends a loop with an OutOfRangeError."""
+    """Creates and returns a local int64 variable that starts at 0, to signal the end of the input.
+
+    Its `count_up_to` op raises `OutOfRangeError` at a limit, which ends Estimator's loop.
+    """
     local = [tf.GraphKeys.LOCAL_VARIABLES]
     zero = tf.constant(0, tf.int64)
     return tf.Variable(zero, trainable=False, collections=local, name="batches", use_resource=True)

@@ -16,7 +16,12 @@ _PARALLEL = re.compile("Parallel|MapAndBatch|ParseExampleDataset")
 
 
 class InputGraph:
-    """Calls `build`, and records the ops and functions that it adds to the default graph."""
+    """Calls a user's `input_fn`, and records the ops and functions it adds to the default graph.
+
+    `build` makes that call, and `returned` holds its result. The other attributes tell what the
+    pipeline does, such as whether it calls Python, so that callers can decide how to split it among
+    ranks and how to resume it.
+    """
 
     def __init__(self, build: Callable[[], Any]) -> None:
         graph = tf.get_default_graph()
@@ -45,7 +50,9 @@ class InputGraph:
     def on_own_threads(self, dataset: Any, threads: int) -> Any:
         """Returns `dataset` with its own thread pool, so that it need not wait for the step's ops.
 
-        A pipeline with random or Python ops gets one thread, which keeps their calls in order.
+        The pool has `threads` threads if the pipeline has parallel stages. It has one if there are
+        none, or if the pipeline's functions have random or Python ops, whose calls must stay in
+        order. A pool size that the user has set is kept.
         """
         options = tf.data.Options()
         # Nothing may read ahead while a saved state is only partly restored.
@@ -56,15 +63,21 @@ class InputGraph:
         return dataset.with_options(options)
 
     def fingerprint(self, session: Session) -> str:
-        """Returns a hash of the pipeline's ops and constants, and of its files' names and sizes."""
+        """Returns a hash of the pipeline's ops and constants, and of its files' names and sizes.
+
+        A resumed run compares it with the saved one, to learn whether the input has changed.
+        `session` runs the ops that list files.
+        """
         listed = [_describe_files(names) for names in session.run(self._listings)]
         return hashlib.sha256(b"".join([*self._digests, *listed])).hexdigest()[:16]
 
 
 def digest_of(node: Any) -> bytes:
-    """Returns a hash of a node's op type and, for a constant, its value and the files it names.
+    """Returns a hash of a `NodeDef`, for comparing input pipelines between ranks or runs.
 
-    Node names are left out, since those of functions depend on what else the process has built.
+    It covers the op type and, for a constant, the value and the sizes of any files that the value
+    names. Node names are left out, since those of functions depend on what else the process has
+    built.
     """
     total = hashlib.sha256(node.op.encode())
     if node.op == "Const":

@@ -31,10 +31,11 @@ _COMPARED, _REORDERED = 32, 10_000
 
 
 def join_peers(graph: InputGraph, cluster: Cluster) -> list[int]:
-    """Returns the ranks that read the same data as this one, itself included.
+    """Returns the ranks whose `input_fn` reads the same data as this rank's, this one included.
 
-    It also edits this rank's pipeline to read in the same order as they do. Every rank must call
-    it.
+    It also edits this rank's pipeline, `graph`, in place, so that those ranks read in the same
+    order: where needed, it copies their seeds and the row order of their constant arrays, and makes
+    parallel stages deterministic. It is a collective call, so every rank must make it.
     """
     types = [op.type for op in graph.ops]
     # Ranks may take the first rows of deliberately different orders.
@@ -52,7 +53,11 @@ def join_peers(graph: InputGraph, cluster: Cluster) -> list[int]:
 
 
 def _find_peers(graph: InputGraph, cluster: Cluster, by_seeds: bool) -> list[int]:
-    """Returns the ranks whose pipelines read the same data as this one's, itself included."""
+    """Returns the ranks whose input pipelines have the same ops, constants and files as `graph`.
+
+    This rank is included. With `by_seeds`, the pipelines' random seeds must be equal too. It is a
+    collective call, so every rank must make it.
+    """
     parts = sorted(map(digest_of, graph.inner_nodes))
     for op in graph.ops:
         parts.append(op.type.encode())
@@ -95,11 +100,16 @@ def compare_generators(
 def compare_batches(
     sample: Callable[[], Sequence[Any]], peers: list[int], cluster: Cluster
 ) -> list[int]:
-    """Returns those of `peers` whose first batch has the same rows as this rank's.
+    """Returns the ranks in `peers` whose first input batch has the same examples as this rank's.
 
-    Every rank must call it. `sample` reads that batch anew. Random augmentation may change some of
-    its arrays, which shows when it is read twice. All other arrays must agree, and so must at least
-    one whose rows differ from each other.
+    Batches that are not equal still match if random augmentation explains the difference. An array
+    counts as augmented if it changes when the batch is read again. All other arrays must agree, and
+    so must at least one whose rows differ from each other. Every rank must call it.
+
+    Args:
+        sample: Reads this rank's first batch anew on each call, and returns its NumPy arrays.
+        peers: The ranks that seem so far to read the same data, this one included.
+        cluster: The ranks of the job.
     """
     batch = sample()
     own = [_hash(*_described(array)) for array in batch]
@@ -125,9 +135,10 @@ def compare_batches(
 
 
 def divides_after_shuffling(graph: InputGraph) -> bool:
-    """Returns whether the pipeline may select elements after a shuffle, as `shard` does.
+    """Returns whether an input pipeline may select elements after a shuffle, as `shard` does.
 
-    All ranks must then shuffle in the same order.
+    All ranks must then shuffle in the same order, or their selections would overlap and miss
+    elements.
     """
     shuffles = [op for op in graph.ops if "Shuffle" in op.type]
     is_picked = any(_SELECTS.search(op.type) for op in reachable(shuffles, consumers))
@@ -135,7 +146,11 @@ def divides_after_shuffling(graph: InputGraph) -> bool:
 
 
 def _copy_row_orders(graph: InputGraph, cluster: Cluster) -> None:
-    """Reorders the pipeline's constant arrays to match the first rank that has the same rows.
+    """Reorders the rows of an input pipeline's constant arrays in place, to match another rank's.
+
+    That is the lowest rank that has the same rows in any order, as when each rank has shuffled the
+    same NumPy data. Ranks can split one stream only if they agree on its order. Every rank must
+    call it.
 
     A row spans all the arrays of one length. Ranks with different examples may well have equally
     many of each label, and reordering the labels alone would separate them from their examples.
@@ -165,9 +180,10 @@ def _copy_row_orders(graph: InputGraph, cluster: Cluster) -> None:
 
 
 def _other_data(graph: InputGraph, known: Sequence[Any]) -> list[bytes]:
-    """Returns bytes that identify the pipeline's files and arrays, apart from the ops in `known`.
+    """Returns bytes that identify an input pipeline's files and arrays, for comparing ranks.
 
-    Scalars are left out, since one may be the rank.
+    The constant ops in `known` are left out, because the caller compares those itself. So are
+    numeric scalars, since one may be the rank, and all scalars inside functions.
     """
     inner = [x for x in graph.inner_nodes if x.op == "Const"]
     parts = sorted(digest_of(x) for x in inner if x.attr["value"].tensor.tensor_shape.dim)
@@ -188,7 +204,11 @@ def _length(op: Any) -> int:
 
 
 def _copy_seeds(graph: InputGraph, cluster: Cluster, source: int) -> None:
-    """Gives the pipeline the seeds of rank `source`, in case they depend on rank or time."""
+    """Overwrites the random seeds in this rank's input pipeline with those of rank `source`.
+
+    The user's seeds may depend on the rank or the time, and the ranks would then shuffle
+    differently. It is a collective call, so every rank must make it.
+    """
     own = _seeds(graph)
     wanted = cluster.gather(own)[source]
     for (op, name), old, new in zip(_seed_places(graph), own, wanted, strict=False):
@@ -198,7 +218,10 @@ def _copy_seeds(graph: InputGraph, cluster: Cluster, source: int) -> None:
 
 
 def _seed_places(graph: InputGraph) -> list[tuple[Any, str]]:
-    """Returns each op that holds a seed, with the name of the attribute that it is in."""
+    """Returns (op, attribute name) for each random seed in an input pipeline, outside functions.
+
+    Those are the "value" of a shuffle's seed constants, and the "seed" and "seed2" of random ops.
+    """
     constants = [(op, "value") for op in graph.ops if op.type == "Const" and _is_seed(op)]
     random_ops = [op for op in graph.ops if op.type != "Const" and "seed2" in op.node_def.attr]
     return constants + [(op, name) for op in random_ops for name in ("seed", "seed2")]
@@ -212,7 +235,10 @@ def _seeds(graph: InputGraph) -> list[int]:
 
 
 def _fix_parallel_order(graph: InputGraph) -> None:
-    """Makes parallel interleaves and maps deterministic, so that all ranks get the same order."""
+    """Edits an input pipeline's parallel ops in place, so that they yield elements in order.
+
+    Otherwise the order depends on timing, and ranks that split one stream would disagree on it.
+    """
     for op in (op for op in graph.ops if "Parallel" in op.type or "ParseExample" in op.type):
         if "sloppy" in op.node_def.attr:
             set_attribute(op, "sloppy", False)
@@ -226,7 +252,11 @@ def _is_seed(op: Any) -> bool:
 
 
 def _data_of(op: Any) -> list[bytes]:
-    """Returns bytes that identify the files that an op lists, or the constant that it holds."""
+    """Returns bytes that identify the data that one op of an input pipeline brings in.
+
+    That is the files that a `MatchingFiles` op lists, or the value of a constant. Ranks compare
+    these bytes. The list is empty for other ops, and for seeds, cache paths and file patterns.
+    """
     if op.type == "MatchingFiles" and (patterns := _constant(op.inputs[0])) is not None:
         texts = map(os.fsdecode, patterns.ravel())
         names = [name for text in texts for name in sorted(tf.io.gfile.glob(text))]
@@ -235,7 +265,10 @@ def _data_of(op: Any) -> list[bytes]:
 
 
 def _is_data(op: Any) -> bool:
-    """Returns whether a constant is data, and not a seed, a cache's path or a file pattern."""
+    """Returns whether a `Const` op counts when ranks compare the data of their input pipelines.
+
+    A seed, a cache's path and a file pattern do not, since they may differ for the same data.
+    """
     is_place = any(x.type.startswith(("CacheDataset", "MatchingFiles")) for x in consumers(op))
     return not (_is_seed(op) or (is_place and op.outputs[0].dtype == tf.string))
 
@@ -248,7 +281,10 @@ def _constant(tensor: Any) -> Any:
 
 
 def _row_keys(*arrays: Any) -> Any:
-    """Returns a key for each row of the arrays taken together. Equal rows get equal keys."""
+    """Returns a 1-D array with a sortable key for each row of `arrays`, which have equal lengths.
+
+    A key joins the bytes of that row in all the arrays, so equal rows get equal keys.
+    """
     columns = [_row_bytes(value) for value in arrays if value.size]
     if not columns:
         return np.zeros(0, "S1")
@@ -264,7 +300,12 @@ def _row_bytes(value: Any) -> Any:
 
 
 def _described(value: Any) -> list[bytes]:
-    """Returns bytes that identify an array. A string that names a file stands for its content."""
+    """Returns a list of byte strings that identify the NumPy array `value`, for comparing ranks.
+
+    A numeric array gives its raw bytes. A string array gives each string, but one that names a file
+    is replaced by the file's base name, size and a sample of its content, unless the array has more
+    than `MAX_FILES` strings.
+    """
     if value.dtype != object:
         return [value.tobytes()]
     texts = list(map(os.fsencode, value.ravel()))

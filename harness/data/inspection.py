@@ -50,7 +50,10 @@ class Inspection:
         self.records = self.damaged = 0
 
     def add(self, path: str) -> Iterator[str]:
-        """Reads one file, and yields lines that report its record count and any damage."""
+        """Adds a TFRecord file to the statistics, and yields lines on its record count and damage.
+
+        It is a generator, so the file is read only when the lines are consumed.
+        """
         damage: list[CorruptRecord] = []
         before = self.records
         with RecordFile(path) as file:

@@ -18,6 +18,13 @@ class IteratorState:
     stages, such as `prefetch`, still hold elements of the epoch. A run that resumed from such a
     state would shuffle its later epochs differently from an uninterrupted run. So each such
     generator is shared with a helper iterator, which is never read, and is saved through it.
+
+    Creating it adds ops to the default graph and rewires those shuffles. Initialize the iterator
+    with this object's `initializer`.
+
+    Args:
+        feed: The Dataset of a user's `input_fn`, with its iterator.
+        threads: The size of the pipeline's own thread pool, if it has parallel stages.
     """
 
     def __init__(self, feed: DatasetFeed, threads: int) -> None:
@@ -41,10 +48,11 @@ class IteratorState:
             self.has_more = feed.iterator.get_next_as_optional().has_value()
 
     def save(self, session: Session, only_if_whole: bool) -> bytes:
-        """Returns the iterator's serialized state.
+        """Returns the iterator's serialized state, for `restore`.
 
-        If the pipeline's functions are stateful, it raises `tf.errors.OpError` with
-        `only_if_whole`, and otherwise leaves their state out.
+        TensorFlow cannot save the state of stateful ops in the pipeline's functions, such as a
+        random op in a `map`. If there are any, it raises `tf.errors.OpError` when `only_if_whole`
+        is true, and otherwise saves the iterator without their state.
         """
         while True:
             before, own = session.run(self._others), session.run(self._own[only_if_whole])
@@ -57,9 +65,11 @@ class IteratorState:
 
 
 def _may_run_out(op: Any) -> bool:
-    """Returns whether `op` is a reshuffling Dataset that is not directly followed by `repeat`.
+    """Returns whether `op` is a `shuffle` that reshuffles each epoch, with no `repeat` after it.
 
-    TensorFlow drops the seed generator of such a shuffle once its elements run out.
+    Only a `repeat` that reads the shuffle directly counts. Once such a shuffle's elements run out,
+    TensorFlow leaves its seed generator out of the iterator's saved state, so it must be saved
+    separately.
     """
     if op.type != "ShuffleDataset" or not op.get_attr("reshuffle_each_iteration"):
         return False
@@ -67,10 +77,17 @@ def _may_run_out(op: Any) -> bool:
 
 
 def _share_generator(shuffle: Any, start: Any) -> tuple[Tensor, Any]:
-    """Makes a shuffle share its seed generator with a helper iterator, through which it is saved.
+    """Replaces a `ShuffleDataset` op with one whose seed generator a helper iterator shares.
 
-    Returns the helper's handle, and the op that initializes it after `start` has initialized the
-    user's iterator.
+    TensorFlow leaves the generator out of the saved state once the shuffle's elements run out.
+    Saving the helper, which is never read, keeps it.
+
+    Args:
+        shuffle: The op to replace in the default graph.
+        start: The op that initializes the user's iterator.
+
+    Returns:
+        The helper's resource handle, and an op that initializes the helper after `start`.
     """
     source, size, seed, seed2 = shuffle.inputs
     spec = {name: shuffle.get_attr(name) for name in ("output_types", "output_shapes")}

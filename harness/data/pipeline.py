@@ -43,7 +43,14 @@ class Feed:
 
 @dataclass(frozen=True)
 class Decoding:
-    """A model's function that decodes one record, with the settings for running it in tf.data."""
+    """A model's function that decodes one record, with the settings for running it in tf.data.
+
+    Attributes:
+        decode: Maps a record's parsed features, and a seed for stateless random ops, to features.
+        corrupt_limit: Decides whether a record that fails to decode is skipped or is an error.
+        threads: How many records are decoded in parallel.
+        rank: This process's rank, which goes into the seeds so that ranks augment differently.
+    """
 
     decode: Decoder
     corrupt_limit: CorruptRecordLimit
@@ -138,10 +145,11 @@ def _parsed(reader: Reader, schema: Schema) -> Any:
 
 
 def _decoded(reader: Reader, schema: Schema, decoding: Decoding) -> Any:
-    """Returns a dataset of batches whose records are decoded one by one.
+    """Returns a Dataset of the reader's batches, with each record parsed and decoded by itself.
 
-    Records that fail to decode are dropped from their batch. If all fail, the batch holds one
-    example of zeros.
+    `schema` gives the features to parse, and `decoding` the model's function, such as one that
+    decodes and crops an image. A record on which that fails is dropped from its batch, and counts
+    as corrupt. If all fail, the batch holds one example of zeros, and its `examples` is 0.
     """
 
     def generate() -> Iterator[tuple[Any, ...]]:

@@ -44,9 +44,10 @@ class PythonRandom:
         self._is_users = _changed_by.get(module, [True] * len(_GENERATORS))
 
     def start_training_input(self, seed: int) -> None:
-        """Seeds the generators before a call of the training `input_fn`.
+        """Seeds the global `random` and `np.random` with `seed`, for the training `input_fn`.
 
-        One that the user's module changed is reset to its state after that import instead.
+        If importing the user's module seeded or used one of the two, that one is instead reset to
+        its state after the import.
         """
         for (_, set_state, set_seed), state, is_users in zip(
             _GENERATORS, self._after_import, self._is_users, strict=True
@@ -57,16 +58,22 @@ class PythonRandom:
                 set_seed(seed)
 
     def start_evaluation_input(self, seed: int) -> None:
-        """Seeds the generators that the user's module left alone, for the evaluation `input_fn`."""
+        """Seeds the global `random` and `np.random` with `seed`, for the evaluation `input_fn`.
+
+        If importing the user's module seeded or used one of the two, that one is left as it is.
+        """
         for (_, _, set_seed), is_users in zip(_GENERATORS, self._is_users, strict=True):
             if not is_users:
                 set_seed(seed)
 
     @contextlib.contextmanager
     def restored_afterwards(self) -> Iterator[contextlib.ExitStack]:
-        """Undoes our seeding when the block ends, so that the model's own noise differs by rank.
+        """Restores the states of the global `random` and `np.random` when the block ends.
 
-        Calling `pop_all` on the yielded `ExitStack` keeps the seeded states instead.
+        Seed them and call the `input_fn` inside the block. Otherwise the seed, which ranks share,
+        would also give the model the same random numbers on every rank. A generator that the import
+        of the user's module seeded or used is not restored. Calling `pop_all` on the yielded
+        `ExitStack` cancels the restoring.
         """
         with contextlib.ExitStack() as stack:
             for (get_state, set_state, _), is_users in zip(

@@ -15,8 +15,8 @@ _MAX_IN_FLIGHT = 64
 class Reader:
     """An iterable of batches that stores a read error in `failure` instead of raising it.
 
-    The batches that it has read ahead keep this rank training while the ranks agree to save and
-    stop.
+    After an error, it still yields the batches that it has read ahead, and then ends. Those keep
+    this rank training while the ranks agree to save and stop, so the caller must poll `failure`.
 
     Args:
         open_batches: Returns a new generator of batches.
@@ -32,7 +32,10 @@ class Reader:
         self.failure: HarnessError | None = None
 
     def fill(self) -> None:
-        """Reads ahead until the buffer is full, the data ends or reading fails."""
+        """Reads batches into the lookahead buffer until it is full, the data ends or reading fails.
+
+        A `HarnessError` or `OSError` from reading is stored in `failure`, and not raised.
+        """
         if self.failure:
             return
         self._batches = self._batches or self._open_batches()
@@ -45,7 +48,12 @@ class Reader:
             self.failure = explain_os_error(error)
 
     def saved_form(self, position: Sequence[int]) -> Any:
-        """Returns what a checkpoint must store to resume after the batch that had `position`."""
+        """Returns the data position for a checkpoint to store, to resume after a recent batch.
+
+        `position` is that batch's `Position`, as a list of integers. It is returned unchanged,
+        unless the batch has a `Cursor`, as it does when each rank reads its own part of the files.
+        The result is then a list of that one cursor.
+        """
         found = (x.cursor for x in self._handed_out.copy() if list(x.position) == position)
         cursor = next(found, None)
         return position if cursor is None else [cursor]

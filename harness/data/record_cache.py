@@ -40,7 +40,11 @@ def cached(
 
 
 def show(made: Path, path: Path) -> None:
-    """Links the cached file `made` to `path`, the fixed name that other tools expect."""
+    """Makes `path` a hard link to, or a copy of, the cached TFRecord file `made`.
+
+    A cached file has a hash in its name, whereas other tools expect a fixed one, such as
+    train.tf_record. Any other file at `path` is replaced.
+    """
     with lock.in_turn(path.parent, "--output_dir"):
         if not (path.exists() and path.samefile(made)):
             atomic.link(made, path)

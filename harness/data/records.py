@@ -56,7 +56,10 @@ def in_order(
 
 
 def sample(path: str, most: int, on_corrupt: OnCorrupt) -> list[tuple[int, bytes]]:
-    """Returns the offsets and payloads of the intact records among a file's first `most`."""
+    """Returns (offset, payload) for each intact one of the first `most` records in a TFRecord file.
+
+    It looks only at about the first 4 MiB, and passes each damaged record to `on_corrupt`.
+    """
     with contextlib.closing(in_order(path, on_corrupt, _MAX_SAMPLED_BYTES)) as found:
         read = ((offset, payload()) for offset, payload in itertools.islice(found, most))
         return [(offset, payload) for offset, payload in read if payload is not None]
@@ -89,4 +92,7 @@ def count(path: str) -> int:
 
 
 def _ignore(damage: tfrecord.CorruptRecord) -> None:
-    """Skips a damaged record in silence. The job reports it when it reads the file."""
+    """Does nothing. It is the `on_corrupt` callback for counting and sampling records.
+
+    The job reports the damage later, when it reads the file.
+    """

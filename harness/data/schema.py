@@ -68,7 +68,8 @@ class Feature:
     def problem(self, kind: str, values: list[Any]) -> str | None:
         """Returns what is wrong with a record's values of this feature, or None if they are valid.
 
-        `kind` is the type that the record stores. The result completes "the feature 'name' ...".
+        `kind` is the type that the record stores: "int64", "float" or "bytes". The result is a
+        phrase that completes an error message beginning "the feature 'name'".
         """
         if kind != self.kind:
             return f"holds {kind} values, not {self.kind}. Recreate the records with that type"
@@ -120,14 +121,20 @@ class Schema:
     audit: Callable[[Mapping[str, list[Any]], str], str | None] | None = None
 
     def describe(self, payload: bytes) -> str:
-        """Returns a phrase that names a serialized record in a message, by its `title` feature."""
+        """Returns a phrase such as "the record of 'cat.jpg'" to name a serialized Example.
+
+        The name is the value of the feature that `title` names. Without one, it is "the record".
+        """
         kind, values = example.decode(payload).get(self.title or "", ("", []))
         if kind != "bytes" or not values:
             return "the record"
         return f"the record of {values[0][:200].decode(errors='replace')!r}"
 
     def check(self, payload: bytes, path: str, offset: int) -> None:
-        """Checks a serialized record, and raises an `InputError` that names `path` and `offset`."""
+        """Raises `InputError` unless the serialized `tf.train.Example` `payload` fits this schema.
+
+        `path` and `offset` say where the record was read, for the error message.
+        """
         place = f"{path}, record at offset {offset}"
         if problem := self._problem(payload, place):
             raise InputError(f"{place}: {problem}.")

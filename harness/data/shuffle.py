@@ -13,9 +13,11 @@ _FEISTEL_ROUNDS = 8
 
 
 def hash_of(*parts: Any) -> NDArray[np.uint64]:
-    """Returns 64-bit hashes of a sequence of non-negative integers, using SplitMix64's finalizer.
+    """Returns an array of 64-bit hashes of the non-negative integers `parts`, taken together.
 
-    Any of `parts` may be an array. They are broadcast together, giving one hash for each element.
+    It serves as a stateless random number generator, as in `hash_of(seed, epoch)[0]`. Any of
+    `parts` may be an array. They are broadcast together, giving one hash for each element, or an
+    array of one hash if all are scalars. The hash is SplitMix64's finalizer.
     """
     state = np.zeros(1, np.uint64)
     for part in parts:

@@ -12,9 +12,13 @@ from harness.data.streams import Source
 
 
 def open_source(wanted: Input, corrupt_limit: CorruptRecordLimit) -> Source:
-    """Returns the `Source` for a model's input: an `input_fn`, arrays, a pipe or TFRecord files.
+    """Returns the `Source` of a model's data: an `input_fn`, arrays, a pipe or TFRecord files.
 
     Opening files or a pipe checks a sample of the records against the input's schema.
+
+    Args:
+        wanted: The data that the model asks for, and its schema.
+        corrupt_limit: Decides whether a corrupt record in a file is skipped or is an error.
     """
     if isinstance(wanted.data, InputFn):
         return wanted.data

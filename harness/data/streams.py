@@ -63,7 +63,13 @@ class Source(Protocol):
         """A hash that identifies the data, and stays the same if the data is moved."""
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Yields this rank's shuffled batches endlessly, beginning at `position`."""
+        """Yields this rank's shuffled batches endlessly, epoch after epoch.
+
+        Args:
+            position: The shuffling seed, and the place in the data at which to begin.
+            batch_size: The number of records in one rank's batch.
+            share: Which of how many ranks this is. The ranks get different records.
+        """
 
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1

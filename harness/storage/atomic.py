@@ -66,7 +66,11 @@ def scratch_of(path: Path) -> Path:
 
 
 def recover(path: Path) -> None:
-    """Restores the old version of `path` if a writer was killed after moving it aside."""
+    """Moves the old version of `path` back, if a writer was killed in the middle of replacing it.
+
+    A writer may first rename the old version to the hidden .NAME.displaced. Nothing happens if
+    `path` exists or there is no such file.
+    """
     if os.path.lexists(old := _old(path)) and not os.path.lexists(path):
         old.rename(path)
 
@@ -128,7 +132,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def link(source: Path, path: Path) -> None:
-    """Makes `path` a hard link to `source`, or a copy where the file system has no hard links."""
+    """Atomically makes `path` a hard link to `source`, or a copy of it if linking fails."""
     with replacing(path) as scratch:
         try:
             os.link(source, scratch)

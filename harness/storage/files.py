@@ -67,7 +67,10 @@ def read_lines(
 
 
 def read_bytes(path: str | Path, what: str, max_bytes: int) -> bytes:
-    """Returns the content of a file. Raises `InputError` if it is unreadable or too large."""
+    """Returns the content of a file. Raises `InputError` if it is unreadable or over `max_bytes`.
+
+    `what` names the file in error messages, and is usually the flag that gave the path.
+    """
     with reading(what, path), placeholders.open_binary(path) as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
@@ -85,7 +88,8 @@ def _too_large(path: str | Path, what: str, max_bytes: int) -> InputError:
 def reading(what: str, path: str | Path | None = None) -> Iterator[None]:
     """Turns an `OSError` in the block into an `InputError` that names the unreadable file.
 
-    That file is `path`, or by default the one that the `OSError` names.
+    That file is `path`, or by default the one that the `OSError` names. The message begins with
+    `what`, which is usually the flag that gave the path.
     """
     try:
         yield
@@ -99,7 +103,11 @@ def reading(what: str, path: str | Path | None = None) -> Iterator[None]:
 def read_json_object(
     path: str | Path, what: str, max_bytes: int = MAX_JSON_BYTES
 ) -> dict[str, Any]:
-    """Returns the JSON object in a file. Raises `InputError` if the file holds anything else."""
+    """Returns the JSON object in a file, as a dict.
+
+    It raises `InputError` if the file is unreadable, is over `max_bytes`, or holds anything else.
+    The message begins with `what`, which is usually the flag that gave the path.
+    """
     text = "\n".join(read_lines(path, what, max_bytes, max_line=max_bytes + 1))
     return parse_json_object(text, f"{what}: {path}")
 
@@ -151,7 +159,10 @@ def _nests_deeper(value: Any, levels: int) -> bool:
 
 
 def digest(path: str | Path, what: str) -> str:
-    """Returns the SHA-256 hash of a file's content, in hexadecimal."""
+    """Returns the SHA-256 hash of a file's content, in hexadecimal.
+
+    If the file is unreadable, it raises an `InputError` that begins with `what`, such as a flag.
+    """
     total = hashlib.sha256()
     with reading(what, path), placeholders.open_binary(path) as file:
         while chunk := file.read(1 << 20):
@@ -180,7 +191,10 @@ def cache_directory() -> Path:
 
 
 def require_local_directory(path: Path, what: str) -> None:
-    """Checks that `path` is a writable local directory or could become one, without creating it."""
+    """Raises `InputError` unless `path` is a writable local directory, or could be created as one.
+
+    It creates nothing. `what` is the flag that gave the path, for the error message.
+    """
     if path.parts and path.parts[0].endswith(":"):
         raise InputError(f"{what}: {path} {remote.UNKNOWN_SCHEME}")
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
@@ -189,7 +203,10 @@ def require_local_directory(path: Path, what: str) -> None:
 
 
 def make_directory(path: Path, what: str) -> None:
-    """Creates a directory and its parents if needed. Raises `InputError` if that fails."""
+    """Creates a directory and its parents if needed. Raises `InputError` if that fails.
+
+    `what` is the flag that gave the path, for the error message.
+    """
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

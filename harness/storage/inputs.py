@@ -33,7 +33,10 @@ _LAYOUT = 2
 
 
 def local(name: str, what: str) -> str:
-    """Returns a local path for `name`, downloading what is needed if `name` is a URL.
+    """Returns a local path for the input `name`, mirroring it in the cache if it is a URL.
+
+    Configs, texts, arrays, images and checkpoints are downloaded. Other objects, such as record
+    files, get placeholders, which must be opened through the `placeholders` module to stream them.
 
     Args:
         name: A local path, which is returned unchanged, or the s3:// or gs:// URL of an object, a
@@ -68,7 +71,12 @@ def local(name: str, what: str) -> str:
 
 
 def _listed(url: str) -> tuple[str, list[Object]]:
-    """Returns the URL of the directory to mirror, and the objects in it that `url` needs."""
+    """Returns the URL of the directory to mirror locally for an input, and the objects to mirror.
+
+    If `url` is a directory, those are all its objects except older checkpoints. If it is an object,
+    a glob pattern or a checkpoint prefix, they are the matches, and the configs, vocabularies and
+    assets beside them. The list is empty if nothing matches.
+    """
     store, fixed = remote.store_of(url), re.split(r"[*?\[]", url)[0]
     if fixed == url and (below := [x for x in store.under(url) if x.url != url]):
         return url, _newest_checkpoint_only(below)
@@ -134,7 +142,11 @@ def download(pairs: Sequence[tuple[Object, Path]]) -> None:
 
 
 def place_of(root: str, each: Object) -> PurePosixPath:
-    """Returns an object's path relative to the URL `root`, checking that it is a valid path."""
+    """Returns the path of the S3 or GCS object `each`, relative to the directory URL `root`.
+
+    It raises `InputError` if a part of that path is empty, "." or "..", since the object could then
+    not be mirrored safely as a local file.
+    """
     parts = each.url.removeprefix(f"{root}/").split("/")
     if {"", ".", ".."}.intersection(parts):
         raise InputError(

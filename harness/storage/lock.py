@@ -20,12 +20,20 @@ _WAIT_SECONDS = 6.0
 
 
 def exclusive(directory: Path, flag: str) -> contextlib.AbstractContextManager[None]:
-    """Locks an output directory for one job. A second job waits briefly and then gets an error."""
+    """Returns a context manager that locks an output directory for one job.
+
+    A second job waits 6 seconds, and then gets an `InputError`. The directory is created if needed.
+    `flag` is the flag that named it, for error messages.
+    """
     return held(directory / ".lock", flag, _WAIT_SECONDS)
 
 
 def in_turn(directory: Path, flag: str) -> contextlib.AbstractContextManager[None]:
-    """Locks a cache directory, waiting for as long as another process holds the lock."""
+    """Returns a context manager that locks a cache directory, so that processes fill it one by one.
+
+    It waits for as long as another process holds the lock. The directory is created if needed.
+    `flag` is the flag to name in error messages.
+    """
     return held(directory / ".cache-lock", flag)
 
 
@@ -60,7 +68,11 @@ def held(path: Path, flag: str, timeout: float = -1) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Locks `path` against other writers during the block, and removes the lock file afterwards."""
+    """Locks `path` against other writers during the block, with a temporary lock file beside it.
+
+    If another process holds the lock for more than 6 seconds, it raises `InputError`. On a file
+    system without locks, the block runs unlocked.
+    """
     beside = path.with_name(f".{path.name}.lock")
     refusal = (
         f"another job is writing {path}. Wait for that job to finish, or write to another path."
@@ -77,9 +89,11 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(path: Path, timeout: float, refusal: str) -> Iterator[str | None]:
-    """Holds a lock during the block. Yields None, or the reason why locking is not possible.
+    """Holds the lock file `path` during the block, and yields None.
 
-    Some network file systems have no locks. `refusal` is the error message for a timeout.
+    If locking is not possible, as on some network file systems, the block runs unlocked and gets
+    the reason as a string. If another process holds the lock for more than `timeout` seconds, it
+    raises `InputError` with the message `refusal`. A negative `timeout` waits forever.
     """
     import filelock  # Imported here, because it would add 50 ms to every --help.
 

@@ -30,14 +30,23 @@ _SENDING = threading.Lock()
 
 
 def send() -> None:
-    """Uploads everything written so far to the open output directories, and waits until done."""
+    """Uploads the changes in each local directory that stands for an s3:// or gs:// output URL.
+
+    It waits until that is done. It does nothing if there is no such output, or on ranks other than
+    0.
+    """
     with _SENDING:
         for upload in _OPEN:
             upload.send()
 
 
 class UploadDirs(contextlib.ExitStack):
-    """A context manager for all of a program's output URLs, which uploads the rest on exit."""
+    """A context manager that gives a program local paths in place of its s3:// and gs:// outputs.
+
+    Call `local` for each output URL. On exit, even after an error, whatever has not been uploaded
+    yet is uploaded, and the local directories are deleted. `rank` is this process's rank, and only
+    rank 0 uploads.
+    """
 
     def __init__(self, rank: int) -> None:
         super().__init__()
@@ -87,7 +96,11 @@ def _opened(url: str, name: str, flag: str, rank: int) -> Iterator["UploadDir"]:
 
 
 def _keep_unsent(upload: "UploadDir") -> None:
-    """Moves files that an earlier attempt never uploaded to a safe place, with a warning."""
+    """Rescues the files that an earlier run left in `upload`'s local directory and never uploaded.
+
+    That directory is about to be emptied, so they are moved to a new folder under `unsent` in the
+    cache, and a warning says where.
+    """
     if not (places := upload.unsent()):
         return
     files.make_directory(shelf := files.cache_directory() / "unsent", "the cache")
@@ -103,9 +116,10 @@ def _keep_unsent(upload: "UploadDir") -> None:
 
 
 def _finish(upload: "UploadDir") -> None:
-    """Uploads the remaining changes and deletes the local directory.
+    """Uploads an output directory's remaining changes on rank 0, and deletes the local directory.
 
-    If the upload fails, the directory is kept, since it may hold the only copy of some work.
+    If the upload fails, it raises and the directory is kept, since it may hold the only copy of
+    some work. Other ranks only delete their directories.
     """
     with _SENDING:
         if upload in _OPEN:
@@ -136,9 +150,10 @@ class UploadDir:
         self._has_failed = False
 
     def unsent(self) -> list[PurePosixPath]:
-        """Returns the local files that the store lacks, except TensorBoard event files.
+        """Returns the relative paths of the local files that have never been uploaded to the URL.
 
-        If the store lacks a checkpoint's .index file, all of that checkpoint's files are returned.
+        TensorBoard event files are left out. If the store lacks a checkpoint's .index file, all of
+        that checkpoint's files are returned.
         """
         return [
             place
@@ -148,10 +163,10 @@ class UploadDir:
         ]
 
     def fetch(self, with_weights: bool) -> None:
-        """Downloads what a job needs to resume from this directory.
+        """Downloads what a job needs to resume, from the output URL into the local directory.
 
-        With `with_weights`, that includes the newest checkpoints and the logs. Without it, only
-        JSON files and assets are downloaded.
+        With `with_weights`, which rank 0 sets, that includes the newest checkpoints and the logs.
+        Without it, only JSON files and assets are downloaded.
         """
         objects = self._found
         whole = sorted(
@@ -221,10 +236,11 @@ class UploadDir:
         return found
 
     def _outdated(self, present: set[PurePosixPath]) -> set[PurePosixPath]:
-        """Returns the objects to delete from the store.
+        """Returns the relative paths of the objects to delete from the store after an upload.
 
-        They are the files that this job has removed, and the incomplete checkpoints that earlier
-        jobs left at steps that this job has passed.
+        They are the files that this job has removed locally, and the incomplete checkpoints that
+        earlier jobs left at steps that this job has passed. `present` holds the relative paths of
+        the files that are in the local directory now.
         """
         gone = {place for place in self._equal if not (self.directory / place).exists()}
         ended = {_index_of(place) for place in gone if _is_numbered(place)}

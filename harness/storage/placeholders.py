@@ -20,29 +20,35 @@ _OBJECT_OF: dict[str, Object] = {}
 
 
 def register(path: Path, source: Object) -> None:
-    """Records that `path` is a placeholder for the object `source`."""
+    """Records that the local `path` stands for the S3 or GCS object `source`, in this process.
+
+    This module's functions then stream the object when they are given `path`. No file is created.
+    """
     _OBJECT_OF[str(path)] = source
 
 
 def is_remote(path: str | Path) -> bool:
-    """Returns whether `path` is a placeholder for an object in S3 or GCS."""
+    """Returns whether the local `path` was registered to stand for an object in S3 or GCS.
+
+    For a URL itself, it returns False.
+    """
     return str(path) in _OBJECT_OF
 
 
 def is_file(path: str | Path) -> bool:
-    """Returns whether `path` is a local file or a placeholder for an object in S3 or GCS."""
+    """Returns whether `path` is a local file, or a registered stand-in for an S3 or GCS object."""
     return is_remote(path) or os.path.isfile(path)
 
 
 def size_of(path: str | Path) -> int:
-    """Returns the size in bytes of a local file, or of the object behind a placeholder."""
+    """Returns the byte size of a local file, or of the S3 or GCS object that `path` stands for."""
     return _OBJECT_OF[str(path)].size if is_remote(path) else os.path.getsize(path)
 
 
 def open_binary(
     path: str | Path, max_request: int = USUAL_MAX_REQUEST, stop: int | None = None
 ) -> "io.BufferedReader[Any]":
-    """Opens a local file, or the object behind a placeholder, for sequential reading.
+    """Opens a local file, or the S3 or GCS object that `path` stands for, for sequential reading.
 
     Args:
         path: The file or placeholder.
@@ -55,7 +61,10 @@ def open_binary(
 
 
 def open_scattered(path: str | Path) -> "io.BufferedReader[Any]":
-    """Opens a local file, or the object behind a placeholder, for repeated random access."""
+    """Opens a local file, or the S3 or GCS object that `path` stands for, for random access.
+
+    Each part of an object is fetched only once, and is then kept in a temporary file.
+    """
     return (
         io.BufferedReader(SpooledFile(_OBJECT_OF[str(path)]))
         if is_remote(path)

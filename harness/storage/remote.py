@@ -49,14 +49,17 @@ def is_url(name: str) -> bool:
 
 
 def complete(url: str, what: str, needs_key: bool = False) -> str:
-    """Checks that a URL names a bucket, and returns the URL without a trailing slash.
+    """Returns an s3:// or gs:// URL without its trailing slash, after checking that it is complete.
 
-    An unset shell variable easily leaves a part of a URL out.
+    An unset shell variable easily leaves a part of a URL out. Nothing is sent to the store.
 
     Args:
         url: An s3:// or gs:// URL.
         what: The flag that gave the URL, for the error message.
         needs_key: Whether the URL must also name an object within the bucket.
+
+    Raises:
+        InputError: If the URL lacks the bucket, or a required object name.
     """
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.rstrip("/").partition("/")
@@ -114,7 +117,15 @@ def _s3_settings() -> dict[str, Any]:
 
 
 class ObjectStore:
-    """A client for S3 or GCS that retries temporary failures and explains permanent ones."""
+    """A client for S3 or GCS that retries temporary failures, and raises readable errors.
+
+    A permanent failure, such as denied access, raises `InputError` at once. A temporary one raises
+    `HarnessError` when the time for retries is up.
+
+    Args:
+        scheme: "s3" or "gs".
+        system: The fsspec file system that sends the requests.
+    """
 
     def __init__(self, scheme: str, system: Any) -> None:
         self._scheme, self._system = scheme, system
@@ -166,7 +177,10 @@ class ObjectStore:
         self._with_retries(f"delete {url}", remove)
 
     def _listing(self, url: str, depth: int | None) -> dict[str, Any]:
-        """Returns fsspec's details of each entry under `url`, by the entry's name."""
+        """Returns fsspec's details of each entry under `url`, by the entry's name.
+
+        It goes at most `depth` levels down, or all the way if `depth` is None. It does not retry.
+        """
         if depth is None:
             return dict(self._system.find(url, detail=True))
         # With a depth, gcsfs's `find` would still list everything deeper, perhaps a whole bucket.
@@ -180,9 +194,10 @@ class ObjectStore:
         return found
 
     def _with_retries(self, what: str, request: Callable[[], T]) -> T:
-        """Returns the result of `request`, retrying it after temporary failures until time is up.
+        """Returns the result of `request()`, retrying it after temporary failures.
 
-        `what` describes the request in messages, such as "read s3://bucket/name".
+        It raises `InputError` for a permanent failure, and `HarnessError` when the time for retries
+        is up. `what` describes the request in messages, such as "read s3://bucket/name".
         """
         import tenacity  # Only jobs that use a store pay for its import.
 
@@ -224,7 +239,11 @@ class ObjectStore:
         return result
 
     def _is_permanent(self, error: BaseException) -> bool:
-        """Returns whether the request was refused for a reason that retrying cannot change."""
+        """Returns whether a request to the store failed for a reason that retrying cannot change.
+
+        Such reasons are a missing object, denied access and an invalid request. Bad credentials
+        count only if no request has succeeded yet, since they may otherwise be about to be renewed.
+        """
         # s3fs raises a built-in error, whose cause is botocore's error with the S3 error code.
         response = getattr(error.__cause__ or error, "response", None)
         code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None

@@ -62,7 +62,10 @@ class StreamedFile(SeekableFile):
         return len(content)
 
     def read_ahead(self) -> None:
-        """Starts the next request in the background if little fetched data is left to read."""
+        """Starts fetching the object's next bytes in the background, if few are left in memory.
+
+        It is only a hint for speed, and returns at once.
+        """
         end = max((part.stop for part in self._parts), default=self._place)
         if end < self._stop and end - self._place < min(self._delivered, self._max_request // 2):
             stop = min(end + self._request_size(8 * self._delivered), self._stop)

@@ -6,7 +6,7 @@ _URL_OF: dict[str, str] = {}
 
 
 def register(local: Path, url: str) -> None:
-    """Records that the directory `local` mirrors `url`."""
+    """Records that the directory `local` is a copy of `url`, so that messages can show the URL."""
     _URL_OF[str(local)] = url
 
 
@@ -16,7 +16,10 @@ def stands_for_url(place: str) -> bool:
 
 
 def with_urls(text: str) -> str:
-    """Returns `text` with the path of each registered directory replaced by its URL."""
+    """Returns `text` with each local copy of an S3 or GCS directory replaced by the original URL.
+
+    Messages then name the place that the user gave, and not a path in the cache.
+    """
     for local, url in _URL_OF.copy().items():
         text = text.replace(local, url)
     return text

@@ -20,7 +20,11 @@ class Chunk(NamedTuple):
 
 
 def chunks(file: IO[bytes], path: str) -> Iterator[Chunk]:
-    """Yields the records and the damage in each 16 KiB of a GZIP or ZLIB TFRecord file."""
+    """Yields a `Chunk` of records and damage for each 16 KiB of a GZIP or ZLIB TFRecord file.
+
+    `file` is the compressed file, open at its start. `path` only names it in reports of damage,
+    which is yielded and not raised.
+    """
     kind, splitter = compression.detect(file.read(HEADER_BYTES)), _Splitter(path)
     file.seek(0)
     start, cause = -compression.CHUNK_BYTES, None
@@ -38,7 +42,11 @@ def chunks(file: IO[bytes], path: str) -> Iterator[Chunk]:
 
 
 class _Splitter:
-    """Splits decompressed bytes into records as they arrive."""
+    """Splits the decompressed bytes of a TFRecord file into records as they arrive.
+
+    After a damaged header it searches for the next sound one. `path` names the file in reports of
+    damage.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -48,7 +56,11 @@ class _Splitter:
         self.is_lost = False
 
     def add(self, start: int, content: bytes) -> Chunk:
-        """Adds the decompressed bytes of the chunk at `start`, and returns the records they end."""
+        """Appends decompressed bytes, and returns a `Chunk` of the records that they complete.
+
+        `content` was decompressed from the chunk at offset `start` of the compressed file. The
+        bytes of an unfinished record are kept for the next call.
+        """
         chunk, data, at = Chunk(start, [], []), self.pending, 0
         data += content
         while len(data) - at >= HEADER_BYTES:

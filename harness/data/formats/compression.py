@@ -24,7 +24,10 @@ def detect(head: bytes) -> str | None:
 
 
 def chunks(source: IO[bytes]) -> Iterator[bytes]:
-    """Yields each `CHUNK_BYTES` of a file, decompressed. Raises `zlib.error` on damage."""
+    """Reads a GZIP or ZLIB file `CHUNK_BYTES` at a time, and yields what each read decompresses to.
+
+    It raises `zlib.error` if the file is damaged or truncated.
+    """
     stream = zlib.decompressobj(EITHER_HEADER)
     while pending := source.read(CHUNK_BYTES):
         parts = []

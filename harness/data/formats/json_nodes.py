@@ -34,7 +34,11 @@ class Node:
 
     @classmethod
     def read(cls, path: str, flag: str, max_bytes: int) -> "Node":
-        """Returns the top-level object of a JSON file, which `flag` named."""
+        """Reads the JSON file `path`, and returns its top-level object as a `Node`.
+
+        It raises `InputError` if the file is invalid or larger than `max_bytes`. `flag` is the flag
+        that named the file, for error messages.
+        """
         return cls(files.read_json_object(path, flag, max_bytes), f"{flag}: {path}")
 
     def error(self, problem: str) -> InputError:
@@ -42,9 +46,9 @@ class Node:
         return InputError(f"{self.where}: {problem}")
 
     def get(self, key: str, *kinds: type, optional: bool = False) -> Any:
-        """Returns the value of `key`, after checking that its type is one of `kinds`.
+        """Returns the value of `key`. Raises `InputError` unless its type is one of `kinds`.
 
-        A missing or null value is an error, unless `optional` is set, which returns None for it.
+        A missing or null value raises too, unless `optional` is set, which returns None for it.
         """
         value = self.content.get(key)
         if int in kinds and isinstance(value, float) and value.is_integer():

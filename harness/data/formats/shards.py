@@ -23,7 +23,11 @@ class ShardWriter:
         self.count = 0
 
     def write(self, framed: Sequence[bytes]) -> None:
-        """Appends records that `tfrecord.frame` has already framed."""
+        """Appends records to the shards in turn, continuing where the last call stopped.
+
+        Each of `framed` is one record with its TFRecord length and checksums, from
+        `tfrecord.frame`.
+        """
         shards = len(self._paths)
         for first in range(min(shards, len(framed))):
             with self._paths[(self.count + first) % shards].open("ab") as file:
@@ -66,9 +70,10 @@ def shard_paths(output_file: str, num_shards: int | None, inputs: Sequence[str])
 
 
 def refuse_leftovers(paths: Sequence[Path], flag: str) -> None:
-    """Raises `InputError` if shards with the same name as `paths`, but another count, exist.
+    """Raises `InputError` if old shards of another count lie beside the shards to write, `paths`.
 
-    A job that reads the directory would mix those old shards with the new ones.
+    An example is train-00000-of-00004 when train-00000-of-00008 is to be written. A job that reads
+    the directory would mix the two sets. `flag` is the flag that named the output, for the message.
     """
     wanted = set(paths)
     for directory, stem in {(path.parent, _NUMBER.sub("", path.name)) for path in paths}:
@@ -91,7 +96,11 @@ def _count(path: Path) -> str | None:
 
 @contextlib.contextmanager
 def writing(paths: Sequence[Path], flag: str = "--output_file") -> Iterator[ShardWriter]:
-    """Yields a `ShardWriter` whose files replace `paths` only if the block succeeds."""
+    """Yields a `ShardWriter` whose files replace `paths` only if the block succeeds.
+
+    The records go to temporary files until then. Missing directories are created. `flag` is the
+    flag that named the output, for error messages.
+    """
     for directory in {path.parent for path in paths}:
         files.make_directory(directory, flag)
     # While old and new shards are mixed, the last is missing, and readers warn of that.

@@ -149,14 +149,20 @@ class Table:
             yield Row(number, cells)
 
     def _splits(self, line: str) -> Iterator[tuple[str, list[str]]]:
-        """Yields each delimiter that this kind of file may use, with the cells it gives `line`."""
+        """Yields each delimiter that the file's extension allows, with `line` split at it.
+
+        Callers use it to find out which delimiter the header has.
+        """
         csv.field_size_limit(files.MAX_LINE_CHARACTERS)
         text = [line.replace("\0", "")]
         for delimiter in _DELIMITERS[Path(self.path).suffix.lower()]:
             yield delimiter, next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), [])
 
     def _header(self, names: Sequence[str]) -> tuple[str, Row] | None:
-        """Returns the delimiter and the header, which is the first line that has all the names."""
+        """Returns the delimiter and the header row, which is the first line with all of `names`.
+
+        It returns None if none of the file's first 21 lines has those columns.
+        """
         top = itertools.islice(files.read_lines(self.path, self.flag), MAX_LINES_ABOVE_HEADER + 1)
         for number, line in enumerate(top, 1):
             for delimiter, cells in self._splits(line):
@@ -185,9 +191,10 @@ class Table:
                 yield Row(row.line, [row.cells[place] for place in places])
 
     def _repeats_header(self, row: Row, header: Row) -> bool:
-        """Returns whether the row repeats the header, as happens when files are concatenated.
+        """Returns whether a data row repeats the header, as happens when files are concatenated.
 
-        In a table of one column such a row is as likely to be an example, so it is kept.
+        The caller skips such a row. In a table of one column it is as likely to be an example, so
+        the result is False. A row that differs from the header only in case raises `InputError`.
         """
         cells, names = ([x.strip() for x in each.cells if x.strip()] for each in (row, header))
         if len(names) < 2 or list(map(str.casefold, cells)) != list(map(str.casefold, names)):
@@ -202,7 +209,11 @@ class Table:
         return True
 
     def _parse(self, delimiter: str, header: Row) -> Iterator[Row]:
-        """Parses the lines below the header, and yields rows that have all its named columns."""
+        """Yields the cells of each row below `header` in a CSV or TSV file, split at `delimiter`.
+
+        It raises `InputError` for a row with too few or too many cells, and for quotes that are
+        unmatched or ambiguous. Empty rows are skipped, unless `keeps_empty_rows` is set.
+        """
         lines = list(files.read_lines(self.path, self.flag))[header.line :]
         width = max(place for place, cell in enumerate(header.cells) if cell.strip()) + 1
         why = _why_quotes_count(lines, header, width) if delimiter == "\t" else ""
@@ -251,7 +262,16 @@ class Table:
 
 
 def _why_quotes_count(lines: Sequence[str], header: Row, width: int) -> str:
-    """Returns a sentence on why a TSV file cannot be read as one row per line, or "" if it can."""
+    """Returns why a TSV file must be parsed with CSV quoting, or "" if each line is simply a row.
+
+    Quoting is needed if a line has another number of columns than the header, or if a file of one
+    column has a quoted text of several lines. The sentence is appended to error messages.
+
+    Args:
+        lines: The lines below the header.
+        header: The header row.
+        width: The number of columns up to the header's last named one.
+    """
     for number, line in enumerate(lines, header.line + 1):
         if line.strip() and not width <= (count := line.count("\t") + 1) <= len(header.cells):
             return (

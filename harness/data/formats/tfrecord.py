@@ -158,7 +158,7 @@ class RecordFile:
         stop: int | None = None,
         is_aligned: bool = False,
     ) -> Iterator[tuple[int, int]]:
-        """Yields the offset and payload length of each record that begins in [start, stop).
+        """Yields the offset and payload length of each record that begins in bytes [start, stop).
 
         Walking adjacent ranges that cover the file yields every record once, and passes every
         damaged header or truncated record to `on_corrupt`. Payloads are checked only by `read`. Set
@@ -185,7 +185,11 @@ class RecordFile:
             on_corrupt(self._framing_damage(offset))
 
     def read(self, offset: int, length: int, on_corrupt: OnCorrupt) -> bytes | None:
-        """Returns the payload of a record from `walk`, or calls `on_corrupt` and returns None."""
+        """Returns the payload of the record whose `offset` and `length` came from `walk`.
+
+        If its checksum does not match, it calls `on_corrupt` with a `CorruptRecord` and returns
+        None.
+        """
         payload = self._payload(offset, length)
         if payload is None:
             on_corrupt(CorruptRecord(self.path, offset, BAD_CHECKSUM))

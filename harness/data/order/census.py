@@ -49,9 +49,11 @@ def record_offsets(corpus: Corpus) -> NDArray[np.int64] | None:
 
 
 def stored_record_bytes(corpus: Corpus) -> list[float]:
-    """Returns an estimate of the stored size of a record in each file, from its first records.
+    """Returns an estimate of the bytes that one record takes on disk, for each file of a corpus.
 
-    With thousands of files the differences even out, so then every file gets the same value.
+    It is measured on a file's first 2 KiB, and is the compressed size if the file is compressed. It
+    serves to give each rank a similar mix of files. With over 2048 files the differences even out,
+    so nothing is read and every file gets 1.0.
     """
     if len(corpus.paths) > _MAX_VISITED_FILES:
         return [1.0] * len(corpus.paths)

@@ -1,4 +1,4 @@
-"""Chooses how the sharded order cuts a corpus into blocks in each epoch.
+"""Chooses how TFRecord files are cut into blocks in each epoch, when each rank reads its own part.
 
 A block is a byte range that one rank reads sequentially. A window is the set of blocks that a rank
 reads at the same time. Saved data positions depend on every size here, so none may ever change.
@@ -35,9 +35,10 @@ _GROUP_BYTES = 32 << 20
 
 
 class Layout(NamedTuple):
-    """The settings that decide how the corpus is cut into blocks, from `first_epoch` on.
+    """The settings that decide how TFRecord files are cut into byte ranges for `ranks` ranks.
 
-    Checkpoints save them, so that an epoch can be finished after the number of ranks has changed.
+    They apply from the epoch `first_epoch` on. Checkpoints save them, so that an epoch can be
+    finished after the number of ranks has changed.
     """
 
     first_epoch: int
@@ -49,16 +50,26 @@ class Layout(NamedTuple):
 
     @classmethod
     def chosen_for(cls, corpus: Corpus, first_epoch: int, ranks: int) -> "Layout":
-        """Returns the layout for reading `corpus` on `ranks` ranks, from `first_epoch` on."""
+        """Returns the settings for splitting `corpus` among `ranks` ranks, from `first_epoch` on.
+
+        `is_remote` is set if the files are in an object store, unless they are small or will be
+        decompressed to a local copy.
+        """
         is_remote = corpus.edges[-1] > SMALL_CORPUS_BYTES and not inflated.is_worthwhile(corpus)
         return cls(first_epoch, ranks, is_remote and placeholders.is_remote(corpus.paths[0]))
 
 
 class Blocks:
-    """The division of a corpus into shuffled blocks, for all the epochs that use one `Layout`.
+    """Cuts TFRecord files into blocks (byte ranges), and shuffles those among the ranks each epoch.
 
-    `line(epoch)` returns the blocks of an epoch, and `per_window` is how many a rank reads at a
-    time.
+    `line(epoch)` returns an epoch's blocks and each rank's share of them. `per_window` is how many
+    blocks a rank reads at a time. A corpus of few compressed files is first decompressed into
+    TMPDIR.
+
+    Args:
+        corpus: The files.
+        seed: The seed of the shuffling.
+        layout: The number of ranks, and the other settings that decide where the cuts fall.
     """
 
     def __init__(self, corpus: Corpus, seed: int, layout: Layout) -> None:
@@ -91,18 +102,21 @@ class Blocks:
         self.line = functools.lru_cache(2)(self._line)
 
     def shift(self, epoch: int, place: int) -> int:
-        """Returns what to add to `place`, an offset on an epoch's line, to get its corpus offset.
+        """Returns what to add to `place` to get the same byte's offset in the concatenated files.
 
-        The number is the same for all offsets in one block.
+        `place` is an offset on the line of `epoch`, which is that epoch's shuffled blocks (byte
+        ranges of the files) laid end to end. The result is the same for all offsets in one block.
         """
         line = self.line(epoch)
         number = bisect.bisect_right(line.edges, place) - 1
         return line.starts[number] - line.edges[number]
 
     def record_bytes(self, epoch: int, spans: Sequence[tuple[int, int]]) -> list[float]:
-        """Returns the mean record size in each (start, stop) range of the epoch's line.
+        """Returns the mean size of a record in each of `spans`, in bytes.
 
-        If the records were not counted, it is the estimate for the whole corpus.
+        A span is a (start, stop) range within one block, as offsets into the shuffled blocks of
+        `epoch` laid end to end. If the records were not counted, each gets the estimate for the
+        whole corpus.
         """
         if self._offsets is None:
             return [self.corpus.record_bytes] * len(spans)
@@ -120,10 +134,11 @@ class Blocks:
         return lines.kinds_of_files(record_bytes, self.corpus.sizes, self._layout.ranks)
 
     def _block_count(self) -> BlockCount:
-        """Returns how many blocks each rank gets in an epoch.
+        """Returns how many blocks (byte ranges) of uncompressed files each rank gets in an epoch.
 
-        That is two windows of them, or more for a large corpus, or fewer if the blocks would be
-        tiny.
+        The result is a number of windows and the blocks in each, where a window is the blocks that
+        a rank reads at the same time. There are two windows, or more for a large corpus, or fewer
+        if the blocks would be tiny.
         """
         size, ranks = self.corpus.edges[-1], self._layout.ranks
         known = self._offsets
@@ -140,11 +155,19 @@ class Blocks:
 
 
 class Epochs:
-    """Creates and caches the `Blocks` of each layout that a run's epochs use."""
+    """Looks up how a corpus is cut into shuffled byte ranges (`Blocks`) in each epoch of a run.
+
+    The cuts depend on a `Layout`, which changes when the run resumes on another number of ranks.
+    The `Blocks` of each layout are created once, with the shuffling seed `seed`, and cached.
+    """
 
     def __init__(self, corpus: Corpus, seed: int) -> None:
         self._blocks = functools.cache(functools.partial(Blocks, corpus, seed))
 
     def blocks(self, epoch: int, layouts: Sequence[Layout]) -> Blocks:
-        """Returns the `Blocks` of an epoch, for the one of `layouts` that applies to it."""
+        """Returns the `Blocks` that cut the corpus into shuffled byte ranges in `epoch`.
+
+        `layouts` are the settings that the run has used for that, oldest first. The last whose
+        `first_epoch` is at most `epoch` applies.
+        """
         return self._blocks(next(x for x in reversed(layouts) if x.first_epoch <= epoch))

@@ -31,7 +31,10 @@ _Span = tuple[int, int]
 
 
 class Line(NamedTuple):
-    """The blocks of one epoch laid end to end in shuffled order, and each rank's range of them."""
+    """One epoch's data order: byte ranges of the files (blocks), shuffled and laid end to end.
+
+    Each rank reads one contiguous range of this line, and saved data positions are offsets on it.
+    """
 
     # Where each block begins in the corpus.
     starts: list[int]
@@ -42,7 +45,11 @@ class Line(NamedTuple):
 
 
 class BlockCount(NamedTuple):
-    """How many blocks a rank reads in an epoch: `windows` sets of `per_window` blocks each."""
+    """How many blocks (byte ranges of the data) a rank reads in an epoch.
+
+    It reads `per_window` blocks at the same time, to mix their records, and `windows` such sets one
+    after another.
+    """
 
     windows: int
     per_window: int
@@ -51,7 +58,7 @@ class BlockCount(NamedTuple):
 def of_plain_files(
     size: int, offsets: NDArray[np.int64] | None, count: BlockCount, ranks: int, key: int, turn: int
 ) -> Line:
-    """Returns one epoch's shuffled blocks for uncompressed files, which can be cut at any byte.
+    """Cuts uncompressed files into blocks (byte ranges), and returns each rank's for one epoch.
 
     The corpus is cut into short stretches, and each rank gets an equal part of every stretch, so a
     region of small records is spread over all ranks.
@@ -85,10 +92,16 @@ def of_plain_files(
 
 
 def _spread_over_windows(count: BlockCount, key: int, lead: int) -> NDArray[np.int64]:
-    """Returns an order of the stretches that gives each window one from every part of the corpus.
+    """Returns the indices of the corpus's stretches, in the order in which one rank visits them.
 
-    Records that are sorted by class are then mixed as evenly as a window's size allows. Ranks
-    differ in `lead`, so that they read different stretches at the same time.
+    The corpus is cut into `count.windows * count.per_window` consecutive stretches, and the rank
+    reads `per_window` of them at a time, as one window. Each window gets stretches from all over
+    the corpus, so that records that are sorted by class are well mixed.
+
+    Args:
+        count: The number of windows, and of stretches in each.
+        key: The epoch's random seed.
+        lead: Rotates the order of the windows, so that ranks read different stretches at one time.
     """
     parts = np.argsort(np.arange(count.per_window) * _GOLDEN_SECTION % 1, kind="stable")
     windows = np.argsort(shuffle.hash_of(key, 2, np.arange(count.windows)), kind="stable")
@@ -99,7 +112,10 @@ def _spread_over_windows(count: BlockCount, key: int, lead: int) -> NDArray[np.i
 def kinds_of_files(
     record_bytes: Sequence[float], sizes: Sequence[int], ranks: int
 ) -> list[list[int]]:
-    """Groups the indices of files that are similar in both record size and file size.
+    """Returns groups of the indices of files that are similar in both record size and file size.
+
+    Compressed files are assigned to ranks without counting their records. Equal bytes from each
+    group give the ranks about equal numbers of records.
 
     Args:
         record_bytes: The mean size of a record in each file.
@@ -119,7 +135,11 @@ def kinds_of_files(
 
 
 def _split_at_gaps(files: Iterable[int], measure: Sequence[float]) -> list[list[int]]:
-    """Sorts file indices by `measure`, and starts a new group wherever it more than doubles."""
+    """Sorts the file indices `files` by size, and returns them in groups of similar size.
+
+    `measure[i]` is the size of file i, or of its records. A new group starts wherever a size is
+    more than twice the one before.
+    """
     groups: list[list[int]] = []
     for number in sorted(files, key=measure.__getitem__):
         if not groups or measure[number] > _GAP_BETWEEN_KINDS * measure[groups[-1][-1]]:
@@ -131,7 +151,7 @@ def _split_at_gaps(files: Iterable[int], measure: Sequence[float]) -> list[list[
 def of_compressed_files(
     edges: Sequence[int], kinds: Sequence[Sequence[int]], ranks: int, key: int
 ) -> Line:
-    """Returns one epoch's shuffled blocks for compressed files, where a block is a whole file.
+    """Assigns compressed files to the ranks for one epoch, and returns them shuffled, as a `Line`.
 
     Each rank gets the same number of bytes of each kind of file. Where whole files do not divide
     evenly, a rank gets a part of a file, and has to decompress and discard what comes before it.
@@ -153,9 +173,15 @@ def of_compressed_files(
 
 
 def _assign_files(files: list[_Span], ranks: int, key: int) -> list[list[_Span]]:
-    """Returns the byte ranges that each rank gets of `files`, which are sorted by size.
+    """Returns a list of (start, stop) byte ranges for each rank, with about equal total sizes.
 
-    The files are assigned in rounds, so that files of similar size go to different ranks.
+    Whole files are assigned in rounds, so that files of similar size go to different ranks. Files
+    are cut only if they are left over, or if the totals would be uneven.
+
+    Args:
+        files: The (start, stop) of each file in the concatenated corpus, sorted by size.
+        ranks: The number of ranks.
+        key: The epoch's random seed.
     """
     rounds = len(files) // ranks
     turns = _below(ranks, key, files[0][0], np.arange(rounds)).tolist()
@@ -171,7 +197,10 @@ def _assign_files(files: list[_Span], ranks: int, key: int) -> list[list[_Span]]
 
 
 def _equal_parts(files: list[_Span], count: int) -> list[list[_Span]]:
-    """Cuts the files, laid end to end, into parts of equal size."""
+    """Divides `files`, a list of (start, stop) byte ranges, into `count` parts of equal total size.
+
+    Each part is a list of (start, stop) ranges. A file is cut where a part ends inside it.
+    """
     ends = list(itertools.accumulate((stop - start for start, stop in files), initial=0))
     parts = []
     for low, high in itertools.pairwise(ends[-1] * number // count for number in range(count + 1)):
@@ -184,7 +213,9 @@ def _equal_parts(files: list[_Span], count: int) -> list[list[_Span]]:
 def of_version_2(
     file_edges: Sequence[int], block_bytes: int | None, ranks: int, key: int, turn: int
 ) -> Line:
-    """Returns one epoch's shuffled blocks in the order that checkpoints of format version 2 use.
+    """Returns each rank's shuffled byte ranges for one epoch, as earlier releases chose them.
+
+    It is used only to finish the epochs that a checkpoint of format version 2 had begun.
 
     Args:
         file_edges: The offset of each file in the corpus, followed by the total size.
@@ -210,7 +241,11 @@ def of_version_2(
 
 
 def _joined(shares: Sequence[NDArray[np.int64]]) -> Line:
-    """Lays the ranks' blocks end to end. Each share has a (start, stop) row for each block."""
+    """Returns the `Line` that lays all the ranks' blocks end to end, rank after rank.
+
+    `shares` has an array for each rank, with a (start, stop) row for each of its blocks, which are
+    byte ranges of the concatenated files. Empty blocks are dropped.
+    """
     blocks = np.concatenate(shares)
     starts, stops = blocks[blocks[:, 0] < blocks[:, 1]].T
     bounds = itertools.accumulate((int(np.diff(share).sum()) for share in shares), initial=0)

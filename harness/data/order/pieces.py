@@ -1,4 +1,4 @@
-"""Tracks which bytes of each epoch a rank has yet to read, in the sharded order.
+"""Tracks which bytes of each epoch a rank has yet to read, when each rank reads its own part.
 
 All offsets here are on the epoch's line, which is its shuffled blocks laid end to end (see
 `lines`). A record belongs to the piece in which it begins.
@@ -19,7 +19,11 @@ _MAX_COMMON_BYTES = 256 << 20
 
 
 class Piece(NamedTuple):
-    """A byte range of an epoch's shuffled data, of which `place` to `stop` is still unread."""
+    """A byte range, `start` to `stop`, that a rank reads in `epoch`. It is unread from `place` on.
+
+    The offsets are not those of a file. They count along the epoch's shuffled blocks of the
+    TFRecord files, laid end to end.
+    """
 
     epoch: int
     start: int
@@ -37,7 +41,11 @@ class Piece(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """One rank's data position in the sharded order, which checkpoints save."""
+    """One rank's position in the training data, when each rank reads its own part of the files.
+
+    It lists the byte ranges that the rank has yet to read in the epochs it has begun. A checkpoint
+    saves one for each rank, to resume from exactly there.
+    """
 
     rank: int
     ranks: int
@@ -55,7 +63,10 @@ class Cursor(NamedTuple):
 
     @classmethod
     def from_json(cls, content: Sequence[Any]) -> "Cursor":
-        """Rebuilds a cursor from the list that a checkpoint stores, in format version 2 or 3."""
+        """Rebuilds a rank's data position from the JSON list of fields that a checkpoint stores.
+
+        It accepts format versions 2 and 3.
+        """
         saved = cls(*content)
         window, queue = (tuple(Piece(*x) for x in side) for side in (saved.window, saved.queue))
         if isinstance(stated := content[3], int):  # Format version 2 has a block size there.
@@ -64,15 +75,29 @@ class Cursor(NamedTuple):
 
 
 def share_of(epochs: Epochs, cursor: Cursor, epoch: int) -> tuple[Piece, ...]:
-    """Returns the rank's whole share of an epoch as one piece, or none if the share is empty."""
+    """Returns all the bytes that one rank must read in `epoch`, as a tuple of one unread `Piece`.
+
+    The tuple is empty if the rank gets no data in that epoch.
+
+    Args:
+        epochs: Says how each epoch's data is shuffled and divided among the ranks.
+        cursor: The rank's data position, which gives its number and the settings of the division.
+        epoch: The epoch's number.
+    """
     start, stop = epochs.blocks(epoch, cursor.layouts).line(epoch).shares[cursor.rank]
     return (Piece(epoch, start, stop, start),) if start < stop else ()
 
 
 def next_window(blocks: Blocks, queue: Sequence[Piece]) -> tuple[list[Piece], tuple[Piece, ...]]:
-    """Returns the next pieces for a rank to read at the same time, and the rest of the queue.
+    """Takes from `queue` the next byte ranges (pieces) for a rank to read at the same time.
 
-    Each of them lies within one block, and all belong to the queue's first epoch.
+    Args:
+        blocks: How the data is cut into blocks in the epoch of the first piece in `queue`.
+        queue: The pieces that the rank has yet to read, in order. It must not be empty.
+
+    Returns:
+        Up to `blocks.per_window` pieces of that epoch, cut so that each lies within one block, and
+        the rest of the queue.
     """
     epoch, waiting = queue[0].epoch, list(reversed(queue))
     edges = blocks.line(epoch).edges
@@ -94,11 +119,17 @@ def next_window(blocks: Blocks, queue: Sequence[Piece]) -> tuple[list[Piece], tu
 
 
 def resumed(saved: Sequence[Cursor], corpus: Corpus, epochs: Epochs, share: Share) -> Cursor:
-    """Returns the cursor from which this rank resumes, given the saved cursors of all ranks.
+    """Returns the data position from which this rank resumes, given the saved ones of all ranks.
 
-    If the number of ranks has changed, the unread data is divided among the new ranks. The same is
-    done for a checkpoint of format version 2, whose ranks may have very unequal numbers of records
-    left.
+    Normally that is the rank's own saved position. If the number of ranks has changed, the unread
+    data is divided among the new ranks. The same is done for a checkpoint of format version 2,
+    whose ranks may have very unequal numbers of records left.
+
+    Args:
+        saved: The position of each rank of the run that wrote the checkpoint.
+        corpus: The TFRecord files.
+        epochs: Says how each epoch's data is shuffled and divided among the ranks.
+        share: This rank's number, and how many ranks there are now.
     """
     layouts, next_epoch = saved[0].layouts, max(cursor.next_epoch for cursor in saved)
     if len(saved) == share.among and not layouts[-1].old_block_bytes:
@@ -121,9 +152,11 @@ def resumed(saved: Sequence[Cursor], corpus: Corpus, epochs: Epochs, share: Shar
 
 
 def _dealt(pieces: Sequence[Piece], share: Share) -> Iterator[Piece]:
-    """Yields this rank's equal part of the pieces' unread bytes.
+    """Yields this rank's equal part of an epoch's unread bytes, when resuming on other ranks.
 
-    A shuffled group of compressed records that is partly read is never split.
+    `pieces` are the byte ranges that all the former ranks left unread, and `share` says which of
+    how many ranks this is. Compressed records that were shuffled as one group, and are partly read,
+    stay with one rank.
     """
     total, passed = sum(piece.stop - piece.place for piece in pieces), 0
     for piece in pieces:

@@ -40,9 +40,10 @@ class ShardedOrder:
         self.corpus, self._saved, self.fingerprint = corpus, saved, corpus.fingerprint
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Yields this rank's shuffled batches endlessly, each with the cursor after it.
+        """Yields this rank's shuffled batches endlessly, each with the `Cursor` to resume after it.
 
-        `position` gives the seed and the first epoch, unless there are saved cursors.
+        `position` gives the seed and the first epoch, unless this order was created with saved
+        cursors. `share` says which of how many ranks this is.
         """
         epochs = Epochs(self.corpus, self._saved[0].seed if self._saved else position.seed)
         if self._saved:
@@ -61,7 +62,15 @@ class ShardedOrder:
 
 
 class _Stream:
-    """One rank's endless stream of records, and its current `Cursor`."""
+    """One rank's endless stream of shuffled training records, read from its own part of the files.
+
+    `take` returns the next records, and `cursor` the position after them, for a checkpoint.
+
+    Args:
+        corpus: The TFRecord files.
+        epochs: Says how each epoch's data is shuffled and divided among the ranks.
+        cursor: The position to begin at.
+    """
 
     def __init__(self, corpus: Corpus, epochs: Epochs, cursor: Cursor) -> None:
         self._corpus, self._epochs, self._cursor = corpus, epochs, cursor
@@ -102,9 +111,11 @@ class _Stream:
         return bool(following) and following[0].epoch < self._cursor.common_until
 
     def _take_round(self) -> list[Record]:
-        """Reads one record for each rank from the pieces that all ranks have in common.
+        """Reads and returns the next record for every rank, of which the caller keeps this rank's.
 
-        Every rank reads the same records, so all have the same pieces left afterwards.
+        It is used after resuming on another number of ranks, when all ranks read the same remainder
+        of the interrupted epoch and take its records in turn. Every rank reads the same records, so
+        all stay in step. The list is shorter if that remainder runs out.
         """
         records: list[Record] = []
         while len(records) < self._cursor.ranks and self._has_common_pieces():
@@ -167,7 +178,15 @@ class _Stream:
 
 
 class _PieceReader:
-    """Reads the records of one byte range in order. `piece` is the part that is still unread."""
+    """Reads the TFRecords that begin in one byte range of an epoch's data, one per `next` call.
+
+    Uncompressed records come in file order, and compressed ones are shuffled in groups.
+
+    Args:
+        piece: The byte range. The attribute `piece` always holds the part that is still unread.
+        blocks: Maps the range's offsets to the files.
+        seed: The seed of the shuffling.
+    """
 
     def __init__(self, piece: Piece, blocks: Blocks, seed: int) -> None:
         self.piece, self._blocks, self._corpus, self._seed = piece, blocks, blocks.corpus, seed
@@ -212,9 +231,15 @@ class _PieceReader:
     def _read_plain(
         self, opened: IO[bytes], path: str, piece: Piece, base: int, part: range
     ) -> Iterator[_RecordAndRest]:
-        """Yields each record that begins in `part` of a plain file, and the piece left after it.
+        """Yields each record that begins in `part` of an uncompressed file, with the unread rest.
 
-        `base` is the offset of the file's first byte on the epoch's line.
+        Args:
+            opened: The open file.
+            path: The file's path.
+            piece: The range of the epoch's data that is being read. Each record comes with a copy
+                that is advanced past that record.
+            base: What to add to an offset in the file to get an offset as `piece` counts them.
+            part: The range of the file's bytes that lies in `piece`.
         """
         report, broken = self._corpus.corrupt_limit, self._corpus.broken_streams.get(path)
         file = RecordFile(path, opened=opened, is_plain=True, broken=broken)
@@ -247,10 +272,17 @@ class _PieceReader:
     def _groups(
         self, opened: IO[bytes], path: str, part: range, first_stop: int | None
     ) -> Iterator[tuple[int, list[tuple[int, bytes]]]]:
-        """Yields the records in `part` of a compressed file, in groups that are shuffled in memory.
+        """Yields the records of a compressed file in groups, each of which the caller shuffles.
 
-        Each group comes with the offset at which it ends. `first_stop` is the saved end of a group
-        that was partly read.
+        Each item is the offset in the compressed file at which the group ends, and a list of its
+        records as (decompressed offset, payload).
+
+        Args:
+            opened: The open file.
+            path: The file's path.
+            part: The range of compressed bytes whose records are wanted.
+            first_stop: When resuming within a group, the saved offset at which it ends, or else
+                None.
         """
         group: list[tuple[int, bytes]] = []
         size = 0
@@ -273,9 +305,16 @@ class _PieceReader:
 
 
 def _due(piece: Piece, seed: int, place: float, step: float) -> float:
-    """Returns how far through its piece a record lies, which decides when the record is read.
+    """Returns the priority of a record: about how far through its byte range it lies, from 0 to 1.
 
-    A random jitter of up to one record, `step` bytes, varies the order in which pieces take turns.
+    A rank reads many ranges at once, and always takes the record with the lowest value, so that all
+    the ranges advance evenly. A pseudo-random jitter of up to one record varies their turns.
+
+    Args:
+        piece: The byte range.
+        seed: The seed of the jitter.
+        place: The record's offset, counted as in `piece`.
+        step: The approximate size of a record in bytes.
     """
     mixed = (int(place * 64) + (piece.epoch << 52) + seed) * 0x9E3779B97F4A7C15 % 2**64
     jitter = ((mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64) / 2**64

@@ -52,7 +52,11 @@ class SharedOrder:
         self.fingerprint = files.short_hash(identity)
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Yields shuffled batches endlessly. Each epoch has every record once, in a new order."""
+        """Yields this rank's shuffled batches endlessly, beginning at the data position `position`.
+
+        Each epoch has every record once, in a new order. `share` says which of how many ranks this
+        is, and the ranks take batches from the one stream in turn.
+        """
         cursor = _Cursor(self, position)
         try:
             while True:
@@ -64,7 +68,11 @@ class SharedOrder:
             cursor.window.close()
 
     def blocks_of(self, seed: int, epoch: int, window: int) -> Iterator[tuple[int, int, int]]:
-        """Yields the file index, start and stop of each block in one window of an epoch."""
+        """Yields (file index, start, stop) for each block (byte range) in an epoch's window.
+
+        `seed` and `epoch` shuffle all the blocks, which are then divided into windows. `window` is
+        the index of one. The caller shuffles the records of a window together.
+        """
         bounds = (self._blocks * edge // self.windows for edge in (window, window + 1))
         key = int(shuffle.hash_of(seed, epoch)[0])
         blocks = np.sort(shuffle.permutation_slice(self._blocks, key, *bounds))
@@ -76,7 +84,12 @@ class SharedOrder:
     def records_in(
         self, file: RecordFile, start: int = 0, stop: int | None = None
     ) -> Iterator[tuple[int, int]]:
-        """Yields the offset and length of each usable record that begins in a byte range."""
+        """Yields the offset and length of each record that begins in bytes [start, stop).
+
+        A compressed `file` cannot be cut, so it yields all its records if `start` is 0, and
+        otherwise none. Corrupt records are skipped up to --max_corrupt_records, beyond which they
+        raise `InputError`.
+        """
         if file.compression:
             if start:
                 return
@@ -102,7 +115,11 @@ class SharedOrder:
         return payload
 
     def _sample(self) -> tuple[int, bool, bytes]:
-        """Returns a sample's mean record size, whether any is compressed, and its first record."""
+        """Reads the first records of up to 8 files, and checks them against the schema.
+
+        Returns the mean size of those records in bytes, whether any of those files is compressed,
+        and the first record, serialized.
+        """
         payloads, compressed = [], False
         for path in self.corpus.sampled_paths:
             with RecordFile(path, _SAMPLED_BYTES) as file:
@@ -123,7 +140,15 @@ class SharedOrder:
 
 
 class _Window:
-    """The offsets of all records in one window of blocks. The records are read only on demand."""
+    """An index of the records in one window, a set of byte ranges that are shuffled together.
+
+    Creating it opens the files and scans the record headers. `shuffle` orders the index, `read`
+    fetches records by their places in it, and `close` closes the files.
+
+    Args:
+        order: Says which byte ranges make up each window.
+        at: The seed, the epoch and the number of the window.
+    """
 
     def __init__(self, order: SharedOrder, at: Position) -> None:
         self._order = order
@@ -160,7 +185,11 @@ class _Window:
 
 
 class _Cursor:
-    """A position in the shared stream of records, with the window that it lies in."""
+    """Reads the shuffled stream of training records that `order` defines, from `position` on.
+
+    `advance` reads or skips records, and updates `position`. `window` holds the open files of the
+    part of the epoch that is being read.
+    """
 
     def __init__(self, order: SharedOrder, position: Position) -> None:
         self._order, self.position = order, position

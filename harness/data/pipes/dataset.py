@@ -105,9 +105,10 @@ def PipeModeDataset(
 
 
 def _grouped(payloads: Iterator[bytes]) -> Iterator[list[bytes]]:
-    """Groups records into lists, because each call from TensorFlow into Python is slow.
+    """Yields the records `payloads` in lists, since each call from TensorFlow into Python is slow.
 
-    The records that come before an error are yielded before it is raised.
+    A list ends once it has 4 MiB or has taken 20 ms to fill. If reading raises a `HarnessError`,
+    the records before it are yielded first.
     """
     group: list[bytes] = []
     size, began = 0, time.monotonic()

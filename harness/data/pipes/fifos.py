@@ -22,7 +22,11 @@ _POLL_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Pipe:
-    """A SageMaker Pipe channel, whose passes (epochs) are the FIFOs CHANNEL_0, CHANNEL_1, etc."""
+    """A SageMaker Pipe channel, whose passes (epochs) are the FIFOs CHANNEL_0, CHANNEL_1, etc.
+
+    The FIFOs are in `pipe_dir`. `state_dir` holds the count of passes that have been read, and
+    `timeout_secs` limits each wait for a FIFO to appear or to send data.
+    """
 
     channel: str
     pipe_dir: Path
@@ -71,7 +75,11 @@ class Pipe:
 
 
 class _Fifo(io.FileIO):
-    """Reads a FIFO with a timeout, where a plain `open` or `read` could wait forever."""
+    """Reads the FIFO `path` with a timeout, where the built-in `open` or `read` could wait forever.
+
+    It raises `HarnessError` if the FIFO does not appear, or sends nothing, within the
+    `timeout_secs` of `pipe`, the SageMaker channel that it belongs to.
+    """
 
     def __init__(self, path: Path, pipe: Pipe) -> None:
         self._path, self._pipe = path, pipe

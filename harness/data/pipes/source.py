@@ -33,19 +33,31 @@ class PipeReader:
 
     @functools.cached_property
     def sample(self) -> list[Record]:
-        """The channel's first records, which the next pass will yield again."""
+        """The first 64 records of the SageMaker Pipe channel, or fewer, for the checks at startup.
+
+        The first use opens the pipe and reads them. They are not lost: `next_pass` begins with
+        them.
+        """
         records = self.next_pass()
         head = list(itertools.islice(records, _SAMPLED_RECORDS))
         self._begun = itertools.chain(head, records)
         return head
 
     def next_pass(self) -> Iterator[Record]:
-        """Returns an iterator over the records of the next pass."""
+        """Returns an iterator over the records of the Pipe channel's next pass (epoch).
+
+        If `sample` has begun a pass, it is that pass, from its first record.
+        """
         begun, self._begun = self._begun, None
         return begun or self._records()
 
     def _damaged(self, offset: int, within: int = 0) -> None:
-        """Reports a corrupt record by channel, not FIFO, so that it counts once in all passes."""
+        """Passes a record with a bad checksum to the `on_corrupt` callback, which may raise.
+
+        The record lies at byte `within + offset` of the pipe, where `within` is the start of the
+        RecordIO record that wraps its file, if any. The report names the channel and not the FIFO,
+        which differs in each pass, so that the record counts only once.
+        """
         name = f"the channel {self._pipe.channel}"
         self._on_damage(tfrecord.CorruptRecord(name, within + offset, tfrecord.BAD_CHECKSUM))
 
@@ -73,7 +85,11 @@ class PipeReader:
 
 
 class PipeSource:
-    """A `Source` that reads a Pipe channel, and shuffles it in windows of consecutive records."""
+    """A `Source` that reads a Pipe channel, and shuffles it in windows of consecutive records.
+
+    `channel` reads the SageMaker pipe, `flag` is the flag that named it, and every record is
+    checked against `schema`.
+    """
 
     def __init__(self, channel: PipeReader, flag: str, schema: Schema) -> None:
         self._channel, self.flag, self.schema = channel, flag, schema
@@ -83,10 +99,10 @@ class PipeSource:
         ).hexdigest()[:16]
 
     def training_batches(self, position: Position, batch_size: int, share: Share) -> Batches:
-        """Yields this rank's shuffled batches endlessly, pass after pass.
+        """Yields this rank's shuffled batches of a SageMaker pipe endlessly, epoch after epoch.
 
         A pipe cannot seek, so resuming reads and discards the records before `position` in its
-        pass.
+        epoch. `share` says which of the pipe's readers this is. They take batches in turn.
         """
         stream = self._shuffled(position)
         while True:
@@ -97,7 +113,12 @@ class PipeSource:
     def evaluation_batches(
         self, batch_size: int, max_batches: int, share: Share, stride: int = 1
     ) -> Batches:
-        """Yields this rank's batches of the next pass, without shuffling."""
+        """Yields this rank's batches of the pipe's next pass over the data, without shuffling.
+
+        The ranks take whole batches in turn, and `share` says which of them this is. `max_batches`
+        limits the batches of all ranks together, unless it is 0. Only every `stride`-th record is
+        used.
+        """
         records = itertools.islice(
             self._channel.next_pass(), 0, batch_size * max_batches * stride or None, stride
         )
