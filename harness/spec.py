@@ -49,8 +49,8 @@ class Predictor:
     """Tells `harness.predict` how to run an export on images or text, and to describe its outputs.
 
     Attributes:
-        answer: Yields the answers, given a function that runs one batch, the flags of
-            `harness.predict`, and its positional arguments.
+        answer: Yields an `Answer` for each input, given a function that runs the exported model on
+            one batch, the flags of `harness.predict`, and that program's positional arguments.
         find: If each example is a file, returns the files that a path or pattern names.
         load: Yields each of those files as a batch of inputs.
         asset_flags: For each of `Serving.assets`, the flag of `harness.predict` that names that
@@ -83,9 +83,10 @@ class Serving:
             detections that are sorted by score.
         scores: The name of the output that holds a score for each class, if there is one.
         preprocessing: What a caller must do to its data, to be recorded in the export's manifest.
-        records: Opens real data without augmentation, given a flag's name, its value, and whether
-            the held-out records are wanted. Returns the `Input`, and a function that turns its
-            features into this graph's inputs.
+        records: Opens real examples, without augmentation, on which to calibrate or check an
+            export. It takes a data flag's name, its value, and whether the held-out records are
+            wanted. It returns the `Input`, and a function that turns that input's features into
+            this graph's inputs.
         predictor: Lets `harness.predict` run the export on images or text.
         assets: The `Job.assets` to copy into an export. Each maps to the file to use, or to None
             for the run's own copy.
@@ -104,7 +105,7 @@ class Serving:
 
 
 class NoInferenceGraph(InputError):
-    """Raised when no inference graph can be built for a model.
+    """Raised when no inference graph can be built for a model, so that it cannot be exported.
 
     The message is a clause that gives the reason, and can follow "because".
     """
@@ -116,7 +117,7 @@ def _no_serving(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Servi
 
 @dataclass(frozen=True)
 class Export:
-    """A SavedModel to write when the job ends, in a numbered subdirectory.
+    """Describes a SavedModel to write when the job ends, in a numbered subdirectory.
 
     Attributes:
         flag: The flag that asked for it, for messages.
@@ -133,11 +134,11 @@ class Export:
 
 @dataclass(frozen=True)
 class Watch:
-    """A directory of another job's checkpoints, to be evaluated as they appear.
+    """Describes a directory of another job's checkpoints, to be evaluated as they appear.
 
     Attributes:
         flag: The flag that names the directory, for messages.
-        place: The directory.
+        place: The directory's path.
         interval_secs: The least time between two evaluations. With None, only the newest checkpoint
             is evaluated, once.
         timeout_secs: How long to wait for a new checkpoint. 0 means without limit.
@@ -151,17 +152,20 @@ class Watch:
 
 @dataclass(frozen=True)
 class GraphTraits:
-    """What the runner must know of a model's graph before it is built.
+    """What a model declares about its graph, so that training can be set up before that is built.
 
     Attributes:
         flops_per_example: The FLOPs of training on one example, which decide whether XLA is worth
             its compile time on a CPU. With 0 it never is.
         wants_rewrites: Whether Grappler is to optimize the graph and insert mixed-precision casts,
             because the model is not tuned by hand.
-        has_own_train_op: Whether the `model_fn` makes its own train op, and builds the model
-            through `params["adopt"]`.
-        original_used_tf32: Whether the original program ran in one of NVIDIA's containers, where
-            TensorFloat-32 was the default.
+        has_own_train_op: Whether the `model_fn` is ordinary Estimator code that makes its own train
+            op, and does not call `TrainOp.minimize`. In training, a function that builds that model
+            must be passed to `params["adopt"]`, which adds gradient accumulation and the
+            all-reduce.
+        original_used_tf32: Whether the program that the model was ported from ran in one of
+            NVIDIA's containers, where TensorFloat-32 was the default. If so, it is the default here
+            too.
     """
 
     flops_per_example: float = 0
@@ -175,8 +179,8 @@ class WarmStart:
     """How a model takes its weights from --init_checkpoint.
 
     Attributes:
-        replaceable: The weights that are initialized anew if the checkpoint has them in another
-            shape.
+        replaceable: The names of the weights that are initialized anew if the checkpoint has them
+            in another shape.
         init_name: Maps a weight's name to its name in the checkpoint, or to None not to load it.
         otherwise: Called on the chief if the run has no checkpoint at all. It may change the
             variables' initializers.
@@ -195,7 +199,8 @@ class Evaluation:
         validation: The input that --eval_every_steps reads, if not `Job.eval`.
         validates_last_step: Whether --eval_every_steps also evaluates the last step. Set it to
             False if that would only repeat the final evaluation.
-        predict: The input that --do_predict runs the model on. It needs a scorer.
+        predict: The input that --do_predict runs the model on. It needs an `Input.scorer`, which
+            receives the predictions.
         watch: Another job's checkpoints, to evaluate in place of this job's own.
         best_name: A second checkpoint prefix, given to the best checkpoint after the final
             evaluation.
@@ -221,8 +226,8 @@ class Job:
         eval: The evaluation data, if any.
         config: A JSON object that describes the architecture, for `Model.serving`. A run cannot be
             resumed with a different one.
-        serving: A JSON object with whatever else `Model.serving` needs. It may change between
-            launches.
+        serving: A JSON object with whatever else `Model.serving` needs. Unlike `config`, it may
+            change when a run is resumed.
         graph: What the runner must know of the graph before it is built.
         warm_start: How weights are taken from --init_checkpoint.
         evaluation: Evaluations and predictions besides the final one on `eval`.
@@ -235,8 +240,9 @@ class Job:
             prefix and a new directory.
         assets: The contents of small files to keep beside the checkpoints, such as a vocabulary, by
             file name.
-        with_checkpoint: Returns the final job, given the checkpoint that the run starts from, or
-            None if there is none.
+        with_checkpoint: Returns the job to run in place of this one, once the run's starting
+            checkpoint is known. Its argument describes that checkpoint, and is None if there is
+            none.
     """
 
     model_fn_builder: Callable[[], ModelFn]
@@ -269,14 +275,16 @@ class Model:
             may change the defaults of shared flags.
         serving: Returns the inference graph, given `Job.config` and `Job.serving` as the manifest
             stored them.
-        recognise: Tells `harness.freeze` whether a checkpoint is of this model. It returns the two
-            arguments for `serving`, or None if it is not. Without a checkpoint, only the model that
-            old exporters froze with random weights returns them.
+        recognise: Tells `harness.freeze` whether a checkpoint is of this model, given the
+            checkpoint and the flags. It returns the two arguments for `serving`, or None for
+            another model's checkpoint. For --random_weights the checkpoint is None. Only the model
+            that the original export scripts froze with random weights then returns the arguments.
         export_flags: Functions that each define a group of the flags that `recognise` reads. Models
             may share a group.
-        convert: Converts Hugging Face weights, or returns None if they are not of this model.
-        publish: The reverse of `convert`. It returns the tensors under their published names, and
-            the contents of the other files.
+        convert: Converts a Hugging Face checkpoint to this model's weights, or returns None if it
+            is of another model.
+        publish: The reverse of `convert`. It returns the tensors under their Hugging Face names,
+            and the contents of the other files.
         use_synthetic_data: Sets the flags with which `plan` trains on generated data, for
             `harness.benchmark`. It may write files in the directory that it is given.
         define_flags: Defines the model's training flags. For a user's model, `harness.train` adds

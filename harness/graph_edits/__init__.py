@@ -1,1 +1,4 @@
-"""Edits of a finished graph. Each is a `Rule`, and `rules.py` lists and applies them."""
+"""Edits that are made to a `tf.Graph` after a model has built it, and before it runs.
+
+Each is a subclass of `Rule`, and `rules.py` lists and applies them.
+"""

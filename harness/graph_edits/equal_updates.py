@@ -20,7 +20,11 @@ _ADDS_ROWS = re.compile("(Resource)?Scatter(Add|Sub)")
 
 
 class EqualUpdates(Rule):
-    """Keeps the ops of the weight update out of XLA, and fixes the order of their sparse sums.
+    """A graph edit that makes the GPUs of all ranks compute bit-identical weight updates.
+
+    Without it, the ranks' weights could drift apart. It keeps the ops that follow the all-reduce
+    and update the weights out of XLA, whose kernels may differ between ranks. It also sums the rows
+    of equal index before each scatter-add or scatter-sub, which would add them in any order.
 
     Args:
         batch: The tensors that the `model_fn` was given. What depends on them before the
@@ -43,7 +47,11 @@ class EqualUpdates(Rule):
 
 
 def _merge_rows_first(op: Any) -> None:
-    """Sums rows of equal index before a scatter op, which on a GPU adds them in any order."""
+    """Edits the inputs of a `ScatterAdd` or `ScatterSub` op, so that each index occurs only once.
+
+    The rows of equal index are summed beforehand. On a GPU the op itself would add them in any
+    order, and so round differently on each rank.
+    """
     _, indices, values = op.inputs
     if indices.op.type == "Unique" or indices.shape.rank != 1 or values.shape.rank == 0:
         return
@@ -53,5 +61,8 @@ def _merge_rows_first(op: Any) -> None:
 
 
 def _reached(starts: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> set[Any]:
-    """Returns these ops, and all that `neighbours` leads to without crossing an all-reduce."""
+    """Returns the ops in `starts`, and all ops reached from them without entering an all-reduce.
+
+    `neighbours` maps an op to the next ops to visit, such as its consumers or its producers.
+    """
     return set(reachable(starts, lambda op: [x for x in neighbours(op) if x.type not in EXCHANGES]))

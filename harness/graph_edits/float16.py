@@ -13,7 +13,11 @@ _OP_TYPES = ("BatchMatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "Einsum
 
 
 class EmulatedFloat16(Rule):
-    """Rounds the inputs and the output of each matmul and convolution to float16, as on a GPU."""
+    """A graph edit that imitates a GPU's float16 mixed precision on a CPU.
+
+    The inputs and the output of each float32 matmul and convolution are cast to float16 and back.
+    The op itself still computes in float32.
+    """
 
     def select(self, graph: Any) -> Iterable[Any]:
         ops = (op for op in graph.get_operations() if op.type.startswith(_OP_TYPES))

@@ -48,13 +48,16 @@ _VARIABLE_READS = frozenset({"ReadVariableOp", "VarHandleOp", "VariableV2"})
 
 
 class GlobalStepOrder(Rule):
-    """Makes each increment of the global step wait for the reads of it that it would race with.
+    """A graph edit that makes each increment of the global step wait for the reads it races with.
+
+    Without these control dependencies, an update may get the learning rate of either its own step
+    or the next. A racing bias correction, `1 - beta ** step`, is changed to use `step + 1`.
 
     Args:
-        spec: The `EstimatorSpec` whose train op and loss will be run. Without one, as for a
-            script's own session, a read counts if some op depends on both it and the increment.
-            The script may still run the increment alone, so that then waits only for ops that need
-            no feed and change nothing.
+        spec: The `EstimatorSpec` whose train op and loss will be run, or None for a script that
+            runs its own session. With None, a read counts if some op depends on both that read and
+            the increment. The script may still run the increment alone, so the increment then waits
+            only for ops that need no feed and change nothing.
     """
 
     def __init__(self, spec: Any = None) -> None:
@@ -78,7 +81,15 @@ class GlobalStepOrder(Rule):
 
 
 def _order(write: Any, run: set[Any], may_wait_for: Callable[[Any], bool]) -> None:
-    """Makes `write` wait for each read of the global step in `run` that is unordered with it."""
+    """Adds control dependencies, so that `write` runs after the reads that it would race with.
+
+    It also changes each bias correction, `1 - beta ** step`, that uses such a read to `step + 1`.
+
+    Args:
+        write: An op that increments or sets the global step.
+        run: The ops that run in the same `session.run`. Other reads of the global step are ignored.
+        may_wait_for: Tells whether an op may become a control input of `write`.
+    """
     writes = _writes(write.graph)
     readers = [op for op in _users(_step(write.graph)) if op in run and op not in writes]
     if not readers:
@@ -93,7 +104,10 @@ def _order(write: Any, run: set[Any], may_wait_for: Callable[[Any], bool]) -> No
 
 
 def _step(graph: Any) -> Any:
-    """Returns the graph's global step variable, or None if it has none or a mirrored one."""
+    """Returns the graph's global step variable, or None if it has none, several or a mirrored one.
+
+    A mirrored variable of `tf.distribute` has no single op that could be edited.
+    """
     steps = graph.get_collection(tf.GraphKeys.GLOBAL_STEP)
     is_plain = len(steps) == 1 and isinstance(getattr(steps[0], "op", None), tf.Operation)
     return steps[0] if is_plain else None
@@ -118,19 +132,31 @@ def _written_inputs(op: Any) -> list[Any]:
 
 
 def _users(step: Any) -> list[Any]:
-    """Returns the ops that read or write the memory of the global step variable."""
+    """Returns the ops that read or write `step`, the global step variable.
+
+    That includes those that reach it through ops which share its buffer, such as `Identity`.
+    """
     aliases = _reached(step.op, _ALIASES)
     users = (op for alias in aliases for op in consumers(alias) if op not in aliases)
     return list(dict.fromkeys(users))
 
 
 def _reached(start: Any, types: frozenset[str]) -> list[Any]:
-    """Returns `start`, and the ops that its value reaches through ops of the given types."""
+    """Returns the op `start`, and the ops that its value reaches through ops of `types` alone."""
     return reachable([start], lambda op: [x for x in consumers(op) if x.type in types])
 
 
 def _outlets(reader: Any, write: Any) -> list[Any]:
-    """Returns the ops that `write` can wait for to be sure that `reader` has run, if any."""
+    """Returns the ops that `write` can take as control inputs, to be sure that `reader` has run.
+
+    That is usually `reader` itself. For a function call it is the call's consumers, and for an op
+    in a TF1 branch or loop it is the `Merge` or `Exit` ops by which its results leave. The list is
+    empty if no op is safe to wait for.
+
+    Args:
+        reader: An op that reads the global step.
+        write: An op that increments the global step.
+    """
     if reader.type in CALLS:
         # Once a function is inlined, a control edge from its call does not wait for its reads.
         outlets = consumers(reader)
@@ -143,7 +169,9 @@ def _outlets(reader: Any, write: Any) -> list[Any]:
 
 
 def _may_be_dead(end: Any, write: Any) -> bool:
-    """Returns whether `end` may lie in an untaken branch when `write` runs.
+    """Returns whether the op `end` may lie in an untaken `tf.cond` branch when the op `write` runs.
+
+    If so, `write`, which increments the global step, must not get `end` as a control input.
 
     An op that waits for one in an untaken branch is silently skipped. TensorFlow does not record
     that the gradient of a branch lies in that branch, so this follows the edges to `Switch` ops.
@@ -156,7 +184,10 @@ def _may_be_dead(end: Any, write: Any) -> bool:
 
 
 def _has_no_side_effects(end: Any) -> bool:
-    """Returns whether the op can run without a feed, and touches no state but to read variables."""
+    """Returns whether running the op `end`, with all that it depends on, is harmless.
+
+    That means that none of those ops needs a feed, or is stateful other than by reading a variable.
+    """
     return not any(
         op.type == "Placeholder"
         or may_write(op)
@@ -166,7 +197,11 @@ def _has_no_side_effects(end: Any) -> bool:
 
 
 def _bias_corrections(reader: Any) -> list[Any]:
-    """Returns the `Pow` op of each `1 - beta ** step` that takes its step from `reader`."""
+    """Returns the `Pow` op of each `1 - beta ** step` that takes its step from `reader`.
+
+    `reader` is an op that reads the global step. Optimizers such as Adam and LAMB divide by that
+    term to correct the bias of their moments.
+    """
     if reader.type not in ("Cast", "ReadVariableOp"):
         return []
     steps = _reached(reader, _ALIASES | {"Cast"})
@@ -182,7 +217,11 @@ def _bias_corrections(reader: Any) -> list[Any]:
 
 
 def _count_from_one(powers: list[Any]) -> None:
-    """Adds 1 to the exponent of each `Pow` op, so that a bias correction is not 0 at step 0."""
+    """Edits the graph to add 1 to the exponent of each `Pow` op in `powers`, and warns if any.
+
+    Each is part of an optimizer's bias correction, `1 - beta ** global_step`. The optimizer divides
+    by that term, which would otherwise be 0 at step 0.
+    """
     if powers:
         log.warning(
             "The optimizer's bias correction raced with the increment of the global step. "

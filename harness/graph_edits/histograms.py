@@ -1,7 +1,8 @@
-"""A faster `tf.summary.histogram` of an embedding's gradient, with the same result.
+"""A graph edit that speeds up `tf.summary.histogram` of an embedding's gradient.
 
-TensorFlow searches its buckets for each value, which can take half a step. Nearly all are in
-rows of zeros, and those are only counted here.
+TensorFlow searches the histogram's buckets for each value of the dense gradient, which can take
+half the time of a training step. Nearly all the values are in rows of zeros, so this edit only
+counts those. The summary stays the same.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,7 +22,11 @@ Fields = dict[str, Tensor]
 
 
 class SparseHistograms(Rule):
-    """Speeds up each `tf.summary.histogram` of an `IndexedSlices`, by only counting its zeros."""
+    """A graph edit that speeds up each `tf.summary.histogram` of an `IndexedSlices`.
+
+    Only the nonzero rows of the dense tensor go through the histogram op. The other rows' zeros are
+    counted and added to the result, so the summary stays the same.
+    """
 
     def select(self, graph: Any) -> Iterable[Any]:
         for op in graph.get_operations():
@@ -47,7 +52,11 @@ class SparseHistograms(Rule):
 
 
 def _with_zeros(summary: Tensor, count: Tensor) -> Tensor:
-    """Returns a serialized histogram summary with `count` more zeros in it."""
+    """Returns the histogram `summary` as it would be had its data held `count` more zeros.
+
+    Both it and the result are string tensors with a serialized `Summary` proto. Unless `count` is
+    0, the histogram must already list the bucket that holds zero.
+    """
 
     def in_histogram(old: Fields) -> Fields:
         place = tf.reduce_sum(tf.cast(old["bucket_limit"] <= 0, tf.int32))
@@ -66,9 +75,15 @@ def _with_zeros(summary: Tensor, count: Tensor) -> Tensor:
 def _edited(
     message: Tensor, kind: str, types: dict[str, Any], change: Callable[[Fields], Fields]
 ) -> Tensor:
-    """Returns a serialized proto of type `kind`, with the fields that `change` returns replaced.
+    """Returns a string tensor with the serialized proto `message`, with some fields replaced.
 
     It uses ops and not Python, since the session may run in another process.
+
+    Args:
+        message: A string tensor that holds one serialized proto.
+        kind: The proto's type in the `tensorflow` package, such as "Summary".
+        types: The dtype of each field to keep, by name. Other fields are dropped.
+        change: Takes the decoded fields by name, and returns those that get new values.
     """
     names, kind = list(types), f"tensorflow.{kind}"
     sizes, values = tf.io.decode_proto(tf.reshape(message, [1]), kind, names, list(types.values()))

@@ -30,7 +30,9 @@ def is_in_use() -> bool:
 
 
 class OneDnnWorkarounds(Rule):
-    """Computes each op that oneDNN runs slowly or wrongly with other ops, where oneDNN is in use.
+    """A graph edit that replaces each op which oneDNN runs slowly or wrongly with equivalent ops.
+
+    It edits nothing unless TensorFlow uses oneDNN's x86 kernels in this process.
 
     Args:
         also_in_control_flow: Whether to select the ops inside TF1's `cond` and `while_loop`. Those
@@ -54,7 +56,11 @@ class OneDnnWorkarounds(Rule):
 
 
 def remove_workarounds(graph_def: Any) -> Any:
-    """Undoes `OneDnnWorkarounds` in a GraphDef that is to be stored, and so may run anywhere."""
+    """Undoes the edits of `OneDnnWorkarounds` in `graph_def`, in place, and returns it.
+
+    The replacement ops are deleted, and their consumers read the original ops again. Call it before
+    storing a graph, which may later run on a machine that needs no workaround.
+    """
     for place, node in reversed(list(enumerate(graph_def.node))):
         if node.name.startswith(_SCOPE):
             del graph_def.node[place]
@@ -64,7 +70,11 @@ def remove_workarounds(graph_def: Any) -> Any:
 
 
 def _is_plain(op: Any) -> bool:
-    """Returns whether a convolution has known shapes, no groups and no explicit padding."""
+    """Returns whether a convolution, or its filter gradient, is simple enough to be replaced.
+
+    The image's rank and channels and the filter's shape must be static, the convolution must not be
+    grouped, and its padding must not be EXPLICIT.
+    """
     image, kernel = op.inputs[0], op.inputs[1] if op.type == "Conv2D" else op.outputs[0]
     if not (image.shape.rank and kernel.shape.is_fully_defined()):
         return False
@@ -85,7 +95,10 @@ def _may_get_one_image(op: Any) -> bool:
 
 
 def _in_three_dimensions(op: Any) -> Tensor:
-    """Computes a `Conv2D` as a `Conv3D` of depth 1."""
+    """Builds a `Conv3D` of depth 1 that equals the `Conv2D` op `op`, and returns its result.
+
+    This avoids the slow kernel that oneDNN uses for a `Conv2D` at batch size 1 without AVX-512.
+    """
     image, kernel = op.inputs
     layout = op.get_attr("data_format").decode()
     depth = layout.index("H")
@@ -105,10 +118,17 @@ def _in_three_dimensions(op: Any) -> Tensor:
 
 
 class _Axis(NamedTuple):
-    """The sizes, stride and dilation along one spatial axis of a convolution's filter gradient."""
+    """Describes one spatial axis of the convolution whose filter gradient is being replaced.
+
+    Attributes:
+        place: The index of the axis among the image's dimensions.
+        size: The image's size along the axis, or None if that is not static.
+        taps: The filter's size along the axis.
+        stride: The convolution's stride along the axis.
+        dilation: The filter's dilation along the axis.
+    """
 
     place: int
-    # The image's size along this axis, if it is known.
     size: int | None
     taps: int
     stride: int
@@ -135,9 +155,10 @@ def _has_bad_filter_gradient(op: Any) -> bool:
 
 
 def _skips_thin_pixels(op: Any) -> bool:
-    """Returns whether the filter is 1x1 and strided, on fewer than 16 channels.
+    """Returns whether `op` is the filter gradient of a strided 1x1 convolution on few channels.
 
-    For its gradient, oneDNN writes out of bounds.
+    With fewer than 16 input channels, oneDNN's kernel for that gradient writes out of bounds, so
+    the op must be replaced.
     """
     axes = _axes(op)
     is_thin = op.outputs[0].shape[-2] < CHANNELS_IN_A_BLOCK
@@ -145,9 +166,10 @@ def _skips_thin_pixels(op: Any) -> bool:
 
 
 def _needs_padding_first(op: Any) -> bool:
-    """Returns whether the op pads the depth axis, or an image smaller than the kernel.
+    """Returns whether the filter gradient `op` has SAME padding that oneDNN has no fast code for.
 
-    For those, oneDNN has no fast code.
+    That is so if it pads the depth axis of a 3-D convolution, or an image that is smaller than the
+    dilated filter. The replacement pads the image with `tf.pad` first, and then uses VALID padding.
     """
     axes = _axes(op)
     pads_depth = len(axes) == 3 and axes[0].taps > 1
@@ -171,7 +193,12 @@ def _is_beyond_onednn(op: Any) -> bool:
 
 
 def _plainer_filter_gradient(op: Any) -> Tensor:
-    """Computes a filter gradient with the striding or padding done first, or without oneDNN."""
+    """Builds and returns the result of the filter gradient `op` in a way that oneDNN handles well.
+
+    It first slices the image by the strides of a 1x1 filter, or pads it, so that the new gradient
+    op need not. Where TensorFlow's own kernel is faster than oneDNN's, the new op is made to use
+    that.
+    """
     image, sizes, upstream = op.inputs
     settings = {name: op.get_attr(name) for name in ("strides", "data_format", "dilations")}
     if _skips_thin_pixels(op):
@@ -194,9 +221,10 @@ def _plainer_filter_gradient(op: Any) -> Tensor:
 
 
 def _has_slow_input_gradient(op: Any) -> bool:
-    """Returns whether the filter is wide and has few channels, as in a text model.
+    """Returns whether oneDNN would run the `Conv2DBackpropInput` op `op` slowly.
 
-    Its input gradient is slow in oneDNN, which vectorizes over channels.
+    That is so if the filter is wide and has few input channels, as in a text model, because oneDNN
+    vectorizes over channels. Only undilated NHWC convolutions with VALID padding count.
     """
     kernel, image = op.inputs[1].shape, op.outputs[0].shape
     if not (kernel.is_fully_defined() and image.rank and image[-1] == kernel[2]):
@@ -208,7 +236,11 @@ def _has_slow_input_gradient(op: Any) -> bool:
 
 
 def _own_input_gradient(op: Any) -> Tensor:
-    """Computes a convolution's input gradient with TensorFlow's own kernel."""
+    """Returns the result of the `Conv2DBackpropInput` op `op`, from a new op that avoids oneDNN.
+
+    The new op has explicit padding of zero, for which TensorFlow uses its own kernel. That is
+    faster for wide filters with few channels. `op` must have VALID padding.
+    """
     sizes, kernel, upstream = op.inputs
     return tf.raw_ops.Conv2DBackpropInput(
         input_sizes=sizes,
@@ -220,9 +252,10 @@ def _own_input_gradient(op: Any) -> Tensor:
 
 
 def _is_in_constant_layer_norm(op: Any) -> bool:
-    """Returns whether an `Rsqrt` belongs to a layer norm whose gamma is a constant.
+    """Returns whether the `Rsqrt` op `op` belongs to a layer norm whose gamma is a constant.
 
-    TensorFlow fuses such a norm into a oneDNN op, and loses its epsilon.
+    TensorFlow fuses such a norm into a oneDNN op and loses its epsilon, which changes the results.
+    So the `Rsqrt` must be replaced with ops that prevent the fusion.
     """
     if not any(term.op.type == "Mean" for term in op.inputs[0].op.inputs):
         return False
@@ -235,7 +268,11 @@ def _reciprocal_of_root(op: Any) -> Tensor:
 
 
 def _beside(op: Any) -> Any:
-    """Returns a scope whose new ops, even constants, run in the same loop frame as `op`."""
+    """Returns a scope whose new ops, even constants, run in the same loop frame as `op`.
+
+    The scope gives them control dependencies. Without those, a constant would lie outside an
+    imported TF1 loop, and could not be an input to the ops inside.
+    """
     return tf.control_dependencies([tf.identity(op.inputs[0]), *op.control_inputs])
 
 

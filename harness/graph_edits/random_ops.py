@@ -20,10 +20,12 @@ _STATELESS = {
 
 
 class SavedRandomOps(Rule):
-    """Replaces stateful random ops with stateless ones that keep their state in variables.
+    """A graph edit that replaces stateful random ops with stateless ones, whose state can be saved.
 
-    The variables are each rank's own, and are in no collection. Apply the rule to the training
-    graph, call `finish`, and then use `start` and `states` to load and read them.
+    The new ops give the same values, but keep their state in variables, so that a resumed run can
+    continue the same random sequence. The variables are each rank's own, and are in no collection.
+    Pass this rule to `rules.apply` with the training graph, and call `finish`. Then use `start` to
+    load the states in a session, and `states` to read them.
     """
 
     def __init__(self) -> None:
@@ -45,10 +47,14 @@ class SavedRandomOps(Rule):
             self.unsaved.add(op.type)
 
     def edit_function(self, graph: Any, is_control_flow: bool) -> None:
-        """Replaces the random ops in the just traced graph of a `tf.cond` branch or a loop body.
+        """Makes the random ops stateless in the newly traced graph of a branch or loop body.
 
-        A `tf.function` stays as it is, because it may be compiled, or be called again in a graph
-        without these variables.
+        The random ops of a `tf.function` stay as they are, because it may be compiled, or be called
+        again in a graph without the state variables. Their types are added to `unsaved`.
+
+        Args:
+            graph: The `FuncGraph` to edit in place.
+            is_control_flow: Whether it is a branch or a loop body outside any `tf.function`.
         """
         for op in filter(is_random, graph.get_operations()):
             if is_control_flow and op.type in _STATELESS:
@@ -61,7 +67,10 @@ class SavedRandomOps(Rule):
         self._keep_iterations_in_order(graph)
 
     def finish(self) -> None:
-        """Adds the ops that load and read the states to the default graph. Call it once."""
+        """Adds to the default graph the ops by which `start` and `states` reach the states.
+
+        Call it once, after all random ops have been replaced and before the graph is finalized.
+        """
         with tf.device("/cpu:0"):
             self._handles = [_handle(n) if x is None else x for n, x in enumerate(self._handles)]
         self._keep_iterations_in_order(tf.get_default_graph())
@@ -73,7 +82,11 @@ class SavedRandomOps(Rule):
         ]
 
     def start(self, session: Session, saved: list[list[int]]) -> None:
-        """Loads the `saved` states, or the initial ones if their number does not match."""
+        """Sets the state variable of each random op in `session`, before the ops run.
+
+        `saved` is an earlier result of `states`. Unless it has exactly one state for each random
+        op, as in a new run, every op starts from its own seeds instead.
+        """
         states = saved if len(saved) == len(self._handles) else self._first_states
         session.run(self._writes, {self._given: states})
 
@@ -82,7 +95,12 @@ class SavedRandomOps(Rule):
         return [state.tolist() for state in session.run(self._reads)]
 
     def _keep_iterations_in_order(self, graph: Any) -> None:
-        """Makes loops run one iteration at a time, so that their random values repeat."""
+        """Sets `parallel_iterations` to 1 on the graph's loops, to make random values repeatable.
+
+        Parallel iterations would advance a random op's state variable in any order. It changes
+        every `While` op and the TF1 loops that hold a replaced random op, unless no op was
+        replaced.
+        """
         for op in graph.get_operations() if self._handles else ():
             is_entry = (
                 op.type.endswith("Enter") and op.get_attr("frame_name").decode() in self._loops

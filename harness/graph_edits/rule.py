@@ -1,4 +1,4 @@
-"""`Rule`, the base class of every edit that is made to a finished graph."""
+"""`Rule`, the base class of every edit that is made to a `tf.Graph` after a model has built it."""
 
 import abc
 from collections.abc import Iterable
@@ -10,6 +10,9 @@ class Rule(abc.ABC):
 
     The edits come after the model is built, so that they reach every op, including the gradients,
     whichever library made it.
+
+    A subclass implements `select` and `edit`, is listed in `rules.ORDER`, and is run by
+    `rules.apply`.
     """
 
     @abc.abstractmethod
@@ -18,4 +21,4 @@ class Rule(abc.ABC):
 
     @abc.abstractmethod
     def edit(self, op: Any) -> None:
-        """Edits the graph at one op that `select` returned."""
+        """Changes the graph in place at `op`, which is one of the ops that `select` returned."""

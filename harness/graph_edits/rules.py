@@ -1,4 +1,4 @@
-"""The ordered list of all edits of a finished graph, and the function that applies them."""
+"""Lists, in order, the edits that are made to a `tf.Graph` once it is built, and applies them."""
 
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -40,11 +40,14 @@ def apply(
 
 
 def selected(graph: Any, rules: Collection[Rule]) -> Iterator[tuple[Rule, Any]]:
-    """Yields each rule with each op of the graph that it would edit, in the order of `ORDER`."""
+    """Yields a (rule, op) pair for each op of `graph` that one of `rules` would edit.
+
+    The rules are taken in the order of `ORDER`. This function itself changes nothing.
+    """
     for rule in sorted(rules, key=lambda rule: ORDER.index(type(rule))):
         yield from ((rule, op) for op in rule.select(graph))
 
 
 def work_around_onednn(graph: Any) -> None:
-    """Replaces the ops that would run a slow or wrong oneDNN kernel, in an inference graph."""
+    """Edits an inference graph in place, to replace ops that oneDNN would run slowly or wrongly."""
     apply(graph, [OneDnnWorkarounds()])

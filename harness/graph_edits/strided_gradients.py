@@ -25,11 +25,16 @@ _GRADIENTS = Patch(
 
 
 def mend(also_in_plain_graphs: bool) -> None:
-    """Makes this process build such gradients the safe way from now on, if it uses oneDNN.
+    """Patches TensorFlow's gradients of `Conv2D` and `Conv3D` to avoid a bug in oneDNN.
+
+    oneDNN gives a wrong filter gradient for a strided 1x1 convolution with fewer than 16 input
+    channels. From now on, this process builds such a gradient as that of an unstrided convolution
+    on a slice of the image. Nothing is patched if oneDNN is not in use.
 
     Args:
-        also_in_plain_graphs: Whether to do so also outside functions, branches and loops. Pass
-            False if `OneDnnWorkarounds` will edit every graph. Only the first call's value counts.
+        also_in_plain_graphs: Whether the patch also covers graph ops outside functions, branches
+            and loops. Pass False if `OneDnnWorkarounds`, which can replace those ops later, will
+            edit every graph. Only the first call's value counts.
     """
 
     def gradients(original: Callable[..., Any], op: Any, upstream: Tensor) -> Any:
@@ -61,7 +66,11 @@ def _can_be_replaced(op: Any) -> bool:
 
 
 class _Unstrided:
-    """Stands in for a convolution op, as one with stride 1 on the pixels that its stride picks."""
+    """Presents a strided 1x1 convolution op as an equal one with stride 1, on a slice of its image.
+
+    It is passed to TensorFlow's gradient function in place of the real op, because oneDNN computes
+    the strided filter gradient wrongly for few input channels.
+    """
 
     def __init__(self, op: Any) -> None:
         self._op, (image, kernel) = op, op.inputs

@@ -18,11 +18,14 @@ def overlap_exchange(
 ) -> None:
     """Orders the backward pass, so that all-reduces start while it still runs. No value changes.
 
+    It edits the ops in place, and does nothing if the backward pass has TF1 control flow.
+
     Args:
         backward: The ops that `tf.gradients` made, in their order.
         gradients: What `tf.gradients` returned.
         variables: The variable of each gradient.
-        on_gpu: If set, each bucket becomes an XLA scope. Otherwise it gets control dependencies.
+        on_gpu: If true, each consecutive group of backward ops gets an XLA scope of its own.
+            Otherwise each group gets control dependencies on the gradients of the group before.
     """
     if any(op.type in _BRANCHING for op in backward):
         return
@@ -54,7 +57,11 @@ def overlap_exchange(
 
 
 def _cut(ops: Sequence[Any], sizes: Mapping[Any, int], count: int) -> list[list[Any]]:
-    """Splits `ops` into about `count` consecutive lists, with gradients of equal total size."""
+    """Splits the backward pass `ops` into about `count` consecutive lists, the all-reduce buckets.
+
+    `sizes` maps an op to the number of gradient elements that it outputs. Each list gets about the
+    same total.
+    """
     share, found = max(1, sum(sizes.values()) / count), 0
     buckets: list[list[Any]] = [[]]
     for op in ops:

@@ -14,13 +14,19 @@ Callback = Callable[[list[tuple[Any, Any]]], Any]
 
 @dataclass(frozen=True)
 class Callbacks:
-    """The gradient callbacks of a run: those before the all-reduce, and those after it."""
+    """A user's functions that change the gradients: `pre` before the all-reduce, `post` after it.
+
+    Each takes a list of (gradient, variable) pairs as the graph is built, and returns such a list.
+    """
 
     pre: tuple[Callback, ...] = ()
     post: tuple[Callback, ...] = ()
 
     def after_those_of(self, flags: Flags) -> "Callbacks":
-        """Returns these callbacks, preceded by those that the command line names."""
+        """Returns a copy of these callbacks, with those that the command line names put first.
+
+        It imports the functions that --pre_allreduce_callbacks and --post_allreduce_callbacks name.
+        """
         return Callbacks(
             _imported(flags, "pre_allreduce_callbacks") + self.pre,
             _imported(flags, "post_allreduce_callbacks") + self.post,
@@ -38,7 +44,7 @@ def run_callbacks(
     variables: Sequence[Any],
     may_be_sparse: bool = False,
 ) -> tuple[list[Any], list[Any]]:
-    """Passes the gradients through each callback in turn.
+    """Passes the (gradient, variable) pairs through each of the user's callbacks in turn.
 
     Args:
         callbacks: The functions to call, in order.

@@ -17,7 +17,15 @@ LossScaling = Literal["amp", "manual", "static"] | None
 
 @dataclass(frozen=True)
 class Hardware:
-    """The GPUs, the processor's features and the threads that are available to this rank."""
+    """What this rank can compute with, from which its precision and other settings are chosen.
+
+    Attributes:
+        gpus: The number of GPUs that the rank may choose from.
+        bfloat16: Whether the CPU has bfloat16 instructions.
+        onednn: Whether TensorFlow uses oneDNN.
+        threads: The rank's share of the host's cores.
+        tf32: Whether the rank's GPU has TensorFloat-32.
+    """
 
     gpus: int
     bfloat16: bool
@@ -30,7 +38,7 @@ class Hardware:
 class ComputeOptions:
     """The device, precision, XLA setting and threads that were chosen for a rank.
 
-    Manifests and logs store the names of these fields.
+    Do not rename the fields, since run manifests and logs store them by name.
     """
 
     device: Literal["cpu", "gpu"]
@@ -58,7 +66,7 @@ def choose(
     Args:
         options: The run's flags.
         hardware: What this rank can compute with.
-        graph: What the model has declared about its graph.
+        graph: The model's FLOPs for each example, and what else it has declared about its graph.
         batch_size: The examples in one rank's micro-batch.
         model_casts: Whether the model casts to `Compute.dtype` itself. Otherwise only a graph
             rewrite can lower its precision.
@@ -98,7 +106,11 @@ def choose(
 
 
 def explain(chosen: ComputeOptions, speed: SpeedOptions) -> str:
-    """Returns the log line that states the chosen device, precision, XLA setting and threads."""
+    """Returns the log line that states the chosen device, precision, XLA setting and threads.
+
+    `speed` holds the flags that asked for them, so that the line can say why --amp or --use_xla had
+    no effect.
+    """
     precision = chosen.precision + (" with loss scaling" if chosen.loss_scaling else "")
     if speed.amp and chosen.precision == "float32":
         on_gpu = chosen.device == "gpu"

@@ -1,4 +1,4 @@
-"""`StepContext`, which a `model_fn` finds in `params["context"]`, and the call that passes it."""
+"""Defines `StepContext`, which a `model_fn` gets as `params["context"]`, and calls `model_fn`s."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,9 +35,15 @@ class StepContext:
 
 
 def call_model_fn(job: Job, features: Any, context: StepContext, **params: Any) -> Any:
-    """Builds the job's model in the default graph, and returns its `EstimatorSpec`.
+    """Calls the job's `model_fn` in the default graph, and returns its `EstimatorSpec`.
 
     A second call in one graph shares the variables of the first.
+
+    Args:
+        job: The job whose model to build.
+        features: The batch's tensors. The `model_fn` gets None as its labels.
+        context: Passed as `params["context"]`. Its role decides the Estimator mode.
+        **params: Further entries of the `model_fn`'s `params`.
     """
     keys = estimator.ModeKeys
     mode = {"train": keys.TRAIN, "predict": keys.PREDICT}.get(context.role, keys.EVAL)
@@ -50,10 +56,13 @@ def call_model_fn(job: Job, features: Any, context: StepContext, **params: Any) 
 
 
 def _read_as_references_are(create: Callable[..., Variable], **options: Any) -> Variable:
-    """Creates a variable, ignoring the `caching_device` that `tf.nn.dynamic_rnn` and others set.
+    """Creates a variable without the `caching_device` that `tf.nn.dynamic_rnn` and others set.
 
-    A reference variable's cached value shares its memory, and so shows the update. A resource
-    variable's does not, so an average or a clip after the update would get the old weights.
+    It is for `tf.variable_creator_scope`: `create` is the next creator, and `options` are its
+    arguments. It affects only the resource variables that the harness makes where the model would
+    have made reference variables. A reference variable's cached value shares its memory, and so
+    shows the update. A resource variable's does not, so an average or a clip after the update would
+    get the old weights.
     """
     use_resource = options.get("use_resource") or tf.get_variable_scope().use_resource
     if use_resource == _IN_PLACE_OF_REFERENCES:

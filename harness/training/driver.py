@@ -1,8 +1,8 @@
-"""`Driver`: everything in a run that depends on the kind of model.
+"""`Driver`: the parts of training and evaluation that depend on the kind of model.
 
 The runner chooses one driver class, and the trainer, the evaluator and the hooks only call it.
-`Driver` runs our own models, `UserModelDriver` a user's `Model`, and `plain.driver.PlainDriver` a
-plain `model_fn`.
+`Driver` runs the built-in models, and `UserModelDriver` a user's `harness.modeling.Model`.
+`plain.driver.PlainDriver` runs an ordinary Estimator `model_fn`, which builds its own train op.
 """
 
 import logging
@@ -30,9 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class Driver:
-    """Opens a model's inputs, builds its graphs and gives its hooks, on one rank.
+    """Opens a model's inputs, builds its training and evaluation graphs, and supplies its hooks.
 
-    This class serves a model that reads records and calls `TrainOp.minimize`.
+    Each rank has one, which the trainer and the evaluator call. This class serves the built-in
+    models, which read records and call `TrainOp.minimize`. Its subclasses serve users' models.
 
     Args:
         state: The run, and the checkpoint that it starts from.
@@ -52,7 +53,15 @@ class Driver:
         self.state, self.worker = state, worker
 
     def estimator(self, model_fn: Callable[..., Any], scratch_dir: Path) -> Any:
-        """Returns an Estimator with this rank's RunConfig, which edits each finished graph."""
+        """Returns an Estimator for `model_fn`, with this rank's `RunConfig`.
+
+        After `model_fn` has built a graph, the Estimator applies the graph edits that this rank
+        needs, such as the workarounds for oneDNN.
+
+        Args:
+            model_fn: Takes only (features, mode), and returns an `EstimatorSpec`.
+            scratch_dir: The Estimator's `model_dir`, in which no checkpoints are saved.
+        """
 
         def edited_model_fn(features: Any, mode: str) -> Any:
             wanted = self.worker.graph_rules()
@@ -67,15 +76,27 @@ class Driver:
         return estimator.Estimator(edited_model_fn, config=config)
 
     def open_training_input(self, records: OpenInput, lookahead: int) -> RankInput:
-        """Opens the training input at its saved position, to read `lookahead` batches ahead."""
+        """Returns this rank's training input, which starts at the checkpoint's data position.
+
+        Args:
+            records: The job's training data.
+            lookahead: How many batches to read ahead of training.
+        """
         return RecordInput(self.state, self.worker, records, "train", lookahead)
 
     def open_evaluation_input(self, records: OpenInput, role: Role) -> RankInput:
-        """Opens an input for validation, evaluation or prediction."""
+        """Returns this rank's input that reads the data `records` once, for evaluation.
+
+        `role` is "validation" (evaluation during training), "eval" or "predict".
+        """
         return RecordInput(self.state, self.worker, records, role)
 
     def build_training(self, data: RankInput) -> tuple[Any, BaseTrainOp]:
-        """Builds the model in the default graph. Returns its `EstimatorSpec` and its train op."""
+        """Builds the model's training graph on `data`, this rank's input, in the default graph.
+
+        Call `data.input_fn` first. It returns the `EstimatorSpec`, and the `BaseTrainOp` object
+        from which the hooks fetch each step's results.
+        """
         plan, worker = self.state.plan, self.worker
         compute = run_config.make_compute(worker.compute_options, training=True)
         train_op = TrainOp(
@@ -100,7 +121,11 @@ class Driver:
         return spec, train_op
 
     def build_evaluation(self, data: RankInput, **options: Any) -> tuple[Any, MetricsHook]:
-        """Builds the model for an evaluation input. `options` go to the `MetricsHook`."""
+        """Builds the model on the evaluation input `data`, whose `input_fn` has been called.
+
+        It returns the `EstimatorSpec`, and the `MetricsHook` that computes the metrics over all
+        ranks. `options` are further arguments for that hook.
+        """
         compute = run_config.make_compute(self.worker.compute_options, training=False)
         spec = call_model_fn(
             self.state.plan.job, data.feed.features, StepContext(compute, data.role)
@@ -110,35 +135,50 @@ class Driver:
         )
 
     def training_hooks(self, users_hooks: list[Any]) -> list[Any]:
-        """Returns the hooks that run before the harness's own, given those of the user's code."""
+        """Returns the training hooks that run before the harness's own, given the user's hooks.
+
+        Here that is `users_hooks` unchanged. A subclass may wrap them, or add to them.
+        """
         return users_hooks
 
     def train(self, run_estimator: Callable[[], object]) -> None:
-        """Trains to the end, by calling `run_estimator` as often as that takes."""
+        """Trains by calling `run_estimator`, a function that makes one call of `Estimator.train`.
+
+        Here it is called once. A subclass may call it again, such as to rebuild the graph.
+        """
         run_estimator()
 
     def rank_states(self, session: Session) -> list[RankState]:
         """Returns what a checkpoint must hold of each rank, besides variables and data positions.
 
-        Every rank calls it at each save. Stateless random ops and record files leave nothing.
+        Every rank calls it at each save. Here the list is empty, since a model with stateless
+        random ops and record files has no other state. `PlainDriver` returns iterator and random
+        states.
         """
         return []
 
     def _training_rules(self, batch: Sequence[Tensor]) -> list[Rule]:
-        """Returns the graph edits that only training needs, given the model's input tensors."""
+        """Returns the graph edits that only training needs, given the model's input tensors.
+
+        Here there are none. A subclass may return some.
+        """
         return []
 
     def _seed(self, compute: Compute, train_op: BaseTrainOp) -> None:
-        """Makes the model's stateless random ops depend on the seed, the rank and the step."""
+        """Sets `compute.seed`, from which the model's stateless random ops take their seeds.
+
+        It combines the run's seed, the rank and `train_op.micro_step`, so a resumed run gets the
+        same random values as an uninterrupted one.
+        """
         stream = tf.constant(self.state.start.seed + (self.worker.cluster.rank << 32), tf.int64)
         compute.seed = tf.stack([stream, train_op.micro_step])
 
 
 class UserModelDriver(Driver):
-    """The driver for a user's `Model`.
+    """Builds the training and evaluation graphs of a user's `harness.modeling.Model`.
 
-    It adds safeguards that our own models do not need. It validates in a separate graph, runs
-    `UPDATE_OPS` with each step, and warns of stateful random ops.
+    It adds safeguards that the built-in models do not need. It evaluates during training in a
+    separate graph, runs `UPDATE_OPS` with each step, and warns of stateful random ops.
     """
 
     needs = ModelNeeds(has_long_steps=False, uses_compute_dtype=True)

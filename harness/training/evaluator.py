@@ -19,7 +19,14 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(driver: Driver, step: int) -> dict[str, float]:
-    """Runs --do_eval and --do_predict on the checkpoint of `step`, and returns the metrics."""
+    """Runs --do_eval and --do_predict on the run's checkpoint, and returns the metrics of both.
+
+    All ranks must call it. The result is empty if neither flag is set.
+
+    Args:
+        driver: Builds the model, and holds the run's state, which names the checkpoint.
+        step: That checkpoint's global step.
+    """
     plan, results = driver.state.plan, {}
     if plan.eval and plan.options.do_eval:
         results = _evaluate_unless_done(driver, plan.eval, step)
@@ -29,7 +36,15 @@ def evaluate(driver: Driver, step: int) -> dict[str, float]:
 
 
 class Evaluator:
-    """Runs the model on one input, with the weights of the run's checkpoint."""
+    """Evaluates the run's checkpoint on one input, or predicts with it, by `Estimator.evaluate`.
+
+    Every rank must create one and call `evaluate`.
+
+    Args:
+        driver: Builds the model, and holds the run's state, which names the checkpoint.
+        records: The data to run the model on.
+        role: "eval" or "predict".
+    """
 
     def __init__(self, driver: Driver, records: OpenInput, role: Role) -> None:
         self._driver, self._state, self._worker = driver, driver.state, driver.worker
@@ -76,7 +91,12 @@ class Evaluator:
 
 
 def _evaluate_unless_done(driver: Driver, records: OpenInput, step: int) -> dict[str, float]:
-    """Evaluates and returns the metrics, unless an earlier launch has done the same evaluation."""
+    """Evaluates the checkpoint of `step` on the data `records`, and returns the metrics.
+
+    It records the evaluation in the run's manifest. If a training command is run again with no
+    steps left to train, and the same evaluation's results file exists, it only logs that file's
+    path and returns an empty dict.
+    """
     state, worker = driver.state, driver.worker
     options, finder, trained = state.plan.options, state.finder, step > state.start.step
     evaluated = {

@@ -1,4 +1,8 @@
-"""Writes the SavedModels at the end of a run: the job's own, and one for a platform to serve."""
+"""Writes the SavedModels at the end of a run.
+
+One is the export that the job asks for. Another is for a training service, such as SageMaker, that
+collects the model from a fixed directory.
+"""
 
 import dataclasses
 import functools
@@ -16,9 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def export(state: RunState, worker: Worker, step: int) -> None:
-    """Has the chief write the job's SavedModels from the checkpoint of `step`.
+    """Has the chief write the run's SavedModels from its last checkpoint, whose step is `step`.
 
-    All ranks call it.
+    All ranks must call it, after training and evaluation. `state` holds the run's job and
+    checkpoint, and `worker` is this rank.
     """
     plan = state.plan
     if plan.job.write_saved_model and plan.owns_output_dir:

@@ -24,9 +24,10 @@ _UNCOUNTABLE = {"Einsum", "Conv", "Conv3D", "Enter", "While", "StatelessWhile"}
 
 
 def flops_behind(targets: Iterable[Any]) -> Tensor | None:
-    """Returns a scalar with the FLOPs of the matmuls and convolutions that `targets` depend on.
+    """Returns a scalar tensor with the FLOPs of the matmuls and convolutions behind `targets`.
 
-    Returns None if there are no such ops, or if some cannot be counted, as in a loop.
+    `targets` are ops, and every op that they depend on counts. It returns None if there is no
+    matmul or convolution among those, or if some cannot be counted, as in a loop.
     """
     terms = []
     with tf.name_scope("flops"):

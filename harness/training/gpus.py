@@ -13,7 +13,10 @@ log = logging.getLogger(__name__)
 
 
 def count_usable(options: SpeedOptions) -> int:
-    """Returns how many GPUs this rank may choose from, without initializing any of them."""
+    """Returns how many GPUs this rank may choose from, without initializing any of them.
+
+    That is 0 with --cpu. It raises `InputError` if there are GPUs but none has the index --gpu_id.
+    """
     if options.cpu:
         return 0
     count = len(tf.config.experimental.list_physical_devices("GPU"))
@@ -29,6 +32,11 @@ def claim(options: SpeedOptions, cluster: Cluster, count: int) -> int | None:
     """Hides all GPUs but this rank's from TensorFlow, and returns its index, or None if no GPU.
 
     Call it before any `tf.function` is traced, since tracing initializes every visible GPU.
+
+    Args:
+        options: The flags, whose --gpu_id picks the GPU if there is only one rank.
+        cluster: The ranks. With several, the local rank picks the GPU.
+        count: The number of usable GPUs, from `count_usable`.
     """
     wanted = cluster.launch.local_rank if cluster.size > 1 else options.gpu_id
     # Slurm may show each rank only its own GPU.
@@ -43,9 +51,15 @@ def claim(options: SpeedOptions, cluster: Cluster, count: int) -> int | None:
 
 
 def choose_transport(cluster: Cluster, config: tf.ConfigProto, on_gpu: bool) -> None:
-    """Chooses whether all-reduces run on the GPUs or the CPU, and runs one as a test.
+    """Tells `cluster` whether to run all-reduces on the GPUs or the CPU, and runs one as a test.
 
-    Every rank must call it.
+    They run on the GPUs only if each rank has its own. Every rank must call it.
+
+    Args:
+        cluster: The ranks.
+        config: This rank's session config.
+        on_gpu: Whether this rank computes on a GPU. If the ranks differ in that, all raise
+            `InputError`.
     """
     if cluster.size == 1:
         return

@@ -23,9 +23,15 @@ log = logging.getLogger(__name__)
 
 
 class RankInput(abc.ABC):
-    """The base class of one rank's view of an input: it gives Estimator an `input_fn`.
+    """The base class of one rank's part of a job's input data. It gives Estimator an `input_fn`.
 
     All ranks must create it at the same time, because they communicate.
+
+    Args:
+        state: The run, and the checkpoint that it starts from.
+        worker: This rank.
+        records: The data to read, with its batch size.
+        role: What the data is for: "train", "validation", "eval" or "predict".
     """
 
     def __init__(self, state: RunState, worker: Worker, records: OpenInput, role: Role) -> None:
@@ -34,14 +40,18 @@ class RankInput(abc.ABC):
     def input_fn(self) -> dict[str, Tensor]:
         """Builds the input pipeline and returns its features, as Estimator's `input_fn`.
 
-        It also sets `feed`, whose other tensors the hooks fetch.
+        It also sets `self.feed`, which holds the pipeline's other tensors, such as the data
+        position, for the hooks to fetch.
         """
         self.feed = self._feed()
         return self.feed.features
 
     @property
     def failure(self) -> HarnessError | None:
-        """The error that ended reading, which is held until all ranks can stop together."""
+        """The error that ended reading on this rank, or None.
+
+        It is held here and not raised, so that all ranks can stop together.
+        """
         return None
 
     def start(self, session: Session) -> None:
@@ -49,11 +59,19 @@ class RankInput(abc.ABC):
         session.run(self.feed.initializer)
 
     def saved_position(self, position: list[int]) -> dict[str, Any]:
-        """Returns this rank's entry for a checkpoint's `positions`, given `feed.position`."""
+        """Returns what a checkpoint stores so that a resumed run continues at `position`.
+
+        `position` is the fetched value of `feed.position`: the place in the data after a batch. The
+        result maps the data source's fingerprint to that place.
+        """
         return {self.records.source.fingerprint: position}
 
     def metric_sums(self, spec: Any, update: Any) -> list[Variable]:
-        """Returns the metric variables to add up over the ranks, given the op that updates them."""
+        """Returns the metric variables to add up over the ranks at the end of an evaluation.
+
+        Here that is all `METRIC_VARIABLES`. A subclass may choose by `spec`, the model's
+        `EstimatorSpec`, and `update`, the op that updates all metrics.
+        """
         return list(tf.get_collection(tf.GraphKeys.METRIC_VARIABLES))
 
     def rewind(self, session: Session) -> bool:
@@ -67,11 +85,22 @@ class RankInput(abc.ABC):
 
     @abc.abstractmethod
     def _feed(self) -> pipeline.Feed:
-        """Builds the input pipeline in the default graph."""
+        """Builds the input pipeline in the default graph, and returns its output tensors."""
 
 
 class RecordInput(RankInput):
-    """One rank's batches of records, which a `Reader` takes from files, arrays or a pipe."""
+    """One rank's batches of records, which a `Reader` takes from files, arrays or a pipe.
+
+    For training, it starts at the checkpoint's data position. All ranks must create it at the same
+    time.
+
+    Args:
+        state: The run, and the checkpoint that it starts from.
+        worker: This rank.
+        records: The data to read, with its batch size.
+        role: What the data is for: "train", "validation", "eval" or "predict".
+        lookahead: How many batches to read ahead of training.
+    """
 
     def __init__(
         self, state: RunState, worker: Worker, records: OpenInput, role: Role, lookahead: int = 0
@@ -147,9 +176,10 @@ class RecordInput(RankInput):
             )
 
     def _share(self) -> Share:
-        """Returns this rank's place among the ranks that see the same files, and so divide them.
+        """Returns this rank's index among the ranks that see the same files, and their number.
 
-        A rank with other files, as on another host's disk, is not counted.
+        Those ranks divide the data among them. A rank with other files, as on another host's disk,
+        is not counted. Every rank must call it.
         """
         source, cluster = self.source, self._worker.cluster
         fingerprints = cluster.gather(own := source.fingerprint)

@@ -53,7 +53,10 @@ class CheckpointOptions:
 
 @dataclass(frozen=True)
 class RankOptions:
-    """The flags that say how several ranks work together."""
+    """The flags for multi-process training: the library, Adasum, and the timeout for a stuck rank.
+
+    `herring` asks for SageMaker's smdistributed in place of Horovod.
+    """
 
     herring: bool
     use_adasum: bool
@@ -121,7 +124,10 @@ def is_read_only(flags: Flags) -> bool:
 
 
 def read(flags: Flags) -> RunOptions:
-    """Validates the shared flags, and returns them as `RunOptions`."""
+    """Validates the flags that all training programs share, and returns them as `RunOptions`.
+
+    It raises `InputError` for a wrong value or combination.
+    """
     require(flags, "output_dir")
     do_predict = "do_predict" in flags and flags.do_predict
     if not (flags.do_train or flags.do_eval or do_predict):

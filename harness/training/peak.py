@@ -13,9 +13,10 @@ _REPEATS = 4
 
 
 def flops_per_second(config: tf.ConfigProto, precision: str) -> float:
-    """Measures this device's peak matmul rate, in FLOPs per second.
+    """Measures the peak matmul rate of the device that the session `config` selects, in FLOP/s.
 
-    It takes the faster of float32 and `precision`, since a processor may only emulate the latter.
+    It times float32 and `precision`, a dtype's name, and returns the faster rate, since a processor
+    may only emulate the latter.
     """
     return max(_best_rate(config, tf.as_dtype(name)) for name in {"float32", precision})
 

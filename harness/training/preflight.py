@@ -1,4 +1,4 @@
-"""Checks a run's flags, installation and data before TensorFlow is imported."""
+"""Checks a run's flags, installation and data, without itself importing TensorFlow."""
 
 import logging
 
@@ -21,10 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def check(model: Model, flags: Flags, callbacks: Callbacks) -> RunPlan:
-    """Validates the flags, the installation and a sample of the data, and returns the run's plan.
+    """Validates the flags, the installation and a sample of the data, and returns the `RunPlan`.
 
-    It calls `model.plan`, and does not import TensorFlow itself, so that mistakes are found
-    quickly.
+    That holds the `Job` from `model.plan`, the checked flags, the opened inputs, and the user's
+    gradient `callbacks`. This function does not import TensorFlow itself, so that mistakes raise
+    `InputError` quickly.
     """
     launch, platform = launchers.detect(), platforms.current()
     launchers.require_whole_job(launch)

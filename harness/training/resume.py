@@ -32,28 +32,39 @@ _SHAPES_UPDATES = re.compile(
 
 @dataclass(frozen=True)
 class ResumeState:
-    """Where a launch starts: the step, seed and data position. The chief sends it to every rank."""
+    """Where a new or resumed run starts. The chief works it out, and sends it to every rank.
+
+    Attributes:
+        step: The global step to start from.
+        offset: Added to the step to give the position in the learning-rate schedule. It is 0 unless
+            the number of steps in an epoch has changed. See `Job.epoch_steps`.
+        seed: The run's random seed.
+        attempt: How often the run has been started, including this time.
+        positions: The saved position in the training data, by the data's fingerprint.
+        health: The fields of the checkpoint's `Health`, by which divergence is detected, or None.
+        best: The best value of the --keep_best metric so far, or None.
+        evaluated: The step, data and settings of the last final evaluation, so that it is not
+            repeated.
+    """
 
     step: int
-    # The step plus this offset is the position in the learning-rate schedule. See
-    # `Job.epoch_steps`.
     offset: int
     seed: int
     attempt: int
     positions: dict[str, list[Any]]
-    # The fields of the checkpoint's `Health`, if it has one.
     health: dict[str, Any] | None
     best: float | None
     evaluated: dict[str, Any]
 
 
 class CheckpointFinder:
-    """Picks, verifies and loads the checkpoint that a launch starts from.
+    """Picks, verifies and loads the checkpoint that a run resumes, warm-starts or evaluates from.
 
-    Only the chief calls `find`, so `checkpoint` stays None on the other ranks.
+    The chief calls `find` and then `resume_state`, so `checkpoint` stays None on the other ranks.
+    Every rank calls `scaffold` once the model is built.
 
     Args:
-        plan: The run's plan.
+        plan: The run's job and flags.
         watched: Another job's checkpoint, to be used in place of those in the output directory.
     """
 
@@ -72,7 +83,12 @@ class CheckpointFinder:
         self._ignores_directory = options.benchmark and options.do_train
 
     def find(self) -> CheckpointInfo | None:
-        """Picks the checkpoint to start from, and verifies it."""
+        """Picks and verifies the checkpoint to start from, and returns its description, or None.
+
+        That is another job's checkpoint if one is being watched, or else the newest intact one in
+        --output_dir, or else --init_checkpoint. It sets `checkpoint` and `resuming`, and loads no
+        variables.
+        """
         options = self._options
         if self._plan.owns_output_dir:
             self.directory.recover()
@@ -143,7 +159,10 @@ class CheckpointFinder:
         )
 
     def follow_training(self) -> None:
-        """Switches to the checkpoint that training has just saved, for evaluation and export."""
+        """Points `checkpoint` at the newest intact one in --output_dir, if there is any.
+
+        The chief calls it after training, so that evaluation and export use the trained weights.
+        """
         if checkpoint := loading.newest_intact(self.directory, self._options.output_flag)[0]:
             self.checkpoint, self.resuming = checkpoint, True
 
@@ -177,10 +196,11 @@ class CheckpointFinder:
         return restoring.scaffold(self.checkpoint, loaded, own, self.resuming)
 
     def _pass_over_diverged(self) -> None:
-        """Goes back to the last checkpoint before a divergence, if the optimizer's flags changed.
+        """Points `checkpoint` at the last one before the loss diverged, if a flag has changed.
 
-        With unchanged flags the run resumes from the diverged checkpoint, since a loss spike may
-        pass.
+        It does so only in training, if the newest checkpoint is marked as diverged, and if a flag
+        that affects updates, such as the learning rate, has changed. Otherwise it keeps the
+        diverged checkpoint and warns, since a loss spike may pass.
         """
         newest = self.checkpoint
         if not (newest and newest.state and newest.state.diverged):
@@ -205,7 +225,11 @@ class CheckpointFinder:
         )
 
     def _otherwise_named(self) -> Checkpoint | None:
-        """Finds a checkpoint to evaluate in the output directory that is not `model.ckpt-N`."""
+        """Returns a checkpoint in --output_dir that is not named `model.ckpt-STEP`, or None.
+
+        It is the fallback if there is no usual one. Such a checkpoint can be evaluated but not
+        resumed, so with --do_train finding one raises `InputError`.
+        """
         options, directory = self._options, self.directory.path
         index = min((x for x in directory.glob("*.index") if step_of(x.name) is None), default=None)
         if index is None or not (directory / "checkpoint").exists():

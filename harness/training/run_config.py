@@ -46,11 +46,11 @@ def session_config(
 
 
 def run_config(config: tf.ConfigProto, seed: int, rank: int, scratch_dir: Path) -> Any:
-    """Returns the `RunConfig` of one rank's Estimator, seeded with `seed + rank`.
+    """Returns the `RunConfig` of one rank's Estimator, with the session `config`.
 
-    Our hooks save and log, so Estimator's own are off and its `model_dir` is `scratch_dir`. With
-    the real output directory, it would resume from whatever the `checkpoint` file names,
-    unverified.
+    The graph's seed is `seed + rank`. The harness's hooks save and log, so Estimator's own are off,
+    and its `model_dir` is `scratch_dir`. With the real output directory, Estimator would resume
+    from whatever the `checkpoint` file names, unverified.
     """
     return _alone(
         model_dir=str(scratch_dir),
@@ -64,18 +64,29 @@ def run_config(config: tf.ConfigProto, seed: int, rank: int, scratch_dir: Path) 
 
 
 def for_users_code(output_dir: Path) -> Any:
-    """Returns the `RunConfig` that a user's `model_fn` or `input_fn` gets as `config`."""
+    """Returns the `RunConfig` that a user's `model_fn` or `input_fn` gets as `config`.
+
+    It describes a single worker, and its `model_dir` is `output_dir`.
+    """
     return _alone(model_dir=str(output_dir))
 
 
 def _alone(**settings: Any) -> Any:
-    """Returns a single-worker `RunConfig`, whatever the TF_CONFIG environment variable says."""
+    """Returns `RunConfig(**settings)` for a single worker, with the variable TF_CONFIG hidden.
+
+    The ranks train together through Horovod, so Estimator must not set up a cluster of its own.
+    """
     with launchers.tf_config_hidden():
         return estimator.RunConfig(**settings)
 
 
 def make_compute(chosen: ComputeOptions, training: bool) -> Compute:
-    """Returns the `Compute` with which a model builds its training or evaluation graph."""
+    """Returns the `Compute` object that tells a model which dtype, device and XLA use to build for.
+
+    Args:
+        chosen: The rank's device, precision and XLA setting.
+        training: Whether the graph is for training, and not for evaluation.
+    """
     on_gpu = chosen.device == "gpu"
     return Compute(
         dtype=tf.float32 if chosen.amp_rewrite else tf.as_dtype(chosen.precision),

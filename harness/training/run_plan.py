@@ -17,7 +17,12 @@ from harness.training.options import RunOptions
 
 @dataclass(frozen=True)
 class OpenInput:
-    """One of the job's `Input`s, with the source that reads it."""
+    """One of a job's data inputs, after it has been opened and checked.
+
+    Attributes:
+        source: Reads the data.
+        wanted: The model's description of the input: its files, features and batch size.
+    """
 
     source: Source
     wanted: Input
@@ -30,7 +35,10 @@ class OpenInput:
 
 @dataclass(frozen=True)
 class RunPlan:
-    """Everything known about a run before TensorFlow is imported: its job, flags and inputs."""
+    """What is known about a run before its ranks connect: its job, flags and opened inputs.
+
+    `preflight.check` makes it, without importing TensorFlow.
+    """
 
     model: Model
     job: Job
@@ -56,9 +64,10 @@ class RunPlan:
         return self.options.logs.keeps_results and not self.job.evaluation.watch
 
     def with_job(self, job: Job) -> "RunPlan":
-        """Returns this plan with `job`, whose inputs it opens and checks by reading a sample.
+        """Returns a copy of this plan for `job`, with that job's inputs opened.
 
-        Inputs that this plan has already opened are reused.
+        It checks each input by reading a sample, and reuses those that this plan has already
+        opened.
         """
 
         def opened(wanted: Input | None) -> OpenInput | None:

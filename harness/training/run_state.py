@@ -1,4 +1,4 @@
-"""`RunState`: a run's plan together with the checkpoint and step at which this launch starts."""
+"""`RunState`: a run's job and flags, with the checkpoint and step at which it starts or resumes."""
 
 import logging
 import platform
@@ -20,7 +20,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunState:
-    """A run's plan, the checkpoint and step that this launch starts from, and its manifest."""
+    """What training, evaluation and export need to know of a run, once its checkpoint is found.
+
+    Attributes:
+        plan: The job, the flags and the opened inputs.
+        finder: Holds and loads the checkpoint that the run starts from.
+        start: The step, seed and data position to start from.
+        manifest: The description of the run that is stored with its checkpoints.
+    """
 
     plan: RunPlan
     finder: CheckpointFinder
@@ -34,9 +41,9 @@ class RunState:
 
     @property
     def stop_step(self) -> int:
-        """The global step at which this launch stops.
+        """The global step at which this process stops training.
 
-        --run_steps may put it before `job_end_step`.
+        That is `job_end_step`, or an earlier step if --run_steps limits the steps of one launch.
         """
         cap = self.plan.options.run_steps
         return self.job_end_step if cap is None else min(self.job_end_step, self.start.step + cap)
@@ -50,9 +57,14 @@ class RunState:
 
 
 def find_start(plan: RunPlan, worker: Worker, finder: CheckpointFinder) -> RunState:
-    """Finds and verifies the checkpoint to start from, and returns the same state on every rank.
+    """Finds and verifies the checkpoint to start from, and returns the `RunState` with its step.
 
-    The checkpoint's tensors are loaded later, once the graph is built.
+    Every rank must call it. The checkpoint's tensors are loaded later, once the graph is built.
+
+    Args:
+        plan: The run's job, flags and inputs.
+        worker: This rank.
+        finder: Looks for the checkpoint, on the chief only.
     """
     cluster, complete = worker.cluster, plan.job.with_checkpoint
     # The ranks exchange JSON, so a dataclass travels as its fields.

@@ -60,9 +60,10 @@ def run(
 
 
 def _choose_driver(plan: RunPlan) -> "type[Driver]":
-    """Returns the `Driver` class for the job.
+    """Returns the `Driver` class that builds the graphs and inputs for the kind of model in `plan`.
 
-    No other code in `training` asks what kind of model the job has.
+    That is `PlainDriver` for a `model_fn` with its own train op, `UserModelDriver` for a user's
+    `Model`, and `Driver` for a built-in model. No other code in `training` asks for the kind.
     """
     from harness.training.driver import Driver, UserModelDriver
     from harness.training.plain.driver import PlainDriver

@@ -29,16 +29,18 @@ def require_whole(
 ) -> dict[str, bool]:
     """Raises `InputError` if an input's numbered shards are incomplete, or mix two sets.
 
-    A run that began on such files in a release without this check only gets a warning.
+    Shards are files named like `part-00002-of-00008`. A resumed run that began on such files, in a
+    release without this check, only gets a warning.
 
     Args:
-        plan: The run's plan, with its inputs.
+        plan: The run's flags and opened inputs.
         cluster: The ranks, all of which must call this.
-        earlier: The manifest of the checkpoint being resumed. Only the chief has it.
-        positions: That checkpoint's data positions.
+        earlier: The manifest of the checkpoint being resumed, or None. Only the chief has it.
+        positions: That checkpoint's positions in the training data, by the data's fingerprint.
 
     Returns:
-        Settings to record in the new manifest.
+        Settings for the new manifest, which mark a run that only got the warning, so that it can be
+        resumed again. Otherwise the dict is empty.
     """
     inputs = (plan.train, plan.validation, plan.eval, plan.predict)
     sources = dict.fromkeys(x.source for x in inputs if x and isinstance(x.source, FileSource))
@@ -67,7 +69,12 @@ def _report(fault: tuple[str, str] | None, began_so: bool) -> None:
 
 
 def _fault(corpus: Corpus, plan: RunPlan, cluster: Cluster) -> tuple[str, str] | None:
-    """Returns what is wrong with this rank's shards and the remedy, or None if nothing is."""
+    """Returns two sentences, a problem with the numbered files of `corpus` and its remedy, or None.
+
+    The problem is that shards such as `part-00002-of-00008` are missing, or that two sets of them
+    are mixed. A shard that another rank has is not missing, so every rank must call this. `plan`
+    tells whether --allow_missing_shards is set.
+    """
     is_meant = plan.options.allow_missing_shards or channels.holding_a_part(corpus.paths[0])
     absent = [] if is_meant else discovery.missing_shards(corpus.listed)
     if any(cluster.gather(bool(absent))):

@@ -41,12 +41,12 @@ class Recipe:
 class Outcome(NamedTuple):
     """The tensors that tell the hooks what one `session.run` of the train op did.
 
-    `step`, `applied` and `skipped` are the same on every rank.
+    `step` is the global step after the run. On the last micro-batch of a weight update, either
+    `applied` is true, or `skipped` is, as after an overflow. On the others both are false. These
+    three are the same on every rank. `totals` and `logged` are the model's scalars for the log.
     """
 
-    # Updates applied so far, this one included.
     step: Tensor
-    # This was the last micro-batch of an update, and that update was applied or skipped.
     applied: Tensor
     skipped: Tensor
     loss: Tensor
@@ -67,7 +67,11 @@ class Cost(NamedTuple):
 
 
 class BaseTrainOp:
-    """What the trainer and the hooks read from a train op, whether it is ours or a user's."""
+    """The attributes that the trainer and the hooks read from the object that builds a train op.
+
+    `TrainOp` builds the op for a model, and `PlainTrainOp` wraps one that a user's `model_fn`
+    built.
+    """
 
     # Micro-batches so far. It seeds the model's randomness, so it exists before the model does.
     micro_step: Tensor
@@ -90,7 +94,7 @@ class TrainOp(BaseTrainOp):
         options: The flags for accumulation, the all-reduce, clipping and loss scaling.
         loss_scaling: The kind of loss scaling, or None.
         cluster: The ranks over which gradients are averaged.
-        compute: The `Compute` that the model is built with.
+        compute: The precision, device and XLA settings that the model is built with.
         callbacks: The user's gradient callbacks.
         usable: A boolean scalar that is false for a damaged batch. If it is false on any rank, all
             ranks skip the update.
@@ -181,7 +185,11 @@ class TrainOp(BaseTrainOp):
         return self._clips_each_part and not self._options.allreduce_post_accumulation
 
     def _differentiate(self, loss: Tensor) -> list[Tensor]:
-        """Returns this micro-batch's gradients, and sets `_variables` to their variables."""
+        """Returns the gradients of `loss` on this rank's micro-batch, before any all-reduce.
+
+        It applies the recipe's gradient factors and the user's pre-all-reduce callbacks. It leaves
+        out frozen variables and those without a gradient, and sets `_variables` to the others.
+        """
         factors = {
             v.op.name: self.recipe.gradient_factor(v.op.name) for v in tf.trainable_variables()
         }
@@ -212,7 +220,10 @@ class TrainOp(BaseTrainOp):
         return self._cluster.combine_gradients(gradients, name, self._options.fp16_allreduce)
 
     def _time_after(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Returns the time at which `tensors` are ready. With one rank it is a constant 0."""
+        """Returns a scalar tensor with the time, in seconds, at which all `tensors` are ready.
+
+        It serves to time the all-reduce, so with one rank it is a constant 0.
+        """
         if self._cluster.size == 1:
             return tf.constant(0, tf.float64)
         with tf.control_dependencies(tensors):
@@ -221,9 +232,19 @@ class TrainOp(BaseTrainOp):
     def _accumulate(
         self, gradients: list[Tensor], factor: Tensor, counts: Tensor, ended: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Adds a micro-batch's gradients to the sums, and applies those if `ended` is true.
+        """Builds ops that add up each micro-batch's gradients, and apply the sums after the last.
 
-        Returns whether an update was applied, and the counts of all ranks.
+        Args:
+            gradients: This rank's loss-scaled gradients of the micro-batch.
+            factor: The scalar that undoes the loss scale and divides by the number of
+                micro-batches.
+            counts: A vector of the model's totals to log, followed by 1 for a damaged batch, or
+                else 0.
+            ended: A boolean scalar that is true for the last micro-batch of an update.
+
+        Returns:
+            Whether an update was applied, and `counts` summed over its micro-batches and the ranks.
+            Before the last micro-batch, those are false and zeros.
         """
         clip_each, reduce_each = self._clips_each_part, self._reduces_each_part
         if reduce_each:
@@ -266,10 +287,22 @@ class TrainOp(BaseTrainOp):
     def _update(
         self, gradients: list[Tensor], factor: Tensor, counts: Tensor, reduce: bool, clip: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """All-reduces and clips the gradients if asked to, and applies them if all are finite.
+        """Builds the weight update, and the update of the loss scale.
 
-        Returns whether they were applied, `counts` summed over the ranks, and the time at which the
-        all-reduce ended.
+        The weights stay as they are if a gradient is not finite, or if any rank's batch was
+        damaged.
+
+        Args:
+            gradients: A gradient for each of `_variables`.
+            factor: The scalar by which the gradients must still be multiplied, to unscale them.
+            counts: A vector of the model's totals to log, followed by the number of damaged
+                batches.
+            reduce: Whether to all-reduce the gradients first.
+            clip: Whether to clip them to the recipe's global norm, if it has one.
+
+        Returns:
+            Whether the update was applied, `counts` summed over the ranks, and the time at which
+            the all-reduce ended.
         """
         if reduce:
             gradients = self._average(gradients, "gradient")
@@ -302,7 +335,12 @@ class TrainOp(BaseTrainOp):
             return tf.identity(applied), counts, arrived
 
     def _next_state(self) -> list[tuple[Variable, Tensor]]:
-        """Returns the pairs of `Compute.with_update`, averaged if the ranks share that state."""
+        """Returns (variable, new value) pairs to assign together with the weight update.
+
+        The model lists them in `Compute.with_update`, for state such as batch norm's statistics. If
+        it has set `Compute.ranks_share_state`, the floating-point values are averaged over the
+        ranks.
+        """
         state = self._compute.with_update
         if not self._compute.ranks_share_state or self._cluster.size == 1:
             return state
@@ -314,9 +352,11 @@ class TrainOp(BaseTrainOp):
         return shared + [pair for pair in state if not pair[1].dtype.is_floating]
 
     def _checked_factor(self, gradients: Sequence[Tensor], factor: Tensor, clip: bool) -> Tensor:
-        """Returns `factor` times the clipping ratio, or NaN if any gradient is not finite.
+        """Returns the scalar by which to multiply `gradients`, or NaN if their norm is not finite.
 
-        The optimizer multiplies by it, which saves a separate pass over the gradients.
+        That is `factor`, which unscales them. If `clip` is true, it is lowered so that their global
+        norm is at most the recipe's `clip_norm`. The optimizer multiplies by the result, which
+        saves a separate pass over the gradients.
         """
         halves = [tf.nn.l2_loss(sparse.values_of(gradient)) for gradient in gradients]
         norm = tf.sqrt(2 * tf.reduce_sum(halves)) * factor
@@ -328,7 +368,10 @@ class TrainOp(BaseTrainOp):
 def make_loss_scale(
     kind: LossScaling, options: GradientOptions
 ) -> loss_scale.LossScale | loss_scale.StaticLossScale:
-    """Returns a dynamic or static loss scale of this kind. For None, it is a constant 1."""
+    """Returns the loss scale object for float16 training, set up from the flags in `options`.
+
+    It is dynamic if `kind` is "amp" or "manual", fixed for "static", and a constant 1 for None.
+    """
     if kind == "amp" or kind == "manual":
         return loss_scale.LossScale(kind, options.init_loss_scale, options.loss_scale_window)
     return loss_scale.StaticLossScale(options.static_loss_scale if kind else 1.0)

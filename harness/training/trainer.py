@@ -33,7 +33,14 @@ log = logging.getLogger(__name__)
 
 
 def train(driver: Driver, user_hooks: Sequence[Any]) -> int:
-    """Trains, if any steps remain, and returns the global step of the last checkpoint."""
+    """Trains the run's model, if any steps remain, and returns the global step that it reached.
+
+    All ranks must call it.
+
+    Args:
+        driver: Builds the model and its input, and holds the run's flags and starting checkpoint.
+        user_hooks: Further `SessionRunHook`s to train with.
+    """
     state = driver.state
     plan, options, start = state.plan, state.plan.options, state.start
     if plan.train is None:
@@ -61,7 +68,13 @@ def train(driver: Driver, user_hooks: Sequence[Any]) -> int:
 
 
 class Trainer:
-    """Runs `Estimator.train` for one launch, with the harness's scaffold and hooks."""
+    """Runs `Estimator.train` on one rank, with hooks that restore, log, evaluate, save and stop.
+
+    Args:
+        driver: Builds the model and its input, and holds the run's flags and starting checkpoint.
+        records: The training data.
+        user_hooks: Further `SessionRunHook`s to train with.
+    """
 
     def __init__(self, driver: Driver, records: OpenInput, user_hooks: Sequence[Any]) -> None:
         self._driver, self._state, self._worker = driver, driver.state, driver.worker
@@ -73,7 +86,10 @@ class Trainer:
         self._data = driver.open_training_input(records, lookahead)
 
     def train(self) -> int:
-        """Trains until the last step or a stop, and returns the step that was saved."""
+        """Trains until the last step, the input's end or a stop, and returns the step reached.
+
+        If a signal or a failure on any rank stopped training, it raises that error after saving.
+        """
         # With saving off, `train` never creates its directory.
         scratch = self._options.output_dir / ".estimator"
         train_estimator = self._driver.estimator(self._model_fn, scratch)
@@ -92,7 +108,11 @@ class Trainer:
         return control.step
 
     def _model_fn(self, features: dict[str, Tensor], mode: str) -> Any:
-        """Builds the model, and returns its `EstimatorSpec` with our scaffold and hooks."""
+        """Builds the training graph, as the `model_fn` that Estimator calls.
+
+        It returns the model's `EstimatorSpec`, with a Scaffold that loads the checkpoint and with
+        the harness's hooks. On the chief, it also writes the run's manifest and opens the logs.
+        """
         cluster = self._worker.cluster
         spec, train_op = self._driver.build_training(self._data)
         if self._options.eval_every_steps:
@@ -122,7 +142,11 @@ class Trainer:
         return saver
 
     def _users_hooks(self, spec: Any, scaffold: Any) -> list[Any]:
-        """Returns the hooks that the caller, the model and --dump_graph ask for."""
+        """Returns the training hooks that the harness's caller, the model and --dump_graph ask for.
+
+        The first two kinds are wrapped, so that a request to stop applies to all ranks. `spec` is
+        the model's `EstimatorSpec`, and `scaffold` supplies the Saver for --dump_graph.
+        """
         cluster, of_model = self._worker.cluster, [*spec.training_hooks, *spec.training_chief_hooks]
         if not cluster.is_chief:
             of_model = [x for x in spec.training_hooks if not user_savers.is_saver_hook(x)]

@@ -1,4 +1,7 @@
-"""Lets a user's own Saver write checkpoints without disturbing those of the run."""
+"""Lets a user's own `tf.train.Saver` work without disturbing the checkpoints the harness saves.
+
+It redirects the Saver's files to a subdirectory, and reads its variable names and `max_to_keep`.
+"""
 
 import contextlib
 import os
@@ -26,7 +29,10 @@ _SAVE = Patch(
 def names_chosen_by(spec: Any, output_dir: Path) -> dict[str, str] | None:
     """Maps each variable's op name to the checkpoint name that the model's own Saver gives it.
 
-    Returns None if the model leaves them to Estimator's default Saver.
+    That Saver is the one in the Scaffold of `spec`, the model's `EstimatorSpec`. Failing that, it
+    is that of a `CheckpointSaverHook` which writes `model.ckpt` in `output_dir`, or the first in
+    the `SAVERS` collection. It returns None if the model has no Saver of its own that lists
+    variables.
     """
     hooks = (*spec.training_hooks, *spec.training_chief_hooks)
     of_hooks = [saver_of_hook(hook) for hook in hooks if is_saver_hook(hook)]
@@ -41,7 +47,8 @@ def names_chosen_by(spec: Any, output_dir: Path) -> dict[str, str] | None:
 def number_to_keep(spec: Any, by_flag: int) -> int:
     """Returns how many checkpoints to keep, or 0 to keep all.
 
-    That is `by_flag`, unless the Saver in the `EstimatorSpec`'s Scaffold asks for more.
+    That is `by_flag`, the value of --keep_checkpoint_max, unless the Saver in the Scaffold of the
+    `EstimatorSpec` `spec` asks for more. A Saver's default `max_to_keep` of 5 is ignored.
     """
     saver_def = getattr(spec.scaffold.saver, "saver_def", None)
     if saver_def is None or saver_def.max_to_keep == _SAVERS_DEFAULT:
@@ -55,11 +62,11 @@ def is_saver_hook(hook: Any) -> bool:
 
 
 def redirected(output_dir: Path, is_chief: bool) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which a Saver writes `OUTPUT_DIR/model.ckpt` in `MODELS_FOLDER` instead.
+    """Returns a context in which a user's saves to `OUTPUT_DIR/model.ckpt` go to a subdirectory.
 
-    Its files would otherwise replace the run's checkpoints, and its `max_to_keep` delete them.
-    This wraps `Saver.save`, because a hook or a listener of any class may call that. On
-    ranks other than the chief, such a save does nothing.
+    That is `OUTPUT_DIR/model/`. The Saver's files would otherwise replace the checkpoints that the
+    harness saves, and its `max_to_keep` delete them. This patches `tf.train.Saver.save`, because a
+    hook or a listener of any class may call that. Unless `is_chief`, such a save does nothing.
     """
 
     def save(

@@ -20,7 +20,9 @@ Builder = Callable[[], tuple[Any, MetricsHook]]
 class Validation(abc.ABC):
     """The base class of evaluation during training (--eval_every_steps).
 
-    Create it while the training graph is being built.
+    Create it while the training graph is being built, and call `run` for each evaluation. Its
+    arguments are `worker`, this rank, and `build`, a function that builds the input and the model
+    in the default graph and returns the `EstimatorSpec` and its `MetricsHook`.
     """
 
     metrics: MetricsHook
@@ -32,7 +34,8 @@ class Validation(abc.ABC):
     def run(self, training: Session, interrupted: Callable[[], bool]) -> dict[str, float]:
         """Evaluates the weights in the `training` session, and returns the metrics.
 
-        The result is empty if `interrupted` returned true on any rank.
+        Every rank must call it. `interrupted` is called before each batch, to ask whether to stop
+        early. The result is empty if it returned true on any rank.
         """
 
     def close(self) -> None:  # noqa: B027
@@ -40,7 +43,12 @@ class Validation(abc.ABC):
 
 
 class InTrainingGraph(Validation):
-    """Validates one of our own models inside the training graph, sharing its variables."""
+    """Evaluates a built-in model during training, inside the training graph and on its variables.
+
+    Args:
+        worker: This rank.
+        build: Builds the evaluation input and model, and returns the spec and its `MetricsHook`.
+    """
 
     def __init__(self, worker: Worker, build: Builder) -> None:
         with tf.name_scope("evaluation"):
@@ -53,10 +61,15 @@ class InTrainingGraph(Validation):
 
 
 class InOwnGraph(Validation):
-    """Validates a user's model as `Estimator.evaluate` would, but builds its graph only once.
+    """Evaluates a user's model during training, in a separate graph and session, built once.
 
-    Users' code finds variables, tensors and losses by name or in collections. In the training graph
-    it would find those of training, so it gets its own graph, with copies of the weights.
+    Users' code finds variables, tensors and losses by name or in collections, and in the training
+    graph it would find those of training. Each `run` first copies the weights from the training
+    session.
+
+    Args:
+        worker: This rank.
+        build: Builds the evaluation input and model, and returns the spec and its `MetricsHook`.
     """
 
     def __init__(self, worker: Worker, build: Builder) -> None:
@@ -112,7 +125,11 @@ class InOwnGraph(Validation):
 
 
 def _copy_from_chief(worker: Worker, statistics: list[Variable]) -> Any:
-    """Returns an op that gives every rank the chief's moving statistics, which checkpoints hold."""
+    """Returns ops that overwrite the variables `statistics` on every rank with the chief's values.
+
+    Moving statistics, such as batch norm's, differ between ranks. Checkpoints hold the chief's, so
+    evaluation during training must use those too.
+    """
     return worker.cluster.copy_from_chief(list(filter(can_broadcast, statistics)))
 
 

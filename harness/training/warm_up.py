@@ -9,7 +9,9 @@ log = logging.getLogger(__name__)
 
 
 def fit_to_run(flags: Flags, name: str, length: float) -> None:
-    """Sets a warm-up flag to a tenth of the run, if its default is as long as the run or longer.
+    """Shortens a default learning-rate warm-up to a tenth of the run, if it would last all the run.
+
+    It changes the flag's value in `flags`.
 
     A value that the user passed is kept, and a resumed run keeps the warm-up that it began with.
 

@@ -25,9 +25,10 @@ _POLL_SECONDS = 1.0
 
 
 def checkpoint_finders(plan: RunPlan, cluster: Cluster) -> Iterator[CheckpointFinder]:
-    """Yields a `CheckpointFinder` for each checkpoint that the job is to run from.
+    """Yields a `CheckpointFinder` for each checkpoint that the job in `plan` is to run from.
 
-    An ordinary job gets one. A job that watches a directory gets one for each new checkpoint there.
+    An ordinary job gets one. A job that watches another job's directory waits, and gets one for
+    each new checkpoint there, until the last training step or a timeout. Every rank must iterate.
     """
     options, watch = plan.options, plan.job.evaluation.watch
     if watch and options.logs.keeps_results:
@@ -60,7 +61,16 @@ class _Poll(NamedTuple):
 
 
 class _Follower:
-    """Polls a watched directory, and keeps the checkpoint under evaluation from being deleted."""
+    """Polls another job's checkpoint directory for new checkpoints to evaluate.
+
+    It links each one's files into a temporary directory until `release`, so that the training job
+    may delete its own.
+
+    Args:
+        watch: The directory, and how long to wait for a new checkpoint.
+        interval: The least number of seconds between two checkpoints that `poll` returns.
+        options: The flags of this job, whose --output_dir holds the temporary directory.
+    """
 
     def __init__(self, watch: Watch, interval: float, options: RunOptions) -> None:
         self._watch, self._interval, self._options = watch, interval, options
@@ -73,7 +83,12 @@ class _Follower:
         self.step = -1
 
     def poll(self) -> _Poll:
-        """Returns the newest intact checkpoint that is new, or else sleeps briefly."""
+        """Returns a `_Poll` with the newest intact checkpoint whose step is above `self.step`.
+
+        If there is none, or the interval has not passed, it sleeps for a second and returns a
+        `_Poll` with no prefix. After the timeout it returns one with `timed_out` set, or raises
+        `HarnessError` if no checkpoint ever appeared.
+        """
         now = time.monotonic()
         if now >= self._not_before:
             steps = [step for step in self._store.steps() if step > self.step]
@@ -101,9 +116,10 @@ class _Follower:
         self._held, self._idle_since = None, time.monotonic()
 
     def _hold(self, step: int) -> Path | None:
-        """Links a checkpoint's files into a temporary directory, and returns its prefix if intact.
+        """Links the files of the checkpoint of `step` into a temporary directory, until `release`.
 
-        The training job may then delete its own files while they are evaluated.
+        The training job may then delete its own files while they are evaluated. It returns the
+        linked checkpoint's prefix, or None if the checkpoint is missing or damaged.
         """
         if not Path(f"{self._store.prefix(step)}.index").exists():
             return None
@@ -120,9 +136,10 @@ class _Follower:
         return prefix
 
     def _verified(self, step: int, directory: Path) -> Path | None:
-        """Returns the checkpoint's prefix, or None if it is damaged.
+        """Returns the prefix of the checkpoint of `step` in `directory`, or None if it is damaged.
 
-        It may only be half written, so it is verified again once its files change.
+        A damaged one may only be half written, so a later call verifies it again if its files
+        change.
         """
         state = [(x.st_size, x.st_mtime_ns) for x in map(Path.stat, sorted(directory.iterdir()))]
         if self._rejected.get(step) == state:

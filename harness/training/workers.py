@@ -28,11 +28,16 @@ _PER_RANK_FLAGS = {"seed", "intra_op_threads", "verbose_logging", "gpu_id"}
 
 
 class ModelNeeds(NamedTuple):
-    """What setting up a rank must know of the model, before any graph is built."""
+    """What setting up a rank must know of the model, before any graph is built.
 
-    # If so, Horovod's thread polls less often on a CPU, and leaves the cores to the step.
+    Attributes:
+        has_long_steps: Whether its training steps are known to be long. If so, Horovod's thread
+            polls less often on a CPU, and leaves the cores to the step.
+        uses_compute_dtype: Whether the model casts to `Compute.dtype` itself. Otherwise only a
+            graph rewrite can lower its precision.
+    """
+
     has_long_steps: bool
-    # Whether the model casts to `Compute.dtype` itself. Otherwise only a graph rewrite can.
     uses_compute_dtype: bool
 
 
@@ -46,7 +51,11 @@ class Worker:
     reporter: Reporter
 
     def graph_rules(self) -> list[Rule]:
-        """Returns the edits that this rank's device and precision need in every finished graph."""
+        """Returns the graph edits that this rank needs once a model is built, for `rules.apply`.
+
+        On a CPU, those are the workarounds for oneDNN and any emulation of float16. A GPU needs
+        none.
+        """
         compute = self.compute_options
         if compute.device != "cpu":
             return []
@@ -54,7 +63,10 @@ class Worker:
         return [OneDnnWorkarounds(), *([EmulatedFloat16()] if emulates else [])]
 
     def report_corrupt_records(self, limit: CorruptRecordLimit) -> None:
-        """Logs how many damaged records the ranks have skipped in all. Every rank must call it."""
+        """Logs how many damaged records the ranks have skipped in all, if any.
+
+        `limit` holds the records that this rank has skipped. Every rank must call it.
+        """
         everyones = self.cluster.gather(sorted(limit.skipped.copy()))
         if skipped := {tuple(place) for places in everyones for place in places}:
             log.warning("%d damaged record(s) were skipped.", len(skipped))
@@ -63,7 +75,16 @@ class Worker:
 
 @contextlib.contextmanager
 def joined(plan: RunPlan, needs: ModelNeeds, log_backends: Sequence[Any]) -> Iterator[Worker]:
-    """Initializes Horovod, picks the device, precision and XLA, and yields this rank's `Worker`."""
+    """Sets this process up as one rank of the job, and yields its `Worker` for the `with` block.
+
+    It connects to the other ranks, if any, picks the device, precision and XLA setting, and checks
+    that all ranks were given the same job. Running out of memory in the block raises `InputError`.
+
+    Args:
+        plan: The run's job and flags.
+        needs: What the kind of model implies for Horovod's settings and the precision.
+        log_backends: Further DLLogger backends.
+    """
     options, graph = plan.options, plan.job.graph
     batch_size = plan.train.batch_size if plan.train else 0
     gpu_count = gpus.count_usable(options.speed)
@@ -117,7 +138,11 @@ def _cluster(plan: RunPlan, cpu_flops: float | None, has_long_steps: bool) -> Cl
 
 
 def _require_same_job(plan: RunPlan, cluster: Cluster, compute: ComputeOptions) -> None:
-    """Raises `InputError` if the ranks' flags or configs differ, which would make them hang."""
+    """Raises `InputError` if the ranks' flags or configs differ, which would make them hang.
+
+    It also compares the precision in `compute`, this rank's chosen settings. Every rank must call
+    it.
+    """
     own = {
         **plan.job.config,
         **plan.job.logged_settings,

@@ -1,1 +1,1 @@
-"""Users' own models, for `harness.train`: a `Model`, a plain `model_fn` or an Estimator."""
+"""Loads a user's own model for `harness.train`: a `Model`, an Estimator or its `model_fn`."""

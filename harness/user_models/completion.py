@@ -1,4 +1,7 @@
-"""Adds to a user's `Model` what our own models set up themselves: modes, exports and summaries."""
+"""Adds to a user's `Model` what the built-in models set up themselves.
+
+That is the defaults of --do_train and --do_eval, exports, and TensorBoard summaries.
+"""
 
 import dataclasses
 import logging
@@ -30,7 +33,12 @@ log = logging.getLogger(__name__)
 
 
 def completed(model: Model) -> Model:
-    """Returns a user's `Model`, extended with default modes, --export_dir and summaries."""
+    """Returns a copy of a user's `Model`, extended with what `harness.train` offers every model.
+
+    The copy chooses defaults for --do_train and --do_eval, exports to --export_dir, stores its
+    inference graph beside the checkpoints, and writes the model's summaries. Its name gets a prefix
+    that marks it as a user's.
+    """
 
     def serving(*description: Any) -> Serving:
         given = model.serving(*description)
@@ -100,7 +108,13 @@ def _completed_job(job: Job, flags: Flags, serving: Callable[..., Serving]) -> J
 
 
 def _with_stored_graph(job: Job, flags: Flags, serving: Callable[..., Serving]) -> Job:
-    """Adds the inference graph to the job's assets, so that `harness.freeze` needs no user code."""
+    """Returns a copy of `job` whose assets hold its inference graph, to be stored with checkpoints.
+
+    `harness.freeze` then needs none of the user's code. `serving` is the `Model.serving` function
+    that describes the graph. A benchmark, or a job that does not train, is returned unchanged. If
+    the model has no inference graph, this raises `InputError` if a flag asked for an export.
+    Otherwise it warns, and returns the job without its export.
+    """
     if flags.benchmark or not flags.do_train or stored_graph.NAME in job.assets:
         return job
     try:
@@ -114,7 +128,10 @@ def _with_stored_graph(job: Job, flags: Flags, serving: Callable[..., Serving]) 
 
 
 def _lack_inference_graph(reason: NoInferenceGraph, job: Job, flags: Flags) -> None:
-    """Reports that the model has no inference graph: an error if an export was asked for."""
+    """Raises `InputError`, or only logs a warning, because the model cannot be exported.
+
+    It raises if the user passed --serving_input_fn or --export_dir. Both messages quote `reason`.
+    """
     if job.write_saved_model:
         raise InputError(
             f"--serving_input_fn: the model cannot be exported, because {reason}. Change the "
@@ -156,9 +173,11 @@ def _completed_model_fn(job: Job, flags: Flags) -> ModelFn:
 
 
 def _mark_statistics(new: list[Any]) -> None:
-    """Marks non-trainable variables as moving statistics, so that a warm start loads them.
+    """Adds the non-trainable variables among `new` to the `MOVING_AVERAGE_VARIABLES` collection.
 
-    Optimizer slots and scalars are left out.
+    `new` holds the global variables that a user's `model_fn` has just created. A warm start loads
+    that collection, and would otherwise miss state such as batch norm's statistics. Optimizer slots
+    and scalars are left out.
     """
     names = {slice_of(variable).name for variable in tf.global_variables()}
     weights = restoring.model_weights()

@@ -22,9 +22,10 @@ ENTRY_POINTS = "harness.models"
 
 
 def training_program(name: str) -> tuple[Callable[[FlagSet], None], Callable[[Flags], Model]]:
-    """Returns two functions for the training program `name`.
+    """Returns two functions for the training program `name`, such as "bert_pretrain" or "train".
 
-    The first defines its flags, and the second returns its `Model` for the flags' values.
+    The first defines the program's flags in a `FlagSet`, and the second returns its `Model`, given
+    the parsed flags. An unknown name raises `InputError`.
     """
     if name not in registry.TRAINING_PROGRAMS:
         names = ", ".join(registry.TRAINING_PROGRAMS)
@@ -35,7 +36,11 @@ def training_program(name: str) -> tuple[Callable[[FlagSet], None], Callable[[Fl
 
 
 def define_flags(flags: FlagSet) -> None:
-    """Defines --model and --tf1. The other flags depend on the model, and are defined later."""
+    """Defines --model and --tf1, the first flags of `harness.train`.
+
+    The other flags depend on the model, so it registers a function that defines them once these two
+    are parsed.
+    """
     flags.group("Model")
     flags.text(
         "model",
@@ -176,7 +181,11 @@ def _load(flags: Flags) -> Any:
 
 
 def _import_tensorflow(as_tf1: bool) -> None:
-    """Imports TensorFlow and restores `tf.estimator`, which the user's module may need to load."""
+    """Imports TensorFlow and restores `tf.estimator`, before the user's module is imported.
+
+    Later TensorFlow releases have removed `tf.estimator`, which that module may use as it loads. If
+    `as_tf1` is true, `import tensorflow` gives the TF1 API from now on.
+    """
     process.prepare()
     # Estimator left TensorFlow before Keras 3 came, so its users wrote for Keras 2.
     if "tensorflow" not in sys.modules and importlib.util.find_spec("tf_keras"):

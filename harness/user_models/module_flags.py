@@ -1,4 +1,4 @@
-"""Makes the global absl flags that a user's module defines work on our command line."""
+"""Lets the command line of `harness.train` set the absl flags that a user's module defines."""
 
 import functools
 import logging
@@ -12,15 +12,19 @@ log = logging.getLogger(__name__)
 
 @functools.cache
 def note_those_of_libraries() -> frozenset[int]:
-    """Returns the ids of the absl flags that existed at the first call, which belong to libraries.
+    """Returns the `id`s of the global absl flags that existed when this function was first called.
 
-    Call it before the user's module is imported.
+    Call it once before the user's module is imported. The cached result then tells the flags of
+    libraries from those that the module defines.
     """
     return frozenset(id(absl_flags.FLAGS[name]) for name in absl_flags.FLAGS)
 
 
 def adopt(flags: FlagSet) -> None:
-    """Adds the absl flags of the user's module to `flags`, except those whose names we also use."""
+    """Adds the global absl flags that the user's module defined to the harness's own `flags`.
+
+    The command line can then set them. A name that `flags` already has is left to `hand_over`.
+    """
     for name, flag in _defined().items():
         if name not in flags.values:
             flags.values[name] = flag
@@ -28,14 +32,15 @@ def adopt(flags: FlagSet) -> None:
 
 
 def hand_over(flags: Flags) -> None:
-    """Gives a flag that both we and the user's module define the same value in both places.
+    """Gives each flag that both the harness and the user's module define one value in both places.
 
-    That is the value from the command line, or else the module's default.
+    The places are `flags`, the harness's parsed command line, and absl's global `FLAGS`, which is
+    then marked as parsed. The value is that from the command line, or else the module's default.
     """
     for name, theirs in _defined().items():
         if name == "model" or name not in flags or (ours := flags[name]) is theirs:
             continue
-        # A platform sets values without giving them.
+        # A training service, such as SageMaker, sets a flag's value without marking it present.
         if ours.present or ours.value != ours.default or theirs.value is None:
             theirs.value = ours.value
             continue

@@ -1,4 +1,7 @@
-"""Makes a `Model` of a plain `model_fn` that has its own `train_op`, and its `input_fn`s."""
+"""Wraps ordinary Estimator code as a harness `Model`, so that `harness.train` can run it.
+
+The code is an Estimator, or a "plain" `model_fn`, which builds its own train op, with `input_fn`s.
+"""
 
 import copy
 import dataclasses
@@ -47,13 +50,21 @@ _MAX_METRIC_SIZE = 1024
 
 
 def as_model(thing: Any, flags: Flags) -> Model:
-    """Returns a `Model` that runs `thing`, which is a plain `model_fn` or an Estimator."""
+    """Returns a `Model` that runs `thing`: an Estimator, or a `model_fn` with its own train op.
+
+    `flags` name the user's `input_fn`s, params and serving input function.
+    """
     code = _Code(thing, flags)
     return Model("model_fn", code.plan, lambda config, settings: code.serving())
 
 
 class _Code:
-    """Holds the user's `model_fn`, `input_fn`s and params, and builds a `Job` from them."""
+    """Holds a user's Estimator code, and builds from it the `Job` that the harness trains.
+
+    Args:
+        thing: The Estimator or `model_fn` that --model names.
+        flags: The parsed command line, which names the `input_fn`s and params.
+    """
 
     def __init__(self, thing: Any, flags: Flags) -> None:
         self._thing, self._flags = thing, flags
@@ -80,7 +91,10 @@ class _Code:
             )
 
     def plan(self, flags: Flags, ranks: int) -> Job:
-        """Returns the job that trains and evaluates the user's functions."""
+        """Returns the `Job` that trains and evaluates the user's `model_fn` on its `input_fn`s.
+
+        It serves as `Model.plan`, and does not use `ranks`, the number of ranks.
+        """
         settings, served = warm_start_settings(self._thing), self._serving_input
         self._params = _params(self._thing, flags)
         job = Job(
@@ -94,7 +108,7 @@ class _Code:
 
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
             if self._horovod:
-                self._horovod.init()  # The script's main() did that.
+                self._horovod.init()  # The user's own main(), which is not run, would do that.
             is_resumed = found and found.resumed_step is not None and found.model
             if found and is_resumed and not found.config.get(_FOLLOWS_SAVER):
                 self._own_names = found.shapes.keys()
@@ -113,7 +127,10 @@ class _Code:
         return dataclasses.replace(job, with_checkpoint=with_checkpoint)
 
     def serving(self) -> Serving:
-        """Returns the inference graph, whose inputs are like the `input_fn`'s features."""
+        """Returns the `Serving` that describes the user's `model_fn` in PREDICT mode, for exports.
+
+        Its inputs have the names, dtypes and shapes of the `input_fn`'s features.
+        """
         return plain_serving.serving(lambda: self._first_batch()[FEATURES], self._predict)
 
     def _predict(self, features: Any) -> Any:
@@ -187,7 +204,11 @@ class _Code:
             stored_names.choose({key: x for key, x in names.items() if x in self._own_names})
 
     def _call(self, function: Callable[..., Any], flag: str, **offered: Any) -> Any:
-        """Calls a user's function with the arguments that it names, as Estimator does."""
+        """Calls a user's `function` with only the arguments that it names, as Estimator does.
+
+        It may name those in `offered`, `params` and `config`. If it requires another, this raises
+        `InputError`, whose message names `flag`, the flag by which the user gave the function.
+        """
         offered["params"] = copy.deepcopy(self._params)
         offered["config"] = run_config.for_users_code(Path(self._flags.output_dir).expanduser())
         parameters = inspect.signature(function).parameters
@@ -241,7 +262,11 @@ def _params(thing: Any, flags: Flags) -> Any:
 
 
 def _warm_start(settings: Any) -> None:
-    """Applies an Estimator's `warm_start_from` settings, after verifying their checkpoint."""
+    """Calls `tf.train.warm_start` with an Estimator's `WarmStartSettings`.
+
+    That changes the initializers of the default graph's variables. The checkpoint is verified
+    first, and a damaged or unfitting one raises `InputError`.
+    """
     flag = "the Estimator's warm_start_from"
     prefix = loading.locate(os.fsdecode(settings.ckpt_to_initialize_from), flag).prefix
     try:
@@ -255,9 +280,10 @@ def _warm_start(settings: Any) -> None:
 
 
 def _scalar_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the metrics as scalars.
+    """Returns a copy of `metrics`, an `eval_metric_ops` dict, in which every value is a scalar.
 
-    An array, such as a confusion matrix, gives one per element.
+    An array, such as a confusion matrix, gives one metric for each element, named like `name_0_1`.
+    Strings, and arrays that are very large or of unknown shape, are left out with a warning.
     """
     kept = {}
     for name, (value, update) in metrics.items():

@@ -1,4 +1,7 @@
-"""Derives the inference graph of a plain `model_fn` that has no --serving_input_fn."""
+"""Derives the inference graph of a user's Estimator `model_fn`, if there is no --serving_input_fn.
+
+Its inputs are modelled on the features that the user's `input_fn` returns.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +17,9 @@ from harness.spec import NoInferenceGraph, Serving
 
 
 def serving(make_features: Callable[[], Any], predict: Callable[[Any], Any]) -> Serving:
-    """Returns a `Serving` whose inputs are the features that the model's predictions depend on.
+    """Returns a `Serving`, the description of an inference graph, for a user's `model_fn`.
+
+    The graph's inputs are the features that the model's predictions depend on.
 
     Args:
         make_features: Builds one batch of features in the default graph.

@@ -1,4 +1,4 @@
-"""Exports a plain `model_fn` with its --serving_input_fn, through Estimator's own exporter."""
+"""Exports a user's Estimator `model_fn` with --serving_input_fn, by Estimator's own exporter."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _FLAG = "--serving_input_fn"
 
 
 class ServingInput:
-    """Exports a plain `model_fn` as a SavedModel, with Estimator's `export_saved_model`.
+    """Exports a user's `model_fn` as a SavedModel, with Estimator's `export_saved_model`.
 
     Args:
         serving_input_fn: The user's function, which returns a `ServingInputReceiver`.
@@ -29,9 +29,10 @@ class ServingInput:
         self._serving_input_fn, self._predict = serving_input_fn, predict
 
     def rehearse(self) -> dict[str, bytes]:
-        """Tries the export without variables, so that a mistake is found before training.
+        """Tries the export without variables, to raise `InputError` for a mistake before training.
 
-        Returns the serving graph and its asset files by name, to be stored beside the checkpoints.
+        It returns the contents of the files to store beside the checkpoints, by file name: the
+        serving graph as a serialized `MetaGraphDef`, and its assets.
         """
         with self._estimator() as (exporter, scratch):
             try:

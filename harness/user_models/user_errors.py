@@ -23,15 +23,21 @@ _users_packages: set[str] = set()
 
 
 def count_as_users(module: str) -> None:
-    """Marks the package of `module` as the user's code, even if it is in site-packages."""
+    """Marks the package of `module` as the user's code, even if it is in site-packages.
+
+    `explained` then reports an exception there as the user's mistake, with its file and line.
+    """
     _users_packages.add(module.partition(".")[0])
 
 
 @contextlib.contextmanager
 def explained(flags: Flags) -> Iterator[None]:
-    """Turns an exception from the user's code in the block into an error with its file and line.
+    """Re-raises an exception from the user's code in the block as an error with its file and line.
 
-    An exception with no frame in the user's code is a bug in the harness, and keeps its traceback.
+    The new error is an `InputError`, or a `HarnessError` if a restart may help, and so is printed
+    without a traceback. TensorFlow's `OpError`s are converted too. Any other exception with no
+    frame in the user's code is a bug in the harness, and passes unchanged. `flags` supplies --model
+    for the message, and --verbose_logging, which prints the full traceback.
     """
     try:
         yield

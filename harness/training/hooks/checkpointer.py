@@ -24,8 +24,10 @@ class Checkpointer:
         saver: Writes the files. It is None on all ranks but the chief.
         cluster: The ranks, which must all call `save` and `wait` together.
         run: The run, and the checkpoint that it started from.
-        rank_states: Collects the state that each rank keeps outside its variables.
-        loss_may_rise: Whether a checkpoint still counts as healthy if the loss has risen a lot.
+        rank_states: Given the session, returns each rank's state outside the checkpoint's
+            variables, such as that of its iterator.
+        loss_may_rise: Whether a large rise of the loss is normal, as for a GAN. Otherwise it marks
+            the checkpoint as diverged.
     """
 
     def __init__(
@@ -45,7 +47,10 @@ class Checkpointer:
         self.saved_step = run.start.step
 
     def begin(self, session: Session) -> None:
-        """Starts the health checks and the save timer. Call it once the variables are loaded."""
+        """Starts the --save_checkpoints_secs timer, and creates `health`, the divergence monitor.
+
+        Call it once the variables are loaded in `session`.
+        """
         health, saver = self._run.start.health, self._saver
         norm = saver.begin(session) if saver else 0.0
         self.health = HealthMonitor(
@@ -58,7 +63,11 @@ class Checkpointer:
         return 0 < self._options.save_checkpoints_secs <= time.monotonic() - self._saved_at
 
     def offer(self, metrics: dict[str, float]) -> bool:
-        """Records an evaluation's metrics, and returns whether there is a new best one to save."""
+        """Compares an evaluation's --keep_best metric with the best so far, and keeps the better.
+
+        It returns whether there is a new best value whose checkpoint has not been saved yet. The
+        caller should then call `save`.
+        """
         name = self._options.keep_best
         if name and metrics:
             sign = -1 if "loss" in name or "error" in name else 1
@@ -71,6 +80,9 @@ class Checkpointer:
         """Checks that the ranks' weights are equal, and starts writing the checkpoint of `step`.
 
         `positions` is this rank's position in its training data.
+
+        Every rank must call it. It raises `HarnessError` if the weights differ. It does nothing if
+        that step is already saved, or if the job saves no checkpoints, as in a benchmark.
         """
         if step == self.saved_step or not self._run.plan.owns_output_dir:
             return
@@ -86,7 +98,17 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def refuse_drift(self, session: Session, step: int, positions: dict[str, Any]) -> None:
-        """Raises `InputError` if a plain `model_fn` has left the ranks with different weights."""
+        """Raises `InputError` if the ranks' trainable variables are no longer equal.
+
+        That happens if a `model_fn` with its own train op changes a weight by something other than
+        the averaged gradients. Rank 0's weights are first saved in a separate directory. Every rank
+        must call it.
+
+        Args:
+            session: The training session.
+            step: The current global step.
+            positions: This rank's position in its training data, for that checkpoint.
+        """
         if difference := self._set_aside_if_unequal(session, step, positions):
             raise InputError(
                 f"{difference} The model_fn changes that variable by something other than "
@@ -113,7 +135,12 @@ class Checkpointer:
     def _set_aside_if_unequal(
         self, session: Session, step: int, positions: dict[str, Any]
     ) -> str | None:
-        """If the ranks' weights differ, saves rank 0's separately and returns a message."""
+        """Returns None if all ranks' weights are equal, or else a message that says which differ.
+
+        If they differ and the job saves checkpoints, it also saves rank 0's weights in a
+        subdirectory, from which the run does not resume. That checkpoint gets `step` and the data
+        `positions`. Every rank must call it.
+        """
         if not (difference := self._replicas.difference(session)):
             return None
         if not self._run.plan.owns_output_dir:
@@ -144,10 +171,12 @@ class Checkpointer:
 
 
 def _merged(everyones: list[dict[str, Any]]) -> dict[str, Any]:
-    """Merges the ranks' data positions into those that a checkpoint stores.
+    """Merges the ranks' positions in the training data into the one dict that a checkpoint stores.
 
-    Ranks that follow one stream have the same position. In the sharded order, each adds its own
-    cursor.
+    `everyones` has a dict for each rank, in rank order, that maps a data source's fingerprint to a
+    position. Ranks that follow one shared stream have the same position, a list of integers, which
+    is kept once. Ranks that each read their own part of the files have cursors, which are
+    concatenated.
     """
     merged: dict[str, Any] = {}
     for key, place in (pair for positions in everyones for pair in positions.items()):

@@ -20,19 +20,23 @@ from harness.training.inputs import RankInput
 
 
 class MetricsHook(tf.train.SessionRunHook):
-    """Adds up the ranks' metric variables, which must hold sums, and then reads the metrics.
+    """Computes evaluation metrics over the batches of all ranks.
 
-    It is a hook for `Estimator.evaluate`. During training, `run` drives it instead.
+    At the end of an evaluation it adds up the ranks' metric variables, which must hold sums, and
+    stores the metrics in `results`. It is a hook for `Estimator.evaluate`. To evaluate during
+    training, call `run` instead.
 
     Args:
         spec: The model's `EstimatorSpec`.
         data: The input to evaluate on.
         cluster: The ranks.
-        directory: Where the input's scorer may write its results, if anywhere.
+        directory: Where the input's `Scorer`, which computes further metrics from all predictions,
+            may write files. With None it writes none.
         warm_up_batches: How many batches at the start are left out of the timing.
         on_batch: Called with the timing of each batch.
-        may_diverge: Whether any metric, including the loss, may be NaN or infinite.
-        may_be_nan: Whether metrics other than the loss may be.
+        may_diverge: Whether any metric, including the loss, may be NaN or infinite. Otherwise that
+            raises `InputError`.
+        may_be_nan: Whether metrics other than the loss may be NaN or infinite.
     """
 
     def __init__(
@@ -88,7 +92,8 @@ class MetricsHook(tf.train.SessionRunHook):
     ) -> dict[str, float]:
         """Evaluates in an existing session, with the model's `hooks`, and returns the metrics.
 
-        The result is empty if `interrupted` returned true on any rank.
+        Every rank must call it. `interrupted` is called before each batch, to ask whether to stop
+        early. The result is empty if it returned true on any rank.
         """
         for hook in (*hooks, self):
             hook.after_create_session(session, None)
@@ -102,9 +107,10 @@ class MetricsHook(tf.train.SessionRunHook):
         return self.results
 
     def _run_batch(self, context: Any, hooks: Sequence[Any]) -> None:
-        """Runs one batch and calls the hooks, as a `MonitoredSession` would.
+        """Updates the metrics with one batch, and calls `before_run` and `after_run` of `hooks`.
 
-        A real one cannot wrap an existing session.
+        It imitates a `MonitoredSession`, which cannot wrap an existing session. `context` is the
+        `SessionRunContext` that holds the session.
         """
         asked = [hook.before_run(context) or tf.train.SessionRunArgs(None) for hook in hooks]
         fetches = {n: x.fetches for n, x in enumerate(asked) if x.fetches is not None}

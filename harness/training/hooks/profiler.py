@@ -23,7 +23,7 @@ class ProfilerHook(tf.train.SessionRunHook):
         directory: Where to write the trace.
         clock: The run's clock, which is paused while traces are processed.
         step: The tensor that counts updates. Without it, each `session.run` is a step.
-        done: The steps that were made before this launch.
+        done: The global step at which this process starts, which is not 0 in a resumed run.
     """
 
     def __init__(

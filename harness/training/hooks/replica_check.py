@@ -5,7 +5,11 @@ from harness.compat import Session, Tensor, Variable, tf
 
 
 class ReplicaCheck:
-    """Compares the ranks' copies of the default graph's trainable variables."""
+    """Checks, by checksums, that all ranks hold the same values of the trainable variables.
+
+    Create it after the model is built, since it adds ops to the default graph. Then call
+    `difference` on every rank.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster

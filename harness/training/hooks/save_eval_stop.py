@@ -26,7 +26,15 @@ MAX_HOPELESS_OVERFLOWS = 10
 
 
 class _Status(NamedTuple):
-    """What one rank tells the others at a sync: its stop requests, failure and save timer."""
+    """What one rank tells the others when they all-gather to decide whether to save or stop.
+
+    Attributes:
+        signal: The number of the stop signal that the rank has received, or None.
+        hook_asks_to_stop: Whether a user's hook has called `request_stop`.
+        failure: The rank's error in reading data or writing a checkpoint, as JSON, or None.
+        timer_is_due: Whether --save_checkpoints_secs have passed since the last save.
+        steps_to_next_sync: After how many micro-batches the rank wants the next all-gather.
+    """
 
     signal: int | None
     hook_asks_to_stop: bool
@@ -178,7 +186,10 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
                 )
 
     def _status(self) -> _Status:
-        """Returns what this rank has to tell the others at the next sync."""
+        """Returns this rank's stop requests, failure and save timer, for the ranks to all-gather.
+
+        It also proposes after how many micro-batches they should next do so.
+        """
         fitting = int(SECONDS_BETWEEN_SYNCS / (self._step_seconds or math.inf))
         return _Status(
             self._requests.signal,
@@ -189,9 +200,16 @@ class SaveEvalStopHook(tf.train.SessionRunHook):
         )
 
     def _sync(self, pending: Callable[[], list[Any]] | None = None) -> tuple[bool, bool]:
-        """All-gathers the ranks' statuses, or finishes the all-gather that `pending` began.
+        """All-gathers the ranks' stop requests, failures and save timers, so that all decide alike.
 
-        Returns whether to stop, and whether the chief's timer asks for a checkpoint.
+        It sets `error` if any rank has failed or received a signal, and schedules the next call.
+
+        Args:
+            pending: A function that finishes an all-gather which has already begun, or None to make
+                a new one.
+
+        Returns:
+            Whether to stop, and whether the chief's timer asks for a checkpoint.
         """
         gathered = pending() if pending else self._cluster.gather(self._status())
         statuses = [_Status(*status) for status in gathered]

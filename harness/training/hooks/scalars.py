@@ -8,8 +8,8 @@ from harness.compat import tf
 class Scalars:
     """Packs a nest of scalar tensors into one fetch, to save the session's overhead for each.
 
-    A hook fetches `fetches`, and passes the result to `unpack`. On a GPU they are not packed, which
-    would add an op on the host to the step.
+    A hook fetches `fetches`, and passes the result to `unpack`. `device` is "cpu" or "gpu". On a
+    GPU the scalars are not packed, since packing would add an op on the host to each step.
     """
 
     def __init__(self, nest: Any, device: str) -> None:
@@ -20,7 +20,7 @@ class Scalars:
                 self.fetches = tf.stack([tf.reshape(tf.cast(x, tf.float64), []) for x in flat])
 
     def unpack(self, values: Any) -> Any:
-        """Returns the fetched values in the structure and types of the original nest."""
+        """Returns `values`, the result of `fetches`, in the original structure and dtypes."""
         if self.fetches is self._nest:
             return values
         typed = [kind(x) for kind, x in zip(self._types, values.tolist(), strict=True)]

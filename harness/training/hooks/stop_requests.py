@@ -1,4 +1,7 @@
-"""Records requests to stop training, from signals and users' hooks, until the ranks next sync."""
+"""Records requests to stop training, from signals and users' hooks, without acting on them.
+
+`SaveEvalStopHook` later shares them among the ranks, so that all stop at the same step.
+"""
 
 import contextlib
 import os
@@ -12,7 +15,11 @@ from harness.host import process
 
 
 class StopRequests:
-    """Records whether a signal or a user's hook has asked this rank to stop."""
+    """Records whether a signal or a user's hook has asked this rank to stop.
+
+    `signal` is the signal's number or None, and `by_hook` is a bool. It stops nothing itself:
+    `SaveEvalStopHook` reads both, and stops all ranks at the same step.
+    """
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -22,7 +29,9 @@ class StopRequests:
     def listening(self, numbers: Sequence[int] | None = None) -> Iterator[None]:
         """Within the block, records a signal in `self.signal` instead of ending the process.
 
-        `numbers` are the signals to catch, by default all stop signals.
+        `numbers` are the signals to catch, by default SIGTERM, SIGINT and the others that ask a job
+        to save and exit. A second SIGINT raises `KeyboardInterrupt`. Outside the main thread, it
+        catches nothing.
         """
         if threading.current_thread() is not threading.main_thread():
             yield
@@ -48,7 +57,11 @@ class StopRequests:
 
 
 class HookWrapper(tf.train.SessionRunHook):
-    """Forwards a session's start and end to `_hook`. Subclasses decide which runs that sees."""
+    """The base class of hooks that wrap another `SessionRunHook`, which they store in `_hook`.
+
+    It forwards `begin`, `after_create_session` and `end`. A subclass decides when to forward
+    `before_run` and `after_run`.
+    """
 
     _hook: Any
 
@@ -63,7 +76,10 @@ class HookWrapper(tf.train.SessionRunHook):
 
 
 class UserHook(HookWrapper):
-    """Runs a user's hook, and turns its `request_stop` into a request to all ranks."""
+    """Wraps a user's `SessionRunHook`, so that its `request_stop` does not stop this rank alone.
+
+    The request is only recorded in `requests`, and all ranks then stop at the same step.
+    """
 
     def __init__(self, hook: Any, requests: StopRequests) -> None:
         self._hook, self._requests = hook, requests

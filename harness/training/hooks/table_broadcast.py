@@ -53,8 +53,9 @@ class TableBroadcastHook(tf.train.SessionRunHook):
 
 
 class BroadcastHook(tf.train.SessionRunHook):
-    """Broadcasts the chief's variables and tables to all ranks as soon as the Scaffold loads them.
+    """Broadcasts the chief's variables and tables to all ranks as soon as `scaffold` loads them.
 
+    It sets `scaffold.after_loading` for that, and must also be among the session's hooks.
     `after_create_session` would be too late, since `local_init_op` may read those variables.
     """
 

@@ -17,7 +17,10 @@ from harness.training.train_op import BaseTrainOp, Cost, Outcome
 
 @dataclass
 class _Interval:
-    """The totals of the updates since the last line of the training log."""
+    """Running totals over the weight updates since the last line of the training log.
+
+    The next line's throughput, mean loss and input wait are computed from them.
+    """
 
     updates: int = 0
     examples: int = 0
@@ -30,7 +33,14 @@ class _Interval:
 
 @dataclass(frozen=True)
 class LogSettings:
-    """How often the throughput hook logs, and what it must know of the job."""
+    """The settings of a `ThroughputHook`.
+
+    Attributes:
+        every: The number of steps between two lines of the log.
+        global_batch: The examples in one update, over all ranks and micro-batches.
+        loss_scaling: Whether the loss is scaled, and so the scale is logged.
+        device: "cpu" or "gpu".
+    """
 
     every: int
     global_batch: int
@@ -39,7 +49,17 @@ class LogSettings:
 
 
 class ThroughputHook(tf.train.SessionRunHook):
-    """Times each update, and reports it and its losses to DLLogger and TensorBoard."""
+    """Times each weight update, and reports the throughput and losses to DLLogger and TensorBoard.
+
+    Args:
+        train_op: Holds the tensors with each step's loss, outcome and cost.
+        feed: The input's tensors, which tell how long a step waited for data.
+        settings: How often to log, and the global batch size.
+        clock: Times the updates.
+        reporter: Writes the logs.
+        progress: The console's progress display.
+        breakdown: Adds up where the time goes, and logs that periodically.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""Adds up where each rank's time goes, for the log's TIMING records."""
+"""Adds up each rank's time on input, all-reduce, saving and evaluation, and logs the totals.
+
+They go into the DLLogger file as TIMING records.
+"""
 
 import collections
 import socket
@@ -24,7 +27,16 @@ _SECONDS_BEFORE_PEAK, _SECONDS_BETWEEN_PEAKS = 1.0, 120.0
 class TimeBreakdown:
     """Measures and logs the time spent on input, all-reduce, saving and evaluation, and FLOPs.
 
-    Every rank must call the same methods at the same updates, because they communicate.
+    Call `add` and `record_if_due` after each weight update, and `record` at the end. Every rank
+    must make the same calls, because the ranks communicate.
+
+    Args:
+        clock: Times the updates and the pauses between them.
+        cluster: The ranks.
+        reporter: Writes the results to the log, as TIMING records.
+        measure_peak: Measures this device's peak FLOPs per second, to compare training with.
+        is_benchmark: Whether to measure that peak even if training has run for less than a second.
+        gradient_bytes: The size of the gradients in one all-reduce, which is only logged.
     """
 
     def __init__(
@@ -45,7 +57,13 @@ class TimeBreakdown:
         self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
 
     def add(self, step: int, lap: Lap, costs: list[Cost]) -> None:
-        """Counts one update, given its timing and the `Cost` of each of its micro-batches."""
+        """Adds one weight update to the totals, unless it is among the first, untimed ones.
+
+        Args:
+            step: The global step after the update.
+            lap: The update's duration, and whether the untimed warm-up is over.
+            costs: The all-reduce time and FLOPs of each of its micro-batches.
+        """
         self._step = step
         self._usage = self._usage or load.Usage.now()
         if lap.is_warm:
@@ -54,7 +72,10 @@ class TimeBreakdown:
             self._flops += sum(float(cost.flops) for cost in costs)
 
     def record_if_due(self) -> None:
-        """Logs a TIMING record if the number of updates so far calls for one."""
+        """Logs where the time has gone after 16, 32, 64, ... updates, and after every 1,024.
+
+        Every rank must call it after each update. At other counts it does nothing.
+        """
         laps = self._clock.laps
         if laps % _UPDATES_BETWEEN_RECORDS == 0 or (
             laps >= _FIRST_RECORD and laps.bit_count() == 1
@@ -62,7 +83,11 @@ class TimeBreakdown:
             self.record()
 
     def record(self) -> None:
-        """Logs a TIMING record for the updates so far, unless all were warm-up updates."""
+        """Logs a TIMING record, which says where the ranks' time has gone in the updates so far.
+
+        Every rank must call it. It does nothing if there have only been the untimed warm-up
+        updates.
+        """
         if self._latencies:
             with self._clock.paused():
                 self._reporter.timed("train", self._clock.timing, self._figures())
@@ -91,10 +116,10 @@ class TimeBreakdown:
         }
 
     def _other_work(self) -> float | None:
-        """Returns the share of the cores that other programs used, on the busiest host.
+        """Returns the fraction of the cores that other programs used during training.
 
-        Returns None during the first second, since the kernel counts only in hundredths of a
-        second.
+        Of several hosts, the busiest counts. Every rank must call it. It returns None during the
+        first second of training, since the kernel counts CPU time only in hundredths of a second.
         """
         assert self._usage is not None
         usage, hosts = load.Usage.now().since(self._usage), collections.defaultdict(list)

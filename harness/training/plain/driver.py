@@ -1,4 +1,7 @@
-"""`PlainDriver`: runs a plain `model_fn`, which makes its own train op, and its `input_fn`s."""
+"""`PlainDriver`, which runs ordinary Estimator code: `input_fn`s, and a "plain" `model_fn`.
+
+A plain `model_fn` builds its own train op, and does not call the harness's `TrainOp.minimize`.
+"""
 
 import dataclasses
 import logging
@@ -37,7 +40,11 @@ class PlainDriver(UserModelDriver):
     _inner_calls = frozenset[int]()
 
     def open_training_input(self, records: OpenInput, lookahead: int) -> RankInput:
-        """Opens --input_fn, after reading this rank's saved position in it."""
+        """Returns this rank's input from the user's training `input_fn`, which `records` holds.
+
+        It first reads the rank's saved state from the checkpoint, so every rank must call it.
+        `lookahead` is ignored.
+        """
         self._source, cluster = input_fn_of(records), self.worker.cluster
         self._resume_point = find_resume_point(self.state, self._source, cluster)
         return TrainingInput(self.state, self.worker, records, self._resume_point.beginning)
@@ -46,7 +53,11 @@ class PlainDriver(UserModelDriver):
         return EvaluationInput(self.state, self.worker, records, role)
 
     def build_training(self, data: RankInput) -> tuple[Any, BaseTrainOp]:
-        """Builds the user's model with its own train op, and the hook that restores its state."""
+        """Builds the user's model on the input `data`, and wraps the model's own train op.
+
+        It returns the `EstimatorSpec` and the `PlainTrainOp`. It also creates the hook that
+        restores this rank's iterator and random state, which `training_hooks` later returns.
+        """
         plan, cluster, chosen = self.state.plan, self.worker.cluster, self.worker.compute_options
         compute = run_config.make_compute(chosen, training=True)
         train_op = self._train_op = PlainTrainOp(
@@ -67,12 +78,21 @@ class PlainDriver(UserModelDriver):
         return spec, train_op
 
     def training_hooks(self, users_hooks: list[Any]) -> list[Any]:
-        """Adds the hooks that restore state, and makes all of them see one run for each update."""
+        """Returns the user's hooks, between the hooks that restore this rank's state on resuming.
+
+        All are wrapped, so that they see one `session.run` for each weight update, even if an
+        update takes several micro-batches or is repeated after an overflow.
+        """
         hooks = [self._resume, *users_hooks, self._resume.variables]
         return WholeUpdatesHook(self._train_op, hooks).hooks
 
     def train(self, run_estimator: Callable[[], object]) -> None:
-        """Trains, and starts over if the graph must be rebuilt or the input had ended."""
+        """Trains by calling `run_estimator`, a function that makes one call of `Estimator.train`.
+
+        It calls that again in two cases. If the model turns out to use gradients inside its loss,
+        the graph is rebuilt without averaging those. If a resumed input turns out to have no
+        batches left, it is restarted from its beginning.
+        """
         try:
             run_estimator()
         except InnerGradientsFound as found:

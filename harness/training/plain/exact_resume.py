@@ -1,4 +1,7 @@
-"""Saves and restores each rank's iterator, random ops and variables, for a plain `model_fn`."""
+"""Saves and restores each rank's iterator, random ops and local variables with a checkpoint.
+
+So a user's ordinary Estimator `model_fn` and `input_fn` resume as if they had never stopped.
+"""
 
 import base64
 import logging
@@ -26,10 +29,17 @@ _OTHER_SEED = "the seed has changed"
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """The state that this rank restores from a checkpoint, besides the chief's variables."""
+    """The state that this rank restores from a checkpoint, besides the chief's variables.
+
+    Attributes:
+        beginning: The seed with which to build the training input.
+        place: The input's saved position, or None if the input starts from its beginning.
+        random_states: The saved state of each random op. It is empty if they start from their
+            seeds.
+        variables: The serialized values of the rank's local and non-trainable variables, by name.
+    """
 
     beginning: Beginning
-    # The saved position of its input, or None if the input starts from its beginning.
     place: RankState | None
     random_states: list[list[int]]
     variables: Mapping[str, bytes]
@@ -38,7 +48,13 @@ class ResumePoint:
 def find_resume_point(state: RunState, source: InputFn, cluster: Cluster) -> ResumePoint:
     """Returns this rank's input position, random state and variables from the checkpoint.
 
-    Every rank must call it, before the graph is built.
+    If the position cannot be used, as when the seed or the number of ranks has changed, it warns,
+    and the input starts from its beginning. Every rank must call it, before the graph is built.
+
+    Args:
+        state: The run, and the checkpoint that it starts from, if any.
+        source: The user's training `input_fn`, with the flags for resuming it.
+        cluster: The ranks.
     """
     step, seed = state.start.step, state.start.seed
     saved, ranks = _receive(state, cluster)
@@ -60,7 +76,16 @@ def find_resume_point(state: RunState, source: InputFn, cluster: Cluster) -> Res
 class ExactResumeHook(tf.train.SessionRunHook):
     """Restores this rank's iterator and random ops, and collects their state for each checkpoint.
 
-    It must come before the user's hooks, and its `variables` hook after them.
+    It must come before the user's hooks. Its attribute `variables` is a second hook, which restores
+    the rank's own variables and must come after them.
+
+    Args:
+        point: The state to restore, from `find_resume_point`.
+        source: The user's training `input_fn`, with the flags for saving and resuming it.
+        cluster: The ranks.
+        feed: The tensors and the iterator of that input.
+        train_op: The model's wrapped train op, which knows its random ops and untrained variables.
+        threads: The rank's number of compute threads, for the input pipeline.
     """
 
     def __init__(
@@ -92,7 +117,10 @@ class ExactResumeHook(tf.train.SessionRunHook):
 
     @property
     def was_replayed_to_its_end(self) -> bool:
-        """Whether the input ended right after the already trained batches had been skipped."""
+        """Whether a resumed run skipped the batches it had trained on, and the input then ended.
+
+        No update was made in that case, and the caller should restart the input from its beginning.
+        """
         return self._has_replayed and self._is_in_update
 
     def after_create_session(self, session: Session, coord: Any) -> None:
@@ -123,9 +151,10 @@ class ExactResumeHook(tf.train.SessionRunHook):
             self._iterator(run_context.session)
 
     def collect(self, session: Session) -> list[RankState]:
-        """Returns the state of every rank on the chief, and only its own on the others.
+        """Returns the ranks' iterator, random and variable states, to be saved with a checkpoint.
 
-        Every rank must call it, between two updates.
+        The chief gets those of all ranks, and the others get only their own. Every rank must call
+        it, between two weight updates.
         """
         # Only the end of the input cuts an update short. The next launch then makes a new pass.
         iterator = b"" if self._is_in_update else self._iterator(session)
@@ -156,9 +185,10 @@ class ExactResumeHook(tf.train.SessionRunHook):
         return None
 
     def _go_to(self, place: RankState, session: Session) -> str | None:
-        """Moves the iterator to its saved position.
+        """Moves the training iterator to `place`, this rank's state from the checkpoint.
 
-        Returns None, or the reason why it could not.
+        It restores the saved iterator, or else reads and discards the batches that were trained on.
+        It returns None on success, or else the reason for the failure, as a clause for a warning.
         """
         if not place.iterator:
             return self._replay(place.batches, session)
@@ -224,7 +254,11 @@ class ExactResumeHook(tf.train.SessionRunHook):
 
 
 def _change_of_run(state: RunState) -> str | None:
-    """Returns why this launch cannot continue the checkpoint's sequence of batches, or None."""
+    """Returns why a resumed run cannot continue the checkpoint's sequence of batches, or None.
+
+    The reason is a clause for a warning: the checkpoint has no data position, or the seed or the
+    number of ranks has changed. Only the chief has the information, so call it there.
+    """
     earlier = state.finder.earlier
     if earlier is None:
         return "the checkpoint has no data position"
@@ -236,9 +270,11 @@ def _change_of_run(state: RunState) -> str | None:
 
 
 def _receive(state: RunState, cluster: Cluster) -> tuple[RankState | None, int]:
-    """Returns this rank's saved state, and how many ranks the checkpoint has a state for.
+    """Returns this rank's saved `RankState`, and how many ranks the checkpoint has a state for.
 
-    A rank that the checkpoint has no state for gets the chief's.
+    The chief reads the states from the checkpoint of the run `state`, and sends them out, so every
+    rank must call it. A rank that the checkpoint has no state for gets the chief's. If there are no
+    saved states, the result is (None, 0).
     """
     finder, states = state.finder, []
 
@@ -255,9 +291,10 @@ def _receive(state: RunState, cluster: Cluster) -> tuple[RankState | None, int]:
 
 
 def _pass_on(state: RankState | None, sender: int, cluster: Cluster) -> RankState:
-    """Sends the `sender` rank's state to all ranks, and returns it.
+    """Broadcasts `state` from the rank `sender`, and returns it on every rank.
 
-    States are sent one at a time, so that only the chief has to hold them all.
+    Every rank must call it, and the others' `state` is ignored. States are sent one at a time, so
+    that only the chief has to hold them all.
     """
     message = None
     if state and cluster.rank == sender:

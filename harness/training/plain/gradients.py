@@ -1,4 +1,7 @@
-"""Adds loss scaling, accumulation and the all-reduce to a plain `model_fn`'s gradients."""
+"""Adds loss scaling, accumulation and the all-reduce to the gradients of a "plain" `model_fn`.
+
+That is an ordinary Estimator `model_fn`, which computes gradients and builds its train op itself.
+"""
 
 import functools
 import math
@@ -23,15 +26,16 @@ from harness.training.train_op import make_loss_scale
 class PlainGradients:
     """Replaces a `model_fn`'s gradients with their mean over all micro-batches and ranks.
 
-    It builds each of its own ops and variables only when that is first needed.
+    While a `model_fn` with its own train op is being built, each of its calls of `tf.gradients` or
+    `GradientTape.gradient` is redirected to `take`. Call `check` afterwards.
 
     Args:
         options: The flags for accumulation, the all-reduce and loss scaling.
         scaling: The kind of loss scaling, or None.
         cluster: The ranks.
         callbacks: The user's gradient callbacks.
-        inner_calls: The indices of the model's gradient calls whose results are neither averaged
-            nor accumulated. See `inner_gradients`.
+        inner_calls: The indices, in call order, of the model's gradient calls whose results enter
+            its loss, as in meta-learning. Those are neither averaged nor accumulated.
     """
 
     def __init__(
@@ -55,7 +59,7 @@ class PlainGradients:
 
     @functools.cached_property
     def scale(self) -> Any:
-        """The loss scale, which is created on first use."""
+        """The loss scale object, whose `value` multiplies the loss. It is created on first use."""
         with tf.init_scope(), tf.variable_scope(self._scope):
             return make_loss_scale(self._scaling, self._options)
 
@@ -101,10 +105,12 @@ class PlainGradients:
         return results
 
     def check(self) -> None:
-        """Checks the gradient calls of the finished model.
+        """Checks the gradient calls that the `model_fn` has made. Call it once the model is built.
 
         Raises:
-            InnerGradientsFound: The graph has inner gradients, and must be built again.
+            InnerGradientsFound: Some gradients enter the model's loss, as in meta-learning, and
+                must not be averaged. The caller must build the graph again, with those calls as
+                `inner_calls`.
             InputError: A call lies inside control flow, where it cannot be scaled or accumulated.
         """
         has_callbacks = self._callbacks.pre or self._callbacks.post
@@ -119,7 +125,11 @@ class PlainGradients:
             )
 
     def summed(self, term: Gradient, shape: list[int]) -> Gradient:
-        """Returns the sum of `term` over the micro-batches of the current update."""
+        """Returns a tensor with the sum of `term` over the micro-batches of the current update.
+
+        `term` is a tensor or an `IndexedSlices`, and `shape` is its dense shape. The sum is kept in
+        new local variables. Without gradient accumulation, it returns `term` itself.
+        """
         if self._parts == 1:
             return term
         known = len(tf.local_variables())
@@ -135,9 +145,17 @@ class PlainGradients:
         untrained: Sequence[Variable],
         shapes: Mapping[Any, Any],
     ) -> MicroBatchWrites:
-        """Returns the ops to run for every micro-batch of an update except the last.
+        """Builds what runs for each micro-batch of an update but the last, which runs `train_op`.
 
-        The last one runs the model's own train op. `MicroBatchWrites` describes the arguments.
+        The result's `op` adds to the gradient sums, and makes the model's writes that depend on the
+        batch. It raises `InputError` if the model's gradients cannot be accumulated.
+
+        Args:
+            train_op: The model's finished train op.
+            batch: The input tensors of a micro-batch.
+            untrained: The model's variables that no optimizer trains.
+            shapes: Maps each constant that `tf.shape` or `tf.size` returned to the op that it
+                measured.
         """
         if not self._handed_over:
             raise not_accumulable("it computes no gradient of a variable")
@@ -148,11 +166,11 @@ class PlainGradients:
         )
 
     def skip_unless(self, condition: Tensor, train_op: Any, loss: Tensor) -> tuple[Any, Tensor]:
-        """Makes the finished train op skip its variable updates unless `condition` is true.
+        """Edits the finished `train_op` to skip its variable updates unless `condition` is true.
 
-        Each write gets a control input from the true output of a `Switch`, as if it had been built
-        in a `tf.cond`. The writes that cannot be made conditional are listed in
-        `unconditional_writes`.
+        This is how an update with overflowed float16 gradients is skipped. Each write gets a
+        control input from the true output of a `Switch`, as if it had been built in a `tf.cond`.
+        The writes that cannot be made conditional are listed in `unconditional_writes`.
 
         Returns:
             An op to run in place of the train op, and a loss that has a value in either case.
@@ -191,7 +209,15 @@ class PlainGradients:
     def _whole(
         self, own: dict[int, Gradient], variables: Sequence[Variable], by_horovod: bool
     ) -> dict[int, Gradient]:
-        """Returns the gradients in `own` averaged over micro-batches and ranks, and unscaled."""
+        """Returns the gradients in `own` averaged over micro-batches and ranks, and unscaled.
+
+        Args:
+            own: This rank's loss-scaled gradients of one micro-batch, keyed by index in
+                `variables`.
+            variables: The variables that were differentiated against.
+            by_horovod: Whether Horovod's optimizer will do the all-reduce, so that it is left out
+                here.
+        """
         gradients, halved = list(own.values()), self._options.fp16_allreduce
         is_changed = self._parts > 1 or self._scaling
         first = sparse.values_of(gradients[0]).op
@@ -218,9 +244,10 @@ class PlainGradients:
         return dict(zip(own, gradients, strict=True))
 
     def _checked(self, gradients: list[Gradient]) -> list[Gradient]:
-        """Records whether the gradients are finite, and replaces them with zeros if they are not.
+        """Returns the gradients, all replaced with zeros if any of them is not finite.
 
-        Otherwise the model's own summaries and numeric checks would fail on an overflow.
+        Otherwise the model's own summaries and numeric checks would fail on a float16 overflow. It
+        also records the test's result for `overflowed`, so that the update can be skipped.
         """
         values = list(map(sparse.values_of, gradients))
         finite = all_finite(gradients)

@@ -16,9 +16,11 @@ _RUNS_FUNCTION = CALLS | {"PartitionedCall", "StatelessCase", "StatelessIf", "St
 
 
 class InnerGradientsFound(Exception):
-    """Raised when a model turns out to have inner gradients, so that its graph is built again.
+    """Raised when a model's loss turns out to depend on some of its gradients, as in meta-learning.
 
-    `calls` holds the indices of the gradient calls whose results must be left as they are.
+    Such inner gradients must be neither averaged over the ranks nor accumulated, so `PlainDriver`
+    catches this and builds the graph again. `calls` holds the indices, in call order, of the
+    gradient calls whose results must then be left as they are.
     """
 
     def __init__(self, calls: frozenset[int]) -> None:
@@ -33,7 +35,11 @@ class _Call(NamedTuple):
 
 
 class GradientCalls:
-    """Records a model's calls of `tf.gradients` and `GradientTape.gradient`, in order."""
+    """Records a model's calls of `tf.gradients` and `GradientTape.gradient`, in order.
+
+    Once the model is built, `inner` tells which calls give gradients that enter a later loss, as in
+    meta-learning, and so must not be averaged over the ranks.
+    """
 
     def __init__(self) -> None:
         self._calls: list[_Call] = []
@@ -44,7 +50,14 @@ class GradientCalls:
         return len(self._calls)
 
     def add(self, targets: list[Any], results: list[Any], is_of_variables: bool) -> None:
-        """Records one gradient call: its targets, its results, and if they are of variables."""
+        """Records one call of `tf.gradients` or `GradientTape.gradient`.
+
+        Args:
+            targets: The tensors that were differentiated, such as the loss.
+            results: The gradients that the call returned. Some may be None.
+            is_of_variables: Whether any is with respect to a variable, and is to be averaged over
+                ranks.
+        """
         found = [sparse.values_of(gradient).op for gradient in results if gradient is not None]
         ends = [target.op for target in targets if isinstance(target, tf.Tensor)]
         self._calls.append(_Call(ends, found, is_of_variables))
@@ -54,11 +67,17 @@ class GradientCalls:
             graph = graph.outer_graph
 
     def of_other_tensors(self) -> list[Any]:
-        """Returns the ops that compute gradients with respect to tensors that are not variables."""
+        """Returns the ops that output the gradients of the calls that are not `is_of_variables`.
+
+        Those gradients, such as with respect to the inputs, are not averaged over the ranks.
+        """
         return [op for call in self._calls if not call.is_of_variables for op in call.results]
 
     def inner(self) -> frozenset[int]:
-        """Returns the indices of calls whose gradients enter a later loss, and no update."""
+        """Returns the indices of calls whose gradients enter a later loss, and update no weight.
+
+        Those are inner gradients, as in meta-learning. Only calls for variables' gradients count.
+        """
         numbers = range(len(self._calls) - 1)
         return frozenset(n for n in numbers if self._calls[n].is_of_variables and self._is_inner(n))
 

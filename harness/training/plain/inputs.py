@@ -1,4 +1,4 @@
-"""The inputs of a plain `model_fn`, whose batches a user's `input_fn` makes in the graph."""
+"""Each rank's training and evaluation input for ordinary Estimator code, from its `input_fn`s."""
 
 from typing import Any
 
@@ -14,13 +14,25 @@ from harness.training.workers import Worker
 
 
 def input_fn_of(records: OpenInput) -> InputFn:
-    """Returns the user's `input_fn`, which is the source of every input of a plain `model_fn`."""
+    """Returns the `InputFn` that wraps the user's Estimator `input_fn` for the job input `records`.
+
+    Call it only for a job whose data comes from `input_fn`s, which it asserts.
+    """
     assert isinstance(records.source, InputFn)
     return records.source
 
 
 class TrainingInput(RankInput):
-    """This rank's batches of --input_fn. `ExactResumeHook` initializes and saves its iterator."""
+    """This rank's training batches, from the user's Estimator `input_fn` that --input_fn names.
+
+    `ExactResumeHook` initializes and saves its iterator.
+
+    Args:
+        state: The run, and the checkpoint that it starts from.
+        worker: This rank.
+        records: The job's training data, which holds the `input_fn`.
+        beginning: The seed with which to build the input pipeline.
+    """
 
     def __init__(
         self, state: RunState, worker: Worker, records: OpenInput, beginning: Beginning
@@ -29,14 +41,20 @@ class TrainingInput(RankInput):
         self._beginning = beginning
 
     def start(self, session: Session) -> None:
-        """Does nothing, since initializing the iterator would lose its restored position."""
+        """Does nothing, since `ExactResumeHook` has already initialized or restored the iterator.
+
+        Initializing it again, as the base class does, would lose its restored position.
+        """
 
     def _feed(self) -> Feed:
         return training_feed(input_fn_of(self.records), self._worker.cluster, self._beginning)
 
 
 class EvaluationInput(RankInput):
-    """The batches of --eval_input_fn. They are split among the ranks if no metric would change."""
+    """This rank's evaluation batches, from the user's `input_fn` that --eval_input_fn names.
+
+    The batches are split among the ranks if no metric would change. Otherwise each rank reads all.
+    """
 
     def metric_sums(self, spec: Any, update: Any) -> list[Variable]:
         source, cluster = input_fn_of(self.records), self._worker.cluster

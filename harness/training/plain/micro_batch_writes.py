@@ -1,10 +1,10 @@
-"""Decides which of a model's writes belong to each micro-batch, and which to a whole update.
+"""Decides which of a model's variable writes run with each micro-batch, and which once an update.
 
-With accumulation the model's train op runs once an update, and its gradients once a micro-batch.
-Where a write stands in the graph says nothing about how often it should run, so this goes by what
-it writes. Statistics, a carried state or a count of tokens are computed from the batch, and must
-see every micro-batch. The weights' moving averages or a step of spectral normalization are not,
-and must happen once an update, as they would with one large batch.
+Under gradient accumulation, a `model_fn`'s own train op runs once for each weight update, and its
+gradients once for each micro-batch. Where a write stands in the graph says nothing about how often
+it should run, so this goes by what it writes. Statistics, a carried state or a count of tokens are
+computed from the batch, and must see every micro-batch. The weights' moving averages or a step of
+spectral normalization are not, and must happen once an update, as they would with one large batch.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,11 +34,11 @@ class MicroBatchWrites:
     Args:
         train_op: The model's finished train op.
         batch: The tensors of a micro-batch.
-        gradients: The ops that hand the model the gradients of a whole update.
-        sums: The op that adds a micro-batch to the running sums.
+        gradients: The ops that output the accumulated gradients, which the model's optimizer reads.
+        sums: The op that adds a micro-batch's gradients to the running sums.
         running_sums: The variables that hold those sums.
         untrained: The model's variables that no optimizer trains.
-        shapes: For each constant that stands for a static shape or size, the op that has it.
+        shapes: Maps each constant that `tf.shape` or `tf.size` returned to the op that it measured.
     """
 
     def __init__(
@@ -67,7 +67,11 @@ class MicroBatchWrites:
         return set(reachable(ops, lambda op: [x for x in consumers(op) if x in self._used]))
 
     def _writes_from(self, batch: Iterable[Any]) -> set[Any]:
-        """Returns the writes whose values come from the batch, and not from the gradients."""
+        """Returns the ops that write state with values from the batch, and not from the gradients.
+
+        These writes, such as of batch norm's statistics, must run with every micro-batch. `batch`
+        holds the ops that output a micro-batch's tensors.
+        """
         sources, writes = set(batch), set[Any]()
         while found := set(filter(may_write, self._computed_from(sources) - self._from_gradients)):
             if found == writes:
@@ -87,9 +91,11 @@ class MicroBatchWrites:
             raise not_accumulable(f"it sets {weights[0].op.name} from the batch, with no gradient")
 
     def _without_waiting(self, writes: set[Any], sums: Any) -> list[Any]:
-        """Returns ops that make these writes without running the weight update.
+        """Returns ops that make the variable `writes` without running the weight update.
 
-        A write that has a control dependency on the update is copied without it.
+        A write that has a control dependency on the update is copied without it. The copy waits for
+        `sums`, the op that accumulates the gradients, instead. It raises `InputError` if such a
+        write is inside control flow, and so cannot be copied.
         """
         is_outside = tf.get_default_graph().is_fetchable
 
@@ -113,7 +119,12 @@ class MicroBatchWrites:
         return [copies.get(op, op) for op in ends]
 
     def _written_too_often(self, writes: set[Any]) -> list[Variable]:
-        """Returns the variables that `self.op` writes with values not taken from the batch."""
+        """Returns the variables that each micro-batch would change, but only a whole update should.
+
+        `writes` are the write ops whose values come from the batch. `self.op` runs them, and with
+        them any other writes that they or the gradients depend on. The caller must undo those
+        others.
+        """
         variables = [*self._untrained, *tf.trainable_variables(), tf.train.get_global_step()]
         # A loop or a call may have been handed the weights only to read them.
         direct = [op for op in writes if op.type not in CALLS]
@@ -130,9 +141,10 @@ class MicroBatchWrites:
         ]
 
     def _only_serves(self, variable: Variable, writes: set[Any]) -> bool:
-        """Returns whether the variable feeds these writes and not the weight update.
+        """Returns whether `variable` is an input to some of `writes`, but not to the weight update.
 
-        The counter of a debiased moving average does, and must advance with each micro-batch too.
+        `writes` are the write ops that run with each micro-batch. Such a variable, like the counter
+        of a debiased moving average, must advance with each micro-batch too.
         """
         reached = self._computed_from([variable.op])
         return not reached.isdisjoint(writes) and reached.isdisjoint(self._from_gradients)

@@ -1,7 +1,8 @@
-"""Saves and restores the variables of a plain `model_fn` that a checkpoint's tensors leave out.
+"""Saves and restores the variable values of each rank that an ordinary checkpoint leaves out.
 
-Those are its local variables, and each rank's own values of the variables that are not trained,
-such as batch norm's statistics or a state that is carried from one batch to the next.
+Those are the local variables of a user's Estimator `model_fn`, and each rank's own values of the
+variables that are not trained, such as batch norm's statistics or a state that is carried from one
+batch to the next.
 """
 
 import logging
@@ -61,9 +62,10 @@ class RankVariablesHook(tf.train.SessionRunHook):
         self._restore(session)
 
     def collect(self, session: Session) -> dict[str, bytes]:
-        """Returns the serialized values that a resumed run could not otherwise recover, by name.
+        """Returns this rank's variable values to save beside a checkpoint, serialized and by name.
 
-        Every rank must call it.
+        It leaves out those that a resumed run would get anyway, from the chief's checkpoint or from
+        an initializer. Every rank must call it.
         """
         own = self._fingerprinted(session)
         chiefs = self._cluster.gather(own if self._cluster.is_chief else None)[0]

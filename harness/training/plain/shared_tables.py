@@ -1,7 +1,7 @@
-"""Keeps a model's mutable tables equal on all ranks, by giving each rank the writes of all.
+"""Keeps a model's mutable lookup tables equal on all ranks, by giving each the writes of all.
 
 The tables then hold what one rank would have written, given all the ranks' batches as one. A write
-for which that cannot be arranged is refused.
+for which that cannot be arranged raises `InputError` while the graph is built.
 """
 
 import itertools
@@ -23,9 +23,10 @@ _MIXES_ROWS = re.compile("Bincount|^Size$|^Unique|UnsortedSegment")
 
 
 def refuse_writes_in(graph: Any) -> None:
-    """Raises `InputError` if a function's graph writes to a lookup table.
+    """Raises `InputError` if `graph`, a traced function, branch or loop, writes to a lookup table.
 
-    The ranks may not all run the function equally often, so they could not exchange its writes.
+    To keep their tables equal, the ranks exchange each write. They cannot do so here, since they
+    may not all run the function equally often.
     """
     for op in graph.get_operations():
         if op.type in WRITES:
@@ -34,6 +35,9 @@ def refuse_writes_in(graph: Any) -> None:
 
 class TableExchange:
     """Edits a training step so that every rank applies the lookup-table writes of all ranks.
+
+    Otherwise each rank's mutable tables would hold only what its own batches wrote. Call `edit`
+    once the graph is built.
 
     Args:
         cluster: The ranks.
@@ -55,7 +59,10 @@ class TableExchange:
         self._numbers, self._gathered_uniques = itertools.count(), set[Any]()
 
     def edit(self) -> None:
-        """Edits each table write, or raises `InputError` for one that the ranks cannot share."""
+        """Edits the graph so that each lookup-table write applies the keys and values of all ranks.
+
+        It raises `InputError` for a write that the ranks cannot share, such as one inside a loop.
+        """
         for write in sorted((x for x in self._step if x.type in WRITES), key=lambda x: x.name):
             if not write.graph.is_fetchable(write):
                 raise _refusal(write, "it lies in a tf.cond, a loop or a tf.function")
@@ -72,7 +79,12 @@ class TableExchange:
                     self._repeat_for_each_rank(write)
 
     def _gather_before(self, unique: Any, write: Any) -> None:
-        """Feeds the `Unique` op the keys of all ranks, so that counts and new ids are right."""
+        """Edits the op `unique` to take the keys of all ranks, and not only those of this rank.
+
+        `unique` is a `tf.unique` op that the lookup-table write `write` depends on. Every rank then
+        writes the same counts and new ids. It raises `InputError` if the op's results are used for
+        anything but table writes, or are combined with other tensors of this rank's batch.
+        """
         after = reachable([unique], lambda op: [x for x in consumers(op) if x in self._step])
         feeding = {x for op in after if op.type in WRITES for x in (op, *self._sources(op))}
         entering = {x.op for op in after if op is not unique for x in op.inputs}.difference(after)
@@ -83,7 +95,7 @@ class TableExchange:
             reroute(unique.inputs[0], tf.concat(self._gathered(unique.inputs[0]), 0), [unique])
 
     def _repeat_for_each_rank(self, write: Any) -> None:
-        """Repeats a table write with each rank's keys and values.
+        """Edits the graph so that the lookup-table op `write` gets each rank's keys and values.
 
         The ranks go in order, so that the last write of a key wins, as in one large batch.
         """
@@ -98,7 +110,10 @@ class TableExchange:
             reroute(own, gathered, [write])
 
     def _gathered(self, tensor: Tensor) -> list[Tensor]:
-        """Returns every rank's value of `tensor`, sent as bytes since Horovod has no strings."""
+        """Builds an all-gather of `tensor`, and returns a list with every rank's value of it.
+
+        The values are serialized and sent as byte codes, since Horovod cannot send strings.
+        """
         cluster, name = self._cluster, f"table_write{next(self._numbers)}"
 
         def summed(values: Tensor, part: str) -> Tensor:
@@ -120,7 +135,16 @@ class TableExchange:
 
 
 def _require_rows_apart(write: Any, sources: list[Any], own: list[Any]) -> None:
-    """Refuses a write that depends on table contents which another rank's write would change."""
+    """Raises `InputError` if repeating a lookup-table write for each rank would give wrong entries.
+
+    That is so if it takes new ids from the table's size, or if it reads the table and also reduces
+    over one rank's batch. The ranks' writes would then collide or overwrite each other.
+
+    Args:
+        write: The op that inserts into the table, or removes from it.
+        sources: The ops that its keys and values are computed from.
+        own: Those of `sources` that depend on this rank's batch.
+    """
     reads = {op.type for op in sources if op in consumers(write.inputs[0].op)}
     if own and "LookupTableSizeV2" in reads:
         raise _refusal(write, "it assigns ids to new keys without passing them through tf.unique")

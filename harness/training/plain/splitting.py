@@ -19,7 +19,8 @@ _SUMS = ("AssignAdd", "AssignAddVariableOp", "AssignSub", "AssignSubVariableOp")
 class Split:
     """Decides from the graph whether the ranks may each evaluate only a part of the batches.
 
-    `sums` lists the metric variables that must then be added up over the ranks.
+    They may if adding up their metric variables gives the same metrics as one rank would get from
+    all batches. `sums` lists those variables, and `feeds` selects this rank's batches.
 
     Args:
         source: The user's evaluation `input_fn`.
@@ -47,10 +48,10 @@ class Split:
         self._is_told = False
 
     def feeds(self, session: Session) -> dict[Any, Any]:
-        """Returns the `feed_dict` that makes the iterator's initializer select this rank's batches.
+        """Returns the `feed_dict` for the iterator's initializer that selects this rank's batches.
 
-        It is empty if each rank must read all batches. Reset the metric variables before calling
-        it.
+        It is empty if the evaluation cannot be split, so that each rank must read all batches.
+        Reset the metric variables in `session` first, since this checks that they start at 0.
         """
         cluster, feed, obstacle = self._cluster, self._feed, self._obstacle
         if cluster.size == 1 or self._source.is_split is False:

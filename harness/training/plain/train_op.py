@@ -1,4 +1,7 @@
-"""Wraps the train op of a plain `model_fn` for accumulation, loss scaling and several ranks."""
+"""Adds gradient accumulation, loss scaling and the all-reduce to a `model_fn`'s own train op.
+
+This serves "plain" `model_fn`s: ordinary Estimator code that knows nothing of the harness.
+"""
 
 import contextlib
 import logging
@@ -35,9 +38,10 @@ log = logging.getLogger(__name__)
 
 
 class PlainTrainOp(BaseTrainOp):
-    """Wraps a plain `model_fn`'s own train op with accumulation, loss scaling and the all-reduce.
+    """Adds accumulation, loss scaling and the all-reduce to a user's `model_fn`'s own train op.
 
-    One run of it is one update.
+    Build the model through `adopt`. One run of the resulting train op is one weight update.
+    `WholeUpdatesHook` runs that update's earlier micro-batches beforehand.
 
     Args:
         options: The flags for accumulation, the all-reduce and loss scaling.
@@ -45,8 +49,9 @@ class PlainTrainOp(BaseTrainOp):
         cluster: The ranks.
         callbacks: The user's gradient callbacks.
         feed: The tensors of the training input.
-        step: The global step at which this launch starts.
-        inner_calls: The indices of the model's gradient calls that give inner gradients.
+        step: The global step at which this process starts to train.
+        inner_calls: The indices, in call order, of the model's gradient calls whose results enter
+            its loss, as in meta-learning. Those are neither averaged nor accumulated.
     """
 
     may_drift = repeats_skipped_updates = True
@@ -83,9 +88,11 @@ class PlainTrainOp(BaseTrainOp):
         self.saved_constants, self.random_ops = {}, SavedRandomOps()
 
     def adopt(self, build: Callable[[], Any]) -> Any:
-        """Builds the user's model, and returns its `EstimatorSpec` with the wrapped train op.
+        """Builds the user's model, and returns its `EstimatorSpec` with the train op wrapped.
 
-        `build` calls the user's `model_fn`, whose gradient calls are intercepted meanwhile.
+        `build` takes no arguments, calls the user's `model_fn`, and returns its `EstimatorSpec`.
+        Meanwhile the model's gradient calls are intercepted, to add loss scaling, accumulation and
+        the all-reduce.
         """
         gradients, global_step = self._gradients, tf.train.get_global_step()
         known = [*tf.global_variables(), *tf.local_variables()]
@@ -149,10 +156,13 @@ class PlainTrainOp(BaseTrainOp):
         return list(tf.unstack(tf.round(self._cluster.average(counts, name) * self._cluster.size)))
 
     def _skipping_overflows(self, train_op: Any, loss: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
-        """Makes the train op skip the update if a gradient overflowed on any rank.
+        """Edits `train_op` to skip the update if a float16 gradient has overflowed on any rank.
 
-        Returns whether the update is applied, a loss that has a value in either case, and the ops
-        that the step must wait for.
+        It also builds the update of the loss scale.
+
+        Returns:
+            A boolean scalar that says whether the update is applied, a version of `loss` that has a
+            value in either case, and the ops that the step must wait for.
         """
         finite = tf.equal(self._sum_over_ranks([self._gradients.overflowed()], "overflows")[0], 0)
         done, loss = self._gradients.skip_unless(finite, train_op, loss)
@@ -163,10 +173,15 @@ class PlainTrainOp(BaseTrainOp):
 
 
 def _seed_updates_alike(ops: Sequence[Any], loss: Tensor, cluster: Cluster) -> None:
-    """Gives all ranks the chief's seeds for noise that goes straight into the weights.
+    """Gives all ranks the chief's seeds for the random ops that go straight into the weights.
 
     Each rank has its own dropout. But with its own noise on the averaged gradient, as in Langevin
-    dynamics, each would come to have its own weights.
+    dynamics, each would come to have its own weights. Every rank must call it.
+
+    Args:
+        ops: The ops of a training step. The seed attributes of some are changed in place.
+        loss: The loss. Random ops that it or an all-reduce depends on keep their seeds.
+        cluster: The ranks.
     """
     exchanges, seeds = [op for op in ops if op.type in EXCHANGES], ("seed", "seed2")
     own, weights = set(ancestors([loss.op, *exchanges])), tf.trainable_variables()
@@ -179,9 +194,15 @@ def _seed_updates_alike(ops: Sequence[Any], loss: Tensor, cluster: Cluster) -> N
 
 
 class _Guard(tf.train.SessionRunHook):
-    """Stops every rank if the loss is NaN on any, and stores the global step when training ends.
+    """Raises `InputError` on every rank if the training loss is NaN on any.
 
-    The bad update has been applied by then, so no checkpoint is saved.
+    The bad update has been applied by then, so no checkpoint is saved. When training ends normally,
+    it sets the global step to the number of updates that were made.
+
+    Args:
+        step: The global step after the update, for the message.
+        failures: The number of ranks whose loss is NaN.
+        store_step: The op that sets the global step at the end.
     """
 
     def __init__(self, step: Tensor, failures: Tensor, store_step: Tensor) -> None:

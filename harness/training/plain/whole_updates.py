@@ -1,4 +1,4 @@
-"""Makes each update look like one `session.run` to the hooks of a plain `model_fn`.
+"""Makes each weight update look like one `session.run` to a user's Estimator hooks.
 
 An update takes several runs of the session if it has several micro-batches, or if it overflows
 float16 and is repeated at a lower loss scale.
@@ -21,7 +21,15 @@ _MAX_REPEATS = 8
 
 
 class WholeUpdatesHook(tf.train.SessionRunHook):
-    """Runs the early micro-batches of each update, and repeats an update that has overflowed."""
+    """Runs each weight update's micro-batches, and repeats an update that has overflowed float16.
+
+    `before_run` runs all micro-batches but the last, which is Estimator's own run. A repeat feeds
+    the same batches again, at a lower loss scale. Give Estimator the property `hooks`.
+
+    Args:
+        train_op: The wrapped train op of the user's `model_fn`.
+        hooks: The hooks that are to see only one run for each update.
+    """
 
     def __init__(self, train_op: PlainTrainOp, hooks: Sequence[Any]) -> None:
         self._train_op, self._held = train_op, [_Held(hook, self) for hook in hooks]
@@ -41,7 +49,7 @@ class WholeUpdatesHook(tf.train.SessionRunHook):
 
     @property
     def hooks(self) -> list[Any]:
-        """The hooks to give Estimator. This one comes last, since it needs the others' feeds."""
+        """The hooks to give Estimator: the wrapped ones, then this, which needs their feeds."""
         return [*self._held, self]
 
     def before_run(self, run_context: Any) -> Any:
@@ -92,7 +100,11 @@ class WholeUpdatesHook(tf.train.SessionRunHook):
 
 
 class _Held(HookWrapper):
-    """Wraps a hook so that it sees only an update's first `before_run` and last `after_run`."""
+    """Wraps `hook` so that it sees a weight update as one run, even if an overflow repeats it.
+
+    The hook gets only the first `before_run`, and gets `after_run` only when `finish` is called.
+    `updates` is the hook that repeats updates and makes that call.
+    """
 
     def __init__(self, hook: Any, updates: WholeUpdatesHook) -> None:
         self._hook, self._updates = hook, updates
@@ -113,7 +125,11 @@ class _Held(HookWrapper):
 
 
 class _Backup:
-    """Holds two ops: `take` copies the variables' values, and `restore` assigns them back."""
+    """Holds two ops: `take` copies the values of `variables`, and `restore` assigns them back.
+
+    They undo the writes of a micro-batch or of a skipped update. `scope` is the prefix of the
+    copies' names, and must differ between backups.
+    """
 
     def __init__(self, variables: Sequence[Variable], scope: str) -> None:
         takes, restores = [], []
