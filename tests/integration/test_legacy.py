@@ -137,3 +137,17 @@ def test_a_bad_command_is_explained(tmp_path, arguments, phrases):
         write(tmp_path / name, "print('it ran')")
     result = legacy(*arguments, cwd=tmp_path).fails(*phrases)
     assert "it ran" not in result.output
+
+
+def test_python_does_not_go_on_without_a_patch_that_fails_as_it_starts(tmp_path):
+    write(tmp_path / "broken/base64.py", "")  # As if a new Python had lost its names.
+    write(
+        tmp_path / "job.py",
+        """
+        import os, subprocess, sys
+        os.environ["PYTHONPATH"] += ":broken"
+        sys.exit(subprocess.run([sys.executable, "-c", "open('ran', 'w')"]).returncode)
+        """,
+    )
+    legacy("job.py", cwd=tmp_path).fails("old script", "base64", status=1)
+    assert not (tmp_path / "ran").exists()

@@ -122,7 +122,7 @@ def _read_idx(path: Path, head: bytes) -> NDArray[Any]:
     with gzip.open(path) if head.startswith(b"\x1f\x8b") else path.open("rb") as file:
         zeros, code, dimensions = struct.unpack(">HBB", file.read(4).ljust(4, b"\xff"))
         if zeros or code not in _IDX_TYPES or not 0 < dimensions <= _MAX_IDX_DIMENSIONS:
-            raise ValueError("the file is in neither NumPy's .npy format nor MNIST's IDX format")
+            raise ValueError("the file is in neither NumPy's .npy format nor the IDX format")
         shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
         size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
         if size > MAX_INFLATED_BYTES:

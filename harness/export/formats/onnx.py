@@ -71,8 +71,8 @@ def _narrow_weights(graph: Any, half: bool) -> None:
     """Stores each kernel of an ONNX graph as int8, or as float16 if `half` is set.
 
     The GraphProto and its subgraphs are changed in place. Embedding tables count as kernels, and
-    very small kernels are left alone. A new node, whose output has the kernel's original name,
-    converts each back to float32.
+    very small kernels are left alone, as are any that would overflow float16.
+    A new node, whose output has the kernel's original name, converts each back to float32.
     """
     axes, widening = _weight_axes(graph), []
     for tensor in list(graph.initializer):
@@ -81,9 +81,12 @@ def _narrow_weights(graph: Any, half: bool) -> None:
         is_small = weights.size < weight_codes.MIN_VALUES
         if not is_kernel or is_small or quantizers.is_scale(name, weights):
             continue
-        parts: dict[str, Any] = {"half": weights.astype(np.float16)}
-        op, settings = "Cast", {"to": int(onnx.TensorProto.FLOAT)}
-        if not half:
+        if half and np.abs(weights).max() > np.finfo(np.float16).max:
+            continue
+        if half:
+            parts: dict[str, Any] = {"half": weights.astype(np.float16)}
+            op, settings = "Cast", {"to": int(onnx.TensorProto.FLOAT)}
+        else:
             stored = weight_codes.of_grid(weights) or weight_codes.per_channel(weights, axes[name])
             scale = stored.scale.ravel() if stored.scale.ndim else stored.scale
             zero_point = np.full(scale.shape, stored.zero_point, np.int8)

@@ -9,12 +9,13 @@ from harness.export.graph.editable import Node, setting
 def one_hot(node: Node, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Any:
     """Builds a replacement for a OneHot node in which an index of -1 gives no class in ONNX too.
 
-    ONNX's own op would take -1 for the last class, so this compares the indices with a range. It
-    does so only for `axis=-1`, and otherwise builds an ordinary OneHot.
+    ONNX's own op would take -1 for the last class, so this compares the indices with a range.
     """
-    if setting(node, "axis").i != -1:
-        return [tf.one_hot(indices, depth, on, off, setting(node, "axis").i)]
-    return [tf.where_v2(tf.equal(tf.cast(indices, tf.int32)[..., None], tf.range(depth)), on, off)]
+    axis, indices = setting(node, "axis").i, tf.cast(indices, tf.int32)
+    # The classes lie along `axis`, and are broadcast over the dimensions after it.
+    later = 0 if axis == -1 else tf.rank(indices) - axis
+    classes = tf.reshape(tf.range(depth), tf.pad([depth], [[0, later]], constant_values=1))
+    return [tf.where_v2(tf.equal(tf.expand_dims(indices, axis), classes), on, off)]
 
 
 def squeeze(node: Node, x: Tensor) -> Any:

@@ -19,7 +19,13 @@ def _start() -> None:
             importlib.import_module("harness")
         finally:
             del sys.path[0]
-        importlib.import_module("harness.legacy.activation").activate_for_script()
+        try:
+            importlib.import_module("harness.legacy.activation").activate_for_script()
+        except Exception as error:
+            # `site` would only print the error, and then run the script without the patches.
+            print(f"error: cannot set Python up for an old script: {error}", file=sys.stderr)
+            sys.stderr.flush()
+            os._exit(getattr(error, "exit_code", 1))
 
 
 if __name__ == "sitecustomize":

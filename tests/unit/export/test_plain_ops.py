@@ -10,6 +10,8 @@ from harness.export import comparison
 from harness.export.graph import splicing, tables
 from harness.export.graph.editable import Graph
 from harness.export.plain_ops import detection, feature_columns
+from tests.support.exports import run_export
+from tests.support.small_graphs import KERNEL, X, run_freeze, save
 
 SEEDS = range(4)
 
@@ -147,3 +149,29 @@ def test_a_frozen_table_answers_as_a_dictionary(size, is_text):
 def test_what_counts_as_the_same_output(expected, found, is_same):
     difference = comparison.compare(lambda _: expected, lambda _: found, [{"x": [0]}])
     assert (difference.scaled <= comparison.TOLERANCE) == is_same
+
+
+@pytest.mark.parametrize("axis", [-1, 0, 1, 2])
+def test_an_index_of_minus_one_is_no_class_in_onnx_on_any_axis(tmp_path, axis):
+    prefix = save(
+        tmp_path, lambda x: tf.one_hot(tf.cast(x > 0, tf.int32) * 3 - 1, 5, axis=axis), batch=len(X)
+    )
+    path, expected = tmp_path / "y.onnx", tf.one_hot((X @ KERNEL > 0) * 3 - 1, 5, axis=axis).numpy()
+    run_freeze(
+        f"--checkpoint={prefix}", f"--output_file={path}", "--output_node_names=y", "--nobatched"
+    )
+    assert 0 < expected.sum() < X.size
+    np.testing.assert_array_equal(run_export(path, {"x": X})["y"], expected)
+
+
+def test_a_kernel_that_would_overflow_float16_stays_float32_in_onnx(tmp_path):
+    large = np.full([4, 1024], 1e5, np.float32)
+    prefix = save(tmp_path, lambda x: tf.tanh(x) @ tf.get_variable("large", initializer=large))
+    path = tmp_path / "y.onnx"
+    run_freeze(
+        f"--checkpoint={prefix}",
+        f"--output_file={path}",
+        "--output_node_names=y",
+        "--float16_weights",
+    )
+    np.testing.assert_allclose(run_export(path, {"x": X})["y"], np.tanh(X @ KERNEL) @ large, atol=1)
