@@ -1,4 +1,4 @@
-"""The error that the models raise when a checkpoint's manifest is damaged."""
+"""Builds the `InputError` that models raise when a checkpoint's JSON manifest is damaged."""
 
 from harness.errors import InputError
 

@@ -18,9 +18,12 @@ _PARALLEL = re.compile("Parallel|MapAndBatch|ParseExampleDataset")
 class InputGraph:
     """Calls a user's `input_fn`, and records the ops and functions it adds to the default graph.
 
-    `build` makes that call, and `returned` holds its result. The other attributes tell what the
-    pipeline does, such as whether it calls Python, so that callers can decide how to split it among
-    ranks and how to resume it.
+    The constructor makes the call, and stores its result in the attribute `returned`. The other
+    attributes tell what the pipeline does, such as whether it calls Python, so that callers can
+    decide how to split it among ranks and how to resume it.
+
+    Args:
+        build: A function without arguments that calls the `input_fn` and returns its result.
     """
 
     def __init__(self, build: Callable[[], Any]) -> None:

@@ -84,7 +84,10 @@ class MlflowBackend(TrackerBackend):
         self._pending.put("KILLED" if is_stopped else "FAILED" if error else "FINISHED")
         self._sender.join(_CLOSING_SECONDS)
         if self._sender.is_alive():
-            raise TimeoutError(f"the server did not answer for {_CLOSING_SECONDS} s")
+            raise TimeoutError(
+                "the MLflow server had not confirmed the job's last metrics and final status "
+                f"{_CLOSING_SECONDS} s after the job ended; check the server at MLFLOW_TRACKING_URI"
+            )
 
     def _send_pending(self) -> None:
         with self._surviving():

@@ -14,9 +14,14 @@ Callback = Callable[[list[tuple[Any, Any]]], Any]
 
 @dataclass(frozen=True)
 class Callbacks:
-    """A user's functions that change the gradients: `pre` before the all-reduce, `post` after it.
+    """Two tuples of a user's functions that change the gradients, before and after the all-reduce.
 
-    Each takes a list of (gradient, variable) pairs as the graph is built, and returns such a list.
+    Each function takes a list of (gradient, variable) pairs as the graph is built, and returns such
+    a list.
+
+    Attributes:
+        pre: The functions to apply, in order, to this rank's gradients before the all-reduce.
+        post: The functions to apply, in order, to the gradients after the all-reduce.
     """
 
     pre: tuple[Callback, ...] = ()

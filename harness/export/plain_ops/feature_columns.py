@@ -58,7 +58,10 @@ def hash_bucket(node: Node, fingerprints: Tensor) -> Any:
     of the exported model computes. Raises `ValueError` for 2**31 buckets or more.
     """
     if (count := node.attr["num_buckets"].i) >= 2**31:
-        raise ValueError("it has over 2 billion buckets")
+        raise ValueError(
+            "a string hashing op has 2**31 buckets or more, which is too many for ONNX export. To "
+            "export the op, train with a smaller hash_bucket_size or num_buckets"
+        )
     return [_unsigned_remainder(fingerprints, count)]
 
 
