@@ -77,9 +77,7 @@ def _narrow_weights(graph: Any, half: bool) -> None:
     axes, widening = _weight_axes(graph), []
     for tensor in list(graph.initializer):
         name, weights = tensor.name, numpy_helper.to_array(tensor)
-        is_kernel = name in axes and weights.dtype == np.float32 and weights.ndim > 1
-        is_small = weights.size < weight_codes.MIN_VALUES
-        if not is_kernel or is_small or quantizers.is_scale(name, weights):
+        if name not in axes or not quantizers.is_worth_quantizing(name, weights):
             continue
         if half and np.abs(weights).max() > np.finfo(np.float16).max:
             continue

@@ -1,9 +1,8 @@
 """Writes TensorFlow Lite exports with the signature `serving_default`, and runs them in LiteRT."""
 
 import contextlib
-import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +43,11 @@ def write(options: WriteOptions, path: Path) -> None:
     if flow.has_flow(graph):
         splicing.expand(graph, {"Squeeze": workarounds.squeeze})
     graph.prune()
-    options = dataclasses.replace(options, graph=functional.rebuilt(graph))
+    rebuilt = functional.rebuilt(graph)
     with quiet_import():
         try:
             converter = lite().TFLiteConverter.from_concrete_functions(
-                [_function(options)], tf.Module()
+                [_function(rebuilt, options.keys)], tf.Module()
             )
             if options.mode != "float32":
                 converter.optimizations = [lite().Optimize.DEFAULT]
@@ -74,13 +73,12 @@ def _refusal(graph: Graph, error: Exception) -> InputError:
     return InputError(f"TFLite cannot convert the graph: {said}. Use another --format.")
 
 
-def _function(options: WriteOptions) -> Any:
-    """Returns `options.graph` as a concrete `tf.function`, for the TFLite converter.
+def _function(graph: Graph, keys: Mapping[str, str]) -> Any:
+    """Returns the graph as a concrete `tf.function`, for the TFLite converter.
 
     The converter writes a signature only for a function. Its arguments and results are named by the
-    signature keys in `options.keys`.
+    signature keys in `keys`, which has one for each input and output node.
     """
-    graph, keys = options.graph, options.keys
 
     def serve(*tensors: Tensor) -> dict[str, Tensor]:
         feeds = dict(zip(graph.inputs, tensors, strict=True))

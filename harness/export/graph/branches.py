@@ -39,10 +39,7 @@ def _truth(graph: Graph, tensor: str) -> bool | None:
         deciding = bool(node.op == "LogicalOr")
         if deciding in (_truth(graph, x) for x in node.input[:2]):
             return deciding
-    try:
-        return bool(scalars.evaluate(graph, tensor))
-    except scalars.Unknown:
-        return None
+    return scalars.truth(graph, tensor)
 
 
 def _is_plain_choice(graph: Graph, node: Node) -> bool:

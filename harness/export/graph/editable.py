@@ -11,6 +11,7 @@ from google.protobuf import text_format
 from harness.compat import op_definition, tf
 from harness.errors import InputError
 from harness.graph_edits import rules
+from harness.nn import dependencies
 
 Node = Any
 Arrays = Mapping[str, Any]
@@ -67,11 +68,7 @@ def reachable(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]])
 
     `neighbours(name)` returns the names that are one step away from `name`.
     """
-    found = set(pending := list(starts))
-    while pending:
-        pending += (new := set(neighbours(pending.pop())) - found)
-        found |= new
-    return found
+    return set(dependencies.reachable(starts, lambda name: list(neighbours(name))))
 
 
 def setting(node: Node, name: str) -> Any:
@@ -321,8 +318,7 @@ class Graph:
         """
         part = Graph(tf.GraphDef(library=self.library), self.inputs, tensors)
         part.nodes, part.values = self.nodes, self.values
-        part.prune()
-        part.prune_library()
+        part.prune_with_library()
         return part
 
     def prune(self) -> None:
@@ -330,11 +326,13 @@ class Graph:
         self.nodes = {node.name: node for node in self.ancestors([*self.inputs, *self.outputs])}
         self.values = {name: value for name, value in self.values.items() if name in self.nodes}
 
-    def prune_library(self) -> None:
-        """Removes unused functions from the library, and clears the devices of the others.
+    def prune_with_library(self) -> None:
+        """Removes the nodes that the outputs do not need, and then the library's unused functions.
 
-        The unused functions of an input pipeline may contain ops that TensorFlow no longer has.
+        The inputs stay, as in `prune`, and the devices of the remaining functions are cleared. The
+        unused functions of an input pipeline may contain ops that TensorFlow no longer has.
         """
+        self.prune()
         functions = {function.signature.name: function for function in self.library.function}
         kept, pending = {}, list(self.nodes.values())
         while pending:

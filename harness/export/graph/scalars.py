@@ -66,7 +66,7 @@ def operands(node: Node) -> list[str]:
     """Returns the names of the inputs whose values `evaluate` needs for a node of a type in `OPS`.
 
     It leaves out inputs that do not affect the values, such as a Reshape's shape or a Switch's
-    predicate.
+    predicate. For a node of any other type, it returns all data inputs.
     """
     inputs = data_inputs(node)
     if node.op in PASS_THROUGH:
@@ -119,3 +119,11 @@ def evaluate(
 
     with np.errstate(all="ignore"):
         return value(tensor, 0)
+
+
+def truth(graph: Graph, tensor: str) -> bool | None:
+    """Returns the value of a boolean tensor if it is computed only from constants, or else None."""
+    try:
+        return bool(evaluate(graph, tensor))
+    except Unknown:
+        return None

@@ -57,7 +57,8 @@ def calibrate(
                 counts[tensor] += _histogram(value, lows[tensor], highs[tensor])
             bar.update(done)
     best = {x: _best_range(counts[x], lows[x], highs[x], symmetric) for x in tensors}
-    for tensor in filter(lambda tensor: _is_logits(graph, tensor), tensors):
+    logits = {node.input[0] for node in graph.nodes.values() if node.op == "Softmax"}
+    for tensor in logits.intersection(tensors):
         # The rare large logits decide the result, and those far below them do not matter.
         high = highs[tensor] * _LOGIT_HEADROOM
         best[tensor] = Range(
@@ -69,10 +70,6 @@ def calibrate(
 def is_detector(graph: Graph) -> bool:
     """Returns whether the graph is an object detector, judging by its non-max suppression ops."""
     return any("NonMaxSuppression" in node.op for node in graph.nodes.values())
-
-
-def _is_logits(graph: Graph, tensor: str) -> bool:
-    return any(node.op == "Softmax" and node.input[0] == tensor for node in graph.nodes.values())
 
 
 def _histogram(value: Any, low: float, high: float) -> Any:

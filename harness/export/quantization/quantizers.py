@@ -45,22 +45,23 @@ def weight_axes(graph: Graph) -> dict[str, int]:
             axes[graph.origin(node.input[1])] = -2
         elif node.op in ("BlockLSTM", "BlockLSTMV2", "LSTMBlockCell"):
             axes[graph.origin(node.input[4 if node.op.startswith("Block") else 3])] = -1
-    values = {name: graph.values[name] for name in axes if name in graph.values}
     return {
-        name: axes[name]
-        for name, value in values.items()
-        if value.dtype == np.float32 and value.ndim > 1 and value.size >= weight_codes.MIN_VALUES
-        if not is_scale(name, value)
+        name: axis
+        for name, axis in axes.items()
+        if name in graph.values and is_worth_quantizing(name, graph.values[name])
     }
 
 
-def is_scale(name: str, value: Any) -> bool:
-    """Returns whether a constant holds the per-row scales of an already quantized table.
+def is_worth_quantizing(name: str, value: Any) -> bool:
+    """Returns whether a kernel or an embedding table is worth storing as int8 or float16.
 
-    It judges by the constant's `name`, and by its array `value` having one element in each row.
-    Such scales must not be quantized again.
+    Its array `value` must be float32, have two or more dimensions, and not be tiny. The per-row
+    scales of an already quantized table must not be quantized again. They are recognised by the
+    constant's `name`, and by having one element in each row.
     """
-    return "/scale" in name and bool(value.size == len(value))
+    if value.dtype != np.float32 or value.ndim < 2 or value.size < weight_codes.MIN_VALUES:
+        return False
+    return not ("/scale" in name and value.size == len(value))
 
 
 def store_embeddings(graph: Graph, half: bool) -> None:
@@ -190,8 +191,7 @@ def quantize_activations(graph: Graph, ranges: Mapping[str, Range], symmetric: b
     TensorRT requires. Otherwise they are FakeQuant ops.
     """
     names = {x: graph.unused_name(f"{x.replace(':', '_')}/quantized") for x in ranges}
-    for node in graph.nodes.values():
-        node.input[:] = [names.get(tensor, tensor) for tensor in node.input]
+    graph.redirect(names)
     for tensor, limits in ranges.items():
         (_put_qdq if symmetric else _put_fake_quant)(graph, names[tensor], tensor, limits)
     graph.prune()

@@ -5,7 +5,6 @@ while the tensor is held constant. This test works however the update is written
 momentum, with zero-debiasing, or through further variables as in batch renormalization.
 """
 
-import collections
 import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -69,9 +68,9 @@ class Averages:
     """
 
     def __init__(self, graph: Graph, values: Mapping[str, Any]) -> None:
-        self.graph, self.values, self.dependence = graph, values, dependence.analyse(graph)
+        self.graph, self.values, self.dependence = graph, values, dependence.Dependence(graph)
         self._settings: dict[str, Any] = {}
-        self.updates: dict[str, list[Update]] = collections.defaultdict(list)
+        self.updates: dict[str, list[Update]] = {}
         for node in graph.nodes.values():
             if node.op in _ASSIGNMENTS and (variable := writes.variable_read(graph, node.input[0])):
                 update = self._update(node, variable.name)
@@ -81,28 +80,20 @@ class Averages:
                     or not (update and (update.reads or self._has_state(update)))
                 )
                 if update and not is_copy:
-                    self.updates[variable.name].append(update)
-        self.updates = dict(self.updates)
-
-    def ratio(self, variable: str, tensor: str) -> float | None:
-        """Returns c if the variable's updates make it converge to c times the tensor, or else None.
-
-        It simulates the updates with the tensor held at two different values. A true moving average
-        of the tensor gives 1. Both arguments are names.
-        """
-        limits = [self.limit(variable, {tensor: probe}) for probe in _PROBES]
-        low, high = (x.value / y if x else np.nan for x, y in zip(limits, _PROBES, strict=True))
-        return float(high) if abs(low - high) <= _TOLERANCE * abs(high) else None
+                    self.updates.setdefault(variable.name, []).append(update)
 
     def is_average(self, variable: str, tensor: str, most: float = 1.0) -> bool:
         """Returns whether the variable is a moving average of the tensor. Both are given by name.
 
         With the tensor held constant, the variable's updates must make it converge to c times the
         tensor, where 1 <= c <= `most`. A `most` above 1 allows for Bessel's correction of a
-        variance.
+        variance. The updates are simulated with the tensor held at two different values, and both
+        must give the same c.
         """
-        ratio = self.ratio(variable, tensor) or 0
-        return 1 - _TOLERANCE <= ratio <= most + _TOLERANCE
+        limits = [self.limit(variable, {tensor: probe}) for probe in _PROBES]
+        low, high = (x.value / y if x else np.nan for x, y in zip(limits, _PROBES, strict=True))
+        is_proportional = abs(low - high) <= _TOLERANCE * abs(high)
+        return is_proportional and 1 - _TOLERANCE <= high <= most + _TOLERANCE
 
     def sources(self, variable: str) -> set[str]:
         """Returns the tensors that a variable's updates read, directly or via other variables."""

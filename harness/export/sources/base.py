@@ -45,7 +45,9 @@ class ExportSource:
     # examples. `examples_input` is None if each feature has become a separate input.
     features: Sequence[Feature] = ()
     examples_input: str | None = None
-    aligner: Aligner | None = None
+    # Pairs up two runs' detections for comparison, since rounding can change the order of an object
+    # detector's results. For other models this is None.
+    align: Aligner | None = None
 
     @property
     def inputs(self) -> Inputs:
@@ -76,12 +78,3 @@ class ExportSource:
         return next(
             (x for x in graph.outputs if graph.producer(graph.origin(x)).op == "Softmax"), None
         )
-
-    @property
-    def align(self) -> Aligner | None:
-        """The function that pairs up two runs' detections for comparison, if the model needs one.
-
-        Rounding can change the order of an object detector's results. For other models this is
-        None.
-        """
-        return self.serving.align if self.serving else self.aligner

@@ -1,11 +1,10 @@
 """Tells which tensors hold a value for each example, and which are statistics of a whole batch."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import collections
 
 import numpy as np
 
-from harness.export.graph.editable import Graph, Node, node_of, port_of
+from harness.export.graph.editable import Graph, Node, data_inputs, node_of, port_of, reachable
 from harness.export.graph.folding import BATCH_NORMS
 from harness.export.sources.graph_files import feeders
 
@@ -29,18 +28,40 @@ def reduces_first_axis(graph: Graph, node: Node) -> bool:
     return 0 in axes or -(graph.saved_shape(node.input[0]).rank or 0) in axes
 
 
-@dataclass(frozen=True)
 class Dependence:
     """How each node of a graph depends on the values (not the shapes) of the graph's inputs.
 
     It tells the nodes that hold a value for each example from those that hold a statistic of the
-    whole batch, such as batch norm's mean. `analyse` makes it.
+    whole batch, such as batch norm's mean. It follows the data edges from the graph's inputs, its
+    other non-scalar placeholders and its input pipeline, and notes where they pass through a
+    reduction over the batch.
     """
 
-    graph: Graph
-    per_example: frozenset[str]
-    # Nodes that depend on the inputs only through a reduction across the batch.
-    reduced: frozenset[str]
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        readers: dict[str, list[tuple[str, Node]]] = collections.defaultdict(list)
+        for node in graph.nodes.values():
+            for tensor in data_inputs(node) if node.op not in SHAPE_OPS else ():
+                readers[node_of(tensor)].append((tensor, node))
+
+        def reduces(tensor: str, reader: Node) -> bool:
+            return _is_fused_statistic(graph, tensor) or reduces_first_axis(graph, reader)
+
+        fed = (
+            node.name
+            for node in graph.nodes.values()
+            if feeders(node) or (node.op == "Placeholder" and node.attr["shape"].shape.dim)
+        )
+        self.per_example = reachable(
+            [*graph.inputs, *fed],
+            lambda name: (node.name for x, node in readers[name] if not reduces(x, node)),
+        )
+        reductions = (
+            node.name for name in self.per_example for x, node in readers[name] if reduces(x, node)
+        )
+        after = reachable(reductions, lambda name: (node.name for _, node in readers[name]))
+        # Nodes that depend on the inputs only through a reduction across the batch.
+        self.reduced = after - self.per_example
 
     def is_statistic(self, tensor: str) -> bool:
         """Returns whether the tensor depends on the inputs only via a reduction over the batch."""
@@ -49,42 +70,6 @@ class Dependence:
     def is_per_example(self, tensor: str) -> bool:
         """Returns whether the tensor depends on individual examples of the batch."""
         return node_of(tensor) in self.per_example and not self.is_statistic(tensor)
-
-
-def analyse(graph: Graph) -> Dependence:
-    """Returns a `Dependence`, which tells per-example tensors from statistics of the batch.
-
-    It follows the data edges from the graph's inputs, its other non-scalar placeholders and its
-    input pipeline, and notes where they pass through a reduction over the batch.
-    """
-    readers: dict[str, list[tuple[str, Node]]] = {}
-    for node in graph.nodes.values():
-        for tensor in node.input if node.op not in SHAPE_OPS else ():
-            if tensor[0] != "^":
-                readers.setdefault(node_of(tensor), []).append((tensor, node))
-    reductions: list[str] = []
-
-    def reached(sources: Iterable[str], stops_at_reductions: bool) -> frozenset[str]:
-        found = set(pending := list(sources))
-        while pending:
-            for tensor, node in readers.get(pending.pop(), ()):
-                reduces = _is_fused_statistic(graph, tensor) or reduces_first_axis(graph, node)
-                if stops_at_reductions and reduces:
-                    reductions.append(node.name)
-                elif node.name not in found:
-                    found.add(node.name)
-                    pending.append(node.name)
-        return frozenset(found)
-
-    fed = (
-        node.name
-        for node in graph.nodes.values()
-        if feeders(node) or (node.op == "Placeholder" and node.attr["shape"].shape.dim)
-    )
-    per_example = reached([*graph.inputs, *fed], stops_at_reductions=True)
-    return Dependence(
-        graph, per_example, reached(reductions, stops_at_reductions=False) - per_example
-    )
 
 
 def _is_fused_statistic(graph: Graph, tensor: str) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.export.graph import random_ops, scalars, writes
-from harness.export.graph.editable import Graph, Node, data_inputs, node_of
+from harness.export.graph.editable import Graph, Node, node_of
 
 _UNIFORM = {"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"}
 NORMAL = {
@@ -97,12 +97,8 @@ class Formulas:
             kind = self._classify(node)
             is_data = kind is _Kind.SETTING and node.name in measured
             self.kinds[node.name] = _Kind.DATA if is_data else kind
-            for tensor in self._operands(node):
+            for tensor in scalars.operands(node):
                 self.readers[node_of(tensor)].append(node)
-
-    def nodes_of_type(self, ops: set[str]) -> list[str]:
-        """Returns the names of the nodes that the outputs depend on and whose type is in `ops`."""
-        return [node.name for node in self.nodes if node.op in ops]
 
     def dropouts(self) -> Iterator[Dropout]:
         """Yields a `Dropout` for each dropout or similar noise that the outputs depend on.
@@ -111,7 +107,7 @@ class Formulas:
         """
         taken: set[str] = set()
         for node in self.nodes:
-            kinds = [self._kind(x) for x in self._operands(node)]
+            kinds = [self._kind(x) for x in scalars.operands(node)]
             is_join = kinds.count(_Kind.DATA) == 1 and _Kind.NOISE in kinds
             if is_join and node.op in scalars.OPS and (found := self._dropout(node, kinds, taken)):
                 taken.add(found.end)
@@ -149,7 +145,7 @@ class Formulas:
             seen.add(tensor)
             found += [tensor] * (self._kind(tensor) is _Kind.SETTING)
             if (node := self.graph.producer(tensor)).op not in _UNIFORM | NORMAL:
-                pending += self._operands(node)
+                pending += scalars.operands(node)
         return found
 
     def sampled(self, tensor: str, random_op: str, noise: str, given: Mapping[str, Any]) -> Any:
@@ -180,9 +176,6 @@ class Formulas:
             self.graph, tensor, {**given, random_op: points}
         ) + 0 * points, weights
 
-    def _operands(self, node: Node) -> list[str]:
-        return scalars.operands(node) if node.op in scalars.OPS else data_inputs(node)
-
     def _kind(self, tensor: str) -> _Kind:
         # A loop's NextIteration input has not been classified yet.
         return self.kinds.get(node_of(tensor), _Kind.DATA)
@@ -195,7 +188,7 @@ class Formulas:
             return _Kind.SETTING if scalars.is_number(self.graph.values[node.name]) else _Kind.DATA
         if node.op == "Placeholder" or node.op in writes.VARIABLES:
             return _Kind.DATA if node.attr["shape"].shape.dim else _Kind.SETTING
-        operands = self._operands(node)
+        operands = scalars.operands(node)
         kinds = set(map(self._kind, operands))
         is_source = not operands and node.op != "ZerosLike"
         if _Kind.DATA in kinds or is_source or node.op in random_ops.BUILDERS:
@@ -213,7 +206,7 @@ class Formulas:
 
         It leaves out random noise, and scalars such as a dropout rate.
         """
-        return [x for x in self._operands(node) if self._kind(x) is _Kind.DATA]
+        return [x for x in scalars.operands(node) if self._kind(x) is _Kind.DATA]
 
     def _is_step(self, node: Node) -> bool:
         """Returns whether the node is elementwise arithmetic on exactly one data tensor.

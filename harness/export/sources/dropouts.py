@@ -39,7 +39,7 @@ def remove(graph: Graph, original: Graph, allow_sampling: bool | None) -> bool:
     formulas = Formulas(graph) if found else formulas
     for name in formulas.idle_random_ops():
         _fill_with_zeros(graph, name)
-    for name in formulas.nodes_of_type(NORMAL) if allow_sampling is False else ():
+    for name in (x.name for x in formulas.nodes if x.op in NORMAL and allow_sampling is False):
         log.info(
             "The random op %s is replaced by its mean, 0, because of --noallow_sampling.", name
         )

@@ -50,4 +50,5 @@ def load(
             serving=serving,
             assets=carried,
             usual_batch_size=described["inputs"][0]["shape"][0] if source.is_batched else None,
+            align=serving.align if serving else source.align,
         )

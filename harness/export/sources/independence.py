@@ -135,7 +135,7 @@ def _is_finite(value: object) -> bool:
 def _batch_reductions(graph: Graph) -> Iterator[Node]:
     """Yields the ops outside loops and branches that reduce per-example values over axis 0."""
     scopes = flow.scopes(graph)
-    per_example = dependence.analyse(graph).is_per_example
+    per_example = dependence.Dependence(graph).is_per_example
     for node in graph.needed_nodes():
         is_reduction = node.op in dependence.REDUCTIONS and per_example(node.input[0])
         if (

@@ -78,8 +78,7 @@ def load(meta: MetaGraph, subgraph: SubgraphSpec) -> Iterator[ExportSource]:
         tables.freeze(graph, saved.tables)
         graph.prune()
         folding.freeze_variables(graph, saved.variables)
-        graph.prune()
-        graph.prune_library()
+        graph.prune_with_library()
         saved.variables.clear()
         source = ExportSource(
             graph,
@@ -90,7 +89,7 @@ def load(meta: MetaGraph, subgraph: SubgraphSpec) -> Iterator[ExportSource]:
             cut.keys,
             batch_size=batch_size,
             is_batched=is_batched,
-            aligner=detections.aligner(cut.keys),
+            align=detections.aligner(cut.keys),
         )
         source = _kept_to_one_example(source, cut)
         yield _with_features(source, as_inputs=subgraph.features_as_inputs)

@@ -51,4 +51,5 @@ def load(checkpoint: Checkpoint | None, recognise: Recogniser) -> Iterator[Expor
             serving,
             assets=carried,
             usual_batch_size=settings.get("batch_size"),
+            align=serving.align,
         )

@@ -22,8 +22,7 @@ def opened(graph: Graph, state: State) -> Iterator[graphs.Runner]:
     name, and returns arrays by output name. `graph` is pruned in place, and is converted to NHWC if
     oneDNN is off.
     """
-    graph.prune()
-    graph.prune_library()
+    graph.prune_with_library()
     if not process.uses_onednn():
         layout.channels_last(graph)
     imported, constants = graph.imported()

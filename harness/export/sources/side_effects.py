@@ -60,7 +60,7 @@ def take_out(graph: Graph) -> Effects:
         # Two more passes let a write in a loop reach the next iteration, and what follows the loop.
         for node in nodes * (1 + 2 * flow.has_flow(graph)):
             awaited[node.name] = _awaited(graph, node, awaited)
-        per_example = dependence.analyse(graph).is_per_example
+        per_example = dependence.Dependence(graph).is_per_example
         carried = frozenset(
             name
             for name, each in running.items()

@@ -52,8 +52,7 @@ def read(meta: MetaGraph, tables: Collection[str]) -> State:
     part.outputs = [*restoring, *initializers, *wanted]
     files = _vocabulary_files(meta, part, initializers)
     splicing.expand(part, plain_ops.CUDNN_PARAMS, flatten=False)
-    part.prune()
-    part.prune_library()
+    part.prune_with_library()
     try:
         with tf.Graph().as_default(), graphs.session() as session:
             tf.import_graph_def(part.to_graph_def(), name="")

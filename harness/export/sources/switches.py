@@ -200,13 +200,8 @@ def _require_plain_default(graph: Graph, node: Node) -> None:
     It is called for a placeholder whose value for inference could not be worked out. Taking such a
     default could export the graph in training mode, so the user must choose with --constants.
     """
-    if node.op != "PlaceholderWithDefault" or not _words(node) & _TRAINING:
-        return
-    try:
-        is_on = bool(scalars.evaluate(graph, data_inputs(node)[0]))
-    except scalars.Unknown:
-        return
-    if is_on:
+    is_suspect = node.op == "PlaceholderWithDefault" and _words(node) & _TRAINING
+    if is_suspect and scalars.truth(graph, data_inputs(node)[0]):
         raise InputError(
             f"the placeholder {node.name} is True by default, and its name suggests that this may "
             "be meant for training only. Choose its value in the export with "

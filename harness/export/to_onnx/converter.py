@@ -61,8 +61,7 @@ class _Converter:
         library, counts = graph.library, (len(graph.inputs), len(graph.outputs))
         nested = [node for node in graph.nodes.values() if node.op in WHILE_OPS | IF_OPS]
         boundaries = [_cut_out(graph, node) for node in nested]
-        graph.prune()
-        graph.prune_library()
+        graph.prune_with_library()
         model = self._flat(graph)
         if prefix:
             onnx.compose.add_prefix_graph(model.graph, prefix, inplace=True)
