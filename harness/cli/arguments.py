@@ -91,9 +91,8 @@ def apply_known(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
 
     This is a first pass, to read a flag such as --model that decides which other flags exist.
     """
-    given = _expand(_split_command_line(arguments), (), [])
-    for one in given:
-        if known := _canonical(flags, one, ()):
+    for given in _expand(_split_command_line(arguments), (), []):
+        if known := _canonical(flags, given, ()):
             _assign(flags[known.name], known)
     flags.mark_as_parsed()
 

@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from harness.compat._determinism import enable_op_determinism, side_graph, timestamp
+from harness.compat._determinism import side_graph, timestamp
 from harness.compat._devices import (
     keep_eager_context_off_gpus,
     onednn_is_on,
@@ -75,7 +75,6 @@ __all__ = [
     "after_tracing",
     "changing_gradients",
     "element_tensors",
-    "enable_op_determinism",
     "estimator",
     "export_without_variables",
     "extend_graph",

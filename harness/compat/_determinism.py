@@ -1,14 +1,7 @@
-"""Turns on op determinism, which the TF1 API lacks, and works around what it forbids."""
+"""Works around what TensorFlow's op determinism forbids: unseeded random ops and timestamps."""
 
 import time
 from typing import Any
-
-
-def enable_op_determinism() -> None:
-    """Makes every op in this process give the same outputs for the same inputs."""
-    import tensorflow as tf
-
-    tf.config.experimental.enable_op_determinism()
 
 
 def side_graph() -> Any:

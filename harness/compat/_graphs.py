@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from harness.compat._users_graphs import set_attribute
+
 
 def op_definition(op: str) -> Any:
     """Returns the `OpDef` of an op type, or None if this TensorFlow has no such op."""
@@ -51,16 +53,12 @@ def wait_for(op: Any, other: Any) -> None:
 
 def set_xla_scope(op: Any, scope: str) -> None:
     """Puts an op into a named scope. XLA never clusters ops of different scopes together."""
-    from tensorflow.core.framework import attr_value_pb2
-
-    op._set_attr("_XlaInternalScope", attr_value_pb2.AttrValue(s=scope.encode()))
+    set_attribute(op, "_XlaInternalScope", scope)
 
 
 def keep_out_of_xla(op: Any) -> None:
     """Excludes an op from XLA's clusters, so that it runs with TensorFlow's own kernel."""
-    from tensorflow.core.framework import attr_value_pb2
-
-    op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
+    set_attribute(op, "_XlaCompile", False)
 
 
 def parse_saved_model(content: bytes) -> list[Any]:

@@ -8,12 +8,12 @@ own kernels. The optimizers of `TrainOp` lie inside a `tf.cond`, where none of t
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from harness.compat import Tensor, keep_out_of_xla, reroute, tf
 from harness.graph_edits.rule import Rule
-from harness.nn.dependencies import EXCHANGES, consumers, may_write, producers, reachable
+from harness.nn.dependencies import EXCHANGES, consumers, may_write, producers, within_rank
 from harness.optim import sparse
 
 _ADDS_ROWS = re.compile("(Resource)?Scatter(Add|Sub)")
@@ -36,8 +36,8 @@ class EqualUpdates(Rule):
 
     def select(self, graph: Any) -> Iterable[Any]:
         exchanges = [op for op in graph.get_operations() if op.type in EXCHANGES]
-        writes = filter(may_write, _reached(exchanges, consumers))
-        update = _reached(writes, producers) - _reached(self._batch, consumers)
+        writes = filter(may_write, within_rank(exchanges, consumers))
+        update = within_rank(writes, producers) - within_rank(self._batch, consumers)
         return sorted(update, key=lambda op: op.name)
 
     def edit(self, op: Any) -> None:
@@ -58,11 +58,3 @@ def _merge_rows_first(op: Any) -> None:
     merged = sparse.merged(tf.IndexedSlices(values, indices))
     reroute(indices, merged.indices, [op])
     reroute(values, merged.values, [op])
-
-
-def _reached(starts: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> set[Any]:
-    """Returns the ops in `starts`, and all ops reached from them without entering an all-reduce.
-
-    `neighbours` maps an op to the next ops to visit, such as its consumers or its producers.
-    """
-    return set(reachable(starts, lambda op: [x for x in neighbours(op) if x.type not in EXCHANGES]))

@@ -21,6 +21,7 @@ from harness.host import launchers, process
 from harness.legacy import starting
 from harness.legacy.check import report
 from harness.legacy.options import Options
+from harness.legacy.refusals import ending_script
 from harness.logs import dllogger
 from harness.storage import files
 
@@ -143,11 +144,8 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _run(arguments: Sequence[str]) -> None:
-    try:
+    with ending_script():
         own, command = _split(arguments)
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
     app.run(lambda flags: main(flags, command), define_flags, own)
 
 

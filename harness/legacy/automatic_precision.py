@@ -83,12 +83,11 @@ class _Scaler:
         optimizer.apply_gradients = functools.partial(self._apply_if_finite, optimizer)
         with tf.init_scope(), tf.device(None), tf.device("/cpu:0"):
             name = self.graph.unique_name("automatic_loss_scale")
-            handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[2], shared_name=name)
-            self._handle = handle
+            self._handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[2], shared_name=name)
             # The scale, and the good steps since it changed.
             self._state = tf.cond(
-                tf.raw_ops.VarIsInitializedOp(resource=handle),
-                lambda: tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32),
+                tf.raw_ops.VarIsInitializedOp(resource=self._handle),
+                lambda: tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.float32),
                 lambda: tf.constant([_FIRST_SCALE, 0.0]),
             )
 

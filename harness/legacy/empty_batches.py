@@ -6,12 +6,13 @@ for the gradient of a kernel. So harness adds those outputs to the feeds of such
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from harness.compat import Tensor, tf
+from harness.nn.dependencies import reachable
 
 _MISHANDLES_EMPTY_BATCHES = re.compile(r"Conv\dD|DepthwiseConv2d|(Max|Avg)Pool(3D)?(Grad)?$|LRN")
 
@@ -34,7 +35,7 @@ def bypass_kernels(
     """
     suspects = [
         op
-        for op in _ancestors(fetched, feeds)
+        for op in reachable(fetched, lambda op: _sources(op, feeds))
         if _MISHANDLES_EMPTY_BATCHES.match(op.type)
         and op.graph.is_fetchable(op)
         and op.outputs[0] not in feeds
@@ -57,15 +58,6 @@ def _dimensions(tensor: Tensor) -> list[int | None]:
 
 def _sources(op: Any, feeds: Mapping[Tensor, Any]) -> list[Any]:
     return [*(tensor.op for tensor in op.inputs if tensor not in feeds), *op.control_inputs]
-
-
-def _ancestors(fetched: Sequence[Any], feeds: Mapping[Tensor, Any]) -> Iterator[Any]:
-    pending, seen = list(fetched), set()
-    while pending:
-        if (op := pending.pop()) not in seen:
-            seen.add(op)
-            pending += _sources(op, feeds)
-            yield op
 
 
 def _with_fed_shapes(graph: Any, feeds: Mapping[Tensor, Any]) -> Any:

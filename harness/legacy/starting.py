@@ -35,7 +35,10 @@ def start(command: Sequence[str], options: Options) -> NoReturn:
             "harness.legacy cannot load the TF1 API if Python is started with -E, -I or -S. Run "
             "Python without those options."
         )
-    _require_target(command)
+    if command[0] == "-m":
+        _require_module(command[1] if command[1:] else "")
+    else:
+        _require_script(Path(command[0]))
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environ = {
         # Warnings from TensorFlow's C++, such as on running out of memory, stay visible.
@@ -48,13 +51,6 @@ def start(command: Sequence[str], options: Options) -> NoReturn:
         "PYTHONPATH": path,
     }
     os.execve(sys.executable, [sys.executable, *_interpreter_options(), *command], environ)
-
-
-def _require_target(command: Sequence[str]) -> None:
-    if command[0] == "-m":
-        _require_module(command[1] if command[1:] else "")
-    else:
-        _require_script(Path(command[0]))
 
 
 def _require_script(script: Path) -> None:

@@ -176,8 +176,7 @@ class Reporter:
         """
         if self._out:
             whole = {"stage": stage, "examples": timing.examples, "seconds": timing.seconds}
-            data = {**whole, **figures}
-            self._out.record("TIMING", data, dllogger.VERBOSE)
+            self._out.record("TIMING", {**whole, **figures}, dllogger.VERBOSE)
 
     def trained(self, timing: Timing, last_average_loss: float | None) -> None:
         """Logs the throughput and the last loss at the end of training.

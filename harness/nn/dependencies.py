@@ -51,6 +51,14 @@ def reachable(ops: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> lis
     return list(seen)
 
 
+def within_rank(ops: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> set[Any]:
+    """Returns `ops`, and all ops reached from them without entering an all-reduce or all-gather.
+
+    `neighbours` maps an op to the next ops to visit, such as its consumers or its producers.
+    """
+    return set(reachable(ops, lambda op: [x for x in neighbours(op) if x.type not in EXCHANGES]))
+
+
 def may_write(op: Any) -> bool:
     """Returns whether `op` may change a variable or a lookup table, judging by its type and inputs.
 

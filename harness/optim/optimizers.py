@@ -4,7 +4,7 @@ They are not `tf.train.Optimizer`s: each only builds the update of one variable 
 gradient that it first multiplies by a factor for loss scaling and clipping.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from harness.compat import Tensor, Variable, tf
@@ -188,13 +188,15 @@ class _ByRows:
 
     They run TensorFlow's own `ResourceApply...` and `ResourceSparseApply...` ops, so dense
     gradients work too. A subclass names the op in `_rule`, gives each slot's suffix and initial
-    value in `_slots`, and returns the op's other arguments from `_inputs`.
+    value in `_slots`, and gives the op's other arguments in `_settings`. The op gets the first slot
+    as `accum`, and any second as `linear`.
     """
 
     takes_sparse_gradients = True
     # The kernel's name after "ResourceApply", and each slot's suffix and first value.
     _rule: str
     _slots: dict[str, float]
+    _settings: Mapping[str, float] = {}
 
     def create_slots(self, variables: Sequence[Variable]) -> None:
         self._state = {
@@ -215,16 +217,13 @@ class _ByRows:
         gradient = sparse.times(gradient, factor)
         handles = [slot.handle for slot in self._state[variable.op.name]]
         inputs = {"var": variable.handle, "grad": sparse.values_of(gradient), "lr": rate}
-        inputs |= self._inputs(*handles)
+        inputs |= dict(zip(("accum", "linear"), handles, strict=False), **self._settings)
         if sparse.is_sparse(gradient):
             inputs["indices"] = gradient.indices
         kind = "Sparse" * sparse.is_sparse(gradient)
         kernel = getattr(tf.raw_ops, f"Resource{kind}Apply{self._rule}")
         # A warm-up begins at 0, by which FTRL would divide.
         return tf.cond(rate > 0, lambda: tf.group(kernel(**inputs)), tf.no_op)
-
-    def _inputs(self, *slots: Tensor) -> dict[str, Any]:
-        raise NotImplementedError
 
 
 class Adagrad(_ByRows):
@@ -240,9 +239,6 @@ class Adagrad(_ByRows):
 
     def __init__(self, initial_accumulator_value: float = 0.1) -> None:
         self._slots = {"Adagrad": initial_accumulator_value}
-
-    def _inputs(self, *slots: Tensor) -> dict[str, Any]:
-        return {"accum": slots[0]}
 
 
 class Ftrl(_ByRows):
@@ -274,19 +270,16 @@ class Ftrl(_ByRows):
             "l2": l2_regularization_strength,
         }
 
-    def _inputs(self, *slots: Tensor) -> dict[str, Any]:
-        return {"accum": slots[0], "linear": slots[1], **self._settings}
 
-
-def _assign(rate: Tensor, *writes: tuple[Variable, Tensor]) -> Tensor:
+def after_assigning(result: Tensor, *writes: tuple[Variable, Tensor]) -> Tensor:
     """Assigns each `(variable, value)` of `writes`, and returns a tensor that waits for them all.
 
-    That tensor is a copy of `rate`, the learning rate, which only gives the caller something to
-    return.
+    That tensor is a copy of `result`, such as the learning rate, which only gives the calling
+    `tf.function` something to return.
     """
     done = [variable.assign(value, read_value=False) for variable, value in writes]
     with tf.control_dependencies([write for write in done if write is not None]):
-        return tf.identity(rate)
+        return tf.identity(result)
 
 
 def _norm(x: Tensor) -> Tensor:
@@ -302,7 +295,7 @@ def _adam(
     v = _BETA_2 * second + (1 - _BETA_2) * tf.square(gradient)
     rate *= tf.sqrt(1 - _BETA_2**count) / (1 - _BETA_1**count)
     moved = weight - rate * m / (tf.sqrt(v) + _KERAS_EPSILON)
-    return _assign(rate, (first, m), (second, v), (weight, moved))
+    return after_assigning(rate, (first, m), (second, v), (weight, moved))
 
 
 def _rmsprop(weight: Variable, mean_square: Variable, gradient: Tensor, scalars: Tensor) -> Tensor:
@@ -310,7 +303,7 @@ def _rmsprop(weight: Variable, mean_square: Variable, gradient: Tensor, scalars:
     gradient *= factor
     v = _RMSPROP_RHO * mean_square + (1 - _RMSPROP_RHO) * tf.square(gradient)
     moved = weight - rate * gradient / (tf.sqrt(v) + _KERAS_EPSILON)
-    return _assign(rate, (mean_square, v), (weight, moved))
+    return after_assigning(rate, (mean_square, v), (weight, moved))
 
 
 def _momentum(
@@ -318,7 +311,7 @@ def _momentum(
 ) -> Tensor:
     factor, rate, _ = tf.unstack(scalars, 3)
     v = momentum * velocity + gradient * factor
-    return _assign(rate, (velocity, v), (weight, weight - rate * v))
+    return after_assigning(rate, (velocity, v), (weight, weight - rate * v))
 
 
 def _lars(
@@ -339,7 +332,7 @@ def _lars(
         rate *= tf.where_v2((norm > 0) & (length > 0), trust, 1.0)
         gradient += decay * w
     v = momentum * velocity + rate * gradient
-    return _assign(rate, (velocity, v), (weight, w - v))
+    return after_assigning(rate, (velocity, v), (weight, w - v))
 
 
 def _decoupled_adam(
@@ -367,4 +360,4 @@ def _decoupled_adam(
     if scaled:
         norm, length = _norm(w), _norm(direction)
         rate *= tf.where_v2((norm > 0) & (length > 0), norm / length, 1.0)
-    return _assign(rate, *moments, (weight, w - rate * direction))
+    return after_assigning(rate, *moments, (weight, w - rate * direction))

@@ -73,7 +73,6 @@ class DebugOptions:
     """The flags for debugging a run: how often it logs, the graph dump and the profiler."""
 
     display_loss_steps: int
-    verbose_logging: bool
     dump_graph: bool
     profile_steps: range | None
 

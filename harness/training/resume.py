@@ -188,7 +188,7 @@ class CheckpointFinder:
                 restoring.require_all_loaded(self.checkpoint, flag, loaded)
         elif self._otherwise:
             self._otherwise()
-        if self._options.debug.verbose_logging:
+        if self._options.logs.verbose_logging:
             names = {variable.op.name for variable, _ in loaded}
             for variable in tf.trainable_variables():
                 suffix = ", *INIT_FROM_CKPT*" if variable.op.name in names else ""
@@ -308,11 +308,12 @@ class CheckpointFinder:
             return 0
         place: int = step + settings.get("step_offset", 0)
         if before != epoch_steps:
-            counts = (epoch_steps, before, place / before)
             log.warning(
                 "an epoch now has %d steps, and had %d when the checkpoint was saved. The run "
                 "continues at epoch %.2f.",
-                *counts,
+                epoch_steps,
+                before,
+                place / before,
             )
         return int(place * epoch_steps // before) - step
 

@@ -10,7 +10,7 @@ from harness.compat import Tensor, Variable, tf, timestamp
 from harness.errors import InputError
 from harness.nn.compute import Compute
 from harness.optim import loss_scale, sparse
-from harness.optim.optimizers import Optimizer, zeros_like_variable
+from harness.optim.optimizers import Optimizer, after_assigning, zeros_like_variable
 from harness.training import buckets
 from harness.training.callbacks import Callbacks, run_callbacks
 from harness.training.compute_options import LossScaling
@@ -116,7 +116,9 @@ class TrainOp(BaseTrainOp):
         self._parts, self._offset = options.num_accumulation_steps, step_offset
         self._step = tf.train.get_global_step().read_value()
         # A checkpoint holds no half-made update, so this and the sums are local variables.
-        self._part_counter = _local("local_step", tf.constant(0, tf.int64))
+        self._part_counter = tf.get_local_variable(
+            "local_step", initializer=tf.constant(0, tf.int64)
+        )
         self._part = self._part_counter.read_value()
         self.micro_step = self._step * self._parts + self._part
         self._scale = make_loss_scale(loss_scaling, options)
@@ -270,7 +272,7 @@ class TrainOp(BaseTrainOp):
             with tf.control_dependencies([self._fuser.call(_add, total, gradient, factor, first)]):
                 sums.append(total.read_value())
         zeros = tf.zeros(counts.shape, tf.float64)
-        count_sums = _local("count_sums", zeros)
+        count_sums = tf.get_local_variable("count_sums", initializer=zeros)
         counts = count_sums.assign(tf.where_v2(first, counts, count_sums + counts))
 
         one, ready = tf.constant(1.0), self._time_after(sums)
@@ -377,11 +379,5 @@ def make_loss_scale(
     return loss_scale.StaticLossScale(options.static_loss_scale if kind else 1.0)
 
 
-def _local(name: str, value: Tensor) -> Variable:
-    return tf.get_local_variable(name, initializer=value)
-
-
 def _add(total: Variable, gradient: Tensor, factor: Tensor, first: Tensor) -> Tensor:
-    write = total.assign(tf.where_v2(first, 0.0, total) + gradient * factor, read_value=False)
-    with tf.control_dependencies([] if write is None else [write]):
-        return tf.identity(factor)
+    return after_assigning(factor, (total, tf.where_v2(first, 0.0, total) + gradient * factor))

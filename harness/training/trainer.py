@@ -1,7 +1,6 @@
 """Training: wires a model's `model_fn`, its input and the hooks into `Estimator.train`."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from harness.compat import Session, Tensor, estimator, tf
 from harness.errors import InputError
 from harness.logs.clock import Clock
 from harness.logs.progress import Progress
-from harness.training import exporter, peak, user_savers
+from harness.training import exporter, user_savers
 from harness.training.driver import Driver
 from harness.training.hooks.checkpointer import Checkpointer
 from harness.training.hooks.graph_dump import GraphDumpHook
@@ -22,8 +21,7 @@ from harness.training.hooks.profiler import ProfilerHook
 from harness.training.hooks.save_eval_stop import MAX_STEPS_BETWEEN_SYNCS, SaveEvalStopHook
 from harness.training.hooks.stop_requests import StopRequests, UserHook
 from harness.training.hooks.table_broadcast import BroadcastHook
-from harness.training.hooks.throughput import LogSettings, ThroughputHook
-from harness.training.hooks.time_breakdown import TimeBreakdown
+from harness.training.hooks.throughput import ThroughputHook
 from harness.training.resume import describe_changes
 from harness.training.run_plan import OpenInput
 from harness.training.run_state import RunState
@@ -179,27 +177,17 @@ class Trainer:
             clock=clock,
             sync_every_step=cluster.size == 1 or may_be_stopped,
         )
-        hooks = [self._throughput_hook(train_op, clock), self._control]
+        progress = Progress("Training", "steps", state.stop_step, state.start.step)
+        if cluster.is_chief:
+            self._cleanup.enter_context(progress)
+        hooks = [
+            ThroughputHook(train_op, self._data.feed, state, worker, clock, progress),
+            self._control,
+        ]
         if (steps := options.debug.profile_steps) and cluster.is_chief:
             counter = (train_op.outcome.step, state.start.step)
             hooks.insert(0, ProfilerHook(steps, options.output_dir, clock, *counter))
         return hooks
-
-    def _throughput_hook(self, train_op: BaseTrainOp, clock: Clock) -> ThroughputHook:
-        state, worker, options = self._state, self._worker, self._options
-        compute, reporter = worker.compute_options, worker.reporter
-        progress = Progress("Training", "steps", state.stop_step, state.start.step)
-        if worker.cluster.is_chief:
-            self._cleanup.enter_context(progress)
-        batch = state.manifest.settings.get("global_batch", 0)
-        every, is_scaled = options.debug.display_loss_steps, bool(compute.loss_scaling)
-        settings = LogSettings(every, batch, is_scaled, compute.device)
-        measure = functools.partial(peak.flops_per_second, worker.session_config, compute.precision)
-        breakdown = TimeBreakdown(
-            clock, worker.cluster, reporter, measure, options.benchmark, train_op.gradient_bytes
-        )
-        feed = self._data.feed
-        return ThroughputHook(train_op, feed, settings, clock, reporter, progress, breakdown)
 
     def _build_validation(self) -> None:
         driver, records = self._driver, self._state.plan.validation

@@ -28,8 +28,8 @@ def fit_to_run(flags: Flags, name: str, length: float) -> None:
             flag.value = recorded
     elif (usual := getattr(flags, name)) >= length > 0:
         flag.value = type(usual)(length / 10)
-        message = (
+        log.info(
             "The default warm-up, --%s=%g, would outlast the run, so it is set to %g, a tenth of "
-            "the run."
+            "the run.",
+            *(name, usual, flag.value),
         )
-        log.info(message, name, usual, flag.value)

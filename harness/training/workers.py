@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from harness.cluster.base import Cluster
-from harness.compat import enable_op_determinism, tf
+from harness.compat import tensorflow, tf
 from harness.data.corruption import CorruptRecordLimit
 from harness.errors import InputError, os_error_in
 from harness.graph_edits.float16 import EmulatedFloat16
@@ -94,7 +94,7 @@ def joined(plan: RunPlan, needs: ModelNeeds, log_backends: Sequence[Any]) -> Ite
     if not gpu_count:
         heap.keep_freed_memory()
     if options.deterministic:
-        enable_op_determinism()
+        tensorflow.config.experimental.enable_op_determinism()
     threads = hardware.threads_per_rank(cluster.launch)
     tf32 = gpu is not None and hardware.has_tf32(gpu)
     found = Hardware(gpu_count, hardware.has_bfloat16(), process.uses_onednn(), threads, tf32)

@@ -82,8 +82,7 @@ class _Code:
         # What the checkpoint holds, in a run that was begun without the names of the model's Saver.
         self._own_names: Collection[str] | None = None
         self._python_random = PythonRandom(flags.model)
-        self._is_canned = is_canned(thing)
-        if self._is_canned and not hasattr(tf.keras.layers, "DenseFeatures"):
+        if is_canned(thing) and not hasattr(tf.keras.layers, "DenseFeatures"):
             raise InputError(
                 f"--model={flags.model} is a canned estimator, which needs Keras 2, but tf.keras "
                 "is Keras 3. Install the extra 'legacy', and have TF_USE_LEGACY_KERAS=1 set when "
@@ -163,8 +162,7 @@ class _Code:
 
     def _harness_model_fn(self, batch: Any, labels: None, mode: str, params: Any) -> Any:
         if mode == estimator.ModeKeys.TRAIN:
-            spec = params["adopt"](lambda: self._spec(batch[FEATURES], batch.get(LABELS), mode))
-            return spec
+            return params["adopt"](lambda: self._spec(batch[FEATURES], batch.get(LABELS), mode))
         spec = self._evaluation_spec(batch)
         return spec._replace(eval_metric_ops=_scalar_metrics(spec.eval_metric_ops))
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,19 @@ class MetricsHook(tf.train.SessionRunHook):
         return tf.train.SessionRunArgs(self._figures)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._count(*run_values.results)
+        examples, waited, predictions = run_values.results
+        clock, number = self.clock, self.clock.laps
+        seconds = clock.lap(int(examples), float(waited))
+        if clock.is_warm:
+            clock.timing.latencies.append(seconds)
+        self._on_batch(Lap(number, int(examples) * self._cluster.size, seconds, clock.is_warm))
+        self._cluster.note_progress("evaluating")
+        if scorer := self._scorer:
+            with clock.paused():
+                self._batches.append(scorer.rows(predictions))
+                if scorer.draw and self._cluster.is_chief:
+                    rows = range(min(examples, scorer.pictures - len(self.pictures)))
+                    self.pictures += [scorer.draw(predictions, row) for row in rows]
 
     def end(self, session: Session) -> None:
         self._combine(session, complete=True)
@@ -118,20 +130,6 @@ class MetricsHook(tf.train.SessionRunHook):
         results = context.session.run([self.update, fetches], feeds)[1]
         for number, hook in enumerate(hooks):
             hook.after_run(context, tf.train.SessionRunValues(results.get(number), None, None))
-
-    def _count(self, examples: int, waited: float, predictions: Mapping[str, Any]) -> None:
-        clock, number = self.clock, self.clock.laps
-        seconds = clock.lap(int(examples), float(waited))
-        if clock.is_warm:
-            clock.timing.latencies.append(seconds)
-        self._on_batch(Lap(number, int(examples) * self._cluster.size, seconds, clock.is_warm))
-        self._cluster.note_progress("evaluating")
-        if scorer := self._scorer:
-            with clock.paused():
-                self._batches.append(scorer.rows(predictions))
-                if scorer.draw and self._cluster.is_chief:
-                    rows = range(min(examples, scorer.pictures - len(self.pictures)))
-                    self.pictures += [scorer.draw(predictions, row) for row in rows]
 
     def _combine(self, session: Session, complete: bool) -> None:
         sums = [value.tolist() for value in session.run(self._sums if self._is_split else [])]

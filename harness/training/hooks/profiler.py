@@ -32,10 +32,9 @@ class ProfilerHook(tf.train.SessionRunHook):
         self._steps, self._directory, self._clock = steps, directory, clock
         self._step, self._done = step, done
         self._spans: list[trace.Span] = []
-        self._is_written = False
-        if done >= steps[-1]:
+        self._is_written = done >= steps[-1]
+        if self._is_written:
             log.warning("--profile_steps is ignored: the run is already at step %d.", done)
-            self._is_written = True
 
     def before_run(self, run_context: Any) -> Any:
         is_traced = self._done + 1 in self._steps

@@ -8,11 +8,12 @@ from harness.compat import Session, tf
 from harness.data.pipeline import Feed
 from harness.logs.clock import Clock
 from harness.logs.progress import Progress
-from harness.logs.reporter import Reporter
 from harness.logs.style import Lap, Update
 from harness.training.hooks.scalars import Scalars
 from harness.training.hooks.time_breakdown import TimeBreakdown
+from harness.training.run_state import RunState
 from harness.training.train_op import BaseTrainOp, Cost, Outcome
+from harness.training.workers import Worker
 
 
 @dataclass
@@ -31,52 +32,36 @@ class _Interval:
     micro_batches: int = 0
 
 
-@dataclass(frozen=True)
-class LogSettings:
-    """The settings of a `ThroughputHook`.
-
-    Attributes:
-        every: The number of steps between two lines of the log.
-        global_batch: The examples in one update, over all ranks and micro-batches.
-        loss_scaling: Whether the loss is scaled, and so the scale is logged.
-        device: "cpu" or "gpu".
-    """
-
-    every: int
-    global_batch: int
-    loss_scaling: bool
-    device: str
-
-
 class ThroughputHook(tf.train.SessionRunHook):
     """Times each weight update, and reports the throughput and losses to DLLogger and TensorBoard.
 
     Args:
         train_op: Holds the tensors with each step's loss, outcome and cost.
         feed: The input's tensors, which tell how long a step waited for data.
-        settings: How often to log, and the global batch size.
+        state: The run, which says how often to log, and the global batch size.
+        worker: This rank, whose reporter writes the logs.
         clock: Times the updates.
-        reporter: Writes the logs.
         progress: The console's progress display.
-        breakdown: Adds up where the time goes, and logs that periodically.
     """
 
     def __init__(
         self,
         train_op: BaseTrainOp,
         feed: Feed,
-        settings: LogSettings,
+        state: RunState,
+        worker: Worker,
         clock: Clock,
-        reporter: Reporter,
         progress: Progress,
-        breakdown: TimeBreakdown,
     ) -> None:
+        options, compute = state.plan.options, worker.compute_options
         self._scalars = Scalars(
-            (train_op.outcome, train_op.cost, feed.wait_seconds), settings.device
+            (train_op.outcome, train_op.cost, feed.wait_seconds), compute.device
         )
         self._fetches = tf.train.SessionRunArgs(self._scalars.fetches)
-        self._settings, self._clock, self._breakdown = settings, clock, breakdown
-        self._reporter, self._progress = reporter, progress
+        self._clock, self._reporter, self._progress = clock, worker.reporter, progress
+        self._every, self._loss_scaling = options.debug.display_loss_steps, compute.loss_scaling
+        self._global_batch = state.manifest.settings.get("global_batch", 0)
+        self._breakdown = TimeBreakdown(clock, worker, options.benchmark, train_op.gradient_bytes)
         self._interval = _Interval()
         self._losses: list[float] = []
         self._costs: list[Cost] = []
@@ -97,7 +82,7 @@ class ThroughputHook(tf.train.SessionRunHook):
         if not (outcome.applied or outcome.skipped):
             return
         interval, clock = self._interval, self._clock
-        examples = int(outcome.totals.get("examples", self._settings.global_batch))
+        examples = int(outcome.totals.get("examples", self._global_batch))
         # An overflow costs a whole update's work, so it counts for speed but not for loss.
         lap = Lap(clock.laps, examples, clock.lap(examples, self._waited), clock.is_warm)
         interval.seconds += lap.seconds
@@ -126,7 +111,7 @@ class ThroughputHook(tf.train.SessionRunHook):
         if not math.isnan(outcome.learning_rate):  # A model's own train op does not tell it.
             values["learning_rate"] = float(str(outcome.learning_rate))  # float32's shortest digits
         totals = {name: float(value) for name, value in outcome.totals.items()}
-        is_due = step == 1 or step % self._settings.every == 0
+        is_due = step == 1 or step % self._every == 0
         interval = self._end_interval(values, outcome) if is_due else None
         self._reporter.updated(Update(step, lap, values, totals, interval))
 
@@ -139,7 +124,7 @@ class ThroughputHook(tf.train.SessionRunHook):
         }
         if "learning_rate" in data:
             data["learning_rate"] = data.pop("learning_rate")  # NVIDIA's lines have it here.
-        if self._settings.loss_scaling:
+        if self._loss_scaling:
             data["loss_scaler"] = int(outcome.loss_scale)
         if interval.tokens:
             data["tokens_per_second"] = interval.tokens / interval.seconds

@@ -5,15 +5,14 @@ They go into the DLLogger file as TIMING records.
 
 import collections
 import socket
-from collections.abc import Callable
 from typing import Any
 
-from harness.cluster.base import Cluster
 from harness.host import load
 from harness.logs.clock import Clock, latency_figures
-from harness.logs.reporter import Reporter
 from harness.logs.style import Lap
+from harness.training import peak
 from harness.training.train_op import Cost
+from harness.training.workers import Worker
 
 # A record is logged after 16, 32, 64, ... updates of a launch, and then after every 1,024. So a run
 # that is killed has one that covers most of its length.
@@ -32,24 +31,16 @@ class TimeBreakdown:
 
     Args:
         clock: Times the updates and the pauses between them.
-        cluster: The ranks.
-        reporter: Writes the results to the log, as TIMING records.
-        measure_peak: Measures this device's peak FLOPs per second, to compare training with.
-        is_benchmark: Whether to measure that peak even if training has run for less than a second.
+        worker: This rank. Its reporter writes the results to the log, as TIMING records.
+        is_benchmark: Whether to measure the device's peak FLOPs per second, to compare training
+            with, even if training has run for less than a second.
         gradient_bytes: The size of the gradients in one all-reduce, which is only logged.
     """
 
     def __init__(
-        self,
-        clock: Clock,
-        cluster: Cluster,
-        reporter: Reporter,
-        measure_peak: Callable[[], float],
-        is_benchmark: bool,
-        gradient_bytes: int,
+        self, clock: Clock, worker: Worker, is_benchmark: bool, gradient_bytes: int
     ) -> None:
-        self._clock, self._cluster, self._reporter = clock, cluster, reporter
-        self._measure_peak, self._gradient_bytes = measure_peak, gradient_bytes
+        self._clock, self._worker, self._gradient_bytes = clock, worker, gradient_bytes
         self._peak_is_due = 0.0 if is_benchmark else _SECONDS_BEFORE_PEAK
         self._peak = self._all_reduce = self._flops = 0.0
         self._step = 0
@@ -90,15 +81,16 @@ class TimeBreakdown:
         """
         if self._latencies:
             with self._clock.paused():
-                self._reporter.timed("train", self._clock.timing, self._figures())
+                self._worker.reporter.timed("train", self._clock.timing, self._figures())
 
     def _figures(self) -> dict[str, Any]:
-        clock, gather = self._clock, self._cluster.gather
+        clock, worker, gather = self._clock, self._worker, self._worker.cluster.gather
         own = [clock.timing.seconds, clock.timing.input_wait, self._all_reduce, self._flops]
         seconds, input_wait, all_reduce, flops = zip(*gather(own), strict=True)
         if any(flops) and seconds[0] >= self._peak_is_due:
             # All ranks measure at the same time, as they train, since they may share cores.
-            self._peak = max(self._peak, sum(gather(self._measure_peak())))
+            rate = peak.flops_per_second(worker.session_config, worker.compute_options.precision)
+            self._peak = max(self._peak, sum(gather(rate)))
             self._peak_is_due = seconds[0] + _SECONDS_BETWEEN_PEAKS
         return {
             "step": self._step,
@@ -124,6 +116,6 @@ class TimeBreakdown:
         assert self._usage is not None
         usage, hosts = load.Usage.now().since(self._usage), collections.defaultdict(list)
         message = [socket.gethostname(), list(usage.cores.items()), usage.own, usage.moment]
-        for host, cores, own, moment in self._cluster.gather(message):
+        for host, cores, own, moment in self._worker.cluster.gather(message):
             hosts[host].append(load.Usage(dict(cores), own, moment))
         return max(map(load.share_of_others, hosts.values())) if usage.moment >= 1 else None

@@ -59,7 +59,18 @@ class RankVariablesHook(tf.train.SessionRunHook):
 
     def after_create_session(self, session: Session, coord: Any) -> None:
         self._at_first = self._fingerprinted(session)
-        self._restore(session)
+        saved, self._saved = self._saved, {}
+        for name in saved.keys() & self._assignments.keys():
+            try:
+                session.run(self._assignments[name], {self._given: saved[name]})
+            except tf.errors.InvalidArgumentError as error:  # The batch size may have changed.
+                cause = op_error_cause(error.message)
+                log.warning(
+                    "the saved value of the variable %s no longer fits it (%s), so it is not "
+                    "restored. That is expected if the batch size has changed.",
+                    name,
+                    cause,
+                )
 
     def collect(self, session: Session) -> dict[str, bytes]:
         """Returns this rank's variable values to save beside a checkpoint, serialized and by name.
@@ -77,20 +88,6 @@ class RankVariablesHook(tf.train.SessionRunHook):
 
     def _fingerprinted(self, session: Session) -> dict[str, str]:
         return {name: x.tobytes().hex() for name, x in session.run(self._fingerprints).items()}
-
-    def _restore(self, session: Session) -> None:
-        saved, self._saved = self._saved, {}
-        for name in saved.keys() & self._assignments.keys():
-            try:
-                session.run(self._assignments[name], {self._given: saved[name]})
-            except tf.errors.InvalidArgumentError as error:  # The batch size may have changed.
-                cause = op_error_cause(error.message)
-                log.warning(
-                    "the saved value of the variable %s no longer fits it (%s), so it is not "
-                    "restored. That is expected if the batch size has changed.",
-                    name,
-                    cause,
-                )
 
 
 def _all_variables() -> list[Variable]:

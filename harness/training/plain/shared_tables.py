@@ -14,7 +14,7 @@ import numpy as np
 from harness.cluster.base import Cluster
 from harness.compat import Tensor, reroute, tf, wait_for
 from harness.errors import InputError
-from harness.nn.dependencies import EXCHANGES, consumers, producers, reachable, unfoldable
+from harness.nn.dependencies import consumers, producers, reachable, unfoldable, within_rank
 
 WRITES = frozenset({"LookupTableInsertV2", "LookupTableRemoveV2"})
 _UNIQUES = frozenset({"Unique", "UniqueWithCounts"})
@@ -54,8 +54,8 @@ class TableExchange:
         local_gradients: Sequence[Any],
     ) -> None:
         self._cluster, self._step = cluster, set(step)
-        self._from_batch = set(reachable([x.op for x in batch], _consumers_on_this_rank))
-        self._from_gradients = set(reachable(local_gradients, _consumers_on_this_rank))
+        self._from_batch = within_rank([x.op for x in batch], consumers)
+        self._from_gradients = within_rank(local_gradients, consumers)
         self._numbers, self._gathered_uniques = itertools.count(), set[Any]()
 
     def edit(self) -> None:
@@ -160,10 +160,6 @@ def _mixes_rows(op: Any) -> bool:
         return bool(_MIXES_ROWS.search(op.type))
     axes = tf.get_static_value(op.inputs[1])
     return axes is None or 0 in np.ravel(axes)
-
-
-def _consumers_on_this_rank(op: Any) -> list[Any]:
-    return [x for x in consumers(op) if x.type not in EXCHANGES]
 
 
 def _refusal(write: Any, reason: str) -> InputError:
