@@ -75,13 +75,6 @@ def parse_asset(content: bytes) -> Any:
     return meta_graph_pb2.AssetFileDef.FromString(content)
 
 
-def lite() -> Any:
-    """Returns TF2's module `tf.lite`, whose converter keeps a model's signatures, unlike TF1's."""
-    import tensorflow as tf
-
-    return tf.lite
-
-
 def extend_graph(graph: Any, graph_def: Any) -> list[Any]:
     """Adds the nodes of `graph_def` to `graph` under their exact names, and returns the new ops.
 

@@ -101,7 +101,7 @@ def test_a_users_update_leaves_to_xla_nothing_that_depends_on_timing(null_gpus, 
 
 def test_merging_rows_changes_no_sum():
     from harness.compat import tf
-    from harness.training import equal_updates
+    from harness.graph_edits import equal_updates
 
     with tf.Graph().as_default():
         table = tf.get_variable("table", initializer=np.zeros((3, 2), "f"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ai_edge_litert.interpreter import Interpreter
 
-from harness.compat import Tensor, lite, quiet_import, tf
+from harness.compat import Tensor, quiet_import, tensorflow, tf
 from harness.errors import InputError, first_line
 from harness.export import plain_ops
 from harness.export.formats.base import Format, Signature, WriteOptions, require_fit
@@ -46,11 +46,11 @@ def write(options: WriteOptions, path: Path) -> None:
     rebuilt = functional.rebuilt(graph)
     with quiet_import():
         try:
-            converter = lite().TFLiteConverter.from_concrete_functions(
+            converter = tensorflow.lite.TFLiteConverter.from_concrete_functions(
                 [_function(rebuilt, options.keys)], tf.Module()
             )
             if options.mode != "float32":
-                converter.optimizations = [lite().Optimize.DEFAULT]
+                converter.optimizations = [tensorflow.lite.Optimize.DEFAULT]
             if options.mode == "float16_weights":
                 converter.target_spec.supported_types = [tf.float16]
             content = converter.convert()
