@@ -55,10 +55,13 @@ def released_jobs(request, tmp_path_factory):
 
 def places_in_the_data(job):
     """The positions at step 3, without a cursor's layouts, which resuming migrates."""
-    return {
-        key: saved if isinstance(saved[0], int) else [cursor[:3] + cursor[4:8] for cursor in saved]
-        for key, saved in job.out.json("model.ckpt-3.json")["positions"].items()
-    }
+
+    def place(cursor):
+        rank, ranks, seed, _, next_epoch, records_read, window, queue, *_ = cursor
+        return rank, ranks, seed, next_epoch, records_read, sorted(window), queue
+
+    positions = job.out.json("model.ckpt-3.json")["positions"]
+    return {k: x if isinstance(x[0], int) else list(map(place, x)) for k, x in positions.items()}
 
 
 @pytest.mark.parametrize("kind", JOBS, ids=lambda kind: kind.program)
@@ -95,8 +98,9 @@ def test_a_plain_model_fns_run_resumes_at_its_place_in_the_input(tmp_path):
     job.copy_run("straight", "out", last_step=3)
     job.run(*flags).says("(step 3)")
     # The release rounds differently. Other batches would move the weights by about 0.01 a step.
-    for name, value in job.output("straight").tensors(6).items():
-        np.testing.assert_allclose(job.out.tensors(6)[name], value, atol=1e-5, err_msg=name)
+    expected = job.output("straight").tensors(6)
+    for name, value in job.out.tensors(6).items():
+        np.testing.assert_allclose(value, expected[name], atol=1e-5, err_msg=name)
 
 
 def test_a_run_that_used_keras_3_resumes_with_its_upgrade_step(tmp_path):
