@@ -1,7 +1,4 @@
-"""An example `Model`, which classifies the points of two spirals.
-
-docs/guide/own-models.md shows how to run it.
-"""
+"""An example `Model` that classifies the points of two spirals. See docs/guide/own-models.md."""
 
 from typing import Any
 
@@ -14,7 +11,6 @@ POINT, ARM = hm.Feature("point", "float", hm.Bound(2)), hm.Feature("arm", "int64
 
 
 def define_flags(flags: hm.FlagSet) -> None:
-    """Defines the model's own flags, and its defaults for two shared ones."""
     flags.text("train_files", None, "TFRecords to train on.")
     flags.text("eval_files", None, "TFRecords to evaluate on.")
     flags.integer("batch_size", 64, "Examples in one rank's micro-batch.")
@@ -23,7 +19,6 @@ def define_flags(flags: hm.FlagSet) -> None:
 
 
 def network(x: Any, width: int) -> Any:
-    """Returns the logits of a three-layer network for a batch of points."""
     for layer, units in enumerate((width, width, 2)):
         kernel = tf.get_variable(f"layer_{layer}/kernel", [x.shape[-1], units])
         bias = tf.get_variable(f"layer_{layer}/bias", [units], initializer=tf.zeros_initializer())

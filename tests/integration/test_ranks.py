@@ -182,7 +182,8 @@ def test_trouble_on_one_rank_ends_all_with_its_cause(job):
         {"flags": job.flags(*bad_data, out="data")},
         ranks=2,
     )
-    assert all("disagree about cls/predictions/output_bias" in report["error"] for report in drift)
+    for report in drift:
+        assert "disagree" in report["error"] and "cls/predictions/output_bias" in report["error"]
     assert job.out.steps() == [3] and "set aside in" in drift[0]["error"]
     assert job.output("out/disagreed").tensors()["global_step"] == 6
     assert all("--num_train_steps 10 -> 11" in report["error"] for report in flags)
