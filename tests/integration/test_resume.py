@@ -117,7 +117,8 @@ def test_init_checkpoint_reports_what_it_loaded(trained):
     trained.run(*flags, "--verbose_logging", out="new").says(
         "39 loaded, 7 new, 1 unused",
         "cls/predictions/output_bias",
-        "Unused: output_weights",
+        "Unused weights",
+        ": output_weights",
         "bert/pooler/dense/bias:0, shape = (8,), *INIT_FROM_CKPT*",
     )
     # The first update has a rate of 0.
