@@ -1,4 +1,4 @@
-"""`Rule`, the base class of every edit that is made to a `tf.Graph` after a model has built it."""
+"""`Rule`, the base class of the passes that select and edit ops in a finished `tf.Graph`."""
 
 import abc
 from collections.abc import Iterable

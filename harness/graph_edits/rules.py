@@ -1,4 +1,4 @@
-"""Lists, in order, the edits that are made to a `tf.Graph` once it is built, and applies them."""
+"""Lists, in order, the rules that edit a `tf.Graph` once it is built, and applies them."""
 
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
