@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,19 @@ class JaxStep:
     def results(self) -> dict[str, float]:
         """Waits for the last step, and returns its loss, its FLOPs and whether it was applied."""
         return dict(zip(self._description["results"], map(float, self._results), strict=True))
+
+    def profile(self, steps: int) -> list[tuple[str, float]]:
+        """Takes this many steps, and returns the name and seconds of each kernel on the GPU."""
+        with tempfile.TemporaryDirectory() as directory:
+            with jax.profiler.trace(directory):
+                for _ in range(steps):
+                    self()
+                self.results()
+            (path,) = Path(directory).rglob("*.xplane.pb")
+            profile = jax.profiler.ProfileData.from_file(str(path))
+        lines = (line for x in profile.planes if "GPU" in x.name for line in x.lines)
+        streams = (line for line in lines if line.name.startswith("Stream"))
+        return [(x.name, x.duration_ns / 1e9) for stream in streams for x in stream.events]
 
     def variables(self) -> dict[str, Any]:
         """Returns the current value of each variable that the step updates, by name."""

@@ -175,6 +175,15 @@ class TorchStep:
         applied = self._scaler.get_scale() >= (_LOSS_SCALE if self._scaler.is_enabled() else 1)
         return {"loss": self._loss.item(), "flops": self._flops, "applied": applied}
 
+    def profile(self, steps: int) -> list[tuple[str, float]]:
+        """Takes this many steps, and returns the name and seconds of each kernel on the GPU."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(steps):
+                self()
+            self.results()
+        events = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+        return [(x.name, x.device_time / 1e6) for x in events if not x.is_user_annotation]
+
     def _count_flops(self, model: Any) -> int:
         # Fused attention would count the matmul that its backward pass repeats.
         plain = nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)

@@ -5,10 +5,8 @@ but the `benchmarks` folder.
 """
 
 import collections
-import contextlib
 import importlib.util
 import json
-import os
 import shutil
 import statistics
 import subprocess
@@ -21,8 +19,7 @@ import numpy as np
 
 from benchmarks.bench import Bench, Skipped
 from benchmarks.figures import Figure, ratios, single
-from benchmarks.peers.gpu_step import READY
-from benchmarks.processes import Failure
+from benchmarks.processes import Command, Failure
 
 # Dense 16-bit FLOP/s on NVIDIA's data sheets, by the name that the driver gives.
 _DATA_SHEETS = {"H100 80GB HBM3": 989e12, "H100 PCIe": 756e12, "H200": 989e12, "A100": 312e12}
@@ -47,62 +44,36 @@ def gpu_dump(setup: Bench) -> Iterator[Figure]:
         yield single(f"{directory}, MB", sum(x.stat().st_size for x in directory.iterdir()) / 1e6)
 
 
-class _Step(subprocess.Popen[str]):
-    """A running `peers/gpu_step.py`, which compiles at once and is timed when asked."""
-
-    def __init__(self, kind: str, directory: Path) -> None:
-        command = [sys.executable, "-m", "benchmarks.peers.gpu_step", kind, str(directory)]
-        # Otherwise JAX would hold most of the GPU's memory while the others compile.
-        memory = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "0.9"}
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        super().__init__(command, env={**memory, **os.environ}, text=True, **pipes)
-        self._name = f"the {kind} step for {directory}"
-
-    def wait_until_compiled(self) -> None:
-        """Returns once the step is compiled, and raises `Failure` if the process ends first."""
-        assert self.stdout is not None
-        if f"{READY}\n" not in self.stdout:
-            raise Failure(f"{self._name} did not compile. The section's log has the cause.")
-
-    def measure(self) -> Any:
-        """Times the step, and returns the results that the process prints as it ends."""
-        output = self.communicate("\n")[0]
-        if self.returncode:
-            raise Failure(f"{self._name} failed to run. The section's log has the cause.")
-        return json.loads(output.splitlines()[-1])
-
-
 def gpu_compare(setup: Bench) -> Iterator[Figure]:
     """Times the stored steps, compiled by JAX's copy of XLA, against `torch.compile`.
 
-    The steps compile at the same time, and are then timed one at a time.
+    Each step has the GPU to itself even while it compiles, since both compilers choose kernels by
+    timing them. The section's log lists the time of every kernel.
     """
     root = setup.data("gpu_steps")
     if not (shutil.which("nvidia-smi") and all(map(importlib.util.find_spec, ("jax", "torch")))):
         raise Skipped("it needs an NVIDIA GPU, and JAX and PyTorch in this Python")
-    if not (directories := sorted(path.parent for path in root.glob("*/job.json"))):
+    jobs = {x.parent: json.loads(x.read_text()) for x in sorted(root.glob("*/job.json"))}
+    if not jobs:
         raise Failure(f"--gpu_steps={root} holds no stored step. Run the section gpu_dump first.")
-    with contextlib.ExitStack() as stack:
+    models = setup.chosen(sorted({job["model"] for job in jobs.values()}))
+    for directory, job in jobs.items():
+        if job["model"] in models:
+            results = {kind: _measure(kind, directory, setup) for kind in ("harness", "pytorch")}
+            yield from _step_figures(job, results, *_measure("matmul", directory, setup))
 
-        def start(kind: str, directory: Path) -> _Step:
-            stack.callback((step := _Step(kind, directory)).kill)
-            return step
 
-        ours, theirs = {x: start("harness", x) for x in directories}, {}
-        for directory in directories:
-            # PyTorch compiles by running a step, and the GPU may have memory for only one.
-            theirs[directory] = start("pytorch", directory)
-            theirs[directory].wait_until_compiled()
-        for step in ours.values():
-            step.wait_until_compiled()
-        for x in directories:
-            results = {"pytorch": theirs[x].measure(), "harness": ours[x].measure()}
-            job = json.loads((x / "job.json").read_text())
-            yield from _step_figures(job, results, *start("matmul", x).measure())
+def _measure(kind: str, directory: Path, setup: Bench) -> Any:
+    """Runs `peers/gpu_step.py` in a process of its own, and returns what it measured."""
+    result = setup.directory() / "result.json"
+    command: Command = [sys.executable, "-m", "benchmarks.peers.gpu_step", kind, directory, result]
+    if subprocess.call(command):
+        raise Failure(f"the {kind} step for {directory} failed. The section's log has the cause.")
+    return json.loads(result.read_text())
 
 
 def _step_figures(job: Any, results: Any, card: str, matmul_rate: float) -> Iterator[Figure]:
-    """Yields the figures of one stored step, given what each `_Step` measured."""
+    """Yields the figures of one stored step, given what was measured of each kind of step."""
     name = f"{job['model']}, batch {job['batch']}, {job['precision']}"
     sheet = next((rate for known, rate in _DATA_SHEETS.items() if known in card), None)
     yield single(f"A large {job['precision']} matmul on the {card}, TFLOP/s", matmul_rate / 1e12)
@@ -110,6 +81,7 @@ def _step_figures(job: Any, results: Any, card: str, matmul_rate: float) -> Iter
         label, flops = f"{name}: {kind}", result["flops"] / statistics.median(result["seconds"])
         yield Figure(f"{label}, examples/s", [job["batch"] / x for x in result["seconds"]])
         yield Figure(f"{label}, loss", result["losses"])
+        yield single(f"{label}, seconds to compile", result["compiling"], form=".0f")
         yield single(f"{label}, TFLOP/s", flops / 1e12)
         yield single(f"{label}, % of the large matmul", 100 * flops / matmul_rate)
         if sheet:
@@ -128,8 +100,8 @@ def gpu_onnx(setup: Bench) -> Iterator[Figure]:
         import onnxruntime
 
         session, rng = _gpu_session(path, setup.directory() / "profile"), np.random.default_rng(0)
-        specs = json.loads(Path(f"{path}.json").read_text())["inputs"]
-        batch = {spec["name"]: _sample(spec, rng) for spec in specs}
+        manifest = json.loads(Path(f"{path}.json").read_text())
+        batch = {spec["name"]: _sample(spec, rng) for spec in manifest["inputs"]}
         on_cpu = onnxruntime.InferenceSession(path, None, ["CPUExecutionProvider"])
         expected, found = on_cpu.run(None, batch), session.run(None, batch)
         events = json.loads(Path(session.end_profiling()).read_text())
