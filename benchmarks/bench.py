@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import shutil
 import sys
 import tempfile
 from collections.abc import Collection
@@ -10,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.processes import Command, run
+from harness.errors import InputError
+from harness.storage import files
+from harness.verify import environment
 
 ROOT = Path(__file__).parents[1]
 FLAGFILES, PEERS = ROOT / "flags", ROOT / "benchmarks/peers"
-CACHE = Path.home() / ".cache/harness"
+CACHE = files.cache_directory()
 ORIGINAL_PYTHON = CACHE / "tensorflow-1.15/bin/python"
 MIN_ROUNDS = 3
 
@@ -36,7 +38,6 @@ INPUTS = {
     "(default: one is installed once)",
     "torch_python": "a Python with PyTorch and transformers (default: one is installed once)",
 }
-_ORIGINAL_PACKAGES = ("tensorflow==1.15.5", "bert-tensorflow==1.0.1", "protobuf<3.21")
 _TORCH_PACKAGES = ("torch==2.13.0", "transformers", "sentence-transformers", "seqeval")
 
 
@@ -106,15 +107,10 @@ class Bench:
 
 
 def install_original() -> Path:
-    """Installs TensorFlow 1.15 and Google's BERT on conda-forge's Python 3.7, and returns that."""
-    if not ORIGINAL_PYTHON.exists():
-        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        if conda is None:
-            raise Skipped(
-                "it needs TensorFlow 1.15. Install micromamba, or pass --original_python with a "
-                f"Python 3.7 that has {' '.join(_ORIGINAL_PACKAGES)}"
-            )
-        prefix = ORIGINAL_PYTHON.parents[1]
-        run([conda, "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", "python=3.7", "pip"])
-    run([ORIGINAL_PYTHON, "-m", "pip", "install", *_ORIGINAL_PACKAGES])
-    return ORIGINAL_PYTHON
+    """Installs TensorFlow 1.15 and Google's BERT, and returns the Python that has them."""
+    try:
+        python = environment.provide("1.15")
+    except InputError as error:
+        raise Skipped(f"it needs TensorFlow 1.15, or else --original_python: {error}") from None
+    run([python, "-m", "pip", "install", "bert-tensorflow==1.0.1"])
+    return python

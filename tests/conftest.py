@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -9,6 +10,8 @@ import hypothesis
 import pytest
 
 from harness.host import process
+from harness.storage import files
+from harness.verify import environment
 from tests.support.detection_jobs import MaskRcnnJob, SsdJob
 from tests.support.image_jobs import ConvnetJob, ResNetJob
 from tests.support.jobs import Job
@@ -37,6 +40,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("repeatable")
 
 SHARED = Path(__file__).parents[2] / "shared"
+# Read now, since `_own_cache` gives the tests another one.
+USERS_CACHE = files.cache_directory()
 
 
 @pytest.fixture(scope="session")
@@ -91,6 +96,17 @@ def trained_resnet(_trained_resnet, tmp_path):
 def _own_cache(tmp_path_factory):
     """Imported weights must not land in the cache of whoever runs the tests."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def old_python():
+    """A Python with TensorFlow 1.15. It takes minutes to install, so the user's cache keeps it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(USERS_CACHE.parent))
+        is_there = (USERS_CACHE / "tensorflow-1.15").exists()
+        if not is_there and not any(map(shutil.which, environment.INSTALLERS)):
+            pytest.skip("installing TensorFlow 1.15 needs micromamba, conda or uv")
+        return environment.provide("1.15")
 
 
 @pytest.fixture

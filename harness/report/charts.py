@@ -93,7 +93,7 @@ def _chart(
     curves: Sequence[Curve],
     from_zero: bool = False,
 ) -> Iterator[Chart]:
-    traces = [_trace(report, run, thinned(curve)) for run, curve in enumerate(curves) if curve]
+    traces = [trace(report.runs[n].name, n, thinned(x)) for n, x in enumerate(curves) if x]
     if traces:
         layout = {
             "xaxis": {"title": {"text": axis}},
@@ -102,12 +102,17 @@ def _chart(
         yield Chart(title, remark, {"data": traces, "layout": layout})
 
 
-def _trace(report: Report, run: int, curve: Curve) -> dict[str, Any]:
+def label(text: str) -> str:
+    """Returns plain text for Plotly, which reads some HTML tags in its text."""
+    return html.escape(plain(text), quote=False)
+
+
+def trace(name: str, run: int, curve: Curve) -> dict[str, Any]:
+    """Returns a curve as a Plotly trace, in the colour of the run with this index."""
     return {
         "type": "scatter",
         "meta": run,
-        # Plotly reads some HTML tags in its text.
-        "name": html.escape(plain(report.runs[run].name), quote=False),
+        "name": label(name),
         "x": [x for x, _ in curve],
         "y": [y for _, y in curve],
         "mode": "lines+markers" if len(curve) <= _MARKED_UP_TO else "lines",
@@ -125,7 +130,7 @@ def _scaling(report: Report) -> Iterator[Chart]:
     for number, run in enumerate(report.runs):
         if (scaled := report.scaling.get(run.name)) and run.ranks:
             curve = [(scaled.reference_ranks, 100.0), (run.ranks, 100 * scaled.efficiency)]
-            traces.append(_trace(report, number, curve))
+            traces.append(trace(run.name, number, curve))
             ranks |= {scaled.reference_ranks, run.ranks}
     if traces:
         layout = {

@@ -1,32 +1,18 @@
 """Renders a report as one self-contained HTML page, which needs no other file and no network."""
 
-import base64
-import hashlib
-import json
-import re
 from collections.abc import Sequence
 from html import escape
-from importlib import resources
 
-from plotly.offline import get_plotlyjs
-
-from harness.logs.text import plain
-from harness.report import bottleneck, charts, formatting
+from harness.report import bottleneck, charts, formatting, shell
 from harness.report.charts import Chart
 from harness.report.contents import Report
 from harness.report.summary import Summary
-from harness.version import __version__
 
 
 def as_html(report: Report) -> str:
     """Returns the report as an HTML page, with its styles, scripts and Plotly embedded."""
-    own = resources.files("harness.report")
-    scripts = [get_plotlyjs(), (own / "page.js").read_text(encoding="utf-8")]
-    # Only these two scripts may run, and nothing may be fetched.
-    hashes = " ".join(f"'sha256-{_digest(script)}'" for script in scripts)
-    policy = f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:"
-    names = [_text(run.name) for run in report.runs]
-    title = names[0] if len(names) == 1 else f"{len(names)} runs"
+    names = [shell.text(run.name) for run in report.runs]
+    title = report.runs[0].name if len(names) == 1 else f"{len(names)} runs"
     flags = formatting.flags(report)
     body = [
         *(
@@ -40,44 +26,14 @@ def as_html(report: Report) -> str:
         _table(flags.title, names, [flags._replace(title="")]) if flags.rows else "",
         _table("Figures", names, formatting.sections(report)),
     ]
-    return f"""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Training report: {title}</title>
-<style>{(own / "page.css").read_text(encoding="utf-8")}</style>
-</head>
-<body>
-<main>
-<h1>Training report <span>{title}</span></h1>
-{"".join(body)}
-<footer>A dash means that the log does not hold the figure. Drag in a chart to zoom, and
-double-click to return. Made by harness {__version__}.</footer>
-</main>
-{"".join(f"<script>{script}</script>" for script in scripts)}
-</body>
-</html>
-"""
-
-
-def _digest(script: str) -> str:
-    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-
-
-def _text(text: str) -> str:
-    return escape(plain(text))
-
-
-def _with_flags_marked(sentence: str) -> str:
-    return re.sub(r"--\w+(=[\d:]+)?", r"<code>\g<0></code>", _text(sentence))
+    footer = "A dash means that the log does not hold the figure."
+    return shell.document("Training report", title, body, footer)
 
 
 def _card(number: int, run: Summary) -> str:
     trains = run.train.throughput or not run.eval.throughput
     speed = run.train if trains else run.eval
-    unit = f"{_text(run.unit or 'examples')}/s" + ("" if trains else " in evaluation")
+    unit = f"{shell.text(run.unit or 'examples')}/s" + ("" if trains else " in evaluation")
     figures = {
         unit: formatting.figure(speed.throughput),
         "of peak": formatting.percent(run.share_of_peak),
@@ -85,12 +41,12 @@ def _card(number: int, run: Summary) -> str:
     }
     ranks = f"{run.ranks} rank{'s' * (run.ranks > 1)}" if run.ranks else ""
     return f"""<article style="--run: {charts.colour(number)}">
-<header><label><input type="checkbox" data-run="{number}" checked>{_text(run.name)}</label>
+<header><label><input type="checkbox" data-run="{number}" checked>{shell.text(run.name)}</label>
 <small>{ranks}</small></header>
 <dl>{"".join(f"<div><dt>{label}</dt><dd>{x}</dd></div>" for label, x in figures.items())}</dl>
 {_time_bar(run)}
-<p>{_with_flags_marked(bottleneck.sentence(run))}</p>
-{"".join(f'<p class="note">{_text(note)}</p>' for note in run.notes)}
+<p>{shell.with_flags_marked(bottleneck.sentence(run))}</p>
+{"".join(f'<p class="note">{shell.text(note)}</p>' for note in run.notes)}
 </article>"""
 
 
@@ -107,16 +63,7 @@ def _time_bar(run: Summary) -> str:
 
 
 def _charts(title: str, found: Sequence[Chart]) -> str:
-    figures = "".join(
-        f"<figure><figcaption>{escape(chart.title)} <small>{escape(chart.remark)}</small>"
-        f'</figcaption><div data-figure="{_attribute(chart)}"></div></figure>'
-        for chart in found
-    )
-    return f'<h2>{title}</h2><div class="charts">{figures}</div>' if found else ""
-
-
-def _attribute(chart: Chart) -> str:
-    return escape(json.dumps(chart.figure, separators=(",", ":"), allow_nan=False))
+    return f"<h2>{title}</h2>{shell.figures(found)}" if found else ""
 
 
 def _table(title: str, names: Sequence[str], sections: Sequence[formatting.Section]) -> str:
