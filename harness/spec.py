@@ -235,6 +235,7 @@ class Job:
         logged_settings: Values derived from the flags, to record in the log and the manifest.
         epoch_steps: The steps in an epoch, if the job's length is given in epochs. A run that
             resumes with another value then keeps its position in epochs.
+        seed: The seed of a new run without --seed. With None, it is chosen at random.
         export: A SavedModel to write when the job ends.
         write_saved_model: Writes that SavedModel in place of `Export.serving`, given a checkpoint's
             prefix and a new directory.
@@ -257,6 +258,7 @@ class Job:
     log_style: LogStyle = field(default_factory=LogStyle)
     logged_settings: Mapping[str, Any] = field(default_factory=dict)
     epoch_steps: int | None = None
+    seed: int | None = None
     export: Export | None = None
     write_saved_model: Callable[[Path, Path], None] | None = None
     assets: Mapping[str, bytes] = field(default_factory=dict)

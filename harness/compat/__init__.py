@@ -16,7 +16,7 @@ from harness.compat._devices import (
     pci_bus_id,
     use_only_gpu,
 )
-from harness.compat._estimator import is_canned, load_estimator, warm_start_settings
+from harness.compat._estimator import is_canned, load_estimator, warm_start_settings, with_params
 from harness.compat._gradients import changing_gradients
 from harness.compat._graphs import (
     extend_graph,
@@ -109,4 +109,5 @@ __all__ = [
     "use_only_gpu",
     "wait_for",
     "warm_start_settings",
+    "with_params",
 ]

@@ -1,5 +1,6 @@
 """Loads the real `tensorflow-estimator` on TensorFlow releases that dropped it."""
 
+import copy
 import importlib
 import importlib.util
 import types
@@ -80,6 +81,13 @@ def is_canned(estimator: Any) -> bool:
 def warm_start_settings(estimator: Any) -> Any:
     """Returns an Estimator's `WarmStartSettings`, or None if it has none or is no Estimator."""
     return getattr(estimator, "_warm_start_settings", None)
+
+
+def with_params(estimator: Any, params: Any) -> Any:
+    """Returns a copy of an Estimator whose `model_fn` gets other `params`."""
+    other = copy.copy(estimator)
+    other._params = params
+    return other
 
 
 def _restore_export_names() -> None:

@@ -147,6 +147,8 @@ class CheckpointFinder:
         known, step = self.earlier or latest, (checkpoint.step or 0) if checkpoint else 0
         state = checkpoint.state if checkpoint else None
         default_seed = known.seed if known else secrets.randbelow(MAX_INTEGER)
+        if job.seed is not None and not self.earlier:
+            default_seed = job.seed
         return ResumeState(
             step=step,
             offset=self._offset(step, job.epoch_steps),

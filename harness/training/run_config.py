@@ -63,12 +63,13 @@ def run_config(config: tf.ConfigProto, seed: int, rank: int, scratch_dir: Path) 
     )
 
 
-def for_users_code(output_dir: Path) -> Any:
+def for_users_code(output_dir: Path, seed: int | None) -> Any:
     """Returns the `RunConfig` that a user's `model_fn` or `input_fn` gets as `config`.
 
-    It describes a single worker, and its `model_dir` is `output_dir`.
+    It describes a single worker, its `model_dir` is `output_dir`, and its `tf_random_seed` is
+    `seed`.
     """
-    return _alone(model_dir=str(output_dir))
+    return _alone(model_dir=str(output_dir), tf_random_seed=seed)
 
 
 def _alone(**settings: Any) -> Any:

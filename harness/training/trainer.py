@@ -46,7 +46,8 @@ def train(driver: Driver, user_hooks: Sequence[Any]) -> int:
     if start.step >= state.stop_step:
         _explain_no_steps(state)
         return start.step
-    log.info("Seed %d%s.", start.seed, " (chosen at random)" if options.seed is None else "")
+    is_given = start.seed in (options.seed, plan.job.seed)
+    log.info("Seed %d%s.", start.seed, "" if is_given else " (chosen at random)")
     if earlier := state.finder.earlier:
         before, after = (
             {**m.flags, **m.settings, **m.versions, "seed": m.seed}

@@ -124,6 +124,19 @@ def _define_plain(flags: FlagSet) -> None:
     flags.text(
         "serving_input_fn", None, "MODULE:NAME of the serving_input_receiver_fn for exports."
     )
+    for name, method in (("training", "train"), ("evaluation", "evaluate")):
+        flags.text(
+            f"{name}_hooks",
+            None,
+            f"The SessionRunHooks that the script passes to Estimator.{method}: comma-separated "
+            "MODULE:NAME of hooks, lists of hooks, or functions that return either.",
+        )
+    flags.text(
+        "scale_by_ranks",
+        None,
+        "Comma-separated names of params, or of the module's flags, to multiply by the number of "
+        "ranks, as a Horovod script does with its learning rate.",
+    )
     flags.switch(
         "save_input",
         True,

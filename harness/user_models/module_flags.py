@@ -25,7 +25,7 @@ def adopt(flags: FlagSet) -> None:
 
     The command line can then set them. A name that `flags` already has is left to `hand_over`.
     """
-    for name, flag in _defined().items():
+    for name, flag in defined().items():
         if name not in flags.values:
             flags.values[name] = flag
             flags.values.register_flag_by_module("Flags of the model's module", flag)
@@ -37,7 +37,7 @@ def hand_over(flags: Flags) -> None:
     The places are `flags`, the harness's parsed command line, and absl's global `FLAGS`, which is
     then marked as parsed. The value is that from the command line, or else the module's default.
     """
-    for name, theirs in _defined().items():
+    for name, theirs in defined().items():
         if name == "model" or name not in flags or (ours := flags[name]) is theirs:
             continue
         # A training service, such as SageMaker, sets a flag's value without marking it present.
@@ -57,6 +57,7 @@ def hand_over(flags: Flags) -> None:
     absl_flags.FLAGS.mark_as_parsed()
 
 
-def _defined() -> dict[str, absl_flags.Flag]:  # type: ignore[type-arg]
+def defined() -> dict[str, absl_flags.Flag]:  # type: ignore[type-arg]
+    """Returns the global absl flags that the user's module defined, by name."""
     known, everyones = note_those_of_libraries(), absl_flags.FLAGS
     return {name: everyones[name] for name in everyones if id(everyones[name]) not in known}

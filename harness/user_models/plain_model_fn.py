@@ -19,13 +19,14 @@ import numpy as np
 from harness.checkpoints import loading, stored_names
 from harness.checkpoints.info import CheckpointInfo
 from harness.cli import objects
-from harness.cli.flagset import Flags
+from harness.cli.flagset import MAX_INTEGER, Flags
 from harness.compat import (
     estimator,
     is_canned,
     side_graph,
     tf,
     warm_start_settings,
+    with_params,
 )
 from harness.data.input import Input
 from harness.data.input_fn import InputFn
@@ -39,6 +40,8 @@ from harness.spec import GraphTraits, Job, Model, Serving, WarmStart
 from harness.storage import files
 from harness.training import run_config, user_savers
 from harness.user_models import plain_serving
+from harness.user_models.rank_scaling import RankScaling
+from harness.user_models.script_hooks import ScriptHooks
 from harness.user_models.serving_input import ServingInput
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,8 @@ log = logging.getLogger(__name__)
 _FOLLOWS_SAVER = "follows_saver"
 # The size of the largest metric that is reported, number by number.
 _MAX_METRIC_SIZE = 1024
+# For each mode, the flag that names a script's hooks. `EstimatorSpec` has a field of the same name.
+_HOOKS = {estimator.ModeKeys.TRAIN: "training_hooks", estimator.ModeKeys.EVAL: "evaluation_hooks"}
 
 
 def as_model(thing: Any, flags: Flags) -> Model:
@@ -74,6 +79,10 @@ class _Code:
             for name in ("input_fn", "eval_input_fn")
             if flags[name].value
         }
+        self._hooks = {
+            mode: ScriptHooks(flags[name].value, f"--{name}") for mode, name in _HOOKS.items()
+        }
+        self._seed = getattr(getattr(thing, "config", None), "tf_random_seed", None)
         self._horovod, self._serving_input = _users_horovod(), None
         if flags.serving_input_fn:
             flag = "--serving_input_fn"
@@ -92,10 +101,12 @@ class _Code:
     def plan(self, flags: Flags, ranks: int) -> Job:
         """Returns the `Job` that trains and evaluates the user's `model_fn` on its `input_fn`s.
 
-        It serves as `Model.plan`, and does not use `ranks`, the number of ranks.
+        It serves as `Model.plan`, and `ranks` is the number of ranks.
         """
         settings, served = warm_start_settings(self._thing), self._serving_input
-        self._params = _params(self._thing, flags)
+        self._scaling = RankScaling(flags.scale_by_ranks, ranks)
+        if not self._horovod:  # Otherwise a function that makes the params may call `hvd.size()`.
+            self._take_params()
         job = Job(
             model_fn_builder=lambda: self._harness_model_fn,
             train=self._input("--input_fn"),
@@ -103,17 +114,23 @@ class _Code:
             graph=GraphTraits(has_own_train_op=True),
             warm_start=WarmStart(otherwise=settings and functools.partial(_warm_start, settings)),
             write_saved_model=served.write if served else None,
+            # TensorFlow reduces a seed in the same way.
+            seed=None if self._seed is None else int(self._seed) % MAX_INTEGER,
         )
 
         def with_checkpoint(found: CheckpointInfo | None) -> Job:
             if self._horovod:
                 self._horovod.init()  # The user's own main(), which is not run, would do that.
+                self._take_params()
             is_resumed = found and found.resumed_step is not None and found.model
             if found and is_resumed and not found.config.get(_FOLLOWS_SAVER):
                 self._own_names = found.shapes.keys()
             config = {_FOLLOWS_SAVER: self._own_names is None}
             whole = dataclasses.replace(
-                job, config=config, assets=served.rehearse() if served else {}
+                job,
+                config=config,
+                assets=served.rehearse() if served else {},
+                logged_settings={f"scaled_{x}": float(y) for x, y in self._scaling.values.items()},
             )
             if not (job.train and flags.do_train):
                 return whole
@@ -131,6 +148,13 @@ class _Code:
         Its inputs have the names, dtypes and shapes of the `input_fn`'s features.
         """
         return plain_serving.serving(lambda: self._first_batch()[FEATURES], self._predict)
+
+    def _take_params(self) -> None:
+        with self._scaling.in_flags():
+            given, is_from_function = _params(self._thing, self._flags)
+        self._params = self._scaling.scaled(given, is_from_function)
+        if self._params is not given and hasattr(self._thing, "model_fn"):
+            self._model_fn = with_params(self._thing, self._params).model_fn
 
     def _predict(self, features: Any) -> Any:
         return self._spec(features, None, estimator.ModeKeys.PREDICT)
@@ -189,6 +213,10 @@ class _Code:
                 f"--model={self._flags.model} must return an EstimatorSpec, but returned a "
                 f"{type(spec).__name__}."
             )
+        if mode in _HOOKS:
+            # As in Estimator, the script's hooks come before those of the model.
+            given = self._hooks[mode].build(functools.partial(self._call, mode=mode))
+            spec = spec._replace(**{_HOOKS[mode]: (*given, *getattr(spec, _HOOKS[mode]))})
         self._follow_saver(spec)
         return spec
 
@@ -208,7 +236,11 @@ class _Code:
         `InputError`, whose message names `flag`, the flag by which the user gave the function.
         """
         offered["params"] = copy.deepcopy(self._params)
-        offered["config"] = run_config.for_users_code(Path(self._flags.output_dir).expanduser())
+        # An Estimator's seed gives way to the graph's, which follows --seed and a resumed run.
+        seed = tf.get_default_graph().seed
+        seed = self._seed if self._seed is None or seed is None else seed
+        output_dir = Path(self._flags.output_dir).expanduser()
+        offered["config"] = run_config.for_users_code(output_dir, seed)
         parameters = inspect.signature(function).parameters
         for name, parameter in parameters.items():
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -219,7 +251,8 @@ class _Code:
                     "builder that returns the real one, store its result in a variable of the "
                     f"module, and name that variable in {flag}."
                 )
-        return function(**{name: value for name, value in offered.items() if name in parameters})
+        with self._scaling.in_flags():
+            return function(**{name: x for name, x in offered.items() if name in parameters})
 
 
 def _users_horovod() -> Any:
@@ -235,28 +268,30 @@ def _users_horovod() -> Any:
     return None
 
 
-def _params(thing: Any, flags: Flags) -> Any:
-    text = (flags.params or "").strip()
+def _params(thing: Any, flags: Flags) -> tuple[Any, bool]:
+    """Returns the model's `params`, and whether a function of the user's has just made them."""
+    text, is_from_function = (flags.params or "").strip(), False
     if hasattr(thing, "model_fn"):
         if text or flags["batch_size"].present:
             raise InputError(
                 "--model names an Estimator, which has its own params. Remove --params and "
                 "--batch_size, and set those values where the Estimator is created."
             )
-        return thing.params
+        return thing.params, False
     if text.startswith(("{", "[")):
         params = files.parse_json_object(text, "--params")
     else:
         params = objects.load(text, "--params") if text else {}
-        params = params() if inspect.isfunction(params) else params
+        is_from_function = inspect.isfunction(params)
+        params = params() if is_from_function else params
     if not flags.batch_size:
-        return params
+        return params, is_from_function
     if not isinstance(params, Mapping):
         raise InputError(
             "--batch_size needs --params to be a dictionary, but it is a "
             f"{type(params).__name__}. Remove --batch_size, and set the batch size in that object."
         )
-    return {**params, "batch_size": flags.batch_size}
+    return {**params, "batch_size": flags.batch_size}, is_from_function
 
 
 def _warm_start(settings: Any) -> None:
