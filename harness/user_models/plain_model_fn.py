@@ -279,7 +279,7 @@ def _params(thing: Any, flags: Flags) -> tuple[Any, bool]:
             )
         return thing.params, False
     if text.startswith(("{", "[")):
-        params = files.parse_json_object(text, "--params")
+        params: Any = files.parse_json_object(text, "--params")
     else:
         params = objects.load(text, "--params") if text else {}
         is_from_function = inspect.isfunction(params)
