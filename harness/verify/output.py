@@ -48,7 +48,12 @@ def prepare(output_dir: Path) -> None:
 def write(outcome: Outcome, output_dir: Path) -> None:
     """Writes the JSON file and the page, both or neither, and prints the outcome in any case."""
     # This comes first, because it also finds secrets that the sentences may repeat.
-    details = masking.masked(json.loads(json.dumps(dict(outcome.details), default=_as_json)))
+    details = json.loads(json.dumps(dict(outcome.details), default=_as_json))
+    for value in details.values():
+        # In a command line, a secret may be the word after its flag.
+        if isinstance(value, list) and all(isinstance(word, str) for word in value):
+            masking.remember(" ".join(value))
+    details = masking.masked(details)
     outcome = dataclasses.replace(outcome, subject=masking.masked(outcome.subject), details={})
     outcome = _without_secrets(outcome)
     time = datetime.datetime.now().astimezone().isoformat(timespec="seconds")

@@ -4,15 +4,13 @@ import csv
 import html
 import io
 import math
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support import browser
 from tests.support.logs import (
     begin,
     finished,
@@ -24,7 +22,6 @@ from tests.support.logs import (
     updates,
     write,
 )
-from tests.support.processes import PATIENCE
 
 HOSTILE = "=1+1 <img src=x onerror=\"document.title='run'\"> <b>[bold]:smile:&amp;\x1b[2J"
 CLOSER = "</script><script>document.title='run'</script>"
@@ -167,20 +164,8 @@ def test_the_page_holds_the_curves_and_no_markup_of_the_users(hostile, tmp_path)
 
 
 def test_chromium_draws_the_page(hostile, tmp_path):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-    if browser is None:
-        pytest.skip("Chromium is not on PATH")
     report(*hostile, "--html", page := tmp_path / "page.html").ok()
-    quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
-    command = [
-        *(browser, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)),
-        *["--no-sandbox"] * (os.geteuid() == 0),
-        *(f"--user-data-dir={tmp_path / 'profile'}", "--enable-logging=stderr", "--dump-dom"),
-    ]
-    done = subprocess.run(
-        [*command, page.as_uri()], capture_output=True, text=True, timeout=PATIENCE, check=True
-    )
-    drawn = re.sub("(?s)<script>.*?</script>", "", done.stdout)
-    assert "<title>Training report: 2 runs</title>" in drawn and "CONSOLE" not in done.stderr
+    drawn = browser.drawn(page)
+    assert "<title>Training report: 2 runs</title>" in drawn
     assert len(re.findall('<div data-figure=[^>]* class="js-plotly-plot"', drawn)) == 5
     assert drawn.count('class="js-line"') >= 6 and not re.search("<img|<b>", drawn)

@@ -33,8 +33,8 @@ def DistributedOptimizer(
         sparse_as_dense, backward_passes_per_step = False, 1
     passes = _Passes(sparse_as_dense, backward_passes_per_step, average_aggregated_gradients)
     if isinstance(optimizer, v1.train.Optimizer):
-        name = name or "Distributed" + type(optimizer).__name__
-        return _Wrapper(optimizer, name, use_locking, passes)
+        passes.name = name or "Distributed" + type(optimizer).__name__
+        return _Wrapper(optimizer, use_locking, passes)
     return _remade(optimizer, passes)
 
 
@@ -91,7 +91,7 @@ class _Passes:
     def __init__(self, sparse_as_dense: bool, count: int, averages: bool) -> None:
         self.count, self._sparse_as_dense = count, sparse_as_dense
         self._divisor = count if averages else 1
-        self.is_eager = tf.executing_eagerly()
+        self.name, self.is_eager = "", tf.executing_eagerly()
         self._counter: Any = tf.Variable(0) if self.is_eager and count > 1 else None
         self._sums: Dict[int, Any] = {}
 
@@ -126,7 +126,7 @@ class _Passes:
             zeros, kept_in = tf.zeros(like.shape, like.dtype), [v1.GraphKeys.LOCAL_VARIABLES]
             return v1.get_variable(name, initializer=zeros, trainable=False, collections=kept_in)
 
-        with v1.variable_scope("aggregation_variables_0", reuse=v1.AUTO_REUSE):
+        with v1.variable_scope(f"aggregation_variables_{self.name}0", reuse=v1.AUTO_REUSE):
             self._counter = local("aggregation_counter", tf.constant(0))
             sums = {n: local(str(n), x) for n, x in gradients.items()}
         is_first = tf.equal(self._counter, 0)
@@ -161,10 +161,10 @@ def _refuse_passes(what: str) -> NotImplementedError:
 class _Wrapper(v1.train.Optimizer):  # type: ignore[name-defined]
     """Wraps a `tf.train.Optimizer`, whose own `minimize` is then not called."""
 
-    def __init__(self, optimizer: Any, name: str, use_locking: bool, passes: _Passes) -> None:
+    def __init__(self, optimizer: Any, use_locking: bool, passes: _Passes) -> None:
         if passes.count > 1 and passes.is_eager:
             raise _refuse_passes("a tf.train.Optimizer in eager execution")
-        super().__init__(use_locking, name)
+        super().__init__(use_locking, passes.name)
         self._optimizer, self._passes = optimizer, passes
 
     def compute_gradients(self, *arguments: Any, **options: Any) -> Any:
