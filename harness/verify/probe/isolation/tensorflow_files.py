@@ -103,7 +103,8 @@ def _redirect_writers(hooks: Hooks, paths: Paths) -> None:
         ("ops.gen_dataset_ops", "cache_dataset", (1, "filename", cache)),
         ("ops.gen_dataset_ops", "cache_dataset_v2", (1, "filename", cache)),
         ("eager.profiler", "maybe_create_event_file", (0, "logdir", directory)),
-        ("profiler.profiler_v2", "start", (0, "logdir", directory)),
+        # The profiler writes deep below its directory, through any link, and no script reads that.
+        ("profiler.profiler_v2", "start", (0, "logdir", lambda _: paths.stores.root)),
         ("saved_model.fingerprinting_utils", "write_fingerprint", (0, "export_dir", directory)),
     ):
         hooks.change(internal(module), name, argument)
