@@ -85,8 +85,9 @@ def test_python_sees_its_own_changes(tier, files):
     isolated(tier, [sys.executable], files, SCRIPTS / "python_job.py")[0].ok()
 
 
-def test_an_old_python_sees_its_own_changes(old_python, files):
-    isolated("redirection", [old_python], files, SCRIPTS / "python_job.py")[0].ok()
+@pytest.mark.parametrize("tier", ["redirection", "landlock"])
+def test_an_old_python_sees_its_own_changes(tier, old_python, files):
+    isolated(tier, [old_python], files, SCRIPTS / "python_job.py")[0].ok()
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -164,7 +165,8 @@ AS_A_USER = """
 
     top, job = sys.argv[1], compile(open(sys.argv[2]).read(), sys.argv[2], "exec")
     # With a mount below it, a directory cannot be a lower layer.
-    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", top + "/mounted"], check=True)
+    for name in ("/mounted", "/closed/mounted"):
+        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", top + name], check=True)
     os.setgroups([]), os.setgid(65534), os.setuid(65534)
     ctypes.CDLL(None).prctl(4, 1)  # Makes /proc/self the user's own, as starting a program would.
     os.chdir(top + "/of_root/of_root/files")
@@ -183,8 +185,8 @@ def test_the_overlay_needs_no_privilege():
     top = Path(tempfile.mkdtemp())
     try:
         files = make_files(top / "of_root/of_root/files")
-        for name in ("mounted", "own"):
-            (top / name).mkdir()
+        for name in ("mounted", "own", "closed", "closed/mounted"):
+            (top / name).mkdir(0o700)
         beside = write(top / "beside", "old")
         for path in [top, top / "own", beside, files, *files.rglob("*")]:
             os.lchown(path, NOBODY, NOBODY)

@@ -30,7 +30,7 @@ def allow_writes_only_under(*directories: str) -> bool:
     try:
         # GPUs and terminals are in /dev, and so are the semaphores of `multiprocessing`.
         for directory in filter(os.path.isdir, (*directories, "/dev", "/proc")):
-            opened = os.open(directory, os.O_PATH)
+            opened = os.open(directory, os.O_RDONLY)
             failed = call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", writes, opened), 0)
             os.close(opened)
             if failed:

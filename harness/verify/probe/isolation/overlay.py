@@ -17,6 +17,8 @@ _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 4096, 16384, 1 << 18
 # A user namespace may not drop a mount's nosuid, nodev or noexec.
 _LOCKED_FLAGS = 2 | 4 | 8
+# Some builds of Python lack `os.O_PATH`.
+_O_PATH = 0o10000000
 _KERNEL_DIRECTORIES = ("/dev", "/proc", "/sys")
 _REPORT = "overlay.json"
 _MOST_BYTES_TO_COPY = 1 << 20
@@ -35,7 +37,10 @@ def enter_if_possible(scratch: str, shared: str, command: Sequence[str]) -> None
             os._exit(0)
         finally:
             os._exit(1)
-    if os.waitpid(child, 0)[1] == 0:
+    if os.waitpid(child, 0)[1] != 0:
+        return
+    # If the mounts have changed since, there is no report, and so the writes are redirected.
+    with contextlib.suppress(OSError):
         read_only = _enter(os.path.join(scratch, "overlay"), [scratch, shared], command)
         with open(os.path.join(scratch, _REPORT), "w") as file:
             json.dump({"root": _root(), "read_only": read_only}, file)
@@ -75,8 +80,8 @@ def _enter(layers: str, real: List[str], command: Sequence[str]) -> List[str]:
     _mount("none", "/", _RECURSIVE | _PRIVATE)
     tree = _Tree(layers, named if user else [])
     tree.cover("/")
-    if any(_is_under(path, top) for path in [cwd, *named] for top in tree.read_only):
-        raise OSError("redirecting serves a script better than a read-only directory")
+    if any(_is_under(path, top) for path in [cwd, *named] for top in tree.read_only + tree.hidden):
+        raise OSError("the script needs a directory that overlayfs cannot cover")
     for directory in sorted(real):
         _mount(directory, tree.root + directory, _BIND)
     os.chroot(tree.root)
@@ -91,6 +96,7 @@ class _Tree:
         self._mounts = _mounts()
         self._layers, self._to_own, self._numbers = layers, to_own, itertools.count()
         self.read_only: List[str] = []
+        self.hidden: List[str] = []
         self.root = self._new_directory()
         # Before Linux 5.13 an upper layer may not lie inside its lower one, and it may never lie
         # on NFS or on another overlay. Memory serves then.
@@ -136,7 +142,7 @@ class _Tree:
                     )
             os.chmod(upper, stat.S_IMODE(os.stat(path).st_mode) | stat.S_IRWXU)
             # Descriptors stand for the paths, in which a comma or a colon would be a separator.
-            opened = [os.open(x, os.O_PATH) for x in (path, upper, work)]
+            opened = [os.open(x, _O_PATH) for x in (path, upper, work)]
             layers = "lowerdir={},upperdir={},workdir={}".format(
                 *(f"/proc/self/fd/{x}" for x in opened)
             )
@@ -155,20 +161,27 @@ class _Tree:
         In a user namespace, a directory with a mount below it cannot be a lower layer.
         """
         _mount(self._new_directory(), self.root + path, _BIND)
-        for entry in list(os.scandir(path)):
-            target = self.root + entry.path
-            if entry.is_symlink():
-                os.symlink(os.readlink(entry.path), target)
-            elif entry.is_dir():
-                os.mkdir(target)
-                if os.access(entry.path, os.X_OK):
-                    self.cover(entry.path)
-            elif os.access(entry.path, os.R_OK):
-                if entry.is_file() and entry.stat().st_size <= _MOST_BYTES_TO_COPY:
-                    shutil.copy2(entry.path, target)
-                else:
-                    open(target, "w").close()
-                    _bind_read_only(entry.path, target)
+        if not os.access(path, os.R_OK):
+            self.hidden.append(path)
+            return
+        for name in os.listdir(path):
+            with contextlib.suppress(FileNotFoundError):
+                self._add_entry(os.path.join(path, name))
+
+    def _add_entry(self, path: str) -> None:
+        target = self.root + path
+        if os.path.islink(path):
+            os.symlink(os.readlink(path), target)
+        elif os.path.isdir(path):
+            os.mkdir(target)
+            if os.access(path, os.X_OK):
+                self.cover(path)
+        elif os.access(path, os.R_OK):
+            if os.path.isfile(path) and os.path.getsize(path) <= _MOST_BYTES_TO_COPY:
+                shutil.copy2(path, target)
+            else:
+                open(target, "w").close()
+                _bind_read_only(path, target)
 
     def _new_directory(self, parent: Optional[str] = None) -> str:
         path = os.path.join(parent or self._layers, str(next(self._numbers)))
@@ -189,14 +202,15 @@ def _named_directories(command: Sequence[str]) -> Iterator[str]:
 
 
 def _mounts() -> Dict[str, bool]:
-    """Returns each mount point that no later mount hides, and whether it is writable."""
+    """Returns each mount point, and whether it may be writable."""
     found = {}
     with open("/proc/self/mountinfo", "rb") as file:
         for line in file:
             escaped = line.split(b" ")[4]
             path = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda x: bytes([int(x[1], 8)]), escaped))
             # The path is asked, and not the table, since several mounts may lie on each other.
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            found[path] = True
+            with contextlib.suppress(OSError):
                 found[path] = not os.statvfs(path).f_flag & os.ST_RDONLY
     return found
 

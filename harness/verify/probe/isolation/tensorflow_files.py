@@ -50,8 +50,8 @@ def _redirect_checkpoints(hooks: Hooks, paths: Paths) -> None:
             saving.feed = None
 
     def run(original: Any, session: Any, fetches: Any, *arguments: Any, **keywords: Any) -> Any:
-        name, find = getattr(saving, "feed", None) or (None, None)
-        feeds = arguments[0] if arguments else keywords.get("feed_dict")
+        name, find = getattr(saving, "feed", None) or (None, str)
+        feeds: Any = arguments[0] if arguments else keywords.get("feed_dict")
         if name is None or name not in (feeds or ()):
             return original(session, fetches, *arguments, **keywords)
         keywords.pop("feed_dict", None)
