@@ -15,7 +15,7 @@ from harness.logs.text import plain
 from harness.report import documents
 from harness.storage import atomic, files
 from harness.verify import page
-from harness.verify.outcome import Outcome
+from harness.verify.outcome import Outcome, Plot, Table
 from harness.version import __version__
 
 VERSION = 1
@@ -86,8 +86,8 @@ def _without_secrets(value: Any) -> Any:
     """Returns a copy of an outcome, or of a part of one, with the secrets in its text masked."""
     if isinstance(value, str):
         return masking.masked_message(value)
-    if dataclasses.is_dataclass(value):
-        return type(value)(**_without_secrets(vars(value)))  # type: ignore[operator]
+    if isinstance(value, Outcome | Plot | Table):
+        return dataclasses.replace(value, **_without_secrets(vars(value)))
     if isinstance(value, Mapping):
         return {_without_secrets(key): _without_secrets(item) for key, item in value.items()}
     return list(map(_without_secrets, value)) if isinstance(value, Sequence) else value

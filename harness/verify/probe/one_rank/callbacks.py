@@ -7,13 +7,13 @@ def for_keras(keras: Any) -> Dict[str, Any]:
     """Returns the callbacks' classes by name, as subclasses of this Keras's `Callback`."""
     backend = keras.backend
 
-    class Idle(keras.callbacks.Callback):  # type: ignore[name-defined]
+    class Idle(keras.callbacks.Callback):
         """Stands in for a callback that only talks to other ranks."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__()
 
-    class Schedule(keras.callbacks.Callback):  # type: ignore[name-defined]
+    class Schedule(keras.callbacks.Callback):
         """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` to `end_epoch`.
 
         Early releases of Horovod have no `initial_lr`. They take the optimizer's rate, and use a
@@ -87,7 +87,7 @@ def for_keras(keras: Any) -> Dict[str, Any]:
                 initial_lr, lambda _: 1.0, 0, warmup_epochs, False, momentum_correction, 1
             )
 
-    class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
+    class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         """Saves the best model, once the script has set its `filepath`."""
 
         def __init__(self, monitor: str = "val_loss", verbose: int = 0, **options: Any) -> None:

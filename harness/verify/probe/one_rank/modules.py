@@ -69,6 +69,9 @@ def for_tensorflow() -> Dict[str, Any]:
         **dict.fromkeys(("allgather", "broadcast"), collectives.unchanged),
         **dict.fromkeys(("rank_op", "local_rank_op", "join"), constant(0)),
         **dict.fromkeys(("size_op", "local_size_op"), constant(1)),
+        # harness.legacy wraps these two.
+        "_allreduce": collectives.allreduce,
+        "_grouped_allreduce": collectives.grouped_allreduce,
         "broadcast_object_fn": _returning(collectives.broadcast_object),
         "SyncBatchNormalization": SyncBatchNormalization,
     }
