@@ -212,6 +212,8 @@ def _remade(optimizer: Any, passes: _Passes) -> Any:
 
     def apply_gradients(self: Any, grads_and_vars: Any, *arguments: Any, **options: Any) -> Any:
         pairs = list(grads_and_vars)
+        if _RELEASE < (2, 2):
+            return base.apply_gradients(self, _added(passes, pairs), *arguments, **options)
 
         def update() -> Any:
             return base.apply_gradients(self, pairs, *arguments, **options)
@@ -225,7 +227,7 @@ def _remade(optimizer: Any, passes: _Passes) -> Any:
         members[computes] = compute_gradients
     else:
         members["_aggregate_gradients"] = _aggregate_gradients
-    if passes.count > 1:
+    if passes.count > 1 or (_RELEASE < (2, 2) and hasattr(base, "apply_gradients")):
         members["apply_gradients"] = apply_gradients
     # The same name lets a saved model be loaded without Horovod.
     remade: Any = type(base.__name__, (base,), members)
