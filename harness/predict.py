@@ -1,4 +1,4 @@
-"""Runs an export of harness.freeze, or a SavedModel, on images, text, tables or arrays.
+"""Runs an export of harness.freeze, or any other program's, on images, text, tables or arrays.
 
 python -m harness.predict --model=model.onnx photo.jpg photos/ [--labels_file=labels.txt]
 python -m harness.predict --model=model.pb 'Paris is in [MASK].' lines.txt table.tsv
@@ -14,15 +14,19 @@ from pathlib import Path
 from harness import app, registry
 from harness.cli.flagset import Flags, FlagSet, require
 from harness.errors import InputError
-from harness.export import formats, manifest
-from harness.export.options import is_saved_model, newest_version
+from harness.export import foreign, formats, manifest
+from harness.export.options import is_self_contained, newest_version
 from harness.host import process
+from harness.storage import atomic
 
 
 def define_flags(flags: FlagSet) -> None:
     """Defines the flags of `harness.predict`."""
     flags.text(
-        "model", None, "The model: an export of harness.freeze, a SavedModel, or an --export_dir."
+        "model",
+        None,
+        "The model: an export of harness.freeze, an --export_dir, or any frozen graph, SavedModel, "
+        "ONNX or TFLite file.",
     )
     flags.integer("top", 3, "How many of the likeliest classes or tokens to show.")
     flags.input_file("labels_file", "A file with one class name per line. Default: the export's.")
@@ -76,7 +80,13 @@ def main(flags: Flags, operands: list[str]) -> None:
                 "Choose another --output_file."
             )
     path, described = Path(flags.model).expanduser(), None
-    if manifest.path_of(path).exists() or not is_saved_model(str(path := newest_version(path))):
+    if _has_manifest(path) or not _is_model(path := newest_version(path)):
+        if path.exists() and not manifest.path_of(path).exists():
+            raise InputError(
+                f"--model: {path} is not a frozen graph (.pb), a SavedModel, or an .onnx or "
+                ".tflite file, and has no .json manifest. To run a checkpoint, first export it "
+                "with harness.freeze."
+            )
         described = manifest.read(path, "--model")
         formats.require_installed(described["format"])
     process.prepare()
@@ -86,8 +96,18 @@ def main(flags: Flags, operands: list[str]) -> None:
     if described:
         predict.predict(path, described, flags, operands, registry.models)
         return
-    with predict.opened_saved_model(path) as (found, runner):
+    with predict.opened_without_manifest(path) as (found, runner):
         predict.predict(path, found, flags, operands, registry.models, runner)
+
+
+def _has_manifest(path: Path) -> bool:
+    """Returns whether an export has a manifest, or had one that a killed freeze left unfinished."""
+    beside = manifest.path_of(path)
+    return beside.exists() or atomic.scratch_of(beside).exists()
+
+
+def _is_model(path: Path) -> bool:
+    return path.exists() and bool(foreign.format_of(path) or is_self_contained(str(path)))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import numpy as np
 
 from harness.cli.flagset import Flags, set_if_unset
 from harness.errors import InputError
-from harness.export import comparison, describing, formats, input_files, labels, manifest
+from harness.export import comparison, describing, foreign, formats, input_files, labels, manifest
 from harness.export.features import Feature
 from harness.export.formats.base import Signature
 from harness.export.graph.editable import Arrays, Runner
@@ -44,13 +44,24 @@ def opened(path: Path, described: Mapping[str, Any]) -> Iterator[Runner]:
 
 
 @contextlib.contextmanager
-def opened_saved_model(path: Path) -> Iterator[tuple[Mapping[str, Any], Runner]]:
-    """Loads a SavedModel that has no manifest, such as one that an Estimator exported.
+def opened_without_manifest(path: Path) -> Iterator[tuple[Mapping[str, Any], Runner]]:
+    """Loads a model that another program exported, such as an Estimator or tf2onnx.
 
     Yields the entries that its manifest would have, and a function that runs one batch.
     """
+    if name := foreign.format_of(path):
+        with foreign.opened(name, path) as model:
+            described = model.as_manifest()
+            yield described, comparison.in_batches_of(_built_in_batch(described), model.run)
+        return
     whole = SubgraphSpec((), (), (), {}, False, True, None, None, False)
-    with meta_graph.load(graph_files.read(str(path)), whole) as source:
+    with contextlib.ExitStack() as stack:
+        try:
+            source = stack.enter_context(meta_graph.load(graph_files.read(str(path)), whole))
+        except InputError as error:
+            cause = str(error).removeprefix("--checkpoint: ")
+            remedy = " Pass that flag to harness.freeze, and run its export." * ("--" in cause)
+            raise InputError(f"--model: {cause}{remedy}") from None
         if size := source.batch_size:
             source.graph.set_batch_size(size)
         described = describing.describe(source, source.signature(), size)

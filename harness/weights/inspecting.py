@@ -1,13 +1,17 @@
 """Lists a checkpoint's tensors, and compares two checkpoints."""
 
 import re
+import shlex
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from harness.checkpoints import hub_cache, loading
 from harness.checkpoints.loading import Checkpoint
-from harness.errors import HarnessError
+from harness.errors import HarnessError, InputError
+from harness.export import foreign
+from harness.export.options import is_saved_model, is_self_contained
 
 # Optimizer slots. Moving averages of weights are not listed, because some models are served with
 # them.
@@ -23,6 +27,16 @@ def open_named(name: str) -> Checkpoint:
     A directory stands for its newest undamaged checkpoint. A Hugging Face model is first converted
     to a checkpoint in the local cache.
     """
+    path = Path(name).expanduser()
+    if path.exists() and (foreign.format_of(path) or is_self_contained(name)):
+        variables = (path if path.is_dir() else path.parent) / "variables/variables"
+        has_variables = is_saved_model(name) and variables.with_suffix(".index").exists()
+        raise InputError(
+            f"{name} is an exported model, and not a checkpoint. To compare it with another model "
+            f"or a checkpoint, run 'python -m harness.verify {shlex.quote(name)} OTHER'."
+            + f" For its variables, pass {variables}."
+            * has_variables
+        )
     return loading.locate(hub_cache.resolve(name, "the checkpoint"), "the checkpoint")
 
 

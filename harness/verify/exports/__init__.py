@@ -1,0 +1,1 @@
+"""Compares two models, in any formats, by running both on the same inputs."""
