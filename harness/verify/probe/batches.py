@@ -1,0 +1,99 @@
+"""Records the batches and other inputs of a script's updates, or swaps in the recorded ones."""
+
+import collections
+import threading
+from typing import Any, Dict, List, Optional
+
+import numpy as np
+
+from . import arrays, pairing
+from .notes import Notes
+
+# An eager script may read a whole dataset between two updates, to evaluate or to count it.
+_MAX_READS, _MAX_BYTES = 1000, 1 << 30
+
+
+def _kind(item: Dict[str, Any]) -> Any:
+    return item["dtype"], len(item["shape"])
+
+
+def _exact_kind(item: Dict[str, Any]) -> Any:
+    return item["dtype"], tuple(item["shape"])
+
+
+class Batches:
+    """Exchanges the inputs of one run for those of the recorded run.
+
+    Args:
+        notes: This run's notes, whose list "inputs" this class fills.
+        recorded: The notes of the run to replay, or None if this run records.
+    """
+
+    def __init__(self, notes: Notes, recorded: Optional[Notes]) -> None:
+        self._notes, self._recorded, self._lock = notes, recorded, threading.Lock()
+        self._reads: Any = collections.Counter()
+        self._bytes: Any = collections.Counter()
+        reads = recorded.data["inputs"] if recorded else ()
+        self._recorded_reads = {tuple(x["key"]): x["tensors"] for x in reads}
+
+    def exchange(self, source: str, names: List[str], values: List[Any]) -> List[Any]:
+        """Returns the values that the script is to use in place of those it has just read.
+
+        The script's own input still runs, so that it must work, and can be compared.
+
+        Args:
+            source: What was read, such as "feeds". The reads of one source during one update
+                correspond, in their order, to those of the recorded run.
+            names: A name for each value.
+            values: The arrays that were read.
+        """
+        with self._lock:
+            update, own = len(self._notes.data["updates"]), [np.asarray(x) for x in values]
+            count = self._reads[update, source]
+            self._reads[update, source] += 1
+            if not own or count >= _MAX_READS or self._bytes[update, source] > _MAX_BYTES:
+                return values
+            self._bytes[update, source] += sum(x.nbytes for x in own)
+            items = [{"name": name, **arrays.describe(x)} for name, x in zip(names, own)]
+            self._notes.data["inputs"].append({"key": [update, source, count], "tensors": items})
+            if self._recorded is None:
+                for item, value in zip(items, own):
+                    item["values"] = self._notes.save(value)
+                return values
+            theirs = self._recorded_reads.get((update, source, count), [])
+            # Keras reads a batch or two before it trains, and each release does so differently.
+            if not theirs and not update:
+                return values
+            return self._replace(items, own, theirs, self._recorded)
+
+    def _replace(
+        self, items: List[Any], own: List[Any], theirs: List[Any], recorded: Notes
+    ) -> List[Any]:
+        stored = [recorded.load(x["values"], x["dtype"] == "string") for x in theirs]
+        pairs = pairing.pair(dict(enumerate(items)), dict(enumerate(theirs)), [_kind, _exact_kind])
+        result = list(own)
+        for index, (item, value) in enumerate(zip(items, own)):
+            if index in pairs:
+                other = stored[pairs[index]]
+                item.update(_likeness(value, other), paired=theirs[pairs[index]]["name"])
+                result[index] = other if item["dtype"] == "string" else other.astype(value.dtype)
+            elif item.get("min", 0) != item.get("max", value.size) and not any(
+                np.array_equal(value, x) for x in stored
+            ):
+                self._notes.add_once("unshared", f"the input {item['name']}")
+        return result
+
+
+def _likeness(own: Any, recorded: Any) -> Dict[str, Any]:
+    """Returns whether two batches are equal and, if they only have one shape, how alike they are."""
+    if own.shape != recorded.shape:
+        return {"is_equal": False}
+    if own.dtype.kind in "OSUc" or np.array_equal(own, recorded):
+        return {"is_equal": bool(np.array_equal(own.astype(recorded.dtype), recorded))}
+    a, b = (np.ravel(x).astype(np.float64) for x in (own, recorded))
+    with np.errstate(all="ignore"):
+        return {
+            "is_equal": False,
+            "distance": float(np.linalg.norm(a - b) / np.linalg.norm(b)),
+            "correlation": float(np.mean((a - a.mean()) * (b - b.mean())) / (a.std() * b.std())),
+        }

@@ -1,0 +1,114 @@
+"""Starts a script in a process of its own, once for each run that a comparison needs."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from typing import Dict, List, Optional
+
+from . import isolation, one_rank
+from .notes import Notes, Settings
+
+CHILD_FLAG, OUTPUT_FILE = "--watch", "output.txt"
+REFERENCE, NOISE = "reference", "noise"
+# These two runs move each weight by 16 units in its last place, in opposite directions. So one of
+# them crosses any kink, such as a ReLU's, that a rounding error can cross.
+COARSE = {"coarse-up": 16, "coarse-down": -16}
+_QUOTED_LINES = 12
+_OWN_FRAME = re.compile(r'^  File "(.*\.pyz/.*|.*/runpy\.py|<frozen runpy>)".*\n(    .*\n)*', re.M)
+
+
+class ScriptFailed(Exception):
+    """Raised if a run of the script does not end well. Its text is the script's own error."""
+
+
+class Side:
+    """One side of the comparison, on which the script can be run.
+
+    Args:
+        python: The command that starts this package's zip file on that side.
+        settings: What all of its runs have in common. Each run gets a folder in their `directory`.
+        timeout: The seconds after which a run is given up.
+        environment: Variables to set, besides those of this process.
+    """
+
+    def __init__(
+        self,
+        python: List[str],
+        settings: Settings,
+        timeout: float,
+        environment: Optional[Dict[str, str]] = None,
+    ) -> None:
+        self._python, self._settings, self._timeout = python, settings, timeout
+        self._environment = {
+            # The order of a set of words often decides their ids.
+            "PYTHONHASHSEED": "0",
+            "MPLBACKEND": "Agg",
+            **one_rank.environment(dict(os.environ)),
+            "PYTHONUNBUFFERED": "1",
+            **(environment or {}),
+        }
+
+    def run(self, name: str, nudge: int = 0, traced_update: int = 0) -> Notes:
+        """Runs the script, and returns its notes. Any run but `REFERENCE` replays that one.
+
+        Raises:
+            ScriptFailed: If the script fails, or takes too long.
+        """
+        root = self._settings.directory
+        settings = self._settings._replace(
+            directory=os.path.join(root, name),
+            replayed="" if name == REFERENCE else os.path.join(root, REFERENCE),
+            nudge=nudge,
+            traced_update=traced_update,
+        )
+        os.mkdir(settings.directory)
+        log, scratch = os.path.join(settings.directory, OUTPUT_FILE), tempfile.mkdtemp(dir=root)
+        try:
+            status = self._wait_for(settings, scratch, log)
+        finally:
+            isolation.remove(scratch)
+        if status != 0:
+            raise ScriptFailed(_failure(status, log, self._timeout))
+        return Notes.read(settings.directory)
+
+    def _wait_for(self, settings: Settings, scratch: str, log: str) -> Optional[int]:
+        with open(log, "wb") as output:
+            process = subprocess.Popen(
+                [*self._python, CHILD_FLAG, json.dumps(settings._asdict()), scratch],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=self._environment,
+                start_new_session=True,
+                preexec_fn=isolation.preexec_fn(scratch, settings.directory, settings.command),
+            )
+        try:
+            return process.wait(self._timeout)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            # A script that is ended in the middle leaves its data loaders behind.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _failure(status: Optional[int], log: str, timeout: float) -> str:
+    """Returns how a run ended, followed by the last lines that the script printed."""
+    with open(log, "rb") as file:
+        file.seek(max(0, os.path.getsize(log) - (1 << 16)))
+        output = _OWN_FRAME.sub("", file.read().decode(errors="replace"))
+    # TensorFlow follows an op's error with the long stack of the op's creation.
+    output = output.rpartition("\nOriginal stack trace for")[0] or output
+    if status is None:
+        ending = f"it had not made its updates after --timeout={timeout:g} seconds"
+    elif status < 0:
+        ending = f"it was killed by {signal.Signals(-status).name}"
+    else:
+        ending = f"it exited with status {status}"
+    lines = [x[:300] for x in output.splitlines() if x.strip()][-_QUOTED_LINES:]
+    return "\n    ".join([ending + (", and its output ends:" if lines else "."), *lines])

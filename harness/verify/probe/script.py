@@ -1,0 +1,66 @@
+"""Runs the user's script in this process, as `__main__`, with the hooks that watch it."""
+
+import os
+import re
+import runpy
+import sys
+from typing import Any, List
+
+from . import draws, gradients, isolation, one_rank, races
+from .eager import Eager
+from .hooking import after_import, internal
+from .notes import Settings
+from .sessions import Sessions
+from .watcher import Watcher
+
+
+def run(settings: Settings, scratch: str) -> None:
+    """Runs the script until it ends or has made its updates. Its writes go to `scratch`."""
+    watcher, eager = Watcher(settings), []
+    isolation.enter(scratch, settings.directory)
+    draws.seed_python(settings.seed)
+    if settings.is_reference:
+        one_rank.install()
+        races.gate_keras_gradients()
+    after_import("tensorflow", lambda: eager.append(_watch_tensorflow(watcher)))
+    try:
+        _run_as_main(settings.command)
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            raise
+    finally:
+        if watcher.is_watching:
+            watcher.write()
+    if watcher.is_watching:
+        for hooks in eager:
+            hooks.end()
+        watcher.write()
+
+
+def _watch_tensorflow(watcher: Watcher) -> Eager:
+    # Under harness.legacy, `tf.__version__` is that of the old release.
+    version = watcher.notes.data["tensorflow"] = internal("framework.versions").__version__
+    release = [int(x) for x in re.findall(r"\d+", version)[:2]]
+    sessions, eager = Sessions(watcher, draws.Draws(watcher), release), Eager(watcher)
+
+    def note_gradients(loss: Any, sources: List[Any], results: List[Any]) -> None:
+        if eager.is_in_use():
+            eager.note_gradients(loss, sources, results)
+        elif not internal("framework.ops").get_default_graph().building_function:
+            sessions.note_gradients(loss, sources, results)
+
+    gradients.listen(note_gradients)
+    return eager
+
+
+def _run_as_main(command: List[str]) -> None:
+    # The first entry is the zip file of this package, which Python would have made the script's
+    # directory. It stays on the path, for the processes that the script may spawn.
+    if command[0] == "-m":
+        sys.argv = command[1:]
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = list(command)
+        sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
+        runpy.run_path(command[0], run_name="__main__")

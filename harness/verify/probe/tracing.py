@@ -1,0 +1,102 @@
+"""Notes the output of each op of one update, so that the first op that differs can be found."""
+
+import os
+import sys
+import time
+from typing import Any, Callable, Dict, List, Optional
+
+import numpy as np
+
+from . import arrays, graphs
+from .draws import SCOPE
+from .notes import Notes
+from .variables import Variable
+
+SKETCH_SIZE = 61
+# Each group of tensors takes one run of the graph. One of unknown size is taken to be large.
+_GROUP_SIZE, _UNKNOWN_DIMENSION, _MAX_SECONDS = 128 << 20, 64, 120
+_LIBRARIES = ("site-packages", "dist-packages")
+
+
+def trace(
+    notes: Notes,
+    plan: graphs.Plan,
+    run: Callable[[List[Any], Dict[Any, Any]], List[Any]],
+    feeds: Dict[Any, Any],
+    variables: Dict[Any, Variable],
+) -> None:
+    """Adds the update's ops to the notes, with a sketch of each float output that can be fetched.
+
+    It runs only ops that change no variable, and leaves out the later ones if time runs out.
+    """
+    ops = graphs.in_order(plan.ops)
+    places = {op: place for place, op in enumerate(ops)}
+    items = [
+        {
+            "name": op.name,
+            "type": op.type,
+            "inputs": [places[x.op] for x in op.inputs if x.op in places and _is_real(x)],
+            "line": _user_line(op),
+        }
+        for op in ops
+    ]
+    for op in filter(graphs.is_write, ops):
+        written = variables.get(graphs.variable_of(op.inputs[0]))
+        items[places[op]]["writes"] = written.index if written else None
+    sketches, filled, deadline = [np.zeros(0)], 0, time.monotonic() + _MAX_SECONDS
+    for group in _groups([op.outputs[0] for op in ops if _can_fetch(op, plan, feeds)]):
+        if time.monotonic() > deadline:
+            break
+        try:
+            values = run(group, feeds)
+        except sys.modules["tensorflow"].errors.OpError:
+            continue  # Some tensor lies in a branch that was not taken.
+        for tensor, value in zip(group, values):
+            sketches.append(arrays.sketch(value, SKETCH_SIZE)[0])
+            found = {"shape": list(np.shape(value)), "sketch": [filled, sketches[-1].size]}
+            items[places[tensor.op]].update(found)
+            filled += sketches[-1].size
+    stored = notes.save(np.concatenate(sketches))
+    notes.data["trace"] = {"update": len(notes.data["updates"]), "ops": items, "sketches": stored}
+
+
+def _is_real(tensor: Any) -> bool:
+    """Returns whether a tensor can carry a rounding error, or a fault that looks like one."""
+    return bool(tensor.dtype.base_dtype.is_floating or tensor.dtype.name in ("resource", "variant"))
+
+
+def _can_fetch(op: Any, plan: graphs.Plan, feeds: Dict[Any, Any]) -> bool:
+    if not op.outputs or not op.outputs[0].dtype.base_dtype.is_floating or op in plan.after_writes:
+        return False
+    is_branch = graphs.is_in_control_flow(op) or op.type.endswith(("Switch", "NextIteration"))
+    is_random = "Random" in op.type or "TruncatedNormal" in op.type
+    return not (is_branch or is_random or op.type in graphs.VARIABLES or SCOPE in op.name)
+
+
+def _groups(tensors: List[Any]) -> List[List[Any]]:
+    groups: List[List[Any]] = [[]]
+    filled = 0
+    for tensor in tensors:
+        shape = [None] * 3 if tensor.shape.ndims is None else tensor.shape.as_list()
+        size = int(np.prod([_UNKNOWN_DIMENSION if x is None else x for x in shape], dtype=float))
+        # The gradient of a branch is not marked as one, so it may spoil its group.
+        is_doubtful = "cond" in tensor.name
+        was_doubtful = bool(groups[-1]) and "cond" in groups[-1][-1].name
+        if filled + size > _GROUP_SIZE or is_doubtful != was_doubtful:
+            groups.append([])
+            filled = 0
+        groups[-1].append(tensor)
+        filled += size
+    return groups
+
+
+def _user_line(op: Any) -> Optional[str]:
+    """Returns the innermost line of the user's own code that led to an op, as FILE:LINE."""
+    ours = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    standard = os.path.dirname(os.__file__)
+    for frame in reversed(list(op.traceback)):
+        path, line = frame[0], frame[1]
+        is_library = any(x in path for x in _LIBRARIES) or path.startswith((ours, standard, "<"))
+        if not is_library and f"{os.sep}harness{os.sep}legacy{os.sep}" not in path:
+            return f"{os.path.relpath(path)}:{line}"
+    return None
