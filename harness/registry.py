@@ -46,6 +46,7 @@ PROGRAMS = {
     "mask_rcnn": "Train and evaluate Mask R-CNN",
     "train": "Train your own model: a Model, or a plain model_fn",
     "legacy": "Run an unmodified TF1 script, or with --check list what in it would not work",
+    "verify": "Check that a migrated job, or a new export, gives the old numbers",
     "weights": "Import, export, strip, show and compare checkpoints",
     "freeze": "Export a checkpoint as a GraphDef, SavedModel, ONNX or TFLite file",
     "predict": "Run an exported model on images or text",

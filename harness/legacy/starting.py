@@ -35,10 +35,7 @@ def start(command: Sequence[str], options: Options) -> NoReturn:
             "harness.legacy cannot load the TF1 API if Python is started with -E, -I or -S. Run "
             "Python without those options."
         )
-    if command[0] == "-m":
-        _require_module(command[1] if command[1:] else "")
-    else:
-        _require_script(Path(command[0]))
+    require_runnable(command, "harness.legacy")
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environ = {
         # Warnings from TensorFlow's C++, such as on running out of memory, stay visible.
@@ -53,10 +50,18 @@ def start(command: Sequence[str], options: Options) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *_interpreter_options(), *command], environ)
 
 
-def _require_script(script: Path) -> None:
+def require_runnable(command: Sequence[str], program: str) -> None:
+    """Raises `InputError`, which names `program`, unless `command` has a script or `-m MODULE`."""
+    if command[0] == "-m":
+        _require_module(command[1] if command[1:] else "")
+    else:
+        _require_script(Path(command[0]), program)
+
+
+def _require_script(script: Path, program: str) -> None:
     if re.fullmatch(r"python[\d.]*", script.name):
         raise InputError(
-            f"expected a script, but got the interpreter '{script}'. harness.legacy starts Python "
+            f"expected a script, but got the interpreter '{script}'. {program} starts Python "
             "itself, so put the script's name directly after its flags."
         )
     if script.suffix == ".ipynb":
@@ -66,7 +71,7 @@ def _require_script(script: Path) -> None:
         )
     if script.suffix == ".sh":
         raise InputError(
-            f"{script} is a shell script. Put '-m harness.legacy' after each 'python' in it, "
+            f"{script} is a shell script. Put '-m {program}' after each 'python' in it, "
             "and run it with your shell."
         )
     if not os.path.exists(script / "__main__.py" if os.path.isdir(script) else script):

@@ -78,7 +78,9 @@ class Eager:
         is_eager = isinstance(handle, self._ops.EagerTensor) and self._watcher.is_watching
         if is_eager and name != SCOPE and is_compared(name, variable.dtype):
             size, is_trainable = variable.shape.num_elements() or 0, bool(variable.trainable)
-            self._variables[id(handle)] = Variable(name, size, is_trainable, (handle, variable.dtype))
+            self._variables[id(handle)] = Variable(
+                name, size, is_trainable, (handle, variable.dtype)
+            )
             self._kept.append(variable)
             # Keras creates weights in the middle of the first forward pass, so this cannot wait.
             if self._tf.executing_eagerly():

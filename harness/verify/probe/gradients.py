@@ -35,7 +35,9 @@ def listen(listener: Listener) -> None:
         return report(lambda: original(ys, xs, *arguments, **options), ys, xs, is_internal)
 
     def taped(original: Any, tape: Any, target: Any, sources: Any, *rest: Any, **more: Any) -> Any:
-        return report(lambda: original(tape, target, sources, *rest, **more), target, sources, False)
+        return report(
+            lambda: original(tape, target, sources, *rest, **more), target, sources, False
+        )
 
     wrap(internal("ops.gradients_util", "ops.gradients_impl"), "_GradientsHelper", symbolic)
     wrap(internal("eager.imperative_grad"), "imperative_grad", taped)

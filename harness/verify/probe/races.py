@@ -60,7 +60,9 @@ def racing_step_reads(graph: Any, plan: graphs.Plan) -> Dict[Any, int]:
 
 def _is_in_bias_correction(step: Any) -> bool:
     for op in step.consumers():
-        if op.type in ("Cast", "Identity", "Switch") and any(map(_is_in_bias_correction, op.outputs)):
+        if op.type in ("Cast", "Identity", "Switch") and any(
+            map(_is_in_bias_correction, op.outputs)
+        ):
             return True
         is_exponent = op.type == "Pow" and op.inputs[1] is step
         if is_exponent and any(x.type == "Sub" for x in op.outputs[0].consumers()):

@@ -85,7 +85,9 @@ def main() -> None:
     except runs.ScriptFailed as error:
         parser.exit(2, f"error: {script_name(command)} could not be recorded: {error}\n")
     except OSError as error:
-        parser.exit(2, f"error: cannot write --output={flags.output}: {error}. Pass another path.\n")
+        parser.exit(
+            2, f"error: cannot write --output={flags.output}: {error}. Pass another path.\n"
+        )
     except KeyboardInterrupt:
         parser.exit(130, "interrupted.\n")
     print(f"Wrote {flags.output}. Replay it with: python -m harness.verify --recording=... SCRIPT")

@@ -99,7 +99,14 @@ class Sessions:
             self._gradients.setdefault(loss.graph, []).append(found)
 
     def _intercept(
-        self, original: Any, session: Any, handle: Any, targets: Any, fetches: Any, fed: Any, *rest: Any
+        self,
+        original: Any,
+        session: Any,
+        handle: Any,
+        targets: Any,
+        fetches: Any,
+        fed: Any,
+        *rest: Any,
     ) -> Any:
         feeds = {x.deref() if self._feeds_by_reference else x: y for x, y in fed.items()}
         if handle is not None or not self._plan(session, [*targets, *fetches], feeds):
@@ -108,7 +115,9 @@ class Sessions:
 
     def _keras_callable(self, original: Any, session: Any, options: Any) -> Any:
         find = session.graph.as_graph_element
-        fed, fetches, targets = (list(map(find, x)) for x in (options.feed, options.fetch, options.target))
+        fed, fetches, targets = (
+            list(map(find, x)) for x in (options.feed, options.fetch, options.target)
+        )
         joined = {find(x.to_tensor): find(x.from_tensor) for x in options.tensor_connection}
         if not self._plan(session, fetches + targets, dict.fromkeys([*fed, *joined])):
             return original(session, options)

@@ -56,10 +56,15 @@ def _exact_kind(item: Dict[str, Any]) -> Any:
     return tuple(item["shape"]), item["dtype"], pairing.stem(item["name"])
 
 
+def _eager_kind(item: Dict[str, Any]) -> Any:
+    # Later optimizers name a slot after its weight, as in "m/dense/kernel".
+    return _exact_kind(item), item["is_weight"]
+
+
 def _loose_kind(item: Dict[str, Any]) -> Any:
     # Slots all start as zeros, so under other names nothing yet tells them apart.
-    is_weight = item["is_trained"] or item.get("min") != item.get("max")
-    return (tuple(item["shape"]), item["dtype"]) if is_weight else None
+    is_distinct = item["is_weight"] or item.get("min") != item.get("max")
+    return (tuple(item["shape"]), item["dtype"]) if is_distinct else None
 
 
 class Variables:
@@ -85,7 +90,8 @@ class Variables:
         for group, values in _groups(store, variables):
             for variable, value in zip(group, values):
                 item = {"name": variable.name, "update": update, **arrays.describe(value)}
-                item["is_trained"] = variable.has_gradient
+                # An eager variable is adopted before anything has taken its gradient.
+                item["is_weight"] = variable.has_gradient if is_complete else variable.is_trainable
                 item["fingerprint"] = arrays.draw_fingerprint(value)
                 if self._recorded is None and item.get("min") != item.get("max"):
                     item["values"] = self._notes.save(value)
@@ -93,21 +99,19 @@ class Variables:
                 self._described.append(item)
         if self._recorded is not None:
             self._pair(variables, update, is_complete)
-            self._load(store, variables, self._recorded, is_complete)
+            self._load(store, variables, self._recorded)
         self.note_start(store, variables)
 
     def _pair(self, variables: List[Variable], update: int, is_complete: bool) -> None:
         own = {x.index: self._described[x.index] for x in variables}
         # A later session has variables of the same names, which wait for their own turn.
         due = {k: x for k, x in self._unpaired.items() if x["update"] <= update or not is_complete}
-        kinds = [_exact_kind, _loose_kind]
+        kinds = [_exact_kind if is_complete else _eager_kind, _loose_kind]
         for index, theirs in pairing.pair(own, due, kinds, is_complete).items():
             own[index]["paired"] = theirs
             del self._unpaired[theirs]
 
-    def _load(
-        self, store: Store, variables: List[Variable], recorded: Notes, knows_gradients: bool
-    ) -> None:
+    def _load(self, store: Store, variables: List[Variable], recorded: Notes) -> None:
         """Assigns the recorded first values to those variables that may have drawn other ones."""
         sources = {}
         for variable in variables:
@@ -115,14 +119,16 @@ class Variables:
             if "paired" in own:
                 theirs = recorded.data["variables"][own["paired"]]
                 # A scalar that is not trained is a setting, such as the rate, and must stay ours.
-                is_weight = variable.has_gradient if knows_gradients else variable.is_trainable
+                is_loaded = own["shape"] or own["is_weight"]
                 is_equal = all(own.get(x) == theirs.get("min") for x in ("min", "max"))
-                if (own["shape"] or is_weight) and ("values" in theirs or not is_equal):
+                if is_loaded and ("values" in theirs or not is_equal):
                     sources[variable] = theirs
 
         def first_value(item: Dict[str, Any]) -> Any:
             is_stored = "values" in item
-            return recorded.load(item["values"]) if is_stored else np.full(item["shape"], item["min"])
+            return (
+                recorded.load(item["values"]) if is_stored else np.full(item["shape"], item["min"])
+            )
 
         for group in _split(list(sources)):
             store.write(group, [first_value(sources[x]) for x in group])

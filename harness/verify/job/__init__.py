@@ -1,0 +1,1 @@
+"""Compares a script's first updates on the old TensorFlow with those under harness."""
