@@ -16,7 +16,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import app
+from harness import app, masking
 from harness.cli import flagset
 from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
@@ -24,6 +24,7 @@ from harness.host import process
 from harness.legacy import starting
 from harness.storage import atomic
 from harness.verify import environment, output
+from harness.verify.exports import flags as export_flags
 from harness.verify.job import comparing, recording
 from harness.verify.outcome import Outcome, Verdict
 from harness.verify.probe import recorder
@@ -57,6 +58,7 @@ def define_flags(flags: FlagSet) -> None:
         None,
         "Only write this file, such as recorder.pyz, which records a job on another machine.",
     )
+    export_flags.define_flags(flags)
 
 
 def main(flags: Flags, operands: Sequence[str]) -> None:
@@ -88,6 +90,9 @@ def _is_job(operands: Sequence[str]) -> bool:
 
 def _job(flags: Flags, script: Sequence[str]) -> Outcome:
     starting.require_runnable(script, "harness.verify")
+    masking.remember(" ".join(script))
+    if late := [x for x in script if x.startswith(("--reference_python", "--recording="))]:
+        raise InputError(f"{late[0]} would go to the script. Put it before the script's name.")
     output.prepare(Path(flags.output_dir))
     options = flagset.fill(comparing.Options, flags)
     if flags.recording:
@@ -110,7 +115,12 @@ def _models(flags: Flags, operands: Sequence[str]) -> Outcome:
             f"expected a .py script with its flags, -m MODULE, or two models, but got "
             f"{' '.join(operands) or 'nothing'}. See 'python -m harness.verify --help'."
         )
-    raise NotImplementedError
+    from harness.verify.exports import comparing as exports
+
+    output.prepare(Path(flags.output_dir))
+    reference = _reference(flags)
+    first, second = map(Path, operands)
+    return exports.compare(first, second, flags, reference and reference.python)
 
 
 def _reference(flags: Flags) -> environment.Reference | None:

@@ -22,7 +22,8 @@ SOURCES = [
     path
     for folder in ("harness", "models")
     for path in sorted((ROOT / folder).rglob("*.py"))
-    if ROOT / "harness/models" not in path.parents
+    # The probe runs beside an old TensorFlow, where harness and its registry are not installed.
+    if not {ROOT / "harness/models", ROOT / "harness/verify/probe"} & set(path.parents)
 ]
 # Changes that the search of the source finds, and that are no patches.
 EXEMPT = {

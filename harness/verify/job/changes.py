@@ -54,7 +54,7 @@ class Gap:
     @property
     def is_all_noise(self) -> bool:
         """Whether the reference's own change is only rounding, as where the true gradient is 0."""
-        return 0 < self.noise and self.size <= _ALL_NOISE * self.noise
+        return self.noise > 0 and self.size <= _ALL_NOISE * self.noise
 
     def share(self, value: float) -> float:
         """Returns `value` as a share of the reference's change."""
@@ -97,7 +97,7 @@ class Changes:
         for index, item in enumerate(self._described if last else ()):
             theirs, others = reference.change(index, last), spare[tuple(item["shape"])]
             if index not in self.ours and not item["is_trained"] and others and np.any(theirs):
-                pairs[index] = min(others, key=lambda x: length(others[x] - theirs))  # noqa: B023
+                pairs[index] = min(others, key=lambda x: length(others[x] - theirs))
         return pairs
 
     def _errors(self, runs: Sequence[History], index: int, update: int) -> list[Vector]:

@@ -15,7 +15,7 @@ _ROUNDING = 1e-4
 
 
 def differences(runs: Runs) -> dict[int, str]:
-    """Returns how each variable's first values differ, if they do, by its index in the reference."""
+    """Returns how each variable's first values differ, if they do, by its reference index."""
     found = {}
     for index, own in runs.ours.index_of.items():
         theirs, ours = runs.reference.variables[index], runs.ours.variables[own]

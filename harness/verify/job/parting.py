@@ -89,7 +89,7 @@ def find(coarse: Sequence[History], ours: History, variables: Collection[int]) -
     if differing and own[op["name"]][1].size == 1:
         values = float(own[op["name"]][1][0]), float(expected[op["name"]][1][0])
     is_exact = all(
-        verdicts.get(x) or not ops[x]["inputs"] and "sketch" not in ops[x] for x in op["inputs"]
+        verdicts.get(x) or (not ops[x]["inputs"] and "sketch" not in ops[x]) for x in op["inputs"]
     )
     return Parting(op["name"], op["type"], op["line"], values, is_exact)
 

@@ -39,11 +39,11 @@ def _worst(gaps: Sequence[Gap]) -> Gap:
 def _details(judged: Judgement, parting: Parting | None) -> dict[str, Any]:
     runs, changes, described = judged.runs, judged.changes, judged.runs.reference.variables
     sides = {"reference": runs.reference, "harness": runs.ours}
-    updates = []
+    updates, with_noise = [], {**sides, "noise": runs.noise}
     for update in range(1, runs.updates + 1):
         gaps, losses = changes.in_update(update), [x for x in changes.losses if x.update == update]
         updates.append({
-            "losses": {name: x.losses(update) for name, x in {**sides, "noise": runs.noise}.items()},
+            "losses": {name: x.losses(update) for name, x in with_noise.items()},
             "loss_error": max((x.share(x.error) for x in losses), default=None),
             "loss_noise": max((x.share(x.noise) for x in losses), default=None),
             "error": changes.median(gaps, [x.share(x.error) for x in gaps]),
@@ -159,8 +159,8 @@ def _variable_table(judged: Judgement) -> Table:
         )
         kind, shape = (
             "trained" if item["is_trained"] else "state",
-            "×".join(map(str, item["shape"])),
-        )  # noqa: RUF001
+            str(item["shape"]),
+        )
         cells = [item["name"], shape, kind, f"{gap.size:.3g}", *shares, result]
         rows.append((not is_failed, index, cells))
     rows.sort()
@@ -187,5 +187,5 @@ def _input_table(judged: Judgement) -> Table:
         ["Input", "Reference", "harness", "Equal batches"],
         [[x.name, described(x.theirs), described(x.ours), equal(x)] for x in judged.inputs],
         frozenset(place for place, x in enumerate(judged.inputs) if x.difference()),
-        "These are the batches that each side read by itself. Both then trained on the reference's.",
+        "Each side read these batches by itself. Both then trained on the reference's.",
     )

@@ -59,13 +59,13 @@ def unpack(path: Path, directory: Path) -> dict[str, Any]:
         if index["version"] > recorder.VERSION:
             raise InputError(
                 f"--recording={path} has format version {index['version']}, and this release reads "
-                f"up to {recorder.VERSION}. Upgrade harness, or record with this release's recorder."
+                f"up to {recorder.VERSION}. Upgrade harness, or use this release's recorder."
             )
         members = [x for x in members if _MEMBER.fullmatch(x.filename)]
         needed, free = sum(x.file_size for x in members), shutil.disk_usage(directory).free
         if needed > free:
             raise InputError(
-                f"--recording={path} unpacks to {needed / 1e9:.1f} GB, and the disk of --output_dir "
+                f"--recording={path} unpacks to {needed / 1e9:.1f} GB, and --output_dir "
                 f"has {free / 1e9:.1f} GB free. Pass a directory on a larger disk."
             )
         archive.extractall(directory, members)

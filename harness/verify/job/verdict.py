@@ -110,7 +110,7 @@ class Judgement:
             )
         if not self.compared():
             return Verdict.INCONCLUSIVE, (
-                f"No trained variable changed in {updates}. Raise --updates, or shorten the warm-up."
+                f"No trained variable changed in {updates}. Raise --updates, or the rate."
             )
         count = counted(len(self.changes.variables), "variable")
         return Verdict.MATCH, f"Over {updates}, the losses and {count} agree to within the noise."

@@ -21,7 +21,7 @@ def dtype_name(array: Any) -> str:
     return "string" if array.dtype.kind in "OSU" else str(array.dtype.name)
 
 
-@functools.lru_cache(maxsize=None)  # noqa: UP033
+@functools.lru_cache(maxsize=None)
 def _sign_table() -> Any:
     return np.random.RandomState(0).randint(2, size=2 * _BLOCK).astype(np.int8) * 2 - 1
 

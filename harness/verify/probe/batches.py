@@ -85,7 +85,7 @@ class Batches:
 
 
 def _likeness(own: Any, recorded: Any) -> Dict[str, Any]:
-    """Returns whether two batches are equal and, if they only have one shape, how alike they are."""
+    """Returns whether two batches are equal and, if only their shapes are, how alike they are."""
     if own.shape != recorded.shape:
         return {"is_equal": False}
     if own.dtype.kind in "OSUc" or np.array_equal(own, recorded):

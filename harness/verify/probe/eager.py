@@ -42,7 +42,7 @@ class _EagerStore(Store):
 
 
 class Eager:
-    """Patches variables, tapes, functions and iterators, to report eager updates to the `Watcher`."""
+    """Patches variables, tapes, functions and iterators, to report updates to the `Watcher`."""
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._store = watcher, _EagerStore()

@@ -1,4 +1,4 @@
-"""Watches the updates that a script makes with `session.run`: its own, an Estimator's or Keras's."""
+"""Watches the updates made with `session.run`: a script's own, an Estimator's or Keras's."""
 
 import sys
 import threading
