@@ -187,7 +187,7 @@ class Changes:
 
         pattern = ""
         if factor := regular_part(expected):
-            pattern = f"{1 + factor:.5g} times the reference's change"
+            pattern = f"{1 + factor:.5g} times the reference's"
         elif factor := regular_part(start):
             pattern = f"off by {factor:.2g} times the weights, as with another weight decay"
         return replace(gap, allowed=allowed, pattern=pattern)

@@ -88,9 +88,9 @@ def find(coarse: Sequence[History], ours: History, variables: Collection[int]) -
     values = None
     if differing and own[op["name"]][1].size == 1:
         values = float(own[op["name"]][1][0]), float(expected[op["name"]][1][0])
-    is_exact = all(
-        verdicts.get(x) or (not ops[x]["inputs"] and "sketch" not in ops[x]) for x in op["inputs"]
-    )
+    # A variable has no inputs and no sketch. It agrees, since this is the first update to differ.
+    computed = (x for x in op["inputs"] if ops[x]["inputs"] or "sketch" in ops[x])
+    is_exact = all(verdicts[x] for x in computed)
     return Parting(op["name"], op["type"], op["line"], values, is_exact)
 
 

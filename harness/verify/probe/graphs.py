@@ -30,7 +30,8 @@ class Plan(NamedTuple):
         sources: The tensors that it takes from iterators and queues.
         draws: The outputs of its random ops that have no stateless twin.
         unshared: The sources and random ops that cannot be fed, such as those inside a loop.
-        after_writes: The ops that depend on a change to a variable, or are such a change.
+        writes: The ops that change a variable.
+        after_training: The writes that apply gradients, and the ops that depend on them.
     """
 
     ops: Set[Any]
@@ -38,7 +39,8 @@ class Plan(NamedTuple):
     sources: List[Any]
     draws: List[Any]
     unshared: List[Any]
-    after_writes: Set[Any]
+    writes: List[Any]
+    after_training: Set[Any]
 
 
 def is_write(op: Any) -> bool:
@@ -127,7 +129,9 @@ def plan(
     losses = [x for x in losses if not is_in_control_flow(x.op)]
     # A loss that the update does not compute may need other feeds.
     losses = [x for x in losses if not _has_placeholder(ancestors([x.op], fed) - ops)]
-    return Plan(ops, losses, batch, drawn, unshared, after_writes)
+    after_gradients = descendants(ops & set().union(*(x.results for x in gradients)), ops)
+    training = (op for op in writes if op in after_gradients or "Apply" in op.type)
+    return Plan(ops, losses, batch, drawn, unshared, writes, descendants(training, ops))
 
 
 def _is_used(op: Any, used: Set[Any]) -> bool:

@@ -42,12 +42,10 @@ def racing_step_reads(graph: Any, plan: graphs.Plan) -> Dict[Any, int]:
     more, since it would be 0 at step 0.
     """
     steps = [getattr(x, "op", None) for x in graph.get_collection("global_step")]
-    writes = [
-        op for op in plan.ops if graphs.is_write(op) and graphs.variable_of(op.inputs[0]) in steps
-    ]
+    writes = [op for op in plan.writes if graphs.variable_of(op.inputs[0]) in steps]
     if not writes:
         return {}
-    unordered = plan.ops - plan.after_writes - graphs.ancestors(writes)
+    unordered = plan.ops - graphs.descendants(writes, plan.ops) - graphs.ancestors(writes)
     return {
         op.outputs[0]: int(_is_in_bias_correction(op.outputs[0]))
         for op in graphs.in_order(unordered)

@@ -180,7 +180,7 @@ class Sessions:
             watcher.begin_update(store, variables)
             feeds = self._shared_feeds(session.graph, plan, run, feeds, batch)
             if watcher.update == watcher.settings.traced_update:
-                tracing.trace(watcher.notes, plan, run, feeds, store.variables)
+                tracing.trace(watcher.notes, plan, run, feeds, store, store.variables)
             # A loss races with the update if that does not need it, so it is computed beforehand.
             late = [x for x in plan.losses if _follows_a_write(x, feeds)]
             early = [x for x in plan.losses if x not in late]

@@ -10,7 +10,7 @@ import numpy as np
 from . import arrays, graphs
 from .draws import SCOPE
 from .notes import Notes
-from .variables import Variable
+from .variables import Store, Variable
 
 SKETCH_SIZE = 61
 # Each group of tensors takes one run of the graph. One of unknown size is taken to be large.
@@ -23,11 +23,12 @@ def trace(
     plan: graphs.Plan,
     run: Callable[[List[Any], Dict[Any, Any]], List[Any]],
     feeds: Dict[Any, Any],
+    store: Store,
     variables: Dict[Any, Variable],
 ) -> None:
     """Adds the update's ops to the notes, with a sketch of each float output that can be fetched.
 
-    It runs only ops that change no variable, and leaves out the later ones if time runs out.
+    It leaves the variables as they are, and leaves out the later ops if time runs out.
     """
     ops = graphs.in_order(plan.ops)
     places = {op: place for place, op in enumerate(ops)}
@@ -40,17 +41,22 @@ def trace(
         }
         for op in ops
     ]
-    for op in filter(graphs.is_write, ops):
-        written = variables.get(graphs.variable_of(op.inputs[0]))
-        items[places[op]]["writes"] = written.index if written else None
+    written = {op: variables.get(graphs.variable_of(op.inputs[0])) for op in plan.writes}
+    for op, variable in written.items():
+        items[places[op]]["writes"] = variable.index if variable else None
+    # The whole backward pass often waits for the updates of the moving statistics.
+    early = list({x for op, x in written.items() if x and op not in plan.after_training})
+    before = [np.array(x) for x in store.read(early)]
     sketches, filled, deadline = [np.zeros(0)], 0, time.monotonic() + _MAX_SECONDS
-    for group in _groups([op.outputs[0] for op in ops if _can_fetch(op, plan, feeds)]):
+    for group in _groups([op.outputs[0] for op in ops if _can_fetch(op, plan)]):
         if time.monotonic() > deadline:
             break
         try:
             values = run(group, feeds)
         except sys.modules["tensorflow"].errors.OpError:
             continue  # Some tensor lies in a branch that was not taken.
+        finally:
+            store.write(early, before)
         for tensor, value in zip(group, values):
             sketches.append(arrays.sketch(value, SKETCH_SIZE)[0])
             found = {"shape": list(np.shape(value)), "sketch": [filled, sketches[-1].size]}
@@ -65,12 +71,17 @@ def _is_real(tensor: Any) -> bool:
     return bool(tensor.dtype.base_dtype.is_floating or tensor.dtype.name in ("resource", "variant"))
 
 
-def _can_fetch(op: Any, plan: graphs.Plan, feeds: Dict[Any, Any]) -> bool:
-    if not op.outputs or not op.outputs[0].dtype.base_dtype.is_floating or op in plan.after_writes:
+def _can_fetch(op: Any, plan: graphs.Plan) -> bool:
+    if (
+        not op.outputs
+        or not op.outputs[0].dtype.base_dtype.is_floating
+        or op in plan.after_training
+    ):
         return False
     is_branch = graphs.is_in_control_flow(op) or op.type.endswith(("Switch", "NextIteration"))
     is_random = "Random" in op.type or "TruncatedNormal" in op.type
-    return not (is_branch or is_random or op.type in graphs.VARIABLES or SCOPE in op.name)
+    is_variable = op.type in graphs.VARIABLES or graphs.is_write(op)
+    return not (is_branch or is_random or is_variable or SCOPE in op.name)
 
 
 def _groups(tensors: List[Any]) -> List[List[Any]]:
