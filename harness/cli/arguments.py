@@ -97,6 +97,14 @@ def apply_known(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     flags.mark_as_parsed()
 
 
+def expanded(arguments: Sequence[str]) -> list[str]:
+    """Returns a command line with its flagfiles read, and each flag as --name=value or --name."""
+    return [
+        f"--{given.name.replace('-', '_')}{'' if given.value is None else '=' + given.value}"
+        for given in _expand(_split_command_line(arguments), (), [])
+    ]
+
+
 def _split_command_line(arguments: Sequence[str]) -> list[RawFlag]:
     found: list[RawFlag] = []
     for argument in arguments:

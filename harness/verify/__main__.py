@@ -2,6 +2,8 @@
 
     python -m harness.verify [FLAGS] train.py [ITS_FLAGS]
     python -m harness.verify [FLAGS] -m module [ITS_FLAGS]
+    python -m harness.verify [FLAGS] -m harness.train [ITS_FLAGS]
+    python -m harness.verify [FLAGS] --original=run_pretraining.py -m harness.bert_pretrain [...]
     python -m harness.verify old_model new_model [FLAGS]
 
 A script runs for a few updates on the old TensorFlow and under harness.legacy, from the same
@@ -11,6 +13,7 @@ graph, a SavedModel, or an ONNX or TFLite file.
 The exit code is 0 for a match, 1 for a difference or an inconclusive result, and 2 for bad input.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -24,6 +27,7 @@ from harness.host import process
 from harness.legacy import starting
 from harness.storage import atomic
 from harness.verify import environment, output
+from harness.verify.doors import comparing as doors
 from harness.verify.exports import flags as export_flags
 from harness.verify.job import comparing, recording
 from harness.verify.outcome import Outcome, Verdict
@@ -51,6 +55,7 @@ def define_flags(flags: FlagSet) -> None:
     flags.integer("updates", recorder.UPDATES, "How many updates to compare.", high=1000)
     flags.number("timeout", recorder.TIMEOUT_SECONDS, "The seconds that one run may take.", low=1)
     flags.text("reference_pythonpath", None, "The reference's PYTHONPATH, if it needs its own.")
+    flags.text("original", None, "The script to compare one of harness's BERT programs with.")
     flags.switch("keep_runs", False, "Keep each run's notes and output, under --output_dir.")
     flags.text("recording", None, "Compare with this recording, and run no reference here.")
     flags.text(
@@ -91,17 +96,41 @@ def _is_job(operands: Sequence[str]) -> bool:
 def _job(flags: Flags, script: Sequence[str]) -> Outcome:
     starting.require_runnable(script, "harness.verify")
     masking.remember(" ".join(script))
-    if late := [x for x in script if x.startswith(("--reference_python", "--recording="))]:
+    if late := [
+        x for x in script if x.startswith(("--reference_python", "--recording=", "--original="))
+    ]:
         raise InputError(f"{late[0]} would go to the script. Put it before the script's name.")
     output.prepare(Path(flags.output_dir))
     options = flagset.fill(comparing.Options, flags)
+    if flags.original or doors.program_of(script):
+        if flags.recording:
+            raise InputError(
+                "--recording replays only a script under harness.legacy. For one of harness's "
+                "programs, pass --reference_python or no reference."
+            )
+        on_reference = functools.partial(_on_reference, flags)
+        return doors.compare(script, flags.original, on_reference, options)
     if flags.recording:
         return comparing.replay(Path(flags.recording), script, options)
     reference = _reference(flags) or environment.check(environment.provide())
-    path = {} if flags.reference_pythonpath is None else {"PYTHONPATH": flags.reference_pythonpath}
-    theirs = comparing.Command([str(reference.python)], script, path)
+    theirs = comparing.Command([str(reference.python)], script, _reference_path(flags))
     ours = comparing.under_legacy(script, reference.tensorflow_version)
     return comparing.compare(theirs, ours, options)
+
+
+def _on_reference(flags: Flags, script: Sequence[str], is_old: bool) -> comparing.Command:
+    """Returns the command that runs a script on the reference that the flags name.
+
+    If they name none, that is TensorFlow 1.15 for a script that `is_old`, and else today's.
+    """
+    if not (reference := _reference(flags)) and not is_old:
+        return comparing.under_legacy(script, "2")
+    python = reference.python if reference else environment.provide()
+    return comparing.Command([str(python)], script, _reference_path(flags))
+
+
+def _reference_path(flags: Flags) -> dict[str, str]:
+    return {} if flags.reference_pythonpath is None else {"PYTHONPATH": flags.reference_pythonpath}
 
 
 def _models(flags: Flags, operands: Sequence[str]) -> Outcome:

@@ -33,11 +33,13 @@ class Command:
         python: The command that starts a Python file on that side.
         script: The script or `-m MODULE`, and then its arguments.
         environment: Variables to set for it.
+        door: If one side is a program of harness, the kind of comparison, from `probe.doors`.
     """
 
     python: Sequence[str]
     script: Sequence[str]
     environment: dict[str, str] = field(default_factory=dict)
+    door: str = ""
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,9 @@ def _side(
     seed: int,
     is_reference: bool = False,
 ) -> runs.Side:
-    settings = Settings(list(command.script), str(root), is_reference, updates, seed)
+    settings = Settings(
+        list(command.script), str(root), is_reference, updates, seed, door=command.door
+    )
     python = [*command.python, str(root / "probe.pyz")]
     return runs.Side(python, settings, options.timeout, command.environment)
 

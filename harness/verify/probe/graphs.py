@@ -48,6 +48,11 @@ def is_write(op: Any) -> bool:
     return bool(_WRITE.match(op.type)) and op.type != "ScatterNd"
 
 
+def is_source(op: Any) -> bool:
+    """Returns whether an op takes the next values from an iterator or a queue."""
+    return bool(_SOURCE.match(op.type))
+
+
 def variable_of(source: Any) -> Optional[Any]:
     """Returns the op of the variable that a variable object is, or that a tensor reads."""
     op = source.op
@@ -112,7 +117,7 @@ def plan(
     if not (writes and losses) and not any("Apply" in op.type for op in writes):
         return None
     after_writes = descendants(writes, ops)
-    sources = [op for op in in_order(ops) if _SOURCE.match(op.type)]
+    sources = list(filter(is_source, in_order(ops)))
     draws = [
         op
         for op in in_order(ops)
@@ -139,7 +144,7 @@ def _is_used(op: Any, used: Set[Any]) -> bool:
 
 
 def _has_placeholder(ops: Set[Any]) -> bool:
-    return any(op.type == "Placeholder" or _SOURCE.match(op.type) for op in ops)
+    return any(op.type == "Placeholder" or is_source(op) for op in ops)
 
 
 def _values(op: Any, among: Set[Any]) -> List[Any]:

@@ -22,6 +22,7 @@ class Settings(NamedTuple):
             run keeps its own, and records them.
         nudge: By how many units in the last place to change each weight, before each update.
         traced_update: The update, counted from 1, in which to note each op's output. 0 is none.
+        door: If one side is a program of harness, the kind of comparison, from `doors`.
     """
 
     command: List[str]
@@ -32,6 +33,7 @@ class Settings(NamedTuple):
     replayed: str = ""
     nudge: int = 0
     traced_update: int = 0
+    door: str = ""
 
 
 class Notes:

@@ -7,6 +7,7 @@ import sys
 from typing import Any, List
 
 from . import draws, gradients, isolation, one_rank, races
+from .doors import EstimatorSessions
 from .eager import Eager
 from .hooking import after_import, internal
 from .notes import Settings
@@ -41,7 +42,8 @@ def _watch_tensorflow(watcher: Watcher) -> Eager:
     # Under harness.legacy, `tf.__version__` is that of the old release.
     version = watcher.notes.data["tensorflow"] = internal("framework.versions").__version__
     release = [int(x) for x in re.findall(r"\d+", version)[:2]]
-    sessions, eager = Sessions(watcher, draws.Draws(watcher), release), Eager(watcher)
+    kind = EstimatorSessions if watcher.settings.door else Sessions
+    sessions, eager = kind(watcher, draws.Draws(watcher), release), Eager(watcher)
 
     def note_gradients(loss: Any, sources: List[Any], results: List[Any]) -> None:
         if eager.is_in_use():

@@ -1,0 +1,1 @@
+"""Compares `harness.train` with its plain Estimator, and a BERT program with its original."""
