@@ -66,7 +66,7 @@ class Eager:
         wrap(functions.ConcreteFunction, "_call_flat", self._call_function)
         for module, names in _REPLAYED.items():
             for name in names:
-                wrap(internal(module), name, functools.partial(self._replay, name))
+                wrap(internal(module), name, self._replay)
 
     def is_in_use(self) -> bool:
         """Returns whether ops that are created now belong to eager code or to its functions."""
