@@ -296,6 +296,43 @@ def test_a_saved_model_of_tensorflow_2(models, tmp_path):
     assert_is(MATCH, compare(tmp_path, models / "new.onnx"))
 
 
+def test_a_fused_lstm_starts_each_example_afresh(tmp_path):
+    keras = pytest.importorskip("tf_keras")
+    model = keras.Sequential([keras.layers.LSTM(4, batch_input_shape=(1, 3, 2))])
+    run = tensorflow.function(model).get_concrete_function(tf.TensorSpec([1, 3, 2]))
+    converter = tensorflow.lite.TFLiteConverter.from_concrete_functions([run], model)
+    (path := tmp_path / "lstm.tflite").write_bytes(converter.convert())
+    assert_is(MATCH, compare(path, path))
+
+
+def test_features_are_fed_to_a_model_that_cannot_parse_examples(graphs, tmp_path):
+    def parsing():
+        wanted = {name: tf.io.FixedLenFeature([1], tf.float32) for name in ("age", "pay")}
+        found = tf.io.parse_example(tf.placeholder(tf.string, [None], "examples"), wanted)
+        return {"y": found["age"] - found["pay"]}
+
+    def taking(a, b):
+        return lambda: {"y": images(a, [None, 1]) - images(b, [None, 1])}
+
+    (table := tmp_path / "rows.csv").write_text("pay,age\n1,20\n3,50\n")
+    assert_is(MATCH, graphs(parsing, taking("age", "pay"), f"--validation_files={table}"))
+    assert_is(DIFFERENT, graphs(taking("pay", "age"), parsing))
+
+
+def test_a_graph_that_is_not_frozen_is_refused(graphs):
+    with pytest.raises(InputError, match="not frozen"):
+        graphs(with_variables, write.classifier)
+
+
+def test_a_rare_change_of_class_is_left_to_the_user(graphs):
+    def above(limit):
+        return lambda: {"y": images() > limit}
+
+    assert_is(INCONCLUSIVE, graphs(above(0.5), above(0.502)), "--min_agreement")
+    assert_is(MATCH, graphs(above(0.5), above(0.502), "--min_agreement=0.99"))
+    assert_is(DIFFERENT, graphs(above(0.5), above(0.55)))
+
+
 def lookup(words=("cat", "dog", "eel")):
     def build():
         start = tf.lookup.KeyValueTensorInitializer(list(words), tf.range(1, 4, dtype=tf.int64))

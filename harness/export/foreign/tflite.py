@@ -49,6 +49,8 @@ def opened(path: Path) -> Iterator[ForeignModel]:
     def run(batch: Arrays) -> Arrays:
         feeds = {key: _encoded(batch[x["name"]], x, clipped) for key, x in inputs.items()}
         results = call(**feeds) if keys else _invoke(interpreter, inputs, outputs, feeds)
+        # A fused LSTM would otherwise start its next run from the state that this one left.
+        interpreter.reset_all_variables()
         return {key: _decoded(results[key], x) for key, x in outputs.items()}
 
     # Tensors are numbered within a subgraph, and `ops` are those of the first.
@@ -74,8 +76,6 @@ def _invoke(
         if tuple(current["shape"]) != (shape := feeds[current["name"]].shape):
             interpreter.resize_tensor_input(current["index"], shape)
     interpreter.allocate_tensors()
-    # A fused LSTM would otherwise start from the state that the last run left.
-    interpreter.reset_all_variables()
     for name, details in inputs.items():
         interpreter.set_tensor(details["index"], feeds[name])
     interpreter.invoke()

@@ -48,7 +48,7 @@ def compare(first: Path, second: Path, flags: Flags, reference_python: Path | No
         notes.append(f"{side.path} was fed {fed}.")
     if not flags.validation_files:
         notes.append(
-            f"The inputs were random: {feeding.describe(examples)}. Real ones, in "
+            f"The inputs were random: {feeding.describe(feed, examples)}. Real ones, in "
             "--validation_files, show more, above all of a quantized model."
         )
     paired = given or _paired(sides, results.cases[0])

@@ -1,6 +1,7 @@
 """Pairs the inputs of two models, and reads or makes the examples that both run on."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from harness.verify.exports.sides import Side
 
 _FLAG = "--validation_files"
 _FROM_FILES, _RANDOM = 256, 64
+_MAX_RANDOM_BYTES = 4 << 30
 # The permutations from NHWC to NCHW, and back.
 LAYOUT_CHANGES = ((0, 3, 1, 2), (0, 2, 3, 1))
 
@@ -226,17 +228,30 @@ def make(feed: Feed, flags: Flags) -> dict[str, Arrays]:
     low, high = input_range(flags)
     random = np.random.default_rng(flags.seed or 0)
 
-    def example(sample: Sampler) -> Arrays:
-        batch = dict(sample(1, random))
+    def rows(sample: Sampler, size: int) -> list[Arrays]:
+        batch = dict(sample(size, random))
         for name, value in batch.items() if flags["input_range"].present else ():
             if value.dtype.kind == "f":
                 batch[name] = random.uniform(low, high, value.shape).astype(value.dtype)
-        return batch
+        return list(input_files.rows_of(batch)) if size > 1 else [batch]
 
-    usual, *others = _samplers(feed)
-    sample = noise.first_accepted(lambda x: feed.run_first(example(x)), [usual], others)
-    count = flags.validation_examples or _RANDOM
-    return {f"random example {number}": example(sample) for number in range(count)}
+    def attempt(way: tuple[Sampler, int]) -> None:
+        for row in rows(*way):
+            feed.run_first(row)
+
+    # Only the first sequence of a sampled batch has the full length, so batches vary the lengths.
+    sizes = (8, 1) if feed.is_batched else (1,)
+    usual, *others = itertools.product(_samplers(feed), sizes)
+    way = noise.first_accepted(attempt, [usual], others)
+    count, found = flags.validation_examples or _RANDOM, rows(*way)
+    if count * sum(value.nbytes for value in found[0].values()) > _MAX_RANDOM_BYTES:
+        raise InputError(
+            f"{count} random examples would take over {_MAX_RANDOM_BYTES >> 30} GB. Lower "
+            "--validation_examples."
+        )
+    while len(found) < count:
+        found += rows(*way)
+    return {f"random example {number}": x for number, x in enumerate(found[:count])}
 
 
 def _samplers(feed: Feed) -> Iterator[Sampler]:
@@ -261,15 +276,14 @@ def _samplers(feed: Feed) -> Iterator[Sampler]:
     yield from first.samplers(shapes)
 
 
-def describe(examples: Mapping[str, Arrays]) -> str:
+def describe(feed: Feed, examples: Mapping[str, Arrays]) -> str:
     """Returns a phrase with the range of each input's values."""
     parts = []
-    for name, value in next(iter(examples.values())).items():
-        if value.dtype.kind in "fiub":
-            values = np.concatenate([x[name].ravel() for x in examples.values()]).astype(float)
-            digits = 2 if value.dtype.kind == "f" else 12
-            low, high = (round(float(x), digits) for x in (values.min(), values.max()))
-            parts.append(f"{name} from {low:g} to {high:g}")
+    for name, key, dtype, _ in feed.first.inputs:
+        if dtype != "string":
+            ends = [float(end) for x in examples.values() for end in (x[name].min(), x[name].max())]
+            low, high = round(min(ends), 2), round(max(ends), 2)
+            parts.append(f"{key} from {low:g} to {high:g}")
         else:
-            parts.append(f"{name} as strings")
+            parts.append(f"{key} as strings")
     return ", ".join(parts)

@@ -184,8 +184,8 @@ def _judge_numbers(judged: Judged, cases: Sequence[Case], rule: Rule) -> Judged:
         predicate = f"differs by up to {judged.largest:.3g}, which is {judged.scaled:.2g} of its"
         return judged.fail(Verdict.DIFFERENT, f"{predicate} largest value")
     if rule.max_error is not None and judged.relative > rule.max_error:
-        predicate = f"has a relative error of {judged.relative:.3g}, over {rule.max_error:g}"
-        return judged.fail(Verdict.DIFFERENT, predicate)
+        predicate = f"has a relative error of {judged.relative:.3g}, over the {rule.max_error:g}"
+        return judged.fail(Verdict.DIFFERENT, f"{predicate} that --max_error allows")
     if undefined:
         return judged.fail(Verdict.INCONCLUSIVE, f"has {undefined} NaN values in both models")
     if judged.is_constant:

@@ -16,7 +16,7 @@ from harness.compat import op_definition, tf
 from harness.errors import InputError
 from harness.export import foreign, manifest
 from harness.export.foreign.base import Port, Precision, share_a_batch
-from harness.export.graph import branches, tables
+from harness.export.graph import branches, tables, writes
 from harness.export.graph.editable import Arrays, Graph, node_of
 from harness.export.options import SubgraphSpec
 from harness.export.quantization import quantizers
@@ -45,6 +45,12 @@ def opened(
     graph = Graph(meta.proto.graph_def, [], [])
     outputs = _outputs(graph, meta, wanted.outputs, described)
     graph.outputs = list(outputs.values())
+    variable = next((x for x in graph.needed_nodes() if x.op in writes.VARIABLES), None)
+    if variable and not meta.variables:
+        raise InputError(
+            f"{meta.path} is not frozen: it needs the variable {variable.name}. Pass its checkpoint "
+            "instead, with this file as --input_graph if the checkpoint has no .meta file."
+        )
     constants = _constants(graph, wanted.constants)
     keys = _inputs(graph, meta, wanted.inputs, described, constants)
     shapes = _shapes(graph, keys, wanted.shapes)
@@ -128,8 +134,8 @@ def precision_of(graph: Graph) -> Precision:
     has_integer_ops = any(x.op.startswith(("Quantize", "Dequantize")) for x in graph.nodes.values())
     if has_integer_ops or "int8" in kernels or quantizers.has_quantizers(graph):
         return "int8"
-    types = (tf.as_dtype(x.attr["T"].type) for x in graph.nodes.values() if x.attr.get("T"))
-    halves = {"float16", "bfloat16"} & {*kernels, *(dtype.name for dtype in types)}
+    types = {node.attr["T"].type for node in graph.nodes.values() if "T" in node.attr} - {0}
+    halves = {"float16", "bfloat16"} & {*kernels, *(tf.as_dtype(x).name for x in types)}
     return "float16" if halves else "float32"
 
 
