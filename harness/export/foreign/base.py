@@ -78,7 +78,7 @@ def index_limits(
         ops: The type, the input tensors and the output tensors of each op.
         lookups: The number of rows, for each tensor that an op uses as indices.
     """
-    moved = collections.defaultdict(list)
+    moved: dict[str, list[Any]] = collections.defaultdict(list)
     for kind, sources, results in ops:
         for source in sources if kind.upper().replace("_", "") in _MOVERS else ():
             moved[source] += results

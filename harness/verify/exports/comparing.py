@@ -55,7 +55,8 @@ def compare(first: Path, second: Path, flags: Flags, reference_python: Path | No
     rule = Rule.of(sides, flags)
     judged = list(_judged(sides, paired, results.cases, rule, flags.transpose_images, notes))
     _allow_for_randomness(judged, sides, results)
-    problems = [(x.verdict, x.reason) for x in judged if x.verdict is not Verdict.MATCH]
+    problems: list[tuple[Verdict, str]] = []
+    problems += [(x.verdict, x.reason) for x in judged if x.verdict is not Verdict.MATCH]
     problems += [(Verdict.DIFFERENT, results.failure)] * bool(results.failure)
     problems += _doubts(sides, paired, judged, bool(given), notes)
     return reporting.outcome(feed, results, judged, rule, problems, notes, flags)

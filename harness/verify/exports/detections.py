@@ -12,6 +12,8 @@ from harness.verify.exports.judging import RARE, Case, Judged, Rule, judge_agree
 from harness.verify.outcome import Verdict
 
 _MIN_OVERLAP, _TIE = 0.5, 1e-5
+# A longer list is not a detector's result, but has an entry for every anchor, in a fixed order.
+_MAX_DETECTIONS = 2048
 _NMS = "(PostProcess|CombinedNonMaxSuppression)"
 # What the names of a detector's outputs contain, and for `_NMS` ops, how they end.
 _NAMES = {
@@ -28,7 +30,7 @@ class Layout(NamedTuple):
     boxes: Pair
     scores: Pair
     classes: Pair | None
-    count: Pair | None
+    number: Pair | None
     # Further outputs with an entry for each detection, such as masks.
     others: Sequence[Pair]
 
@@ -46,6 +48,8 @@ def layout(names: Mapping[Pair, Sequence[str]], cases: Sequence[Case]) -> Layout
             for outputs, name, leader in zip(case[1:], pair, scores, strict=True):
                 lead, shape = outputs[leader].shape, outputs[name].shape
                 if not lead or lead[:-1] not in ((), (1,)) or outputs[name].dtype == object:
+                    return False
+                if lead[-1] > _MAX_DETECTIONS:
                     return False
                 if shape[: len(lead)] != lead or rest not in (None, shape[len(lead) :]):
                     return False
@@ -84,8 +88,8 @@ def _found(where: Layout, outputs: Mapping[str, Any], side: int) -> _Found:
 
     boxes, scores = rows(where.boxes), rows(where.scores)
     is_real = boxes.any(1) | (scores != 0)
-    if where.count:
-        is_real &= np.arange(len(scores)) < outputs[where.count[side]].item()
+    if where.number:
+        is_real &= np.arange(len(scores)) < outputs[where.number[side]].item()
     classes = rows(where.classes) if where.classes else np.zeros_like(scores)
     others = [rows(pair)[is_real] for pair in where.others]
     return _Found(boxes[is_real], scores[is_real], classes[is_real], others)

@@ -48,7 +48,8 @@ class Rule:
     @classmethod
     def of(cls, sides: Sequence[Side], flags: Flags) -> "Rule":
         """Returns the rule that the flags give, or else the one that suits the models' types."""
-        narrowest = next((x for x in _MAX_ERRORS if x in (side.precision for side in sides)), "")
+        precisions: list[str] = [side.precision for side in sides]
+        narrowest = next((x for x in _MAX_ERRORS if x in precisions), "")
         error, agreement, cause = flags.max_error, flags.min_agreement, "--max_error"
         if error is None:
             error, cause = _MAX_ERRORS.get(narrowest), narrowest

@@ -53,8 +53,8 @@ def opened(first: Path, second: Path, flags: Flags, python: Path | None) -> Iter
                 shapes=() if place and (_is_export(path) or whole.shapes[1:]) else whole.shapes,
             )
             with _in_our_words(path):
-                if name := foreign.format_of(path):
-                    opening = _foreign(name, path, wanted, old)
+                if format_ := foreign.format_of(path):
+                    opening = _foreign(format_, path, wanted, old)
                 elif _is_export(path):
                     opening = stored.opened(graph_files.read(str(path)), wanted, described, old)
                 else:

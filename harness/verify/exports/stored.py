@@ -48,8 +48,8 @@ def opened(
     variable = next((x for x in graph.needed_nodes() if x.op in writes.VARIABLES), None)
     if variable and not meta.variables:
         raise InputError(
-            f"{meta.path} is not frozen: it needs the variable {variable.name}. Pass its checkpoint "
-            "instead, with this file as --input_graph if the checkpoint has no .meta file."
+            f"{meta.path} is not frozen: it needs the variable {variable.name}. Pass its "
+            "checkpoint, with this file as --input_graph if the checkpoint has no .meta file."
         )
     constants = _constants(graph, wanted.constants)
     keys = _inputs(graph, meta, wanted.inputs, described, constants)
