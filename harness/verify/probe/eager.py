@@ -161,7 +161,7 @@ class Eager:
         elif self._is_open:
             self._watcher.notes.data["updates"].pop()
 
-    def _replay(self, op_name: str, original: Any, *arguments: Any, **options: Any) -> Any:
+    def _replay(self, original: Any, *arguments: Any, **options: Any) -> Any:
         tf, results = self._tf, original(*arguments, **options)
         if not self.is_in_use() or is_in_input_pipeline():
             return results
@@ -169,7 +169,7 @@ class Eager:
         if any(x.dtype.name in ("variant", "resource") for x in flat):
             self._watcher.notes.add_once("unshared", "a dataset's sparse or ragged tensors")
             return results
-        kind = "iterators" if "_get_" in op_name else "draws"
+        kind = "iterators" if "_get_" in original.__name__ else "draws"
         source = " ".join([kind, *(x.dtype.name for x in flat)])
         names = [f"{kind[:-1]}:{index}" for index in range(len(flat))]
 
