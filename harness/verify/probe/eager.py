@@ -4,7 +4,6 @@ Nothing marks the end of such an update, since any code may apply the gradients.
 with a tape, or with the call of a function that takes gradients, and lasts until the next begins.
 """
 
-import functools
 import sys
 import threading
 from typing import Any, Dict, List

@@ -6,12 +6,12 @@ Each is settled the way that harness settles it, which is one of the outcomes th
 import sys
 from typing import Any, Dict
 
-from . import graphs
+from . import graphs, pairing
 from .hooking import after_import, wrap
 
 STEP_REMARK = (
-    "The train op reads the global step while it increments it. The reference was made to read "
-    "it first, as harness does."
+    "The train op reads its step while it increments it. The reference was made to read it first, "
+    "as harness does."
 )
 
 
@@ -36,24 +36,27 @@ def gate_keras_gradients() -> None:
 
 
 def racing_step_reads(graph: Any, plan: graphs.Plan) -> Dict[Any, int]:
-    """Returns the casts of the global step that race with its increment, and what to add to each.
+    """Returns the casts of a step counter that race with its increment, and what to add to each.
 
     A schedule gets the step from before the update. A bias correction, `1 - beta ** step`, gets one
     more, since it would be 0 at step 0.
     """
     steps = [getattr(x, "op", None) for x in graph.get_collection("global_step")]
-    writes = [op for op in plan.writes if graphs.variable_of(op.inputs[0]) in steps]
-    if not writes:
-        return {}
-    unordered = plan.ops - graphs.descendants(writes, plan.ops) - graphs.ancestors(writes)
-    return {
-        op.outputs[0]: int(_is_in_bias_correction(op.outputs[0]))
-        for op in graphs.in_order(unordered)
-        if op.type == "Cast"
-        and op.inputs[0].op.type != "Cast"
-        and graphs.variable_of(op.inputs[0]) in steps
-        and not graphs.is_in_control_flow(op)
-    }
+    reads = {}
+    for write in plan.writes:
+        step = graphs.variable_of(write.inputs[0])
+        # Stand-alone Keras's optimizers count their own steps, and have the same race.
+        if step is not None and (step in steps or pairing.stem(step.name) == "iterations"):
+            ordered = graphs.descendants([write], plan.ops) | graphs.ancestors([write])
+            for op in graphs.in_order(x for x in plan.ops - ordered if _casts(x, step)):
+                reads[op.outputs[0]] = int(_is_in_bias_correction(op.outputs[0]))
+    return reads
+
+
+def _casts(op: Any, variable: Any) -> bool:
+    if op.type != "Cast" or op.inputs[0].op.type == "Cast" or graphs.is_in_control_flow(op):
+        return False
+    return graphs.variable_of(op.inputs[0]) is variable
 
 
 def _is_in_bias_correction(step: Any) -> bool:

@@ -109,5 +109,5 @@ def _user_line(op: Any) -> Optional[str]:
         path, line = frame[0], frame[1]
         is_library = any(x in path for x in _LIBRARIES) or path.startswith((ours, standard, "<"))
         if not is_library and f"{os.sep}harness{os.sep}legacy{os.sep}" not in path:
-            return f"{os.path.relpath(path)}:{line}"
+            return f"{min(os.path.relpath(path), os.path.abspath(path), key=len)}:{line}"
     return None
