@@ -1,6 +1,6 @@
 """Runs a program on TensorFlow 1.15 for its checkpoint, with its random ops as they are.
 
-keeper.py kept DIRECTORY stop|finish SCRIPT|-mMODULE [ARGS]
+keeper.py DIRECTORY stop|finish SCRIPT|-m MODULE [ARGS]
 
 It notes the prefix of each save, and stores each graph that the program restores into, since
 those are the ones that it evaluates and predicts with.
@@ -13,7 +13,7 @@ import os
 import sys
 from typing import Any
 
-import stand_ins  # type: ignore[import-not-found]
+import hosting  # type: ignore[import-not-found]
 import tensorflow as tf
 
 
@@ -44,6 +44,5 @@ def watch(directory: str, stops: bool) -> None:
 
 
 if __name__ == "__main__":
-    stand_ins.install(is_original=True)
-    watch(sys.argv[2], stops=sys.argv[3] == "stop")
-    stand_ins.run_program(sys.argv[4:])
+    watch(sys.argv[1], stops=sys.argv[2] == "stop")
+    hosting.run_program(sys.argv[3:])

@@ -1,6 +1,6 @@
 """Runs a program as a contestant, whose step is one update. It also runs on Python 3.7.
 
-pacer.py theirs|ours SCRIPT|-mMODULE [ARGS]
+pacer.py SCRIPT|-m MODULE [ARGS]
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import importlib
 import sys
 from typing import Any
 
-import stand_ins  # type: ignore[import-not-found]
+import hosting  # type: ignore[import-not-found]
 import tensorflow as tf
 import turns  # type: ignore[import-not-found]
 
@@ -19,8 +19,13 @@ import turns  # type: ignore[import-not-found]
 def _updates(fetch: Any) -> bool:
     """Returns whether computing this tensor or op also applies an optimizer's update."""
     op = getattr(fetch, "op", fetch)
-    ops = stand_ins.ancestors([op]) if isinstance(op, tf.Operation) else ()
-    return any("Apply" in x.type for x in ops)
+    seen, waiting = set(), [op] if isinstance(op, tf.Operation) else []
+    while waiting:
+        op = waiting.pop()
+        if op not in seen:
+            seen.add(op)
+            waiting += [x.op for x in op.inputs] + list(op.control_inputs)
+    return any("Apply" in x.type for x in seen)
 
 
 def _has_update(fetches: Any) -> bool:
@@ -31,7 +36,6 @@ def _has_update(fetches: Any) -> bool:
 
 def main() -> None:
     """Runs the program, with a `Session.run` that waits for its turn before each update."""
-    stand_ins.install(is_original=sys.argv[1] == "theirs")
     session = importlib.import_module("tensorflow.python.client.session").BaseSession
     original, pace = session.run, turns.Turns()
 
@@ -41,7 +45,7 @@ def main() -> None:
         return original(own, fetches, *arguments, **options)
 
     session.run = run
-    stand_ins.run_program(sys.argv[2:])
+    hosting.run_program(sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -17,8 +17,10 @@ from benchmarks.processes import Failure
 # For each section: the module that has a function of that name, and the section's title.
 SECTIONS = {
     "old_scripts": ("old_programs", "Speed of TF1 programs under harness.legacy, against 1.15"),
-    "old_losses": ("old_programs", "Losses of TF1 programs under harness.legacy, against 1.15"),
+    "old_verified": ("verifying", "The verdict of harness.verify on each of those programs"),
+    "old_finished": ("old_programs", "Whether they run to their end under harness.legacy"),
     "old_exports": ("old_programs", "Outputs of their frozen checkpoints, against 1.15"),
+    "verify_time": ("verifying", "The time and memory that harness.verify takes for BERT-Base"),
     "bert": ("bert", "BERT-Base pretraining at batch 8 with 128 real tokens"),
     "bert_512": ("bert", "BERT-Base pretraining at batch 4 and length 512, half of it padding"),
     "mrpc": ("bert", "BERT-Base fine-tuning on MRPC at batch 32 and length 128"),
@@ -52,7 +54,10 @@ SECTIONS = {
     "gpu_onnx": ("gpu", "Outputs of ONNX exports on a GPU, against the CPU"),
 }
 # The sections that check results. Unlike a missed speed, a missed target there is a failure.
-CHECKS = {"old_losses", "old_exports", "bert_parity", "resnet_parity", "text_parity", "gpu_onnx"}
+CHECKS = {
+    *("old_verified", "old_finished", "old_exports"),
+    *("bert_parity", "resnet_parity", "text_parity", "gpu_onnx"),
+}
 
 
 def run(name: str, setup: Bench, log: Path) -> list[Figure]:

@@ -1,4 +1,4 @@
-"""Public TF1 programs, unmodified, against TensorFlow 1.15: their speed, losses and exports."""
+"""Public TF1 programs, unmodified, against TensorFlow 1.15: their speed and their exports."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import re
 import shutil
 import statistics
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,33 +22,29 @@ from benchmarks.processes import Command, Failure
 from benchmarks.tf1_programs.programs import DLLOGGER, PROGRAMS
 from benchmarks.tf1_programs.served import SERVED, Served
 from benchmarks.tf1_programs.usual_sizes import TIMED, sized
-from benchmarks.tf1_programs.workspace import Workspace, arguments
+from benchmarks.tf1_programs.workspace import TIMEOUT_SECONDS, Workspace, arguments
 
 _TUNED, _UNTUNED = "harness.legacy", "--notune"
-_TOLERANCE, _MIN_UPDATES = 1e-4, 5
+_TOLERANCE = 1e-4
 # The size that is fed for a dimension of unknown size, other than the batch.
 _UNKNOWN_SIZE = 9
 # The runtimes of a frozen graph, and the value of TF_ENABLE_ONEDNN_OPTS in today's TensorFlow.
 _RUNTIMES = {"1.15": "", "oneDNN on": "1", "oneDNN off": "0"}
 
 
-def _workspace(setup: Bench) -> Workspace:
-    return Workspace(setup.flags.work_dir, setup.flags.repositories)
-
-
-def _failed(name: str, error: Failure) -> Figure:
+def failed(name: str, error: Failure) -> Figure:
     """Returns a figure that misses its target, for a program that failed while others may not."""
-    return single(f"{name}: {str(error).splitlines()[-1]}", np.inf, under=_TOLERANCE)
+    return single(f"{name}: {str(error).splitlines()[-1]}", 0, at_least=1)
 
 
 def old_scripts(setup: Bench) -> Iterator[Figure]:
     """Times an update of each program under `harness.legacy`, with and without its tuning."""
     names = ["gcn"] if setup.quick else setup.chosen(TIMED)
-    space, pacer = _workspace(setup), PEERS / "pacer.py"
+    space, pacer = Workspace.of(setup), PEERS / "pacer.py"
     commands: dict[str, Command] = {
-        OLD: [space.old_python, pacer, "theirs"],
-        _TUNED: processes.program("legacy", pacer, "ours"),
-        _UNTUNED: processes.program("legacy", _UNTUNED, pacer, "ours"),
+        OLD: [space.old_python, pacer],
+        _TUNED: processes.program("legacy", pacer),
+        _UNTUNED: processes.program("legacy", _UNTUNED, pacer),
     }
     tuned, untuned = [], []
     for name in names:
@@ -70,7 +67,7 @@ def _update_seconds(
 
     def warmed_up(side: str) -> contest.Contestant:
         folder, env = space.lay_out(program, side != OLD, place := setup.directory())
-        command = [*commands[side], *arguments(program.commands[0], place)]
+        command = [*commands[side], *arguments(program.command, place)]
         job = stack.enter_context(contest.Contestant(command, cwd=folder, env=env))
         job.steps(max(2, updates))
         return job
@@ -83,35 +80,19 @@ def _update_seconds(
         return contest.step_seconds(jobs, updates, setup.rounds(5))
 
 
-def old_losses(setup: Bench) -> Iterator[Figure]:
-    """Compares the losses of each program's first updates with those on TensorFlow 1.15.
+def old_finished(setup: Bench) -> Iterator[Figure]:
+    """Runs all commands of each program to their end under `harness.legacy`, and times them.
 
-    Where they differ by more than the target, it also measures how far TensorFlow 1.15 drifts from
-    itself when each weight is changed in its last bit.
+    It leaves out the programs that train for a long time that no flag shortens.
     """
-    names, space = setup.chosen(PROGRAMS), _workspace(setup)
-    for name in names:
+    space = Workspace.of(setup)
+    for name in setup.chosen([name for name, x in PROGRAMS.items() if not x.is_long]):
+        began = time.monotonic()
         try:
-            theirs = space.losses(name, "theirs")
-            gaps = _loss_gaps(space.losses(name, "ours"), theirs)
-            yield single(f"{name}: difference in the first update", gaps[0], form=".0e")
-            yield single(f"{name}: largest difference", np.max(gaps), None, _TOLERANCE, ".0e")
-            if not np.max(gaps) < _TOLERANCE:
-                own = np.max(_loss_gaps(space.losses(name, "nudged"), theirs))
-                yield single(f"{name}: the same for 1.15 against itself", own, form=".0e")
+            space.finish(name)
+            yield single(f"{name}: s", time.monotonic() - began, None, TIMEOUT_SECONDS, ".0f")
         except Failure as error:
-            yield _failed(name, error)
-
-
-def _loss_gaps(ours: list[list[float]], theirs: list[list[float]]) -> list[float]:
-    """Returns the largest difference in each update's losses, relative where a loss is above 1."""
-    if list(map(len, ours)) != list(map(len, theirs)) or len(ours) < _MIN_UPDATES:
-        raise Failure(
-            f"expected the same losses in at least {_MIN_UPDATES} updates, but the updates have "
-            f"{list(map(len, ours))} losses in this run and {list(map(len, theirs))} on {OLD}"
-        )
-    pairs = zip(ours, theirs, strict=True)
-    return [np.max(np.abs(np.subtract(a, b)) / np.maximum(np.abs(b), 1)) for a, b in pairs]
+            yield failed(name, error)
 
 
 def old_exports(setup: Bench) -> Iterator[Figure]:
@@ -120,12 +101,12 @@ def old_exports(setup: Bench) -> Iterator[Figure]:
     Each GraphDef runs in TensorFlow 1.15, and in today's with oneDNN on and off. The reference is
     the program's own graph in 1.15.
     """
-    names, space, frozen = setup.chosen(SERVED), _workspace(setup), []
+    names, space, frozen = setup.chosen(SERVED), Workspace.of(setup), []
     for name in names:
         try:
             frozen.append(_freeze(space, name))
         except Failure as error:
-            yield _failed(name, error)
+            yield failed(name, error)
     for runtime, onednn in {"original": "", **_RUNTIMES}.items():
         python = sys.executable if onednn else space.old_python
         which = "original" if runtime == "original" else "frozen"

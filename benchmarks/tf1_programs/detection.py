@@ -55,12 +55,12 @@ def _program(sample: str, *exporters: str) -> Program:
     exporting = f"{config} --trained_checkpoint_prefix=run/model.ckpt-6 --output_directory"
     return Program(
         f"{NVIDIA} TensorFlow/Detection/SSD",
-        [
-            f"object_detection/model_main.py {config} --model_dir=run --num_train_steps=6",
-            *(f"object_detection/{name}.py {exporting}={name}" for name in exporters),
-        ],
+        f"object_detection/model_main.py {config} --model_dir=run --num_train_steps=6",
         _FOLDER,
         path=[".", "slim"],
+        after=[f"object_detection/{name}.py {exporting}={name}" for name in exporters],
+        # An SSD trains its batch norms, here over 2 images. The R-CNNs keep theirs frozen.
+        drifts=sample.startswith("ssd"),
         prepare=functools.partial(_cut_down, sample),
     )
 

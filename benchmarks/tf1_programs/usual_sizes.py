@@ -37,7 +37,7 @@ def _write_corpus(folder: Path, data: Path) -> None:
 
 def sized(name: str) -> Program:
     """Returns the program `name` of `TIMED`, with its command and its data at the usual size."""
-    return PROGRAMS[name]._replace(commands=[TIMED[name][1]], places={}, prepare=_write_corpus)
+    return PROGRAMS[name]._replace(command=TIMED[name][1], places={}, prepare=_write_corpus)
 
 
 # For each program: the number of updates in a round, and its command. A round is short, so the
@@ -57,7 +57,7 @@ TIMED = {
     "char_rnn": (12, "train.py --data_dir={data}/text"),
     "nmt": (
         2,
-        """-mnmt.nmt --attention=scaled_luong --src=src --tgt=tgt --out_dir=run --num_units=128
+        """-m nmt.nmt --attention=scaled_luong --src=src --tgt=tgt --out_dir=run --num_units=128
         --vocab_prefix={data}/text/words --train_prefix={data}/text/train --random_seed=1
         --dev_prefix={data}/text/dev --num_buckets=1""",
     ),

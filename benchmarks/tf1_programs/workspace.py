@@ -12,28 +12,28 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.bench import ORIGINAL_PYTHON, PEERS, Skipped, install_original
-from benchmarks.processes import Failure, run
+from benchmarks import processes
+from benchmarks.bench import ORIGINAL_PYTHON, PEERS, ROOT, Bench, Skipped, install_original
+from benchmarks.processes import Command, Failure, run
 from benchmarks.tf1_programs import inputs
 from benchmarks.tf1_programs.program import Program
 from benchmarks.tf1_programs.programs import DLLOGGER, PROGRAMS
 
-_TIMEOUT_SECONDS = 900
+TIMEOUT_SECONDS = 900
 # What the programs import on either TensorFlow, and what they need on 1.15 only.
 _PACKAGES = ("matplotlib", "networkx", "pandas", "pycocotools", "pyzmq", "scikit-learn", "tqdm")
 _OLD_PACKAGES = ("keras==2.2.4", "numpy==1.18.5", "pillow<10", "psutil", "scipy==1.2.3")
 
 
 def arguments(command: str, scratch: Path) -> list[str]:
-    """Splits one of `Program.commands` into words, for a program laid out in `scratch`."""
+    """Splits a command of a `Program` into words, for a program laid out in `scratch`."""
     return [word.replace("{data}", str(scratch / "data")) for word in shlex.split(command)]
 
 
 class Workspace:
     """A directory that keeps the programs' code, the packages that they import, and their results.
 
-    Creating the first one in a directory installs those packages, and TensorFlow 1.15. Results from
-    TensorFlow 1.15 are kept and used again.
+    Creating the first one in a directory installs those packages, and TensorFlow 1.15.
 
     Args:
         work: The directory.
@@ -46,11 +46,16 @@ class Workspace:
         self.work, self._repositories = work, repositories or work / "repositories"
         self.old_python = ORIGINAL_PYTHON
         prefix = work / "packages"
-        self._packages = sysconfig.get_path("purelib", vars={"base": prefix})
+        self._packages = Path(sysconfig.get_path("purelib", vars={"base": prefix}))
         if not prefix.exists():
             install = ("-m", "pip", "install", *_PACKAGES)
             run([install_original(), *install, *_OLD_PACKAGES])
             run([sys.executable, *install, f"numpy=={np.__version__}", "--prefix", prefix])
+
+    @classmethod
+    def of(cls, setup: Bench) -> "Workspace":
+        """Returns the workspace that `--work_dir` and `--repositories` name."""
+        return cls(setup.flags.work_dir, setup.flags.repositories)
 
     def checkout(self, source: str) -> Path:
         """Returns the directory with the files of a `Program.source`, cloning it on first use."""
@@ -68,31 +73,63 @@ class Workspace:
             shutil.unpack_archive(archive, target)
         return target
 
-    def losses(self, name: str, side: str) -> list[list[float]]:
-        """Runs a program, and returns the losses of each of its first updates.
+    def verify(self, name: str) -> dict[str, Any]:
+        """Runs `harness.verify` on a program, and returns its JSON file.
 
-        `side` is "theirs", "ours" or "nudged", as `peers/probe.py` describes. Run "theirs" first.
+        That file, the page and the log stay in results/NAME.
         """
-        found: list[list[float]] = json.loads(self._run(name, side, "json", "update").read_text())
+        program, (scratch, log) = PROGRAMS[name], self._begin(name, "verified")
+        folder, old_env = self.lay_out(program, False, scratch)
+        for command in program.before:
+            _run([self.old_python, *arguments(command, scratch)], folder, old_env, log)
+        (result := log.with_name("verify.json")).unlink(missing_ok=True)
+        verify = processes.program(
+            "verify",
+            reference_python=self.old_python,
+            reference_pythonpath=old_env["PYTHONPATH"],
+            output_dir=result.parent,
+        )
+        env = self._environment(program, True, scratch)
+        try:
+            _run([*verify, *arguments(program.command, scratch)], folder, env, log)
+        except Failure:
+            if not result.exists():  # Only a match exits with 0.
+                raise
+        found: dict[str, Any] = json.loads(result.read_text())
         return found
 
-    def checkpoints(self, name: str) -> list[str]:
-        """Runs a program on TensorFlow 1.15, and returns the checkpoints it saved, in order."""
-        return self._run(name, "kept", "txt", "checkpoint").read_text().splitlines()
+    def finish(self, name: str) -> None:
+        """Runs each command of a program to its end under `harness.legacy`."""
+        program, (scratch, log) = PROGRAMS[name], self._begin(name, "finished")
+        folder, env = self.lay_out(program, True, scratch)
+        for command in (*program.before, program.command, *program.after):
+            _run(processes.program("legacy", *arguments(command, scratch)), folder, env, log)
 
-    def _run(self, name: str, side: str, suffix: str, what: str) -> Path:
-        """Runs a program unless its results are kept, and returns the file that holds them."""
-        results, scratch = self.work / "results" / name, self.work / "runs" / name / side
-        notes, done = results / f"{side}.{suffix}", results / f"{side}.done"
-        if side == "ours" or not done.exists():
-            shutil.rmtree(scratch, ignore_errors=True)
-            results.mkdir(parents=True, exist_ok=True)
-            notes.unlink(missing_ok=True)
-            self._run_commands(PROGRAMS[name], side, scratch, notes)
+    def checkpoints(self, name: str) -> list[str]:
+        """Runs a program on TensorFlow 1.15, and returns the checkpoints it saved, in order.
+
+        The run is kept, and used again.
+        """
+        program, results = PROGRAMS[name], self.work / "results" / name
+        saved, done = results / "kept.txt", results / "kept.done"
+        if not done.exists():
+            scratch, log = self._begin(name, "kept")
+            saved.unlink(missing_ok=True)
+            folder, env = self.lay_out(program, False, scratch)
+            keeper = [PEERS / "keeper.py", results, "stop" if program.is_long else "finish"]
+            for command in (*program.before, program.command, *program.after):
+                _run([self.old_python, *keeper, *arguments(command, scratch)], folder, env, log)
             done.touch()
-        if not notes.exists():
-            raise Failure(f"{name} ended without any {what}; see {notes.with_suffix('.log')}")
-        return notes
+        if not saved.exists():
+            raise Failure(f"{name} ended without any checkpoint; see {results / 'kept.log'}")
+        return saved.read_text().splitlines()
+
+    def _begin(self, name: str, kind: str) -> tuple[Path, Path]:
+        """Clears the directory and the log of one kind of run of a program, and returns both."""
+        shutil.rmtree(scratch := self.work / "runs" / name / kind, ignore_errors=True)
+        (log := self.work / "results" / name / f"{kind}.log").unlink(missing_ok=True)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        return scratch, log
 
     def lay_out(
         self, program: Program, is_ours: bool, scratch: Path
@@ -113,25 +150,25 @@ class Workspace:
             (folder / place).symlink_to(data / part)
         if program.prepare:
             program.prepare(folder, data)
-        path = [*(folder / x for x in program.path), *map(self.checkout, program.imports)]
-        path.append(Path(self._packages) if is_ours else self.checkout(DLLOGGER))
-        env = {"PYTHONPATH": os.pathsep.join(map(str, path)), "HOME": str(data / "home")}
-        return folder, {**os.environ, **env, "MPLBACKEND": "Agg", "PYTHONHASHSEED": "0"}
+        return folder, self._environment(program, is_ours, scratch)
 
-    def _run_commands(self, program: Program, side: str, scratch: Path, notes: Path) -> None:
-        log = notes.with_suffix(".log")
-        is_ours, stops = side == "ours", program.stops or side == "nudged"
-        folder, env = self.lay_out(program, is_ours, scratch)
-        python = [sys.executable, "-m", "harness.legacy"] if is_ours else [self.old_python]
-        probe = [PEERS / ("keeper.py" if side == "kept" else "probe.py"), side, log.parent]
-        with log.open("w") as file:
-            options: dict[str, Any] = {"cwd": folder, "env": env, "timeout": _TIMEOUT_SECONDS}
-            options |= {"stdout": file, "stderr": file, "stdin": subprocess.DEVNULL}
-            for words in (arguments(command, scratch) for command in program.commands):
-                whole = [*python, *probe, "stop" if stops else "finish", *words]
-                try:
-                    subprocess.run(list(map(str, whole)), check=True, **options)
-                except subprocess.SubprocessError:
-                    raise Failure(f"{words[0]} failed or timed out; see {log}") from None
-                if stops and notes.exists():
-                    return
+    def _environment(self, program: Program, is_ours: bool, scratch: Path) -> dict[str, str]:
+        folder = scratch / "code" / program.folder
+        path = [*(folder / x for x in program.path), *map(self.checkout, program.imports)]
+        path += [PEERS / "stand_ins"]
+        path += [ROOT, self._packages] if is_ours else [self.checkout(DLLOGGER)]
+        env = {"PYTHONPATH": os.pathsep.join(map(str, path)), "HOME": str(scratch / "data/home")}
+        return {**os.environ, **env, "MPLBACKEND": "Agg", "PYTHONHASHSEED": "0"}
+
+
+def _run(command: Command, folder: Path, env: dict[str, str], log: Path) -> None:
+    """Runs a command in `folder`, and adds the command and its output to `log`."""
+    with log.open("a") as file:
+        print(shlex.join(words := list(map(str, command))), file=file, flush=True)
+        streams: dict[str, Any] = {"stdout": file, "stderr": file, "stdin": subprocess.DEVNULL}
+        try:
+            subprocess.run(
+                words, cwd=folder, env=env, check=True, timeout=TIMEOUT_SECONDS, **streams
+            )
+        except subprocess.SubprocessError:
+            raise Failure(f"a command failed or timed out; see {log}") from None

@@ -24,18 +24,12 @@ _FLAGS = {
     "nvidia_bert": (_LAMB, f"{_LAMB} --amp --use_xla"),
     "nvidia_resnet": ("--mode=train", "--mode=train --amp --xla --data_format=NCHW"),
 }
-# BERT asks NVIDIA's management library which cores are near its GPU.
-_NVML = """import os
-nvmlInit = nvmlDeviceGetHandleByIndex = lambda *index: None
-nvmlDeviceGetCpuAffinity = lambda *device: [sum(1 << n for n in os.sched_getaffinity(0))]
-"""
 
 
 def lay_out(downloads, scratch, name, on_gpus):
     """Returns the program's directory, its environment variables and its command line."""
     folder, env = Workspace(downloads, None).lay_out(PROGRAMS[name], True, scratch)
-    (folder / "pynvml.py").write_text(_NVML)
-    return folder, env, arguments(f"{PROGRAMS[name].commands[0]} {_FLAGS[name][on_gpus]}", scratch)
+    return folder, env, arguments(f"{PROGRAMS[name].command} {_FLAGS[name][on_gpus]}", scratch)
 
 
 def launch(ranks, command, folder, env):
