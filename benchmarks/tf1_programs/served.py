@@ -46,7 +46,7 @@ SERVED = {
     "faster_rcnn": Served(_DETECTIONS, _IMAGES, source=_EXPORTED),
     "mask_rcnn": Served(f"{_DETECTIONS},detection_masks", _IMAGES, source=_EXPORTED),
     "horovod_session": Served("dense_1/BiasAdd,ArgMax"),
-    "horovod_estimator": Served("softmax_tensor"),
+    "horovod_estimator": Served("softmax_tensor", "--batch_size=100"),
     "nmt": Served(
         "dynamic_seq2seq/decoder/output_projection/Tensordot",
         restored=1,
