@@ -20,7 +20,10 @@ _SAMPLE_SECONDS = 0.05
 
 
 def old_verified(setup: Bench) -> Iterator[Figure]:
-    """Runs `harness.verify` on each program, against TensorFlow 1.15, and reports its result."""
+    """Runs `harness.verify` on each program, against TensorFlow 1.15, and reports its result.
+
+    A difference and its noise are those of the median weight, as shares of its variable's change.
+    """
     space = Workspace.of(setup)
     for name in setup.chosen(PROGRAMS):
         try:
@@ -30,6 +33,16 @@ def old_verified(setup: Bench) -> Iterator[Figure]:
             continue
         allowed = ("match", "inconclusive") if PROGRAMS[name].drifts else ("match",)
         yield single(f"{name}: {result['verdict']}", result["verdict"] in allowed, at_least=1)
+        if updates := result.get("updates"):
+            shares = {
+                "difference in the first update": updates[0]["error"],
+                "largest difference": max(x["error"] for x in updates),
+                "largest noise": max(x["noise"] for x in updates),
+                "largest difference in a loss": max(x["loss_error"] or 0 for x in updates),
+            }
+            yield from (single(f"{name}: {x}", y, form=".0e") for x, y in shares.items())
+            compared = f"{name}: trained variables compared, of {result['trained_variables']}"
+            yield single(compared, result["compared_variables"], form=".0f")
 
 
 def verify_time(setup: Bench) -> list[Figure]:

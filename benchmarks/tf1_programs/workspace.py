@@ -18,8 +18,9 @@ from benchmarks.processes import Command, Failure, run
 from benchmarks.tf1_programs import inputs
 from benchmarks.tf1_programs.program import Program
 from benchmarks.tf1_programs.programs import DLLOGGER, PROGRAMS
+from harness.verify import output
 
-TIMEOUT_SECONDS = 900
+TIMEOUT_SECONDS = 1800
 # What the programs import on either TensorFlow, and what they need on 1.15 only.
 _PACKAGES = ("matplotlib", "networkx", "pandas", "pycocotools", "pyzmq", "scikit-learn", "tqdm")
 _OLD_PACKAGES = ("keras==2.2.4", "numpy==1.18.5", "pillow<10", "psutil", "scipy==1.2.3")
@@ -76,15 +77,16 @@ class Workspace:
     def verify(self, name: str) -> dict[str, Any]:
         """Runs `harness.verify` on a program, and returns its JSON file.
 
-        That file, the page and the log stay in results/NAME.
+        That file, the page and the recorded runs stay in runs/NAME/verified/result.
         """
         program, (scratch, log) = PROGRAMS[name], self._begin(name, "verified")
         folder, old_env = self.lay_out(program, False, scratch)
         for command in program.before:
             _run([self.old_python, *arguments(command, scratch)], folder, old_env, log)
-        (result := log.with_name("verify.json")).unlink(missing_ok=True)
+        result = scratch / "result" / output.JSON_NAME
         verify = processes.program(
             "verify",
+            "--keep_runs",
             reference_python=self.old_python,
             reference_pythonpath=old_env["PYTHONPATH"],
             output_dir=result.parent,
