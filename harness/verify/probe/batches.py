@@ -11,6 +11,8 @@ from .notes import Notes
 
 # An eager script may read a whole dataset between two updates, to evaluate or to count it.
 _MAX_READS, _MAX_BYTES = 1000, 1 << 30
+# What is left, as a share of the largest entry, when two float64 numbers cancel.
+_ROUNDED_ZERO = 1e-12
 
 
 def _kind(item: Dict[str, Any]) -> Any:
@@ -54,7 +56,8 @@ class Batches:
             if not own or count >= _MAX_READS or self._bytes[update, source] > _MAX_BYTES:
                 return values
             self._bytes[update, source] += sum(x.nbytes for x in own)
-            items = [{"name": name, **arrays.describe(x)} for name, x in zip(names, own)]
+            described = map(arrays.describe, _without_rounded_zeros(own))
+            items = [{"name": name, **x} for name, x in zip(names, described)]
             self._notes.data["inputs"].append({"key": [update, source, count], "tensors": items})
             if self._recorded is None:
                 for item, value in zip(items, own):
@@ -82,6 +85,24 @@ class Batches:
             ):
                 self._notes.add_once("unshared", f"the input {item['name']}")
         return result
+
+
+def _without_rounded_zeros(values: List[Any]) -> List[Any]:
+    """Returns the arrays of one read, less the entries of sparse tensors that are only rounding.
+
+    SciPy drops an entry that cancels to 0, and keeps one that cancels to 1e-16. Which happens
+    depends on its release, and would otherwise look like a batch of another shape.
+    """
+    result = list(values)
+    for first in range(len(values) - 1):
+        for i, j in ((first, first + 1), (first + 1, first)):
+            indices, entries = result[i], result[j]
+            is_sparse = indices.ndim == 2 and entries.shape == indices.shape[:1]
+            if is_sparse and indices.dtype == np.int64 and entries.dtype.kind == "f":
+                sizes = np.abs(entries).astype(np.float64)
+                kept = ~((sizes > 0) & (sizes < _ROUNDED_ZERO * sizes.max(initial=0)))
+                result[i], result[j] = indices[kept], entries[kept]
+    return result
 
 
 def _likeness(own: Any, recorded: Any) -> Dict[str, Any]:
