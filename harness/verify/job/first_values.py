@@ -19,7 +19,10 @@ def differences(runs: Runs) -> dict[int, str]:
     found = {}
     for index, own in runs.ours.index_of.items():
         theirs, ours = runs.reference.variables[index], runs.ours.variables[own]
-        if "mean" in theirs and index in runs.noise.index_of:
+        if theirs.get("is_restored"):
+            if not ours.get("is_restored"):
+                found[index] = "is not restored in a later session, as it is on the reference"
+        elif "mean" in theirs and index in runs.noise.index_of:
             again = runs.noise.variables[runs.noise.index_of[index]]
             if text := _values_differ(theirs, again, ours) or _start_differs(runs, index):
                 found[index] = text

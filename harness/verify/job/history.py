@@ -1,5 +1,6 @@
 """Reads the notes of one run as the history of its losses and variables."""
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ class History:
     Attributes:
         notes: The run's own notes.
         variables: The description of each variable, with its name and first values.
+        labels: Each variable's name, numbered if an earlier one has it too, as in a second session.
         updates: The number of updates that the run completed.
         index_of: This run's index of each variable of the reference, where it has been paired.
     """
@@ -26,6 +28,11 @@ class History:
     def __init__(self, notes: Notes) -> None:
         self.notes = notes
         self.variables: list[dict[str, Any]] = notes.data["variables"]
+        self.labels: list[str] = []
+        counts = collections.Counter[str]()
+        for name in (x["name"] for x in self.variables):
+            counts[name] += 1
+            self.labels.append(f"{name} #{counts[name]}" if counts[name] > 1 else name)
         self._updates = [x for x in notes.data["updates"] if x]
         self.updates = len(self._updates)
         self.index_of = {x["paired"]: i for i, x in enumerate(self.variables) if "paired" in x}

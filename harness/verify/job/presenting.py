@@ -54,7 +54,8 @@ def _details(judged: Judgement, parting: Parting | None) -> dict[str, Any]:
     for index, gaps in changes.variables.items():
         gap = _worst(gaps)
         variables.append({
-            **{x: described[index][x] for x in ("name", "shape", "is_trained")},
+            "name": judged.name(index),
+            **{x: described[index][x] for x in ("shape", "is_trained")},
             "is_different": gap.is_different or index in judged.first_values,
             **{x: getattr(gap, x) for x in ("update", "error", "noise", "allowed")},
             "change": gap.size,
@@ -161,7 +162,7 @@ def _variable_table(judged: Judgement) -> Table:
             "trained" if item["is_trained"] else "state",
             str(item["shape"]),
         )
-        cells = [item["name"], shape, kind, f"{gap.size:.3g}", *shares, result]
+        cells = [judged.name(index), shape, kind, f"{gap.size:.3g}", *shares, result]
         rows.append((not is_failed, index, cells))
     rows.sort()
     return Table(

@@ -65,7 +65,7 @@ class Judgement:
 
     def name(self, index: int) -> str:
         """Returns the name of a variable of the reference."""
-        return str(self.runs.reference.variables[index]["name"])
+        return self.runs.reference.labels[index]
 
     def first_differences(self) -> list[Gap]:
         """Returns the gaps of the variables that differ in `first_update`, the largest first."""

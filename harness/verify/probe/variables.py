@@ -79,6 +79,7 @@ class Variables:
     def __init__(self, settings: Settings, notes: Notes, recorded: Optional[Notes]) -> None:
         self._settings, self._notes, self._recorded = settings, notes, recorded
         self._described: List[Dict[str, Any]] = notes.data["variables"]
+        self._latest: Dict[str, Any] = {}
         self._unpaired = dict(enumerate(recorded.data["variables"] if recorded else ()))
 
     def adopt(self, store: Store, variables: List[Variable], is_complete: bool) -> None:
@@ -93,6 +94,11 @@ class Variables:
                 # An eager variable is adopted before anything has taken its gradient.
                 item["is_weight"] = variable.has_gradient if is_complete else variable.is_trainable
                 item["fingerprint"] = arrays.draw_fingerprint(value)
+                # An Estimator opens a new session for each call of `train`, and restores into it.
+                if is_complete and variable.name in self._latest:
+                    latest = self._latest[variable.name]
+                    item["is_restored"] = bool(np.array_equal(arrays.sketch(value)[0], latest))
+                    item["fingerprint"] = 0
                 if self._recorded is None and item.get("min") != item.get("max"):
                     item["values"] = self._notes.save(value)
                 variable.index = len(self._described)
@@ -170,6 +176,7 @@ class Variables:
         for group, values in _groups(store, variables):
             for variable, value in zip(group, values):
                 sketch, not_finite = arrays.sketch(value)
+                self._latest[variable.name] = sketch
                 sketches.append(sketch - variable.nudges)
                 listed.append([variable.index, sketch.size, not_finite])
                 self._described[variable.index]["is_trained"] = variable.has_gradient
