@@ -19,6 +19,7 @@ from harness.weights import inspecting
 from tests.support import foreign_models as write
 from tests.support.exports import freeze, json_lines, predict_with
 from tests.support.foreign_models import DENSE, IMAGES, TABLE, images, logits_of
+from tests.support.processes import Forked
 
 pytest.importorskip("tf2onnx")
 pytest.importorskip("ai_edge_litert")
@@ -376,6 +377,12 @@ def test_our_checkpoint_against_our_export_on_records(trained_resnet):
         job.out.path, export, f"--validation_files={job.data}", "--validation_examples=6"
     )
     assert_is(MATCH, outcome, "6 examples")
+
+
+def test_the_command_exits_with_1_on_a_difference(models, tmp_path):
+    second = write.frozen(tmp_path / "b.pb", lambda: {"probabilities": changed_weight()})
+    command = Forked("harness.verify", models / "new.onnx", second, f"--output_dir={tmp_path}")
+    command.result().fails("DIFFERENT", "probabilities", status=1)
 
 
 def test_large_outputs_limit_the_examples(models, monkeypatch):

@@ -31,10 +31,7 @@ _OPEN_SIZES = (64, *noise.SHORTER_SIZES)
 @contextlib.contextmanager
 def opened(first: Path, second: Path, flags: Flags, python: Path | None) -> Iterator[list[Side]]:
     """Yields both models, loaded. `python` runs the first, unless it is None."""
-    paths = [options.newest_version(path.expanduser()) for path in (first, second)]
-    for path in paths:
-        if path.suffix in (".onnx", ".tflite") and not path.exists():
-            raise InputError(f"{path} does not exist. Check the model's path.")
+    paths = [options.newest_version(path) for path in (first, second)]
     export_flags, whole = _as_for_freeze(flags)
     inputs, outputs = pairs(flags, "input_node_names"), pairs(flags, "output_node_names")
     for name in ("input_graph", "use_moving_averages"):
