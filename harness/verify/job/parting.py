@@ -74,7 +74,7 @@ def find(coarse: Sequence[History], ours: History, variables: Collection[int]) -
         return False if twin else None
 
     ops = traces[-1]["ops"]
-    writes = [place for place, op in enumerate(ops) if op.get("writes") in variables]
+    writes = [place for place, op in enumerate(ops) if set(op.get("writes", ())) & set(variables)]
     verdicts: dict[int, bool | None] = {}
     waiting = list(writes)
     while waiting:

@@ -41,11 +41,11 @@ def trace(
         }
         for op in ops
     ]
-    written = {op: variables.get(graphs.variable_of(op.inputs[0])) for op in plan.writes}
-    for op, variable in written.items():
-        items[places[op]]["writes"] = variable.index if variable else None
+    written = {op: _written(op, variables) for op in plan.writes}
+    for op, found in written.items():
+        items[places[op]]["writes"] = [x.index for x in found]
     # The whole backward pass often waits for the updates of the moving statistics.
-    early = list({x for op, x in written.items() if x and op not in plan.after_training})
+    early = list({x for op in written if op not in plan.after_training for x in written[op]})
     before = [np.array(x) for x in store.read(early)]
     sketches, filled, deadline = [np.zeros(0)], 0, time.monotonic() + _MAX_SECONDS
     for group in _groups([op.outputs[0] for op in ops if _can_fetch(op, plan)]):
@@ -64,6 +64,12 @@ def trace(
             filled += sketches[-1].size
     stored = notes.save(np.concatenate(sketches))
     notes.data["trace"] = {"update": len(notes.data["updates"]), "ops": items, "sketches": stored}
+
+
+def _written(op: Any, variables: Dict[Any, Variable]) -> List[Variable]:
+    """Returns the variables that an op changes. An optimizer's kernel also changes its slots."""
+    targets = (x for x in op.inputs if x.dtype.name == "resource" or x.dtype.name.endswith("_ref"))
+    return [variables[x] for x in map(graphs.variable_of, targets) if x in variables]
 
 
 def _is_real(tensor: Any) -> bool:
