@@ -19,6 +19,12 @@ from .watcher import Watcher
 # The values of `Settings.door`.
 MODEL_FN, BERT = "model_fn", "bert"
 _ESTIMATOR = "tensorflow_estimator.python.estimator.estimator"
+_CLIPPING = (
+    "harness differs on purpose in the norm by which it clips. The original counts an embedding's "
+    "row once for each token that uses it, and harness adds those up first, which gives the true "
+    "norm. The reference was made to do the same."
+)
+_NORMS = " In the first update, the original's norm is {:.4g}, and the true one {:.4g}."
 
 
 class _Model(NamedTuple):
@@ -46,7 +52,11 @@ class EstimatorSessions(Sessions):
             _ESTIMATOR,
             lambda: wrap(sys.modules[_ESTIMATOR].Estimator, "_call_model_fn", self._note_model),
         )
+        self._norms: Any = weakref.WeakKeyDictionary()
         if self._is_bert and watcher.settings.is_reference:
+            tf: Any = sys.modules["tensorflow"]
+            for api in (tf, tf.compat.v1):
+                wrap(api, "clip_by_global_norm", self._clip_by_true_norm)
             wrap(internal("ops.nn_ops"), "dropout_v2", _without_mask)
 
     def _note_model(
@@ -62,6 +72,18 @@ class EstimatorSessions(Sessions):
             # One Estimator may call another's `model_fn`. The outer one returns last.
             self._models[spec.loss.graph] = _Model(batch, pipeline, spec.loss)
         return spec
+
+    def _clip_by_true_norm(
+        self, original: Any, t_list: Any, clip_norm: Any, use_norm: Any = None, name: Any = None
+    ) -> Any:
+        """Clips as harness does, which first adds up the repeated rows of a sparse gradient."""
+        tf: Any = sys.modules["tensorflow"]
+        if any(isinstance(x, tf.IndexedSlices) for x in t_list):
+            dense = [x if x is None else tf.convert_to_tensor(x) for x in t_list]
+            own, true = map(tf.linalg.global_norm, (t_list, dense))
+            use_norm = true if use_norm is None else use_norm * tf.math.divide_no_nan(true, own)
+            self._norms[own.graph] = [own, true]
+        return original(t_list, clip_norm, use_norm, name)
 
     def _plan(self, session: Any, asked: List[Any], feeds: Feeds) -> Optional[graphs.Plan]:
         model = self._models.get(session.graph)
@@ -91,7 +113,13 @@ class EstimatorSessions(Sessions):
             return run(asked, {**feeds, **given})
 
         plan, batch = plan._replace(sources=others), [read[x] for x in others]
-        return {**super()._shared_feeds(graph, plan, run_on_batch, own, batch), **given}
+        feeds = {**super()._shared_feeds(graph, plan, run_on_batch, own, batch), **given}
+        if graph in self._norms and not self._watcher.settings.replayed:
+            norms = self._norms.pop(graph)
+            can_fetch = not graphs.is_in_control_flow(norms[0].op)
+            figures = _NORMS.format(*run(norms, feeds)) if can_fetch else ""
+            self._watcher.notes.add_once("remarks", _CLIPPING + figures)
+        return feeds
 
     def _exchange(self, name: str, value: Any) -> Any:
         # A label has the shape [batch] in some BERT programs, and [batch, 1] in others.
