@@ -53,9 +53,24 @@ def racing_step_reads(graph: Any, plan: graphs.Plan) -> Dict[Any, int]:
     return reads
 
 
+def before_branches(read: Any) -> Any:
+    """Returns the tensor from which a read of a variable comes, outside any `tf.cond`."""
+    while graphs.is_in_control_flow(read.op):
+        read = read.op.inputs[0]
+    return read
+
+
 def _casts(op: Any, variable: Any) -> bool:
-    if op.type != "Cast" or op.inputs[0].op.type == "Cast" or graphs.is_in_control_flow(op):
+    if op.type != "Cast" or op.inputs[0].op.type == "Cast":
         return False
+    # With gradient accumulation, the optimizer is in a branch. A fed tensor is alive even if that
+    # is not taken, which is harmless in a bias correction, since its base is not.
+    if graphs.is_in_control_flow(op):
+        is_in_loop = op._control_flow_context.GetWhileContext() is not None
+        if is_in_loop or not _is_in_bias_correction(op.outputs[0]):
+            return False
+        if before_branches(op.outputs[0]).dtype.name == "resource":
+            return False
     return graphs.variable_of(op.inputs[0]) is variable
 
 

@@ -218,7 +218,8 @@ class Sessions:
             notes.add_once("unshared", f"the {op.type} op {op.name}")
         if self._watcher.settings.is_reference:
             reads = races.racing_step_reads(graph, plan)
-            for (tensor, added), step in zip(reads.items(), run(list(reads), feeds)):
+            steps = run(list(map(races.before_branches, reads)), feeds)
+            for (tensor, added), step in zip(reads.items(), steps):
                 feeds[tensor] = np.asarray(step + added, tensor.dtype.as_numpy_dtype)
                 notes.add_once("remarks", races.STEP_REMARK)
         return feeds
