@@ -53,3 +53,8 @@ def hooks(config):
 
 def no_hooks():
     return None
+
+
+def too_large(pairs):
+    """A gradient callback, which only harness.train calls."""
+    return [(1.01 * gradient, variable) for gradient, variable in pairs]

@@ -15,7 +15,7 @@ from harness.training import run_flags
 from harness.user_models import loader
 from harness.verify.job import comparing
 from harness.verify.job.comparing import Command
-from harness.verify.outcome import Outcome
+from harness.verify.outcome import Outcome, Verdict
 from harness.verify.probe import doors, plain_estimator
 
 _BERT_PROGRAMS = ("bert_pretrain", "bert_classify", "bert_squad")
@@ -24,6 +24,10 @@ _FLOAT32 = "Both sides computed in float32, because 16 bits round far more than 
 _DROPOUT = (
     "Dropout was off on both sides, because harness skips padding and so draws masks of other "
     "shapes. Each dropout multiplied its input by 1 - rate instead, so that the rates still count."
+)
+_DIALECT = (
+    "harness inferred from the flags whose defaults and schedule to follow. If it chose the wrong "
+    "original, pass --dialect=google or --dialect=nvidia."
 )
 
 # Returns the command that runs a script on the reference. Its second argument says whether that
@@ -76,6 +80,8 @@ def compare(
     ours = Command([sys.executable], ["-m", "harness.verify.doors.program", name, *words])
     sides = (dataclasses.replace(x, door=door) for x in (reference, ours))
     outcome = comparing.compare(next(sides), next(sides), options, notes)
+    if outcome.verdict is Verdict.DIFFERENT and door == doors.BERT and not flags.dialect:
+        outcome = dataclasses.replace(outcome, notes=[_DIALECT, *outcome.notes])
     return dataclasses.replace(outcome, subject=script[1])
 
 
@@ -116,7 +122,7 @@ def _flags(words: Sequence[str]) -> Flags:
     run_flags.define(flags)
     flags.alias("model_dir", "output_dir")
     flags.output("export_dir", None, "")
-    for name in ("model", "input_fn", "scale_by_ranks"):
+    for name in ("model", "input_fn", "scale_by_ranks", "dialect"):
         flags.text(name, None, "")
     for name in ("tf1", "use_fp16"):
         flags.switch(name, False, "")
