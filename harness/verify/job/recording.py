@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from harness.errors import InputError
 from harness.verify import probe
 from harness.verify.probe import recorder, runs
@@ -69,6 +71,9 @@ def unpack(path: Path, directory: Path) -> dict[str, Any]:
                 f"has {free / 1e9:.1f} GB free. Pass a directory on a larger disk."
             )
         archive.extractall(directory, members)
+        # Some arrays are read only inside the script, where an error would look like its own.
+        for member in (x for x in members if x.filename.endswith(".npy")):
+            np.load(directory / member.filename, mmap_mode="r", allow_pickle=False)
         for name in RUNS:
             archive.getinfo(f"{name}/{NOTES_FILE}")
         return index | {name: int(index[name]) for name in ("updates", "seed")}

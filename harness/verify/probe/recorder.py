@@ -55,7 +55,9 @@ def record(command: List[str], output: str, updates: int, seed: int, timeout: fl
             archive.writestr(INDEX_FILE, json.dumps(index))
             for name in nudges:
                 for file in sorted(set(os.listdir(os.path.join(root, name))) - {runs.OUTPUT_FILE}):
-                    archive.write(os.path.join(root, name, file), f"{name}/{file}")
+                    # Weights hardly shrink, and would take minutes to compress.
+                    method = zipfile.ZIP_STORED if file.endswith(".npy") else zipfile.ZIP_DEFLATED
+                    archive.write(os.path.join(root, name, file), f"{name}/{file}", method)
         os.replace(partial, output)
     finally:
         shutil.rmtree(root, ignore_errors=True)
