@@ -149,7 +149,7 @@ def _models(flags: Flags, operands: Sequence[str]) -> Outcome:
     output.prepare(Path(flags.output_dir))
     reference = _reference(flags)
     first, second = map(Path, operands)
-    return exports.compare(first, second, flags, reference and reference.python)
+    return exports.compare(first, second, flags, reference.python if reference else None)
 
 
 def _reference(flags: Flags) -> environment.Reference | None:

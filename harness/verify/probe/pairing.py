@@ -6,7 +6,7 @@ the first layer in one, and the second in another.
 
 import collections
 import re
-from typing import Any, Callable, Dict, Hashable, List
+from typing import Any, Callable, Dict, Hashable, Sequence
 
 Described = Dict[int, Dict[str, Any]]
 
@@ -19,7 +19,7 @@ def stem(name: str) -> str:
 def pair(
     own: Described,
     recorded: Described,
-    kinds: List[Callable[[Dict[str, Any]], Hashable]],
+    kinds: Sequence[Callable[[Dict[str, Any]], Hashable]],
     is_complete: bool = True,
 ) -> Dict[int, int]:
     """Returns the key in `recorded` that corresponds to each key in `own`, where there is one.

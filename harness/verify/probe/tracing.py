@@ -42,8 +42,8 @@ def trace(
         for op in ops
     ]
     written = {op: _written(op, variables) for op in plan.writes}
-    for op, found in written.items():
-        items[places[op]]["writes"] = [x.index for x in found]
+    for op, targets in written.items():
+        items[places[op]]["writes"] = [x.index for x in targets]
     # The whole backward pass often waits for the updates of the moving statistics.
     early = list({x for op in written if op not in plan.after_training for x in written[op]})
     before = [np.array(x) for x in store.read(early)]
