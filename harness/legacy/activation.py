@@ -197,9 +197,10 @@ def _patch_tensorflow(options: Options) -> None:
     from harness.compat import tf
     from harness.legacy import automatic_precision
     from harness.legacy.contrib import tpu
-    from harness.legacy.tf1 import api
+    from harness.legacy.tf1 import api, names
 
     api.restore_estimator()
+    names.restore_smallest_epsilon()
     if switch := old_numpy.switch_for_each_thread():
         _PY_FUNC_PROMOTION.wrap(switch)
     _OLD_MODULE_HOOK.add_import_hooks(importing.OldModules())

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.compat import tf
+from harness.nn.dependencies import reachable
 from harness.patching import Patch, When, within
 
 _PRIVATE = "tensorflow.python"
@@ -33,6 +34,7 @@ _RETIRED_OPTIMIZATIONS = """
     autotune autotune_algorithm autotune_buffers autotune_cpu_budget autotune_ram_budget
     filter_with_random_uniform_fusion hoist_random_uniform map_vectorization
 """
+_ARITHMETIC = ("Add", "AddV2", "Cast", "Identity", "Mul", "Neg", "Pow", "RealDiv", "Sub")
 
 _MOVED_NAMES = Patch(
     When.USER_CODE,
@@ -97,6 +99,17 @@ _BOOLEAN_ATTRIBUTES = Patch(
     "Accepts a bool for the integer field, as protobuf once did. The Object Detection API's TFLite "
     "exporter passes one.",
 )
+_ZERO_OVER_ZERO = Patch(
+    When.TF1,
+    within(_V1, "minimum maximum math.minimum math.maximum"),
+    "Returns the first argument, as TF1 did, if the second is NaN from a division by a constant 0. "
+    "A warm-up of no steps, `tf.minimum(1.0, step / 0)`, would otherwise make every weight NaN.",
+)
+_SMALLEST_EPSILON = Patch(
+    When.LEGACY,
+    f"{_PRIVATE}.ops.gen_nn_ops.fused_batch_norm_v3",
+    "Raises the epsilon of a fused batch norm to at least 1.001e-5, as TF1 and early TF2 did.",
+)
 
 
 def _private(name: str) -> Any:
@@ -137,6 +150,18 @@ def restore_tf1_behavior() -> None:
     _OLD_MOMENTS.assign(layer, "__init_subclass__", classmethod(_accept_old_moments))
     _TRANSPOSED_SHAPE.wrap(_with_output_shape)
     _BOOLEAN_ATTRIBUTES.wrap(_with_integer)
+    _ZERO_OVER_ZERO.wrap(_without_zero_over_zero)
+
+
+def restore_smallest_epsilon() -> None:
+    """Gives fused batch norms the lower limit on epsilon that they had, in TF1 or TF2 code."""
+
+    def batch_norm(original: Any, *arguments: Any, **options: Any) -> Any:
+        if "epsilon" in options:
+            options["epsilon"] = max(options["epsilon"], 1.001e-5)
+        return original(*arguments, **options)
+
+    _SMALLEST_EPSILON.wrap(batch_norm)
 
 
 def _registered_ops() -> dict[str, Any]:
@@ -188,3 +213,19 @@ def _with_output_shape(original: Any, input_sizes: Any, *arguments: Any, **optio
 def _with_integer(initialize: Any, self: Any, **fields: Any) -> None:
     is_boolean = isinstance(fields.get("i"), bool)
     initialize(self, **({**fields, "i": int(fields["i"])} if is_boolean else fields))
+
+
+def _without_zero_over_zero(original: Any, x: Any, y: Any, name: str | None = None) -> Any:
+    if tf.is_symbolic_tensor(y) and y.dtype.is_floating and _divides_by_zero(y):
+        y = tf.where_v2(tf.is_nan(y), tf.convert_to_tensor(x, y.dtype), y)
+    return original(x, y, name=name)
+
+
+def _divides_by_zero(tensor: Any) -> bool:
+    """Returns whether a tensor is a scalar whose formula has a division by a constant 0."""
+
+    def scalars(tensors: Any) -> list[Any]:
+        return [x.op for x in tensors if x.shape.ndims == 0 and x.op.type in _ARITHMETIC]
+
+    formula = reachable(scalars([tensor]), lambda op: scalars(op.inputs))
+    return any(op.type == "RealDiv" and tf.get_static_value(op.inputs[1]) == 0 for op in formula)

@@ -399,6 +399,19 @@ def hparams():
     ]
 
 
+@case
+def warm_up_of_no_steps():
+    shares = [tf.cast(tf.Variable(step), tf.float32) / tf.cast(0, tf.float32) for step in (0, 1)]
+    return run([[tf.minimum(1.0, x), tf.math.maximum(0.5, -x)] for x in shares])
+
+
+@case
+def smallest_epsilon_of_batch_norm():
+    x = tf.constant(1e-3 * X[:2].reshape(2, 2, 2, 1))
+    layer = tf.layers.batch_normalization(x, epsilon=1e-8, training=True)
+    return run([layer, tf.nn.fused_batch_norm(x, [1.0], [0.0], epsilon=1e-5)[0]])
+
+
 def main(arguments):
     path, results = os.path.abspath(arguments[1]), {}
     with tempfile.TemporaryDirectory() as scratch:
