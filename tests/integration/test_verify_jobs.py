@@ -75,6 +75,26 @@ CHAOS = """
         for _ in range(9):
             session.run(train)
 """
+# It has two races: plain gradients, and a batch norm that two towers share. Under harness its
+# sparse input also has an entry that is only rounding.
+RACES = """
+    import sys
+    import numpy as np
+    import tensorflow as tf
+
+    x, normalize = tf.sparse_placeholder(tf.float32), tf.layers.BatchNormalization()
+    hidden = tf.sparse_tensor_dense_matmul(x, tf.get_variable("first", [8, 4]))
+    towers = [normalize(tf.reshape(y, [8, 2, 2, 1]), training=True) for y in (hidden, hidden + 1)]
+    loss = tf.reduce_mean(tf.layers.dense(tf.layers.flatten(tf.add_n(towers)), 4, tf.sin))
+    weights = tf.trainable_variables()
+    train = [y.assign_sub(0.1 * g) for g, y in zip(tf.gradients(loss, weights), weights)]
+    count = 8 + (sys.version_info > (3, 9))
+    indices, values = [[n, n] for n in range(8)] + [[7, 0]], [*np.random.randn(8), 1e-16]
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        for _ in range(9):
+            session.run(train + normalize.updates, {x: (indices[:count], values[:count], [8, 8])})
+"""
 
 
 @pytest.fixture
@@ -120,6 +140,12 @@ def test_an_eager_loop_matches_until_its_fault(verify):
 def test_a_chaotic_job_is_inconclusive(verify):
     done = verify(CHAOS).gives("inconclusive", "parts from itself")
     assert f"--updates={done.report['calm_updates']}" in done.result.output
+
+
+def test_races_and_a_rounded_zero_are_no_difference(verify):
+    done = verify(RACES).gives("match", "gate_gradients", "moving_mean", "no fixed order")
+    assert done.report["compared_share"] == 1
+    assert not any("moving" in x for x in done.variables(False))
 
 
 def test_a_script_without_updates_fails(verify):

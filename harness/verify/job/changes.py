@@ -4,6 +4,7 @@ import collections
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,10 @@ _ALL_NOISE = 3
 # An error counts as lying along a direction if the cosine is this large. With this many values,
 # chance does that less than once in 100,000 times.
 _ALIGNED, _MIN_ALIGNED_SIZE = 0.7, 32
+# The reference has crossed a kink, such as a ReLU's, if a coarse nudge moves a change this much.
+# That can reverse a small gradient, which Adam scales to a whole step. Large variables have such
+# reversed steps in every run, but a small one may have a few in ours alone.
+_KINK, _REVERSED_STEPS = 0.01, 3
 # Past this noise in the weights' change or in the loss, a fault could hide in what is allowed.
 CALM_WEIGHTS, CALM_LOSS = 0.05, 1e-3
 
@@ -68,6 +73,8 @@ class Changes:
         variables: Each paired variable's gaps, in the order of the updates, by its reference index.
         losses: The gaps of the losses, in the order of the updates.
         ours: Our index of each variable in `variables`.
+        raced: The reference indices of the moving statistics that are left out, since the order
+            of their updates is up to the threads.
     """
 
     def __init__(self, runs: Runs) -> None:
@@ -76,6 +83,8 @@ class Changes:
         self.variables: dict[int, list[Gap]] = collections.defaultdict(list)
         guesses = self._guess_pairs()
         self.ours |= guesses
+        self.raced = [i for i in self.ours if _is_raced(self._described[i])]
+        self.ours = {i: own for i, own in self.ours.items() if i not in self.raced}
         for update in range(1, runs.updates + 1):
             for gap in self._variable_gaps(update):
                 self.variables[gap.index].append(gap)
@@ -121,9 +130,26 @@ class Changes:
         peers = collections.defaultdict(list)
         for gap in (x for x in rough if x.size and not x.is_all_noise):
             peers[self._kind(gap.index)].append(gap.size / self._root_size(gap.index))
+        has_kink = any(
+            length(error) > _KINK * gap.size
+            for gap in rough
+            if self._described[gap.index]["is_trained"] and gap.size and not gap.is_all_noise
+            for error in self._errors(runs.coarse, gap.index, update)
+        )
         for gap in rough:
             usual_change = np.median(peers[self._kind(gap.index)] or 0) * self._root_size(gap.index)
-            yield self._judged(gap, usual, float(usual_change))
+            judged = self._judged(gap, usual, float(usual_change))
+            yield self._with_reversed_steps(judged) if has_kink else judged
+
+    def _with_reversed_steps(self, gap: Gap) -> Gap:
+        """Returns a gap that also allows its few largest errors, if those are reversed steps."""
+        if not self._described[gap.index]["is_trained"] or not math.isfinite(gap.error):
+            return gap
+        expected = self._runs.reference.change(gap.index, gap.update)
+        errors = np.abs(self._runs.ours.change(self.ours[gap.index], gap.update) - expected)
+        largest = np.sort(errors)[::-1][: min(_REVERSED_STEPS, errors.size // 4)]
+        reversed_steps = np.minimum(largest, 2 * np.abs(expected).max(initial=0))
+        return replace(gap, allowed=math.hypot(gap.allowed, length(reversed_steps)))
 
     def _kind(self, index: int) -> str:
         """Returns what variables of like scale share: being trained, or else their last name."""
@@ -234,6 +260,11 @@ class Changes:
             if not (self.usual_noise(self.in_update(update)) <= CALM_WEIGHTS and loss <= CALM_LOSS):
                 return update - 1
         return self._runs.updates
+
+
+def _is_raced(item: dict[str, Any]) -> bool:
+    # Counts add up in any order, and weights are always compared.
+    return bool(item.get("is_raced") and not item["is_trained"] and item["dtype"] in _EPSILONS)
 
 
 def _reach(noise: Vector, direction: Vector) -> float:

@@ -111,10 +111,17 @@ def _notes(judged: Judgement) -> Iterator[str]:
         judged.name(i) for i in judged.trained() if i in gaps and i not in judged.compared()
     ]:
         yield f"These updates do not change {listed(idle)} on the reference."
+    if raced := judged.changes.raced:
+        yield (
+            f"An update changes {listed(list(map(judged.name, raced)))} twice, in no fixed order, "
+            "so they were not compared."
+        )
     changed = (
         index
         for index in range(len(runs.reference.variables))
-        if (change := runs.reference.change(index, runs.updates)) is not None and change.any()
+        if (change := runs.reference.change(index, runs.updates)) is not None
+        and change.any()
+        and index not in raced
     )
     if alone := [judged.name(i) for i in changed if i not in gaps and i not in judged.trained()]:
         yield f"Nothing under harness corresponds to {listed(alone)}, which were not compared."

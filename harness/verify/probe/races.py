@@ -1,38 +1,105 @@
-"""Settles two races of old TensorFlow, which would make the reference differ from itself.
+"""Deals with the races in an update, which would make a script differ from itself.
 
-Each is settled the way that harness settles it, which is one of the outcomes that old runs had.
+A race is settled in one of the ways that old runs had, and as harness settles it if harness does.
 """
 
+import collections
+import inspect
+import itertools
 import sys
-from typing import Any, Dict
+import weakref
+from typing import Any, Dict, List
 
 from . import graphs, pairing
-from .hooking import after_import, wrap
+from .hooking import internal, wrap
 
 STEP_REMARK = (
     "The train op reads its step while it increments it. The reference was made to read it first, "
     "as harness does."
 )
+GRADIENT_REMARK = (
+    "The script may change a weight while a gradient still reads it. Both sides were run with "
+    "gate_gradients=True, which you can also pass to tf.gradients."
+)
+# The names of the results of each call of `tf.gradients` that was not gated, by graph.
+_UNGATED: Any = weakref.WeakKeyDictionary()
 
 
-def gate_keras_gradients() -> None:
-    """Makes stand-alone Keras compute all gradients before it updates any weight.
+def gate_gradients() -> None:
+    """Makes each op compute all its gradients before any is applied, as `Optimizer.minimize` does.
 
-    It otherwise changes a weight while the layers below still read that for their own gradients.
+    With a plain `tf.gradients`, as in stand-alone Keras, the update of a reference variable may
+    change it while the layer below still reads it for its own gradient.
     """
+    module = internal("ops.gradients_util", "ops.gradients_impl")
+    signature = inspect.signature(module._GradientsHelper)
 
-    def gated(original: Any, loss: Any, variables: Any) -> Any:
-        tf: Any = sys.modules["tensorflow"]
-        found = original(loss, variables)
-        can_gate = isinstance(found, list) and any(x is not None for x in found)
-        return tf.tuple(found) if can_gate and len(found) > 1 else found
+    def gated(original: Any, *arguments: Any, **options: Any) -> Any:
+        call = signature.bind(*arguments, **options)
+        sources = sys.modules["tensorflow"].nest.flatten(call.arguments["xs"])
+        # The read of a resource variable is a copy, if the variable changes meanwhile.
+        has_references = any(getattr(x.dtype, "_is_ref_dtype", False) for x in sources)
+        if call.arguments.get("gate_gradients") or not has_references:
+            return original(*arguments, **options)
+        call.arguments["gate_gradients"] = True
+        found = original(*call.args, **call.kwargs)
+        results = [getattr(x, "values", x).op for x in found if x is not None]
+        if results:
+            _UNGATED.setdefault(results[0].graph, []).append([op.name for op in results])
+        return found
 
-    def change() -> None:
-        keras: Any = sys.modules["keras"]
-        if getattr(keras, "__version__", "").startswith(("1.", "2.0", "2.1.", "2.2.", "2.3.")):
-            wrap(keras.backend, "gradients", gated)
+    wrap(module, "_GradientsHelper", gated)
 
-    after_import("keras", change)
+
+def needed_gating(graph: Any, plan: graphs.Plan) -> bool:
+    """Returns whether the script applies some gradient without waiting for all the others.
+
+    Clipping by the global norm, for one, makes it wait.
+    """
+    for names in _UNGATED.get(graph, ()):
+        results = graphs.in_order(plan.ops.intersection(map(graph.get_operation_by_name, names)))
+        if len(results) > 1:
+            first, last = (graphs.descendants([x], plan.ops) for x in (results[0], results[-1]))
+            if any(map(graphs.is_write, first - last)):
+                return True
+    return False
+
+
+def written_in_any_order(plan: graphs.Plan) -> List[Any]:
+    """Returns the ops of the variables that an update writes twice, in no fixed order.
+
+    A batch norm that is shared by two towers, as in a GAN, does so to its moving statistics.
+    """
+    writes = collections.defaultdict(list)
+    for op in plan.writes:
+        writes[graphs.variable_of(op.inputs[0])].append(op)
+    return [
+        variable
+        for variable, ops in writes.items()
+        if any(_may_race(a, b) for a, b in itertools.combinations(graphs.in_order(ops), 2))
+    ]
+
+
+def _may_race(earlier: Any, later: Any) -> bool:
+    def branches(op: Any) -> Dict[Any, int]:
+        context, found = op._control_flow_context, {}
+        while context is not None:
+            if context.IsCondContext():
+                found[context.pred.name] = context.branch
+            context = context.outer_context
+        return found
+
+    taken = branches(earlier)
+    if any(taken.get(condition, x) != x for condition, x in branches(later).items()):
+        return False
+    # An op that was built before `earlier` does not wait for it, which keeps this walk short.
+    seen, waiting = {later}, [later]
+    while waiting and earlier not in seen:
+        op = waiting.pop()
+        before = {x.op for x in op.inputs}.union(op.control_inputs) - seen
+        seen |= before
+        waiting += [x for x in before if x._id > earlier._id]
+    return earlier not in seen
 
 
 def racing_step_reads(graph: Any, plan: graphs.Plan) -> Dict[Any, int]:

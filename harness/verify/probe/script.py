@@ -6,7 +6,7 @@ import runpy
 import sys
 from typing import Any, List
 
-from . import draws, gradients, isolation, one_rank, races
+from . import draws, gradients, isolation, one_rank, races, sums
 from .doors import EstimatorSessions
 from .eager import Eager
 from .hooking import after_import, internal
@@ -22,7 +22,6 @@ def run(settings: Settings, scratch: str) -> None:
     draws.seed_python(settings.seed)
     if settings.is_reference:
         one_rank.install()
-        races.gate_keras_gradients()
     after_import("tensorflow", lambda: eager.append(_watch_tensorflow(watcher)))
     try:
         _run_as_main(settings.command)
@@ -51,6 +50,9 @@ def _watch_tensorflow(watcher: Watcher) -> Eager:
         elif not internal("framework.ops").get_default_graph().building_function:
             sessions.note_gradients(loss, sources, results)
 
+    races.gate_gradients()
+    if abs(watcher.settings.nudge) > 1:
+        sums.shift(watcher.settings.nudge)
     gradients.listen(note_gradients)
     return eager
 

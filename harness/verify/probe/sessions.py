@@ -24,6 +24,7 @@ class _SessionStore(Store):
     def __init__(self, run: Run) -> None:
         self._run = run
         self.variables: Dict[Any, Variable] = {}
+        self.checked_plans: Set[int] = set()
         self._uninitialized: Dict[Any, Any] = {}
 
     def find_new(self, graph: Any) -> List[Variable]:
@@ -176,6 +177,7 @@ class Sessions:
             for op in self._trained(session.graph, plan) & set(store.variables):
                 store.variables[op].has_gradient = True
             watcher.variables.adopt(store, new, is_complete=True)
+            self._note_races(session.graph, plan, store)
             variables = list(store.variables.values())
             watcher.begin_update(store, variables)
             feeds = self._shared_feeds(session.graph, plan, run, feeds, batch)
@@ -191,6 +193,16 @@ class Sessions:
             losses.update(zip(late, results[len(asked) :]))
             watcher.end_update(store, variables, [losses[x] for x in plan.losses], seconds)
             return results[: len(asked)]
+
+    def _note_races(self, graph: Any, plan: graphs.Plan, store: _SessionStore) -> None:
+        if id(plan.ops) in store.checked_plans:
+            return
+        store.checked_plans.add(id(plan.ops))
+        notes = self._watcher.notes
+        if races.needed_gating(graph, plan):
+            notes.add_once("remarks", races.GRADIENT_REMARK)
+        for op in set(races.written_in_any_order(plan)) & set(store.variables):
+            notes.data["variables"][store.variables[op].index]["is_raced"] = True
 
     def _trained(self, graph: Any, plan: graphs.Plan) -> Set[Any]:
         """Returns the ops of the variables that the script trains."""
