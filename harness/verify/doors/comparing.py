@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import app, platforms, registry
 from harness.cli import arguments
-from harness.cli.flagset import Flags, FlagSet, require
+from harness.cli.flagset import Flags, FlagSet
 from harness.errors import InputError
 from harness.legacy import starting
 from harness.training import run_flags
@@ -92,7 +92,6 @@ def _plain_estimator(given: list[str], flags: Flags) -> tuple[list[str], list[st
             "harness.train is compared with a plain Estimator, so it needs --model=MODULE:NAME of "
             "a model_fn or an Estimator, and --input_fn. A harness.modeling.Model has no reference."
         )
-    require(flags, "output_dir")
     notes = [_FLOAT32] * (flags.amp or flags.manual_fp16)
     if flags.num_accumulation_steps > 1:
         notes.append("--num_accumulation_steps was left out, because a plain Estimator has none.")

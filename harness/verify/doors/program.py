@@ -34,7 +34,8 @@ def main(name: str, flags: Flags) -> None:
             job = model.plan(flags, ranks)
             for flag, value in _SWITCHED_OFF.items():
                 flags[flag].value = value
-            if job.graph.has_own_train_op:
+            # The outcome has a note on this flag only if it was given.
+            if job.graph.has_own_train_op and flags["num_accumulation_steps"].present:
                 flags.num_accumulation_steps = 1
             return job
 

@@ -40,7 +40,9 @@ def main(arguments: List[str]) -> None:
     hooks = [_load(x.strip()) for x in flags.get("training_hooks", "").split(",") if x.strip()]
     if "horovod.tensorflow" in sys.modules:
         sys.modules["horovod.tensorflow"].init()
-    directory = os.path.expanduser(flags.get("output_dir") or flags["model_dir"])
+    directory = os.path.expanduser(flags.get("output_dir") or flags.get("model_dir") or "")
+    if not directory:
+        sys.exit("--output_dir is required.")
     if hasattr(thing, "model_fn"):
         estimator, params = thing, thing.params
     else:
