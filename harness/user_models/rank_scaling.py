@@ -5,8 +5,6 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from absl import flags as absl_flags
-
 from harness.errors import InputError
 from harness.user_models import module_flags
 
@@ -25,7 +23,7 @@ class RankScaling:
     def __init__(self, names: str | None, ranks: int) -> None:
         self._names = list(dict.fromkeys(filter(None, map(str.strip, (names or "").split(",")))))
         self._ranks = ranks
-        self._flags = [name for name in self._names if name in module_flags.defined()]
+        self._flags = {name: x for name, x in module_flags.defined().items() if name in self._names}
         self.values: dict[str, Any] = {}
 
     @contextlib.contextmanager
@@ -35,8 +33,7 @@ class RankScaling:
         Outside it they keep the given ones, which the manifest records and a later run scales anew.
         """
         with contextlib.ExitStack() as stack:
-            for name in self._flags:
-                flag = absl_flags.FLAGS[name]
+            for name, flag in self._flags.items():
                 stack.callback(setattr, flag, "value", flag.value)
                 flag.value = self.values[name] = self._times_ranks(name, flag.value)
             yield

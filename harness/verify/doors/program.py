@@ -9,7 +9,6 @@ can follow, so that the program still infers its dialect and defaults from what 
 import dataclasses
 import sys
 from typing import Any
-from unittest import mock
 
 from harness import app
 from harness.cli.flagset import Flags
@@ -36,12 +35,14 @@ def main(name: str, flags: Flags) -> None:
                 flags[flag].value = value
             # The outcome has a note on this flag only if it was given.
             if job.graph.has_own_train_op and flags["num_accumulation_steps"].present:
-                flags.num_accumulation_steps = 1
+                flags["num_accumulation_steps"].value = 1
             return job
 
         process.prepare()  # The next line imports TensorFlow.
-        with mock.patch("harness.nn.functions.dropout", _without_mask):
-            runner.run(dataclasses.replace(model, plan=plan), flags)
+        from harness.nn import functions
+
+        functions.dropout = _without_mask
+        runner.run(dataclasses.replace(model, plan=plan), flags)
 
 
 def _without_mask(x: Any, key: Any, rate: float, hashed: bool) -> Any:

@@ -33,7 +33,7 @@ def main(arguments: List[str]) -> None:
     words = arguments + [f"--{x}={given[x]}" for names in _ALIASES for x in names if x in given]
     absl_flags.FLAGS(["plain_estimator"] + [x for x in words if _is_among(x, own)])
     # The default of a module's flag also serves for harness's flag of that name.
-    flags = {name: absl_flags.FLAGS[name].value for name in own}
+    flags: Dict[str, Any] = {name: absl_flags.FLAGS[name].value for name in own}
     flags.update(given)
 
     input_fn = _load(flags["input_fn"])
@@ -103,14 +103,14 @@ def _warm_start(tf: Any, checkpoint: str) -> None:
     """Initializes the weights and the moving statistics that the checkpoint has."""
     stored = dict(tf.train.list_variables(checkpoint))
     trainable = {x.op.name for x in tf.trainable_variables()}
-    by_name = {}  # type: Dict[str, List[Any]]
+    by_name: Dict[str, Any] = {}
     for variable in tf.global_variables():
         part = variable._save_slice_info
         name = part.full_name if part else variable.op.name
         is_slot = variable.op.name.rpartition("/")[0] in trainable
         is_weight = variable.op.name in trainable or (variable.shape.ndims and not is_slot)
         if is_weight and name in stored:
-            by_name.setdefault(name, []).append(variable)
+            by_name[name] = [*by_name.get(name, ()), variable] if part else variable
     tf.train.init_from_checkpoint(checkpoint, by_name)
 
 
