@@ -12,6 +12,8 @@ _MOMENTS = ("min", "max", "mean", "std")
 # few times in a million if they have only _MIN_DRAWS values.
 _STANDARD_ERRORS, _MIN_DRAWS = 6.5, 16
 _ROUNDING = 1e-4
+# The run that measures noise scales its draws by 0.999.
+_ROUNDING_OF_DRAWS = 2e-3
 
 
 def differences(runs: Runs) -> dict[int, str]:
@@ -47,9 +49,16 @@ def _may_be_one_distribution(theirs: Any, again: Any, ours: Any) -> bool:
     size = size_of(theirs)
     if not all(math.isfinite(ours[x]) for x in _MOMENTS):
         return False
-    if not (theirs["std"] and ours["std"]):
-        # A draw that gives one value, such as a random scale, has no spread to compare.
-        return bool(theirs["std"] == ours["std"] or "float" not in theirs["dtype"])
+    if all(map(_has_two_values, (theirs, again, ours))) and size >= _MIN_DRAWS:
+        return _may_be_one_mask(theirs, again, ours)
+    if not all(x["std"] for x in (theirs, again, ours)):
+        # A draw that gives one value, such as a random scale, has no spread to compare. A small
+        # mask has only one of its two values by chance.
+        is_chance = bool(theirs["std"]) != bool(again["std"]) or all(
+            _has_two_values(x) and _is_at_an_end(ours["mean"], x["min"], x["max"])
+            for x in (theirs, again)
+        )
+        return is_chance or theirs["std"] == ours["std"] or "float" not in theirs["dtype"]
     if size < _MIN_DRAWS:
         return True
 
@@ -60,13 +69,44 @@ def _may_be_one_distribution(theirs: Any, again: Any, ours: Any) -> bool:
             abs(c - a) <= max(_STANDARD_ERRORS * (variance / size) ** 0.5, 4 * abs(b - a), floor)
         )
 
-    kurtosis = max(3, theirs["kurtosis"], ours["kurtosis"])
+    kurtosis = max(x["kurtosis"] for x in (theirs, again, ours))
+    # A small sample may lack its tails by chance.
+    tails = [x["kurtosis"] + 10 / math.sqrt(size) for x in (theirs, ours)]
+    # A kurtosis varies far less if the tails are light. This fits a uniform and a normal, and lies
+    # above a truncated normal.
+    variance_of_kurtosis = sum(24 * (x / 3) ** 6 for x in tails)
     return (
         is_close("mean", float, theirs["std"] ** 2 + ours["std"] ** 2, 0.02 * theirs["std"])
-        and is_close("std", lambda x: math.log(x or 1), (kurtosis - 1) / 2, 0.02)
+        and is_close("std", lambda x: math.log(x or 1), (max(tails) - 1) / 2, 0.02)
         # This tells a uniform from a normal, and either from a truncated normal.
-        and (kurtosis > 4 or is_close("kurtosis", float, 48, 0.1))
+        and (kurtosis > 4 or is_close("kurtosis", float, variance_of_kurtosis, 0.1))
     )
+
+
+def _has_two_values(item: dict[str, Any]) -> bool:
+    """Returns whether all values lie at the ends of their range, as the variance then shows."""
+    largest = (item["max"] - item["mean"]) * (item["mean"] - item["min"])
+    return bool(item["std"] ** 2 >= (1 - _ROUNDING) * largest)
+
+
+def _is_at_an_end(value: float, low: float, high: float) -> bool:
+    return min(abs(value - low), abs(value - high)) <= _ROUNDING_OF_DRAWS * (high - low)
+
+
+def _may_be_one_mask(*items: Any) -> bool:
+    """Compares random masks by their count of high values, of which a sparse one may have none."""
+    theirs, again, ours = items
+    low, high = min(theirs["min"], again["min"]), max(theirs["max"], again["max"])
+    if not (theirs["std"] or again["std"]):
+        # One random number, such as a scale, fills the whole variable.
+        return not ours["std"]
+    if not all(_is_at_an_end(ours[x], low, high) for x in ("min", "max")):
+        return False
+    # On this scale, a share of `size` independent draws has a variance of `1 / size`.
+    a, b, c = (
+        2 * math.asin(math.sqrt(min(max((x["mean"] - low) / (high - low), 0), 1))) for x in items
+    )
+    return abs(c - a) <= max(_STANDARD_ERRORS * (2 / size_of(theirs)) ** 0.5, 4 * abs(b - a), 0.02)
 
 
 def _spread(item: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.verify.job import first_values, inputs
 from harness.verify.job.changes import Changes, Gap
-from harness.verify.job.history import Runs
+from harness.verify.job.history import Runs, length
 from harness.verify.job.parting import Parting
 from harness.verify.outcome import Verdict
 
@@ -167,6 +167,8 @@ class Judgement:
             return f"{name} has values that are not finite on one side only."
         if not gap.size:
             return f"{name} changes under harness, and not on the reference."
+        if not length(self.runs.ours.change(self.changes.ours[gap.index], gap.update)):
+            return f"{name} changes on the reference, and not under harness."
         how = gap.pattern or f"{share(gap.share(gap.error))} off the reference's"
         return f"The change of {name} is {how}. Its noise is {share(gap.share(gap.noise))}."
 

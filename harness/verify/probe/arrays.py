@@ -4,7 +4,6 @@ Recordings hold these numbers, so changing how they are computed needs a new for
 """
 
 import functools
-import zlib
 from typing import Any, Dict, Iterator, Tuple
 
 import numpy as np
@@ -12,8 +11,9 @@ import numpy as np
 # A prime, so that no layer's width lines up with it.
 SKETCH_SIZE = 1021
 _BLOCK = 64 * SKETCH_SIZE
-# Two independent draws put this many values in the same order once in 479 million times.
-_ORDERED_VALUES = 12
+# Two independent draws put this many values in the same order once in 2 * 10**13 times. That must
+# be rare also among all the pairs of a thousand variables.
+_ORDERED_VALUES = 16
 
 
 def dtype_name(array: Any) -> str:
@@ -103,4 +103,4 @@ def draw_fingerprint(array: Any) -> int:
     first = np.ravel(array)[:_ORDERED_VALUES].astype(np.float64)
     if len(set(first.tolist())) < _ORDERED_VALUES:
         return 0
-    return zlib.crc32(np.argsort(first).astype(np.uint8).tobytes())
+    return int("".join(f"{place:x}" for place in np.argsort(first)), 16)

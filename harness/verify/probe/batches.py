@@ -13,6 +13,8 @@ from .notes import Notes
 _MAX_READS, _MAX_BYTES = 1000, 1 << 30
 # What is left, as a share of the largest entry, when two float64 numbers cancel.
 _ROUNDED_ZERO = 1e-12
+# How many of a batch's class ids are compared one by one.
+_MAX_IDS = 10000
 
 
 def _kind(item: Dict[str, Any]) -> Any:
@@ -115,6 +117,26 @@ def _likeness(own: Any, recorded: Any) -> Dict[str, Any]:
     with np.errstate(all="ignore"):
         return {
             "is_equal": False,
+            "relabelled": _relabelled_share(own, recorded),
             "distance": float(np.linalg.norm(a - b) / np.linalg.norm(b)),
             "correlation": float(np.mean((a - a.mean()) * (b - b.mean())) / (a.std() * b.std())),
         }
+
+
+def _relabelled_share(own: Any, recorded: Any) -> float:
+    """Returns the share of class ids that differ, beyond what numbering the classes anew explains.
+
+    It is 0 unless the batches hold integers or one-hot rows.
+    """
+    if own.dtype.kind == "f":
+        is_one_hot = own.ndim > 1 and all(
+            np.all((x == 0) | (x == 1)) and np.all(x.sum(-1) == 1) for x in (own, recorded)
+        )
+        if not is_one_hot:
+            return 0.0
+        own, recorded = own.argmax(-1), recorded.argmax(-1)
+    pairs = collections.Counter(zip(*(np.ravel(x)[:_MAX_IDS].tolist() for x in (own, recorded))))
+    most: Dict[Any, int] = {}
+    for (_, theirs), count in pairs.items():
+        most[theirs] = max(count, most.get(theirs, 0))
+    return 1 - sum(most.values()) / sum(pairs.values())

@@ -110,10 +110,11 @@ def _groups(tensors: List[Any]) -> List[List[Any]]:
 def _user_line(op: Any) -> Optional[str]:
     """Returns the innermost line of the user's own code that led to an op, as FILE:LINE."""
     ours = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    standard = os.path.dirname(os.__file__)
+    # harness is a library too, also where it runs from a checkout.
+    harness = [x + os.sep for x in getattr(sys.modules.get("harness"), "__path__", ())]
+    libraries = (ours, os.path.dirname(os.__file__), "<", *harness)
     for frame in reversed(list(op.traceback)):
         path, line = frame[0], frame[1]
-        is_library = any(x in path for x in _LIBRARIES) or path.startswith((ours, standard, "<"))
-        if not is_library and f"{os.sep}harness{os.sep}legacy{os.sep}" not in path:
+        if not (any(x in path for x in _LIBRARIES) or path.startswith(libraries)):
             return f"{min(os.path.relpath(path), os.path.abspath(path), key=len)}:{line}"
     return None
