@@ -27,6 +27,8 @@ class Program(NamedTuple):
     is_long: bool = False
     # Set if TensorFlow 1.15 drifts from itself on it, so that the verdict may be inconclusive.
     drifts: bool = False
+    # Flags of `harness.verify` itself.
+    verify_flags: Sequence[str] = ()
     # Links to make: the path at which the program looks, and the part of the data to put there.
     places: Mapping[str, str] = {}
     # Makes any other files, given the folder and the data.

@@ -75,6 +75,8 @@ PROGRAMS = {
         --model=resnet20 --data_name=cifar10 --batch_size=8 --num_batches=6
         --num_warmup_batches=0 --init_learning_rate=0.01""",
         "scripts/tf_cnn_benchmarks",
+        # By update 3 or 4, its weights' noise on TensorFlow 1.15 is too large for a verdict.
+        verify_flags=["--updates=2"],
     ),
     "gcn": Program(
         "tkipf/gcn@39a4089fe72ad9f055ed6fdb9746abdcfebc4d81 *.py gcn/data/ind.cora.*",

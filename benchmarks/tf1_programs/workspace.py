@@ -87,6 +87,7 @@ class Workspace:
         verify = processes.program(
             "verify",
             "--keep_runs",
+            *program.verify_flags,
             reference_python=self.old_python,
             reference_pythonpath=old_env["PYTHONPATH"],
             output_dir=result.parent,
