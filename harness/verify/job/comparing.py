@@ -1,6 +1,7 @@
 """Makes the runs that the comparison of a job needs, and judges them."""
 
 import contextlib
+import errno
 import logging
 import re
 import shutil
@@ -150,8 +151,16 @@ def _workspace(options: Options) -> Iterator[Path]:
     prefix = "runs-" if options.keep_runs else ".runs-"
     root = Path(tempfile.mkdtemp(prefix=prefix, dir=options.output_dir)).absolute()
     try:
-        recording.write_recorder(root / "probe.pyz")
-        yield root
+        with runs.exiting_on_signals():
+            recording.write_recorder(root / "probe.pyz")
+            yield root
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"--output_dir={options.output_dir} has no room for the runs, which hold the weights "
+            "and the script's checkpoints. Pass a directory on a larger disk."
+        ) from None
     finally:
         if options.keep_runs:
             log.info("The runs, and what each printed, are kept in %s", root)
@@ -179,7 +188,10 @@ def _subject(command: Command) -> str:
 
 
 def _no_update(command: Command, reference: History) -> Outcome:
-    finding = "It ran to its end without changing a variable by its gradient."
+    finding = (
+        "It ran to its end without changing a variable by its gradient. The processes that it "
+        "starts are not watched."
+    )
     if not reference.notes.data["tensorflow"]:
         finding = "It never imported TensorFlow. If it starts another script, name that one."
     summary = "The script made no update on the reference. Pass the flags that make it train."

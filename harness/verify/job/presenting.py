@@ -11,6 +11,9 @@ from harness.verify.job.parting import Parting
 from harness.verify.job.verdict import Judgement, counted, listed, share
 from harness.verify.outcome import Outcome, Plot, Table
 
+# Two batches that are this close, as a share of their norm, differ only by rounding.
+_SAME_BATCH = 1e-4
+
 
 def outcome(
     subject: str, judged: Judgement, parting: Parting | None, notes: Sequence[str] = ()
@@ -22,7 +25,7 @@ def outcome(
         subject,
         *judged.verdict(),
         findings=judged.findings(parting),
-        figures=_figures(details),
+        figures=_figures(details, judged.smallest_fault()),
         notes=[*notes, *_notes(judged)],
         plots=list(_plots(judged, details)) if judged.runs.updates else [],
         tables=[x for x in (_variable_table(judged), _input_table(judged)) if x.rows],
@@ -76,7 +79,7 @@ def _details(judged: Judgement, parting: Parting | None) -> dict[str, Any]:
     }
 
 
-def _figures(details: dict[str, Any]) -> dict[str, str]:
+def _figures(details: dict[str, Any], smallest_fault: float) -> dict[str, str]:
     def largest(name: str) -> str:
         return share(max(x[name] or 0 for x in details["updates"]))
 
@@ -86,10 +89,9 @@ def _figures(details: dict[str, Any]) -> dict[str, str]:
         return figures
     if any(x["loss_error"] is not None for x in details["updates"]):
         figures["Loss"] = f"differs by {largest('loss_error')}; noise {largest('loss_noise')}"
-    first = share(details["updates"][0]["allowed"])
     return figures | {
         "Weights' change": f"differs by {largest('error')}; noise {largest('noise')}",
-        "Smallest fault seen": f"{first} of the first update",
+        "Smallest fault seen": f"{share(smallest_fault)} of the first update",
         "Compared": f"{details['compared_variables']:,} of "
         f"{counted(details['trained_variables'], 'trained variable')}, "
         f"{details['compared_share']:.0%} of their values",
@@ -107,14 +109,21 @@ def _notes(judged: Judgement) -> Iterator[str]:
         return
     if judged.unshared:
         yield f"Each side used its own values for {listed(judged.unshared)}."
-    if idle := [
-        judged.name(i) for i in judged.trained() if i in gaps and i not in judged.compared()
-    ]:
-        yield f"These updates do not change {listed(idle)} on the reference."
     if raced := judged.changes.raced:
         yield (
             f"An update changes {listed(list(map(judged.name, raced)))} twice, in no fixed order, "
             "so they were not compared."
+        )
+    if idle := _idle_weights(judged):
+        yield (
+            f"These updates do not change {listed(idle)} on the reference. If the script trains "
+            "those later, as a GAN may, that was not checked: raise --updates."
+        )
+    if drifting := _drifting_inputs(judged):
+        yield (
+            f"The reference reads the same {listed(drifting)} in each run, and harness reads other "
+            "values. Only their shapes and ranges were compared, so check that the order or a "
+            "random draw explains it."
         )
     changed = (
         index
@@ -127,6 +136,30 @@ def _notes(judged: Judgement) -> Iterator[str]:
         yield f"Nothing under harness corresponds to {listed(alone)}, which were not compared."
     if len({x.update for x in judged.changes.losses}) < runs.updates:
         yield "Not every update's loss could be compared. Its variables were."
+
+
+def _idle_weights(judged: Judgement) -> list[str]:
+    """Returns the weights that did not change. Keras may not have taken their gradients yet."""
+    described, trained = judged.runs.reference.variables, set(judged.trained())
+    return [
+        judged.name(index)
+        for index, gaps in sorted(judged.changes.variables.items())
+        if index in trained
+        or ("values" in described[index] and "float" in described[index]["dtype"])
+        if not any(x.size for x in gaps)
+    ]
+
+
+def _drifting_inputs(judged: Judgement) -> list[str]:
+    """Returns the inputs that repeat on the reference, and have other values under harness."""
+
+    def is_same(entry: inputs.Input) -> bool:
+        return all(x["is_equal"] or x.get("distance", 1) < _SAME_BATCH for x in entry.ours)
+
+    again = inputs.paired(dataclasses.replace(judged.runs, ours=judged.runs.noise))
+    steady = {x.name for x in again if all(item["is_equal"] for item in x.ours)}
+    found = (x for x in judged.inputs if x.name in steady and not is_same(x) and not x.difference())
+    return list(dict.fromkeys(x.name for x in found))
 
 
 def _plots(judged: Judgement, details: dict[str, Any]) -> Iterator[Plot]:

@@ -10,6 +10,9 @@ from harness.verify.job.parting import Parting
 from harness.verify.outcome import Verdict
 
 _NAMED = 4
+# If the noise excuses this share of the first change of the weights, agreement shows nothing.
+_BLIND = 0.5
+_UNSEEDED = " If the script draws from a generator of its own, or in threads, give that a seed."
 
 
 def share(value: float) -> str:
@@ -80,6 +83,12 @@ class Judgement:
         gaps = self.changes.variables
         return [i for i in self.trained() if any(x.size for x in gaps.get(i, ()))]
 
+    def smallest_fault(self) -> float:
+        """Returns the share of the median weight's first change by which it may differ and pass."""
+        updates = map(self.changes.in_update, range(1, self.runs.updates + 1))
+        shares = (self.changes.median(gaps, [x.share(x.allowed) for x in gaps]) for gaps in updates)
+        return next(filter(None, shares), 0.0)
+
     def verdict(self) -> tuple[Verdict, str]:
         """Returns the verdict, and a sentence with its reason."""
         runs, first, calm = self.runs, self.first_update, self.calm_updates
@@ -102,8 +111,17 @@ class Judgement:
             )
         if not all(map(math.isfinite, self._reference_losses())):
             return Verdict.INCONCLUSIVE, "The loss on the reference is not finite. Lower the rate."
+        if spoilt := self._not_finite():
+            return Verdict.INCONCLUSIVE, (
+                f"Training on the reference makes {listed(spoilt)} not finite. Lower the rate."
+            )
+        if calm < runs.updates and self.unshared:
+            return Verdict.INCONCLUSIVE, (
+                f"In update {calm + 1} the reference parts from itself. Its runs could not be "
+                f"given the same values for {listed(self.unshared)}."
+            )
         if calm < runs.updates or runs.updates < runs.reference.updates:
-            remedy = f" Pass --updates={calm} to judge only those before." if calm else ""
+            remedy = f" Pass --updates={calm} to judge only those before." if calm else _UNSEEDED
             return Verdict.INCONCLUSIVE, (
                 f"In update {calm + 1} the reference parts from itself when its weights change in "
                 f"their last bit, so a fault could hide in its noise.{remedy}"
@@ -112,8 +130,20 @@ class Judgement:
             return Verdict.INCONCLUSIVE, (
                 f"No trained variable changed in {updates}. Raise --updates, or the rate."
             )
+        if (excused := self.smallest_fault()) > _BLIND:
+            return Verdict.INCONCLUSIVE, (
+                f"The reference's runs differ so much from each other that a fault of "
+                f"{share(excused)} of an update could hide in that.{_UNSEEDED}"
+            )
         count = counted(len(self.changes.variables), "variable")
-        return Verdict.MATCH, f"Over {updates}, the losses and {count} agree to within the noise."
+        agreeing = f"the losses and {count}" if self.changes.losses else count
+        return Verdict.MATCH, f"Over {updates}, {agreeing} agree to within the noise."
+
+    def _not_finite(self) -> list[str]:
+        """Returns the weights that start finite on the reference, and end otherwise."""
+        reference = self.runs.reference
+        spoilt = (i for i in self.trained() if reference.not_finite(i, reference.updates))
+        return [self.name(i) for i in spoilt if math.isfinite(reference.variables[i].get("std", 0))]
 
     def _reference_losses(self) -> Iterator[float]:
         for update in range(1, self.runs.reference.updates + 1):

@@ -67,6 +67,12 @@ def is_in_input_pipeline() -> bool:
     return any(".data.ops." in x and name.endswith("wrapper_helper") for x, name in _callers())
 
 
+def is_in_background() -> bool:
+    """Returns whether this is a daemon's or a pool's thread. Such threads prepare batches."""
+    thread = threading.current_thread()
+    return thread.daemon or thread.name.startswith("ThreadPoolExecutor")
+
+
 def _is_in_initializer() -> bool:
     return any(_INITIALIZER.match(module) for module, _ in _callers())
 
@@ -112,9 +118,8 @@ class Draws:
         if _is_in_initializer():
             return self._marked(original(*arguments, **options))
         is_eager = tf.executing_eagerly()
-        # Other threads prepare batches, in an order that differs from run to run.
-        is_aside = is_eager and threading.current_thread() is not threading.main_thread()
-        if is_aside or is_in_input_pipeline():
+        # Background threads draw in an order that differs from run to run.
+        if (is_eager and is_in_background()) or is_in_input_pipeline():
             return original(*arguments, **options)
         if is_eager:
             key = self._watcher.update, original.__name__, _shape_of(arguments, options)

@@ -5,12 +5,11 @@ with a tape, or with the call of a function that takes gradients, and lasts unti
 """
 
 import sys
-import threading
 from typing import Any, Dict, List
 
 import numpy as np
 
-from .draws import SCOPE, is_in_input_pipeline
+from .draws import SCOPE, is_in_background, is_in_input_pipeline
 from .hooking import internal, wrap
 from .variables import Store, Variable, is_compared
 from .watcher import Watcher
@@ -75,8 +74,8 @@ class Eager:
         original(variable, *arguments, **more)
         handle, name = variable.handle, (variable.name or "").rsplit(":", 1)[0]
         is_eager = isinstance(handle, self._ops.EagerTensor) and self._watcher.is_watching
-        if is_eager and name != SCOPE and is_compared(name, variable.dtype):
-            size, is_trainable = variable.shape.num_elements() or 0, bool(variable.trainable)
+        size, is_trainable = variable.shape.num_elements() or 0, bool(variable.trainable)
+        if is_eager and name != SCOPE and is_compared(name, variable.dtype, is_trainable):
             self._variables[id(handle)] = Variable(
                 name, size, is_trainable, (handle, variable.dtype)
             )
@@ -148,6 +147,8 @@ class Eager:
         if not self._watcher.update:
             # The script may have restored a checkpoint since it created the variables.
             self._watcher.variables.note_start(self._store, variables)
+        if is_in_background():
+            self._watcher.notes.add_once("unshared", "what a background thread reads and draws")
         self._is_open = True
         self._watcher.begin_update(self._store, variables)
 
@@ -176,8 +177,8 @@ class Eager:
             return self._watcher.batches.exchange(source, names, list(values))
 
         if tf.executing_eagerly():
-            # Other threads only prepare batches, which pass here again when the model gets them.
-            if threading.current_thread() is not threading.main_thread():
+            # Those batches pass here again when the model gets them.
+            if is_in_background():
                 return results
             values = exchange(*(x.numpy() for x in flat))
             shared = [tf.constant(value, x.dtype) for value, x in zip(values, flat)]

@@ -10,6 +10,8 @@ _SOURCE = re.compile(
     r"(Ordered)?(Map)?Unstage|RecordInput|ReaderRead"
 )
 _RANDOM = re.compile(r"Random(?!.*(Queue|Dataset))|Sampler|Multinomial|TruncatedNormal|Distorted")
+# Any of these may apply gradients inside its function.
+_CALLS = ("If", "While", "StatefulPartitionedCall")
 _ALIASES = ("Identity", "ReadVariableOp", "RefIdentity", "Enter", "RefEnter", "Switch", "RefSwitch")
 
 
@@ -32,6 +34,8 @@ class Plan(NamedTuple):
         unshared: The sources and random ops that cannot be fed, such as those inside a loop.
         writes: The ops that change a variable.
         after_training: The writes that apply gradients, and the ops that depend on them.
+        python_results: The outputs of its other `tf.py_func`s, which may keep state or draw.
+        has_backward_pass: Whether it computes its gradients, and is not fed them.
     """
 
     ops: Set[Any]
@@ -41,6 +45,8 @@ class Plan(NamedTuple):
     unshared: List[Any]
     writes: List[Any]
     after_training: Set[Any]
+    python_results: List[Any]
+    has_backward_pass: bool
 
 
 def is_write(op: Any) -> bool:
@@ -49,8 +55,8 @@ def is_write(op: Any) -> bool:
 
 
 def is_source(op: Any) -> bool:
-    """Returns whether an op takes the next values from an iterator or a queue."""
-    return bool(_SOURCE.match(op.type))
+    """Returns whether an op takes the next values from an iterator, a queue or Python code."""
+    return bool(_SOURCE.match(op.type)) or (op.type == "PyFunc" and not op.inputs)
 
 
 def variable_of(source: Any) -> Optional[Any]:
@@ -102,8 +108,9 @@ def plan(
 ) -> Optional[Plan]:
     """Returns the plan of a run if that is an update, and else None.
 
-    An update changes a variable, and computes gradients or runs an optimizer's kernel. Only the
-    kernel shows it in a graph that was imported with its gradients.
+    An update changes a variable by its gradients, or runs an optimizer's kernel. Only the kernel
+    shows it in a graph that was imported with its gradients. A run that returns the gradients is
+    an update too, since the script may apply them in any way.
 
     Args:
         asked: The ops that the run fetches.
@@ -113,9 +120,14 @@ def plan(
     """
     ops = ancestors(asked, fed)
     writes = [op for op in ops if is_write(op)]
-    losses = [x.loss for x in gradients if not x.results.isdisjoint(ops)]
-    if not (writes and losses) and not any("Apply" in op.type for op in writes):
+    results = ops & set().union(*(x.results for x in gradients))
+    after_gradients = descendants(results, ops)
+    training = [op for op in writes if op in after_gradients or "Apply" in op.type]
+    training += [op for op in after_gradients if op.type in _CALLS]
+    returned = [op for op in asked if op in results or (op in after_gradients and _is_array(op))]
+    if not training and not returned:
         return None
+    losses = [x.loss for x in gradients if not x.results.isdisjoint(ops)]
     after_writes = descendants(writes, ops)
     sources = list(filter(is_source, in_order(ops)))
     draws = [
@@ -124,19 +136,29 @@ def plan(
         if _RANDOM.search(op.type) and op.op_def.is_stateful and op.name not in shared
     ]
     # What only fills a staging area is not this update's input. It is replayed as it comes out.
-    used = ancestors(writes, {x for op in sources for x in op.outputs}.union(fed))
+    read = {x for op in sources for x in op.outputs}.union(fed)
+    used = ancestors(writes + training + returned, read)
     sources, draws = ([op for op in found if _is_used(op, used)] for found in (sources, draws))
     unshared = [op for op in sources + draws if is_in_control_flow(op) or op in after_writes]
-    batch, drawn = (
+    calls = [op for op in in_order(used - after_writes) if op.type == "PyFunc" and op.inputs]
+    calls = [op for op in calls if not is_in_control_flow(op)]
+    batch, drawn, called = (
         [x for op in found if op not in unshared for x in _values(op, ops) if x not in fed]
-        for found in (sources, draws)
+        for found in (sources, draws, calls)
     )
     losses = [x for x in losses if not is_in_control_flow(x.op)]
     # A loss that the update does not compute may need other feeds.
     losses = [x for x in losses if not _has_placeholder(ancestors([x.op], fed) - ops)]
-    after_gradients = descendants(ops & set().union(*(x.results for x in gradients)), ops)
-    training = (op for op in writes if op in after_gradients or "Apply" in op.type)
-    return Plan(ops, losses, batch, drawn, unshared, writes, descendants(training, ops))
+    has_backward_pass = bool(results) or any("_grad/" in op.name for op in ops)
+    after_training = descendants(training, ops)
+    return Plan(
+        ops, losses, batch, drawn, unshared, writes, after_training, called, has_backward_pass
+    )
+
+
+def _is_array(op: Any) -> bool:
+    """Returns whether an op gives real numbers, and more than one, such as a norm, for a log."""
+    return any(x.dtype.is_floating and x.shape.ndims != 0 for x in op.outputs)
 
 
 def _is_used(op: Any, used: Set[Any]) -> bool:

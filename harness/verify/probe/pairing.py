@@ -13,6 +13,8 @@ Described = Dict[int, Dict[str, Any]]
 
 def stem(name: str) -> str:
     """Returns the last part of a name without its number, such as "kernel" for "a/kernel_2:0"."""
+    # `tf.distribute` names each device's copy of a variable after the first.
+    name = re.sub(r"/replica_\d+", "", name)
     return re.sub(r"(_\d+)*(:\d+)?$", "", name.rsplit("/", 1)[-1])
 
 

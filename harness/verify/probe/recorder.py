@@ -83,7 +83,8 @@ def main() -> None:
         parser.error(f"--output={flags.output} exists, and is no recording. Pass a new name")
     command = ["-m"] * flags.is_module + flags.command
     try:
-        record(command, flags.output, flags.updates, flags.seed, flags.timeout)
+        with runs.exiting_on_signals():
+            record(command, flags.output, flags.updates, flags.seed, flags.timeout)
     except runs.ScriptFailed as error:
         parser.exit(2, f"error: {script_name(command)} could not be recorded: {error}\n")
     except OSError as error:

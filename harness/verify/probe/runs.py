@@ -1,13 +1,17 @@
 """Starts a script in a process of its own, once for each run that a comparison needs."""
 
 import contextlib
+import errno
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
+import sys
 import tempfile
-from typing import Dict, List, Optional
+import threading
+from typing import Dict, Iterator, List, Optional
 
 from . import isolation, one_rank
 from .notes import Notes, Settings
@@ -17,12 +21,30 @@ REFERENCE, NOISE = "reference", "noise"
 # These two runs move each weight by 16 units in its last place, in opposite directions. So one of
 # them crosses any kink, such as a ReLU's, that a rounding error can cross.
 COARSE = {"coarse-up": 16, "coarse-down": -16}
-_QUOTED_LINES = 12
+_QUOTED_LINES, _FULL_DISK_BYTES = 12, 1 << 20
 _OWN_FRAME = re.compile(r'^  File "(.*\.pyz/.*|.*/runpy\.py|<frozen runpy>)".*\n(    .*\n)*', re.M)
 
 
 class ScriptFailed(Exception):
     """Raised if a run of the script does not end well. Its text is the script's own error."""
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """A context manager in which SIGTERM and SIGHUP raise `SystemExit`, so that cleanup runs.
+
+    They would otherwise end this process alone, and leave the script running in its own session.
+    """
+    numbers = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    for number in numbers:
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class Side:
@@ -57,6 +79,7 @@ class Side:
 
         Raises:
             ScriptFailed: If the script fails, or takes too long.
+            OSError: If it fails because the disk of the runs is full.
         """
         root = self._settings.directory
         settings = self._settings._replace(
@@ -69,6 +92,8 @@ class Side:
         log, scratch = os.path.join(settings.directory, OUTPUT_FILE), tempfile.mkdtemp(dir=root)
         try:
             status = self._wait_for(settings, scratch, log)
+            if status != 0 and shutil.disk_usage(root).free < _FULL_DISK_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.path.dirname(root))
         finally:
             isolation.remove(scratch)
         if status != 0:

@@ -1,9 +1,11 @@
 """Runs the user's script in this process, as `__main__`, with the hooks that watch it."""
 
+import atexit
 import os
 import re
 import runpy
 import sys
+import threading
 from typing import Any, List
 
 from . import draws, gradients, isolation, one_rank, races, sums
@@ -31,6 +33,14 @@ def run(settings: Settings, scratch: str) -> None:
     finally:
         if watcher.is_watching:
             watcher.write()
+    # Python first waits for the script's other threads, and one of those may be training.
+    if sum(not x.daemon for x in threading.enumerate()) > 1:
+        atexit.register(_finish, watcher, eager)
+    else:
+        _finish(watcher, eager)
+
+
+def _finish(watcher: Watcher, eager: List[Eager]) -> None:
     if watcher.is_watching:
         for hooks in eager:
             hooks.end()

@@ -27,20 +27,26 @@ class _SessionStore(Store):
         self.checked_plans: Set[int] = set()
         self._uninitialized: Dict[Any, Any] = {}
 
-    def find_new(self, graph: Any) -> List[Variable]:
-        """Returns the graph's variables that have been initialized since the last call."""
-        metrics = {id(x) for x in graph.get_collection("metric_variables")}
-        listed = graph.get_collection("variables") + graph.get_collection("local_variables")
-        # A variable of `tf.distribute` holds one plain variable for each device.
-        plain = [y for x in listed if id(x) not in metrics for y in getattr(x, "values", [x])]
+    def find_new(self, graph: Any, used: Set[Any], trained: Set[Any]) -> List[Variable]:
+        """Returns the graph's variables that have been initialized since the last call.
+
+        Args:
+            graph: The session's graph.
+            used: The ops of the coming update. Other local variables are left out, such as the
+                count of epochs that a queue's thread keeps.
+            trained: The ops of the trained variables, which need not be in any collection.
+        """
+        found = dict.fromkeys(trained, True)
+        found.update(_collected(graph, "variables"))
+        found.update(x for x in _collected(graph, "local_variables").items() if x[0] in used)
+        known = {*self.variables, *self._uninitialized, *_collected(graph, "metric_variables")}
         was_final = graph.finalized
         graph._unsafe_unfinalize()
         with graph.as_default(), graph.control_dependencies(None), graph.name_scope(SCOPE + "/"):
-            for x in plain:
-                is_known = x.op in self.variables or x.op in self._uninitialized
-                if not is_known and is_compared(x.op.name, x.dtype.base_dtype):
-                    with graph.colocate_with(x.op, ignore_existing=True), graph.device(None):
-                        self._uninitialized[x.op] = _with_ops(x)
+            for op in graphs.in_order(set(found) - known):
+                if is_compared(op.name, op.get_attr("dtype"), op in trained):
+                    with graph.colocate_with(op, ignore_existing=True), graph.device(None):
+                        self._uninitialized[op] = _with_ops(op, found[op])
         graph._finalized = was_final
         waiting = graphs.in_order(self._uninitialized)
         ready = self._run([self._uninitialized[op].handle["is_ready"] for op in waiting], {})
@@ -57,11 +63,19 @@ class _SessionStore(Store):
         self._run([x.handle["write"] for x in variables], feeds)
 
 
-def _with_ops(variable: Any) -> Variable:
-    raw = sys.modules["tensorflow"].raw_ops
-    own, dtype = variable.op.outputs[0], variable.dtype.base_dtype
+def _collected(graph: Any, collection: str) -> Dict[Any, bool]:
+    """Returns the op of each variable in a collection, with whether that is trainable."""
+    # A variable of `tf.distribute` holds one plain variable for each device.
+    plain = [y for x in graph.get_collection(collection) for y in getattr(x, "values", [x])]
+    ops = ((getattr(x, "op", None), bool(getattr(x, "trainable", False))) for x in plain)
+    return {op: x for op, x in ops if op is not None and op.type in graphs.VARIABLES}
+
+
+def _with_ops(op: Any, is_trainable: bool) -> Variable:
+    tf: Any = sys.modules["tensorflow"]
+    raw, own, dtype = tf.raw_ops, op.outputs[0], op.get_attr("dtype")
     value = raw.Placeholder(dtype=dtype)
-    if variable.op.type == "VarHandleOp":
+    if op.type == "VarHandleOp":
         ops = {
             "is_ready": raw.VarIsInitializedOp(resource=own),
             "read": raw.ReadVariableOp(resource=own, dtype=dtype),
@@ -70,8 +84,8 @@ def _with_ops(variable: Any) -> Variable:
     else:
         write = raw.Assign(ref=own, value=value).op
         ops = {"is_ready": raw.IsVariableInitialized(ref=own), "read": own, "write": write}
-    size = variable.shape.num_elements() or 0
-    return Variable(variable.op.name, size, bool(variable.trainable), {**ops, "value": value})
+    size = tf.TensorShape(op.get_attr("shape")).num_elements() or 0
+    return Variable(op.name, size, is_trainable, {**ops, "value": value})
 
 
 class Sessions:
@@ -173,8 +187,9 @@ class Sessions:
             # An input that has ended raises here, before the update counts.
             batch = run(plan.sources, feeds)
             store = self._stores.setdefault(session, _SessionStore(run))
-            new = store.find_new(session.graph)
-            for op in self._trained(session.graph, plan) & set(store.variables):
+            trained = self._trained(session.graph, plan)
+            new = store.find_new(session.graph, plan.ops, trained)
+            for op in trained & set(store.variables):
                 store.variables[op].has_gradient = True
             watcher.variables.adopt(store, new, is_complete=True)
             self._note_races(session.graph, plan, store)
@@ -207,7 +222,7 @@ class Sessions:
     def _trained(self, graph: Any, plan: graphs.Plan) -> Set[Any]:
         """Returns the ops of the variables that the script trains."""
         kernels = (op for op in plan.ops if graphs.is_write(op) and "Apply" in op.type)
-        applied = {graphs.variable_of(op.inputs[0]) for op in kernels}
+        applied = {graphs.variable_of(op.inputs[0]) for op in kernels} - {None}
         return applied.union(*(x.variables for x in self._gradients.get(graph, [])))
 
     def _shared_feeds(
@@ -223,9 +238,15 @@ class Sessions:
         # A fed scalar is a setting, such as the rate, and must stay the script's own.
         fed = [x for x in own if np.ndim(own[x])]
         fed.sort(key=lambda x: (x.op._id, x.value_index))
-        share("feeds", fed, [own[x] for x in fed])
+        # Fed gradients must stay its own too, or a fault in computing them would be replaced.
+        if plan.has_backward_pass:
+            share("feeds", fed, [own[x] for x in fed])
+        elif fed and graph not in self._gradients:
+            notes.add_once("unshared", "the fed gradients")
         share("iterators", plan.sources, batch)
         share("draws", plan.draws, run(plan.draws, feeds))
+        # Parts of the update run more than once, but the script's Python code must not.
+        feeds.update(zip(plan.python_results, run(plan.python_results, feeds)))
         for op in plan.unshared:
             notes.add_once("unshared", f"the {op.type} op {op.name}")
         if self._watcher.settings.is_reference:

@@ -45,10 +45,10 @@ class Store:
         raise NotImplementedError
 
 
-def is_compared(name: str, dtype: Any) -> bool:
+def is_compared(name: str, dtype: Any, is_weight: bool) -> bool:
     """Returns whether a variable holds real numbers, and is not the state of a metric."""
     stem = pairing.stem(name)
-    is_metric = stem in _METRICS or stem.endswith(_METRIC_ENDS)
+    is_metric = not is_weight and (stem in _METRICS or stem.endswith(_METRIC_ENDS))
     return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool) and not is_metric
 
 
@@ -80,6 +80,8 @@ class Variables:
         self._settings, self._notes, self._recorded = settings, notes, recorded
         self._described: List[Dict[str, Any]] = notes.data["variables"]
         self._latest: Dict[str, Any] = {}
+        # An eager variable may start as a copy of another, whose own draw was already replaced.
+        self._replaced_draws: Dict[int, int] = {}
         self._unpaired = dict(enumerate(recorded.data["variables"] if recorded else ()))
 
     def adopt(self, store: Store, variables: List[Variable], is_complete: bool) -> None:
@@ -93,7 +95,8 @@ class Variables:
                 item = {"name": variable.name, "update": update, **arrays.describe(value)}
                 # An eager variable is adopted before anything has taken its gradient.
                 item["is_weight"] = variable.has_gradient if is_complete else variable.is_trainable
-                item["fingerprint"] = arrays.draw_fingerprint(value)
+                fingerprint = arrays.draw_fingerprint(value)
+                item["fingerprint"] = self._replaced_draws.get(fingerprint, fingerprint)
                 # An Estimator opens a new session for each call of `train`, and restores into it.
                 if is_complete and variable.name in self._latest:
                     latest = self._latest[variable.name]
@@ -129,6 +132,8 @@ class Variables:
                 is_equal = all(own.get(x) == theirs.get("min") for x in ("min", "max"))
                 if is_loaded and ("values" in theirs or not is_equal):
                     sources[variable] = theirs
+                    if theirs["fingerprint"] and own["fingerprint"]:
+                        self._replaced_draws.setdefault(theirs["fingerprint"], own["fingerprint"])
 
         def first_value(item: Dict[str, Any]) -> Any:
             is_stored = "values" in item

@@ -1,0 +1,181 @@
+"""`harness.verify` on the ways in which people write training, several to a script."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import types
+
+import pytest
+
+from harness.errors import InputError
+from harness.verify.job import comparing
+from tests.support.old_code import write
+from tests.support.processes import ROOT
+from tests.support.verifying import Verification
+
+# Each function trains a graph of its own, under its own name. Those that the command line names
+# have a wrong gradient under harness.
+SESSIONS = """
+    import sys
+    import numpy as np
+    import tensorflow as tf
+
+    def loss_of(x, name="kernel", **options):
+        weight = tf.get_variable(name, [4, 8], **options)
+        hidden = tf.nn.dropout(tf.tanh(tf.matmul(x, weight)), 0.8)
+        if tf.get_variable_scope().name in sys.argv and sys.version_info > (3, 9):
+            hidden = 0.9 * hidden + tf.stop_gradient(0.1 * hidden)
+        return tf.reduce_mean((hidden - 1) ** 2), weight
+
+    def batch():
+        return np.random.randn(6, 4).astype("float32")
+
+    def start():
+        session = tf.Session()
+        session.run([x.initializer for x in tf.global_variables() + tf.local_variables()])
+        return session
+
+    def python_code():
+        x = tf.py_func(batch, [], tf.float32)
+        x = tf.py_func(lambda x: x + batch(), [x], tf.float32)
+        train, session = optimizer.minimize(loss_of(x)[0]), start()
+        return lambda: session.run(train)
+
+    def fed_gradients():
+        x, fed = tf.placeholder(tf.float32, [6, 4]), tf.placeholder(tf.float32, [4, 8])
+        loss, weight = loss_of(x)
+        (gradient,), train = tf.gradients(loss, weight), optimizer.apply_gradients([(fed, weight)])
+        session = start()
+        return lambda: session.run(train, {fed: session.run(gradient, {x: batch()})})
+
+    def uncollected():
+        loss, weight = loss_of(tf.constant(batch()), "count", collections=[])
+        train, session = tf.train.GradientDescentOptimizer(0.1).minimize(loss), start()
+        session.run(weight.initializer)
+        return lambda: session.run(train)
+
+    def queue():
+        (row,) = tf.train.slice_input_producer([batch()], num_epochs=1000)
+        loss, weight = loss_of(tf.train.shuffle_batch([row], 6, 30, 10, num_threads=2))
+        # As in the CIFAR-10 tutorial, the summaries' run changes a variable, and is no update.
+        with tf.control_dependencies([tf.Variable(0.0, False).assign_add(1.0)]):
+            gradients = optimizer.compute_gradients(loss)
+        summary = tf.summary.histogram("gradient", gradients[0][0])
+        train, session = optimizer.apply_gradients(gradients), start()
+        tf.train.start_queue_runners(session)
+        return lambda: (session.run(train), session.run(summary))
+
+    def feedable():
+        data = tf.data.Dataset.from_tensor_slices(batch()).repeat().shuffle(30).batch(6)
+        handle, own = tf.placeholder(tf.string, []), data.make_one_shot_iterator()
+        x = tf.data.Iterator.from_string_handle(handle, tf.float32, [None, 4]).get_next()
+        order = tf.placeholder(tf.int32, [6], "order")
+        tf.get_variable("later", [4, 8])
+        train, session = optimizer.minimize(loss_of(tf.gather(x, order))[0]), start()
+        rows = sorted(range(6), reverse=sys.version_info > (3, 9))
+        return lambda: session.run(train, {handle: session.run(own.string_handle()), order: rows})
+
+    for build in (python_code, fed_gradients, uncollected, queue, feedable):
+        with tf.Graph().as_default(), tf.variable_scope(build.__name__):
+            optimizer = tf.train.MomentumOptimizer(0.1, 0.9)
+            step = build()
+            step(), step()
+"""
+THREADED_GAN = """
+    import threading
+    import numpy as np
+    import tensorflow as tf
+
+    tf.enable_eager_execution()
+    maker, critic = tf.keras.layers.Dense(4, "tanh"), tf.keras.layers.Dense(1, "tanh")
+    optimizer = tf.train.MomentumOptimizer(0.01, 0.9)
+    maker.build((8, 3))
+    average = tf.Variable(maker.kernel.read_value(), trainable=False)
+
+    def train():
+        data = tf.data.Dataset.from_tensor_slices(np.random.randn(24, 4).astype("float32"))
+        for real in data.shuffle(24).batch(8):
+            with tf.GradientTape() as first, tf.GradientTape() as second:
+                fake = maker(tf.random.normal([8, 3]))
+                with tf.GradientTape() as inner:
+                    inner.watch(fake)
+                    score = tf.reduce_mean(critic(fake))
+                penalty = tf.reduce_sum(inner.gradient(score, fake) ** 2)
+                losses = -score, score - tf.reduce_mean(critic(real)) + penalty
+            for tape, loss, layer in zip((first, second), losses, (maker, critic)):
+                optimizer.apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights))
+
+    threading.Thread(target=train).start()
+"""
+# The loss is finite, and one of its gradients is not.
+NOT_FINITE = """
+    import tensorflow as tf
+
+    first, second = tf.Variable([1.0, 2.0]), tf.Variable([0.0, 0.0], name="spoilt")
+    loss = tf.nn.l2_loss(first) + tf.reduce_sum(tf.sqrt(second))
+    train = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        session.run(train)
+"""
+
+
+@pytest.fixture
+def verify(old_python, tmp_path):
+    def run(source, *arguments):
+        write(tmp_path / "job.py", source)
+        flags = (f"--reference_python={old_python}", "--updates=20")
+        return Verification(*flags, "job.py", *arguments, cwd=tmp_path)
+
+    return run
+
+
+def test_sessions_of_many_kinds_match_and_say_what_was_not_checked(verify):
+    done = verify(SESSIONS).gives("match", "12 updates", "5 of 5 trained")
+    notes = done.report["notes"]
+    assert any("feedable/later" in x and "--updates" in x for x in notes)
+    assert any("feedable/order" in x and "other values" in x for x in notes)
+    assert not any("epochs" in x for x in done.variables(False))
+
+
+def test_a_wrong_gradient_shows_in_each_kind_of_session(verify):
+    faulty = {"python_code", "fed_gradients", "uncollected"}
+    done = verify(SESSIONS, *faulty).gives("different", "update 1")
+    assert {x.partition("/")[0] for x in done.variables(True)} == faulty
+
+
+def test_an_eager_gan_matches_in_a_thread_that_outlives_the_script(verify):
+    verify(THREADED_GAN).gives("match", "3 updates", "4 of 4 trained")
+
+
+def test_weights_that_are_infinite_on_both_sides_are_no_match(verify):
+    verify(NOT_FINITE).gives("inconclusive", "spoilt", "not finite")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_process_and_no_file(number, old_python, tmp_path):
+    write(tmp_path / "job.py", "import os, time; print('pid', os.getpid()); time.sleep(99)")
+    command = [sys.executable, "-m", "harness.verify", f"--reference_python={old_python}", "job.py"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
+        printed = ""
+        while not printed.endswith("\n"):
+            assert process.poll() is None
+            time.sleep(0.05)
+            printed = "".join(x.read_text() for x in tmp_path.glob("verified/*/*/output.txt"))
+        process.send_signal(number)
+    assert process.returncode == 128 + number
+    assert not list((tmp_path / "verified").iterdir())
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(printed.split()[-1]), 0)
+
+
+def test_a_full_disk_is_not_blamed_on_the_script(monkeypatch, tmp_path):
+    script = write(tmp_path / "job.py", "raise OSError('0 of 800 bytes written')")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=0))
+    side = comparing.Command([sys.executable], [str(script)])
+    with pytest.raises(InputError, match=r"--output_dir.*no room"):
+        comparing.compare(side, side, comparing.Options(str(tmp_path), 2, 0, 60, False))
