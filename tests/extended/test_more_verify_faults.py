@@ -14,7 +14,7 @@ MORE_FAULTS = [
     Fault("convnet", {"updates_statistics": False}, 1, STATISTICS, None, ("not under harness",)),
     Fault("convnet", {"average_decay": 0.9999}, 1, ".*Average", "S.average_decay"),
     Fault("convnet", {"momentum": 0.899}, 1, r"(?!head|stem/bias)\w+/(?!moving)\w+", "momentum."),
-    Fault("tagger", {"beta2": 0.998}, 1, r".*(embedding|kernel|bias|Adam_1|beta2_power)", "apply"),
+    Fault("tagger", {"beta2": 0.998}, 1, r".*(embedding|kernel|lstm.bias|Adam_1|2_power)", "apply"),
     Fault("tagger", {"clips_each_tensor": True}, 1, None, "clip_by_norm"),
     Fault("tagger", {"forget_bias": 0.0}, 1, None, "dynamic_rnn"),
     Fault("tagger", {"masks_padding": False}, 1, None, "tf.gradients"),
