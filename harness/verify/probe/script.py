@@ -11,7 +11,7 @@ from typing import Any, List
 from . import draws, gradients, isolation, one_rank, races, sums
 from .doors import EstimatorSessions
 from .eager import Eager
-from .hooking import after_import, internal
+from .hooking import after_import, internal, wrap
 from .notes import Settings
 from .sessions import Sessions
 from .watcher import Watcher
@@ -63,6 +63,14 @@ def _watch_tensorflow(watcher: Watcher) -> Eager:
     races.gate_gradients()
     if abs(watcher.settings.nudge) > 1:
         sums.shift(watcher.settings.nudge)
+    def cast(original: Any, x: Any, *arguments: Any, **options: Any) -> Any:
+        result = original(x, *arguments, **options)
+        if result.dtype.size == 2 and getattr(x, "dtype", None) in ("float32", "float32_ref"):
+            if not draws.is_in_input_pipeline():
+                watcher.variables.note_cast(result.dtype.name)
+        return result
+
+    wrap(internal("ops.gen_math_ops"), "cast", cast)
     gradients.listen(note_gradients)
     return eager
 

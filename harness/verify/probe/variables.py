@@ -13,6 +13,12 @@ _GROUP_SIZE = 32 << 20
 # Keras's metrics count right answers, which one rounding error can change by a whole example.
 _METRICS = ("total", "count", "accumulator", "total_confusion_matrix")
 _METRIC_ENDS = ("_positives", "_negatives")
+# A cast to 16 bits would round a nudge away. At these multiples, one weight in 8 keeps it.
+_NUDGE_SCALES = {"float16": 1 << 10, "bfloat16": 1 << 13}
+_MIXED_REMARK = (
+    "The script computes in {}, so the noise is that of those 16 bits. A run in float32 would show "
+    "smaller faults."
+)
 
 
 class Variable:
@@ -151,18 +157,25 @@ class Variables:
             self._described[index]["start"] = [start["sketches"], first, size]
             first += size
 
+    def note_cast(self, dtype: str) -> None:
+        """Notes that the script casts float32 to this type, which may call for larger nudges."""
+        if dtype in _NUDGE_SCALES and self._recorded is None:
+            self._notes.data["nudge_scale"] = _NUDGE_SCALES[dtype]
+            self._notes.add_once("remarks", _MIXED_REMARK.format(dtype))
+
     def nudge(self, store: Store, variables: List[Variable]) -> None:
         """Changes the weights in their last bits, if this run measures the noise.
 
         The nudges are left out of later snapshots, so that those show only their consequences.
         """
-        if not self._settings.nudge:
+        if not self._settings.nudge or self._recorded is None:
             return
-        update = len(self._notes.data["updates"])
+        update, scale = len(self._notes.data["updates"]), self._recorded.data.get("nudge_scale", 1)
         for group, values in _groups(store, list(filter(self._is_weight, variables))):
             for position, (variable, value) in enumerate(zip(group, values)):
                 key = 1 + variable.index + 1009 * update + 101 * abs(self._settings.nudge)
-                values[position] = arrays.nudged(value, self._settings.nudge, key)
+                units = self._settings.nudge * (scale if value.dtype == np.float32 else 1)
+                values[position] = arrays.nudged(value, units, key)
                 variable.nudges += arrays.sketch(values[position] - value)[0]
             store.write(group, values)
 
