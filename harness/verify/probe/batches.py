@@ -40,6 +40,11 @@ class Batches:
         reads = recorded.data["inputs"] if recorded else ()
         self._recorded_reads = {tuple(x["key"]): x["tensors"] for x in reads}
 
+    def is_full(self, source: str) -> bool:
+        """Returns whether a source has been read so often in this update that it is left alone."""
+        key = len(self._notes.data["updates"]), source
+        return bool(self._reads[key] >= _MAX_READS or self._bytes[key] > _MAX_BYTES)
+
     def exchange(self, source: str, names: List[str], values: List[Any]) -> List[Any]:
         """Returns the values that the script is to use in place of those it has just read.
 
@@ -53,9 +58,9 @@ class Batches:
         """
         with self._lock:
             update, own = len(self._notes.data["updates"]), [np.asarray(x) for x in values]
-            count = self._reads[update, source]
+            count, is_full = self._reads[update, source], self.is_full(source)
             self._reads[update, source] += 1
-            if not own or count >= _MAX_READS or self._bytes[update, source] > _MAX_BYTES:
+            if not own or is_full:
                 return values
             self._bytes[update, source] += sum(x.nbytes for x in own)
             described = map(arrays.describe, _without_rounded_zeros(own))

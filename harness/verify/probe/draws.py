@@ -27,6 +27,7 @@ _FLOAT_TWINS = {
     "random_standard_normal": "StatelessRandomNormal",
     "truncated_normal": "StatelessTruncatedNormal",
 }
+_GENERATOR_METHODS = ("uniform", "normal", "truncated_normal", "binomial", "make_seeds")
 _SEEDED_BY_CALLER = ("random_uniform", "random_normal", "truncated_normal")
 # A run that measures noise scales its initializers' draws by this, and then loads the recorded
 # values anyway. That shows which first values are drawn at all, even if the script sets a seed.
@@ -102,6 +103,9 @@ class Draws:
         for module in ("ops.gen_stateless_random_ops", "ops.gen_stateless_random_ops_v2"):
             for name in (f"stateless_{x}{end}" for x in _SEEDED_BY_CALLER for end in ("", "_v2")):
                 wrap(internal(module), name, self._draw_with_own_seed)
+        generator = getattr(internal("ops.stateful_random_ops"), "Generator", None)
+        for name in _GENERATOR_METHODS:
+            wrap(generator, name, self._draw_from_generator)
 
     def feeds(self, graph: Any) -> Dict[Any, Any]:
         """Returns the feeds that make a graph's random ops give the current update's values."""
@@ -148,6 +152,12 @@ class Draws:
     def _draw_with_own_seed(self, original: Any, *arguments: Any, **options: Any) -> Any:
         value = original(*arguments, **options)
         return self._marked(value) if _is_in_initializer() else value
+
+    def _draw_from_generator(self, original: Any, *arguments: Any, **options: Any) -> Any:
+        # Keras's layers that augment images have such generators, which each release uses its way.
+        if not _is_in_initializer() and not is_in_input_pipeline():
+            self._watcher.notes.add_once("unshared", "the draws of a tf.random.Generator")
+        return original(*arguments, **options)
 
     def _marked(self, value: Any) -> Any:
         is_marked = self._watcher.settings.nudge and value.dtype.is_floating

@@ -20,11 +20,13 @@ _REPLAYED = {
     "ops.gen_dataset_ops": ("iterator_get_next", "iterator_get_next_sync", "optional_get_value"),
     "ops.gen_optional_ops": ("optional_get_value",),
     "ops.gen_random_ops": ("random_gamma", "random_poisson_v2", "parameterized_truncated_normal"),
+    "ops.gen_image_ops": ("sample_distorted_bounding_box_v2",),
     "ops.gen_candidate_sampling_ops": tuple(
         f"{kind}_candidate_sampler"
         for kind in ("uniform", "log_uniform", "learned_unigram", "fixed_unigram")
     ),
 }
+_TOO_MANY = "the batches past 1,000, or past 1 GiB, that it reads in or before one update"
 
 
 class _EagerStore(Store):
@@ -54,6 +56,8 @@ class Eager:
         self._loss_variables: Dict[int, Any] = {}
         self._losses: List[Any] = []
         self._open_tapes, self._is_open = 0, False
+        # Whether the latest read was one too many to be shared.
+        self._has_own_batch = False
         for kind in ("ResourceVariable", "UninitializedVariable"):
             wrap(getattr(self._resources, kind, None), "__init__", self._create_variable)
         tape = internal("eager.tape")
@@ -116,7 +120,12 @@ class Eager:
             self._begin()
         else:
             self._adopt()
+        had_own_batch, self._has_own_batch = self._has_own_batch, False
         results = original(function, *arguments, **options)
+        if totals and self._has_own_batch:
+            self._watcher.notes.add_once("unshared", _TOO_MANY)
+        # What a function has read stays inside it, as in `adapt` or `evaluate`.
+        self._has_own_batch = had_own_batch
         with self._tapes.stop_recording():
             for total in totals:
                 self._losses.append(total.numpy())
@@ -147,6 +156,8 @@ class Eager:
         if not self._watcher.update:
             # The script may have restored a checkpoint since it created the variables.
             self._watcher.variables.note_start(self._store, variables)
+        if self._has_own_batch:
+            self._watcher.notes.add_once("unshared", _TOO_MANY)
         if is_in_background():
             self._watcher.notes.add_once("unshared", "what a background thread reads and draws")
         self._is_open = True
@@ -174,6 +185,7 @@ class Eager:
         names = [f"{kind[:-1]}:{index}" for index in range(len(flat))]
 
         def exchange(*values: Any) -> Any:
+            self._has_own_batch = self._watcher.batches.is_full(source)
             return self._watcher.batches.exchange(source, names, list(values))
 
         if tf.executing_eagerly():

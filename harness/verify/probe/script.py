@@ -63,6 +63,7 @@ def _watch_tensorflow(watcher: Watcher) -> Eager:
     races.gate_gradients()
     if abs(watcher.settings.nudge) > 1:
         sums.shift(watcher.settings.nudge)
+
     def cast(original: Any, x: Any, *arguments: Any, **options: Any) -> Any:
         result = original(x, *arguments, **options)
         if result.dtype.size == 2 and getattr(x, "dtype", None) in ("float32", "float32_ref"):
