@@ -66,7 +66,7 @@ PROGRAMS = {
         """main.py --nouse_tpu --data_dir={data}/records --model_dir=run --train_steps=6
         --train_batch_size=4 --eval_batch_size=2 --num_eval_images=4 --input_image_size=64
         --skip_host_call --notranspose_input --num_label_classes=3 --width_coefficient=0.25
-        --depth_coefficient=0.25""",
+        --depth_coefficient=0.25 --num_train_images=16""",
         "models/official/efficientnet",
     ),
     "tf_cnn_benchmarks": Program(

@@ -198,8 +198,8 @@ class Changes:
             # Adam scales a gradient of pure rounding up to a whole step, or not, as it happens.
             return replace(gap, allowed=max(allowed, floor, 2 * usual_change))
         allowed = max(allowed, floor, _TIMES_NOISE * usual_noise * gap.size)
-        # Once the reference has parted from itself, its noise has regular parts too.
-        if usual_noise > CALM_WEIGHTS:
+        # Noise that is this large has regular parts too.
+        if max(usual_noise, gap.share(gap.noise)) > CALM_WEIGHTS:
             return replace(gap, allowed=allowed)
         error = runs.ours.change(self.ours[index], update) - expected
         noises = self._errors([runs.noise], index, update)
