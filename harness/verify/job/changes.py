@@ -98,7 +98,7 @@ class Changes:
     def _guess_pairs(self) -> dict[int, int]:
         """Pairs the variables that names could not, such as Keras's slots, by their last change."""
         reference, ours, last = self._runs.reference, self._runs.ours, self._runs.updates
-        spare = collections.defaultdict(dict[int, Vector])
+        spare = collections.defaultdict[tuple[int, ...], dict[int, Vector]](dict)
         for index, item in enumerate(ours.variables if last else ()):
             if "paired" not in item and (change := ours.change(index, last)) is not None:
                 spare[tuple(item["shape"])][index] = change

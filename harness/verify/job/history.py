@@ -52,7 +52,7 @@ class History:
         number, first, size = self.variables[index]["start"]
         return self._load(number)[first : first + size]
 
-    def change(self, index: int, update: int) -> Vector | None:
+    def change(self, index: int, update: int) -> Vector:
         """Returns the sketch of a variable's change from its start to the end of an update.
 
         It is None if the variable did not exist in that update, or has changed its size.

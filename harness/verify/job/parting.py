@@ -93,7 +93,7 @@ class _Reference:
             return None
         for place, other in zip(op["inputs"], theirs, strict=True):
             # A release may swap the operands of a sum or a product.
-            own = ops[place]
+            own: Op = ops[place]
             if self._matches(own, [other]) is False and not self._matches(own, theirs):
                 return own
         return None
