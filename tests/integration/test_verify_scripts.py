@@ -92,6 +92,7 @@ THREADED_GAN = """
     tf.enable_eager_execution()
     maker, critic = tf.keras.layers.Dense(4, "tanh"), tf.keras.layers.Dense(1, "tanh")
     optimizer = tf.train.MomentumOptimizer(0.01, 0.9)
+    generator = tf.random.experimental.Generator.from_non_deterministic_state()
     maker.build((8, 3))
     average = tf.Variable(maker.kernel.read_value(), trainable=False)
 
@@ -99,7 +100,8 @@ THREADED_GAN = """
         data = tf.data.Dataset.from_tensor_slices(np.random.randn(24, 4).astype("float32"))
         for real in data.shuffle(24).batch(8):
             with tf.GradientTape() as first, tf.GradientTape() as second:
-                fake = maker(tf.random.normal([8, 3]))
+                fake = maker(tf.random.normal([8, 3]) + generator.normal([8, 3]))
+                fake = tf.cast(tf.tanh(tf.cast(fake, tf.float16)), tf.float32)
                 with tf.GradientTape() as inner:
                     inner.watch(fake)
                     score = tf.reduce_mean(critic(fake))
@@ -147,8 +149,10 @@ def test_a_wrong_gradient_shows_in_each_kind_of_session(verify):
     assert {x.partition("/")[0] for x in done.variables(True)} == faulty
 
 
-def test_an_eager_gan_matches_in_a_thread_that_outlives_the_script(verify):
-    verify(THREADED_GAN).gives("match", "3 updates", "4 of 4 trained")
+def test_an_eager_gan_in_float16_matches_in_a_thread_that_outlives_the_script(verify):
+    done = verify(THREADED_GAN).gives("match", "3 updates", "4 of 4 trained", "float16")
+    assert "own values" not in done.result.output
+    assert max(x["noise"] for x in done.report["updates"]) > 1e-5
 
 
 def test_weights_that_are_infinite_on_both_sides_are_no_match(verify):

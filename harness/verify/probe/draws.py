@@ -27,7 +27,14 @@ _FLOAT_TWINS = {
     "random_standard_normal": "StatelessRandomNormal",
     "truncated_normal": "StatelessTruncatedNormal",
 }
-_GENERATOR_METHODS = ("uniform", "normal", "truncated_normal", "binomial", "make_seeds")
+# The methods of `tf.random.Generator`, each with the plain op that takes the same arguments.
+_GENERATOR_METHODS = {
+    "uniform": "random_uniform",
+    "normal": "random_normal",
+    "truncated_normal": "truncated_normal",
+    "binomial": "",
+    "make_seeds": "",
+}
 _SEEDED_BY_CALLER = ("random_uniform", "random_normal", "truncated_normal")
 # A run that measures noise scales its initializers' draws by this, and then loads the recorded
 # values anyway. That shows which first values are drawn at all, even if the script sets a seed.
@@ -153,11 +160,20 @@ class Draws:
         value = original(*arguments, **options)
         return self._marked(value) if _is_in_initializer() else value
 
-    def _draw_from_generator(self, original: Any, *arguments: Any, **options: Any) -> Any:
-        # Keras's layers that augment images have such generators, which each release uses its way.
-        if not _is_in_initializer() and not is_in_input_pipeline():
-            self._watcher.notes.add_once("unshared", "the draws of a tf.random.Generator")
-        return original(*arguments, **options)
+    def _draw_from_generator(self, original: Any, own: Any, *arguments: Any, **options: Any) -> Any:
+        """Draws as the plain ops do, since a Keras layer may use those in another release."""
+        name, tf = original.__name__, self._tf
+        if _is_in_initializer() or is_in_input_pipeline():
+            return original(own, *arguments, **options)
+        is_in_function = not tf.executing_eagerly() and self._ops.inside_function()
+        if name == "make_seeds" and is_in_function and not (arguments or options):
+            return tf.constant([[self._watcher.settings.seed], [1]], tf.int64)
+        dtype = options.get("dtype", arguments[3] if arguments[3:] else tf.float32)
+        plain = getattr(internal("ops.random_ops"), _GENERATOR_METHODS[name], None)
+        if plain and tf.as_dtype(dtype).is_floating:
+            return plain(*arguments[:4], **options)
+        self._watcher.notes.add_once("unshared", "the draws of a tf.random.Generator")
+        return original(own, *arguments, **options)
 
     def _marked(self, value: Any) -> Any:
         is_marked = self._watcher.settings.nudge and value.dtype.is_floating

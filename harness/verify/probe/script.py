@@ -66,9 +66,9 @@ def _watch_tensorflow(watcher: Watcher) -> Eager:
 
     def cast(original: Any, x: Any, *arguments: Any, **options: Any) -> Any:
         result = original(x, *arguments, **options)
-        if result.dtype.size == 2 and getattr(x, "dtype", None) in ("float32", "float32_ref"):
-            if not draws.is_in_input_pipeline():
-                watcher.variables.note_cast(result.dtype.name)
+        is_narrowed = "16" in result.dtype.name and "float32" in str(getattr(x, "dtype", ""))
+        if is_narrowed and not draws.is_in_input_pipeline():
+            watcher.variables.note_cast(result.dtype.name)
         return result
 
     wrap(internal("ops.gen_math_ops"), "cast", cast)
