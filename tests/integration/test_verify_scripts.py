@@ -78,7 +78,13 @@ SESSIONS = """
         rows = sorted(range(6), reverse=sys.version_info > (3, 9))
         return lambda: session.run(train, {handle: session.run(own.string_handle()), order: rows})
 
-    for build in (python_code, fed_gradients, uncollected, queue, feedable):
+    def records():
+        record = tf.data.Dataset.from_tensors(bytes([1, 2, 0, 0])).repeat().make_one_shot_iterator()
+        x = tf.cast(tf.reshape(tf.decode_raw(record.get_next(), tf.uint8), [1, 4]), tf.float32)
+        train, session = optimizer.minimize(loss_of(x)[0]), start()
+        return lambda: session.run(train)
+
+    for build in (python_code, fed_gradients, uncollected, queue, feedable, records):
         with tf.Graph().as_default(), tf.variable_scope(build.__name__):
             optimizer = tf.train.MomentumOptimizer(0.1, 0.9)
             step = build()
@@ -136,7 +142,7 @@ def verify(old_python, tmp_path):
 
 
 def test_sessions_of_many_kinds_match_and_say_what_was_not_checked(verify):
-    done = verify(SESSIONS).gives("match", "12 updates", "5 of 5 trained")
+    done = verify(SESSIONS).gives("match", "14 updates", "6 of 6 trained")
     notes = done.report["notes"]
     assert any("feedable/later" in x and "--updates" in x for x in notes)
     assert any("feedable/order" in x and "other values" in x for x in notes)

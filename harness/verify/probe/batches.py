@@ -17,6 +17,11 @@ _ROUNDED_ZERO = 1e-12
 _MAX_IDS = 10000
 
 
+def as_array(value: Any) -> Any:
+    """Like `np.asarray`, which would drop the zero bytes that end a single record."""
+    return np.asarray(value, object if isinstance(value, bytes) else None)
+
+
 def _kind(item: Dict[str, Any]) -> Any:
     return item["dtype"], len(item["shape"])
 
@@ -57,7 +62,7 @@ class Batches:
             values: The arrays that were read.
         """
         with self._lock:
-            update, own = len(self._notes.data["updates"]), [np.asarray(x) for x in values]
+            update, own = len(self._notes.data["updates"]), list(map(as_array, values))
             count, is_full = self._reads[update, source], self.is_full(source)
             self._reads[update, source] += 1
             if not own or is_full:

@@ -9,6 +9,7 @@ from typing import Any, Callable, Dict, List, Optional, Set
 import numpy as np
 
 from . import graphs, races, tracing
+from .batches import as_array
 from .draws import SCOPE, Draws
 from .hooking import internal, wrap
 from .variables import Store, Variable, is_compared
@@ -163,7 +164,7 @@ class Sessions:
         fetches = list(dict.fromkeys(x for x in asked if hasattr(x, "op") and x not in feeds))
         values = dict(feeds)
         if targets or fetches:
-            fed = {self._feed_key(x): np.asarray(y) for x, y in feeds.items()}
+            fed = {self._feed_key(x): as_array(y) for x, y in feeds.items()}
             found = self._do_run(session, None, targets, fetches, fed, *(options or (None, None)))
             values.update(zip(fetches, found))
         return [values.get(x) for x in asked]
