@@ -104,7 +104,8 @@ THREADED_GAN = """
 
     def train():
         data = tf.data.Dataset.from_tensor_slices(np.random.randn(24, 4).astype("float32"))
-        for real in data.shuffle(24).batch(8):
+        for real in data.shuffle(24).batch(8).map(tf.RaggedTensor.from_tensor):
+            real = real.to_tensor()
             with tf.GradientTape() as first, tf.GradientTape() as second:
                 fake = maker(tf.random.normal([8, 3]) + generator.normal([8, 3]))
                 fake = tf.cast(tf.tanh(tf.cast(fake, tf.float16)), tf.float32)

@@ -5,6 +5,7 @@ with a tape, or with the call of a function that takes gradients, and lasts unti
 """
 
 import sys
+import threading
 from typing import Any, Dict, List
 
 import numpy as np
@@ -69,6 +70,10 @@ class Eager:
         for module, names in _REPLAYED.items():
             for name in names:
                 wrap(internal(module), name, self._replay)
+        self._iterating = threading.local()
+        iterators = internal("data.ops.iterator_ops")
+        iterator = getattr(iterators, "OwnedIterator", getattr(iterators, "IteratorV2", None))
+        wrap(iterator, "_next_internal", self._replay_unpacked)
 
     def is_in_use(self) -> bool:
         """Returns whether ops that are created now belong to eager code or to its functions."""
@@ -173,14 +178,30 @@ class Eager:
             self._watcher.notes.data["updates"].pop()
 
     def _replay(self, original: Any, *arguments: Any, **options: Any) -> Any:
-        tf, results = self._tf, original(*arguments, **options)
+        results = original(*arguments, **options)
+        if getattr(self._iterating, "is_set", False):
+            return results
+        return self._shared("iterators" if "_get_" in original.__name__ else "draws", results)
+
+    def _replay_unpacked(self, original: Any, iterator: Any) -> Any:
+        """Replays a batch with sparse or ragged tensors, which its op gives in a packed form."""
+        if not any(x.name == "variant" for x in getattr(iterator, "_flat_output_types", ())):
+            return original(iterator)
+        self._iterating.is_set = True
+        try:
+            return self._shared("iterators", original(iterator))
+        finally:
+            self._iterating.is_set = False
+
+    def _shared(self, kind: str, results: Any) -> Any:
+        """Returns the values that all runs use in place of a structure of tensors."""
+        tf = self._tf
         if not self.is_in_use() or is_in_input_pipeline():
             return results
-        flat = tf.nest.flatten(results)
-        if any(x.dtype.name in ("variant", "resource") for x in flat):
+        flat = tf.nest.flatten(results, expand_composites=True)
+        if any(not tf.is_tensor(x) or x.dtype.name in ("variant", "resource") for x in flat):
             self._watcher.notes.add_once("unshared", "a dataset's sparse or ragged tensors")
             return results
-        kind = "iterators" if "_get_" in original.__name__ else "draws"
         source = " ".join([kind, *(x.dtype.name for x in flat)])
         names = [f"{kind[:-1]}:{index}" for index in range(len(flat))]
 
@@ -198,4 +219,4 @@ class Eager:
             shared = tf.nest.flatten(tf.numpy_function(exchange, flat, [x.dtype for x in flat]))
             for tensor, own in zip(shared, flat):
                 tensor.set_shape(own.shape)
-        return tf.nest.pack_sequence_as(results, shared)
+        return tf.nest.pack_sequence_as(results, shared, expand_composites=True)
