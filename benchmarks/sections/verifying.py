@@ -34,8 +34,11 @@ def old_verified(setup: Bench) -> Iterator[Figure]:
         allowed = ("match", "inconclusive") if PROGRAMS[name].drifts else ("match",)
         yield single(f"{name}: {result['verdict']}", result["verdict"] in allowed, at_least=1)
         if updates := result.get("updates"):
+            # A warm-up may start with a rate of 0.
+            first = next((x for x in updates if x["allowed"]), updates[0])
             shares = {
-                "difference in the first update": updates[0]["error"],
+                "difference in the first update": first["error"],
+                "noise in the first update": first["noise"],
                 "largest difference": max(x["error"] for x in updates),
                 "largest noise": max(x["noise"] for x in updates),
                 "largest difference in a loss": max(x["loss_error"] or 0 for x in updates),
