@@ -65,3 +65,15 @@ def test_a_missed_target_fails_only_a_section_that_checks_results(
     monkeypatch.setattr(runner.processes, "in_child", lambda *_: [Figure("a", [2], under=1)])
     monkeypatch.setattr(sys, "argv", ["benchmarks", f"--output_dir={tmp_path}", section])
     assert runner.main() == status
+
+
+def test_a_public_program_is_verified_and_runs_to_its_end(downloads, tmp_path):
+    flags = (f"--output_dir={tmp_path}", f"--work_dir={downloads}", "--only=gcn")
+    result = python("benchmarks", *flags, "old_verified", "old_finished").ok()
+    result.says("gcn: match", "trained variables compared, of 4 | 4", "gcn: s")
+
+
+def test_the_stand_ins_reach_a_script_and_import_no_tensorflow():
+    code = "import pynvml, socket, sys; print('tensorflow' in sys.modules); socket.getaddrinfo()"
+    env = {"PYTHONPATH": str(PEERS / "stand_ins")}
+    Command(sys.executable, "-c", code, env=env).result().says("False", "no download")
