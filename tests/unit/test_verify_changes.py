@@ -1,0 +1,54 @@
+"""How the changes of a job's variables are judged, on made-up runs of one update."""
+
+import numpy as np
+import pytest
+
+from harness.verify.job.changes import Changes
+from harness.verify.job.history import History, Runs
+from harness.verify.probe.notes import Notes
+
+# Adam's first step has the same size for every value. Here are two variables of 64 values each.
+STEP = np.random.default_rng(0).choice([-1e-3, 1e-3], 128)
+
+
+def reversed_at(*places):
+    return np.where(np.isin(np.arange(128), places), -STEP, STEP)
+
+
+@pytest.fixture
+def differing(tmp_path_factory):
+    """Returns a function that gives the variables which differ, from each run's change."""
+
+    def history(change):
+        notes = Notes(str(tmp_path_factory.mktemp("run")))
+        start = notes.save(np.zeros(128))
+        item = {"shape": [64], "dtype": "float32", "is_trained": True}
+        notes.data["variables"] = [
+            {**item, "name": f"w{n}", "paired": n, "start": [start, 64 * n, 64]} for n in (0, 1)
+        ]
+        listed = [[0, 64, 0], [1, 64, 0]]
+        notes.data["updates"] = [
+            {"sketches": notes.save(change), "variables": listed, "losses": []}
+        ]
+        return History(notes)
+
+    def judge(ours, coarse=STEP, noise=STEP):
+        runs = Runs(history(STEP), history(noise), [history(coarse)], history(ours))
+        return [gap.index for gap in Changes(runs).differences()]
+
+    return judge
+
+
+def test_a_few_reversed_steps_pass_only_if_the_reference_has_some(differing):
+    assert differing(reversed_at(3, 9)) == [0]
+    assert differing(reversed_at(3, 9), coarse=reversed_at(100)) == []
+
+
+@pytest.mark.parametrize("ours", [reversed_at(1, 2, 3, 4), np.append(STEP[:64] * 1.01, STEP[64:])])
+def test_reversed_steps_in_the_reference_excuse_no_more_than_that(differing, ours):
+    assert differing(ours, coarse=reversed_at(100)) == [0]
+
+
+def test_a_variable_that_is_mostly_noise_has_no_pattern(differing):
+    noise = np.append(STEP[:64], STEP[64:] + np.roll(STEP[64:], 1) * 0.1)
+    assert differing(np.append(STEP[:64], STEP[64:] * 0.5), noise=noise) == []
