@@ -83,7 +83,7 @@ def _update_seconds(
 def old_finished(setup: Bench) -> Iterator[Figure]:
     """Runs all commands of each program to their end under `harness.legacy`, and times them.
 
-    It leaves out the programs that train for a long time that no flag shortens.
+    It leaves out the programs that train for a long time.
     """
     space = Workspace.of(setup)
     for name in setup.chosen([name for name, x in PROGRAMS.items() if not x.is_long]):

@@ -23,7 +23,7 @@ class Program(NamedTuple):
     # The commands that prepare its input, and those that use what it has trained.
     before: Sequence[str] = ()
     after: Sequence[str] = ()
-    # Set if it trains for a long time that no flag shortens, so that it is never run to its end.
+    # Set if it trains for a long time, so that it is never run to its end.
     is_long: bool = False
     # Set if TensorFlow 1.15 drifts from itself on it, so that the verdict may be inconclusive.
     drifts: bool = False
