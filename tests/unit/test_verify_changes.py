@@ -52,3 +52,9 @@ def test_reversed_steps_in_the_reference_excuse_no_more_than_that(differing, our
 def test_a_variable_that_is_mostly_noise_has_no_pattern(differing):
     noise = np.append(STEP[:64], STEP[64:] + np.roll(STEP[64:], 1) * 0.1)
     assert differing(np.append(STEP[:64], STEP[64:] * 0.5), noise=noise) == []
+
+
+@pytest.mark.parametrize(("error", "found"), [(3e-5, []), (3e-4, [0])])
+def test_one_value_may_be_off_by_a_few_times_the_reference_s_worst(differing, error, found):
+    places = np.arange(128)
+    assert differing(STEP + error * (places == 3), coarse=STEP + 1e-5 * (places == 5)) == found

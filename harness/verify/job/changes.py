@@ -24,7 +24,7 @@ _ALIGNED, _MIN_ALIGNED_SIZE = 0.7, 32
 # The reference has crossed a kink, such as a ReLU's, if a coarse nudge moves a change this much.
 # That can reverse a small gradient, which Adam scales to a whole step. Large variables have such
 # reversed steps in every run, but a small one may have a few in ours alone.
-_KINK, _REVERSED_STEPS = 0.01, 3
+_KINK, _OUTLIERS = 0.01, 3
 # Past this noise in the weights' change or in the loss, a fault could hide in what is allowed.
 CALM_WEIGHTS, CALM_LOSS = 0.05, 1e-3
 
@@ -139,17 +139,23 @@ class Changes:
         for gap in rough:
             usual_change = np.median(peers[self._kind(gap.index)] or 0) * self._root_size(gap.index)
             judged = self._judged(gap, usual, float(usual_change))
-            yield self._with_reversed_steps(judged) if has_kink else judged
+            yield self._with_outliers(judged, has_kink)
 
-    def _with_reversed_steps(self, gap: Gap) -> Gap:
-        """Returns a gap that also allows its few largest errors, if those are reversed steps."""
-        if not self._described[gap.index]["is_trained"] or not math.isfinite(gap.error):
+    def _with_outliers(self, gap: Gap, has_kink: bool) -> Gap:
+        """Returns a gap that also allows the errors of a few values, as far as Adam can make them.
+
+        Adam magnifies the rounding of a gradient that is near its epsilon. So a few values make up
+        most of a run's error, and two coarse runs say little of how large those get.
+        """
+        runs, index, update = self._runs, gap.index, gap.update
+        if not (runs.coarse and self._described[index]["is_trained"] and math.isfinite(gap.error)):
             return gap
-        expected = self._runs.reference.change(gap.index, gap.update)
-        errors = np.abs(self._runs.ours.change(self.ours[gap.index], gap.update) - expected)
-        largest = np.sort(errors)[::-1][: min(_REVERSED_STEPS, errors.size // 4)]
-        reversed_steps = np.minimum(largest, 2 * np.abs(expected).max(initial=0))
-        return replace(gap, allowed=math.hypot(gap.allowed, length(reversed_steps)))
+        expected = runs.reference.change(index, update)
+        limits = [_TIMES_NOISE * _peak(x) for x in self._errors(runs.coarse, index, update)]
+        limit = 2 * _peak(expected) if has_kink else max(limits, default=0.0)
+        errors = np.abs(runs.ours.change(self.ours[index], update) - expected)
+        largest = np.sort(errors)[::-1][: min(_OUTLIERS, errors.size // 4)]
+        return replace(gap, allowed=math.hypot(gap.allowed, length(np.minimum(largest, limit))))
 
     def _kind(self, index: int) -> str:
         """Returns what variables of like scale share: being trained, or else their last name."""
@@ -268,6 +274,10 @@ class Changes:
 def _is_raced(item: dict[str, Any]) -> bool:
     # Counts add up in any order, and weights are always compared.
     return bool(item.get("is_raced") and not item["is_trained"] and item["dtype"] in _EPSILONS)
+
+
+def _peak(vector: Vector) -> float:
+    return float(np.abs(vector).max(initial=0))
 
 
 def _reach(noise: Vector, direction: Vector) -> float:
