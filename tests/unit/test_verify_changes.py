@@ -16,8 +16,8 @@ def reversed_at(*places):
 
 
 @pytest.fixture
-def differing(tmp_path_factory):
-    """Returns a function that gives the variables which differ, from each run's change."""
+def changes(tmp_path_factory):
+    """Returns a function that judges runs, given each one's change."""
 
     def history(change):
         notes = Notes(str(tmp_path_factory.mktemp("run")))
@@ -33,10 +33,14 @@ def differing(tmp_path_factory):
         return History(notes)
 
     def judge(ours, coarse=STEP, noise=STEP):
-        runs = Runs(history(STEP), history(noise), [history(coarse)], history(ours))
-        return [gap.index for gap in Changes(runs).differences()]
+        return Changes(Runs(history(STEP), history(noise), [history(coarse)], history(ours)))
 
     return judge
+
+
+@pytest.fixture
+def differing(changes):
+    return lambda *runs, **more: [gap.index for gap in changes(*runs, **more).differences()]
 
 
 def test_a_few_reversed_steps_pass_only_if_the_reference_has_some(differing):
@@ -58,3 +62,9 @@ def test_a_variable_that_is_mostly_noise_has_no_pattern(differing):
 def test_one_value_may_be_off_by_a_few_times_the_reference_s_worst(differing, error, found):
     places = np.arange(128)
     assert differing(STEP + error * (places == 3), coarse=STEP + 1e-5 * (places == 5)) == found
+
+
+@pytest.mark.parametrize(("error", "noise", "calm"), [(1e-5, 0.1, 1), (0.01, 0.1, 0), (0, 0.5, 0)])
+def test_more_noise_is_calm_if_our_side_is_far_closer(changes, error, noise, calm):
+    other = np.roll(STEP, 1)
+    assert changes(STEP + error * other, noise=STEP + noise * other).calm_updates() == calm
