@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import sys
 import tempfile
 from collections.abc import Collection
@@ -9,13 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.processes import Command, run
-from harness.errors import InputError
-from harness.storage import files
-from harness.verify import environment
 
 ROOT = Path(__file__).parents[1]
 FLAGFILES, PEERS = ROOT / "flags", ROOT / "benchmarks/peers"
-CACHE = files.cache_directory()
+# The GPU sections run where harness is not installed, so this module cannot ask it for its cache.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harness"
 ORIGINAL_PYTHON = CACHE / "tensorflow-1.15/bin/python"
 MIN_ROUNDS = 3
 
@@ -108,6 +107,9 @@ class Bench:
 
 def install_original() -> Path:
     """Installs TensorFlow 1.15 and Google's BERT, and returns the Python that has them."""
+    from harness.errors import InputError
+    from harness.verify import environment
+
     try:
         python = environment.provide("1.15")
     except InputError as error:
