@@ -143,7 +143,7 @@ def verify(old_python, tmp_path):
 
 
 def test_sessions_of_many_kinds_match_and_say_what_was_not_checked(verify):
-    done = verify(SESSIONS).gives("match", "14 updates", "6 of 6 trained")
+    done = verify(SESSIONS).gives("match", "14 updates", "6 of 6 trained", "leaves 1 weight")
     notes = done.report["notes"]
     assert any("feedable/later" in x and "--updates" in x for x in notes)
     assert any("feedable/order" in x and "other values" in x for x in notes)

@@ -161,7 +161,7 @@ INITIALIZERS = {
 SMALLEST_SIZES = {"signs": 16, "mask": 16, "sparse_mask": 1000, "pruned": 100}
 
 
-def first_value_alarms(rng, theirs, ours, size, cases):
+def first_value_alarms(rng, theirs, ours, size, cases, mark=0.999):
     """Returns the share of simulated variables whose first values are said to differ."""
 
     def history(draw, scale=1.0):
@@ -176,7 +176,7 @@ def first_value_alarms(rng, theirs, ours, size, cases):
         )
 
     # The run that measures noise scales its draws, to show that they are draws.
-    runs = {"reference": history(theirs), "noise": history(theirs, 0.999), "ours": history(ours)}
+    runs = {"reference": history(theirs), "noise": history(theirs, mark), "ours": history(ours)}
     return len(first_values.differences(types.SimpleNamespace(**runs))) / cases
 
 
@@ -320,3 +320,13 @@ def test_labels_out_of_step_are_told_from_renumbered_or_random_ones(rng, encode)
         assert not input_findings(theirs, late, again=drawn)
         assert not input_findings(theirs, drawn, again=theirs, source="iterators")
         assert not input_findings(theirs, theirs[::-1], again=theirs)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_restored_values_in_another_order_are_noticed(rng, is_transposed):
+    stored = rng.normal(size=(8, 8)).astype(np.float32)
+
+    def restored(rng, size):
+        return stored.T if is_transposed else stored
+
+    assert first_value_alarms(rng, lambda *_: stored, restored, 64, 1, mark=1) == is_transposed

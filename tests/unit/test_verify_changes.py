@@ -1,10 +1,12 @@
-"""How the changes of a job's variables are judged, on made-up runs of one update."""
+"""How the changes of a job's variables are judged, on made-up runs."""
 
 import numpy as np
 import pytest
 
 from harness.verify.job.changes import Changes
 from harness.verify.job.history import History, Runs
+from harness.verify.job.verdict import Judgement
+from harness.verify.outcome import Verdict
 from harness.verify.probe.notes import Notes
 
 # Adam's first step has the same size for every value. Here are two variables of 64 values each.
@@ -68,3 +70,23 @@ def test_one_value_may_be_off_by_a_few_times_the_reference_s_worst(differing, er
 def test_more_noise_is_calm_if_our_side_is_far_closer(changes, error, noise, calm):
     other = np.roll(STEP, 1)
     assert changes(STEP + error * other, noise=STEP + noise * other).calm_updates() == calm
+
+
+def test_a_late_fault_that_only_a_wild_coarse_run_excuses_is_no_match(tmp_path_factory):
+    def history(second_change):
+        notes = Notes(str(tmp_path_factory.mktemp("run")))
+        item = {"name": "w", "shape": [128], "dtype": "float32", "is_trained": True, "paired": 0}
+        start = [notes.save(np.zeros(128)), 0, 128]
+        notes.data["variables"] = [{**item, "fingerprint": 0, "start": start}]
+        notes.data["updates"] = [
+            {"sketches": notes.save(x), "variables": [[0, 128, 0]], "losses": []}
+            for x in (STEP, second_change)
+        ]
+        return History(notes)
+
+    def verdict(ours):
+        same, wild = history(2 * STEP), history(2 * STEP[::-1])
+        return Judgement(Runs(same, same, [wild], history(ours))).verdict()[0]
+
+    assert verdict(2 * STEP) is Verdict.MATCH
+    assert verdict(2 * STEP + np.roll(STEP, 1)) is Verdict.INCONCLUSIVE

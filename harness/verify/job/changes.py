@@ -29,7 +29,7 @@ _KINK, _OUTLIERS = 0.01, 3
 CALM_WEIGHTS, CALM_LOSS = 0.05, 1e-3
 # The nudged run alone may cross a kink. If every change of ours is this close to the reference's,
 # nothing hides in that noise, and only this many times as much is taken for chaos.
-_CLOSE, _TIMES_CALM = 1e-3, 5
+CLOSE, _TIMES_CALM = 1e-3, 5
 
 
 @dataclass(frozen=True)
@@ -270,7 +270,7 @@ class Changes:
         for update in range(1, self._runs.updates + 1):
             loss = max((x.share(x.noise) for x in self.losses if x.update == update), default=0)
             gaps = self.in_update(update)
-            is_close = all(x.share(x.error) <= _CLOSE or x.is_all_noise for x in gaps)
+            is_close = all(x.share(x.error) <= CLOSE or x.is_all_noise for x in gaps)
             times = _TIMES_CALM if is_close else 1
             if not (self.usual_noise(gaps) <= times * CALM_WEIGHTS and loss <= times * CALM_LOSS):
                 return update - 1

@@ -40,6 +40,10 @@ def _values_differ(theirs: dict[str, Any], again: dict[str, Any], ours: dict[str
     if all(theirs[x] == again[x] for x in _MOMENTS) and not may_be_drawn:
         scale = max(abs(theirs["min"]), abs(theirs["max"]))
         is_same = all(abs(ours[x] - theirs[x]) <= _ROUNDING * scale for x in _MOMENTS)
+        prints = {theirs["fingerprint"], ours["fingerprint"]}
+        is_repeatable = theirs["fingerprint"] == again["fingerprint"]
+        if is_same and is_repeatable and all(prints) and len(prints) > 1:
+            return "starts with the reference's values in another order, as if transposed"
     else:
         is_same = _may_be_one_distribution(theirs, again, ours)
     return "" if is_same else f"starts {_spread(ours)}, and on the reference {_spread(theirs)}"

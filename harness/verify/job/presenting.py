@@ -114,7 +114,7 @@ def _notes(judged: Judgement) -> Iterator[str]:
             f"An update changes {listed(list(map(judged.name, raced)))} twice, in no fixed order, "
             "so they were not compared."
         )
-    if idle := _idle_weights(judged):
+    if idle := judged.idle_weights():
         yield (
             f"These updates do not change {listed(idle)} on the reference. If the script trains "
             "those later, as a GAN may, that was not checked: raise --updates."
@@ -136,18 +136,6 @@ def _notes(judged: Judgement) -> Iterator[str]:
         yield f"Nothing under harness corresponds to {listed(alone)}, which were not compared."
     if len({x.update for x in judged.changes.losses}) < runs.updates:
         yield "Not every update's loss could be compared. Its variables were."
-
-
-def _idle_weights(judged: Judgement) -> list[str]:
-    """Returns the weights that did not change. Keras may not have taken their gradients yet."""
-    described, trained = judged.runs.reference.variables, set(judged.trained())
-    return [
-        judged.name(index)
-        for index, gaps in sorted(judged.changes.variables.items())
-        if index in trained
-        or ("values" in described[index] and "float" in described[index]["dtype"])
-        if not any(x.size for x in gaps)
-    ]
 
 
 def _drifting_inputs(judged: Judgement) -> list[str]:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from harness.verify.job import first_values, inputs
-from harness.verify.job.changes import Changes, Gap
+from harness.verify.job.changes import CLOSE, Changes, Gap
 from harness.verify.job.history import Runs, length
 from harness.verify.job.parting import Parting
 from harness.verify.outcome import Verdict
 
 _NAMED = 4
-# If the noise excuses this share of the first change of the weights, agreement shows nothing.
+# If the noise excuses this share of the change of the weights, agreement shows nothing.
 _BLIND = 0.5
 _UNSEEDED = " If the script draws from a generator of its own, or in threads, give that a seed."
 
@@ -19,13 +19,9 @@ def share(value: float) -> str:
     """Returns a share as text: in percent, unless it is tiny."""
     if not math.isfinite(value):
         return "all"
-    return (
-        f"{100 * value:.3g}%"
-        if value >= 1e-3
-        else f"{value:.0e}".replace("e-0", "e-")
-        if value
-        else "0"
-    )
+    if value >= 1e-3:
+        return f"{100 * value:.3g}%"
+    return f"{value:.0e}".replace("e-0", "e-") if value else "0"
 
 
 def counted(count: int, noun: str) -> str:
@@ -83,11 +79,33 @@ class Judgement:
         gaps = self.changes.variables
         return [i for i in self.trained() if any(x.size for x in gaps.get(i, ()))]
 
+    def idle_weights(self) -> list[str]:
+        """Returns the weights that did not change. Keras may not have taken their gradients yet."""
+        described = self.runs.reference.variables
+        return [
+            self.name(index)
+            for index, gaps in sorted(self.changes.variables.items())
+            if described[index]["is_trained"]
+            or ("values" in described[index] and "float" in described[index]["dtype"])
+            if not any(x.size for x in gaps)
+        ]
+
     def smallest_fault(self) -> float:
         """Returns the share of the median weight's first change by which it may differ and pass."""
-        updates = map(self.changes.in_update, range(1, self.runs.updates + 1))
-        shares = (self.changes.median(gaps, [x.share(x.allowed) for x in gaps]) for gaps in updates)
-        return next(filter(None, shares), 0.0)
+        return next(filter(None, self._allowed_shares()), 0.0)
+
+    def _allowed_shares(self) -> Iterator[float]:
+        for gaps in map(self.changes.in_update, range(1, self.runs.updates + 1)):
+            yield self.changes.median(gaps, [x.share(x.allowed) for x in gaps])
+
+    def _most_excused(self) -> float:
+        """Returns the largest share of a change that may pass, unless ours is close regardless."""
+        shares = [0.0]
+        for update, allowed in enumerate(self._allowed_shares(), 1):
+            gaps = self.changes.in_update(update)
+            if self.changes.median(gaps, [x.share(x.error) for x in gaps]) > CLOSE:
+                shares.append(allowed)
+        return max(self.smallest_fault(), *shares)
 
     def verdict(self) -> tuple[Verdict, str]:
         """Returns the verdict, and a sentence with its reason."""
@@ -130,14 +148,17 @@ class Judgement:
             return Verdict.INCONCLUSIVE, (
                 f"No trained variable changed in {updates}. Raise --updates, or the rate."
             )
-        if (excused := self.smallest_fault()) > _BLIND:
+        if (excused := self._most_excused()) > _BLIND:
             return Verdict.INCONCLUSIVE, (
                 f"The reference's runs differ so much from each other that a fault of "
                 f"{share(excused)} of an update could hide in that.{_UNSEEDED}"
             )
         count = counted(len(self.changes.variables), "variable")
         agreeing = f"the losses and {count}" if self.changes.losses else count
-        return Verdict.MATCH, f"Over {updates}, {agreeing} agree to within the noise."
+        summary = f"Over {updates}, {agreeing} agree to within the noise."
+        if idle := len(self.idle_weights()):
+            summary += f" That leaves {counted(idle, 'weight')} that these updates do not train."
+        return Verdict.MATCH, summary
 
     def _not_finite(self) -> list[str]:
         """Returns the weights that start finite on the reference, and end otherwise."""
