@@ -89,9 +89,10 @@ def _figures(details: dict[str, Any], smallest_fault: float) -> dict[str, str]:
         return figures
     if any(x["loss_error"] is not None for x in details["updates"]):
         figures["Loss"] = f"differs by {largest('loss_error')}; noise {largest('loss_noise')}"
+    figures["Weights' change"] = f"differs by {largest('error')}; noise {largest('noise')}"
+    if not details["first_different_update"]:
+        figures["Allowed"] = f"{share(smallest_fault)} of the first change"
     return figures | {
-        "Weights' change": f"differs by {largest('error')}; noise {largest('noise')}",
-        "Smallest fault seen": f"{share(smallest_fault)} of the first update",
         "Compared": f"{details['compared_variables']:,} of "
         f"{counted(details['trained_variables'], 'trained variable')}, "
         f"{details['compared_share']:.0%} of their values",
