@@ -21,6 +21,7 @@ GRADIENT_REMARK = (
     "The script may change a weight while a gradient still reads it. Both sides were run with "
     "gate_gradients=True, which you can also pass to tf.gradients."
 )
+_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 # The names of the results of each call of `tf.gradients` that was not gated, by graph.
 _UNGATED: Any = weakref.WeakKeyDictionary()
 
@@ -49,6 +50,24 @@ def gate_gradients() -> None:
         return found
 
     wrap(module, "_GradientsHelper", gated)
+
+
+def losses_to_fetch_first(plan: graphs.Plan, feeds: Dict[Any, Any]) -> List[Any]:
+    """Returns the losses that would race with the update, and so need a run of their own before it.
+
+    Such a loss has a term, such as a regularizer, that reads a weight and that no gradient waits
+    for. A loss that itself changes a variable cannot be run twice.
+    """
+    # Grappler may replace these ops by constants, and then nothing waits for their inputs.
+    shapes = {x for op in plan.ops if op.type in _SHAPE_OPS for x in op.outputs}
+    awaited = graphs.ancestors(plan.after_training.intersection(plan.writes), shapes.union(feeds))
+    early = []
+    for loss in plan.losses:
+        ops = graphs.ancestors([loss.op], feeds)
+        reads = (graphs.variable_of(x) for op in ops - awaited for x in op.inputs)
+        if any(x is not None for x in reads) and not any(map(graphs.is_write, ops)):
+            early.append(loss)
+    return early
 
 
 def needed_gating(graph: Any, plan: graphs.Plan) -> bool:

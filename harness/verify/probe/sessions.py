@@ -199,9 +199,8 @@ class Sessions:
             feeds = self._shared_feeds(session.graph, plan, run, feeds, batch)
             if watcher.update == watcher.settings.traced_update:
                 tracing.trace(watcher.notes, plan, run, feeds, store, store.variables)
-            # A loss races with the update if that does not need it, so it is computed beforehand.
-            late = [x for x in plan.losses if _follows_a_write(x, feeds)]
-            early = [x for x in plan.losses if x not in late]
+            early = races.losses_to_fetch_first(plan, feeds)
+            late = [x for x in plan.losses if x not in early]
             losses = dict(zip(early, run(early, feeds)))
             began = time.perf_counter()
             results = self._run(session, asked + late, feeds, *options)
@@ -257,10 +256,6 @@ class Sessions:
                 feeds[tensor] = np.asarray(step + added, tensor.dtype.as_numpy_dtype)
                 notes.add_once("remarks", races.STEP_REMARK)
         return feeds
-
-
-def _follows_a_write(tensor: Any, feeds: Feeds) -> bool:
-    return any(map(graphs.is_write, graphs.ancestors([tensor.op], feeds)))
 
 
 def _plain_callable(
