@@ -101,6 +101,8 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def old_python():
     """A Python with TensorFlow 1.15. It takes minutes to install, so the user's cache keeps it."""
+    # Importing today's TensorFlow has set this, and 1.15 would inherit it.
+    os.environ.pop("TF2_BEHAVIOR", None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(USERS_CACHE.parent))
         is_there = (USERS_CACHE / "tensorflow-1.15").exists()

@@ -102,7 +102,8 @@ def verify(old_python, tmp_path):
     def run(source, *arguments, flags=()):
         write(tmp_path / "job.py", source)
         command = (f"--reference_python={old_python}", *flags, "job.py", *arguments)
-        return Verification(*command, cwd=tmp_path)
+        # A parent that has imported TensorFlow 2 passes this on, and the reference must not get it.
+        return Verification(*command, cwd=tmp_path, env={"TF2_BEHAVIOR": "1"})
 
     return run
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, first_line
-from harness.verify.probe import serving
+from harness.verify.probe import runs, serving
 
 
 @contextlib.contextmanager
@@ -31,7 +31,14 @@ def opened(
         command = [str(python), shutil.copy(serving.__file__, scratch), str(scratch)]
         log, pipe = stack.enter_context((scratch / "log").open("wb")), subprocess.PIPE
         try:
-            child = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=log)
+            child = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=log,
+                env=runs.inherited_environment(),
+            )
         except OSError as error:
             raise InputError(
                 f"--reference_python: cannot start {python}: {error.strerror}. Pass the path of "

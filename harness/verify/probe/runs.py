@@ -47,6 +47,12 @@ def exiting_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
+def inherited_environment() -> Dict[str, str]:
+    """Returns the environment variables of this process that another TensorFlow may be given."""
+    # Importing TensorFlow 2 sets this one, which would turn on eager execution in TensorFlow 1.
+    return one_rank.environment({k: x for k, x in os.environ.items() if k != "TF2_BEHAVIOR"})
+
+
 class Side:
     """One side of the comparison, on which the script can be run.
 
@@ -69,7 +75,7 @@ class Side:
             # The order of a set of words often decides their ids.
             "PYTHONHASHSEED": "0",
             "MPLBACKEND": "Agg",
-            **one_rank.environment(dict(os.environ)),
+            **inherited_environment(),
             "PYTHONUNBUFFERED": "1",
             **(environment or {}),
         }
