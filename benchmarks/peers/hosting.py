@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import importlib
-import os
-import runpy
 import sys
 from pathlib import Path
+from typing import Any
+
+
+def probe(name: str) -> Any:
+    """Returns a module of `harness.verify.probe`. Python 3.7 cannot import the packages above."""
+    sys.path.insert(0, str(Path(__file__).parents[2] / "harness/verify"))
+    try:
+        return importlib.import_module(f"probe.{name}")
+    finally:
+        del sys.path[0]
 
 
 def run_program(words: list[str]) -> None:
     """Runs a program as `__main__`. The words are a script or `-m MODULE`, and then its flags."""
-    _supply_horovod()
-    if words[0] == "-m":
-        sys.argv, sys.path[0] = words[1:], os.getcwd()
-        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv, sys.path[0] = words, os.path.abspath(os.path.dirname(words[0]))
-        runpy.run_path(words[0], run_name="__main__")
-
-
-def _supply_horovod() -> None:
-    """Installs the one-rank Horovod of `harness.verify`. The real one no longer builds for 1.15."""
-    # Python 3.7 can import the probe, but not the packages around it.
-    sys.path.insert(0, str(Path(__file__).parents[2] / "harness/verify"))
-    importlib.import_module("probe.one_rank").install()
+    # The real Horovod no longer builds for 1.15.
+    probe("one_rank").install()
+    # This directory's modules must not hide any of the program's.
     del sys.path[0]
+    probe("script").run_as_main(words)

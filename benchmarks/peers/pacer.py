@@ -19,13 +19,8 @@ import turns  # type: ignore[import-not-found]
 def _updates(fetch: Any) -> bool:
     """Returns whether computing this tensor or op also applies an optimizer's update."""
     op = getattr(fetch, "op", fetch)
-    seen, waiting = set(), [op] if isinstance(op, tf.Operation) else []
-    while waiting:
-        op = waiting.pop()
-        if op not in seen:
-            seen.add(op)
-            waiting += [x.op for x in op.inputs] + list(op.control_inputs)
-    return any("Apply" in x.type for x in seen)
+    ops = hosting.probe("graphs").ancestors([op] if isinstance(op, tf.Operation) else [])
+    return any("Apply" in x.type for x in ops)
 
 
 def _has_update(fetches: Any) -> bool:

@@ -26,7 +26,7 @@ def run(settings: Settings, scratch: str) -> None:
         one_rank.install()
     after_import("tensorflow", lambda: eager.append(_watch_tensorflow(watcher)))
     try:
-        _run_as_main(settings.command)
+        run_as_main(settings.command)
     except SystemExit as ending:
         if ending.code not in (None, 0):
             raise
@@ -76,7 +76,8 @@ def _watch_tensorflow(watcher: Watcher) -> Eager:
     return eager
 
 
-def _run_as_main(command: List[str]) -> None:
+def run_as_main(command: List[str]) -> None:
+    """Runs a script, or `-m MODULE`, with the arguments that follow it, as Python itself would."""
     # The first entry is the zip file of this package, which Python would have made the script's
     # directory. It stays on the path, for the processes that the script may spawn.
     if command[0] == "-m":
