@@ -25,6 +25,9 @@ from benchmarks.processes import Command, Failure
 _DATA_SHEETS = {"H100 80GB HBM3": 989e12, "H100 PCIe": 756e12, "H200": 989e12, "A100": 312e12}
 # The sizes that an ONNX export is fed for its batch, and for any other dimension of unknown size.
 _BATCH, _UNKNOWN_SIZE = 2, 64
+# The limits that `freeze` holds an export to, as a share of each output's largest value. Where
+# activations are int8, another rounding moves one by a whole step.
+_FLOAT_LIMIT, _INT8_LIMIT = 1e-4, 0.25
 
 
 def gpu_dump(setup: Bench) -> Iterator[Figure]:
@@ -111,9 +114,11 @@ def gpu_onnx(setup: Bench) -> Iterator[Figure]:
             raise Failure(f"no node of {path} ran on a GPU. Check that ONNX Runtime finds a GPU.")
         for provider, count in providers.items():
             yield single(f"{path.name}: nodes run by {provider}", count, form=".0f")
+        has_int8 = manifest["mode"] in ("int8_calibrated", "int8_trained")
         for output, a, b in zip(session.get_outputs(), found, expected, strict=True):
-            gap = np.abs(np.float64(a) - b).max() / max(1, np.abs(b).max())
-            yield single(f"{path.name}: largest scaled difference in {output.name}", gap)
+            gap = np.abs(np.float64(a) - b).max() / (np.abs(b).max() or 1)
+            name = f"{path.name}: largest scaled difference in {output.name}"
+            yield single(name, gap, under=_INT8_LIMIT if has_int8 else _FLOAT_LIMIT)
 
 
 def _gpu_session(path: Path, profile: Path) -> Any:
@@ -124,7 +129,8 @@ def _gpu_session(path: Path, profile: Path) -> Any:
     options.enable_profiling, options.profile_file_prefix = True, str(profile)
     options.log_severity_level = 3
     if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-        return onnxruntime.InferenceSession(path, options, ["CUDAExecutionProvider"])
+        cuda = ("CUDAExecutionProvider", {"use_tf32": 0})
+        return onnxruntime.InferenceSession(path, options, [cuda])
     import onnxruntime_ep_webgpu as webgpu
 
     if all(x.ep_name != webgpu.get_ep_name() for x in onnxruntime.get_ep_devices()):
