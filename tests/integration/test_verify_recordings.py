@@ -32,6 +32,14 @@ def test_a_bare_tensorflow_records_with_one_file_and_that_replays(old_python, tm
     replay(tmp_path / "recording.zip", script, "0.02", cwd=tmp_path).gives("match", "2 updates")
 
 
+def test_the_recorder_replaces_no_other_zip_file(old_python, tmp_path):
+    python("harness.verify", "--write_recorder=recorder.pyz", cwd=tmp_path).ok()
+    np.savez(tmp_path / "data.npz", rows=[1, 2])
+    command = ("recorder.pyz", "--output=data.npz", RECORDINGS / "session.py", "0.02")
+    run_alone(old_python, *command, cwd=tmp_path).fails("data.npz", "no recording")
+    assert list(np.load(tmp_path / "data.npz")["rows"]) == [1, 2]
+
+
 def test_a_stored_recording_of_python_3_6_shows_a_fault_at_its_line(tmp_path):
     done = replay("session.zip", "session.py", "0.0101", cwd=tmp_path)
     done.gives("different", "update 1", "table", "Adam/learning_rate", "session.py:15", "0.0101")

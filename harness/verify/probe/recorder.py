@@ -63,6 +63,14 @@ def record(command: List[str], output: str, updates: int, seed: int, timeout: fl
         shutil.rmtree(root, ignore_errors=True)
 
 
+def _is_recording(path: str) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return INDEX_FILE in archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
 def main() -> None:
     """Runs the zip file: as the recorder, or as the process in which a script is watched."""
     if sys.argv[1:2] == [runs.CHILD_FLAG]:
@@ -79,7 +87,7 @@ def main() -> None:
         parser.error("give the path of a script, or -m and a module's name, and then its flags")
     if flags.updates < 1 or not 0 <= flags.seed < 1 << 31:
         parser.error("--updates must be at least 1, and --seed from 0 to 2147483647")
-    if os.path.exists(flags.output) and not zipfile.is_zipfile(flags.output):
+    if os.path.exists(flags.output) and not _is_recording(flags.output):
         parser.error(f"--output={flags.output} exists, and is no recording. Pass a new name")
     command = ["-m"] * flags.is_module + flags.command
     try:
