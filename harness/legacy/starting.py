@@ -58,8 +58,13 @@ def require_runnable(command: Sequence[str], program: str) -> None:
         _require_script(Path(command[0]), program)
 
 
+def is_interpreter(path: Path) -> bool:
+    """Returns whether a path is named as Python itself is, such as `python3.7`."""
+    return bool(re.fullmatch(r"python[\d.]*", path.name))
+
+
 def _require_script(script: Path, program: str) -> None:
-    if re.fullmatch(r"python[\d.]*", script.name):
+    if is_interpreter(script):
         raise InputError(
             f"expected a script, but got the interpreter '{script}'. {program} starts Python "
             "itself, so put the script's name directly after its flags."

@@ -14,7 +14,6 @@ The exit code is 0 for a match, 1 for a difference or an inconclusive result, an
 """
 
 import functools
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -89,7 +88,7 @@ def main(flags: Flags, operands: Sequence[str]) -> None:
 def _is_job(operands: Sequence[str]) -> bool:
     """Returns whether the operands begin with a script, or with what was meant to be one."""
     first = operands[0] if operands else ""
-    is_python = os.path.basename(first).startswith("python")
+    is_python = starting.is_interpreter(Path(first))
     return first == "-m" or is_python or first.endswith((".py", ".pyz", ".sh", ".ipynb"))
 
 

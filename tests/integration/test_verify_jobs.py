@@ -171,6 +171,7 @@ def test_a_script_that_hangs_is_given_up(verify):
         ([], ["expected a .py script"]),
         (["lost.py"], ["lost.py", "not a script"]),
         (["python", "job.py"], ["interpreter"]),
+        (["python_model.onnx"], ["or two models"]),
         (["--rate=1", "job.py"], ["--rate=1", "after its name"]),
         (["job.py", "--reference_python=x"], ["--reference_python", "before the script"]),
         (["--reference_python=job.py", "job.py"], ["--reference_python", "cannot run"]),
