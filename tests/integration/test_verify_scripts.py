@@ -14,7 +14,7 @@ from harness.errors import InputError
 from harness.verify.job import comparing
 from tests.support.old_code import write
 from tests.support.processes import ROOT
-from tests.support.verifying import Verification
+from tests.support.verifying import Verification, run_alone
 
 # Each function trains a graph of its own, under its own name. Those that the command line names
 # have a wrong gradient under harness.
@@ -131,6 +131,71 @@ NOT_FINITE = """
         session.run(train)
 """
 
+MIRRORED = """
+    import sys
+    import numpy as np
+    import tensorflow as tf
+
+    def model_fn(features, mode):
+        hidden = tf.layers.dense(features, 8, tf.tanh)
+        if "faulty" in sys.argv and sys.version_info > (3, 9):
+            hidden = 0.9 * hidden + tf.stop_gradient(0.1 * hidden)
+        loss = tf.reduce_mean((tf.layers.dense(hidden, 1) - 1) ** 2)
+        train = tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
+
+    def input_fn():
+        rows = np.random.randn(60, 4).astype("float32")
+        return tf.data.Dataset.from_tensor_slices(rows).shuffle(60).repeat().batch(6)
+
+    config = tf.estimator.RunConfig(
+        train_distribute=tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]),
+        session_config=tf.ConfigProto(device_count={"CPU": 2}),
+    )
+    tf.estimator.Estimator(model_fn, "model", config).train(input_fn, steps=3)
+"""
+# It trains on the last of more batches than a recording keeps, and each side shuffles them.
+LATE_BATCH = """
+    import numpy as np
+    import tensorflow as tf
+
+    tf.enable_eager_execution()
+    layer, optimizer = tf.keras.layers.Dense(8, "tanh"), tf.train.MomentumOptimizer(0.1, 0.9)
+    rows = np.random.randn(6060, 4).astype("float32")
+    data = tf.data.Dataset.from_tensor_slices(rows).shuffle(6060).batch(6)
+    for batch in list(data)[-2:]:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((layer(batch) - 1) ** 2)
+        optimizer.apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights))
+"""
+# NumPy's float64 gives the exact results.
+SHIFTED_SUMS = """
+    import sys
+    import numpy as np
+    import tensorflow as tf
+
+    sys.path.insert(0, sys.argv[1])
+    from probe import sums
+
+    values = np.random.RandomState(0).rand(16, 64, 64, 3).astype("float32") + 3
+    wide, axes, ones = values.astype("float64"), (0, 1, 2), np.ones(3, "float32")
+    exact = wide.mean(axes), (wide - wide.mean(axes)) / np.sqrt(wide.var(axes) + 1e-3)
+
+    def computed():
+        x = tf.placeholder_with_default(values, values.shape)
+        results = tf.reduce_mean(x, axes), tf.nn.fused_batch_norm(x, ones, 0 * ones)[0]
+        return tf.Session().run([results, tf.gradients(results, x)])
+
+    plain, gradient = computed()
+    sums.shift(int(sys.argv[2]))
+    shifted, same_gradient = computed()
+    np.testing.assert_array_equal(same_gradient, gradient)
+    for before, after, right in zip(plain, shifted, exact):
+        expected = 4 * np.sign(int(sys.argv[2])) * (right - before)
+        assert np.abs(expected).max() > 2e-6
+        np.testing.assert_allclose(after - before, expected, atol=3e-7)
+"""
+
 
 @pytest.fixture
 def verify(old_python, tmp_path):
@@ -190,3 +255,19 @@ def test_a_full_disk_is_not_blamed_on_the_script(monkeypatch, tmp_path):
     side = comparing.Command([sys.executable], [str(script)])
     with pytest.raises(InputError, match=r"--output_dir.*no room"):
         comparing.compare(side, side, comparing.Options(str(tmp_path), 2, 0, 60, False))
+
+
+def test_a_mirrored_estimator_matches_and_a_wrong_gradient_in_it_is_found(verify):
+    # Each of the two devices has a copy of the four weights.
+    verify(MIRRORED).gives("match", "3 updates", "8 of 8 trained")
+    verify(MIRRORED, "faulty").gives("different", "update 1")
+
+
+def test_a_batch_that_was_not_shared_is_not_taken_for_a_fault(verify):
+    verify(LATE_BATCH).gives("inconclusive", "past 1,000")
+
+
+@pytest.mark.parametrize("nudge", [16, -16])
+def test_the_coarse_runs_move_a_sum_by_four_times_its_error(nudge, old_python, tmp_path):
+    script = write(tmp_path / "sums.py", SHIFTED_SUMS)
+    run_alone(old_python, script, ROOT / "harness/verify", str(nudge), cwd=tmp_path).ok()
