@@ -31,11 +31,10 @@ def open_named(name: str) -> Checkpoint:
     if path.exists() and (foreign.format_of(path) or is_self_contained(name)):
         variables = (path if path.is_dir() else path.parent) / "variables/variables"
         has_variables = is_saved_model(name) and variables.with_suffix(".index").exists()
+        inside = f" For its variables, pass {variables}." if has_variables else ""
         raise InputError(
             f"{name} is an exported model, and not a checkpoint. To compare it with another model "
-            f"or a checkpoint, run 'python -m harness.verify {shlex.quote(name)} OTHER'."
-            + f" For its variables, pass {variables}."
-            * has_variables
+            f"or a checkpoint, run 'python -m harness.verify {shlex.quote(name)} OTHER'.{inside}"
         )
     return loading.locate(hub_cache.resolve(name, "the checkpoint"), "the checkpoint")
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from harness.cli.flagset import Flags
 from harness.export.comparison import TOLERANCE
+from harness.report.history import finite
 from harness.verify.exports.feeding import Feed
 from harness.verify.exports.judging import Judged, Rule
 from harness.verify.exports.running import Results
@@ -60,10 +60,10 @@ def outcome(
         "inputs": [{"first": x.first.key, "second": x.second.key} for x in feed.links],
         "outputs": [
             {**x.pair._asdict(), "verdict": x.verdict.value}
-            | {name: _finite(getattr(x, name)) for name in _FIGURES}
+            | {name: finite(getattr(x, name)) for name in _FIGURES}
             for x in judged
         ],
-        "worst_examples": [{"example": x, "output": y, "error": _finite(e)} for e, x, y in worst],
+        "worst_examples": [{"example": x, "output": y, "error": finite(e)} for e, x, y in worst],
     }
     for which, side, seconds in sides:
         details[which] = {
@@ -159,8 +159,3 @@ def _plots(judged: Sequence[Judged], rule: Rule) -> list[Plot]:
         limit, measure = TOLERANCE, "largest difference over the output's largest value"
     curves["the limit"] = [(1, limit), (max(map(len, curves.values())), limit)]
     return [Plot("Error of each example", "examples, the worst first", curves, measure, True)]
-
-
-def _finite(number: float | None) -> Any:
-    """Returns a number as JSON can hold it: infinity becomes None."""
-    return float(number) if number is not None and math.isfinite(number) else None

@@ -11,6 +11,7 @@ from harness.export import comparison, input_files
 from harness.export.graph.editable import Arrays
 from harness.verify.exports.feeding import Feed
 from harness.verify.exports.judging import Case
+from harness.verify.probe.batches import as_array
 
 # No more examples are run once the outputs of both models take this much memory.
 MAX_OUTPUT_BYTES = 1 << 29
@@ -103,7 +104,7 @@ def _first_outputs(
 
 
 def _arrays(outputs: Arrays) -> Arrays:
-    return {k: np.asarray(x, object if isinstance(x, bytes) else None) for k, x in outputs.items()}
+    return {k: as_array(x) for k, x in outputs.items()}
 
 
 def _has_rows(count: int, *outputs: Arrays) -> bool:

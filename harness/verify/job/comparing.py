@@ -1,7 +1,6 @@
 """Makes the runs that the comparison of a job needs, and judges them."""
 
 import contextlib
-import errno
 import logging
 import re
 import shutil
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness import masking
-from harness.errors import InputError
+from harness.errors import DISK_FULL, InputError
 from harness.verify import environment
 from harness.verify.job import parting, presenting, recording
 from harness.verify.job.history import History, Runs
@@ -155,7 +154,7 @@ def _workspace(options: Options) -> Iterator[Path]:
             recording.write_recorder(root / "probe.pyz")
             yield root
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in DISK_FULL:
             raise
         raise InputError(
             f"--output_dir={options.output_dir} has no room for the runs, which hold the weights "

@@ -89,7 +89,7 @@ def _made(directory: str) -> str:
         os.makedirs(directory, exist_ok=True)
     except OSError as error:
         raise IsolationError(
-            f"cannot make the directory {directory}: {error.strerror}. Set TMPDIR to a directory "
-            "that you may write to."
+            f"cannot make the directory {directory}: {error.strerror}. Send the results to a "
+            "directory that you may write to."
         ) from None
     return os.path.realpath(directory)
