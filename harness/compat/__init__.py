@@ -27,6 +27,7 @@ from harness.compat._graphs import (
     parse_asset,
     parse_saved_model,
     reroute,
+    reserved,
     set_xla_scope,
     wait_for,
 )
@@ -95,6 +96,7 @@ __all__ = [
     "quiet_import",
     "replacing_array_queues",
     "reroute",
+    "reserved",
     "runs_whenever",
     "saver_names",
     "saver_of_hook",

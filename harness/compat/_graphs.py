@@ -1,8 +1,14 @@
 """Reads and edits finished graphs through private parts of TensorFlow."""
 
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from harness.compat._users_graphs import set_attribute
+
+_RESERVATIONS = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def op_definition(op: str) -> Any:
@@ -33,6 +39,26 @@ def optimization_barrier(*tensors: Any) -> list[Any]:
     from tensorflow.compiler.tf2xla.python import xla
 
     return list(xla.optimization_barrier(*tensors))
+
+
+@contextlib.contextmanager
+def reserved(graph: Any) -> Iterator[None]:
+    """A context manager in which only this thread can add ops to `graph`, or reserve it.
+
+    It first waits for any op, or any whole `tf.while_loop`, that another thread is building. It
+    may be nested.
+    """
+    owner, lock = threading.get_ident(), _RESERVATIONS.setdefault(graph, threading.RLock())
+    # The lock with which a session loads the graph holds back every thread that builds an op.
+    with lock, graph._session_run_lock():
+        usual = graph._mutation_lock
+        graph._mutation_lock = lambda: (
+            contextlib.nullcontext() if threading.get_ident() == owner else usual()
+        )
+        try:
+            yield
+        finally:
+            graph._mutation_lock = usual
 
 
 def reroute(old: Any, new: Any, readers: list[Any] | None = None) -> None:

@@ -87,3 +87,9 @@ def test_ranks_share_out_the_cores(monkeypatch, ranks, threads):
     for name, value in {"RANK": 0, "SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_SIZE": ranks}.items():
         monkeypatch.setenv(f"HOROVOD_{name}", str(value))
     assert tuning.environment().get("TF_NUM_INTRAOP_THREADS") == threads
+
+
+@pytest.mark.parametrize("flags", [[], ["--notune"]])
+def test_a_graph_may_grow_while_other_threads_run_it(tmp_path, flags):
+    result = legacy(*flags, SCRIPTS / "growing_graph.py", cwd=tmp_path).ok()
+    assert printed(result, "found") == [{"errors": [], "totals": list(range(40))}]

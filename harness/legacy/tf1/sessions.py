@@ -3,9 +3,11 @@
 Each function takes a callback and a `Patch`, the declaration of a monkey patch, so that each caller
 states its own reason. The constants here name the methods that those patches must target. This
 module can be imported before TensorFlow.
+
+A script may go on building its graph while other threads, such as queue runners, run it. So the
+callbacks that read the whole graph are called with the graph reserved for their thread.
 """
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -90,6 +92,7 @@ def on_empty_feeds(patch: Patch, extend: Callable[[Any, list[Any]], tuple[Any, l
         extend: Gets the feeds and the fetched ops, and returns more feeds and more ops to run. By
             feeding an op's output, it can bypass a kernel that fails on an empty batch.
     """
+    from harness.compat import reserved
 
     def do_run(
         run: Any, session: Any, handle: Any, targets: Any, fetches: Any, fed: Any, *rest: Any
@@ -98,7 +101,8 @@ def on_empty_feeds(patch: Patch, extend: Callable[[Any, list[Any]], tuple[Any, l
         if handle is not None or all(value.size for value in fed.values()):
             return run(session, handle, targets, fetches, fed, *rest)
         feeds = {reference.deref(): value for reference, value in fed.items()}
-        values, ops = extend(feeds, [*targets, *(tensor.op for tensor in fetches)])
+        with reserved(session.graph):
+            values, ops = extend(feeds, [*targets, *(tensor.op for tensor in fetches)])
         fed = {**fed, **{tensor.ref(): value for tensor, value in values.items()}}
         # TensorFlow refuses to fetch a tensor that is fed.
         computed = [tensor for tensor in fetches if tensor not in values]
@@ -121,18 +125,16 @@ def before_extending(patch: Patch, change: Callable[[Any, Callable[[Any], bool]]
         change: Gets the graph, to edit in place, and a function that returns whether an op is new.
     """
     # For each graph: its version, and the id of its latest op, when a session last loaded it.
-    lock, loaded = threading.Lock(), weakref.WeakKeyDictionary[Any, tuple[int, int]]()
+    loaded = weakref.WeakKeyDictionary[Any, tuple[int, int]]()
 
-    def extend_graph(extend: Any, session: Any) -> None:
+    def edit(session: Any) -> None:
         graph = session.graph
-        with lock:
-            version, latest = loaded.get(graph, (0, 0))
-            if version != graph.version:
-                change(graph, lambda op: op._id > latest)
-                loaded[graph] = graph.version, graph.get_operations()[-1]._id
-        extend(session)
+        version, latest = loaded.get(graph, (0, 0))
+        if version != graph.version:
+            change(graph, lambda op: op._id > latest)
+            loaded[graph] = graph.version, graph.get_operations()[-1]._id
 
-    patch.wrap(extend_graph)
+    _before_loading(patch, edit)
 
 
 def run_copies(patch: Patch, choose: Callable[[Any], GraphCopy | None]) -> None:
@@ -145,23 +147,32 @@ def run_copies(patch: Patch, choose: Callable[[Any], GraphCopy | None]) -> None:
         choose: Gets a session before its first run. Returns the `GraphCopy` for it to run, or None
             to run the original.
     """
-    lock = threading.Lock()
+
+    def copy(session: Any) -> None:
+        if "_copy" not in vars(session):
+            session._copy = choose(session)
+            if session._copy:
+                _move(session, session._copy.graph)
+        if session._copy:
+            session._copy.catch_up()
+
+    _before_loading(patch, copy)
+
+
+def _before_loading(patch: Patch, prepare: Callable[[Any], None]) -> None:
+    """Patches sessions to call `prepare(session)` before they load a graph that has grown."""
+    from harness.compat import reserved
+
+    key = f"_version_for_{id(prepare)}"
 
     def extend_graph(extend: Any, session: Any) -> None:
-        if vars(session).get("_copied_version") != session.graph.version:
-            with lock:
-                version = session.graph.version
-                if "_copy" not in vars(session):
-                    session._copy = choose(session)
-                    if session._copy:
-                        _move(session, session._copy.graph)
-                if session._copy:
-                    session._copy.catch_up()
+        # Every run comes here, and reserving the graph takes nearly as long as a small run.
+        if vars(session).get(key) != (graph := session.graph).version:
+            with reserved(graph):
+                if vars(session).get(key) != graph.version:
+                    prepare(session)
                     extend(session)
-                session._copied_version = version
-        # Another thread may be halfway through editing the copy.
-        if not session._copy:
-            extend(session)
+                    vars(session)[key] = graph.version
 
     patch.wrap(extend_graph)
 
