@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -112,7 +113,9 @@ def _document(outcome: Outcome, details: Mapping[str, Any], time: str) -> str:
 
 def _lines(outcome: Outcome) -> Iterator[str]:
     yield f"{outcome.verdict.value.upper()}: {outcome.summary}"
-    yield from (f"  - {x}" for x in _first(outcome.findings, _PRINTED_FINDINGS))
+    for finding in _first(outcome.findings, _PRINTED_FINDINGS):
+        # A finding may end with indented lines that the script printed.
+        yield from re.split(r"\n(?= {4})", f"  - {finding}")
     width = max((len(plain(label)) for label in outcome.figures), default=0)
     yield from (f"  {plain(label):{width}}  {x}" for label, x in outcome.figures.items())
     yield from (f"Note: {x}" for x in _first(outcome.notes, _PRINTED_NOTES))

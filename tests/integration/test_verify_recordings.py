@@ -65,6 +65,7 @@ def test_a_failure_under_harness_is_a_difference(tmp_path):
     script = write(tmp_path / "job.py", "raise KeyError('of today')")
     done = replay("session.zip", script, cwd=tmp_path)
     done.gives("different", "fails under harness", "KeyError: 'of today'", "another file")
+    assert "    KeyError: 'of today'" in done.result.output.splitlines()
 
 
 def test_a_script_that_makes_fewer_updates_is_different(tmp_path):
