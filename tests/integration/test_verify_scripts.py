@@ -168,6 +168,25 @@ LATE_BATCH = """
             loss = tf.reduce_mean((layer(batch) - 1) ** 2)
         optimizer.apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights))
 """
+# A ReLU's input starts just below 0 on the reference, and just above it under harness, as another
+# rounding error can leave it. With "faulty", its gradient is also wrong on both sides of 0.
+TIE = """
+    import sys
+    import numpy as np
+    import tensorflow as tf
+
+    is_new, first = sys.version_info > (3, 9), np.float32([0.75, 1.5])
+    tied, other = tf.Variable(first, name="tied"), tf.Variable(first, name="other")
+    near_zero = (tied - first)[0] + (1e-5 if is_new else -1e-5)
+    loss = tf.nn.relu(near_zero) + tf.nn.l2_loss(tied + 2) + tf.nn.l2_loss(other + 2)
+    if is_new and "faulty" in sys.argv:
+        loss += 0.5 * (tied - tf.stop_gradient(tied))[0]
+    train = tf.train.GradientDescentOptimizer(0.01).minimize(loss)
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        for _ in range(3):
+            session.run(train)
+"""
 # NumPy's float64 gives the exact results.
 SHIFTED_SUMS = """
     import sys
@@ -261,6 +280,12 @@ def test_a_mirrored_estimator_matches_and_a_wrong_gradient_in_it_is_found(verify
     # Each of the two devices has a copy of the four weights.
     verify(MIRRORED).gives("match", "3 updates", "8 of 8 trained")
     verify(MIRRORED, "faulty").gives("different", "update 1")
+
+
+def test_a_tie_is_no_difference_and_hides_none(verify):
+    verify(TIE).gives("match", "tied was", "in update 1", "to a tie", "2 of 2 trained")
+    done = verify(TIE, "faulty").gives("different", "update 1", "recurs")
+    assert done.variables(True) == {"tied"} and "to a tie" not in done.result.output
 
 
 def test_a_batch_that_was_not_shared_is_not_taken_for_a_fault(verify):

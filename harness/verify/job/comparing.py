@@ -13,7 +13,7 @@ from pathlib import Path
 from harness import masking
 from harness.errors import DISK_FULL, InputError
 from harness.verify import environment
-from harness.verify.job import parting, presenting, recording
+from harness.verify.job import parting, presenting, recording, ties
 from harness.verify.job.history import History, Runs
 from harness.verify.job.verdict import Judgement
 from harness.verify.outcome import Outcome, Verdict
@@ -84,7 +84,7 @@ def compare(theirs: Command, ours: Command, options: Options, notes: Sequence[st
         log.info("Measuring the reference's own noise")
         noise = on_reference(runs.NOISE, 1)
         replay = _side(ours, root, options, options.updates, options.seed)
-        return _judge(ours, replay, root, (reference, noise), confirm, notes)
+        return _judge(ours, replay, root, (reference, noise), confirm, notes, side)
 
 
 def replay(path: Path, script: Sequence[str], options: Options) -> Outcome:
@@ -110,6 +110,7 @@ def _judge(
     recorded: tuple[History, History],
     confirm: Callable[[int], list[History]],
     notes: Sequence[str],
+    reference: runs.Side | None = None,
 ) -> Outcome:
     """Replays the reference on our side, and looks further into any difference.
 
@@ -120,6 +121,7 @@ def _judge(
         recorded: The reference, and the run that measures its noise.
         confirm: Returns the coarsely nudged runs, traced at the given update if that can be done.
         notes: Sentences for the outcome.
+        reference: What runs the reference, or None if there is only a recording of it.
     """
     log.info("Replaying it under harness")
     failure, found = "", None
@@ -131,6 +133,12 @@ def _judge(
     if judged.first_update and not failure:
         coarse = confirm(judged.first_update)
         judged = Judgement(Runs(*recorded, coarse, ours))
+        if judged.may_be_a_tie():
+            if reference is None:
+                notes = [*notes, ties.UNCHECKED]
+            elif again := ties.without_tie(judged, reference, side):
+                notes = [*notes, ties.note(judged)]
+                return presenting.outcome(_subject(command), again, None, notes)
         trace = coarse[0].notes.data["trace"]
         if trace and trace["update"] == judged.first_update:
             log.info("Looking for the first op that differs")

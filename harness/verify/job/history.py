@@ -17,6 +17,11 @@ Vector = Any
 class History:
     """What one run did. Updates are counted from 1, and variables go by their index in this run.
 
+    Args:
+        notes: The notes of the run.
+        repeated: The notes of a later run of the same side, from moved weights. They give the
+            starts, the losses and the changes. `notes` still describes the variables and inputs.
+
     Attributes:
         notes: The run's own notes.
         variables: The description of each variable, with its name and first values.
@@ -25,18 +30,18 @@ class History:
         index_of: This run's index of each variable of the reference, where it has been paired.
     """
 
-    def __init__(self, notes: Notes) -> None:
-        self.notes = notes
+    def __init__(self, notes: Notes, repeated: Notes | None = None) -> None:
+        self.notes, self._trained = notes, repeated or notes
         self.variables: list[dict[str, Any]] = notes.data["variables"]
         self.labels: list[str] = []
         counts = collections.Counter[str]()
         for name in (x["name"] for x in self.variables):
             counts[name] += 1
             self.labels.append(f"{name} #{counts[name]}" if counts[name] > 1 else name)
-        self._updates = [x for x in notes.data["updates"] if x]
+        self._updates = [x for x in self._trained.data["updates"] if x]
         self.updates = len(self._updates)
         self.index_of = {x["paired"]: i for i, x in enumerate(self.variables) if "paired" in x}
-        self._load = functools.cache(notes.load)
+        self._load = functools.cache(self._trained.load)
         self._snapshot = functools.cache(self._read_snapshot)
 
     def losses(self, update: int) -> list[float]:
@@ -49,7 +54,7 @@ class History:
 
     def start(self, index: int) -> Vector:
         """Returns the sketch of a variable before its first update."""
-        number, first, size = self.variables[index]["start"]
+        number, first, size = self._trained.data["variables"][index]["start"]
         return self._load(number)[first : first + size]
 
     def change(self, index: int, update: int) -> Vector:

@@ -70,6 +70,26 @@ class Judgement:
         """Returns the gaps of the variables that differ in `first_update`, the largest first."""
         return [x for x in self._differences if x.update == self.first_update]
 
+    def first_loss_differences(self) -> list[Gap]:
+        """Returns the gaps of the losses that differ in `first_update`."""
+        return [x for x in self.changes.losses if x.is_different and x.update == self.first_update]
+
+    def may_be_a_tie(self) -> bool:
+        """Returns whether the two sides part as they do when one takes another branch at a tie.
+
+        That changes the weights in no regular way, and a loss only once the weights have drifted.
+        """
+        if not self.first_update or self.verdict()[0] is not Verdict.DIFFERENT:
+            return False
+        if any([self._failure, *self._structural_findings(), *self._hidden_findings()]):
+            return False
+        before = self.changes.in_update(self.first_update - 1)
+        drift = self.changes.median(before, [x.share(x.error) for x in before])
+        if not all(x.share(x.error) <= drift for x in self.first_loss_differences()):
+            return False
+        firsts = self.first_differences()
+        return all(math.isfinite(x.error) and x.size and not x.pattern for x in firsts)
+
     def trained(self) -> list[int]:
         """Returns the indices of the variables that the reference trains."""
         return [i for i, x in enumerate(self.runs.reference.variables) if x["is_trained"]]

@@ -21,6 +21,7 @@ class Settings(NamedTuple):
         replayed: The directory of the run whose weights and batches to use. If it is empty, this
             run keeps its own, and records them.
         nudge: By how many units in the last place to change each weight, before each update.
+        offset: By how many such units to move the recorded first values of the weights.
         traced_update: The update, counted from 1, in which to note each op's output. 0 is none.
         door: If one side is a program of harness, the kind of comparison, from `doors`.
     """
@@ -32,6 +33,7 @@ class Settings(NamedTuple):
     seed: int
     replayed: str = ""
     nudge: int = 0
+    offset: int = 0
     traced_update: int = 0
     door: str = ""
 

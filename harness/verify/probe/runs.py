@@ -80,7 +80,7 @@ class Side:
             **(environment or {}),
         }
 
-    def run(self, name: str, nudge: int = 0, traced_update: int = 0) -> Notes:
+    def run(self, name: str, nudge: int = 0, traced_update: int = 0, offset: int = 0) -> Notes:
         """Runs the script, and returns its notes. Any run but `REFERENCE` replays that one.
 
         Raises:
@@ -92,6 +92,7 @@ class Side:
             directory=os.path.join(root, name),
             replayed="" if name == REFERENCE else os.path.join(root, REFERENCE),
             nudge=nudge,
+            offset=offset,
             traced_update=traced_update,
         )
         os.mkdir(settings.directory)

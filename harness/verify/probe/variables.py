@@ -142,10 +142,11 @@ class Variables:
                         self._replaced_draws.setdefault(theirs["fingerprint"], own["fingerprint"])
 
         def first_value(item: Dict[str, Any]) -> Any:
-            is_stored = "values" in item
-            return (
-                recorded.load(item["values"]) if is_stored else np.full(item["shape"], item["min"])
-            )
+            if "values" not in item:
+                return np.full(item["shape"], item["min"])
+            value, offset = recorded.load(item["values"]), self._settings.offset
+            is_moved = offset and item["is_trained"] and item["dtype"] == "float32"
+            return arrays.nudged(value, offset, item["values"]) if is_moved else value
 
         for group in _split(list(sources)):
             store.write(group, [first_value(sources[x]) for x in group])
