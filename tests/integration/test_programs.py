@@ -61,12 +61,20 @@ def test_the_spine_knows_no_model():
         path for package in packages for path in package.rglob("*.py") if path.stem != "__main__"
     ]
     assert len(spine) > 30
+    exempt = {
+        # These list the packages that old scripts import.
+        ROOT / "harness/legacy/catalogue.py",
+        ROOT / "harness/verify/environment.py",
+        # These compare the BERT programs with the scripts that they replace.
+        ROOT / "harness/verify/doors/comparing.py",
+        ROOT / "harness/verify/probe/doors.py",
+    }
     assert not [
         p
         for p in spine
         # These give old scripts TensorFlow's own names, such as that of its MNIST reader.
         if "contrib" not in p.parts
-        and p != ROOT / "harness/legacy/catalogue.py"
+        and p not in exempt
         # sentence-transformers has a sentence_bert_config.json, whatever the model.
         and re.search(
             "(?i)(?<!sentence_)bert|masked_lm|resnet|convnet|mnist|\\bssd|mask_rcnn", code_of(p)
