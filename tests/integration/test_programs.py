@@ -61,25 +61,22 @@ def test_the_spine_knows_no_model():
         path for package in packages for path in package.rglob("*.py") if path.stem != "__main__"
     ]
     assert len(spine) > 30
-    exempt = {
-        # These list the packages that old scripts import.
-        ROOT / "harness/legacy/catalogue.py",
-        ROOT / "harness/verify/environment.py",
-        # These compare the BERT programs with the scripts that they replace.
-        ROOT / "harness/verify/doors/comparing.py",
-        ROOT / "harness/verify/probe/doors.py",
-    }
-    assert not [
-        p
-        for p in spine
+    # sentence-transformers has a sentence_bert_config.json, whatever the model.
+    model = re.compile(r"(?<!sentence_)bert|masked_lm|resnet|convnet|mnist|\bssd|mask_rcnn")
+    named = {
+        path.relative_to(ROOT / "harness").as_posix(): set(names)
+        for path in spine
         # These give old scripts TensorFlow's own names, such as that of its MNIST reader.
-        if "contrib" not in p.parts
-        and p not in exempt
-        # sentence-transformers has a sentence_bert_config.json, whatever the model.
-        and re.search(
-            "(?i)(?<!sentence_)bert|masked_lm|resnet|convnet|mnist|\\bssd|mask_rcnn", code_of(p)
-        )
-    ]
+        if "contrib" not in path.parts and (names := model.findall(code_of(path).lower()))
+    }
+    assert named == {
+        # These list the modules that old scripts import.
+        "legacy/catalogue.py": {"mnist"},
+        "verify/environment.py": {"bert"},
+        # These compare the BERT programs with the scripts that they replace.
+        "verify/doors/comparing.py": {"bert"},
+        "verify/probe/doors.py": {"bert"},
+    }
 
 
 def test_doctor():
